@@ -1,0 +1,1 @@
+"""Tools that work from an event log."""

@@ -1,0 +1,1 @@
+"""One device: task queue, streams, allocator, and the host thread that calls them."""

@@ -1,0 +1,268 @@
+"""The caching allocator's bookkeeping. The bytes themselves live in CPU tensors."""
+
+import bisect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from npu_async.device.driver_error import Range
+from npu_async.device.memory_stats import MemoryStats
+from npu_async.device.ops import Op
+from npu_async.device.stream import Stream
+from npu_async.errors import Failure
+
+_MIB = 1 << 20
+_PADDING = 32
+_BLOCK_STEP = 512
+BASE_ADDRESS = 0x12C0_0000_0000
+_WORKSPACE = -1  # a stream of its own, so that no tensor ever reuses the segment
+
+
+def _round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+def _block_size(nbytes: int) -> int:
+    return _round_up(nbytes + _PADDING, _BLOCK_STEP)
+
+
+def _segment_size(block_size: int) -> int:
+    if block_size <= _MIB:
+        return 2 * _MIB
+    return 20 * _MIB if block_size < 10 * _MIB else _round_up(block_size, 2 * _MIB)
+
+
+def format_size(nbytes: int) -> str:
+    if nbytes <= 1024:
+        return f"{nbytes} bytes"
+    unit, shift = (
+        ("KiB", 10) if nbytes <= _MIB else ("MiB", 20) if nbytes <= 1 << 30 else ("GiB", 30)
+    )
+    return f"{nbytes / (1 << shift):.2f} {unit}"
+
+
+@dataclass(slots=True, eq=False)
+class Tenant:
+    """The storage that occupies a block."""
+
+    id: int
+    nbytes: int
+    itemsize: int
+    label: str | None = None
+    unsafe: bool = False
+    used_on: list[Stream] = field(default_factory=list)
+    # Gives the bytes. In a replay there are none.
+    storage: Callable[[], torch.UntypedStorage | None] = lambda: None
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    address: int
+    size: int
+    stream: int
+    small: bool
+    tenant: Tenant | None = None
+    cached: bool = False
+    previous: "Block | None" = None
+    next: "Block | None" = None
+
+    @property
+    def is_split(self) -> bool:
+        return self.previous is not None or self.next is not None
+
+    def overlaps(self, span: Range) -> bool:
+        return self.address < span.address + span.nbytes and span.address < self.address + self.size
+
+
+def _by_fit(block: Block) -> tuple[int, int]:
+    return block.size, block.address
+
+
+class Allocator:
+    def __init__(self, device_index: int, capacity: int) -> None:
+        self.live: dict[int, Block] = {}  # by tenant id
+        self.stats = MemoryStats()
+        self.allowed: int | None = None
+        self.capacity = capacity
+        self._device_index = device_index
+        self._cache: dict[tuple[int, bool], list[Block]] = {}
+        self._awaiting_streams: list[tuple[Block, list[Op]]] = []
+        self._next_address = BASE_ADDRESS
+
+    def allocate(self, tenant: Tenant, stream: int) -> None:
+        if tenant.nbytes == 0:
+            return
+        if tenant.nbytes >= 1 << 60:
+            text = "NPU out of memory. Tried to allocate more than 1EB memory."
+            raise Failure(text, kind=torch.OutOfMemoryError)
+        self._release_finished()
+        size = _block_size(tenant.nbytes)
+        block = self._best_fit(size, stream)
+        if block is not None:
+            self._uncache(block)
+        else:
+            if not self._has_room(_segment_size(size)):
+                self.stats.counts["num_alloc_retries"] += 1
+                self.empty_cache()
+                if not self._has_room(_segment_size(size)):
+                    raise self.out_of_memory(tenant.nbytes)
+            block = self._new_segment(size, stream)
+        self._split(block, size)
+        block.tenant = tenant
+        self.live[tenant.id] = block
+        self.stats.change_blocks("allocation", "allocated_bytes", block.small, block.size)
+        self._count_active(block, 1)
+
+    def fits(self, nbytes: int, stream: int) -> bool:
+        size = _block_size(nbytes)
+        return self._has_room(_segment_size(size)) or self._best_fit(size, stream) is not None
+
+    def free(self, tenant_id: int) -> None:
+        block = self.live.pop(tenant_id, None)
+        if block is None:  # it had no bytes
+            return
+        assert block.tenant is not None
+        self.stats.change_blocks("allocation", "allocated_bytes", block.small, -block.size)
+        ops = [op for stream in block.tenant.used_on if (op := stream.unfinished())]
+        if ops:
+            self._awaiting_streams.append((block, ops))
+        else:
+            self._release(block)
+
+    def tenant(self, tenant_id: int | None) -> Tenant | None:
+        block = None if tenant_id is None else self.live.get(tenant_id)
+        return block.tenant if block else None
+
+    def tenants(self) -> Iterator[Tenant]:
+        return (block.tenant for block in self.live.values() if block.tenant)
+
+    def record_stream(self, tenant_id: int, stream: Stream) -> None:
+        block = self.live.get(tenant_id)
+        if block is None or block.tenant is None or block.stream == stream.id:
+            return
+        if stream not in block.tenant.used_on:
+            block.tenant.used_on.append(stream)
+
+    def drop_stream_events(self) -> None:
+        """Free the blocks that wait for other streams, whether or not those are done."""
+        waiting, self._awaiting_streams = self._awaiting_streams, []
+        for block, _ in waiting:
+            self._release(block)
+
+    def empty_cache(self) -> None:
+        self.stats.counts["num_sync_all_streams"] += 1
+        self.drop_stream_events()
+        for block in [block for pool in self._cache.values() for block in pool]:
+            if not block.is_split:
+                self._uncache(block)
+                self.stats.change_blocks("segment", "reserved_bytes", block.small, -block.size)
+                self.stats.counts["num_device_free"] += 1
+
+    def used_workspace(self) -> Block:
+        """A block that an operator has used and freed."""
+        block = self._best_fit(_BLOCK_STEP, _WORKSPACE)
+        if block is None:
+            block = self._new_segment(_BLOCK_STEP, _WORKSPACE)
+            self._put_in_cache(block)
+        return block
+
+    def overlapping(self, span: Range) -> list[Block]:
+        """Among all blocks, live or cached."""
+        cached = (block for pool in self._cache.values() for block in pool)
+        waiting = (block for block, _ in self._awaiting_streams)
+        return [block for block in (*self.live.values(), *waiting, *cached) if block.overlaps(span)]
+
+    def out_of_memory(self, nbytes: int) -> Failure:
+        self.stats.counts["num_ooms"] += 1
+        allocated, active, reserved = (
+            self.stats.current(f"{name}_bytes") for name in ("allocated", "active", "reserved")
+        )
+        allowed = "" if self.allowed is None else f"{format_size(self.allowed)} allowed; "
+        return Failure(
+            "NPU out of memory. "
+            f"Tried to allocate {format_size(_segment_size(_block_size(nbytes)))} "
+            f"(NPU {self._device_index}; {format_size(self.capacity)} total capacity; "
+            f"{format_size(allocated)} already allocated; {format_size(active)} current active; "
+            f"{format_size(self.capacity - reserved)} free; {allowed}"
+            f"{format_size(reserved)} reserved in total by PyTorch)."
+            "If reserved memory is >> allocated memory try setting max_split_size_mb "
+            "to avoid fragmentation.",
+            kind=torch.OutOfMemoryError,
+        )
+
+    def _has_room(self, segment_size: int) -> bool:
+        limit = self.capacity if self.allowed is None else self.allowed
+        return self.stats.current("reserved_bytes") + segment_size <= limit
+
+    def _best_fit(self, size: int, stream: int) -> Block | None:
+        pool = self._cache.get((stream, size <= _MIB), [])
+        index = bisect.bisect_left(pool, (size, 0), key=_by_fit)
+        return pool[index] if index < len(pool) else None
+
+    def _new_segment(self, size: int, stream: int) -> Block:
+        block = Block(self._next_address, _segment_size(size), stream, size <= _MIB)
+        self._next_address += block.size
+        self.stats.change_blocks("segment", "reserved_bytes", block.small, block.size)
+        self.stats.counts["num_device_alloc"] += 1
+        return block
+
+    def _split(self, block: Block, size: int) -> None:
+        spare = block.size - size
+        if spare < _BLOCK_STEP or (not block.small and spare <= _MIB):
+            return
+        rest = Block(block.address + size, spare, block.stream, block.small)
+        rest.previous, rest.next = block, block.next
+        if block.next is not None:
+            block.next.previous = rest
+        block.size, block.next = size, rest
+        self._put_in_cache(rest)
+
+    def _release_finished(self) -> None:
+        waiting, self._awaiting_streams = self._awaiting_streams, []
+        for block, ops in waiting:
+            if all(op.done for op in ops):
+                self._release(block)
+            else:
+                self._awaiting_streams.append((block, ops))
+
+    def _release(self, block: Block) -> None:
+        self._count_active(block, -1)
+        block.tenant = None
+        if block.next is not None and block.next.cached:
+            self._uncache(block.next)
+            self._absorb_next(block)
+        if block.previous is not None and block.previous.cached:
+            block = block.previous
+            self._uncache(block)
+            self._absorb_next(block)
+        self._put_in_cache(block)
+
+    @staticmethod
+    def _absorb_next(block: Block) -> None:
+        assert block.next is not None
+        block.size += block.next.size
+        block.next = block.next.next
+        if block.next is not None:
+            block.next.previous = block
+
+    def _count_active(self, block: Block, sign: int) -> None:
+        assert block.tenant is not None
+        self.stats.change_blocks("active", "active_bytes", block.small, sign * block.size)
+        self.stats.change("requested_bytes", block.small, sign * block.tenant.nbytes)
+
+    def _put_in_cache(self, block: Block) -> None:
+        block.cached = True
+        bisect.insort(self._cache.setdefault((block.stream, block.small), []), block, key=_by_fit)
+        self._count_inactive(block, 1)
+
+    def _uncache(self, block: Block) -> None:
+        block.cached = False
+        pool = self._cache[block.stream, block.small]
+        del pool[bisect.bisect_left(pool, _by_fit(block), key=_by_fit)]
+        self._count_inactive(block, -1)
+
+    def _count_inactive(self, block: Block, sign: int) -> None:
+        if block.is_split:
+            nbytes = sign * block.size
+            self.stats.change_blocks("inactive_split", "inactive_split_bytes", block.small, nbytes)

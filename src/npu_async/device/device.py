@@ -1,0 +1,180 @@
+"""The device task: launches what the host has queued, and holds the driver's error state."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from npu_async.device.driver_error import DriverError
+from npu_async.device.host import Host, Interrupt
+from npu_async.device.ops import Op, State
+from npu_async.device.stream import Fail, Halt, Lane, Stream
+from npu_async.device.task_queue import Status, TaskQueue
+from npu_async.engine.actor import Actor, Signal
+from npu_async.errors import FORCE_STOP, ErrCode, Failure, Module, force_stop_failure
+from npu_async.events.derived import DeviceFailed
+from npu_async.settings.environment import Settings
+from npu_async.settings.limits import MILLISECOND
+
+ABORT_TIME = 10 * MILLISECOND
+_POOLS = ("normal", "high", "sync")
+
+
+@dataclass(slots=True)
+class Abort:
+    error: DriverError
+    over: Signal
+    fails: bool
+
+
+@dataclass(slots=True)
+class Refuse:
+    """An op that was launched turns out to be one that the library refuses."""
+
+    op: Op
+    error: DriverError
+
+
+@dataclass(slots=True)
+class Release:
+    error: DriverError
+
+
+@dataclass(slots=True)
+class _AbortOver:
+    abort: Abort
+
+
+class Device(Actor):
+    def __init__(self, host: Host, settings: Settings, may_begin: Callable[[Op], bool]) -> None:
+        super().__init__(host.engine, f"rank {host.log.rank} device")
+        self.log = host.log
+        self.settings = settings
+        self.may_begin = may_begin  # where faults get their turn
+        self.queue = TaskQueue(host.log, settings.task_queue)
+        self.error: DriverError | None = None
+        self.stopped: DriverError | None = None  # the stop flag
+        self.streams: dict[int, Stream] = {}
+        self.lanes: list[Lane] = []  # those that a rebuild has replaced too
+        self._host = host
+        self._drawn = dict.fromkeys(_POOLS, 0)
+        self._add_stream(0, sync_launch=False)
+
+    # The host's side.
+
+    def draw_stream(self, pool: str) -> Stream:
+        """Pools are drawn round-robin, so a stream may be one that was handed out before."""
+        size = self.settings.streams_per_pool
+        stream_id = 1 + _POOLS.index(pool) * size + self._drawn[pool] % size
+        self._drawn[pool] += 1
+        return self.streams.get(stream_id) or self._add_stream(stream_id, pool == "sync")
+
+    def rebuild_streams(self) -> int:
+        """The old lanes keep running whatever they still hold."""
+        streams = [stream for stream in self.streams.values() if not stream.sync_launch]
+        for stream in streams:
+            stream.lane = self._add_lane(stream.id)
+            stream.last = None
+            stream.rebuilds += 1
+        return len(streams)
+
+    def check(self, call: str) -> None:
+        """Raise the direct form of the driver's error, if it has one."""
+        if self.error is not None:
+            raise self.failure(self.error, call)
+
+    def failure(self, error: DriverError, call: str) -> Failure:
+        self._host.noticed.note(error)
+        return error.direct_form(call)
+
+    def enqueue(self, op: Op, stream: Stream) -> None:
+        queue = self.queue
+        if queue.enabled and not stream.sync_launch:
+            queue.check()
+            if queue.status is Status.CAN_EXIT:
+                op.end("dropped", self.engine.now())
+                return
+            if queue.launcher_alive:
+                queue.status = Status.RUN
+        else:
+            if self.stopped is not None and stream.id == 0:
+                raise force_stop_failure(self.stopped.event)
+            self.check(op.name)
+            if problem := op.launch_problem():
+                raise Failure(problem, ErrCode.HCCL, Module.DIST, cause=self.log.chain)
+            op.unqueued = True
+        op.lane = stream.lane
+        stream.last = op
+        queue.add(op)
+        self.send(op)
+
+    def _add_stream(self, stream_id: int, sync_launch: bool) -> Stream:
+        stream = self.streams[stream_id] = Stream(stream_id, self._add_lane(stream_id), sync_launch)
+        return stream
+
+    def _add_lane(self, stream_id: int) -> Lane:
+        self.lanes.append(Lane(self, stream_id))
+        return self.lanes[-1]
+
+    # The task's side.
+
+    def handle(self, message: object) -> None:
+        match message:
+            case Op():
+                self._launch(message)
+            case Fail():
+                self._fail(message)
+            case Refuse(op, error) if not op.done:
+                self._refuse(op, error)
+            case Abort(error, _, fails):
+                self.error = self.error if fails else error
+                self._halt("aborted", error)
+                self.send_after(ABORT_TIME, _AbortOver(message))
+            case _AbortOver(abort):
+                if self.error is abort.error:  # else a new fault has spoilt the abort
+                    self.error = None
+                abort.over.set()
+            case Release(error):
+                self._halt("aborted", error)
+                for actor in (*self.lanes, self):
+                    actor.close()
+
+    def _launch(self, op: Op) -> None:
+        queue, error = self.queue, self.error
+        if not op.unqueued and not (queue.is_open and queue.launcher_alive):
+            self._drop(op, queue.error)
+        elif error is not None:
+            self._host.send(Interrupt(lambda: self._host.noticed.note(error)))
+            if not op.unqueued:
+                queue.close_over(error, op.name)
+            self._drop(op, error)
+        elif not op.doomed and (problem := op.launch_problem()):
+            if not op.unqueued:
+                queue.close_untagged(op.name, problem, self.log.chain or op.request)
+            self._drop(op, None)
+        else:
+            assert op.lane is not None
+            op.launched = True
+            op.lane.send(op)
+
+    def _drop(self, op: Op, error: DriverError | None) -> None:
+        op.end("dropped", self.engine.now(), error)
+
+    def _fail(self, failure: Fail) -> None:
+        code = failure.code
+        text = " ".join(filter(None, (code.tag or code.reason, failure.cann_text)))
+        event = self.log.trouble(DeviceFailed(code.number, text), failure.cause)
+        if self.error is None or self.error.code is FORCE_STOP:
+            self.error = DriverError(code, failure.cann_text, event, failure.ranges)
+            self._halt("failed", self.error)
+        elif self.error.code is code:  # the driver reports the first error, but every address
+            self.error.ranges += failure.ranges
+
+    def _refuse(self, op: Op, error: DriverError) -> None:
+        if op.unqueued:
+            self.error = error
+        else:
+            self.queue.close_untagged(op.name, error.cann_text, error.event)
+        self._halt("failed", error)
+
+    def _halt(self, state: State, error: DriverError) -> None:
+        for lane in self.lanes:
+            lane.send(Halt(state, error))

@@ -1,0 +1,58 @@
+"""A device's error state, its spellings, and what the process has noticed of it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from npu_async.errors import ECC, FORCE_STOP, UCE, DriverCode, ErrCode, Failure
+from npu_async.events.base import Event
+
+
+class Range(NamedTuple):
+    address: int
+    nbytes: int
+
+
+@dataclass(slots=True)
+class DriverError:
+    code: DriverCode
+    cann_text: str
+    event: Event
+    ranges: tuple[Range, ...] = ()
+
+    def direct_form(self, call: str) -> Failure:
+        """As raised by a runtime call on the caller's thread."""
+        code = self.code
+        what = code.tag or call
+        tail = f"\n{self.cann_text}" if self.cann_text else ""
+        if code is ECC:
+            what, tail = f"{what}.{self.cann_text}time is ", ""
+        elif not code.tag:
+            tail = (f"\n[Error]: {code.reason}" if code.reason else ".") + tail
+        text = (
+            f"{call}:torch_npu/csrc/core/npu/NPUStream.cpp:0 "
+            f"NPU function error: {what}, error code is {code.number}"
+        )
+        return Failure(text, ErrCode.ACL, tail=tail, cause=self.event)
+
+    def queue_text(self) -> str:
+        """What the task queue says after a launch has failed over this error."""
+        if not self.code.tag:
+            return f"error code is {self.code.number}\n{self.code.reason}\n{self.cann_text}"
+        return f"{self.code.tag}, {'' if self.code in (UCE, FORCE_STOP) else self.cann_text}"
+
+
+@dataclass(slots=True)
+class Noticed:
+    """torch_npu knows of a fault only once one of its own calls has failed over it."""
+
+    uce_ranges: list[Range] = field(default_factory=list)
+    ecc: bool = False
+    stashed: DriverError | None = None  # swallowed by a work query, for a later collective
+
+    def note(self, error: DriverError) -> None:
+        self.ecc |= error.code is ECC
+        self.uce_ranges += [span for span in error.ranges if span not in self.uce_ranges]
+
+    def stash(self, error: DriverError) -> None:
+        self.note(error)
+        self.stashed = error

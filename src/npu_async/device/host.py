@@ -1,0 +1,270 @@
+"""The host side of a process: runs its calls, and holds them back while its thread would block.
+
+A call is a generator that yields a `Wait` wherever the real call would block. There are three
+ways to run one:
+
+- `issue` is for calls that return at once, such as a launch. If one blocks after all (the first
+  collective connects), the program has already moved on, so the calls after it are held back
+  instead, and an error is raised by the next of them.
+- `block` is for calls that the program awaits. They take their turn behind issued calls.
+- `control` is for calls that a recovery thread makes. Nothing holds them back but each other.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from npu_async.device.driver_error import Noticed
+from npu_async.device.ops import Op
+from npu_async.engine.actor import Actor, Signal
+from npu_async.engine.engine import HOST_LAG, Engine, Timer, wake
+from npu_async.errors import Failure, repeatable_text
+from npu_async.events.base import Event
+from npu_async.events.derived import HostRaised, HostReturned
+from npu_async.events.journal import RankLog
+
+
+@dataclass(slots=True)
+class Wait:
+    """Ends with the signal or at `until`; if `polling`, also at any `nudge`."""
+
+    what: Callable[[], str]
+    signal: Signal | None = None
+    until: int | None = None
+    polling: bool = False
+
+
+Steps = Generator[Wait, None, Any]
+
+
+class Pending:
+    """A call that may not have returned yet."""
+
+    __slots__ = (
+        "done",
+        "error",
+        "future",
+        "mode",
+        "op",
+        "request",
+        "steps",
+        "timer",
+        "value",
+        "wait",
+    )
+
+    def __init__(
+        self,
+        request: Event,
+        steps: Steps,
+        mode: Literal["issue", "block", "control"],
+        op: Op | None = None,
+    ) -> None:
+        self.request = request
+        self.steps = steps
+        self.mode = mode
+        self.op = op
+        self.wait: Wait | None = None
+        self.timer: Timer | None = None
+        self.future: asyncio.Future[None] | None = None
+        self.done = False
+        self.value: Any = None
+        self.error: Exception | None = None
+
+    async def result(self) -> Any:
+        """Cancelling this stops the waiting only: like a blocked thread, the call goes on."""
+        if self.done:
+            await asyncio.sleep(0)
+        else:
+            self.future = asyncio.get_running_loop().create_future()
+            await self.future
+        error, self.error = self.error, None
+        if error is None:
+            return self.value
+        try:
+            raise error
+        finally:
+            del error  # a cycle through this frame would keep the caller's tensors alive
+
+
+@dataclass(slots=True)
+class Interrupt:
+    """Asks the host to change its own state."""
+
+    action: Callable[[], None]
+
+
+@dataclass(slots=True)
+class _Resume:
+    call: Pending
+    wait: Wait
+
+
+class Host(Actor):
+    lag = HOST_LAG
+
+    def __init__(self, engine: Engine, log: RankLog, compact_errors: bool) -> None:
+        super().__init__(engine, f"rank {log.rank} host")
+        self.log = log
+        self.noticed = Noticed()
+        self._compact_errors = compact_errors
+        self._backlog: deque[Pending] = deque()
+        self._blocked: dict[Pending, None] = {}
+        self._parked: list[Pending] = []  # ready to go on, but not allowed to yet
+        self._holder: Pending | None = None
+        self._exclusive: Event | None = None
+        self._delays = 0
+        self._late_error: Exception | None = None
+
+    def issue(self, request: Event, steps: Steps, op: Op | None = None) -> None:
+        call = Pending(request, steps, "issue", op)
+        self._take_turn(call)
+        if call.error is not None:
+            self._late_error = None
+            raise self._take_error(call)
+
+    def block(self, request: Event, steps: Steps) -> Pending:
+        call = Pending(request, steps, "block")
+        self._take_turn(call)
+        return call
+
+    def control(self, request: Event, steps: Steps) -> Pending:
+        call = Pending(request, steps, "control")
+        self._resume(call)
+        return call
+
+    def sleep(self, duration: int, what: str) -> Wait:
+        return Wait(lambda: what, until=self.engine.now() + duration)
+
+    def hold_gil(self, request: Event) -> None:
+        """No other call goes on until this one has returned."""
+        self._exclusive = request
+
+    def delay(self, duration: int) -> None:
+        self._delays += 1
+        self.send_after(duration, Interrupt(self._end_delay))
+
+    def nudge(self) -> None:
+        for call in self._blocked:
+            if call.wait is not None and call.wait.polling:
+                self.send(_Resume(call, call.wait))
+
+    def raise_later(self, error: Exception) -> None:
+        self._late_error = self._late_error or error
+
+    def raised(self, failure: Failure, request: Event) -> Exception:
+        """Log a failure, and give the exception that the program is to see."""
+        error = failure.as_raised(self.log.device, self.log.rank, self._compact_errors)
+        event = HostRaised(request.event.removeprefix("call."), repeatable_text(error))
+        if failure.cause is None:
+            self.log.emit(event, request)
+        else:
+            self.log.trouble(event, failure.cause)
+        return error
+
+    def shut_down(self, error: Callable[[], Exception]) -> None:
+        for call in (*self._blocked, *self._parked, *self._backlog):
+            if not call.done:
+                self.engine.cancel(call.timer)
+                call.steps.close()
+                call.wait = None
+                self._finish(call, error())
+        self._parked.clear()
+        self._backlog.clear()
+        self.close()
+
+    def waits(self) -> list[str]:
+        return [
+            f"{call.request.event.removeprefix('call.')} waits for {call.wait.what()}"
+            for call in self._blocked
+            if call.wait is not None and not (call.future is not None and call.future.cancelled())
+        ]
+
+    def handle(self, message: object) -> None:
+        match message:
+            case _Resume(call, wait) if call.wait is wait:
+                call.wait = None
+                self.engine.cancel(call.timer)
+                self._resume(call)
+            case Interrupt(action) if not self._closed:
+                action()
+        if self._parked:
+            parked, self._parked = self._parked, []
+            for call in parked:
+                self._resume(call)
+        while self._backlog and self._is_free():
+            self._start(self._backlog.popleft())
+
+    def _end_delay(self) -> None:
+        self._delays -= 1
+
+    def _is_free(self) -> bool:
+        return self._holder is None and self._exclusive is None and not self._delays
+
+    def _take_turn(self, call: Pending) -> None:
+        if self._backlog or not self._is_free():
+            self._backlog.append(call)
+        else:
+            self._start(call)
+
+    def _start(self, call: Pending) -> None:
+        if call.mode == "issue" and self._late_error is not None:
+            self._finish(call, self._late_error)  # the exception would have skipped this call
+        else:
+            self._resume(call)
+
+    def _resume(self, call: Pending) -> None:
+        if call.done:
+            return
+        held_out = self._exclusive is not None and self._exclusive is not call.request
+        if held_out or (self._delays and call.mode != "control"):
+            self._parked.append(call)
+        elif call.mode == "block" and self._late_error is not None:
+            error, self._late_error = self._late_error, None
+            self._finish(call, error)
+        else:
+            self._step(call)
+
+    def _step(self, call: Pending) -> None:
+        try:
+            wait = next(call.steps)
+            while wait.signal is not None and wait.signal.done:
+                wait = next(call.steps)
+        except StopIteration as returned:
+            call.value = returned.value
+            if call.value is not None:
+                self.log.emit(HostReturned(call.value), call.request)
+            self._finish(call, None)
+        except Failure as failure:
+            self._finish(call, self.raised(failure, call.request))
+        else:
+            call.wait = wait
+            self._blocked[call] = None
+            if call.mode == "issue":
+                self._holder = call
+            resume = _Resume(call, wait)
+            if wait.signal is not None:
+                wait.signal.subscribe(self, resume)
+            call.timer = None if wait.until is None else self.send_at(wait.until, resume)
+
+    def _finish(self, call: Pending, error: Exception | None) -> None:
+        call.done = True
+        call.error = error
+        self._blocked.pop(call, None)
+        if self._holder is call:
+            self._holder = None
+        if self._exclusive is call.request:
+            self._exclusive = None
+        if error is not None and call.mode == "issue":
+            self.raise_later(error)
+            if call.op is not None and call.op.lane is None and not call.op.done:
+                call.op.end("withdrawn", self.engine.now())
+        wake(call.future)
+
+    @staticmethod
+    def _take_error(call: Pending) -> Exception:
+        error, call.error = call.error, None
+        assert error is not None
+        return error

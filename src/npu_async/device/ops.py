@@ -1,0 +1,118 @@
+"""What a stream runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal
+
+from npu_async.device.driver_error import DriverError
+from npu_async.engine.actor import Signal
+from npu_async.events.base import Event
+from npu_async.events.derived import KernelEnded
+from npu_async.events.inputs import Launch
+from npu_async.events.journal import RankLog
+
+if TYPE_CHECKING:
+    from npu_async.device.stream import Lane
+
+# failed: the device faulted under it. aborted: a stop or the process's end took it.
+# dropped: it never reached the device. withdrawn: on hardware it would not have been issued.
+State = Literal["pending", "completed", "failed", "aborted", "dropped", "withdrawn"]
+
+
+class Halted(BaseException):
+    """Unwinds a launched function that a fault has stopped part-way."""
+
+
+class Op(Signal):
+    """By itself a marker, which completes when its stream reaches it and `after` is done."""
+
+    __slots__ = (
+        "after",
+        "doomed",
+        "ended_ns",
+        "error",
+        "lane",
+        "launched",
+        "log",
+        "request",
+        "state",
+        "unqueued",
+    )
+    name = "event"
+
+    def __init__(self, log: RankLog, request: Event, after: Op | None = None) -> None:
+        super().__init__()
+        self.log = log
+        self.request = request
+        self.after = after
+        self.lane: Lane | None = None
+        self.unqueued = False
+        self.launched = False
+        self.doomed = False  # follows a launch that raised
+        self.state: State = "pending"
+        self.error: DriverError | None = None
+        self.ended_ns = 0
+
+    def launch_problem(self) -> str | None:
+        """Why the library refuses to launch it, if it does."""
+        return None
+
+    def begin(self, lane: Lane) -> None:
+        lane.finish()
+
+    def complete(self, lane: Lane) -> None:
+        lane.finish()
+
+    def interrupt(self) -> None:
+        """It has begun and will not complete."""
+
+    def end(self, state: State, now: int, error: DriverError | None = None) -> None:
+        self.state = state
+        self.error = error
+        self.ended_ns = now
+        self.after = None
+        self.on_end(error.event if error else self.request)
+        self.set()
+
+    def on_end(self, cause: Event) -> None:
+        pass
+
+    def describe(self) -> str:
+        return f"{self.name} (event {self.request.seq})"
+
+
+class Kernel(Op):
+    __slots__ = ("_body", "_duration", "_id", "name", "number")
+
+    def __init__(self, log: RankLog, request: Launch, body: Callable[[], None]) -> None:
+        super().__init__(log, request)
+        self.name = request.name
+        self.number = 0  # counts the rank's launches, for the `op` trigger
+        self._id = request.op
+        self._duration = request.duration_ns
+        self._body: Callable[[], None] | None = body
+
+    def begin(self, lane: Lane) -> None:
+        # The function takes no emulated time, so it runs at one end of the kernel's span. Of the
+        # two legal orders take the one that exposes a missing wait: overtake anything that was
+        # issued earlier and is still unfinished on another stream.
+        if lane.device.queue.oldest_unfinished() is self or self._run():
+            lane.complete_after(self._duration)
+
+    def complete(self, lane: Lane) -> None:
+        if self._run():
+            lane.finish()
+
+    def _run(self) -> bool:
+        body, self._body = self._body, None
+        try:
+            if body is not None:
+                body()
+        except Halted:
+            return False
+        return True
+
+    def on_end(self, cause: Event) -> None:
+        self._body = None  # lets go of its tensors
+        self.log.emit(KernelEnded(self._id, self.state, stream=self.request.stream), cause)

@@ -1,0 +1,140 @@
+"""Streams, and the tasks that run what is queued on them."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from npu_async.device.driver_error import DriverError, Range
+from npu_async.device.ops import Op, State
+from npu_async.engine.actor import Actor
+from npu_async.engine.engine import Timer
+from npu_async.errors import EVENT_TIMEOUT, DriverCode
+from npu_async.events.base import Event
+
+if TYPE_CHECKING:
+    from npu_async.device.device import Device
+
+
+@dataclass(slots=True)
+class Fail:
+    """To a device: enter the error state."""
+
+    code: DriverCode
+    cann_text: str
+    cause: Event | None
+    ranges: tuple[Range, ...] = ()
+
+
+@dataclass(slots=True)
+class Completed:
+    op: Op
+
+
+@dataclass(slots=True)
+class Halt:
+    state: State
+    error: DriverError
+
+
+@dataclass(slots=True)
+class _Ready:
+    op: Op
+
+
+@dataclass(slots=True)
+class _Expired:
+    op: Op
+    failure: Fail | None = None
+
+
+class Lane(Actor):
+    """A driver stream: runs its ops one at a time, in order."""
+
+    def __init__(self, device: Device, stream_id: int) -> None:
+        super().__init__(device.engine, f"rank {device.log.rank} stream {stream_id}")
+        self.device = device
+        self.stream_id = stream_id
+        self.current: Op | None = None
+        self._waiting: deque[Op] = deque()
+        self._timer: Timer | None = None
+
+    def handle(self, message: object) -> None:
+        match message:
+            case Op():
+                self._waiting.append(message)
+            case Completed(op) if op is self.current:
+                op.complete(self)
+            case _Ready(op) if op is self.current:
+                self._cancel_timer()
+                self._begin(op)
+            case _Expired(op, failure) if op is self.current:
+                self._expire(op, failure)
+            case Halt(state, error):
+                self._halt(state, error)
+        while self.current is None and self._waiting:
+            self._take(self._waiting.popleft())
+
+    def complete_after(self, duration: int) -> None:
+        assert self.current is not None
+        self._timer = self.send_after(duration, Completed(self.current))
+
+    def fail_after(self, limit: int | None, failure: Fail | None) -> None:
+        assert self.current is not None
+        self._timer = self.send_after(limit, _Expired(self.current, failure))
+
+    def finish(self, state: State = "completed") -> None:
+        op, self.current = self.current, None
+        assert op is not None
+        self._cancel_timer()
+        op.end(state, self.engine.now())
+
+    def _take(self, op: Op) -> None:
+        self.current = op
+        if op.after is None or op.after.done:
+            self._begin(op)
+        else:
+            op.after.subscribe(self, _Ready(op))
+            self.fail_after(self.device.settings.event_timeout, None)
+
+    def _begin(self, op: Op) -> None:
+        if op.doomed:
+            self.finish("withdrawn")
+        elif self.device.may_begin(op):
+            op.begin(self)
+
+    def _expire(self, op: Op, failure: Fail | None) -> None:
+        failure = failure or Fail(EVENT_TIMEOUT, "", None)
+        failure.cause = op.log.chain or op.request
+        self.device.send(failure)
+
+    def _halt(self, state: State, error: DriverError) -> None:
+        self._cancel_timer()
+        if self.current is not None:
+            self.current.interrupt()
+            self._waiting.appendleft(self.current)
+            self.current = None
+        while self._waiting:
+            self._waiting.popleft().end(state, self.engine.now(), error)
+
+    def _cancel_timer(self) -> None:
+        self.engine.cancel(self._timer)
+        self._timer = None
+
+
+class Stream:
+    """The host's handle. A rebuild gives it a new lane and keeps its id."""
+
+    __slots__ = ("id", "lane", "last", "rebuilds", "sync_launch")
+
+    def __init__(self, stream_id: int, lane: Lane, sync_launch: bool) -> None:
+        self.id = stream_id
+        self.lane = lane
+        self.sync_launch = sync_launch
+        self.rebuilds = 0
+        self.last: Op | None = None
+
+    def unfinished(self) -> Op | None:
+        """The op whose end means that everything issued so far has ended."""
+        return None if self.last is None or self.last.done else self.last

@@ -1,0 +1,53 @@
+"""The host's calls on streams and events: what each waits for, and which error it raises."""
+
+from collections.abc import Iterable
+
+from npu_async.device.device import Device
+from npu_async.device.host import Steps, Wait
+from npu_async.device.ops import Op
+from npu_async.device.stream import Stream
+from npu_async.device.task_queue import Status
+
+SYNC_DEVICE = "AclrtSynchronizeDeviceWithTimeout"
+SYNC_STREAM = "AclrtSynchronizeStreamWithTimeout"
+SYNC_EVENT = "aclrtSynchronizeEvent"
+
+
+def enqueue(device: Device, op: Op, stream: Stream) -> Steps:
+    queue = device.queue
+    if queue.status is Status.INIT and not queue.launcher_alive and not stream.sync_launch:
+        # In INIT an enqueue waits until its op is launched.
+        yield Wait(lambda: "the launch thread, which an untagged error ended for good")
+    device.enqueue(op, stream)
+
+
+def record(device: Device, marker: Op, stream: Stream) -> Steps:
+    if device.queue.is_open or stream.sync_launch:
+        yield from enqueue(device, marker, stream)
+    else:
+        marker.end("dropped", device.engine.now())
+
+
+def wait_for(device: Device, ops: Iterable[Op | None], call: str, *, drain: bool = True) -> Steps:
+    """Block until the ops have ended. With `drain` the task queue's status counts too."""
+    if drain:
+        device.queue.check()
+    error = None
+    for op in [op for op in ops if op is not None and not op.done]:
+        yield Wait(op.describe, op)
+        if op.state == "aborted" and op.error is not None:
+            raise device.failure(op.error, call)
+        error = error or op.error
+    if drain:
+        device.queue.check()
+    device.check(call)
+    if error is not None:  # a stop has cleared it since
+        raise device.failure(error, call)
+
+
+def synchronize_stream(device: Device, stream: Stream) -> Steps:
+    yield from wait_for(device, [stream.last], SYNC_STREAM, drain=not stream.sync_launch)
+
+
+def synchronize_device(device: Device) -> Steps:
+    yield from wait_for(device, device.queue.unfinished(), SYNC_DEVICE)

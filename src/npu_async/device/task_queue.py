@@ -1,0 +1,114 @@
+"""The queue between the host and its device's launch thread: one per device, for all streams."""
+
+from collections import deque
+from enum import IntEnum
+
+from npu_async import errors
+from npu_async.device.driver_error import DriverError
+from npu_async.device.ops import Op
+from npu_async.errors import ErrCode, Failure
+from npu_async.events.base import Event
+from npu_async.events.derived import QueueStatusChanged
+from npu_async.events.journal import RankLog
+
+
+class Status(IntEnum):
+    INIT = 0
+    RUN = 1
+    NEED_EXIT = 2
+    CAN_EXIT = 3
+    ERROR_EXIT = 4
+    UCE_EXIT = 5
+    STOP_EXIT = 6
+    HBM_ECC_EXIT = 7
+    SUSPECT_MEM_EXIT = 8
+    HCCS_LINK_EXIT = 9
+    HCCL_OP_RETRY_EXIT = 10
+    SUSPECT_REMOTE_EXIT = 11
+
+
+_STATUS_AFTER = {
+    errors.UCE: Status.UCE_EXIT,
+    errors.FORCE_STOP: Status.STOP_EXIT,
+    errors.ECC: Status.HBM_ECC_EXIT,
+    errors.SUSPECT_MEM: Status.SUSPECT_MEM_EXIT,
+    errors.LINK: Status.HCCS_LINK_EXIT,
+    errors.RETRY_FAILED: Status.HCCL_OP_RETRY_EXIT,
+    errors.SUSPECT_REMOTE: Status.SUSPECT_REMOTE_EXIT,
+}
+
+
+class TaskQueue:
+    def __init__(self, log: RankLog, enabled: bool) -> None:
+        self.enabled = enabled
+        self.status = Status.INIT
+        self.launcher_alive = True
+        self.error: DriverError | None = None  # behind a tagged status
+        self.changed: Event | None = None
+        self._log = log
+        self._untagged = ("", "")  # the op and the text behind ERROR_EXIT
+        self._issued: deque[Op] = deque()
+
+    @property
+    def is_open(self) -> bool:
+        return self.status <= Status.RUN
+
+    def check(self) -> None:
+        """Raise the queue form of the error, as an enqueue or a drain does."""
+        if self.status < Status.ERROR_EXIT:
+            return
+        if self.error is not None:
+            raise Failure(self.error.queue_text(), ErrCode.ACL, cause=self.changed)
+        self._set(Status.CAN_EXIT, self.changed)  # an untagged error is raised only once
+        name, text = self._untagged
+        raise Failure(
+            "The Inner error is reported as above. The process exits for this inner error, "
+            f"and the current working operator name is {name}.\n"
+            "Operators run asynchronously, so this stack trace may point elsewhere; "
+            "set ASCEND_LAUNCH_BLOCKING=1 for an exact one.",
+            ErrCode.ACL,
+            tail=f"\n{text}",
+            cause=self.changed,
+        )
+
+    def close_over(self, error: DriverError, op_name: str = "") -> None:
+        if error.code in _STATUS_AFTER:
+            self.error = error
+            self._set(_STATUS_AFTER[error.code], error.event)
+        else:
+            self.close_untagged(op_name, error.queue_text(), error.event)
+
+    def close_untagged(self, op_name: str, text: str, cause: Event) -> None:
+        if self.is_open:
+            self.launcher_alive = False  # for good: no restart brings it back
+            self._untagged = (op_name, text)
+            self._set(Status.ERROR_EXIT, cause)
+
+    def reopen(self, cause: Event) -> None:
+        self.error = None
+        self._set(Status.INIT, cause)
+
+    def _set(self, status: Status, cause: Event | None) -> None:
+        if status is not self.status:
+            self.status = status
+            self.changed = self._log.emit(QueueStatusChanged(status.name), cause)
+
+    def add(self, op: Op) -> None:
+        self.oldest_unfinished()
+        self._issued.append(op)
+
+    def oldest_unfinished(self) -> Op | None:
+        issued = self._issued
+        while issued and issued[0].done:
+            issued.popleft()
+        return issued[0] if issued else None
+
+    def unfinished(self) -> list[Op]:
+        return [op for op in self._issued if not op.done]
+
+    def doom_after(self, raised: Op) -> None:
+        """On hardware a bad op raises at its call, so nothing after it would have been issued."""
+        for op in reversed(self._issued):
+            if op is raised:
+                return
+            op.doomed = True

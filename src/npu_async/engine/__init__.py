@@ -1,0 +1,1 @@
+"""The event loop with its clock, and the tasks with their queues."""

@@ -1,0 +1,92 @@
+"""A long-lived task with a queue, and a way to be told that something has happened."""
+
+import asyncio
+from collections import deque
+
+from npu_async.engine.engine import HOST_LAG, Engine, Timer, wake
+
+
+class Actor:
+    """Handles its messages one at a time, in order. The task starts with the first message."""
+
+    lag = 0  # how long its own messages take
+
+    def __init__(self, engine: Engine, name: str) -> None:
+        self.engine = engine
+        self.name = name
+        self._inbox: deque[object] | None = None
+        self._wake: asyncio.Future[None] | None = None
+        self._closed = False
+
+    def handle(self, message: object) -> None:
+        raise NotImplementedError
+
+    def send(self, message: object) -> None:
+        engine = self.engine
+        if engine.lag:
+            engine.send_at(engine.now() + engine.lag, self, message)
+        else:
+            self.deliver(message)
+
+    def send_at(self, when: int, message: object) -> Timer:
+        return self.engine.send_at(when, self, message)
+
+    def send_after(self, delay: int | None, message: object) -> Timer | None:
+        """A delay of None is never."""
+        return None if delay is None else self.send_at(self.engine.now() + delay, message)
+
+    def deliver(self, message: object) -> None:
+        if self._closed:
+            return
+        if self._inbox is None:
+            self._inbox = deque()
+            self.engine.spawn(self._serve(self._inbox), f"npu_async {self.name}", self.close)
+        self._inbox.append(message)
+        self._rouse()
+
+    def close(self) -> None:
+        """Take no more messages, and end once those in the queue are handled."""
+        self._closed = True
+        self._rouse()
+
+    def _rouse(self) -> None:
+        wake(self._wake)
+        self._wake = None
+
+    async def _serve(self, inbox: deque[object]) -> None:
+        engine = self.engine
+        while True:
+            engine.lag = self.lag
+            try:
+                while inbox:
+                    self.handle(inbox.popleft())
+            finally:
+                engine.lag = HOST_LAG
+            if self._closed:
+                return
+            self._wake = engine.loop.create_future()
+            await self._wake
+
+
+class Signal:
+    """Happens once, and then sends each subscriber the message that it left."""
+
+    __slots__ = ("_subscribers", "done")
+
+    def __init__(self) -> None:
+        self.done = False
+        self._subscribers: tuple[tuple[Actor, object], ...] = ()
+
+    def subscribe(self, actor: Actor, message: object) -> None:
+        self._subscribers += ((actor, message),)
+
+    def set(self) -> None:
+        self.done = True
+        subscribers, self._subscribers = self._subscribers, ()
+        for actor, message in subscribers:
+            actor.send(message)
+
+
+def next_tick(origin: int, period: int, earliest: int) -> int:
+    """The first of `origin + period`, `origin + 2 * period`, ... that is not before `earliest`."""
+    return origin + max(1, -((origin - earliest) // period)) * period

@@ -1,0 +1,234 @@
+"""An asyncio event loop on virtual time."""
+
+import asyncio
+import contextvars
+import heapq
+import itertools
+import math
+import selectors
+import threading
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar, TypeVarTuple
+
+import anyio
+
+from npu_async.engine.threads import anyio_worker_is_busy
+from npu_async.errors import StuckError
+from npu_async.settings.limits import MICROSECOND, SECOND
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+_FREE_TURNS = 1_000
+_MAX_TURNS = 200_000
+_POLL_IO_EVERY = 64
+_FROZEN_FOR_THREADS = 5.0
+_WAIT_FOR_OUTSIDERS = 1.0
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """A loop whose clock, in whole nanoseconds, jumps to the next timer when nothing can run.
+
+    Timers that are due together fire in the order they were set. Callbacks in `runtime_context`
+    run before all others, so user code only ever sees a runtime that has settled; that is what
+    lets a replay, which has no user code, reproduce the order of events.
+
+    The clock does not jump past a worker thread: it stands still for 5 real seconds, then follows
+    real time, in case the thread itself waits for a timer. It does jump past sockets.
+
+    Polling with `sleep(0)` would freeze the clock. So after 1,000 turns of the loop without a
+    timer each turn costs a microsecond, and after 200,000 the run counts as stuck.
+    """
+
+    _ready: deque[asyncio.Handle]
+    _selector: selectors.BaseSelector
+    _stopping: bool
+
+    def __init__(self) -> None:
+        self.now_ns = 0
+        self.runtime_context = contextvars.Context()
+        # Each is told why nothing can happen, and says whether it has woken someone.
+        self.stuck_handlers: list[Callable[[str], bool]] = []
+        self._urgent: deque[asyncio.Handle] = deque()
+        self._timers: list[tuple[int, int, bool, asyncio.TimerHandle]] = []
+        self._order = itertools.count()
+        self._cancelled_timers = 0
+        self._turns = 0
+        self._turns_without_timer = 0
+        self._executor_jobs = 0
+        self._threads_busy_since: float | None = None
+        super().__init__()
+
+    def time(self) -> float:
+        return self.now_ns / SECOND
+
+    def call_soon(
+        self, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
+    ) -> asyncio.Handle:
+        if context is not self.runtime_context:
+            return super().call_soon(callback, *args, context=context)
+        handle = asyncio.Handle(callback, args, self, context)
+        self._urgent.append(handle)
+        return handle
+
+    def call_later(
+        self, delay: float, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
+    ) -> asyncio.TimerHandle:
+        when = None if delay == math.inf else self.now_ns + round(max(delay, 0) * SECOND)
+        return self.call_at_ns(when, callback, args, context)
+
+    def call_at(
+        self, when: float, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
+    ) -> asyncio.TimerHandle:
+        if when == math.inf:
+            return self.call_at_ns(None, callback, args, context)
+        when_ns = round(max(when, 0) * SECOND)
+        # anyio compares time() with its deadline, and would set the same timer for ever.
+        while when_ns / SECOND < when:
+            when_ns += 1 + (when_ns >> 53)
+        return self.call_at_ns(when_ns, callback, args, context)
+
+    def call_at_ns(
+        self,
+        when: int | None,
+        callback: Callable[..., object],
+        args: tuple[Any, ...] = (),
+        context: contextvars.Context | None = None,
+        *,
+        daemon: bool = False,
+    ) -> asyncio.TimerHandle:
+        """None is never. A loop that has only daemon timers left counts as stuck."""
+        seconds = math.inf if when is None else when / SECOND
+        timer = asyncio.TimerHandle(seconds, callback, args, self, context)
+        if when is not None:
+            heapq.heappush(self._timers, (when, next(self._order), daemon, timer))
+        return timer
+
+    def run_in_executor(
+        self, executor: Any, func: Callable[[*Ts], T], *args: *Ts
+    ) -> asyncio.Future[T]:
+        future = super().run_in_executor(executor, func, *args)
+        self._executor_jobs += 1
+        future.add_done_callback(self._executor_job_done)
+        return future
+
+    def _executor_job_done(self, _future: object) -> None:
+        self._executor_jobs -= 1
+
+    async def shutdown_default_executor(self, *timeout: Any) -> None:
+        # It waits for a plain thread, under a timeout that the clock must not jump to.
+        self._executor_jobs += 1
+        try:
+            await super().shutdown_default_executor(*timeout)
+        finally:
+            self._executor_jobs -= 1
+
+    def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
+        self._cancelled_timers += 1
+        if self._cancelled_timers > 64 + len(self._timers) // 2:
+            self._timers[:] = [entry for entry in self._timers if not entry[-1].cancelled()]
+            heapq.heapify(self._timers)
+            self._cancelled_timers = 0
+
+    def _run_once(self) -> None:
+        ready, urgent = self._ready, self._urgent
+        self._turns += 1
+        if self._turns % _POLL_IO_EVERY == 0:
+            self._poll_io(0)
+        if ready or urgent or self._stopping:
+            self._charge_for_turn()
+        else:
+            self._idle()
+        self._release_due_timers()
+        remaining = len(ready)
+        while urgent or remaining:
+            if urgent:
+                handle = urgent.popleft()
+            else:
+                handle = ready.popleft()
+                remaining -= 1
+            if not handle.cancelled():
+                handle._run()
+
+    def _release_due_timers(self) -> None:
+        timers = self._timers
+        while timers and timers[0][0] <= self.now_ns:
+            timer = heapq.heappop(timers)[-1]
+            if not timer.cancelled():
+                self._turns_without_timer = 0
+                is_urgent = timer._context is self.runtime_context  # type: ignore[attr-defined]
+                (self._urgent if is_urgent else self._ready).append(timer)
+
+    def _charge_for_turn(self) -> None:
+        self._turns_without_timer += 1
+        if self._turns_without_timer <= _FREE_TURNS:
+            return
+        if self._threads_are_busy():
+            self._turns_without_timer = 0
+            return
+        next_timer = self._timers[0][0] if self._timers else math.inf
+        self.now_ns = max(self.now_ns, int(min(self.now_ns + MICROSECOND, next_timer)))
+        if self._turns_without_timer > _MAX_TURNS:
+            self._turns_without_timer = 0
+            reason = (
+                f"a task has polled {_MAX_TURNS:,} times without letting time pass; "
+                "poll with a sleep longer than 0"
+            )
+            if not self._report_stuck(reason):
+                raise StuckError(reason)
+
+    def _idle(self) -> None:
+        timers = self._timers
+        while timers and timers[0][-1].cancelled():
+            heapq.heappop(timers)
+        if self._threads_are_busy():
+            self._wait_for_threads()
+            return
+        self._threads_busy_since = None
+        has_sockets = len(self._selector.get_map()) > 1  # one is the loop's own wake-up pipe
+        if has_sockets:
+            self._poll_io(0)
+        if self._ready:  # a thread has just finished, or data has come
+            return
+        if any(not daemon and not timer.cancelled() for _, _, daemon, timer in timers):
+            self.now_ns = max(self.now_ns, timers[0][0])
+            return
+        self._turns_without_timer = 0
+        has_outsiders = has_sockets or threading.active_count() > 1
+        self._poll_io(0)  # empties the wake-up pipe, which would cut the wait short
+        if has_outsiders and not self._ready:
+            self._poll_io(_WAIT_FOR_OUTSIDERS)
+        reason = "every task is waiting and no timer is set"
+        if not self._ready and not self._report_stuck(reason) and not has_outsiders:
+            raise StuckError(reason)
+
+    def _threads_are_busy(self) -> bool:
+        return self._executor_jobs > 0 or anyio_worker_is_busy(self)
+
+    def _wait_for_threads(self) -> None:
+        self._turns_without_timer = 0
+        before = time.monotonic()
+        if self._threads_busy_since is None:
+            self._threads_busy_since = before
+        self._poll_io(0.001)
+        if before - self._threads_busy_since > _FROZEN_FOR_THREADS and self._timers:
+            passed = round((time.monotonic() - before) * SECOND)
+            self.now_ns = max(self.now_ns, min(self.now_ns + passed, self._timers[0][0]))
+
+    def _poll_io(self, timeout: float) -> None:
+        self._process_events(self._selector.select(timeout))  # type: ignore[attr-defined]
+
+    def _report_stuck(self, reason: str) -> bool:
+        return any(handler(reason) for handler in tuple(self.stuck_handlers))
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    """A virtual-time loop, for `asyncio.Runner`, `anyio.run` or pytest-asyncio."""
+    return VirtualLoop()
+
+
+def run(main: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
+    """Like `anyio.run`, on virtual time."""
+    return anyio.run(main, *args, backend_options={"loop_factory": new_event_loop})

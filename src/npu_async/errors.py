@@ -1,0 +1,157 @@
+"""Error codes and texts: torch_npu's, which programs match on, and the emulator's own."""
+
+import os
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from typing import Any
+
+
+class InputError(ValueError):
+    """A setting, fault spec, scenario or log is unusable. The message names place and cause."""
+
+
+class StuckError(Exception):
+    """Nothing can happen any more. The message says who waits for what."""
+
+
+class RankDeadError(Exception):
+    """A rank's process is gone: killed, torn down by its watchdog, or ended by an exception.
+
+    Not a RuntimeError, so that recovery code does not take it for a device fault.
+    """
+
+
+class RunError(Exception):
+    """Some ranks did not return. `results` holds each rank's return value or exception."""
+
+    def __init__(self, message: str, results: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.results = list(results)
+
+
+class Module(IntEnum):
+    PTA = 0
+    OPS = 1
+    DIST = 2
+    GRAPH = 3
+    PROF = 4
+    UNKNOWN = 99
+
+
+class ErrCode(Enum):
+    SUCCESS = (0, "success")
+    PARAM = (1, "invalid parameter")
+    TYPE = (2, "invalid type")
+    VALUE = (3, "invalid value")
+    PTR = (4, "invalid pointer")
+    INTERNAL = (5, "internal error")
+    MEMORY = (6, "memory error")
+    NOT_SUPPORT = (7, "feature not supported")
+    NOT_FOUND = (8, "resource not found")
+    UNAVAIL = (9, "resource unavailable")
+    SYSCALL = (10, "system call failed")
+    TIMEOUT = (11, "timeout error")
+    PERMISSION = (12, "permission error")
+    ACL = (100, "call acl api failed")
+    HCCL = (200, "call hccl api failed")
+    GE = (300, "call ge api failed")
+    EXCEPT = (999, "applicaiton exception")  # upstream's spelling
+
+    def __init__(self, code: int, msg: str) -> None:
+        self.code = code
+        self.msg = msg
+
+
+class HcclResult(IntEnum):
+    """The HCCL return codes that the emulator produces."""
+
+    SUCCESS = 0
+    PTR = 2
+    INTERNAL = 4
+    NOT_SUPPORT = 5
+    TIMEOUT = 9
+    REMOTE = 21
+    SUSPENDING = 22
+
+
+def error_suffix(module: Module, code: ErrCode, device: int = -1, rank: int = -1) -> str:
+    return (
+        f"\n[ERROR] {time.strftime('%Y-%m-%d-%H:%M:%S')} "
+        f"(PID:{os.getpid()}, Device:{device}, RankID:{rank}) "
+        f"ERR{module.value:02d}{code.code:03d} {module.name} {code.msg}"
+    )
+
+
+_TIME_AND_PID = re.compile(r"(?<=\[ERROR\] )[\d:-]{19} \(PID:\d+, ")
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
+
+def repeatable_text(error: BaseException) -> str:
+    """An exception's type and text, less what differs between two identical runs."""
+    return f"{type(error).__name__}: {_ADDRESS.sub('', _TIME_AND_PID.sub('(', str(error)))}"
+
+
+class Failure(Exception):
+    """An error on its way out of the core; the host adds the suffix and gives it its real type."""
+
+    def __init__(
+        self,
+        text: str,
+        code: ErrCode | None = None,
+        module: Module = Module.PTA,
+        *,
+        tail: str = "",
+        kind: type[Exception] = RuntimeError,
+        cause: Any = None,
+    ) -> None:
+        super().__init__(text)
+        self.text = text
+        self.code = code
+        self.module = module
+        self.tail = tail
+        self.kind = kind
+        self.cause = cause  # the logged event that led to it
+
+    def as_raised(self, device: int, rank: int, compact: bool) -> Exception:
+        if self.code is None or compact:
+            return self.kind(self.text + self.tail)
+        return self.kind(self.text + error_suffix(self.module, self.code, device, rank) + self.tail)
+
+
+def dist_failure(text: str, code: ErrCode) -> Failure:
+    return Failure(text, code, Module.DIST)
+
+
+@dataclass(frozen=True, slots=True)
+class DriverCode:
+    """A CANN error code. torch_npu gives some a tag, which is what recovery code looks for."""
+
+    number: int
+    reason: str
+    tag: str = ""
+
+
+UCE = DriverCode(507053, "device mem error", "UCE ERROR")
+ECC = DriverCode(507054, "hbm Multi-bit ECC error", "HBM MULTI BIT ECC ERROR")
+SUSPECT_MEM = DriverCode(507055, "suspect device mem error", "SUSPECT MEM ERROR")
+LINK = DriverCode(507056, "link error", "HCCS LINK ERROR")
+SUSPECT_REMOTE = DriverCode(507057, "suspect remote error", "SUSPECT REMOTE ERROR")
+RETRY_FAILED = DriverCode(507904, "hccl op retry failed", "HCCL OP RETRY FAILED")
+FORCE_STOP = DriverCode(107022, "device task abort", "FORCE STOP")
+AICORE = DriverCode(507015, "The aicore execution is abnormal.")
+EVENT_TIMEOUT = DriverCode(107020, "")
+PEER_TIMEOUT = DriverCode(507048, "The execution of the internal task times out.")
+
+
+def force_stop_failure(cause: Any) -> Failure:
+    return Failure(f"{FORCE_STOP.tag}.", ErrCode.ACL, cause=cause)
+
+
+def hccl_call_text(call: str, result: HcclResult) -> str:
+    return (
+        f"{call}:torch_npu/csrc/distributed/ProcessGroupHCCL.cpp:0 "
+        f"HCCL function error: {call}, error code is {result.value} "
+    )

@@ -1,0 +1,1 @@
+"""Event types, the structlog writer and the reader."""

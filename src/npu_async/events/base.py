@@ -1,0 +1,70 @@
+"""What every line of the log has."""
+
+from typing import Any, ClassVar
+
+import msgspec
+
+FORMAT = 1
+
+
+class Event(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_field="event"):
+    """One line of the event log. `event` is its name; each name adds fields of its own."""
+
+    # Healthy, frequent events may wait in the write buffer. Any other is flushed at once.
+    routine: ClassVar[bool] = False
+
+    seq: int = -1
+    t_ns: int = -1
+    rank: int | None = None
+    attempt: int | None = None
+    device: int | None = None
+    stream: int | None = None
+    group: str | None = None
+    cause: int | None = None
+    latency_ns: int | None = None
+    wall_ns: int = -1
+    wall_latency_ns: int | None = None
+
+    @property
+    def event(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    def to_dict(self, *, wall: bool = True) -> dict[str, Any]:
+        """The line as a dict; with `wall=False`, only what identical runs have in common."""
+        fields: dict[str, Any] = msgspec.to_builtins(self)
+        if wall:
+            return fields
+        return {key: value for key, value in fields.items() if not key.startswith("wall_")}
+
+
+class TensorMeta(msgspec.Struct, omit_defaults=True, gc=False, frozen=True):
+    """All that the core knows of a tensor."""
+
+    block: int | None  # None unless it is on this rank's device
+    dtype: str
+    shape: tuple[int, ...]
+    layout: str = "contiguous"  # or "permuted" (dense), "gapped" (or overlapping), "sparse"
+
+
+class Placement(msgspec.Struct, frozen=True):
+    """Where each rank sits, by rank."""
+
+    devices: tuple[int, ...]
+    servers: tuple[int, ...]
+    pods: tuple[int, ...]
+
+
+class RunSettings(msgspec.Struct, frozen=True, omit_defaults=True):
+    ranks: int
+    chip: str
+    timeout_ns: int
+    clock: str  # "virtual" or "real"
+    env: dict[str, str]
+    rank_table: Placement | None = None
+    rank_table_problem: str | None = None
+
+
+class RunStart(Event, tag="run.start"):
+    format: int
+    seed: int
+    settings: RunSettings

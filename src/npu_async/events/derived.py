@@ -1,0 +1,170 @@
+"""Events that the runtime derives from the inputs."""
+
+from typing import ClassVar
+
+from npu_async.events.base import Event
+
+
+class Routine(Event):
+    routine: ClassVar[bool] = True
+
+
+class RunEnd(Event, tag="run.end"):
+    unfired: tuple[str, ...]
+
+
+class Notice(Event, tag="notice"):
+    """Something that hardware would log, or do silently, and the user should know of."""
+
+    text: str
+
+
+class FaultInjected(Event, tag="fault.injected"):
+    fault: int  # its position among the `fault.armed` events
+    kind: str
+    spec: str
+    block: int | None = None
+    label: str | None = None
+    address: int | None = None
+    nbytes: int | None = None
+
+
+class LinkRestored(Event, tag="link.restored"):
+    peer: int | None
+
+
+class HostReturned(Routine, tag="host.returned"):
+    value: bool | int | str
+
+
+class HostRaised(Event, tag="host.raised"):
+    call: str
+    error: str
+
+
+class KernelEnded(Routine, tag="kernel.ended"):
+    op: int
+    state: str
+
+
+class DeviceFailed(Event, tag="device.error"):
+    code: int
+    text: str
+
+
+class QueueStatusChanged(Event, tag="queue.status"):
+    status: str
+
+
+class DeviceStopped(Event, tag="device.stopped"):
+    result: int
+
+
+class DeviceRestarted(Event, tag="device.restarted"):
+    repaired_ranges: int
+
+
+class DeviceReleased(Routine, tag="device.released"):
+    pass
+
+
+class StreamsRebuilt(Event, tag="streams.rebuilt"):
+    streams: int
+
+
+class UceChecked(Event, tag="uce.checked"):
+    result: int
+    unsafe_blocks: tuple[int, ...]
+
+
+class CommCreated(Routine, tag="comm.created"):
+    comm: str
+    method: str
+    size: int
+
+
+class CommDestroyed(Routine, tag="comm.destroyed"):
+    comm: str
+    reason: str
+
+
+class CommResumed(Event, tag="comm.resumed"):
+    comm: str
+    async_error: int
+
+
+class CommMismatch(Event, tag="comm.mismatch"):
+    detected: bool
+    text: str
+
+
+class CommAsyncError(Event, tag="comm.async_error"):
+    comm: str
+    code: int
+    seen_by: str  # "hccl" when it arises, then "watchdog", "wait" or "host" when they poll
+
+
+class CommPollFailed(Event, tag="comm.poll_failed"):
+    comm: str
+    code: int
+    seen_by: str
+
+
+class WorkStarted(Routine, tag="work.started"):
+    op: int
+    work_seq: int
+
+
+class WorkBlocked(Event, tag="work.blocked"):
+    op: int
+    on_rank: int
+
+
+class WorkEnded(Routine, tag="work.ended"):
+    op: int
+    state: str
+
+
+class WatchdogStatus(Event, tag="watchdog.status"):
+    status: str
+
+
+class WatchdogRetired(Routine, tag="watchdog.retired"):
+    works: int
+
+
+class WatchdogStashed(Event, tag="watchdog.stashed"):
+    tag: str
+
+
+class WatchdogTimeout(Event, tag="watchdog.timeout"):
+    op: int
+    text: str
+
+
+class WatchdogDropped(Event, tag="watchdog.dropped"):
+    op: int
+    text: str
+
+
+class WorkmetaCleared(Event, tag="workmeta.cleared"):
+    works: int
+    pending: tuple[int, ...]  # the `op` of each that had not completed
+
+
+class DumpSignalled(Event, tag="dump.signalled"):
+    op: int
+
+
+class DumpWritten(Event, tag="dump.written"):
+    entries: int
+    wall_error: str | None = None  # depends on the machine, hence the prefix
+
+
+class RankDied(Event, tag="rank.died"):
+    reason: str  # "killed", "watchdog", "exception", "replaced" or "stuck"
+    text: str
+
+
+class RankRecovered(Event, tag="rank.recovered"):
+    op: int

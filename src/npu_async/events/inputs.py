@@ -1,0 +1,206 @@
+"""Events that come from outside the runtime. Replay feeds these in and derives the rest.
+
+The core takes them as its commands, so whatever changes its state is in the log by construction.
+"""
+
+from typing import ClassVar
+
+from npu_async.events.base import Event, TensorMeta
+
+
+class Input(Event):
+    pass
+
+
+class FaultArmed(Input, tag="fault.armed"):
+    spec: str
+
+
+class Respawn(Input, tag="rank.respawn"):
+    pass
+
+
+class RunStuck(Input, tag="run.stuck"):
+    reason: str
+
+
+class RunClose(Input, tag="run.close"):
+    pass
+
+
+class Call(Input, kw_only=True):
+    """Something that a rank's program did."""
+
+    routine: ClassVar[bool] = True
+    inside: int | None = None  # the launch whose function did it, if not the host
+
+
+class CallOnOp(Call, kw_only=True):
+    target: int  # the `op` of an earlier launch, record or collective
+
+
+class RecoveryCall(Call):
+    routine: ClassVar[bool] = False
+
+
+class ProgramEnd(Call, tag="program.end"):
+    error: str | None = None
+
+
+class Allocate(Call, tag="call.allocate"):
+    block: int
+    nbytes: int
+    itemsize: int
+    written: bool = False  # filled by a copy or a kernel, so it needs a working device
+
+
+class Label(Call, tag="call.label"):
+    block: int
+    label: str
+
+
+class Free(Call, tag="call.free"):
+    block: int
+
+
+class RecordStream(Call, tag="call.record_stream"):
+    block: int
+
+
+class EmptyCache(Call, tag="call.empty_cache"):
+    pass
+
+
+class SetMemoryFraction(Call, tag="call.set_memory_fraction"):
+    fraction: float
+
+
+class NewStream(Call, tag="call.new_stream"):
+    pool: str  # "normal", "high" or "sync"
+
+
+class Launch(Call, tag="call.launch"):
+    op: int
+    name: str
+    tensors: tuple[TensorMeta, ...]
+    duration_ns: int
+    copies: int = 0  # for copy_: how many of the leading tensors are destinations
+
+
+class KernelStep(Call, tag="kernel.step"):
+    pass
+
+
+class KernelError(Call, tag="kernel.error"):
+    routine: ClassVar[bool] = False
+    error: str
+
+
+class RecordEvent(Call, tag="call.record_event"):
+    op: int
+
+
+class WaitEvent(CallOnOp, tag="call.wait_event"):
+    pass
+
+
+class AwaitLaunch(CallOnOp, tag="call.await_launch"):
+    pass
+
+
+class SynchronizeEvent(CallOnOp, tag="call.synchronize_event"):
+    timed: bool = False  # reads the time too, which drains the task queue first
+
+
+class QueryEvent(CallOnOp, tag="call.query_event"):
+    pass
+
+
+class QueryStream(Call, tag="call.query_stream"):
+    pass
+
+
+class Synchronize(Call, tag="call.synchronize"):
+    """Of `stream`, or with none of the whole device."""
+
+    reads: TensorMeta | None = None
+
+
+class MarkAllUnsafe(RecoveryCall, tag="call.mark_all_unsafe"):
+    pass
+
+
+class MarkSafe(Call, tag="call.mark_safe"):
+    block: int
+
+
+class SetUnsafeCheck(RecoveryCall, tag="call.set_unsafe_check"):
+    enabled: bool
+
+
+class NewGroup(Call, tag="call.new_group"):
+    ranks: tuple[int, ...]
+    timeout_ns: int
+
+
+class DestroyGroup(Call, tag="call.destroy_group"):
+    pass
+
+
+class Collective(Call, tag="call.collective"):
+    """Any collective or point-to-point call. `root` and `peers` are ranks within the group."""
+
+    op: int
+    name: str
+    inputs: tuple[TensorMeta, ...] = ()
+    outputs: tuple[TensorMeta, ...] = ()
+    reduce_op: str | None = None
+    root: int | None = None
+    input_splits: tuple[int, ...] = ()
+    output_splits: tuple[int, ...] = ()
+    peers: tuple[int, ...] = ()  # one for each input (sent), then one for each output (received)
+
+
+class WaitWork(CallOnOp, tag="call.wait_work"):
+    host: bool = False  # awaited, rather than waited for by the current stream
+
+
+class QueryWork(CallOnOp, tag="call.query_work"):
+    pass
+
+
+class PollAsyncError(Call, tag="call.poll_async_error"):
+    pass
+
+
+class GetCommName(Call, tag="call.get_comm_name"):
+    init_comm: bool
+
+
+class SetCommName(Call, tag="call.set_comm_name"):
+    name: str
+
+
+class SetWatchdogStatus(RecoveryCall, tag="call.set_watchdog_status"):
+    status: int
+
+
+class ClearWorkmetaList(RecoveryCall, tag="call.clear_workmeta_list"):
+    pass
+
+
+class StopDevice(RecoveryCall, tag="call.stop_device"):
+    pass
+
+
+class RestartDevice(RecoveryCall, tag="call.restart_device"):
+    rebuild_all_resources: bool
+    disable_tensor_unsafe_check: bool
+
+
+class CheckUce(RecoveryCall, tag="call.check_uce_in_memory"):
+    pass
+
+
+class ReinitGroup(RecoveryCall, tag="call.reinit_process_group"):
+    rebuild_link: bool

@@ -1,0 +1,100 @@
+"""Reads a log file back into typed events."""
+
+import functools
+import io
+import operator
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from npu_async.errors import InputError
+from npu_async.events.base import FORMAT, Event, RunStart
+from npu_async.events.schema import EVENT_TYPES
+from npu_async.settings.encoding import encoding_of
+from npu_async.settings.limits import MAX_LOG_LINE_BYTES
+
+_DECODER = msgspec.json.Decoder(functools.reduce(operator.or_, EVENT_TYPES.values()))
+
+
+class _Header(msgspec.Struct):
+    """What any format's first line has; read first so that a newer log is named as such."""
+
+    event: str
+    format: int
+
+
+class LogReader:
+    """Iterates over a log's events. `line` is where the latest stood."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.line = 0
+        self.cut_short = False
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.path}:{self.line}: {problem}")
+
+    def __iter__(self) -> Iterator[Event]:
+        lines = self._lines()
+        first = next(lines, None)
+        if first is None:
+            raise InputError(f"{self.path}: the log is empty")
+        self._check_header(first)
+        yield self._decode(first)
+        for text in lines:
+            if not text.endswith("\n") and not _is_json(text):
+                self.cut_short = True
+                message = f"{self.path}:{self.line}: the last line is cut short; read up to there"
+                warnings.warn(message, stacklevel=2)
+                return
+            event = self._decode(text)
+            if isinstance(event, RunStart):
+                raise self.error("a second run.start; a log holds one run")
+            yield event
+
+    def _lines(self) -> Iterator[str]:
+        try:
+            with self.path.open("rb") as raw:
+                # A cut can fall inside a character; bad bytes elsewhere fail as bad JSON.
+                encoding = encoding_of(raw.peek(2))
+                with io.TextIOWrapper(raw, encoding, errors="replace") as file:
+                    while text := file.readline(MAX_LOG_LINE_BYTES + 1):
+                        self.line += 1
+                        if len(text) > MAX_LOG_LINE_BYTES:
+                            limit = MAX_LOG_LINE_BYTES >> 20
+                            raise self.error(f"the line is longer than the limit of {limit} MiB")
+                        if not text.isspace():
+                            yield text
+        except OSError as error:
+            raise InputError(f"{self.path}: {error.strerror}") from None
+
+    def _check_header(self, text: str) -> None:
+        try:
+            header = msgspec.json.decode(text, type=_Header)
+        except (msgspec.DecodeError, RecursionError):
+            header = None
+        if header is None or header.event != "run.start":
+            raise self.error("not an npu_async log: it must begin with a whole run.start line")
+        if header.format != FORMAT:
+            raise self.error(f"the log has format {header.format}; this version reads {FORMAT}")
+
+    def _decode(self, text: str) -> Event:
+        try:
+            event: Event = _DECODER.decode(text)
+        except msgspec.DecodeError as error:
+            raise self.error(str(error)) from None
+        except RecursionError:
+            raise self.error("the line is nested too deeply") from None
+        if event.seq < 0 or event.t_ns < 0:
+            raise self.error("every event needs `seq` and `t_ns`, of 0 or more")
+        return event
+
+
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,55 @@
+"""Where logged events go: the loggers that structlog wraps."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from npu_async.errors import InputError
+from npu_async.events.base import Event
+
+_BUFFER_BYTES = 1 << 16
+_FLUSH_EVERY_NS = 100_000_000
+
+
+class MemorySink:
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+
+    def info(self, event: Event, extra: dict[str, Any] | None) -> None:
+        self.events.append(event)
+
+    def close(self) -> None:
+        pass
+
+
+class FileSink:
+    """Writes whole lines only, so a killed run leaves a log that reads."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._file = path.open("wb")
+        except OSError as error:
+            raise InputError(f"cannot write the log {path}: {error.strerror}") from None
+        self.path = path.absolute()
+        self._buffer = bytearray()
+        self._encoder = msgspec.json.Encoder(enc_hook=str)
+        self._flush_at = 0
+
+    def info(self, event: Event, extra: dict[str, Any] | None) -> None:
+        buffer = self._buffer
+        self._encoder.encode_into(event.to_dict() | extra if extra else event, buffer, -1)
+        buffer.append(0x0A)
+        if not event.routine or len(buffer) > _BUFFER_BYTES or event.wall_ns > self._flush_at:
+            self._flush_at = event.wall_ns + _FLUSH_EVERY_NS
+            self.flush()
+
+    def flush(self) -> None:
+        if self._buffer:
+            lines, self._buffer = self._buffer, bytearray()
+            self._file.write(lines)
+            self._file.flush()
+
+    def close(self) -> None:
+        with self._file:
+            self.flush()

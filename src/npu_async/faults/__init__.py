@@ -1,0 +1,1 @@
+"""What goes wrong and when. The runtime applies it."""

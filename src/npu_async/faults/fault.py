@@ -1,0 +1,160 @@
+"""A fault: what, where and when."""
+
+import dataclasses
+import difflib
+from collections.abc import Collection, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, get_args
+
+from npu_async.errors import InputError
+from npu_async.settings.limits import MAX_RANKS, MAX_SPEC_CHARS, seconds_to_ns
+
+Kind = Literal[
+    "uce",
+    "ecc",
+    "suspect-mem",
+    "suspect-remote",
+    "link",
+    "retry-failed",
+    "async-error",
+    "aicore",
+    "oom",
+    "bitflip",
+    "hang",
+    "delay",
+    "kill",
+]
+Target = Literal["param", "grad", "optimizer", "temp", "outside"]
+CallName = Literal["stop_device", "restart_device", "check_uce_in_memory", "reinit_process_group"]
+
+TRIGGERS = ("op", "collective", "step", "at", "call")
+ALWAYS_DAMAGING = ("uce", "ecc", "bitflip")
+_MAX_COUNT = 2**63 - 1
+_INTEGER_RANGES = {
+    "rank": (0, MAX_RANKS - 1),
+    "peer": (0, MAX_RANKS - 1),
+    "op": (1, _MAX_COUNT),
+    "collective": (1, _MAX_COUNT),
+    "step": (1, _MAX_COUNT),
+    "code": (1, 25),
+    "failed_polls": (1, _MAX_COUNT),
+}
+_TIMES = ("at", "seconds")
+_KINDS_TAKING = {
+    "peer": ("link",),
+    "target": (*ALWAYS_DAMAGING, "suspect-mem", "suspect-remote"),
+    "seconds": ("delay", "link"),
+    "code": ("async-error",),
+    "failed_polls": ("async-error",),
+}
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Fault:
+    """One fault. `Fault("uce", rank=1, step=3)` is the spec `uce:rank=1,step=3`."""
+
+    kind: Kind
+    _: KW_ONLY
+    rank: int
+    peer: int | None = None
+    op: int | None = None
+    collective: int | None = None
+    step: int | None = None
+    at: float | None = None
+    call: CallName | None = None
+    target: Target | None = None
+    seconds: float | None = None
+    code: int | None = None
+    failed_polls: int | None = None
+
+    def __post_init__(self) -> None:
+        _choose("kind", self.kind, get_args(Kind))
+        given = self._given()
+        if self.rank is None:
+            raise InputError("say where, with rank=R")
+        for key, value in given.items():
+            _check_value(key, value)
+            if self.kind not in _KINDS_TAKING.get(key, (self.kind,)):
+                kinds = ", ".join(_KINDS_TAKING[key])
+                raise InputError(f"{key} does not apply to {self.kind}, only to {kinds}")
+        triggers = [key for key in TRIGGERS if key in given]
+        if len(triggers) != 1:
+            raise InputError(
+                f"say when, with exactly one of {', '.join(TRIGGERS)}; "
+                f"got {' and '.join(triggers) or 'none'}"
+            )
+        if self.kind == "delay" and self.seconds is None:
+            raise InputError("say how long a delay lasts, with seconds=S")
+        if self.peer == self.rank:
+            raise InputError("a link needs two ends, but peer equals rank")
+        if self.kind == "bitflip" and self.target in ("temp", "outside"):
+            raise InputError(f"a bitflip in target={self.target} would change nothing")
+
+    @classmethod
+    def parse(cls, spec: str) -> "Fault":
+        """Read `KIND:key=value,...`."""
+        if len(spec) > MAX_SPEC_CHARS:
+            raise InputError(f"a fault spec may have at most {MAX_SPEC_CHARS} characters")
+        try:
+            return fault_from_fields(_split(spec))
+        except InputError as error:
+            raise InputError(f"fault {spec!r}: {error}") from None
+
+    def __str__(self) -> str:
+        items = (f"{key}={value}".removesuffix(".0") for key, value in self._given().items())
+        return f"{self.kind}:{','.join(items)}"
+
+    def __repr__(self) -> str:
+        return f"Fault.parse({str(self)!r})"
+
+    def _given(self) -> dict[str, Any]:
+        return {key: value for key in _KEYS if (value := getattr(self, key)) is not None}
+
+
+_KEYS = tuple(field.name for field in dataclasses.fields(Fault) if field.name != "kind")
+
+
+def fault_from_fields(fields: Mapping[str, Any]) -> Fault:
+    if "kind" not in fields:
+        raise InputError(f"say what, with a kind from {', '.join(get_args(Kind))}")
+    for key in fields:
+        if key != "kind":
+            _choose("key", key, _KEYS)
+    complete: dict[str, Any] = {"rank": None, **fields}
+    return Fault(**complete)
+
+
+def _split(spec: str) -> dict[str, Any]:
+    kind, _, rest = spec.partition(":")
+    fields: dict[str, Any] = {"kind": kind.strip()}
+    for item in filter(str.strip, rest.split(",")):
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not equals:
+            raise InputError(f"expected key=value, not {key!r}")
+        if key in fields:
+            raise InputError(f"{key} is given twice")
+        convert = int if key in _INTEGER_RANGES else float if key in _TIMES else str
+        try:
+            fields[key] = convert(value)
+        except ValueError:
+            fields[key] = value  # refused later, with the range that it should be in
+    return fields
+
+
+def _check_value(key: str, value: object) -> None:
+    if key in _TIMES:
+        seconds_to_ns(key, value)
+    elif key in _INTEGER_RANGES:
+        low, high = _INTEGER_RANGES[key]
+        if type(value) is not int or not low <= value <= high:
+            upto = "" if high == _MAX_COUNT else f" to {high}"
+            raise InputError(f"{key} must be a whole number from {low}{upto}, not {value!r}")
+    else:
+        _choose(key, value, get_args(Target if key == "target" else CallName))
+
+
+def _choose(what: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        close = difflib.get_close_matches(str(value).lower(), choices, 1)
+        hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
+        raise InputError(f"unknown {what} {value!r}; {hint}")

@@ -1,0 +1,52 @@
+"""Which faults have yet to fire."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from npu_async.errors import InputError
+from npu_async.faults.fault import Fault
+from npu_async.settings.limits import MAX_FAULTS
+
+
+@dataclass(frozen=True, slots=True)
+class Armed:
+    number: int
+    fault: Fault
+
+
+def check_fits(fault: Fault, ranks: int) -> None:
+    for key, value in (("rank", fault.rank), ("peer", fault.peer)):
+        if value is not None and value >= ranks:
+            raise InputError(f"fault '{fault}': no {key} {value} among ranks 0 to {ranks - 1}")
+
+
+class FaultPlan:
+    """Belongs to the job, so a fault fires once even if its rank is respawned."""
+
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+        self._count = 0
+        self.waiting: dict[int, list[Armed]] = {}  # by rank
+
+    def check(self, fault: Fault) -> None:
+        check_fits(fault, self._ranks)
+        if self._count >= MAX_FAULTS:
+            raise InputError(f"more than the limit of {MAX_FAULTS} faults")
+
+    def arm(self, fault: Fault) -> Armed:
+        self.check(fault)
+        armed = Armed(self._count, fault)
+        self._count += 1
+        self.waiting.setdefault(fault.rank, []).append(armed)
+        return armed
+
+    def claim(self, rank: int, is_due: Callable[[Armed], bool]) -> list[Armed]:
+        """Take a rank's faults that are due off the plan."""
+        due = [armed for armed in self.waiting.get(rank, ()) if is_due(armed)]
+        for armed in due:
+            self.waiting[rank].remove(armed)
+        return due
+
+    def unfired(self) -> list[Fault]:
+        everyone = (armed for waiting in self.waiting.values() for armed in waiting)
+        return [armed.fault for armed in sorted(everyone, key=lambda armed: armed.number)]

@@ -1,0 +1,52 @@
+"""Scenario files: `[[fault]]` tables in TOML."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from npu_async.errors import InputError
+from npu_async.faults.fault import Fault, fault_from_fields
+from npu_async.settings.encoding import encoding_of
+from npu_async.settings.limits import MAX_FAULTS, MAX_SCENARIO_BYTES, read_bounded
+
+_TABLE_HEADER = re.compile(r"\s*\[\[\s*fault\s*\]\]")
+# tomllib needs quadratic time and memory for a key with many dots.
+_DEEP_KEY = re.compile(r"(?:^|[{,])[^#\n.={,]*(?:\.[^#\n.={,]*){16}", re.MULTILINE)
+
+
+def load_scenario(path: str | os.PathLike[str]) -> list[Fault]:
+    """Read the faults of a TOML file."""
+    text, document = _read(Path(path))
+    for key in document:
+        if key != "fault":
+            raise InputError(f"{path}: unknown key {key!r}; a scenario has only [[fault]] tables")
+    tables = document.get("fault")
+    if not tables or not isinstance(tables, list) or not all(type(t) is dict for t in tables):
+        raise InputError(f"{path}: expected one or more [[fault]] tables, with double brackets")
+    if len(tables) > MAX_FAULTS:
+        raise InputError(f"{path}: more than the limit of {MAX_FAULTS} faults")
+    lines = [n for n, line in enumerate(text.split("\n"), 1) if _TABLE_HEADER.match(line)]
+    faults = []
+    for index, table in enumerate(tables):
+        try:
+            faults.append(fault_from_fields(table))
+        except InputError as error:
+            line = f":{lines[index]}" if len(lines) == len(tables) else ""
+            raise InputError(f"{path}{line}: fault {index + 1}: {error}") from None
+    return faults
+
+
+def _read(path: Path) -> tuple[str, dict[str, Any]]:
+    data = read_bounded(path, MAX_SCENARIO_BYTES)
+    # Valid values are ASCII, so bytes of another code page can only matter in a comment.
+    text = re.sub(r"\r\n?", "\n", data.decode(encoding_of(data), errors="replace"))
+    try:
+        if _DEEP_KEY.search(text):
+            raise RecursionError
+        return text, tomllib.loads(text)
+    except ValueError as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path}: nested too deeply for a scenario") from None

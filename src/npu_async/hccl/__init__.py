@@ -1,0 +1,1 @@
+"""Communicators, collectives, process groups and their watchdogs."""

@@ -1,0 +1,1 @@
+"""Environment variables, chip profiles and limits, read into frozen values."""

@@ -1,0 +1,50 @@
+"""Chip profiles: the numbers that differ between Atlas A2 and A3 devices."""
+
+from dataclasses import dataclass
+
+from npu_async.errors import InputError
+
+DEFAULT_CHIP = "Ascend910B3"
+_MIB = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Chip:
+    name: str
+    family: str
+    soc_version: int
+    total_memory: int
+    devices_per_server: int
+    hccs_bytes_per_second: float
+    roce_bytes_per_second: float = 25e9
+
+
+def _a2(name: str, soc_version: int, mebibytes: int = 62_432) -> Chip:
+    return Chip(name, "A2", soc_version, mebibytes * _MIB, 8, 28e9)
+
+
+def _a3(model: int, soc_version: int) -> Chip:
+    return Chip(f"Ascend910_{model}", "A3", soc_version, 62_740 * _MIB, 16, 196e9)
+
+
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        _a2("Ascend910B1", 220),
+        _a2("Ascend910B2", 221),
+        _a2("Ascend910B2C", 222),
+        _a2("Ascend910B3", 223),
+        _a2("Ascend910B4", 224, 30_208),
+        _a2("Ascend910B4-1", 225),
+        *map(_a3, (9391, 9392, 9381, 9382, 9372, 9362, 9363), range(250, 257)),
+    )
+}
+_FAMILY_DEFAULTS = {"A2": DEFAULT_CHIP, "A3": "Ascend910_9382"}
+
+
+def find_chip(name: str) -> Chip:
+    try:
+        return CHIPS[_FAMILY_DEFAULTS.get(name, name)]
+    except KeyError:
+        known = ", ".join([*_FAMILY_DEFAULTS, *CHIPS])
+        raise InputError(f"unknown chip {name!r}; choose from {known}") from None

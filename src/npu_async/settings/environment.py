@@ -1,0 +1,165 @@
+"""torch_npu's and HCCL's environment variables."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+
+from npu_async.errors import InputError
+from npu_async.settings.limits import MAX_SECONDS, MILLISECOND, SECOND
+
+DEFAULT_EXEC_TIMEOUT = 1836
+DEFAULT_GROUP_TIMEOUT = 1800
+_ALGORITHMS = ("ring", "H-D_R", "NHR", "NHR_V1", "NB", "AHC", "pipeline", "pairwise", "NA")
+
+
+class ErrorMode(IntEnum):
+    NO_HANDLING = 0
+    TEAR_DOWN = 1
+    CLEAN_UP_ONLY = 2
+    SKIP_CLEAN_UP = 3
+
+    @property
+    def is_fatal(self) -> bool:
+        return self in (ErrorMode.TEAR_DOWN, ErrorMode.SKIP_CLEAN_UP)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """Times are in nanoseconds, and None is never."""
+
+    variables: Mapping[str, str]  # those that were set and read, for the log
+    visible_devices: str | None
+    task_queue: bool
+    launch_blocking: bool
+    streams_per_pool: int
+    compact_errors: bool
+    error_mode: ErrorMode
+    blocking_wait: bool
+    exec_timeout: int | None
+    event_timeout: int | None
+    connect_timeout: int
+    monitoring: bool
+    dump_on_timeout: bool
+    heartbeat_timeout: int
+    dump_poll_period: int
+    trace_buffer_size: int
+    dump_prefix: str
+    rank_table_file: str | None
+    zero_copy: bool
+    root_info_subcomm: bool
+    p2p_communicators: bool
+    algorithms: Mapping[int, str]
+    comm_names_supported: bool
+
+    def work_timeout(self, group_timeout: int) -> int | None:
+        """What the watchdog allows a work. Mode 1 replaces PyTorch's default, and only that."""
+        if self.error_mode is not ErrorMode.TEAR_DOWN:
+            return group_timeout
+        if group_timeout != DEFAULT_GROUP_TIMEOUT * SECOND:
+            return group_timeout
+        return None if self.exec_timeout is None else self.exec_timeout + group_timeout
+
+    @property
+    def launch_warning_after(self) -> int:
+        limit = self.exec_timeout or 0
+        return limit - 30 * SECOND if 150 * SECOND < limit < 630 * SECOND else 600 * SECOND
+
+    @property
+    def early_dump_after(self) -> int:
+        return max(60 * SECOND, (self.exec_timeout or DEFAULT_EXEC_TIMEOUT * SECOND) - 60 * SECOND)
+
+
+class _Reader:
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._env = env
+        self.seen: dict[str, str] = {}
+
+    def text(self, name: str) -> str | None:
+        if name in self._env:
+            self.seen[name] = self._env[name]
+        return self._env.get(name)
+
+    def preferring_torch(self, name: str) -> str:
+        """Of a variable's two spellings, the one that counts."""
+        return f"TORCH_{name}" if f"TORCH_{name}" in self._env else name
+
+    def integer(
+        self, name: str, default: int, low: int = -MAX_SECONDS, high: int = MAX_SECONDS
+    ) -> int:
+        text = self.text(name)
+        if not text:
+            return default
+        number = re.fullmatch(r"\s*([+-]?[0-9]{1,18})(\.[0-9]*)?\s*", text)
+        if number is None or not low <= int(number[1]) <= high:
+            raise InputError(f"{name} should be an integer from {low} to {high}, not {text!r}")
+        return int(number[1])
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        text = self.text(name)
+        if not text:
+            return default
+        if text.lower() in ("1", "y", "yes", "t", "true"):
+            return True
+        if text.lower() in ("0", "n", "no", "f", "false"):
+            return False
+        raise InputError(f"{name} should be 0 or 1, not {text!r}")
+
+    def timeout(self, name: str, default: int) -> int:
+        seconds = self.integer(name, default)
+        return default if seconds < 0 else seconds
+
+
+def _error_mode(read: _Reader, blocking_wait: bool) -> ErrorMode:
+    mode = ErrorMode(read.integer(read.preferring_torch("HCCL_ASYNC_ERROR_HANDLING"), 1, 0, 3))
+    desync_debug = read.integer(read.preferring_torch("HCCL_DESYNC_DEBUG"), 0, 0, 1)
+    if blocking_wait:
+        return ErrorMode.NO_HANDLING
+    return ErrorMode.TEAR_DOWN if desync_debug and mode is ErrorMode.NO_HANDLING else mode
+
+
+def _algorithms(text: str | None) -> dict[int, str]:
+    chosen = {}
+    for item in filter(None, (text or "").replace(" ", "").split(";")):
+        match = re.fullmatch(r"level([0-2]):(.*)", item)
+        if match is None or match[2] not in _ALGORITHMS:
+            raise InputError(
+                f"HCCL_ALGO should look like 'level0:NA;level1:ring', with an algorithm from "
+                f"{', '.join(_ALGORITHMS)}; cannot read {item!r}"
+            )
+        chosen[int(match[1])] = match[2]
+    return chosen
+
+
+def read_settings(env: Mapping[str, str]) -> Settings:
+    read = _Reader(env)
+    launch_blocking = read.integer("ASCEND_LAUNCH_BLOCKING", 0) != 0
+    blocking_wait = read.flag(read.preferring_torch("HCCL_BLOCKING_WAIT"))
+    exec_timeout = read.timeout("HCCL_EXEC_TIMEOUT", DEFAULT_EXEC_TIMEOUT)
+    event_timeout = read.timeout("HCCL_EVENT_TIMEOUT", exec_timeout and exec_timeout + 30)
+    return Settings(
+        variables=read.seen,
+        visible_devices=read.text("ASCEND_RT_VISIBLE_DEVICES"),
+        task_queue=read.integer("TASK_QUEUE_ENABLE", 1, 0, 2) != 0 and not launch_blocking,
+        launch_blocking=launch_blocking,
+        streams_per_pool=8 if read.text("STREAMS_PER_DEVICE") == "8" else 32,
+        compact_errors=read.flag("TORCH_NPU_COMPACT_ERROR_OUTPUT"),
+        error_mode=_error_mode(read, blocking_wait),
+        blocking_wait=blocking_wait,
+        exec_timeout=exec_timeout * SECOND or None,
+        event_timeout=event_timeout * SECOND or None,
+        # HCCL waits 20 s longer than it is told to.
+        connect_timeout=(read.integer("HCCL_CONNECT_TIMEOUT", 120, 120, 7200) + 20) * SECOND,
+        monitoring=read.flag("TORCH_HCCL_ENABLE_MONITORING"),
+        dump_on_timeout=read.flag("TORCH_HCCL_DUMP_ON_TIMEOUT"),
+        heartbeat_timeout=read.integer("TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC", 600, 0) * SECOND,
+        dump_poll_period=read.integer("TORCH_HCCL_COORD_CHECK_MILSEC", 1000, 1) * MILLISECOND,
+        trace_buffer_size=read.integer("TORCH_HCCL_TRACE_BUFFER_SIZE", 0, 0),
+        dump_prefix=read.text("TORCH_HCCL_DEBUG_INFO_TEMP_FILE") or "/tmp/hccl_trace_rank_",
+        rank_table_file=read.text("RANK_TABLE_FILE") or None,
+        zero_copy=read.flag("TORCH_HCCL_ZERO_COPY"),
+        root_info_subcomm=read.flag("ROOTINFO_SUBCOMM_ENABLE"),
+        p2p_communicators=read.integer("P2P_HCCL_BUFFSIZE", 20, 0) != 0,
+        algorithms=_algorithms(read.text("HCCL_ALGO")),
+        comm_names_supported=read.flag("NPU_ASYNC_HCCL_COMM_NAME", True),
+    )

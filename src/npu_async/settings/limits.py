@@ -1,0 +1,38 @@
+"""Sizes past which input is refused."""
+
+from pathlib import Path
+
+from npu_async.errors import InputError
+
+MAX_RANKS = 16_384
+MAX_FAULTS = 10_000
+MAX_SPEC_CHARS = 1_000
+MAX_SECONDS = 2**31 - 1
+MAX_SCENARIO_BYTES = 1 << 20
+MAX_RANK_TABLE_BYTES = 16 << 20
+MAX_LOG_LINE_BYTES = 16 << 20
+
+SECOND = 1_000_000_000
+MILLISECOND = 1_000_000
+MICROSECOND = 1_000
+
+
+def seconds_to_ns(name: str, seconds: object) -> int:
+    if (
+        isinstance(seconds, bool)
+        or not isinstance(seconds, int | float)
+        or not 0 <= seconds <= MAX_SECONDS
+    ):
+        raise InputError(f"{name} must be 0 to {MAX_SECONDS} seconds, not {seconds!r}")
+    return round(seconds * SECOND)
+
+
+def read_bounded(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if len(data) > limit:
+        raise InputError(f"{path}: larger than the limit of {limit >> 20} MiB")
+    return data
