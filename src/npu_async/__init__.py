@@ -1,0 +1,72 @@
+"""An asyncio emulator of the Ascend NPU runtime. The names here are the whole public API."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from npu_async.engine.loop import new_event_loop, run
+from npu_async.errors import InputError, RankDeadError, RunError, StuckError
+from npu_async.events.base import Event as LogEvent
+from npu_async.events.log import EventLog, read_log
+from npu_async.faults.fault import Fault
+from npu_async.faults.scenario import load_scenario
+
+if TYPE_CHECKING:
+    from npu_async.analysis.replay import ReplayResult, replay
+    from npu_async.hccl.flight_recorder import DebugInfoWriter
+    from npu_async.runtime.api.cluster import Cluster
+    from npu_async.runtime.api.device import Device
+    from npu_async.runtime.api.group import Group, Work
+    from npu_async.runtime.api.rank import Rank
+    from npu_async.runtime.api.stream import Event, Launch, Stream
+
+__all__ = [
+    "Cluster",
+    "DebugInfoWriter",
+    "Device",
+    "Event",
+    "EventLog",
+    "Fault",
+    "Group",
+    "InputError",
+    "Launch",
+    "LogEvent",
+    "Rank",
+    "RankDeadError",
+    "ReplayResult",
+    "RunError",
+    "Stream",
+    "StuckError",
+    "Work",
+    "load_scenario",
+    "new_event_loop",
+    "read_log",
+    "replay",
+    "run",
+]
+
+# These import torch, which takes seconds, so they are loaded on first use.
+_NEEDING_TORCH = {
+    "Cluster": "runtime.api.cluster",
+    "DebugInfoWriter": "hccl.flight_recorder",
+    "Device": "runtime.api.device",
+    "Event": "runtime.api.stream",
+    "Group": "runtime.api.group",
+    "Launch": "runtime.api.stream",
+    "Rank": "runtime.api.rank",
+    "ReplayResult": "analysis.replay",
+    "Stream": "runtime.api.stream",
+    "Work": "runtime.api.group",
+    "replay": "analysis.replay",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _NEEDING_TORCH:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_NEEDING_TORCH[name]}")
+        value = globals()[name] = getattr(module, name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

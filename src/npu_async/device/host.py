@@ -135,6 +135,11 @@ class Host(Actor):
         self._resume(call)
         return call
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether calls that have returned to the program are still being held back."""
+        return self._holder is not None or any(call.mode == "issue" for call in self._backlog)
+
     def sleep(self, duration: int, what: str) -> Wait:
         return Wait(lambda: what, until=self.engine.now() + duration)
 
@@ -154,9 +159,12 @@ class Host(Actor):
     def raise_later(self, error: Exception) -> None:
         self._late_error = self._late_error or error
 
+    def spell(self, failure: Failure) -> Exception:
+        return failure.as_raised(self.log.device, self.log.rank, self._compact_errors)
+
     def raised(self, failure: Failure, request: Event) -> Exception:
         """Log a failure, and give the exception that the program is to see."""
-        error = failure.as_raised(self.log.device, self.log.rank, self._compact_errors)
+        error = self.spell(failure)
         event = HostRaised(request.event.removeprefix("call."), repeatable_text(error))
         if failure.cause is None:
             self.log.emit(event, request)

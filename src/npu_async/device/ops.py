@@ -35,6 +35,7 @@ class Op(Signal):
         "lane",
         "launched",
         "log",
+        "number",
         "request",
         "state",
         "unqueued",
@@ -47,9 +48,10 @@ class Op(Signal):
         self.request = request
         self.after = after
         self.lane: Lane | None = None
+        self.number = 0  # among the rank's launches or its collectives, for fault triggers
         self.unqueued = False
         self.launched = False
-        self.doomed = False  # follows a launch that raised
+        self.doomed = False  # is, or follows, a launch that raised
         self.state: State = "pending"
         self.error: DriverError | None = None
         self.ended_ns = 0
@@ -83,12 +85,12 @@ class Op(Signal):
 
 
 class Kernel(Op):
-    __slots__ = ("_body", "_duration", "_id", "name", "number")
+    __slots__ = ("_body", "_duration", "_id", "guarded", "name")
 
     def __init__(self, log: RankLog, request: Launch, body: Callable[[], None]) -> None:
         super().__init__(log, request)
         self.name = request.name
-        self.number = 0  # counts the rank's launches, for the `op` trigger
+        self.guarded = False  # checks for unsafe tensors as it runs, op by op
         self._id = request.op
         self._duration = request.duration_ns
         self._body: Callable[[], None] | None = body
@@ -102,12 +104,12 @@ class Kernel(Op):
 
     def complete(self, lane: Lane) -> None:
         if self._run():
-            lane.finish()
+            lane.finish("withdrawn" if self.doomed else "completed")
 
     def _run(self) -> bool:
         body, self._body = self._body, None
         try:
-            if body is not None:
+            if body is not None and not self.doomed:
                 body()
         except Halted:
             return False

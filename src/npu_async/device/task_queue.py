@@ -106,9 +106,9 @@ class TaskQueue:
     def unfinished(self) -> list[Op]:
         return [op for op in self._issued if not op.done]
 
-    def doom_after(self, raised: Op) -> None:
+    def doom_from(self, raised: Op) -> None:
         """On hardware a bad op raises at its call, so nothing after it would have been issued."""
         for op in reversed(self._issued):
+            op.doomed = True
             if op is raised:
                 return
-            op.doomed = True

@@ -36,7 +36,7 @@ class Engine:
         self._origin = self._virtual.now_ns if self._virtual else time.monotonic_ns()
         self.lag = HOST_LAG  # of whoever is running now
         self.crash: BaseException | None = None
-        self.on_crash: Callable[[], None] = lambda: None
+        self.on_crash: Callable[[], object] = lambda: None
         self._due: dict[int, dict[int, tuple[Receiver, object]]] = {}
         self._times: list[int] = []
         self._sent = 0

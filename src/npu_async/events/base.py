@@ -43,7 +43,7 @@ class TensorMeta(msgspec.Struct, omit_defaults=True, gc=False, frozen=True):
     block: int | None  # None unless it is on this rank's device
     dtype: str
     shape: tuple[int, ...]
-    layout: str = "contiguous"  # or "permuted" (dense), "gapped" (or overlapping), "sparse"
+    layout: str = "contiguous"  # or "channels_last", "permuted", "gapped" or "sparse"
 
 
 class Placement(msgspec.Struct, frozen=True):

@@ -162,7 +162,7 @@ class DumpWritten(Event, tag="dump.written"):
 
 
 class RankDied(Event, tag="rank.died"):
-    reason: str  # "killed", "watchdog", "exception", "replaced" or "stuck"
+    reason: str  # "killed", "watchdog", "exception", "replaced" or "aborted"
     text: str
 
 

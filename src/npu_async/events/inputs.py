@@ -20,7 +20,7 @@ class Respawn(Input, tag="rank.respawn"):
     pass
 
 
-class RunStuck(Input, tag="run.stuck"):
+class RunAbort(Input, tag="run.abort"):
     reason: str
 
 
@@ -45,6 +45,10 @@ class RecoveryCall(Call):
 
 class ProgramEnd(Call, tag="program.end"):
     error: str | None = None
+
+
+class ProcessExit(Call, tag="program.exit"):
+    pass
 
 
 class Allocate(Call, tag="call.allocate"):
@@ -84,6 +88,7 @@ class Launch(Call, tag="call.launch"):
     name: str
     tensors: tuple[TensorMeta, ...]
     duration_ns: int
+    opaque: bool = False  # Python code, which may run any number of ops on any tensors
     copies: int = 0  # for copy_: how many of the leading tensors are destinations
 
 
@@ -124,6 +129,7 @@ class Synchronize(Call, tag="call.synchronize"):
     """Of `stream`, or with none of the whole device."""
 
     reads: TensorMeta | None = None
+    at_exit: bool = False  # torch_npu's exit hook, which ignores device errors
 
 
 class MarkAllUnsafe(RecoveryCall, tag="call.mark_all_unsafe"):

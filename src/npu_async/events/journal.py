@@ -9,7 +9,7 @@ from structlog.typing import EventDict, Processor
 
 from npu_async.events.base import Event
 from npu_async.events.derived import RankRecovered
-from npu_async.events.sinks import FileSink, MemorySink
+from npu_async.events.sinks import Sink
 
 E = TypeVar("E", bound=Event)
 
@@ -55,7 +55,7 @@ class Journal:
     def __init__(
         self,
         now: Callable[[], int],
-        sink: FileSink | MemorySink,
+        sink: Sink,
         processors: Sequence[Processor],
         on_error: Callable[[Exception], None],
     ) -> None:
@@ -66,7 +66,7 @@ class Journal:
         self._on_error = on_error
         self._wall_origin = time.perf_counter_ns()
         self._next_seq = 0
-        self.listeners: list[Callable[[Event], None]] = []
+        self.listener: Callable[[Event], None] | None = None
         # By rank, oldest first: the event that explains why it may keep its peers waiting.
         self.troubles: dict[int, Event] = {}
 
@@ -87,8 +87,8 @@ class Journal:
             self._on_error(error)
             if not isinstance(error, OSError):
                 self._logger.record(event)
-        for listener in self.listeners:
-            listener(event)
+        if self.listener is not None:
+            self.listener(event)
         return event
 
 

@@ -1,7 +1,7 @@
 """Where logged events go: the loggers that structlog wraps."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -12,15 +12,17 @@ _BUFFER_BYTES = 1 << 16
 _FLUSH_EVERY_NS = 100_000_000
 
 
+class Sink(Protocol):
+    def info(self, event: Event, extra: dict[str, Any] | None) -> None:
+        """`extra` is what users' processors have added."""
+
+
 class MemorySink:
     def __init__(self) -> None:
         self.events: list[Event] = []
 
     def info(self, event: Event, extra: dict[str, Any] | None) -> None:
         self.events.append(event)
-
-    def close(self) -> None:
-        pass
 
 
 class FileSink:

@@ -14,12 +14,6 @@ class Armed:
     fault: Fault
 
 
-def check_fits(fault: Fault, ranks: int) -> None:
-    for key, value in (("rank", fault.rank), ("peer", fault.peer)):
-        if value is not None and value >= ranks:
-            raise InputError(f"fault '{fault}': no {key} {value} among ranks 0 to {ranks - 1}")
-
-
 class FaultPlan:
     """Belongs to the job, so a fault fires once even if its rank is respawned."""
 
@@ -28,13 +22,13 @@ class FaultPlan:
         self._count = 0
         self.waiting: dict[int, list[Armed]] = {}  # by rank
 
-    def check(self, fault: Fault) -> None:
-        check_fits(fault, self._ranks)
+    def arm(self, fault: Fault) -> Armed:
+        for rank in (fault.rank, fault.peer):
+            if rank is not None and rank >= self._ranks:
+                last = self._ranks - 1
+                raise InputError(f"fault '{fault}': no rank {rank} among ranks 0 to {last}")
         if self._count >= MAX_FAULTS:
             raise InputError(f"more than the limit of {MAX_FAULTS} faults")
-
-    def arm(self, fault: Fault) -> Armed:
-        self.check(fault)
         armed = Armed(self._count, fault)
         self._count += 1
         self.waiting.setdefault(fault.rank, []).append(armed)

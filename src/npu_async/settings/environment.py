@@ -28,7 +28,6 @@ class ErrorMode(IntEnum):
 class Settings:
     """Times are in nanoseconds, and None is never."""
 
-    variables: Mapping[str, str]  # those that were set and read, for the log
     visible_devices: str | None
     task_queue: bool
     launch_blocking: bool
@@ -73,15 +72,15 @@ class Settings:
 class _Reader:
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = env
-        self.seen: dict[str, str] = {}
+        self.asked_for: set[str] = set()
 
     def text(self, name: str) -> str | None:
-        if name in self._env:
-            self.seen[name] = self._env[name]
+        self.asked_for.add(name)
         return self._env.get(name)
 
     def preferring_torch(self, name: str) -> str:
         """Of a variable's two spellings, the one that counts."""
+        self.asked_for.add(f"TORCH_{name}")
         return f"TORCH_{name}" if f"TORCH_{name}" in self._env else name
 
     def integer(
@@ -131,14 +130,12 @@ def _algorithms(text: str | None) -> dict[int, str]:
     return chosen
 
 
-def read_settings(env: Mapping[str, str]) -> Settings:
-    read = _Reader(env)
+def _read(read: _Reader) -> Settings:
     launch_blocking = read.integer("ASCEND_LAUNCH_BLOCKING", 0) != 0
     blocking_wait = read.flag(read.preferring_torch("HCCL_BLOCKING_WAIT"))
     exec_timeout = read.timeout("HCCL_EXEC_TIMEOUT", DEFAULT_EXEC_TIMEOUT)
     event_timeout = read.timeout("HCCL_EVENT_TIMEOUT", exec_timeout and exec_timeout + 30)
     return Settings(
-        variables=read.seen,
         visible_devices=read.text("ASCEND_RT_VISIBLE_DEVICES"),
         task_queue=read.integer("TASK_QUEUE_ENABLE", 1, 0, 2) != 0 and not launch_blocking,
         launch_blocking=launch_blocking,
@@ -163,3 +160,16 @@ def read_settings(env: Mapping[str, str]) -> Settings:
         algorithms=_algorithms(read.text("HCCL_ALGO")),
         comm_names_supported=read.flag("NPU_ASYNC_HCCL_COMM_NAME", True),
     )
+
+
+def read_settings(env: Mapping[str, str]) -> Settings:
+    return _read(_Reader(env))
+
+
+def _variables() -> frozenset[str]:
+    reader = _Reader({})
+    _read(reader)
+    return frozenset(reader.asked_for)
+
+
+VARIABLES = _variables()

@@ -1,0 +1,86 @@
+"""The commands. Each imports torch only when it runs, so that `--help` is quick."""
+
+import dataclasses
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+import npu_async as npu
+from npu_async.analysis.latency import recovery_latencies
+from npu_async.cli import render
+from npu_async.settings.limits import MAX_RANKS
+
+app = typer.Typer(
+    help="An emulator of the Ascend NPU runtime, for testing fault-tolerant training.",
+    epilog="Exit status 2 means bad usage or input.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+@app.command()
+def demo(
+    ranks: Annotated[int, typer.Option(min=2, max=MAX_RANKS, help="How many ranks train.")] = 8,
+    seed: Annotated[int, typer.Option(help="Seeds the model, the data and the damage.")] = 0,
+    log: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the event log.")] = None,
+    repair: Annotated[bool, typer.Option(help="Repair the weights from a peer.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Train, suffer a memory fault, recover. Exit 1 unless the weights are the fault-free ones."""
+    from npu_async.cli import demo as demo_module
+
+    result = npu.run(demo_module.demo, ranks, seed, log, repair)
+    latencies = recovery_latencies(result.log)
+    equal = not result.differing_ranks
+    if as_json:
+        stages = [row._asdict() for row in latencies]
+        print(json.dumps({"fault": str(result.fault), "weights_equal": equal, "latency": stages}))
+    else:
+        console = Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 110)
+        console.print(f"Training data-parallel on {ranks} ranks, with the fault {result.fault}\n")
+        console.print(render.timeline(result.log), render.latency_table(latencies))
+        console.print(
+            "Emulated times are a model's, measured ones this machine's: neither is Ascend's."
+        )
+        if equal:
+            console.print("Final weights equal the fault-free run's, bit for bit.", style="green")
+        else:
+            count = len(result.differing_ranks)
+            console.print(
+                f"Final weights differ from the fault-free run's on {count} of {ranks} ranks.",
+                style="red",
+            )
+    raise typer.Exit(0 if equal else 1)
+
+
+@app.command()
+def replay(
+    log: Annotated[Path, typer.Argument(metavar="LOG", help="An event log.")],
+    as_json: AsJson = False,
+) -> None:
+    """Run a log's inputs through a fresh runtime. Exit 1 and the first difference if any."""
+    result = npu.replay(log)
+    if as_json:
+        print(json.dumps({"matches": result.matches, **dataclasses.asdict(result)}))
+    elif result.matches:
+        derived = result.events - result.inputs
+        print(f"{log}: replayed {result.inputs} inputs; all {derived} derived events match")
+    else:
+        print(result.difference)
+    raise typer.Exit(0 if result.matches else 1)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"npu-async: warning: {message}\n"
+    try:
+        app()
+    except npu.InputError as error:
+        print(f"npu-async: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,71 @@
+"""Tables for the terminal."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from npu_async.analysis.latency import Latency
+from npu_async.events.base import Event
+from npu_async.events.log import EventLog
+from npu_async.settings.limits import MILLISECOND
+
+# What is worth a row, and what to say of it.
+_TIMELINE = {
+    "fault.injected": "{spec}",
+    "device.error": "{text}",
+    "host.raised": "{error}",
+    "work.blocked": "a collective waits for rank {on_rank}",
+    "device.stopped": "result {result}",
+    "watchdog.status": "{status}",
+    "uce.checked": "result {result}",
+    "comm.resumed": "{comm}",
+    "workmeta.cleared": "{works} works, {pending_count} of them pending",
+    "device.restarted": "",
+    "rank.recovered": "first good collective",
+}
+
+
+def _runs(ranks: Sequence[int]) -> str:
+    """Such as "0-2,4-7"."""
+    spans: list[list[int]] = []
+    for rank in sorted(set(ranks)):
+        if spans and spans[-1][-1] == rank - 1:
+            spans[-1][1:] = [rank]
+        else:
+            spans.append([rank])
+    return ",".join("-".join(map(str, span)) for span in spans)
+
+
+def _detail(event: Event) -> str:
+    fields = event.to_dict()
+    text = _TIMELINE[event.event].format(**fields, pending_count=len(fields.get("pending", ())))
+    return (
+        text.partition("\n")[0].rpartition("NPU function error: ")[2].removeprefix("RuntimeError: ")
+    )
+
+
+def _table(title: str, *columns: str) -> Table:
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in columns:
+        table.add_column(column, justify="right" if column.endswith("ms") else "left")
+    return table
+
+
+def timeline(log: EventLog) -> Table:
+    rows: dict[tuple[int, str, str], list[int]] = {}
+    for event in log.find(*_TIMELINE):
+        rows.setdefault((event.t_ns, event.event, _detail(event)), []).append(event.rank)
+    table = _table("Timeline", "emulated ms", "ranks", "event", "")
+    for (t_ns, name, detail), ranks in rows.items():
+        table.add_row(f"{t_ns / MILLISECOND:.3f}", _runs(ranks), name, Text(detail))
+    return table
+
+
+def latency_table(rows: Sequence[Latency]) -> Table:
+    table = _table("Latency", "from the fault to", "ranks", "emulated ms", "measured ms")
+    for row in rows:
+        times = (f"{ns / MILLISECOND:.3f}" for ns in (row.emulated_ns, row.wall_ns))
+        table.add_row(row.stage, str(row.ranks), *times)
+    return table

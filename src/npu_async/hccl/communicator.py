@@ -1,0 +1,267 @@
+"""The task in which a communicator's ranks meet: it matches their calls and times the transfers."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from npu_async.device.device import Refuse
+from npu_async.device.driver_error import DriverError
+from npu_async.device.stream import Completed, Fail
+from npu_async.engine.actor import Actor
+from npu_async.engine.engine import Timer
+from npu_async.errors import LINK, DriverCode, HcclResult
+from npu_async.events.base import Event
+from npu_async.events.derived import CommMismatch, Notice, WorkBlocked
+from npu_async.hccl import cost, matching, transfer
+from npu_async.hccl.comm import Break, Comm, Disconnect, Resume, Suspend
+from npu_async.hccl.topology import Ranks
+from npu_async.hccl.work import Join, Leave, Work
+from npu_async.settings.limits import MILLISECOND
+
+if TYPE_CHECKING:
+    from npu_async.hccl.fabric import Fabric
+
+CONNECT_TIME = 10 * MILLISECOND
+_DISAGREEMENT = DriverCode(HcclResult.INTERNAL, "")
+
+
+class Review:
+    """A link or a member is in new trouble."""
+
+
+class _Connected:
+    pass
+
+
+@dataclass(slots=True, eq=False)
+class _Transfer:
+    works: Sequence[Work]
+    move: Callable[[list[transfer.Buffers]], None]
+    timer: Timer | None = None
+
+
+class Communicator(Actor):
+    """A call that cannot be matched is simply kept waiting: only its own timeout tells its rank."""
+
+    def __init__(self, fabric: Fabric, name: str, ranks: Ranks) -> None:
+        super().__init__(fabric.engine, f"communicator {name}")
+        self.ranks = ranks
+        self.is_complete = False
+        self._fabric = fabric
+        self._levels = fabric.levels(ranks)
+        self._members: dict[int, Comm] = {}
+        self._linked: set[str] = set()  # the kinds of call that HCCL has built links for
+        self._unresumed: set[int] = set()
+        self._suspension: Event | None = None
+        self._broken: set[int] = set()
+        # All by rank, which is in one call at a time.
+        self._present: dict[int, Work] = {}  # those that could complete
+        self._gathered: dict[int, Work] = {}  # those of them in a collective that has not begun
+        self._unexplained: dict[int, Work] = {}  # those with no `work.blocked` yet
+        self._unmatched: defaultdict[tuple[int, int, str], deque[tuple[Work, int]]]
+        self._unmatched = defaultdict(deque)  # by sender, receiver and kind
+        self._transfers: dict[_Transfer, None] = {}
+
+    def absent(self, ranks: Iterable[int]) -> Iterator[int]:
+        there = self._present if self.is_complete else self._members
+        return (rank for rank in ranks if rank not in there)
+
+    def handle(self, message: object) -> None:
+        match message:
+            case Join(work):
+                self._join(work)
+            case _Transfer():
+                self._finish(message)
+            case Leave(work) if self._present.get(work.log.rank) is work:
+                self._strand(work.log.rank)
+            case Comm():
+                self._arrive(message)
+            case _Connected():
+                for rank in self.ranks:
+                    if rank in self._members:
+                        self._members[rank].connected.set()
+            case Disconnect(comm) if self._members.get(comm.log.rank) is comm:
+                self._depart(comm.log.rank)
+            case Suspend(rank, cause):
+                self._suspend(rank, cause)
+            case Resume(rank):
+                self._unresumed.discard(rank)
+                self._broken.discard(rank)
+            case Break(rank):
+                self._broken.add(rank)
+                self._strand(rank)
+            case Review():
+                for work in list(self._present.values()) if self._fabric.dead_links else ():
+                    self._check_links(work)
+                self._explain_waits()
+
+    def _arrive(self, comm: Comm) -> None:
+        if self.is_complete:  # it has read the root info of an earlier communicator
+            return
+        self._members[comm.log.rank] = comm
+        if len(self._members) == len(self.ranks):
+            self.is_complete = True
+            self.send_after(CONNECT_TIME, _Connected())
+
+    def _depart(self, rank: int) -> None:
+        del self._members[rank]
+        self._strand(rank)
+        if self.is_complete and not self._members:
+            self.close()
+
+    def _suspend(self, rank: int, cause: Event) -> None:
+        """One rank's abort breaks the links for all, until each has resumed."""
+        if not self._unresumed:
+            self._unresumed.update(self.ranks)
+            self._suspension = cause
+            self._gathered.clear()
+            self._unmatched.clear()
+            self._cancel(list(self._transfers))
+        self._unresumed.add(rank)
+        self._strand(rank)
+
+    def _join(self, work: Work) -> None:
+        rank = work.log.rank
+        if rank in self._unresumed:
+            text = f"{work.name} cannot complete: a member was stopped, and all must resume"
+            work.log.trouble(Notice(text, group=work.call.group), self._suspension)
+            return
+        if rank in self._broken or rank not in self._members:
+            return
+        self._strand(rank)  # a call left on a stream that has since been rebuilt
+        self._present[rank] = self._unexplained[rank] = work
+        if self._fabric.dead_links and not self._check_links(work):
+            return
+        if work.peers:
+            self._match_messages(work)
+        else:
+            self._gathered[rank] = work
+            if len(self._gathered) == len(self.ranks):
+                self._match_collective()
+        if work.log.journal.troubles:
+            self._explain_wait(work)
+
+    def _match_collective(self) -> None:
+        works = [self._gathered[rank] for rank in self.ranks]
+        self._gathered.clear()
+        plans = [work.plan for work in works]
+        kinds: set[str] = {plan.primitives[0].kind for plan in plans}
+        if self._agree(works, kinds, matching.collective_mismatch(works)):
+            for work in works:
+                work.transfers_left = 1
+            duration = cost.collective_duration(plans, self._levels)
+            self._start(works, duration, lambda buffers: transfer.move_collective(plans, buffers))
+
+    def _match_messages(self, work: Work) -> None:
+        me = work.log.rank
+        work.transfers_left = len(work.peers)
+        for index, (primitive, peer) in enumerate(
+            zip(work.plan.primitives, work.peers, strict=True)
+        ):
+            sending = primitive.kind == "send"
+            pair = (me, peer) if sending else (peer, me)
+            partners = self._unmatched[*pair, "recv" if sending else "send"]
+            if not partners:
+                self._unmatched[*pair, primitive.kind].append((work, index))
+            elif sending:
+                self._start_message(work, index, *partners.popleft())
+            else:
+                self._start_message(*partners.popleft(), work, index)
+
+    def _start_message(self, sender: Work, send: int, receiver: Work, receive: int) -> None:
+        works = (sender, receiver)
+        pair = tuple(sorted(work.log.rank for work in works))
+        mismatch = matching.message_mismatch(sender, send, receiver, receive)
+        if self._agree(works, {f"p2p {pair}"}, mismatch):
+            link = self._fabric.levels(pair)[-1]
+            self._start(
+                works,
+                cost.message_duration(sender.plan.primitives[send], link),
+                lambda buffers: transfer.move_message(buffers[0], send, buffers[1], receive),
+            )
+
+    def _agree(self, works: Sequence[Work], kinds: set[str], mismatch: str | None) -> bool:
+        """HCCL compares ranks only while it builds links for a new kind of call."""
+        if mismatch is None:
+            self._linked |= kinds
+            return True
+        detected = not kinds <= self._linked
+        for work in works:
+            event = CommMismatch(detected, mismatch, group=work.call.group)
+            work.log.trouble(event, work.started)
+            self._unexplained.pop(work.log.rank, None)
+            if detected and work.lane is not None:
+                text = f"EI0005: The arguments of a collective differ between ranks: {mismatch}."
+                work.lane.device.send(Refuse(work, DriverError(_DISAGREEMENT, text, event)))
+        return False
+
+    def _start(
+        self, works: Sequence[Work], duration: int, move: Callable[[list[transfer.Buffers]], None]
+    ) -> None:
+        started = _Transfer(works, move)
+        started.timer = self.send_after(duration, started)
+        self._transfers[started] = None
+
+    def _finish(self, finished: _Transfer) -> None:
+        if finished not in self._transfers:
+            return
+        del self._transfers[finished]
+        if any(work.done for work in finished.works):  # its Leave is next in the queue
+            return
+        buffers = [work.buffers for work in finished.works if work.buffers is not None]
+        if buffers:
+            finished.move(buffers)
+        for work in finished.works:
+            work.transfers_left -= 1
+            if work.transfers_left == 0 and work.lane is not None:
+                del self._present[work.log.rank]
+                self._unexplained.pop(work.log.rank, None)
+                work.lane.send(Completed(work))
+
+    def _strand(self, rank: int) -> None:
+        """Take a rank's call out of the matching, and leave its partners waiting."""
+        work = self._present.pop(rank, None)
+        if work is None:
+            return
+        self._gathered.pop(rank, None)
+        self._unexplained.pop(rank, None)
+        for peer in work.peers:
+            self._unmatched.pop((rank, peer, "send"), None)
+            self._unmatched.pop((peer, rank, "recv"), None)
+        self._cancel([running for running in self._transfers if work in running.works])
+        self._explain_waits()
+
+    def _cancel(self, transfers: list[_Transfer]) -> None:
+        for cancelled in transfers:
+            self.engine.cancel(cancelled.timer)
+            del self._transfers[cancelled]
+
+    def _check_links(self, work: Work) -> bool:
+        rank = work.log.rank
+        for link in self._fabric.dead_links:
+            if link.peer is None:
+                hit = rank == link.rank and len(self.ranks) > 1
+            else:
+                ends = (link.rank, link.peer)
+                hit = rank in ends and work.involves(sum(ends) - rank)
+            if hit and work.lane is not None:
+                work.lane.device.send(Fail(LINK, f"reason=[{LINK.reason}]", link.event))
+                self._strand(rank)
+                return False
+        return True
+
+    def _explain_waits(self) -> None:
+        for work in list(self._unexplained.values()):
+            self._explain_wait(work)
+
+    def _explain_wait(self, work: Work) -> None:
+        """For the log only: the waiting rank's program is told nothing."""
+        for rank, trouble in work.log.journal.troubles.items():
+            if rank not in self._present and work.involves(rank):
+                if self._unexplained.pop(work.log.rank, None) is work and not work.done:
+                    blocked = WorkBlocked(work.call.op, rank, group=work.call.group)
+                    work.blocked = work.log.trouble(blocked, trouble)
+                return

@@ -1,0 +1,124 @@
+"""How long a transfer takes, by the alpha-beta formulas in HCCL's guide.
+
+The formulas and bandwidths are documented. The latencies and the reduction speed are not, so
+durations are a model and say nothing exact about hardware.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from npu_async.hccl.dtypes import hccl_type
+from npu_async.hccl.lowering import Plan, Primitive
+from npu_async.hccl.topology import Spread
+from npu_async.settings.chips import Chip
+from npu_async.settings.limits import SECOND
+
+HCCS_LATENCY = 10e-6
+ROCE_LATENCY = 20e-6
+GAMMA = 1 / 800e9  # seconds per byte reduced
+
+
+class Level(NamedTuple):
+    nodes: int
+    alpha: float  # seconds per step
+    beta: float  # seconds per byte sent
+    algorithm: str
+
+
+def _is_power_of_two(number: int) -> bool:
+    return number & (number - 1) == 0
+
+
+def levels_of(spread: Spread, chip: Chip, algorithms: Mapping[int, str]) -> list[Level]:
+    """From within a server outwards. Always at least one."""
+    hccs = (HCCS_LATENCY, 1 / chip.hccs_bytes_per_second)
+    roce = (ROCE_LATENCY, 1 / chip.roce_bytes_per_second)
+    servers, pods = spread.servers_per_pod, spread.pods
+
+    def chosen(level: int, default: str) -> str:
+        # AHC has no documented cost, and pairwise is for all-to-all only.
+        name = algorithms.get(level, "NA")
+        return default if name in ("NA", "AHC", "pairwise") else name
+
+    across_servers = chosen(1, "H-D_R" if _is_power_of_two(servers) else "NHR")
+    across_pods = chosen(2, "ring" if pods < 8 and not _is_power_of_two(pods) else "H-D_R")
+    levels = [
+        Level(spread.ranks_per_server, *hccs, "mesh"),
+        Level(servers, *(hccs if chip.family == "A3" else roce), across_servers),
+        Level(pods, *roce, across_pods),
+    ]
+    return [level for level in levels if level.nodes > 1] or levels[:1]
+
+
+def stage_seconds(kind: str, level: Level, n: float) -> float:
+    """One algorithm on one level, over a whole buffer of `n` bytes."""
+    p, alpha, beta, algorithm = level
+    f, log_p = (p - 1) / p, math.ceil(math.log2(p))
+    steps = 1 if algorithm == "mesh" else p - 1 if algorithm == "ring" else log_p
+    spreading = steps * alpha + (n / p if algorithm == "mesh" else f * n) * beta
+    reducing = f * n * GAMMA
+    if kind in ("allgather", "scatter", "gather"):
+        return spreading
+    if kind == "reduce_scatter":
+        return spreading + reducing
+    if kind == "broadcast":
+        return steps * (alpha + n * beta) if algorithm in ("ring", "H-D_R") else 2 * spreading
+    if kind == "reduce" and algorithm == "ring":
+        return steps * (alpha + n * beta + n * GAMMA)
+    if algorithm == "H-D_R" and not _is_power_of_two(p):
+        k = log_p - 1
+        g = 1 - 2.0**-k
+        allreduce = (2 * k + 2) * alpha + (2 * g + 2) * n * beta + (g + 1) * n * GAMMA
+        return allreduce - (alpha + n * beta if kind == "reduce" else 0)
+    return 2 * spreading + reducing
+
+
+_LOCAL_STAGES = {
+    "allreduce": ("reduce_scatter", "allgather"),
+    "broadcast": ("scatter", "allgather"),
+    "reduce": ("reduce_scatter", "gather"),
+}
+
+
+def collective_seconds(kind: str, levels: Sequence[Level], n: float) -> float:
+    local, *outer = levels
+    if not outer:
+        return stage_seconds(kind, local, n)
+    across = math.prod(level.nodes for level in outer)
+    if outer[0].algorithm == "pipeline" and kind in ("allreduce", "allgather", "reduce_scatter"):
+        share = n / (local.nodes * across)
+        intra, inter = (level.alpha + share * level.beta for level in (local, outer[-1]))
+        return ((across - 1) * max(inter, intra) + intra) * (2 if kind == "allreduce" else 1)
+    if kind in _LOCAL_STAGES:
+        within = sum(stage_seconds(stage, local, n) for stage in _LOCAL_STAGES[kind])
+        return within + collective_seconds(kind, outer, n / local.nodes)
+    return stage_seconds(kind, local, n / across) + collective_seconds(kind, outer, n)
+
+
+def _pairwise_seconds(plans: Sequence[Plan], link: Level, itemsize: int) -> float:
+    p = len(plans)
+    largest = (max(plans[i].sends[(i + k) % p] for i in range(p)) for k in range(1, p))
+    return max(p - 1, 1) * link.alpha + link.beta * itemsize * sum(largest)
+
+
+def collective_duration(plans: Sequence[Plan], levels: Sequence[Level]) -> int:
+    seconds = 0.0
+    for primitive in plans[0].primitives:
+        kind, itemsize = primitive.kind, hccl_type(primitive.dtype).itemsize
+        if kind == "alltoall":
+            seconds += _pairwise_seconds(plans, levels[-1], itemsize)
+            continue
+        if kind == "gather":
+            elements = sum(plan.sends[0] for plan in plans)
+        elif kind in _LOCAL_STAGES:
+            elements = primitive.numel
+        else:
+            elements = sum(primitive.shares) or primitive.numel * len(plans)
+        seconds += collective_seconds(kind, levels, elements * itemsize)
+    return round(seconds * SECOND)
+
+
+def message_duration(primitive: Primitive, link: Level) -> int:
+    nbytes = primitive.numel * hccl_type(primitive.dtype).itemsize
+    return round((link.alpha + nbytes * link.beta) * SECOND)

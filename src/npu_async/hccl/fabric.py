@@ -1,0 +1,115 @@
+"""What lies between the ranks of one process: the rendezvous store and the links."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+from npu_async.engine.actor import Actor
+from npu_async.engine.engine import Engine
+from npu_async.events.base import Event
+from npu_async.events.derived import LinkRestored
+from npu_async.events.journal import Journal
+from npu_async.hccl.comm import Comm, Disconnect
+from npu_async.hccl.communicator import Communicator, Review
+from npu_async.hccl.cost import Level, levels_of
+from npu_async.hccl.topology import Ranks, Topology
+
+
+@dataclass(slots=True)
+class Connect:
+    comm: Comm
+    key: Hashable
+    by_root_info: bool
+
+
+@dataclass(slots=True)
+class DeleteKeys:
+    keys: tuple[Hashable, ...]
+
+
+@dataclass(slots=True, eq=False)
+class LinkDown:
+    rank: int
+    peer: int | None  # None is every link of `rank`
+    duration: int | None
+    event: Event
+
+
+@dataclass(slots=True)
+class InTrouble:
+    rank: int
+
+
+@dataclass(slots=True)
+class DumpSignal:
+    cause: Event
+
+
+@dataclass(slots=True)
+class _LinkUp:
+    link: LinkDown
+
+
+class Fabric(Actor):
+    def __init__(
+        self, engine: Engine, journal: Journal, topology: Topology, algorithms: Mapping[int, str]
+    ) -> None:
+        super().__init__(engine, "fabric")
+        self.topology = topology
+        self.dead_links: list[LinkDown] = []
+        self.monitors: dict[int, Actor] = {}  # by rank: who polls the store for a dump signal
+        self._journal = journal
+        self._algorithms = algorithms
+        self._store: dict[Hashable, Communicator] = {}
+        self._awaiting_root: defaultdict[Hashable, dict[Comm, None]] = defaultdict(dict)
+        self._joined: defaultdict[int, dict[Comm, Communicator]] = defaultdict(dict)
+        self._dump_signalled = False
+
+    def levels(self, ranks: Ranks) -> list[Level]:
+        return levels_of(self.topology.spread(ranks), self.topology.chip, self._algorithms)
+
+    def handle(self, message: object) -> None:
+        match message:
+            case Connect(comm, key, by_root_info):
+                self._connect(comm, key, by_root_info)
+            case Disconnect(comm, forget_key):
+                self._awaiting_root.get(comm.key, {}).pop(comm, None)
+                if communicator := self._joined[comm.log.rank].pop(comm, None):
+                    communicator.send(message)
+                    if forget_key and self._store.get(comm.key) is communicator:
+                        del self._store[comm.key]
+            case DeleteKeys(keys):
+                for key in keys:
+                    self._store.pop(key, None)
+            case LinkDown(rank, _, duration):
+                self.dead_links.append(message)
+                self.send_after(duration, _LinkUp(message))
+                self._review(rank)
+            case _LinkUp(link):
+                self.dead_links.remove(link)
+                self._journal.emit(LinkRestored(link.peer, rank=link.rank), link.event)
+            case InTrouble(rank):
+                self._review(rank)
+            case DumpSignal() if not self._dump_signalled:
+                self._dump_signalled = True
+                for monitor in self.monitors.values():
+                    monitor.send(message)
+
+    def _connect(self, comm: Comm, key: Hashable, by_root_info: bool) -> None:
+        stored = self._store.get(key)
+        if by_root_info:
+            creates = comm.log.rank == comm.ranks[0]
+        else:
+            creates = stored is None or stored.is_complete
+        self._awaiting_root[key][comm] = None
+        if creates:
+            stored = self._store[key] = Communicator(self, comm.name, comm.ranks)
+        if stored is not None:
+            for arrived in self._awaiting_root.pop(key):
+                arrived.communicator = self._joined[arrived.log.rank][arrived] = stored
+                arrived.found.set()
+                stored.send(arrived)
+
+    def _review(self, rank: int) -> None:
+        for communicator in self._joined[rank].values():
+            communicator.send(Review())

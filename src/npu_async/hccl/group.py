@@ -1,0 +1,178 @@
+"""One rank's ProcessGroupHCCL."""
+
+from __future__ import annotations
+
+import zlib
+from typing import TYPE_CHECKING, Any
+
+from npu_async.device import stream_calls
+from npu_async.device.host import Steps
+from npu_async.device.stream import Stream
+from npu_async.errors import FORCE_STOP, ErrCode, Failure, dist_failure, force_stop_failure
+from npu_async.events.base import Event
+from npu_async.events.derived import Notice
+from npu_async.events.inputs import Collective
+from npu_async.hccl.comm import Comm, position
+from npu_async.hccl.connect import COLLECTIVE, connect
+from npu_async.hccl.fabric import DeleteKeys
+from npu_async.hccl.flight_recorder import GroupRecord
+from npu_async.hccl.lowering import lower
+from npu_async.hccl.support import check_supported, hccl_limit
+from npu_async.hccl.topology import Ranks
+from npu_async.hccl.transfer import Buffers
+from npu_async.hccl.watchdog import Poke, SetStatus, Status, Watchdog
+from npu_async.hccl.work import Work
+from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT, ErrorMode
+from npu_async.settings.limits import MILLISECOND, SECOND
+
+if TYPE_CHECKING:
+    from npu_async.hccl.backend import Backend
+
+_MAX_COMM_NAME = 127
+
+
+class Group:
+    def __init__(
+        self, backend: Backend, number: int, name: str, ranks: Ranks, timeout: int
+    ) -> None:
+        index = position(ranks, backend.log.rank)
+        assert index is not None
+        self.backend = backend
+        self.name = name
+        self.ranks = ranks
+        self.index = index
+        self.identity = (name, ranks)
+        self.timeout = timeout
+        self.record = GroupRecord(number, f"group_name_{name}", ranks)
+        self.comms: dict[str, Comm] = {}
+        self.destroyed = False
+        self.watchdog = Watchdog(self)
+        self._streams: dict[str, Stream] = {}
+        self._spread = backend.fabric.topology.spread(ranks)
+        self._work_timeout = backend.settings.work_timeout(timeout)
+        self._own_comm_name: str | None = None
+        self._key_counter = 0
+        self._used_keys: list[str] = []
+
+    def warn_of_short_timeout(self) -> None:
+        settings = self.backend.settings
+        custom = self.timeout != DEFAULT_GROUP_TIMEOUT * SECOND
+        short = self.timeout <= (settings.exec_timeout or self.timeout)
+        if settings.error_mode is ErrorMode.TEAR_DOWN and custom and short:
+            text = (
+                f"The watchdog timeout {self.timeout // MILLISECOND}ms is not above "
+                "HCCL_EXEC_TIMEOUT, so the watchdog ends the process before HCCL reports a cause"
+            )
+            self.backend.log.emit(Notice(text, group=self.name))
+
+    @property
+    def comm_name(self) -> str:
+        if not self.backend.settings.comm_names_supported:  # then HCCL makes one up
+            return f"hccl_{zlib.crc32(self.name.encode()):08x}"
+        return self._own_comm_name or self.record.name
+
+    def set_comm_name(self, name: str) -> None:
+        if not 1 <= len(name) <= _MAX_COMM_NAME:
+            text = f"The length of the name must be between 1 and {_MAX_COMM_NAME}"
+            raise dist_failure(text, ErrCode.VALUE)
+        if self._own_comm_name not in (None, name):
+            text = f"The current ProcessGroup has already set the name {self._own_comm_name}"
+            raise dist_failure(text, ErrCode.VALUE)
+        self._own_comm_name = name
+
+    def ensure_connected(self, cause: Event) -> Steps:
+        if COLLECTIVE not in self.comms:
+            yield from connect(self, COLLECTIVE, self.ranks, cause)
+
+    def connected_name(self) -> str:
+        return self.comms[COLLECTIVE].name if COLLECTIVE in self.comms else ""
+
+    def store_key(self, key: str) -> str:
+        if key == COLLECTIVE:
+            key = str(self._key_counter)
+            self._key_counter += 1
+        self._used_keys.append(key)
+        return key
+
+    def prepare(self, call: Collective, buffers: Buffers | None) -> Work:
+        """The argument checks, which raise at the call."""
+        plan = lower(call, len(self.ranks), self.index)
+        work = Work(self.backend.log, call, plan, buffers, self.index)
+        work.peers = tuple(self.ranks[peer] for peer in call.peers)
+        return work
+
+    def enqueue(self, work: Work, current: Stream, frames: list[dict[str, Any]]) -> Steps:
+        backend, call, record = self.backend, work.call, self.record
+        device = backend.device
+        key, ranks = COLLECTIVE, self.ranks
+        if call.name in ("send", "recv"):
+            record.p2p_calls += 1
+            if backend.settings.p2p_communicators:
+                low, high = sorted((self.index, call.peers[0]))
+                key, ranks = f"{low}:{high}", (ranks[low], ranks[high])
+        else:
+            record.collectives += 1
+        work.seq = record.collectives
+        work.comm = self.comms.get(key) or (yield from connect(self, key, ranks, call))
+        work.created_ns = device.engine.now()
+        work.timeout = self._work_timeout
+        backend.recorder.record(record, work, frames)
+        check_supported(call, work.plan)
+        family = backend.fabric.topology.chip.family
+        for primitive in work.plan.primitives:
+            work.hccl_limit = work.hccl_limit or hccl_limit(primitive, self._spread, family)
+        if key not in self._streams:
+            self._streams[key] = device.draw_stream("normal")
+        work.after = current.unfinished()
+        yield from stream_calls.enqueue(device, work, self._streams[key])
+        if backend.settings.error_mode or call.name == "batch_isend_irecv":
+            self._watch(work)
+
+    def _watch(self, work: Work) -> None:
+        noticed = self.backend.host.noticed
+        stashed, noticed.stashed = noticed.stashed, None
+        if stashed is not None:  # the collective is queued all the same
+            if stashed.code is FORCE_STOP:
+                raise force_stop_failure(stashed.event)
+            text = f"{stashed.code.tag} happened with workEnqueue."
+            raise Failure(text, ErrCode.ACL, cause=stashed.event)
+        self.record.last_enqueued = work.seq
+        self.watchdog.send(work)
+
+    def poll(self) -> int:
+        errors = (comm.poll("host") for comm in self.comms.values())
+        return next((error.code for error in errors if error), 0)
+
+    def set_watchdog_status(self, status: Status, cause: Event) -> None:
+        if status is Status.RUN:
+            self.backend.host.noticed.stashed = None
+        self.watchdog.send(SetStatus(status, cause))
+
+    def resume_comms(self, cause: Event) -> None:
+        for comm in self.comms.values():
+            comm.resume(cause)
+        self.watchdog.send(Poke())
+
+    def forget_comms(self, cause: Event) -> None:
+        """The next call reconnects. Key "0" is deleted even by a rank that never used it."""
+        keys = tuple((self.identity, key) for key in ("0", *self._used_keys))
+        self.backend.fabric.send(DeleteKeys(keys))
+        self._used_keys.clear()
+        self._key_counter = 0
+        for comm in self.comms.values():
+            comm.destroy("reinit", cause)
+        self.comms.clear()
+
+    def destroy(self, cause: Event) -> Steps:
+        for stream in list(self._streams.values()):
+            yield from stream_calls.synchronize_stream(self.backend.device, stream)
+        self.shut_down(cause)
+
+    def shut_down(self, cause: Event | None) -> None:
+        """Idempotent."""
+        if not self.destroyed:
+            self.destroyed = True
+            self.watchdog.close()
+            for comm in self.comms.values():
+                comm.destroy("shutdown", cause, forget_key=True)
+            del self.backend.groups[self.name]

@@ -1,0 +1,320 @@
+"""Checks a call's arguments as ProcessGroupHCCL does, and lowers it to HCCL primitives."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from npu_async.errors import ErrCode, Failure, dist_failure
+from npu_async.events.base import TensorMeta
+from npu_async.events.inputs import Collective
+from npu_async.hccl.dtypes import HCCL_TYPES
+
+Kind = Literal[
+    "allreduce",
+    "reduce",
+    "broadcast",
+    "allgather",
+    "reduce_scatter",
+    "alltoall",
+    "scatter",
+    "gather",
+    "send",
+    "recv",
+]
+_GATHER_ALIGNMENT = 512
+
+
+class Primitive(NamedTuple):
+    """What the ranks of one HCCL call must agree on."""
+
+    kind: Kind
+    dtype: str
+    numel: int = 0  # of one rank's share
+    reduce_op: str | None = None
+    root: int | None = None  # for send and recv, the peer
+    shares: tuple[int, ...] = ()  # the V forms: every rank's share
+
+
+@dataclass(slots=True)
+class Plan:
+    op_type: str
+    profiling_name: str
+    primitives: tuple[Primitive, ...]
+    # For all-to-all and gather, whose ranks differ: the elements sent to and taken from each.
+    sends: tuple[int, ...] = ()
+    receives: tuple[int, ...] = ()
+    reduces_as: str | None = None  # its name in the dtype check, unless it skips that
+
+    @property
+    def is_p2p(self) -> bool:
+        return self.primitives[0].kind in ("send", "recv")
+
+
+def numel(tensor: TensorMeta) -> int:
+    return math.prod(tensor.shape)
+
+
+def _need(holds: object, text: str, code: ErrCode = ErrCode.PARAM) -> None:
+    if not holds:
+        raise dist_failure(text, code)
+
+
+def _on_device(tensor: TensorMeta) -> None:
+    if tensor.block is None or tensor.layout == "sparse":
+        raise dist_failure("Tensors must be NPU and dense", ErrCode.TYPE)
+
+
+def _buffers(*tensors: TensorMeta) -> None:
+    """Tensors whose memory HCCL uses as it is."""
+    for tensor in tensors:
+        _on_device(tensor)
+        if tensor.layout not in ("contiguous", "channels_last"):
+            raise dist_failure("Tensors must be contiguous", ErrCode.TYPE)
+
+
+def _list(tensors: Sequence[TensorMeta], like: TensorMeta) -> None:
+    """Tensors that are copied to or from a flat buffer."""
+    for tensor in tensors:
+        _on_device(tensor)
+        _need(tensor.dtype == like.dtype, "Tensors must have identical type", ErrCode.TYPE)
+        _need(tensor.layout != "gapped", "Tensors must be non-overlapping and dense", ErrCode.TYPE)
+
+
+def _one_per_rank(tensors: Sequence[TensorMeta], size: int) -> None:
+    text = "Tensor list input to scatter/gather must match number of collective participants"
+    _need(len(tensors) == size, text)
+
+
+def _same_size(holds: bool) -> None:
+    _need(holds, "All tensor operands to scatter/gather must have the same size")
+
+
+def _pairs(call: Collective) -> list[tuple[TensorMeta, TensorMeta]]:
+    _need(call.inputs, "Tensor list must be nonempty")
+    text = "the size of input_tensors and output_tensors must equal"
+    _need(len(call.inputs) == len(call.outputs), text)
+    _buffers(*call.inputs, *call.outputs)
+    return list(zip(call.inputs, call.outputs, strict=True))
+
+
+def _split(tensor: TensorMeta, splits: Sequence[int], size: int) -> tuple[int, ...]:
+    """Elements per rank, from splits along dim 0; none means equal ones."""
+    text = "Scalar tensors (0-dim tensors) are not supported in alltoall."
+    _need(tensor.shape, text, ErrCode.NOT_SUPPORT)
+    rows, row = tensor.shape[0], math.prod(tensor.shape[1:])
+    if not splits:
+        _need(rows % size == 0, "Tensor's dim 0 does not divide equally across group size")
+        return (rows // size * row,) * size
+    _need(len(splits) == size, "Number of tensor splits not equal to group size", ErrCode.TYPE)
+    fits = sum(splits) == rows and min(splits) >= 0
+    _need(fits, "Split sizes doesn't match total dim 0 size", ErrCode.TYPE)
+    return tuple(split * row for split in splits)
+
+
+def _reduction(call: Collective, kind: Kind, tensor: TensorMeta) -> Primitive:
+    dtype = "int32" if tensor.dtype in ("uint8", "bool") else tensor.dtype
+    return Primitive(kind, dtype, numel(tensor), call.reduce_op, call.root)
+
+
+def _all_reduce(call: Collective, size: int, me: int) -> Plan:
+    _buffers(call.inputs[0])
+    primitive = _reduction(call, "allreduce", call.inputs[0])
+    return Plan("ALLREDUCE", "all_reduce", (primitive,), reduces_as="allreduce")
+
+
+def _all_reduce_coalesced(call: Collective, size: int, me: int) -> Plan:
+    _need(call.inputs, "Tensor list must be nonempty")
+    _list(call.inputs, call.inputs[0])
+    primitives = tuple(_reduction(call, "allreduce", tensor) for tensor in call.inputs)
+    return Plan("ALLREDUCE", "allreduce_coalesced", primitives, reduces_as="allreduce_coalesced")
+
+
+def _barrier(call: Collective, size: int, me: int) -> Plan:
+    return Plan("ALLREDUCE", "all_reduce_barrier", (Primitive("allreduce", "float32", 1, "sum"),))
+
+
+def _reduce(call: Collective, size: int, me: int) -> Plan:
+    _buffers(call.inputs[0])
+    primitive = _reduction(call, "reduce", call.inputs[0])
+    return Plan("REDUCE", "reduce", (primitive,), reduces_as="reduce")
+
+
+def _broadcast(call: Collective, size: int, me: int) -> Plan:
+    tensor = call.inputs[0]
+    _buffers(tensor)
+    primitive = Primitive("broadcast", tensor.dtype, numel(tensor), root=call.root)
+    return Plan("BROADCAST", "broadcast", (primitive,))
+
+
+def _padded(tensor: TensorMeta) -> int:
+    known = HCCL_TYPES.get(tensor.dtype)
+    step = _GATHER_ALIGNMENT // known.itemsize if known else 1
+    return -(-numel(tensor) // step) * step
+
+
+def _all_gather(call: Collective, size: int, me: int) -> Plan:
+    tensor, outputs = call.inputs[0], call.outputs
+    _buffers(tensor)
+    _one_per_rank(outputs, size)
+    _list(outputs, tensor)
+    if all(output.shape == outputs[0].shape for output in outputs):
+        _same_size(_padded(outputs[0]) == _padded(tensor))
+        primitive = Primitive("allgather", tensor.dtype, _padded(tensor))
+    else:
+        _same_size(numel(outputs[me]) == numel(tensor))
+        primitive = Primitive("allgather", tensor.dtype, shares=tuple(map(numel, outputs)))
+    return Plan("ALLGATHER", "all_gather", (primitive,))
+
+
+def _same_type_out(tensor: TensorMeta, output: TensorMeta) -> None:
+    _need(tensor.dtype == output.dtype, "output tensor must have the same type as input tensor")
+
+
+def _all_gather_into_tensor(call: Collective, size: int, me: int) -> Plan:
+    primitives = []
+    for tensor, output in _pairs(call):
+        _same_type_out(tensor, output)
+        text = "output tensor size must be equal to world_size times input tensor size"
+        _need(numel(output) == size * numel(tensor), text)
+        primitives.append(Primitive("allgather", tensor.dtype, numel(tensor)))
+    name = call.name if call.name.endswith("coalesced") else "_all_gather_base"
+    return Plan("ALLGATHER", name, tuple(primitives))
+
+
+def _all_gather_uneven(call: Collective, size: int, me: int) -> Plan:
+    [(tensor, output)] = _pairs(call)
+    _same_type_out(tensor, output)
+    shares = _split(output, call.output_splits, size)
+    _same_size(shares[me] == numel(tensor))
+    return Plan("ALLGATHER", "all_gather_v", (Primitive("allgather", tensor.dtype, shares=shares),))
+
+
+def _reduce_scatter_v(call: Collective, shares: tuple[int, ...], me: int) -> Plan:
+    output = call.outputs[0]
+    _same_size(shares[me] == numel(output))
+    primitive = Primitive("reduce_scatter", output.dtype, 0, call.reduce_op, shares=shares)
+    return Plan("REDUCE_SCATTER", "reduce_scatter_v", (primitive,))
+
+
+def _reduce_scatter(call: Collective, size: int, me: int) -> Plan:
+    inputs, output = call.inputs, call.outputs[0]
+    _buffers(output)
+    _one_per_rank(inputs, size)
+    _list(inputs, output)
+    if any(tensor.shape != inputs[0].shape for tensor in inputs):
+        return _reduce_scatter_v(call, tuple(map(numel, inputs)), me)
+    _same_size(numel(inputs[0]) == numel(output))
+    primitive = Primitive("reduce_scatter", output.dtype, numel(output), call.reduce_op)
+    return Plan("REDUCE_SCATTER", "reduce_scatter", (primitive,), reduces_as="reduce_scatter")
+
+
+def _reduce_scatter_tensor(call: Collective, size: int, me: int) -> Plan:
+    primitives = []
+    for tensor, output in _pairs(call):
+        text = "input tensor must be the same type as the output tensor."
+        _need(tensor.dtype == output.dtype, text, ErrCode.TYPE)
+        text = "input tensor must be the same size as output size times world size"
+        _need(numel(tensor) == size * numel(output), text)
+        primitives.append(Primitive("reduce_scatter", output.dtype, numel(output), call.reduce_op))
+    name = call.name if call.name.endswith("coalesced") else "_reduce_scatter_base"
+    return Plan("REDUCE_SCATTER", name, tuple(primitives), reduces_as=name)
+
+
+def _reduce_scatter_uneven(call: Collective, size: int, me: int) -> Plan:
+    [(tensor, output)] = _pairs(call)
+    _same_type_out(tensor, output)
+    return _reduce_scatter_v(call, _split(tensor, call.input_splits, size), me)
+
+
+def _all_to_all_single(call: Collective, size: int, me: int) -> Plan:
+    [(tensor, output)] = _pairs(call)
+    even = not call.input_splits and not call.output_splits
+    alike = tensor.dtype == output.dtype and (not even or numel(tensor) == numel(output))
+    _need(alike, "Tensors are not equal in size or data type")
+    sends = _split(tensor, call.input_splits, size)
+    receives = _split(output, call.output_splits, size)
+    primitives = (Primitive("alltoall", tensor.dtype),)
+    return Plan("ALLTOALL_BASE" if even else "ALLTOALL", "all_to_all", primitives, sends, receives)
+
+
+def _all_to_all(call: Collective, size: int, me: int) -> Plan:
+    _need(len(call.outputs) == size, "the size of output_tensors and worldsize must equal")
+    _pairs(call)
+    _list((*call.inputs, *call.outputs), call.inputs[0])
+    dtype = call.inputs[0].dtype
+    primitive = Primitive("alltoall", "uint8" if dtype.startswith("float8") else dtype)
+    sends, receives = tuple(map(numel, call.inputs)), tuple(map(numel, call.outputs))
+    return Plan("ALLTOALL", "all_to_all", (primitive,), sends, receives)
+
+
+def _list_on_root(call: Collective, tensors: Sequence[TensorMeta], size: int, me: int) -> None:
+    expected = size if me == call.root else 0
+    if len(tensors) != expected:
+        where = "the root" if expected else "a rank that is not the root"
+        text = f"requires a list of {expected} tensors on {where}, not {len(tensors)}"
+        raise Failure(f"ProcessGroupHCCL::{call.name}: {text}", kind=ValueError)
+
+
+def _scatter(call: Collective, size: int, me: int) -> Plan:
+    output = call.outputs[0]
+    _buffers(output)
+    _list_on_root(call, call.inputs, size, me)
+    _list(call.inputs, output)
+    _same_size(all(numel(tensor) == numel(output) for tensor in call.inputs))
+    primitive = Primitive("scatter", output.dtype, numel(output), root=call.root)
+    return Plan("SCATTER", "scatter", (primitive,))
+
+
+def _gather(call: Collective, size: int, me: int) -> Plan:
+    tensor = call.inputs[0]
+    _buffers(tensor)
+    _list_on_root(call, call.outputs, size, me)
+    _list(call.outputs, tensor)
+    primitives = (Primitive("gather", tensor.dtype, root=call.root),)
+    receives = tuple(map(numel, call.outputs))
+    return Plan("ALLGATHER", "gather", primitives, (numel(tensor),), receives)
+
+
+def _point_to_point(call: Collective, size: int, me: int) -> Plan:
+    tensors = (*call.inputs, *call.outputs)
+    _need(tensors, "Tensor list must be nonempty")
+    _buffers(*tensors)
+    primitives = tuple(
+        Primitive(
+            "send" if n < len(call.inputs) else "recv", tensor.dtype, numel(tensor), root=peer
+        )
+        for n, (tensor, peer) in enumerate(zip(tensors, call.peers, strict=True))
+    )
+    if call.name == "batch_isend_irecv":
+        return Plan("COALESCED", "coalesced", primitives)
+    arrow = "->" if call.name == "send" else "<-"
+    return Plan(call.name.upper(), f"{call.name} {me}{arrow}{call.peers[0]}", primitives)
+
+
+_LOWERINGS: dict[str, Callable[[Collective, int, int], Plan]] = {
+    "all_reduce": _all_reduce,
+    "all_reduce_coalesced": _all_reduce_coalesced,
+    "barrier": _barrier,
+    "reduce": _reduce,
+    "broadcast": _broadcast,
+    "all_gather": _all_gather,
+    "all_gather_into_tensor": _all_gather_into_tensor,
+    "all_gather_into_tensor_coalesced": _all_gather_into_tensor,
+    "all_gather_into_tensor_uneven": _all_gather_uneven,
+    "reduce_scatter": _reduce_scatter,
+    "reduce_scatter_tensor": _reduce_scatter_tensor,
+    "reduce_scatter_tensor_coalesced": _reduce_scatter_tensor,
+    "reduce_scatter_tensor_uneven": _reduce_scatter_uneven,
+    "all_to_all_single": _all_to_all_single,
+    "all_to_all": _all_to_all,
+    "scatter": _scatter,
+    "gather": _gather,
+    "send": _point_to_point,
+    "recv": _point_to_point,
+    "batch_isend_irecv": _point_to_point,
+}
+
+
+def lower(call: Collective, size: int, me: int) -> Plan:
+    return _LOWERINGS[call.name](call, size, me)

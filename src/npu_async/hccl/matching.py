@@ -1,0 +1,51 @@
+"""Whether the calls that have met agree."""
+
+from collections.abc import Sequence
+
+from npu_async.hccl.dtypes import hccl_type
+from npu_async.hccl.lowering import Primitive
+from npu_async.hccl.work import Work
+
+
+def _on_the_wire(primitive: Primitive) -> Primitive:
+    return primitive._replace(dtype=hccl_type(primitive.dtype).name)
+
+
+def _describe(work: Work, primitives: Sequence[Primitive]) -> str:
+    parts = (
+        " ".join(f"{key}={value}" for key, value in primitive._asdict().items() if _given(value))
+        for primitive in primitives[:4]
+    )
+    return f"rank {work.log.rank} called {work.name} ({'; '.join(parts)})"
+
+
+def _given(value: object) -> bool:
+    return value is not None and value != ()
+
+
+def collective_mismatch(works: Sequence[Work]) -> str | None:
+    """`works` has one call from every rank, in rank order."""
+    first = works[0]
+    expected = first.plan.primitives
+    for work in works:
+        own = work.plan.primitives
+        if own != expected and list(map(_on_the_wire, own)) != list(map(_on_the_wire, expected)):
+            return f"{_describe(first, expected)}, but {_describe(work, own)}"
+    if expected[0].kind not in ("alltoall", "gather"):
+        return None
+    for receiver_index, receiver in enumerate(works):
+        slot = receiver_index if expected[0].kind == "alltoall" else 0
+        for sender, wanted in zip(works, receiver.plan.receives, strict=False):
+            if sender.plan.sends[slot] != wanted:
+                return (
+                    f"rank {sender.log.rank} sends {sender.plan.sends[slot]} elements to "
+                    f"rank {receiver.log.rank}, which expects {wanted}"
+                )
+    return None
+
+
+def message_mismatch(sender: Work, send: int, receiver: Work, receive: int) -> str | None:
+    sent, wanted = sender.plan.primitives[send], receiver.plan.primitives[receive]
+    if sent.numel == wanted.numel and hccl_type(sent.dtype) is hccl_type(wanted.dtype):
+        return None
+    return f"{_describe(sender, [sent])}, but {_describe(receiver, [wanted])}"

@@ -1,0 +1,47 @@
+"""Which dtypes and reductions are supported: torch_npu's late checks, and HCCL's own limits."""
+
+from npu_async.errors import ErrCode, Failure, dist_failure
+from npu_async.events.inputs import Collective
+from npu_async.hccl.dtypes import hccl_type, scalar_type_name
+from npu_async.hccl.lowering import Plan, Primitive
+from npu_async.hccl.topology import Spread
+
+REDUCE_OPS = ("sum", "avg", "product", "max", "min", "premul_sum", "band", "bor", "bxor")
+
+
+def check_supported(call: Collective, plan: Plan) -> None:
+    """These run only once the communicator exists and the sequence number has advanced."""
+    for primitive in plan.primitives:
+        kind = hccl_type(primitive.dtype)
+        if plan.reduces_as and not kind.reducible:
+            text = f"HCCL {plan.reduces_as}: Unsupported data type {kind.serial}"
+            raise dist_failure(text, ErrCode.NOT_SUPPORT)
+        if call.reduce_op in ("band", "bor", "bxor"):
+            text = f"Cannot use ReduceOp.{call.reduce_op.upper()} with HCCL"
+            raise dist_failure(text, ErrCode.NOT_SUPPORT)
+        if call.reduce_op == "premul_sum" and not kind.is_float:
+            text = "PreMulSum Data type must be half, float, bfloat16 or double"
+            raise dist_failure(text, ErrCode.TYPE)
+        if call.reduce_op == "avg" and not kind.is_float:
+            name = scalar_type_name(call.inputs[0].dtype)
+            raise Failure(f"result type Float can't be cast to the desired output type {name}")
+
+
+def hccl_limit(primitive: Primitive, spread: Spread, family: str) -> str | None:
+    """What HCCL refuses at launch, because torch_npu has not checked it."""
+    dtype, product = primitive.dtype, primitive.reduce_op == "product"
+    if dtype.startswith("float8"):
+        return f"{family} devices have no {dtype}"
+    if product and dtype in ("int16", "bfloat16"):
+        return f"there is no product of {dtype}"
+    # An all-gather with an empty share runs as broadcasts, which have no such limits.
+    if not primitive.shares or (primitive.kind == "allgather" and 0 in primitive.shares):
+        return None
+    if primitive.kind == "reduce_scatter":
+        if product:
+            return "ReduceScatterV has no product"
+        if not hccl_type(dtype).reducible or (dtype == "int64" and family == "A2"):
+            return f"ReduceScatterV has no {dtype} on {family}"
+    if family == "A3" and spread.servers > 1:
+        return "unequal shares work only within one server on A3"
+    return None if spread.even else "unequal shares need the same number of ranks on each server"

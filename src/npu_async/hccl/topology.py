@@ -1,0 +1,72 @@
+"""Where ranks sit, and how a group of them is spread over servers and super pods."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from npu_async.errors import InputError
+from npu_async.events.base import Placement
+from npu_async.settings.chips import Chip
+from npu_async.settings.visible import visible_devices
+
+Ranks = range | tuple[int, ...]  # ascending
+_SERVERS_PER_POD = 48
+
+
+@dataclass(frozen=True, slots=True)
+class Spread:
+    ranks_per_server: int  # at most
+    servers_per_pod: int  # at most
+    pods: int
+    servers: int
+    even: bool
+
+
+class Topology:
+    def __init__(self, ranks: int, chip: Chip, mask: str | None, table: Placement | None) -> None:
+        self.chip = chip
+        self.visible, self.mask_problem = visible_devices(mask, chip.devices_per_server)
+        if not self.visible:
+            raise InputError(
+                f"ASCEND_RT_VISIBLE_DEVICES={mask!r} leaves no device visible: {self.mask_problem}"
+            )
+        if table is not None and not (
+            len(table.devices) == len(table.servers) == len(table.pods) == ranks
+            and set(table.devices) <= set(self.visible)
+        ):
+            raise InputError("the rank table does not fit the ranks and the visible devices")
+        self.placement = table or self._fill_servers(ranks)
+        self._spreads: dict[Ranks, Spread] = {}
+
+    def device_index(self, rank: int) -> int:
+        """The logical index: a position among the visible devices."""
+        return self.visible.index(self.placement.devices[rank])
+
+    def server_mates(self, rank: int) -> tuple[int, ...]:
+        servers = self.placement.servers
+        width = self.chip.devices_per_server
+        nearby = range(max(0, rank - width), min(len(servers), rank + width))
+        return tuple(other for other in nearby if servers[other] == servers[rank])
+
+    def spread(self, ranks: Ranks) -> Spread:
+        if ranks not in self._spreads:
+            place = self.placement
+            per_server = Counter((place.pods[rank], place.servers[rank]) for rank in ranks)
+            per_pod = Counter(pod for pod, _ in per_server)
+            self._spreads[ranks] = Spread(
+                ranks_per_server=max(per_server.values()),
+                servers_per_pod=max(per_pod.values()),
+                pods=len(per_pod),
+                servers=len(per_server),
+                even=len(set(per_server.values())) == 1,
+            )
+        return self._spreads[ranks]
+
+    def _fill_servers(self, ranks: int) -> Placement:
+        width = len(self.visible)
+        servers = tuple(rank // width for rank in range(ranks))
+        has_pods = self.chip.family == "A3"
+        return Placement(
+            devices=tuple(self.visible[rank % width] for rank in range(ranks)),
+            servers=servers,
+            pods=tuple(server // _SERVERS_PER_POD if has_pods else 0 for server in servers),
+        )

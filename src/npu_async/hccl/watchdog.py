@@ -1,0 +1,224 @@
+"""A process group's watchdog, and its work-meta list."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+from npu_async.device.driver_error import DriverError
+from npu_async.device.host import Interrupt
+from npu_async.engine.actor import Actor, next_tick
+from npu_async.engine.engine import Timer
+from npu_async.events import derived
+from npu_async.events.base import Event
+from npu_async.hccl.fabric import DumpSignal
+from npu_async.hccl.work import Work
+from npu_async.settings.limits import SECOND
+
+if TYPE_CHECKING:
+    from npu_async.hccl.group import Group
+
+POLL_PERIOD = SECOND
+
+
+class Status(IntEnum):
+    INIT = 0
+    RUN = 1
+    STOP = 2
+
+
+@dataclass(slots=True)
+class SetStatus:
+    status: Status
+    cause: Event
+
+
+@dataclass(slots=True)
+class Clear:
+    cause: Event
+
+
+class Poke:
+    """Something has changed that the next pass would notice."""
+
+
+class _Pass:
+    pass
+
+
+@dataclass(slots=True)
+class _Listed:
+    work: Work
+    followed: bool = False
+    warned: bool = False
+    signalled: bool = False
+
+
+@dataclass(slots=True)
+class _Trouble:
+    listed: _Listed
+    text: str
+    cause: Event
+
+
+class Watchdog(Actor):
+    """The real one wakes every second. This one skips the ticks at which it would find nothing."""
+
+    def __init__(self, group: Group) -> None:
+        backend = group.backend
+        super().__init__(backend.host.engine, f"rank {backend.log.rank} watchdog {group.name}")
+        self.status = Status.INIT
+        self._group = group
+        self._backend = backend
+        self._settings = backend.settings
+        self._log = backend.log
+        self._listed: list[_Listed] = []
+        self._origin = self.engine.now()
+        self._timer: Timer | None = None
+        self._waiting_for_dump = False
+
+    def handle(self, message: object) -> None:
+        if self._closed:
+            return
+        match message:
+            case Work() if self.status is not Status.STOP:
+                self._listed.append(_Listed(message))
+                self._pass_at(0)
+            case Poke():
+                self._pass_at(0)
+            case _Pass():
+                self._timer = None
+                if self.status is not Status.STOP and not self._waiting_for_dump:
+                    self._run_pass()
+            case SetStatus(status, cause):
+                self.status = status
+                self._log.emit(derived.WatchdogStatus(status.name, group=self._group.name), cause)
+                self._pass_at(0)
+            case Clear(cause):
+                self._clear(cause)
+            case _Trouble():
+                self._waiting_for_dump = False
+                self._handle_trouble(message)
+                self._listed = [each for each in self._listed if each is not message.listed]
+                self._pass_at(0)
+
+    def close(self) -> None:
+        self.engine.cancel(self._timer)
+        super().close()
+
+    def _pass_at(self, earliest: int) -> None:
+        if self._timer is not None and self._timer[0] <= earliest:
+            return
+        when = next_tick(self._origin, POLL_PERIOD, max(earliest, self.engine.now() + 1))
+        if not self._closed and (self._timer is None or when < self._timer[0]):
+            self.engine.cancel(self._timer)
+            self._timer = self.send_at(when, _Pass())
+
+    def _clear(self, cause: Event) -> None:
+        works = [listed.work for listed in self._listed]
+        pending = tuple(work.call.op for work in works if work.state != "completed")
+        self._log.emit(derived.WorkmetaCleared(len(works), pending, group=self._group.name), cause)
+        self._listed = []
+
+    def _run_pass(self) -> None:
+        mode = self._settings.error_mode
+        for comm in self._group.comms.values() if mode else ():
+            if error := comm.poll("watchdog"):
+                if mode.is_fatal:
+                    text = f"got ERROR via HcclGetCommAsyncError : {error.text}"
+                    self._tear_down(text, error.event)
+                    return
+                if isinstance(error.event, derived.CommPollFailed):
+                    self._pass_at(0)
+        now = self.engine.now()
+        listed = self._listed
+        self._listed = [
+            each
+            for each in listed
+            if self._closed or self._waiting_for_dump or self._stays_listed(each, now)
+        ]
+        if retired := sum(each.work.retired_ns is not None for each in listed):
+            self._log.emit(derived.WatchdogRetired(retired, group=self._group.name))
+
+    def _stays_listed(self, listed: _Listed, now: int) -> bool:
+        work, settings = listed.work, self._settings
+        if work.state == "withdrawn":
+            return False
+        error = work.comm.poll("watchdog")
+        if (
+            not work.launched
+            and not listed.warned
+            and self._due(work, settings.launch_warning_after)
+        ):
+            listed.warned = True
+            text = f"{work.plan.op_type}, seq_num {work.seq} dispatch timeout"
+            self._log.emit(derived.Notice(text, group=self._group.name), work.request)
+        dump_early = settings.dump_on_timeout and not listed.signalled
+        if dump_early and self._due(work, settings.early_dump_after):
+            self._signal_dump(listed, self._log.chain or work.request)
+        if error:
+            return self._on_trouble(_Trouble(listed, error.text, error.event))
+        # Before completion, as upstream: a work that was left on the list too long times out.
+        if work.timeout is not None and self._due(work, work.timeout):
+            event = derived.WatchdogTimeout(work.call.op, work.timeout_text(now))
+            event.group = self._group.name
+            self._log.trouble(event, self._log.chain or work.request)
+            return self._on_trouble(_Trouble(listed, event.text, event))
+        record = self._group.record
+        if settings.monitoring and work.started is not None:
+            record.last_started = max(record.last_started, work.seq)
+        if work.state == "completed":
+            work.retired_ns = now
+            record.last_completed = work.seq
+            return False
+        if (fault := self._backend.device.error) is not None:
+            self._on_failed_query(fault)
+        if not work.done and not listed.followed:
+            listed.followed = True
+            work.subscribe(self, Poke())
+        return True
+
+    def _due(self, work: Work, age: int) -> bool:
+        """Whether a work has reached this age. If not, there will be a pass when it has."""
+        if self.engine.now() >= work.created_ns + age:
+            return True
+        if work.state != "completed":
+            self._pass_at(work.created_ns + age)
+        return False
+
+    def _on_failed_query(self, fault: DriverError) -> None:
+        backend, group = self._backend, self._group.name
+        if not fault.code.tag:
+            self._tear_down(f"an event query failed: {fault.queue_text()}", fault.event)
+        else:
+            backend.host.send(Interrupt(lambda: backend.stash(fault, group)))
+
+    def _signal_dump(self, listed: _Listed, cause: Event) -> None:
+        listed.signalled = True
+        event = derived.DumpSignalled(listed.work.call.op, group=self._group.name)
+        self._backend.fabric.send(DumpSignal(self._log.emit(event, cause)))
+
+    def _on_trouble(self, trouble: _Trouble) -> bool:
+        if not self._settings.dump_on_timeout:
+            self._handle_trouble(trouble)
+            return False
+        self._signal_dump(trouble.listed, trouble.cause)
+        self._waiting_for_dump = True
+        self.send_after(self._settings.heartbeat_timeout, trouble)
+        return True
+
+    def _handle_trouble(self, trouble: _Trouble) -> None:
+        if self._settings.error_mode.is_fatal:
+            self._tear_down(trouble.text, trouble.cause)
+        else:  # despite the name of mode 2, no communicator is aborted
+            text = f"Some HCCL operations have failed or timed out. {trouble.text}"
+            op = trouble.listed.work.call.op
+            self._log.emit(derived.WatchdogDropped(op, text, group=self._group.name), trouble.cause)
+
+    def _tear_down(self, text: str, cause: Event) -> None:
+        self.close()
+        self._backend.tear_down(
+            f"[Rank {self._group.index}] HCCL watchdog thread terminated with exception: {text}",
+            cause,
+        )

@@ -1,0 +1,130 @@
+"""One rank's part in a collective or point-to-point call."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from npu_async.device.ops import Op
+from npu_async.device.stream import Fail, Lane
+from npu_async.errors import PEER_TIMEOUT, HcclResult, hccl_call_text
+from npu_async.events.base import Event, TensorMeta
+from npu_async.events.derived import WorkEnded, WorkStarted
+from npu_async.events.inputs import Collective
+from npu_async.events.journal import RankLog
+from npu_async.hccl.comm import Comm, name_ranks, position
+from npu_async.hccl.lowering import Plan, numel
+from npu_async.hccl.transfer import Buffers
+from npu_async.settings.limits import MILLISECOND
+
+_PEER_TIMEOUT_TEXT = "EI0002: The wait for a peer timed out; the limit is HCCL_EXEC_TIMEOUT."
+_BARRIER_TENSORS = (TensorMeta(None, "float32", (1,)),)
+_LAUNCH_PROBLEMS = {
+    HcclResult.PTR: "the communicator has been destroyed",
+    HcclResult.SUSPENDING: "the communicator is suspended; reinit_process_group resumes it",
+}
+
+
+@dataclass(slots=True)
+class Join:
+    work: Work
+
+
+@dataclass(slots=True)
+class Leave:
+    work: Work
+
+
+class Work(Op):
+    __slots__ = (
+        "blocked",
+        "buffers",
+        "call",
+        "comm",
+        "created_ns",
+        "group_rank",
+        "hccl_limit",
+        "name",
+        "peers",
+        "plan",
+        "retired_ns",
+        "seq",
+        "started",
+        "timeout",
+        "transfers_left",
+    )
+    comm: Comm  # from when the host has connected
+
+    def __init__(
+        self, log: RankLog, call: Collective, plan: Plan, buffers: Buffers | None, group_rank: int
+    ) -> None:
+        super().__init__(log, call)
+        self.name = call.name
+        self.call = call
+        self.plan = plan
+        self.buffers = buffers  # None in a replay
+        self.group_rank = group_rank
+        self.peers: tuple[int, ...] = ()  # global ranks, one per primitive; none for a collective
+        self.seq = 0
+        self.created_ns = 0
+        self.timeout: int | None = None
+        self.hccl_limit: str | None = None
+        self.started: Event | None = None
+        self.blocked: Event | None = None
+        self.transfers_left = 0
+        self.retired_ns: int | None = None
+
+    def involves(self, rank: int) -> bool:
+        if self.peers:
+            return rank in self.peers
+        return rank != self.log.rank and position(self.comm.ranks, rank) is not None
+
+    def tensors(self) -> tuple[tuple[TensorMeta, ...], tuple[TensorMeta, ...]]:
+        """Inputs and outputs as the backend sees them: an in-place call's tensors are both."""
+        inputs, outputs = self.call.inputs, self.call.outputs
+        return inputs or outputs or _BARRIER_TENSORS, outputs or inputs or _BARRIER_TENSORS
+
+    def launch_problem(self) -> str | None:
+        result = self.comm.launch_result()
+        problem = _LAUNCH_PROBLEMS.get(result) or self.hccl_limit
+        if problem is None:
+            return None
+        return f"{hccl_call_text(self.name, result or HcclResult.NOT_SUPPORT)}({problem})"
+
+    def begin(self, lane: Lane) -> None:
+        started = WorkStarted(self.call.op, self.seq, group=self.call.group, stream=lane.stream_id)
+        self.started = self.log.emit(started, self.request)
+        lane.fail_after(
+            lane.device.settings.exec_timeout, Fail(PEER_TIMEOUT, _PEER_TIMEOUT_TEXT, None)
+        )
+        self._tell(Join(self))
+
+    def interrupt(self) -> None:
+        if self.started is not None:
+            self._tell(Leave(self))
+
+    def on_end(self, cause: Event) -> None:
+        self.buffers = None
+        self.log.emit(WorkEnded(self.call.op, self.state, group=self.call.group), cause)
+        if self.state == "completed" and self.started is not None:
+            self.log.collective_completed(self.call.op, self.blocked or self.started)
+
+    def describe(self) -> str:
+        text = f"{self.name} on group {self.call.group} (event {self.request.seq})"
+        if self.done or self.started is None:
+            return text
+        assert self.comm.communicator is not None
+        absent = self.comm.communicator.absent(self.peers or self.comm.ranks)
+        return f"{text}, which waits for {name_ranks(absent) or 'a matching call'}"
+
+    def timeout_text(self, now: int) -> str:
+        numel_in, numel_out = (sum(map(numel, tensors)) for tensors in self.tensors())
+        return (
+            f"[Rank {self.group_rank}] Watchdog caught collective operation timeout: "
+            f"WorkHCCL(SeqNum={self.seq}, OpType={self.plan.op_type}, NumelIn={numel_in}, "
+            f"NumelOut={numel_out}, Timeout(ms)={(self.timeout or 0) // MILLISECOND}) "
+            f"ran for {(now - self.created_ns) // MILLISECOND} milliseconds before timing out."
+        )
+
+    def _tell(self, message: object) -> None:
+        assert self.comm.communicator is not None
+        self.comm.communicator.send(message)

@@ -1,0 +1,266 @@
+"""The async API's entry point."""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import math
+import os
+import warnings
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar, final
+
+import anyio
+import msgspec
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+from structlog.typing import Processor
+
+from npu_async.engine.loop import VirtualLoop
+from npu_async.errors import InputError, StuckError, repeatable_text
+from npu_async.events.base import Event
+from npu_async.events.inputs import FaultArmed, Respawn, RunAbort, RunClose
+from npu_async.events.log import EventLog, read_log
+from npu_async.events.schema import EVENT_TYPES, types_named
+from npu_async.events.sinks import FileSink, MemorySink
+from npu_async.faults.fault import Fault
+from npu_async.faults.plan import FaultPlan
+from npu_async.runtime.api.garbage import GarbagePacer
+from npu_async.runtime.api.port import Port, Residence
+from npu_async.runtime.api.rank import Rank
+from npu_async.runtime.api.run import Run
+from npu_async.runtime.api.setup import as_fault, as_faults, run_settings
+from npu_async.runtime.api.stuck import stuck_report
+from npu_async.runtime.api.tasks import RankTasks, owning_tasks
+from npu_async.runtime.api.torch_state import Rng
+from npu_async.runtime.job import Job
+from npu_async.runtime.process import Process
+from npu_async.settings.chips import DEFAULT_CHIP
+from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT
+from npu_async.settings.limits import SECOND, seconds_to_ns
+
+T = TypeVar("T")
+
+
+@final
+class Cluster:
+    """A job of emulated ranks in this process. Use it with `async with`.
+
+    `env` overrides the torch_npu and HCCL variables of the real environment. `timeout` is the world
+    group's, in seconds. Without `log`, a file to write, events are kept in memory.
+    """
+
+    def __init__(
+        self,
+        ranks: int = 8,
+        *,
+        seed: int = 0,
+        faults: Iterable[Fault | str] = (),
+        log: str | os.PathLike[str] | None = None,
+        chip: str = DEFAULT_CHIP,
+        env: Mapping[str, object] | None = None,
+        timeout: float = DEFAULT_GROUP_TIMEOUT,
+        processors: Sequence[Processor] = (),
+    ) -> None:
+        if type(seed) is not int or not -(2**63) <= seed < 2**63:
+            raise InputError(f"seed must be a whole number that fits 64 bits, not {seed!r}")
+        self._settings = run_settings(ranks, chip, timeout, env or {})
+        self._faults = as_faults(faults)
+        trial = FaultPlan(ranks)  # refuse bad faults before the log file is touched
+        for fault in self._faults:
+            trial.arm(fault)
+        self._seed = seed
+        self._log_path = None if log is None else Path(log)
+        self._processors = tuple(processors)
+        self._sink: FileSink | MemorySink = MemorySink()
+        self._subscribers: dict[MemoryObjectSendStream[Any], frozenset[type[Event]]] = {}
+        self._residences: dict[int, Residence] = {}
+        self._pacer = GarbagePacer(ranks)
+        self._cleanup = contextlib.ExitStack()
+        self._job: Job | None = None
+        self._closed = False
+        self._ranks: list[Rank] = []
+        self._replaced: list[Rank] = []
+        self._run: Run | None = None
+        self._fatal_raised = False
+
+    async def __aenter__(self) -> Self:
+        if self._job is not None:
+            raise RuntimeError("a cluster can be entered only once")
+        loop = asyncio.get_running_loop()
+        clock = "virtual" if isinstance(loop, VirtualLoop) else "real"
+        settings = msgspec.structs.replace(self._settings, clock=clock)
+        with contextlib.ExitStack() as cleanup:
+            if self._log_path is not None:
+                self._sink = cleanup.enter_context(contextlib.closing(FileSink(self._log_path)))
+            cleanup.enter_context(self._pacer.in_charge())
+            cleanup.enter_context(owning_tasks(loop))
+            job = self._job = Job(settings, self._seed, self._sink, self._processors, self._publish)
+            job.engine.on_crash = lambda: loop.call_soon(self._abort_on_crash)
+            cleanup.enter_context(job.engine.watching(self._on_stuck))
+            self._ranks = [self._wrap(process) for process in job.processes]
+            for fault in self._faults:
+                self.inject(fault)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        job = self._open_job()
+        everyone = (*self._replaced, *self._ranks)
+        with self._cleanup, anyio.CancelScope(shield=True):
+            self._closed = True
+            job.apply(RunClose())
+            for rank in everyone:
+                rank._port.tasks.kill()
+                rank._tracker.release()
+            await job.wind_down()
+            while any(rank._port.tasks.tasks for rank in everyone):
+                await asyncio.sleep(0)
+            for subscriber in self._subscribers:
+                subscriber.close()
+        if kind is None or kind is asyncio.CancelledError or issubclass(kind, Exception):
+            self._raise_fatal()
+        if kind is None and job.engine.crash is None:
+            self._report_unfired(job, everyone)
+
+    @property
+    def ranks(self) -> Sequence[Rank]:
+        """Each rank's latest process."""
+        self._started_job()
+        return tuple(self._ranks)
+
+    @property
+    def now(self) -> float:
+        """Emulated seconds since the cluster was entered."""
+        return self._started_job().engine.now() / SECOND
+
+    @property
+    def log(self) -> EventLog:
+        """The events so far. With a log file, this reads the file."""
+        if isinstance(self._sink, MemorySink):
+            return EventLog(self._sink.events)
+        self._sink.flush()
+        return read_log(self._sink.path)
+
+    def subscribe(self, *names: str) -> MemoryObjectReceiveStream[Any]:
+        """Events with these names (all, given none) from now on: `with ... as events`."""
+        kinds = types_named(names or EVENT_TYPES)
+        send, receive = anyio.create_memory_object_stream[Any](math.inf)
+        self._subscribers[send] = kinds
+        if self._closed:
+            send.close()
+        return receive
+
+    def inject(self, fault: Fault | str) -> None:
+        """Add a fault while the cluster runs. With `at=0` it strikes now."""
+        self._open_job().apply(FaultArmed(str(as_fault(fault))))
+
+    async def run(
+        self,
+        program: Callable[..., Awaitable[T]],
+        *args: Any,
+        return_exceptions: bool = False,
+        time_limit: float = 86_400,
+    ) -> list[T]:
+        """Run `program(rank, *args)` on every rank, and return the results by rank.
+
+        A rank that fails does not end the others. Once all have ended, failures raise one
+        `RunError`, or with `return_exceptions` stand in the list. A run that cannot go on, or is
+        not over after `time_limit` emulated seconds, raises `StuckError`.
+        """
+        job = self._open_job()
+        if self._run is not None:
+            raise RuntimeError("the cluster is already running a program")
+        late = f"it has lasted its time_limit of {time_limit} emulated seconds"
+        limit = job.engine.call_at_limit(
+            seconds_to_ns("time_limit", time_limit), functools.partial(self._on_stuck, late)
+        )
+        run = self._run = Run(lambda rank: program(rank, *args), len(self._ranks))
+        try:
+            for rank in self._ranks:
+                run.start(rank)
+            await run.wait()
+        finally:
+            limit.cancel()
+            self._run = None
+            if run.running and not self._closed:
+                job.apply(RunAbort("the run was cancelled"))
+        self._raise_fatal()
+        if not return_exceptions and (error := run.error()):
+            raise error
+        return run.results
+
+    def respawn(self, rank: int) -> Rank:
+        """Replace a rank's process, dead or not, and start the current run's program on it."""
+        job = self._open_job()
+        if type(rank) is not int or not 0 <= rank < len(self._ranks):
+            raise ValueError(f"no rank {rank!r} among ranks 0 to {len(self._ranks) - 1}")
+        job.apply(Respawn(rank=rank))
+        self._replaced.append(self._ranks[rank])
+        new = self._ranks[rank] = self._wrap(job.processes[rank])
+        if self._run is not None:
+            self._run.start(new)
+        return new
+
+    def _started_job(self) -> Job:
+        if self._job is None:
+            raise RuntimeError("the cluster has not started: use `async with Cluster(...)`")
+        return self._job
+
+    def _open_job(self) -> Job:
+        job = self._started_job()
+        if self._closed:
+            raise RuntimeError("the cluster is closed")
+        if job.running is not None:
+            raise RuntimeError("a launched function cannot call the cluster")
+        return job
+
+    def _wrap(self, process: Process) -> Rank:
+        identity = f"{self._seed}:{process.log.rank}:{process.log.attempt}".encode()
+        tasks = RankTasks(Rng(int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest())))
+        process.on_death = tasks.kill
+        return Rank(Port(process, tasks, self._residences, self._pacer))
+
+    def _publish(self, event: Event) -> None:
+        for subscriber, kinds in tuple(self._subscribers.items()) if self._subscribers else ():
+            if type(event) in kinds:
+                try:
+                    subscriber.send_nowait(event)
+                except anyio.BrokenResourceError:
+                    del self._subscribers[subscriber]
+                    subscriber.close()
+
+    def _on_stuck(self, reason: str) -> bool:
+        job = self._started_job()
+        running = self._run.running if self._run else {}
+        if not running and not any(process.host.waits() for process in job.processes):
+            return False
+        job.engine.fail(StuckError(stuck_report(reason, self._ranks, running)))
+        self._abort_on_crash()
+        return True
+
+    def _abort_on_crash(self) -> None:
+        job = self._started_job()
+        if not self._closed and any(rank.alive for rank in self._ranks):
+            crash = job.engine.crash
+            job.apply(RunAbort(repeatable_text(crash or StuckError())))
+
+    def _raise_fatal(self) -> None:
+        """An error that belongs to no rank is raised once: by `run`, or else on leaving."""
+        crash = self._started_job().engine.crash
+        if crash is not None and not self._fatal_raised:
+            self._fatal_raised = True
+            raise crash
+
+    @staticmethod
+    def _report_unfired(job: Job, everyone: Sequence[Rank]) -> None:
+        stepping = {rank.index for rank in everyone if rank._tracker.counts_steps}
+        unfired = job.plan.unfired()
+        for fault in unfired:
+            if fault.step is not None and fault.rank not in stepping:
+                raise InputError(
+                    f"fault '{fault}' counts optimizer steps, but rank {fault.rank} never called "
+                    "rank.track(model, optimizer)"
+                )
+        if unfired:
+            warnings.warn(f"faults that never fired: {'; '.join(map(str, unfired))}", stacklevel=3)

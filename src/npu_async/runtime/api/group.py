@@ -1,0 +1,248 @@
+"""Process groups and works."""
+
+import operator
+from collections.abc import Generator, Sequence
+from typing import Any, Literal, final
+
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from npu_async.events import inputs
+from npu_async.hccl.comm import position
+from npu_async.hccl.group import Group as CoreGroup
+from npu_async.hccl.support import REDUCE_OPS
+from npu_async.hccl.transfer import Buffers
+from npu_async.hccl.watchdog import Status
+from npu_async.hccl.work import Work as CoreWork
+from npu_async.runtime.api.port import Port
+from npu_async.runtime.api.stream import current_stream_id
+
+Reduction = Literal["sum", "avg", "product", "max", "min"] | ReduceOp | ReduceOp.RedOpType
+Tensors = Sequence[Tensor]
+Splits = Sequence[int] | None
+
+
+def _reduction(op: Any) -> tuple[str, Any]:
+    """Its name, and the factor of a PREMUL_SUM."""
+    name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", "").lower()
+    if name not in REDUCE_OPS or (name == "premul_sum" and not isinstance(op, ReduceOp)):
+        raise ValueError(
+            f"op must be 'sum', 'avg', 'product', 'max', 'min' or a torch.distributed.ReduceOp, "
+            f"not {op!r}"
+        )
+    return name, op.factor if name == "premul_sum" else 1.0
+
+
+@final
+class Work:
+    """A queued collective. Awaiting it blocks until it ends, and raises what the device raised."""
+
+    def __init__(self, port: Port, work: CoreWork) -> None:
+        self._port = port
+        self._work = work
+
+    def __await__(self) -> Generator[Any, None, None]:
+        yield from self._port.wait(self._wait_call(host=True), self._work).__await__()
+
+    def wait(self) -> None:
+        """Make the current stream wait for it. As on hardware, the host goes on at once."""
+        self._port.call(self._wait_call(host=False), self._work)
+
+    def is_completed(self) -> bool:
+        """Also true if its communicator has an asynchronous error."""
+        return bool(self._port.call(inputs.QueryWork(target=self._work.call.op), self._work))
+
+    def _wait_call(self, host: bool) -> inputs.WaitWork:
+        stream = current_stream_id(self._port)
+        return inputs.WaitWork(host, target=self._work.call.op, stream=stream)
+
+
+@final
+class Group:
+    """One rank's view of a process group.
+
+    Calls are named and ordered as in `torch.distributed`, and `src` and `dst` are global ranks.
+    Each is queued behind the current stream and returns its `Work` at once.
+    """
+
+    def __init__(self, port: Port, core: CoreGroup) -> None:
+        self._port = port
+        self._core = core
+
+    @property
+    def name(self) -> str:
+        return self._core.name
+
+    @property
+    def ranks(self) -> Sequence[int]:
+        return self._core.ranks
+
+    @property
+    def size(self) -> int:
+        return len(self._core.ranks)
+
+    @property
+    def index(self) -> int:
+        """This rank's position in the group."""
+        return self._core.index
+
+    def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Work:
+        return self._queue("all_reduce", [tensor], op=op)
+
+    def all_reduce_coalesced(self, tensors: Tensors, op: Reduction = "sum") -> Work:
+        return self._queue("all_reduce_coalesced", tensors, op=op)
+
+    def reduce(self, tensor: Tensor, dst: int, op: Reduction = "sum") -> Work:
+        return self._queue("reduce", [tensor], op=op, root=self._member(dst))
+
+    def broadcast(self, tensor: Tensor, src: int) -> Work:
+        return self._queue("broadcast", [tensor], root=self._member(src))
+
+    def barrier(self) -> Work:
+        return self._queue("barrier", [])
+
+    def all_gather(self, outputs: Tensors, input: Tensor) -> Work:
+        return self._queue("all_gather", [input], outputs)
+
+    def all_gather_into_tensor(self, output: Tensor, input: Tensor) -> Work:
+        return self._queue("all_gather_into_tensor", [input], [output])
+
+    def all_gather_into_tensor_coalesced(self, outputs: Tensors, inputs: Tensors) -> Work:
+        return self._queue("all_gather_into_tensor_coalesced", inputs, outputs)
+
+    def all_gather_into_tensor_uneven(
+        self, output: Tensor, input: Tensor, output_split_sizes: Splits = None
+    ) -> Work:
+        splits = (None, output_split_sizes)
+        return self._queue("all_gather_into_tensor_uneven", [input], [output], splits=splits)
+
+    def reduce_scatter(self, output: Tensor, inputs: Tensors, op: Reduction = "sum") -> Work:
+        return self._queue("reduce_scatter", inputs, [output], op=op)
+
+    def reduce_scatter_tensor(self, output: Tensor, input: Tensor, op: Reduction = "sum") -> Work:
+        return self._queue("reduce_scatter_tensor", [input], [output], op=op)
+
+    def reduce_scatter_tensor_coalesced(
+        self, outputs: Tensors, inputs: Tensors, op: Reduction = "sum"
+    ) -> Work:
+        return self._queue("reduce_scatter_tensor_coalesced", inputs, outputs, op=op)
+
+    def reduce_scatter_tensor_uneven(
+        self, output: Tensor, input: Tensor, input_split_sizes: Splits = None, op: Reduction = "sum"
+    ) -> Work:
+        splits = (input_split_sizes, None)
+        return self._queue("reduce_scatter_tensor_uneven", [input], [output], op=op, splits=splits)
+
+    def all_to_all(self, outputs: Tensors, inputs: Tensors) -> Work:
+        return self._queue("all_to_all", inputs, outputs)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: Splits = None,
+        input_split_sizes: Splits = None,
+    ) -> Work:
+        splits = (input_split_sizes, output_split_sizes)
+        return self._queue("all_to_all_single", [input], [output], splits=splits)
+
+    def scatter(self, output: Tensor, inputs: Tensors | None = None, src: int = 0) -> Work:
+        sent = () if inputs is None else inputs
+        return self._queue("scatter", sent, [output], root=self._member(src))
+
+    def gather(self, input: Tensor, outputs: Tensors | None = None, dst: int = 0) -> Work:
+        received = () if outputs is None else outputs
+        return self._queue("gather", [input], received, root=self._member(dst))
+
+    def send(self, tensor: Tensor, dst: int) -> Work:
+        """Completes only against its receive."""
+        return self._queue("send", [tensor], peers=[dst])
+
+    def recv(self, tensor: Tensor, src: int) -> Work:
+        return self._queue("recv", [], [tensor], peers=[src])
+
+    def batch_isend_irecv(
+        self, sends: Sequence[tuple[Tensor, int]] = (), recvs: Sequence[tuple[Tensor, int]] = ()
+    ) -> Work:
+        """Each is a list of (tensor, peer). They go on together, so their order cannot deadlock."""
+        sent, received = ([tensor for tensor, _ in pairs] for pairs in (sends, recvs))
+        peers = [peer for _, peer in (*sends, *recvs)]
+        return self._queue("batch_isend_irecv", sent, received, peers=peers)
+
+    def async_error(self) -> int:
+        """Poll the communicators: an `HcclResult`, 0 if all is well."""
+        return int(self._port.call(inputs.PollAsyncError(group=self._live_name())))
+
+    async def comm_name(self, init_comm: bool = True) -> str:
+        """With `init_comm=False`, "" until there is a communicator."""
+        return str(await self._port.wait(inputs.GetCommName(init_comm, group=self._live_name())))
+
+    def set_comm_name(self, name: str) -> None:
+        self._port.call(inputs.SetCommName(str(name), group=self._live_name()))
+
+    def set_watchdog_status(self, status: Literal["RUN", "STOP"] | int) -> None:
+        """By name, or torch_npu's 1 for RUN and 2 for STOP."""
+        known = Status.__members__.get(status) if isinstance(status, str) else status
+        if known not in tuple(Status):
+            raise ValueError(f"status must be 'RUN' (1) or 'STOP' (2), not {status!r}")
+        self._port.call(inputs.SetWatchdogStatus(int(known or 0), group=self._live_name()))
+
+    def clear_workmeta_list(self) -> None:
+        self._port.call(inputs.ClearWorkmetaList(group=self._live_name()))
+
+    async def destroy(self) -> None:
+        """Wait for its streams, then release its communicators. A second call does nothing."""
+        if not self._core.destroyed:
+            await self._port.wait(inputs.DestroyGroup(group=self.name))
+
+    def _live_name(self) -> str:
+        if self._core.destroyed:
+            self._port.check_reachable()
+            raise ValueError(f"group {self.name} has been destroyed")
+        return self._core.name
+
+    def _member(self, rank: int) -> int:
+        index = position(self._core.ranks, operator.index(rank))
+        if index is None:
+            raise ValueError(f"rank {rank} is not in group {self.name}")
+        return index
+
+    def _queue(
+        self,
+        name: str,
+        sent: Tensors,
+        received: Tensors = (),
+        *,
+        op: Reduction | None = None,
+        root: int | None = None,
+        splits: tuple[Splits, Splits] | None = None,
+        peers: Sequence[int] = (),
+    ) -> Work:
+        port = self._port
+        if isinstance(sent, Tensor) or isinstance(received, Tensor):
+            raise TypeError(f"{name} takes a list of tensors where it was given one tensor")
+        buffers = Buffers(
+            tuple(sent), tuple(received), scales_input=name == "reduce_scatter_tensor"
+        )
+        call = inputs.Collective(
+            port.next_id(),
+            name,
+            tuple(map(port.describe, buffers.inputs)),
+            tuple(map(port.describe, buffers.outputs)),
+            root=root,
+            group=self._live_name(),
+            stream=current_stream_id(port),
+        )
+        if "reduce" in name:
+            call.reduce_op, buffers.factor = _reduction(op)
+        if splits:
+            sizes = (() if split is None else split for split in splits)
+            call.input_splits, call.output_splits = (tuple(map(operator.index, s)) for s in sizes)
+        if peers:
+            call.peers = tuple(map(self._member, peers))
+            if self.index in call.peers:
+                raise ValueError(f"rank {self.ranks[self.index]} cannot be its own peer in {name}")
+        return Work(port, port.call(call, buffers))
+
+    def __repr__(self) -> str:
+        return f"<Group {self.name} of {self.size} ranks>"

@@ -1,0 +1,153 @@
+"""A program's way into its process: makes its calls, and knows which tensors are on the device."""
+
+import asyncio
+import gc
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from npu_async.device.allocator import Tenant
+from npu_async.events.base import TensorMeta
+from npu_async.events.inputs import Allocate, Call, Free, Label
+from npu_async.events.inputs import Launch as LaunchCall
+from npu_async.runtime.api.garbage import GarbagePacer
+from npu_async.runtime.api.tasks import RankTasks
+from npu_async.runtime.process import Process
+
+
+@dataclass(slots=True)
+class Residence:
+    port: "Port"
+    block: int
+    storage: weakref.ref[torch.UntypedStorage]
+
+
+def _layout(tensor: torch.Tensor) -> str:
+    if tensor.is_contiguous():
+        return "contiguous"
+    formats = (torch.channels_last, torch.channels_last_3d)
+    if any(tensor.is_contiguous(memory_format=memory_format) for memory_format in formats):
+        return "channels_last"
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return "permuted" if tensor.permute(by_stride).is_contiguous() else "gapped"
+
+
+class Port:
+    def __init__(
+        self,
+        process: Process,
+        tasks: RankTasks,
+        residences: dict[int, Residence],  # the whole cluster's, by storage
+        pacer: GarbagePacer,
+    ) -> None:
+        self.process = process
+        self.tasks = tasks
+        self.next_id = itertools.count(1).__next__
+        self._residences = residences
+        self._pacer = pacer
+        self._freed: list[int] = []
+
+    def check_reachable(self) -> None:
+        if self.process.ended is not None:
+            raise asyncio.CancelledError if self.tasks.is_current() else self.process.obituary()
+        if self.process.job.running is not None:
+            raise RuntimeError(
+                "a launched function runs on the device and cannot call the runtime; "
+                "pass it tensors, and return the new ones"
+            )
+
+    def call(self, call: Call, payload: Any = None) -> Any:
+        self.check_reachable()
+        self._pacer.count()
+        if self._freed:
+            self.report_frees()
+        return self.process.call(call, payload)
+
+    async def wait(self, call: Call, payload: Any = None) -> Any:
+        return await self.call(call, payload).result()
+
+    def call_from_kernel(self, call: Call, payload: Any = None) -> Any:
+        """For the emulator's own bookkeeping, which may happen within a launch too."""
+        if (kernel := self.process.running) is not None:
+            assert isinstance(kernel.request, LaunchCall)
+            call.inside = kernel.request.op
+        return self.process.call(call, payload)
+
+    def report_frees(self) -> None:
+        """Storage dies at any moment; the allocator hears of it at the program's next call."""
+        freed = sorted(self._freed)
+        del self._freed[: len(freed)]
+        for block in freed if self.process.ended is None else ():
+            self.call_from_kernel(Free(block))
+
+    def residence(self, tensor: torch.Tensor) -> Residence | None:
+        if tensor.layout is not torch.strided:
+            return None
+        return self._residences.get(id(tensor.untyped_storage()))
+
+    def block_of(self, tensor: torch.Tensor) -> int | None:
+        """None for a tensor in host memory."""
+        return self._own_block(self.residence(tensor))
+
+    def block_of_storage(self, storage: torch.UntypedStorage) -> int | None:
+        return self._own_block(self._residences.get(id(storage)))
+
+    def _own_block(self, residence: Residence | None) -> int | None:
+        if residence is None or residence.port is self:
+            return residence.block if residence else None
+        log, owner = self.process.log, residence.port.process.log
+        earlier = " before it was respawned" if owner.rank == log.rank else ""
+        raise RuntimeError(
+            f"rank {log.rank} was given a tensor on the device of rank {owner.rank}{earlier}; "
+            "ranks are separate processes, so each needs its own tensors and its own model"
+        )
+
+    def describe(self, tensor: torch.Tensor) -> TensorMeta:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
+        layout = _layout(tensor) if tensor.layout is torch.strided else "sparse"
+        return TensorMeta(self.block_of(tensor), str(tensor.dtype)[6:], tuple(tensor.shape), layout)
+
+    def allocate(
+        self,
+        nbytes: int,
+        itemsize: int,
+        stream: int,
+        make: Callable[[], torch.Tensor],
+        written: bool,
+    ) -> torch.Tensor:
+        """`make` runs only once the device has found room."""
+        self._pacer.count(nbytes)
+        self.report_frees()
+        if not self.process.allocator.fits(nbytes, stream):
+            gc.collect()  # Python's own collector would probably have run by now
+            self.report_frees()
+        request = Allocate(self.next_id(), nbytes, itemsize, written, stream=stream)
+        tenant: Tenant = self.call_from_kernel(request)
+        try:
+            tensor = make()
+        except BaseException:
+            self._freed.append(tenant.id)
+            raise
+        storage = tensor.untyped_storage()
+        key, residences, freed = id(storage), self._residences, self._freed
+
+        def on_free(_: object) -> None:
+            freed.append(residences.pop(key).block)
+
+        tenant.storage = reference = weakref.ref(storage, on_free)
+        residences[key] = Residence(self, tenant.id, reference)
+        return tensor
+
+    def adopt(self, tensor: torch.Tensor, stream: int, label: str | None = None) -> None:
+        """Put an existing tensor's storage on the device, if it is not there."""
+        if self.block_of(tensor) is None:
+            nbytes = tensor.untyped_storage().nbytes()
+            self.allocate(nbytes, tensor.element_size(), stream, lambda: tensor, written=False)
+        tenant = self.process.allocator.tenant(self.block_of(tensor))
+        if label is not None and tenant is not None and tenant.label is None:
+            self.call_from_kernel(Label(tenant.id, label))

@@ -1,0 +1,153 @@
+"""A rank, as its program and a recovery coordinator see it."""
+
+import itertools
+import operator
+import zlib
+from collections.abc import Iterable
+from typing import final
+
+import torch
+
+from npu_async.events import inputs
+from npu_async.hccl.flight_recorder import DebugInfoWriter
+from npu_async.runtime.api.device import Device
+from npu_async.runtime.api.group import Group
+from npu_async.runtime.api.port import Port
+from npu_async.runtime.api.stream import Stream, current_stream_id
+from npu_async.runtime.api.tracking import Tracker
+from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT
+from npu_async.settings.limits import seconds_to_ns
+
+
+@final
+class Rank:
+    """One process of the job, with one device. A respawned rank is a new `Rank`."""
+
+    def __init__(self, port: Port) -> None:
+        self._port = port
+        self._process = port.process
+        self._tracker = Tracker(port)
+        self._device = Device(port, self._tracker)
+        self._world = Group(port, port.process.backend.world)
+
+    @property
+    def index(self) -> int:
+        """The global rank."""
+        return self._process.log.rank
+
+    @property
+    def attempt(self) -> int:
+        """How often this rank has been respawned."""
+        return self._process.log.attempt
+
+    @property
+    def alive(self) -> bool:
+        return self._process.ended is None
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def world(self) -> Group:
+        return self._world
+
+    @property
+    def stream(self) -> Stream:
+        """This task's current stream."""
+        return Stream(self._port, self._tracker, current_stream_id(self._port))
+
+    def new_group(
+        self,
+        ranks: Iterable[int],
+        *,
+        name: str | None = None,
+        timeout: float = DEFAULT_GROUP_TIMEOUT,
+    ) -> Group | None:
+        """A subgroup, or None if this rank is not in it. Only its members need to call this."""
+        members = tuple(sorted(map(operator.index, ranks)))
+        size = self._world.size
+        if (
+            not members
+            or len(set(members)) < len(members)
+            or not 0 <= members[0] <= members[-1] < size
+        ):
+            raise ValueError(f"a group is distinct ranks from 0 to {size - 1}, not {list(members)}")
+        if self.index not in members:
+            return None
+        name = self._free_name(members) if name is None else str(name)
+        self._port.call(inputs.NewGroup(members, seconds_to_ns("timeout", timeout), group=name))
+        return Group(self._port, self._process.backend.groups[name])
+
+    def _free_name(self, members: tuple[int, ...]) -> str:
+        """From the members alone, so that a respawned rank comes to the same name."""
+        listed = ",".join(map(str, members))
+        if len(members) > 8:
+            listed = f"{members[0]}..{members[-1]}:{zlib.crc32(listed.encode()):08x}"
+        names = (f"[{listed}]" + (f"#{n}" if n > 1 else "") for n in itertools.count(1))
+        return next(name for name in names if name not in self._process.backend.groups)
+
+    def track(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
+        """Put a model's and an optimizer's tensors on the device, and count the optimizer's steps.
+
+        This labels them for a fault's `target=`. Each parameter gets one `grad` tensor for good.
+        """
+        self._port.check_reachable()
+        self._tracker.track(model, optimizer, current_stream_id(self._port))
+
+    async def stop_device(self) -> int:
+        """Abort all that is queued or running; calls then raise FORCE STOP. 0 if that worked."""
+        return int(await self._port.wait(inputs.StopDevice()))
+
+    async def restart_device(
+        self, rebuild_all_resources: bool = False, disable_tensor_unsafe_check: bool = False
+    ) -> None:
+        """Reopen the task queue and restart the watchdogs. It restores no data."""
+        flags = bool(rebuild_all_resources), bool(disable_tensor_unsafe_check)
+        await self._port.wait(inputs.RestartDevice(*flags))
+
+    async def check_uce_in_memory(self) -> int:
+        """0: no UCE is known. 1: outside the allocator. 2: temporary memory. 3: a live tensor."""
+        return int(await self._port.wait(inputs.CheckUce()))
+
+    def uce_addresses(self) -> list[dict[str, int]]:
+        ranges = self._process.host.noticed.uce_ranges
+        return [{"ptr": span.address, "size": span.nbytes} for span in ranges]
+
+    async def reinit_process_group(
+        self, group: Group | None = None, rebuild_link: bool = True
+    ) -> Group | None:
+        """Have `group` reconnect at its next call; or without `rebuild_link`, resume all groups."""
+        group = group or self._world
+        name = group._live_name() if rebuild_link else None
+        await self._port.wait(inputs.ReinitGroup(bool(rebuild_link), group=name))
+        return group if rebuild_link else None
+
+    @property
+    def force_stopped(self) -> bool:
+        """From a stop until the restart, any uncaught exception is reported as FORCE STOP."""
+        return self._process.force_stop
+
+    def dump_trace(
+        self,
+        *,
+        as_json: bool = False,
+        include_collectives: bool = True,
+        include_stack_traces: bool = True,
+        only_active: bool = False,
+    ) -> bytes:
+        """The flight recorder, pickled or as JSON. TORCH_HCCL_TRACE_BUFFER_SIZE turns it on."""
+        return self._process.backend.recorder.dump(
+            self._process.job.engine.now(),
+            as_json=as_json,
+            include_collectives=include_collectives,
+            include_stack_traces=include_stack_traces,
+            only_active=only_active,
+        )
+
+    def register_debug_writer(self, writer: DebugInfoWriter) -> None:
+        """Send dumps to `writer`. Allowed once, and only before the first dump."""
+        self._process.backend.recorder.register_writer(writer)
+
+    def __repr__(self) -> str:
+        return f"<Rank {self.index}>"

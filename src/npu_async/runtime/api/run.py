@@ -1,0 +1,118 @@
+"""One `Cluster.run`: a program on every rank, from start to outcome."""
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from npu_async.engine.engine import wake
+from npu_async.errors import RankDeadError, RunError, repeatable_text
+from npu_async.events.inputs import ProcessExit, ProgramEnd, Synchronize
+from npu_async.hccl.comm import name_ranks
+from npu_async.runtime.api.port import Port
+from npu_async.runtime.api.rank import Rank
+
+_MAX_REPORT_LINES = 12
+
+
+class Run:
+    def __init__(self, program: Callable[[Rank], Awaitable[Any]], size: int) -> None:
+        self.results: list[Any] = [None] * size
+        self.failed = [False] * size
+        self.running: dict[asyncio.Task[None], Rank] = {}
+        self._program = program
+        self._attempts = [0] * size
+        self._idle: asyncio.Future[None] | None = None
+
+    def start(self, rank: Rank) -> None:
+        self._attempts[rank.index] = rank.attempt
+        if not rank.alive:
+            self._settle(rank, rank._process.obituary(), failed=True)
+            return
+        task = rank._port.tasks.start(self._main(rank), f"npu_async rank {rank.index} program")
+        self.running[task] = rank
+        task.add_done_callback(self._task_done)
+
+    async def wait(self) -> None:
+        while self.running:
+            self._idle = asyncio.get_running_loop().create_future()
+            await self._idle
+
+    def error(self) -> RunError | None:
+        failures = [(rank, self.results[rank]) for rank, bad in enumerate(self.failed) if bad]
+        if not failures:
+            return None
+        lines = summarise([(rank, _first_line(rank, error)) for rank, error in failures])
+        error = RunError(
+            f"{len(failures)} of {len(self.results)} ranks failed:{lines}", self.results
+        )
+        raised = (error for _, error in failures if not isinstance(error, RankDeadError))
+        error.__cause__ = next(raised, None)
+        return error
+
+    async def _main(self, rank: Rank) -> None:
+        port = rank._port
+        try:
+            body = self._program(rank)
+            if not inspect.isawaitable(body):
+                raise TypeError("a rank's program must be an async function")
+            value = await body
+            await port.wait(Synchronize(at_exit=True))
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if not rank.alive:
+                raise asyncio.CancelledError from None
+            self._settle(rank, _as_reported(port, error), failed=True)
+        except BaseException as error:  # such as pytest's outcomes: the caller's to deal with
+            port.process.job.engine.fail(error)
+            return
+        else:
+            port.call(ProgramEnd())
+            self._settle(rank, value, failed=False)
+            return
+        await _exit(port)
+
+    def _settle(self, rank: Rank, outcome: Any, failed: bool) -> None:
+        if self._attempts[rank.index] == rank.attempt:
+            self.results[rank.index] = outcome
+            self.failed[rank.index] = failed
+
+    def _task_done(self, task: asyncio.Task[None]) -> None:
+        rank = self.running.pop(task)
+        if task.cancelled() and rank._process.failure is None:
+            self._settle(rank, rank._process.obituary(), failed=True)
+        elif not task.cancelled() and (error := task.exception()) is not None:
+            rank._process.job.engine.fail(error)
+        if not self.running:
+            wake(self._idle)
+
+
+def _as_reported(port: Port, error: BaseException) -> BaseException:
+    try:
+        port.call(ProgramEnd(repeatable_text(error)))
+    except RuntimeError as force_stop:
+        force_stop.__cause__ = error
+        return force_stop
+    return error
+
+
+async def _exit(port: Port) -> None:
+    """An uncaught exception ends the process, after torch_npu's exit hook has synchronised."""
+    with contextlib.suppress(Exception):
+        await port.wait(Synchronize(at_exit=True))
+    port.call(ProcessExit())
+
+
+def _first_line(rank: int, error: BaseException) -> str:
+    return repeatable_text(error).partition("\n")[0].replace(f"rank {rank} is dead: ", "")
+
+
+def summarise(lines: list[tuple[int, str]]) -> str:
+    """One line for all the ranks that have the same to say, the rarest first."""
+    ranks_by_text: dict[str, list[int]] = {}
+    for rank, text in lines:
+        ranks_by_text.setdefault(text, []).append(rank)
+    merged = sorted(ranks_by_text.items(), key=lambda item: len(item[1]))
+    shown = [f"\n  {name_ranks(ranks)}: {text}" for text, ranks in merged[:_MAX_REPORT_LINES]]
+    more = f"\n  and {len(merged) - len(shown)} more" if len(merged) > len(shown) else ""
+    return "".join(shown) + more

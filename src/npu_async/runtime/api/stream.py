@@ -1,0 +1,194 @@
+"""Streams, events and launches."""
+
+import contextlib
+import contextvars
+import inspect
+import types
+from collections.abc import Callable, Generator
+from typing import Any, Generic, Self, TypeVar, final
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from npu_async.device.ops import Op
+from npu_async.errors import repeatable_text
+from npu_async.events import inputs
+from npu_async.runtime.api.port import Port
+from npu_async.runtime.api.torch_state import current_modes, running_with
+from npu_async.runtime.api.tracking import Tracker
+from npu_async.runtime.api.unsafe_guard import COPIES, UnsafeGuard, tensors_in
+from npu_async.settings.limits import MICROSECOND, MILLISECOND, seconds_to_ns
+
+T = TypeVar("T")
+_TORCH_OPS = (types.BuiltinFunctionType, types.MethodDescriptorType)
+# Per task, as the current stream is per thread on hardware.
+_ENTERED: contextvars.ContextVar[tuple["Stream", ...]] = contextvars.ContextVar(
+    "npu_async streams", default=()
+)
+
+
+def current_stream_id(port: Port) -> int:
+    for stream in reversed(_ENTERED.get()):
+        if stream._port is port:
+            return stream.id
+    return 0
+
+
+@final
+class Event:
+    """A point in a stream, from `Stream.record_event`."""
+
+    def __init__(self, port: Port, op_id: int, marker: Op) -> None:
+        self._port = port
+        self._id = op_id
+        self._marker = marker
+
+    def query(self) -> bool:
+        return bool(self._port.call(inputs.QueryEvent(target=self._id), self._marker))
+
+    async def synchronize(self) -> None:
+        await self._port.wait(inputs.SynchronizeEvent(target=self._id), self._marker)
+
+    async def recorded_time(self) -> int:
+        """Microseconds, on the clock of the `time us=` in an ECC error."""
+        return await self._time_ns() // MICROSECOND
+
+    async def elapsed_time(self, end: "Event") -> float:
+        """Milliseconds. Waits for both events."""
+        start = await self._time_ns()
+        return (await end._time_ns() - start) / MILLISECOND
+
+    async def _time_ns(self) -> int:
+        await self._port.wait(inputs.SynchronizeEvent(True, target=self._id), self._marker)
+        return self._marker.ended_ns
+
+
+@final
+class Launch(Generic[T]):
+    """A queued function. Await it for its result, or pass it as an argument to a later launch."""
+
+    _kernel: Op
+
+    def __init__(self, port: Port, op_id: int, name: str) -> None:
+        self._port = port
+        self._id = op_id
+        self._name = name
+        self._outcome: list[Any] = []  # what it returned, once it has
+
+    def __await__(self) -> Generator[Any, None, T]:
+        yield from self._port.wait(inputs.AwaitLaunch(target=self._id), self._kernel).__await__()
+        return self._result()
+
+    def _result(self) -> T:
+        if not self._outcome:
+            raise RuntimeError(
+                f"the launch of {self._name} has no result: it raised, was dropped by a fault "
+                "or a stop, or is still queued on a stream that was not waited for"
+            )
+        result: T = self._outcome[0]
+        return result
+
+
+def _resolved(argument: Any) -> Any:
+    return argument._result() if isinstance(argument, Launch) else argument
+
+
+@final
+class Stream:
+    """Runs what is queued on it in order. `with stream:` makes it this task's current stream."""
+
+    def __init__(self, port: Port, tracker: Tracker, stream_id: int) -> None:
+        self._port = port
+        self._tracker = tracker
+        self._id = stream_id
+
+    @property
+    def id(self) -> int:
+        """0 for the default stream."""
+        return self._id
+
+    def launch(
+        self, function: Callable[..., T], /, *args: Any, duration: float = 10e-6, **kwargs: Any
+    ) -> Launch[T]:
+        """Queue `function(*args, **kwargs)`, to take `duration` emulated seconds.
+
+        It runs with the grad mode and autocast state of this call. Tensors that it returns are on
+        the device. If it raises, what was queued after it is withdrawn and the next call raises.
+        """
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            raise TypeError(f"launch needs a plain function and its arguments, not {function!r}")
+        port = self._port
+        name = str(getattr(function, "__name__", type(function).__name__))
+        bound_to = getattr(function, "__self__", None)
+        operands = (bound_to, *args) if isinstance(bound_to, torch.Tensor) else args
+        opaque = not isinstance(function, _TORCH_OPS) or any(type(a) is Launch for a in args)
+        call = inputs.Launch(
+            port.next_id(),
+            name,
+            tuple(map(port.describe, tensors_in(*operands, kwargs.get("out")))),
+            seconds_to_ns("duration", duration),
+            opaque,
+            copies=len(list(tensors_in(*operands[:1]))) if name in COPIES else 0,
+            stream=self._id,
+        )
+        launch: Launch[T] = Launch(port, call.op, name)
+        outcome, modes = launch._outcome, current_modes()
+
+        def body() -> None:
+            kernel = port.process.running
+            guard = UnsafeGuard(port) if kernel and kernel.guarded else contextlib.nullcontext()
+            try:
+                with running_with(port.tasks.rng, modes), guard:
+                    keywords = {key: _resolved(value) for key, value in kwargs.items()}
+                    result = function(*map(_resolved, args), **keywords)
+                if opaque:
+                    self._tracker.after_launch(self._id)
+                if not call.copies:  # a copy returns its destination, which may be on the host
+                    self._put_on_device(result)
+            except Exception as error:
+                port.call_from_kernel(inputs.KernelError(repeatable_text(error)), error)
+            else:
+                outcome.append(result)
+
+        launch._kernel = port.call(call, body)
+        return launch
+
+    def _put_on_device(self, result: object) -> None:
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided:
+                self._port.adopt(leaf, self._id)
+
+    def record_event(self) -> Event:
+        call = inputs.RecordEvent(self._port.next_id(), stream=self._id)
+        return Event(self._port, call.op, self._port.call(call))
+
+    def wait_event(self, event: Event) -> None:
+        """Hold back what is queued from now on until the event is reached. Returns at once."""
+        if not isinstance(event, Event) or event._port is not self._port:
+            raise ValueError("a stream can only wait for an event of its own device")
+        self._port.call(inputs.WaitEvent(target=event._id, stream=self._id), event._marker)
+
+    def wait_stream(self, stream: "Stream") -> None:
+        self.wait_event(stream.record_event())
+
+    def query(self) -> bool:
+        return bool(self._port.call(inputs.QueryStream(stream=self._id)))
+
+    async def synchronize(self) -> None:
+        await self._port.wait(inputs.Synchronize(stream=self._id))
+
+    def __enter__(self) -> Self:
+        _ENTERED.set((*_ENTERED.get(), self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _ENTERED.set(_ENTERED.get()[:-1])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and (other._port, other._id) == (self._port, self._id)
+
+    def __hash__(self) -> int:
+        return hash((self._port, self._id))
+
+    def __repr__(self) -> str:
+        return f"<Stream {self._id} of rank {self._port.process.log.rank}>"

@@ -1,0 +1,25 @@
+"""Says who waits for what."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from npu_async.runtime.api.rank import Rank
+from npu_async.runtime.api.run import summarise
+from npu_async.settings.limits import SECOND
+
+
+def stuck_report(reason: str, ranks: Sequence[Rank], running: Mapping[Any, Rank]) -> str:
+    at_work = {rank.index for rank in running.values()}
+    lines = []
+    for rank in ranks:
+        if not rank.alive:
+            state = str(rank._process.obituary()).partition("\n")[0].split(" ", 2)[2]
+        elif waits := rank._process.waits():
+            state = "; ".join(waits)
+        elif rank.index in at_work:
+            state = "its program waits for something outside the runtime"
+        else:
+            state = "has returned"
+        lines.append((rank.index, state))
+    now = ranks[0]._process.job.engine.now() / SECOND
+    return f"the run is stuck at {now:.6f} s: {reason}{summarise(lines)}"

@@ -1,0 +1,123 @@
+"""Keeps each rank's tasks apart from the others', and ends them when the rank dies."""
+
+import asyncio
+import contextlib
+import contextvars
+import types
+from collections.abc import Coroutine, Generator, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from npu_async.runtime.api.torch_state import Modes, Rng, current_modes, switch_modes
+
+T = TypeVar("T")
+_MAX_UNWIND_STEPS = 1_000
+
+
+class RankTasks:
+    """A rank's program and every task that it starts."""
+
+    def __init__(self, rng: Rng) -> None:
+        self.rng = rng
+        self.dead = False
+        self.tasks: dict[asyncio.Future[Any], None] = {}
+
+    def start(self, program: Coroutine[Any, Any, T], name: str) -> asyncio.Task[T]:
+        context = contextvars.copy_context()
+        context.run(_OWNER.set, self)
+        return asyncio.get_running_loop().create_task(program, name=name, context=context)
+
+    def is_current(self) -> bool:
+        return _OWNER.get(None) is self
+
+    def kill(self) -> None:
+        self.dead = True
+        for task in self.tasks:
+            task.cancel()
+
+
+_OWNER: contextvars.ContextVar[RankTasks] = contextvars.ContextVar("npu_async rank")
+
+
+@types.coroutine
+def _drive(owner: RankTasks, body: Coroutine[Any, Any, T], modes: Modes) -> Generator[Any, Any, T]:
+    """Step `body` with its rank's torch state swapped in."""
+    thrown: BaseException | None = None
+    unwind_steps = 0
+    with contextlib.ExitStack() as inference_guard:
+        while True:
+            outer, outer_rng = current_modes(), owner.rng.swap_in()
+            if modes != outer:
+                inference_guard.close()
+                switch_modes(outer, modes)
+            try:
+                if unwind_steps > _MAX_UNWIND_STEPS:
+                    body.close()
+                    raise asyncio.CancelledError
+                awaited = body.send(None) if thrown is None else body.throw(thrown)
+            except StopIteration as returned:
+                return returned.value  # type: ignore[no-any-return]
+            finally:
+                thrown = None
+                owner.rng.swap_out(outer_rng)
+                modes = current_modes()
+                if modes != outer:
+                    if modes.inference != outer.inference:
+                        inference_guard.enter_context(torch.inference_mode(outer.inference))
+                    switch_modes(modes, outer)
+            if owner.dead and awaited is not None:  # nothing that it waits for may come about
+                awaited.cancel()
+                awaited = None
+            try:
+                yield awaited
+            except BaseException as error:
+                thrown = error
+            if owner.dead:
+                unwind_steps += 1
+                thrown = asyncio.CancelledError()
+
+
+async def _owned(owner: RankTasks, body: Coroutine[Any, Any, T], modes: Modes) -> T:
+    return await _drive(owner, body, modes)
+
+
+class _TaskFactory:
+    def __init__(self, previous: Any) -> None:
+        self.previous = previous
+        self.users = 0
+
+    def __call__(self, loop: asyncio.AbstractEventLoop, body: Any, **options: Any) -> Any:
+        context = options.get("context")
+        owner = _OWNER.get(None) if context is None else context.get(_OWNER)
+        if owner is None:
+            if self.previous is not None:
+                return self.previous(loop, body, **options)
+            return asyncio.Task(body, loop=loop, **options)
+        task = asyncio.Task(_owned(owner, body, current_modes()), loop=loop, **options)
+        owner.tasks[task] = None
+
+        def forget(_: object) -> None:
+            del owner.tasks[task]
+            body.close()  # it has not run if the task was cancelled before its first step
+
+        task.add_done_callback(forget)
+        if owner.dead:
+            task.cancel()
+        return task
+
+
+@contextlib.contextmanager
+def owning_tasks(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """While this lasts, a task that a rank starts belongs to that rank."""
+    factory = loop.get_task_factory()
+    if not isinstance(factory, _TaskFactory):
+        factory = _TaskFactory(factory)
+        loop.set_task_factory(factory)
+    factory.users += 1
+    try:
+        yield
+    finally:
+        factory.users -= 1
+        if not factory.users:
+            loop.set_task_factory(factory.previous)

@@ -1,0 +1,80 @@
+"""torch state that belongs to a process or a thread, although all ranks share one of each."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+
+class Modes(NamedTuple):
+    grad: bool
+    inference: bool
+    autocast: bool
+    autocast_dtype: torch.dtype
+    autocast_depth: int
+    autocast_cache: bool
+    default_dtype: torch.dtype
+
+
+def current_modes() -> Modes:
+    torch.autocast_increment_nesting()
+    return Modes(
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.get_autocast_dtype("cpu"),
+        torch.autocast_decrement_nesting(),
+        torch.is_autocast_cache_enabled(),
+        torch.get_default_dtype(),
+    )
+
+
+def switch_modes(old: Modes, new: Modes) -> None:
+    """All but inference mode, which torch can only change with a guard."""
+    torch.set_grad_enabled(new.grad)
+    torch.set_autocast_enabled("cpu", new.autocast)
+    torch.set_autocast_dtype("cpu", new.autocast_dtype)
+    torch.set_autocast_cache_enabled(new.autocast_cache)
+    torch.set_default_dtype(new.default_dtype)
+    for _ in range(old.autocast_depth, new.autocast_depth):
+        torch.autocast_increment_nesting()
+    for _ in range(new.autocast_depth, old.autocast_depth):
+        torch.autocast_decrement_nesting()
+    if old.autocast_depth:  # its cached casts would go stale once the weights change
+        torch.clear_autocast_cache()
+
+
+class Rng:
+    """A rank's state of torch's default generator."""
+
+    __slots__ = ("_seed", "_state")
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._state: torch.Tensor | None = None
+
+    def swap_in(self) -> torch.Tensor:
+        generator = torch.default_generator
+        outer = generator.get_state()
+        if self._state is None:
+            generator.manual_seed(self._seed)
+        else:
+            generator.set_state(self._state)
+        return outer
+
+    def swap_out(self, outer: torch.Tensor) -> None:
+        self._state = torch.default_generator.get_state()
+        torch.default_generator.set_state(outer)
+
+
+@contextmanager
+def running_with(rng: Rng, modes: Modes) -> Iterator[None]:
+    outer, outer_rng = current_modes(), rng.swap_in()
+    try:
+        with torch.inference_mode(modes.inference):
+            switch_modes(outer, modes)
+            yield
+    finally:
+        switch_modes(current_modes(), outer)
+        rng.swap_out(outer_rng)

@@ -1,0 +1,75 @@
+"""Keeps a model's and an optimizer's tensors on the device, and counts optimizer steps."""
+
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from npu_async.events.inputs import KernelStep, MarkSafe
+from npu_async.runtime.api.port import Port
+
+
+class Tracker:
+    def __init__(self, port: Port) -> None:
+        self._port = port
+        # The host names a gradient in a collective before backward has run, so each parameter
+        # keeps one gradient tensor for good, like a DDP bucket.
+        self._gradients: dict[torch.Tensor, torch.Tensor] = {}
+        self._optimizers: dict[torch.optim.Optimizer, RemovableHandle] = {}
+
+    @property
+    def counts_steps(self) -> bool:
+        return bool(self._optimizers)
+
+    def track(
+        self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None, stream: int
+    ) -> None:
+        groups = optimizer.param_groups if optimizer else []
+        for parameter in (*model.parameters(), *(p for group in groups for p in group["params"])):
+            self._port.adopt(parameter, stream, "param")
+            if parameter.requires_grad and parameter not in self._gradients:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                self._port.adopt(parameter.grad, stream, "grad")
+                self._gradients[parameter] = parameter.grad
+        for buffer in model.buffers():
+            self._port.adopt(buffer, stream, "buffer")
+        if optimizer is not None and optimizer not in self._optimizers:
+            self._optimizers[optimizer] = optimizer.register_step_pre_hook(self._on_step)
+        self._adopt_optimizer_state(stream)
+
+    def after_launch(self, stream: int) -> None:
+        for parameter, gradient in self._gradients.items():
+            if parameter.grad is not gradient:
+                self._restore(parameter, gradient)
+        self._adopt_optimizer_state(stream)
+
+    def release(self) -> None:
+        """Leave the optimizers as they were found."""
+        for hook in self._optimizers.values():
+            hook.remove()
+
+    def _restore(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        if parameter.grad is None:
+            gradient.data.zero_()
+        else:
+            gradient.data.copy_(parameter.grad.data.to_dense())
+        parameter.grad = gradient
+        block = self._port.block_of(gradient)
+        if block is not None and not self._port.process.unsafe.is_safe(block):
+            self._port.call_from_kernel(MarkSafe(block))  # on hardware it is a new allocation
+
+    def _adopt_optimizer_state(self, stream: int) -> None:
+        for optimizer in self._optimizers:
+            for state in optimizer.state.values():
+                for value in state.values():
+                    if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+                        # A step count lives on the host on hardware, out of a fault's reach.
+                        self._port.adopt(value, stream, "optimizer" if value.dim() else "step")
+
+    def _on_step(self, *_: Any) -> None:
+        if self._port.process.running is None:
+            raise RuntimeError(
+                "a tracked optimizer steps on its device: use rank.stream.launch(optimizer.step)"
+            )
+        self._port.call_from_kernel(KernelStep())

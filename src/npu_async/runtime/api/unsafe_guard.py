@@ -1,0 +1,50 @@
+"""Applies the unsafe-data check to each op that a launched Python function runs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from npu_async.errors import Failure
+from npu_async.events.inputs import MarkSafe
+from npu_async.runtime.api.port import Port
+
+COPIES = ("copy_", "_foreach_copy_")
+_WITHOUT_A_KERNEL = ("detach", "alias")
+
+
+def tensors_in(*values: object) -> Iterator[torch.Tensor]:
+    """Tensors among an op's arguments, lists included."""
+    for value in values:
+        items = value if isinstance(value, list | tuple) else (value,)
+        yield from (item for item in items if isinstance(item, torch.Tensor))
+
+
+class UnsafeGuard(TorchDispatchMode):
+    def __init__(self, port: Port) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._port = port
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        name, process = func.overloadpacket.__name__, self._port.process
+        written, read = (args[:1], args[1:]) if name in COPIES else ((), args)
+        if name not in _WITHOUT_A_KERNEL:
+            try:
+                process.unsafe.check(self._blocks(*read, kwargs.get("out")))
+            except Failure as failure:
+                raise process.host.spell(failure) from None
+        for block in self._blocks(*written):
+            if block is not None and not process.unsafe.is_safe(block):
+                self._port.call_from_kernel(MarkSafe(block))
+        return func(*args, **kwargs)
+
+    def _blocks(self, *values: object) -> Iterator[int | None]:
+        return map(self._port.block_of, tensors_in(*values))

@@ -1,0 +1,187 @@
+"""Carries out a program's calls on memory, streams and events."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from npu_async.device import stream_calls
+from npu_async.device.allocator import Tenant
+from npu_async.device.host import Interrupt, Pending, Steps
+from npu_async.device.ops import Kernel, Op
+from npu_async.device.stream_calls import SYNC_EVENT, SYNC_STREAM
+from npu_async.errors import ErrCode, Failure, Module
+from npu_async.events import inputs
+from npu_async.events.derived import Notice
+
+if TYPE_CHECKING:
+    from npu_async.runtime.process import Handler, Process
+
+
+def _allocate(process: Process, call: inputs.Allocate, _: None) -> Tenant:
+    if call.inside is None:
+        process.injector.check_memory(call.nbytes)
+    if call.written:
+        process.device.queue.check()
+        process.device.check(SYNC_STREAM)
+    tenant = Tenant(call.block, call.nbytes, call.itemsize)
+    process.allocator.allocate(tenant, call.stream or 0)
+    return tenant
+
+
+def _label(process: Process, call: inputs.Label, _: None) -> None:
+    if tenant := process.allocator.tenant(call.block):
+        tenant.label = call.label
+
+
+def _record_stream(process: Process, call: inputs.RecordStream, _: None) -> None:
+    process.unsafe.check([call.block])
+    process.allocator.record_stream(call.block, process.stream(call))
+
+
+def _empty_cache(process: Process, call: inputs.EmptyCache, _: None) -> Pending:
+    def steps() -> Steps:
+        yield from stream_calls.synchronize_device(process.device)
+        process.allocator.empty_cache()
+
+    return process.host.block(call, steps())
+
+
+def _set_memory_fraction(process: Process, call: inputs.SetMemoryFraction, _: None) -> None:
+    process.allocator.allowed = int(call.fraction * process.allocator.capacity)
+
+
+def _launch(process: Process, call: inputs.Launch, body: Callable[[], None]) -> Kernel:
+    if not call.copies and any(tensor.block is None and tensor.shape for tensor in call.tensors):
+        raise Failure(
+            "Expected all tensors to be on the same device. Expected NPU tensor, "
+            "please check whether the input tensor device is correct.",
+            ErrCode.TYPE,
+            Module.OPS,
+        )
+
+    def run() -> None:
+        process.job.running = process.running = kernel
+        try:
+            body()
+        finally:
+            process.job.running = process.running = None
+
+    kernel = Kernel(process.log, call, run)
+    process.host.issue(call, _launch_steps(process, call, kernel), kernel)
+    return kernel
+
+
+def _launch_steps(process: Process, call: inputs.Launch, kernel: Kernel) -> Steps:
+    stream = process.stream(call)
+    yield from process.injector.on_issue(kernel)
+    if process.unsafe.can_refuse():
+        _check_unsafe(process, call, kernel)
+    yield from stream_calls.enqueue(process.device, kernel, stream)
+    if process.device.settings.launch_blocking:
+        yield from stream_calls.synchronize_stream(process.device, stream)
+
+
+def _check_unsafe(process: Process, call: inputs.Launch, kernel: Kernel) -> None:
+    """At dispatch where possible. What Python code touches, or clears, shows only as it runs."""
+    if call.opaque or (process.last_guarded is not None and not process.last_guarded.done):
+        kernel.guarded = True
+        process.last_guarded = kernel
+        return
+    blocks = [tensor.block for tensor in call.tensors]
+    process.unsafe.check(blocks[call.copies :])
+    for block in blocks[: call.copies]:
+        process.unsafe.mark_safe(block)
+
+
+def _kernel_step(process: Process, call: inputs.KernelStep, _: None) -> None:
+    assert process.running is not None
+    process.injector.on_step(process.running, call)
+
+
+def _kernel_error(process: Process, call: inputs.KernelError, error: Exception | None) -> None:
+    assert process.running is not None
+    process.device.queue.doom_from(process.running)
+    raised = error or RuntimeError(call.error)
+    process.host.send(Interrupt(lambda: process.host.raise_later(raised)))
+
+
+def _record_event(process: Process, call: inputs.RecordEvent, _: None) -> Op:
+    marker = Op(process.log, call)
+    steps = stream_calls.record(process.device, marker, process.stream(call))
+    process.host.issue(call, steps, marker)
+    return marker
+
+
+def _wait_event(process: Process, call: inputs.WaitEvent, target: Op) -> None:
+    marker = Op(process.log, call, after=target)
+    process.host.issue(call, stream_calls.enqueue(process.device, marker, process.stream(call)))
+
+
+def _await_launch(process: Process, call: inputs.AwaitLaunch, target: Op) -> Pending:
+    return process.host.block(call, stream_calls.wait_for(process.device, [target], SYNC_STREAM))
+
+
+def _synchronize_event(process: Process, call: inputs.SynchronizeEvent, target: Op) -> Pending:
+    steps = stream_calls.wait_for(process.device, [target], SYNC_EVENT, drain=call.timed)
+    return process.host.block(call, steps)
+
+
+def _query_event(process: Process, call: inputs.QueryEvent, target: Op) -> bool:
+    process.device.check("aclrtQueryEventStatus")
+    return target.done
+
+
+def _query_stream(process: Process, call: inputs.QueryStream, _: None) -> bool:
+    process.device.queue.check()
+    process.device.check("aclrtStreamQuery")
+    return process.stream(call).unfinished() is None and not process.host.is_behind
+
+
+def _synchronize(process: Process, call: inputs.Synchronize, _: None) -> Pending:
+    def steps() -> Steps:
+        if call.reads is not None:
+            if process.last_guarded is not None:  # it may yet clear the mark
+                yield from stream_calls.wait_for(
+                    process.device, [process.last_guarded], SYNC_STREAM
+                )
+            process.unsafe.check([call.reads.block])
+        try:
+            if call.stream is None:
+                yield from stream_calls.synchronize_device(process.device)
+            else:
+                yield from stream_calls.synchronize_stream(process.device, process.stream(call))
+        except Failure as failure:
+            if not call.at_exit:
+                raise
+            process.log.emit(Notice(f"ignored at exit: {failure.text}"), failure.cause)
+
+    return process.host.block(call, steps())
+
+
+def _set_unsafe_check(process: Process, call: inputs.SetUnsafeCheck, _: None) -> None:
+    process.unsafe.check_enabled = call.enabled
+
+
+HANDLERS: dict[type[inputs.Call], Handler] = {
+    inputs.Allocate: _allocate,
+    inputs.Label: _label,
+    inputs.Free: lambda process, call, _: process.allocator.free(call.block),
+    inputs.RecordStream: _record_stream,
+    inputs.EmptyCache: _empty_cache,
+    inputs.SetMemoryFraction: _set_memory_fraction,
+    inputs.NewStream: lambda process, call, _: process.device.draw_stream(call.pool).id,
+    inputs.Launch: _launch,
+    inputs.KernelStep: _kernel_step,
+    inputs.KernelError: _kernel_error,
+    inputs.RecordEvent: _record_event,
+    inputs.WaitEvent: _wait_event,
+    inputs.AwaitLaunch: _await_launch,
+    inputs.SynchronizeEvent: _synchronize_event,
+    inputs.QueryEvent: _query_event,
+    inputs.QueryStream: _query_stream,
+    inputs.Synchronize: _synchronize,
+    inputs.MarkAllUnsafe: lambda process, call, _: process.unsafe.mark_all(),
+    inputs.MarkSafe: lambda process, call, _: process.unsafe.mark_safe(call.block),
+    inputs.SetUnsafeCheck: _set_unsafe_check,
+}

@@ -1,0 +1,211 @@
+"""Fires a process's faults when their triggers are reached, and applies them."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from npu_async import errors
+from npu_async.device.allocator import Tenant
+from npu_async.device.driver_error import Range
+from npu_async.device.host import Interrupt, Steps, Wait
+from npu_async.device.ops import Halted, Kernel, Op
+from npu_async.device.stream import Fail
+from npu_async.errors import HcclResult, InputError
+from npu_async.events.base import Event
+from npu_async.events.derived import FaultInjected
+from npu_async.faults.fault import ALWAYS_DAMAGING, Fault
+from npu_async.faults.plan import Armed
+from npu_async.hccl.comm import Comm
+from npu_async.hccl.fabric import LinkDown
+from npu_async.hccl.watchdog import Poke
+from npu_async.hccl.work import Work
+from npu_async.runtime import damage
+from npu_async.settings.limits import MICROSECOND, SECOND
+
+if TYPE_CHECKING:
+    from npu_async.runtime.process import Process
+
+_DRIVER_CODES = {
+    "uce": errors.UCE,
+    "ecc": errors.ECC,
+    "suspect-mem": errors.SUSPECT_MEM,
+    "suspect-remote": errors.SUSPECT_REMOTE,
+    "retry-failed": errors.RETRY_FAILED,
+    "aicore": errors.AICORE,
+}
+# These act when the host makes the call. The rest ride with the op until its stream reaches it.
+_HOST_KINDS = ("delay", "oom")
+_HALTING_KINDS = (*_DRIVER_CODES, "hang", "kill")
+
+
+def _duration(fault: Fault) -> int | None:
+    return None if fault.seconds is None else round(fault.seconds * SECOND)
+
+
+def _count_for(fault: Fault, op: Op) -> int | None:
+    return fault.collective if isinstance(op, Work) else fault.op
+
+
+class Injector:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._job = process.job
+        self._log = process.log
+        self._counts = {Kernel: 0, Work: 0}
+        self._steps = 0
+        self._carriers: dict[Armed, Op] = {}
+        self._hang_next = False
+        self._oom: Event | None = None
+        self._async_errors: list[tuple[Fault, Event]] = []  # waiting for a communicator
+
+    def on_issue(self, op: Kernel | Work) -> Steps:
+        op.number = self._counts[type(op)] = self._counts[type(op)] + 1
+        for armed in tuple(self._job.plan.waiting.get(self._log.rank, ())):
+            count = _count_for(armed.fault, op)
+            if count is not None and count <= op.number and armed.fault.kind in _HOST_KINDS:
+                yield from self._fire_on_host(self._claim(armed.__eq__), op.request)
+            elif count == op.number:
+                self._carriers[armed] = op
+        self.check_memory(1)
+
+    def may_begin(self, op: Op) -> bool:
+        if not op.number:
+            return True
+        halted, self._hang_next = self._hang_next, False
+        while self._async_errors and isinstance(op, Work):
+            self._fail_comms([op.comm], *self._async_errors.pop(0))
+        if self._job.plan.waiting.get(self._log.rank):
+            for armed in self._claim(lambda armed: self._rides_on(armed, op)):
+                halted |= self._fire(armed, op.request, op)
+        return not halted
+
+    def on_step(self, kernel: Kernel, cause: Event) -> None:
+        self._steps += 1
+        due = self._claim(lambda armed: 0 < (armed.fault.step or 0) <= self._steps)
+        if sum(self._fire(armed, cause, kernel) for armed in due):
+            raise Halted
+
+    def on_time(self, armed: Armed) -> None:
+        for claimed in self._claim(armed.__eq__):
+            self._fire(claimed, None, None)
+
+    def on_call(self, call: Event) -> Steps:
+        """Returns whether the device has faulted under the call."""
+        name = call.event.removeprefix("call.")
+        return self._fire_on_host(self._claim(lambda armed: armed.fault.call == name), call)
+
+    def check_memory(self, nbytes: int) -> None:
+        cause, self._oom = self._oom, None
+        if cause is not None:
+            failure = self._process.allocator.out_of_memory(nbytes)
+            failure.cause = cause
+            raise failure
+
+    def _claim(self, is_due: Callable[[Armed], bool]) -> list[Armed]:
+        return self._job.plan.claim(self._log.rank, is_due)
+
+    def _rides_on(self, armed: Armed, op: Op) -> bool:
+        """If its own op was dropped unrun, a fault takes the next."""
+        count = _count_for(armed.fault, op)
+        if count is None or count > op.number or armed.fault.kind in _HOST_KINDS:
+            return False
+        carrier = self._carriers.get(armed, op)
+        return carrier is op or carrier.done
+
+    def _fire_on_host(self, due: list[Armed], cause: Event) -> Steps:
+        for armed in due:
+            kind = armed.fault.kind
+            if kind in ("delay", "hang"):
+                self._log.trouble(self._describe(armed), cause)
+                duration = _duration(armed.fault)
+                until = None if duration is None else self._job.engine.now() + duration
+                yield Wait(f"the end of {armed.fault}".__str__, until=until)
+            else:
+                self._fire(armed, cause, None)
+                if kind == "kill":
+                    yield Wait(lambda: "its death")
+        return any(armed.fault.kind in _DRIVER_CODES for armed in due)
+
+    @staticmethod
+    def _describe(armed: Armed) -> FaultInjected:
+        return FaultInjected(armed.number, armed.fault.kind, str(armed.fault))
+
+    def _fire(self, armed: Armed, cause: Event | None, op: Op | None) -> bool:
+        """Returns whether `op` goes no further."""
+        fault, process = armed.fault, self._process
+        event, span = self._describe(armed), None
+        if fault.target or fault.kind in ALWAYS_DAMAGING:
+            span = self._damage(armed, event)
+            if span is None:
+                return True
+        (self._log.trouble if fault.kind in ("hang", "delay") else self._log.emit)(event, cause)
+        match fault.kind:
+            case "link":
+                self._job.fabric.send(LinkDown(fault.rank, fault.peer, _duration(fault), event))
+            case "async-error":
+                comms = [op.comm] if isinstance(op, Work) else list(process.backend.comms())
+                self._fail_comms(comms, fault, event)
+            case "oom":
+                self._oom = event
+            case "delay":
+                process.host.send(Interrupt(lambda: process.host.delay(_duration(fault) or 0)))
+            case "hang":
+                self._hang_next = op is None
+            case "kill":
+                process.die_soon("killed", f"killed by the fault {fault}", event)
+            case kind if kind in _DRIVER_CODES:
+                code = _DRIVER_CODES[kind]
+                text = f"reason=[{code.reason}]" if code.tag else ""
+                if code is errors.ECC:
+                    text += f", time us={event.t_ns // MICROSECOND}."
+                ranges = (span,) if span and code is errors.UCE else ()
+                process.device.send(Fail(code, text, event, ranges))
+        return fault.kind in _HALTING_KINDS
+
+    def _damage(self, armed: Armed, event: FaultInjected) -> Range | None:
+        fault, allocator = armed.fault, self._process.allocator
+        rng = random.Random(f"{self._job.seed}:{armed.number}")
+        tenant = self._choose_tenant(armed, rng.random())
+        if tenant is not None:
+            harm = damage.flip_bit if fault.kind == "bitflip" else damage.scramble
+            span = harm(allocator, tenant, rng)
+            event.block, event.label = tenant.id, tenant.label
+        elif fault.target in (None, "temp", "outside") and fault.kind != "bitflip":
+            span = damage.unoccupied(allocator, fault.target)
+        else:
+            what = f"{fault.target} tensor" if fault.target else "tensor"
+            self._job.engine.fail(
+                InputError(
+                    f"fault '{fault}': rank {fault.rank} has no {what} to damage at that point; "
+                    "rank.track(model, optimizer) labels them, and optimizer state exists only "
+                    "after the first step"
+                )
+            )
+            return None
+        event.address, event.nbytes = span
+        return span
+
+    def _choose_tenant(self, armed: Armed, draw: float) -> Tenant | None:
+        allocator, recorded = self._process.allocator, self._job.recorded_blocks
+        if recorded is not None:
+            return allocator.tenant(recorded.get(armed.number))
+        candidates = [
+            tenant
+            for tenant in allocator.tenants()
+            if armed.fault.target in (None, tenant.label) and tenant.storage() is not None
+        ]
+        return candidates[int(draw * len(candidates))] if candidates else None
+
+    def _fail_comms(self, comms: list[Comm], fault: Fault, cause: Event) -> None:
+        if not comms:
+            self._async_errors.append((fault, cause))
+        for comm in comms:
+            if fault.failed_polls:
+                comm.fail_polls(fault.failed_polls, fault.code or HcclResult.INTERNAL.value, cause)
+            else:
+                comm.fail(fault.code or HcclResult.REMOTE.value, cause)
+            if group := self._process.backend.groups.get(comm.group):
+                group.watchdog.send(Poke())
+        self._process.host.nudge()

@@ -1,0 +1,125 @@
+"""The core of a run: its processes, driven only by input events. It has no user code in it."""
+
+from collections.abc import Callable, Sequence
+
+from structlog.typing import Processor
+
+from npu_async.device.ops import Kernel
+from npu_async.engine.actor import Actor
+from npu_async.engine.engine import HOST_LAG, Engine
+from npu_async.errors import InputError
+from npu_async.events.base import FORMAT, Event, RunSettings, RunStart
+from npu_async.events.derived import Notice, RunEnd
+from npu_async.events.inputs import FaultArmed, Input, Respawn, RunAbort, RunClose
+from npu_async.events.journal import Journal
+from npu_async.events.sinks import Sink
+from npu_async.faults.fault import Fault
+from npu_async.faults.plan import Armed, FaultPlan
+from npu_async.hccl.fabric import Fabric, InTrouble
+from npu_async.hccl.topology import Topology
+from npu_async.runtime.process import Process
+from npu_async.settings.chips import find_chip
+from npu_async.settings.environment import read_settings
+from npu_async.settings.limits import MAX_RANKS, SECOND
+
+# Long enough for the last messages of a shutdown to arrive.
+WIND_DOWN = 2 * HOST_LAG
+
+
+def check_rank_count(ranks: object) -> None:
+    if type(ranks) is not int or not 1 <= ranks <= MAX_RANKS:
+        raise InputError(f"ranks must be a whole number from 1 to {MAX_RANKS}, not {ranks!r}")
+
+
+class _FaultTimer(Actor):
+    def __init__(self, job: "Job") -> None:
+        super().__init__(job.engine, "fault timer")
+        self._job = job
+
+    def handle(self, message: object) -> None:
+        assert isinstance(message, Armed)
+        process = self._job.processes[message.fault.rank]
+        if process.ended is None:
+            process.injector.on_time(message)
+
+
+class Job:
+    def __init__(
+        self,
+        run: RunSettings,
+        seed: int,
+        sink: Sink,
+        processors: Sequence[Processor] = (),
+        listener: Callable[[Event], None] | None = None,
+    ) -> None:
+        check_rank_count(run.ranks)
+        self.run = run
+        self.seed = seed
+        self.settings = read_settings(run.env)
+        mask = self.settings.visible_devices
+        self.topology = Topology(run.ranks, find_chip(run.chip), mask, run.rank_table)
+        self.engine = Engine()
+        self.journal = Journal(self.engine.now, sink, processors, self.engine.fail)
+        self.journal.listener = listener
+        self.fabric = Fabric(self.engine, self.journal, self.topology, self.settings.algorithms)
+        self.plan = FaultPlan(run.ranks)
+        self.running: Kernel | None = None
+        # In a replay, by fault: the block that it hit. Only a live run knows which are alive.
+        self.recorded_blocks: dict[int, int | None] | None = None
+        self._fault_timer = _FaultTimer(self)
+        start = self.journal.emit(RunStart(FORMAT, seed, run))
+        self._note_surprises(start)
+        self.processes = [Process(self, rank, 0) for rank in range(run.ranks)]
+
+    def report_trouble(self, rank: int) -> None:
+        self.fabric.send(InTrouble(rank))
+
+    def apply(self, event: Input) -> None:
+        """Carry out an input that belongs to no program."""
+        match event:
+            case FaultArmed(spec):
+                armed = self.plan.arm(Fault.parse(spec))
+                self.journal.emit(event)
+                if armed.fault.at is not None:
+                    self._fault_timer.send_at(round(armed.fault.at * SECOND), armed)
+            case Respawn(rank=int(rank)):
+                self._respawn(rank, event)
+            case RunAbort(reason):
+                self.journal.emit(event)
+                for process in self.processes:
+                    process.die("aborted", reason.partition("\n")[0], event)
+            case RunClose():
+                self.journal.emit(event)
+                for process in self.processes:
+                    process.finalize(event)
+            case _:
+                raise InputError(f"{event.event} needs a rank")
+
+    async def wind_down(self) -> None:
+        """After `RunClose`: end every task, then the log."""
+        try:
+            await self.engine.sleep_until(self.engine.now() + WIND_DOWN)
+        finally:
+            await self.engine.close()
+            self.journal.emit(RunEnd(tuple(map(str, self.plan.unfired()))))
+
+    def _respawn(self, rank: int, event: Respawn) -> None:
+        old = self.processes[rank]
+        event.attempt = old.log.attempt + 1
+        self.journal.emit(event, old.ended)
+        old.die("replaced", "replaced by a new process", event)
+        new = self.processes[rank] = Process(self, rank, event.attempt)
+        new.log.chain = event
+        new.log.back_in_service()
+
+    def _note_surprises(self, start: Event) -> None:
+        notes = []
+        if self.topology.mask_problem:
+            ids = ",".join(map(str, self.topology.visible))
+            notes.append(
+                f"ASCEND_RT_VISIBLE_DEVICES gives only {ids}: {self.topology.mask_problem}"
+            )
+        if self.run.rank_table_problem:
+            notes.append(f"falling back to root info: {self.run.rank_table_problem}")
+        for note in notes:
+            self.journal.emit(Notice(note), start)

@@ -1,0 +1,139 @@
+"""One rank's process: all that torch_npu keeps per process, and the one door into it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from npu_async.device.allocator import Allocator
+from npu_async.device.device import Device, Release
+from npu_async.device.driver_error import DriverError
+from npu_async.device.host import Host, Interrupt, Steps
+from npu_async.device.ops import Kernel
+from npu_async.device.stream import Stream
+from npu_async.device.unsafe import UnsafeMarks
+from npu_async.errors import FORCE_STOP, Failure, RankDeadError, force_stop_failure
+from npu_async.events import inputs
+from npu_async.events.base import Event
+from npu_async.events.derived import DeviceReleased, HostReturned, RankDied
+from npu_async.events.journal import RankLog
+from npu_async.hccl.backend import Backend
+from npu_async.hccl.group import Group
+from npu_async.runtime import device_calls, group_calls, recovery
+from npu_async.runtime.injector import Injector
+
+if TYPE_CHECKING:
+    from npu_async.runtime.job import Job
+
+# Takes the logged call, and what the log cannot hold: tensors, a function, an earlier op.
+Handler = Callable[["Process", Any, Any], Any]
+
+
+class Process:
+    def __init__(self, job: Job, rank: int, attempt: int) -> None:
+        self.job = job
+        index = job.topology.device_index(rank)
+        self.log = RankLog(job.journal, rank, attempt, index, job.report_trouble)
+        self.host = Host(job.engine, self.log, job.settings.compact_errors)
+        self.injector = Injector(self)
+        self.device: Device = Device(self.host, job.settings, self.injector.may_begin)
+        self.allocator: Allocator = Allocator(index, job.topology.chip.total_memory)
+        self.unsafe: UnsafeMarks = UnsafeMarks(self.allocator)
+        self.backend: Backend = Backend(
+            self.host,
+            self.device,
+            job.fabric,
+            (range(job.run.ranks), job.run.timeout_ns),
+            job.run.rank_table is not None,
+            lambda text, cause: self.die_soon("watchdog", text, cause),
+        )
+        self.force_stop = False
+        self.running: Kernel | None = None
+        self.last_guarded: Kernel | None = None
+        self.failure: inputs.ProgramEnd | None = None  # its program's uncaught exception
+        self.ended: Event | None = None
+        self.on_death: Callable[[], None] = lambda: None
+
+    def call(self, call: inputs.Call, payload: Any = None) -> Any:
+        """Log a call and carry it out. One that can block returns a `Pending`."""
+        if self.ended is not None:
+            raise self.obituary()
+        if isinstance(call, inputs.RecoveryCall):
+            self.log.recovery_step(call)
+        elif isinstance(call, inputs.ProgramEnd) and call.error:
+            self.log.trouble(call, self.log.chain)
+        else:
+            self.log.emit(call)
+        try:
+            result = _HANDLERS[type(call)](self, call, payload)
+        except Failure as failure:
+            raise self.host.raised(failure, call) from None
+        if isinstance(result, int):
+            self.log.emit(HostReturned(result), call)
+        return result
+
+    def stream(self, call: Event) -> Stream:
+        return self.device.streams[call.stream or 0]
+
+    def group(self, call: Event) -> Group:
+        return self.backend.groups[call.group or ""]
+
+    def obituary(self) -> RankDeadError:
+        why = self.ended.text if isinstance(self.ended, RankDied) else "its cluster is closed"
+        return RankDeadError(f"rank {self.log.rank} is dead: {why}")
+
+    def die_soon(self, reason: str, text: str, cause: Event) -> None:
+        self.host.send(Interrupt(lambda: self.die(reason, text, cause)))
+
+    def die(self, reason: str, text: str, cause: Event) -> None:
+        if self.ended is None:
+            self.backend.vanish()
+            self._end(self.log.trouble(RankDied(reason, text), cause))
+            self.on_death()
+
+    def finalize(self, cause: Event) -> None:
+        """An orderly exit: communicators are released first, and the device last."""
+        if self.ended is None:
+            self.backend.release(cause)
+            released = self.log.emit(DeviceReleased(), cause)
+            if self.failure is None:
+                self._end(released)
+            else:
+                self.die("exception", f"uncaught {self.failure.error}", self.failure)
+
+    def waits(self) -> list[str]:
+        """For the report on a stuck run."""
+        streams = (
+            f"stream {lane.stream_id} is at {op.describe()}"
+            for lane in self.device.lanes
+            if (op := lane.current) is not None and (op.after is None or op.after.done)
+        )
+        return [*self.host.waits(), *streams]
+
+    def _end(self, event: Event) -> None:
+        self.ended = event
+        self.host.shut_down(self.obituary)
+        self.device.send(Release(DriverError(FORCE_STOP, "", event)))
+
+
+def _program_end(process: Process, call: inputs.ProgramEnd, _: None) -> None:
+    if call.error:
+        process.failure = call
+        if process.force_stop:  # the except handler replaces any uncaught exception
+            raise force_stop_failure(call)
+
+
+def _control(steps: Callable[[Process, Any], Steps]) -> Handler:
+    return lambda process, call, _: process.host.control(call, steps(process, call))
+
+
+_HANDLERS: dict[type[inputs.Call], Handler] = {
+    **device_calls.HANDLERS,
+    **group_calls.HANDLERS,
+    inputs.StopDevice: _control(recovery.stop_device),
+    inputs.RestartDevice: _control(recovery.restart_device),
+    inputs.CheckUce: _control(recovery.check_uce_in_memory),
+    inputs.ReinitGroup: _control(recovery.reinit_process_group),
+    inputs.ProgramEnd: _program_end,
+    inputs.ProcessExit: lambda process, call, _: process.finalize(call),
+}
