@@ -1,7 +1,9 @@
 """The demo's job: data-parallel training that recovers as MindIO does. Only public API is used."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import anyio
 import torch
@@ -11,7 +13,13 @@ import npu_async as npu
 
 STEPS = 6
 _REACTION_TIME = 0.1  # seconds, for a report to reach the coordinator and its order to come back
+_RECOVERY_TIME_LIMIT = 180
+_MAX_RECOVERIES = 20
 _BATCH, _FEATURES, _CLASSES = 16, 20, 4
+
+
+class GaveUpError(Exception):
+    pass
 
 
 class Replica:
@@ -81,6 +89,8 @@ class _Incident:
 
     reported: anyio.Event = field(default_factory=anyio.Event)
     parked: dict[int, Replica] = field(default_factory=dict)
+    replaced: set[int] = field(default_factory=set)
+    damaged: set[int] = field(default_factory=set)
     over: anyio.Event = field(default_factory=anyio.Event)
     donor: Donor = Donor(0, 0)
 
@@ -96,11 +106,14 @@ class Training:
 
     async def run(self) -> list[list[torch.Tensor]]:
         """Each rank's final weights."""
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._watch_for_deaths)
-            tasks.start_soon(self._coordinate)
-            weights = await self._cluster.run(self._program)
-            tasks.cancel_scope.cancel()
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._watch_for_deaths)
+                tasks.start_soon(self._coordinate)
+                weights = await self._cluster.run(self._program)
+                tasks.cancel_scope.cancel()
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
         return weights
 
     async def _program(self, rank: npu.Rank) -> list[torch.Tensor]:
@@ -134,31 +147,54 @@ class Training:
     async def _watch_for_deaths(self) -> None:
         with self._cluster.subscribe("rank.died") as deaths:
             async for death in deaths:
-                if death.reason == "killed":
+                if death.reason in ("killed", "watchdog"):
                     self._incident.reported.set()
 
     async def _coordinate(self) -> None:
-        while True:
+        for _ in range(_MAX_RECOVERIES):
             incident = self._incident
             await incident.reported.wait()
             await anyio.sleep(_REACTION_TIME)
-            incident.donor = await self._recover(incident)
+            try:
+                with anyio.fail_after(_RECOVERY_TIME_LIMIT):
+                    await self._recover(incident)
+            except (RuntimeError, npu.RankDeadError):
+                continue  # a second fault has struck: begin again
+            except TimeoutError:
+                raise GaveUpError(f"a recovery took over {_RECOVERY_TIME_LIMIT} s") from None
             self._incident = _Incident()
             incident.over.set()
+        await self._incident.reported.wait()
+        raise GaveUpError(f"there is still a fault after {_MAX_RECOVERIES} recoveries")
 
-    async def _recover(self, incident: _Incident) -> Donor:
+    async def _recover(self, incident: _Incident) -> None:
         """Each phase ends on every rank before the next begins."""
-        survivors = [rank for rank in self._cluster.ranks if rank.alive]
-        await asyncio.gather(*(rank.stop_device() for rank in survivors))
-        dead = [rank.index for rank in self._cluster.ranks if not rank.alive]
-        for index in dead:
-            self._cluster.respawn(index)
+        for rank in self._cluster.ranks:
+            if not rank.alive:
+                incident.parked.pop(rank.index, None)
+                incident.replaced.add(rank.index)
+                self._cluster.respawn(rank.index)
+        survivors = [rank for rank in self._cluster.ranks if rank.index not in incident.replaced]
+        if any(await _on_each(survivors, npu.Rank.stop_device)):
+            raise RuntimeError("a device could not be stopped")
         while len(incident.parked) < len(self._cluster.ranks):
-            await anyio.sleep(0.001)
-        verdicts = await asyncio.gather(*(rank.check_uce_in_memory() for rank in survivors))
+            await anyio.sleep(0.01)
+        verdicts = await _on_each(survivors, npu.Rank.check_uce_in_memory)
+        incident.damaged |= {r.index for r, v in zip(survivors, verdicts, strict=True) if v == 3}
         # A new process has no communicator to resume, so then all must connect afresh.
-        await asyncio.gather(*(r.reinit_process_group(rebuild_link=bool(dead)) for r in survivors))
-        await asyncio.gather(*(rank.restart_device() for rank in survivors))
-        intact = [rank for rank, verdict in zip(survivors, verdicts, strict=True) if verdict != 3]
-        furthest = max((incident.parked[rank.index] for rank in intact), key=lambda r: r.steps_done)
-        return Donor(furthest.rank.index, furthest.steps_done)
+        rebuild = bool(incident.replaced)
+        await _on_each(survivors, lambda rank: rank.reinit_process_group(rebuild_link=rebuild))
+        await _on_each(survivors, npu.Rank.restart_device)
+        intact = [incident.parked[r.index] for r in survivors if r.index not in incident.damaged]
+        if not intact:
+            raise GaveUpError("no rank has intact weights to repair the others from")
+        furthest = max(intact, key=lambda replica: replica.steps_done)
+        incident.donor = Donor(furthest.rank.index, furthest.steps_done)
+
+
+async def _on_each(ranks: list[npu.Rank], call: Callable[[npu.Rank], Awaitable[Any]]) -> list[Any]:
+    results = await asyncio.gather(*map(call, ranks), return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results

@@ -30,34 +30,36 @@ def demo(
     ranks: Annotated[int, typer.Option(min=2, max=MAX_RANKS, help="How many ranks train.")] = 8,
     seed: Annotated[int, typer.Option(help="Seeds the model, the data and the damage.")] = 0,
     log: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the event log.")] = None,
+    fault: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SPEC", help="In place of the UCE, such as kill:rank=2,step=4."),
+    ] = None,
+    scenario: Annotated[Path | None, typer.Option(metavar="FILE", help="Faults in TOML.")] = None,
     repair: Annotated[bool, typer.Option(help="Repair the weights from a peer.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Train, suffer a memory fault, recover. Exit 1 unless the weights are the fault-free ones."""
+    faults = [
+        *map(npu.Fault.parse, fault or ()),
+        *(npu.load_scenario(scenario) if scenario else ()),
+    ]
     from npu_async.cli import demo as demo_module
 
-    result = npu.run(demo_module.demo, ranks, seed, log, repair)
+    result = npu.run(demo_module.demo, ranks, seed, faults, log, repair)
+    specs = list(map(str, result.faults))
     latencies = recovery_latencies(result.log)
-    equal = not result.differing_ranks
     if as_json:
+        verdict = {"weights_equal": result.problem is None, "problem": result.problem}
         stages = [row._asdict() for row in latencies]
-        print(json.dumps({"fault": str(result.fault), "weights_equal": equal, "latency": stages}))
+        print(json.dumps({"faults": specs, **verdict, "latency": stages}))
     else:
         console = Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 110)
-        console.print(f"Training data-parallel on {ranks} ranks, with the fault {result.fault}\n")
-        console.print(render.timeline(result.log), render.latency_table(latencies))
-        console.print(
-            "Emulated times are a model's, measured ones this machine's: neither is Ascend's."
-        )
-        if equal:
-            console.print("Final weights equal the fault-free run's, bit for bit.", style="green")
-        else:
-            count = len(result.differing_ranks)
-            console.print(
-                f"Final weights differ from the fault-free run's on {count} of {ranks} ranks.",
-                style="red",
-            )
-    raise typer.Exit(0 if equal else 1)
+        console.print(f"Training data-parallel on {ranks} ranks, with {' and '.join(specs)}\n")
+        console.print(render.timeline(result.log), *render.latency_tables(latencies))
+        console.print("Emulated times come from a model; measured times are the emulator's own.")
+        good = "Final weights equal the fault-free run's, bit for bit."
+        console.print(result.problem or good, style="red" if result.problem else "green")
+    raise typer.Exit(1 if result.problem else 0)
 
 
 @app.command()

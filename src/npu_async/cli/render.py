@@ -1,6 +1,7 @@
 """Tables for the terminal."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 from rich import box
 from rich.table import Table
@@ -17,6 +18,10 @@ _TIMELINE = {
     "device.error": "{text}",
     "host.raised": "{error}",
     "work.blocked": "a collective waits for rank {on_rank}",
+    "comm.async_error": "code {code}, seen by {seen_by}",
+    "watchdog.timeout": "",
+    "rank.died": "{reason}",
+    "rank.respawn": "attempt {attempt}",
     "device.stopped": "result {result}",
     "watchdog.status": "{status}",
     "uce.checked": "result {result}",
@@ -63,9 +68,10 @@ def timeline(log: EventLog) -> Table:
     return table
 
 
-def latency_table(rows: Sequence[Latency]) -> Table:
-    table = _table("Latency", "from the fault to", "ranks", "emulated ms", "measured ms")
-    for row in rows:
-        times = (f"{ns / MILLISECOND:.3f}" for ns in (row.emulated_ns, row.wall_ns))
-        table.add_row(row.stage, str(row.ranks), *times)
-    return table
+def latency_tables(rows: Sequence[Latency]) -> Iterator[Table]:
+    for fault, stages in itertools.groupby(rows, lambda row: row.fault):
+        table = _table(f"Latency from {fault}", "to", "ranks", "emulated ms", "measured ms")
+        for row in stages:
+            times = (f"{ns / MILLISECOND:.3f}" for ns in (row.emulated_ns, row.wall_ns))
+            table.add_row(row.stage, str(row.ranks), *times)
+        yield table

@@ -32,6 +32,8 @@ class Op(Signal):
         "doomed",
         "ended_ns",
         "error",
+        "has_run",
+        "held_by",
         "lane",
         "launched",
         "log",
@@ -51,6 +53,8 @@ class Op(Signal):
         self.number = 0  # among the rank's launches or its collectives, for fault triggers
         self.unqueued = False
         self.launched = False
+        self.has_run = False  # has had its effect, although its time may not be up
+        self.held_by: str | None = None
         self.doomed = False  # is, or follows, a launch that raised
         self.state: State = "pending"
         self.error: DriverError | None = None
@@ -71,6 +75,7 @@ class Op(Signal):
 
     def end(self, state: State, now: int, error: DriverError | None = None) -> None:
         self.state = state
+        self.has_run = True
         self.error = error
         self.ended_ns = now
         self.after = None
@@ -81,7 +86,15 @@ class Op(Signal):
         pass
 
     def describe(self) -> str:
-        return f"{self.name} (event {self.request.seq})"
+        """For the report on a stuck run."""
+        if self.held_by is not None:
+            return f"{self.title()}, held by the fault {self.held_by}"
+        if self.after is not None and not self.after.done:
+            return f"{self.title()}, behind {self.after.title()}"
+        return self.title()
+
+    def title(self) -> str:
+        return "an event"
 
 
 class Kernel(Op):
@@ -98,16 +111,20 @@ class Kernel(Op):
     def begin(self, lane: Lane) -> None:
         # The function takes no emulated time, so it runs at one end of the kernel's span. Of the
         # two legal orders take the one that exposes a missing wait: overtake anything that was
-        # issued earlier and is still unfinished on another stream.
-        if lane.device.queue.oldest_unfinished() is self or self._run():
+        # issued earlier and has yet to run on another stream.
+        if lane.device.queue.is_next_to_run(self) or self._run():
             lane.complete_after(self._duration)
 
     def complete(self, lane: Lane) -> None:
         if self._run():
             lane.finish("withdrawn" if self.doomed else "completed")
 
+    def title(self) -> str:
+        return f"the launch of {self.name} on stream {self.request.stream}"
+
     def _run(self) -> bool:
         body, self._body = self._body, None
+        self.has_run = True
         try:
             if body is not None and not self.doomed:
                 body()

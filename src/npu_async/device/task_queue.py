@@ -94,14 +94,17 @@ class TaskQueue:
             self.changed = self._log.emit(QueueStatusChanged(status.name), cause)
 
     def add(self, op: Op) -> None:
-        self.oldest_unfinished()
+        self._forget_finished()
         self._issued.append(op)
 
-    def oldest_unfinished(self) -> Op | None:
+    def is_next_to_run(self, op: Op) -> bool:
+        self._forget_finished()
+        return next(issued for issued in self._issued if not issued.has_run) is op
+
+    def _forget_finished(self) -> None:
         issued = self._issued
         while issued and issued[0].done:
             issued.popleft()
-        return issued[0] if issued else None
 
     def unfinished(self) -> list[Op]:
         return [op for op in self._issued if not op.done]

@@ -44,12 +44,15 @@ class LogReader:
         self._check_header(first)
         yield self._decode(first)
         for text in lines:
-            if not text.endswith("\n") and not _is_json(text):
-                self.cut_short = True
+            try:
+                event = self._decode(text)
+            except InputError:
                 message = f"{self.path}:{self.line}: the last line is cut short; read up to there"
+                if not _is_cut(text) or next(lines, None) is not None:
+                    raise
+                self.cut_short = True
                 warnings.warn(message, stacklevel=2)
                 return
-            event = self._decode(text)
             if isinstance(event, RunStart):
                 raise self.error("a second run.start; a log holds one run")
             yield event
@@ -92,9 +95,10 @@ class LogReader:
         return event
 
 
-def _is_json(text: str) -> bool:
+def _is_cut(text: str) -> bool:
+    """Whether it begins as an event does, but is not whole JSON."""
     try:
         msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError):
-        return False
-    return True
+        return text.startswith("{")
+    return False

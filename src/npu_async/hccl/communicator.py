@@ -109,6 +109,7 @@ class Communicator(Actor):
     def _depart(self, rank: int) -> None:
         del self._members[rank]
         self._strand(rank)
+        self._explain_waits()
         if self.is_complete and not self._members:
             self.close()
 

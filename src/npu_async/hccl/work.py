@@ -108,8 +108,12 @@ class Work(Op):
         if self.state == "completed" and self.started is not None:
             self.log.collective_completed(self.call.op, self.blocked or self.started)
 
+    def title(self) -> str:
+        which = f"with {name_ranks(dict.fromkeys(self.peers))}" if self.peers else f"#{self.seq}"
+        return f"{self.name} {which} on group {self.call.group}"
+
     def describe(self) -> str:
-        text = f"{self.name} on group {self.call.group} (event {self.request.seq})"
+        text = super().describe()
         if self.done or self.started is None:
             return text
         assert self.comm.communicator is not None

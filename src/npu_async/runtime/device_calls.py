@@ -119,7 +119,11 @@ def _wait_event(process: Process, call: inputs.WaitEvent, target: Op) -> None:
 
 
 def _await_launch(process: Process, call: inputs.AwaitLaunch, target: Op) -> Pending:
-    return process.host.block(call, stream_calls.wait_for(process.device, [target], SYNC_STREAM))
+    def steps() -> Steps:
+        drain = not target.unqueued
+        yield from stream_calls.wait_for(process.device, [target], SYNC_STREAM, drain=drain)
+
+    return process.host.block(call, steps())
 
 
 def _synchronize_event(process: Process, call: inputs.SynchronizeEvent, target: Op) -> Pending:

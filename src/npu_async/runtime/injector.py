@@ -56,7 +56,7 @@ class Injector:
         self._counts = {Kernel: 0, Work: 0}
         self._steps = 0
         self._carriers: dict[Armed, Op] = {}
-        self._hang_next = False
+        self._hang_next: Fault | None = None
         self._oom: Event | None = None
         self._async_errors: list[tuple[Fault, Event]] = []  # waiting for a communicator
 
@@ -73,7 +73,9 @@ class Injector:
     def may_begin(self, op: Op) -> bool:
         if not op.number:
             return True
-        halted, self._hang_next = self._hang_next, False
+        halted = self._hang_next is not None
+        if halted:
+            op.held_by, self._hang_next = str(self._hang_next), None
         while self._async_errors and isinstance(op, Work):
             self._fail_comms([op.comm], *self._async_errors.pop(0))
         if self._job.plan.waiting.get(self._log.rank):
@@ -151,8 +153,10 @@ class Injector:
                 self._oom = event
             case "delay":
                 process.host.send(Interrupt(lambda: process.host.delay(_duration(fault) or 0)))
-            case "hang":
-                self._hang_next = op is None
+            case "hang" if op is None:
+                self._hang_next = fault
+            case "hang" if op is not None:
+                op.held_by = str(fault)
             case "kill":
                 process.die_soon("killed", f"killed by the fault {fault}", event)
             case kind if kind in _DRIVER_CODES:

@@ -103,12 +103,11 @@ class Process:
 
     def waits(self) -> list[str]:
         """For the report on a stuck run."""
-        streams = (
-            f"stream {lane.stream_id} is at {op.describe()}"
-            for lane in self.device.lanes
-            if (op := lane.current) is not None and (op.after is None or op.after.done)
-        )
-        return [*self.host.waits(), *streams]
+        waits = self.host.waits()
+        for lane in self.device.lanes:
+            if lane.current is not None and lane.current.describe() not in "".join(waits):
+                waits.append(f"stream {lane.stream_id} is at {lane.current.describe()}")
+        return waits
 
     def _end(self, event: Event) -> None:
         self.ended = event

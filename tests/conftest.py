@@ -1,0 +1,67 @@
+import contextlib
+import itertools
+import os
+from dataclasses import dataclass
+
+import pytest
+
+import npu_async as npu
+from npu_async.settings.environment import VARIABLES
+
+
+def pytest_addoption(parser):
+    parser.addoption("--update-golden", action="store_true", help="rewrite tests/golden")
+
+
+def pytest_configure(config):
+    for name in VARIABLES:
+        os.environ.pop(name, None)
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"virtual": npu.new_event_loop}
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """Opens a cluster, and replays its log afterwards: every scenario is a replay test too."""
+    numbers = itertools.count()
+
+    @contextlib.asynccontextmanager
+    async def open_cluster(ranks=1, **options):
+        path = tmp_path / f"run{next(numbers)}.jsonl"
+        async with npu.Cluster(ranks, log=path, **options) as opened:
+            yield opened
+        assert npu.replay(path).difference is None
+
+    return open_cluster
+
+
+@pytest.fixture
+def single(cluster):
+    """Opens a cluster of one rank, for the test to drive directly."""
+
+    @contextlib.asynccontextmanager
+    async def open_rank(*faults, **options):
+        async with cluster(1, faults=faults, **options) as opened:
+            yield opened.ranks[0], opened
+
+    return open_rank
+
+
+@dataclass
+class Finished:
+    results: list
+    log: npu.EventLog
+
+
+@pytest.fixture
+def run(cluster):
+    """Runs one program. Ranks may fail only if the test says so."""
+
+    async def run_program(program, ranks=2, may_fail=False, **options):
+        async with cluster(ranks, **options) as opened:
+            results = await opened.run(program, return_exceptions=may_fail)
+        return Finished(results, opened.log)
+
+    return run_program

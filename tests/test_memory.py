@@ -1,0 +1,165 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import nothing
+
+from npu_async.device.allocator import Allocator, Tenant, format_size
+from npu_async.settings.visible import visible_devices
+
+MIB = 1 << 20
+
+
+def raw(rank, nbytes):
+    return rank.device.empty(nbytes, dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("nbytes", "allocated", "reserved"),
+    [
+        (0, 0, 0),
+        (480, 512, 2 * MIB),
+        (512, 1024, 2 * MIB),
+        (MIB, 1_049_088, 20 * MIB),
+        (10 * MIB, 10 * MIB + 512, 12 * MIB),
+        (11 * MIB, 12 * MIB, 12 * MIB),  # what is left is too small to split off
+    ],
+)
+async def test_block_and_segment_sizes(single, nbytes, allocated, reserved):
+    async with single() as (rank, _):
+        tensor = raw(rank, nbytes)
+        assert (rank.device.memory_allocated(), rank.device.memory_reserved()) == (
+            allocated,
+            reserved,
+        )
+        del tensor
+        assert (rank.device.memory_allocated(), rank.device.memory_reserved()) == (0, reserved)
+        await rank.device.empty_cache()
+        assert rank.device.memory_reserved() == 0
+
+
+async def test_a_view_keeps_its_block_and_peaks_are_kept(single):
+    async with single() as (rank, _):
+        view = raw(rank, 480)[3:]
+        raw(rank, 480)
+        stats = rank.device.memory_stats()
+        assert (stats["allocation.small_pool.current"], stats["allocation.all.peak"]) == (1, 2)
+        assert stats["requested_bytes.all.current"] == 480
+        assert stats["inactive_split_bytes.all.current"] == 2 * MIB - 512
+        assert list(stats) == sorted(stats)
+        rank.device.reset_peak_memory_stats()
+        assert rank.device.memory_stats()["allocation.all.peak"] == 1
+        assert view[0] == 0xFF
+
+
+async def test_the_cache_is_per_stream(single):
+    async with single() as (rank, _):
+        raw(rank, 100)
+        raw(rank, 100)
+        assert rank.device.memory_reserved() == 2 * MIB
+        with rank.device.new_stream():
+            raw(rank, 100)
+        assert rank.device.memory_reserved() == 4 * MIB
+
+
+async def test_record_stream_holds_a_block_until_the_stream_catches_up_or_a_restart(single):
+    async with single() as (rank, _):
+        side = rank.device.new_stream()
+        side.launch(nothing, duration=10)
+        rank.device.record_stream(raw(rank, 480), side)
+        stats = rank.device.memory_stats()
+        assert (stats["allocated_bytes.all.current"], stats["active_bytes.all.current"]) == (0, 512)
+        await rank.restart_device()
+        assert not side.query()
+        assert rank.device.memory_stats()["active_bytes.all.current"] == 0
+
+
+async def test_out_of_memory_has_upstreams_text_and_leaves_the_device_usable(single):
+    async with single() as (rank, _):
+        kept = raw(rank, 480)
+        with pytest.raises(torch.OutOfMemoryError) as info:
+            raw(rank, 100 << 30)
+        assert str(info.value).startswith(
+            "NPU out of memory. Tried to allocate 100.00 GiB (NPU 0; 60.97 GiB total capacity; "
+            "512 bytes already allocated; 512 bytes current active; 60.97 GiB free; "
+            "2.00 MiB reserved in total by PyTorch).If reserved memory is >> allocated"
+        )
+        with pytest.raises(torch.OutOfMemoryError, match="more than 1EB"):
+            raw(rank, 1 << 60)
+        assert (await rank.stream.launch(kept.fill_, 3))[0] == 3
+
+
+async def test_the_cache_and_garbage_are_released_before_giving_up(single):
+    async with single() as (rank, _):
+        rank.device.set_memory_fraction(30.5 * MIB / rank.device.total_memory)
+        cycle = [raw(rank, 2 * MIB)]
+        cycle.append(cycle)
+        del cycle
+        kept = raw(rank, 25 * MIB)
+        assert rank.device.memory_stats()["num_alloc_retries"] == 1
+        with pytest.raises(torch.OutOfMemoryError, match=r"free; 30\.50 MiB allowed; "):
+            await rank.stream.launch(torch.clone, kept)
+
+
+@pytest.mark.parametrize(
+    ("nbytes", "text"), [(1024, "1024 bytes"), (MIB, "1024.00 KiB"), (1 << 30, "1024.00 MiB")]
+)
+def test_each_unit_includes_its_limit(nbytes, text):
+    assert format_size(nbytes) == text
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@given(
+    st.lists(st.tuples(st.booleans(), st.integers(1, 3000) | st.integers(1, 24 * MIB)), max_size=60)
+)
+def test_blocks_never_overlap_and_all_memory_comes_back(steps):
+    allocator = Allocator(0, 1 << 40)
+    for number, (frees, size) in enumerate(steps):
+        if frees and allocator.live:
+            allocator.free(list(allocator.live)[size % len(allocator.live)])
+        else:
+            allocator.allocate(Tenant(number, size, 1), stream=size % 2)
+        spans = sorted((block.address, block.size) for block in allocator.live.values())
+        assert all(a + size <= b for (a, size), (b, _) in zip(spans, spans[1:], strict=False))
+        assert allocator.stats.current("allocated_bytes") == sum(size for _, size in spans)
+    for number in list(allocator.live):
+        allocator.free(number)
+    allocator.empty_cache()
+    assert not any(value for key, value in allocator.stats.flat().items() if "current" in key)
+
+
+@pytest.mark.parametrize(
+    ("count", "masks"),
+    [
+        (8, [None]),
+        (2, ["0,1", "2,5"]),
+        (1, ["0,", "0, 1", "0,,1", "0-3", "0,-1,2", "0,32,1", "0,32,0", "1a,2", "0," + "9" * 5000]),
+        (0, ["", "1,0", "0,0", "0,1,1", ",0", "8", "-1", "npu0", "NoDevFiles"]),
+    ],
+)
+def test_visible_device_masks(count, masks):
+    assert [len(visible_devices(mask, 8).physical_ids) for mask in masks] == [count] * len(masks)
+
+
+async def test_a_mask_renumbers_devices_and_the_log_says_what_it_cut(cluster):
+    async with cluster(3, env={"ASCEND_RT_VISIBLE_DEVICES": "4,6, 7"}) as job:
+        assert [(r.device.index, r.device.physical_id) for r in job.ranks] == [
+            (0, 4),
+            (1, 6),
+            (0, 4),
+        ]
+    assert "gives only 4,6: reading stops at ' '" in job.log.find("notice")[0].text
+
+
+@pytest.mark.parametrize(
+    ("chip", "name", "mebibytes", "last_index"),
+    [("A2", "Ascend910B3", 62_432, 7), ("A3", "Ascend910_9382", 62_740, 15)],
+)
+async def test_chip_profiles(cluster, chip, name, mebibytes, last_index):
+    async with cluster(16, chip=chip) as job:
+        device = job.ranks[15].device
+        assert (device.name, device.total_memory, device.index) == (
+            name,
+            mebibytes * MIB,
+            last_index,
+        )

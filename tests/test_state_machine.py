@@ -1,0 +1,176 @@
+import asyncio
+import contextlib
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import torch
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from support import mode, recover
+
+import npu_async as npu
+
+SIZE = 3
+RANK = st.integers(0, SIZE - 1)
+RANKS = st.just(range(SIZE)) | st.lists(RANK, min_size=1, unique=True)
+ENVS = [*map(mode, range(4)), {"TORCH_HCCL_BLOCKING_WAIT": 1}]
+FAULTS = [
+    "uce:",
+    "ecc:",
+    "aicore:",
+    "link:seconds=1",
+    "async-error:",
+    "async-error:failed_polls=1",
+    "oom:",
+    "hang:",
+    "delay:seconds=2",
+    "kill:",
+]
+TRIGGERS = ["at=0", "op=1", "collective=1", "call=stop_device", "call=restart_device"]
+CALLS = {
+    "all_reduce": lambda rank, x: rank.world.all_reduce(x),
+    "broadcast": lambda rank, x: rank.world.broadcast(x, 0),
+    "barrier": lambda rank, x: rank.world.barrier(),
+    "pair": lambda rank, x: rank.world.send(x, 1) if rank.index != 1 else rank.world.recv(x, 0),
+    "ring": lambda rank, x: rank.world.batch_isend_irecv(
+        [(x, (rank.index + 1) % SIZE)], [(x, (rank.index - 1) % SIZE)]
+    ),
+}
+CONTROLS = ["stop_device", "restart_device", "check_uce_in_memory", "reinit_process_group"]
+
+
+def tolerating_faults():
+    return contextlib.suppress(RuntimeError, npu.RankDeadError)
+
+
+class Runtime(RuleBasedStateMachine):
+    """Any calls in any order: the runtime may refuse them, but must keep its own books straight."""
+
+    def __init__(self):
+        super().__init__()
+        self.runner = asyncio.Runner(loop_factory=npu.new_event_loop)
+        self.folder = tempfile.TemporaryDirectory()
+        self.path = Path(self.folder.name, "run.jsonl")
+        self.job = None
+        self.background = []
+        self.ran_while_stopped = []
+
+    @initialize(env=st.sampled_from(ENVS), seed=st.integers(0, 3), connect=st.booleans())
+    def start(self, env, seed, connect):
+        self.job = npu.Cluster(SIZE, env=env, seed=seed, log=self.path)
+        self.runner.run(self.job.__aenter__())
+        if connect:
+            self.runner.run(self.job.run(lambda rank: rank.world.barrier()))
+
+    def on(self, indices, action):
+        async def apply():
+            for index in indices:
+                with tolerating_faults():
+                    action(self.job.ranks[index])
+
+        self.runner.run(apply())
+
+    def in_background(self, awaitable):
+        async def wait():
+            with tolerating_faults():
+                await awaitable
+
+        self.background.append(asyncio.create_task(wait()))
+
+    @rule(ranks=RANKS, side=st.booleans(), duration=st.sampled_from([1e-5, 0.02, 2]))
+    def launch(self, ranks, side, duration):
+        def action(rank):
+            def kernel(tensor):
+                if rank.force_stopped or not rank.alive:
+                    self.ran_while_stopped.append(rank)
+                return torch.neg(tensor)
+
+            stream = rank.device.new_stream() if side else rank.stream
+            stream.launch(kernel, rank.device.empty(2), duration=duration)
+            rank.stream.wait_stream(stream)
+
+        self.on(ranks, action)
+
+    @rule(
+        ranks=RANKS,
+        name=st.sampled_from(sorted(CALLS)),
+        then=st.sampled_from([None, "wait", "await"]),
+    )
+    def collective(self, ranks, name, then):
+        def action(rank):
+            work = CALLS[name](rank, rank.device.empty(2))
+            if then == "wait":
+                work.wait()
+            elif then == "await":
+                self.in_background(work)
+
+        self.on(ranks, action)
+
+    @rule(rank=RANK, fault=st.sampled_from(FAULTS), trigger=st.sampled_from(TRIGGERS))
+    def fault(self, rank, fault, trigger):
+        self.on([rank], lambda _: self.job.inject(f"{fault},rank={rank},{trigger}"))
+
+    @rule(ranks=RANKS, name=st.sampled_from(CONTROLS))
+    def control(self, ranks, name):
+        self.on(ranks, lambda rank: self.in_background(getattr(rank, name)()))
+
+    @rule(rebuild_link=st.booleans())
+    def recover_all(self, rebuild_link):
+        self.on([0], lambda _: self.in_background(recover(self.job.ranks, rebuild_link)))
+        self.wait(0.1)
+
+    @rule(rank=RANK)
+    def respawn(self, rank):
+        self.on([rank], lambda rank: rank.alive or self.job.respawn(rank.index))
+
+    @rule(seconds=st.sampled_from([5e-6, 2e-5, 0.005, 0.1, 3, 4000]))
+    def wait(self, seconds):
+        self.runner.run(asyncio.sleep(seconds))
+
+    @invariant()
+    def no_function_has_run_on_a_stopped_device(self):
+        assert not self.ran_while_stopped
+
+    def teardown(self):
+        with self.folder, self.runner:
+            if self.job is not None:
+                self.runner.run(self.close())
+                check_log(self.job.log)
+                assert npu.replay(self.path).difference is None
+
+    async def close(self):
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # unfired faults
+            await self.job.__aexit__(None, None, None)
+        await asyncio.gather(*self.background)
+        await asyncio.sleep(1)
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+def check_log(log):
+    def ops(*names):
+        return Counter((event.rank, event.attempt, event.op) for event in log.find(*names))
+
+    assert ops("work.ended", "kernel.ended") == ops("call.collective", "call.launch")
+    stopped = set()
+    for event in log:
+        process = (event.rank, event.attempt)
+        if event.event == "device.stopped":
+            stopped.add(process)
+        elif event.event == "queue.status" and event.status == "INIT":
+            stopped.discard(process)
+        elif event.event == "work.started" or getattr(event, "state", None) == "completed":
+            assert process not in stopped, event
+
+
+TestRuntime = Runtime.TestCase
+TestRuntime.settings = settings(
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=150,
+    stateful_step_count=40,
+    suppress_health_check=list(HealthCheck),
+)
