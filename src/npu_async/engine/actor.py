@@ -42,7 +42,12 @@ class Actor:
             self._inbox = deque()
             self.engine.spawn(self._serve(self._inbox), f"npu_async {self.name}", self.close)
         self._inbox.append(message)
-        self._rouse()
+        if self._wake is not None and not self.can_wait(message):
+            self._rouse()
+
+    def can_wait(self, message: object) -> bool:
+        """Whether the message may lie in the queue until something else wakes the task."""
+        return False
 
     def close(self) -> None:
         """Take no more messages, and end once those in the queue are handled."""
@@ -64,7 +69,7 @@ class Actor:
                 engine.lag = HOST_LAG
             if self._closed:
                 return
-            self._wake = engine.loop.create_future()
+            self._wake = asyncio.Future(loop=engine.loop)
             await self._wake
 
 

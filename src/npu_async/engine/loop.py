@@ -28,6 +28,11 @@ _FROZEN_FOR_THREADS = 5.0
 _WAIT_FOR_OUTSIDERS = 1.0
 
 
+def _fire(timer: Any) -> None:
+    if not timer.cancelled():
+        timer._callback(*timer._args)
+
+
 class VirtualLoop(asyncio.SelectorEventLoop):
     """A loop whose clock, in whole nanoseconds, jumps to the next timer when nothing can run.
 
@@ -51,7 +56,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self.runtime_context = contextvars.Context()
         # Each is told why nothing can happen, and says whether it has woken someone.
         self.stuck_handlers: list[Callable[[str], bool]] = []
-        self._urgent: deque[asyncio.Handle] = deque()
+        self._urgent: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._timers: list[tuple[int, int, bool, asyncio.TimerHandle]] = []
         self._order = itertools.count()
         self._cancelled_timers = 0
@@ -60,6 +65,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._executor_jobs = 0
         self._threads_busy_since: float | None = None
         super().__init__()
+        # Only futures waking the runtime's tasks get this, and they never cancel it.
+        self._shared_handle = asyncio.Handle(int, (), self)
 
     def time(self) -> float:
         return self.now_ns / SECOND
@@ -69,9 +76,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     ) -> asyncio.Handle:
         if context is not self.runtime_context:
             return super().call_soon(callback, *args, context=context)
-        handle = asyncio.Handle(callback, args, self, context)
-        self._urgent.append(handle)
-        return handle
+        self._urgent.append((callback, args))
+        return self._shared_handle
 
     def call_later(
         self, delay: float, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
@@ -142,15 +148,19 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         else:
             self._idle()
         self._release_due_timers()
-        remaining = len(ready)
-        while urgent or remaining:
+        for _ in range(len(ready)):
             if urgent:
-                handle = urgent.popleft()
-            else:
-                handle = ready.popleft()
-                remaining -= 1
+                self.runtime_context.run(self._run_urgent)
+            handle = ready.popleft()
             if not handle.cancelled():
                 handle._run()
+        self.runtime_context.run(self._run_urgent)
+
+    def _run_urgent(self) -> None:
+        urgent = self._urgent
+        while urgent:
+            callback, args = urgent.popleft()
+            callback(*args)
 
     def _release_due_timers(self) -> None:
         timers = self._timers
@@ -158,8 +168,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             timer = heapq.heappop(timers)[-1]
             if not timer.cancelled():
                 self._turns_without_timer = 0
-                is_urgent = timer._context is self.runtime_context  # type: ignore[attr-defined]
-                (self._urgent if is_urgent else self._ready).append(timer)
+                if timer._context is self.runtime_context:  # type: ignore[attr-defined]
+                    self._urgent.append((_fire, (timer,)))
+                else:
+                    self._ready.append(timer)
 
     def _charge_for_turn(self) -> None:
         self._turns_without_timer += 1

@@ -103,6 +103,13 @@ class Watchdog(Actor):
                 self._listed = [each for each in self._listed if each is not message.listed]
                 self._pass_at(0)
 
+    def can_wait(self, message: object) -> bool:
+        """New work does not wake it, if it will wake at the next tick anyway."""
+        due = self._timer
+        return (
+            type(message) is Work and due is not None and due[0] - self.engine.now() <= POLL_PERIOD
+        )
+
     def close(self) -> None:
         self.engine.cancel(self._timer)
         super().close()

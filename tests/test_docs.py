@@ -1,0 +1,44 @@
+import re
+
+import pytest
+from support import ROOT, TESTS, command, python
+
+from npu_async.events.schema import EVENT_TYPES
+from npu_async.settings.environment import VARIABLES
+
+DOCS = ROOT / "docs"
+EXAMPLES = DOCS / "examples"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+def test_the_example_runs(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = python(example)
+    assert (done.returncode, done.stderr) == (0, "")
+    if example.name == "first_fault.py":
+        readme = (ROOT / "README.md").read_text()
+        assert example.read_text() in readme
+        assert done.stdout in readme
+
+
+@pytest.mark.slow
+def test_the_demo_survives_the_example_scenario():
+    assert (EXAMPLES / "scenario.toml").read_text() in (DOCS / "faults.md").read_text()
+    done = command("demo", "--scenario", EXAMPLES / "scenario.toml")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("page", "names"), [("event-log.md", EVENT_TYPES), ("async-api.md", VARIABLES)]
+)
+def test_every_event_and_variable_is_documented(page, names):
+    text = (DOCS / page).read_text()
+    assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_the_tests_that_the_fidelity_page_names_exist():
+    source = "".join(path.read_text() for path in TESTS.glob("test_*.py"))
+    named = re.findall(r"`(test_\w+)`", (DOCS / "fidelity.md").read_text())
+    assert len(named) > 15
+    assert [name for name in named if f"def {name}(" not in source] == []
