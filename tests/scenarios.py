@@ -1,4 +1,4 @@
-"""The main fault paths, whose logs are kept in golden/. As a script, writes them all to a folder."""
+"""The main fault paths, whose logs are in golden/. As a script, writes them to a folder."""
 
 import asyncio
 import functools

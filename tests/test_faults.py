@@ -55,7 +55,7 @@ async def test_every_kind_fires_once_on_every_trigger_and_has_an_effect(cluster,
             try:
                 outcomes.append((await job.run(program, return_exceptions=True))[1])
             except npu.StuckError as stuck:
-                assert kind == "hang"  # noqa: PT017
+                assert kind == "hang"
                 outcomes.append(stuck)
     assert [(event.kind, event.rank) for event in job.log.find("fault.injected")] == [(kind, 1)]
     assert outcomes[0][1]

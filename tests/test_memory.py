@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -120,7 +122,7 @@ def test_blocks_never_overlap_and_all_memory_comes_back(steps):
         else:
             allocator.allocate(Tenant(number, size, 1), stream=size % 2)
         spans = sorted((block.address, block.size) for block in allocator.live.values())
-        assert all(a + size <= b for (a, size), (b, _) in zip(spans, spans[1:], strict=False))
+        assert all(a + size <= b for (a, size), (b, _) in itertools.pairwise(spans))
         assert allocator.stats.current("allocated_bytes") == sum(size for _, size in spans)
     for number in list(allocator.live):
         allocator.free(number)
