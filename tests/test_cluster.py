@@ -88,6 +88,14 @@ async def test_cancelling_a_run_ends_its_ranks_and_leaves_no_task(cluster):
     assert job.log[-1].event == "run.end"
 
 
+async def test_nothing_runs_once_its_process_has_ended(single):
+    ran = []
+    async with single() as (rank, job):
+        rank.stream.launch(ran.append, 1)
+        rank.device.new_stream().launch(ran.append, 2)
+    assert (ran, [event.state for event in job.log.find("kernel.ended")]) == ([], ["aborted"] * 2)
+
+
 async def test_each_part_is_a_task_of_its_own(cluster):
     async with cluster(2) as job:
         await job.run(one_all_reduce)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from npu_async.device import stream_calls
 from npu_async.device.allocator import Tenant
 from npu_async.device.host import Interrupt, Pending, Steps
-from npu_async.device.ops import Kernel, Op
+from npu_async.device.ops import Halted, Kernel, Op
 from npu_async.device.stream_calls import SYNC_EVENT, SYNC_STREAM
 from npu_async.errors import ErrCode, Failure, Module
 from npu_async.events import inputs
@@ -61,6 +61,8 @@ def _launch(process: Process, call: inputs.Launch, body: Callable[[], None]) -> 
         )
 
     def run() -> None:
+        if process.ended is not None:  # the device hears of it only a moment later
+            raise Halted
         process.job.running = process.running = kernel
         try:
             body()

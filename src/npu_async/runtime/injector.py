@@ -71,6 +71,8 @@ class Injector:
         self.check_memory(1)
 
     def may_begin(self, op: Op) -> bool:
+        if self._process.ended is not None:
+            return False
         if not op.number:
             return True
         halted = self._hang_next is not None
