@@ -311,3 +311,28 @@ async def test_a_transfer_takes_the_time_of_its_formula(run):
     expected = 2 * 10e-6 + 2 * nbytes / 8 / 28e9 + 7 / 8 * nbytes / 800e9
     took = log.find("work.ended")[0].t_ns - log.find("work.started")[-1].t_ns
     assert took == round(expected * SECOND)
+
+
+async def test_list_forms_keep_the_values_of_channels_last_tensors(run):
+    values = torch.arange(12.0).view(1, 3, 2, 2)
+
+    async def program(rank):
+        world, new = rank.world, lambda: rank.device.zeros(1, 3, 2, 2)
+        images = [rank.device.zeros(1, 2, 2, 3).permute(0, 3, 1, 2) for _ in range(3)]
+        image, scattered, reduced = images
+        image.copy_(values)
+        gathered, rooted = [new(), new()], [new(), new()] if rank.index == 0 else None
+        await world.all_gather(gathered, image)
+        await world.gather(image, rooted)
+        await world.scatter(scattered, rooted)
+        await world.reduce_scatter(reduced, gathered, "max")
+        return all(torch.equal(tensor, values) for tensor in (*gathered, scattered, reduced))
+
+    assert (await run(program)).results == [True, True]
+
+
+async def test_a_batch_may_include_the_rank_itself(single):
+    async with single() as (rank, _):
+        sent, received = rank.device.tensor([3]), rank.device.tensor([0])
+        await rank.world.batch_isend_irecv([(sent, 0)], [(received, 0)])
+        assert received.item() == 3

@@ -72,6 +72,10 @@ class TestCommands:
         assert done.returncode == 1
         assert "The job failed: there is still a fault after 20 recoveries" in done.stdout
 
+    def test_the_demo_exits_3_if_its_fault_never_fired(self):
+        done = command("demo", "--ranks", 2, "--fault", "uce:rank=1,step=999")
+        assert (done.returncode, "never fired" in done.stderr) == (3, True)
+
     def test_replay_exits_1_and_names_the_event(self, tmp_path):
         lines = (TESTS / "golden" / "uce_recovery.jsonl").read_text().splitlines(keepends=True)
         lines.remove(next(line for line in lines if "workmeta.cleared" in line))

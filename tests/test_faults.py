@@ -154,17 +154,13 @@ async def test_a_link_fails_at_both_ends_and_only_for_groups_that_use_it(run):
 
 @pytest.mark.parametrize("comes_back", [True, False])
 async def test_recovery_works_only_once_the_link_is_back(cluster, comes_back):
-    async def attempt(rank):
-        with anyio.move_on_after(1):
-            return await error_of(one_all_reduce(rank))
-
     fault = npu.Fault("link", rank=1, collective=1, seconds=0.5 if comes_back else None)
     async with cluster(2, faults=[fault]) as job:
         job.ranks[0].world.barrier()
         assert "HCCS LINK ERROR" in await error_of(job.ranks[1].world.barrier())
         await anyio.sleep(1)
         await recover(job.ranks)
-        assert ((await job.run(attempt, return_exceptions=True))[1] is None) == comes_back
+        assert ((await job.run(one_all_reduce, return_exceptions=True))[1] == [2, 4]) == comes_back
 
 
 async def test_a_link_that_dies_in_mid_transfer_fails_it(run):

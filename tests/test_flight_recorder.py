@@ -37,7 +37,8 @@ async def test_entries_have_upstreams_layout(cluster):
         return [rank.dump_trace(**option) for option in options]
 
     async with cluster(2, env={"TORCH_HCCL_TRACE_BUFFER_SIZE": 2}) as job:
-        whole, as_json, active, bare = (await job.run(my_program))[0]
+        with pytest.warns(UserWarning, match="missed a device error:\n  rank 0: .*507048"):
+            whole, as_json, active, bare = (await job.run(my_program))[0]
     trace = pickle.loads(whole)
     assert trace["version"] == "2.4"
     assert trace["pg_config"] == {

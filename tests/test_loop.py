@@ -89,3 +89,13 @@ def test_polling_for_ever_is_reported():
 
     with pytest.raises(npu.StuckError, match="polled 200,000 times"):
         npu.run(poll)
+
+
+def test_a_stuck_loop_names_its_waiters_despite_idle_workers():
+    async def coordinator():
+        await asyncio.to_thread(int)
+        await anyio.to_thread.run_sync(int)
+        await anyio.Event().wait()
+
+    with pytest.raises(npu.StuckError, match=r"coordinator waits at .*test_loop\.py:\d+"):
+        npu.run(coordinator)

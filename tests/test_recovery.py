@@ -291,6 +291,8 @@ class TestStepsOmittedOrOutOfOrder:
         async with single(env={"TASK_QUEUE_ENABLE": 0}) as (rank, _):
             await rank.stop_device()
             await hit(rank, r"^FORCE STOP\.\n")
+            with pytest.raises(RuntimeError, match="FORCE STOP"):
+                rank.device.zeros(1)
             assert await rank.device.new_stream().launch(int) == 0
             await rank.device.synchronize()
 
@@ -428,3 +430,28 @@ async def test_launch_blocking_makes_an_op_raise_its_own_fault(single):
         assert "UCE ERROR" in await error_of(rank.device.synchronize())
     assert job.log.find("host.raised")[0].call == "launch"
     assert [event.state for event in job.log.find("kernel.ended")] == ["failed", "withdrawn"]
+
+
+@pytest.mark.parametrize("call", ["reinit_process_group", "stop_device"])
+async def test_a_recovery_call_does_not_overtake_its_own_tasks_barrier(run, call):
+    async def program(rank):
+        await anyio.sleep(rank.index)
+        rank.world.barrier().wait()
+        await getattr(rank, call)()
+        await rank.restart_device()
+
+    done = await run(program)
+    assert [event.state for event in done.log.find("work.ended")] == ["completed"] * 2
+
+
+async def test_a_sync_launch_stream_can_save_from_a_stopped_device_after_a_recovery(single):
+    async with single() as (rank, _):
+        tensor = rank.device.zeros(1)
+        await rank.restart_device(True)
+        await rank.stream.launch(nothing)
+        await rank.stop_device()
+        with rank.device.new_stream(sync_launch=True):
+            rank.device.mark_safe(tensor)
+            assert await rank.device.to_host(tensor) == await rank.device.to_host(
+                rank.device.zeros(1)
+            )

@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from support import mode, recover
 
 import npu_async as npu
+from npu_async.engine.engine import HOST_LAG
 
 SIZE = 3
 RANK = st.integers(0, SIZE - 1)
@@ -74,18 +75,14 @@ class Runtime(RuleBasedStateMachine):
         self.runner.run(apply())
 
     def in_background(self, awaitable):
-        async def wait():
-            with tolerating_faults():
-                await awaitable
-
-        self.background.append(asyncio.create_task(wait()))
+        self.background.append(asyncio.ensure_future(awaitable))
 
     @rule(ranks=RANKS, side=st.booleans(), duration=st.sampled_from([1e-5, 0.02, 2]))
     def launch(self, ranks, side, duration):
         def action(rank):
             def kernel(tensor):
-                if rank.force_stopped or not rank.alive:
-                    self.ran_while_stopped.append(rank)
+                if rank.device.queue_status == "STOP_EXIT" or not rank.alive:
+                    self.ran_while_stopped.append((rank.index, round(self.job.now * 1e9)))
                 return torch.neg(tensor)
 
             stream = rank.device.new_stream() if side else rank.stream
@@ -117,6 +114,25 @@ class Runtime(RuleBasedStateMachine):
     def control(self, ranks, name):
         self.on(ranks, lambda rank: self.in_background(getattr(rank, name)()))
 
+    @rule(ranks=RANKS)
+    def rebuild_streams(self, ranks):
+        self.on(ranks, lambda rank: self.in_background(rank.restart_device(True)))
+
+    @rule(ranks=RANKS)
+    def use_a_subgroup(self, ranks):
+        def action(rank):
+            group = rank.new_group(ranks)
+            group.barrier()
+            self.in_background(group.destroy())
+
+        self.on(ranks, action)
+
+    @rule()
+    def cancel_waits(self):
+        for task in self.background:
+            task.cancel()
+        self.wait(0)
+
     @rule(rebuild_link=st.booleans())
     def recover_all(self, rebuild_link):
         self.on([0], lambda _: self.in_background(recover(self.job.ranks, rebuild_link)))
@@ -130,39 +146,41 @@ class Runtime(RuleBasedStateMachine):
     def wait(self, seconds):
         self.runner.run(asyncio.sleep(seconds))
 
-    @invariant()
-    def no_function_has_run_on_a_stopped_device(self):
-        assert not self.ran_while_stopped
-
     def teardown(self):
         with self.folder, self.runner:
             if self.job is not None:
                 self.runner.run(self.close())
-                check_log(self.job.log)
+                check_log(self.job.log, self.ran_while_stopped)
                 assert npu.replay(self.path).difference is None
 
     async def close(self):
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # unfired faults
             await self.job.__aexit__(None, None, None)
-        await asyncio.gather(*self.background)
+        for task in self.background:
+            with tolerating_faults(), contextlib.suppress(asyncio.CancelledError):
+                await task
         await asyncio.sleep(1)
         assert asyncio.all_tasks() == {asyncio.current_task()}
 
 
-def check_log(log):
+def check_log(log, ran_while_stopped):
     def ops(*names):
         return Counter((event.rank, event.attempt, event.op) for event in log.find(*names))
 
     assert ops("work.ended", "kernel.ended") == ops("call.collective", "call.launch")
-    stopped = set()
+    # A stop takes HOST_LAG to reach the device, and none at all does if it hangs on the way.
+    hangs = {event.rank for event in log.find("fault.injected") if "call=stop_device" in event.spec}
+    stopped, in_flight = {}, set()
     for event in log:
         process = (event.rank, event.attempt)
-        if event.event == "device.stopped":
-            stopped.add(process)
-        elif event.event == "queue.status" and event.status == "INIT":
-            stopped.discard(process)
+        if event.event == "queue.status" and event.status == "STOP_EXIT":
+            stopped[process] = event.t_ns + HOST_LAG
+            in_flight |= {(event.rank, t) for t in range(event.t_ns, event.t_ns + HOST_LAG + 1)}
+        elif event.event == "queue.status":
+            stopped.pop(process, None)
         elif event.event == "work.started" or getattr(event, "state", None) == "completed":
-            assert process not in stopped, event
+            assert event.t_ns <= stopped.get(process, event.t_ns) or event.rank in hangs, event
+    assert [run for run in ran_while_stopped if run not in in_flight and run[0] not in hangs] == []
 
 
 TestRuntime = Runtime.TestCase

@@ -1,7 +1,12 @@
+import asyncio
+
 import anyio
 import pytest
 import torch
 from support import nothing
+
+import npu_async as npu
+from npu_async.runtime.api import port
 
 
 async def test_a_launch_is_queued_and_runs_in_order(single):
@@ -137,3 +142,83 @@ async def test_an_event_wait_times_out_on_the_device(single):
         with pytest.raises(RuntimeError, match="error code is 107020"):
             await side.synchronize()
         assert round(job.now) == 1866
+
+
+async def test_an_unrelated_collective_does_not_make_a_kernel_run_early(single):
+    async with single() as (rank, _):
+        tensor = rank.device.zeros(1)
+        await rank.world.barrier()
+        rank.world.all_reduce(rank.device.zeros(1))
+        rank.stream.launch(tensor.add_, 1, duration=10)
+        await anyio.sleep(1)
+        await rank.stop_device()
+        assert tensor.item() == 0
+
+
+@pytest.mark.parametrize("patience", [0.5, 1.000005])  # the second expires as the error arrives
+async def test_a_cancelled_await_does_not_swallow_an_error(single, patience):
+    async with single() as (rank, _):
+        rank.stream.launch(lambda: 1 / 0, duration=1)
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(patience):
+                await rank.device.synchronize()
+        await anyio.sleep(2)
+        with pytest.raises(ZeroDivisionError):
+            await rank.device.synchronize()
+
+
+async def test_host_tensors_are_read_at_the_call(single):
+    async with single() as (rank, _):
+        staging, scalar, out = torch.zeros(1), torch.tensor(0.0), rank.device.zeros(3)
+        for value in range(3):
+            rank.stream.launch(out[value : value + 1].copy_, staging.fill_(value))
+            rank.stream.launch(out[value].add_, other=scalar.fill_(10 * value))
+        assert (await rank.device.to_host(out)).tolist() == [0, 11, 22]
+        with pytest.raises(RuntimeError, match="same device"):
+            rank.stream.launch(torch.add, out, other=torch.ones(3))
+
+
+async def test_launches_in_a_list_are_resolved(single):
+    async with single() as (rank, _):
+        one = rank.stream.launch(torch.ones, 1)
+        assert (await rank.stream.launch(torch.cat, [one, one])).tolist() == [1, 1]
+
+
+async def test_the_gradient_of_an_input_can_be_sent_back(single):
+    async with single() as (rank, _):
+        activation = rank.device.tensor([1.0]).requires_grad_()
+        loss = rank.stream.launch(lambda x: (x * 2).sum(), activation)
+        await rank.stream.launch(torch.Tensor.backward, loss)
+        await rank.world.all_reduce(activation.grad)
+        assert activation.grad.item() == 2
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+async def test_a_launch_sees_the_learning_rate_and_training_mode_of_its_call(single, on_host):
+    def advance():
+        optimizer.param_groups[0]["lr"] *= 2
+        model.train(not model.training)
+
+    async with single() as (rank, _):
+        model = torch.nn.Sequential(torch.nn.Linear(1, 1))
+        optimizer, seen = torch.optim.SGD(model.parameters(), lr=1), []
+        rank.track(model, optimizer)
+        for _ in range(3):
+            rank.stream.launch(
+                lambda: seen.append((optimizer.param_groups[0]["lr"], model[0].training))
+            )
+            advance() if on_host else rank.stream.launch(advance)
+        await rank.device.synchronize()
+    assert seen == [(1, True), (2, False), (4, True)]
+    assert (optimizer.param_groups[0]["lr"], model.training) == (8, False)
+
+
+async def test_polling_raises_a_held_back_error_and_cannot_spin_for_ever(monkeypatch, single):
+    monkeypatch.setattr(port, "_MAX_POLLS", 100)
+    async with single() as (rank, _):
+        work = rank.world.all_reduce(rank.device.zeros(1, dtype=torch.float64))
+        with pytest.raises(npu.StuckError, match="polled 100 times with no await"):
+            any(iter(work.is_completed, None))
+        await anyio.sleep(1)
+        with pytest.raises(RuntimeError, match="at::kDouble"):
+            work.is_completed()

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from npu_async.device.host import Pending
 from npu_async.device.ops import Op
 from npu_async.engine.loop import VirtualLoop
 from npu_async.errors import InputError, RankDeadError
@@ -106,6 +107,8 @@ class _Driver:
         self._events = events
         self._comparison = comparison
         self._ops: dict[tuple[Process, int], Op] = {}
+        self._abandoned = {event.call for event in events if isinstance(event, inputs.Abandon)}
+        self._pending: dict[int, Pending] = {}
         self._inside: defaultdict[tuple[int | None, ...], list[inputs.Call]] = defaultdict(list)
         for event in events:
             if isinstance(event, inputs.Call) and event.inside is not None:
@@ -163,6 +166,8 @@ class _Driver:
         payload: Any = None
         if isinstance(call, inputs.CallOnOp):
             payload = self._ops[process, call.target]
+        elif isinstance(call, inputs.Abandon):
+            payload = self._pending[call.call]
         elif isinstance(call, inputs.Launch):
             payload = self._stand_in(process, call)
         # What a call raised is in the log, and is compared there.
@@ -170,6 +175,8 @@ class _Driver:
             result = process.call(_unlinked(call), payload)
             if isinstance(call, inputs.Launch | inputs.RecordEvent | inputs.Collective):
                 self._ops[process, call.op] = result
+            elif call.seq in self._abandoned:
+                self._pending[call.seq] = result
 
     def _stand_in(self, process: Process, launch: inputs.Launch) -> Any:
         """In place of the user's function: what it was logged to have done to the runtime."""

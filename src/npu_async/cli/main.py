@@ -59,7 +59,7 @@ def demo(
         console.print("Emulated times come from a model; measured times are the emulator's own.")
         good = "Final weights equal the fault-free run's, bit for bit."
         console.print(result.problem or good, style="red" if result.problem else "green")
-    raise typer.Exit(1 if result.problem else 0)
+    raise typer.Exit(1 if result.problem else 3 if result.log.find("run.end")[0].unfired else 0)
 
 
 @app.command()

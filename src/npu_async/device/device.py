@@ -85,22 +85,27 @@ class Device(Actor):
         self._host.noticed.note(error)
         return error.direct_form(call)
 
+    def admit(self, stream: Stream, name: str) -> bool:
+        """Raise what a launch on this stream raises. Returns whether it would be queued."""
+        if self.queue.enabled and not stream.sync_launch:
+            self.queue.check()
+            return True
+        if self.stopped is not None and stream.id == 0:
+            raise force_stop_failure(self.stopped.event)
+        self.check(name)
+        return False
+
     def enqueue(self, op: Op, stream: Stream) -> None:
         queue = self.queue
-        if queue.enabled and not stream.sync_launch:
-            queue.check()
-            if queue.status is Status.CAN_EXIT:
-                op.end("dropped", self.engine.now())
-                return
-            if queue.launcher_alive:
-                queue.status = Status.RUN
-        else:
-            if self.stopped is not None and stream.id == 0:
-                raise force_stop_failure(self.stopped.event)
-            self.check(op.name)
+        if not self.admit(stream, op.name):
             if problem := op.launch_problem():
                 raise Failure(problem, ErrCode.HCCL, Module.DIST, cause=self.log.chain)
             op.unqueued = True
+        elif queue.status is Status.CAN_EXIT:
+            op.end("dropped", self.engine.now())
+            return
+        elif queue.launcher_alive:
+            queue.status = Status.RUN
         op.lane = stream.lane
         stream.last = op
         queue.add(op)

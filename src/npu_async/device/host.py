@@ -7,7 +7,8 @@ ways to run one:
   collective connects), the program has already moved on, so the calls after it are held back
   instead, and an error is raised by the next of them.
 - `block` is for calls that the program awaits. They take their turn behind issued calls.
-- `control` is for calls that a recovery thread makes. Nothing holds them back but each other.
+- `control` is for calls that a recovery thread makes. Nothing holds them back but each other,
+  unless their own thread has a call that is being held.
 """
 
 import asyncio
@@ -51,6 +52,7 @@ class Pending:
         "request",
         "steps",
         "timer",
+        "took_late_error",
         "value",
         "wait",
     )
@@ -70,11 +72,11 @@ class Pending:
         self.timer: Timer | None = None
         self.future: asyncio.Future[None] | None = None
         self.done = False
+        self.took_late_error = False
         self.value: Any = None
         self.error: Exception | None = None
 
     async def result(self) -> Any:
-        """Cancelling this stops the waiting only: like a blocked thread, the call goes on."""
         if self.done:
             await asyncio.sleep(0)
         else:
@@ -117,6 +119,8 @@ class Host(Actor):
         self._exclusive: Event | None = None
         self._delays = 0
         self._late_error: Exception | None = None
+        self.last_held: Pending | None = None  # the latest issued call that did not go through
+        self.last_raised = -1  # the `seq` of the latest error
 
     def issue(self, request: Event, steps: Steps, op: Op | None = None) -> None:
         call = Pending(request, steps, "issue", op)
@@ -124,16 +128,30 @@ class Host(Actor):
         if call.error is not None:
             self._late_error = None
             raise self._take_error(call)
+        if not call.done:
+            self.last_held = call
 
     def block(self, request: Event, steps: Steps) -> Pending:
         call = Pending(request, steps, "block")
         self._take_turn(call)
         return call
 
-    def control(self, request: Event, steps: Steps) -> Pending:
+    def control(self, request: Event, steps: Steps, in_turn: bool) -> Pending:
         call = Pending(request, steps, "control")
-        self._resume(call)
+        (self._take_turn if in_turn else self._resume)(call)
         return call
+
+    def abandon(self, call: Pending) -> None:
+        """The program has stopped waiting. A recovery call goes on regardless."""
+        if call.took_late_error and call.error is not None:
+            self.raise_later(self._take_error(call))
+        elif not call.done and call.mode == "block":
+            self._cancel(call, None)
+
+    def raise_late_error(self) -> None:
+        error, self._late_error = self._late_error, None
+        if error is not None:
+            raise error
 
     @property
     def is_behind(self) -> bool:
@@ -169,16 +187,13 @@ class Host(Actor):
         if failure.cause is None:
             self.log.emit(event, request)
         else:
-            self.log.trouble(event, failure.cause)
+            self.last_raised = self.log.trouble(event, failure.cause).seq
         return error
 
     def shut_down(self, error: Callable[[], Exception]) -> None:
         for call in (*self._blocked, *self._parked, *self._backlog):
             if not call.done:
-                self.engine.cancel(call.timer)
-                call.steps.close()
-                call.wait = None
-                self._finish(call, error())
+                self._cancel(call, error())
         self._parked.clear()
         self._backlog.clear()
         self.close()
@@ -187,7 +202,7 @@ class Host(Actor):
         return [
             f"{call.request.event.removeprefix('call.')} waits for {call.wait.what()}"
             for call in self._blocked
-            if call.wait is not None and not (call.future is not None and call.future.cancelled())
+            if call.wait is not None
         ]
 
     def handle(self, message: object) -> None:
@@ -205,6 +220,12 @@ class Host(Actor):
         while self._backlog and self._is_free():
             self._start(self._backlog.popleft())
 
+    def _cancel(self, call: Pending, error: Exception | None) -> None:
+        self.engine.cancel(call.timer)
+        call.steps.close()
+        call.wait = None
+        self._finish(call, error)
+
     def _end_delay(self) -> None:
         self._delays -= 1
 
@@ -218,10 +239,12 @@ class Host(Actor):
             self._start(call)
 
     def _start(self, call: Pending) -> None:
-        if call.mode == "issue" and self._late_error is not None:
+        if call.done or self._late_error is None:
+            self._resume(call)
+        elif call.mode == "issue":
             self._finish(call, self._late_error)  # the exception would have skipped this call
         else:
-            self._resume(call)
+            self._give_late_error(call)
 
     def _resume(self, call: Pending) -> None:
         if call.done:
@@ -230,10 +253,14 @@ class Host(Actor):
         if held_out or (self._delays and call.mode != "control"):
             self._parked.append(call)
         elif call.mode == "block" and self._late_error is not None:
-            error, self._late_error = self._late_error, None
-            self._finish(call, error)
+            self._give_late_error(call)
         else:
             self._step(call)
+
+    def _give_late_error(self, call: Pending) -> None:
+        error, self._late_error = self._late_error, None
+        call.took_late_error = True
+        self._finish(call, error)
 
     def _step(self, call: Pending) -> None:
         try:

@@ -64,6 +64,10 @@ class Op(Signal):
         """Why the library refuses to launch it, if it does."""
         return None
 
+    def blocks(self) -> set[int | None] | None:
+        """The memory that it touches; None if that could be any."""
+        return set()
+
     def begin(self, lane: Lane) -> None:
         lane.finish()
 
@@ -98,22 +102,21 @@ class Op(Signal):
 
 
 class Kernel(Op):
-    __slots__ = ("_body", "_duration", "_id", "guarded", "name")
+    __slots__ = ("_body", "_call", "guarded", "name")
 
     def __init__(self, log: RankLog, request: Launch, body: Callable[[], None]) -> None:
         super().__init__(log, request)
         self.name = request.name
         self.guarded = False  # checks for unsafe tensors as it runs, op by op
-        self._id = request.op
-        self._duration = request.duration_ns
+        self._call = request
         self._body: Callable[[], None] | None = body
 
     def begin(self, lane: Lane) -> None:
-        # The function takes no emulated time, so it runs at one end of the kernel's span. Of the
-        # two legal orders take the one that exposes a missing wait: overtake anything that was
-        # issued earlier and has yet to run on another stream.
-        if lane.device.queue.is_next_to_run(self) or self._run():
-            lane.complete_after(self._duration)
+        # The function takes no emulated time, so it runs at one end of the kernel's span: the
+        # last, unless running first exposes a missing wait for an op on another stream.
+        racing = any(map(self._may_share_data, lane.device.queue.unrun_before(self)))
+        if not racing or self._run():
+            lane.complete_after(self._call.duration_ns)
 
     def complete(self, lane: Lane) -> None:
         if self._run():
@@ -121,6 +124,15 @@ class Kernel(Op):
 
     def title(self) -> str:
         return f"the launch of {self.name} on stream {self.request.stream}"
+
+    def blocks(self) -> set[int | None] | None:
+        return None if self._call.opaque else {tensor.block for tensor in self._call.tensors}
+
+    def _may_share_data(self, other: Op) -> bool:
+        mine, theirs = self.blocks(), other.blocks()
+        if mine is None or theirs is None:
+            return set() not in (mine, theirs)
+        return not mine.isdisjoint(theirs)
 
     def _run(self) -> bool:
         body, self._body = self._body, None
@@ -134,4 +146,4 @@ class Kernel(Op):
 
     def on_end(self, cause: Event) -> None:
         self._body = None  # lets go of its tensors
-        self.log.emit(KernelEnded(self._id, self.state, stream=self.request.stream), cause)
+        self.log.emit(KernelEnded(self._call.op, self.state, stream=self.request.stream), cause)

@@ -1,6 +1,8 @@
 """The queue between the host and its device's launch thread: one per device, for all streams."""
 
+import itertools
 from collections import deque
+from collections.abc import Iterator
 from enum import IntEnum
 
 from npu_async import errors
@@ -97,9 +99,10 @@ class TaskQueue:
         self._forget_finished()
         self._issued.append(op)
 
-    def is_next_to_run(self, op: Op) -> bool:
+    def unrun_before(self, op: Op) -> Iterator[Op]:
         self._forget_finished()
-        return next(issued for issued in self._issued if not issued.has_run) is op
+        earlier = itertools.takewhile(lambda issued: issued is not op, self._issued)
+        return (issued for issued in earlier if not issued.has_run)
 
     def _forget_finished(self) -> None:
         issued = self._issued

@@ -44,10 +44,6 @@ class Engine:
         self._alarm_at = 0
         self._tasks: dict[asyncio.Task[None], Callable[[], None]] = {}
 
-    @property
-    def is_virtual(self) -> bool:
-        return self._virtual is not None
-
     def now(self) -> int:
         return (self._virtual.now_ns if self._virtual else time.monotonic_ns()) - self._origin
 

@@ -6,7 +6,6 @@ import heapq
 import itertools
 import math
 import selectors
-import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -14,7 +13,8 @@ from typing import Any, TypeVar, TypeVarTuple
 
 import anyio
 
-from npu_async.engine.threads import anyio_worker_is_busy
+from npu_async.engine.threads import anyio_worker_is_busy, foreign_threads
+from npu_async.engine.waiting_tasks import waiting_tasks
 from npu_async.errors import StuckError
 from npu_async.settings.limits import MICROSECOND, SECOND
 
@@ -189,7 +189,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
                 "poll with a sleep longer than 0"
             )
             if not self._report_stuck(reason):
-                raise StuckError(reason)
+                raise StuckError(reason + waiting_tasks(self))
 
     def _idle(self) -> None:
         timers = self._timers
@@ -208,13 +208,16 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             self.now_ns = max(self.now_ns, timers[0][0])
             return
         self._turns_without_timer = 0
-        has_outsiders = has_sockets or threading.active_count() > 1
+        threads = foreign_threads(self)
         self._poll_io(0)  # empties the wake-up pipe, which would cut the wait short
-        if has_outsiders and not self._ready:
+        if (has_sockets or threads) and not self._ready:
             self._poll_io(_WAIT_FOR_OUTSIDERS)
         reason = "every task is waiting and no timer is set"
-        if not self._ready and not self._report_stuck(reason) and not has_outsiders:
-            raise StuckError(reason)
+        if self._ready or self._report_stuck(reason):
+            return
+        # With no rank waiting, the loop may simply be serving a socket or another thread.
+        if not has_sockets and all(thread.daemon for thread in threads):
+            raise StuckError(reason + waiting_tasks(self))
 
     def _threads_are_busy(self) -> bool:
         return self._executor_jobs > 0 or anyio_worker_is_busy(self)

@@ -43,6 +43,14 @@ class RecoveryCall(Call):
     routine: ClassVar[bool] = False
 
 
+class ControlCall(RecoveryCall, kw_only=True):
+    in_turn: bool = False  # made by a task whose earlier calls are being held back
+
+
+class Abandon(Call, tag="call.abandon"):
+    call: int  # the `seq` of a call whose await was cancelled
+
+
 class ProgramEnd(Call, tag="program.end"):
     error: str | None = None
 
@@ -55,7 +63,7 @@ class Allocate(Call, tag="call.allocate"):
     block: int
     nbytes: int
     itemsize: int
-    written: bool = False  # filled by a copy or a kernel, so it needs a working device
+    written_by: str | None = None  # "copy" or "fill", which need a working device
 
 
 class Label(Call, tag="call.label"):
@@ -195,18 +203,18 @@ class ClearWorkmetaList(RecoveryCall, tag="call.clear_workmeta_list"):
     pass
 
 
-class StopDevice(RecoveryCall, tag="call.stop_device"):
+class StopDevice(ControlCall, tag="call.stop_device"):
     pass
 
 
-class RestartDevice(RecoveryCall, tag="call.restart_device"):
+class RestartDevice(ControlCall, tag="call.restart_device"):
     rebuild_all_resources: bool
     disable_tensor_unsafe_check: bool
 
 
-class CheckUce(RecoveryCall, tag="call.check_uce_in_memory"):
+class CheckUce(ControlCall, tag="call.check_uce_in_memory"):
     pass
 
 
-class ReinitGroup(RecoveryCall, tag="call.reinit_process_group"):
+class ReinitGroup(ControlCall, tag="call.reinit_process_group"):
     rebuild_link: bool

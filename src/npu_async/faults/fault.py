@@ -143,7 +143,7 @@ def _split(spec: str) -> dict[str, Any]:
 
 def _check_value(key: str, value: object) -> None:
     if key in _TIMES:
-        seconds_to_ns(key, value)
+        seconds_to_ns(key, value if isinstance(value, int | float) else str(value))
     elif key in _INTEGER_RANGES:
         low, high = _INTEGER_RANGES[key]
         if type(value) is not int or not low <= value <= high:

@@ -46,10 +46,6 @@ class Plan:
     receives: tuple[int, ...] = ()
     reduces_as: str | None = None  # its name in the dtype check, unless it skips that
 
-    @property
-    def is_p2p(self) -> bool:
-        return self.primitives[0].kind in ("send", "recv")
-
 
 def numel(tensor: TensorMeta) -> int:
     return math.prod(tensor.shape)

@@ -15,14 +15,33 @@ _COMBINE: dict[str | None, Callable[..., Tensor]] = {
 }
 
 
+# torch_npu copies these calls' tensors to and from flat buffers; HCCL takes the others' memory.
+_COPYING_CALLS = ("all_gather", "reduce_scatter", "all_to_all", "scatter", "gather")
+
+
 @dataclass(slots=True)
 class Buffers:
     """One rank's tensors. An in-place call has no outputs, and a barrier has nothing."""
 
+    call: str
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     factor: float | Tensor = 1.0  # of a PREMUL_SUM
-    scales_input: bool = False
+
+    def read(self) -> Tensor:
+        if self.call in _COPYING_CALLS:
+            return torch.cat([tensor.data.reshape(-1) for tensor in self.inputs])
+        return _memory(self.inputs[0])
+
+    def write(self, flat: Tensor, shares: Sequence[int] = ()) -> None:
+        """A share may be longer than its tensor, by padding."""
+        if self.call not in _COPYING_CALLS:
+            _memory(self.outputs[0]).copy_(flat)
+            return
+        for share, tensor in zip(
+            flat.split(list(shares or [len(flat)])), self.outputs, strict=True
+        ):
+            tensor.data.copy_(share[: tensor.numel()].view(tensor.shape))
 
 
 def _memory(tensor: Tensor) -> Tensor:
@@ -31,27 +50,17 @@ def _memory(tensor: Tensor) -> Tensor:
     return data if data.dim() == 1 else data.as_strided((data.numel(),), (1,))
 
 
-def _packed(tensors: Sequence[Tensor]) -> Tensor:
-    if len(tensors) == 1:
-        return _memory(tensors[0])
-    return torch.cat([tensor.data.reshape(-1) for tensor in tensors])
-
-
-def _unpack(flat: Tensor, shares: Sequence[int], tensors: Sequence[Tensor]) -> None:
-    if len(tensors) == 1:
-        _memory(tensors[0]).copy_(flat[: tensors[0].numel()])
-        return
-    for share, tensor in zip(flat.split(list(shares)), tensors, strict=True):
-        tensor.data.copy_(share[: tensor.numel()].view(tensor.shape))
-
-
 def _reduced(primitive: Primitive, ranks: Sequence[Buffers]) -> Tensor:
     """Always in rank order, so that floating-point results repeat."""
     terms = []
     for rank in ranks:
-        term = _packed(rank.inputs) if rank.inputs else torch.zeros(1, dtype=torch.float32)
+        term = rank.read() if rank.inputs else torch.zeros(1, dtype=torch.float32)
         if primitive.reduce_op == "premul_sum":
-            term = term.mul_(rank.factor) if rank.scales_input else term * rank.factor
+            term = (
+                term.mul_(rank.factor)
+                if rank.call == "reduce_scatter_tensor"
+                else term * rank.factor
+            )
         terms.append(term)
     total = terms[0].to(getattr(torch, primitive.dtype), copy=True)
     combine = _COMBINE.get(primitive.reduce_op, torch.add)
@@ -86,15 +95,15 @@ def _allgather(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[P
     shares = primitive.shares or (primitive.numel,) * len(ranks)
     gathered = ranks[0].inputs[0].new_zeros(sum(shares))
     for share, rank in zip(gathered.split(list(shares)), ranks, strict=True):
-        share[: rank.inputs[0].numel()].copy_(_memory(rank.inputs[0]))
+        share[: rank.inputs[0].numel()].copy_(rank.read())
     for rank in ranks:
-        _unpack(gathered, shares, rank.outputs)
+        rank.write(gathered, shares)
 
 
 def _deal_out(flat: Tensor, primitive: Primitive, ranks: Sequence[Buffers]) -> None:
     shares = primitive.shares or (primitive.numel,) * len(ranks)
     for share, rank in zip(flat.split(list(shares)), ranks, strict=True):
-        _memory(rank.outputs[0]).copy_(share)
+        rank.write(share)
 
 
 def _reduce_scatter(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
@@ -102,24 +111,21 @@ def _reduce_scatter(primitive: Primitive, ranks: Sequence[Buffers], plans: Seque
 
 
 def _scatter(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
-    _deal_out(_packed(ranks[primitive.root or 0].inputs), primitive, ranks)
+    _deal_out(ranks[primitive.root or 0].read(), primitive, ranks)
 
 
 def _gather(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
     root = primitive.root or 0
-    gathered = torch.cat([_memory(rank.inputs[0]) for rank in ranks])
-    _unpack(gathered, plans[root].receives, ranks[root].outputs)
+    gathered = torch.cat([rank.read() for rank in ranks])
+    ranks[root].write(gathered, plans[root].receives)
 
 
 def _alltoall(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
-    sent = [
-        _packed(rank.inputs).split(list(plan.sends))
-        for rank, plan in zip(ranks, plans, strict=True)
-    ]
+    sent = [rank.read().split(list(plan.sends)) for rank, plan in zip(ranks, plans, strict=True)]
     # Read everything before writing anything: an output may be its rank's input.
     received = [torch.cat(column) for column in zip(*sent, strict=True)]
     for flat, rank, plan in zip(received, ranks, plans, strict=True):
-        _unpack(flat, plan.receives, rank.outputs)
+        rank.write(flat, plan.receives)
 
 
 _MOVES = {
@@ -144,7 +150,7 @@ def move_collective(plans: Sequence[Plan], ranks: Sequence[Buffers]) -> None:
 
 def _nth(rank: Buffers, n: int) -> Buffers:
     """One call of a coalesced batch."""
-    return Buffers(rank.inputs[n : n + 1], rank.outputs[n : n + 1], rank.factor)
+    return Buffers(rank.call, rank.inputs[n : n + 1], rank.outputs[n : n + 1], rank.factor)
 
 
 def move_message(sender: Buffers, send: int, receiver: Buffers, receive: int) -> None:

@@ -32,6 +32,7 @@ def wait(backend: Backend, work: Work, call: WaitWork, current: Stream) -> Steps
 
 def is_completed(backend: Backend, work: Work) -> bool:
     """True also for a work whose communicator has an error."""
+    backend.host.raise_late_error()
     if work.lane is not None and work.comm.poll("host"):
         return True
     return _end_event_fired(backend, work)

@@ -83,6 +83,9 @@ class Work(Op):
         inputs, outputs = self.call.inputs, self.call.outputs
         return inputs or outputs or _BARRIER_TENSORS, outputs or inputs or _BARRIER_TENSORS
 
+    def blocks(self) -> set[int | None]:
+        return {tensor.block for tensor in (*self.call.inputs, *self.call.outputs)}
+
     def launch_problem(self) -> str | None:
         result = self.comm.launch_result()
         problem = _LAUNCH_PROBLEMS.get(result) or self.hccl_limit
@@ -104,7 +107,10 @@ class Work(Op):
 
     def on_end(self, cause: Event) -> None:
         self.buffers = None
-        self.log.emit(WorkEnded(self.call.op, self.state, group=self.call.group), cause)
+        stream = self.lane.stream_id if self.lane else None
+        self.log.emit(
+            WorkEnded(self.call.op, self.state, group=self.call.group, stream=stream), cause
+        )
         if self.state == "completed" and self.started is not None:
             self.log.collective_completed(self.call.op, self.blocked or self.started)
 

@@ -12,7 +12,6 @@ from npu_async.device.ops import Halted, Kernel, Op
 from npu_async.device.stream_calls import SYNC_EVENT, SYNC_STREAM
 from npu_async.errors import ErrCode, Failure, Module
 from npu_async.events import inputs
-from npu_async.events.derived import Notice
 
 if TYPE_CHECKING:
     from npu_async.runtime.process import Handler, Process
@@ -21,8 +20,9 @@ if TYPE_CHECKING:
 def _allocate(process: Process, call: inputs.Allocate, _: None) -> Tenant:
     if call.inside is None:
         process.injector.check_memory(call.nbytes)
-    if call.written:
-        process.device.queue.check()
+    if call.written_by is not None:
+        process.device.admit(process.stream(call), call.written_by)
+    if call.written_by == "copy":
         process.device.check(SYNC_STREAM)
     tenant = Tenant(call.block, call.nbytes, call.itemsize)
     process.allocator.allocate(tenant, call.stream or 0)
@@ -134,11 +134,13 @@ def _synchronize_event(process: Process, call: inputs.SynchronizeEvent, target: 
 
 
 def _query_event(process: Process, call: inputs.QueryEvent, target: Op) -> bool:
+    process.host.raise_late_error()
     process.device.check("aclrtQueryEventStatus")
     return target.done
 
 
 def _query_stream(process: Process, call: inputs.QueryStream, _: None) -> bool:
+    process.host.raise_late_error()
     process.device.queue.check()
     process.device.check("aclrtStreamQuery")
     return process.stream(call).unfinished() is None and not process.host.is_behind
@@ -146,23 +148,30 @@ def _query_stream(process: Process, call: inputs.QueryStream, _: None) -> bool:
 
 def _synchronize(process: Process, call: inputs.Synchronize, _: None) -> Pending:
     def steps() -> Steps:
+        device, guarded = process.device, process.last_guarded
         if call.reads is not None:
-            if process.last_guarded is not None:  # it may yet clear the mark
-                yield from stream_calls.wait_for(
-                    process.device, [process.last_guarded], SYNC_STREAM
-                )
+            if guarded is not None and not guarded.done:  # it may yet clear the mark
+                yield from stream_calls.wait_for(device, [guarded], SYNC_STREAM)
             process.unsafe.check([call.reads.block])
-        try:
-            if call.stream is None:
-                yield from stream_calls.synchronize_device(process.device)
-            else:
-                yield from stream_calls.synchronize_stream(process.device, process.stream(call))
-        except Failure as failure:
-            if not call.at_exit:
-                raise
-            process.log.emit(Notice(f"ignored at exit: {failure.text}"), failure.cause)
+        if call.stream is None:
+            yield from stream_calls.synchronize_device(device)
+        else:
+            yield from stream_calls.synchronize_stream(device, process.stream(call))
 
-    return process.host.block(call, steps())
+    return process.host.block(call, _at_exit(process) if call.at_exit else steps())
+
+
+def _at_exit(process: Process) -> Steps:
+    """Ignores a device error. Returns its text if the program has been shown nothing of it."""
+    device = process.device
+    began = [op.request for op in device.queue.unfinished()[:1]]
+    began += [error.event for error in (device.queue.error, device.error) if error]
+    try:
+        yield from stream_calls.synchronize_device(device)
+    except Failure as failure:
+        if all(process.host.last_raised < event.seq for event in (*began, failure.cause)):
+            return failure.text.partition("\n")[0].rpartition("NPU function error: ")[2]
+    return None
 
 
 def _set_unsafe_check(process: Process, call: inputs.SetUnsafeCheck, _: None) -> None:

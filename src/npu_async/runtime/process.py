@@ -34,7 +34,7 @@ class Process:
         self.job = job
         index = job.topology.device_index(rank)
         self.log = RankLog(job.journal, rank, attempt, index, job.report_trouble)
-        self.host = Host(job.engine, self.log, job.settings.compact_errors)
+        self.host: Host = Host(job.engine, self.log, job.settings.compact_errors)
         self.injector = Injector(self)
         self.device: Device = Device(self.host, job.settings, self.injector.may_begin)
         self.allocator: Allocator = Allocator(index, job.topology.chip.total_memory)
@@ -123,7 +123,7 @@ def _program_end(process: Process, call: inputs.ProgramEnd, _: None) -> None:
 
 
 def _control(steps: Callable[[Process, Any], Steps]) -> Handler:
-    return lambda process, call, _: process.host.control(call, steps(process, call))
+    return lambda process, call, _: process.host.control(call, steps(process, call), call.in_turn)
 
 
 _HANDLERS: dict[type[inputs.Call], Handler] = {
@@ -133,6 +133,7 @@ _HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.RestartDevice: _control(recovery.restart_device),
     inputs.CheckUce: _control(recovery.check_uce_in_memory),
     inputs.ReinitGroup: _control(recovery.reinit_process_group),
+    inputs.Abandon: lambda process, _, pending: process.host.abandon(pending),
     inputs.ProgramEnd: _program_end,
     inputs.ProcessExit: lambda process, call, _: process.finalize(call),
 }

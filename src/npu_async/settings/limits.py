@@ -1,5 +1,6 @@
 """Sizes past which input is refused."""
 
+from datetime import timedelta
 from pathlib import Path
 
 from npu_async.errors import InputError
@@ -18,6 +19,8 @@ MICROSECOND = 1_000
 
 
 def seconds_to_ns(name: str, seconds: object) -> int:
+    if isinstance(seconds, timedelta):
+        seconds = seconds.total_seconds()
     if (
         isinstance(seconds, bool)
         or not isinstance(seconds, int | float)

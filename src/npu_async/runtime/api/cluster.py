@@ -8,6 +8,7 @@ import math
 import os
 import warnings
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self, TypeVar, final
 
@@ -28,7 +29,7 @@ from npu_async.faults.plan import FaultPlan
 from npu_async.runtime.api.garbage import GarbagePacer
 from npu_async.runtime.api.port import Port, Residence
 from npu_async.runtime.api.rank import Rank
-from npu_async.runtime.api.run import Run
+from npu_async.runtime.api.run import Run, summarise
 from npu_async.runtime.api.setup import as_fault, as_faults, run_settings
 from npu_async.runtime.api.stuck import stuck_report
 from npu_async.runtime.api.tasks import RankTasks, owning_tasks
@@ -59,7 +60,7 @@ class Cluster:
         log: str | os.PathLike[str] | None = None,
         chip: str = DEFAULT_CHIP,
         env: Mapping[str, object] | None = None,
-        timeout: float = DEFAULT_GROUP_TIMEOUT,
+        timeout: float | timedelta = DEFAULT_GROUP_TIMEOUT,
         processors: Sequence[Processor] = (),
     ) -> None:
         if type(seed) is not int or not -(2**63) <= seed < 2**63:
@@ -188,6 +189,9 @@ class Cluster:
         self._raise_fatal()
         if not return_exceptions and (error := run.error()):
             raise error
+        if run.unseen_errors:
+            text = "ranks returned without synchronising, and so missed a device error:"
+            warnings.warn(text + summarise(run.unseen_errors), stacklevel=2)
         return run.results
 
     def respawn(self, rank: int) -> Rank:

@@ -1,6 +1,7 @@
 """A rank's device: memory, streams and unsafe marks."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any, final
 
@@ -49,23 +50,28 @@ class Device:
     def tensor(self, data: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A contiguous copy of a tensor, or of anything that `torch.tensor` takes."""
         source = torch.as_tensor(data, dtype=dtype).detach()
-        return self._new(source.shape, source.dtype, source)
+        return self._new(source.shape, source.dtype, source, "copy")
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        return self._new(shape, dtype, torch.zeros((), dtype=dtype))
+        return self._new(shape, dtype, torch.zeros((), dtype=dtype), "fill")
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Filled with 0xFF bytes, which are NaN or -1, so that reading it unwritten shows."""
-        return self._new(shape, dtype, None)
+        return self._new(shape, dtype, None, None)
 
     def _new(
-        self, shape: Sequence[Any], dtype: torch.dtype | None, source: torch.Tensor | None
+        self,
+        shape: Sequence[Any],
+        dtype: torch.dtype | None,
+        source: torch.Tensor | None,
+        written_by: str | None,
     ) -> torch.Tensor:
         self._port.check_reachable()
         if len(shape) == 1 and isinstance(shape[0], Sequence):
             shape = shape[0]
-        if not all(type(size) is int and size >= 0 for size in shape):
+        if not all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in shape):
             raise ValueError(f"a shape is whole numbers of 0 or more, not {tuple(shape)}")
+        shape = tuple(map(int, shape))
         itemsize = (dtype or torch.get_default_dtype()).itemsize
         nbytes = math.prod(shape) * itemsize
 
@@ -78,7 +84,7 @@ class Device:
             return tensor
 
         stream = current_stream_id(self._port)
-        return self._port.allocate(nbytes, itemsize, stream, make, written=source is not None)
+        return self._port.allocate(nbytes, itemsize, stream, make, written_by)
 
     async def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor.cpu()`: waits for the current stream, then copies."""

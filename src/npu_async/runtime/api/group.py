@@ -50,7 +50,7 @@ class Work:
 
     def is_completed(self) -> bool:
         """Also true if its communicator has an asynchronous error."""
-        return bool(self._port.call(inputs.QueryWork(target=self._work.call.op), self._work))
+        return bool(self._port.poll(inputs.QueryWork(target=self._work.call.op), self._work))
 
     def _wait_call(self, host: bool) -> inputs.WaitWork:
         stream = current_stream_id(self._port)
@@ -171,7 +171,7 @@ class Group:
 
     def async_error(self) -> int:
         """Poll the communicators: an `HcclResult`, 0 if all is well."""
-        return int(self._port.call(inputs.PollAsyncError(group=self._live_name())))
+        return int(self._port.poll(inputs.PollAsyncError(group=self._live_name())))
 
     async def comm_name(self, init_comm: bool = True) -> str:
         """With `init_comm=False`, "" until there is a communicator."""
@@ -221,9 +221,7 @@ class Group:
         port = self._port
         if isinstance(sent, Tensor) or isinstance(received, Tensor):
             raise TypeError(f"{name} takes a list of tensors where it was given one tensor")
-        buffers = Buffers(
-            tuple(sent), tuple(received), scales_input=name == "reduce_scatter_tensor"
-        )
+        buffers = Buffers(name, tuple(sent), tuple(received))
         call = inputs.Collective(
             port.next_id(),
             name,
@@ -240,7 +238,7 @@ class Group:
             call.input_splits, call.output_splits = (tuple(map(operator.index, s)) for s in sizes)
         if peers:
             call.peers = tuple(map(self._member, peers))
-            if self.index in call.peers:
+            if self.index in call.peers and name != "batch_isend_irecv":
                 raise ValueError(f"rank {self.ranks[self.index]} cannot be its own peer in {name}")
         return Work(port, port.call(call, buffers))
 

@@ -1,6 +1,7 @@
 """A program's way into its process: makes its calls, and knows which tensors are on the device."""
 
 import asyncio
+import contextvars
 import gc
 import itertools
 import weakref
@@ -11,12 +12,18 @@ from typing import Any
 import torch
 
 from npu_async.device.allocator import Tenant
+from npu_async.device.host import Pending
+from npu_async.errors import StuckError
 from npu_async.events.base import TensorMeta
-from npu_async.events.inputs import Allocate, Call, Free, Label
+from npu_async.events.inputs import Abandon, Allocate, Call, ControlCall, Free, Label
 from npu_async.events.inputs import Launch as LaunchCall
 from npu_async.runtime.api.garbage import GarbagePacer
 from npu_async.runtime.api.tasks import RankTasks
 from npu_async.runtime.process import Process
+
+_MAX_POLLS = 50_000
+# Each task's latest call that is being held back. On hardware its thread would still be in it.
+_HELD: contextvars.ContextVar[dict["Port", Pending]] = contextvars.ContextVar("npu_async held")
 
 
 @dataclass(slots=True)
@@ -49,6 +56,7 @@ class Port:
         self.next_id = itertools.count(1).__next__
         self._residences = residences
         self._pacer = pacer
+        self._polls = 0
         self._freed: list[int] = []
 
     def check_reachable(self) -> None:
@@ -65,10 +73,42 @@ class Port:
         self._pacer.count()
         if self._freed:
             self.report_frees()
-        return self.process.call(call, payload)
+        host = self.process.host
+        held = host.last_held
+        result = self.process.call(call, payload)
+        if host.last_held is not held and host.last_held is not None:
+            others = {port: each for port, each in _HELD.get({}).items() if not each.done}
+            _HELD.set({**others, self: host.last_held})
+        return result
+
+    def poll(self, call: Call, payload: Any = None) -> Any:
+        """A query. The device shares the program's thread, so it cannot move while that spins."""
+        if not self._polls:
+            self.process.job.engine.loop.call_soon(self._forget_polls)
+        self._polls += 1
+        if self._polls > _MAX_POLLS:
+            raise StuckError(
+                f"rank {self.process.log.rank} has polled {_MAX_POLLS:,} times with no await in "
+                "between, so no time can pass; await the work, or sleep in the loop"
+            )
+        return self.call(call, payload)
+
+    def _forget_polls(self) -> None:
+        self._polls = 0
 
     async def wait(self, call: Call, payload: Any = None) -> Any:
-        return await self.call(call, payload).result()
+        pending = self.call(call, payload)
+        try:
+            return await pending.result()
+        except asyncio.CancelledError:
+            if self.process.ended is None:
+                self.process.call(Abandon(call.seq), pending)
+            raise
+
+    async def control(self, call: ControlCall) -> Any:
+        held = _HELD.get({}).get(self)
+        call.in_turn = held is not None and not held.done
+        return await self.wait(call)
 
     def call_from_kernel(self, call: Call, payload: Any = None) -> Any:
         """For the emulator's own bookkeeping, which may happen within a launch too."""
@@ -118,7 +158,7 @@ class Port:
         itemsize: int,
         stream: int,
         make: Callable[[], torch.Tensor],
-        written: bool,
+        written_by: str | None = None,
     ) -> torch.Tensor:
         """`make` runs only once the device has found room."""
         self._pacer.count(nbytes)
@@ -126,7 +166,7 @@ class Port:
         if not self.process.allocator.fits(nbytes, stream):
             gc.collect()  # Python's own collector would probably have run by now
             self.report_frees()
-        request = Allocate(self.next_id(), nbytes, itemsize, written, stream=stream)
+        request = Allocate(self.next_id(), nbytes, itemsize, written_by, stream=stream)
         tenant: Tenant = self.call_from_kernel(request)
         try:
             tensor = make()
@@ -145,9 +185,11 @@ class Port:
 
     def adopt(self, tensor: torch.Tensor, stream: int, label: str | None = None) -> None:
         """Put an existing tensor's storage on the device, if it is not there."""
+        if tensor.layout is not torch.strided:
+            return
         if self.block_of(tensor) is None:
             nbytes = tensor.untyped_storage().nbytes()
-            self.allocate(nbytes, tensor.element_size(), stream, lambda: tensor, written=False)
+            self.allocate(nbytes, tensor.element_size(), stream, lambda: tensor)
         tenant = self.process.allocator.tenant(self.block_of(tensor))
         if label is not None and tenant is not None and tenant.label is None:
             self.call_from_kernel(Label(tenant.id, label))

@@ -4,6 +4,7 @@ import itertools
 import operator
 import zlib
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import final
 
 import torch
@@ -62,7 +63,7 @@ class Rank:
         ranks: Iterable[int],
         *,
         name: str | None = None,
-        timeout: float = DEFAULT_GROUP_TIMEOUT,
+        timeout: float | timedelta = DEFAULT_GROUP_TIMEOUT,
     ) -> Group | None:
         """A subgroup, or None if this rank is not in it. Only its members need to call this."""
         members = tuple(sorted(map(operator.index, ranks)))
@@ -97,18 +98,18 @@ class Rank:
 
     async def stop_device(self) -> int:
         """Abort all that is queued or running; calls then raise FORCE STOP. 0 if that worked."""
-        return int(await self._port.wait(inputs.StopDevice()))
+        return int(await self._port.control(inputs.StopDevice()))
 
     async def restart_device(
         self, rebuild_all_resources: bool = False, disable_tensor_unsafe_check: bool = False
     ) -> None:
         """Reopen the task queue and restart the watchdogs. It restores no data."""
         flags = bool(rebuild_all_resources), bool(disable_tensor_unsafe_check)
-        await self._port.wait(inputs.RestartDevice(*flags))
+        await self._port.control(inputs.RestartDevice(*flags))
 
     async def check_uce_in_memory(self) -> int:
         """0: no UCE is known. 1: outside the allocator. 2: temporary memory. 3: a live tensor."""
-        return int(await self._port.wait(inputs.CheckUce()))
+        return int(await self._port.control(inputs.CheckUce()))
 
     def uce_addresses(self) -> list[dict[str, int]]:
         ranges = self._process.host.noticed.uce_ranges
@@ -119,8 +120,10 @@ class Rank:
     ) -> Group | None:
         """Have `group` reconnect at its next call; or without `rebuild_link`, resume all groups."""
         group = group or self._world
+        if group._port is not self._port:
+            raise ValueError(f"rank {self.index} was given another rank's view of {group.name}")
         name = group._live_name() if rebuild_link else None
-        await self._port.wait(inputs.ReinitGroup(bool(rebuild_link), group=name))
+        await self._port.control(inputs.ReinitGroup(bool(rebuild_link), group=name))
         return group if rebuild_link else None
 
     @property

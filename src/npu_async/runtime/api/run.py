@@ -21,6 +21,7 @@ class Run:
         self.results: list[Any] = [None] * size
         self.failed = [False] * size
         self.running: dict[asyncio.Task[None], Rank] = {}
+        self.unseen_errors: list[tuple[int, str]] = []
         self._program = program
         self._attempts = [0] * size
         self._idle: asyncio.Future[None] | None = None
@@ -58,7 +59,8 @@ class Run:
             if not inspect.isawaitable(body):
                 raise TypeError("a rank's program must be an async function")
             value = await body
-            await port.wait(Synchronize(at_exit=True))
+            if unseen := await port.wait(Synchronize(at_exit=True)):
+                self.unseen_errors.append((rank.index, unseen))
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if not rank.alive:
                 raise asyncio.CancelledError from None

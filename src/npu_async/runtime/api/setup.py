@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from pathlib import Path
 
 from npu_async.errors import InputError
@@ -15,7 +16,9 @@ from npu_async.settings.environment import VARIABLES, read_settings
 from npu_async.settings.limits import seconds_to_ns
 
 
-def run_settings(ranks: int, chip: str, timeout: float, env: Mapping[str, object]) -> RunSettings:
+def run_settings(
+    ranks: int, chip: str, timeout: float | timedelta, env: Mapping[str, object]
+) -> RunSettings:
     check_rank_count(ranks)
     for name in env:
         if name not in VARIABLES:

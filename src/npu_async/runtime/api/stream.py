@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import inspect
 import types
 from collections.abc import Callable, Generator
@@ -13,10 +14,11 @@ from torch.utils._pytree import tree_leaves
 from npu_async.device.ops import Op
 from npu_async.errors import repeatable_text
 from npu_async.events import inputs
+from npu_async.runtime.api.arguments import COPIES, converted, items_in, tensors_in
 from npu_async.runtime.api.port import Port
-from npu_async.runtime.api.torch_state import current_modes, running_with
+from npu_async.runtime.api.torch_state import Modes, current_modes, running_with
 from npu_async.runtime.api.tracking import Tracker
-from npu_async.runtime.api.unsafe_guard import COPIES, UnsafeGuard, tensors_in
+from npu_async.runtime.api.unsafe_guard import UnsafeGuard
 from npu_async.settings.limits import MICROSECOND, MILLISECOND, seconds_to_ns
 
 T = TypeVar("T")
@@ -44,7 +46,7 @@ class Event:
         self._marker = marker
 
     def query(self) -> bool:
-        return bool(self._port.call(inputs.QueryEvent(target=self._id), self._marker))
+        return bool(self._port.poll(inputs.QueryEvent(target=self._id), self._marker))
 
     async def synchronize(self) -> None:
         await self._port.wait(inputs.SynchronizeEvent(target=self._id), self._marker)
@@ -117,46 +119,58 @@ class Stream:
         """
         if not callable(function) or inspect.iscoroutinefunction(function):
             raise TypeError(f"launch needs a plain function and its arguments, not {function!r}")
-        port = self._port
         name = str(getattr(function, "__name__", type(function).__name__))
         bound_to = getattr(function, "__self__", None)
         operands = (bound_to, *args) if isinstance(bound_to, torch.Tensor) else args
-        opaque = not isinstance(function, _TORCH_OPS) or any(type(a) is Launch for a in args)
+        everything = (*operands, *kwargs.values())
+        chained = any(type(item) is Launch for item in items_in(*everything))
         call = inputs.Launch(
-            port.next_id(),
+            self._port.next_id(),
             name,
-            tuple(map(port.describe, tensors_in(*operands, kwargs.get("out")))),
+            tuple(map(self._port.describe, tensors_in(*everything))),
             seconds_to_ns("duration", duration),
-            opaque,
+            opaque=chained or not isinstance(function, _TORCH_OPS),
             copies=len(list(tensors_in(*operands[:1]))) if name in COPIES else 0,
             stream=self._id,
         )
-        launch: Launch[T] = Launch(port, call.op, name)
-        outcome, modes = launch._outcome, current_modes()
+        if any(tensor.block is None for tensor in call.tensors) and not kwargs.get("non_blocking"):
+            written = int(bool(call.copies) and operands is args)
+            args = (*args[:written], *(converted(arg, self._as_of_now) for arg in args[written:]))
+            kwargs = {key: converted(value, self._as_of_now) for key, value in kwargs.items()}
 
-        def body() -> None:
-            kernel = port.process.running
-            guard = UnsafeGuard(port) if kernel and kernel.guarded else contextlib.nullcontext()
-            try:
-                with running_with(port.tasks.rng, modes), guard:
-                    keywords = {key: _resolved(value) for key, value in kwargs.items()}
-                    result = function(*map(_resolved, args), **keywords)
-                if opaque:
-                    self._tracker.after_launch(self._id)
-                if not call.copies:  # a copy returns its destination, which may be on the host
-                    self._put_on_device(result)
-            except Exception as error:
-                port.call_from_kernel(inputs.KernelError(repeatable_text(error)), error)
-            else:
-                outcome.append(result)
+        def run() -> T:
+            keywords = {key: converted(value, _resolved) for key, value in kwargs.items()}
+            return function(*(converted(arg, _resolved) for arg in args), **keywords)
 
-        launch._kernel = port.call(call, body)
+        self._tracker.before_launch(call.op, tensors_in(*everything))
+        launch: Launch[T] = Launch(self._port, call.op, name)
+        body = functools.partial(self._execute, call, run, current_modes(), launch._outcome)
+        launch._kernel = self._port.call(call, body)
         return launch
 
-    def _put_on_device(self, result: object) -> None:
-        for leaf in tree_leaves(result):
-            if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided:
-                self._port.adopt(leaf, self._id)
+    def _as_of_now(self, argument: Any) -> Any:
+        """Hardware has read a host tensor by the time that the call returns."""
+        on_host = isinstance(argument, torch.Tensor) and self._port.block_of(argument) is None
+        return argument.clone() if on_host else argument
+
+    def _execute(
+        self, call: inputs.Launch, run: Callable[[], Any], modes: Modes, outcome: list[Any]
+    ) -> None:
+        port, kernel = self._port, self._port.process.running
+        guard = UnsafeGuard(port) if kernel and kernel.guarded else contextlib.nullcontext()
+        try:
+            with running_with(port.tasks.rng, modes), self._tracker.settings.as_of(call.op), guard:
+                result = run()
+            if call.opaque:
+                self._tracker.after_launch(self._id)
+            # A copy returns its destination, which may be on the host.
+            for leaf in () if call.copies else tree_leaves(result):
+                if isinstance(leaf, torch.Tensor):
+                    port.adopt(leaf, self._id)
+        except Exception as error:
+            port.call_from_kernel(inputs.KernelError(repeatable_text(error)), error)
+        else:
+            outcome.append(result)
 
     def record_event(self) -> Event:
         call = inputs.RecordEvent(self._port.next_id(), stream=self._id)
@@ -172,7 +186,7 @@ class Stream:
         self.wait_event(stream.record_event())
 
     def query(self) -> bool:
-        return bool(self._port.call(inputs.QueryStream(stream=self._id)))
+        return bool(self._port.poll(inputs.QueryStream(stream=self._id)))
 
     async def synchronize(self) -> None:
         await self._port.wait(inputs.Synchronize(stream=self._id))

@@ -1,11 +1,14 @@
 """Keeps a model's and an optimizer's tensors on the device, and counts optimizer steps."""
 
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from npu_async.events.inputs import KernelStep, MarkSafe
+from npu_async.runtime.api.host_settings import HostSettings
 from npu_async.runtime.api.port import Port
 
 
@@ -16,6 +19,10 @@ class Tracker:
         # keeps one gradient tensor for good, like a DDP bucket.
         self._gradients: dict[torch.Tensor, torch.Tensor] = {}
         self._optimizers: dict[torch.optim.Optimizer, RemovableHandle] = {}
+        self._modules: dict[torch.nn.Module, None] = {}
+        # Whose gradients, when backward makes them, are on the device too.
+        self._leaves: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self.settings = HostSettings(self._modules.keys(), self._optimizers.keys())
 
     @property
     def counts_steps(self) -> bool:
@@ -27,21 +34,32 @@ class Tracker:
         groups = optimizer.param_groups if optimizer else []
         for parameter in (*model.parameters(), *(p for group in groups for p in group["params"])):
             self._port.adopt(parameter, stream, "param")
-            if parameter.requires_grad and parameter not in self._gradients:
+            self._leaves[id(parameter)] = parameter
+            if parameter.requires_grad:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
                 self._port.adopt(parameter.grad, stream, "grad")
                 self._gradients[parameter] = parameter.grad
+        self._modules.update(dict.fromkeys(model.modules()))
         for buffer in model.buffers():
             self._port.adopt(buffer, stream, "buffer")
         if optimizer is not None and optimizer not in self._optimizers:
             self._optimizers[optimizer] = optimizer.register_step_pre_hook(self._on_step)
         self._adopt_optimizer_state(stream)
 
+    def before_launch(self, op: int, arguments: Iterable[torch.Tensor]) -> None:
+        self.settings.note_launch(op)
+        for tensor in arguments:
+            if tensor.requires_grad and tensor.is_leaf and self._port.block_of(tensor) is not None:
+                self._leaves[id(tensor)] = tensor
+
     def after_launch(self, stream: int) -> None:
         for parameter, gradient in self._gradients.items():
             if parameter.grad is not gradient:
                 self._restore(parameter, gradient)
+        for leaf in list(self._leaves.values()):
+            if leaf.grad is not None and leaf not in self._gradients:
+                self._port.adopt(leaf.grad, stream, "grad")
         self._adopt_optimizer_state(stream)
 
     def release(self) -> None:
@@ -63,7 +81,7 @@ class Tracker:
         for optimizer in self._optimizers:
             for state in optimizer.state.values():
                 for value in state.values():
-                    if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+                    if isinstance(value, torch.Tensor):
                         # A step count lives on the host on hardware, out of a fault's reach.
                         self._port.adopt(value, stream, "optimizer" if value.dim() else "step")
 

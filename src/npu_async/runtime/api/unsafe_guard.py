@@ -3,22 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from npu_async.errors import Failure
 from npu_async.events.inputs import MarkSafe
+from npu_async.runtime.api.arguments import COPIES, tensors_in
 from npu_async.runtime.api.port import Port
 
-COPIES = ("copy_", "_foreach_copy_")
 _WITHOUT_A_KERNEL = ("detach", "alias")
-
-
-def tensors_in(*values: object) -> Iterator[torch.Tensor]:
-    """Tensors among an op's arguments, lists included."""
-    for value in values:
-        items = value if isinstance(value, list | tuple) else (value,)
-        yield from (item for item in items if isinstance(item, torch.Tensor))
 
 
 class UnsafeGuard(TorchDispatchMode):

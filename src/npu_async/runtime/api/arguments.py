@@ -1,0 +1,28 @@
+"""The arguments of a launched function, or of an op within it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+COPIES = ("copy_", "_foreach_copy_")
+
+
+def items_in(*values: object) -> Iterator[object]:
+    """The arguments themselves, and the items of those that are lists."""
+    for value in values:
+        yield from value if isinstance(value, list | tuple) else (value,)
+
+
+def tensors_in(*values: object) -> Iterator[torch.Tensor]:
+    return (item for item in items_in(*values) if isinstance(item, torch.Tensor))
+
+
+def converted(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """A list is rebuilt only if an item changes: the function may be meant to append to it."""
+    if not isinstance(value, list | tuple):
+        return convert(value)
+    items = list(map(convert, value))
+    if all(new is old for new, old in zip(items, value, strict=True)):
+        return value
+    return items if isinstance(value, list) else tuple(items)
