@@ -6,6 +6,7 @@ is checked. Times are real microseconds per rank and collective.
 
 import argparse
 import contextlib
+import gc
 import statistics
 import tempfile
 import threading
@@ -125,6 +126,7 @@ def main():
             ours, theirs = [], []
             for _ in range(options.repeats):
                 ours.append(npu.run(emulated, ranks, rounds, log) * scale)
+                gc.collect()  # or the next measurement pays for this cluster's garbage
                 if ranks <= options.max_threads:
                     theirs.append(threaded(ranks, rounds) * scale)
             ratio = theirs and f"{statistics.median(theirs) / statistics.median(ours):.2f}"

@@ -455,3 +455,13 @@ async def test_a_sync_launch_stream_can_save_from_a_stopped_device_after_a_recov
             assert await rank.device.to_host(tensor) == await rank.device.to_host(
                 rank.device.zeros(1)
             )
+
+
+async def test_rebuilding_a_group_that_is_destroyed_first_does_nothing(single):
+    async with single() as (rank, job):
+        group = rank.new_group([0])
+        await asyncio.gather(
+            rank.restart_device(), group.destroy(), rank.reinit_process_group(group)
+        )
+        await rank.world.barrier()
+    assert [event.group for event in job.log.find("comm.created")] == ["0"]

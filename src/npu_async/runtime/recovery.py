@@ -103,9 +103,10 @@ def _classify(process: Process) -> tuple[int, tuple[int, ...]]:
 
 
 def reinit_process_group(process: Process, call: ReinitGroup) -> Steps:
-    if call.rebuild_link:
-        process.group(call).forget_comms(call)
-    else:
-        for group in process.backend.groups.values():
+    # By name only now: the group may have been destroyed while this call was held back.
+    for group in process.backend.groups.values():
+        if not call.rebuild_link:
             group.resume_comms(call)
+        elif group.name == call.group:
+            group.forget_comms(call)
     yield from _begin(process, call, CALL_TIME)
