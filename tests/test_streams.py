@@ -126,10 +126,12 @@ async def test_host_tensors_are_refused_but_for_scalars_and_copies(single):
             rank.world.all_reduce(host)
 
 
-async def test_a_launched_function_cannot_call_the_runtime(single):
+async def test_a_launched_function_or_a_thread_cannot_call_the_runtime(single):
     async with single() as (rank, _):
         with pytest.raises(RuntimeError, match="cannot call the runtime"):
             await rank.stream.launch(rank.device.zeros, 1)
+        with pytest.raises(RuntimeError, match="not from another thread"):
+            await asyncio.to_thread(rank.stream.launch, int)
         with pytest.raises(TypeError, match="plain function"):
             rank.stream.launch(anyio.sleep, 1)
 

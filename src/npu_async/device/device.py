@@ -73,7 +73,6 @@ class Device(Actor):
         for stream in streams:
             stream.lane = self._add_lane(stream.id)
             stream.last = None
-            stream.rebuilds += 1
         return len(streams)
 
     def check(self, call: str) -> None:

@@ -126,13 +126,12 @@ class Lane(Actor):
 class Stream:
     """The host's handle. A rebuild gives it a new lane and keeps its id."""
 
-    __slots__ = ("id", "lane", "last", "rebuilds", "sync_launch")
+    __slots__ = ("id", "lane", "last", "sync_launch")
 
     def __init__(self, stream_id: int, lane: Lane, sync_launch: bool) -> None:
         self.id = stream_id
         self.lane = lane
         self.sync_launch = sync_launch
-        self.rebuilds = 0
         self.last: Op | None = None
 
     def unfinished(self) -> Op | None:

@@ -90,8 +90,8 @@ class Fault:
         if self.kind == "bitflip" and self.target in ("temp", "outside"):
             raise InputError(f"a bitflip in target={self.target} would change nothing")
 
-    @classmethod
-    def parse(cls, spec: str) -> "Fault":
+    @staticmethod
+    def parse(spec: str) -> "Fault":
         """Read `KIND:key=value,...`."""
         if len(spec) > MAX_SPEC_CHARS:
             raise InputError(f"a fault spec may have at most {MAX_SPEC_CHARS} characters")

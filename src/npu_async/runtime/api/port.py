@@ -62,6 +62,8 @@ class Port:
     def check_reachable(self) -> None:
         if self.process.ended is not None:
             raise asyncio.CancelledError if self.tasks.is_current() else self.process.obituary()
+        if asyncio._get_running_loop() is not self.process.job.engine.loop:
+            raise RuntimeError("call the runtime from its own event loop, not from another thread")
         if self.process.job.running is not None:
             raise RuntimeError(
                 "a launched function runs on the device and cannot call the runtime; "
