@@ -12,6 +12,7 @@ from npu_async.faults.scenario import load_scenario
 
 if TYPE_CHECKING:
     from npu_async.analysis.replay import ReplayResult, replay
+    from npu_async.dropin.install import install
     from npu_async.hccl.flight_recorder import DebugInfoWriter
     from npu_async.runtime.api.cluster import Cluster
     from npu_async.runtime.api.device import Device
@@ -37,6 +38,7 @@ __all__ = [
     "Stream",
     "StuckError",
     "Work",
+    "install",
     "load_scenario",
     "new_event_loop",
     "read_log",
@@ -56,6 +58,7 @@ _NEEDING_TORCH = {
     "ReplayResult": "analysis.replay",
     "Stream": "runtime.api.stream",
     "Work": "runtime.api.group",
+    "install": "dropin.install",
     "replay": "analysis.replay",
 }
 

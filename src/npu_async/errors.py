@@ -32,6 +32,13 @@ class RunError(Exception):
         self.results = list(results)
 
 
+class NotEmulatedError(NotImplementedError, AttributeError):
+    """Real torch_npu may have this, but the emulator does not. `hasattr` gives False."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what} is not emulated by npu_async")
+
+
 class Module(IntEnum):
     PTA = 0
     OPS = 1
@@ -69,6 +76,7 @@ class HcclResult(IntEnum):
     """The HCCL return codes that the emulator produces."""
 
     SUCCESS = 0
+    PARA = 1
     PTR = 2
     INTERNAL = 4
     NOT_SUPPORT = 5
@@ -148,6 +156,15 @@ PEER_TIMEOUT = DriverCode(507048, "The execution of the internal task times out.
 
 def force_stop_failure(cause: Any) -> Failure:
     return Failure(f"{FORCE_STOP.tag}.", ErrCode.ACL, cause=cause)
+
+
+def host_tensor_failure() -> Failure:
+    return Failure(
+        "Expected all tensors to be on the same device. Expected NPU tensor, "
+        "please check whether the input tensor device is correct.",
+        ErrCode.TYPE,
+        Module.OPS,
+    )
 
 
 def hccl_call_text(call: str, result: HcclResult) -> str:

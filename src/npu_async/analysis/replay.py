@@ -2,28 +2,31 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 import json
 import os
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import msgspec
-
-from npu_async.device.host import Pending
-from npu_async.device.ops import Op
+from npu_async.analysis.feeding import (
+    MALFORMED,
+    Caller,
+    Discard,
+    outside_inputs,
+    recorded_blocks,
+    unlinked,
+    unusable,
+)
+from npu_async.analysis.outcomes import replay_outcomes
 from npu_async.engine.loop import VirtualLoop
-from npu_async.errors import InputError, RankDeadError
+from npu_async.errors import InputError
 from npu_async.events import inputs
 from npu_async.events.base import Event, RunStart
-from npu_async.events.derived import FaultInjected
 from npu_async.events.reader import LogReader
-from npu_async.hccl.flight_recorder import DebugInfoWriter
 from npu_async.runtime.job import Job
-from npu_async.runtime.process import Process
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,13 +43,6 @@ class ReplayResult:
 
     def __bool__(self) -> bool:
         return self.matches
-
-
-class _Discard(DebugInfoWriter):
-    """A log must not be able to make a replay write files."""
-
-    def write(self, trace: bytes) -> None:
-        pass
 
 
 def _show(event: Event) -> str:
@@ -106,24 +102,16 @@ class _Driver:
     def __init__(self, events: list[Event], comparison: _Comparison) -> None:
         self._events = events
         self._comparison = comparison
-        self._ops: dict[tuple[Process, int], Op] = {}
-        self._abandoned = {event.call for event in events if isinstance(event, inputs.Abandon)}
-        self._pending: dict[int, Pending] = {}
-        self._inside: defaultdict[tuple[int | None, ...], list[inputs.Call]] = defaultdict(list)
-        for event in events:
-            if isinstance(event, inputs.Call) and event.inside is not None:
-                self._inside[event.rank, event.attempt, event.inside].append(event)
+        self._caller = Caller(events)
 
     async def drive(self, start: RunStart) -> None:
         try:
             job = Job(start.settings, start.seed, self._comparison)
         except InputError as error:
             raise self._unusable(error, start) from None
-        job.recorded_blocks = {
-            event.fault: event.block for event in self._events if isinstance(event, FaultInjected)
-        }
+        job.recorded_blocks = recorded_blocks(self._events)
         for process in job.processes:
-            process.backend.recorder.register_writer(_Discard())
+            process.backend.recorder.register_writer(Discard())
         try:
             await self._feed(job)
         finally:
@@ -134,14 +122,14 @@ class _Driver:
         self._comparison.insist()
 
     async def _feed(self, job: Job) -> None:
-        for event in self._outside_inputs():
+        for event in outside_inputs(self._events):
             if event.t_ns > job.engine.now():
                 await job.engine.sleep_until(event.t_ns)
             if self._comparison.expected is None:
                 return
             try:
                 self._apply(job, event)
-            except (LookupError, TypeError, ValueError, AssertionError, AttributeError) as error:
+            except MALFORMED as error:
                 if self._comparison.difference is None:
                     raise self._unusable(error, event) from None
             if isinstance(event, inputs.RunClose):
@@ -149,74 +137,43 @@ class _Driver:
                 return
         await job.engine.sleep_until(max(event.t_ns for event in self._events))
 
-    def _outside_inputs(self) -> Iterator[inputs.Input]:
-        for event in self._events:
-            if isinstance(event, inputs.Input) and getattr(event, "inside", None) is None:
-                yield event
-
     def _apply(self, job: Job, event: inputs.Input) -> None:
         if isinstance(event, inputs.Call) and event.rank is not None:
-            self._call(job.processes[event.rank], event)
+            self._caller.call(job.latest[event.rank], event)
             return
-        job.apply(_unlinked(event))
+        job.apply(unlinked(event))
         if isinstance(event, inputs.Respawn) and event.rank is not None:
-            job.processes[event.rank].backend.recorder.register_writer(_Discard())
-
-    def _call(self, process: Process, call: inputs.Call) -> None:
-        payload: Any = None
-        if isinstance(call, inputs.CallOnOp):
-            payload = self._ops[process, call.target]
-        elif isinstance(call, inputs.Abandon):
-            payload = self._pending[call.call]
-        elif isinstance(call, inputs.Launch):
-            payload = self._stand_in(process, call)
-        # What a call raised is in the log, and is compared there.
-        with contextlib.suppress(RuntimeError, ValueError, RankDeadError):
-            result = process.call(_unlinked(call), payload)
-            if isinstance(call, inputs.Launch | inputs.RecordEvent | inputs.Collective):
-                self._ops[process, call.op] = result
-            elif call.seq in self._abandoned:
-                self._pending[call.seq] = result
-
-    def _stand_in(self, process: Process, launch: inputs.Launch) -> Any:
-        """In place of the user's function: what it was logged to have done to the runtime."""
-
-        def body() -> None:
-            for call in self._inside.pop((launch.rank, launch.attempt, launch.op), ()):
-                self._call(process, call)
-
-        return body
+            job.latest[event.rank].backend.recorder.register_writer(Discard())
 
     def _unusable(self, error: BaseException, event: Event | None = None) -> InputError:
-        what = f"{event.event} (seq {event.seq})" if event else "an input before this line"
-        if isinstance(error, InputError):
-            problem = str(error)
-        else:
-            problem = "it names a rank, stream, group or op that the events before it do not have"
-        return InputError(f"{self._comparison.place}: cannot replay {what}: {problem}")
+        return unusable(self._comparison.place, error, event)
 
 
-def _unlinked(event: Any) -> Any:
-    """A copy without what the runtime has to derive again."""
-    return msgspec.structs.replace(event, cause=None, latency_ns=None, wall_latency_ns=None)
+def _on_own_loop(drive: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    def run() -> T:
+        with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+            return runner.run(drive())
 
-
-def _run_on_own_loop(driver: _Driver, start: RunStart) -> None:
-    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-        runner.run(driver.drive(start))
+    if asyncio._get_running_loop() is None:
+        return run()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:  # a thread can run only one loop
+        return pool.submit(run).result()
 
 
 def replay(path: str | os.PathLike[str]) -> ReplayResult:
     """Run a log's inputs through a fresh runtime, with no user code and no tensor data.
 
-    Compares every event but for its `wall_*` fields. The log of a killed run is compared as far
-    as it goes. Raises `InputError` for a log that cannot be read.
+    Compares every event but for its `wall_*` fields, or for a job of real processes each rank's
+    outcomes. The log of a killed run is compared as far as it goes.
+    Raises `InputError` for a log that cannot be read.
     """
     reader = LogReader(Path(path))
     recorded = [(reader.line, event) for event in reader]
     events = [event for _, event in recorded]
     start = events[0]
     assert isinstance(start, RunStart)
+    if start.settings.clock == "paced":
+        return ReplayResult(*_on_own_loop(lambda: replay_outcomes(Path(path), recorded)))
     if start.settings.clock != "virtual":
         raise InputError(
             f"{path}: the run was in real time, so its timing cannot be repeated; "
@@ -225,11 +182,7 @@ def replay(path: str | os.PathLike[str]) -> ReplayResult:
     is_whole = not reader.cut_short and any(isinstance(e, inputs.RunClose) for e in events)
     comparison = _Comparison(Path(path), recorded, is_whole)
     driver = _Driver(events, comparison)
-    if asyncio._get_running_loop() is None:
-        _run_on_own_loop(driver, start)
-    else:  # a thread can run only one loop
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            pool.submit(_run_on_own_loop, driver, start).result()
+    _on_own_loop(lambda: driver.drive(start))
     matched = events[: comparison.matched]
     input_count = sum(isinstance(event, inputs.Input) for event in matched)
     return ReplayResult(len(matched), input_count, comparison.difference)

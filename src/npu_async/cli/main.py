@@ -12,7 +12,7 @@ from rich.console import Console
 
 import npu_async as npu
 from npu_async.analysis.latency import recovery_latencies
-from npu_async.cli import render
+from npu_async.cli import render, run
 from npu_async.settings.limits import MAX_RANKS
 
 app = typer.Typer(
@@ -39,6 +39,7 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Train, suffer a memory fault, recover. Exit 1 unless the weights are the fault-free ones."""
+    _own_warnings()
     faults = [
         *map(npu.Fault.parse, fault or ()),
         *(npu.load_scenario(scenario) if scenario else ()),
@@ -62,12 +63,25 @@ def demo(
     raise typer.Exit(1 if result.problem else 3 if result.log.find("run.end")[0].unfired else 0)
 
 
+app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(run.run)
+
+
+@app.command()
+def build(as_json: AsJson = False) -> None:
+    """Build the native backend that `run` needs, if it is not built, and print where it is."""
+    from npu_async.dropin.native import build as builder
+
+    library = str(builder.build())
+    print(json.dumps({"library": library}) if as_json else library)
+
+
 @app.command()
 def replay(
     log: Annotated[Path, typer.Argument(metavar="LOG", help="An event log.")],
     as_json: AsJson = False,
 ) -> None:
     """Run a log's inputs through a fresh runtime. Exit 1 and the first difference if any."""
+    _own_warnings()
     result = npu.replay(log)
     if as_json:
         print(json.dumps({"matches": result.matches, **dataclasses.asdict(result)}))
@@ -79,8 +93,12 @@ def replay(
     raise typer.Exit(0 if result.matches else 1)
 
 
-def main() -> None:
+def _own_warnings() -> None:
+    """Not for `run`, whose ranks are forked from this process."""
     warnings.formatwarning = lambda message, *_, **__: f"npu-async: warning: {message}\n"
+
+
+def main() -> None:
     try:
         app()
     except npu.InputError as error:

@@ -32,7 +32,7 @@ _TIMELINE = {
 }
 
 
-def _runs(ranks: Sequence[int]) -> str:
+def rank_spans(ranks: Sequence[int]) -> str:
     """Such as "0-2,4-7"."""
     spans: list[list[int]] = []
     for rank in sorted(set(ranks)):
@@ -46,9 +46,12 @@ def _runs(ranks: Sequence[int]) -> str:
 def _detail(event: Event) -> str:
     fields = event.to_dict()
     text = _TIMELINE[event.event].format(**fields, pending_count=len(fields.get("pending", ())))
-    return (
-        text.partition("\n")[0].rpartition("NPU function error: ")[2].removeprefix("RuntimeError: ")
-    )
+    return first_words(text)
+
+
+def first_words(error: str) -> str:
+    line = error.partition("\n")[0].rpartition(" function error: ")[2]
+    return line.removeprefix("RuntimeError: ").rstrip(",. ")
 
 
 def _table(title: str, *columns: str) -> Table:
@@ -64,7 +67,7 @@ def timeline(log: EventLog) -> Table:
         rows.setdefault((event.t_ns, event.event, _detail(event)), []).append(event.rank)
     table = _table("Timeline", "emulated ms", "ranks", "event", "")
     for (t_ns, name, detail), ranks in rows.items():
-        table.add_row(f"{t_ns / MILLISECOND:.3f}", _runs(ranks), name, Text(detail))
+        table.add_row(f"{t_ns / MILLISECOND:.3f}", rank_spans(ranks), name, Text(detail))
     return table
 
 

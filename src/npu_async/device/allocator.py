@@ -50,7 +50,6 @@ class Tenant:
     nbytes: int
     itemsize: int
     label: str | None = None
-    unsafe: bool = False
     used_on: list[Stream] = field(default_factory=list)
     # Gives the bytes. In a replay there are none.
     storage: Callable[[], torch.UntypedStorage | None] = lambda: None
@@ -85,10 +84,14 @@ class Allocator:
         self.stats = MemoryStats()
         self.allowed: int | None = None
         self.capacity = capacity
-        self._device_index = device_index
+        self.device_index = device_index
         self._cache: dict[tuple[int, bool], list[Block]] = {}
         self._awaiting_streams: list[tuple[Block, list[Op]]] = []
         self._next_address = BASE_ADDRESS
+
+    @property
+    def limit(self) -> int:
+        return self.capacity if self.allowed is None else self.allowed
 
     def allocate(self, tenant: Tenant, stream: int) -> None:
         if tenant.nbytes == 0:
@@ -182,7 +185,7 @@ class Allocator:
         return Failure(
             "NPU out of memory. "
             f"Tried to allocate {format_size(_segment_size(_block_size(nbytes)))} "
-            f"(NPU {self._device_index}; {format_size(self.capacity)} total capacity; "
+            f"(NPU {self.device_index}; {format_size(self.capacity)} total capacity; "
             f"{format_size(allocated)} already allocated; {format_size(active)} current active; "
             f"{format_size(self.capacity - reserved)} free; {allowed}"
             f"{format_size(reserved)} reserved in total by PyTorch)."
@@ -192,8 +195,7 @@ class Allocator:
         )
 
     def _has_room(self, segment_size: int) -> bool:
-        limit = self.capacity if self.allowed is None else self.allowed
-        return self.stats.current("reserved_bytes") + segment_size <= limit
+        return self.stats.current("reserved_bytes") + segment_size <= self.limit
 
     def _best_fit(self, size: int, stream: int) -> Block | None:
         pool = self._cache.get((stream, size <= _MIB), [])

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from npu_async.device.allocator import Allocator
 from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Host, Interrupt
 from npu_async.device.ops import Op, State
@@ -16,6 +17,7 @@ from npu_async.settings.limits import MILLISECOND
 
 ABORT_TIME = 10 * MILLISECOND
 _POOLS = ("normal", "high", "sync")
+Seat = tuple[str, int]  # a node and a physical id, where ranks choose their own devices
 
 
 @dataclass(slots=True)
@@ -44,12 +46,17 @@ class _AbortOver:
 
 
 class Device(Actor):
-    def __init__(self, host: Host, settings: Settings, may_begin: Callable[[Op], bool]) -> None:
+    def __init__(
+        self, host: Host, settings: Settings, allocator: Allocator, may_begin: Callable[[Op], bool]
+    ) -> None:
         super().__init__(host.engine, f"rank {host.log.rank} device")
+        self.index = allocator.device_index
+        self.allocator = allocator
+        self.seat: Seat | None = None
         self.log = host.log
         self.settings = settings
         self.may_begin = may_begin  # where faults get their turn
-        self.queue = TaskQueue(host.log, settings.task_queue)
+        self.queue = TaskQueue(host.log, self.index, settings.task_queue)
         self.error: DriverError | None = None
         self.stopped: DriverError | None = None  # the stop flag
         self.streams: dict[int, Stream] = {}
@@ -59,6 +66,11 @@ class Device(Actor):
         self._add_stream(0, sync_launch=False)
 
     # The host's side.
+
+    @property
+    def is_healthy(self) -> bool:
+        queue = self.queue
+        return not (self.error or self.stopped) and queue.is_open and queue.launcher_alive
 
     def draw_stream(self, pool: str) -> Stream:
         """Pools are drawn round-robin, so a stream may be one that was handed out before."""
@@ -165,7 +177,7 @@ class Device(Actor):
     def _fail(self, failure: Fail) -> None:
         code = failure.code
         text = " ".join(filter(None, (code.tag or code.reason, failure.cann_text)))
-        event = self.log.trouble(DeviceFailed(code.number, text), failure.cause)
+        event = self.log.trouble(DeviceFailed(code.number, text, device=self.index), failure.cause)
         if self.error is None or self.error.code is FORCE_STOP:
             self.error = DriverError(code, failure.cann_text, event, failure.ranges)
             self._halt("failed", self.error)

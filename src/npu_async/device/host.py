@@ -9,6 +9,8 @@ ways to run one:
 - `block` is for calls that the program awaits. They take their turn behind issued calls.
 - `control` is for calls that a recovery thread makes. Nothing holds them back but each other,
   unless their own thread has a call that is being held.
+
+A real process has real threads, which wait for their own calls. There `issue` holds back nothing.
 """
 
 import asyncio
@@ -107,9 +109,11 @@ class _Resume:
 class Host(Actor):
     lag = HOST_LAG
 
-    def __init__(self, engine: Engine, log: RankLog, compact_errors: bool) -> None:
+    def __init__(self, engine: Engine, log: RankLog, compact_errors: bool, threaded: bool) -> None:
         super().__init__(engine, f"rank {log.rank} host")
         self.log = log
+        self.threaded = threaded
+        self.rank_id = log.rank  # in error texts
         self.noticed = Noticed()
         self._compact_errors = compact_errors
         self._backlog: deque[Pending] = deque()
@@ -123,7 +127,7 @@ class Host(Actor):
         self.last_raised = -1  # the `seq` of the latest error
 
     def issue(self, request: Event, steps: Steps, op: Op | None = None) -> None:
-        call = Pending(request, steps, "issue", op)
+        call = Pending(request, steps, "block" if self.threaded else "issue", op)
         self._take_turn(call)
         if call.error is not None:
             self._late_error = None
@@ -158,6 +162,11 @@ class Host(Actor):
         """Whether calls that have returned to the program are still being held back."""
         return self._holder is not None or any(call.mode == "issue" for call in self._backlog)
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether a call would go straight through."""
+        return self._is_free() and not self._backlog and self._late_error is None
+
     def sleep(self, duration: int, what: str) -> Wait:
         return Wait(lambda: what, until=self.engine.now() + duration)
 
@@ -178,7 +187,7 @@ class Host(Actor):
         self._late_error = self._late_error or error
 
     def spell(self, failure: Failure) -> Exception:
-        return failure.as_raised(self.log.device, self.log.rank, self._compact_errors)
+        return failure.as_raised(self.log.device, self.rank_id, self._compact_errors)
 
     def raised(self, failure: Failure, request: Event) -> Exception:
         """Log a failure, and give the exception that the program is to see."""
@@ -294,8 +303,8 @@ class Host(Actor):
             self._exclusive = None
         if error is not None and call.mode == "issue":
             self.raise_later(error)
-            if call.op is not None and call.op.lane is None and not call.op.done:
-                call.op.end("withdrawn", self.engine.now())
+        if error is not None and call.op is not None and call.op.lane is None and not call.op.done:
+            call.op.end("withdrawn", self.engine.now())
         wake(call.future)
 
     @staticmethod

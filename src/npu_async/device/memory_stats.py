@@ -59,6 +59,11 @@ class MemoryStats:
         for stat in self._stats.values():
             stat.peak = stat.current
 
+    def reset_totals(self) -> None:
+        for stat in self._stats.values():
+            stat.allocated = stat.freed = 0
+        self.counts = dict.fromkeys(_SCALARS, 0)
+
     def flat(self) -> OrderedDict[str, int]:
         stats = {
             f"{name}.{pool}": self._stats[name, pool]

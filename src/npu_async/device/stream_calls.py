@@ -7,6 +7,7 @@ from npu_async.device.host import Steps, Wait
 from npu_async.device.ops import Op
 from npu_async.device.stream import Stream
 from npu_async.device.task_queue import Status
+from npu_async.errors import ErrCode, Failure
 
 SYNC_DEVICE = "AclrtSynchronizeDeviceWithTimeout"
 SYNC_STREAM = "AclrtSynchronizeStreamWithTimeout"
@@ -47,6 +48,17 @@ def wait_for(device: Device, ops: Iterable[Op | None], call: str, *, drain: bool
 
 def synchronize_stream(device: Device, stream: Stream) -> Steps:
     yield from wait_for(device, [stream.last], SYNC_STREAM, drain=not stream.sync_launch)
+
+
+def synchronize_for_copy(device: Device, stream: Stream) -> Steps:
+    try:
+        yield from synchronize_stream(device, stream)
+    except Failure as failure:
+        error = device.error
+        if error is None or error.code.tag or failure.cause is not error.event:
+            raise
+        text = f"ACL stream synchronize failed, error code:{error.code.number}"
+        raise Failure(text, ErrCode.ACL, tail=failure.tail, cause=error.event) from None
 
 
 def synchronize_device(device: Device) -> Steps:

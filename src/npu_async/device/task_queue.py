@@ -13,6 +13,8 @@ from npu_async.events.base import Event
 from npu_async.events.derived import QueueStatusChanged
 from npu_async.events.journal import RankLog
 
+_CAPACITY = 4095
+
 
 class Status(IntEnum):
     INIT = 0
@@ -41,13 +43,14 @@ _STATUS_AFTER = {
 
 
 class TaskQueue:
-    def __init__(self, log: RankLog, enabled: bool) -> None:
+    def __init__(self, log: RankLog, device: int, enabled: bool) -> None:
         self.enabled = enabled
         self.status = Status.INIT
         self.launcher_alive = True
         self.error: DriverError | None = None  # behind a tagged status
         self.changed: Event | None = None
         self._log = log
+        self._device = device
         self._untagged = ("", "")  # the op and the text behind ERROR_EXIT
         self._issued: deque[Op] = deque()
 
@@ -93,7 +96,8 @@ class TaskQueue:
     def _set(self, status: Status, cause: Event | None) -> None:
         if status is not self.status:
             self.status = status
-            self.changed = self._log.emit(QueueStatusChanged(status.name), cause)
+            changed = QueueStatusChanged(status.name, device=self._device)
+            self.changed = self._log.emit(changed, cause)
 
     def add(self, op: Op) -> None:
         self._forget_finished()
@@ -108,6 +112,11 @@ class TaskQueue:
         issued = self._issued
         while issued and issued[0].done:
             issued.popleft()
+
+    def oldest_if_full(self) -> Op | None:
+        if len(self._issued) >= _CAPACITY:
+            self._issued = deque(self.unfinished())
+        return self._issued[0] if len(self._issued) >= _CAPACITY else None
 
     def unfinished(self) -> list[Op]:
         return [op for op in self._issued if not op.done]

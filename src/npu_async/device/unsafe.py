@@ -2,29 +2,27 @@
 
 from collections.abc import Iterable
 
-from npu_async.device.allocator import Allocator
 from npu_async.errors import ErrCode, Failure
 
 
 class UnsafeMarks:
-    def __init__(self, allocator: Allocator) -> None:
+    """A process's, over all its devices."""
+
+    def __init__(self) -> None:
         self.check_enabled = False
-        self._allocator = allocator
+        self._marked: set[int | None] = set()
 
     def is_safe(self, block: int | None) -> bool:
-        tenant = self._allocator.tenant(block)
-        return tenant is None or not tenant.unsafe
+        return block not in self._marked
 
     def can_refuse(self) -> bool:
-        return self.check_enabled and any(tenant.unsafe for tenant in self._allocator.tenants())
+        return self.check_enabled and bool(self._marked)
 
-    def mark_all(self) -> None:
-        for tenant in self._allocator.tenants():
-            tenant.unsafe = True
+    def mark(self, blocks: Iterable[int]) -> None:
+        self._marked.update(blocks)
 
     def mark_safe(self, block: int | None) -> None:
-        if tenant := self._allocator.tenant(block):
-            tenant.unsafe = False
+        self._marked.discard(block)
 
     def check(self, blocks: Iterable[int | None]) -> None:
         if self.check_enabled and not all(map(self.is_safe, blocks)):

@@ -29,11 +29,13 @@ def wake(future: asyncio.Future[None] | None) -> None:
 
 
 class Engine:
-    def __init__(self) -> None:
+    def __init__(self, origin: int | None = None) -> None:
+        """`origin` is the loop's time that counts as 0; by default, now."""
         self.loop = asyncio.get_running_loop()
         self._virtual = self.loop if isinstance(self.loop, VirtualLoop) else None
         self._context = self._virtual.runtime_context if self._virtual else contextvars.Context()
-        self._origin = self._virtual.now_ns if self._virtual else time.monotonic_ns()
+        now = self._virtual.now_ns if self._virtual else time.monotonic_ns()
+        self._origin = now if origin is None else origin
         self.lag = HOST_LAG  # of whoever is running now
         self.crash: BaseException | None = None
         self.on_crash: Callable[[], object] = lambda: None

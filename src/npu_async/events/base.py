@@ -29,6 +29,10 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_fiel
     def event(self) -> str:
         return str(self.__struct_config__.tag)
 
+    def reference(self) -> "Event":
+        """Enough of it to be a cause in another process."""
+        return Event(seq=self.seq, t_ns=self.t_ns, wall_ns=self.wall_ns)
+
     def to_dict(self, *, wall: bool = True) -> dict[str, Any]:
         """The line as a dict; with `wall=False`, only what identical runs have in common."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
@@ -55,13 +59,14 @@ class Placement(msgspec.Struct, frozen=True):
 
 
 class RunSettings(msgspec.Struct, frozen=True, omit_defaults=True):
-    ranks: int
+    ranks: int  # 0 if the program starts its own
     chip: str
     timeout_ns: int
-    clock: str  # "virtual" or "real"
+    clock: str  # "virtual"; "real" on a stock loop; "paced" for a job of real processes
     env: dict[str, str]
     rank_table: Placement | None = None
     rank_table_problem: str | None = None
+    devices: int | None = None  # per server, if not the chip's usual number
 
 
 class RunStart(Event, tag="run.start"):

@@ -19,6 +19,10 @@ class Notice(Event, tag="notice"):
     text: str
 
 
+class TimeSkipped(Event, tag="time.skipped"):
+    skipped_ns: int
+
+
 class FaultInjected(Event, tag="fault.injected"):
     fault: int  # its position among the `fault.armed` events
     kind: str
@@ -162,7 +166,9 @@ class DumpWritten(Event, tag="dump.written"):
 
 
 class RankDied(Event, tag="rank.died"):
-    reason: str  # "killed", "watchdog", "exception", "replaced" or "aborted"
+    LOST: ClassVar[str] = "its process ended without torch_npu's exit hook, as on a signal"
+
+    reason: str  # "killed", "watchdog", "exception", "replaced", "aborted" or "lost"
     text: str
 
 

@@ -28,6 +28,19 @@ class RunClose(Input, tag="run.close"):
     pass
 
 
+class ProcessStart(Input, tag="process.start"):
+    """A real process first uses a device, or learns that it has another rank than it seemed."""
+
+    node: str
+    env: dict[str, str]
+    wall_pid: int
+    was: tuple[int, int] | None = None  # its rank and attempt until now
+
+
+class ProcessLost(Input, tag="process.lost"):
+    """A real process has gone without a word."""
+
+
 class Call(Input, kw_only=True):
     """Something that a rank's program did."""
 
@@ -64,6 +77,7 @@ class Allocate(Call, tag="call.allocate"):
     nbytes: int
     itemsize: int
     written_by: str | None = None  # "copy" or "fill", which need a working device
+    reported: bool = False  # told of afterwards, so no fault can refuse it
 
 
 class Label(Call, tag="call.label"):
@@ -98,6 +112,12 @@ class Launch(Call, tag="call.launch"):
     duration_ns: int
     opaque: bool = False  # Python code, which may run any number of ops on any tensors
     copies: int = 0  # for copy_: how many of the leading tensors are destinations
+
+
+class Launches(Call, tag="call.launches"):
+    """Consecutive launches that found their stream free and healthy, and have already run."""
+
+    count: int
 
 
 class KernelStep(Call, tag="kernel.step"):
@@ -138,6 +158,7 @@ class Synchronize(Call, tag="call.synchronize"):
 
     reads: TensorMeta | None = None
     at_exit: bool = False  # torch_npu's exit hook, which ignores device errors
+    copy: bool = False  # within a blocking copy, which has its own text for an untagged error
 
 
 class MarkAllUnsafe(RecoveryCall, tag="call.mark_all_unsafe"):
@@ -155,6 +176,23 @@ class SetUnsafeCheck(RecoveryCall, tag="call.set_unsafe_check"):
 class NewGroup(Call, tag="call.new_group"):
     ranks: tuple[int, ...]
     timeout_ns: int
+    store: str | None = None  # tells it from another job's group of the same name
+    rank_table: bool = False  # the process has a usable one
+    exec_timeout_s: int | None = None  # these two are from `hccl_config`
+    buffer_name: str | None = None
+
+
+class SetEnvironment(Call, tag="call.set_environment"):
+    env: dict[str, str]
+
+
+class SetGroupTimeout(Call, tag="call.set_group_timeout"):
+    timeout_ns: int
+    ephemeral: bool = False  # added, until the first work that got it completes
+
+
+class GetGroupStream(Call, tag="call.get_group_stream"):
+    pass
 
 
 class DestroyGroup(Call, tag="call.destroy_group"):
@@ -173,6 +211,7 @@ class Collective(Call, tag="call.collective"):
     input_splits: tuple[int, ...] = ()
     output_splits: tuple[int, ...] = ()
     peers: tuple[int, ...] = ()  # one for each input (sent), then one for each output (received)
+    spans_devices: bool = False
 
 
 class WaitWork(CallOnOp, tag="call.wait_work"):
@@ -203,13 +242,34 @@ class ClearWorkmetaList(RecoveryCall, tag="call.clear_workmeta_list"):
     pass
 
 
-class StopDevice(ControlCall, tag="call.stop_device"):
+class ResumeComms(RecoveryCall, tag="call.resume_hccl_comm"):
     pass
+
+
+class AbortComms(RecoveryCall, tag="call.abort_hccl_comm"):
+    pass
+
+
+class DeleteStoreKeys(RecoveryCall, tag="call.delete_store_keys"):
+    pass
+
+
+class RebuildStreams(RecoveryCall, tag="call.rebuild_streams"):
+    pass
+
+
+class SetForceStop(RecoveryCall, tag="call.set_force_stop"):
+    enabled: bool
+
+
+class StopDevice(ControlCall, tag="call.stop_device"):
+    device_only: bool = False  # the native call, which leaves the flag and the watchdogs alone
 
 
 class RestartDevice(ControlCall, tag="call.restart_device"):
     rebuild_all_resources: bool
     disable_tensor_unsafe_check: bool
+    device_only: bool = False
 
 
 class CheckUce(ControlCall, tag="call.check_uce_in_memory"):

@@ -10,6 +10,7 @@ from structlog.typing import EventDict, Processor
 from npu_async.events.base import Event
 from npu_async.events.derived import RankRecovered
 from npu_async.events.sinks import Sink
+from npu_async.settings.limits import MAX_SOURCES
 
 E = TypeVar("E", bound=Event)
 
@@ -64,17 +65,30 @@ class Journal:
         self._sink = sink
         self._now = now
         self._on_error = on_error
-        self._wall_origin = time.perf_counter_ns()
+        self._wall_origin = time.monotonic_ns()
         self._next_seq = 0
+        self._stride = 1
         self.listener: Callable[[Event], None] | None = None
         # By rank, oldest first: the event that explains why it may keep its peers waiting.
         self.troubles: dict[int, Event] = {}
 
+    def be_one_of_many(self, source: int) -> None:
+        """Number events so that they differ from every other source's, for a later merge."""
+        self._next_seq, self._stride = source, MAX_SOURCES
+
+    def set_wall_origin(self, monotonic_ns: int) -> None:
+        self._wall_origin = monotonic_ns
+
+    def witness(self, foreign: Event) -> None:
+        """Number what follows above another source's event, as code compares `seq`."""
+        if foreign.seq >= self._next_seq:
+            self._next_seq += ((foreign.seq - self._next_seq) // self._stride + 1) * self._stride
+
     def emit(self, event: E, cause: Event | None = None) -> E:
         event.seq = self._next_seq
-        self._next_seq += 1
+        self._next_seq += self._stride
         event.t_ns = self._now()
-        event.wall_ns = time.perf_counter_ns() - self._wall_origin
+        event.wall_ns = time.monotonic_ns() - self._wall_origin
         if cause is not None:
             event.cause = cause.seq
             event.latency_ns = event.t_ns - cause.t_ns
@@ -108,7 +122,7 @@ class RankLog:
         self.journal = journal
         self.rank = rank
         self.attempt = attempt
-        self.device = device
+        self.device = device  # the one that it has used last
         self._on_trouble = on_trouble
         self.chain: Event | None = None  # the newest event of a fault or recovery in progress
         self.recovering = False
@@ -116,7 +130,10 @@ class RankLog:
     def emit(self, event: E, cause: Event | None = None) -> E:
         event.rank = self.rank
         event.attempt = self.attempt
-        event.device = self.device
+        if event.device is None:
+            is_own = cause is not None and (cause.rank, cause.attempt) == (self.rank, self.attempt)
+            inherited = cause.device if cause is not None and is_own else None
+            event.device = self.device if inherited is None else inherited
         return self.journal.emit(event, cause)
 
     def trouble(self, event: E, cause: Event | None = None) -> E:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, get_args
 
@@ -112,6 +112,16 @@ class Fault:
 
 
 _KEYS = tuple(field.name for field in dataclasses.fields(Fault) if field.name != "kind")
+
+
+def as_fault(fault: Fault | str) -> Fault:
+    if not isinstance(fault, Fault | str):
+        raise InputError(f"a fault is a Fault or a spec such as 'uce:rank=1,op=2', not {fault!r}")
+    return Fault.parse(fault) if isinstance(fault, str) else fault
+
+
+def as_faults(faults: Iterable[Fault | str] | Fault | str) -> list[Fault]:
+    return list(map(as_fault, [faults] if isinstance(faults, Fault | str) else faults))
 
 
 def fault_from_fields(fields: Mapping[str, Any]) -> Fault:

@@ -5,46 +5,43 @@ from collections.abc import Callable, Iterator
 from npu_async.device.device import Device
 from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Host
+from npu_async.device.stream import Stream
 from npu_async.events.base import Event
 from npu_async.events.derived import WatchdogStashed
 from npu_async.hccl.comm import Comm
-from npu_async.hccl.fabric import Fabric
+from npu_async.hccl.fabric import BaseFabric
 from npu_async.hccl.flight_recorder import FlightRecorder
 from npu_async.hccl.group import Group
 from npu_async.hccl.monitor import Monitor
 from npu_async.hccl.topology import Ranks
-
-WORLD = "0"  # c10d's name for the default group
+from npu_async.settings.environment import Settings
 
 
 class Backend:
     def __init__(
         self,
         host: Host,
-        device: Device,
-        fabric: Fabric,
-        world: tuple[Ranks, int],
-        has_rank_table: bool,
+        settings: Settings,
+        fabric: BaseFabric,
         tear_down: Callable[[str, Event], None],
     ) -> None:
         self.host = host
-        self.device = device
         self.fabric = fabric
         self.log = log = host.log
-        self.settings = settings = device.settings
-        self.has_rank_table = has_rank_table
+        self.settings = settings
+        self.has_rank_table = False
+        self.shared_streams: dict[tuple[str, int], Stream] = {}  # by buffer name and device
         self.tear_down = tear_down
         self.recorder = FlightRecorder(settings.trace_buffer_size, settings.dump_prefix, log.rank)
         self.groups: dict[str, Group] = {}
         self.to_release: list[Comm] = []  # each factory's release function holds its communicator
         self._groups_made = 0
-        self.world = self.new_group(WORLD, *world)
         if settings.monitoring and settings.dump_on_timeout and settings.trace_buffer_size:
             period = settings.dump_poll_period
             fabric.monitors[log.rank] = Monitor(host.engine, log, self.recorder, period)
 
-    def new_group(self, name: str, ranks: Ranks, timeout: int) -> Group:
-        group = self.groups[name] = Group(self, self._groups_made, name, ranks, timeout)
+    def new_group(self, name: str, ranks: Ranks, timeout: int, store: str | None = None) -> Group:
+        group = self.groups[name] = Group(self, self._groups_made, name, ranks, timeout, store)
         self._groups_made += 1
         if group.index == 0:
             group.warn_of_short_timeout()
@@ -53,10 +50,10 @@ class Backend:
     def comms(self) -> Iterator[Comm]:
         return (comm for group in self.groups.values() for comm in group.comms.values())
 
-    def stash(self, fault: DriverError, group: str | None) -> None:
+    def stash(self, device: Device, fault: DriverError, group: str | None) -> None:
         """A work query has swallowed a tagged fault."""
         noticed = self.host.noticed
-        if noticed.stashed is not fault and self.device.error is fault:
+        if noticed.stashed is not fault and device.error is fault:
             noticed.stash(fault)
             self.log.emit(WatchdogStashed(fault.code.tag, group=group), fault.event)
 

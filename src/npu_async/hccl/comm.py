@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from npu_async.device.device import Seat
 from npu_async.engine.actor import Actor, Signal
 from npu_async.errors import HcclResult
 from npu_async.events.base import Event
@@ -85,6 +86,9 @@ class Comm:
         self.name = name
         self.ranks = ranks
         self.method = method
+        self.device = 0
+        self.seat: Seat | None = None
+        self.refusal: str | None = None  # why HCCL would not create it
         self.key: Hashable = None  # under which it met its peers
         self.communicator: Meeting | None = None
         self.found = Signal()  # it has the root info

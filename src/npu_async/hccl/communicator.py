@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from npu_async.device.device import Refuse
-from npu_async.device.driver_error import DriverError
-from npu_async.device.stream import Completed, Fail
 from npu_async.engine.actor import Actor
 from npu_async.engine.engine import Timer
-from npu_async.errors import LINK, DriverCode, HcclResult
 from npu_async.events.base import Event
-from npu_async.events.derived import CommMismatch, Notice, WorkBlocked
-from npu_async.hccl import cost, matching, transfer
+from npu_async.hccl import cost, matching, news
 from npu_async.hccl.comm import Break, Comm, Disconnect, Resume, Suspend
 from npu_async.hccl.topology import Ranks
 from npu_async.hccl.work import Join, Leave, Work
@@ -25,7 +20,6 @@ if TYPE_CHECKING:
     from npu_async.hccl.fabric import Fabric
 
 CONNECT_TIME = 10 * MILLISECOND
-_DISAGREEMENT = DriverCode(HcclResult.INTERNAL, "")
 
 
 class Review:
@@ -39,7 +33,7 @@ class _Connected:
 @dataclass(slots=True, eq=False)
 class _Transfer:
     works: Sequence[Work]
-    move: Callable[[list[transfer.Buffers]], None]
+    message: tuple[int, int] | None
     timer: Timer | None = None
 
 
@@ -80,9 +74,11 @@ class Communicator(Actor):
             case Comm():
                 self._arrive(message)
             case _Connected():
-                for rank in self.ranks:
-                    if rank in self._members:
-                        self._members[rank].connected.set()
+                members = [self._members[rank] for rank in self.ranks if rank in self._members]
+                refusal = matching.shared_device(members)
+                for member in members:
+                    member.refusal = refusal
+                    self._fabric.welcome(member)
             case Disconnect(comm) if self._members.get(comm.log.rank) is comm:
                 self._depart(comm.log.rank)
             case Suspend(rank, cause):
@@ -127,8 +123,8 @@ class Communicator(Actor):
     def _join(self, work: Work) -> None:
         rank = work.log.rank
         if rank in self._unresumed:
-            text = f"{work.name} cannot complete: a member was stopped, and all must resume"
-            work.log.trouble(Notice(text, group=work.call.group), self._suspension)
+            assert self._suspension is not None
+            self._fabric.tell(work, news.Suspended(self._suspension))
             return
         if rank in self._broken or rank not in self._members:
             return
@@ -154,7 +150,7 @@ class Communicator(Actor):
             for work in works:
                 work.transfers_left = 1
             duration = cost.collective_duration(plans, self._levels)
-            self._start(works, duration, lambda buffers: transfer.move_collective(plans, buffers))
+            self._start(works, duration, None)
 
     def _match_messages(self, work: Work) -> None:
         me = work.log.rank
@@ -178,11 +174,8 @@ class Communicator(Actor):
         mismatch = matching.message_mismatch(sender, send, receiver, receive)
         if self._agree(works, {f"p2p {pair}"}, mismatch):
             link = self._fabric.levels(pair)[-1]
-            self._start(
-                works,
-                cost.message_duration(sender.plan.primitives[send], link),
-                lambda buffers: transfer.move_message(buffers[0], send, buffers[1], receive),
-            )
+            duration = cost.message_duration(sender.plan.primitives[send], link)
+            self._start(works, duration, (send, receive))
 
     def _agree(self, works: Sequence[Work], kinds: set[str], mismatch: str | None) -> bool:
         """HCCL compares ranks only while it builds links for a new kind of call."""
@@ -191,18 +184,12 @@ class Communicator(Actor):
             return True
         detected = not kinds <= self._linked
         for work in works:
-            event = CommMismatch(detected, mismatch, group=work.call.group)
-            work.log.trouble(event, work.started)
             self._unexplained.pop(work.log.rank, None)
-            if detected and work.lane is not None:
-                text = f"EI0005: The arguments of a collective differ between ranks: {mismatch}."
-                work.lane.device.send(Refuse(work, DriverError(_DISAGREEMENT, text, event)))
+            self._fabric.tell(work, news.Mismatched(mismatch, detected))
         return False
 
-    def _start(
-        self, works: Sequence[Work], duration: int, move: Callable[[list[transfer.Buffers]], None]
-    ) -> None:
-        started = _Transfer(works, move)
+    def _start(self, works: Sequence[Work], duration: int, message: tuple[int, int] | None) -> None:
+        started = _Transfer(works, message)
         started.timer = self.send_after(duration, started)
         self._transfers[started] = None
 
@@ -212,15 +199,13 @@ class Communicator(Actor):
         del self._transfers[finished]
         if any(work.done for work in finished.works):  # its Leave is next in the queue
             return
-        buffers = [work.buffers for work in finished.works if work.buffers is not None]
-        if buffers:
-            finished.move(buffers)
+        self._fabric.move(finished.works, finished.message)
         for work in finished.works:
             work.transfers_left -= 1
-            if work.transfers_left == 0 and work.lane is not None:
+            if work.transfers_left == 0:
                 del self._present[work.log.rank]
                 self._unexplained.pop(work.log.rank, None)
-                work.lane.send(Completed(work))
+                self._fabric.tell(work, news.Transferred())
 
     def _strand(self, rank: int) -> None:
         """Take a rank's call out of the matching, and leave its partners waiting."""
@@ -248,8 +233,8 @@ class Communicator(Actor):
             else:
                 ends = (link.rank, link.peer)
                 hit = rank in ends and work.involves(sum(ends) - rank)
-            if hit and work.lane is not None:
-                work.lane.device.send(Fail(LINK, f"reason=[{LINK.reason}]", link.event))
+            if hit:
+                self._fabric.tell(work, news.LinkFailed(link.event))
                 self._strand(rank)
                 return False
         return True
@@ -259,10 +244,8 @@ class Communicator(Actor):
             self._explain_wait(work)
 
     def _explain_wait(self, work: Work) -> None:
-        """For the log only: the waiting rank's program is told nothing."""
         for rank, trouble in work.log.journal.troubles.items():
             if rank not in self._present and work.involves(rank):
                 if self._unexplained.pop(work.log.rank, None) is work and not work.done:
-                    blocked = WorkBlocked(work.call.op, rank, group=work.call.group)
-                    work.blocked = work.log.trouble(blocked, trouble)
+                    self._fabric.tell(work, news.Blocked(rank, trouble))
                 return

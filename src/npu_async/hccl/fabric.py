@@ -1,7 +1,7 @@
-"""What lies between the ranks of one process: the rendezvous store and the links."""
+"""What lies between the ranks: the rendezvous store and the links."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from npu_async.engine.actor import Actor
@@ -9,10 +9,13 @@ from npu_async.engine.engine import Engine
 from npu_async.events.base import Event
 from npu_async.events.derived import LinkRestored
 from npu_async.events.journal import Journal
+from npu_async.hccl import transfer
 from npu_async.hccl.comm import Comm, Disconnect
 from npu_async.hccl.communicator import Communicator, Review
 from npu_async.hccl.cost import Level, levels_of
+from npu_async.hccl.news import News
 from npu_async.hccl.topology import Ranks, Topology
+from npu_async.hccl.work import Work
 
 
 @dataclass(slots=True)
@@ -50,14 +53,23 @@ class _LinkUp:
     link: LinkDown
 
 
-class Fabric(Actor):
+class BaseFabric(Actor):
+    """As a rank sees it: the task that takes the messages above."""
+
+    def __init__(self, engine: Engine, topology: Topology) -> None:
+        super().__init__(engine, "fabric")
+        self.topology = topology
+        self.monitors: dict[int, Actor] = {}  # by rank: who polls the store for a dump signal
+
+
+class Fabric(BaseFabric):
+    """Holds the rules. Where the ranks are elsewhere, `welcome`, `tell` and `move` reach them."""
+
     def __init__(
         self, engine: Engine, journal: Journal, topology: Topology, algorithms: Mapping[int, str]
     ) -> None:
-        super().__init__(engine, "fabric")
-        self.topology = topology
+        super().__init__(engine, topology)
         self.dead_links: list[LinkDown] = []
-        self.monitors: dict[int, Actor] = {}  # by rank: who polls the store for a dump signal
         self._journal = journal
         self._algorithms = algorithms
         self._store: dict[Hashable, Communicator] = {}
@@ -67,6 +79,17 @@ class Fabric(Actor):
 
     def levels(self, ranks: Ranks) -> list[Level]:
         return levels_of(self.topology.spread(ranks), self.topology.chip, self._algorithms)
+
+    def welcome(self, comm: Comm) -> None:
+        comm.connected.set()
+
+    def tell(self, work: Work, news: News) -> None:
+        work.hear(news)
+
+    def move(self, works: Sequence[Work], message: tuple[int, int] | None) -> None:
+        """A collective's data, or that of one message: the sender's and receiver's positions."""
+        if buffers := [work.buffers for work in works if work.buffers is not None]:
+            transfer.move([work.plan for work in works], buffers, message)
 
     def handle(self, message: object) -> None:
         match message:

@@ -31,7 +31,7 @@ class DebugInfoWriter:
 
 
 def caller_frames() -> list[dict[str, Any]]:
-    """The program's own frames, innermost first."""
+    """The program's own frames on this thread, innermost first."""
     return [
         {"name": frame.f_code.co_name, "filename": frame.f_code.co_filename, "line": line}
         for frame, line in traceback.walk_stack(None)
@@ -67,6 +67,7 @@ class FlightRecorder:
     def __init__(self, size: int, prefix: str, rank: int) -> None:
         self.size = size
         self.groups: dict[int, GroupRecord] = {}  # those that have needed a communicator
+        self.frames = caller_frames  # of the call that is being made
         self._entries: deque[_Entry] = deque(maxlen=size)
         self._recorded = 0
         self._default_writer = (prefix, rank)

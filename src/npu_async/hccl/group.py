@@ -6,6 +6,7 @@ import zlib
 from typing import TYPE_CHECKING, Any
 
 from npu_async.device import stream_calls
+from npu_async.device.device import Device
 from npu_async.device.host import Steps
 from npu_async.device.stream import Stream
 from npu_async.errors import FORCE_STOP, ErrCode, Failure, dist_failure, force_stop_failure
@@ -33,7 +34,13 @@ _MAX_COMM_NAME = 127
 
 class Group:
     def __init__(
-        self, backend: Backend, number: int, name: str, ranks: Ranks, timeout: int
+        self,
+        backend: Backend,
+        number: int,
+        name: str,
+        ranks: Ranks,
+        timeout: int,
+        store: str | None,
     ) -> None:
         index = position(ranks, backend.log.rank)
         assert index is not None
@@ -41,15 +48,20 @@ class Group:
         self.name = name
         self.ranks = ranks
         self.index = index
-        self.identity = (name, ranks)
+        self.identity = store or (name, ranks)
         self.timeout = timeout
         self.record = GroupRecord(number, f"group_name_{name}", ranks)
         self.comms: dict[str, Comm] = {}
         self.destroyed = False
         self.watchdog = Watchdog(self)
-        self._streams: dict[str, Stream] = {}
+        self.device: Device | None = None  # the first that it has used
+        self.exec_timeout = backend.settings.exec_timeout
+        self.buffer_name: str | None = None
+        self.streams: dict[str, Stream] = {}  # by communicator key
         self._spread = backend.fabric.topology.spread(ranks)
         self._work_timeout = backend.settings.work_timeout(timeout)
+        self._extension = 0  # of the work timeout
+        self._extended: list[tuple[Work, int]] = []  # the first work that got each part of it
         self._own_comm_name: str | None = None
         self._key_counter = 0
         self._used_keys: list[str] = []
@@ -80,51 +92,90 @@ class Group:
             raise dist_failure(text, ErrCode.VALUE)
         self._own_comm_name = name
 
-    def ensure_connected(self, cause: Event) -> Steps:
-        if COLLECTIVE not in self.comms:
-            yield from connect(self, COLLECTIVE, self.ranks, cause)
+    def set_timeout(self, timeout: int) -> None:
+        self._work_timeout = timeout
+
+    def extend_timeout(self, extension: int) -> None:
+        self._extension += extension
+
+    def ensure_connected(self, device: Device, cause: Event) -> Steps:
+        if (key := self._collective_key(device)) not in self.comms:
+            yield from connect(self, device, key, self.ranks, cause)
+
+    def collective_stream(self, device: Device) -> Stream:
+        return self._stream(device, self._collective_key(device))
+
+    def _collective_key(self, device: Device) -> str:
+        """Each device that a process uses gets a communicator of its own."""
+        self.device = self.device or device
+        return COLLECTIVE if device is self.device else f"{COLLECTIVE} {device.index}"
+
+    def stream_if_used(self, peer: int | None) -> Stream | None:
+        """That of its collectives, or of its messages to and from a peer."""
+        is_pair = peer is not None and self.backend.settings.p2p_communicators
+        return self.streams.get(self._pair_key(peer or 0) if is_pair else COLLECTIVE)
+
+    def _pair_key(self, peer: int) -> str:
+        return "{}:{}".format(*sorted((self.index, peer)))
+
+    def _stream(self, device: Device, key: str) -> Stream:
+        if key not in self.streams:
+            shared, name = self.backend.shared_streams, (self.buffer_name or "", device.index)
+            self.streams[key] = shared.get(name) or device.draw_stream("normal")
+            if self.buffer_name:
+                shared[name] = self.streams[key]
+        return self.streams[key]
+
+    def _timeout_for(self, work: Work) -> int | None:
+        for first, part in tuple(self._extended):
+            if first.state == "completed":
+                self._extension -= part
+                self._extended.remove((first, part))
+        if unowned := self._extension - sum(part for _, part in self._extended):
+            self._extended.append((work, unowned))
+        return None if self._work_timeout is None else self._work_timeout + self._extension
 
     def connected_name(self) -> str:
         return self.comms[COLLECTIVE].name if COLLECTIVE in self.comms else ""
 
     def store_key(self, key: str) -> str:
-        if key == COLLECTIVE:
+        if key.startswith(COLLECTIVE):
             key = str(self._key_counter)
             self._key_counter += 1
         self._used_keys.append(key)
         return key
 
-    def prepare(self, call: Collective, buffers: Buffers | None) -> Work:
+    def prepare(self, call: Collective, device: Device, buffers: Buffers | None) -> Work:
         """The argument checks, which raise at the call."""
         plan = lower(call, len(self.ranks), self.index)
         work = Work(self.backend.log, call, plan, buffers, self.index)
         work.peers = tuple(self.ranks[peer] for peer in call.peers)
+        work.device, work.group_size = device, len(self.ranks)
         return work
 
     def enqueue(self, work: Work, current: Stream, frames: list[dict[str, Any]]) -> Steps:
         backend, call, record = self.backend, work.call, self.record
-        device = backend.device
-        key, ranks = COLLECTIVE, self.ranks
+        device = work.device
+        key, ranks = self._collective_key(device), self.ranks
         if call.name in ("send", "recv"):
             record.p2p_calls += 1
             if backend.settings.p2p_communicators:
-                low, high = sorted((self.index, call.peers[0]))
-                key, ranks = f"{low}:{high}", (ranks[low], ranks[high])
+                key = self._pair_key(call.peers[0])
+                ranks = tuple(sorted((backend.log.rank, *work.peers)))
         else:
             record.collectives += 1
         work.seq = record.collectives
-        work.comm = self.comms.get(key) or (yield from connect(self, key, ranks, call))
+        work.comm = self.comms.get(key) or (yield from connect(self, device, key, ranks, call))
         work.created_ns = device.engine.now()
-        work.timeout = self._work_timeout
+        work.timeout = self._timeout_for(work)
+        work.exec_timeout = self.exec_timeout
         backend.recorder.record(record, work, frames)
         check_supported(call, work.plan)
         family = backend.fabric.topology.chip.family
         for primitive in work.plan.primitives:
             work.hccl_limit = work.hccl_limit or hccl_limit(primitive, self._spread, family)
-        if key not in self._streams:
-            self._streams[key] = device.draw_stream("normal")
         work.after = current.unfinished()
-        yield from stream_calls.enqueue(device, work, self._streams[key])
+        yield from stream_calls.enqueue(device, work, self._stream(device, key))
         if backend.settings.error_mode or call.name == "batch_isend_irecv":
             self._watch(work)
 
@@ -150,22 +201,26 @@ class Group:
 
     def resume_comms(self, cause: Event) -> None:
         for comm in self.comms.values():
-            comm.resume(cause)
+            if comm.device == cause.device:
+                comm.resume(cause)
         self.watchdog.send(Poke())
 
-    def forget_comms(self, cause: Event) -> None:
-        """The next call reconnects. Key "0" is deleted even by a rank that never used it."""
+    def delete_store_keys(self) -> None:
+        """Key "0" is deleted even by a rank that never used it."""
         keys = tuple((self.identity, key) for key in ("0", *self._used_keys))
         self.backend.fabric.send(DeleteKeys(keys))
         self._used_keys.clear()
+
+    def abort_comms(self, cause: Event) -> None:
+        """The next call reconnects."""
         self._key_counter = 0
         for comm in self.comms.values():
             comm.destroy("reinit", cause)
         self.comms.clear()
 
     def destroy(self, cause: Event) -> Steps:
-        for stream in list(self._streams.values()):
-            yield from stream_calls.synchronize_stream(self.backend.device, stream)
+        for stream in list(self.streams.values()):
+            yield from stream_calls.synchronize_stream(stream.lane.device, stream)
         self.shut_down(cause)
 
     def shut_down(self, cause: Event | None) -> None:

@@ -313,4 +313,7 @@ _LOWERINGS: dict[str, Callable[[Collective, int, int], Plan]] = {
 
 
 def lower(call: Collective, size: int, me: int) -> Plan:
+    if call.name == "all_to_all":
+        _need(not call.spans_devices, "tensors must be on the same device")
+    _need(not call.spans_devices, "Tensors must be on same NPU device", ErrCode.TYPE)
     return _LOWERINGS[call.name](call, size, me)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from npu_async.hccl.comm import Comm
 from npu_async.hccl.dtypes import hccl_type
 from npu_async.hccl.lowering import Primitive
 from npu_async.hccl.work import Work
@@ -49,3 +50,14 @@ def message_mismatch(sender: Work, send: int, receiver: Work, receive: int) -> s
     if sent.numel == wanted.numel and hccl_type(sent.dtype) is hccl_type(wanted.dtype):
         return None
     return f"{_describe(sender, [sent])}, but {_describe(receiver, [wanted])}"
+
+
+def shared_device(members: Sequence[Comm]) -> str | None:
+    seated: dict[object, Comm] = {}
+    for member in members:
+        if member.seat and (first := seated.setdefault(member.seat, member)) is not member:
+            return (
+                f"ranks {first.log.rank} and {member.log.rank} have the same physical device ID "
+                f"{member.seat[1]}"
+            )
+    return None

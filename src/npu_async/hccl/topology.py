@@ -1,11 +1,12 @@
 """Where ranks sit, and how a group of them is spread over servers and super pods."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from npu_async.errors import InputError
-from npu_async.events.base import Placement
-from npu_async.settings.chips import Chip
+from npu_async.events.base import Placement, RunSettings
+from npu_async.settings.chips import Chip, find_chip
+from npu_async.settings.limits import MAX_RANKS
 from npu_async.settings.visible import visible_devices
 
 Ranks = range | tuple[int, ...]  # ascending
@@ -70,3 +71,10 @@ class Topology:
             servers=servers,
             pods=tuple(server // _SERVERS_PER_POD if has_pods else 0 for server in servers),
         )
+
+
+def open_ended(run: RunSettings) -> Topology:
+    """For a job of real processes, whose size is known only as they arrive."""
+    chip = find_chip(run.chip)
+    chip = replace(chip, devices_per_server=run.devices or chip.devices_per_server)
+    return Topology(MAX_RANKS, chip, None, None)

@@ -1,7 +1,7 @@
 """Moves and reduces the data of calls that have been matched."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -27,6 +27,17 @@ class Buffers:
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     factor: float | Tensor = 1.0  # of a PREMUL_SUM
+    is_here: bool = True  # or else it has copies of another process's inputs, and no outputs
+
+    def nth_tensor(self, index: int) -> Tensor:
+        """Counting over the inputs, then the outputs."""
+        return (*self.inputs, *self.outputs)[index]
+
+    def packed(self, index: int) -> Tensor:
+        """An input's bytes, for another process. Flat, they read the same as it does."""
+        tensor = self.inputs[index]
+        flat = tensor.data.reshape(-1) if self.call in _COPYING_CALLS else _memory(tensor)
+        return flat.contiguous().as_strided((len(flat),), (1,)).view(torch.uint8)
 
     def read(self) -> Tensor:
         if self.call in _COPYING_CALLS:
@@ -35,6 +46,8 @@ class Buffers:
 
     def write(self, flat: Tensor, shares: Sequence[int] = ()) -> None:
         """A share may be longer than its tensor, by padding."""
+        if not self.is_here:
+            return
         if self.call not in _COPYING_CALLS:
             _memory(self.outputs[0]).copy_(flat)
             return
@@ -72,7 +85,7 @@ def _reduced(primitive: Primitive, ranks: Sequence[Buffers]) -> Tensor:
 def _allreduce(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
     total = _reduced(primitive, ranks)
     for rank in ranks:
-        for tensor in rank.inputs:
+        for tensor in rank.inputs if rank.is_here else ():
             _memory(tensor).copy_(total)
 
 
@@ -88,7 +101,8 @@ def _reduce(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan
 def _broadcast(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
     source = _memory(ranks[primitive.root or 0].inputs[0])
     for rank in ranks:
-        _memory(rank.inputs[0]).copy_(source)
+        if rank.is_here:
+            _memory(rank.inputs[0]).copy_(source)
 
 
 def _allgather(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
@@ -140,9 +154,14 @@ _MOVES = {
 }
 
 
-def move_collective(plans: Sequence[Plan], ranks: Sequence[Buffers]) -> None:
+def move(plans: Sequence[Plan], ranks: Sequence[Buffers], message: tuple[int, int] | None) -> None:
+    """A collective, or with `message` one tensor from the first rank to the second."""
     primitives = plans[0].primitives
     with torch.inference_mode():  # the only mode in which every kind of tensor can be written
+        if message is not None:
+            sent, received = ranks[0].nth_tensor(message[0]), ranks[1].nth_tensor(message[1])
+            _memory(received).copy_(_memory(sent))
+            return
         for n, primitive in enumerate(primitives):
             parts = ranks if len(primitives) == 1 else [_nth(rank, n) for rank in ranks]
             _MOVES[primitive.kind](primitive, parts, plans)
@@ -150,11 +169,15 @@ def move_collective(plans: Sequence[Plan], ranks: Sequence[Buffers]) -> None:
 
 def _nth(rank: Buffers, n: int) -> Buffers:
     """One call of a coalesced batch."""
-    return Buffers(rank.call, rank.inputs[n : n + 1], rank.outputs[n : n + 1], rank.factor)
+    return replace(rank, inputs=rank.inputs[n : n + 1], outputs=rank.outputs[n : n + 1])
 
 
-def move_message(sender: Buffers, send: int, receiver: Buffers, receive: int) -> None:
-    """`send` and `receive` count over a call's inputs, then its outputs."""
-    destination = receiver.outputs[receive - len(receiver.inputs)]
-    with torch.inference_mode():
-        _memory(destination).copy_(_memory(sender.inputs[send]))
+def flows(primitive: Primitive, source: int, target: int, message: tuple[int, int] | None) -> bool:
+    """Whether the inputs of one of a transfer's ranks bear on another's results."""
+    if source == target:
+        return False
+    if message is not None:
+        return source == 0
+    if primitive.kind in ("broadcast", "scatter"):
+        return source == primitive.root
+    return target == primitive.root if primitive.kind in ("reduce", "gather") else True

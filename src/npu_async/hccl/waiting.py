@@ -14,7 +14,7 @@ from npu_async.settings.limits import MILLISECOND
 
 
 def wait(backend: Backend, work: Work, call: WaitWork, current: Stream) -> Steps:
-    device = backend.device
+    device = work.device
     if work.state == "withdrawn":
         device.queue.check()
         return
@@ -39,20 +39,20 @@ def is_completed(backend: Backend, work: Work) -> bool:
 
 
 def _end_event_fired(backend: Backend, work: Work) -> bool:
-    fault = backend.device.error
+    fault = work.device.error
     if work.state == "completed" or fault is None:
         return work.state == "completed"
     if not fault.code.tag:
         failure = dist_failure("", ErrCode.INTERNAL)
         failure.cause = fault.event
         raise failure
-    backend.stash(fault, work.call.group)
+    backend.stash(work.device, fault, work.call.group)
     return False
 
 
 def _poll_until_done(backend: Backend, work: Work, call: WaitWork) -> Steps:
     """TORCH_HCCL_BLOCKING_WAIT: the caller does the watchdog's job, every millisecond."""
-    engine, device = backend.host.engine, backend.device
+    engine, device = backend.host.engine, work.device
     began = engine.now()
     was_pending = not work.done
     deadline = None if work.timeout is None else work.created_ns + work.timeout

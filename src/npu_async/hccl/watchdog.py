@@ -179,8 +179,8 @@ class Watchdog(Actor):
             work.retired_ns = now
             record.last_completed = work.seq
             return False
-        if (fault := self._backend.device.error) is not None:
-            self._on_failed_query(fault)
+        if (fault := work.device.error) is not None:
+            self._on_failed_query(work, fault)
         if not work.done and not listed.followed:
             listed.followed = True
             work.subscribe(self, Poke())
@@ -194,12 +194,12 @@ class Watchdog(Actor):
             self._pass_at(work.created_ns + age)
         return False
 
-    def _on_failed_query(self, fault: DriverError) -> None:
+    def _on_failed_query(self, work: Work, fault: DriverError) -> None:
         backend, group = self._backend, self._group.name
         if not fault.code.tag:
             self._tear_down(f"an event query failed: {fault.queue_text()}", fault.event)
         else:
-            backend.host.send(Interrupt(lambda: backend.stash(fault, group)))
+            backend.host.send(Interrupt(lambda: backend.stash(work.device, fault, group)))
 
     def _signal_dump(self, listed: _Listed, cause: Event) -> None:
         listed.signalled = True

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from npu_async.device.device import Device, Refuse
+from npu_async.device.driver_error import DriverError
 from npu_async.device.ops import Op
-from npu_async.device.stream import Fail, Lane
-from npu_async.errors import PEER_TIMEOUT, HcclResult, hccl_call_text
+from npu_async.device.stream import Completed, Fail, Lane
+from npu_async.errors import LINK, PEER_TIMEOUT, DriverCode, HcclResult, hccl_call_text
 from npu_async.events.base import Event, TensorMeta
-from npu_async.events.derived import WorkEnded, WorkStarted
+from npu_async.events.derived import CommMismatch, Notice, WorkBlocked, WorkEnded, WorkStarted
 from npu_async.events.inputs import Collective
 from npu_async.events.journal import RankLog
+from npu_async.hccl import news
 from npu_async.hccl.comm import Comm, name_ranks, position
 from npu_async.hccl.lowering import Plan, numel
 from npu_async.hccl.transfer import Buffers
 from npu_async.settings.limits import MILLISECOND
 
 _PEER_TIMEOUT_TEXT = "EI0002: The wait for a peer timed out; the limit is HCCL_EXEC_TIMEOUT."
+_DISAGREEMENT = DriverCode(HcclResult.INTERNAL, "")
 _BARRIER_TENSORS = (TensorMeta(None, "float32", (1,)),)
 _LAUNCH_PROBLEMS = {
     HcclResult.PTR: "the communicator has been destroyed",
@@ -41,7 +45,10 @@ class Work(Op):
         "call",
         "comm",
         "created_ns",
+        "device",
+        "exec_timeout",
         "group_rank",
+        "group_size",
         "hccl_limit",
         "name",
         "peers",
@@ -52,6 +59,8 @@ class Work(Op):
         "timeout",
         "transfers_left",
     )
+    device: Device
+    group_size: int
     comm: Comm  # from when the host has connected
 
     def __init__(
@@ -67,6 +76,7 @@ class Work(Op):
         self.seq = 0
         self.created_ns = 0
         self.timeout: int | None = None
+        self.exec_timeout: int | None = None
         self.hccl_limit: str | None = None
         self.started: Event | None = None
         self.blocked: Event | None = None
@@ -96,10 +106,27 @@ class Work(Op):
     def begin(self, lane: Lane) -> None:
         started = WorkStarted(self.call.op, self.seq, group=self.call.group, stream=lane.stream_id)
         self.started = self.log.emit(started, self.request)
-        lane.fail_after(
-            lane.device.settings.exec_timeout, Fail(PEER_TIMEOUT, _PEER_TIMEOUT_TEXT, None)
-        )
+        lane.fail_after(self.exec_timeout, Fail(PEER_TIMEOUT, _PEER_TIMEOUT_TEXT, None))
         self._tell(Join(self))
+
+    def hear(self, what: news.News) -> None:
+        assert self.lane is not None
+        group = self.call.group
+        match what:
+            case news.Transferred():
+                self.lane.send(Completed(self))
+            case news.LinkFailed(cause):
+                self.device.send(Fail(LINK, f"reason=[{LINK.reason}]", cause))
+            case news.Mismatched(text, detected):
+                event = self.log.trouble(CommMismatch(detected, text, group=group), self.started)
+                if detected:
+                    text = f"EI0005: The arguments of a collective differ between ranks: {text}."
+                    self.device.send(Refuse(self, DriverError(_DISAGREEMENT, text, event)))
+            case news.Blocked(rank, cause):
+                self.blocked = self.log.trouble(WorkBlocked(self.call.op, rank, group=group), cause)
+            case news.Suspended(cause):
+                text = f"{self.name} cannot complete: a member was stopped, and all must resume"
+                self.log.trouble(Notice(text, group=group), cause)
 
     def interrupt(self) -> None:
         if self.started is not None:

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from npu_async.device import stream_calls
 from npu_async.device.allocator import Tenant
-from npu_async.device.host import Interrupt, Pending, Steps
+from npu_async.device.host import Interrupt, Pending, Steps, Wait
 from npu_async.device.ops import Halted, Kernel, Op
 from npu_async.device.stream_calls import SYNC_EVENT, SYNC_STREAM
-from npu_async.errors import ErrCode, Failure, Module
+from npu_async.device.task_queue import Status
+from npu_async.errors import Failure, host_tensor_failure
 from npu_async.events import inputs
 
 if TYPE_CHECKING:
@@ -18,47 +19,49 @@ if TYPE_CHECKING:
 
 
 def _allocate(process: Process, call: inputs.Allocate, _: None) -> Tenant:
-    if call.inside is None:
+    if call.inside is None and not call.reported:
         process.injector.check_memory(call.nbytes)
     if call.written_by is not None:
-        process.device.admit(process.stream(call), call.written_by)
+        process.device_at(call.device).admit(process.stream(call), call.written_by)
     if call.written_by == "copy":
-        process.device.check(SYNC_STREAM)
+        process.device_at(call.device).check(SYNC_STREAM)
     tenant = Tenant(call.block, call.nbytes, call.itemsize)
-    process.allocator.allocate(tenant, call.stream or 0)
+    process.device_at(call.device).allocator.allocate(tenant, call.stream or 0)
     return tenant
 
 
 def _label(process: Process, call: inputs.Label, _: None) -> None:
-    if tenant := process.allocator.tenant(call.block):
+    if tenant := process.device_at(call.device).allocator.tenant(call.block):
         tenant.label = call.label
+
+
+def _free(process: Process, call: inputs.Free, _: None) -> None:
+    process.unsafe.mark_safe(call.block)
+    process.device_at(call.device).allocator.free(call.block)
 
 
 def _record_stream(process: Process, call: inputs.RecordStream, _: None) -> None:
     process.unsafe.check([call.block])
-    process.allocator.record_stream(call.block, process.stream(call))
+    process.device_at(call.device).allocator.record_stream(call.block, process.stream(call))
 
 
 def _empty_cache(process: Process, call: inputs.EmptyCache, _: None) -> Pending:
     def steps() -> Steps:
-        yield from stream_calls.synchronize_device(process.device)
-        process.allocator.empty_cache()
+        for device in tuple(process.devices.values()):
+            yield from stream_calls.synchronize_device(device)
+            device.allocator.empty_cache()
 
     return process.host.block(call, steps())
 
 
 def _set_memory_fraction(process: Process, call: inputs.SetMemoryFraction, _: None) -> None:
-    process.allocator.allowed = int(call.fraction * process.allocator.capacity)
+    allocator = process.device_at(call.device).allocator
+    allocator.allowed = int(call.fraction * allocator.capacity)
 
 
 def _launch(process: Process, call: inputs.Launch, body: Callable[[], None]) -> Kernel:
     if not call.copies and any(tensor.block is None and tensor.shape for tensor in call.tensors):
-        raise Failure(
-            "Expected all tensors to be on the same device. Expected NPU tensor, "
-            "please check whether the input tensor device is correct.",
-            ErrCode.TYPE,
-            Module.OPS,
-        )
+        raise host_tensor_failure()
 
     def run() -> None:
         if process.ended is not None:  # the device hears of it only a moment later
@@ -75,13 +78,23 @@ def _launch(process: Process, call: inputs.Launch, body: Callable[[], None]) -> 
 
 
 def _launch_steps(process: Process, call: inputs.Launch, kernel: Kernel) -> Steps:
-    stream = process.stream(call)
+    device, stream = process.device_at(call.device), process.stream(call)
     yield from process.injector.on_issue(kernel)
+    # A task cannot block in a launch, so there a full queue would only move the backlog.
+    while process.host.threaded and (oldest := device.queue.oldest_if_full()):
+        yield Wait(lambda: "room in the task queue", oldest)
     if process.unsafe.can_refuse():
         _check_unsafe(process, call, kernel)
-    yield from stream_calls.enqueue(process.device, kernel, stream)
-    if process.device.settings.launch_blocking:
-        yield from stream_calls.synchronize_stream(process.device, stream)
+    yield from stream_calls.enqueue(device, kernel, stream)
+    if device.settings.launch_blocking:
+        yield from stream_calls.synchronize_stream(device, stream)
+
+
+def _launches(process: Process, call: inputs.Launches, _: None) -> None:
+    process.injector.count_launches(call.count)
+    queue = process.device_at(call.device).queue
+    if queue.status is Status.INIT:
+        queue.status = Status.RUN
 
 
 def _check_unsafe(process: Process, call: inputs.Launch, kernel: Kernel) -> None:
@@ -103,58 +116,68 @@ def _kernel_step(process: Process, call: inputs.KernelStep, _: None) -> None:
 
 def _kernel_error(process: Process, call: inputs.KernelError, error: Exception | None) -> None:
     assert process.running is not None
-    process.device.queue.doom_from(process.running)
+    process.device_at(process.running.request.device).queue.doom_from(process.running)
     raised = error or RuntimeError(call.error)
     process.host.send(Interrupt(lambda: process.host.raise_later(raised)))
 
 
 def _record_event(process: Process, call: inputs.RecordEvent, _: None) -> Op:
     marker = Op(process.log, call)
-    steps = stream_calls.record(process.device, marker, process.stream(call))
+    steps = stream_calls.record(process.device_at(call.device), marker, process.stream(call))
     process.host.issue(call, steps, marker)
     return marker
 
 
 def _wait_event(process: Process, call: inputs.WaitEvent, target: Op) -> None:
     marker = Op(process.log, call, after=target)
-    process.host.issue(call, stream_calls.enqueue(process.device, marker, process.stream(call)))
+    process.host.issue(
+        call, stream_calls.enqueue(process.device_at(call.device), marker, process.stream(call))
+    )
 
 
 def _await_launch(process: Process, call: inputs.AwaitLaunch, target: Op) -> Pending:
     def steps() -> Steps:
         drain = not target.unqueued
-        yield from stream_calls.wait_for(process.device, [target], SYNC_STREAM, drain=drain)
+        yield from stream_calls.wait_for(
+            process.device_at(call.device), [target], SYNC_STREAM, drain=drain
+        )
 
     return process.host.block(call, steps())
 
 
 def _synchronize_event(process: Process, call: inputs.SynchronizeEvent, target: Op) -> Pending:
-    steps = stream_calls.wait_for(process.device, [target], SYNC_EVENT, drain=call.timed)
+    steps = stream_calls.wait_for(
+        process.device_at(call.device), [target], SYNC_EVENT, drain=call.timed
+    )
     return process.host.block(call, steps)
 
 
 def _query_event(process: Process, call: inputs.QueryEvent, target: Op) -> bool:
     process.host.raise_late_error()
-    process.device.check("aclrtQueryEventStatus")
+    process.device_at(call.device).check("aclrtQueryEventStatus")
     return target.done
 
 
 def _query_stream(process: Process, call: inputs.QueryStream, _: None) -> bool:
     process.host.raise_late_error()
-    process.device.queue.check()
-    process.device.check("aclrtStreamQuery")
+    process.device_at(call.device).queue.check()
+    process.device_at(call.device).check("aclrtStreamQuery")
     return process.stream(call).unfinished() is None and not process.host.is_behind
 
 
 def _synchronize(process: Process, call: inputs.Synchronize, _: None) -> Pending:
     def steps() -> Steps:
-        device, guarded = process.device, process.last_guarded
+        device, guarded = process.device_at(call.device), process.last_guarded
         if call.reads is not None:
             if guarded is not None and not guarded.done:  # it may yet clear the mark
                 yield from stream_calls.wait_for(device, [guarded], SYNC_STREAM)
             process.unsafe.check([call.reads.block])
         if call.stream is None:
+            for each in process.devices.values():
+                each.queue.check()
             yield from stream_calls.synchronize_device(device)
+        elif call.copy:
+            yield from stream_calls.synchronize_for_copy(device, process.stream(call))
         else:
             yield from stream_calls.synchronize_stream(device, process.stream(call))
 
@@ -174,6 +197,10 @@ def _at_exit(process: Process) -> Steps:
     return None
 
 
+def _mark_all_unsafe(process: Process, call: inputs.MarkAllUnsafe, _: None) -> None:
+    process.unsafe.mark(process.device_at(call.device).allocator.live)
+
+
 def _set_unsafe_check(process: Process, call: inputs.SetUnsafeCheck, _: None) -> None:
     process.unsafe.check_enabled = call.enabled
 
@@ -181,12 +208,15 @@ def _set_unsafe_check(process: Process, call: inputs.SetUnsafeCheck, _: None) ->
 HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.Allocate: _allocate,
     inputs.Label: _label,
-    inputs.Free: lambda process, call, _: process.allocator.free(call.block),
+    inputs.Free: _free,
     inputs.RecordStream: _record_stream,
     inputs.EmptyCache: _empty_cache,
     inputs.SetMemoryFraction: _set_memory_fraction,
-    inputs.NewStream: lambda process, call, _: process.device.draw_stream(call.pool).id,
+    inputs.NewStream: lambda process, call, _: (
+        process.device_at(call.device).draw_stream(call.pool).id
+    ),
     inputs.Launch: _launch,
+    inputs.Launches: _launches,
     inputs.KernelStep: _kernel_step,
     inputs.KernelError: _kernel_error,
     inputs.RecordEvent: _record_event,
@@ -196,7 +226,7 @@ HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.QueryEvent: _query_event,
     inputs.QueryStream: _query_stream,
     inputs.Synchronize: _synchronize,
-    inputs.MarkAllUnsafe: lambda process, call, _: process.unsafe.mark_all(),
+    inputs.MarkAllUnsafe: _mark_all_unsafe,
     inputs.MarkSafe: lambda process, call, _: process.unsafe.mark_safe(call.block),
     inputs.SetUnsafeCheck: _set_unsafe_check,
 }

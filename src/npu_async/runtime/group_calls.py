@@ -8,10 +8,10 @@ from npu_async.device.host import Pending, Steps
 from npu_async.errors import Failure
 from npu_async.events import inputs
 from npu_async.hccl import waiting
-from npu_async.hccl.flight_recorder import caller_frames
 from npu_async.hccl.transfer import Buffers
 from npu_async.hccl.watchdog import Clear, Status
 from npu_async.hccl.work import Work
+from npu_async.settings.limits import SECOND
 
 if TYPE_CHECKING:
     from npu_async.runtime.process import Handler, Process
@@ -20,7 +20,20 @@ if TYPE_CHECKING:
 def _new_group(process: Process, call: inputs.NewGroup, _: None) -> None:
     if call.group is None or call.group in process.backend.groups:
         raise Failure(f"this rank already has a group named {call.group!r}", kind=ValueError)
-    process.backend.new_group(call.group, call.ranks, call.timeout_ns)
+    process.backend.has_rank_table |= call.rank_table
+    group = process.backend.new_group(call.group, call.ranks, call.timeout_ns, call.store)
+    group.buffer_name = call.buffer_name
+    if call.exec_timeout_s is not None:
+        group.exec_timeout = call.exec_timeout_s * SECOND or None
+
+
+def _set_group_timeout(process: Process, call: inputs.SetGroupTimeout, _: None) -> None:
+    group = process.group(call)
+    (group.extend_timeout if call.ephemeral else group.set_timeout)(call.timeout_ns)
+
+
+def _get_group_stream(process: Process, call: inputs.GetGroupStream, _: None) -> int:
+    return process.group(call).collective_stream(process.device_at(call.device)).id
 
 
 def _destroy_group(process: Process, call: inputs.DestroyGroup, _: None) -> Pending:
@@ -29,8 +42,8 @@ def _destroy_group(process: Process, call: inputs.DestroyGroup, _: None) -> Pend
 
 def _collective(process: Process, call: inputs.Collective, buffers: Buffers | None) -> Work:
     group, current = process.group(call), process.stream(call)
-    work = group.prepare(call, buffers)
-    frames = caller_frames() if process.backend.recorder.size else []
+    work = group.prepare(call, process.device_at(call.device), buffers)
+    frames = process.backend.recorder.frames() if process.backend.recorder.size else []
 
     def steps() -> Steps:
         yield from process.injector.on_issue(work)
@@ -50,12 +63,14 @@ def _wait_work(process: Process, call: inputs.WaitWork, work: Work) -> Pending |
 
 def _get_comm_name(process: Process, call: inputs.GetCommName, _: None) -> Pending:
     def name() -> Steps:
-        yield from ()
+        if call.init_comm and process.host.threaded:
+            yield from group.ensure_connected(device, call)
         return group.connected_name()
 
-    group = process.group(call)
-    if call.init_comm:  # issued, so that no later call starts to connect as well
-        process.host.issue(call, group.ensure_connected(call))
+    group, device = process.group(call), process.device_at(call.device)
+    if call.init_comm and not process.host.threaded:
+        # Issued, so that no later call starts to connect as well.
+        process.host.issue(call, group.ensure_connected(device, call))
     return process.host.block(call, name())
 
 
@@ -70,6 +85,11 @@ def _clear_workmeta_list(process: Process, call: inputs.ClearWorkmetaList, _: No
 HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.NewGroup: _new_group,
     inputs.DestroyGroup: _destroy_group,
+    inputs.SetGroupTimeout: _set_group_timeout,
+    inputs.GetGroupStream: _get_group_stream,
+    inputs.ResumeComms: lambda process, call, _: process.group(call).resume_comms(call),
+    inputs.AbortComms: lambda process, call, _: process.group(call).abort_comms(call),
+    inputs.DeleteStoreKeys: lambda process, call, _: process.group(call).delete_store_keys(),
     inputs.Collective: _collective,
     inputs.WaitWork: _wait_work,
     inputs.QueryWork: lambda process, call, work: waiting.is_completed(process.backend, work),

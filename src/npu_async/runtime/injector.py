@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import random
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from npu_async import errors
-from npu_async.device.allocator import Tenant
+from npu_async.device.allocator import Allocator, Tenant
 from npu_async.device.driver_error import Range
 from npu_async.device.host import Interrupt, Steps, Wait
 from npu_async.device.ops import Halted, Kernel, Op
@@ -70,6 +71,16 @@ class Injector:
                 self._carriers[armed] = op
         self.check_memory(1)
 
+    def count_launches(self, count: int) -> None:
+        self._counts[Kernel] += count
+
+    def launches_before_fault(self) -> int:
+        if self._hang_next is not None or self._oom is not None:
+            return 0
+        waiting = self._job.plan.waiting.get(self._log.rank, ())
+        first = min((armed.fault.op for armed in waiting if armed.fault.op), default=sys.maxsize)
+        return max(0, first - 1 - self._counts[Kernel])
+
     def may_begin(self, op: Op) -> bool:
         if self._process.ended is not None:
             return False
@@ -103,7 +114,7 @@ class Injector:
     def check_memory(self, nbytes: int) -> None:
         cause, self._oom = self._oom, None
         if cause is not None:
-            failure = self._process.allocator.out_of_memory(nbytes)
+            failure = self._process.device.allocator.out_of_memory(nbytes)
             failure.cause = cause
             raise failure
 
@@ -140,8 +151,9 @@ class Injector:
         """Returns whether `op` goes no further."""
         fault, process = armed.fault, self._process
         event, span = self._describe(armed), None
+        device = process.device_at(cause.device) if cause else process.device
         if fault.target or fault.kind in ALWAYS_DAMAGING:
-            span = self._damage(armed, event)
+            span = self._damage(armed, event, device.allocator)
             if span is None:
                 return True
         (self._log.trouble if fault.kind in ("hang", "delay") else self._log.emit)(event, cause)
@@ -167,13 +179,14 @@ class Injector:
                 if code is errors.ECC:
                     text += f", time us={event.t_ns // MICROSECOND}."
                 ranges = (span,) if span and code is errors.UCE else ()
-                process.device.send(Fail(code, text, event, ranges))
+                device.send(Fail(code, text, event, ranges))
         return fault.kind in _HALTING_KINDS
 
-    def _damage(self, armed: Armed, event: FaultInjected) -> Range | None:
-        fault, allocator = armed.fault, self._process.allocator
+    def _damage(self, armed: Armed, event: FaultInjected, allocator: Allocator) -> Range | None:
+        fault = armed.fault
+        self._job.label_tensors()
         rng = random.Random(f"{self._job.seed}:{armed.number}")
-        tenant = self._choose_tenant(armed, rng.random())
+        tenant = self._choose_tenant(armed, allocator, rng.random())
         if tenant is not None:
             harm = damage.flip_bit if fault.kind == "bitflip" else damage.scramble
             span = harm(allocator, tenant, rng)
@@ -182,19 +195,21 @@ class Injector:
             span = damage.unoccupied(allocator, fault.target)
         else:
             what = f"{fault.target} tensor" if fault.target else "tensor"
+            hint = (
+                "" if self._process.host.threaded else "rank.track(model, optimizer) labels them; "
+            )
             self._job.engine.fail(
                 InputError(
                     f"fault '{fault}': rank {fault.rank} has no {what} to damage at that point; "
-                    "rank.track(model, optimizer) labels them, and optimizer state exists only "
-                    "after the first step"
+                    f"{hint}optimizer state exists only after the first step"
                 )
             )
             return None
         event.address, event.nbytes = span
         return span
 
-    def _choose_tenant(self, armed: Armed, draw: float) -> Tenant | None:
-        allocator, recorded = self._process.allocator, self._job.recorded_blocks
+    def _choose_tenant(self, armed: Armed, allocator: Allocator, draw: float) -> Tenant | None:
+        recorded = self._job.recorded_blocks
         if recorded is not None:
             return allocator.tenant(recorded.get(armed.number))
         candidates = [

@@ -1,11 +1,9 @@
 """The core of a run: its processes, driven only by input events. It has no user code in it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from structlog.typing import Processor
 
-from npu_async.device.ops import Kernel
-from npu_async.engine.actor import Actor
 from npu_async.engine.engine import HOST_LAG, Engine
 from npu_async.errors import InputError
 from npu_async.events.base import FORMAT, Event, RunSettings, RunStart
@@ -14,13 +12,15 @@ from npu_async.events.inputs import FaultArmed, Input, Respawn, RunAbort, RunClo
 from npu_async.events.journal import Journal
 from npu_async.events.sinks import Sink
 from npu_async.faults.fault import Fault
-from npu_async.faults.plan import Armed, FaultPlan
-from npu_async.hccl.fabric import Fabric, InTrouble
+from npu_async.faults.plan import FaultPlan
+from npu_async.hccl.connect import WORLD
+from npu_async.hccl.fabric import Fabric
 from npu_async.hccl.topology import Topology
 from npu_async.runtime.process import Process
+from npu_async.runtime.site import Site
 from npu_async.settings.chips import find_chip
 from npu_async.settings.environment import read_settings
-from npu_async.settings.limits import MAX_RANKS, SECOND
+from npu_async.settings.limits import MAX_RANKS
 
 # Long enough for the last messages of a shutdown to arrive.
 WIND_DOWN = 2 * HOST_LAG
@@ -31,19 +31,7 @@ def check_rank_count(ranks: object) -> None:
         raise InputError(f"ranks must be a whole number from 1 to {MAX_RANKS}, not {ranks!r}")
 
 
-class _FaultTimer(Actor):
-    def __init__(self, job: "Job") -> None:
-        super().__init__(job.engine, "fault timer")
-        self._job = job
-
-    def handle(self, message: object) -> None:
-        assert isinstance(message, Armed)
-        process = self._job.processes[message.fault.rank]
-        if process.ended is None:
-            process.injector.on_time(message)
-
-
-class Job:
+class Job(Site):
     def __init__(
         self,
         run: RunSettings,
@@ -54,25 +42,23 @@ class Job:
     ) -> None:
         check_rank_count(run.ranks)
         self.run = run
-        self.seed = seed
         self.settings = read_settings(run.env)
         mask = self.settings.visible_devices
-        self.topology = Topology(run.ranks, find_chip(run.chip), mask, run.rank_table)
-        self.engine = Engine()
-        self.journal = Journal(self.engine.now, sink, processors, self.engine.fail)
-        self.journal.listener = listener
-        self.fabric = Fabric(self.engine, self.journal, self.topology, self.settings.algorithms)
-        self.plan = FaultPlan(run.ranks)
-        self.running: Kernel | None = None
-        # In a replay, by fault: the block that it hit. Only a live run knows which are alive.
-        self.recorded_blocks: dict[int, int | None] | None = None
-        self._fault_timer = _FaultTimer(self)
+        topology = Topology(run.ranks, find_chip(run.chip), mask, run.rank_table)
+        engine = Engine()
+        journal = Journal(engine.now, sink, processors, engine.fail)
+        journal.listener = listener
+        fabric = Fabric(engine, journal, topology, self.settings.algorithms)
+        super().__init__(journal, fabric, FaultPlan(run.ranks), seed)
         start = self.journal.emit(RunStart(FORMAT, seed, run))
         self._note_surprises(start)
-        self.processes = [Process(self, rank, 0) for rank in range(run.ranks)]
+        for rank in range(run.ranks):
+            self._spawn(rank, 0)
 
-    def report_trouble(self, rank: int) -> None:
-        self.fabric.send(InTrouble(rank))
+    @property
+    def processes(self) -> Iterable[Process]:
+        """In rank order."""
+        return self.latest.values()
 
     def apply(self, event: Input) -> None:
         """Carry out an input that belongs to no program."""
@@ -80,8 +66,7 @@ class Job:
             case FaultArmed(spec):
                 armed = self.plan.arm(Fault.parse(spec))
                 self.journal.emit(event)
-                if armed.fault.at is not None:
-                    self._fault_timer.send_at(round(armed.fault.at * SECOND), armed)
+                self.set_timer(armed)
             case Respawn(rank=int(rank)):
                 self._respawn(rank, event)
             case RunAbort(reason):
@@ -103,12 +88,19 @@ class Job:
             await self.engine.close()
             self.journal.emit(RunEnd(tuple(map(str, self.plan.unfired()))))
 
+    def _spawn(self, rank: int, attempt: int) -> Process:
+        device = self.topology.device_index(rank)
+        process = self.latest[rank] = Process(self, rank, attempt, device, self.settings)
+        process.backend.has_rank_table = self.run.rank_table is not None
+        process.backend.new_group(WORLD, range(self.run.ranks), self.run.timeout_ns)
+        return process
+
     def _respawn(self, rank: int, event: Respawn) -> None:
-        old = self.processes[rank]
+        old = self.latest[rank]
         event.attempt = old.log.attempt + 1
         self.journal.emit(event, old.ended)
         old.die("replaced", "replaced by a new process", event)
-        new = self.processes[rank] = Process(self, rank, event.attempt)
+        new = self._spawn(rank, event.attempt)
         new.log.chain = event
         new.log.back_in_service()
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from npu_async.device.allocator import Allocator
-from npu_async.device.device import Device, Release
+from npu_async.device.device import Device, Release, Seat
 from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Host, Interrupt, Steps
 from npu_async.device.ops import Kernel
@@ -21,32 +22,39 @@ from npu_async.hccl.backend import Backend
 from npu_async.hccl.group import Group
 from npu_async.runtime import device_calls, group_calls, recovery
 from npu_async.runtime.injector import Injector
+from npu_async.settings.environment import Settings, read_settings
 
 if TYPE_CHECKING:
-    from npu_async.runtime.job import Job
+    from npu_async.runtime.site import Site
 
 # Takes the logged call, and what the log cannot hold: tensors, a function, an earlier op.
 Handler = Callable[["Process", Any, Any], Any]
 
 
 class Process:
-    def __init__(self, job: Job, rank: int, attempt: int) -> None:
+    def __init__(
+        self,
+        job: Site,
+        rank: int,
+        attempt: int,
+        device: int,
+        settings: Settings,
+        seats: Sequence[Seat] | None = None,
+    ) -> None:
+        """A real process has `seats`, one for each device that it may use."""
         self.job = job
-        index = job.topology.device_index(rank)
-        self.log = RankLog(job.journal, rank, attempt, index, job.report_trouble)
-        self.host: Host = Host(job.engine, self.log, job.settings.compact_errors)
+        self.log = RankLog(job.journal, rank, attempt, device, job.report_trouble)
+        self.host: Host = Host(job.engine, self.log, settings.compact_errors, seats is not None)
         self.injector = Injector(self)
-        self.device: Device = Device(self.host, job.settings, self.injector.may_begin)
-        self.allocator: Allocator = Allocator(index, job.topology.chip.total_memory)
-        self.unsafe: UnsafeMarks = UnsafeMarks(self.allocator)
+        self.devices: dict[int, Device] = {}  # those that it has used
+        self.unsafe: UnsafeMarks = UnsafeMarks()
         self.backend: Backend = Backend(
             self.host,
-            self.device,
+            settings,
             job.fabric,
-            (range(job.run.ranks), job.run.timeout_ns),
-            job.run.rank_table is not None,
             lambda text, cause: self.die_soon("watchdog", text, cause),
         )
+        self._seats = seats
         self.force_stop = False
         self.running: Kernel | None = None
         self.last_guarded: Kernel | None = None
@@ -54,10 +62,28 @@ class Process:
         self.ended: Event | None = None
         self.on_death: Callable[[], None] = lambda: None
 
+    @property
+    def device(self) -> Device:
+        """The one that it has launched on last, which is where faults with no op strike."""
+        return self.device_at(self.log.device)
+
+    def device_at(self, index: int | None) -> Device:
+        assert index is not None
+        if index not in self.devices:
+            allocator = Allocator(index, self.job.topology.chip.total_memory)
+            device = Device(self.host, self.backend.settings, allocator, self.injector.may_begin)
+            device.seat = self._seats[index] if self._seats else None
+            self.devices[index] = device
+        return self.devices[index]
+
     def call(self, call: inputs.Call, payload: Any = None) -> Any:
         """Log a call and carry it out. One that can block returns a `Pending`."""
         if self.ended is not None:
             raise self.obituary()
+        if call.device is None:
+            call.device = self.log.device
+        elif isinstance(call, inputs.Launch | inputs.Launches | inputs.Collective):
+            self.log.device = call.device
         if isinstance(call, inputs.RecoveryCall):
             self.log.recovery_step(call)
         elif isinstance(call, inputs.ProgramEnd) and call.error:
@@ -73,7 +99,7 @@ class Process:
         return result
 
     def stream(self, call: Event) -> Stream:
-        return self.device.streams[call.stream or 0]
+        return self.device_at(call.device).streams[call.stream or 0]
 
     def group(self, call: Event) -> Group:
         return self.backend.groups[call.group or ""]
@@ -104,7 +130,7 @@ class Process:
     def waits(self) -> list[str]:
         """For the report on a stuck run."""
         waits = self.host.waits()
-        for lane in self.device.lanes:
+        for lane in (lane for device in self.devices.values() for lane in device.lanes):
             if lane.current is not None and lane.current.describe() not in "".join(waits):
                 waits.append(f"stream {lane.stream_id} is at {lane.current.describe()}")
         return waits
@@ -112,7 +138,8 @@ class Process:
     def _end(self, event: Event) -> None:
         self.ended = event
         self.host.shut_down(self.obituary)
-        self.device.send(Release(DriverError(FORCE_STOP, "", event)))
+        for device in self.devices.values():
+            device.send(Release(DriverError(FORCE_STOP, "", event)))
 
 
 def _program_end(process: Process, call: inputs.ProgramEnd, _: None) -> None:
@@ -120,6 +147,20 @@ def _program_end(process: Process, call: inputs.ProgramEnd, _: None) -> None:
         process.failure = call
         if process.force_stop:  # the except handler replaces any uncaught exception
             raise force_stop_failure(call)
+
+
+def _set_environment(process: Process, call: inputs.SetEnvironment, _: None) -> None:
+    """HCCL's variables may be set until a group is made. The device's are read only once."""
+    old = process.backend.settings
+    process.backend.settings = replace(
+        read_settings(call.env), task_queue=old.task_queue, launch_blocking=old.launch_blocking
+    )
+    for device in process.devices.values():
+        device.settings = process.backend.settings
+
+
+def _set_force_stop(process: Process, call: inputs.SetForceStop, _: None) -> None:
+    process.force_stop = call.enabled
 
 
 def _control(steps: Callable[[Process, Any], Steps]) -> Handler:
@@ -133,6 +174,9 @@ _HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.RestartDevice: _control(recovery.restart_device),
     inputs.CheckUce: _control(recovery.check_uce_in_memory),
     inputs.ReinitGroup: _control(recovery.reinit_process_group),
+    inputs.RebuildStreams: lambda process, call, _: recovery.rebuild_streams(process, call),
+    inputs.SetForceStop: _set_force_stop,
+    inputs.SetEnvironment: _set_environment,
     inputs.Abandon: lambda process, _, pending: process.host.abandon(pending),
     inputs.ProgramEnd: _program_end,
     inputs.ProcessExit: lambda process, call, _: process.finalize(call),

@@ -16,15 +16,17 @@ class Chip:
     total_memory: int
     devices_per_server: int
     hccs_bytes_per_second: float
+    cube_cores: int
     roce_bytes_per_second: float = 25e9
+    l2_cache: int = 192 * _MIB
 
 
 def _a2(name: str, soc_version: int, mebibytes: int = 62_432) -> Chip:
-    return Chip(name, "A2", soc_version, mebibytes * _MIB, 8, 28e9)
+    return Chip(name, "A2", soc_version, mebibytes * _MIB, 8, 28e9, 24 if soc_version < 223 else 20)
 
 
 def _a3(model: int, soc_version: int) -> Chip:
-    return Chip(f"Ascend910_{model}", "A3", soc_version, 62_740 * _MIB, 16, 196e9)
+    return Chip(f"Ascend910_{model}", "A3", soc_version, 62_740 * _MIB, 16, 196e9, 24)
 
 
 CHIPS = {

@@ -173,3 +173,7 @@ def _variables() -> frozenset[str]:
 
 
 VARIABLES = _variables()
+
+
+def emulated_variables(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: env[name] for name in sorted(VARIABLES) if name in env}

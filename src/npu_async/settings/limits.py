@@ -6,6 +6,9 @@ from pathlib import Path
 from npu_async.errors import InputError
 
 MAX_RANKS = 16_384
+MAX_DEVICES = 64
+MAX_PROCESSES = 256  # for --nproc
+MAX_SOURCES = 1 << 20  # processes in one job, over all its restarts
 MAX_FAULTS = 10_000
 MAX_SPEC_CHARS = 1_000
 MAX_SECONDS = 2**31 - 1
@@ -28,6 +31,11 @@ def seconds_to_ns(name: str, seconds: object) -> int:
     ):
         raise InputError(f"{name} must be 0 to {MAX_SECONDS} seconds, not {seconds!r}")
     return round(seconds * SECOND)
+
+
+def check_seed(seed: object) -> None:
+    if type(seed) is not int or not -(2**63) <= seed < 2**63:
+        raise InputError(f"seed must be a whole number that fits 64 bits, not {seed!r}")
 
 
 def read_bounded(path: Path, limit: int) -> bytes:

@@ -24,13 +24,13 @@ from npu_async.events.inputs import FaultArmed, Respawn, RunAbort, RunClose
 from npu_async.events.log import EventLog, read_log
 from npu_async.events.schema import EVENT_TYPES, types_named
 from npu_async.events.sinks import FileSink, MemorySink
-from npu_async.faults.fault import Fault
+from npu_async.faults.fault import Fault, as_fault, as_faults
 from npu_async.faults.plan import FaultPlan
 from npu_async.runtime.api.garbage import GarbagePacer
 from npu_async.runtime.api.port import Port, Residence
 from npu_async.runtime.api.rank import Rank
 from npu_async.runtime.api.run import Run, summarise
-from npu_async.runtime.api.setup import as_fault, as_faults, run_settings
+from npu_async.runtime.api.setup import run_settings
 from npu_async.runtime.api.stuck import stuck_report
 from npu_async.runtime.api.tasks import RankTasks, owning_tasks
 from npu_async.runtime.api.torch_state import Rng
@@ -38,7 +38,7 @@ from npu_async.runtime.job import Job
 from npu_async.runtime.process import Process
 from npu_async.settings.chips import DEFAULT_CHIP
 from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT
-from npu_async.settings.limits import SECOND, seconds_to_ns
+from npu_async.settings.limits import SECOND, check_seed, seconds_to_ns
 
 T = TypeVar("T")
 
@@ -63,8 +63,7 @@ class Cluster:
         timeout: float | timedelta = DEFAULT_GROUP_TIMEOUT,
         processors: Sequence[Processor] = (),
     ) -> None:
-        if type(seed) is not int or not -(2**63) <= seed < 2**63:
-            raise InputError(f"seed must be a whole number that fits 64 bits, not {seed!r}")
+        check_seed(seed)
         self._settings = run_settings(ranks, chip, timeout, env or {})
         self._faults = as_faults(faults)
         trial = FaultPlan(ranks)  # refuse bad faults before the log file is touched
@@ -201,7 +200,7 @@ class Cluster:
             raise ValueError(f"no rank {rank!r} among ranks 0 to {len(self._ranks) - 1}")
         job.apply(Respawn(rank=rank))
         self._replaced.append(self._ranks[rank])
-        new = self._ranks[rank] = self._wrap(job.processes[rank])
+        new = self._ranks[rank] = self._wrap(job.latest[rank])
         if self._run is not None:
             self._run.start(new)
         return new

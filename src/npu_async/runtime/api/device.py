@@ -40,7 +40,7 @@ class Device:
 
     @property
     def total_memory(self) -> int:
-        return self._process.allocator.capacity
+        return self._process.device.allocator.capacity
 
     @property
     def queue_status(self) -> str:
@@ -113,7 +113,7 @@ class Device:
         """The keys of `torch.npu.memory_stats`."""
         self._port.check_reachable()
         self._port.report_frees()
-        return self._process.allocator.stats.flat()
+        return self._process.device.allocator.stats.flat()
 
     def memory_allocated(self) -> int:
         return self.memory_stats()["allocated_bytes.all.current"]
@@ -124,7 +124,7 @@ class Device:
     def reset_peak_memory_stats(self) -> None:
         self._port.check_reachable()
         self._port.report_frees()
-        self._process.allocator.stats.reset_peaks()
+        self._process.device.allocator.stats.reset_peaks()
 
     def set_memory_fraction(self, fraction: float) -> None:
         if not 0 <= fraction <= 1:

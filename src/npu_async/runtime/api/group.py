@@ -10,27 +10,16 @@ from torch.distributed import ReduceOp
 from npu_async.events import inputs
 from npu_async.hccl.comm import position
 from npu_async.hccl.group import Group as CoreGroup
-from npu_async.hccl.support import REDUCE_OPS
 from npu_async.hccl.transfer import Buffers
 from npu_async.hccl.watchdog import Status
 from npu_async.hccl.work import Work as CoreWork
 from npu_async.runtime.api.port import Port
 from npu_async.runtime.api.stream import current_stream_id
+from npu_async.runtime.describe import reduction_of
 
 Reduction = Literal["sum", "avg", "product", "max", "min"] | ReduceOp | ReduceOp.RedOpType
 Tensors = Sequence[Tensor]
 Splits = Sequence[int] | None
-
-
-def _reduction(op: Any) -> tuple[str, Any]:
-    """Its name, and the factor of a PREMUL_SUM."""
-    name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", "").lower()
-    if name not in REDUCE_OPS or (name == "premul_sum" and not isinstance(op, ReduceOp)):
-        raise ValueError(
-            f"op must be 'sum', 'avg', 'product', 'max', 'min' or a torch.distributed.ReduceOp, "
-            f"not {op!r}"
-        )
-    return name, op.factor if name == "premul_sum" else 1.0
 
 
 @final
@@ -232,7 +221,7 @@ class Group:
             stream=current_stream_id(port),
         )
         if "reduce" in name:
-            call.reduce_op, buffers.factor = _reduction(op)
+            call.reduce_op, buffers.factor = reduction_of(op)
         if splits:
             sizes = (() if split is None else split for split in splits)
             call.input_splits, call.output_splits = (tuple(map(operator.index, s)) for s in sizes)

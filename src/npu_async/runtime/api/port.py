@@ -19,6 +19,7 @@ from npu_async.events.inputs import Abandon, Allocate, Call, ControlCall, Free, 
 from npu_async.events.inputs import Launch as LaunchCall
 from npu_async.runtime.api.garbage import GarbagePacer
 from npu_async.runtime.api.tasks import RankTasks
+from npu_async.runtime.describe import tensor_meta
 from npu_async.runtime.process import Process
 
 _MAX_POLLS = 50_000
@@ -31,16 +32,6 @@ class Residence:
     port: "Port"
     block: int
     storage: weakref.ref[torch.UntypedStorage]
-
-
-def _layout(tensor: torch.Tensor) -> str:
-    if tensor.is_contiguous():
-        return "contiguous"
-    formats = (torch.channels_last, torch.channels_last_3d)
-    if any(tensor.is_contiguous(memory_format=memory_format) for memory_format in formats):
-        return "channels_last"
-    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return "permuted" if tensor.permute(by_stride).is_contiguous() else "gapped"
 
 
 class Port:
@@ -151,8 +142,7 @@ class Port:
     def describe(self, tensor: torch.Tensor) -> TensorMeta:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
-        layout = _layout(tensor) if tensor.layout is torch.strided else "sparse"
-        return TensorMeta(self.block_of(tensor), str(tensor.dtype)[6:], tuple(tensor.shape), layout)
+        return tensor_meta(tensor, self.block_of(tensor))
 
     def allocate(
         self,
@@ -165,7 +155,7 @@ class Port:
         """`make` runs only once the device has found room."""
         self._pacer.count(nbytes)
         self.report_frees()
-        if not self.process.allocator.fits(nbytes, stream):
+        if not self.process.device.allocator.fits(nbytes, stream):
             gc.collect()  # Python's own collector would probably have run by now
             self.report_frees()
         request = Allocate(self.next_id(), nbytes, itemsize, written_by, stream=stream)
@@ -192,6 +182,6 @@ class Port:
         if self.block_of(tensor) is None:
             nbytes = tensor.untyped_storage().nbytes()
             self.allocate(nbytes, tensor.element_size(), stream, lambda: tensor)
-        tenant = self.process.allocator.tenant(self.block_of(tensor))
+        tenant = self.process.device.allocator.tenant(self.block_of(tensor))
         if label is not None and tenant is not None and tenant.label is None:
             self.call_from_kernel(Label(tenant.id, label))

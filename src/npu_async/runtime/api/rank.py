@@ -10,6 +10,7 @@ from typing import final
 import torch
 
 from npu_async.events import inputs
+from npu_async.hccl.connect import WORLD
 from npu_async.hccl.flight_recorder import DebugInfoWriter
 from npu_async.runtime.api.device import Device
 from npu_async.runtime.api.group import Group
@@ -29,7 +30,7 @@ class Rank:
         self._process = port.process
         self._tracker = Tracker(port)
         self._device = Device(port, self._tracker)
-        self._world = Group(port, port.process.backend.world)
+        self._world = Group(port, port.process.backend.groups[WORLD])
 
     @property
     def index(self) -> int:

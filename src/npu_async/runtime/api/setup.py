@@ -1,18 +1,17 @@
 """Turns a cluster's arguments and its environment into the settings of a run."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 
 from npu_async.errors import InputError
 from npu_async.events.base import RunSettings
-from npu_async.faults.fault import Fault
 from npu_async.hccl.rank_table import read_rank_table
 from npu_async.hccl.topology import Topology
 from npu_async.runtime.job import check_rank_count
 from npu_async.settings.chips import find_chip
-from npu_async.settings.environment import VARIABLES, read_settings
+from npu_async.settings.environment import VARIABLES, emulated_variables, read_settings
 from npu_async.settings.limits import seconds_to_ns
 
 
@@ -24,7 +23,7 @@ def run_settings(
         if name not in VARIABLES:
             raise InputError(f"{name} is not emulated; env takes {', '.join(sorted(VARIABLES))}")
     given = {**os.environ, **{name: str(value) for name, value in env.items()}}
-    variables = {name: given[name] for name in sorted(VARIABLES) if name in given}
+    variables = emulated_variables(given)
     settings, profile = read_settings(variables), find_chip(chip)
     visible = Topology(1, profile, settings.visible_devices, None).visible
     table, problem = None, None
@@ -35,13 +34,3 @@ def run_settings(
             problem = str(error)
     timeout_ns = seconds_to_ns("timeout", timeout)
     return RunSettings(ranks, profile.name, timeout_ns, "virtual", variables, table, problem)
-
-
-def as_fault(fault: Fault | str) -> Fault:
-    if not isinstance(fault, Fault | str):
-        raise InputError(f"a fault is a Fault or a spec such as 'uce:rank=1,op=2', not {fault!r}")
-    return Fault.parse(fault) if isinstance(fault, str) else fault
-
-
-def as_faults(faults: Iterable[Fault | str] | Fault | str) -> list[Fault]:
-    return list(map(as_fault, [faults] if isinstance(faults, Fault | str) else faults))

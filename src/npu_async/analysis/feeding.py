@@ -1,0 +1,88 @@
+"""Makes a log's calls again, with no user code and no tensor data."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from npu_async.device.host import Pending
+from npu_async.device.ops import Op
+from npu_async.errors import InputError, RankDeadError
+from npu_async.events import inputs
+from npu_async.events.base import Event
+from npu_async.events.derived import FaultInjected
+from npu_async.hccl.flight_recorder import DebugInfoWriter
+from npu_async.runtime.process import Process
+
+# What the core raises over an input that no run could have logged.
+MALFORMED = (LookupError, TypeError, ValueError, AssertionError, AttributeError)
+
+
+class Discard(DebugInfoWriter):
+    """A log must not be able to make a replay write files."""
+
+    def write(self, trace: bytes) -> None:
+        pass
+
+
+class Caller:
+    def __init__(self, events: list[Event]) -> None:
+        self._ops: dict[tuple[Process, int], Op] = {}
+        self._abandoned = {event.call for event in events if isinstance(event, inputs.Abandon)}
+        self._pending: dict[int, Pending | None] = {}
+        self._inside: defaultdict[tuple[int | None, ...], list[inputs.Call]] = defaultdict(list)
+        for event in events:
+            if isinstance(event, inputs.Call) and event.inside is not None:
+                self._inside[event.rank, event.attempt, event.inside].append(event)
+
+    def call(self, process: Process, call: inputs.Call) -> None:
+        payload: Any = None
+        if isinstance(call, inputs.CallOnOp):
+            payload = self._ops[process, call.target]
+        elif isinstance(call, inputs.Abandon):
+            payload = self._pending[call.call]
+        elif isinstance(call, inputs.Launch):
+            payload = self._stand_in(process, call)
+        # What a call raised is in the log, and is compared there.
+        with contextlib.suppress(RuntimeError, ValueError, RankDeadError):
+            result = process.call(unlinked(call), payload)
+            if isinstance(call, inputs.Launch | inputs.RecordEvent | inputs.Collective):
+                self._ops[process, call.op] = result
+            if call.seq in self._abandoned:
+                is_pending = isinstance(result, Pending)
+                self._pending[call.seq] = result if is_pending else process.host.last_held
+
+    def _stand_in(self, process: Process, launch: inputs.Launch) -> Any:
+        """In place of the user's function: what it was logged to have done to the runtime."""
+
+        def body() -> None:
+            for call in self._inside.pop((launch.rank, launch.attempt, launch.op), ()):
+                self.call(process, call)
+
+        return body
+
+
+def outside_inputs(events: Iterable[Event]) -> Iterator[inputs.Input]:
+    for event in events:
+        if isinstance(event, inputs.Input) and getattr(event, "inside", None) is None:
+            yield event
+
+
+def recorded_blocks(events: Iterable[Event]) -> dict[int, int | None]:
+    return {event.fault: event.block for event in events if isinstance(event, FaultInjected)}
+
+
+def unlinked(event: Any) -> Any:
+    """A copy without what the runtime has to derive again."""
+    return msgspec.structs.replace(event, cause=None, latency_ns=None, wall_latency_ns=None)
+
+
+def unusable(place: str, error: BaseException, event: Event | None) -> InputError:
+    what = f"{event.event} (seq {event.seq})" if event else "an input before this line"
+    if isinstance(error, InputError):
+        problem = str(error)
+    else:
+        problem = "it names a rank, stream, group or op that the events before it do not have"
+    return InputError(f"{place}: cannot replay {what}: {problem}")

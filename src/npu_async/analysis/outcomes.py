@@ -1,0 +1,198 @@
+"""Replay of a job of real processes: its inputs on one in-process runtime, compared by outcome."""
+
+import re
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from npu_async.analysis import feeding
+from npu_async.engine.engine import Engine
+from npu_async.errors import InputError
+from npu_async.events import derived, inputs
+from npu_async.events.base import Event, RunStart
+from npu_async.events.journal import Journal
+from npu_async.events.sinks import MemorySink
+from npu_async.faults.fault import Fault
+from npu_async.faults.plan import FaultPlan
+from npu_async.hccl import news
+from npu_async.hccl.comm import Comm
+from npu_async.hccl.fabric import Fabric
+from npu_async.hccl.topology import open_ended
+from npu_async.hccl.work import Work
+from npu_async.runtime.job import WIND_DOWN
+from npu_async.runtime.process import Process
+from npu_async.runtime.site import Site
+from npu_async.settings.environment import read_settings
+from npu_async.settings.limits import MAX_RANKS, SECOND
+
+# A work that could have completed may lose a race with a stop or a fault by this much.
+_LONGEST_TRANSFER = 5 * SECOND
+_TIMES = re.compile(r"(?<=time us=)\d+|(?<=ran for )\d+")
+Who = tuple[int | None, int | None]  # rank and attempt
+
+
+class _Outcome(NamedTuple):
+    text: str
+    event: Event
+
+
+class _LoggedPace(Fabric):
+    """Real transfers take longer than the model says, so this answers no earlier than they did.
+
+    The log gives only the times. Whether a work completes is still derived.
+    """
+
+    def __init__(
+        self, engine: Engine, journal: Journal, start: RunStart, events: list[Event]
+    ) -> None:
+        algorithms = read_settings(start.settings.env).algorithms
+        super().__init__(engine, journal, open_ended(start.settings), algorithms)
+        self._ends = {
+            (e.rank, e.attempt, e.op): e for e in events if isinstance(e, derived.WorkEnded)
+        }
+        self._created: defaultdict[tuple[object, ...], deque[int]] = defaultdict(deque)
+        for event in events:
+            if isinstance(event, derived.CommCreated):
+                self._created[event.rank, event.attempt, event.comm].append(event.t_ns)
+
+    def welcome(self, comm: Comm) -> None:
+        times = self._created[comm.log.rank, comm.log.attempt, comm.name]
+        self._at(times.popleft() if times and not comm.refusal else 0, comm.connected.set)
+
+    def tell(self, work: Work, what: news.News) -> None:
+        end = self._ends.get((work.log.rank, work.log.attempt, work.call.op))
+        when = 0
+        if isinstance(what, news.Transferred) and (end is None or end.state != "completed"):
+            when = self.engine.now() + _LONGEST_TRANSFER
+            when = when if end is None else min(when, end.t_ns + 1)
+        elif end is not None and not isinstance(what, news.Blocked | news.Suspended):
+            when = end.t_ns
+        self._at(when, lambda: None if work.done else work.hear(what))
+
+    def handle(self, message: object) -> None:
+        if callable(message):
+            message()
+        else:
+            super().handle(message)
+
+    def _at(self, when: int, action: Callable[[], None]) -> None:
+        if when > self.engine.now():
+            self.send_at(when, action)
+        else:
+            action()
+
+
+def _outcomes(events: Iterable[Event]) -> dict[tuple[Who, str], _Outcome]:
+    outcomes: dict[tuple[Who, str], _Outcome] = {}
+    errors: dict[int | None, str] = {}  # by `seq`
+    raised: Counter[Who] = Counter()
+    for event in events:
+        who = (event.rank, event.attempt)
+        match event:
+            case derived.DeviceFailed(code=code):
+                errors[event.seq] = f" with error code {code}"
+            case derived.CommMismatch():
+                errors[event.seq] = " over a mismatch"
+            case inputs.StopDevice():
+                errors[event.seq] = " by a stop"
+            case derived.WorkEnded(op=op, state=state):
+                outcomes[who, f"work {op}"] = _Outcome(state + errors.get(event.cause, ""), event)
+            case derived.RankDied(reason=reason):
+                outcomes[who, "the process"] = _Outcome(f"dead ({reason})", event)
+            case derived.HostRaised(call=call, error=error):
+                raised[who] += 1
+                text = f"raised by {call}: {_TIMES.sub('N', error.partition(chr(10))[0])}"
+                outcomes[who, f"error {raised[who]}"] = _Outcome(text, event)
+    return outcomes
+
+
+class _Driver:
+    def __init__(self, start: RunStart, events: list[Event]) -> None:
+        self.sink = MemorySink()
+        engine = Engine()
+        journal = Journal(engine.now, self.sink, (), engine.fail)
+        fabric = _LoggedPace(engine, journal, start, events)
+        self.site = Site(journal, fabric, FaultPlan(MAX_RANKS), start.seed)
+        self.site.recorded_blocks = feeding.recorded_blocks(events)
+        self._caller = feeding.Caller(events)
+        self._processes: dict[Who, Process] = {}
+
+    def apply(self, event: inputs.Input) -> None:
+        who = (event.rank, event.attempt)
+        match event:
+            case inputs.Call():
+                self._caller.call(self._processes[who], event)
+            case inputs.FaultArmed(spec=spec):
+                self.site.plan.arm(Fault.parse(spec))
+            case inputs.ProcessStart(was=was):
+                renamed = None if was is None else self._processes[was]
+                self._processes[who] = self.site.start_process(feeding.unlinked(event), renamed)
+                if renamed is None:
+                    self._processes[who].backend.recorder.register_writer(feeding.Discard())
+            case inputs.ProcessLost() if who in self._processes:
+                lost = self.site.journal.emit(feeding.unlinked(event))
+                self._processes[who].die("lost", derived.RankDied.LOST, lost)
+
+
+async def replay_outcomes(
+    path: Path, recorded: list[tuple[int, Event]]
+) -> tuple[int, int, str | None]:
+    """The events that matched, the inputs among them, and the first difference."""
+    lines = {id(event): line for line, event in recorded}
+    start, *events = (event for _, event in recorded)
+    assert isinstance(start, RunStart)
+    events.sort(key=lambda event: event.t_ns)
+    fed = 0
+    event: Event = start
+    driver = None
+    try:
+        driver = _Driver(start, events)
+        engine = driver.site.engine
+        for event in feeding.outside_inputs(events):
+            if event.t_ns > engine.now():
+                await engine.sleep_until(event.t_ns)
+            driver.apply(event)
+            fed += 1
+        await engine.sleep_until(max(each.t_ns for each in (start, *events)) + WIND_DOWN)
+    except feeding.MALFORMED as error:
+        # A call on a work that the replay never made follows from an earlier difference.
+        if driver is None or _compare(events, driver.sink.events, event.t_ns)[1] is None:
+            raise feeding.unusable(f"{path}:{lines[id(event)]}", error, event) from None
+    finally:
+        if driver is not None:
+            await driver.site.engine.close()
+    crash = driver.site.engine.crash
+    if crash is not None and not isinstance(crash, InputError):  # as it ended the logged run
+        raise feeding.unusable(str(path), crash, None)
+    matched, difference = _compare(events, driver.sink.events, None)
+    if difference is None:
+        return fed + matched, fed, None
+    text, logged = difference
+    return fed + matched, fed, f"{path}{f':{lines[id(logged)]}' if logged else ''}: {text}"
+
+
+def _compare(
+    logged: list[Event], replayed: list[Event], before: int | None
+) -> tuple[int, tuple[str, Event | None] | None]:
+    expected, got = _outcomes(logged), _outcomes(replayed)
+    # What a process did after its last report is unknown. The hub speaks for a lost one.
+    last_heard = {(e.rank, e.attempt): e.t_ns for e in logged if e.device is not None}
+    timed = sorted((*expected.items(), *got.items()), key=lambda item: item[1].event.t_ns)
+    matched: set[tuple[Who, str]] = set()
+    for key, outcome in timed:
+        who, what = key
+        theirs, ours = expected.get(key), got.get(key)
+        if before is not None and outcome.event.t_ns >= before:
+            break
+        if (
+            theirs is None and outcome.event.t_ns > last_heard.get(who, -1)
+        ) or who not in last_heard:
+            continue
+        if theirs is None or ours is None or theirs.text != ours.text:
+            in_log, in_replay = (each.text if each else "absent" for each in (theirs, ours))
+            text = f"{outcome.event.event} differs for {what} of rank {who[0]}, attempt {who[1]}"
+            text += f"\n  log:    {in_log}\n  replay: {in_replay}"
+            return len(matched), (text, theirs.event if theirs else None)
+        matched.add(key)
+    return len(matched), None

@@ -1,0 +1,115 @@
+"""The options of `npu-async run`, and the lines that it ends with."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import npu_async as npu
+from npu_async.cli.summary import summarise
+from npu_async.dropin.environment import DEFAULT_DEVICES, NODE
+from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER, job_spec
+from npu_async.settings.chips import DEFAULT_CHIP
+from npu_async.settings.limits import MAX_PROCESSES, seconds_to_ns
+
+_JOB_OPTIONS = ("devices", "chip", "fault", "scenario", "seed", "log", "skip_after", "real_time")
+
+
+def _option(metavar: str, text: str, **more: Any) -> object:
+    return typer.Option(metavar=metavar, help=text, **more)
+
+
+def run(
+    context: typer.Context,
+    words: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS] | -- COMMAND...")],
+    nproc: Annotated[
+        int | None, _option("N", "Start N ranks, as torchrun would.", min=1, max=MAX_PROCESSES)
+    ] = None,
+    devices: Annotated[int, _option("N", "Devices on each node.")] = DEFAULT_DEVICES,
+    chip: Annotated[str, _option("NAME", "A chip's name, A2 or A3.")] = DEFAULT_CHIP,
+    fault: Annotated[
+        list[str] | None, _option("SPEC", "Such as uce:rank=1,step=3,target=param. Repeatable.")
+    ] = None,
+    scenario: Annotated[Path | None, _option("FILE", "Faults in TOML.")] = None,
+    seed: Annotated[int, _option("S", "Chooses what a memory fault damages.")] = 0,
+    log: Annotated[Path | None, _option("FILE", "Write the merged event log.")] = None,
+    max_restarts: Annotated[int, _option("N", "Restart all ranks after a failure.", min=0)] = 0,
+    keep_survivors: Annotated[
+        bool, typer.Option("--keep-survivors", help="A rank's death does not end the others.")
+    ] = False,
+    timeout: Annotated[
+        float | None, _option("SECONDS", "End the program after this much real time; exit 124.")
+    ] = None,
+    skip_after: Annotated[
+        float, _option("SECONDS", "Skip to the next timer once every rank is blocked this long.")
+    ] = DEFAULT_SKIP_AFTER,
+    real_time: Annotated[bool, typer.Option("--real-time", help="Never skip ahead.")] = False,
+    listen: Annotated[
+        str | None, _option("HOST:PORT", "Let other nodes join the job here.")
+    ] = None,
+    join: Annotated[str | None, _option("HOST:PORT", "Be another node of that job.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="End with a line of JSON.")] = False,
+) -> None:
+    """Run a torch_npu program, unmodified. Exit with its status, or 3 if a fault never fired."""
+    is_script = sys.argv[-len(words) - 1] != "--"
+    _check_program(words[0], is_script)
+    if nproc is None and (max_restarts or keep_survivors):
+        raise npu.InputError("--max-restarts and --keep-survivors need --nproc")
+    if timeout is not None:
+        seconds_to_ns("--timeout", timeout)
+    for name in (*_JOB_OPTIONS, "listen", "as_json") if join else ():
+        source = context.get_parameter_source(name)
+        if source is not None and source.name == "COMMANDLINE":
+            flag = name.removeprefix("as_").replace("_", "-")
+            raise npu.InputError(f"--{flag} belongs to the run that hosts the job, not to --join")
+    faults = [
+        *map(npu.Fault.parse, fault or ()),
+        *(npu.load_scenario(scenario) if scenario else ()),
+    ]
+    spec = job_spec(
+        ranks=None if listen else nproc,
+        devices=devices,
+        chip=chip,
+        seed=seed,
+        faults=faults,
+        log=log,
+        skip_after=None if real_time else skip_after,
+    )
+    if log is not None and log.exists():
+        for given in (scenario, Path(words[0]) if is_script else None):
+            if given is not None and log.samefile(given):
+                raise npu.InputError(f"--log {log} would overwrite an input of the run")
+    os.environ.pop(NODE, None)
+    if nproc is not None and nproc > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does; torch reads it on import
+    from npu_async.dropin.job.post import LOOPBACK, Address
+    from npu_async.dropin.launcher.program import Program
+    from npu_async.dropin.launcher.run import Launch, host_job, join_job
+
+    launch = Launch(Program(tuple(words), is_script), nproc, max_restarts, keep_survivors, timeout)
+    if join:
+        raise typer.Exit(join_job(launch, Address.parse(join)))
+    outcome = host_job(launch, spec, Address.parse(listen or f"{LOOPBACK}:0"))
+    summary = summarise(npu.EventLog(outcome.events), outcome.completed_works, outcome.status, log)
+    if as_json:
+        print(json.dumps(summary.fields))
+    else:
+        print("\n".join(f"npu-async: {line}" for line in summary.lines), file=sys.stderr)
+    raise typer.Exit(summary.status)
+
+
+def _check_program(word: str, is_script: bool) -> None:
+    # So that `python`, `torchrun` and `pytest` are those of an environment that has npu_async.
+    own = str(Path(sys.executable).parent)
+    os.environ["PATH"] = os.pathsep.join((own, os.environ.get("PATH", os.defpath)))
+    if not is_script:
+        if shutil.which(word) is None:
+            hint = "; a script needs no --" if word.endswith(".py") else ""
+            raise npu.InputError(f"{word}: no such command{hint}")
+    elif not os.path.isfile(word):
+        hint = f"; to run a command, put -- before it: run -- {word}" if shutil.which(word) else ""
+        raise npu.InputError(f"{word}: no such script{hint}")

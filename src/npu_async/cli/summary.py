@@ -1,0 +1,79 @@
+"""What happened in a job of real processes, in a few lines."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from npu_async.analysis.latency import recovery_latencies
+from npu_async.cli.render import first_words, rank_spans
+from npu_async.events.log import EventLog
+from npu_async.settings.limits import SECOND
+
+NEVER_FIRED = 3
+_MAX_LINES = 6  # of each kind
+
+
+class Summary(NamedTuple):
+    status: int
+    lines: list[str]
+    fields: dict[str, Any]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _by_text(pairs: list[tuple[int, str]]) -> list[str]:
+    ranks: dict[str, list[int]] = {}
+    for rank, text in pairs:
+        ranks.setdefault(text, []).append(rank)
+    lines = [
+        f"rank{'s' if len(set(who)) > 1 else ''} {rank_spans(who)} {text}"
+        for text, who in ranks.items()
+    ]
+    more = len(lines) - _MAX_LINES
+    return lines[:_MAX_LINES] + [f"and {more} more"] * (more > 0)
+
+
+def summarise(log: EventLog, completed_works: int, status: int, path: Path | None) -> Summary:
+    """`log` needs none of the routine events."""
+    end = log[-1]
+    unfired = [spec for event in log.find("run.end") for spec in event.unfired]
+    status = status or (NEVER_FIRED if unfired else 0)
+    starts = log.find("process.start")
+    renamed = {start.was for start in starts}
+    ranks = len({start.rank for start in starts if (start.rank, start.attempt) not in renamed})
+    skipped = sum(event.skipped_ns for event in log.find("time.skipped")) / SECOND
+    fired = log.find("fault.injected")
+    errors = [(e.rank, f"saw {first_words(e.error)}") for e in log.find("host.raised")]
+    # The launcher has reported those that a signal ended.
+    deaths = [(e.rank, e.text) for e in log.find("rank.died") if e.reason in ("killed", "watchdog")]
+    recovered = sorted({event.rank for event in log.find("rank.recovered")})
+
+    lines = [f"{e.spec} fired at {e.t_ns / SECOND:,.2f} s" for e in fired[:_MAX_LINES]]
+    lines += _by_text([(event.rank, f"noted: {event.text}") for event in log.find("notice")])
+    lines += _by_text(errors)
+    lines += _by_text([(rank, f"died: {first_words(text)}") for rank, text in deaths])
+    lines += _by_text([(rank, "recovered") for rank in recovered])
+    for row in recovery_latencies(log):
+        if row.stage == "first good collective" and len(fired) == 1:
+            lines[-1] += f", {row.emulated_ns / SECOND:,.2f} s after the fault"
+    lines += [f"never fired: {spec}" for spec in unfired[:_MAX_LINES]]
+    total = "no process used an NPU"
+    if starts:
+        total = (
+            f"{_count(ranks, 'rank')} completed {_count(completed_works, 'HCCL call')} in "
+            f"{end.t_ns / SECOND:,.1f} s" + (f", {skipped:,.0f} s of it skipped" if skipped else "")
+        )
+    lines.append(f"{total}; exit status {status}" + (f"; the log is {path}" if path else ""))
+    fields = {
+        "status": status,
+        "ranks": ranks,
+        "completed_works": completed_works,
+        "seconds": end.t_ns / SECOND,
+        "skipped_seconds": skipped,
+        "fired": [event.spec for event in fired],
+        "unfired": unfired,
+        "died": sorted({event.rank for event in log.find("rank.died")}),
+        "recovered": recovered,
+    }
+    return Summary(status, lines, fields)

@@ -1,0 +1,54 @@
+"""The variables by which a job's processes find it, and what they say before any is started."""
+
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+
+from npu_async.events.base import RunSettings
+from npu_async.settings.chips import DEFAULT_CHIP, Chip, find_chip
+
+JOB = "NPU_ASYNC_JOB"
+NODE = "NPU_ASYNC_NODE"
+CHIP = "NPU_ASYNC_CHIP"
+DEVICES = "NPU_ASYNC_DEVICES"
+MASK = "ASCEND_RT_VISIBLE_DEVICES"
+DEFAULT_DEVICES = 8
+SITE = Path(__file__).with_name("site")
+
+
+def enter_job(address: str, settings: RunSettings) -> None:
+    """From now on this process and its children find `torch_npu`, and through it the job."""
+    paths = [str(SITE), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(paths))
+    os.environ.update({JOB: address, CHIP: settings.chip, DEVICES: str(settings.devices)})
+    os.environ.setdefault(NODE, os.urandom(4).hex())
+    sys.path.insert(0, str(SITE))
+
+
+def chip() -> Chip:
+    return find_chip(os.environ.get(CHIP, DEFAULT_CHIP))
+
+
+def physical_devices() -> int:
+    return int(os.environ.get(DEVICES, DEFAULT_DEVICES))
+
+
+def rank_id() -> int:
+    """As torch_npu's native errors give it."""
+    text = os.environ.get("RANK", "")
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else -1
+
+
+def likely_rank() -> int:
+    """`init_process_group` has the last word, but a device may be used before it."""
+    if rank_id() >= 0:
+        return rank_id()
+    process = vars(multiprocessing.current_process())
+    if getattr(process.get("_target"), "__module__", "") == "torch.multiprocessing.spawn":
+        return int(process["_args"][1])
+    return 0
+
+
+def warnings_are_shown() -> bool:
+    return rank_id() <= 0 and os.environ.get("TORCH_NPU_WARNING_DISABLE") != "1"

@@ -1,0 +1,96 @@
+"""`npu_async.install()`: what `npu-async run` sets up, from inside the program."""
+
+import atexit
+import importlib
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch.distributed as dist
+
+from npu_async.dropin import environment
+from npu_async.dropin.job import post
+from npu_async.dropin.job.hub import Hub, say
+from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER, JobSpec, job_spec
+from npu_async.dropin.native.build import build
+from npu_async.events.sinks import FileSink
+from npu_async.faults.fault import Fault, as_faults
+from npu_async.settings.chips import DEFAULT_CHIP
+
+_INSTALLED = "NPU_ASYNC_INSTALLED"
+_WAIT_FOR_OTHER_RANKS = 60.0
+
+
+def install(
+    *,
+    faults: Iterable[Fault | str] = (),
+    seed: int = 0,
+    log: str | os.PathLike[str] | None = None,
+    devices: int = environment.DEFAULT_DEVICES,
+    chip: str = DEFAULT_CHIP,
+) -> None:
+    """Make `torch_npu` and `torch.npu` the emulator's, here and in the processes started from here.
+
+    It cannot be undone. In a process that is already part of a job it changes no setting.
+    """
+    spec = job_spec(
+        ranks=None,
+        devices=devices,
+        chip=chip,
+        seed=seed,
+        faults=as_faults(faults),
+        log=None if log is None else Path(log),
+        skip_after=DEFAULT_SKIP_AFTER,
+    )
+    present = getattr(sys.modules.get("torch_npu"), "__file__", None)
+    if present and not Path(present).is_relative_to(environment.SITE):
+        raise RuntimeError(f"another torch_npu is already imported, from {present}")
+    if environment.JOB not in os.environ:
+        build()
+        environment.enter_job(_find_or_host(spec), spec.settings)
+        os.environ[_INSTALLED] = _settings_of(spec)
+    elif (spec.faults or spec.log) and os.environ.get(_INSTALLED) != _settings_of(spec):
+        text = "this process is already part of a job, so install() leaves out its faults and log"
+        warnings.warn(text, stacklevel=2)
+    importlib.import_module("torch_npu")
+
+
+def _settings_of(spec: JobSpec) -> str:
+    return repr((spec.faults, spec.log))[:1000]
+
+
+def _find_or_host(spec: JobSpec) -> str:
+    """torchrun's ranks have no parent in the job, so rank 0 hosts it."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return _host(spec, wait=0)
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    key = f"npu_async job/{os.environ['TORCHELASTIC_RESTART_COUNT']}"
+    if environment.rank_id() == 0:
+        store.set(key, _host(spec, wait=_WAIT_FOR_OTHER_RANKS))
+    os.environ[environment.NODE] = "torchrun"
+    return store.get(key).decode()
+
+
+def _host(spec: JobSpec, wait: float) -> str:
+    listener = post.listen(post.Address(post.LOOPBACK, 0))
+    hub = Hub(spec, listener, None if spec.log is None else FileSink(spec.log))
+    owner, closing = os.getpid(), threading.Lock()
+
+    def close() -> None:
+        if os.getpid() != owner:
+            return
+        with closing:
+            hub.wait_until_empty(0 if hub.problem else wait)
+            hub.close()
+            if hub.problem is not None:
+                say(hub.problem)
+                os._exit(2)
+        if unfired := hub.unfired():
+            say(f"faults that never fired: {'; '.join(unfired)}")
+
+    hub.on_problem = lambda: threading.Thread(target=close, daemon=True).start()
+    atexit.register(close)  # before torch_npu's hook is, so that it runs after it
+    return str(hub.address)

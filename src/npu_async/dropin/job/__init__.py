@@ -1,0 +1,1 @@
+"""What a job's processes share: its store, and the hub that serves them through it."""

@@ -1,0 +1,257 @@
+"""The thread beside the job's store: it matches collectives, keeps the clock and writes the log."""
+
+import contextlib
+import math
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable
+
+import msgspec
+import psutil
+
+from npu_async.dropin.job import post, wire
+from npu_async.dropin.job.members import Member, Members
+from npu_async.dropin.job.merge import Merger
+from npu_async.dropin.job.spec import JobSpec
+from npu_async.dropin.job.switchboard import Switchboard
+from npu_async.engine.engine import Engine
+from npu_async.engine.paced_loop import PacedLoop
+from npu_async.errors import InputError
+from npu_async.events.base import FORMAT, Event, RunStart
+from npu_async.events.derived import FaultInjected, Notice, RankDied, RunEnd, TimeSkipped
+from npu_async.events.inputs import FaultArmed, ProcessLost, RunAbort, RunClose
+from npu_async.events.journal import Journal, RankLog
+from npu_async.events.sinks import FileSink
+from npu_async.hccl.fabric import InTrouble
+from npu_async.hccl.topology import open_ended
+from npu_async.settings.environment import read_settings
+from npu_async.settings.limits import SECOND
+
+SETTINGS_KEY = "settings"
+_NOT_YET = 1 << 62  # the clock starts when a device is first used
+_ROUND_SECONDS = 0.1
+
+
+def say(text: str) -> None:
+    print(f"npu-async: {text}", file=sys.stderr, flush=True)
+
+
+class Hub:
+    def __init__(self, spec: JobSpec, listener: socket.socket, file: FileSink | None) -> None:
+        self.address = post.address_of(listener)
+        self.merger = Merger(file)
+        self.members = Members()
+        self.problem: str | None = None  # that ends the job with status 2
+        self.on_problem: Callable[[], None] = lambda: None
+        self._spec = spec
+        self._file = file
+        self._store = post.serve(listener)
+        self._store.set(SETTINGS_KEY, msgspec.json.encode(spec.settings).decode())
+        self._post = post.Post(self.address)
+        self._machine = post.this_machine()
+        self._attempts: Counter[int] = Counter()
+        self._fired: set[int] = set()
+        self._vanished: set[Member] = set()
+        self._next_round = 0.0
+        self._told_of: str | None = None
+        self._loop = PacedLoop(_NOT_YET)
+        self._loop.submit(self._start)
+        self._thread = threading.Thread(
+            target=self._loop.run_forever, name="npu_async hub", daemon=True
+        )
+        self._thread.start()
+        self._post.listen(post.HUB, wire.Report, self._on_report, self._fail)
+
+    def wait_until_empty(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.members.live and self.problem is None and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def unfired(self) -> tuple[str, ...]:
+        faults = enumerate(self._spec.faults)
+        return tuple(str(fault) for number, fault in faults if number not in self._fired)
+
+    def close(self, abort: str | None = None) -> None:
+        """Take in what has been sent, and end the log."""
+        self._store.add("sure", 0)
+        self._post.stop_listening()
+        self._loop.submit(lambda: self._guarded(self._finish, abort or self.problem))
+        self._loop.submit(lambda: self._loop.create_task(self._stop()))
+        self._thread.join()
+        self._loop.close()
+        if self._file is not None:
+            with contextlib.suppress(OSError):  # a failed write has been reported
+                self._file.close()
+
+    async def _stop(self) -> None:
+        await self._engine.close()
+        self._loop.stop()
+
+    def _start(self) -> None:
+        spec, engine = self._spec, Engine(origin=0)
+        engine.on_crash = lambda: self._fail(engine.crash)
+        self._engine = engine
+        self._journal = Journal(engine.now, self.merger, (), engine.fail)
+        self._journal.be_one_of_many(0)
+        algorithms = read_settings(spec.settings.env).algorithms
+        self._fabric = Switchboard(engine, self._journal, open_ended(spec.settings), algorithms)
+        self._journal.emit(RunStart(FORMAT, spec.seed, spec.settings))
+        for fault in spec.faults:
+            self._journal.emit(FaultArmed(str(fault)))
+        self._loop.on_settled = lambda: self._guarded(self._settled)
+
+    def _finish(self, abort: str | None) -> None:
+        self._loop.on_settled = lambda: None
+        if abort is not None:
+            self._journal.emit(RunAbort(abort))
+        for member in self.members:
+            self._remove(member, lost=True)
+        self._journal.emit(RunClose())
+        self._journal.emit(RunEnd(self.unfired()))
+        self.merger.write_until(math.inf)
+
+    def _guarded(self, action: Callable[..., None], *args: object) -> None:
+        try:
+            action(*args)
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: BaseException | None) -> None:
+        if self.problem is not None:
+            return
+        if isinstance(error, OSError):
+            self.problem = f"cannot write the log {self._spec.log}: {error.strerror}"
+        elif isinstance(error, InputError):
+            self.problem = str(error)
+        else:
+            self.problem = f"the job's hub failed:\n{''.join(traceback.format_exception(error))}"
+        self.on_problem()
+
+    def _on_report(self, report: wire.Report) -> None:
+        self._loop.submit(lambda: self._guarded(self._read, report), report.t_ns + 1)
+
+    def _read(self, report: wire.Report) -> None:
+        for event in report.events:
+            self.merger.info(event)
+            if isinstance(event, FaultInjected):
+                self._fired.add(event.fault)
+        if member := self.members.live.get(report.source):
+            member.t_ns, member.last_heard, member.status = report.t_ns, time.monotonic(), None
+        for message in report.messages:
+            match message:
+                case wire.Hello():
+                    self._welcome(report.source, message)
+                case wire.Note(rank, text):
+                    self._journal.emit(Notice(text, rank=rank))
+                case wire.Exited(rank):
+                    self.members.exited[rank] = time.monotonic()
+                case wire.Abort(text):
+                    self._fail(InputError(text))
+                case _ if member is not None and member.left is None:
+                    self._hear(member, message)
+
+    def _hear(self, member: Member, message: wire.ToHub) -> None:
+        match message:
+            case wire.Status():
+                member.status = message
+            case wire.Trouble(rank, event):
+                self._spread_trouble(member, rank, event)
+            case wire.InGroup():
+                self.members.seat(member, message)
+            case wire.DumpSignal():
+                for each in self.members:
+                    each.outbox.append(message)
+            case wire.Goodbye(lost):
+                self._remove(member, lost)
+            case _ if isinstance(message, wire.ToFabric):
+                self._fabric.take(member, message)
+
+    def _welcome(self, source: int, hello: wire.Hello) -> None:
+        loop, spec = self._loop, self._spec
+        if loop.origin == _NOT_YET:
+            loop.origin = time.monotonic_ns()
+            self._journal.set_wall_origin(loop.origin)
+        attempt = self._attempts[hello.rank]
+        self._attempts[hello.rank] += 1
+        log = RankLog(self._journal, hello.rank, attempt, 0, lambda _: None)
+        if source not in self.members.live:
+            handle = None
+            with contextlib.suppress(psutil.NoSuchProcess):
+                handle = psutil.Process(hello.pid) if hello.machine == self._machine else None
+            self.members.live[source] = Member(source, log, handle, t_ns=loop.now_ns)
+        member = self.members.live[source]
+        member.log = log
+        faults, troubles = list(map(str, spec.faults)), dict(self._journal.troubles)
+        clock = (self._machine, loop.origin, loop.skipped)
+        welcome = wire.Welcome(attempt, *clock, spec.settings, spec.seed, faults, troubles)
+        self._post.send(f"welcome/{source}", wire.Letter(loop.now_ns, [welcome]))
+
+    def _spread_trouble(self, sender: Member, rank: int, event: Event | None) -> None:
+        if event is None:
+            self._journal.troubles.pop(rank, None)
+        else:
+            self._journal.troubles[rank] = event
+            self._fabric.deliver(InTrouble(rank))
+        for member in self.members:
+            if member is not sender:
+                member.outbox.append(wire.Trouble(rank, event))
+
+    def _remove(self, member: Member, lost: bool) -> None:
+        self.members.remove(member)
+        self._fabric.hang_up(member)
+        if lost:
+            who = {"rank": member.log.rank, "attempt": member.log.attempt}
+            gone = self._journal.emit(msgspec.structs.replace(ProcessLost(), **who))
+            died = msgspec.structs.replace(RankDied("lost", RankDied.LOST), **who)
+            self._spread_trouble(
+                member, member.log.rank, self._journal.emit(died, gone).reference()
+            )
+
+    def _settled(self) -> None:
+        self._fabric.report_meetings()
+        self._skip_if_blocked()
+        for member in self.members:
+            if member.outbox:
+                letter, member.outbox = wire.Letter(self._loop.now_ns, member.outbox), []
+                member.letters += 1
+                self._post.send(f"to/{member.source}", letter)
+        if time.monotonic() >= self._next_round:
+            self._next_round = time.monotonic() + _ROUND_SECONDS
+            self._look_for_the_lost()
+            clocks = (member.t_ns for member in self.members if member.is_fresh)
+            self.merger.write_until(min((self._loop.now_ns, *clocks)))
+
+    def _look_for_the_lost(self) -> None:
+        for member in self.members:
+            if member in self._vanished:  # a round later, and so behind its own last words
+                self._vanished.remove(member)
+                self._post.send(post.HUB, wire.Report(member.source, 0, [], [wire.Goodbye(True)]))
+            elif member.has_vanished():
+                self._vanished.add(member)
+
+    def _skip_if_blocked(self) -> None:
+        loop, seconds = self._loop, self._spec.skip_after
+        blocked = None if seconds is None else self.members.all_blocked(seconds)
+        if blocked is None:
+            return
+        deadlines = (loop.next_deadline(), *(status.deadline for status in blocked))
+        due = min((deadline for deadline in deadlines if deadline is not None), default=None)
+        if due is None:
+            waits = "; ".join(dict.fromkeys(wait for status in blocked for wait in status.waits))
+            if waits != self._told_of:
+                self._told_of = waits
+                say(f"every rank is blocked and no timer is set, so this may never end: {waits}")
+        elif (gap := due - loop.wall_ns()) > 0:
+            self._journal.emit(TimeSkipped(gap))
+            loop.skipped += gap
+            for member in self.members:
+                member.outbox.append(wire.Skip(loop.skipped))
+            if gap > SECOND:
+                say(
+                    f"every rank was blocked for {seconds:g} s, so the clock skips "
+                    f"{gap / SECOND:,.0f} s to the next timer (see --skip-after and --real-time)"
+                )

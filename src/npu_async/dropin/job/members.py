@@ -1,0 +1,91 @@
+"""The job's processes as the hub knows them, and when they may all skip ahead."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import psutil
+
+from npu_async.dropin.job import wire
+from npu_async.events.journal import RankLog
+
+_FRESH_SECONDS = 1.0
+_SILENCE_SECONDS = 60.0  # after which a process on another machine counts as lost
+
+
+@dataclass(eq=False)
+class Member:
+    source: int
+    log: RankLog
+    handle: psutil.Process | None  # if it is on this machine
+    started: float = field(default_factory=time.monotonic)
+    last_heard: float = field(default_factory=time.monotonic)
+    left: float | None = None
+    t_ns: int = 0
+    letters: int = 0
+    outbox: list[wire.FromHub] = field(default_factory=list)
+    status: wire.Status | None = None  # None once it has done something since
+    groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def is_fresh(self) -> bool:
+        return time.monotonic() - self.last_heard < _FRESH_SECONDS
+
+    def has_vanished(self) -> bool:
+        if self.handle is None:
+            return time.monotonic() - self.last_heard > _SILENCE_SECONDS
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return not self.handle.is_running() or self.handle.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    def is_blocked(self, seconds: float) -> bool:
+        status = self.status
+        if status is None or status.heard != self.letters or self.outbox or not self.is_fresh:
+            return False
+        return status.blocked_for is not None and status.blocked_for >= seconds
+
+
+class Members:
+    def __init__(self) -> None:
+        self.live: dict[int, Member] = {}  # by source
+        self.exited: dict[int, float] = {}  # by rank, as the launcher has told
+        self._seats: defaultdict[str, dict[int, Member]] = defaultdict(dict)  # by group and rank
+
+    def __iter__(self) -> Iterator[Member]:
+        return iter(tuple(self.live.values()))
+
+    def seat(self, member: Member, group: wire.InGroup) -> None:
+        member.groups[group.store] = group.ranks
+        self._seats[group.store][member.log.rank] = member
+
+    def remove(self, member: Member) -> None:
+        member.left = time.monotonic()
+        del self.live[member.source]
+
+    def all_blocked(self, seconds: float) -> list[wire.Status] | None:
+        """The blocked processes' states, if no one is left who could release them."""
+        blocked = [member for member in self if member.is_blocked(seconds)]
+        for member in self:
+            if member in blocked:
+                if not all(self._is_out(member, *seat, blocked) for seat in self._partners(member)):
+                    return None
+            elif member.status is None or member.status.deadline is not None:
+                return None  # it is no one's partner, but a skip would fire its timers
+        return [member.status for member in blocked if member.status] or None
+
+    @staticmethod
+    def _partners(member: Member) -> Iterator[tuple[str, int]]:
+        return ((store, rank) for store, ranks in member.groups.items() for rank in ranks)
+
+    def _is_out(self, waiter: Member, store: str, rank: int, blocked: list[Member]) -> bool:
+        """A rank that has yet to arrive is waited for, also in a later attempt."""
+        partner = self._seats[store].get(rank)
+        if partner is not None and partner.left is None:
+            return partner in blocked
+        successors = [each for each in self if each.log.rank == rank]
+        if successors:
+            return all(each in blocked for each in successors)
+        left = max(partner.left or 0 if partner else 0, self.exited.get(rank, 0))
+        return left > waiter.started

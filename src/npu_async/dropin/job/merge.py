@@ -1,0 +1,57 @@
+"""Merges the processes' events into one log, in order of time."""
+
+import bisect
+import copy
+import heapq
+from array import array
+from collections import defaultdict
+
+from npu_async.events.base import Event
+from npu_async.events.derived import WorkEnded
+from npu_async.events.inputs import Abandon
+from npu_async.events.sinks import FileSink
+from npu_async.settings.limits import MAX_SOURCES
+
+_MAX_NOTABLE = 100_000
+
+
+class Merger:
+    def __init__(self, file: FileSink | None) -> None:
+        self.notable: list[Event] = []  # all but the routine ones, for the summary
+        self.completed_works = 0
+        self._file = file
+        self._held: list[tuple[int, int, Event]] = []
+        self._written = 0
+        # By source: its own numbers, ascending, and what they became.
+        self._numbers: defaultdict[int, tuple[array[int], array[int]]]
+        self._numbers = defaultdict(lambda: (array("q"), array("q")))
+
+    def info(self, event: Event, extra: object = None) -> None:
+        heapq.heappush(self._held, (event.t_ns, event.seq, event))
+
+    def write_until(self, t_ns: float) -> None:
+        while self._held and self._held[0][0] < t_ns:
+            self._write(copy.copy(heapq.heappop(self._held)[2]))
+        if self._file is not None:
+            self._file.flush()
+
+    def _write(self, event: Event) -> None:
+        own, merged = self._numbers[event.seq % MAX_SOURCES]
+        own.append(event.seq)
+        merged.append(self._written)
+        event.seq = self._written
+        self._written += 1
+        if event.cause is not None:
+            event.cause = self._renumbered(event.cause)
+        if isinstance(event, Abandon):
+            event.call = self._renumbered(event.call) or 0
+        self.completed_works += isinstance(event, WorkEnded) and event.state == "completed"
+        if not event.routine and len(self.notable) < _MAX_NOTABLE:
+            self.notable.append(event)
+        if self._file is not None:
+            self._file.info(event, None)
+
+    def _renumbered(self, seq: int) -> int | None:
+        own, merged = self._numbers[seq % MAX_SOURCES]
+        index = bisect.bisect_left(own, seq)
+        return merged[index] if index < len(own) and own[index] == seq else None

@@ -1,0 +1,51 @@
+"""What a job of real processes is asked to be. Checking it needs no torch."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from npu_async.errors import InputError
+from npu_async.events.base import RunSettings
+from npu_async.faults.fault import Fault
+from npu_async.faults.plan import FaultPlan
+from npu_async.settings.chips import find_chip
+from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT, emulated_variables, read_settings
+from npu_async.settings.limits import MAX_DEVICES, MAX_RANKS, SECOND, check_seed, seconds_to_ns
+
+DEFAULT_SKIP_AFTER = 5.0
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    settings: RunSettings
+    seed: int
+    faults: Sequence[Fault]
+    log: Path | None
+    skip_after: float | None  # None is never
+
+
+def job_spec(
+    *,
+    ranks: int | None,
+    devices: int,
+    chip: str,
+    seed: int,
+    faults: Sequence[Fault],
+    log: Path | None,
+    skip_after: float | None,
+) -> JobSpec:
+    """`ranks` is None if the program starts its own."""
+    if type(devices) is not int or not 1 <= devices <= MAX_DEVICES:
+        raise InputError(f"devices must be a whole number from 1 to {MAX_DEVICES}, not {devices!r}")
+    check_seed(seed)
+    if skip_after is not None:
+        seconds_to_ns("--skip-after", skip_after)
+    trial = FaultPlan(ranks or MAX_RANKS)
+    for fault in faults:
+        trial.arm(fault)
+    env = emulated_variables(os.environ)
+    read_settings(env)
+    name, timeout = find_chip(chip).name, DEFAULT_GROUP_TIMEOUT * SECOND
+    settings = RunSettings(ranks or 0, name, timeout, "paced", env, devices=devices)
+    return JobSpec(settings, seed, faults, log, skip_after)

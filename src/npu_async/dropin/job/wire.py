@@ -1,0 +1,199 @@
+"""The messages between a process and the hub. They are MessagePack; nothing is pickled."""
+
+import functools
+import operator
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from npu_async.events.base import Event, RunSettings
+from npu_async.events.inputs import Collective
+from npu_async.events.schema import EVENT_TYPES
+from npu_async.hccl.news import News
+
+if TYPE_CHECKING:
+    AnyEvent = Event
+else:
+    AnyEvent = functools.reduce(operator.or_, EVENT_TYPES.values())
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+# To the hub. `comm` numbers a process's communicators, and `op` its works.
+
+
+class Hello(_Message):
+    """Also sent again by a process that learns its true rank."""
+
+    rank: int
+    machine: str
+    pid: int
+
+
+class Status(_Message):
+    heard: int  # letters from the hub
+    blocked_for: float | None  # real seconds
+    deadline: int | None
+    waits: list[str]
+
+
+class Trouble(_Message):
+    """Passed on to every other process."""
+
+    rank: int
+    event: Event | None
+
+
+class Note(_Message):
+    """For the log, from a process that may not have started its runtime."""
+
+    rank: int
+    text: str
+
+
+class Exited(_Message):
+    """From the launcher, which also knows of ranks that never used a device."""
+
+    rank: int
+
+
+class Goodbye(_Message):
+    lost: bool = False
+
+
+class Abort(_Message):
+    text: str
+
+
+class InGroup(_Message):
+    store: str
+    ranks: tuple[int, ...]
+
+
+class Connect(_Message):
+    comm: int
+    key: str
+    by_root_info: bool
+    group: str
+    name: str
+    ranks: tuple[int, ...]
+    seat: tuple[str, int] | None
+
+
+class Disconnect(_Message):
+    comm: int
+    forget_key: bool
+
+
+class DeleteKeys(_Message):
+    keys: list[str]
+
+
+class LinkDown(_Message):
+    peer: int | None
+    duration: int | None
+    event: Event
+
+
+class DumpSignal(_Message):
+    """Passed on to every process."""
+
+    cause: Event
+
+
+class Part(msgspec.Struct, array_like=True):
+    """One rank's side of a transfer."""
+
+    source: int
+    call: Collective
+    index: int  # in its group, which has `size` ranks
+    size: int
+    factor: float
+    data: list[bytes] | None  # its inputs, if they are small enough to ride along
+
+
+class Join(_Message):
+    comm: int
+    part: Part
+    peers: tuple[int, ...]
+
+
+class Leave(_Message):
+    comm: int
+    op: int
+
+
+class Suspend(_Message):
+    comm: int
+    cause: Event
+
+
+class Resume(_Message):
+    comm: int
+
+
+class Break(_Message):
+    comm: int
+
+
+# From the hub.
+
+
+class Welcome(_Message):
+    attempt: int
+    machine: str
+    origin: int  # of the job's clock, on the monotonic clock of the hub's machine
+    skipped: int
+    settings: RunSettings
+    seed: int
+    faults: list[str]
+    troubles: dict[int, Event]
+
+
+class Skip(_Message):
+    skipped: int
+
+
+class Meeting(_Message):
+    """How far a communicator has come. The first says that its root info was found."""
+
+    comm: int
+    is_complete: bool
+    absent: list[int]
+
+
+class Connected(_Message):
+    comm: int
+    refusal: str | None
+
+
+class Move(_Message):
+    op: int
+    transfer: int
+    parts: list[Part]
+    message: tuple[int, int] | None
+
+
+class Tell(_Message):
+    op: int
+    news: News
+
+
+ToFabric = Connect | Disconnect | DeleteKeys | LinkDown | Join | Leave | Suspend | Resume | Break
+ToHub = Hello | Status | Trouble | Note | Exited | Goodbye | Abort | InGroup | DumpSignal | ToFabric
+FromFabric = Meeting | Connected | Move | Tell
+FromHub = Welcome | Skip | Trouble | DumpSignal | FromFabric
+
+
+class Report(msgspec.Struct, array_like=True):
+    source: int  # 0 for one that is no member
+    t_ns: int  # no later event of this source is older
+    events: list[AnyEvent]
+    messages: list[ToHub]
+
+
+class Letter(msgspec.Struct, array_like=True):
+    t_ns: int
+    messages: list[FromHub]

@@ -1,0 +1,132 @@
+"""`--nproc`: torch's elastic agent, with workers that are forked once torch is imported."""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import logging
+import os
+import signal
+from typing import Any
+
+import psutil
+from torch.distributed.elastic.agent.server.api import (
+    RunResult,
+    SimpleElasticAgent,
+    WorkerGroup,
+    WorkerSpec,
+    WorkerState,
+)
+from torch.distributed.elastic.rendezvous import RendezvousInfo
+from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+
+from npu_async.dropin import environment
+from npu_async.dropin.job import post, wire
+from npu_async.dropin.job.hub import say
+from npu_async.dropin.launcher import family
+from npu_async.dropin.launcher.program import Program
+
+# Each would cost every rank seconds. No op is run before the fork.
+_PRELOADED = ("torch_npu", "torch._dynamo", "npu_async.dropin.process.runtime")
+
+
+class _Rendezvous(StaticTCPRendezvous):
+    """A new store for each attempt, or a restarted rank would read the dead one's addresses."""
+
+    def __init__(self) -> None:
+        super().__init__(post.LOOPBACK, 0, 0, 1, "npu_async", 600)
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        listener = post.listen(post.Address(post.LOOPBACK, 0))
+        self.master_port = post.address_of(listener).port
+        self._store = post.serve(listener)
+        # A worker that destroyed its copy would wait for a thread that it does not have.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))
+        return super().next_rendezvous()
+
+
+class _Agent(SimpleElasticAgent):
+    """torch's own fork mode keeps finished ranks alive, and cannot let survivors go on."""
+
+    def __init__(self, spec: WorkerSpec, program: Program, keep_survivors: bool) -> None:
+        super().__init__(spec)
+        self.status = 0  # of the attempt's first failure
+        self._program = program
+        self._keep_survivors = keep_survivors
+        self._running: dict[int, psutil.Process] = {}  # by rank
+        self._post = post.Post(post.Address.parse(os.environ[environment.JOB]))
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        spec, parent = worker_group.spec, os.getpid()
+        restarts = spec.max_restarts - self._remaining_restarts
+        if restarts:
+            say(f"restarting the ranks ({restarts} of {spec.max_restarts})")
+        self.status = 0
+        size = spec.local_world_size
+        shared = {
+            **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
+            "GROUP_RANK": 0,
+            "GROUP_WORLD_SIZE": 1,
+            "ROLE_NAME": spec.role,
+            "MASTER_ADDR": worker_group.master_addr,
+            "MASTER_PORT": worker_group.master_port,
+            "TORCHELASTIC_RESTART_COUNT": restarts,
+            "TORCHELASTIC_MAX_RESTARTS": spec.max_restarts,
+            "TORCHELASTIC_RUN_ID": spec.rdzv_handler.get_run_id(),
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+        }
+        for rank in range(size):
+            if not (pid := os.fork()):
+                family.signal_on_death_of(parent, signal.SIGKILL)
+                own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank)
+                os.environ.update({key: str(value) for key, value in (shared | own).items()})
+                self._program.run_here() if self._program.is_script else self._program.execute()
+            self._running[rank] = psutil.Process(pid)
+        return {rank: process.pid for rank, process in self._running.items()}
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        for rank, process in tuple(self._running.items()):
+            pid, wait_status = os.waitpid(process.pid, os.WNOHANG)
+            if pid:
+                del self._running[rank]
+                self._post.send(post.HUB, wire.Report(0, 0, [], [wire.Exited(rank)]))
+                if status := family.exit_status(wait_status):
+                    self.status = self.status or status
+                    how = f"exited with status {status}"
+                    if os.WIFSIGNALED(wait_status):
+                        how = f"was ended by {signal.Signals(os.WTERMSIG(wait_status)).name}"
+                    say(f"rank {rank} {how}")
+        if self._running and (self._keep_survivors or not self.status):
+            return RunResult(WorkerState.HEALTHY)
+        return RunResult(WorkerState.FAILED if self.status else WorkerState.SUCCEEDED)
+
+    def _stop_workers(self, worker_group: WorkerGroup) -> None:
+        self._shutdown()
+
+    def _shutdown(self, *_: Any, **__: Any) -> None:
+        self._running.clear()
+        family.end_descendants(spare=[])
+
+    def _record_worker_events(self, result: RunResult) -> None:
+        """They go to a telemetry handler that nothing here reads."""
+
+
+def run_ranks(program: Program, nproc: int, max_restarts: int, keep_survivors: bool) -> int:
+    if program.is_script:
+        for module in _PRELOADED:
+            importlib.import_module(module)
+        gc.freeze()  # so that the ranks' collections touch none of the shared pages
+    with contextlib.suppress(KeyError):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if psutil.net_if_addrs()["lo"] else "")
+    logging.getLogger("torch.distributed.elastic.agent").setLevel(logging.ERROR)
+    spec = WorkerSpec(
+        "default",
+        nproc,
+        _Rendezvous(),
+        entrypoint=program.words[0],
+        max_restarts=max_restarts,
+        monitor_interval=0.03,
+    )
+    agent = _Agent(spec, program, keep_survivors)
+    agent.run()
+    return agent.status

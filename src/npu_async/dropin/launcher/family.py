@@ -1,0 +1,84 @@
+"""Ends a process's descendants, however they or their parents have ended."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_GRACE_SECONDS = 3.0
+# They remove the others' shared memory once those are gone, and then leave by themselves.
+_JANITORS = ("multiprocessing.resource_tracker", "torch_shm_manager")
+
+
+def _prctl(option: int, value: int) -> None:
+    with contextlib.suppress(AttributeError):  # Linux only
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def signal_on_death_of(parent: int, number: signal.Signals) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
+    if os.getppid() != parent:
+        signal.raise_signal(number)
+
+
+def exit_status(wait_status: int) -> int:
+    """As a shell gives it."""
+    code = os.waitstatus_to_exitcode(wait_status)
+    return code if code >= 0 else 128 - code
+
+
+def descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def end(processes: list[psutil.Process]) -> None:
+    """Ask first, then insist."""
+    for number, seconds in ((signal.SIGTERM, _GRACE_SECONDS), (signal.SIGKILL, _GRACE_SECONDS)):
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+        processes = _wait_for(processes, seconds)
+
+
+def end_descendants(spare: list[psutil.Process]) -> None:
+    for _ in range(5):  # one may have been starting another
+        others = [each for each in descendants() if each not in spare and _is_running(each)]
+        if not others:
+            break
+        janitors = list(filter(_is_janitor, others))
+        end([each for each in others if each not in janitors])
+        end(_wait_for(janitors, _GRACE_SECONDS))
+    for zombie in psutil.Process().children():
+        if zombie not in spare:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(zombie.pid, os.WNOHANG)
+
+
+def _wait_for(processes: list[psutil.Process], seconds: float) -> list[psutil.Process]:
+    deadline = time.monotonic() + seconds
+    while (processes := list(filter(_is_running, processes))) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return processes
+
+
+def _is_running(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        # A zombie whose other threads are still ending holds on to its files.
+        is_dead = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+        return process.is_running() and not is_dead
+    return False
+
+
+def _is_janitor(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return any(name in " ".join(process.cmdline()) for name in _JANITORS)
+    return False

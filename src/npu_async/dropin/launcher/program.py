@@ -1,0 +1,74 @@
+"""Turns a forked process into the user's program."""
+
+import builtins
+import ctypes
+import importlib.machinery
+import os
+import signal
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import NoReturn
+
+import numpy
+import torch
+
+_NOT_RUNNABLE = 126
+
+
+@dataclass(frozen=True)
+class Program:
+    words: tuple[str, ...]
+    is_script: bool  # or else a command
+
+    def execute(self) -> NoReturn:
+        _default_signals()
+        words = (sys.executable, *self.words) if self.is_script else self.words
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that
+            signal.signal(number, signal.SIG_DFL)
+        try:
+            os.execvp(words[0], words)
+        except OSError as error:
+            print(f"npu-async: cannot run {words[0]}: {error.strerror}", file=sys.stderr)
+        os._exit(_NOT_RUNNABLE)
+
+    def run_here(self) -> NoReturn:
+        """As `python -u SCRIPT` would, but with torch already imported."""
+        _default_signals()
+        # Or every rank would draw the same numbers, and hide a missing broadcast.
+        torch.default_generator.seed()
+        numpy.random.seed()
+        for stream in (sys.stdout, sys.stderr):
+            stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        path = Path(self.words[0]).absolute()
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        loader = importlib.machinery.SourceFileLoader("__main__", str(path))
+        vars(main).update(__file__=str(path), __loader__=loader, __builtins__=builtins)
+        sys.argv[:] = self.words
+        sys.path.insert(0, str(path.resolve().parent))
+        # The interpreter's own exit: it joins threads, runs atexit and flushes open files.
+        ctypes.pythonapi.Py_Exit(_run(path, main))
+        raise AssertionError("Py_Exit has returned")
+
+
+def _default_signals() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def _run(path: Path, main: ModuleType) -> int:
+    try:
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(main))
+    except SystemExit as leaving:
+        if leaving.code is None or isinstance(leaving.code, int):
+            return leaving.code or 0
+        print(leaving.code, file=sys.stderr)
+    except BaseException as error:
+        trace = error.__traceback__ and error.__traceback__.tb_next
+        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+    else:
+        return 0
+    return 1

@@ -1,0 +1,184 @@
+"""`npu-async run`. This process hosts the job, and a child of it supervises the program.
+
+Either one cleans up after the other, so that no single kill can leave a process behind.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from npu_async.dropin import environment
+from npu_async.dropin.job import post
+from npu_async.dropin.job.hub import SETTINGS_KEY, Hub, say
+from npu_async.dropin.job.spec import JobSpec
+from npu_async.dropin.launcher import family
+from npu_async.dropin.launcher.program import Program
+from npu_async.dropin.native.build import build
+from npu_async.errors import InputError
+from npu_async.events.base import Event, RunSettings
+from npu_async.events.sinks import FileSink
+
+TIMED_OUT = 124
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_WAIT_FOR_OTHER_NODES = 60.0
+
+
+@dataclass(frozen=True)
+class Launch:
+    program: Program
+    nproc: int | None
+    max_restarts: int
+    keep_survivors: bool
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    completed_works: int = 0
+    events: list[Event] = field(default_factory=list)  # all but the routine ones
+
+
+class _Stop(BaseException):
+    pass
+
+
+def host_job(launch: Launch, spec: JobSpec, address: post.Address) -> Outcome:
+    build()
+    listener = post.listen(address)
+    file = None if spec.log is None else FileSink(spec.log)
+    environment.enter_job(str(post.address_of(listener)), spec.settings)
+    supervisor = _Supervisor(launch)
+    if supervisor.is_this_process:  # forked before the hub has any thread
+        listener.close()
+        supervisor.supervise()
+    hub = None
+    try:
+        hub = Hub(spec, listener, file)
+        hub.on_problem = supervisor.stop
+        if address.host != post.LOOPBACK or address.port:
+            say(f"other nodes join with --join {hub.address.host}:{hub.address.port}")
+        status = supervisor.wait()
+        hub.wait_until_empty(_WAIT_FOR_OTHER_NODES if address.port and not status else 0)
+    finally:
+        supervisor.clean_up()
+        if hub is not None:
+            hub.close(supervisor.why_stopped)
+    if hub.problem is not None:
+        raise InputError(hub.problem)
+    return Outcome(status, hub.merger.completed_works, hub.merger.notable)
+
+
+def join_job(launch: Launch, address: post.Address) -> int:
+    build()
+    settings = post.connect(address, patient=True).get(SETTINGS_KEY)
+    environment.enter_job(str(address), msgspec.json.decode(settings, type=RunSettings))
+    supervisor = _Supervisor(launch)
+    if supervisor.is_this_process:
+        supervisor.supervise()
+    try:
+        return supervisor.wait()
+    finally:
+        supervisor.clean_up()
+
+
+class _Supervisor:
+    def __init__(self, launch: Launch) -> None:
+        self.why_stopped: str | None = None
+        self._launch = launch
+        self._status: int | None = None
+        self._stopping = threading.Event()
+        self._strangers = family.descendants()  # a shell can hand children down through exec
+        self._parent = os.getpid()
+        family.adopt_orphans()
+        for number in _STOP_SIGNALS:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._on_signal)
+        sys.stdout.flush()
+        self._pid = os.fork()
+        self.is_this_process = self._pid == 0
+
+    # In the host.
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def wait(self) -> int:
+        began, timeout = time.monotonic(), self._launch.timeout
+        while not self._stopping.is_set():
+            pid, wait_status = os.waitpid(self._pid, os.WNOHANG)
+            if pid:
+                return self._status or family.exit_status(wait_status)
+            if timeout is not None and time.monotonic() - began > timeout:
+                self._status, self.why_stopped = TIMED_OUT, f"it ran past --timeout {timeout:g}"
+                break
+            time.sleep(0.02)
+        if self.why_stopped is not None:
+            say(f"ending the program: {self.why_stopped}")
+        return self._status or 2
+
+    def clean_up(self) -> None:
+        family.end_descendants(self._strangers)
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        self._status, self.why_stopped = 128 + number, f"got {signal.Signals(number).name}"
+        self._stopping.set()
+
+    # In the child.
+
+    def supervise(self) -> NoReturn:
+        status = 1
+        try:
+            try:
+                signal.signal(signal.SIGTERM, _raise_stop)
+                family.signal_on_death_of(self._parent, signal.SIGTERM)
+                family.adopt_orphans()
+                status = self._run_program()
+            finally:
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        except _Stop:
+            status = 128 + signal.SIGTERM
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            with contextlib.suppress(BaseException):
+                family.end_descendants(spare=[])
+            os._exit(status)
+
+    def _run_program(self) -> int:
+        launch = self._launch
+        if launch.nproc is not None:
+            from npu_async.dropin.launcher.elastic import run_ranks
+
+            _forget_own_folder()
+            return run_ranks(
+                launch.program, launch.nproc, launch.max_restarts, launch.keep_survivors
+            )
+        parent = os.getpid()
+        if not (child := os.fork()):
+            family.signal_on_death_of(parent, signal.SIGKILL)
+            launch.program.execute()
+        while True:  # orphans come here too
+            pid, wait_status = os.wait()
+            if pid == child:
+                return family.exit_status(wait_status)
+
+
+def _raise_stop(_number: int, _frame: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise _Stop
+
+
+def _forget_own_folder() -> None:
+    """Python put the command's folder on the path, where a script expects only its own."""
+    with contextlib.suppress(ValueError):
+        sys.path.remove(str(Path(sys.argv[0]).resolve().parent))

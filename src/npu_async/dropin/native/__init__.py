@@ -1,0 +1,1 @@
+"""The C++ side of the `npu` device, and what is registered with torch beside it."""

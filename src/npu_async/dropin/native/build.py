@@ -1,0 +1,135 @@
+"""Compiles the native backend into a per-user cache."""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import time
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+
+from npu_async.errors import InputError
+
+MODULE = "npu_async_native"
+_SOURCES = Path(__file__).with_name("csrc")
+# Headers take most of the time, so the files are compiled as two units, side by side.
+_BINDINGS = ("backend.cpp", "module.cpp")
+_ERROR_LINES = 20
+
+
+def library_path() -> Path:
+    """Where the build for this source, torch and Python is, or will be."""
+    digest = hashlib.sha256(f"{torch.version.git_version} {sys.version}".encode())
+    for source in (*sorted(_SOURCES.iterdir()), Path(__file__)):
+        digest.update(source.read_bytes())
+    key = f"torch-{torch.__version__}-{sys.implementation.cache_tag}-{platform.machine()}"
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    root = Path(os.environ.get("NPU_ASYNC_CACHE") or Path(cache, "npu_async"))
+    return root.absolute() / f"{key}-{digest.hexdigest()[:12]}" / f"{MODULE}.so"
+
+
+def build() -> Path:
+    """Return the library, after building it if no one has."""
+    library = library_path()
+    if library.exists():
+        return library
+    compiler = _compiler()
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(library.with_name("lock"))  # the system frees it if its holder is killed
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            _say("waiting for another process to build the native backend")
+            lock.acquire()
+        try:
+            if not library.exists():
+                _build(compiler, library)
+        finally:
+            lock.release()
+    except OSError as error:
+        raise InputError(
+            f"cannot build the native backend in {library.parent}: {error.strerror}; "
+            "set NPU_ASYNC_CACHE to a folder that you can write to"
+        ) from None
+    return library
+
+
+def _say(text: str) -> None:
+    print(f"npu-async: {text}", file=sys.stderr, flush=True)
+
+
+def _compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    candidates = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
+    found = [command for command in candidates if shutil.which(command[0])]
+    if not found:
+        missing = f"CXX names {chosen[0]}, which was not found" if chosen else "none was found"
+        raise InputError(
+            f"running torch_npu programs needs a C++20 compiler, and {missing}. Install g++ "
+            "(apt install g++, or dnf install gcc-c++). The async API needs no compiler."
+        )
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise InputError(
+            "running torch_npu programs needs Python's headers. Install them "
+            "(apt install python3-dev, or dnf install python3-devel)."
+        )
+    return found[0]
+
+
+def _build(compiler: list[str], library: Path) -> None:
+    _say(f"building the native backend for torch {torch.__version__}; once, in a minute or two")
+    began = time.monotonic()
+    for abandoned in library.parent.glob("work-*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    # Its own folder, since the compilers of a killed build may still be writing to theirs.
+    work = library.with_name(f"work-{os.getpid()}")
+    work.mkdir()
+    home = Path(torch.__file__).parent
+    flags = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-w", "-pipe", f"-I{_SOURCES}"]
+    flags += [f"-I{home / 'include'}", f"-I{sysconfig.get_path('include')}"]
+    flags += [f"-I{home / 'include/torch/csrc/api/include'}"]
+    flags += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+    kernels = [path.name for path in sorted(_SOURCES.glob("*.cpp")) if path.name not in _BINDINGS]
+    commands = []
+    for unit, names, level in (("kernels", kernels, "-O2"), ("bindings", _BINDINGS, "-O0")):
+        (work / f"{unit}.cpp").write_text("".join(f'#include "{name}"\n' for name in names))
+        commands.append([*compiler, *flags, level, "-c", f"{unit}.cpp", "-o", f"{unit}.o"])
+    link = [*compiler, "-shared", "kernels.o", "bindings.o", "-o", library.name]
+    link += [f"-L{home / 'lib'}", "-lc10", "-ltorch", "-ltorch_cpu", "-ltorch_python"]
+    try:
+        _run_together(commands, work)
+        _run_together([link], work)
+        (work / library.name).replace(library)  # so no one ever sees half a library
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+    _say(f"built it in {time.monotonic() - began:.0f} s")
+
+
+def _run_together(commands: list[list[str]], work: Path) -> None:
+    running = []
+    try:
+        for number, command in enumerate(commands):
+            output = work / f"output{number}"
+            with output.open("wb") as file:
+                env = {**os.environ, "TMPDIR": str(work)}
+                process = subprocess.Popen(command, cwd=work, env=env, stdout=file, stderr=file)
+            running.append((process, output))
+        for process, output in running:
+            if process.wait() != 0:
+                lines = output.read_text(errors="replace").splitlines()
+                shown = [line for line in lines if "error" in line] or lines
+                raise InputError(
+                    f"{commands[0][0]} could not build the native backend, which needs C++20 "
+                    "(g++ 11 or newer):\n" + "\n".join(shown[:_ERROR_LINES])
+                )
+    finally:
+        for process, _ in running:
+            process.kill()
+            process.wait()

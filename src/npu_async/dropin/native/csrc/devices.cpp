@@ -1,0 +1,179 @@
+// Each thread's current device and streams, and torch's generic device interfaces.
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "runtime.h"
+
+namespace npu {
+namespace {
+
+thread_local c10::DeviceIndex thread_device = 0;
+thread_local int64_t thread_streams[kMaxDevices] = {};
+std::atomic<int> started_devices{0};
+
+std::mutex handle_mutex;
+const bool handle_fork_safe = guard_against_fork<handle_mutex>();
+auto& dropped_handles = *new Ints;
+std::atomic<int64_t> last_handle{0};
+
+int64_t handle_of(void* event) { return reinterpret_cast<intptr_t>(event); }
+
+c10::Stream stream_on(c10::DeviceIndex device, int64_t id) {
+  return c10::Stream(c10::Stream::UNSAFE, c10::Device(kNpu, device), id);
+}
+
+// The host has seen the device catch up, so downloads may show.
+bool seen(bool finished) {
+  if (finished) land();
+  return finished;
+}
+
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  c10::DeviceType type() const override { return kNpu; }
+  c10::Device getDevice() const override { return {kNpu, thread_device}; }
+  void setDevice(c10::Device device) const override {
+    thread_device = checked_index(device.index());
+  }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    if (device.index() >= 0 && device.index() < kMaxDevices) thread_device = device.index();
+  }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    const auto previous = getDevice();
+    setDevice(device);
+    return previous;
+  }
+  c10::DeviceIndex deviceCount() const noexcept override {
+    try {
+      return started_devices ? started_devices.load() : host->call("device_count", {});
+    } catch (...) {
+      return 0;
+    }
+  }
+
+  c10::Stream getStream(c10::Device device) const override {
+    const auto index = checked_index(device.index());
+    return stream_on(index, thread_streams[index]);
+  }
+  c10::Stream getDefaultStream(c10::Device device) const override {
+    return stream_on(checked_index(device.index()), 0);
+  }
+  c10::Stream getNewStream(c10::Device device, int priority) const override {
+    const auto index = checked_index(device.index());
+    return stream_on(index, host->call("new_stream", {index, priority}));
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool high_priority) const override {
+    return getNewStream(device, high_priority ? -1 : 0);
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    const auto index = checked_index(stream.device_index());
+    return stream_on(index, std::exchange(thread_streams[index], stream.id()));
+  }
+  bool queryStream(const c10::Stream& stream) const override {
+    return seen(host->call("query_stream", {stream.device_index(), stream.id()}));
+  }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    host->call("synchronize_stream", {stream.device_index(), stream.id()});
+    land();
+  }
+  void synchronizeDevice(c10::DeviceIndex device) const override {
+    host->call("synchronize_device", {checked_index(device)});
+    land();
+  }
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
+    c10::getDeviceAllocator(kNpu)->recordStream(data, stream);
+  }
+
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex device,
+              c10::EventFlag) const override {
+    if (device != -1 && device != stream.device_index()) {
+      host->call("refuse", "event device", {device, stream.device_index()});
+    }
+    const int64_t handle = *event ? handle_of(*event) : new_handle();
+    host->call("record_event", {handle, stream.device_index(), stream.id(), event_stands_for});
+    *event = reinterpret_cast<void*>(handle);
+  }
+  void block(void* event, const c10::Stream& stream) const override {
+    if (event) host->call("wait_event", {handle_of(event), stream.device_index(), stream.id()});
+  }
+  bool queryEvent(void* event) const override {
+    return !event || seen(host->call("query_event", {handle_of(event)}));
+  }
+  void synchronizeEvent(void* event) const override {
+    if (event) host->call("synchronize_event", {handle_of(event)});
+    seen(event != nullptr);
+  }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    const int64_t began = host->call("event_time", {handle_of(start)});
+    const int64_t ended = host->call("event_time", {handle_of(end)});
+    land();
+    return static_cast<double>(ended - began) / 1e6;
+  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    if (event) drop_handle(handle_of(event));
+  }
+};
+
+const Guard& guard = *new Guard;
+
+struct Hooks final : at::PrivateUse1HooksInterface {
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return deviceCount() > 0; }
+  bool hasPrimaryContext(c10::DeviceIndex device) const override {
+    return device < started_devices;
+  }
+  c10::DeviceIndex deviceCount() const override { return guard.deviceCount(); }
+  c10::DeviceIndex getCurrentDevice() const override { return thread_device; }
+  void setCurrentDevice(c10::DeviceIndex device) const override { guard.setDevice({kNpu, device}); }
+  c10::DeviceIndex exchangeDevice(c10::DeviceIndex device) const override {
+    return guard.exchangeDevice({kNpu, device}).index();
+  }
+  c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex device) const override {
+    return exchangeDevice(device);
+  }
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex device) const override {
+    return default_generator(device);
+  }
+  at::Generator getNewGenerator(c10::DeviceIndex device) const override {
+    return new_generator(device);
+  }
+  bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t nbytes) const override {
+    resize_storage(storage, nbytes);
+  }
+};
+
+}  // namespace
+
+void register_device() {
+  c10::impl::registerDeviceGuard(kNpu, &guard);
+  c10::SetAllocator(kNpu, device_allocator());
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+}
+
+void set_device_count(int count) { started_devices = count; }
+
+// The hook starts the runtime, or raises: over a bad index, or in a forked child.
+c10::DeviceIndex checked_index(c10::DeviceIndex index) {
+  if (index < 0) index = thread_device;
+  if (index >= started_devices) host->call("check_device", {index});
+  return index;
+}
+
+c10::DeviceIndex current_device() { return thread_device; }
+
+int64_t current_stream(c10::DeviceIndex device) { return thread_streams[device]; }
+
+int64_t new_handle() { return ++last_handle; }
+
+void drop_handle(int64_t handle) {
+  std::lock_guard lock(handle_mutex);
+  dropped_handles.push_back(handle);
+}
+
+Ints take_dropped_handles() {
+  std::lock_guard lock(handle_mutex);
+  return std::exchange(dropped_handles, {});
+}
+
+}  // namespace npu

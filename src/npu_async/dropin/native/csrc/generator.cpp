@@ -1,0 +1,89 @@
+// The device's generator: a seed and an offset, from which each random op seeds a CPU generator.
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Generator.h>
+
+#include "runtime.h"
+
+namespace npu {
+namespace {
+
+constexpr uint64_t kOffsetStep = 4;
+
+struct Generator final : c10::GeneratorImpl {
+  explicit Generator(c10::DeviceIndex device)
+      : GeneratorImpl(c10::Device(kNpu, device),
+                      c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+
+  void set_current_seed(uint64_t seed) override {
+    state[0] = seed;
+    state[1] = 0;
+  }
+  void set_offset(uint64_t offset) override {
+    if (offset % kOffsetStep) host->call("refuse", "rng offset", {});
+    state[1] = offset;
+  }
+  uint64_t get_offset() const override { return state[1]; }
+  uint64_t current_seed() const override { return state[0]; }
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom(true));
+    return state[0];
+  }
+  void set_state(const c10::TensorImpl& given) override {
+    at::detail::check_rng_state(given);
+    if (given.numel() != 8 && given.numel() != 16) host->call("refuse", "rng size", {});
+    uint64_t read[2] = {0, 0};
+    std::memcpy(read, given.data(), given.numel());
+    set_offset(read[1]);
+    state[0] = read[0];
+  }
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    auto bytes = at::detail::empty_cpu({sizeof state}, c10::kByte);
+    std::memcpy(bytes.mutable_data_ptr(), state, sizeof state);
+    return bytes.getIntrusivePtr();
+  }
+  Generator* clone_impl() const override {
+    auto* copy = new Generator(device().index());
+    std::memcpy(copy->state, state, sizeof state);
+    return copy;
+  }
+
+  uint64_t state[2] = {c10::default_rng_seed_val, 0};
+};
+
+// SplitMix64's finaliser. The CPU generator reads only the low 32 bits of its seed.
+uint64_t scrambled(uint64_t value) {
+  value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9;
+  value = (value ^ (value >> 27)) * 0x94D049BB133111EB;
+  return value ^ (value >> 31);
+}
+
+}  // namespace
+
+at::Generator new_generator(c10::DeviceIndex device) {
+  return at::make_generator<Generator>(checked_index(device));
+}
+
+const at::Generator& default_generator(c10::DeviceIndex device) {
+  static const auto& generators = *[] {
+    auto* made = new std::vector<at::Generator>;
+    for (int index = 0; index < kMaxDevices; ++index) {
+      made->push_back(at::make_generator<Generator>(index));
+      made->back().seed();
+    }
+    return made;
+  }();
+  return generators[checked_index(device)];
+}
+
+uint64_t draw_seed(const std::optional<at::Generator>& given, c10::DeviceIndex device) {
+  at::Generator generator = given && given->defined() ? *given : default_generator(device);
+  TORCH_CHECK(generator.device().type() == kNpu,
+              "Expected a 'npu' device type for generator but found '",
+              generator.device().type(), "'");
+  std::lock_guard lock(generator.mutex());
+  auto& state = generator.get<Generator>()->state;
+  state[1] += kOffsetStep;
+  return scrambled(scrambled(state[0]) + state[1]);
+}
+
+}  // namespace npu

@@ -1,0 +1,223 @@
+// Device memory is host memory. Python's allocator hears of blocks later, from notes.
+#include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "runtime.h"
+
+namespace npu {
+namespace {
+
+constexpr size_t kMappedBytes = 1 << 20;
+constexpr size_t kHugeBytes = 1 << 30;
+constexpr size_t kFewNotes = 16;
+constexpr int64_t kBlockOverhead = 512;  // so that many tiny tensors weigh something
+
+struct Ledger {
+  struct Usage {
+    int64_t live = 0, peak = 0, unchecked = 0;
+    size_t notes_at_peak = 0;
+  };
+  Usage usage[kMaxDevices];
+  std::vector<Note> notes;
+  ska::flat_hash_map<int64_t, Block*> blocks;
+};
+
+std::mutex ledger_mutex;
+const bool ledger_fork_safe = guard_against_fork<ledger_mutex>();
+Ledger& ledger = *new Ledger;  // never destroyed: storage is freed during exit too
+std::atomic<int64_t> last_block{0};
+
+// Runs on any thread, so it takes no GIL.
+void free_block(void* context) {
+  std::unique_ptr<Block> block(static_cast<Block*>(context));
+  std::lock_guard lock(ledger_mutex);
+  ledger.blocks.erase(block->id);
+  ledger.usage[block->device].live -= block->nbytes + kBlockOverhead;
+  ledger.notes.emplace_back(block->id, block->device, block->stream, -block->nbytes, 1);
+}
+
+// Near the device's limit the allocator is asked first, and may refuse.
+c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize,
+                       c10::function_ref<c10::Storage()> make_bytes) {
+  if (nbytes == 0) return {nullptr, c10::Device(kNpu, device)};
+  const int64_t id = ++last_block, stream = current_stream(device);
+  auto& usage = ledger.usage[device];
+  std::unique_lock lock(ledger_mutex);
+  const bool ask = nbytes > usage.unchecked - usage.live;
+  if (ask) {
+    lock.unlock();
+    host->call("allocate", {id, device, stream, nbytes, itemsize});
+    lock.lock();
+  } else {
+    ledger.notes.emplace_back(id, device, stream, nbytes, itemsize);
+  }
+  auto* block = ledger.blocks[id] = new Block{id, device, stream, nbytes, itemsize, {}};
+  usage.live += nbytes + kBlockOverhead;
+  if (usage.live > usage.peak) {
+    usage.peak = usage.live;
+    usage.notes_at_peak = ledger.notes.size();
+  }
+  lock.unlock();
+  std::unique_ptr<void, c10::DeleterFnPtr> owner(block, free_block);
+  c10::Storage bytes = make_bytes();
+  void* data = bytes.mutable_data();
+  lock.lock();
+  block->bytes = std::move(bytes);
+  return {data, owner.release(), free_block, c10::Device(kNpu, device)};
+}
+
+c10::Storage host_bytes(size_t nbytes) {
+  return {c10::Storage::use_byte_size_t(), nbytes, c10::GetCPUAllocator(), true};
+}
+
+c10::Storage host_bytes(size_t nbytes, c10::DataPtr data) {
+  return {c10::Storage::use_byte_size_t(), nbytes, std::move(data), c10::GetCPUAllocator(), true};
+}
+
+void unmap(void* context) {
+  std::unique_ptr<std::pair<void*, size_t>> span(static_cast<std::pair<void*, size_t>*>(context));
+  munmap(span->first, span->second);
+}
+
+void fill_stats(c10::CachingAllocator::StatArray& stats, const std::string& name, int device) {
+  const char* pools[] = {".all.", ".small_pool.", ".large_pool."};
+  for (size_t pool = 0; pool < std::size(pools); ++pool) {
+    const auto read = [&](const char* field) {
+      return host->call("memory_stat", name + pools[pool] + field, {device});
+    };
+    stats[pool].current = read("current");
+    stats[pool].peak = read("peak");
+    stats[pool].allocated = read("allocated");
+    stats[pool].freed = read("freed");
+  }
+}
+
+struct Allocator final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t nbytes) override {
+    return new_block(checked_index(-1), static_cast<int64_t>(nbytes), 1, [&] {
+      return nbytes < kHugeBytes ? host_bytes(nbytes) : zeroed_bytes(nbytes);
+    });
+  }
+  void copy_data(void* to, const void* from, size_t count) const override {
+    default_copy_data(to, from, count);
+  }
+  bool initialized() override { return host->call("is_initialized", {}); }
+  void emptyCache(c10::MempoolId_t) override { host->call("empty_cache", {}); }
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
+    const auto* block = data.cast_context<Block>(free_block);
+    if (block && block->device == stream.device_index() && block->stream != stream.id()) {
+      host->call("record_stream", {block->id, block->device, stream.id()});
+    }
+  }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    host->call("read_memory_stats", {device});
+#define POOLED(name) fill_stats(stats.name, #name, device);
+    POOLED(allocation) POOLED(segment) POOLED(active) POOLED(inactive_split)
+    POOLED(allocated_bytes) POOLED(reserved_bytes) POOLED(active_bytes)
+    POOLED(inactive_split_bytes) POOLED(requested_bytes)
+#undef POOLED
+#define SCALAR(name) stats.name = host->call("memory_stat", #name, {device});
+    SCALAR(num_alloc_retries) SCALAR(num_ooms) SCALAR(num_sync_all_streams)
+    SCALAR(num_device_alloc) SCALAR(num_device_free) SCALAR(max_split_size)
+#undef SCALAR
+    return stats;
+  }
+  void resetAccumulatedStats(c10::DeviceIndex device) override {
+    host->call("reset_accumulated_stats", {device});
+  }
+  void resetPeakStats(c10::DeviceIndex device) override { host->call("reset_peaks", {device}); }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    return {host->call("free_memory", {device}), host->call("total_memory", {device})};
+  }
+};
+
+}  // namespace
+
+c10::Allocator* device_allocator() {
+  static auto* allocator = new Allocator;
+  return allocator;
+}
+
+Block* block_of(const c10::Storage& storage) {
+  return storage.data_ptr().cast_context<Block>(free_block);
+}
+
+c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize) {
+  const auto nbytes = static_cast<int64_t>(bytes.nbytes());
+  return new_block(device, nbytes, itemsize, [&] { return std::move(bytes); });
+}
+
+// Large ones cost no real memory until they are written.
+c10::Storage zeroed_bytes(size_t nbytes) {
+  if (nbytes < kMappedBytes) {
+    auto bytes = host_bytes(nbytes);
+    if (nbytes) std::memset(bytes.mutable_data(), 0, nbytes);
+    return bytes;
+  }
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  void* data = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+  TORCH_CHECK(data != MAP_FAILED, "npu_async: the host cannot map ", nbytes, " bytes");
+  return host_bytes(nbytes, {data, new std::pair(data, nbytes), unmap, c10::kCPU});
+}
+
+c10::Storage bytes_of(const c10::Storage& storage) {
+  if (const Block* block = block_of(storage)) return block->bytes;
+  if (storage.nbytes() == 0) return host_bytes(0);
+  const auto release = [](void* kept) { delete static_cast<c10::Storage*>(kept); };
+  void* data = storage.mutable_data();  // not from this allocator, as after a lazy clone
+  return host_bytes(storage.nbytes(), {data, new c10::Storage(storage), release, c10::kCPU});
+}
+
+std::optional<c10::Storage> bytes_of_block(int64_t id) {
+  std::lock_guard lock(ledger_mutex);
+  const auto found = ledger.blocks.find(id);
+  if (found == ledger.blocks.end() || !found->second->bytes) return std::nullopt;
+  return found->second->bytes;
+}
+
+// Leaves out blocks that came and went, but for those that were part of a new peak.
+std::vector<Note> take_notes() {
+  std::vector<Note> notes, kept;
+  size_t peak_at[kMaxDevices];
+  std::lock_guard lock(ledger_mutex);
+  if (ledger.notes.empty()) return {};
+  notes.swap(ledger.notes);
+  for (int device = 0; device < kMaxDevices; ++device) {
+    peak_at[device] = std::exchange(ledger.usage[device].notes_at_peak, 0);
+  }
+  std::vector<bool> cancelled(notes.size());
+  ska::flat_hash_map<int64_t, size_t> allocated_at;
+  for (size_t at = 0; notes.size() > kFewNotes && at < notes.size(); ++at) {
+    const auto& [id, device, stream, nbytes, itemsize] = notes[at];
+    if (nbytes > 0) {
+      allocated_at[id] = at;
+    } else if (const auto found = allocated_at.find(id); found != allocated_at.end()) {
+      const bool at_peak = found->second < peak_at[device] && peak_at[device] <= at;
+      cancelled[at] = cancelled[found->second] = !at_peak;
+      allocated_at.erase(found);
+    }
+  }
+  for (size_t at = 0; at < notes.size(); ++at) {
+    if (cancelled[at]) continue;
+    auto& note = kept.emplace_back(notes[at]);
+    const auto block = ledger.blocks.find(std::get<0>(note));
+    if (block != ledger.blocks.end()) std::get<4>(note) = block->second->itemsize;
+  }
+  return kept;
+}
+
+void set_unchecked_bytes(int device, int64_t nbytes) {
+  std::lock_guard lock(ledger_mutex);
+  ledger.usage[device].unchecked = nbytes;
+}
+
+void forget_peak(int device) {
+  std::lock_guard lock(ledger_mutex);
+  ledger.usage[device].peak = ledger.usage[device].live;
+}
+
+}  // namespace npu

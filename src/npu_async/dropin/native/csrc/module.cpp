@@ -1,0 +1,122 @@
+// The extension module, and the way back into Python.
+#include "module.h"
+
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/device_lazy_init.h>
+
+namespace at::autocast {
+// Declared here because its header takes half a minute to compile.
+TORCH_API Tensor cached_cast(at::ScalarType to_type, const Tensor& arg, c10::DeviceType device);
+}  // namespace at::autocast
+
+namespace npu {
+namespace {
+
+py::handle find_hook;
+
+struct Deferred {
+  std::function<void()> body;
+};
+
+int64_t as_integer(const py::object& result) { return result.is_none() ? 0 : result.cast<int64_t>(); }
+
+struct PythonHost final : Host {
+  int64_t call(const char* name, const Ints& args) override {
+    py::gil_scoped_acquire gil;
+    return as_integer(hook(name)(*py::cast(args)));
+  }
+  int64_t call(const char* name, const std::string& text, const Ints& args) override {
+    py::gil_scoped_acquire gil;
+    return as_integer(hook(name)(text, *py::cast(args)));
+  }
+  bool admit(const Launch& launch, bool blocking) override {
+    py::gil_scoped_acquire gil;
+    return hook("admit")(describe(launch), blocking).cast<bool>();
+  }
+  void queue(const Launch& launch, std::function<void()> body) override {
+    py::gil_scoped_acquire gil;
+    hook("queue")(describe(launch), Deferred{std::move(body)});
+  }
+
+  static py::tuple describe(const Launch& launch) {
+    py::list tensors;
+    for (const auto& tensor : launch.tensors) {
+      const Block* block = block_of(tensor.storage());
+      tensors.append(py::make_tuple(block ? block->id : 0, c10::getDtypeNames(tensor.scalar_type()).first,
+                                    py::tuple(py::cast(tensor.sizes().vec()))));
+    }
+    return py::make_tuple(launch.name, launch.device, launch.stream, tensors, launch.copies);
+  }
+};
+
+void install(py::object finder) {
+  find_hook = finder.release();  // kept for good: hooks are called while Python shuts down
+  host = new PythonHost;
+  register_device();
+  register_structural();
+  register_fallback();
+}
+
+std::optional<int64_t> block_id(const c10::Storage& storage) {
+  if (storage.device_type() != kNpu) return std::nullopt;
+  const Block* block = block_of(storage);
+  return block ? block->id : 0;
+}
+
+std::optional<at::Tensor> block_bytes(int64_t id) {
+  auto bytes = bytes_of_block(id);
+  if (!bytes) return std::nullopt;
+  return at::detail::make_tensor<c10::TensorImpl>(
+      std::move(*bytes), c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<uint8_t>());
+}
+
+// In a forked child every use of the device has to reach Python, which refuses it.
+void disown() {
+  close_gate();
+  set_device_count(0);
+  torch::utils::set_requires_device_init(kNpu, true);
+}
+
+}  // namespace
+
+py::object hook(const char* name) { return find_hook(name); }
+
+}  // namespace npu
+
+PYBIND11_MODULE(npu_async_native, module) {
+  using namespace npu;
+  using without_gil = py::call_guard<py::gil_scoped_release>;
+  py::class_<Deferred>(module, "Deferred")
+      .def("__call__", torch::wrap_pybind_function_no_gil([](Deferred& self) { self.body(); }));
+  module.def("install", install);
+  module.def("disown", disown);
+  module.def("register_view", register_view);
+  module.def("register_launch", [](const std::string& name, bool blocking, bool contiguous, bool tanh) {
+    register_launch(name, {.blocking = blocking, .contiguous = contiguous, .tanh_form = tanh});
+  });
+  module.def("set_device_count", set_device_count);
+  module.def("current_device", current_device);
+  module.def("current_stream", current_stream);
+  module.def("default_generator", [](int device) { return default_generator(device); });
+  module.def("new_handle", new_handle);
+  module.def("open_gate", open_gate);
+  module.def("harvest", [] {
+    auto counts = close_gate();
+    return std::tuple(std::move(counts), take_notes(), take_dropped_handles());
+  });
+  module.def("set_unchecked_bytes", set_unchecked_bytes);
+  module.def("forget_peak", forget_peak);
+  module.def("set_check_views", [](bool check) { check_views = check; });
+  module.def("set_gelu_is_tanh", [](bool tanh) { gelu_is_tanh = tanh; });
+  module.def("land", [] { land(); }, without_gil());
+  module.def("block_of_storage", block_id);
+  module.def("block_of", [](const at::Tensor& tensor) {
+    return tensor.has_storage() ? block_id(tensor.storage()) : std::nullopt;
+  });
+  module.def("block_bytes", block_bytes);
+  module.def("on_host", on_host);
+  module.def("cached_cast", torch::wrap_pybind_function([](at::ScalarType to, const at::Tensor& tensor) {
+    return at::autocast::cached_cast(to, tensor, kNpu);
+  }));
+  bind_backend(module);
+}

@@ -1,0 +1,85 @@
+// Pinned host memory, and the downloads into it that the host has not yet waited for.
+#include <c10/core/impl/alloc_cpu.h>
+
+#include <map>
+
+#include "runtime.h"
+
+namespace npu {
+namespace {
+
+std::mutex pinned_mutex;
+const bool pinned_fork_safe = guard_against_fork<pinned_mutex>();
+auto& pinned_spans = *new std::map<const char*, size_t>;
+auto& downloads = *new std::vector<std::pair<at::Tensor, at::Tensor>>;
+std::atomic<bool> has_downloads{false};
+
+void free_pinned(void* data) {
+  {
+    std::lock_guard lock(pinned_mutex);
+    pinned_spans.erase(static_cast<const char*>(data));
+  }
+  c10::free_cpu(data);
+}
+
+struct PinnedAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t nbytes) override {
+    if (nbytes == 0) return {nullptr, c10::kCPU};
+    void* data = c10::alloc_cpu(nbytes);
+    std::memset(data, 0xFF, nbytes);  // so that reading a download early is never right by luck
+    std::lock_guard lock(pinned_mutex);
+    pinned_spans[static_cast<const char*>(data)] = nbytes;
+    return {data, data, free_pinned, c10::kCPU};
+  }
+  void copy_data(void* to, const void* from, size_t count) const override {
+    default_copy_data(to, from, count);
+  }
+};
+
+}  // namespace
+
+c10::Allocator* pinned_allocator() {
+  static auto* allocator = new PinnedAllocator;
+  return allocator;
+}
+
+bool is_pinned(const void* data) {
+  const auto* byte = static_cast<const char*>(data);
+  std::lock_guard lock(pinned_mutex);
+  auto span = pinned_spans.upper_bound(byte);
+  if (span == pinned_spans.begin()) return false;
+  --span;
+  return byte < span->first + span->second;
+}
+
+void hold_for_landing(at::Tensor destination, at::Tensor data) {
+  std::lock_guard lock(pinned_mutex);
+  downloads.emplace_back(std::move(destination), std::move(data));
+  has_downloads = true;
+}
+
+void land(const c10::StorageImpl* only) {
+  if (!has_downloads) return;
+  // A second thread that syncs must not return before the first has written.
+  static std::mutex landing_mutex;
+  std::lock_guard landing(landing_mutex);
+  std::vector<std::pair<at::Tensor, at::Tensor>> due, rest;
+  {
+    std::lock_guard lock(pinned_mutex);
+    for (auto& download : downloads) {
+      const bool wanted = !only || download.first.storage().unsafeGetStorageImpl() == only;
+      (wanted ? due : rest).push_back(std::move(download));
+    }
+    downloads.swap(rest);
+  }
+  static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
+  c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  for (auto& [destination, data] : due) {
+    torch::jit::Stack stack{destination, data, false};
+    copy.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  }
+  std::lock_guard lock(pinned_mutex);
+  has_downloads = !downloads.empty();
+}
+
+}  // namespace npu

@@ -1,0 +1,123 @@
+// The native backend holds mechanism only. Every rule is Python's, reached through Host.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <functional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+namespace npu {
+
+constexpr auto kNpu = c10::DeviceType::PrivateUse1;
+constexpr int kMaxDevices = 64;
+using Ints = std::vector<int64_t>;
+
+struct Launch {
+  std::string name;
+  int64_t device;
+  int64_t stream;
+  std::vector<at::Tensor> tensors;  // those on the device; a copy's destination comes first
+  int64_t copies;
+};
+
+struct Host {
+  virtual ~Host() = default;
+  // Calls the Python hook of that name. None counts as 0.
+  virtual int64_t call(const char* name, const Ints& args) = 0;
+  virtual int64_t call(const char* name, const std::string& text, const Ints& args) = 0;
+  // Whether the op may run now, on this thread. With `blocking` it returns only once it may.
+  virtual bool admit(const Launch& launch, bool blocking) = 0;
+  virtual void queue(const Launch& launch, std::function<void()> body) = 0;
+};
+inline Host* host = nullptr;
+
+// devices.cpp
+void register_device();
+void set_device_count(int count);
+c10::DeviceIndex checked_index(c10::DeviceIndex index);
+c10::DeviceIndex current_device();
+int64_t current_stream(c10::DeviceIndex device);
+// Events and works are numbers on this side, so that dropping one needs no GIL.
+int64_t new_handle();
+void drop_handle(int64_t handle);
+Ints take_dropped_handles();
+// While set, recording an event makes it stand for this work.
+inline thread_local int64_t event_stands_for = 0;
+
+// generator.cpp
+const at::Generator& default_generator(c10::DeviceIndex device);
+at::Generator new_generator(c10::DeviceIndex device);
+uint64_t draw_seed(const std::optional<at::Generator>& generator, c10::DeviceIndex device);
+
+// gate.cpp: Python says which streams are free, and for how many ops that will hold.
+using StreamCount = std::tuple<int64_t, int64_t, int64_t>;  // device, stream, ops
+void open_gate(const std::vector<std::pair<int64_t, int64_t>>& streams, int64_t ops);
+bool pass_gate(int64_t device, int64_t stream);
+std::vector<StreamCount> close_gate();
+
+// memory.cpp
+struct Block {
+  int64_t id;
+  c10::DeviceIndex device;
+  int64_t stream;
+  int64_t nbytes;
+  int64_t itemsize;
+  c10::Storage bytes;  // a CPU storage; queued ops keep it alive after the block is freed
+};
+// Block, device, stream, bytes and item size. Negative bytes are a free.
+using Note = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t>;
+c10::Allocator* device_allocator();
+Block* block_of(const c10::Storage& storage);
+c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize);
+c10::Storage zeroed_bytes(size_t nbytes);
+c10::Storage bytes_of(const c10::Storage& storage);
+std::optional<c10::Storage> bytes_of_block(int64_t id);
+std::vector<Note> take_notes();
+void set_unchecked_bytes(int device, int64_t nbytes);
+void forget_peak(int device);
+
+// pinned.cpp
+c10::Allocator* pinned_allocator();
+bool is_pinned(const void* data);
+void hold_for_landing(at::Tensor destination, at::Tensor data);
+// Writes finished downloads to their destinations: all of them, or those into one storage.
+void land(const c10::StorageImpl* only = nullptr);
+
+// aliases.cpp
+at::Tensor over(c10::Storage storage, const at::Tensor& like);
+inline at::Tensor on_host(const at::Tensor& tensor) {
+  return over(bytes_of(tensor.storage()), tensor);
+}
+void resize_storage(const c10::Storage& storage, size_t nbytes);
+
+// kernel.cpp
+struct Traits {
+  bool blocking = false;    // its result's shape or value is needed on the host
+  bool contiguous = false;  // its new outputs are contiguous, whatever its inputs' strides
+  bool tanh_form = false;
+  bool copies = false;
+  bool reads_pinned_late = false;
+};
+inline std::atomic<bool> gelu_is_tanh{true};
+void launch(const c10::OperatorHandle& op, torch::jit::Stack* stack, const Traits& traits,
+            std::function<void()> afterwards = nullptr);
+void register_launch(const std::string& name, Traits traits);
+void register_fallback();
+
+// structural.cpp: ops that make, move or relabel memory.
+inline std::atomic<bool> check_views{false};
+void register_view(const std::string& name);
+void register_structural();
+
+// Takes a lock around fork, so that a child never inherits it held.
+template <std::mutex& mutex>
+bool guard_against_fork() {
+  const auto unlock = [] { mutex.unlock(); };
+  return pthread_atfork([] { mutex.lock(); }, unlock, unlock) == 0;
+}
+
+}  // namespace npu

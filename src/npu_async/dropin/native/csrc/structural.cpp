@@ -1,0 +1,217 @@
+// Ops that make, move or relabel memory, and the layouts and dtypes that the device refuses.
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty_like_native.h>
+#include <ATen/ops/_to_copy_native.h>
+#include <ATen/ops/contiguous_native.h>
+#include <ATen/ops/to_native.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/Event.h>
+#include <torch/library.h>
+
+#include "runtime.h"
+
+namespace npu {
+namespace {
+
+using c10::MemoryFormat;
+using std::optional;
+using torch::jit::Stack;
+
+constexpr c10::DispatchKeySet kNpuKeys(c10::DispatchKey::PrivateUse1);
+constexpr c10::DispatchKeySet kCpuKeys(c10::DispatchKey::CPU);
+
+bool is_channels_last(optional<MemoryFormat> format) {
+  return format == MemoryFormat::ChannelsLast || format == MemoryFormat::ChannelsLast3d;
+}
+
+void check_safe(const c10::Storage& storage) {
+  if (!check_views || storage.device_type() != kNpu) return;
+  if (const Block* block = block_of(storage)) host->call("check_safe", {block->id});
+}
+
+// A view's CPU kernel touches no data, so it serves any device.
+void view(const c10::OperatorHandle& op, Stack* stack) {
+  for (const auto& argument : torch::jit::last(*stack, op.schema().arguments().size())) {
+    if (argument.isTensor()) check_safe(argument.toTensor().storage());
+  }
+  op.redispatchBoxed(kCpuKeys, stack);
+}
+
+at::Tensor noting_itemsize(at::TensorBase tensor) {
+  if (Block* block = block_of(tensor.storage())) block->itemsize = tensor.itemsize();
+  return tensor;
+}
+
+c10::Device device_for(optional<c10::Device> device, optional<bool> pinned) {
+  TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
+  return {kNpu, checked_index(device ? device->index() : -1)};
+}
+
+// Set where torch, not the program, chose the format from some tensor's strides.
+thread_local bool format_is_suggested = false;
+
+struct Suggesting {
+  explicit Suggesting(optional<MemoryFormat> asked)
+      : outer(std::exchange(format_is_suggested, !is_channels_last(asked))) {}
+  ~Suggesting() { format_is_suggested = outer; }
+  const bool outer;
+};
+
+at::Tensor empty(c10::IntArrayRef size, optional<c10::ScalarType> dtype, optional<c10::Layout>,
+                 optional<c10::Device> device, optional<bool> pinned,
+                 optional<MemoryFormat> format) {
+  if (is_channels_last(format) && !format_is_suggested) host->call("refuse", "empty format", {});
+  c10::DeviceGuard guard(device_for(device, pinned));
+  return noting_itemsize(at::detail::empty_generic(size, device_allocator(), kNpuKeys,
+                                                   c10::dtype_or_default(dtype), format));
+}
+
+at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
+                         optional<c10::ScalarType> dtype, optional<c10::Layout>,
+                         optional<c10::Device> device, optional<bool> pinned) {
+  c10::DeviceGuard guard(device_for(device, pinned));
+  return noting_itemsize(at::detail::empty_strided_generic(size, stride, device_allocator(),
+                                                           kNpuKeys, c10::dtype_or_default(dtype)));
+}
+
+at::Tensor empty_like(const at::Tensor& self, optional<c10::ScalarType> dtype,
+                      optional<c10::Layout> layout, optional<c10::Device> device,
+                      optional<bool> pinned, optional<MemoryFormat> format) {
+  check_safe(self.storage());
+  Suggesting suggesting(std::nullopt);  // composite ops pass their own choice here too
+  return at::native::empty_like(self, dtype, layout, device, pinned, format);
+}
+
+at::Tensor to_copy(const at::Tensor& self, optional<c10::ScalarType> dtype,
+                   optional<c10::Layout> layout, optional<c10::Device> device,
+                   optional<bool> pinned, bool non_blocking, optional<MemoryFormat> format) {
+  if (is_channels_last(format)) host->call("refuse", "to format", {});
+  Suggesting suggesting(format);
+  return at::native::_to_copy(self, dtype, layout, device, pinned, non_blocking, format);
+}
+
+at::Tensor to_dtype(const at::Tensor& self, c10::ScalarType dtype, bool non_blocking, bool copy,
+                    optional<MemoryFormat> format) {
+  if (dtype == c10::kDouble && self.scalar_type() != dtype && host->call("replace_double", {})) {
+    dtype = c10::kFloat;
+  }
+  return at::native::to(self, dtype, non_blocking, copy, format);
+}
+
+at::Tensor contiguous(const at::Tensor& self, MemoryFormat format) {
+  if (is_channels_last(format) && !self.is_contiguous(format)) {
+    host->call("refuse", "contiguous format", {});
+  }
+  return at::native::contiguous(self, format);
+}
+
+// Grows the storage first: the CPU kernel would copy data that the stream has yet to write.
+void resize(const c10::OperatorHandle& op, Stack* stack) {
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  const auto& self = arguments[0].toTensor();
+  const auto size = arguments[1].toDimVector();
+  if (std::all_of(size.begin(), size.end(), [](int64_t length) { return length > 0; })) {
+    const size_t needed =
+        at::detail::computeStorageNbytesContiguous(size, self.itemsize(), self.storage_offset());
+    if (needed > self.storage().nbytes()) resize_storage(self.storage(), needed);
+  }
+  op.redispatchBoxed(kCpuKeys, stack);
+}
+
+void set(const c10::OperatorHandle& op, Stack* stack) {
+  c10::DeviceGuard guard(torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor().device());
+  view(op, stack);
+}
+
+at::Tensor& set_empty(at::Tensor& self) {
+  c10::DeviceGuard guard(self.device());
+  return self.set_({c10::Storage::use_byte_size_t(), 0, device_allocator(), true}, 0, {0}, {});
+}
+
+c10::Stream stream_of(const at::Tensor& tensor) {
+  return c10::Stream(c10::Stream::UNSAFE, tensor.device(), current_stream(tensor.device().index()));
+}
+
+void order(c10::Stream first, c10::Stream then) {
+  c10::Event event(kNpu);
+  event.record(first);
+  event.block(then);
+}
+
+void copy(const c10::OperatorHandle& op, Stack* stack) {
+  const auto arguments = torch::jit::last(*stack, 3);
+  const at::Tensor to = arguments[0].toTensor(), from = arguments[1].toTensor();
+  const bool non_blocking = arguments[2].toBool();
+  if (to.is_privateuseone() && from.is_privateuseone()) {
+    const bool crosses = to.device() != from.device();
+    if (crosses) order(stream_of(to), stream_of(from));
+    launch(op, stack, {.copies = true});
+    if (crosses) order(stream_of(from), stream_of(to));
+    return;
+  }
+  const at::Tensor& host_side = to.is_cpu() ? to : from;
+  const bool overlaps = non_blocking && host_side.has_storage() && is_pinned(host_side.storage().data());
+  if (!to.is_cpu()) {
+    const bool blocking = !non_blocking && from.dim() > 0;
+    launch(op, stack, {.blocking = blocking, .copies = true, .reads_pinned_late = overlaps});
+  } else if (!overlaps) {
+    launch(op, stack, {.blocking = true, .copies = true});
+  } else {
+    const at::Tensor staged = at::detail::empty_cpu(to.sizes(), to.scalar_type());
+    torch::jit::peek(*stack, 0, 3) = staged;
+    launch(op, stack, {.copies = true, .reads_pinned_late = true},
+           [staged, destination = over(to.storage(), to)] { hold_for_landing(destination, staged); });
+    stack->back() = to;
+  }
+}
+
+void record_stream(at::Tensor& self, c10::Stream stream) {
+  check_safe(self.storage());
+  c10::getDeviceAllocator(kNpu)->recordStream(self.storage().data_ptr(), stream);
+}
+
+// Lets Module.to keep its parameter objects, so that tied weights and optimizers still hold.
+bool can_take_data_of(const at::Tensor& self, const at::Tensor& from) {
+  const auto is_plain = [](const at::Tensor& tensor) {
+    return (tensor.is_cpu() || tensor.is_privateuseone()) && tensor.layout() == c10::kStrided &&
+           !tensor.is_quantized() && !tensor.is_nested();
+  };
+  return (is_plain(self) && is_plain(from)) ||
+         self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
+}
+
+torch::Library& library_for(c10::DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+}
+
+}  // namespace
+
+void register_view(const std::string& name) {
+  static auto& library = library_for(c10::DispatchKey::PrivateUse1);
+  library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<view>());
+}
+
+void register_structural() {
+  using torch::CppFunction;
+  auto& library = library_for(c10::DispatchKey::PrivateUse1);
+  library.impl("empty.memory_format", empty);
+  library.impl("empty_strided", empty_strided);
+  library.impl("empty_like", empty_like);
+  library.impl("_to_copy", to_copy);
+  library.impl("resize_", CppFunction::makeFromBoxedFunction<resize>());
+  library.impl("set_", set_empty);
+  for (const char* name :
+       {"set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"}) {
+    library.impl(name, CppFunction::makeFromBoxedFunction<set>());
+  }
+  library.impl("copy_", CppFunction::makeFromBoxedFunction<copy>());
+  library.impl("record_stream", record_stream);
+  // These are composite, and so have no derivative of their own: they must run above autograd.
+  for (auto* each : {&library, &library_for(c10::DispatchKey::AutogradPrivateUse1)}) {
+    each->impl("to.dtype", to_dtype);
+    each->impl("contiguous", contiguous);
+    each->impl("_has_compatible_shallow_copy_type", can_take_data_of);
+  }
+}
+
+}  // namespace npu

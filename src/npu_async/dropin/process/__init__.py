@@ -1,0 +1,1 @@
+"""The runtime inside one of the program's processes."""

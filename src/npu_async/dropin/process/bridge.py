@@ -1,0 +1,94 @@
+"""Lets the program's threads call a core that runs on a thread of its own."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from npu_async.engine.paced_loop import PacedLoop
+
+T = TypeVar("T")
+_BUSY_SHARE = 0.1  # of one core; a thread that polls now and then stays below it
+_WINDOW_SECONDS = 0.5
+
+
+class Request:
+    __slots__ = ("began", "error", "is_over", "over", "value")
+
+    def __init__(self) -> None:
+        self.began = time.monotonic()
+        self.value: Any = None
+        self.error: BaseException | None = None
+        # Asked each time that the core has settled, and may set the value or the error.
+        self.is_over: Callable[[], bool] | None = None
+        self.over = threading.Lock()
+        self.over.acquire()
+
+
+class Bridge:
+    def __init__(self, loop: PacedLoop) -> None:
+        self.closed = False
+        self.thread = threading.Thread(target=loop.run_forever, name="npu_async core", daemon=True)
+        self._loop = loop
+        self._open: list[Request] = []
+        self._last_busy = 0.0
+        self._window = (time.monotonic(), 0.0)
+
+    def ask(
+        self, begin: Callable[[Request], None], on_interrupt: Callable[[], None] | None = None
+    ) -> Any:
+        """Run `begin` on the core's thread, and wait without the GIL until the request is over."""
+        if self.closed:
+            raise RuntimeError("the NPU runtime has been shut down, since the process is exiting")
+        if threading.current_thread() is self.thread:
+            raise RuntimeError("a finalizer that the garbage collector ran cannot use the NPU")
+        request = Request()
+        self._loop.submit(lambda: self._begin(request, begin))
+        try:
+            request.over.acquire()
+        except BaseException:  # from a signal handler
+            self._loop.submit(lambda: self._withdraw(request, on_interrupt))
+            raise
+        if request.error is None:
+            return request.value
+        try:
+            raise request.error.with_traceback(None)
+        finally:
+            request.error = None  # a cycle through this frame would keep tensors alive
+
+    def do(self, action: Callable[[], T]) -> T:
+        def begin(request: Request) -> None:
+            request.value = action()
+
+        value: T = self.ask(begin)
+        return value
+
+    def take_finished(self) -> list[Request]:
+        finished = [each for each in self._open if each.is_over is None or each.is_over()]
+        for request in finished:
+            request.is_over = None
+            self._open.remove(request)
+        return finished
+
+    def blocked_for(self) -> float | None:
+        """How long a thread has waited here while none has been computing."""
+        now, spent = time.monotonic(), time.process_time() - time.thread_time()
+        began, spent_before = self._window
+        if spent - spent_before > _BUSY_SHARE * max(now - began, _WINDOW_SECONDS):
+            self._last_busy = now
+        if now - began > _WINDOW_SECONDS:
+            self._window = (now, spent)
+        return now - max(self._open[0].began, self._last_busy) if self._open else None
+
+    def _begin(self, request: Request, begin: Callable[[Request], None]) -> None:
+        self._open.append(request)
+        try:
+            begin(request)
+        except Exception as error:
+            request.error = error
+
+    def _withdraw(self, request: Request, on_interrupt: Callable[[], None] | None) -> None:
+        if request in self._open:
+            self._open.remove(request)
+            if on_interrupt is not None:
+                on_interrupt()

@@ -1,0 +1,193 @@
+"""Turns the native backend's calls into the core's collectives."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from npu_async.dropin.job import wire
+from npu_async.dropin.native.load import native
+from npu_async.dropin.process.session import Session
+from npu_async.dropin.process.streams import Mark
+from npu_async.errors import InputError
+from npu_async.events import inputs
+from npu_async.events.base import TensorMeta
+from npu_async.events.derived import Notice
+from npu_async.hccl.flight_recorder import caller_frames
+from npu_async.hccl.group import Group
+from npu_async.hccl.rank_table import read_rank_table
+from npu_async.hccl.transfer import Buffers
+from npu_async.hccl.work import Work
+from npu_async.runtime.describe import reduction_of, tensor_meta
+from npu_async.settings.environment import emulated_variables, read_settings
+from npu_async.settings.limits import MILLISECOND
+
+Tensors = Sequence[torch.Tensor]
+
+
+@dataclass
+class _Batch:
+    sends: list[tuple[torch.Tensor, int]] = field(default_factory=list)
+    receives: list[tuple[torch.Tensor, int]] = field(default_factory=list)
+    works: list[int] = field(default_factory=list)  # the handles that were given out within it
+    marks: list[Mark] = field(default_factory=list)
+
+
+def _describe(tensor: torch.Tensor) -> TensorMeta:
+    return tensor_meta(tensor, native.block_of(tensor))
+
+
+def _on_host(tensor: Any) -> Any:
+    is_on_device = isinstance(tensor, torch.Tensor) and native.block_of(tensor) is not None
+    return native.on_host(tensor) if is_on_device else tensor
+
+
+class Groups:
+    def __init__(self, session: Session, marks: dict[int, list[Mark]], env: dict[str, str]) -> None:
+        self._session = session
+        self._backend = session.process.backend
+        self._marks = marks
+        self._env = env
+        self._groups: dict[int, Group] = {}  # by the native backend's handle
+        self._owners: dict[int, Any] = {}  # keeps each one's Python half alive
+        self._batches: dict[int, _Batch] = {}
+
+    def create(self, owner: Any, call: inputs.NewGroup, is_world: bool) -> None:
+        session = self._session
+        session.be_rank(call.ranks[owner.rank()])
+        if (env := emulated_variables(os.environ)) != self._env:
+            read_settings(env)
+            self._env = env
+            session.call(inputs.SetEnvironment(env))
+        call.rank_table = is_world and self._has_usable_rank_table(len(call.ranks))
+        in_group = wire.InGroup(call.store or "", call.ranks)
+        session.call(call, before=lambda: session.uplink.send(in_group))
+        self._groups[owner._handle] = self._backend.groups[call.group or ""]
+        self._owners[owner._handle] = owner
+
+    def find(self, handle: int) -> Group:
+        if handle not in self._groups:
+            raise RuntimeError("this HCCL process group has been destroyed")
+        return self._groups[handle]
+
+    def call(self, handle: int, call: inputs.Call) -> Any:
+        call.group = self.find(handle).name
+        return self._session.call(call)
+
+    def collective(
+        self,
+        handle: int,
+        work: int,
+        name: str,
+        sent: Tensors,
+        received: Tensors,
+        reduction: Any = None,
+        rank: int | None = None,
+        input_splits: Sequence[int] = (),
+        output_splits: Sequence[int] = (),
+    ) -> None:
+        self.find(handle)
+        self._owners[handle]._check_config()
+        batch = self._batches.get(handle)
+        is_message = name in ("send", "recv")
+        if batch is not None and is_message:
+            assert rank is not None
+            (batch.sends if sent else batch.receives).append(((*sent, *received)[0], rank))
+            batch.works.append(work)
+            self._marks[work] = []
+            return
+        call = inputs.Collective(work, name, root=None if is_message else rank)
+        call.peers = (rank,) if is_message and rank is not None else ()
+        call.input_splits, call.output_splits = tuple(input_splits), tuple(output_splits)
+        self._marks[work] = [self._issue(handle, call, sent, received, reduction)]
+        if batch is not None:
+            batch.marks += self._marks[work]
+
+    def start_coalescing(self, handle: int) -> None:
+        self._batches[handle] = _Batch()
+
+    def end_coalescing(self, handle: int, work: int) -> None:
+        batch = self._batches.pop(handle)
+        if pairs := (*batch.sends, *batch.receives):
+            call = inputs.Collective(work, "batch_isend_irecv", peers=tuple(p for _, p in pairs))
+            sent, received = ([t for t, _ in side] for side in (batch.sends, batch.receives))
+            batch.marks.append(self._issue(handle, call, sent, received, None))
+        for each in (work, *batch.works):
+            if each == work or each in self._marks:
+                self._marks[each] = batch.marks
+
+    def wait_work(self, work: int) -> bool:
+        """Returns whether the host itself has waited."""
+        for mark in self._marks[work]:
+            stream = native.current_stream(mark.device)
+            call = inputs.WaitWork(target=mark.id, device=mark.device, stream=stream)
+            self._session.call(call, mark.op)
+        return self._backend.settings.blocking_wait or any(
+            mark.op.name == "barrier" for mark in self._marks[work]
+        )
+
+    def work_is_completed(self, work: int) -> bool:
+        return all(
+            self._session.call(inputs.QueryWork(target=mark.id, device=mark.device), mark.op)
+            for mark in self._marks[work]
+        )
+
+    def work_seq(self, work: int) -> int:
+        return max((m.op.seq for m in self._marks[work] if isinstance(m.op, Work)), default=0)
+
+    def group_seq(self, handle: int) -> int:
+        return self.find(handle).record.collectives
+
+    def set_group_timeout(self, handle: int, milliseconds: int) -> None:
+        self.call(handle, inputs.SetGroupTimeout(milliseconds * MILLISECOND))
+
+    def shut_down_group(self, handle: int) -> None:
+        if handle in self._groups:
+            self.call(handle, inputs.DestroyGroup())
+            del self._groups[handle], self._owners[handle]
+
+    def dump_trace(self, **options: bool) -> bytes:
+        recorder, loop = self._backend.recorder, self._session.loop
+        return self._session.bridge.do(lambda: recorder.dump(loop.now_ns, **options))
+
+    def _issue(
+        self, handle: int, call: inputs.Collective, sent: Tensors, received: Tensors, reduction: Any
+    ) -> Mark:
+        group, recorder = self.find(handle), self._backend.recorder
+        self._check_ranks(group, call)
+        devices = [each.device.index for each in (*sent, *received) if each.device.type == "npu"]
+        call.spans_devices = len(set(devices)) > 1
+        used = group.device.index if group.device else native.current_device()
+        call.group, call.device = group.name, devices[0] if devices else used
+        call.stream = native.current_stream(call.device)
+        call.inputs, call.outputs = tuple(map(_describe, sent)), tuple(map(_describe, received))
+        buffers = Buffers(call.name, list(map(_on_host, sent)), list(map(_on_host, received)))
+        if reduction is not None:
+            call.reduce_op, factor = reduction_of(reduction)
+            buffers.factor = _on_host(factor)
+        frames = caller_frames() if recorder.size else []
+        work = self._session.call(call, buffers, lambda: setattr(recorder, "frames", frames.copy))
+        return Mark(call.op, work, call.device)
+
+    @staticmethod
+    def _check_ranks(group: Group, call: inputs.Collective) -> None:
+        for rank in (*call.peers, call.root or 0):
+            if not 0 <= rank < len(group.ranks):
+                raise ValueError(f"ProcessGroupHCCL::{call.name}: invalid rank: {rank}")
+        if group.index in call.peers and call.name != "batch_isend_irecv":
+            raise ValueError(f"rank {group.index} cannot be its own peer in {call.name}")
+
+    def _has_usable_rank_table(self, ranks: int) -> bool:
+        path, process = self._backend.settings.rank_table_file, self._session.process
+        if path is None:
+            return False
+        try:
+            read_rank_table(Path(path), ranks, process.job.topology.visible)
+        except InputError as error:
+            notice = Notice(f"falling back to root info: {error}")
+            self._session.bridge.do(lambda: process.log.emit(notice))
+            return False
+        return True

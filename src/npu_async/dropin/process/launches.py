@@ -1,0 +1,116 @@
+"""Decides whether each op runs at once or is queued, and counts optimizer steps."""
+
+from collections.abc import Callable
+from typing import Any
+
+from npu_async.device.ops import Op
+from npu_async.device.stream import Stream
+from npu_async.dropin.native.load import native
+from npu_async.dropin.process.bridge import Request
+from npu_async.dropin.process.session import Session
+from npu_async.errors import Failure, repeatable_text
+from npu_async.events import inputs
+from npu_async.events.base import TensorMeta
+from npu_async.runtime.free_run import free_launches, free_streams
+from npu_async.settings.limits import MILLISECOND
+
+# Queueing costs an op twice its time, so it first waits a little for a healthy collective.
+_GRACE = 50 * MILLISECOND
+# From C++: the name, device and stream; each tensor's block, dtype and shape; destinations.
+Described = tuple[str, int, int, list[tuple[int, str, tuple[int, ...]]], int]
+
+
+class Launches:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._process = session.process
+        self._given_up_on: dict[Stream, Op] = {}
+
+    def open_gate(self) -> None:
+        process = self._process
+        native.set_check_views(process.unsafe.can_refuse())
+        if count := free_launches(process):
+            devices = process.devices.items()
+            free = [(index, stream) for index, each in devices for stream in free_streams(each)]
+            native.open_gate(free, count)
+
+    def count(self, passed: list[tuple[int, int, int]]) -> None:
+        for device, stream, count in passed:
+            self._process.call(inputs.Launches(count, device=device, stream=stream))
+
+    def admit(self, launch: Described, blocking: bool) -> bool:
+        name, device, stream, *_ = launch
+        if self._session.bridge.ask(lambda request: self._try(request, launch, blocking)):
+            return True
+        if blocking:
+            self._session.call(_as_call(launch), lambda: None)
+            self._session.call(
+                inputs.Synchronize(copy=name == "copy_", device=device, stream=stream)
+            )
+        return blocking
+
+    def queue(self, launch: Described, body: Callable[[], None]) -> None:
+        call = _as_call(launch)
+
+        def run() -> None:
+            try:
+                body()
+            except Exception as error:
+                self._process.call(
+                    inputs.KernelError(repeatable_text(error), inside=call.op), error
+                )
+
+        self._session.call(call, run)
+
+    def step(self, device: int) -> None:
+        """As a launch, so that a fault which it triggers acts in the stream's order."""
+        call = _as_call(("optimizer step", device, native.current_stream(device), [], 0))
+        self._session.call(call, lambda: self._process.call(inputs.KernelStep(inside=call.op)))
+
+    def check_safe(self, block: int) -> None:
+        try:
+            self._process.unsafe.check([block])
+        except Failure as failure:
+            raise self._process.host.spell(failure) from None
+
+    def _try(self, request: Request, launch: Described, blocking: bool) -> None:
+        _, index, stream_id, tensors, _ = launch
+        process, loop = self._process, self._session.loop
+        device = process.device_at(index)
+        stream, blocks = _find_stream(device.streams, stream_id), [each[0] for each in tensors]
+        deadline = loop.now_ns + _GRACE
+        alarm: list[Any] = []
+
+        def is_over() -> bool:
+            may_run = device.is_healthy and free_launches(process, blocks) > 0
+            ahead = stream.unfinished()
+            if may_run and ahead is None:
+                self.count([(index, stream_id, 1)])
+                request.value = True
+            elif may_run and ahead is not None and not blocking and self._is_worth_a_wait(stream):
+                if loop.now_ns < deadline:
+                    alarm[:] = alarm or [loop.call_at_ns(deadline, int)]
+                    return False
+                self._given_up_on[stream] = ahead
+            for timer in alarm:
+                timer.cancel()
+            return True
+
+        request.is_over = is_over
+
+    def _is_worth_a_wait(self, stream: Stream) -> bool:
+        given_up = self._given_up_on.get(stream)
+        return (given_up is None or given_up.done) and not self._process.log.journal.troubles
+
+
+def _find_stream(streams: dict[int, Stream], stream_id: int) -> Stream:
+    if stream_id not in streams:
+        raise RuntimeError(f"the device has no stream with the id {stream_id}")
+    return streams[stream_id]
+
+
+def _as_call(launch: Described) -> inputs.Launch:
+    name, device, stream, tensors, copies = launch
+    metas = tuple(TensorMeta(*tensor) for tensor in tensors)
+    op = native.new_handle()
+    return inputs.Launch(op, name, metas, 0, copies=copies, device=device, stream=stream)

@@ -1,0 +1,113 @@
+"""Keeps the core's allocator in step with the native one, and answers questions on memory."""
+
+import contextlib
+import functools
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from npu_async.device.allocator import Allocator, Tenant
+from npu_async.device.driver_error import Range
+from npu_async.dropin.native.load import native
+from npu_async.dropin.process.session import Session
+from npu_async.events import inputs
+
+T = TypeVar("T")
+# Live tensors below this share of the limit, less one segment of each pool, are sure to fit.
+_SURE_SHARE = 4
+_FIRST_SEGMENTS = 22 << 20
+
+
+def _storage_of(block: int) -> torch.UntypedStorage | None:
+    data: torch.Tensor | None = native.block_bytes(block)
+    return None if data is None else data.untyped_storage()
+
+
+class Memory:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._process = session.process
+        self._read: dict[int, OrderedDict[str, int]] = {}
+
+    def apply(self, notes: list[tuple[int, int, int, int, int]]) -> None:
+        for block, device, stream, nbytes, itemsize in notes:
+            if nbytes < 0:
+                self._process.call(inputs.Free(block, device=device))
+                continue
+            call = inputs.Allocate(
+                block, nbytes, itemsize, None, True, device=device, stream=stream
+            )
+            with contextlib.suppress(torch.OutOfMemoryError):  # too late; the log has it
+                self._settle_in(self._process.call(call))
+
+    def allocate(self, block: int, device: int, stream: int, nbytes: int, itemsize: int) -> None:
+        call = inputs.Allocate(block, nbytes, itemsize, device=device, stream=stream)
+        self._settle_in(self._session.call(call))
+        self._set_margin(device)
+
+    def record_stream(self, block: int, device: int, stream: int) -> None:
+        self._session.call(inputs.RecordStream(block, device=device, stream=stream))
+
+    def empty_cache(self) -> None:
+        self._session.call(inputs.EmptyCache())
+        for device in tuple(self._process.devices):
+            native.forget_peak(device)
+
+    def set_fraction(self, device: int, fraction: float) -> None:
+        self._session.call(inputs.SetMemoryFraction(fraction, device=device))
+        self._set_margin(device)
+
+    def fraction(self, device: int) -> float:
+        return self._with(device, lambda allocator: allocator.limit / allocator.capacity)
+
+    def stats(self, device: int) -> OrderedDict[str, int]:
+        return self._with(device, lambda allocator: allocator.stats.flat())
+
+    def read_memory_stats(self, device: int) -> None:
+        self._read[device] = self.stats(device)
+
+    def memory_stat(self, key: str, device: int) -> int:
+        return self._read[device][key]
+
+    def reset_peaks(self, device: int) -> None:
+        self._with(device, lambda allocator: allocator.stats.reset_peaks())
+        native.forget_peak(device)
+
+    def reset_accumulated_stats(self, device: int) -> None:
+        self._with(device, lambda allocator: allocator.stats.reset_totals())
+
+    def total_memory(self, device: int) -> int:
+        return self._with(device, lambda allocator: allocator.capacity)
+
+    def free_memory(self, device: int) -> int:
+        return self._with(device, lambda each: each.capacity - each.stats.current("reserved_bytes"))
+
+    def is_safe(self, block: int) -> bool:
+        return self._session.bridge.do(lambda: self._process.unsafe.is_safe(block))
+
+    def uce_addresses(self) -> list[dict[str, int]]:
+        def read() -> list[dict[str, int]]:
+            spans = self._process.host.noticed.uce_ranges
+            return [{"ptr": self._pointer(span), "size": span.nbytes} for span in spans]
+
+        return self._session.bridge.do(read)
+
+    def _pointer(self, span: Range) -> int:
+        """Within a live tensor, as its `data_ptr()` counts."""
+        for block in self._process.device.allocator.overlapping(span):
+            if block.tenant and (storage := block.tenant.storage()) is not None:
+                return storage.data_ptr() + span.address - block.address
+        return span.address
+
+    def _with(self, device: int, action: Callable[[Allocator], T]) -> T:
+        return self._session.bridge.do(lambda: action(self._process.device_at(device).allocator))
+
+    def _set_margin(self, device: int) -> None:
+        limit = self._process.devices[device].allocator.limit
+        native.set_unchecked_bytes(device, limit // _SURE_SHARE - _FIRST_SEGMENTS)
+
+    @staticmethod
+    def _settle_in(tenant: Tenant) -> None:
+        tenant.storage = functools.partial(_storage_of, tenant.id)

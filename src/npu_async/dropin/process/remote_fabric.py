@@ -1,0 +1,127 @@
+"""The fabric as a real process has it: messages to the hub, and the hub's answers."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from npu_async.dropin.job import wire
+from npu_async.dropin.process.mover import Mover, part_of
+from npu_async.engine.engine import Engine
+from npu_async.hccl import comm as comms
+from npu_async.hccl import fabric, news
+from npu_async.hccl.topology import Topology
+from npu_async.hccl.work import Join, Leave, Work
+
+
+class _Meeting:
+    """Stands for a communicator's task, which runs in the hub."""
+
+    def __init__(self, owner: "RemoteFabric", number: int) -> None:
+        self.is_complete = False
+        self.missing: list[int] = []
+        self._owner = owner
+        self._number = number
+
+    def send(self, message: object) -> None:
+        self._owner.send((self._number, message))
+
+    def absent(self, ranks: Iterable[int]) -> Iterator[int]:
+        return (rank for rank in ranks if rank in self.missing)
+
+
+class RemoteFabric(fabric.BaseFabric):
+    def __init__(
+        self,
+        engine: Engine,
+        topology: Topology,
+        source: int,
+        mover: Mover,
+        to_hub: Callable[[wire.ToHub], None],
+    ) -> None:
+        super().__init__(engine, topology)
+        self._source = source
+        self._mover = mover
+        self._to_hub = to_hub
+        self._next_number = itertools.count().__next__
+        self._numbers: dict[comms.Comm, int] = {}
+        self._comms: dict[int, comms.Comm] = {}
+        self._works: dict[int, Work] = {}
+        self._moving: Counter[Work] = Counter()
+        self._transferred: set[Work] = set()  # as far as the hub is concerned
+        self._dump_signalled = False
+
+    def handle(self, message: object) -> None:
+        match message:
+            case fabric.Connect(comm, key, by_root_info):
+                number = self._numbers[comm] = self._next_number()
+                self._comms[number] = comm
+                who = (comm.group, comm.name, tuple(comm.ranks), comm.seat)
+                self._to_hub(wire.Connect(number, repr(key), by_root_info, *who))
+            case comms.Disconnect(comm, forget_key):
+                number = self._numbers.pop(comm)
+                del self._comms[number]
+                self._to_hub(wire.Disconnect(number, forget_key))
+            case fabric.DeleteKeys(keys):
+                self._to_hub(wire.DeleteKeys(list(map(repr, keys))))
+            case fabric.LinkDown(_, peer, duration, event):
+                self._to_hub(wire.LinkDown(peer, duration, event.reference()))
+            case fabric.DumpSignal(cause):
+                self._to_hub(wire.DumpSignal(cause.reference()))
+            case (int(number), inner):
+                self._to_communicator(number, inner)
+
+    def hear(self, message: wire.FromFabric | wire.DumpSignal) -> None:
+        match message:
+            case wire.Meeting(number, is_complete, absent) if number in self._comms:
+                comm = self._comms[number]
+                meeting = _Meeting(self, number) if comm.communicator is None else comm.communicator
+                assert isinstance(meeting, _Meeting)
+                meeting.is_complete, meeting.missing = is_complete, absent
+                comm.communicator = meeting
+                comm.found.set()
+            case wire.Connected(number, refusal) if number in self._comms:
+                self._comms[number].refusal = refusal
+                self._comms[number].connected.set()
+            case wire.Move(op) if op in self._works and not self._works[op].done:
+                work = self._works[op]
+                self._moving[work] += 1
+                self._mover.move(work, message, lambda: self._moved(work))
+            case wire.Tell(op, news.Transferred()) if op in self._works:
+                self._transferred.add(self._works[op])
+                self._complete_if_moved(self._works[op])
+            case wire.Tell(op, what) if op in self._works:
+                self._works[op].hear(what)
+            case wire.DumpSignal(cause) if not self._dump_signalled:
+                self._dump_signalled = True
+                for monitor in self.monitors.values():
+                    monitor.send(fabric.DumpSignal(cause))
+
+    def _to_communicator(self, number: int, message: object) -> None:
+        match message:
+            case Join(work) if not work.done:
+                self._works[work.call.op] = work
+                part = part_of(work, self._source, work.group_size)
+                self._to_hub(wire.Join(number, part, work.peers))
+            case Leave(work):
+                self._forget(work)
+                self._to_hub(wire.Leave(number, work.call.op))
+            case comms.Suspend(_, cause):
+                self._to_hub(wire.Suspend(number, cause.reference()))
+            case comms.Resume():
+                self._to_hub(wire.Resume(number))
+            case comms.Break():
+                self._to_hub(wire.Break(number))
+
+    def _moved(self, work: Work) -> None:
+        self._moving[work] -= 1
+        self._complete_if_moved(work)
+
+    def _complete_if_moved(self, work: Work) -> None:
+        if work in self._transferred and not self._moving[work]:
+            self._forget(work)
+            work.hear(news.Transferred())
+
+    def _forget(self, work: Work) -> None:
+        self._works.pop(work.call.op, None)
+        self._moving.pop(work, None)
+        self._transferred.discard(work)

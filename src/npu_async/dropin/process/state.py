@@ -1,0 +1,175 @@
+"""What torch_npu knows in a process before the core starts, and the one way to start it.
+
+`import torch` may load this while any module of the core is half imported, so none that imports
+torch is imported here until it is needed.
+"""
+
+import atexit
+import multiprocessing.util
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from npu_async.dropin import environment
+from npu_async.dropin.native.load import native
+from npu_async.dropin.process import refusals
+from npu_async.dropin.process.labels import Labels
+from npu_async.errors import ErrCode, Failure
+from npu_async.settings.visible import Visible, visible_devices
+
+if TYPE_CHECKING:
+    from npu_async.dropin.process.runtime import Runtime
+
+
+class ProcessState:
+    def __init__(self) -> None:
+        self.is_in_bad_fork = False
+        self.uncaught: str | None = None
+        self.after_exit: Callable[[], None] = lambda: None
+        self.started: Runtime | None = None
+        self.labels = Labels()
+        self._visible: Visible | None = None  # fixed once the runtime is initialised
+        self._mask: str | None = None
+        self._deferred: list[Callable[[], object]] = []
+        self._noted: set[str] = set()
+        self._inherited: list[object] = []
+        self._lock = threading.RLock()
+
+    def install(self) -> None:
+        self.labels.watch_modules()
+        register_optimizer_step_pre_hook(self._on_step)
+        os.register_at_fork(after_in_child=self._after_fork)
+        atexit.register(self.exit)
+
+    def find_hook(self, name: str) -> Callable[..., Any]:
+        if self.started is not None and name in self.started.hooks:
+            return self.started.hooks[name]
+        if name in ("device_count", "check_device", "is_initialized"):
+            hook: Callable[..., Any] = getattr(self, name)
+            return hook
+        return refusals.HOOKS.get(name) or self.runtime().hooks[name]
+
+    def visible(self) -> Visible:
+        if self._visible is not None:
+            return self._visible
+        mask = os.environ.get(environment.MASK)
+        visible = visible_devices(mask, environment.physical_devices())
+        if visible.problem and mask:
+            self.note(
+                f"{environment.MASK}={mask[:200]} gives {_mapping(visible)}: {visible.problem}"
+            )
+        return visible
+
+    def device_count(self) -> int:
+        return len(self.visible().physical_ids)
+
+    def is_initialized(self) -> bool:
+        return self._visible is not None and not self.is_in_bad_fork
+
+    def lazy_call(self, action: Callable[[], object]) -> None:
+        with self._lock:
+            if self.is_initialized():
+                action()
+            else:
+                self._deferred.append(action)
+
+    def lazy_init(self) -> None:
+        if self.is_in_bad_fork:
+            raise RuntimeError(
+                "Cannot re-initialize NPU in forked subprocess. To use NPU with multiprocessing, "
+                "you must use the 'spawn' start method"
+            )
+        with self._lock:
+            if self._visible is not None:
+                return
+            visible = self.visible()
+            if not visible.physical_ids:
+                raise _invalid_device()
+            self._visible, self._mask = visible, os.environ.get(environment.MASK)
+            native.set_device_count(len(visible.physical_ids))
+            native.set_gelu_is_tanh(os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") != "1")
+            while self._deferred:
+                self._deferred.pop(0)()
+
+    def check_device(self, index: int) -> None:
+        self.lazy_init()
+        if index >= self.device_count():
+            self.note(f"there is no npu:{index}; this process has {_mapping(self.visible())}")
+            raise _invalid_device()
+
+    def runtime(self, rank: int | None = None) -> "Runtime":
+        """Started as late as can be, when the rank is likeliest to be known."""
+        if self.started is None:
+            self.lazy_init()
+            with self._lock:
+                if self.started is None:
+                    from npu_async.dropin.process.runtime import Runtime
+
+                    rank = self._rank() if rank is None else rank
+                    self.started = Runtime(rank, self._mask, self.labels)
+                    if multiprocessing.parent_process():  # a forked one skips atexit
+                        multiprocessing.util.Finalize(None, self.exit, exitpriority=-1)
+        return self.started
+
+    def note(self, text: str) -> None:
+        """Log it once, without starting the runtime."""
+        if text not in self._noted:
+            from npu_async.dropin.job import post, wire
+
+            self._noted.add(text)
+            line = post.Post(post.Address.parse(os.environ[environment.JOB]))
+            line.send(post.HUB, wire.Report(0, 0, [], [wire.Note(self._rank(), text)]))
+            line.make_sure()
+
+    def exit(self) -> None:
+        if self.started is not None and not self.started.session.bridge.closed:
+            self.started.session.close(self.uncaught)
+        after, self.after_exit = self.after_exit, lambda: None
+        after()
+
+    def _rank(self) -> int:
+        if torch.distributed.is_initialized():
+            return torch.distributed.get_rank()
+        return environment.likely_rank()
+
+    def _on_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if self.started is None or torch.compiler.is_compiling():
+            return
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        device = next((each.device for each in parameters if each.device.type == "npu"), None)
+        self.labels.note_optimizer(optimizer)
+        # One on the host, as with offloading, still counts.
+        self.started.launches.step(
+            device.index if device else self.started.session.process.log.device
+        )
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        if self._visible is not None:
+            self.is_in_bad_fork = True
+            self._inherited.append(self.started)  # its destructors would act on the parent's
+            self.started = None
+            native.disown()
+
+
+def _mapping(visible: Visible) -> str:
+    pairs = (f"npu:{n} = device {physical}" for n, physical in enumerate(visible.physical_ids))
+    return ", ".join(pairs) or "no device"
+
+
+def _invalid_device() -> Exception:
+    return refusals.spelled(
+        Failure(
+            "SetDevice:torch_npu/csrc/core/npu/NPUFunctions.cpp:0 "
+            "NPU function error: aclrtSetDevice(device), error code is 107001",
+            ErrCode.ACL,
+            tail="\n[Error]: Invalid device ID.\n        Check whether the device ID is valid.",
+        )
+    )
+
+
+state = ProcessState()

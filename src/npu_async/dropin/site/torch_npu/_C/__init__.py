@@ -1,0 +1,90 @@
+"""The private native calls that recovery frameworks use."""
+
+import torch
+
+from npu_async.dropin import environment
+from npu_async.dropin.native.load import native
+from npu_async.dropin.process.state import state
+from npu_async.events import inputs
+from torch_npu._C import _distributed_c10d as _distributed_c10d
+from torch_npu._not_emulated import stand_ins
+
+__getattr__ = stand_ins(__name__)
+_Storage = torch.UntypedStorage | torch.TypedStorage
+
+
+def _on(device: int) -> int:
+    """Upstream checks no range here; the driver then refuses the id."""
+    if type(device) is not int:
+        raise TypeError(f"the device id must be an int, not {type(device).__name__}")
+    state.check_device(device if device >= 0 else state.device_count())
+    return device
+
+
+def _block_of(storage: _Storage) -> int | None:
+    untyped = storage._untyped_storage if isinstance(storage, torch.TypedStorage) else storage
+    block: int | None = native.block_of_storage(untyped)
+    return block
+
+
+def _npu_stopDevice(device: int) -> int:
+    call = inputs.StopDevice(device_only=True, device=_on(device))
+    return int(state.runtime().call(call))
+
+
+def _npu_restart_device(device: int) -> None:
+    call = inputs.RestartDevice(False, False, device_only=True, device=_on(device))
+    state.runtime().call(call)
+
+
+def _npu_check_uce_in_memory(device: int) -> int:
+    call = inputs.CheckUce(device=_on(device))
+    return int(state.runtime().call(call))
+
+
+def _npu_get_uce_addr() -> list[dict[str, int]]:
+    return state.runtime().memory.uce_addresses()
+
+
+def _recovery_all_npu_stream(device: int) -> None:
+    call = inputs.RebuildStreams(device=_on(device))
+    state.runtime().call(call)
+
+
+def _check_npu_data_ptr(storage: _Storage) -> bool:
+    block = _block_of(storage)
+    return not block or state.runtime().memory.is_safe(block)
+
+
+def _update_npu_data_ptr(storage: _Storage) -> None:
+    if block := _block_of(storage):
+        state.runtime().call(inputs.MarkSafe(block))
+
+
+def _mark_all_npu_data_ptr_unsafe(device: int) -> None:
+    call = inputs.MarkAllUnsafe(device=_on(device))
+    state.runtime().call(call)
+
+
+def _set_npu_data_unsafe_flag(flag: bool) -> None:
+    state.runtime().call(inputs.SetUnsafeCheck(bool(flag)))
+
+
+def _get_npu_data_unsafe_flag() -> bool:
+    return state.started is not None and state.started.session.process.unsafe.check_enabled
+
+
+def _npu_get_soc_version() -> int:
+    return environment.chip().soc_version
+
+
+def _npu_getDeviceCount() -> int:
+    return state.device_count()
+
+
+def _npu_getDevice() -> int:
+    return int(native.current_device())
+
+
+def _npu_setDevice(device: int) -> None:
+    torch._C._accelerator_setDeviceIndex(device)

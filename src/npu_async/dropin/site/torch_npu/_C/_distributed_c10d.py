@@ -1,0 +1,211 @@
+"""The `hccl` backend as Python sees it, and the flight recorder's dump calls."""
+
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from npu_async.dropin.native.load import native
+from npu_async.dropin.process.refusals import spelled
+from npu_async.dropin.process.state import state
+from npu_async.errors import ErrCode, NotEmulatedError, dist_failure
+from npu_async.events import inputs
+from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT
+from npu_async.settings.limits import seconds_to_ns
+from torch_npu._not_emulated import stand_ins
+
+__getattr__ = stand_ins(__name__, "ProcessGroupLCCL ParallelStore Reducer")
+_CONFIG_TYPES = {
+    **dict.fromkeys(
+        "hccl_buffer_size qos_traffic_class qos_service_level hccl_sdma_qos hccl_world_rank_id "
+        "hccl_op_expansion_mode hccl_exec_timeout hccl_job_id".split(),
+        int,
+    ),
+    **dict.fromkeys(
+        "group_name hccl_algo hccl_retry_enable hccl_retry_params hccl_buffer_name".split(), str
+    ),
+}
+_NAME_LENGTH = 127
+
+
+class _Options:
+    def __init__(self) -> None:
+        self.op_timeout = timedelta(seconds=10)
+        self.is_high_priority_stream = False
+        self.global_ranks_in_group: list[int] = []
+        self.group_id = ""
+        self.hccl_config: dict[str, int | str] = {}
+        self._timeout = timedelta(seconds=DEFAULT_GROUP_TIMEOUT)
+        self.backend = "hccl"
+
+
+class ProcessGroupHCCL(native.Backend):  # type: ignore[misc]
+    Options = _Options
+
+    def __init__(self, store: dist.Store, rank: int, size: int, options: Any = None) -> None:
+        super().__init__(rank, size)
+        self._options = options = options if isinstance(options, _Options) else _Options()
+        ranks = tuple(options.global_ranks_in_group or range(size))
+        if list(ranks) != sorted(ranks):
+            raise NotEmulatedError("a group whose ranks are not in ascending order")
+        self._config = dict(options.hccl_config)
+        config: dict[str, Any] = {
+            key: value
+            for key, value in self._config.items()
+            if type(value) is _CONFIG_TYPES.get(key)
+        }
+        # Whoever comes first names the group, for all who share its store.
+        identity = store.compare_set("npu_async group", "", os.urandom(8).hex()).decode()
+        call = inputs.NewGroup(
+            ranks,
+            seconds_to_ns("timeout", options._timeout),
+            identity,
+            exec_timeout_s=limit if (limit := config.get("hccl_exec_timeout", -1)) >= 0 else None,
+            buffer_name=config.get("hccl_buffer_name"),
+            group=options.group_id or identity,
+        )
+        self._groups = state.runtime(ranks[rank]).groups
+        self._groups.create(self, call, is_world=not options.global_ranks_in_group)
+        if config.get("group_name"):
+            self._set_hccl_comm_name(config["group_name"][:_NAME_LENGTH])
+
+    @property
+    def options(self) -> _Options:
+        return self._options
+
+    def get_hccl_comm(self, rankid: int) -> int:
+        self.get_hccl_comm_name(rankid)
+        return id(next(iter(self._groups.find(self._handle).comms.values())))
+
+    def get_hccl_comm_name(self, rankid: int, *, init_comm: bool = True) -> str:
+        self._check_config()
+        device = rankid % state.device_count()
+        return str(self._call(inputs.GetCommName(bool(init_comm), device=device)))
+
+    def _set_hccl_comm_name(self, name: str) -> None:
+        self._call(inputs.SetCommName(str(name)))
+
+    def resume_hccl_comm(self, device_id: int) -> None:
+        self._call(inputs.ResumeComms(device=int(device_id)))
+
+    def abort_hccl_comm(self, reason: str) -> None:
+        self._call(inputs.AbortComms())
+
+    def _delete_tcpstore_key(self) -> None:
+        self._call(inputs.DeleteStoreKeys())
+
+    def set_watchdog_status(self, status: int) -> None:
+        if status not in (0, 1, 2):
+            raise ValueError(f"the status is 0 (INIT), 1 (RUN) or 2 (STOP), not {status!r}")
+        self._call(inputs.SetWatchdogStatus(int(status)))
+
+    def clear_workmeta_list(self) -> None:
+        self._call(inputs.ClearWorkmetaList())
+
+    def _set_default_timeout(self, timeout: timedelta) -> None:
+        self._call(inputs.SetGroupTimeout(seconds_to_ns("timeout", timeout)))
+
+    def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
+        self._call(inputs.SetGroupTimeout(seconds_to_ns("timeout", timeout), ephemeral=True))
+
+    def _get_stream_id(self, p2p: bool = False, peer: int = -1) -> int:
+        stream = self._groups.find(self._handle).stream_if_used(peer if p2p else None)
+        return -1 if stream is None else stream.id
+
+    def get_p2p_stream_id(self, device: torch.device, peer: int, is_batched: bool) -> int:
+        return self._get_stream_id(not is_batched, peer)
+
+    def get_coll_stream_id(self, device: torch.device) -> int:
+        index = torch.device(device).index
+        index = native.current_device() if index is None else index
+        state.check_device(index)
+        return int(self._call(inputs.GetGroupStream(device=index)))
+
+    def batch_isend_irecv(
+        self,
+        op_type: Sequence[str],
+        tensors: Sequence[torch.Tensor],
+        remote_rank_list: Sequence[int],
+    ) -> dist.Work:
+        self._group_start()
+        for kind, tensor, peer in zip(op_type, tensors, remote_rank_list, strict=True):
+            (self.send if kind == "isend" else self.recv)([tensor], peer, 0)
+        return self._group_end()
+
+    def _group_start(self) -> None:
+        self._groups.start_coalescing(self._handle)
+
+    def _group_end(self) -> dist.Work:
+        handle = native.new_handle()
+        work: dist.Work = self._wrap_work(handle, [])
+        self._groups.end_coalescing(self._handle, handle)
+        return work
+
+    def reduce_scatter_tensor_uneven(
+        self,
+        output: torch.Tensor,
+        input: torch.Tensor,
+        input_split_sizes: Sequence[int] = (),
+        opts: Any = None,
+    ) -> dist.Work:
+        reduction = (opts or dist.ReduceScatterOptions()).reduceOp
+        name = "reduce_scatter_tensor_uneven"
+        return self._issue(name, input, [output], reduction, input_splits=input_split_sizes)
+
+    def all_gather_into_tensor_uneven(
+        self,
+        output: torch.Tensor,
+        input: torch.Tensor,
+        output_split_sizes: Sequence[int] = (),
+        opts: Any = None,
+    ) -> dist.Work:
+        name = "all_gather_into_tensor_uneven"
+        return self._issue(name, input, [output], output_splits=output_split_sizes)
+
+    def _issue(
+        self, name: str, input: torch.Tensor, outputs: list[torch.Tensor], *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        handle = native.new_handle()
+        work: dist.Work = self._wrap_work(handle, outputs)
+        self._groups.collective(self._handle, handle, name, [input], outputs, *args, **kwargs)
+        return work
+
+    def _call(self, call: inputs.Call) -> Any:
+        return self._groups.call(self._handle, call)
+
+    def _check_config(self) -> None:
+        for key, value in self._config.items():
+            if type(value) is not _CONFIG_TYPES.get(key, type(value)):
+                kind = "int" if _CONFIG_TYPES[key] is int else "string"
+                raise spelled(dist_failure(f"Value type of {key} should be {kind}.", ErrCode.TYPE))
+
+    def __getattr__(self, name: str) -> Any:
+        raise NotEmulatedError(f"ProcessGroupHCCL.{name}")
+
+
+def create_backend(group: Any, given: object) -> ProcessGroupHCCL:
+    options = _Options()
+    if isinstance(given, _Options):
+        options.op_timeout, options.hccl_config = given.op_timeout, given.hccl_config
+    options.global_ranks_in_group = list(group.global_ranks_in_group)
+    options.group_id, options._timeout = group.group_id, group.timeout
+    return ProcessGroupHCCL(group.store, group.group_rank, group.group_size, options)
+
+
+def _dump_hccl_trace(
+    includeCollectives: bool = True, includeStackTraces: bool = True, onlyActive: bool = False
+) -> bytes:
+    return state.runtime().groups.dump_trace(
+        include_collectives=includeCollectives,
+        include_stack_traces=includeStackTraces,
+        only_active=onlyActive,
+    )
+
+
+def _dump_hccl_trace_json(includeCollectives: bool = True, onlyActive: bool = False) -> bytes:
+    return state.runtime().groups.dump_trace(
+        as_json=True, include_collectives=includeCollectives, only_active=onlyActive
+    )

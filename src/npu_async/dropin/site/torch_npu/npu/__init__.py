@@ -1,0 +1,66 @@
+"""`torch.npu`."""
+
+from typing import Any
+
+from npu_async.dropin.native.load import native
+from npu_async.dropin.process.state import state
+from torch_npu._not_emulated import stand_ins
+from torch_npu.npu import _recovery, amp, memory, npu_config, random, streams, utils  # noqa: F401
+from torch_npu.npu._properties import *  # noqa: F403
+from torch_npu.npu._recovery import restart_device, stop_device  # noqa: F401
+from torch_npu.npu._tensor_types import TENSOR_TYPES
+from torch_npu.npu.autocast_utils import *  # noqa: F403
+from torch_npu.npu.memory import *  # noqa: F403
+from torch_npu.npu.npu_config import *  # noqa: F403
+from torch_npu.npu.random import *  # noqa: F403
+from torch_npu.npu.streams import Event, Stream, SyncLaunchStream  # noqa: F401
+from torch_npu.npu.utils import *  # noqa: F403
+from torch_npu.npu.utils import _get_device_index, _get_uce_addr  # noqa: F401
+
+_utils = utils  # where torch.serialization looks for `_get_device_index`
+_lazy_init = init = state.lazy_init
+is_initialized = state.is_initialized
+device_count = state.device_count
+globals().update(TENSOR_TYPES)
+
+
+def is_available() -> bool:
+    return device_count() > 0
+
+
+def is_current_stream_capturing() -> bool:
+    """Never, as no capture can begin."""
+    return False
+
+
+def _lazy_call(cb: Any, **_: object) -> None:
+    state.lazy_call(cb)
+
+
+def _is_in_bad_fork() -> bool:
+    return state.is_in_bad_fork
+
+
+__all__ = [
+    name
+    for name, value in globals().items()
+    if not name.startswith("_") and callable(value) and name not in ("Any", "stand_ins")
+]
+_missing = stand_ins(
+    __name__,
+    "[A-Z]*Storage NPUGraph graph graph_* make_graphed_callables ExternalStream ExternalEvent mstx "
+    "MemPool use_mem_pool NPUPluggableAllocator change_current_allocator caching_allocator_* "
+    "memory_snapshot utilization npurt ipc_collect set_op_timeout_ms stress_detect *_dump set_aoe "
+    "*_sync_debug_mode *_npu_overflow_flag current_blas_handle *_mm_bmm_format_nd *_device_limit "
+    "*_stream_limit host_* *_host_memory_stats *deterministic* obfuscation_* _sleep",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "default_generators":
+        return (
+            tuple(map(native.default_generator, range(device_count()))) if is_initialized() else ()
+        )
+    if name == "_initialized":
+        return is_initialized()
+    return _missing(name)

@@ -1,0 +1,139 @@
+"""The caching allocator's statistics and controls."""
+
+import warnings
+from collections import OrderedDict
+from typing import Any
+
+from npu_async.dropin.process.state import state
+from torch_npu._not_emulated import stand_ins
+from torch_npu.npu.utils import Device, _get_device_index
+from torch_npu.utils._error_code import ErrCode, pta_error
+
+__all__ = [
+    "empty_cache",
+    "get_allocator_backend",
+    "get_per_process_memory_fraction",
+    "max_memory_allocated",
+    "max_memory_cached",
+    "max_memory_reserved",
+    "memory_allocated",
+    "memory_cached",
+    "memory_reserved",
+    "memory_stats",
+    "memory_stats_as_nested_dict",
+    "memory_summary",
+    "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
+    "reset_max_memory_cached",
+    "reset_peak_memory_stats",
+    "set_per_process_memory_fraction",
+]
+__getattr__ = stand_ins(
+    __name__, "memory_snapshot _snapshot _dump_snapshot _record_memory_history NPU* MemPool"
+)
+
+
+def _index(device: Device) -> int:
+    index = _get_device_index(device, optional=True)
+    if not 0 <= index < state.device_count():
+        raise RuntimeError(f"Invalid device argument {index}{pta_error(ErrCode.PARAM)}")
+    return index
+
+
+def _deprecated(old: str, new: str) -> None:
+    warnings.warn(f"torch_npu.npu.{old} is deprecated; use {new}", FutureWarning, stacklevel=3)
+
+
+def memory_stats(device: Device = None) -> OrderedDict[str, int]:
+    return state.runtime().memory.stats(_index(device)) if state.is_initialized() else OrderedDict()
+
+
+def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in memory_stats(device).items():
+        *path, field = key.split(".")
+        level = nested
+        for name in path:
+            level = level.setdefault(name, {})
+        level[field] = value
+    return nested
+
+
+def memory_allocated(device: Device = None) -> int:
+    return memory_stats(device).get("allocated_bytes.all.current", 0)
+
+
+def max_memory_allocated(device: Device = None) -> int:
+    return memory_stats(device).get("allocated_bytes.all.peak", 0)
+
+
+def memory_reserved(device: Device = None) -> int:
+    return memory_stats(device).get("reserved_bytes.all.current", 0)
+
+
+def max_memory_reserved(device: Device = None) -> int:
+    return memory_stats(device).get("reserved_bytes.all.peak", 0)
+
+
+def memory_cached(device: Device = None) -> int:
+    _deprecated("memory_cached", "memory_reserved")
+    return memory_reserved(device)
+
+
+def max_memory_cached(device: Device = None) -> int:
+    _deprecated("max_memory_cached", "max_memory_reserved")
+    return max_memory_reserved(device)
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    state.runtime().memory.reset_peaks(_index(device))
+
+
+def reset_max_memory_allocated(device: Device = None) -> None:
+    _deprecated("reset_max_memory_allocated", "reset_peak_memory_stats")
+    reset_peak_memory_stats(device)
+
+
+def reset_max_memory_cached(device: Device = None) -> None:
+    _deprecated("reset_max_memory_cached", "reset_peak_memory_stats")
+    reset_peak_memory_stats(device)
+
+
+def reset_accumulated_memory_stats(device: Device = None) -> None:
+    state.runtime().memory.reset_accumulated_stats(_index(device))
+
+
+def empty_cache() -> None:
+    if state.is_initialized():
+        state.runtime().memory.empty_cache()
+
+
+def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
+    if not isinstance(fraction, float):
+        text = "Invalid type for fraction argument, must be `float`"
+        raise TypeError(text + pta_error(ErrCode.TYPE))
+    if not 0 <= fraction <= 1:
+        text = f"Invalid fraction value: {fraction}. Allowed range: 0~1"
+        raise ValueError(text + pta_error(ErrCode.VALUE))
+    state.runtime().memory.set_fraction(_index(device), fraction)
+
+
+def get_per_process_memory_fraction(device: Device = None) -> float:
+    return state.runtime().memory.fraction(_index(device))
+
+
+def get_allocator_backend() -> str:
+    return "native"
+
+
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    stats, fields = memory_stats(device), ("current", "peak", "allocated", "freed")
+    names = [key.removesuffix(".peak") for key in stats if key.endswith(".peak")]
+    rows = [["", *fields]]
+    rows += [
+        [name, *(f"{stats[f'{name}.{field}']:,}" for field in fields)]
+        for name in names
+        if not abbreviated or name.endswith(".all")
+    ]
+    lines = [f"{row[0]:32}" + "".join(f"{cell:>18}" for cell in row[1:]) for row in rows]
+    return "\n".join([f"PyTorch NPU memory summary, device ID {_index(device)}", *lines, ""])

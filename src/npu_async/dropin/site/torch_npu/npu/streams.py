@@ -1,0 +1,124 @@
+"""Streams and events."""
+
+from typing import Any, NoReturn, Self
+
+import torch
+
+from npu_async.dropin.native.load import native
+from npu_async.dropin.process.state import state
+from npu_async.errors import NotEmulatedError
+from npu_async.settings.limits import MICROSECOND, MILLISECOND
+from torch_npu._not_emulated import stand_ins
+from torch_npu.utils._error_code import ErrCode, pta_error
+
+__getattr__ = stand_ins(__name__, "ExternalStream ExternalEvent")
+_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
+_FIRST_HANDLE = 0xAAAA_0000_0000
+
+
+class Event(torch.Event):
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> Self:
+        if interprocess:
+            raise NotEmulatedError("an interprocess event")
+        event: Self = super().__new__(cls, "npu", enable_timing=enable_timing)
+        return event
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+    @property
+    def device(self) -> torch.device | None:  # type: ignore[override]
+        return super().device if self.event_id else None
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        super().record(stream or torch.accelerator.current_stream())
+
+    def wait(self, stream: torch.Stream | None = None) -> None:
+        super().wait(stream or torch.accelerator.current_stream())
+
+    def elapsed_time(self, end_event: torch.Event) -> float:
+        """Unlike CUDA's, it waits for both events itself."""
+        if not self.event_id or not end_event.event_id:
+            text = "Both events must be recorded before calculating elapsed time."
+            raise RuntimeError(text + pta_error(ErrCode.INTERNAL))
+        start = _time_of(self)
+        return (_time_of(end_event) - start) / MILLISECOND
+
+    def recorded_time(self) -> int:
+        """Microseconds, on the clock of the `time us=` in an ECC error."""
+        if not self.event_id:
+            text = "Event must be recorded before getting recorded timestamp."
+            raise RuntimeError(text + pta_error(ErrCode.INTERNAL))
+        return _time_of(self) // MICROSECOND
+
+    @property
+    def npu_event(self) -> int:
+        return self.event_id
+
+    def __repr__(self) -> str:
+        return f"<torch_npu.npu.Event {hex(self.event_id) if self.event_id else 'uninitialized'}>"
+
+
+def _time_of(event: torch.Event) -> int:
+    time_ns = state.runtime().streams.event_time(event.event_id)
+    native.land()
+    return time_ns
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device: Any = None, priority: int = 0, **known: int) -> Self:
+        if "stream_id" not in known:
+            from torch_npu.npu.utils import _checked_index
+
+            index = _checked_index(device)
+            known = {"stream_id": cls._draw(index, priority), "device_index": index}
+        stream: Self = super().__new__(cls, **{"device_type": _DEVICE_TYPE, **known})
+        return stream
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+    @staticmethod
+    def _draw(device: int, priority: int) -> int:
+        return state.runtime().streams.new_stream(device, priority)
+
+    def wait_event(self, event: torch.Event) -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: torch.Stream) -> None:
+        event = Event()
+        event.record(stream)
+        event.wait(self)
+
+    def record_event(self, event: torch.Event | None = None) -> Any:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    @property
+    def npu_stream(self) -> int:
+        return _FIRST_HANDLE + (self.device_index << 16) + (self.stream_id << 8)
+
+    @property
+    def priority(self) -> NoReturn:
+        text = "NPU dose not support Stream.get_priority() currently."  # upstream's spelling
+        raise RuntimeError(text + pta_error(ErrCode.NOT_SUPPORT))
+
+    @staticmethod
+    def priority_range() -> NoReturn:
+        text = "NPU does not support Stream.priority_range() currently."
+        raise RuntimeError(text + pta_error(ErrCode.NOT_SUPPORT))
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        return f"<torch_npu.npu.{name} device={self.device} npu_stream={self.npu_stream:#x}>"
+
+
+class SyncLaunchStream(Stream):
+    """Its ops bypass the task queue, and so run on a stopped device too."""
+
+    @staticmethod
+    def _draw(device: int, priority: int) -> int:
+        return state.runtime().streams.draw_stream(device, "sync")

@@ -1,0 +1,73 @@
+"""The suffix of torch_npu's errors, and its hook for uncaught exceptions."""
+
+import functools
+import re
+import sys
+from types import TracebackType
+
+import torch.distributed as dist
+
+from npu_async.dropin.native.load import native
+from npu_async.dropin.process.refusals import errors_are_compact
+from npu_async.dropin.process.state import state
+from npu_async.errors import FORCE_STOP, error_suffix, repeatable_text
+from npu_async.errors import ErrCode as ErrCode
+from npu_async.errors import Module as _SubModuleID
+from npu_async.events.inputs import SetForceStop
+
+
+def _format_error_msg(submodule: _SubModuleID, error_code: ErrCode) -> str:
+    if errors_are_compact() or hasattr(sys, "ps1"):
+        return ""
+    device = native.current_device() if state.is_initialized() else -1
+    rank = dist.get_rank() if dist.is_initialized() else -1
+    return error_suffix(submodule, error_code, device, rank)
+
+
+pta_error = functools.partial(_format_error_msg, _SubModuleID.PTA)
+ops_error = functools.partial(_format_error_msg, _SubModuleID.OPS)
+dist_error = functools.partial(_format_error_msg, _SubModuleID.DIST)
+graph_error = functools.partial(_format_error_msg, _SubModuleID.GRAPH)
+prof_error = functools.partial(_format_error_msg, _SubModuleID.PROF)
+
+
+def _force_stop() -> RuntimeError:
+    return RuntimeError(f"{FORCE_STOP.tag}.{pta_error(ErrCode.ACL)}")
+
+
+class _NPUExceptionHandler:
+    def __init__(self) -> None:
+        self.exception: str | None = None
+        self._previous_hook = sys.excepthook
+
+    @property
+    def force_stop_flag(self) -> bool:
+        return state.started is not None and state.started.session.process.force_stop
+
+    def set_force_stop_exception(self, flag: bool) -> None:
+        state.runtime().call(SetForceStop(bool(flag)))
+
+    def patch_excepthook(self) -> None:
+        if sys.excepthook != self._excepthook:
+            self._previous_hook, sys.excepthook = sys.excepthook, self._excepthook
+
+    def handle_exception(self) -> None:
+        """At exit."""
+        if self.exception is None:
+            return
+        if self.force_stop_flag:
+            raise _force_stop()
+        if not re.search(r"ERR\d{5}", self.exception):
+            print(_format_error_msg(_SubModuleID.UNKNOWN, ErrCode.EXCEPT).lstrip("\n"))
+
+    def _excepthook(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        state.uncaught = repeatable_text(error)
+        if self.force_stop_flag:
+            kind, error = RuntimeError, _force_stop().with_traceback(trace)
+        self.exception = str(error)
+        self._previous_hook(kind, error, trace)
+
+
+_except_handler = _NPUExceptionHandler()

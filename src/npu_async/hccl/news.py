@@ -1,0 +1,32 @@
+"""What a communicator tells one of its works. These also travel between processes."""
+
+import msgspec
+
+from npu_async.events.base import Event
+
+
+class Transferred(msgspec.Struct, tag=True):
+    pass
+
+
+class LinkFailed(msgspec.Struct, tag=True):
+    cause: Event
+
+
+class Mismatched(msgspec.Struct, tag=True):
+    text: str
+    detected: bool
+
+
+class Blocked(msgspec.Struct, tag=True):
+    """For the log only: the waiting rank's program is told nothing."""
+
+    on_rank: int
+    cause: Event
+
+
+class Suspended(msgspec.Struct, tag=True):
+    cause: Event
+
+
+News = Transferred | LinkFailed | Mismatched | Blocked | Suspended

@@ -1,0 +1,35 @@
+"""Turns torch's objects into what a logged call says of them."""
+
+from typing import Any
+
+import torch
+from torch.distributed import ReduceOp
+
+from npu_async.events.base import TensorMeta
+from npu_async.hccl.support import REDUCE_OPS
+
+
+def tensor_meta(tensor: torch.Tensor, block: int | None) -> TensorMeta:
+    layout = _layout(tensor) if tensor.layout is torch.strided else "sparse"
+    return TensorMeta(block, str(tensor.dtype)[6:], tuple(tensor.shape), layout)
+
+
+def _layout(tensor: torch.Tensor) -> str:
+    if tensor.is_contiguous():
+        return "contiguous"
+    formats = (torch.channels_last, torch.channels_last_3d)
+    if any(tensor.is_contiguous(memory_format=memory_format) for memory_format in formats):
+        return "channels_last"
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return "permuted" if tensor.permute(by_stride).is_contiguous() else "gapped"
+
+
+def reduction_of(op: Any) -> tuple[str, Any]:
+    """Its name, and the factor of a PREMUL_SUM."""
+    name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", "").lower()
+    if name not in REDUCE_OPS or (name == "premul_sum" and not isinstance(op, ReduceOp)):
+        raise ValueError(
+            f"op must be 'sum', 'avg', 'product', 'max', 'min' or a torch.distributed.ReduceOp, "
+            f"not {op!r}"
+        )
+    return name, op.factor if name == "premul_sum" else 1.0
