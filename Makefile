@@ -3,7 +3,7 @@ BIN := .venv/bin
 TRAIN := $(BIN)/npu-async run --nproc 4
 READY := .venv/.ready
 
-.PHONY: demo test quick lint golden bench
+.PHONY: demo test quick stress lint golden bench
 
 demo: $(READY)
 	$(BIN)/npu-async demo
@@ -13,10 +13,18 @@ demo: $(READY)
 	cat .venv/recovered.txt && cmp .venv/healthy.txt .venv/recovered.txt
 
 test: $(READY)
+	$(BIN)/npu-async build
 	$(BIN)/pytest -q
+	$(BIN)/npu-async run -- pytest -q tests/on_device
 
 quick: $(READY)
 	$(BIN)/pytest -q -m "not slow"
+	$(BIN)/npu-async run -- pytest -q tests/on_device --ignore tests/on_device/test_opinfo.py
+
+# Four at a time, so that every core of a small machine is busy throughout.
+stress: $(READY)
+	$(BIN)/npu-async build
+	seq 20 | xargs -P 4 -I{} $(BIN)/pytest -q -p no:cacheprovider -m faults_between_processes
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -29,6 +37,7 @@ golden: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/all_reduce.py
+	$(BIN)/npu-async run benchmarks/dropin_ops.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -4,9 +4,13 @@ import os
 from dataclasses import dataclass
 
 import pytest
+from jobs import finished_job
 
 import npu_async as npu
 from npu_async.settings.environment import VARIABLES
+
+# Those tests need this very process to be on the emulator.
+collect_ignore = [] if "NPU_ASYNC_JOB" in os.environ else ["on_device"]
 
 
 def pytest_addoption(parser):
@@ -65,3 +69,14 @@ def run(cluster):
         return Finished(results, opened.log)
 
     return run_program
+
+
+@pytest.fixture
+def job(tmp_path):
+    """Runs a program with `npu-async run`, and replays its log afterwards."""
+    numbers = itertools.count()
+
+    def run_job(*words, status=0, **env):
+        return finished_job(tmp_path / f"job{next(numbers)}.jsonl", words, status, env)
+
+    return run_job

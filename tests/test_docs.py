@@ -8,11 +8,13 @@ from npu_async.settings.environment import VARIABLES
 
 DOCS = ROOT / "docs"
 EXAMPLES = DOCS / "examples"
+# test_recovery_scripts.py runs the others.
+ASYNC_EXAMPLES = [path for path in sorted(EXAMPLES.glob("*.py")) if "npu.run(" in path.read_text()]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
-def test_the_example_runs(example, tmp_path, monkeypatch):
+@pytest.mark.parametrize("example", ASYNC_EXAMPLES, ids=lambda path: path.name)
+def test_the_async_example_runs(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     done = python(example)
     assert (done.returncode, done.stderr) == (0, "")
@@ -38,7 +40,7 @@ def test_every_event_and_variable_is_documented(page, names):
 
 
 def test_the_tests_that_the_fidelity_page_names_exist():
-    source = "".join(path.read_text() for path in TESTS.glob("test_*.py"))
+    source = "".join(path.read_text() for path in TESTS.rglob("test_*.py"))
     named = re.findall(r"`(test_\w+)`", (DOCS / "fidelity.md").read_text())
     assert len(named) > 15
     assert [name for name in named if f"def {name}(" not in source] == []

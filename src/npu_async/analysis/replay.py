@@ -36,6 +36,7 @@ class ReplayResult:
     events: int  # that matched
     inputs: int  # among them
     difference: str | None = None
+    outcomes_only: bool = False  # as for a job of real processes
 
     @property
     def matches(self) -> bool:
@@ -173,7 +174,7 @@ def replay(path: str | os.PathLike[str]) -> ReplayResult:
     start = events[0]
     assert isinstance(start, RunStart)
     if start.settings.clock == "paced":
-        return ReplayResult(*_on_own_loop(lambda: replay_outcomes(Path(path), recorded)))
+        return ReplayResult(*_on_own_loop(lambda: replay_outcomes(Path(path), recorded)), True)
     if start.settings.clock != "virtual":
         raise InputError(
             f"{path}: the run was in real time, so its timing cannot be repeated; "

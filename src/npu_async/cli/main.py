@@ -87,7 +87,8 @@ def replay(
         print(json.dumps({"matches": result.matches, **dataclasses.asdict(result)}))
     elif result.matches:
         derived = result.events - result.inputs
-        print(f"{log}: replayed {result.inputs} inputs; all {derived} derived events match")
+        what = "outcomes" if result.outcomes_only else "derived events"
+        print(f"{log}: replayed {result.inputs} inputs; all {derived} {what} match")
     else:
         print(result.difference)
     raise typer.Exit(0 if result.matches else 1)

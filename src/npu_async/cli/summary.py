@@ -1,5 +1,6 @@
 """What happened in a job of real processes, in a few lines."""
 
+import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from npu_async.settings.limits import SECOND
 
 NEVER_FIRED = 3
 _MAX_LINES = 6  # of each kind
+_WIDTH = 160
 
 
 class Summary(NamedTuple):
@@ -30,6 +32,7 @@ def _by_text(pairs: list[tuple[int, str]]) -> list[str]:
         f"rank{'s' if len(set(who)) > 1 else ''} {rank_spans(who)} {text}"
         for text, who in ranks.items()
     ]
+    lines = [textwrap.shorten(line, _WIDTH, placeholder=" ...") for line in lines]
     more = len(lines) - _MAX_LINES
     return lines[:_MAX_LINES] + [f"and {more} more"] * (more > 0)
 

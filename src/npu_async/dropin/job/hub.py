@@ -242,7 +242,7 @@ class Hub:
         due = min((deadline for deadline in deadlines if deadline is not None), default=None)
         if due is None:
             waits = "; ".join(dict.fromkeys(wait for status in blocked for wait in status.waits))
-            if waits != self._told_of:
+            if waits and waits != self._told_of:
                 self._told_of = waits
                 say(f"every rank is blocked and no timer is set, so this may never end: {waits}")
         elif (gap := due - loop.wall_ns()) > 0:

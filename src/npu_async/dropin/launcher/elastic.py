@@ -7,6 +7,8 @@ import importlib
 import logging
 import os
 import signal
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -28,6 +30,7 @@ from npu_async.dropin.launcher.program import Program
 
 # Each would cost every rank seconds. No op is run before the fork.
 _PRELOADED = ("torch_npu", "torch._dynamo", "npu_async.dropin.process.runtime")
+_DYNAMO_CACHE = "torchinductor_*"
 
 
 class _Rendezvous(StaticTCPRendezvous):
@@ -111,13 +114,21 @@ class _Agent(SimpleElasticAgent):
         """They go to a telemetry handler that nothing here reads."""
 
 
+def _preload() -> None:
+    temporary = Path(tempfile.gettempdir())
+    before = set(temporary.glob(_DYNAMO_CACHE))
+    for module in _PRELOADED:
+        importlib.import_module(module)
+    for folder in set(temporary.glob(_DYNAMO_CACHE)) - before:
+        with contextlib.suppress(OSError):  # only if empty; torch makes it again when needed
+            folder.rmdir()
+    gc.freeze()  # so that the ranks' collections touch none of the shared pages
+
+
 def run_ranks(program: Program, nproc: int, max_restarts: int, keep_survivors: bool) -> int:
     if program.is_script:
-        for module in _PRELOADED:
-            importlib.import_module(module)
-        gc.freeze()  # so that the ranks' collections touch none of the shared pages
-    with contextlib.suppress(KeyError):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if psutil.net_if_addrs()["lo"] else "")
+        _preload()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # all the ranks are on this machine
     logging.getLogger("torch.distributed.elastic.agent").setLevel(logging.ERROR)
     spec = WorkerSpec(
         "default",

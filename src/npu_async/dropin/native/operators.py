@@ -10,7 +10,13 @@ from npu_async.dropin.native.load import native
 _VIEWS = ("_reshape_alias", "as_strided", "unfold", "view", "view_as_complex", "view_as_real")
 _WITHOUT_A_LAUNCH = (*_VIEWS, "is_set_to")
 # Composite ops that would go another way, or ask for a refused layout, on seeing this device.
-_RUN_WHOLE = ("convolution", "_convolution", "convolution_backward", "constant_pad_nd")
+_RUN_WHOLE = (
+    "convolution",
+    "_convolution",
+    "convolution_backward",
+    "constant_pad_nd",
+    "mode.values",
+)
 # These use no kernel of the device, or get one elsewhere.
 _LEFT_OUT = ("_fused_sdp_choice", "from_file", "_nested_view_from_buffer")
 _NEEDING_THE_HOST = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}

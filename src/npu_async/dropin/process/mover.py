@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -17,6 +18,7 @@ from npu_async.hccl.transfer import Buffers
 from npu_async.hccl.work import Work
 
 _RIDING_BYTES = 1 << 18  # over all of a group's ranks
+_GIVEN_UP_SECONDS = 60  # its peer may have been stopped before it began
 _TAGS = 1 << 30
 _TENSORS_PER_TRANSFER = 1 << 12
 _Errand = tuple[int, bool, int, torch.Tensor]  # the peer, whether to send, the tag, the bytes
@@ -42,7 +44,7 @@ class Mover:
         self._submit = submit
         self._pairs: dict[int, Any] = {}  # by the peer's source
         self._locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
-        self._threads: list[threading.Thread] = []
+        self._threads: dict[threading.Thread, tuple[Work, float]] = {}  # with when each began
 
     def move(self, work: Work, order: wire.Move, on_done: Callable[[], None]) -> None:
         """`on_done` is never called if a peer dies part-way: the work then just goes on waiting."""
@@ -71,11 +73,18 @@ class Mover:
         if not errands:
             finish()
             return
-        self._threads = [thread for thread in self._threads if thread.is_alive()]
-        self._threads.append(
-            threading.Thread(target=self._run, args=(errands, finish), daemon=True)
+        self._threads = {each: what for each, what in self._threads.items() if each.is_alive()}
+        thread = threading.Thread(target=self._run, args=(errands, finish), daemon=True)
+        self._threads[thread] = (work, time.monotonic())
+        thread.start()
+
+    @property
+    def is_moving(self) -> bool:
+        """Whether a transfer may yet release a rank that looks blocked."""
+        return any(
+            thread.is_alive() and not work.done and time.monotonic() - began < _GIVEN_UP_SECONDS
+            for thread, (work, began) in self._threads.items()
         )
-        self._threads[-1].start()
 
     def close(self) -> None:
         """A timeout breaks a pair, which is the only way to release those who wait on it."""

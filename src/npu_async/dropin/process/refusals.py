@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from npu_async.dropin import environment
 from npu_async.dropin.native.load import native
 from npu_async.errors import ErrCode, Failure, Module, NotEmulatedError, host_tensor_failure
@@ -53,6 +55,8 @@ def warn_once(text: str) -> None:
 def _refuse(what: str, *values: int) -> None:
     if what.startswith("layout "):
         raise NotEmulatedError(f"the sparse, nested or quantized result of {what.split()[1]}")
+    if what.endswith("format") and torch._C._current_graph_task_id() != -1:
+        return  # a derivative's own choice; which ones upstream replaces is unknown
     text, code, module = _TEXTS[what]
     raise spelled(Failure(text.format(*values), code, module))
 

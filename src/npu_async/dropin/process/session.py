@@ -30,6 +30,8 @@ from npu_async.hccl.topology import open_ended
 from npu_async.runtime.process import Process
 from npu_async.runtime.site import Site
 
+_BRIEF_SECONDS = 0.1  # a wait that is not worth describing
+
 
 class Session:
     process: Process
@@ -187,8 +189,8 @@ class Session:
             self._told_trouble = trouble
             uplink.send(wire.Trouble(rank, trouble and trouble.reference()))
         if uplink.is_due:
-            blocked = self.bridge.blocked_for()
-            waits = self.process.waits() if blocked and blocked > 1 else []
+            blocked = None if self._mover.is_moving else self.bridge.blocked_for()
+            waits = self.process.waits() if blocked and blocked > _BRIEF_SECONDS else []
             waits = [f"rank {rank}: {wait}" for wait in waits[:1]]
             uplink.send(wire.Status(uplink.heard, blocked, self.loop.next_deadline(), waits))
             uplink.report(self.loop.now_ns)

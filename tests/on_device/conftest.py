@@ -1,0 +1,22 @@
+"""These tests use `npu` tensors directly. Run them with `npu-async run -- pytest`."""
+
+import pytest
+import torch
+
+from npu_async.dropin.process.state import state
+
+
+@pytest.fixture
+def always_queue(monkeypatch):
+    """Every op takes the way that it would behind a stuck collective."""
+    runtime = state.runtime()
+    admit = runtime.hooks["admit"]
+    monkeypatch.setattr(runtime.session, "allow_free_run", lambda: None)
+    monkeypatch.setitem(runtime.hooks, "admit", lambda op, blocking: blocking and admit(op, True))
+    torch.npu.synchronize()
+
+
+@pytest.fixture(params=["at once", "queued"])
+def either_way(request):
+    if request.param == "queued":
+        request.getfixturevalue("always_queue")

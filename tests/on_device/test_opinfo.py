@@ -1,0 +1,142 @@
+"""PyTorch's own OpInfo samples give the same on the device as on the CPU.
+
+NPU_ASYNC_ALL_OPS=1 takes every op in place of a seeded sample.
+"""
+
+import contextlib
+import os
+import random
+import warnings
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    from torch.testing._internal.common_methods_invocations import op_db
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+SAMPLES_PER_OP = 4
+# Of these, only shapes, dtypes and aliasing are compared.
+OTHER_VALUES = {
+    "the device has its own generator": """
+        bernoulli cauchy exponential geometric log_normal multinomial normal normal.in_place
+        normal.number_mean rand_like randint randint_like randn randn_like uniform svd_lowrank
+        pca_lowrank nn.functional.rrelu nn.functional.dropout nn.functional.dropout2d
+        nn.functional.dropout3d nn.functional.alpha_dropout
+        nn.functional.feature_alpha_dropout.with_train nn.functional.multi_head_attention_forward
+        nn.functional.scaled_dot_product_attention nn.functional.fractional_max_pool2d
+        nn.functional.fractional_max_pool3d
+    """,
+    "the memory is not initialised": """
+        empty empty_like empty_permuted empty_strided new_empty new_empty_strided
+    """,
+    "torch_npu always takes the tanh form": "nn.functional.gelu",
+}
+LEFT_OUT = {
+    "torch_npu casts to float32 in place of float64": "double to float_power",
+    "sparse tensors are not emulated": "to_sparse sparse.sampled_addmm sparse.mm.reduce",
+    "its second tensor must stay on the CPU": "tensor_split",
+    "it exists only for CUDA": """
+        jiterator_unary jiterator_binary jiterator_4inputs_with_extra_args
+        jiterator_binary_return_by_ref jiterator_2inputs_2outputs
+    """,
+}
+
+
+def is_listed(op, exceptions):
+    return op.full_name in " ".join(exceptions.values()).split()
+
+
+def dtype_of(op):
+    supported = op.supported_dtypes("cpu")
+    wanted = (torch.float32, torch.int64, torch.complex64, torch.bool)
+    return next((dtype for dtype in wanted if dtype in supported), None)
+
+
+OPS = [op for op in op_db if dtype_of(op) and not is_listed(op, LEFT_OUT)]
+if not os.environ.get("NPU_ASYNC_ALL_OPS"):
+    OPS = random.Random(0).sample(OPS, 200)
+
+
+def copy_to(device, value):
+    """With the same strides and offset."""
+    if not isinstance(value, torch.Tensor):
+        return device if isinstance(value, str) and value == "cpu" else value
+    storage = value.untyped_storage().clone().to(device=device)
+    moved = torch.empty(0, dtype=value.dtype, device=device)
+    moved.set_(storage, value.storage_offset(), value.shape, value.stride())
+    moved = moved.conj() if value.is_conj() else moved
+    return moved.requires_grad_(value.requires_grad)
+
+
+def tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def evaluate(op, sample, device):
+    given = (sample.input, sample.args, sample.kwargs)
+    first, args, kwargs = given = tree_map(lambda value: copy_to(device, value), given)
+    result = op(first, *args, **kwargs)
+    outputs, inputs = tensors(result), tensors(given)
+    seen = {"result": tree_leaves(result)}
+    seen["views"] = [torch._C._is_alias_of(out, each) for out in outputs for each in inputs]
+    leaves = [each for each in inputs if each.requires_grad]
+    if differentiable := [out for out in outputs if out.requires_grad]:
+        loss = sum((out.abs() if out.is_complex() else out).sum() for out in differentiable)
+        seen["gradients"] = torch.autograd.grad(loss, leaves, allow_unused=True)
+    with torch.no_grad():
+        if op.supports_out and outputs:
+            first, args, kwargs = tree_map(lambda x: x.detach() if tensors([x]) else x, given)
+            outs = [out.new_empty(0) for out in outputs]  # so that they have to grow
+            is_single = isinstance(result, torch.Tensor)
+            with contextlib.suppress(RuntimeError, TypeError):  # but then on both, or keys differ
+                op(first, *args, **kwargs, out=outs[0] if is_single else tuple(outs))
+                seen["out"] = outs
+        if op.inplace_variant and not sample.broadcasts_input and len(outputs) == 1:
+            target = first.detach().clone()
+            if target.dtype == result.dtype:
+                op.inplace_variant(target, *args, **kwargs)
+                seen["in place"] = target
+    return seen, [out.device.type for out in outputs]
+
+
+def without_values(value):
+    return torch.zeros_like(value) if isinstance(value, torch.Tensor) else value
+
+
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
+def test_op_agrees_with_the_cpu(op, either_way):
+    dtype = dtype_of(op)
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    torch.manual_seed(0)
+    samples = list(op.sample_inputs("cpu", dtype, requires_grad=differentiable))
+    samples = [
+        sample
+        for sample in random.Random(0).sample(samples, len(samples))
+        if all(each.layout is torch.strided for each in tensors((sample.input, sample.args)))
+        and "channels_last" not in str(sample.kwargs.get("memory_format"))  # it is refused
+    ]
+    compared = 0
+    for sample in samples:
+        try:
+            expected, _ = evaluate(op, sample, "cpu")
+        except Exception:  # a form that this op lacks on the CPU too
+            continue
+        got, devices = evaluate(op, sample, "npu:1")
+        torch.npu.synchronize(1)
+        on_host = tree_map(lambda x: x.detach().cpu() if tensors([x]) else x, got)
+        if is_listed(op, OTHER_VALUES):
+            on_host, expected = tree_map(without_values, (on_host, expected))
+        torch.testing.assert_close(on_host, expected, equal_nan=True, rtol=1e-4, atol=1e-4)
+        if tensors(sample.input):
+            assert set(devices) <= {"npu"}
+        if (compared := compared + 1) == SAMPLES_PER_OP:
+            break
+    assert compared, "no sample ran on the CPU"
+
+
+def test_every_exception_names_an_op():
+    named = " ".join((*OTHER_VALUES.values(), *LEFT_OUT.values())).split()
+    assert set(named) <= {op.full_name for op in op_db}

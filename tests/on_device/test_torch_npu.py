@@ -1,0 +1,201 @@
+"""`torch.npu` and `torch_npu`: devices, streams, memory and the recovery calls."""
+
+import contextlib
+import gc
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import torch_npu
+from torch_npu.npu import _recovery
+from torch_npu.utils._error_code import ErrCode, _except_handler, pta_error
+
+
+@contextlib.contextmanager
+def stopped():
+    assert torch.npu.stop_device(0) == 0
+    try:
+        yield
+    finally:
+        torch.npu.restart_device(0)
+
+
+def test_device_queries():
+    properties = torch.npu.get_device_properties(device_name=1)
+    assert properties.name == torch.npu.get_device_name() == "Ascend910B3"
+    assert "total_memory=62432MB, cube_core_num=20" in repr(properties)
+    assert torch.npu.utils.get_soc_version() == 223
+    assert torch.npu.is_bf16_supported()
+    with pytest.raises(AssertionError, match=r"(?s)Invalid device id.*ERR00003"):
+        torch.npu.get_device_name(8)
+    with pytest.raises(ValueError, match="Expected a npu device, but got: cpu"):
+        torch.npu.set_device("cpu")
+    with pytest.raises(RuntimeError, match="error code is 107001"):
+        torch.ones(1, device="npu:8")
+    with pytest.raises(RuntimeError, match="invalid npu option name:typo"):
+        torch.npu.set_option({"typo": 1})
+    with pytest.warns(UserWarning, match="capability"):
+        assert torch.npu.get_device_capability() is None
+    assert pta_error(ErrCode.PARAM).endswith("Device:0, RankID:-1) ERR00001 PTA invalid parameter")
+
+
+def test_names_that_are_not_emulated_say_so():
+    import torch_npu.profiler
+    from torch_npu import npu_grouped_matmul
+
+    for use in (npu_grouped_matmul, torch.npu.NPUGraph, torch_npu.profiler.profile):
+        with pytest.raises(NotImplementedError, match="is not emulated by npu_async"):
+            use()
+    with pytest.raises(AttributeError, match=r"torch_npu.npu.made_up is not emulated"):
+        torch.npu.made_up()
+    with pytest.raises(NotImplementedError, match="not emulated"):
+        torch.ones(2).npu().to_sparse()
+
+
+def test_streams():
+    streams = [torch.npu.Stream(1) for _ in range(33)]
+    assert len(set(streams)) == 32
+    assert isinstance(streams[0], torch.Stream)
+    with torch.npu.stream(streams[0]):
+        assert (torch.npu.current_device(), torch.npu.current_stream()) == (1, streams[0])
+    assert (torch.npu.current_device(), torch.npu.current_stream(1).stream_id) == (0, 0)
+    with torch.Stream("npu") as generic:
+        assert torch.accelerator.current_stream() == generic != torch.npu.default_stream()
+        torch.ones(1).npu().record_stream(torch.npu.default_stream())
+    generic.wait_stream(torch.npu.current_stream())
+    generic.synchronize()
+    assert generic.query()
+    with pytest.raises(RuntimeError, match="NPU dose not support"):
+        _ = streams[0].priority
+
+
+def test_events():
+    start, end = torch.npu.Event(enable_timing=True), torch.npu.Event(enable_timing=True)
+    assert (start.device, start.query()) == (None, True)
+    start.record()
+    with pytest.raises(RuntimeError, match="Both events must be recorded"):
+        start.elapsed_time(end)
+    time.sleep(0.02)
+    torch.npu.current_stream().record_event(end)
+    assert start.elapsed_time(end) >= 20
+    assert end.recorded_time() - start.recorded_time() == pytest.approx(
+        1000 * start.elapsed_time(end), abs=2
+    )
+    with pytest.raises(RuntimeError, match="does not match recording stream's device"):
+        start.record(torch.npu.default_stream(1))
+    generic = torch.Event("npu")
+    generic.record()
+    generic.synchronize()
+    assert generic.query()
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        torch.npu.synchronize,
+        lambda: torch.npu.current_stream().record_event().synchronize(),
+        lambda: torch.ones(1, device="npu").item(),
+    ],
+)
+def test_a_download_is_stale_until_the_host_has_waited(wait, either_way):
+    copy = torch.arange(4.0, device="npu").to("cpu", non_blocking=True)
+    time.sleep(0.01)
+    assert copy.is_pinned()
+    assert copy.isnan().all()
+    wait()
+    assert copy.tolist() == [0, 1, 2, 3]
+
+
+def test_the_device_sees_its_own_download(either_way):
+    parked = torch.arange(4.0, device="npu").to("cpu", non_blocking=True)
+    assert parked.to("npu", non_blocking=True).tolist() == [0, 1, 2, 3]
+    assert not torch.ones(1).is_pinned()
+
+
+def test_memory_statistics(either_way):
+    gc.collect()
+    torch.npu.empty_cache()
+    torch.npu.reset_peak_memory_stats(5)
+    kept = torch.empty(512, dtype=torch.uint8, device="npu:5")
+    assert (torch.npu.memory_allocated(5), torch.npu.memory_reserved(5)) == (1024, 2 << 20)
+    for size in [1] * 50 + [1 << 20] + [1] * 50:
+        torch.ones(size, dtype=torch.uint8, device="npu:5")
+    assert torch.npu.max_memory_allocated(5) == 1024 + 1049088
+    assert torch.accelerator.max_memory_allocated(5) == 1024 + 1049088
+    free, total = torch.npu.mem_get_info(5)
+    assert total - free == torch.npu.memory_reserved(5) == 22 << 20
+    assert "PyTorch NPU memory summary" in torch.npu.memory_summary(5)
+    del kept
+    torch.npu.empty_cache()
+    assert torch.npu.memory_stats_as_nested_dict(5)["reserved_bytes"]["all"]["current"] == 0
+
+
+def test_out_of_memory_leaves_the_device_usable():
+    huge = torch.empty(40 << 30, dtype=torch.uint8, device="npu:6")
+    with pytest.raises(torch.OutOfMemoryError, match=r"Tried to allocate 40.00 GiB \(NPU 6;"):
+        torch.empty_like(huge)
+    del huge
+    torch.npu.empty_cache()
+    torch.npu.set_per_process_memory_fraction(0.001, 6)
+    tensor = torch.ones(10 << 20, device="npu:6")
+    with pytest.raises(torch.OutOfMemoryError, match="allowed"):
+        tensor + 1
+    torch.npu.set_per_process_memory_fraction(1.0, 6)
+    assert (tensor + 1)[0].item() == 2
+
+
+def test_a_stopped_device_runs_only_sync_launch_streams():
+    tensor, other, bypass = torch.ones(2).npu(), torch.ones(2).npu(1), torch.npu.SyncLaunchStream()
+    with stopped():
+        assert _except_handler.force_stop_flag
+        for use in (tensor.neg, tensor.cpu, torch.npu.synchronize, torch.npu.empty_cache):
+            with pytest.raises(RuntimeError, match=r"(?s)FORCE STOP.*ERR00100"):
+                use()
+        assert tensor.view(1, 2).shape == (1, 2)
+        assert other.neg().tolist() == [-1, -1]
+        with torch.npu.stream(bypass):
+            assert tensor.neg().tolist() == [-1, -1]
+    assert not _except_handler.force_stop_flag
+    assert tensor.tolist() == [1, 1]
+
+
+def test_unsafe_marks():
+    tensor = torch.ones(2).npu(4)
+    torch_npu._C._mark_all_npu_data_ptr_unsafe(4)
+    assert not torch_npu._C._check_npu_data_ptr(tensor.untyped_storage())
+    assert tensor.sum().item() == 2  # the flag is off
+    torch_npu._C._set_npu_data_unsafe_flag(True)
+    try:
+        assert _recovery.get_npu_tensor_unsafe_check_flag()
+        for use in (
+            tensor.zero_,
+            tensor.cpu,
+            lambda: tensor.view(2),
+            lambda: torch.empty_like(tensor),
+        ):
+            with pytest.raises(RuntimeError, match=r"(?s)There is unsafe data.*ERR00003"):
+                use()
+        assert torch.ones(1).npu(4).add(1).item() == 2
+        assert tensor.copy_(torch.zeros(2)).tolist() == [0, 0]
+        torch.npu.restart_device(4, rebuild_all_resources=True)
+        assert not _recovery.check_npu_tensor_is_safe(tensor)
+        torch_npu._C._update_npu_data_ptr(tensor.untyped_storage())
+        assert tensor.tolist() == [0, 0]
+    finally:
+        _recovery.set_npu_tensor_unsafe_check_flag(False)
+    assert _recovery.check_npu_tensor_is_safe(torch.ones(1))
+    with pytest.raises(RuntimeError, match="param type should be Tensor"):
+        _recovery.check_npu_tensor_is_safe([])
+
+
+def test_float64_cannot_be_reduced():
+    dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(RuntimeError, match="HCCL allreduce: Unsupported data type at::kDouble"):
+            dist.all_reduce(torch.ones(1, dtype=torch.float64, device="npu"))
+        dist.all_reduce(tensor := torch.ones(1, device="npu"))
+        assert tensor.item() == 1
+    finally:
+        dist.destroy_process_group()

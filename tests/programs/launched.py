@@ -1,0 +1,105 @@
+"""Programs that start their own ranks, write for CUDA, or never end."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from multiprocessing import shared_memory
+
+import torch
+import torch.distributed as dist
+from rank_kit import RANK, SIZE, join, main, ones, raises, say, summed
+
+LARGE = 1 << 18
+
+
+def all_reduce():
+    join()
+    say("sum", summed(LARGE))
+    dist.destroy_process_group()
+
+
+def _spawned(index, store):
+    rank = 1 - index  # not the rank that it seems to be
+    torch.npu.set_device(index)
+    ones()
+    dist.init_process_group("hccl", f"file://{store}", rank=rank, world_size=2)
+    assert summed() == 2
+    dist.all_reduce(ones())
+    if rank == 1:
+        with raises("UCE ERROR"):
+            torch.npu.synchronize()
+    torch.npu.stop_device(index)
+
+
+def spawn(store):
+    torch.multiprocessing.spawn(_spawned, (store,), 2)
+
+
+def link_between_nodes():
+    os.environ["HCCL_ASYNC_ERROR_HANDLING"] = "0"
+    dist.init_process_group("hccl")  # each on its own node's device 0
+    assert summed(LARGE) == SIZE
+    with raises("HCCS LINK ERROR"):
+        summed()
+
+
+def installed(log):
+    import npu_async
+
+    assert not hasattr(torch, "npu")
+    npu_async.install(faults=["oom:rank=0,op=3", "oom:rank=0,op=999"], log=log, devices=2)
+    assert torch.npu.device_count() == 2
+    if SIZE > 1:
+        join()
+    if RANK == 0:
+        with raises("out of memory"):
+            for _ in range(3):
+                ones()
+    say("sum", summed() if SIZE > 1 else ones().sum().item())
+
+
+def written_for_cuda(folder):
+    import torch_npu.contrib.transfer_to_npu  # noqa: F401
+
+    assert torch.cuda.is_available()
+    torch.cuda.set_device(RANK)
+    dist.init_process_group("nccl")
+    model = torch.nn.Linear(2, 2).cuda()
+    model = torch.nn.parallel.DistributedDataParallel(model.to("cuda"), device_ids=[RANK])
+    data = torch.randn(2, 2, device=torch.device("cuda", RANK), generator=torch.Generator("cuda"))
+    with torch.autocast("cuda", torch.bfloat16), torch.cuda.stream(torch.cuda.current_stream()):
+        output = model(data.to(RANK))
+    output.sum().backward()
+    assert (output.is_cuda, str(output.device), output.dtype) == (
+        True,
+        f"npu:{RANK}",
+        torch.bfloat16,
+    )
+    torch.save(data, path := f"{folder}/cuda{RANK}.pt")
+    assert torch.load(path, map_location="cuda:0").device == torch.device("npu", 0)
+    say(dist.get_backend())
+
+
+def like_python(folder, *args):
+    assert sys.path[0] == os.path.dirname(__file__)
+    globals()["unclosed"] = file = open(f"{folder}/{RANK}", "w")  # noqa: SIM115
+    file.write(f"{args} {torch.rand(()).item()}")
+
+
+def stubborn():
+    """Leaves all that it can behind."""
+    join()
+    summed()
+    memory = shared_memory.SharedMemory(create=True, size=1)
+    subprocess.Popen(["sleep", "600"], start_new_session=True)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    say(memory.name)
+    if RANK == 0:
+        summed()
+    time.sleep(600)
+
+
+if __name__ == "__main__":
+    main(globals())

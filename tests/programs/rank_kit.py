@@ -1,0 +1,58 @@
+"""What the programs in this folder share. They assert as they go, and fail by exiting with 1."""
+
+import contextlib
+import os
+import re
+import sys
+import warnings
+
+import torch
+import torch.distributed as dist
+
+RANK = int(os.environ.get("RANK", 0))
+SIZE = int(os.environ.get("WORLD_SIZE", 1))
+
+
+def join(**options):
+    """Returns a gloo group, for barriers that no fault can touch."""
+    warnings.filterwarnings("ignore", "barrier|.*is deprecated")
+    torch.npu.set_device(RANK)
+    dist.init_process_group("hccl", **options)
+    return dist.new_group(backend="gloo")
+
+
+def ones(count=4, **options):
+    return torch.ones(count, device="npu", **options)
+
+
+def summed(count=4, group=None):
+    tensor = ones(count)
+    dist.all_reduce(tensor, group=group)
+    return tensor[0].item()
+
+
+def say(*words):
+    os.write(1, f"{' '.join(map(str, words))}\n".encode())
+
+
+@contextlib.contextmanager
+def raises(pattern, kind=RuntimeError):
+    try:
+        yield
+    except kind as error:
+        if not re.search(pattern, str(error), re.DOTALL):
+            raise
+    else:
+        raise AssertionError(f"nothing like {pattern!r} was raised")
+
+
+def recover(hosts, rebuild_link=False):
+    torch.npu.stop_device(RANK)
+    dist.barrier(hosts)
+    dist.reinit_process_group(None, rebuild_link)
+    torch.npu.restart_device(RANK)
+    dist.barrier(hosts)
+
+
+def main(functions):
+    functions[sys.argv[1]](*sys.argv[2:])

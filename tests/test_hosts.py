@@ -1,0 +1,101 @@
+"""The host runs ahead of its device, is released by a stop, and has its timeouts skipped."""
+
+import signal
+
+import pytest
+from jobs import QUICK_SKIP, case, faults, start
+
+pytestmark = pytest.mark.slow
+TWO = ("--nproc", 2)
+NO_WATCHDOG = {"TORCH_HCCL_ASYNC_ERROR_HANDLING": "0"}
+
+
+def test_parallel_wrappers_give_the_weights_of_the_cpu_with_gloo(job):
+    done = job(*TWO, *case("parallel", "compare"))
+    assert done.out.split().count("pipeline") == 2
+
+
+def test_the_host_runs_ahead(job):
+    done = job(*TWO, *case("hosts", "run_ahead"))
+    assert {"mul", "cumsum"} <= {launch.name for launch in done.log.find("call.launch", rank=0)}
+    assert sum(run.count for run in done.log.find("call.launches")) > 10
+
+
+@pytest.mark.faults_between_processes
+def test_a_stop_from_another_thread_releases_a_blocked_rank(job):
+    done = job(*TWO, *case("hosts", "stop_releases"), **NO_WATCHDOG)
+    assert len(done.log.find("rank.recovered", rank=0)) == 5
+
+
+@pytest.mark.faults_between_processes
+def test_a_stop_drops_queued_ops(job):
+    done = job(*TWO, *case("hosts", "dropped_ops_leave_their_outputs_unwritten"))
+    assert len(done.log.find("kernel.ended", state="aborted")) == 2
+
+
+@pytest.mark.faults_between_processes
+def test_faults_on_ops_and_steps(job):
+    specs = ("uce:rank=0,op=5,target=param", "oom:rank=0,op=20", "hang:rank=0,step=2")
+    done = job(*faults(*specs), *case("hosts", "faults_on_ops"))
+    assert [event.label for event in done.log.find("fault.injected")] == ["param", None, None]
+
+
+@pytest.mark.faults_between_processes
+def test_a_peer_that_dies_in_mid_transfer_leaves_the_survivor_stoppable(job):
+    words = (*TWO, "--keep-survivors", *case("hosts", "killed_in_mid_transfer"))
+    done = job(*words, status=128 + signal.SIGKILL)
+    assert done.out == "stopped\n"
+    assert "rank 0 exited" not in done.err
+    assert [event.reason for event in done.log.find("rank.died")] == ["lost"]
+
+
+def test_a_hang_ends_within_ten_seconds_but_a_busy_rank_is_waited_for():
+    runs = [
+        start(*TWO, *case("hosts", "hung", busy, 30), **NO_WATCHDOG)
+        for busy in ("sleeps", "computes")
+    ]
+    for run in runs:
+        with run:
+            out, err = run.communicate()
+        assert run.returncode == 0, err
+        assert [5 <= float(seconds) < 10 for seconds in out.split()] == [True, True]
+        assert "--skip-after" in err
+
+
+def test_real_time_never_skips(job):
+    words = ("--real-time", *QUICK_SKIP, *case("hosts", "hung"))
+    done = job(*TWO, *words, HCCL_EXEC_TIMEOUT="3", **NO_WATCHDOG)
+    assert not done.log.find("time.skipped")
+    assert min(map(float, done.out.split())) >= 3
+
+
+@pytest.mark.faults_between_processes
+def test_the_watchdog_aborts_the_process_and_every_rank_dumps_first(job, tmp_path):
+    done = job(
+        *(*TWO, *QUICK_SKIP, *case("hosts", "watchdog_timeout")),
+        status=128 + signal.SIGABRT,
+        TORCH_HCCL_ENABLE_MONITORING="1",
+        TORCH_HCCL_DUMP_ON_TIMEOUT="1",
+        TORCH_HCCL_TRACE_BUFFER_SIZE="8",
+        TORCH_HCCL_DEBUG_INFO_TEMP_FILE=f"{tmp_path}/trace",
+    )
+    assert "Watchdog caught collective operation timeout" in done.err
+    assert done.out == ""
+    assert sorted(path.name for path in tmp_path.glob("trace*")) == ["trace0", "trace1"]
+
+
+def test_the_backends_own_methods(job):
+    done = job(*TWO, *case("hosts", "backend_methods"), TORCH_HCCL_TRACE_BUFFER_SIZE="50")
+    assert len(done.log.find("comm.destroyed", reason="reinit")) == 2
+    assert len(done.log.find("streams.rebuilt")) == 2
+
+
+def test_two_ranks_cannot_share_a_device(job):
+    assert not job(*TWO, *case("hosts", "same_device")).log.find("comm.created")
+
+
+def test_after_a_stop_any_uncaught_exception_is_force_stop(job):
+    done = job("--nproc", 1, *case("hosts", "uncaught_after_a_stop"), status=1)
+    assert "RuntimeError: FORCE STOP." in done.err
+    assert "KeyError: 'hidden'" not in done.err
+    assert "KeyError" in done.log.find("program.end")[0].error

@@ -1,0 +1,200 @@
+"""`npu-async run` and `install()`: ways to start a program, and what is left when it ends."""
+
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from jobs import case, faults, start
+from support import command, python
+
+import npu_async as npu
+
+pytestmark = pytest.mark.slow
+ALL_REDUCE = case("launched", "all_reduce")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def torchrun(*options):
+    return "torchrun", "--master-addr=127.0.0.1", f"--master-port={free_port()}", *options
+
+
+def test_torchrun(job):
+    done = job("--json", "--", *torchrun("--nproc-per-node=2"), *ALL_REDUCE)
+    *sums, summary = done.out.splitlines()
+    assert sums == ["sum 2.0"] * 2
+    assert json.loads(summary)["completed_works"] == len(done.log.find("work.ended")) == 2
+
+
+def test_a_program_that_spawns_its_ranks_and_names_them_late(job, tmp_path):
+    done = job(*faults("uce:rank=1,collective=2"), *case("launched", "spawn", tmp_path / "store"))
+    assert [(event.rank, event.device) for event in done.log.find("device.error")] == [(1, 0)]
+
+
+def test_a_script_runs_as_under_python(job, tmp_path):
+    done = job("--nproc", 2, *case("launched", "like_python", tmp_path, "--log", "--", "a b"))
+    first, second = ((tmp_path / rank).read_text() for rank in "01")
+    assert first.startswith("('--log', '--', 'a b') ")
+    assert first != second
+    assert "no process used an NPU" in done.err
+
+
+def test_a_cuda_script_is_transferred(job, tmp_path):
+    assert job("--nproc", 2, *case("launched", "written_for_cuda", tmp_path)).out == "hccl\n" * 2
+
+
+def test_exit_statuses(job):
+    assert (
+        "never fired: uce:rank=0,op=9"
+        in job(*faults("uce:rank=0,op=9"), "--", "true", status=3).err
+    )
+    job(*faults("uce:rank=0,op=9"), "--nproc", 2, "--", "sh", "-c", "exit 7", status=7)
+    assert job("--timeout", 0.2, "--", "sleep", 60, status=124).log.find("run.abort")
+
+
+def test_a_fault_with_nothing_to_damage_ends_the_job(job):
+    done = job("--nproc", 2, *faults("uce:rank=1,op=1,target=optimizer"), *ALL_REDUCE, status=2)
+    assert "rank 1 has no optimizer tensor" in done.err
+    assert "Traceback" not in done.err
+
+
+def test_two_runs_at_once_do_not_collide():
+    for run in [start("--nproc", count, *ALL_REDUCE) for count in (2, 3)]:
+        with run:
+            out, err = run.communicate()
+        count = int(run.args[3])
+        assert out.splitlines() == [f"sum {count}.0"] * count, err
+
+
+def test_a_second_node_joins_the_job(tmp_path):
+    address, nodes = f"127.0.0.1:{free_port()}", torchrun("--nnodes=2")
+    program = case("launched", "link_between_nodes")
+    hosting = (
+        "--listen",
+        address,
+        "--log",
+        tmp_path / "log",
+        *faults("link:rank=0,peer=1,collective=2"),
+    )
+    for run in (
+        start("--join", address, "--", *nodes, "--node-rank=1", *program),
+        start(*hosting, "--", *nodes, "--node-rank=0", *program),
+    ):
+        with run:
+            _, err = run.communicate()
+        assert run.returncode == 0, err
+    log = npu.read_log(tmp_path / "log")
+    assert len({event.node for event in log.find("process.start")}) == 2
+    assert {event.rank for event in log.find("device.error")} == {0, 1}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_install(tmp_path, ranks):
+    launcher = ("-m", "torch.distributed.run", *torchrun("--nproc-per-node=2")[1:])
+    program = case("launched", "installed", tmp_path / "log")
+    done = python(*launcher * (ranks - 1), *program, GLOO_SOCKET_IFNAME="lo")
+    assert done.stdout.splitlines() == (["sum 4.0"] if ranks == 1 else ["sum 2.0"] * 2), done.stderr
+    assert (done.returncode, "never fired: oom:rank=0,op=999" in done.stderr) == (0, True)
+    assert npu.replay(tmp_path / "log").matches
+
+
+def test_nothing_is_shadowed_unasked():
+    check = (
+        "import importlib.util, npu_async, torch; npu_async.install;"
+        "print(hasattr(torch, 'npu'), importlib.util.find_spec('torch_npu'))"
+    )
+    assert python("-c", check).stdout == "False None\n"
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status"),
+    [
+        ("run", signal.SIGINT, 130),
+        ("run", signal.SIGKILL, -9),
+        ("supervisor", signal.SIGKILL, 137),
+        ("rank", signal.SIGSEGV, 139),
+    ],
+)
+def test_nothing_is_left_behind(tmp_path, victim, number, status):
+    (temporary := tmp_path / "tmp").mkdir()
+    words = ("--nproc", 2, "--log", tmp_path / "log", *case("launched", "stubborn"))
+    with start(*words, TMPDIR=str(temporary)) as run:
+        shared = [Path("/dev/shm", run.stdout.readline().strip()) for _ in range(2)]
+        assert all(path.is_file() for path in shared)
+        family = psutil.Process(run.pid).children(recursive=True)
+        [supervisor] = psutil.Process(run.pid).children()
+        pids = {"run": run.pid, "supervisor": supervisor.pid, "rank": supervisor.children()[0].pid}
+        os.kill(pids[victim], number)
+        run.communicate()  # returns once every process has closed the pipes
+    assert run.returncode == status
+    deadline = time.monotonic() + 10
+    while not all(map(is_gone, family)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert len(family) >= 7
+    assert [process for process in family if not is_gone(process)] == []
+    assert [path for path in (*shared, *temporary.iterdir()) if path.exists()] == []
+    assert npu.replay(tmp_path / "log").matches
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["missing.py"], "missing.py: no such script"),
+        (["pytest"], "put -- before it"),
+        (["--", "no-such-thing"], "no such command"),
+        (["--nproc", 2, "--fault", "uce:rank=2,op=1", __file__], "no rank 2 among ranks 0 to 1"),
+        (["--fault", "uec:rank=0,op=1", __file__], "did you mean 'uce'"),
+        (["--devices", 65, __file__], "from 1 to 64"),
+        (["--chip", "H100", __file__], "unknown chip"),
+        (["--max-restarts", 1, __file__], "need --nproc"),
+        (["--log", __file__, __file__], "would overwrite"),
+        (["--join", "127.0.0.1:1", "--seed", 1, __file__], "--seed belongs to the run that hosts"),
+        (["--join", "nowhere", __file__], "an address is HOST:PORT"),
+    ],
+)
+def test_bad_usage(words, message):
+    done = command("run", *words)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert message in done.stderr
+
+
+def test_with_no_compiler_one_message_says_what_to_install(tmp_path):
+    tool = Path(sys.executable).with_name("npu-async")
+    done = python(tool, "build", NPU_ASYNC_CACHE=str(tmp_path), PATH=str(tmp_path), CXX="")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "apt install g++" in done.stderr
+
+
+def test_a_killed_build_and_builds_at_once_end_in_one_library(tmp_path):
+    cache = {"NPU_ASYNC_CACHE": str(tmp_path)}
+    with start("--", "true", **cache) as first:
+        assert "building the native backend" in first.stderr.readline()
+        while not (compilers := psutil.Process(first.pid).children(recursive=True))[2:]:
+            time.sleep(0.05)
+        for process in (psutil.Process(first.pid), *compilers):
+            process.kill()
+    runs = [start("--", "python", "-c", "import torch; torch.ones(1).npu()", **cache) for _ in "ab"]
+    errors = []
+    for run in runs:
+        with run:
+            errors.append(run.communicate()[1])
+        assert run.returncode == 0, errors
+    assert "".join(errors).count("built it in") == 1
+    [folder] = tmp_path.iterdir()
+    assert {path.name for path in folder.iterdir()} - {"lock"} == {"npu_async_native.so"}
