@@ -52,7 +52,7 @@ async def recover(door, rebuild_link=False):
 
 @scenario(mode=1)
 async def every_collective(door):
-    """The test compares what this returns between the fabrics; another holds one of them to gloo."""
+    """Its results must be the same on both fabrics."""
     results = {}
     for name, method, args, kwargs, outputs in collective_cases.cases(door.index, door.tensor):
         await door.finish(door.issue(method, *args, **kwargs))
