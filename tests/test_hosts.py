@@ -24,7 +24,7 @@ def test_the_host_runs_ahead(job):
 @pytest.mark.faults_between_processes
 def test_a_stop_from_another_thread_releases_a_blocked_rank(job):
     done = job(*TWO, *case("hosts", "stop_releases"), **NO_WATCHDOG)
-    assert len(done.log.find("rank.recovered", rank=0)) == 5
+    assert len(done.log.find("rank.recovered", rank=0)) == 6
 
 
 @pytest.mark.faults_between_processes

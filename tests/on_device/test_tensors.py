@@ -105,6 +105,18 @@ def test_gelu_takes_the_tanh_form():
     assert torch.equal(F.gelu(data.npu()).cpu(), F.gelu(data, approximate="tanh"))
 
 
+def test_half_precision_that_the_cpu_lacks(either_way):
+    data = torch.rand(1, 1, 2, 2, 2).half()
+    expected = F.avg_pool3d(data.float(), 2).half()
+    torch.testing.assert_close(F.avg_pool3d(data.npu(), 2).cpu(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_compiled_functions_run_op_by_op():
+    with pytest.warns(UserWarning, match="generates no code"):
+        assert torch.compile(lambda x: x * 2 + 1)(torch.ones(1).npu()).item() == 3
+
+
 def test_mixed_devices():
     here = torch.ones(2).npu()
     assert (here + torch.tensor(2.0))[torch.tensor([0])].item() == 3

@@ -52,6 +52,8 @@ def test_names_that_are_not_emulated_say_so():
         torch.npu.made_up()
     with pytest.raises(NotImplementedError, match="not emulated"):
         torch.ones(2).npu().to_sparse()
+    with pytest.raises(NotImplementedError, match="sparse tensor is not emulated"):
+        torch.nn.Embedding(2, 2, sparse=True).npu()(torch.tensor([0]).npu()).sum().backward()
 
 
 def test_streams():
@@ -95,6 +97,7 @@ def test_events():
     "wait",
     [
         torch.npu.synchronize,
+        torch.npu.empty_cache,
         lambda: torch.npu.current_stream().record_event().synchronize(),
         lambda: torch.ones(1, device="npu").item(),
     ],
@@ -106,6 +109,37 @@ def test_a_download_is_stale_until_the_host_has_waited(wait, either_way):
     assert copy.isnan().all()
     wait()
     assert copy.tolist() == [0, 1, 2, 3]
+
+
+def test_waiting_for_something_else_does_not_show_a_download(either_way):
+    side = torch.npu.Stream()
+    with torch.npu.stream(side):
+        earlier = side.record_event()
+        copy = torch.ones(4, device="npu").to("cpu", non_blocking=True)
+    earlier.synchronize()
+    torch.npu.current_stream().synchronize()
+    assert copy.isnan().all()
+    torch.npu.current_stream().wait_stream(side)
+    torch.npu.current_stream().synchronize()
+    assert copy.tolist() == [1] * 4
+
+
+def test_finalizers_may_use_the_device():
+    finished = []
+
+    class Cycle:
+        def __del__(self):
+            torch.npu.synchronize()
+            finished.append(None)
+
+    for _ in range(1500):
+        cycle = Cycle()
+        cycle.itself = cycle
+        torch.npu.synchronize()
+    assert len(finished) > 500
+    del cycle
+    gc.collect()
+    assert len(finished) == 1500
 
 
 def test_the_device_sees_its_own_download(either_way):
@@ -137,6 +171,8 @@ def test_out_of_memory_leaves_the_device_usable():
     with pytest.raises(torch.OutOfMemoryError, match=r"Tried to allocate 40.00 GiB \(NPU 6;"):
         torch.empty_like(huge)
     del huge
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.ones(1 << 24, 1, device="npu:6") + torch.ones(1 << 24, device="npu:6")
     torch.npu.empty_cache()
     torch.npu.set_per_process_memory_fraction(0.001, 6)
     tensor = torch.ones(10 << 20, device="npu:6")
@@ -153,6 +189,7 @@ def test_a_stopped_device_runs_only_sync_launch_streams():
         for use in (tensor.neg, tensor.cpu, torch.npu.synchronize, torch.npu.empty_cache):
             with pytest.raises(RuntimeError, match=r"(?s)FORCE STOP.*ERR00100"):
                 use()
+        torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1).step()
         assert tensor.view(1, 2).shape == (1, 2)
         assert other.neg().tolist() == [-1, -1]
         with torch.npu.stream(bypass):

@@ -27,6 +27,8 @@ def run_ahead():
     result = torch.nn.functional.dropout(tensor * 3, 0.0).cumsum(0) // ones(dtype=torch.int64)
     if RANK == 0:
         assert not torch.npu.current_stream().query()
+        with raises("cannot be multiplied"):
+            tensor.view(1, 4) @ tensor.view(1, 4)
         dist.barrier(hosts)
     assert result.tolist() == [6, 12, 18, 24]
 
@@ -46,6 +48,11 @@ def run_ahead():
         assert tensor[0].item() == 1  # with no wait(), stale
         dist.barrier(hosts)
     assert work.get_future().then(lambda done: done.value()[0] * 2).wait()[0].item() == 4
+
+    many = [ones(256) * RANK for _ in range(120)]
+    ops = [dist.P2POp(dist.irecv if RANK else dist.isend, each, 1 - RANK) for each in many]
+    dist.batch_isend_irecv(ops)[0].wait()
+    assert torch.stack(many).sum().item() == 0
 
     gathered, shared = [None] * SIZE, [{"from": RANK}]
     dist.all_gather_object(gathered, RANK)
@@ -92,9 +99,17 @@ def stop_releases():
         for _ in range(10_000):
             tensor += 1
 
+    def hoard_memory():
+        from npu_async.dropin.process import launches
+
+        launches._MAX_QUEUED_BYTES = 1 << 20
+        dist.all_reduce(tensor := ones(1 << 16))
+        for _ in range(20):
+            tensor = tensor + 1
+
     for _ in range(3):
         backward()
-    for blocked in (dist.barrier, summed, synchronize, backward, overflow_the_queue):
+    for blocked in (dist.barrier, summed, synchronize, backward, overflow_the_queue, hoard_memory):
         if RANK == 0:
             thread = stop_when(go := threading.Event())
             go.set()
@@ -146,7 +161,12 @@ def faults_on_ops():
     with raises("NPU out of memory", torch.OutOfMemoryError):
         for _ in range(20):
             tensor.zero_()
-    optimizer = torch.optim.SGD(layer.parameters(), lr=1)
+
+    class Wrapper(torch.optim.SGD):
+        def step(self):
+            torch.optim.SGD(layer.parameters(), lr=1).step()
+
+    optimizer = Wrapper(layer.parameters(), lr=1)
     optimizer.step()
     torch.npu.synchronize()
     optimizer.step()
@@ -259,6 +279,9 @@ def backend_methods():
     options.hccl_config = {"hccl_buffer_size": "large"}
     with raises("Value type of hccl_buffer_size should be int"):
         summed(group=dist.new_group(pg_options=options))
+    if RANK == 1:
+        with raises("two worlds at once is not emulated"):
+            type(backend)(dist.HashStore(), 0, 1)
     dist.destroy_process_group()
     dist.init_process_group("hccl")
     assert summed() == SIZE

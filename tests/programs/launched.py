@@ -1,5 +1,6 @@
 """Programs that start their own ranks, write for CUDA, or never end."""
 
+import multiprocessing.util
 import os
 import signal
 import subprocess
@@ -93,6 +94,7 @@ def stubborn():
     join()
     summed()
     memory = shared_memory.SharedMemory(create=True, size=1)
+    multiprocessing.util.get_temp_dir()
     subprocess.Popen(["sleep", "600"], start_new_session=True)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     say(memory.name)

@@ -84,6 +84,22 @@ def pipeline(device, group):
     return trained(part, backward)
 
 
+def synchronized_batch_norm():
+    """The CPU has none, so the peer is plain batch norm over both ranks' data."""
+    results = []
+    for norm, device, ranks in (
+        (nn.BatchNorm1d, "cpu", range(SIZE)),
+        (nn.SyncBatchNorm, "npu", [RANK]),
+    ):
+        model = nn.Sequential(mlp()[0], norm(32), nn.Tanh()).to(device)
+        model(torch.cat([batch(0, device, rank) for rank in ranks])).exp().sum().backward()
+        gradients = [each.grad for each in model.parameters()]
+        for gradient in gradients if device == "npu" else ():
+            dist.all_reduce(gradient)
+        results.append([each.cpu() for each in (*gradients, *model.buffers())])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
 def compare():
     hosts = join()
     untrained = [each.detach() for each in mlp().parameters()]
@@ -92,6 +108,7 @@ def compare():
         torch.testing.assert_close(program(torch.device("npu", RANK), dist.group.WORLD), expected)
         assert not any(torch.equal(new, old) for new in expected for old in untrained)
         say(program.__name__)
+    synchronized_batch_norm()
     dist.destroy_process_group()
 
 

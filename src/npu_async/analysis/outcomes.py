@@ -1,12 +1,13 @@
 """Replay of a job of real processes: its inputs on one in-process runtime, compared by outcome."""
 
 import re
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from npu_async.analysis import feeding
+from npu_async.analysis.logged_pace import LoggedPace
 from npu_async.engine.engine import Engine
 from npu_async.errors import InputError
 from npu_async.events import derived, inputs
@@ -15,19 +16,11 @@ from npu_async.events.journal import Journal
 from npu_async.events.sinks import MemorySink
 from npu_async.faults.fault import Fault
 from npu_async.faults.plan import FaultPlan
-from npu_async.hccl import news
-from npu_async.hccl.comm import Comm
-from npu_async.hccl.fabric import Fabric
-from npu_async.hccl.topology import open_ended
-from npu_async.hccl.work import Work
 from npu_async.runtime.job import WIND_DOWN
 from npu_async.runtime.process import Process
 from npu_async.runtime.site import Site
-from npu_async.settings.environment import read_settings
-from npu_async.settings.limits import MAX_RANKS, SECOND
+from npu_async.settings.limits import MAX_RANKS
 
-# A work that could have completed may lose a race with a stop or a fault by this much.
-_LONGEST_TRANSFER = 5 * SECOND
 _TIMES = re.compile(r"(?<=time us=)\d+|(?<=ran for )\d+")
 Who = tuple[int | None, int | None]  # rank and attempt
 
@@ -35,52 +28,6 @@ Who = tuple[int | None, int | None]  # rank and attempt
 class _Outcome(NamedTuple):
     text: str
     event: Event
-
-
-class _LoggedPace(Fabric):
-    """Real transfers take longer than the model says, so this answers no earlier than they did.
-
-    The log gives only the times. Whether a work completes is still derived.
-    """
-
-    def __init__(
-        self, engine: Engine, journal: Journal, start: RunStart, events: list[Event]
-    ) -> None:
-        algorithms = read_settings(start.settings.env).algorithms
-        super().__init__(engine, journal, open_ended(start.settings), algorithms)
-        self._ends = {
-            (e.rank, e.attempt, e.op): e for e in events if isinstance(e, derived.WorkEnded)
-        }
-        self._created: defaultdict[tuple[object, ...], deque[int]] = defaultdict(deque)
-        for event in events:
-            if isinstance(event, derived.CommCreated):
-                self._created[event.rank, event.attempt, event.comm].append(event.t_ns)
-
-    def welcome(self, comm: Comm) -> None:
-        times = self._created[comm.log.rank, comm.log.attempt, comm.name]
-        self._at(times.popleft() if times and not comm.refusal else 0, comm.connected.set)
-
-    def tell(self, work: Work, what: news.News) -> None:
-        end = self._ends.get((work.log.rank, work.log.attempt, work.call.op))
-        when = 0
-        if isinstance(what, news.Transferred) and (end is None or end.state != "completed"):
-            when = self.engine.now() + _LONGEST_TRANSFER
-            when = when if end is None else min(when, end.t_ns + 1)
-        elif end is not None and not isinstance(what, news.Blocked | news.Suspended):
-            when = end.t_ns
-        self._at(when, lambda: None if work.done else work.hear(what))
-
-    def handle(self, message: object) -> None:
-        if callable(message):
-            message()
-        else:
-            super().handle(message)
-
-    def _at(self, when: int, action: Callable[[], None]) -> None:
-        if when > self.engine.now():
-            self.send_at(when, action)
-        else:
-            action()
 
 
 def _outcomes(events: Iterable[Event]) -> dict[tuple[Who, str], _Outcome]:
@@ -112,8 +59,8 @@ class _Driver:
         self.sink = MemorySink()
         engine = Engine()
         journal = Journal(engine.now, self.sink, (), engine.fail)
-        fabric = _LoggedPace(engine, journal, start, events)
-        self.site = Site(journal, fabric, FaultPlan(MAX_RANKS), start.seed)
+        self._fabric = LoggedPace(engine, journal, start, events)
+        self.site = Site(journal, self._fabric, FaultPlan(MAX_RANKS), start.seed)
         self.site.recorded_blocks = feeding.recorded_blocks(events)
         self._caller = feeding.Caller(events)
         self._processes: dict[Who, Process] = {}
@@ -123,6 +70,8 @@ class _Driver:
         match event:
             case inputs.Call():
                 self._caller.call(self._processes[who], event)
+            case inputs.FabricHeard(rank=int(rank), sent_ns=sent_ns):
+                self._fabric.hear(rank, sent_ns)
             case inputs.FaultArmed(spec=spec):
                 self.site.plan.arm(Fault.parse(spec))
             case inputs.ProcessStart(was=was):

@@ -48,6 +48,11 @@ def summarise(log: EventLog, completed_works: int, status: int, path: Path | Non
     skipped = sum(event.skipped_ns for event in log.find("time.skipped")) / SECOND
     fired = log.find("fault.injected")
     errors = [(e.rank, f"saw {first_words(e.error)}") for e in log.find("host.raised")]
+    seen = {
+        (event.rank, event.attempt): event.seq for event in log.find("host.raised", "rank.died")
+    }
+    unseen = [e for e in log.find("device.error") if seen.get((e.rank, e.attempt), -1) < e.seq]
+    errors += [(e.rank, f"never saw its device's error: {first_words(e.text)}") for e in unseen]
     # The launcher has reported those that a signal ended.
     deaths = [(e.rank, e.text) for e in log.find("rank.died") if e.reason in ("killed", "watchdog")]
     recovered = sorted({event.rank for event in log.find("rank.recovered")})
@@ -72,11 +77,12 @@ def summarise(log: EventLog, completed_works: int, status: int, path: Path | Non
         "status": status,
         "ranks": ranks,
         "completed_works": completed_works,
-        "seconds": end.t_ns / SECOND,
+        "emulated_seconds": end.t_ns / SECOND,
         "skipped_seconds": skipped,
         "fired": [event.spec for event in fired],
         "unfired": unfired,
         "died": sorted({event.rank for event in log.find("rank.died")}),
         "recovered": recovered,
+        "unseen_errors": sorted({event.rank for event in unseen}),
     }
     return Summary(status, lines, fields)

@@ -31,6 +31,7 @@ def install(
     log: str | os.PathLike[str] | None = None,
     devices: int = environment.DEFAULT_DEVICES,
     chip: str = DEFAULT_CHIP,
+    skip_after: float | None = DEFAULT_SKIP_AFTER,
 ) -> None:
     """Make `torch_npu` and `torch.npu` the emulator's, here and in the processes started from here.
 
@@ -43,7 +44,7 @@ def install(
         seed=seed,
         faults=as_faults(faults),
         log=None if log is None else Path(log),
-        skip_after=DEFAULT_SKIP_AFTER,
+        skip_after=skip_after,
     )
     present = getattr(sys.modules.get("torch_npu"), "__file__", None)
     if present and not Path(present).is_relative_to(environment.SITE):

@@ -1,7 +1,9 @@
 """The virtual-time loop, held to the wall clock, for a runtime that other threads call."""
 
 import asyncio
+import gc
 import heapq
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -21,7 +23,8 @@ class PacedLoop(VirtualLoop):
     simulation as on a `VirtualLoop`, with inputs at the times that the log gives.
     """
 
-    def __init__(self, origin: int) -> None:
+    def __init__(self, origin: int, *, keeps_collector_away: bool = False) -> None:
+        """The collector runs the program's finalizers, which may call into this very loop."""
         super().__init__()
         self.origin = origin  # on the monotonic clock
         self.skipped = 0
@@ -29,6 +32,9 @@ class PacedLoop(VirtualLoop):
         self.on_waking: Callable[[], None] = lambda: None  # before anything happens
         self.on_settled: Callable[[], None] = lambda: None  # at least ten times a second
         self._submitted: deque[tuple[int, Callable[[], object]]] = deque()
+        self._bell = threading.Lock()  # unlocked while it rings
+        self._keeps_collector_away = keeps_collector_away
+        self._threshold = 0  # the collector's own, while it is kept away
 
     def wall_ns(self) -> int:
         return max(0, time.monotonic_ns() - self.origin) + self.skipped
@@ -36,7 +42,15 @@ class PacedLoop(VirtualLoop):
     def submit(self, action: Callable[[], object], not_before: int = 0) -> None:
         """From any thread."""
         self._submitted.append((not_before, action))
-        self._write_to_self()  # type: ignore[attr-defined]
+        try:
+            self._bell.release()
+        except RuntimeError:  # it is ringing already
+            return
+
+    def resume_collector(self) -> None:
+        threshold, self._threshold = self._threshold, 0
+        if threshold:
+            gc.set_threshold(threshold)
 
     def next_deadline(self) -> int | None:
         timers = self._timers
@@ -64,4 +78,17 @@ class PacedLoop(VirtualLoop):
         due = self.next_deadline()
         sleep = _LONGEST_SLEEP if due is None else min(_LONGEST_SLEEP, due - self.wall_ns())
         if not self._submitted and not self._ready and not self._urgent:
-            self._poll_io(max(0, sleep) / SECOND)
+            self._sleep(max(0, sleep) / SECOND)
+
+    def _sleep(self, seconds: float) -> None:
+        """Allocates no container while the collector is on, since that is what starts it."""
+        if gc.get_threshold()[0]:  # the program has set its own meanwhile
+            self._threshold = 0
+        self.resume_collector()
+        self._bell.acquire(True, seconds)
+        if self._keeps_collector_away:
+            self._threshold = gc.get_threshold()[0]
+            gc.set_threshold(0)
+
+    def _poll_io(self, timeout: float) -> None:
+        """It has no sockets."""

@@ -41,6 +41,13 @@ class ProcessLost(Input, tag="process.lost"):
     """A real process has gone without a word."""
 
 
+class FabricHeard(Input, tag="fabric.heard"):
+    """What a real process had sent its communicators by `sent_ns` has now reached them."""
+
+    routine: ClassVar[bool] = True
+    sent_ns: int
+
+
 class Call(Input, kw_only=True):
     """Something that a rank's program did."""
 

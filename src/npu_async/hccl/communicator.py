@@ -197,7 +197,7 @@ class Communicator(Actor):
         if finished not in self._transfers:
             return
         del self._transfers[finished]
-        if any(work.done for work in finished.works):  # its Leave is next in the queue
+        if any(map(self._fabric.has_gone, finished.works)):
             return
         self._fabric.move(finished.works, finished.message)
         for work in finished.works:

@@ -27,6 +27,7 @@ class Connect:
 
 @dataclass(slots=True)
 class DeleteKeys:
+    rank: int
     keys: tuple[Hashable, ...]
 
 
@@ -65,6 +66,8 @@ class BaseFabric(Actor):
 class Fabric(BaseFabric):
     """Holds the rules. Where the ranks are elsewhere, `welcome`, `tell` and `move` reach them."""
 
+    communicator_type = Communicator
+
     def __init__(
         self, engine: Engine, journal: Journal, topology: Topology, algorithms: Mapping[int, str]
     ) -> None:
@@ -79,6 +82,10 @@ class Fabric(BaseFabric):
 
     def levels(self, ranks: Ranks) -> list[Level]:
         return levels_of(self.topology.spread(ranks), self.topology.chip, self._algorithms)
+
+    def has_gone(self, work: Work) -> bool:
+        """Whether it has ended in this very instant, with its `Leave` next in the queue."""
+        return work.done
 
     def welcome(self, comm: Comm) -> None:
         comm.connected.set()
@@ -101,7 +108,7 @@ class Fabric(BaseFabric):
                     communicator.send(message)
                     if forget_key and self._store.get(comm.key) is communicator:
                         del self._store[comm.key]
-            case DeleteKeys(keys):
+            case DeleteKeys(_, keys):
                 for key in keys:
                     self._store.pop(key, None)
             case LinkDown(rank, _, duration):
@@ -126,7 +133,7 @@ class Fabric(BaseFabric):
             creates = stored is None or stored.is_complete
         self._awaiting_root[key][comm] = None
         if creates:
-            stored = self._store[key] = Communicator(self, comm.name, comm.ranks)
+            stored = self._store[key] = self.communicator_type(self, comm.name, comm.ranks)
         if stored is not None:
             for arrived in self._awaiting_root.pop(key):
                 arrived.communicator = self._joined[arrived.log.rank][arrived] = stored

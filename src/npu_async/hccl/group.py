@@ -147,6 +147,14 @@ class Group:
 
     def prepare(self, call: Collective, device: Device, buffers: Buffers | None) -> Work:
         """The argument checks, which raise at the call."""
+        for rank in (*call.peers, call.root or 0):
+            if not 0 <= rank < len(self.ranks):
+                raise Failure(
+                    f"ProcessGroupHCCL::{call.name}: invalid rank: {rank}", kind=ValueError
+                )
+        if self.index in call.peers and call.name != "batch_isend_irecv":
+            text = f"rank {self.backend.log.rank} cannot be its own peer in {call.name}"
+            raise Failure(text, kind=ValueError)
         plan = lower(call, len(self.ranks), self.index)
         work = Work(self.backend.log, call, plan, buffers, self.index)
         work.peers = tuple(self.ranks[peer] for peer in call.peers)
@@ -208,7 +216,7 @@ class Group:
     def delete_store_keys(self) -> None:
         """Key "0" is deleted even by a rank that never used it."""
         keys = tuple((self.identity, key) for key in ("0", *self._used_keys))
-        self.backend.fabric.send(DeleteKeys(keys))
+        self.backend.fabric.send(DeleteKeys(self.backend.log.rank, keys))
         self._used_keys.clear()
 
     def abort_comms(self, cause: Event) -> None:

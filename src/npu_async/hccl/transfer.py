@@ -156,12 +156,12 @@ _MOVES = {
 
 def move(plans: Sequence[Plan], ranks: Sequence[Buffers], message: tuple[int, int] | None) -> None:
     """A collective, or with `message` one tensor from the first rank to the second."""
-    primitives = plans[0].primitives
     with torch.inference_mode():  # the only mode in which every kind of tensor can be written
         if message is not None:
             sent, received = ranks[0].nth_tensor(message[0]), ranks[1].nth_tensor(message[1])
             _memory(received).copy_(_memory(sent))
             return
+        primitives = plans[0].primitives
         for n, primitive in enumerate(primitives):
             parts = ranks if len(primitives) == 1 else [_nth(rank, n) for rank in ranks]
             _MOVES[primitive.kind](primitive, parts, plans)
@@ -172,12 +172,10 @@ def _nth(rank: Buffers, n: int) -> Buffers:
     return replace(rank, inputs=rank.inputs[n : n + 1], outputs=rank.outputs[n : n + 1])
 
 
-def flows(primitive: Primitive, source: int, target: int, message: tuple[int, int] | None) -> bool:
-    """Whether the inputs of one of a transfer's ranks bear on another's results."""
+def flows(primitive: Primitive, source: int, target: int) -> bool:
+    """Whether the inputs of one of a collective's ranks bear on another's results."""
     if source == target:
         return False
-    if message is not None:
-        return source == 0
     if primitive.kind in ("broadcast", "scatter"):
         return source == primitive.root
     return target == primitive.root if primitive.kind in ("reduce", "gather") else True

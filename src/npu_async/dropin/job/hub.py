@@ -23,11 +23,12 @@ from npu_async.engine.paced_loop import PacedLoop
 from npu_async.errors import InputError
 from npu_async.events.base import FORMAT, Event, RunStart
 from npu_async.events.derived import FaultInjected, Notice, RankDied, RunEnd, TimeSkipped
-from npu_async.events.inputs import FaultArmed, ProcessLost, RunAbort, RunClose
+from npu_async.events.inputs import FabricHeard, FaultArmed, ProcessLost, RunAbort, RunClose
 from npu_async.events.journal import Journal, RankLog
 from npu_async.events.sinks import FileSink
 from npu_async.hccl.fabric import InTrouble
 from npu_async.hccl.topology import open_ended
+from npu_async.runtime.job import WIND_DOWN
 from npu_async.settings.environment import read_settings
 from npu_async.settings.limits import SECOND
 
@@ -64,7 +65,7 @@ class Hub:
             target=self._loop.run_forever, name="npu_async hub", daemon=True
         )
         self._thread.start()
-        self._post.listen(post.HUB, wire.Report, self._on_report, self._fail)
+        self._post.listen(post.HUB, self._on_report, self._fail)
 
     def wait_until_empty(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -131,7 +132,8 @@ class Hub:
             self.problem = f"the job's hub failed:\n{''.join(traceback.format_exception(error))}"
         self.on_problem()
 
-    def _on_report(self, report: wire.Report) -> None:
+    def _on_report(self, data: bytes) -> None:
+        report = msgspec.msgpack.decode(data, type=wire.Report)
         self._loop.submit(lambda: self._guarded(self._read, report), report.t_ns + 1)
 
     def _read(self, report: wire.Report) -> None:
@@ -141,6 +143,8 @@ class Hub:
                 self._fired.add(event.fault)
         if member := self.members.live.get(report.source):
             member.t_ns, member.last_heard, member.status = report.t_ns, time.monotonic(), None
+            if any(isinstance(message, wire.ToFabric) for message in report.messages):
+                self._heard(member, report.t_ns)
         for message in report.messages:
             match message:
                 case wire.Hello():
@@ -200,13 +204,17 @@ class Hub:
             if member is not sender:
                 member.outbox.append(wire.Trouble(rank, event))
 
+    def _heard(self, member: Member, sent_ns: int) -> None:
+        self._journal.emit(FabricHeard(sent_ns, rank=member.log.rank, attempt=member.log.attempt))
+
     def _remove(self, member: Member, lost: bool) -> None:
         self.members.remove(member)
+        self._heard(member, self._loop.now_ns + WIND_DOWN)  # its last messages are implied
         self._fabric.hang_up(member)
         if lost:
-            who = {"rank": member.log.rank, "attempt": member.log.attempt}
-            gone = self._journal.emit(msgspec.structs.replace(ProcessLost(), **who))
-            died = msgspec.structs.replace(RankDied("lost", RankDied.LOST), **who)
+            rank, attempt = member.log.rank, member.log.attempt
+            gone = self._journal.emit(ProcessLost(rank=rank, attempt=attempt))
+            died = RankDied("lost", RankDied.LOST, rank=rank, attempt=attempt)
             self._spread_trouble(
                 member, member.log.rank, self._journal.emit(died, gone).reference()
             )

@@ -7,7 +7,7 @@ from array import array
 from collections import defaultdict
 
 from npu_async.events.base import Event
-from npu_async.events.derived import WorkEnded
+from npu_async.events.derived import FaultInjected, RunEnd, WorkEnded
 from npu_async.events.inputs import Abandon
 from npu_async.events.sinks import FileSink
 from npu_async.settings.limits import MAX_SOURCES
@@ -46,7 +46,8 @@ class Merger:
         if isinstance(event, Abandon):
             event.call = self._renumbered(event.call) or 0
         self.completed_works += isinstance(event, WorkEnded) and event.state == "completed"
-        if not event.routine and len(self.notable) < _MAX_NOTABLE:
+        has_room = len(self.notable) < _MAX_NOTABLE or isinstance(event, RunEnd | FaultInjected)
+        if not event.routine and has_room:
             self.notable.append(event)
         if self._file is not None:
             self._file.info(event, None)

@@ -20,6 +20,8 @@ HUB = "hub"
 LOOPBACK = "127.0.0.1"
 FOREVER = timedelta(days=20)  # as long as fits poll's milliseconds
 _CONNECT_SECONDS = 30
+_PIECE_BYTES = 4 << 20  # the store drops a connection that sends 8 MiB at once
+_IN_PIECES = b"\xc1"  # begins no MessagePack
 _LAST = b"\xc0"  # MessagePack's nil
 
 
@@ -98,6 +100,14 @@ def _knock(address: Address, deadline: float) -> None:
             time.sleep(0.1)
 
 
+def _pop(store: TCPStore, mailbox: str) -> bytes:
+    data = store.queue_pop(mailbox)
+    if data[0] != _IN_PIECES[0]:
+        return data
+    name = data[1:].decode()
+    return b"".join([store.queue_pop(name) for _ in range(store.queue_len(name))])
+
+
 class Post:
     """One thread sends; another, with its own connection, waits for what comes."""
 
@@ -108,28 +118,30 @@ class Post:
         self._listening: tuple[str, threading.Thread] | None = None
 
     def send(self, mailbox: str, message: object) -> None:
-        self.store.queue_push(mailbox, self._encode(message))
+        data = self._encode(message)
+        if len(data) > _PIECE_BYTES:
+            name = os.urandom(8).hex()
+            for at in range(0, len(data), _PIECE_BYTES):
+                self.store.queue_push(name, data[at : at + _PIECE_BYTES])
+            data = _IN_PIECES + name.encode()
+        self.store.queue_push(mailbox, data)
 
     def make_sure(self) -> None:
         """Return once the store has all that was sent."""
         self.store.add("sure", 0)
 
     def take(self, mailbox: str, kind: type[T]) -> T:
-        return msgspec.msgpack.decode(self.store.queue_pop(mailbox), type=kind)
+        return msgspec.msgpack.decode(_pop(self.store, mailbox), type=kind)
 
     def listen(
-        self,
-        mailbox: str,
-        kind: type[T],
-        on_message: Callable[[T], None],
-        on_error: Callable[[Exception], None],
+        self, mailbox: str, on_data: Callable[[bytes], None], on_error: Callable[[Exception], None]
     ) -> None:
-        store, decode = connect(self.address), msgspec.msgpack.Decoder(kind).decode
+        store = connect(self.address)
 
         def receive() -> None:
             try:
-                while (data := store.queue_pop(mailbox)) != _LAST:
-                    on_message(decode(data))
+                while (data := _pop(store, mailbox)) != _LAST:
+                    on_data(data)
             except (DistError, msgspec.DecodeError) as error:
                 on_error(error)
 
@@ -143,4 +155,4 @@ class Post:
             mailbox, thread = self._listening
             with contextlib.suppress(DistError):
                 self.store.queue_push(mailbox, _LAST)
-            thread.join()
+            thread.join(_CONNECT_SECONDS)

@@ -57,7 +57,7 @@ class Switchboard(fabric.Fabric):
             case wire.Disconnect(number, forget_key):
                 self._disconnect(line.comms.pop(number), forget_key)
             case wire.DeleteKeys(keys):
-                self.deliver(fabric.DeleteKeys(tuple(keys)))
+                self.deliver(fabric.DeleteKeys(rank, tuple(keys)))
             case wire.LinkDown(peer, duration, event):
                 self.deliver(fabric.LinkDown(rank, peer, duration, event))
             case wire.Join(number, part, peers) if number in line.comms:
@@ -106,16 +106,22 @@ class Switchboard(fabric.Fabric):
 
     def move(self, works: Sequence[Work], message: tuple[int, int] | None) -> None:
         number = next(self._transfers)
-        sides = [work for work in dict.fromkeys(works) if isinstance(work, _Work)]
+        sides = [work for work in works if isinstance(work, _Work)]
+        if message is not None:
+            sender, receiver = (side.part for side in sides)
+            data = None if sender.data is None else sender.data[message[0]]
+            order = wire.Deliver(number, sender.source, receiver.source, data, *message)
+            for side in dict.fromkeys(sides):
+                side.comm.member.outbox.append(wire.Move(side.call.op, order))
+            return
         for target, work in enumerate(sides):
             parts = [
                 side.part
-                if side.part.data is None
-                or transfer.flows(side.plan.primitives[0], source, target, message)
+                if side.part.data is None or transfer.flows(side.plan.primitives[0], source, target)
                 else msgspec.structs.replace(side.part, data=[])
                 for source, side in enumerate(sides)
             ]
-            work.comm.member.outbox.append(wire.Move(work.call.op, number, parts, message))
+            work.comm.member.outbox.append(wire.Move(work.call.op, wire.Combine(number, parts)))
 
     def _disconnect(self, comm: _Comm, forget_key: bool) -> None:
         self._connecting.pop(comm, None)

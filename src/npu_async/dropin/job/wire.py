@@ -169,11 +169,25 @@ class Connected(_Message):
     refusal: str | None
 
 
-class Move(_Message):
-    op: int
+class Combine(_Message):
     transfer: int
     parts: list[Part]
-    message: tuple[int, int] | None
+
+
+class Deliver(_Message):
+    """One tensor of a send or a batch. `sent` and `received` count over each call's tensors."""
+
+    transfer: int
+    sender: int
+    receiver: int
+    data: bytes | None
+    sent: int
+    received: int
+
+
+class Move(_Message):
+    op: int
+    order: Combine | Deliver
 
 
 class Tell(_Message):

@@ -5,8 +5,10 @@ Either one cleans up after the other, so that no single kill can leave a process
 
 import contextlib
 import os
+import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -99,6 +101,7 @@ class _Supervisor:
         self._stopping = threading.Event()
         self._strangers = family.descendants()  # a shell can hand children down through exec
         self._parent = os.getpid()
+        self._folder = os.environ[environment.TEMPORARY] = tempfile.mkdtemp(prefix="npu-")
         family.adopt_orphans()
         for number in _STOP_SIGNALS:
             if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
@@ -128,6 +131,7 @@ class _Supervisor:
 
     def clean_up(self) -> None:
         family.end_descendants(self._strangers)
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _on_signal(self, number: int, _frame: object) -> None:
         self._status, self.why_stopped = 128 + number, f"got {signal.Signals(number).name}"
@@ -151,7 +155,8 @@ class _Supervisor:
             traceback.print_exc()
         finally:
             with contextlib.suppress(BaseException):
-                family.end_descendants(spare=[])
+                self._strangers = []
+                self.clean_up()
             os._exit(status)
 
     def _run_program(self) -> int:

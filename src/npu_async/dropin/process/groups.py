@@ -12,7 +12,7 @@ from npu_async.dropin.job import wire
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.session import Session
 from npu_async.dropin.process.streams import Mark
-from npu_async.errors import InputError
+from npu_async.errors import InputError, NotEmulatedError
 from npu_async.events import inputs
 from npu_async.events.base import TensorMeta
 from npu_async.events.derived import Notice
@@ -57,7 +57,10 @@ class Groups:
 
     def create(self, owner: Any, call: inputs.NewGroup, is_world: bool) -> None:
         session = self._session
-        session.be_rank(call.ranks[owner.rank()])
+        rank = call.ranks[owner.rank()]
+        if self._groups and rank != session.process.log.rank:
+            raise NotEmulatedError("a process that has different ranks in two worlds at once")
+        session.be_rank(rank)
         if (env := emulated_variables(os.environ)) != self._env:
             read_settings(env)
             self._env = env
@@ -119,21 +122,23 @@ class Groups:
             if each == work or each in self._marks:
                 self._marks[each] = batch.marks
 
-    def wait_work(self, work: int) -> bool:
-        """Returns whether the host itself has waited."""
+    def wait_work(self, work: int) -> None:
         for mark in self._marks[work]:
             stream = native.current_stream(mark.device)
             call = inputs.WaitWork(target=mark.id, device=mark.device, stream=stream)
             self._session.call(call, mark.op)
-        return self._backend.settings.blocking_wait or any(
-            mark.op.name == "barrier" for mark in self._marks[work]
-        )
+            native.note_wait(mark.device, stream)
+            if self._backend.settings.blocking_wait or mark.op.name == "barrier":
+                native.land_all()
 
     def work_is_completed(self, work: int) -> bool:
-        return all(
+        completed = all(
             self._session.call(inputs.QueryWork(target=mark.id, device=mark.device), mark.op)
             for mark in self._marks[work]
         )
+        if completed:
+            native.land_all()
+        return completed
 
     def work_seq(self, work: int) -> int:
         return max((m.op.seq for m in self._marks[work] if isinstance(m.op, Work)), default=0)
@@ -157,7 +162,6 @@ class Groups:
         self, handle: int, call: inputs.Collective, sent: Tensors, received: Tensors, reduction: Any
     ) -> Mark:
         group, recorder = self.find(handle), self._backend.recorder
-        self._check_ranks(group, call)
         devices = [each.device.index for each in (*sent, *received) if each.device.type == "npu"]
         call.spans_devices = len(set(devices)) > 1
         used = group.device.index if group.device else native.current_device()
@@ -171,14 +175,6 @@ class Groups:
         frames = caller_frames() if recorder.size else []
         work = self._session.call(call, buffers, lambda: setattr(recorder, "frames", frames.copy))
         return Mark(call.op, work, call.device)
-
-    @staticmethod
-    def _check_ranks(group: Group, call: inputs.Collective) -> None:
-        for rank in (*call.peers, call.root or 0):
-            if not 0 <= rank < len(group.ranks):
-                raise ValueError(f"ProcessGroupHCCL::{call.name}: invalid rank: {rank}")
-        if group.index in call.peers and call.name != "batch_isend_irecv":
-            raise ValueError(f"rank {group.index} cannot be its own peer in {call.name}")
 
     def _has_usable_rank_table(self, ranks: int) -> bool:
         path, process = self._backend.settings.rank_table_file, self._session.process

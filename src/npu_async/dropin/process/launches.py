@@ -1,5 +1,7 @@
 """Decides whether each op runs at once or is queued, and counts optimizer steps."""
 
+import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,8 @@ from npu_async.settings.limits import MILLISECOND
 
 # Queueing costs an op twice its time, so it first waits a little for a healthy collective.
 _GRACE = 50 * MILLISECOND
+# A queued op's outputs take real memory until it has run, where hardware would reuse blocks.
+_MAX_QUEUED_BYTES = 1 << 30
 # From C++: the name, device and stream; each tensor's block, dtype and shape; destinations.
 Described = tuple[str, int, int, list[tuple[int, str, tuple[int, ...]]], int]
 
@@ -25,6 +29,9 @@ class Launches:
         self._session = session
         self._process = session.process
         self._given_up_on: dict[Stream, Op] = {}
+        self._queued: deque[tuple[Op, int]] = deque()  # with the bytes of each one's outputs
+        self._queued_bytes = 0
+        self._lock = threading.Lock()
 
     def open_gate(self) -> None:
         process = self._process
@@ -40,6 +47,7 @@ class Launches:
 
     def admit(self, launch: Described, blocking: bool) -> bool:
         name, device, stream, *_ = launch
+        blocking = blocking or self._holds_too_much()
         if self._session.bridge.ask(lambda request: self._try(request, launch, blocking)):
             return True
         if blocking:
@@ -49,7 +57,7 @@ class Launches:
             )
         return blocking
 
-    def queue(self, launch: Described, body: Callable[[], None]) -> None:
+    def queue(self, launch: Described, body: Callable[[], None], new_bytes: int) -> None:
         call = _as_call(launch)
 
         def run() -> None:
@@ -60,10 +68,15 @@ class Launches:
                     inputs.KernelError(repeatable_text(error), inside=call.op), error
                 )
 
-        self._session.call(call, run)
+        kernel = self._session.call(call, run)
+        with self._lock:
+            self._queued.append((kernel, new_bytes))
+            self._queued_bytes += new_bytes
 
     def step(self, device: int) -> None:
         """As a launch, so that a fault which it triggers acts in the stream's order."""
+        if device in self._process.devices and not self._process.devices[device].is_healthy:
+            return  # only the step's own ops may raise
         call = _as_call(("optimizer step", device, native.current_stream(device), [], 0))
         self._session.call(call, lambda: self._process.call(inputs.KernelStep(inside=call.op)))
 
@@ -72,6 +85,12 @@ class Launches:
             self._process.unsafe.check([block])
         except Failure as failure:
             raise self._process.host.spell(failure) from None
+
+    def _holds_too_much(self) -> bool:
+        with self._lock:
+            while self._queued and self._queued[0][0].done:
+                self._queued_bytes -= self._queued.popleft()[1]
+            return self._queued_bytes > _MAX_QUEUED_BYTES
 
     def _try(self, request: Request, launch: Described, blocking: bool) -> None:
         _, index, stream_id, tensors, _ = launch

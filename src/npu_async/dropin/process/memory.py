@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import TypeVar
@@ -47,11 +48,19 @@ class Memory:
         self._settle_in(self._session.call(call))
         self._set_margin(device)
 
+    def explain_cpu_error(self, text: str, device: int, stream: int) -> None:
+        """A result that the host has no room for may be too large for the device as well."""
+        if wanted := re.search(r"DefaultCPUAllocator: .* tried to allocate (\d+) bytes", text):
+            block = -native.new_handle()
+            self.allocate(block, device, stream, int(wanted[1]), 1)
+            self._session.call(inputs.Free(block, device=device))
+
     def record_stream(self, block: int, device: int, stream: int) -> None:
         self._session.call(inputs.RecordStream(block, device=device, stream=stream))
 
     def empty_cache(self) -> None:
         self._session.call(inputs.EmptyCache())
+        native.land_all()
         for device in tuple(self._process.devices):
             native.forget_peak(device)
 

@@ -4,14 +4,17 @@ import contextlib
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import numpy
 import torch
 import torch.distributed as dist
 
 from npu_async.dropin.job import post, wire
+from npu_async.errors import InputError
+from npu_async.events.derived import Notice
 from npu_async.hccl import transfer
 from npu_async.hccl.lowering import lower, numel
 from npu_async.hccl.transfer import Buffers
@@ -37,7 +40,7 @@ class Mover:
     """A pending gloo call cannot be aborted, so each transfer has a thread that can be left."""
 
     def __init__(
-        self, address: post.Address, source: int, submit: Callable[[Callable[[], None]], None]
+        self, address: post.Address, source: int, submit: Callable[[Callable[[], object]], None]
     ) -> None:
         self._address = address
         self._source = source
@@ -46,35 +49,26 @@ class Mover:
         self._locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
         self._threads: dict[threading.Thread, tuple[Work, float]] = {}  # with when each began
 
-    def move(self, work: Work, order: wire.Move, on_done: Callable[[], None]) -> None:
+    def move(
+        self, work: Work, order: wire.Combine | wire.Deliver, on_done: Callable[[], None]
+    ) -> None:
         """`on_done` is never called if a peer dies part-way: the work then just goes on waiting."""
-        own, parts, message = work.buffers, order.parts, order.message
-        assert own is not None
-        me = next(n for n, part in enumerate(parts) if part.source == self._source)
-        ranks = [own if n == me else _stand_in(part) for n, part in enumerate(parts)]
-        plans = [lower(part.call, part.size, part.index) for part in parts]
-        errands: list[_Errand] = []
-        for source, target, index in _flows(order, plans[0].primitives[0], me):
-            data = parts[source].data
-            if data is None:
-                peer = parts[source if target == me else target].source
-                tag = (order.transfer * _TENSORS_PER_TRANSFER + index) % _TAGS
-                errands.append((peer, source == me, tag, ranks[source].packed(index)))
-            elif target == me:
-                memoryview(ranks[source].packed(index).numpy())[:] = data[index]  # type: ignore[arg-type]
+        assert work.buffers is not None
+        if isinstance(order, wire.Combine):
+            errands, write = self._combine(work.buffers, order)
+        else:
+            errands, write = self._deliver(work.buffers, order)
 
         def finish() -> None:
-            if work.done:
-                return
-            if message is None or me == len(parts) - 1:
-                transfer.move(plans, ranks if len(ranks) > 1 or not message else ranks * 2, message)
-            on_done()
+            if not work.done:
+                write()
+                on_done()
 
         if not errands:
             finish()
             return
         self._threads = {each: what for each, what in self._threads.items() if each.is_alive()}
-        thread = threading.Thread(target=self._run, args=(errands, finish), daemon=True)
+        thread = threading.Thread(target=self._run, args=(work, errands, finish), daemon=True)
         self._threads[thread] = (work, time.monotonic())
         thread.start()
 
@@ -96,7 +90,46 @@ class Mover:
         for thread in self._threads:
             thread.join(1)
 
-    def _run(self, errands: list[_Errand], finish: Callable[[], None]) -> None:
+    def _combine(
+        self, own: Buffers, order: wire.Combine
+    ) -> tuple[list[_Errand], Callable[[], None]]:
+        parts = order.parts
+        me = next(n for n, part in enumerate(parts) if part.source == self._source)
+        ranks = [own if n == me else _stand_in(part) for n, part in enumerate(parts)]
+        plans = [lower(part.call, part.size, part.index) for part in parts]
+        errands: list[_Errand] = []
+        for other, part in enumerate(parts):
+            for source, target in ((me, other), (other, me)):
+                if not transfer.flows(plans[0].primitives[0], source, target):
+                    continue
+                data = parts[source].data
+                for index in range(len(ranks[source].inputs)):
+                    if data is None:
+                        tag = _tag(order.transfer, index)
+                        errands.append(
+                            (part.source, source == me, tag, ranks[source].packed(index))
+                        )
+                    elif target == me:
+                        _fill(ranks[source].packed(index), data[index])
+        return errands, lambda: transfer.move(plans, ranks, None)
+
+    def _deliver(
+        self, own: Buffers, order: wire.Deliver
+    ) -> tuple[list[_Errand], Callable[[], None]]:
+        tag, message = _tag(order.transfer, 0), (order.sent, order.received)
+        if order.receiver != self._source:
+            sends = [(order.receiver, True, tag, own.packed(order.sent))]
+            return sends if order.data is None else [], lambda: None
+        if order.sender == self._source:
+            return [], lambda: transfer.move([], [own, own], message)
+        like = own.nth_tensor(order.received)
+        sender = Buffers("send", [like.new_empty(like.numel())], (), is_here=False)
+        if order.data is not None:
+            _fill(sender.packed(0), order.data)
+        receives = [(order.sender, False, tag, sender.packed(0))] if order.data is None else []
+        return receives, lambda: transfer.move([], [sender, own], (0, order.received))
+
+    def _run(self, work: Work, errands: list[_Errand], finish: Callable[[], None]) -> None:
         try:
             # In one order everywhere, since making a pair waits for the other end.
             pairs = {peer: self._pair(peer) for peer in sorted({errand[0] for errand in errands})}
@@ -107,9 +140,12 @@ class Mover:
             ]
             for call in calls:
                 call.wait()
-        except RuntimeError:
-            return
-        self._submit(finish)
+        except (RuntimeError, OSError, InputError) as error:
+            text = f"{work.name} waits on, as gloo failed: {error}".partition("\n")[0]
+            notice = Notice(text, group=work.call.group)
+            self._submit(lambda: None if work.done else work.log.emit(notice, work.started))
+        else:
+            self._submit(finish)
 
     def _side_of(self, peer: int) -> int:
         return int(peer > self._source)
@@ -127,14 +163,12 @@ class Mover:
         return self._pairs[peer]
 
 
-def _flows(order: wire.Move, primitive: Any, me: int) -> Iterator[tuple[int, int, int]]:
-    """The source, the target and the input, of each flow that this rank is an end of."""
-    for other in range(len(order.parts)):
-        for source, target in ((me, other), (other, me)):
-            if transfer.flows(primitive, source, target, order.message):
-                inputs = range(len(order.parts[source].call.inputs))
-                for index in order.message[:1] if order.message else inputs:
-                    yield source, target, index
+def _tag(transfer_number: int, index: int) -> int:
+    return (transfer_number * _TENSORS_PER_TRANSFER + index) % _TAGS
+
+
+def _fill(packed: torch.Tensor, data: bytes) -> None:
+    packed.numpy()[:] = numpy.frombuffer(data, numpy.uint8)
 
 
 def _stand_in(part: wire.Part) -> Buffers:

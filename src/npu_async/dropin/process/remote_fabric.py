@@ -61,7 +61,7 @@ class RemoteFabric(fabric.BaseFabric):
                 number = self._numbers.pop(comm)
                 del self._comms[number]
                 self._to_hub(wire.Disconnect(number, forget_key))
-            case fabric.DeleteKeys(keys):
+            case fabric.DeleteKeys(_, keys):
                 self._to_hub(wire.DeleteKeys(list(map(repr, keys))))
             case fabric.LinkDown(_, peer, duration, event):
                 self._to_hub(wire.LinkDown(peer, duration, event.reference()))
@@ -82,10 +82,10 @@ class RemoteFabric(fabric.BaseFabric):
             case wire.Connected(number, refusal) if number in self._comms:
                 self._comms[number].refusal = refusal
                 self._comms[number].connected.set()
-            case wire.Move(op) if op in self._works and not self._works[op].done:
+            case wire.Move(op, order) if op in self._works and not self._works[op].done:
                 work = self._works[op]
                 self._moving[work] += 1
-                self._mover.move(work, message, lambda: self._moved(work))
+                self._mover.move(work, order, lambda: self._moved(work))
             case wire.Tell(op, news.Transferred()) if op in self._works:
                 self._transferred.add(self._works[op])
                 self._complete_if_moved(self._works[op])

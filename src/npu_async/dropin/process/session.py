@@ -8,9 +8,11 @@ import resource
 import signal
 import sys
 import traceback
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import msgspec
 from torch.distributed import DistError
 
 from npu_async.device.host import Pending
@@ -40,7 +42,7 @@ class Session:
     def __init__(self, address: post.Address, start: inputs.ProcessStart, rank_id: int) -> None:
         self.uplink = uplink = Uplink(address)
         welcome, origin = uplink.hello(start.rank or 0)
-        self.loop = loop = PacedLoop(origin)
+        self.loop = loop = PacedLoop(origin, keeps_collector_away=True)
         loop.skipped = welcome.skipped
         loop.set_exception_handler(lambda _, context: self._crash(context.get("exception")))
         self.bridge = Bridge(loop)
@@ -49,12 +51,14 @@ class Session:
         self.allow_free_run: Callable[[], None] = lambda: None
         self._start = start
         self._has_left = False
+        self._unread: deque[bytes] = deque()
+        self._open_next = self._open_letter
         self._mover = Mover(address, uplink.source, loop.submit)
         self._told_trouble: Event | None = None
         loop.submit(lambda: self._begin(welcome, rank_id))
         self.bridge.thread.start()
         self.bridge.do(lambda: None)
-        uplink.post.listen(f"to/{uplink.source}", wire.Letter, self._on_letter, self._crash)
+        uplink.post.listen(f"to/{uplink.source}", self._on_letter, self._crash)
 
     def call(
         self, call: inputs.Call, payload: Any = None, before: Callable[[], None] | None = None
@@ -118,6 +122,7 @@ class Session:
         self.bridge.closed = True
         self.loop.submit(lambda: self.loop.create_task(self._stop()))
         self.bridge.thread.join()
+        self.loop.resume_collector()
         self.uplink.post.stop_listening()
         self._mover.close()
         self.loop.close()
@@ -152,7 +157,14 @@ class Session:
         except Exception as error:
             self._crash(error)
 
-    def _on_letter(self, letter: wire.Letter) -> None:
+    def _on_letter(self, data: bytes) -> None:
+        """Makes no object that could start the collector, as a finalizer may await a letter."""
+        self._unread.append(data)
+        self.loop.submit(self._open_next)
+
+    def _open_letter(self) -> None:
+        letter = msgspec.msgpack.decode(self._unread.popleft(), type=wire.Letter)
+
         def read() -> None:
             self.uplink.heard += 1
             for message in letter.messages:

@@ -7,8 +7,10 @@ torch is imported here until it is needed.
 import atexit
 import multiprocessing.util
 import os
+import sys
 import threading
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -44,6 +46,9 @@ class ProcessState:
         register_optimizer_step_pre_hook(self._on_step)
         os.register_at_fork(after_in_child=self._after_fork)
         atexit.register(self.exit)
+        # multiprocessing removes its own folder only on a clean exit.
+        if os.path.isdir(folder := os.environ.get(environment.TEMPORARY, "")):
+            vars(multiprocessing.current_process())["_config"].setdefault("tempdir", folder)
 
     def find_hook(self, name: str) -> Callable[..., Any]:
         if self.started is not None and name in self.started.hooks:
@@ -139,9 +144,12 @@ class ProcessState:
     def _on_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self.started is None or torch.compiler.is_compiling():
             return
+        self.labels.note_optimizer(optimizer)
+        stepping = sys._getframe(1)
+        if any(frame.f_code is stepping.f_code for frame, _ in walk_stack(stepping.f_back)):
+            return  # one optimizer's step within another's, as with ZeRO
         parameters = (each for group in optimizer.param_groups for each in group["params"])
         device = next((each.device for each in parameters if each.device.type == "npu"), None)
-        self.labels.note_optimizer(optimizer)
         # One on the host, as with offloading, still counts.
         self.started.launches.step(
             device.index if device else self.started.session.process.log.device
@@ -151,6 +159,8 @@ class ProcessState:
         self._lock = threading.RLock()
         if self._visible is not None:
             self.is_in_bad_fork = True
+            if self.started is not None:
+                self.started.session.loop.resume_collector()
             self._inherited.append(self.started)  # its destructors would act on the parent's
             self.started = None
             native.disown()

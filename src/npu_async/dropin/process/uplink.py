@@ -11,7 +11,6 @@ from npu_async.faults.plan import Armed, FaultPlan
 from npu_async.settings.limits import MAX_RANKS
 
 _REPORT_SECONDS = 0.09  # a little under the loop's longest sleep
-_EVENTS_PER_REPORT = 2_000  # the store takes 8 MB at a time
 
 
 class Uplink:
@@ -54,9 +53,6 @@ class Uplink:
     def report(self, now: int) -> None:
         events, messages = self._events, self._messages
         self._events, self._messages = [], []
-        while len(events) > _EVENTS_PER_REPORT:
-            batch, events = events[:_EVENTS_PER_REPORT], events[_EVENTS_PER_REPORT:]
-            self.post.send(post.HUB, wire.Report(self.source, batch[-1].t_ns, batch, []))
         self.post.send(post.HUB, wire.Report(self.source, now, events, messages))
         self._report_at = time.monotonic() + _REPORT_SECONDS
 

@@ -227,8 +227,6 @@ class Group:
             call.input_splits, call.output_splits = (tuple(map(operator.index, s)) for s in sizes)
         if peers:
             call.peers = tuple(map(self._member, peers))
-            if self.index in call.peers and name != "batch_isend_irecv":
-                raise ValueError(f"rank {self.ranks[self.index]} cannot be its own peer in {name}")
         return Work(port, port.call(call, buffers))
 
     def __repr__(self) -> str:

@@ -20,12 +20,12 @@ class Work final : public c10d::Work {
       : c10d::Work(rank, type), handle_(handle), outputs_(std::move(outputs)) {}
   ~Work() override { drop_handle(handle_); }
 
-  bool isCompleted() override { return host->call("work_is_completed", {handle_}); }
+  bool isCompleted() override { return isSuccess(); }
   bool isSuccess() const override { return host->call("work_is_completed", {handle_}); }
   void synchronize() override { wait(kNoTimeout); }
   void blockCurrentStream() override { wait(kNoTimeout); }
   bool wait(std::chrono::milliseconds) override {
-    if (host->call("wait_work", {handle_})) land();
+    host->call("wait_work", {handle_});
     return true;
   }
   Tensors result() override { return outputs_; }

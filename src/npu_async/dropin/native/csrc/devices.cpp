@@ -22,12 +22,6 @@ c10::Stream stream_on(c10::DeviceIndex device, int64_t id) {
   return c10::Stream(c10::Stream::UNSAFE, c10::Device(kNpu, device), id);
 }
 
-// The host has seen the device catch up, so downloads may show.
-bool seen(bool finished) {
-  if (finished) land();
-  return finished;
-}
-
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kNpu; }
   c10::Device getDevice() const override { return {kNpu, thread_device}; }
@@ -69,15 +63,17 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return stream_on(index, std::exchange(thread_streams[index], stream.id()));
   }
   bool queryStream(const c10::Stream& stream) const override {
-    return seen(host->call("query_stream", {stream.device_index(), stream.id()}));
+    const bool finished = host->call("query_stream", {stream.device_index(), stream.id()});
+    if (finished) land_before(position_of(stream.device_index(), stream.id()));
+    return finished;
   }
   void synchronizeStream(const c10::Stream& stream) const override {
     host->call("synchronize_stream", {stream.device_index(), stream.id()});
-    land();
+    land_before(position_of(stream.device_index(), stream.id()));
   }
   void synchronizeDevice(c10::DeviceIndex device) const override {
     host->call("synchronize_device", {checked_index(device)});
-    land();
+    land_all();
   }
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
     c10::getDeviceAllocator(kNpu)->recordStream(data, stream);
@@ -91,25 +87,35 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     const int64_t handle = *event ? handle_of(*event) : new_handle();
     host->call("record_event", {handle, stream.device_index(), stream.id(), event_stands_for});
     *event = reinterpret_cast<void*>(handle);
+    Position position = position_of(stream.device_index(), stream.id());
+    if (event_stands_for) position.last_wait = position.tick;
+    note_event(handle, position);
   }
   void block(void* event, const c10::Stream& stream) const override {
-    if (event) host->call("wait_event", {handle_of(event), stream.device_index(), stream.id()});
+    if (!event) return;
+    host->call("wait_event", {handle_of(event), stream.device_index(), stream.id()});
+    note_wait(stream.device_index(), stream.id());
   }
   bool queryEvent(void* event) const override {
-    return !event || seen(host->call("query_event", {handle_of(event)}));
+    if (!event) return true;
+    const bool finished = host->call("query_event", {handle_of(event)});
+    if (finished) land_before_event(handle_of(event));
+    return finished;
   }
   void synchronizeEvent(void* event) const override {
-    if (event) host->call("synchronize_event", {handle_of(event)});
-    seen(event != nullptr);
+    if (!event) return;
+    host->call("synchronize_event", {handle_of(event)});
+    land_before_event(handle_of(event));
   }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
     const int64_t began = host->call("event_time", {handle_of(start)});
     const int64_t ended = host->call("event_time", {handle_of(end)});
-    land();
+    for (void* event : {start, end}) land_before_event(handle_of(event));
     return static_cast<double>(ended - began) / 1e6;
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
-    if (event) drop_handle(handle_of(event));
+    note_event(handle_of(event), std::nullopt);
+    drop_handle(handle_of(event));
   }
 };
 

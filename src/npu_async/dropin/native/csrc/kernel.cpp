@@ -1,9 +1,9 @@
 // The one kernel: runs an op's CPU kernel over the same bytes, now or when its stream is ready.
 #include <ATen/CPUGeneratorImpl.h>
-#include <c10/core/DeviceGuard.h>
+#include <ATen/EmptyTensor.h>
 #include <torch/library.h>
 
-#include "runtime.h"
+#include "boxed.h"
 
 namespace npu {
 namespace {
@@ -11,39 +11,7 @@ namespace {
 using torch::jit::Stack;
 using Arguments = c10::ArrayRef<c10::IValue>;
 
-// What a CPU kernel calls in turn must not be recorded, cast or traced a second time.
-c10::DispatchKeySet above_the_kernel() {
-  static const auto keys = c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                           c10::autocast_dispatch_keyset |
-                           c10::DispatchKeySet(c10::DispatchKey::Python) |
-                           c10::DispatchKeySet(c10::DispatchKey::PythonTLSSnapshot);
-  return keys;
-}
-
-template <class Visit>
-void each_tensor(const c10::IValue& value, Visit&& visit) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) visit(value.toTensor());
-  } else if (value.isList()) {
-    for (const auto& item : value.toListRef()) each_tensor(item, visit);
-  }
-}
-
-template <class Convert>
-c10::IValue converted(const c10::IValue& value, Convert&& convert) {
-  if (value.isTensor() && value.toTensor().defined()) return convert(value.toTensor());
-  if (value.isDevice()) return c10::Device(c10::kCPU);
-  if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
-  c10::impl::GenericList list(value.toList().elementType());
-  for (const auto& item : value.toListRef()) list.push_back(converted(item, convert));
-  return list;
-}
-
 bool is_on_npu(const at::Tensor& tensor) { return tensor.is_privateuseone(); }
-
-bool is_written(const c10::Argument& argument) {
-  return argument.alias_info() && argument.alias_info()->isWrite();
-}
 
 // Indices, and scalars that are only read, may stay on the host.
 bool may_stay_on_host(const at::Tensor& tensor, const c10::Argument& argument) {
@@ -61,14 +29,12 @@ class Call {
     const auto& formal = schema_.arguments();
     for (size_t at = 0; at < formal.size(); ++at) {
       if (traits.tanh_form && formal[at].name() == "approximate") approximate_at_ = at;
-      if (formal[at].kwarg_only() || arguments[at].isNone() || arguments[at].isGenerator()) {
-        if (formal[at].name() != "generator") continue;
-        generator_at_ = at;
-      }
+      if (formal[at].name() == "generator") generator_at_ = at;
     }
   }
 
   c10::DeviceIndex device = -1;
+  int64_t deferred_bytes = 0;
 
   void draw_randomness() {
     if (generator_at_ == kNone) return;
@@ -89,7 +55,7 @@ class Call {
 
   Stack run_now() {
     Stack stack = on_cpu([](const at::Tensor& tensor) { return on_host(tensor); });
-    run(op_, stack);
+    run_on_cpu(op_, stack);
     for (const auto& [alias, tensor] : aliases_) follow(alias, tensor);
     return results(stack);
   }
@@ -97,6 +63,7 @@ class Call {
   // Runs the op on stand-in data, to learn exactly what its outputs look like. A meta kernel
   // would be cheaper, but describes some outputs as CUDA has them, and checks less.
   std::optional<Stack> rehearse() {
+    std::string complaint;
     for (const int filling : {0, 1}) {
       ska::flat_hash_map<const void*, c10::Storage> stand_ins;
       Stack stack = on_cpu([&](const at::Tensor& tensor) {
@@ -109,9 +76,13 @@ class Call {
         for (const auto& each : aliases_) {
           if (filling) each.first.fill_(filling);
         }
-        run(op_, stack);
+        run_on_cpu(op_, stack);
+      } catch (const c10::Error& error) {  // it may be the data that it objects to
+        const auto earlier = std::exchange(complaint, error.what_without_backtrace());
+        if (earlier == complaint && meta_kernel_objects()) throw;
+        continue;
       } catch (const std::exception&) {
-        continue;  // it may be the data that it objects to
+        continue;
       }
       for (const auto& [alias, tensor] : aliases_) {
         if (alias.storage().nbytes() > tensor.storage().nbytes()) {
@@ -129,13 +100,14 @@ class Call {
     for (const auto& output : outputs) {
       each_tensor(output, [&](const at::Tensor& tensor) {
         const bool is_new = is_on_npu(tensor) && !is_argument_storage(tensor);
+        if (is_new) deferred_bytes += tensor.storage().nbytes();
         targets.push_back(is_new ? poisoned(on_host(tensor)) : at::Tensor());
       });
     }
     Stack stack = on_cpu([](const at::Tensor& tensor) { return on_host(tensor); },
                          /*copy_host_tensors=*/!traits_.reads_pinned_late);
     return [op = op_, stack, targets, afterwards]() mutable {
-      run(op, stack);
+      run_on_cpu(op, stack);
       c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
       size_t next = 0;
       for (const auto& result : stack) {
@@ -154,13 +126,19 @@ class Call {
  private:
   static constexpr size_t kNone = SIZE_MAX;
 
-  static void run(const c10::OperatorHandle& op, Stack& stack) {
-    for (const auto& value : stack) {
-      if (!value.isTensor() || !value.toTensor().has_storage()) continue;
-      land(value.toTensor().storage().unsafeGetStorageImpl());  // the device sees its own writes
-    }
+  bool meta_kernel_objects() {
+    Stack stack = on_cpu([](const at::Tensor& tensor) {
+      return at::Tensor(
+          at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type()));
+    });
     c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    try {
+      op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);
+    } catch (const c10::NotImplementedError&) {
+    } catch (const std::exception&) {
+      return true;
+    }
+    return false;
   }
 
   // Only floats: a wild index could crash the kernel that reads it.
@@ -314,15 +292,22 @@ void launch(const c10::OperatorHandle& op, Stack* stack, const Traits& traits,
     const Launch described = call.describe();
     if (!host->admit(described, blocking)) {
       if ((outputs = call.rehearse())) {
-        host->queue(described, call.deferred(*outputs, std::move(afterwards)));
+        auto body = call.deferred(*outputs, std::move(afterwards));
+        host->queue(described, std::move(body), call.deferred_bytes);
       } else {
         host->admit(described, /*blocking=*/true);
       }
     }
   }
   if (!outputs) {
-    if (blocking) land();
-    outputs = call.run_now();
+    const int64_t stream = current_stream(call.device);
+    if (blocking) land_before(position_of(call.device, stream));
+    try {
+      outputs = call.run_now();
+    } catch (const c10::Error& error) {
+      host->call("explain_cpu_error", error.what_without_backtrace(), {call.device, stream});
+      throw;
+    }
     if (afterwards) afterwards();
   }
   torch::jit::drop(*stack, count);

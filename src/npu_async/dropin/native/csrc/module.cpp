@@ -33,9 +33,9 @@ struct PythonHost final : Host {
     py::gil_scoped_acquire gil;
     return hook("admit")(describe(launch), blocking).cast<bool>();
   }
-  void queue(const Launch& launch, std::function<void()> body) override {
+  void queue(const Launch& launch, std::function<void()> body, int64_t new_bytes) override {
     py::gil_scoped_acquire gil;
-    hook("queue")(describe(launch), Deferred{std::move(body)});
+    hook("queue")(describe(launch), Deferred{std::move(body)}, new_bytes);
   }
 
   static py::tuple describe(const Launch& launch) {
@@ -108,7 +108,9 @@ PYBIND11_MODULE(npu_async_native, module) {
   module.def("forget_peak", forget_peak);
   module.def("set_check_views", [](bool check) { check_views = check; });
   module.def("set_gelu_is_tanh", [](bool tanh) { gelu_is_tanh = tanh; });
-  module.def("land", [] { land(); }, without_gil());
+  module.def("note_wait", note_wait);
+  module.def("land_all", land_all, without_gil());
+  module.def("land_before_event", land_before_event, without_gil());
   module.def("block_of_storage", block_id);
   module.def("block_of", [](const at::Tensor& tensor) {
     return tensor.has_storage() ? block_id(tensor.storage()) : std::nullopt;

@@ -1,4 +1,4 @@
-// Pinned host memory, and the downloads into it that the host has not yet waited for.
+// Pinned host memory.
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <map>
@@ -11,8 +11,6 @@ namespace {
 std::mutex pinned_mutex;
 const bool pinned_fork_safe = guard_against_fork<pinned_mutex>();
 auto& pinned_spans = *new std::map<const char*, size_t>;
-auto& downloads = *new std::vector<std::pair<at::Tensor, at::Tensor>>;
-std::atomic<bool> has_downloads{false};
 
 void free_pinned(void* data) {
   {
@@ -50,36 +48,6 @@ bool is_pinned(const void* data) {
   if (span == pinned_spans.begin()) return false;
   --span;
   return byte < span->first + span->second;
-}
-
-void hold_for_landing(at::Tensor destination, at::Tensor data) {
-  std::lock_guard lock(pinned_mutex);
-  downloads.emplace_back(std::move(destination), std::move(data));
-  has_downloads = true;
-}
-
-void land(const c10::StorageImpl* only) {
-  if (!has_downloads) return;
-  // A second thread that syncs must not return before the first has written.
-  static std::mutex landing_mutex;
-  std::lock_guard landing(landing_mutex);
-  std::vector<std::pair<at::Tensor, at::Tensor>> due, rest;
-  {
-    std::lock_guard lock(pinned_mutex);
-    for (auto& download : downloads) {
-      const bool wanted = !only || download.first.storage().unsafeGetStorageImpl() == only;
-      (wanted ? due : rest).push_back(std::move(download));
-    }
-    downloads.swap(rest);
-  }
-  static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
-  c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-  for (auto& [destination, data] : due) {
-    torch::jit::Stack stack{destination, data, false};
-    copy.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
-  }
-  std::lock_guard lock(pinned_mutex);
-  has_downloads = !downloads.empty();
 }
 
 }  // namespace npu

@@ -16,6 +16,15 @@ constexpr auto kNpu = c10::DeviceType::PrivateUse1;
 constexpr int kMaxDevices = 64;
 using Ints = std::vector<int64_t>;
 
+// What a CPU kernel calls in turn must not be recorded, cast or traced a second time.
+inline c10::DispatchKeySet above_the_kernel() {
+  static const auto keys = c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                           c10::autocast_dispatch_keyset |
+                           c10::DispatchKeySet(c10::DispatchKey::Python) |
+                           c10::DispatchKeySet(c10::DispatchKey::PythonTLSSnapshot);
+  return keys;
+}
+
 struct Launch {
   std::string name;
   int64_t device;
@@ -31,7 +40,7 @@ struct Host {
   virtual int64_t call(const char* name, const std::string& text, const Ints& args) = 0;
   // Whether the op may run now, on this thread. With `blocking` it returns only once it may.
   virtual bool admit(const Launch& launch, bool blocking) = 0;
-  virtual void queue(const Launch& launch, std::function<void()> body) = 0;
+  virtual void queue(const Launch& launch, std::function<void()> body, int64_t new_bytes) = 0;
 };
 inline Host* host = nullptr;
 
@@ -83,9 +92,21 @@ void forget_peak(int device);
 // pinned.cpp
 c10::Allocator* pinned_allocator();
 bool is_pinned(const void* data);
-void hold_for_landing(at::Tensor destination, at::Tensor data);
-// Writes finished downloads to their destinations: all of them, or those into one storage.
-void land(const c10::StorageImpl* only = nullptr);
+
+// downloads.cpp: a non-blocking download shows only once the host has waited for it.
+struct Position {
+  int64_t device, stream;
+  int64_t tick;        // later for each position that is taken
+  int64_t last_wait;   // when the stream last waited for another, and so may follow any
+};
+Position position_of(int64_t device, int64_t stream);
+void note_wait(int64_t device, int64_t stream);
+void note_event(int64_t handle, std::optional<Position> position);
+void hold_download(Position issued, at::Tensor destination, at::Tensor data);
+void land_before(Position reached);
+void land_before_event(int64_t handle);
+void land_into(const c10::Storage& storage);
+void land_all();
 
 // aliases.cpp
 at::Tensor over(c10::Storage storage, const at::Tensor& like);

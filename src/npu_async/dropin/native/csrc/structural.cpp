@@ -158,9 +158,11 @@ void copy(const c10::OperatorHandle& op, Stack* stack) {
     launch(op, stack, {.blocking = true, .copies = true});
   } else {
     const at::Tensor staged = at::detail::empty_cpu(to.sizes(), to.scalar_type());
+    const at::Tensor destination = over(to.storage(), to);
+    const Position issued = position_of(from.device().index(), stream_of(from).id());
     torch::jit::peek(*stack, 0, 3) = staged;
     launch(op, stack, {.copies = true, .reads_pinned_late = true},
-           [staged, destination = over(to.storage(), to)] { hold_for_landing(destination, staged); });
+           [issued, staged, destination] { hold_download(issued, destination, staged); });
     stack->back() = to;
   }
 }

@@ -5,7 +5,7 @@ import functools
 import importlib
 import os
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,9 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 from npu_async.dropin.native.autocast import register_autocast
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.operators import register_operators
+from npu_async.dropin.process.refusals import warn_once
 from npu_async.dropin.process.state import state
+from npu_async.errors import NotEmulatedError
 from torch_npu import distributed, npu
 from torch_npu._C._distributed_c10d import create_backend
 from torch_npu._not_emulated import MissingPackages
@@ -36,6 +38,9 @@ def register_with_torch() -> None:
     _register_distributed()
     _synchronize_before_loader_workers()
     _format_tensors_on_the_host()
+    _compile_to_eager_ops()
+    for name in ("_scatter", "_gather", "_broadcast_coalesced"):  # CUDA builds have them
+        vars(torch._C).setdefault(name, _no_data_parallel)
     state.install()
     _except_handler.patch_excepthook()
     state.after_exit = _except_handler.handle_exception
@@ -94,3 +99,20 @@ def _format_tensors_on_the_host() -> None:
         choose_format(self, tensor.cpu() if is_plain else tensor)
 
     formatter.__init__ = on_the_host
+
+
+def _no_data_parallel(*_: object) -> NoReturn:
+    raise NotEmulatedError("nn.DataParallel")
+
+
+def _compile_to_eager_ops() -> None:
+    inductor: Any = torch._TorchCompileInductorWrapper
+    generate_code = inductor.__call__
+
+    def compile_graph(self: object, graph: Any, examples: list[Any], **options: Any) -> Any:
+        if not any(getattr(each, "is_npu", False) for each in examples):
+            return generate_code(self, graph, examples, **options)
+        warn_once("npu_async generates no code for torch.compile; its graphs run op by op.")
+        return graph.forward
+
+    inductor.__call__ = compile_graph

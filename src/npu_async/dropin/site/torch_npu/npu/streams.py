@@ -63,7 +63,7 @@ class Event(torch.Event):
 
 def _time_of(event: torch.Event) -> int:
     time_ns = state.runtime().streams.event_time(event.event_id)
-    native.land()
+    native.land_before_event(event.event_id)
     return time_ns
 
 

@@ -70,7 +70,7 @@ def set_device(device: Device) -> None:
 def synchronize(device: Device = None) -> None:
     index = _checked_index(device)
     state.runtime().streams.synchronize_device(index)
-    native.land()
+    native.land_all()
 
 
 def is_bf16_supported(including_emulation: bool = False) -> bool:

@@ -1,0 +1,107 @@
+"""The fabric on which a job of real processes is replayed."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+
+from npu_async.engine.actor import Actor
+from npu_async.engine.engine import Engine
+from npu_async.events import derived
+from npu_async.events.base import Event, RunStart
+from npu_async.events.journal import Journal
+from npu_async.hccl import news
+from npu_async.hccl.comm import Break, Comm, Disconnect, Resume, Suspend
+from npu_async.hccl.communicator import Communicator
+from npu_async.hccl.fabric import Connect, DeleteKeys, Fabric, LinkDown
+from npu_async.hccl.topology import open_ended
+from npu_async.hccl.work import Join, Leave, Work
+from npu_async.settings.environment import read_settings
+from npu_async.settings.limits import SECOND
+
+# A work that could have completed may lose a race with a stop or a fault by this much.
+_LONGEST_TRANSFER = 5 * SECOND
+
+
+class _Communicator(Communicator):
+    _fabric: "LoggedPace"
+
+    def deliver(self, message: object) -> None:
+        match message:
+            case Join(work) | Leave(work):
+                self._fabric.carry(work.log.rank, self, message)
+            case Suspend(rank) | Resume(rank) | Break(rank):
+                self._fabric.carry(rank, self, message)
+            case _:
+                super().deliver(message)
+
+
+class LoggedPace(Fabric):
+    """Holds each message, in either direction, until the time at which the real one arrived.
+
+    The log gives only the times. Whether a work completes is still derived.
+    """
+
+    communicator_type = _Communicator
+
+    def __init__(
+        self, engine: Engine, journal: Journal, start: RunStart, events: list[Event]
+    ) -> None:
+        algorithms = read_settings(start.settings.env).algorithms
+        super().__init__(engine, journal, open_ended(start.settings), algorithms)
+        self._heard: dict[int, int] = {}  # by rank, up to what time
+        self._in_transit: defaultdict[int, deque[tuple[int, Actor, object]]] = defaultdict(deque)
+        self._ends = {
+            (e.rank, e.attempt, e.op): e for e in events if isinstance(e, derived.WorkEnded)
+        }
+        self._created: defaultdict[tuple[object, ...], deque[int]] = defaultdict(deque)
+        for event in events:
+            if isinstance(event, derived.CommCreated):
+                self._created[event.rank, event.attempt, event.comm].append(event.t_ns)
+
+    def deliver(self, message: object) -> None:
+        match message:
+            case Connect(comm) | Disconnect(comm):
+                self.carry(comm.log.rank, self, message)
+            case DeleteKeys(rank) | LinkDown(rank):
+                self.carry(rank, self, message)
+            case _:
+                super().deliver(message)
+
+    def carry(self, rank: int, receiver: Actor, message: object) -> None:
+        self._in_transit[rank].append((self.engine.now(), receiver, message))
+        self.hear(rank, self._heard.get(rank, -1))
+
+    def hear(self, rank: int, sent_ns: int) -> None:
+        self._heard[rank] = sent_ns
+        in_transit = self._in_transit[rank]
+        while in_transit and in_transit[0][0] <= sent_ns:
+            _, receiver, message = in_transit.popleft()
+            Actor.deliver(receiver, message)
+
+    def has_gone(self, work: Work) -> bool:
+        return False  # its rank's word of that is still on its way
+
+    def welcome(self, comm: Comm) -> None:
+        times = self._created[comm.log.rank, comm.log.attempt, comm.name]
+        self._at(times.popleft() if times and not comm.refusal else 0, comm.connected.set)
+
+    def tell(self, work: Work, what: news.News) -> None:
+        end = self._ends.get((work.log.rank, work.log.attempt, work.call.op))
+        when = 0
+        if isinstance(what, news.Transferred) and (end is None or end.state != "completed"):
+            when = self.engine.now() + _LONGEST_TRANSFER
+            when = when if end is None else min(when, end.t_ns + 1)
+        elif end is not None and not isinstance(what, news.Blocked | news.Suspended):
+            when = end.t_ns
+        self._at(when, lambda: None if work.done else work.hear(what))
+
+    def handle(self, message: object) -> None:
+        if callable(message):
+            message()
+        else:
+            super().handle(message)
+
+    def _at(self, when: int, action: Callable[[], None]) -> None:
+        if when > self.engine.now():
+            self.send_at(when, action)
+        else:
+            action()

@@ -1,0 +1,60 @@
+// Calls an op's CPU kernel, in float32 where that has no half-precision form.
+#include "boxed.h"
+
+namespace npu {
+namespace {
+
+constexpr c10::DispatchKeySet kCpu(c10::DispatchKey::CPU);
+
+bool is_half(const at::Tensor& tensor) {
+  return tensor.scalar_type() == c10::kHalf || tensor.scalar_type() == c10::kBFloat16;
+}
+
+torch::jit::Stack run_widened(const c10::OperatorHandle& op, const torch::jit::Stack& given,
+                              c10::ScalarType half) {
+  std::vector<std::pair<at::Tensor, at::Tensor>> written;  // widened, and as given
+  torch::jit::Stack stack;
+  for (size_t at = 0; at < given.size(); ++at) {
+    stack.push_back(converted(given[at], [&](const at::Tensor& tensor) {
+      const auto wide = is_half(tensor) ? tensor.to(c10::kFloat) : tensor;
+      if (is_written(op.schema().arguments()[at])) written.emplace_back(wide, tensor);
+      return wide;
+    }));
+  }
+  op.redispatchBoxed(kCpu, &stack);
+  for (const auto& [wide, tensor] : written) {
+    if (tensor.sizes() != wide.sizes()) tensor.resize_(wide.sizes());
+    tensor.copy_(wide);
+  }
+  for (auto& result : stack) {
+    result = converted(result, [&](const at::Tensor& made) {
+      for (const auto& [wide, tensor] : written) {
+        if (made.is_same(wide)) return tensor;
+      }
+      return made.scalar_type() == c10::kFloat ? made.to(half) : made;
+    });
+  }
+  return stack;
+}
+
+}  // namespace
+
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  std::optional<c10::ScalarType> half;
+  for (const auto& value : stack) {
+    each_tensor(value, [&](const at::Tensor& tensor) {
+      if (tensor.has_storage()) land_into(tensor.storage());  // the device sees its own writes
+      if (is_half(tensor)) half = tensor.scalar_type();
+    });
+  }
+  c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
+  if (!half) return op.redispatchBoxed(kCpu, &stack);
+  const torch::jit::Stack given = stack;
+  try {
+    op.redispatchBoxed(kCpu, &stack);
+  } catch (const c10::NotImplementedError&) {
+    stack = run_widened(op, given, *half);
+  }
+}
+
+}  // namespace npu
