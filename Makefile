@@ -14,7 +14,7 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/npu-async build
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2
 	$(BIN)/npu-async run -- pytest -q tests/on_device
 
 quick: $(READY)

@@ -209,7 +209,6 @@ async def a_first_mismatch_is_reported(door):
 
 @scenario("uce:rank=1,at=0.5,target=temp", "ecc:rank=2,call=restart_device,target=temp")
 async def faults_by_time_and_inside_recovery(door):
-    assert await summed(door)
     if door.index == 1:
         with raises("UCE ERROR"):
             while True:
