@@ -1,5 +1,6 @@
 """The host runs ahead of its device, is released by a stop, and has its timeouts skipped."""
 
+import json
 import signal
 
 import pytest
@@ -62,6 +63,17 @@ def test_a_hang_ends_within_ten_seconds_but_a_busy_rank_is_waited_for():
         assert "--skip-after" in err
 
 
+def test_the_launcher_acts_on_a_death_before_the_clock_skips_again(job):
+    words = (
+        "--skip-after",
+        3,
+        *faults("hang:rank=1,collective=2"),
+        *case("hosts", "hung_by_a_fault"),
+    )
+    done = job(*TWO, *words, status=1, **NO_WATCHDOG)
+    assert [(event.rank, event.code) for event in done.log.find("device.error")] == [(0, 507048)]
+
+
 def test_real_time_never_skips(job):
     words = ("--real-time", *QUICK_SKIP, *case("hosts", "hung"))
     done = job(*TWO, *words, HCCL_EXEC_TIMEOUT="3", **NO_WATCHDOG)
@@ -88,6 +100,26 @@ def test_the_backends_own_methods(job):
     done = job(*TWO, *case("hosts", "backend_methods"), TORCH_HCCL_TRACE_BUFFER_SIZE="50")
     assert len(done.log.find("comm.destroyed", reason="reinit")) == 2
     assert len(done.log.find("streams.rebuilt")) == 2
+
+
+def test_blocking_wait_raises_the_timeout_and_a_rank_table_is_used(job, tmp_path):
+    devices = [{"device_id": rank, "rank_id": rank} for rank in "01"]
+    servers = [{"server_id": "a", "device": devices}]
+    table = {"status": "completed", "version": "1.0", "server_count": "1", "server_list": servers}
+    (tmp_path / "table.json").write_text(json.dumps(table))
+    env = {"TORCH_HCCL_BLOCKING_WAIT": "1", "RANK_TABLE_FILE": str(tmp_path / "table.json")}
+    done = job(*TWO, *QUICK_SKIP, *case("hosts", "blocking_wait"), **env)
+    methods = {event.method for event in done.log.find("comm.created")}
+    assert methods == {"createGlobalHcclComm", "createSubHcclComm"}
+
+
+def test_with_launch_blocking_the_faulting_op_itself_raises(job):
+    words = (*faults("uce:rank=0,op=1"), *case("hosts", "launch_blocking"))
+    assert job(*words, ASCEND_LAUNCH_BLOCKING="1").log.find("host.raised", call="launch")
+
+
+def test_a_signal_interrupts_a_blocked_call(job):
+    assert len(job(*TWO, *case("hosts", "interrupted")).log.find("call.abandon")) == 1
 
 
 def test_two_ranks_cannot_share_a_device(job):

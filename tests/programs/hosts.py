@@ -287,6 +287,40 @@ def backend_methods():
     assert summed() == SIZE
 
 
+def hung_by_a_fault():
+    join()
+    summed()
+    summed()
+
+
+def blocking_wait():
+    join(timeout=datetime.timedelta(seconds=100))
+    assert summed() == SIZE
+    with raises("Watchdog caught collective operation timeout.*OpType=RECV"):
+        dist.recv(ones(), 1 - RANK)
+
+
+def launch_blocking():
+    with raises("UCE ERROR"):
+        ones()
+
+
+def interrupted():
+    def interrupt(*_):
+        raise TimeoutError("by the alarm")
+
+    hosts = join()
+    assert summed() == SIZE
+    if RANK == 0:
+        signal.signal(signal.SIGALRM, interrupt)
+        dist.all_reduce(tensor := ones())
+        with raises("by the alarm", TimeoutError):
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            torch.npu.synchronize()
+    dist.barrier(hosts)
+    assert (summed() if RANK else tensor[0].item()) == SIZE
+
+
 def same_device():
     dist.init_process_group("hccl")
     with raises("error code is 1 .*same physical device ID 0"):

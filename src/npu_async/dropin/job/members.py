@@ -1,6 +1,7 @@
 """The job's processes as the hub knows them, and when they may all skip ahead."""
 
 import contextlib
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -52,6 +53,7 @@ class Members:
         self.live: dict[int, Member] = {}  # by source
         self.exited: dict[int, float] = {}  # by rank, as the launcher has told
         self._seats: defaultdict[str, dict[int, Member]] = defaultdict(dict)  # by group and rank
+        self._last_left = -math.inf
 
     def __iter__(self) -> Iterator[Member]:
         return iter(tuple(self.live.values()))
@@ -61,11 +63,13 @@ class Members:
         self._seats[group.store][member.log.rank] = member
 
     def remove(self, member: Member) -> None:
-        member.left = time.monotonic()
+        member.left = self._last_left = time.monotonic()
         del self.live[member.source]
 
     def all_blocked(self, seconds: float) -> list[wire.Status] | None:
         """The blocked processes' states, if no one is left who could release them."""
+        if time.monotonic() - self._last_left < seconds:
+            return None  # a launcher or a monitor may be about to act on that
         blocked = [member for member in self if member.is_blocked(seconds)]
         for member in self:
             if member in blocked:

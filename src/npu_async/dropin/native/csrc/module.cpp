@@ -18,7 +18,9 @@ struct Deferred {
   std::function<void()> body;
 };
 
-int64_t as_integer(const py::object& result) { return result.is_none() ? 0 : result.cast<int64_t>(); }
+int64_t as_integer(const py::object& result) {
+  return result.is_none() ? 0 : result.cast<int64_t>();
+}
 
 struct PythonHost final : Host {
   int64_t call(const char* name, const Ints& args) override {
@@ -42,8 +44,9 @@ struct PythonHost final : Host {
     py::list tensors;
     for (const auto& tensor : launch.tensors) {
       const Block* block = block_of(tensor.storage());
-      tensors.append(py::make_tuple(block ? block->id : 0, c10::getDtypeNames(tensor.scalar_type()).first,
-                                    py::tuple(py::cast(tensor.sizes().vec()))));
+      const auto dtype = c10::getDtypeNames(tensor.scalar_type()).first;
+      const py::tuple shape(py::cast(tensor.sizes().vec()));
+      tensors.append(py::make_tuple(block ? block->id : 0, dtype, shape));
     }
     return py::make_tuple(launch.name, launch.device, launch.stream, tensors, launch.copies);
   }
@@ -66,8 +69,9 @@ std::optional<int64_t> block_id(const c10::Storage& storage) {
 std::optional<at::Tensor> block_bytes(int64_t id) {
   auto bytes = bytes_of_block(id);
   if (!bytes) return std::nullopt;
-  return at::detail::make_tensor<c10::TensorImpl>(
-      std::move(*bytes), c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<uint8_t>());
+  return at::detail::make_tensor<c10::TensorImpl>(std::move(*bytes),
+                                                  c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                                  caffe2::TypeMeta::Make<uint8_t>());
 }
 
 // In a forked child every use of the device has to reach Python, which refuses it.
@@ -91,7 +95,7 @@ PYBIND11_MODULE(npu_async_native, module) {
   module.def("install", install);
   module.def("disown", disown);
   module.def("register_view", register_view);
-  module.def("register_launch", [](const std::string& name, bool blocking, bool contiguous, bool tanh) {
+  module.def("register_launch", [](const char* name, bool blocking, bool contiguous, bool tanh) {
     register_launch(name, {.blocking = blocking, .contiguous = contiguous, .tanh_form = tanh});
   });
   module.def("set_device_count", set_device_count);
@@ -117,8 +121,8 @@ PYBIND11_MODULE(npu_async_native, module) {
   });
   module.def("block_bytes", block_bytes);
   module.def("on_host", on_host);
-  module.def("cached_cast", torch::wrap_pybind_function([](at::ScalarType to, const at::Tensor& tensor) {
-    return at::autocast::cached_cast(to, tensor, kNpu);
+  module.def("cached_cast", torch::wrap_pybind_function([](at::ScalarType to, at::Tensor from) {
+    return at::autocast::cached_cast(to, from, kNpu);
   }));
   bind_backend(module);
 }

@@ -119,7 +119,8 @@ void resize(const c10::OperatorHandle& op, Stack* stack) {
 }
 
 void set(const c10::OperatorHandle& op, Stack* stack) {
-  c10::DeviceGuard guard(torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor().device());
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  c10::DeviceGuard guard(arguments[0].toTensor().device());
   view(op, stack);
 }
 
@@ -150,7 +151,8 @@ void copy(const c10::OperatorHandle& op, Stack* stack) {
     return;
   }
   const at::Tensor& host_side = to.is_cpu() ? to : from;
-  const bool overlaps = non_blocking && host_side.has_storage() && is_pinned(host_side.storage().data());
+  const bool overlaps =
+      non_blocking && host_side.has_storage() && is_pinned(host_side.storage().data());
   if (!to.is_cpu()) {
     const bool blocking = !non_blocking && from.dim() > 0;
     launch(op, stack, {.blocking = blocking, .copies = true, .reads_pinned_late = overlaps});
