@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,6 +38,10 @@ class NotEmulatedError(NotImplementedError, AttributeError):
 
     def __init__(self, what: str) -> None:
         super().__init__(f"{what} is not emulated by npu_async")
+
+
+def say(text: str) -> None:
+    print(f"npu-async: {text}", file=sys.stderr, flush=True)
 
 
 class Module(IntEnum):

@@ -13,9 +13,10 @@ import torch.distributed as dist
 
 from npu_async.dropin import environment
 from npu_async.dropin.job import post
-from npu_async.dropin.job.hub import Hub, say
+from npu_async.dropin.job.hub import Hub
 from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER, JobSpec, job_spec
 from npu_async.dropin.native.build import build
+from npu_async.errors import say
 from npu_async.events.sinks import FileSink
 from npu_async.faults.fault import Fault, as_faults
 from npu_async.settings.chips import DEFAULT_CHIP

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import socket
-import sys
 import threading
 import time
 import traceback
@@ -20,7 +19,7 @@ from npu_async.dropin.job.spec import JobSpec
 from npu_async.dropin.job.switchboard import Switchboard
 from npu_async.engine.engine import Engine
 from npu_async.engine.paced_loop import PacedLoop
-from npu_async.errors import InputError
+from npu_async.errors import InputError, say
 from npu_async.events.base import FORMAT, Event, RunStart
 from npu_async.events.derived import FaultInjected, Notice, RankDied, RunEnd, TimeSkipped
 from npu_async.events.inputs import FabricHeard, FaultArmed, ProcessLost, RunAbort, RunClose
@@ -35,10 +34,6 @@ from npu_async.settings.limits import SECOND
 SETTINGS_KEY = "settings"
 _NOT_YET = 1 << 62  # the clock starts when a device is first used
 _ROUND_SECONDS = 0.1
-
-
-def say(text: str) -> None:
-    print(f"npu-async: {text}", file=sys.stderr, flush=True)
 
 
 class Hub:

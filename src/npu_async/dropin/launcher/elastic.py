@@ -24,9 +24,9 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 
 from npu_async.dropin import environment
 from npu_async.dropin.job import post, wire
-from npu_async.dropin.job.hub import say
 from npu_async.dropin.launcher import family
 from npu_async.dropin.launcher.program import Program
+from npu_async.errors import say
 
 # Each would cost every rank seconds. No op is run before the fork.
 _PRELOADED = ("torch_npu", "torch._dynamo", "npu_async.dropin.process.runtime")

@@ -14,6 +14,8 @@ from typing import NoReturn
 import numpy
 import torch
 
+from npu_async.errors import say
+
 _NOT_RUNNABLE = 126
 
 
@@ -30,7 +32,7 @@ class Program:
         try:
             os.execvp(words[0], words)
         except OSError as error:
-            print(f"npu-async: cannot run {words[0]}: {error.strerror}", file=sys.stderr)
+            say(f"cannot run {words[0]}: {error.strerror}")
         os._exit(_NOT_RUNNABLE)
 
     def run_here(self) -> NoReturn:

@@ -20,12 +20,12 @@ import msgspec
 
 from npu_async.dropin import environment
 from npu_async.dropin.job import post
-from npu_async.dropin.job.hub import SETTINGS_KEY, Hub, say
+from npu_async.dropin.job.hub import SETTINGS_KEY, Hub
 from npu_async.dropin.job.spec import JobSpec
 from npu_async.dropin.launcher import family
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.native.build import build
-from npu_async.errors import InputError
+from npu_async.errors import InputError, say
 from npu_async.events.base import Event, RunSettings
 from npu_async.events.sinks import FileSink
 

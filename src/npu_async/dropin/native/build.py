@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
-from npu_async.errors import InputError
+from npu_async.errors import InputError, say
 
 MODULE = "npu_async_native"
 _SOURCES = Path(__file__).with_name("csrc")
@@ -46,7 +46,7 @@ def build() -> Path:
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            _say("waiting for another process to build the native backend")
+            say("waiting for another process to build the native backend")
             lock.acquire()
         try:
             if not library.exists():
@@ -59,10 +59,6 @@ def build() -> Path:
             "set NPU_ASYNC_CACHE to a folder that you can write to"
         ) from None
     return library
-
-
-def _say(text: str) -> None:
-    print(f"npu-async: {text}", file=sys.stderr, flush=True)
 
 
 def _compiler() -> list[str]:
@@ -84,7 +80,7 @@ def _compiler() -> list[str]:
 
 
 def _build(compiler: list[str], library: Path) -> None:
-    _say(f"building the native backend for torch {torch.__version__}; once, in a minute or two")
+    say(f"building the native backend for torch {torch.__version__}; once, in a minute or two")
     began = time.monotonic()
     for abandoned in library.parent.glob("work-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
@@ -109,7 +105,7 @@ def _build(compiler: list[str], library: Path) -> None:
         (work / library.name).replace(library)  # so no one ever sees half a library
     finally:
         shutil.rmtree(work, ignore_errors=True)
-    _say(f"built it in {time.monotonic() - began:.0f} s")
+    say(f"built it in {time.monotonic() - began:.0f} s")
 
 
 def _run_together(commands: list[list[str]], work: Path) -> None:

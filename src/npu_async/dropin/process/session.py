@@ -6,7 +6,6 @@ import ctypes
 import os
 import resource
 import signal
-import sys
 import traceback
 from collections import deque
 from collections.abc import Callable
@@ -23,7 +22,7 @@ from npu_async.dropin.process.remote_fabric import RemoteFabric
 from npu_async.dropin.process.uplink import SharedPlan, Uplink
 from npu_async.engine.engine import Engine
 from npu_async.engine.paced_loop import PacedLoop
-from npu_async.errors import InputError
+from npu_async.errors import InputError, say
 from npu_async.events import inputs
 from npu_async.events.base import Event
 from npu_async.events.derived import RankDied
@@ -52,7 +51,7 @@ class Session:
         self._start = start
         self._has_left = False
         self._unread: deque[bytes] = deque()
-        self._open_next = self._open_letter
+        self._open_next = self._open_letter  # bound once: see _on_letter
         self._mover = Mover(address, uplink.source, loop.submit)
         self._told_trouble: Event | None = None
         loop.submit(lambda: self._begin(welcome, rank_id))
@@ -232,7 +231,7 @@ class Session:
     def _crash(self, error: BaseException | None) -> NoReturn:
         """The job is gone, a fault cannot be applied, or the emulator has a bug."""
         if isinstance(error, DistError):
-            print(f"npu-async: the job at {self.uplink.post.address} has ended", file=sys.stderr)
+            say(f"the job at {self.uplink.post.address} has ended")
             os._exit(1)
         text = str(error)
         if not isinstance(error, InputError):
