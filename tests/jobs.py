@@ -10,6 +10,7 @@ import npu_async as npu
 
 PROGRAMS = Path(__file__).with_name("programs")
 NPU_ASYNC = Path(sys.executable).with_name("npu-async")
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"}
 QUICK_SKIP = ("--skip-after", "0.5")
 
 
@@ -37,7 +38,7 @@ def start(*words, **env):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        env={**os.environ, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", **env},
+        env={**os.environ, "PYTHONPATH": paths, **ON_LOOPBACK, **env},
     )
 
 

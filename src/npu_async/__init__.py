@@ -14,10 +14,13 @@ if TYPE_CHECKING:
     from npu_async.analysis.replay import ReplayResult, replay
     from npu_async.dropin.install import install
     from npu_async.hccl.flight_recorder import DebugInfoWriter
+    from npu_async.runtime.api import ops
     from npu_async.runtime.api.cluster import Cluster
     from npu_async.runtime.api.device import Device
     from npu_async.runtime.api.group import Group, Work
     from npu_async.runtime.api.rank import Rank
+    from npu_async.runtime.api.rpc import Rpc, RRef
+    from npu_async.runtime.api.sharing import SharedTensor
     from npu_async.runtime.api.stream import Event, Launch, Stream
 
 __all__ = [
@@ -31,16 +34,20 @@ __all__ = [
     "InputError",
     "Launch",
     "LogEvent",
+    "RRef",
     "Rank",
     "RankDeadError",
     "ReplayResult",
+    "Rpc",
     "RunError",
+    "SharedTensor",
     "Stream",
     "StuckError",
     "Work",
     "install",
     "load_scenario",
     "new_event_loop",
+    "ops",
     "read_log",
     "replay",
     "run",
@@ -54,11 +61,15 @@ _NEEDING_TORCH = {
     "Event": "runtime.api.stream",
     "Group": "runtime.api.group",
     "Launch": "runtime.api.stream",
+    "RRef": "runtime.api.rpc",
     "Rank": "runtime.api.rank",
     "ReplayResult": "analysis.replay",
+    "Rpc": "runtime.api.rpc",
+    "SharedTensor": "runtime.api.sharing",
     "Stream": "runtime.api.stream",
     "Work": "runtime.api.group",
     "install": "dropin.install",
+    "ops": "runtime.api.ops",
     "replay": "analysis.replay",
 }
 
@@ -67,8 +78,9 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
     def __getattr__(name: str) -> object:
         if name not in _NEEDING_TORCH:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        importlib.import_module("torch")  # first: within a job it imports parts of this package
         module = importlib.import_module(f"{__name__}.{_NEEDING_TORCH[name]}")
-        value = globals()[name] = getattr(module, name)
+        value = globals()[name] = module if name == "ops" else getattr(module, name)
         return value
 
     def __dir__() -> list[str]:

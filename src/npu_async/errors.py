@@ -172,6 +172,12 @@ def host_tensor_failure() -> Failure:
     )
 
 
+def need_of_operator(holds: object, operator: str, text: str) -> None:
+    """An operator may be called from anywhere, so this knows no device or rank."""
+    if not holds:
+        raise Failure(f"{operator}: {text}", ErrCode.PARAM, Module.OPS).as_raised(-1, -1, False)
+
+
 def hccl_call_text(call: str, result: HcclResult) -> str:
     return (
         f"{call}:torch_npu/csrc/distributed/ProcessGroupHCCL.cpp:0 "

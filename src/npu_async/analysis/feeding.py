@@ -18,6 +18,13 @@ from npu_async.runtime.process import Process
 
 # What the core raises over an input that no run could have logged.
 MALFORMED = (LookupError, TypeError, ValueError, AssertionError, AttributeError)
+_MAKING_AN_OP = (
+    inputs.Launch,
+    inputs.RecordEvent,
+    inputs.Collective,
+    inputs.ShareStorage,
+    inputs.WatchEvent,
+)
 
 
 class Discard(DebugInfoWriter):
@@ -48,7 +55,7 @@ class Caller:
         # What a call raised is in the log, and is compared there.
         with contextlib.suppress(RuntimeError, ValueError, RankDeadError):
             result = process.call(unlinked(call), payload)
-            if isinstance(call, inputs.Launch | inputs.RecordEvent | inputs.Collective):
+            if isinstance(call, _MAKING_AN_OP):
                 self._ops[process, call.op] = result
             if call.seq in self._abandoned:
                 is_pending = isinstance(result, Pending)

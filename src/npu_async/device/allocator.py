@@ -49,6 +49,7 @@ class Tenant:
     id: int
     nbytes: int
     itemsize: int
+    padding: int = 0  # its last bytes, which hold no data
     label: str | None = None
     used_on: list[Stream] = field(default_factory=list)
     # Gives the bytes. In a replay there are none.
@@ -118,8 +119,10 @@ class Allocator:
         self._count_active(block, 1)
 
     def fits(self, nbytes: int, stream: int) -> bool:
-        size = _block_size(nbytes)
-        return self._has_room(_segment_size(size)) or self._best_fit(size, stream) is not None
+        return self._has_room(_segment_size(_block_size(nbytes))) or self.has_cached(nbytes, stream)
+
+    def has_cached(self, nbytes: int, stream: int) -> bool:
+        return self._best_fit(_block_size(nbytes), stream) is not None
 
     def free(self, tenant_id: int) -> None:
         block = self.live.pop(tenant_id, None)

@@ -61,6 +61,7 @@ class Device(Actor):
         self.stopped: DriverError | None = None  # the stop flag
         self.streams: dict[int, Stream] = {}
         self.lanes: list[Lane] = []  # those that a rebuild has replaced too
+        self.foreign_events: dict[Op, None] = {}
         self._host = host
         self._drawn = dict.fromkeys(_POOLS, 0)
         self._add_stream(0, sync_launch=False)
@@ -194,3 +195,5 @@ class Device(Actor):
     def _halt(self, state: State, error: DriverError) -> None:
         for lane in self.lanes:
             lane.send(Halt(state, error))
+        while self.foreign_events:
+            self.foreign_events.popitem()[0].end(state, self.engine.now(), error)

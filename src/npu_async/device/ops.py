@@ -101,6 +101,15 @@ class Op(Signal):
         return "an event"
 
 
+class ForeignEvent(Op):
+    """Is on no stream of this process, and ends when word comes from another."""
+
+    __slots__ = ()
+
+    def title(self) -> str:
+        return "an event of another process"
+
+
 class Kernel(Op):
     __slots__ = ("_body", "_call", "guarded", "name")
 

@@ -1,8 +1,8 @@
 """The variables by which a job's processes find it, and what they say before any is started."""
 
-import multiprocessing
 import os
 import sys
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from npu_async.events.base import RunSettings
@@ -41,13 +41,13 @@ def rank_id() -> int:
     return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else -1
 
 
-def likely_rank() -> int:
+def likely_rank(process: BaseProcess) -> int:
     """`init_process_group` has the last word, but a device may be used before it."""
     if rank_id() >= 0:
         return rank_id()
-    process = vars(multiprocessing.current_process())
-    if getattr(process.get("_target"), "__module__", "") == "torch.multiprocessing.spawn":
-        return int(process["_args"][1])
+    fields = vars(process)
+    if getattr(fields.get("_target"), "__module__", "") == "torch.multiprocessing.spawn":
+        return int(fields["_args"][1])
     return 0
 
 

@@ -48,6 +48,8 @@ class TensorMeta(msgspec.Struct, omit_defaults=True, gc=False, frozen=True):
     dtype: str
     shape: tuple[int, ...]
     layout: str = "contiguous"  # or "channels_last", "permuted", "gapped" or "sparse"
+    format: str | None = None  # an internal one
+    offset: int = 0  # in its storage, if that has an internal format
 
 
 class Placement(msgspec.Struct, frozen=True):

@@ -51,6 +51,19 @@ class KernelEnded(Routine, tag="kernel.ended"):
     state: str
 
 
+class LimboEntered(Routine, tag="ipc.limbo"):
+    block: int
+    shares: int  # that consumers still hold
+
+
+class LimboLeft(Routine, tag="ipc.freed"):
+    block: int
+
+
+class SharedClosed(Routine, tag="ipc.closed"):
+    block: int
+
+
 class DeviceFailed(Event, tag="device.error"):
     code: int
     text: str

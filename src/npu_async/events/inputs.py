@@ -85,6 +85,7 @@ class Allocate(Call, tag="call.allocate"):
     itemsize: int
     written_by: str | None = None  # "copy" or "fill", which need a working device
     reported: bool = False  # told of afterwards, so no fault can refuse it
+    padding: int = 0  # how many of its bytes an internal format adds
 
 
 class Label(Call, tag="call.label"):
@@ -106,6 +107,88 @@ class EmptyCache(Call, tag="call.empty_cache"):
 
 class SetMemoryFraction(Call, tag="call.set_memory_fraction"):
     fraction: float
+
+
+class FormatCast(Call, tag="call.format_cast"):
+    block: int
+    dtype: str
+    shape: tuple[int, ...]  # the storage's
+    source: str
+    format: str
+    internal_allowed: bool
+
+
+class WholeStorage(Call):
+    block: int
+    nbytes: int  # without padding
+    format: str
+
+
+class SaveStorage(WholeStorage, tag="call.save_storage"):
+    pass
+
+
+class LoadStorage(WholeStorage, tag="call.load_storage"):
+    pass
+
+
+class CopyStorage(WholeStorage, tag="call.copy_storage"):
+    pass
+
+
+class ShareStorage(Call, tag="call.share_storage"):
+    op: int
+    block: int
+    format: str
+
+
+class ShareReleased(Call, tag="ipc.released"):
+    """The producer finds that a consumer has counted a share down."""
+
+    block: int
+    share: int  # its `op`
+
+
+class OpenShared(Call, tag="call.open_shared"):
+    block: int
+    nbytes: int
+    producer: int  # its rank
+    producer_block: int
+
+
+class IpcCollect(Call, tag="call.ipc_collect"):
+    pass
+
+
+class WatchEvent(Call, tag="call.watch_event"):
+    """Another process's event, which its stream has not reached yet."""
+
+    op: int
+
+
+class EventReached(CallOnOp, tag="ipc.event_reached"):
+    pass
+
+
+class RpcInit(Call, tag="call.rpc_init"):
+    worker: str
+    device_maps: dict[str, dict[str, str]]
+
+
+class RpcMessage(Call):
+    worker: str
+    peer: str
+    is_request: bool
+    devices: tuple[str, ...]  # of its tensors
+    nbytes: int
+
+
+class RpcSend(RpcMessage, tag="call.rpc_send"):
+    pass
+
+
+class RpcReceive(RpcMessage, tag="call.rpc_receive"):
+    pass
 
 
 class NewStream(Call, tag="call.new_stream"):

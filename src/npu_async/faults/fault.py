@@ -24,7 +24,7 @@ Kind = Literal[
     "delay",
     "kill",
 ]
-Target = Literal["param", "grad", "optimizer", "temp", "outside"]
+Target = Literal["param", "grad", "optimizer", "shared", "temp", "outside"]
 CallName = Literal["stop_device", "restart_device", "check_uce_in_memory", "reinit_process_group"]
 
 TRIGGERS = ("op", "collective", "step", "at", "call")

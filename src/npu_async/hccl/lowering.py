@@ -34,6 +34,7 @@ class Primitive(NamedTuple):
     reduce_op: str | None = None
     root: int | None = None  # for send and recv, the peer
     shares: tuple[int, ...] = ()  # the V forms: every rank's share
+    format: str | None = None  # an internal one, whose bytes HCCL moves as they lie
 
 
 @dataclass(slots=True)
@@ -59,6 +60,9 @@ def _need(holds: object, text: str, code: ErrCode = ErrCode.PARAM) -> None:
 def _on_device(tensor: TensorMeta) -> None:
     if tensor.block is None or tensor.layout == "sparse":
         raise dist_failure("Tensors must be NPU and dense", ErrCode.TYPE)
+    if tensor.offset:
+        text = "For a tensor of internal format, it's storage_offset must be 0"
+        raise dist_failure(text, ErrCode.NOT_SUPPORT)
 
 
 def _buffers(*tensors: TensorMeta) -> None:
@@ -110,7 +114,7 @@ def _split(tensor: TensorMeta, splits: Sequence[int], size: int) -> tuple[int, .
 
 def _reduction(call: Collective, kind: Kind, tensor: TensorMeta) -> Primitive:
     dtype = "int32" if tensor.dtype in ("uint8", "bool") else tensor.dtype
-    return Primitive(kind, dtype, numel(tensor), call.reduce_op, call.root)
+    return Primitive(kind, dtype, numel(tensor), call.reduce_op, call.root, format=tensor.format)
 
 
 def _all_reduce(call: Collective, size: int, me: int) -> Plan:
@@ -139,7 +143,9 @@ def _reduce(call: Collective, size: int, me: int) -> Plan:
 def _broadcast(call: Collective, size: int, me: int) -> Plan:
     tensor = call.inputs[0]
     _buffers(tensor)
-    primitive = Primitive("broadcast", tensor.dtype, numel(tensor), root=call.root)
+    primitive = Primitive(
+        "broadcast", tensor.dtype, numel(tensor), root=call.root, format=tensor.format
+    )
     return Plan("BROADCAST", "broadcast", (primitive,))
 
 
@@ -276,13 +282,18 @@ def _point_to_point(call: Collective, size: int, me: int) -> Plan:
     tensors = (*call.inputs, *call.outputs)
     _need(tensors, "Tensor list must be nonempty")
     _buffers(*tensors)
+    is_batch = call.name == "batch_isend_irecv"
     primitives = tuple(
         Primitive(
-            "send" if n < len(call.inputs) else "recv", tensor.dtype, numel(tensor), root=peer
+            "send" if n < len(call.inputs) else "recv",
+            tensor.dtype,
+            numel(tensor),
+            root=peer,
+            format=tensor.format if is_batch else None,  # a single one is cast to its base format
         )
         for n, (tensor, peer) in enumerate(zip(tensors, call.peers, strict=True))
     )
-    if call.name == "batch_isend_irecv":
+    if is_batch:
         return Plan("COALESCED", "coalesced", primitives)
     arrow = "->" if call.name == "send" else "<-"
     return Plan(call.name.upper(), f"{call.name} {me}{arrow}{call.peers[0]}", primitives)

@@ -47,7 +47,8 @@ def collective_mismatch(works: Sequence[Work]) -> str | None:
 
 def message_mismatch(sender: Work, send: int, receiver: Work, receive: int) -> str | None:
     sent, wanted = sender.plan.primitives[send], receiver.plan.primitives[receive]
-    if sent.numel == wanted.numel and hccl_type(sent.dtype) is hccl_type(wanted.dtype):
+    alike = (sent.numel, sent.format) == (wanted.numel, wanted.format)
+    if alike and hccl_type(sent.dtype) is hccl_type(wanted.dtype):
         return None
     return f"{_describe(sender, [sent])}, but {_describe(receiver, [wanted])}"
 

@@ -26,16 +26,18 @@ def _xor(tenant: Tenant, offset: int, pattern: list[int]) -> None:
 
 def scramble(allocator: Allocator, tenant: Tenant, rng: random.Random) -> Range:
     """Change every byte of a stretch. Not to NaN, which a program could cheaply look for."""
-    offset = _BAD_BYTES * rng.randrange(-(-tenant.nbytes // _BAD_BYTES))
-    count = min(_BAD_BYTES, tenant.nbytes - offset)
+    nbytes = tenant.nbytes - tenant.padding
+    offset = _BAD_BYTES * rng.randrange(-(-nbytes // _BAD_BYTES))
+    count = min(_BAD_BYTES, nbytes - offset)
     _xor(tenant, offset, [rng.randrange(1, 256) for _ in range(count)])
     return Range(allocator.live[tenant.id].address + offset, count)
 
 
 def flip_bit(allocator: Allocator, tenant: Tenant, rng: random.Random) -> Range:
     """A bit of an element's top byte, so that rounding cannot hide it."""
-    elements = max(1, tenant.nbytes // tenant.itemsize)
-    offset = min(tenant.nbytes, (rng.randrange(elements) + 1) * tenant.itemsize) - 1
+    nbytes = tenant.nbytes - tenant.padding
+    elements = max(1, nbytes // tenant.itemsize)
+    offset = min(nbytes, (rng.randrange(elements) + 1) * tenant.itemsize) - 1
     _xor(tenant, offset, [1 << rng.randrange(6)])
     return Range(allocator.live[tenant.id].address + offset, 1)
 

@@ -5,13 +5,17 @@ from typing import Any
 import torch
 from torch.distributed import ReduceOp
 
+from npu_async.device.formats import Format
 from npu_async.events.base import TensorMeta
 from npu_async.hccl.support import REDUCE_OPS
 
 
-def tensor_meta(tensor: torch.Tensor, block: int | None) -> TensorMeta:
+def tensor_meta(tensor: torch.Tensor, block: int | None, internal: Format | None) -> TensorMeta:
     layout = _layout(tensor) if tensor.layout is torch.strided else "sparse"
-    return TensorMeta(block, str(tensor.dtype)[6:], tuple(tensor.shape), layout)
+    dtype, shape = str(tensor.dtype)[6:], tuple(tensor.shape)
+    if internal is None:
+        return TensorMeta(block, dtype, shape, layout)
+    return TensorMeta(block, dtype, shape, layout, internal.name, int(tensor.storage_offset()))
 
 
 def _layout(tensor: torch.Tensor) -> str:

@@ -13,6 +13,7 @@ from npu_async.device.stream_calls import SYNC_EVENT, SYNC_STREAM
 from npu_async.device.task_queue import Status
 from npu_async.errors import Failure, host_tensor_failure
 from npu_async.events import inputs
+from npu_async.runtime.storage_calls import sweeps_limbo
 
 if TYPE_CHECKING:
     from npu_async.runtime.process import Handler, Process
@@ -25,7 +26,9 @@ def _allocate(process: Process, call: inputs.Allocate, _: None) -> Tenant:
         process.device_at(call.device).admit(process.stream(call), call.written_by)
     if call.written_by == "copy":
         process.device_at(call.device).check(SYNC_STREAM)
-    tenant = Tenant(call.block, call.nbytes, call.itemsize)
+    if sweeps_limbo(process, call):
+        process.sharing.sweep(call)
+    tenant = Tenant(call.block, call.nbytes, call.itemsize, call.padding)
     process.device_at(call.device).allocator.allocate(tenant, call.stream or 0)
     return tenant
 
@@ -37,7 +40,8 @@ def _label(process: Process, call: inputs.Label, _: None) -> None:
 
 def _free(process: Process, call: inputs.Free, _: None) -> None:
     process.unsafe.mark_safe(call.block)
-    process.device_at(call.device).allocator.free(call.block)
+    if not process.sharing.take_over(call.block, call):
+        process.device_at(call.device).allocator.free(call.block)
 
 
 def _record_stream(process: Process, call: inputs.RecordStream, _: None) -> None:

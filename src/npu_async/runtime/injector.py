@@ -195,15 +195,13 @@ class Injector:
             span = damage.unoccupied(allocator, fault.target)
         else:
             what = f"{fault.target} tensor" if fault.target else "tensor"
-            hint = (
-                "" if self._process.host.threaded else "rank.track(model, optimizer) labels them; "
-            )
-            self._job.engine.fail(
-                InputError(
-                    f"fault '{fault}': rank {fault.rank} has no {what} to damage at that point; "
-                    f"{hint}optimizer state exists only after the first step"
-                )
-            )
+            hint = "optimizer state exists only after the first step"
+            if fault.target == "shared":
+                hint = "shared memory is its producer's, so name that rank"
+            elif not self._process.host.threaded:
+                hint = f"rank.track(model, optimizer) labels them; {hint}"
+            text = f"rank {fault.rank} has no {what} to damage at that point; {hint}"
+            self._job.engine.fail(InputError(f"fault '{fault}': {text}"))
             return None
         event.address, event.nbytes = span
         return span
@@ -212,10 +210,12 @@ class Injector:
         recorded = self._job.recorded_blocks
         if recorded is not None:
             return allocator.tenant(recorded.get(armed.number))
+        target, shared = armed.fault.target, self._process.sharing.exports
         candidates = [
             tenant
             for tenant in allocator.tenants()
-            if armed.fault.target in (None, tenant.label) and tenant.storage() is not None
+            if (tenant.id in shared if target == "shared" else target in (None, tenant.label))
+            and tenant.storage() is not None
         ]
         return candidates[int(draw * len(candidates))] if candidates else None
 

@@ -11,6 +11,7 @@ from npu_async.device.device import Device, Release, Seat
 from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Host, Interrupt, Steps
 from npu_async.device.ops import Kernel
+from npu_async.device.sharing import Sharing
 from npu_async.device.stream import Stream
 from npu_async.device.unsafe import UnsafeMarks
 from npu_async.errors import FORCE_STOP, Failure, RankDeadError, force_stop_failure
@@ -20,7 +21,7 @@ from npu_async.events.derived import DeviceReleased, HostReturned, RankDied
 from npu_async.events.journal import RankLog
 from npu_async.hccl.backend import Backend
 from npu_async.hccl.group import Group
-from npu_async.runtime import device_calls, group_calls, recovery
+from npu_async.runtime import device_calls, group_calls, recovery, rpc_calls, storage_calls
 from npu_async.runtime.injector import Injector
 from npu_async.settings.environment import Settings, read_settings
 
@@ -48,6 +49,8 @@ class Process:
         self.injector = Injector(self)
         self.devices: dict[int, Device] = {}  # those that it has used
         self.unsafe: UnsafeMarks = UnsafeMarks()
+        self.sharing: Sharing = Sharing(self.log)
+        self.rpc: inputs.RpcInit | None = None
         self.backend: Backend = Backend(
             self.host,
             settings,
@@ -84,6 +87,8 @@ class Process:
             call.device = self.log.device
         elif isinstance(call, inputs.Launch | inputs.Launches | inputs.Collective):
             self.log.device = call.device
+        for released in storage_calls.releases_before(self, call) if self.sharing.exports else ():
+            self.call(released)
         if isinstance(call, inputs.RecoveryCall):
             self.log.recovery_step(call)
         elif isinstance(call, inputs.ProgramEnd) and call.error:
@@ -163,6 +168,11 @@ def _set_force_stop(process: Process, call: inputs.SetForceStop, _: None) -> Non
     process.force_stop = call.enabled
 
 
+def _exit(process: Process, call: inputs.ProcessExit, _: None) -> None:
+    process.sharing.at_exit(call)
+    process.finalize(call)
+
+
 def _control(steps: Callable[[Process, Any], Steps]) -> Handler:
     return lambda process, call, _: process.host.control(call, steps(process, call), call.in_turn)
 
@@ -170,6 +180,8 @@ def _control(steps: Callable[[Process, Any], Steps]) -> Handler:
 _HANDLERS: dict[type[inputs.Call], Handler] = {
     **device_calls.HANDLERS,
     **group_calls.HANDLERS,
+    **storage_calls.HANDLERS,
+    **rpc_calls.HANDLERS,
     inputs.StopDevice: _control(recovery.stop_device),
     inputs.RestartDevice: _control(recovery.restart_device),
     inputs.CheckUce: _control(recovery.check_uce_in_memory),
@@ -179,5 +191,5 @@ _HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.SetEnvironment: _set_environment,
     inputs.Abandon: lambda process, _, pending: process.host.abandon(pending),
     inputs.ProgramEnd: _program_end,
-    inputs.ProcessExit: lambda process, call, _: process.finalize(call),
+    inputs.ProcessExit: _exit,
 }

@@ -5,7 +5,7 @@ import torch
 from npu_async.dropin.native.composed import register_composed
 from npu_async.dropin.native.load import native
 
-_VIEWS = ("_reshape_alias", "as_strided", "unfold", "view", "view_as_complex", "view_as_real")
+_VIEWS = ("_reshape_alias", "unfold", "view", "view_as_complex", "view_as_real")
 _WITHOUT_A_LAUNCH = (*_VIEWS, "is_set_to")
 # Composite ops that would go another way, or ask for a refused layout, on seeing this device.
 _RUN_WHOLE = (
@@ -17,6 +17,7 @@ _RUN_WHOLE = (
 )
 # These use no kernel of the device, or get one elsewhere.
 _LEFT_OUT = ("_fused_sdp_choice", "from_file", "_nested_view_from_buffer")
+_KEEPING_THE_FORMAT = ("add.Tensor", "relu")  # of an input; what the others do is unknown
 _NEEDING_THE_HOST = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
@@ -33,4 +34,5 @@ def register_operators() -> None:
         tags = torch._C._get_operation_overload(f"aten::{base}", overload)[2]
         blocking = base == "index" or not _NEEDING_THE_HOST.isdisjoint(tags)
         tanh_form = base.startswith("gelu")
-        native.register_launch(name, blocking, torch.Tag.pointwise in tags, tanh_form)
+        pointwise = torch.Tag.pointwise in tags
+        native.register_launch(name, blocking, pointwise, tanh_form, name in _KEEPING_THE_FORMAT)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from npu_async.device.formats import Format
 from npu_async.dropin.job import wire
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.session import Session
@@ -37,7 +38,8 @@ class _Batch:
 
 
 def _describe(tensor: torch.Tensor) -> TensorMeta:
-    return tensor_meta(tensor, native.block_of(tensor))
+    internal = native.internal_format_of(tensor)
+    return tensor_meta(tensor, native.block_of(tensor), internal and Format(internal))
 
 
 def _on_host(tensor: Any) -> Any:

@@ -21,30 +21,29 @@ _SURE_SHARE = 4
 _FIRST_SEGMENTS = 22 << 20
 
 
-def _storage_of(block: int) -> torch.UntypedStorage | None:
-    data: torch.Tensor | None = native.block_bytes(block)
-    return None if data is None else data.untyped_storage()
-
-
 class Memory:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._process = session.process
         self._read: dict[int, OrderedDict[str, int]] = {}
 
-    def apply(self, notes: list[tuple[int, int, int, int, int]]) -> None:
-        for block, device, stream, nbytes, itemsize in notes:
+    def apply(self, notes: list[tuple[int, int, int, int, int, int]]) -> None:
+        for block, device, stream, nbytes, itemsize, padding in notes:
             if nbytes < 0:
                 self._process.call(inputs.Free(block, device=device))
                 continue
             call = inputs.Allocate(
-                block, nbytes, itemsize, None, True, device=device, stream=stream
+                block, nbytes, itemsize, None, True, padding, device=device, stream=stream
             )
             with contextlib.suppress(torch.OutOfMemoryError):  # too late; the log has it
                 self._settle_in(self._process.call(call))
 
-    def allocate(self, block: int, device: int, stream: int, nbytes: int, itemsize: int) -> None:
-        call = inputs.Allocate(block, nbytes, itemsize, device=device, stream=stream)
+    def allocate(
+        self, block: int, device: int, stream: int, nbytes: int, itemsize: int, padding: int = 0
+    ) -> None:
+        call = inputs.Allocate(
+            block, nbytes, itemsize, padding=padding, device=device, stream=stream
+        )
         self._settle_in(self._session.call(call))
         self._set_margin(device)
 
@@ -119,4 +118,4 @@ class Memory:
 
     @staticmethod
     def _settle_in(tenant: Tenant) -> None:
-        tenant.storage = functools.partial(_storage_of, tenant.id)
+        tenant.storage = functools.partial(native.block_bytes, tenant.id)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from npu_async.device.formats import Format, can_be_viewed_with
 from npu_async.dropin import environment
 from npu_async.dropin.native.load import native
 from npu_async.errors import ErrCode, Failure, Module, NotEmulatedError, host_tensor_failure
@@ -77,6 +78,16 @@ def _replace_double() -> bool:
     return True
 
 
+def _view_needs_a_copy(format: int, dims: int) -> bool:
+    if can_be_viewed_with(Format(format), dims):
+        return False
+    warn_once(
+        f"A tensor in the format {Format(format).name} cannot be viewed with {dims} dimensions, so "
+        "as_strided gives a copy in the base format. Writing to that leaves the original as it is."
+    )
+    return True
+
+
 def _fall_back(name: str, has_cpu_kernel: bool) -> None:
     if not has_cpu_kernel:
         raise NotEmulatedError(f"the operator '{name}', which has no CPU kernel,")
@@ -90,5 +101,6 @@ HOOKS: dict[str, Callable[..., Any]] = {
     "refuse": _refuse,
     "refuse_mixed_devices": _refuse_mixed_devices,
     "replace_double": _replace_double,
+    "view_needs_a_copy": _view_needs_a_copy,
     "fall_back": _fall_back,
 }

@@ -10,6 +10,7 @@ from npu_async.dropin import environment
 from npu_async.dropin.job.post import Address
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.groups import Groups
+from npu_async.dropin.process.ipc import Ipc
 from npu_async.dropin.process.labels import Labels
 from npu_async.dropin.process.launches import Launches
 from npu_async.dropin.process.memory import Memory
@@ -20,7 +21,9 @@ from npu_async.settings.environment import emulated_variables, read_settings
 
 
 class Runtime:
-    def __init__(self, rank: int, mask: str | None, labels: Labels) -> None:
+    def __init__(
+        self, rank: int, mask: str | None, physical_ids: tuple[int, ...], labels: Labels
+    ) -> None:
         env = emulated_variables(os.environ)
         read_settings(env)  # a bad value is the caller's error, not the core thread's
         first_env = {key: value for key, value in env.items() if key != environment.MASK}
@@ -39,6 +42,7 @@ class Runtime:
         self.streams = Streams(session, self._marks)
         self.memory = Memory(session)
         self.groups = Groups(session, self._marks, env)
+        self.ipc = Ipc(session, node, physical_ids)
         # What the native side calls, by name.
         self.hooks: dict[str, Callable[..., Any]] = {
             name: method

@@ -5,6 +5,7 @@ torch is imported here until it is needed.
 """
 
 import atexit
+import multiprocessing.process
 import multiprocessing.util
 import os
 import sys
@@ -36,6 +37,7 @@ class ProcessState:
         self.labels = Labels()
         self._visible: Visible | None = None  # fixed once the runtime is initialised
         self._mask: str | None = None
+        self._named_rank: int | None = None
         self._deferred: list[Callable[[], object]] = []
         self._noted: set[str] = set()
         self._inherited: list[object] = []
@@ -115,10 +117,36 @@ class ProcessState:
                     from npu_async.dropin.process.runtime import Runtime
 
                     rank = self._rank() if rank is None else rank
-                    self.started = Runtime(rank, self._mask, self.labels)
+                    physical_ids = self.visible().physical_ids
+                    self.started = Runtime(rank, self._mask, physical_ids, self.labels)
                     if multiprocessing.parent_process():  # a forked one skips atexit
                         multiprocessing.util.Finalize(None, self.exit, exitpriority=-1)
+                    elif getattr(multiprocessing.current_process(), "_inheriting", False):
+                        self._wait_for_process_object()
         return self.started
+
+    def name_rank(self, rank: int) -> None:
+        """A process group has the last word."""
+        if rank >= 0 and not torch.distributed.is_initialized():
+            self._named_rank = rank
+            if self.started is not None:
+                self.started.session.be_rank(rank)
+
+    def _wait_for_process_object(self) -> None:
+        """A tensor among a new process's arguments starts the runtime before its rank is known."""
+        base: Any = multiprocessing.process.BaseProcess
+        bootstrap = base._bootstrap
+
+        def run(process: multiprocessing.process.BaseProcess, *args: Any) -> Any:
+            base._bootstrap = bootstrap
+            self.name_rank(environment.likely_rank(process))
+            try:
+                return bootstrap(process, *args)
+            finally:
+                vars(process).update(_args=(), _kwargs={})  # counts its tensors' shares down
+                self.exit()
+
+        base._bootstrap = run
 
     def note(self, text: str) -> None:
         """Log it once, without starting the runtime."""
@@ -139,7 +167,9 @@ class ProcessState:
     def _rank(self) -> int:
         if torch.distributed.is_initialized():
             return torch.distributed.get_rank()
-        return environment.likely_rank()
+        if self._named_rank is not None:
+            return self._named_rank
+        return environment.likely_rank(multiprocessing.current_process())
 
     def _on_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self.started is None or torch.compiler.is_compiling():

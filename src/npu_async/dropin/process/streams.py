@@ -18,6 +18,7 @@ class Mark(NamedTuple):
 
 class Streams:
     def __init__(self, session: Session, marks: dict[int, list[Mark]]) -> None:
+        self._session = session
         self._call = session.call
         self._marks = marks
 
@@ -29,6 +30,11 @@ class Streams:
 
     def query_stream(self, device: int, stream: int) -> bool:
         return bool(self._call(inputs.QueryStream(device=device, stream=stream)))
+
+    def has_work(self, device: int, stream: int) -> bool:
+        """Unlike a query, it raises no error of the device."""
+        streams = self._session.process.devices[device].streams
+        return streams[stream].unfinished() is not None
 
     def synchronize_stream(self, device: int, stream: int) -> None:
         self._call(inputs.Synchronize(device=device, stream=stream))

@@ -29,6 +29,7 @@ from npu_async.faults.plan import FaultPlan
 from npu_async.runtime.api.garbage import GarbagePacer
 from npu_async.runtime.api.port import Port, Residence
 from npu_async.runtime.api.rank import Rank
+from npu_async.runtime.api.rpc_meeting import Meeting
 from npu_async.runtime.api.run import Run, summarise
 from npu_async.runtime.api.setup import run_settings
 from npu_async.runtime.api.stuck import stuck_report
@@ -76,6 +77,7 @@ class Cluster:
         self._subscribers: dict[MemoryObjectSendStream[Any], frozenset[type[Event]]] = {}
         self._residences: dict[int, Residence] = {}
         self._pacer = GarbagePacer(ranks)
+        self._rpc_meeting = Meeting(ranks)
         self._cleanup = contextlib.ExitStack()
         self._job: Job | None = None
         self._closed = False
@@ -222,7 +224,7 @@ class Cluster:
         identity = f"{self._seed}:{process.log.rank}:{process.log.attempt}".encode()
         tasks = RankTasks(Rng(int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest())))
         process.on_death = tasks.kill
-        return Rank(Port(process, tasks, self._residences, self._pacer))
+        return Rank(Port(process, tasks, self._residences, self._pacer), self._rpc_meeting)
 
     def _publish(self, event: Event) -> None:
         for subscriber, kinds in tuple(self._subscribers.items()) if self._subscribers else ():

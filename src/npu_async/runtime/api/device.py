@@ -1,19 +1,31 @@
-"""A rank's device: memory, streams and unsafe marks."""
+"""A rank's device: memory, storages, streams and unsafe marks."""
 
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, final
+from typing import Any, TypeVar, final
 
 import torch
+from torch.types import FileLike
 
 from npu_async.errors import ErrCode, Failure
 from npu_async.events import inputs
+from npu_async.runtime.api import checkpoints
 from npu_async.runtime.api.port import Port
+from npu_async.runtime.api.sharing import SharedTensor, open_shared, share
+from npu_async.runtime.api.storages import RankStorages, poisoned
 from npu_async.runtime.api.stream import Stream, current_stream_id
 from npu_async.runtime.api.tracking import Tracker
 
-_MAX_POISONED_BYTES = 1 << 26  # beyond this, touching every page would cost real memory
+T = TypeVar("T")
+
+
+def _whole_numbers(shape: Sequence[Any]) -> tuple[int, ...]:
+    if len(shape) == 1 and isinstance(shape[0], Sequence):
+        shape = shape[0]
+    if not all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in shape):
+        raise ValueError(f"a shape is whole numbers of 0 or more, not {tuple(shape)}")
+    return tuple(map(int, shape))
 
 
 @final
@@ -24,6 +36,7 @@ class Device:
         self._port = port
         self._tracker = tracker
         self._process = port.process
+        self._storages = RankStorages(port, tracker)
 
     @property
     def index(self) -> int:
@@ -55,9 +68,14 @@ class Device:
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return self._new(shape, dtype, torch.zeros((), dtype=dtype), "fill")
 
-    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def empty(
+        self, *shape: int, dtype: torch.dtype | None = None, format: int | str | None = None
+    ) -> torch.Tensor:
         """Filled with 0xFF bytes, which are NaN or -1, so that reading it unwritten shows."""
-        return self._new(shape, dtype, None, None)
+        if format is None:
+            return self._new(shape, dtype, None, None)
+        self._port.check_reachable()
+        return self._storages.empty(_whole_numbers(shape), dtype, self.index, format)
 
     def _new(
         self,
@@ -67,21 +85,13 @@ class Device:
         written_by: str | None,
     ) -> torch.Tensor:
         self._port.check_reachable()
-        if len(shape) == 1 and isinstance(shape[0], Sequence):
-            shape = shape[0]
-        if not all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in shape):
-            raise ValueError(f"a shape is whole numbers of 0 or more, not {tuple(shape)}")
-        shape = tuple(map(int, shape))
+        shape = _whole_numbers(shape)
         itemsize = (dtype or torch.get_default_dtype()).itemsize
         nbytes = math.prod(shape) * itemsize
 
         def make() -> torch.Tensor:
             tensor = torch.empty(tuple(shape), dtype=dtype)
-            if source is not None:
-                tensor.copy_(source)
-            elif 0 < nbytes <= _MAX_POISONED_BYTES:
-                tensor.view(-1).view(torch.uint8).fill_(1 if dtype is torch.bool else 0xFF)
-            return tensor
+            return poisoned(tensor) if source is None else tensor.copy_(source)
 
         stream = current_stream_id(self._port)
         return self._port.allocate(nbytes, itemsize, stream, make, written_by)
@@ -94,6 +104,54 @@ class Device:
 
     async def synchronize(self) -> None:
         await self._port.wait(inputs.Synchronize())
+
+    @property
+    def allow_internal_format(self) -> bool:
+        """While this is False, as at first, casts and copies give base formats."""
+        return self._storages.allows_internal_format
+
+    @allow_internal_format.setter
+    def allow_internal_format(self, allowed: bool) -> None:
+        self._storages.allows_internal_format = bool(allowed)
+
+    def format_of(self, tensor: torch.Tensor) -> str:
+        """The format of its storage, such as "ND" or "FRACTAL_NZ"."""
+        return self._storages.held(tensor).descriptor.format.name
+
+    def format_cast(
+        self, tensor: torch.Tensor, format: int | str | torch.Tensor, *, in_place: bool = False
+    ) -> torch.Tensor:
+        """`npu_format_cast`. Any copy that it needs is queued on the current stream."""
+        return (self._storages.cast_in_place if in_place else self._storages.cast)(tensor, format)
+
+    async def deepcopy(self, value: T) -> T:
+        """`copy.deepcopy`, after the current stream. Device tensors' copies are on the device."""
+        await self._storages.stream.synchronize()
+        return self._storages.deepcopy(value)
+
+    async def save(self, value: object, file: FileLike) -> None:
+        """`torch.save`, after the current stream. It writes what hardware writes."""
+        await self._storages.stream.synchronize()
+        checkpoints.save(self._storages, value, file)
+
+    async def load(self, file: FileLike, *, weights_only: bool = True) -> Any:
+        """`torch.load`. What was saved from any NPU comes to this one."""
+        await self._storages.stream.synchronize()
+        value = checkpoints.load(self._storages, file, weights_only)
+        await self._storages.stream.synchronize()
+        return value
+
+    def share(self, tensor: torch.Tensor) -> SharedTensor:
+        """A handle with which one rank on this server can open the same memory."""
+        return share(self._storages, tensor)
+
+    def open_shared(self, handle: SharedTensor) -> torch.Tensor:
+        """The current stream waits for what the producer's had queued when it shared the tensor."""
+        return open_shared(self._storages, handle)
+
+    def ipc_collect(self) -> None:
+        """Free the shared tensors that this rank has dropped and no consumer holds any more."""
+        self._port.call(inputs.IpcCollect())
 
     @property
     def default_stream(self) -> Stream:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from npu_async.device.allocator import Tenant
+from npu_async.device.formats import Descriptor
 from npu_async.device.host import Pending
 from npu_async.errors import StuckError
 from npu_async.events.base import TensorMeta
@@ -28,10 +29,19 @@ _HELD: contextvars.ContextVar[dict["Port", Pending]] = contextvars.ContextVar("n
 
 
 @dataclass(slots=True)
+class Exported:
+    """The bytes of a shared storage, which outlive it while they are in limbo."""
+
+    memory: torch.UntypedStorage | None
+
+
+@dataclass(slots=True)
 class Residence:
     port: "Port"
     block: int
     storage: weakref.ref[torch.UntypedStorage]
+    descriptor: Descriptor
+    exported: Exported | None = None
 
 
 class Port:
@@ -73,6 +83,11 @@ class Port:
             others = {port: each for port, each in _HELD.get({}).items() if not each.done}
             _HELD.set({**others, self: host.last_held})
         return result
+
+    def shares_a_server_with(self, other: "Port") -> bool:
+        servers, ranks = self.process.job.topology.placement.servers, (self, other)
+        same_job = other.process.job is self.process.job
+        return same_job and len({servers[port.process.log.rank] for port in ranks}) == 1
 
     def poll(self, call: Call, payload: Any = None) -> Any:
         """A query. The device shares the program's thread, so it cannot move while that spins."""
@@ -126,6 +141,11 @@ class Port:
         """None for a tensor in host memory."""
         return self._own_block(self.residence(tensor))
 
+    def own_residence(self, storage: torch.UntypedStorage) -> Residence | None:
+        residence = self._residences.get(id(storage))
+        self._own_block(residence)
+        return residence
+
     def block_of_storage(self, storage: torch.UntypedStorage) -> int | None:
         return self._own_block(self._residences.get(id(storage)))
 
@@ -142,7 +162,10 @@ class Port:
     def describe(self, tensor: torch.Tensor) -> TensorMeta:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
-        return tensor_meta(tensor, self.block_of(tensor))
+        residence = self.residence(tensor)
+        format = residence.descriptor.format if residence else None
+        internal = format if format is not None and format.is_internal else None
+        return tensor_meta(tensor, self._own_block(residence), internal)
 
     def allocate(
         self,
@@ -151,6 +174,7 @@ class Port:
         stream: int,
         make: Callable[[], torch.Tensor],
         written_by: str | None = None,
+        padding: int = 0,
     ) -> torch.Tensor:
         """`make` runs only once the device has found room."""
         self._pacer.count(nbytes)
@@ -158,22 +182,29 @@ class Port:
         if not self.process.device.allocator.fits(nbytes, stream):
             gc.collect()  # Python's own collector would probably have run by now
             self.report_frees()
-        request = Allocate(self.next_id(), nbytes, itemsize, written_by, stream=stream)
+        request = Allocate(
+            self.next_id(), nbytes, itemsize, written_by, False, padding, stream=stream
+        )
         tenant: Tenant = self.call_from_kernel(request)
         try:
             tensor = make()
         except BaseException:
             self._freed.append(tenant.id)
             raise
+        tenant.storage = self.settle(tensor, tenant.id).storage
+        return tensor
+
+    def settle(self, tensor: torch.Tensor, block: int) -> Residence:
+        """From now on its storage is that block."""
         storage = tensor.untyped_storage()
         key, residences, freed = id(storage), self._residences, self._freed
 
         def on_free(_: object) -> None:
             freed.append(residences.pop(key).block)
 
-        tenant.storage = reference = weakref.ref(storage, on_free)
-        residences[key] = Residence(self, tenant.id, reference)
-        return tensor
+        reference = weakref.ref(storage, on_free)
+        residences[key] = Residence(self, block, reference, Descriptor.of(tensor))
+        return residences[key]
 
     def adopt(self, tensor: torch.Tensor, stream: int, label: str | None = None) -> None:
         """Put an existing tensor's storage on the device, if it is not there."""

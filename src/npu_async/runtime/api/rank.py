@@ -3,7 +3,7 @@
 import itertools
 import operator
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import final
 
@@ -15,8 +15,11 @@ from npu_async.hccl.flight_recorder import DebugInfoWriter
 from npu_async.runtime.api.device import Device
 from npu_async.runtime.api.group import Group
 from npu_async.runtime.api.port import Port
+from npu_async.runtime.api.rpc import Rpc
+from npu_async.runtime.api.rpc_meeting import Meeting
 from npu_async.runtime.api.stream import Stream, current_stream_id
 from npu_async.runtime.api.tracking import Tracker
+from npu_async.runtime.device_maps import DeviceLike
 from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT
 from npu_async.settings.limits import seconds_to_ns
 
@@ -25,8 +28,9 @@ from npu_async.settings.limits import seconds_to_ns
 class Rank:
     """One process of the job, with one device. A respawned rank is a new `Rank`."""
 
-    def __init__(self, port: Port) -> None:
+    def __init__(self, port: Port, rpc_meeting: Meeting) -> None:
         self._port = port
+        self._rpc_meeting = rpc_meeting
         self._process = port.process
         self._tracker = Tracker(port)
         self._device = Device(port, self._tracker)
@@ -96,6 +100,20 @@ class Rank:
         """
         self._port.check_reachable()
         self._tracker.track(model, optimizer, current_stream_id(self._port))
+
+    async def init_rpc(
+        self,
+        name: str | None = None,
+        *,
+        device_maps: Mapping[str, Mapping[DeviceLike, DeviceLike]] | None = None,
+        devices: Iterable[DeviceLike] = (),
+        timeout: float = 60,
+    ) -> Rpc:
+        """Meet all other ranks, and check everyone's maps. The name defaults to `worker<index>`."""
+        self._port.check_reachable()
+        rpc = Rpc(self, f"worker{self.index}" if name is None else name, timeout)
+        await self._rpc_meeting.join(rpc, device_maps or {}, devices)
+        return rpc
 
     async def stop_device(self) -> int:
         """Abort all that is queued or running; calls then raise FORCE STOP. 0 if that worked."""

@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from npu_async.device.ops import Op
+from npu_async.device.sharing import OTHER_SERVER, bad_handle
 from npu_async.errors import repeatable_text
 from npu_async.events import inputs
 from npu_async.runtime.api.arguments import COPIES, converted, items_in, tensors_in
@@ -19,6 +20,7 @@ from npu_async.runtime.api.port import Port
 from npu_async.runtime.api.torch_state import Modes, current_modes, running_with
 from npu_async.runtime.api.tracking import Tracker
 from npu_async.runtime.api.unsafe_guard import UnsafeGuard
+from npu_async.runtime.storage_calls import when_reached
 from npu_async.settings.limits import MICROSECOND, MILLISECOND, seconds_to_ns
 
 T = TypeVar("T")
@@ -40,10 +42,28 @@ def current_stream_id(port: Port) -> int:
 class Event:
     """A point in a stream, from `Stream.record_event`."""
 
-    def __init__(self, port: Port, op_id: int, marker: Op) -> None:
+    def __init__(self, port: Port, op_id: int, marker: Op, interprocess: bool = False) -> None:
         self._port = port
         self._id = op_id
         self._marker = marker
+        self._interprocess = interprocess
+
+    def _seen_from(self, port: Port) -> "Event":
+        """Another rank's own stand-in for it."""
+        call = inputs.WatchEvent(port.next_id())
+        foreign, loop = port.call(call), port.process.job.engine.loop
+
+        def tell() -> None:
+            if port.process.ended is None:
+                port.process.call(inputs.EventReached(target=call.op), foreign)
+
+        def tell_soon() -> None:  # as a program would, once the runtime has settled
+            loop.call_soon(tell, context=contextvars.Context())
+
+        owner = self._port.process
+        if owner.ended is None or self._marker.state == "completed":
+            when_reached(owner, self._marker, tell_soon)
+        return Event(port, call.op, foreign)
 
     def query(self) -> bool:
         return bool(self._port.poll(inputs.QueryEvent(target=self._id), self._marker))
@@ -172,14 +192,19 @@ class Stream:
         else:
             outcome.append(result)
 
-    def record_event(self) -> Event:
+    def record_event(self, *, interprocess: bool = False) -> Event:
+        """Other ranks on this server may wait for an `interprocess` event."""
         call = inputs.RecordEvent(self._port.next_id(), stream=self._id)
-        return Event(self._port, call.op, self._port.call(call))
+        return Event(self._port, call.op, self._port.call(call), interprocess)
 
     def wait_event(self, event: Event) -> None:
         """Hold back what is queued from now on until the event is reached. Returns at once."""
-        if not isinstance(event, Event) or event._port is not self._port:
+        if not isinstance(event, Event) or not (event._port is self._port or event._interprocess):
             raise ValueError("a stream can only wait for an event of its own device")
+        if event._port is not self._port:
+            if not self._port.shares_a_server_with(event._port):
+                raise self._port.process.host.spell(bad_handle(OTHER_SERVER))
+            event = event._seen_from(self._port)
         self._port.call(inputs.WaitEvent(target=event._id, stream=self._id), event._marker)
 
     def wait_stream(self, stream: "Stream") -> None:

@@ -4,13 +4,14 @@
 #include "runtime.h"
 
 namespace npu {
-namespace {
 
 at::Tensor tensor_on(c10::Storage storage, caffe2::TypeMeta dtype) {
   const bool on_npu = storage.device_type() == kNpu;
   const c10::DispatchKeySet keys(on_npu ? c10::DispatchKey::PrivateUse1 : c10::DispatchKey::CPU);
   return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, dtype);
 }
+
+namespace {
 
 at::Tensor leading_bytes(c10::Storage storage, size_t count) {
   auto tensor = tensor_on(std::move(storage), caffe2::TypeMeta::Make<uint8_t>());
@@ -30,8 +31,7 @@ at::Tensor over(c10::Storage storage, const at::Tensor& like) {
 }
 
 // The leading data moves by a launch, since the stream may not have written it yet.
-void resize_storage(const c10::Storage& storage, size_t nbytes) {
-  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+c10::Storage copy_of(const c10::Storage& storage, size_t nbytes) {
   c10::DeviceGuard guard(storage.device());
   c10::Storage fresh(c10::Storage::use_byte_size_t(), nbytes, device_allocator(), true);
   if (const size_t kept = std::min(nbytes, storage.nbytes())) {
@@ -39,6 +39,12 @@ void resize_storage(const c10::Storage& storage, size_t nbytes) {
     torch::jit::Stack stack{leading_bytes(fresh, kept), leading_bytes(storage, kept), false};
     launch(copy, &stack, {.copies = true});
   }
+  return fresh;
+}
+
+void resize_storage(const c10::Storage& storage, size_t nbytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const c10::Storage fresh = copy_of(storage, nbytes);
   storage.set_data_ptr_noswap(fresh.set_data_ptr({nullptr, storage.device()}));
   storage.set_nbytes(nbytes);
 }

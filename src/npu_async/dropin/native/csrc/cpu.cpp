@@ -48,6 +48,7 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
     });
   }
   c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
+  std::shared_lock bytes_stay(bytes_mutex);
   if (!half) return op.redispatchBoxed(kCpu, &stack);
   const torch::jit::Stack given = stack;
   try {

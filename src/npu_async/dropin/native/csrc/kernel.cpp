@@ -85,10 +85,10 @@ class Call {
         continue;
       }
       for (const auto& [alias, tensor] : aliases_) {
-        if (alias.storage().nbytes() > tensor.storage().nbytes()) {
-          resize_storage(tensor.storage(), alias.storage().nbytes());
-        }
+        const bool grows = alias.storage().nbytes() > tensor.storage().nbytes();
+        if (grows) resize_storage(tensor.storage(), alias.storage().nbytes());
         follow_shape(alias, tensor);
+        if (grows) npu::describe(tensor);
       }
       return results(stack);
     }
@@ -116,6 +116,7 @@ class Call {
           if (!target.defined()) return;
           TORCH_CHECK(target.sizes() == tensor.sizes(), "npu_async cannot queue ",
                       op.schema().name(), ": the shape of its result depends on data");
+          std::shared_lock bytes_stay(bytes_mutex);
           target.copy_(tensor);
         });
       }
@@ -204,11 +205,16 @@ class Call {
   // The kernel may have resized an `out=` argument.
   void follow(const at::Tensor& alias, const at::Tensor& tensor) const {
     const auto &bytes = alias.storage(), &storage = tensor.storage();
-    if (bytes.data() != storage.data()) {
+    // Not by address, which another thread may be changing as it shares the block.
+    const Block* block = block_of(storage);
+    const bool is_same = bytes.nbytes() == storage.nbytes() &&
+                         (block ? bytes.is_alias_of(block->bytes) : bytes.data() == storage.data());
+    if (!is_same) {
       storage.set_data_ptr_noswap(own(bytes, tensor.device().index(), alias.itemsize()));
       storage.set_nbytes(bytes.nbytes());
     }
     follow_shape(alias, tensor);
+    if (!is_same) npu::describe(tensor);
   }
 
   bool is_argument_storage(const at::Tensor& result) const {
@@ -234,9 +240,24 @@ class Call {
       fresh = result.clone(c10::MemoryFormat::Contiguous);
     }
     const auto& bytes = fresh.storage();
-    return over({c10::Storage::use_byte_size_t(), bytes.nbytes(),
-                 own(bytes, device, fresh.itemsize()), device_allocator(), true},
-                fresh);
+    if (const Block* source = format_for(fresh)) {
+      auto padded = empty_in_format_of(*source);
+      std::memcpy(padded.mutable_data_ptr(), fresh.const_data_ptr(), fresh.nbytes());
+      return padded;
+    }
+    auto made = over({c10::Storage::use_byte_size_t(), bytes.nbytes(),
+                      own(bytes, device, fresh.itemsize()), device_allocator(), true},
+                     fresh);
+    npu::describe(made);
+    return made;
+  }
+
+  const Block* format_for(const at::Tensor& result) const {
+    if (!traits_.keeps_format || !internal_formats_allowed) return nullptr;
+    const auto& input = arguments_[0].toTensor();
+    const bool is_alike = input.sizes() == result.sizes() && input.dtype() == result.dtype() &&
+                          input.is_contiguous() && result.is_contiguous();
+    return is_alike ? format_to_keep(input) : nullptr;
   }
 
   Stack results(Stack& stack) const {

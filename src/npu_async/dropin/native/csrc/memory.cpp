@@ -36,37 +36,7 @@ void free_block(void* context) {
   std::lock_guard lock(ledger_mutex);
   ledger.blocks.erase(block->id);
   ledger.usage[block->device].live -= block->nbytes + kBlockOverhead;
-  ledger.notes.emplace_back(block->id, block->device, block->stream, -block->nbytes, 1);
-}
-
-// Near the device's limit the allocator is asked first, and may refuse.
-c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize,
-                       c10::function_ref<c10::Storage()> make_bytes) {
-  if (nbytes == 0) return {nullptr, c10::Device(kNpu, device)};
-  const int64_t id = ++last_block, stream = current_stream(device);
-  auto& usage = ledger.usage[device];
-  std::unique_lock lock(ledger_mutex);
-  const bool ask = nbytes > usage.unchecked - usage.live;
-  if (ask) {
-    lock.unlock();
-    host->call("allocate", {id, device, stream, nbytes, itemsize});
-    lock.lock();
-  } else {
-    ledger.notes.emplace_back(id, device, stream, nbytes, itemsize);
-  }
-  auto* block = ledger.blocks[id] = new Block{id, device, stream, nbytes, itemsize, {}};
-  usage.live += nbytes + kBlockOverhead;
-  if (usage.live > usage.peak) {
-    usage.peak = usage.live;
-    usage.notes_at_peak = ledger.notes.size();
-  }
-  lock.unlock();
-  std::unique_ptr<void, c10::DeleterFnPtr> owner(block, free_block);
-  c10::Storage bytes = make_bytes();
-  void* data = bytes.mutable_data();
-  lock.lock();
-  block->bytes = std::move(bytes);
-  return {data, owner.release(), free_block, c10::Device(kNpu, device)};
+  ledger.notes.emplace_back(block->id, block->device, block->stream, -block->nbytes, 1, 0);
 }
 
 c10::Storage host_bytes(size_t nbytes) {
@@ -97,7 +67,7 @@ void fill_stats(c10::CachingAllocator::StatArray& stats, const std::string& name
 
 struct Allocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t nbytes) override {
-    return new_block(checked_index(-1), static_cast<int64_t>(nbytes), 1, [&] {
+    return new_block(checked_index(-1), static_cast<int64_t>(nbytes), 1, 0, [&] {
       return nbytes < kHugeBytes ? host_bytes(nbytes) : zeroed_bytes(nbytes);
     });
   }
@@ -137,6 +107,49 @@ struct Allocator final : c10::DeviceAllocator {
 
 }  // namespace
 
+// Near the device's limit the allocator is asked first, and may refuse.
+c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize, int64_t padding,
+                       c10::function_ref<c10::Storage()> make_bytes) {
+  if (nbytes == 0) return {nullptr, c10::Device(kNpu, device)};
+  const int64_t id = ++last_block, stream = current_stream(device);
+  auto& usage = ledger.usage[device];
+  std::unique_lock lock(ledger_mutex);
+  const bool ask = nbytes > usage.unchecked - usage.live;
+  if (ask) {
+    lock.unlock();
+    host->call("allocate", {id, device, stream, nbytes, itemsize, padding});
+    lock.lock();
+  } else {
+    ledger.notes.emplace_back(id, device, stream, nbytes, itemsize, padding);
+  }
+  auto* block = ledger.blocks[id] = new Block{id, device, stream, nbytes, itemsize, padding};
+  usage.live += nbytes + kBlockOverhead;
+  if (usage.live > usage.peak) {
+    usage.peak = usage.live;
+    usage.notes_at_peak = ledger.notes.size();
+  }
+  lock.unlock();
+  std::unique_ptr<void, c10::DeleterFnPtr> owner(block, free_block);
+  c10::Storage bytes = make_bytes();
+  void* data = bytes.mutable_data();
+  lock.lock();
+  block->bytes = std::move(bytes);
+  return {data, owner.release(), free_block, c10::Device(kNpu, device)};
+}
+
+// Another process's memory: the allocator hears only of its end.
+c10::DataPtr foreign_block(c10::Storage bytes, c10::DeviceIndex device) {
+  const auto nbytes = static_cast<int64_t>(bytes.nbytes());
+  void* data = bytes.mutable_data();
+  auto* block = new Block{++last_block, device, current_stream(device), nbytes, 1, 0, bytes};
+  std::lock_guard lock(ledger_mutex);
+  ledger.blocks[block->id] = block;
+  ledger.usage[device].live += nbytes + kBlockOverhead;
+  return {data, block, free_block, c10::Device(kNpu, device)};
+}
+
+c10::DeleterFnPtr block_deleter() { return free_block; }
+
 c10::Allocator* device_allocator() {
   static auto* allocator = new Allocator;
   return allocator;
@@ -148,7 +161,7 @@ Block* block_of(const c10::Storage& storage) {
 
 c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize) {
   const auto nbytes = static_cast<int64_t>(bytes.nbytes());
-  return new_block(device, nbytes, itemsize, [&] { return std::move(bytes); });
+  return new_block(device, nbytes, itemsize, 0, [&] { return std::move(bytes); });
 }
 
 // Large ones cost no real memory until they are written.
@@ -192,7 +205,7 @@ std::vector<Note> take_notes() {
   std::vector<bool> cancelled(notes.size());
   ska::flat_hash_map<int64_t, size_t> allocated_at;
   for (size_t at = 0; notes.size() > kFewNotes && at < notes.size(); ++at) {
-    const auto& [id, device, stream, nbytes, itemsize] = notes[at];
+    const auto& [id, device, stream, nbytes, itemsize, padding] = notes[at];
     if (nbytes > 0) {
       allocated_at[id] = at;
     } else if (const auto found = allocated_at.find(id); found != allocated_at.end()) {

@@ -66,12 +66,43 @@ std::optional<int64_t> block_id(const c10::Storage& storage) {
   return block ? block->id : 0;
 }
 
-std::optional<at::Tensor> block_bytes(int64_t id) {
-  auto bytes = bytes_of_block(id);
-  if (!bytes) return std::nullopt;
-  return at::detail::make_tensor<c10::TensorImpl>(std::move(*bytes),
-                                                  c10::DispatchKeySet(c10::DispatchKey::CPU),
-                                                  caffe2::TypeMeta::Make<uint8_t>());
+py::object describe_storage(const c10::Storage& storage) {
+  const Block* block = block_of(storage);
+  if (!block || block->descriptor.dtype == c10::ScalarType::Undefined) return py::none();
+  const auto& [sizes, strides, dtype, format, is_internal] = block->descriptor;
+  return py::make_tuple(Ints(sizes.begin(), sizes.end()), Ints(strides.begin(), strides.end()),
+                        dtype, format);
+}
+
+using Fields = std::tuple<Ints, Ints, at::ScalarType, int64_t, bool>;
+
+Descriptor descriptor_of(const Fields& fields) {
+  const auto& [sizes, strides, dtype, format, is_internal] = fields;
+  return {{sizes.begin(), sizes.end()}, {strides.begin(), strides.end()}, dtype, format, is_internal};
+}
+
+void bind_storage(py::module_& module) {
+  module.def("allow_internal_formats", [](bool allowed) { internal_formats_allowed = allowed; });
+  module.def("describe_storage", describe_storage);
+  module.def("internal_format_of", [](const at::Tensor& tensor) -> std::optional<int64_t> {
+    const Block* block = tensor.has_storage() ? block_of(tensor.storage()) : nullptr;
+    if (!block || !block->descriptor.is_internal) return std::nullopt;
+    return block->descriptor.format;
+  });
+  module.def("relabel", [](const c10::Storage& storage, const Fields& fields) {
+    if (Block* block = block_of(storage)) {
+      block->descriptor = descriptor_of(fields);
+      block->itemsize = c10::elementSize(block->descriptor.dtype);
+    }
+  });
+  module.def("new_storage", [](int device, const Fields& fields, int64_t nbytes, int64_t padding) {
+    return new_storage(checked_index(device), descriptor_of(fields), nbytes, padding);
+  });
+  module.def("bytes_of", bytes_of);
+  module.def("map_bytes", map_bytes);
+  module.def("discard_when_unmapped", discard_when_unmapped);
+  module.def("move_to_file", move_to_file, py::call_guard<py::gil_scoped_release>());
+  module.def("open_shared", open_shared);
 }
 
 // In a forked child every use of the device has to reach Python, which refuses it.
@@ -95,9 +126,10 @@ PYBIND11_MODULE(npu_async_native, module) {
   module.def("install", install);
   module.def("disown", disown);
   module.def("register_view", register_view);
-  module.def("register_launch", [](const char* name, bool blocking, bool contiguous, bool tanh) {
-    register_launch(name, {.blocking = blocking, .contiguous = contiguous, .tanh_form = tanh});
-  });
+  module.def("register_launch",
+             [](const char* name, bool blocking, bool contiguous, bool tanh_form, bool keeps_format) {
+               register_launch(name, {blocking, contiguous, tanh_form, keeps_format});
+             });
   module.def("set_device_count", set_device_count);
   module.def("current_device", current_device);
   module.def("current_stream", current_stream);
@@ -117,12 +149,14 @@ PYBIND11_MODULE(npu_async_native, module) {
   module.def("land_before_event", land_before_event, without_gil());
   module.def("block_of_storage", block_id);
   module.def("block_of", [](const at::Tensor& tensor) {
-    return tensor.has_storage() ? block_id(tensor.storage()) : std::nullopt;
+    const bool is_wrapper = tensor.key_set().has_any(c10::functorch_transforms_ks);
+    return tensor.has_storage() && !is_wrapper ? block_id(tensor.storage()) : std::nullopt;
   });
-  module.def("block_bytes", block_bytes);
+  module.def("block_bytes", bytes_of_block);
   module.def("on_host", on_host);
   module.def("cached_cast", torch::wrap_pybind_function([](at::ScalarType to, at::Tensor from) {
     return at::autocast::cached_cast(to, from, kNpu);
   }));
+  bind_storage(module);
   bind_backend(module);
 }

@@ -6,6 +6,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <functional>
+#include <shared_mutex>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -69,16 +70,29 @@ bool pass_gate(int64_t device, int64_t stream);
 std::vector<StreamCount> close_gate();
 
 // memory.cpp
+struct Descriptor {
+  c10::DimVector sizes, strides;
+  c10::ScalarType dtype = c10::ScalarType::Undefined;  // until a tensor has described it
+  int64_t format = -1;                                 // that of a new tensor
+  bool is_internal = false;
+};
 struct Block {
   int64_t id;
   c10::DeviceIndex device;
   int64_t stream;
   int64_t nbytes;
   int64_t itemsize;
+  int64_t padding;
   c10::Storage bytes;  // a CPU storage; queued ops keep it alive after the block is freed
+  Descriptor descriptor;
+  c10::DataPtr former;  // its bytes before it was shared
 };
-// Block, device, stream, bytes and item size. Negative bytes are a free.
-using Note = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t>;
+// Block, device, stream, bytes, item size and padding. Negative bytes are a free.
+using Note = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>;
+c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize, int64_t padding,
+                       c10::function_ref<c10::Storage()> make_bytes);
+c10::DataPtr foreign_block(c10::Storage bytes, c10::DeviceIndex device);
+c10::DeleterFnPtr block_deleter();
 c10::Allocator* device_allocator();
 Block* block_of(const c10::Storage& storage);
 c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize);
@@ -88,6 +102,22 @@ std::optional<c10::Storage> bytes_of_block(int64_t id);
 std::vector<Note> take_notes();
 void set_unchecked_bytes(int device, int64_t nbytes);
 void forget_peak(int device);
+
+// formats.cpp
+inline std::atomic<bool> internal_formats_allowed{false};
+void describe(const at::TensorBase& tensor);
+const Block* format_to_keep(const at::Tensor& tensor);
+c10::Storage new_storage(c10::DeviceIndex device, const Descriptor& descriptor, int64_t nbytes,
+                         int64_t padding);
+at::Tensor empty_in_format_of(const Block& block);
+
+// sharing.cpp
+inline std::shared_mutex bytes_mutex;  // held by each running op, so that no bytes move under it
+c10::Storage map_bytes(int file, int64_t offset, int64_t nbytes);
+void discard_when_unmapped(const c10::Storage& bytes);
+c10::Storage move_to_file(const c10::Storage& storage, int file, int64_t offset);
+c10::Storage open_shared(int file, int64_t offset, int64_t nbytes, int64_t counter_offset,
+                         c10::DeviceIndex device);
 
 // pinned.cpp
 c10::Allocator* pinned_allocator();
@@ -109,10 +139,12 @@ void land_into(const c10::Storage& storage);
 void land_all();
 
 // aliases.cpp
+at::Tensor tensor_on(c10::Storage storage, caffe2::TypeMeta dtype);
 at::Tensor over(c10::Storage storage, const at::Tensor& like);
 inline at::Tensor on_host(const at::Tensor& tensor) {
   return over(bytes_of(tensor.storage()), tensor);
 }
+c10::Storage copy_of(const c10::Storage& storage, size_t nbytes);
 void resize_storage(const c10::Storage& storage, size_t nbytes);
 
 // kernel.cpp
@@ -120,6 +152,7 @@ struct Traits {
   bool blocking = false;    // its result's shape or value is needed on the host
   bool contiguous = false;  // its new outputs are contiguous, whatever its inputs' strides
   bool tanh_form = false;
+  bool keeps_format = false;  // of its first input
   bool copies = false;
   bool reads_pinned_late = false;
 };

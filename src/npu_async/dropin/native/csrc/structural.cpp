@@ -2,6 +2,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty_like_native.h>
 #include <ATen/ops/_to_copy_native.h>
+#include <ATen/ops/clone_native.h>
 #include <ATen/ops/contiguous_native.h>
 #include <ATen/ops/to_native.h>
 #include <c10/core/DeviceGuard.h>
@@ -37,8 +38,22 @@ void view(const c10::OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(kCpuKeys, stack);
 }
 
-at::Tensor noting_itemsize(at::TensorBase tensor) {
-  if (Block* block = block_of(tensor.storage())) block->itemsize = tensor.itemsize();
+void as_strided(const c10::OperatorHandle& op, Stack* stack) {
+  auto& self = torch::jit::peek(*stack, 0, 4);
+  const at::Tensor tensor = self.toTensor();
+  const Block* block = block_of(tensor.storage());
+  if (block && block->descriptor.is_internal) {
+    const auto dims = static_cast<int64_t>(torch::jit::peek(*stack, 1, 4).toListRef().size());
+    if (host->call("view_needs_a_copy", {block->descriptor.format, dims})) {
+      self = over(copy_of(tensor.storage(), block->nbytes - block->padding), tensor);
+      describe(self.toTensor());
+    }
+  }
+  view(op, stack);
+}
+
+at::Tensor described(at::TensorBase tensor) {
+  describe(tensor);
   return tensor;
 }
 
@@ -62,24 +77,41 @@ at::Tensor empty(c10::IntArrayRef size, optional<c10::ScalarType> dtype, optiona
                  optional<MemoryFormat> format) {
   if (is_channels_last(format) && !format_is_suggested) host->call("refuse", "empty format", {});
   c10::DeviceGuard guard(device_for(device, pinned));
-  return noting_itemsize(at::detail::empty_generic(size, device_allocator(), kNpuKeys,
-                                                   c10::dtype_or_default(dtype), format));
+  return described(at::detail::empty_generic(size, device_allocator(), kNpuKeys,
+                                             c10::dtype_or_default(dtype), format));
 }
 
 at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
                          optional<c10::ScalarType> dtype, optional<c10::Layout>,
                          optional<c10::Device> device, optional<bool> pinned) {
   c10::DeviceGuard guard(device_for(device, pinned));
-  return noting_itemsize(at::detail::empty_strided_generic(size, stride, device_allocator(),
-                                                           kNpuKeys, c10::dtype_or_default(dtype)));
+  return described(at::detail::empty_strided_generic(size, stride, device_allocator(),
+                                                     kNpuKeys, c10::dtype_or_default(dtype)));
+}
+
+const Block* format_source(const at::Tensor& self, optional<MemoryFormat> format) {
+  const Block* block = format_to_keep(self);
+  return block && (format.value_or(MemoryFormat::Preserve) == MemoryFormat::Preserve ||
+                   self.is_contiguous(*format))
+             ? block
+             : nullptr;
 }
 
 at::Tensor empty_like(const at::Tensor& self, optional<c10::ScalarType> dtype,
                       optional<c10::Layout> layout, optional<c10::Device> device,
                       optional<bool> pinned, optional<MemoryFormat> format) {
   check_safe(self.storage());
+  const bool is_alike = dtype.value_or(self.scalar_type()) == self.scalar_type() &&
+                        device.value_or(self.device()) == self.device();
+  const Block* source = is_alike ? format_source(self, format) : nullptr;
+  if (source) return empty_in_format_of(*source);
   Suggesting suggesting(std::nullopt);  // composite ops pass their own choice here too
   return at::native::empty_like(self, dtype, layout, device, pinned, format);
+}
+
+at::Tensor clone(const at::Tensor& self, optional<MemoryFormat> format) {
+  const Block* source = format_source(self, format);
+  return source ? empty_in_format_of(*source).copy_(self) : at::native::clone(self, format);
 }
 
 at::Tensor to_copy(const at::Tensor& self, optional<c10::ScalarType> dtype,
@@ -105,10 +137,19 @@ at::Tensor contiguous(const at::Tensor& self, MemoryFormat format) {
   return at::native::contiguous(self, format);
 }
 
+// torch itself puts flat bytes over a storage to copy it, which says nothing of its contents.
+void describe_if_new(const at::Tensor& tensor) {
+  const Block* block = block_of(tensor.storage());
+  const bool is_flat_bytes = tensor.dim() == 1 && tensor.itemsize() == 1;
+  if (block && block->descriptor.dtype == c10::ScalarType::Undefined && !is_flat_bytes) {
+    describe(tensor);
+  }
+}
+
 // Grows the storage first: the CPU kernel would copy data that the stream has yet to write.
 void resize(const c10::OperatorHandle& op, Stack* stack) {
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
-  const auto& self = arguments[0].toTensor();
+  const at::Tensor self = arguments[0].toTensor();
   const auto size = arguments[1].toDimVector();
   if (std::all_of(size.begin(), size.end(), [](int64_t length) { return length > 0; })) {
     const size_t needed =
@@ -116,12 +157,15 @@ void resize(const c10::OperatorHandle& op, Stack* stack) {
     if (needed > self.storage().nbytes()) resize_storage(self.storage(), needed);
   }
   op.redispatchBoxed(kCpuKeys, stack);
+  describe_if_new(self);
 }
 
 void set(const c10::OperatorHandle& op, Stack* stack) {
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
-  c10::DeviceGuard guard(arguments[0].toTensor().device());
+  const at::Tensor self = arguments[0].toTensor();
+  c10::DeviceGuard guard(self.device());
   view(op, stack);
+  describe_if_new(self);
 }
 
 at::Tensor& set_empty(at::Tensor& self) {
@@ -202,6 +246,8 @@ void register_structural() {
   library.impl("empty_strided", empty_strided);
   library.impl("empty_like", empty_like);
   library.impl("_to_copy", to_copy);
+  library.impl("clone", clone);
+  library.impl("as_strided", CppFunction::makeFromBoxedFunction<as_strided>());
   library.impl("resize_", CppFunction::makeFromBoxedFunction<resize>());
   library.impl("set_", set_empty);
   for (const char* name :

@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 from npu_async.errors import NotEmulatedError
 
 _PACKAGES = """
-    profiler optim dynamo onnx asd jit testing op_plugin multiprocessing _inductor
-    contrib.function contrib.module npu.graphs npu.mstx npu._format npu.deterministic
-    distributed.rpc distributed.fsdp distributed.nn distributed.tensor distributed.run
-    utils.storage utils.serialization utils.collect_env utils.flops_count
+    profiler optim dynamo onnx asd jit testing op_plugin _inductor
+    contrib.function contrib.module npu.graphs npu.mstx npu.deterministic
+    distributed.fsdp distributed.nn distributed.tensor distributed.run
+    utils.collect_env utils.flops_count
 """.split()
 
 

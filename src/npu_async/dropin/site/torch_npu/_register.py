@@ -12,16 +12,21 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
+from npu_async.device.formats import Format
 from npu_async.dropin.native.autocast import register_autocast
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.operators import register_operators
 from npu_async.dropin.process.refusals import warn_once
 from npu_async.dropin.process.state import state
+from npu_async.dropin.process.storages import storages
 from npu_async.errors import NotEmulatedError
 from torch_npu import distributed, npu
 from torch_npu._C._distributed_c10d import create_backend
 from torch_npu._not_emulated import MissingPackages
 from torch_npu.distributed import distributed_c10d
+from torch_npu.distributed.rpc import backend_registry
+from torch_npu.multiprocessing import reductions
+from torch_npu.utils import serialization, storage
 from torch_npu.utils._error_code import ErrCode, _except_handler, pta_error
 
 _QUANTIZED = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
@@ -36,8 +41,12 @@ def register_with_torch() -> None:
     sys.meta_path.append(MissingPackages())
     _register_device()
     _register_distributed()
+    storage._add_storage_methods()
+    serialization._add_serialization_methods()
+    reductions._add_reductions_methods()
     _synchronize_before_loader_workers()
     _format_tensors_on_the_host()
+    _print_other_formats_from_the_host()
     _compile_to_eager_ops()
     for name in ("_scatter", "_gather", "_broadcast_coalesced"):  # CUDA builds have them
         vars(torch._C).setdefault(name, _no_data_parallel)
@@ -73,6 +82,7 @@ def _register_distributed() -> None:
         vars(module)["gather"] = distributed_c10d.gather
     vars(dist)["is_hccl_available"] = distributed.is_hccl_available
     vars(dist)["reinit_process_group"] = distributed.reinit_process_group
+    backend_registry._rpc_backend_registry()
 
 
 def _synchronize_before_loader_workers() -> None:
@@ -99,6 +109,18 @@ def _format_tensors_on_the_host() -> None:
         choose_format(self, tensor.cpu() if is_plain else tensor)
 
     formatter.__init__ = on_the_host
+
+
+def _print_other_formats_from_the_host() -> None:
+    tensors: Any = torch.Tensor
+    plain = tensors.__repr__
+
+    def show(self: torch.Tensor, **options: Any) -> Any:
+        is_on_npu = type(self) is torch.Tensor and native.block_of(self)
+        copies = is_on_npu and storages.held(self).descriptor.format is not Format.ND
+        return plain(self.cpu() if copies else self, **options)
+
+    tensors.__repr__ = show
 
 
 def _no_data_parallel(*_: object) -> NoReturn:

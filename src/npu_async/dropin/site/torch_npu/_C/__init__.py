@@ -1,4 +1,4 @@
-"""The private native calls that recovery frameworks use."""
+"""The private native calls that recovery frameworks and storages use."""
 
 import torch
 
@@ -7,10 +7,15 @@ from npu_async.dropin.native.load import native
 from npu_async.dropin.process.state import state
 from npu_async.events import inputs
 from torch_npu._C import _distributed_c10d as _distributed_c10d
+from torch_npu._C._storage import Storage as _Storage
+from torch_npu._C._storage import _new_shared_npu as _new_shared_npu
+from torch_npu._C._storage import _release_ipc_counter_npu as _release_ipc_counter_npu
+from torch_npu._C._storage import _share_npu_ as _share_npu_
+from torch_npu._C._storage import _tensor_construct_from_storage as _tensor_construct_from_storage
+from torch_npu._C._storage import _untyped as _untyped
 from torch_npu._not_emulated import stand_ins
 
 __getattr__ = stand_ins(__name__)
-_Storage = torch.UntypedStorage | torch.TypedStorage
 
 
 def _on(device: int) -> int:
@@ -22,8 +27,7 @@ def _on(device: int) -> int:
 
 
 def _block_of(storage: _Storage) -> int | None:
-    untyped = storage._untyped_storage if isinstance(storage, torch.TypedStorage) else storage
-    block: int | None = native.block_of_storage(untyped)
+    block: int | None = native.block_of_storage(_untyped(storage))
     return block
 
 

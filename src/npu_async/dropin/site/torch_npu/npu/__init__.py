@@ -50,7 +50,7 @@ _missing = stand_ins(
     __name__,
     "[A-Z]*Storage NPUGraph graph graph_* make_graphed_callables ExternalStream ExternalEvent mstx "
     "MemPool use_mem_pool NPUPluggableAllocator change_current_allocator caching_allocator_* "
-    "memory_snapshot utilization npurt ipc_collect set_op_timeout_ms stress_detect *_dump set_aoe "
+    "memory_snapshot utilization npurt set_op_timeout_ms stress_detect *_dump set_aoe "
     "*_sync_debug_mode *_npu_overflow_flag current_blas_handle *_mm_bmm_format_nd *_device_limit "
     "*_stream_limit host_* *_host_memory_stats *deterministic* obfuscation_* _sleep",
 )

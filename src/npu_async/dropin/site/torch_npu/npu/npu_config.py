@@ -1,7 +1,8 @@
-"""Options of the operator compiler. They are kept and checked; results do not depend on them."""
+"""Options of the operator compiler. They are kept and checked; values do not depend on them."""
 
 from types import SimpleNamespace
 
+from npu_async.dropin.process.storages import storages
 from npu_async.errors import NotEmulatedError
 from torch_npu.utils._error_code import ErrCode, pta_error
 
@@ -18,8 +19,10 @@ _options: dict[str, str] = {}
 
 class _Config:
     def __setattr__(self, name: str, value: object) -> None:
-        if name != "allow_internal_format" or value:
+        """As upstream's, it can only be written."""
+        if name != "allow_internal_format":
             raise NotEmulatedError(f"torch.npu.config.{name} = {value!r}")
+        set_option({"ALLOW_INTERNAL_FORMAT": "enable" if value else "disable"})
 
 
 config = _Config()
@@ -34,6 +37,8 @@ def set_option(option: dict[str, object]) -> None:
         if key not in _OPTIONS:
             raise RuntimeError(f"invalid npu option name:{key}{pta_error(ErrCode.PARAM)}")
         _options[key] = str(value)
+        if key == "ALLOW_INTERNAL_FORMAT":
+            storages.allow_internal_format(value == "enable")
 
 
 def set_compile_mode(jit_compile: bool = False) -> None:

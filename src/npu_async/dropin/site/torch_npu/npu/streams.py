@@ -1,15 +1,17 @@
 """Streams and events."""
 
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
 
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.state import state
-from npu_async.errors import NotEmulatedError
 from npu_async.settings.limits import MICROSECOND, MILLISECOND
 from torch_npu._not_emulated import stand_ins
 from torch_npu.utils._error_code import ErrCode, pta_error
+
+if TYPE_CHECKING:
+    from npu_async.dropin.process.shared_events import SharedEvent
 
 __getattr__ = stand_ins(__name__, "ExternalStream ExternalEvent")
 _DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
@@ -17,12 +19,21 @@ _FIRST_HANDLE = 0xAAAA_0000_0000
 
 
 class Event(torch.Event):
+    """An interprocess one is an ordinary event, and beside that two counts in shared memory."""
+
+    _is_interprocess = False
+    _shared: "SharedEvent | None" = None
+    _handle = b""
+    _device_index = 0
+
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> Self:
-        if interprocess:
-            raise NotEmulatedError("an interprocess event")
+        if interprocess and enable_timing:
+            text = "Parameter interprocess cannot be specified together with other parameters."
+            raise RuntimeError(text + pta_error(ErrCode.NOT_SUPPORT))
         event: Self = super().__new__(cls, "npu", enable_timing=enable_timing)
+        event._is_interprocess = interprocess
         return event
 
     def __init__(self, *_: object, **__: object) -> None:
@@ -30,13 +41,53 @@ class Event(torch.Event):
 
     @property
     def device(self) -> torch.device | None:  # type: ignore[override]
+        if self._shared is not None:
+            return torch.device("npu", self._device_index)
         return super().device if self.event_id else None
 
     def record(self, stream: torch.Stream | None = None) -> None:
-        super().record(stream or torch.accelerator.current_stream())
+        stream = stream or torch.accelerator.current_stream()
+        super().record(stream)
+        if self._is_interprocess:
+            shared = self._share(stream.device_index)
+            state.runtime().ipc.events.record(shared, stream.device_index, stream.stream_id)
 
     def wait(self, stream: torch.Stream | None = None) -> None:
-        super().wait(stream or torch.accelerator.current_stream())
+        stream = stream or torch.accelerator.current_stream()
+        super().wait(stream)
+        if self._shared is not None:
+            state.runtime().ipc.events.wait(self._shared, stream.device_index, stream.stream_id)
+
+    def query(self) -> bool:
+        shared = self._shared
+        return super().query() and (shared is None or shared.has_reached(shared.recorded))
+
+    def synchronize(self) -> None:
+        super().synchronize()
+        if self._shared is not None:
+            state.runtime().ipc.events.synchronize(self._shared, self._device_index)
+
+    def ipc_handle(self) -> bytes:
+        if not self._is_interprocess:
+            text = "Only an event made with interprocess=True has an IPC handle."
+            raise RuntimeError(text + pta_error(ErrCode.PARAM))
+        self._share(native.current_device())
+        return self._handle
+
+    @classmethod
+    def from_ipc_handle(cls, device: Any, handle: bytes) -> Self:
+        """The handle names the physical device, so `device` is not used."""
+        event = cls(interprocess=True)
+        event._shared, event._device_index = state.runtime().ipc.open_event(handle)
+        event._handle = handle
+        return event
+
+    def _share(self, device: int) -> "SharedEvent":
+        if self._shared is None:
+            ipc = state.runtime().ipc
+            self._shared, self._device_index = ipc.new_event(), device
+            self._handle = ipc.event_handle(self._shared, device)
+        return self._shared
 
     def elapsed_time(self, end_event: torch.Event) -> float:
         """Unlike CUDA's, it waits for both events itself."""

@@ -7,6 +7,7 @@ import torch
 
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.state import state
+from npu_async.events.inputs import IpcCollect
 from torch_npu import _C
 from torch_npu._not_emulated import stand_ins
 from torch_npu.npu.streams import Stream
@@ -20,6 +21,7 @@ __all__ = [
     "default_stream",
     "device",
     "device_of",
+    "ipc_collect",
     "is_bf16_supported",
     "set_device",
     "set_stream",
@@ -71,6 +73,10 @@ def synchronize(device: Device = None) -> None:
     index = _checked_index(device)
     state.runtime().streams.synchronize_device(index)
     native.land_all()
+
+
+def ipc_collect() -> None:
+    state.runtime().call(IpcCollect())
 
 
 def is_bf16_supported(including_emulation: bool = False) -> bool:

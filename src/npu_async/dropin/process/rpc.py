@@ -1,0 +1,149 @@
+"""Carries NPU tensors on PyTorch's own TensorPipe agent, which takes only CPU tensors."""
+
+import contextlib
+import functools
+import pickle
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.distributed import autograd
+from torch.distributed.rpc.internal import PythonUDF, RemoteException
+
+from npu_async.device.formats import Descriptor
+from npu_async.dropin.native.load import native
+from npu_async.dropin.process.state import state
+from npu_async.dropin.process.storages import storages
+from npu_async.errors import NotEmulatedError
+from npu_async.events import inputs
+from npu_async.runtime.device_maps import CPU, DeviceMap, index_of
+from npu_async.runtime.storages import viewed_like
+
+_MARK = b"npu_async"  # begins no pickle
+
+
+class _Header(NamedTuple):
+    sender: str
+    is_request: bool
+    devices: tuple[str, ...]  # a request's targets, or where a response's tensors were
+    nbytes: int
+    body: bytes
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+class Courier:
+    """One agent's. The core applies the maps; this moves the bytes."""
+
+    def __init__(self, name: str, maps: Mapping[str, DeviceMap], devices: Sequence[str]) -> None:
+        self.name = name
+        self.maps = maps
+        self._streams: list[torch.Stream] = []
+        self._lock = threading.Lock()
+        self._devices = devices
+
+    def pack(
+        self, body: bytes, tensors: list[Tensor], callee: str | None
+    ) -> tuple[bytes, list[Tensor]]:
+        """A request to `callee`, or a response."""
+        devices = tuple(str(each.device) for each in tensors)
+        nbytes = sum(each.nbytes for each in tensors if each.layout is torch.strided)
+        call = inputs.RpcSend(self.name, callee or "", callee is not None, devices, nbytes)
+        named = self._call(call)
+        for device in dict.fromkeys(each.device.index for each in tensors if _is_on_npu(each)):
+            torch.accelerator.current_stream(device).synchronize()
+        copies: dict[int, UntypedStorage] = {}
+        staged = [self._download(each, copies) if _is_on_npu(each) else each for each in tensors]
+        header = _Header(self.name, call.is_request, named, nbytes, body)
+        return _MARK + pickle.dumps(tuple(header)), staged
+
+    def unpack(
+        self, data: bytes, tensors: list[Tensor], deserialize: Callable[[bytes, list[Tensor]], Any]
+    ) -> Any:
+        if not data.startswith(_MARK):
+            return deserialize(data, tensors)
+        sender, is_request, devices, nbytes, body = pickle.loads(data[len(_MARK) :])
+        try:
+            targets = self._call(inputs.RpcReceive(self.name, sender, is_request, devices, nbytes))
+            copies: dict[tuple[int, str], UntypedStorage] = {}
+            placed = [self._upload(*pair, copies) for pair in zip(tensors, targets, strict=True)]
+        except RuntimeError as error:
+            deserialize(body, tensors)  # the RRefs in it still have to be counted
+            if is_request:
+                return PythonUDF(_raise, (error,), {})
+            return as_remote(error, self.name)
+        value = deserialize(body, placed)
+        if is_request and isinstance(value, PythonUDF) and self._devices:
+            return value._replace(func=functools.partial(self._serve, value.func))
+        return value
+
+    def _call(self, call: inputs.RpcMessage) -> tuple[str, ...]:
+        if state.started is None and set(call.devices) <= {CPU}:
+            return call.devices  # a worker with no maps need never start the runtime
+        devices: tuple[str, ...] = state.runtime().call(call)
+        return devices
+
+    def _serve(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._on_own_streams():
+            result = function(*args, **kwargs)
+        for stream in self._streams:  # a later fetch, or the response, is on another thread
+            if state.runtime().streams.has_work(stream.device_index, stream.stream_id):
+                stream.synchronize()
+        return result
+
+    @contextlib.contextmanager
+    def _on_own_streams(self) -> Iterator[None]:
+        """As on hardware, RPC goes on while the worker's default stream is held up."""
+        outer = list(map(torch.accelerator.current_stream, self._devices))
+        with self._lock:
+            self._streams = self._streams or [torch.Stream(name) for name in self._devices]
+        _make_current(self._streams)
+        try:
+            yield
+        finally:
+            _make_current(outer)
+
+    def _download(self, tensor: Tensor, copies: dict[int, UntypedStorage]) -> Tensor:
+        """Raw bytes, as hardware sends them: an unsafe mark does not stop them."""
+        storage = tensor.untyped_storage()
+        if storage._cdata not in copies:
+            copies[storage._cdata] = native.bytes_of(storage).clone()
+        return _rebuilt(tensor, copies[storage._cdata])
+
+    def _upload(
+        self, tensor: Tensor, target: str, copies: dict[tuple[int, str], UntypedStorage]
+    ) -> Tensor:
+        if target == CPU:
+            return tensor
+        source = tensor.untyped_storage()
+        key = (source._cdata, target)
+        if key not in copies:
+            descriptor = Descriptor.of(tensor).covering(source.nbytes())
+            copies[key] = storages.allocate(descriptor, index_of(target))
+            native.bytes_of(copies[key]).copy_(source)
+        return _rebuilt(tensor, copies[key])
+
+
+def _rebuilt(tensor: Tensor, storage: UntypedStorage) -> Tensor:
+    if tensor.requires_grad and int(autograd._get_debug_info()["num_autograd_contexts"]):
+        raise NotEmulatedError("distributed autograd with NPU tensors in a call or its result")
+    return viewed_like(tensor, storage).requires_grad_(tensor.requires_grad)
+
+
+def as_remote(error: RuntimeError, worker: str) -> RemoteException:
+    kind = NotImplementedError if isinstance(error, NotEmulatedError) else type(error)
+    return RemoteException(f"On {worker}:\n{error}", kind)
+
+
+def _make_current(streams: list[torch.Stream]) -> None:
+    with torch.accelerator.device_index(native.current_device()):
+        for stream in streams:
+            torch.accelerator.set_stream(stream)
+
+
+def _is_on_npu(tensor: Tensor) -> bool:
+    return tensor.device.type == "npu"

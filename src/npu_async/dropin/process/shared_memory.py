@@ -1,0 +1,154 @@
+"""The memory that a process shares, and the handles by which others find it.
+
+It is one file with no name, which others open through /proc. So only this user can reach it, and
+the system frees it however its processes end.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import struct
+import threading
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from npu_async.device.sharing import FREED, PRODUCER_GONE, bad_handle
+from npu_async.dropin.native.load import native
+
+COUNTERS_PER_PAGE = 10_000
+HEADER_BYTES = 64  # before each storage's data, which stays aligned
+SLOT_BYTES = 8
+_PLACE = struct.Struct("<16sIIIiiq")
+_HEADER = struct.Struct("<8sqq")
+_MAGIC = b"npu data"
+_EVENTS_PER_PAGE = 4096
+
+
+class Kind(NamedTuple):
+    name: str
+    prefix: bytes
+    length: int
+
+
+STORAGE = Kind("storage", b"\x01c", 67)
+COUNTERS = Kind("counter", b"/c", 64)
+EVENT = Kind("event", b"\x01v", 64)
+
+
+class Place(NamedTuple):
+    """What a handle says."""
+
+    token: bytes
+    pid: int
+    file: int
+    node: int
+    device: int  # the physical id
+    rank: int
+    offset: int
+
+    def handle(self, kind: Kind) -> bytes:
+        body = (kind.prefix + _PLACE.pack(*self)).ljust(kind.length - 4, b"\0")
+        return body + zlib.crc32(body).to_bytes(4)
+
+    @classmethod
+    def parse(cls, handle: object, kind: Kind) -> "Place":
+        if isinstance(handle, bytes) and len(handle) == kind.length:
+            place = cls(*_PLACE.unpack_from(handle, len(kind.prefix)))
+            if place.handle(kind) == handle:
+                return place
+        raise bad_handle(f"the {kind.name} handle is malformed: {repr(handle)[:60]}")
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[int]:
+        path = f"/proc/{self.pid}/fd/{self.file}"
+        try:
+            if _name(self.token) not in os.readlink(path):  # the pid has been used again
+                raise FileNotFoundError
+            file = os.open(path, os.O_RDWR)
+        except (FileNotFoundError, ProcessLookupError):
+            raise bad_handle(PRODUCER_GONE) from None
+        except OSError as error:
+            raise bad_handle(f"{path}: {error.strerror}") from None
+        try:
+            yield file
+        finally:
+            os.close(file)
+
+
+def _name(token: bytes) -> str:
+    return f"npu_async-{token.hex()}"
+
+
+def read_header(file: int, offset: int) -> tuple[int, int]:
+    """The size and the block of the storage whose data is there."""
+    size = os.fstat(file).st_size
+    if offset % mmap.PAGESIZE != HEADER_BYTES or not 0 < offset < size:
+        raise bad_handle(f"its producer has no storage at offset {offset}")
+    magic, nbytes, block = _HEADER.unpack(os.pread(file, _HEADER.size, offset - HEADER_BYTES))
+    if magic != _MAGIC:
+        raise bad_handle(FREED)
+    return nbytes, block
+
+
+class Slots:
+    """Whole numbers in shared memory."""
+
+    def __init__(self, file: int, offset: int, count: int) -> None:
+        self.offset = offset
+        self.memory = native.map_bytes(file, offset, count * SLOT_BYTES)
+        self.values: Any = (ctypes.c_int64 * count).from_address(self.memory.data_ptr())
+        self.taken = 0
+
+
+class SharedFile:
+    """Grows for ever, so that a stale handle finds nothing. Freed parts take no memory."""
+
+    def __init__(self) -> None:
+        self.token = os.urandom(16)
+        self.file = os.memfd_create(_name(self.token))
+        os.fchmod(self.file, 0o600)
+        self._size = 0
+        self._counters: Slots | None = None
+        self._events: Slots | None = None
+        self._lock = threading.RLock()
+
+    def add_storage(self, nbytes: int, block: int) -> int:
+        start = self._extend(HEADER_BYTES + nbytes)
+        os.pwrite(self.file, _HEADER.pack(_MAGIC, nbytes, block), start)
+        return start + HEADER_BYTES
+
+    def remove_storage(self, offset: int) -> None:
+        os.pwrite(self.file, bytes(_HEADER.size), offset - HEADER_BYTES)
+
+    def add_counter(self) -> tuple[Slots, int]:
+        """A page of counters is given back once all of its shares are over."""
+        with self._lock:
+            page = self._counters
+            if page is None or page.taken == COUNTERS_PER_PAGE:
+                if page is not None:
+                    native.discard_when_unmapped(page.memory)
+                page = self._counters = self._add_slots(COUNTERS_PER_PAGE)
+            page.values[page.taken] = 1
+            page.taken += 1
+            return page, page.taken - 1
+
+    def add_event(self) -> tuple[Slots, int]:
+        """Two slots: how often it has been recorded, and how many of those have been reached."""
+        with self._lock:
+            page = self._events
+            if page is None or page.taken == 2 * _EVENTS_PER_PAGE:
+                page = self._events = self._add_slots(2 * _EVENTS_PER_PAGE)
+            page.taken += 2
+            return page, page.taken - 2
+
+    def _add_slots(self, count: int) -> Slots:
+        return Slots(self.file, self._extend(count * SLOT_BYTES), count)
+
+    def _extend(self, nbytes: int) -> int:
+        with self._lock:
+            start = self._size
+            self._size += -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            os.ftruncate(self.file, self._size)
+            return start

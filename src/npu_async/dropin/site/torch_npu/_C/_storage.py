@@ -1,0 +1,61 @@
+"""The native calls on storages."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, TypedStorage, UntypedStorage
+
+from npu_async.dropin.process.refusals import spelled
+from npu_async.dropin.process.state import state
+from npu_async.dropin.process.storages import storages
+from npu_async.errors import ErrCode, Failure
+from npu_async.runtime.storages import Held
+
+Storage = UntypedStorage | TypedStorage
+
+
+def _untyped(storage: Storage) -> UntypedStorage:
+    return storage._untyped_storage if isinstance(storage, TypedStorage) else storage
+
+
+def _held(storage: Storage, call: str) -> Held:
+    if not isinstance(storage, Storage):
+        raise TypeError(f"{call} needs a storage, not {type(storage).__name__}")
+    held = storages.find(_untyped(storage))
+    if held is None:
+        raise spelled(Failure(f"{call}: only available on NPU.", ErrCode.PARAM))
+    return held
+
+
+def _check(call: str, items: tuple[Any, ...], kinds: tuple[type, ...]) -> None:
+    if len(items) != len(kinds):
+        raise spelled(Failure(f"tuple of {len(kinds)} items expected", ErrCode.PARAM))
+    if not all(map(isinstance, items, kinds)):
+        wanted, given = (", ".join(k.__name__ for k in each) for each in (kinds, map(type, items)))
+        raise TypeError(f"{call} expects ({wanted}), but got ({given})")
+
+
+def _tensor_construct_from_storage(storage: Storage) -> Tensor:
+    sizes, strides, dtype, _ = _held(storage, "_tensor_construct_from_storage").descriptor
+    whole = _untyped(storage)
+    return torch.empty(0, dtype=dtype, device=whole.device).set_(whole, 0, sizes, strides)
+
+
+def _share_npu_(storage: Storage) -> tuple[Any, ...]:
+    held = _held(storage, "_share_npu_")
+    return state.runtime().ipc.share(_untyped(storage), held)
+
+
+def _new_shared_npu(*items: Any) -> UntypedStorage:
+    """The handle names the physical device, so the producer's index for it is not used."""
+    _check("_new_shared_npu", items, (int, bytes, int, int, bytes, int, bytes, bool))
+    _, handle, nbytes, offset, counters, slot, event, has_event = items
+    ipc = state.runtime().ipc
+    return ipc.open(handle, nbytes, offset, counters, slot, event if has_event else None)
+
+
+def _release_ipc_counter_npu(*items: Any) -> None:
+    from npu_async.dropin.process.ipc import release_counter
+
+    _check("_release_ipc_counter_npu", items, (bytes, int))
+    release_counter(*items)

@@ -1,0 +1,100 @@
+"""`torch.ops.npu`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_async.device import fused
+from npu_async.dropin.process.storages import storages
+from torch_npu.npu._format import Format
+from torch_npu.npu.utils import _checked_index
+from torch_npu.utils._error_code import ErrCode, pta_error
+
+_library = torch.library.Library("npu", "FRAGMENT")
+_CAST_OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
+_FUSED = {
+    "npu_rms_norm": "(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+    "npu_rotary_mul": "(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half', "
+    "Tensor? rotate=None) -> Tensor",
+    "npu_swiglu": "(Tensor self, int dim=-1) -> Tensor",
+    "npu_fusion_attention": "(Tensor query, Tensor key, Tensor value, int head_num, "
+    "str input_layout, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, "
+    "float scale=1., float keep_prob=1., int pre_tockens=2147483647, "
+    "int next_tockens=2147483647, int inner_precise=0, int[]? prefix=None, "
+    "int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0, "
+    "bool gen_mask_parallel=True, bool sync=False, str softmax_layout='', Tensor? sink=None, "
+    "Tensor? dropout_mask=None, int seed=0, int offset=0) "
+    "-> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
+}
+
+
+def _casting(cast: Callable[[Tensor, object], Tensor]) -> Callable[..., Tensor]:
+    def kernel(
+        self: Tensor, format: object, customize_dtype: int | None = None, input_dtype: object = None
+    ) -> Tensor:
+        if customize_dtype is not None:
+            text = "customize_dtype is not supported by the current soc version."
+            raise RuntimeError(text + pta_error(ErrCode.NOT_SUPPORT))
+        return cast(self, format)
+
+    return kernel
+
+
+def _cast_from(self: Tensor, source: object) -> Tensor:
+    """This form of the in-place cast keeps its own format, and takes the other's values."""
+    assert isinstance(source, Tensor)
+    storages.held(self), storages.held(source)
+    return self.copy_(source)
+
+
+def _empty_with_format(
+    size: Sequence[int],
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    acl_format: int = 2,
+    **_: object,
+) -> Tensor:
+    return storages.empty(size, dtype, _checked_index(device), acl_format)
+
+
+_ON_STORAGES: dict[str, Callable[..., Any]] = {
+    f"npu_format_cast(Tensor self, int acl_format, {_CAST_OPTIONS}) -> Tensor": _casting(
+        storages.cast
+    ),
+    f"npu_format_cast.Tensor(Tensor self, Tensor dst, {_CAST_OPTIONS}) -> Tensor": _casting(
+        storages.cast
+    ),
+    f"npu_format_cast_.acl_format(Tensor(a!) self, int acl_format, {_CAST_OPTIONS}) "
+    "-> Tensor(a!)": _casting(storages.cast_in_place),
+    f"npu_format_cast_(Tensor(a!) self, Tensor src, {_CAST_OPTIONS}) -> Tensor(a!)": _casting(
+        _cast_from
+    ),
+    "get_npu_format(Tensor self) -> int": lambda self: int(storages.held(self).descriptor.format),
+    "get_storage_size(Tensor self) -> int": storages.storage_numel,
+    "empty_with_format(int[] size, *, ScalarType? dtype=None, Layout? layout=None, "
+    "Device? device=None, bool? pin_memory=None, int acl_format=2, "
+    "int? base_addr_aligned_kb=None) -> Tensor": _empty_with_format,
+}
+
+
+def get_npu_format(self: Tensor) -> Any:
+    return Format(torch.ops.npu.get_npu_format(self))  # type: ignore[operator]
+
+
+def register_operators() -> dict[str, Any]:
+    """Returns them by name."""
+    names = list(_FUSED)
+    for name, signature in _FUSED.items():
+        _library.define(name + signature)
+        # Above autograd, which then follows their steps. There is no CPU kernel, as upstream.
+        for key in ("PrivateUse1", "AutogradPrivateUse1", "Meta", "AutogradMeta"):
+            _library.impl(name, getattr(fused, name), key)
+    for schema, kernel in _ON_STORAGES.items():
+        _library.define(schema)
+        overload = schema.partition("(")[0]
+        _library.impl(overload, kernel, "CompositeImplicitAutograd")
+        names.append(overload.partition(".")[0])
+    operators = {name: getattr(torch.ops.npu, name) for name in names}
+    return operators | {"get_npu_format": get_npu_format}

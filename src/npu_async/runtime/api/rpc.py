@@ -1,0 +1,172 @@
+"""Remote calls between ranks."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, final
+
+import torch
+
+from npu_async.runtime.api.rpc_message import ByReference, Message
+from npu_async.settings.limits import seconds_to_ns
+
+if TYPE_CHECKING:
+    from npu_async.runtime.api.rank import Rank
+
+_LATENCY = 100e-6
+_BYTES_PER_SECOND = 10e9
+
+
+@final
+class Rpc:
+    """A rank's RPC agent, from `Rank.init_rpc`.
+
+    `to` is a worker's name or rank. It runs `function(rank, *args, **kwargs)`, plain or async, as a
+    task of its own. A `timeout` is in seconds, and 0 is none.
+    """
+
+    def __init__(self, rank: Rank, name: str, timeout: float) -> None:
+        seconds_to_ns("timeout", timeout)
+        if not isinstance(name, str):
+            raise TypeError(f"a worker's name is a string, not {type(name).__name__}")
+        self._rank = rank
+        self._port = rank._port
+        self._name = name
+        self._device = f"npu:{rank.device.index}"
+        self._timeout = timeout
+        self._peers: Mapping[str | int, Rpc] = {}
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    async def rpc_sync(
+        self,
+        to: str | int,
+        function: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        return await self.rpc_async(to, function, args, kwargs, timeout)
+
+    def rpc_async(
+        self,
+        to: str | int,
+        function: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> asyncio.Future[Any]:
+        """Sends at once. The future gives the result."""
+        seconds = self._seconds(timeout)
+        reference = self.remote(to, function, args, kwargs)
+        return self._start(self._fetch(reference, seconds))
+
+    def remote(
+        self,
+        to: str | int,
+        function: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> RRef:
+        """Sends at once. The result stays with the callee."""
+        self._port.check_reachable()
+        if not callable(function):
+            raise TypeError("function should be callable.")
+        if not isinstance(to, str | int) or to not in self._peers:
+            raise RuntimeError(f"Unknown destination worker {to!r}")
+        callee = self._peers[to]
+        request = Message(self._port, self.name, callee.name, True, (args, dict(kwargs or {})))
+        sent = self._start(_carry(request))
+        return RRef(callee, callee._start(callee._serve(function, request, sent)))
+
+    def _seconds(self, timeout: float | None) -> float:
+        seconds_to_ns("timeout", timeout or 0)
+        return self._timeout if timeout is None else timeout
+
+    def _start(self, body: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = self._port.tasks.start(body, f"npu_async rank {self._rank.index} rpc")
+        # A result that no one fetches is no error, even if it is an exception.
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return task
+
+    async def _serve(
+        self, function: Callable[..., Any], request: Message, sent: asyncio.Task[None]
+    ) -> Any:
+        await _outcome(sent, "the caller")
+        args, kwargs = request.open(self._port)
+        # The task has begun with its caller's modes.
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            result = function(self._rank, *args, **kwargs)
+            return await result if inspect.isawaitable(result) else result
+
+    async def _respond(self, value: asyncio.Task[Any], caller: str) -> Message:
+        response = Message(self._port, self.name, caller, False, await _outcome(value, self.name))
+        await _carry(response)
+        return response
+
+    async def _fetch(self, reference: RRef, seconds: float) -> Any:
+        owner = reference._owner
+        response = owner._start(owner._respond(reference._value, self.name))
+        if not (await asyncio.wait([response], timeout=seconds or None))[0]:
+            raise RuntimeError(
+                f"RPC ran for more than set timeout ({round(seconds * 1000)} ms) "
+                "and will now be marked with an error"
+            )
+        if not response.cancelled() and (error := response.exception()) is not None:
+            raise _as_remote(error, owner.name) from error
+        message: Message = await _outcome(response, owner.name)
+        return message.open(self._port)
+
+    def __repr__(self) -> str:
+        return f"<Rpc {self.name}>"
+
+
+@final
+class RRef(ByReference):
+    """A value that stays with its owner. It can be an argument or a result of a call."""
+
+    def __init__(self, owner: Rpc, value: asyncio.Task[Any]) -> None:
+        self._owner = owner
+        self._value = value
+
+    @property
+    def owner(self) -> str:
+        return self._owner.name
+
+    async def to_here(self, timeout: float | None = None) -> Any:
+        """A copy, by the inverse of this rank's map for the owner; on the owner, the value."""
+        peers = self._owner._peers.values()
+        here = next((rpc for rpc in peers if rpc._port.tasks.is_current()), None)
+        if here is None:
+            raise RuntimeError("to_here needs to be called by a rank of the RRef's group")
+        if here is self._owner:
+            return await _outcome(self._value, self.owner)
+        return await here._fetch(self, here._seconds(timeout))
+
+    def __repr__(self) -> str:
+        return f"<RRef on {self.owner}>"
+
+
+async def _carry(message: Message) -> None:
+    await message.ready()
+    await asyncio.sleep(_LATENCY + message.nbytes / _BYTES_PER_SECOND)
+
+
+async def _outcome(task: asyncio.Task[Any], whose: str) -> Any:
+    """Of another rank's task, which ends by being cancelled if that rank dies."""
+    await asyncio.wait([task])
+    if task.cancelled():
+        raise RuntimeError(f"EOF: end of file; the connection to {whose} has closed")
+    return task.result()
+
+
+def _as_remote(error: BaseException, worker: str) -> BaseException:
+    text = f"On {worker}:\n{type(error).__name__}: {error}"
+    try:
+        return type(error)(text)
+    except Exception:
+        return RuntimeError(text)

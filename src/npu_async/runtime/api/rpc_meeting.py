@@ -1,0 +1,87 @@
+"""The start of RPC: all ranks meet, and each checks everyone's device maps."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from npu_async.errors import Failure, InputError
+from npu_async.events import inputs
+from npu_async.hccl.comm import name_ranks
+from npu_async.runtime import device_maps
+from npu_async.runtime.device_maps import DeviceLike, Worker
+
+if TYPE_CHECKING:
+    from npu_async.runtime.api.rpc import Rpc
+
+
+class _Round:
+    def __init__(self) -> None:
+        self.present: dict[int, tuple[Rpc, Worker]] = {}  # by rank
+        self.is_complete = asyncio.Event()
+        self.peers: dict[str | int, Rpc] = {}  # by name and by rank
+        self.problem: Failure | None = None
+
+    def complete(self) -> None:
+        workers: dict[str, Worker] = {}
+        try:
+            for index, (rpc, worker) in sorted(self.present.items()):
+                if rpc.name in workers:
+                    raise Failure(f"RPC worker name {rpc.name} is not unique.")
+                workers[rpc.name] = worker
+                self.peers[index] = self.peers[rpc.name] = rpc
+            device_maps.validate(workers)
+            self._check_reach(workers)
+        except Failure as failure:
+            self.problem = failure
+        self.is_complete.set()
+
+    def _check_reach(self, workers: dict[str, Worker]) -> None:
+        for caller, worker in workers.items():
+            for callee, device_map in worker.maps.items():
+                for name, used in ((caller, device_map.keys()), (callee, device_map.values())):
+                    own = self.peers[name]._device
+                    if others := sorted(set(used) - {own, device_maps.CPU}):
+                        text = (
+                            f"{caller}'s device map for {callee} names {others[0]} of {name}, but "
+                            f"in the async API a rank has one device, and {name}'s is {own}"
+                        )
+                        raise Failure(text, kind=InputError)
+
+
+class Meeting:
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+        self._round: _Round | None = None
+
+    async def join(
+        self,
+        rpc: Rpc,
+        maps: Mapping[str, Mapping[DeviceLike, DeviceLike]],
+        devices: Iterable[DeviceLike],
+    ) -> None:
+        port = rpc._port
+        process, rank = port.process, port.process.log.rank
+        try:
+            own_maps = {name: device_maps.to_device_map(each) for name, each in maps.items()}
+            listed = device_maps.to_device_list(devices, "devices")
+        except Failure as failure:
+            raise process.host.spell(failure) from None
+        this = self._round = self._round or _Round()
+        this.present[rank] = (rpc, Worker(len(process.job.topology.visible), own_maps, listed))
+        if len(this.present) == self._ranks:
+            self._round = None
+            this.complete()
+        try:
+            await asyncio.wait_for(this.is_complete.wait(), rpc._timeout or None)
+        except TimeoutError:
+            absent = name_ranks([n for n in range(self._ranks) if n not in this.present])
+            raise RuntimeError(f"init_rpc waited {rpc._timeout} s in vain for {absent}") from None
+        finally:
+            if not this.is_complete.is_set() and this.present[rank][0] is rpc:
+                asyncio.get_running_loop().call_soon(this.present.pop, rank, None)
+        if this.problem is not None:
+            raise process.host.spell(this.problem)
+        rpc._peers = this.peers
+        port.call(inputs.RpcInit(rpc.name, own_maps))

@@ -1,0 +1,100 @@
+"""One RPC message between two ranks: a copy of a value, with its tensors carried beside it."""
+
+import io
+import pickle
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from npu_async.device.ops import Op
+from npu_async.events import inputs
+from npu_async.runtime.api.port import Port
+from npu_async.runtime.api.stream import current_stream_id
+from npu_async.runtime.device_maps import CPU
+from npu_async.runtime.storages import viewed_like
+from npu_async.settings.limits import MICROSECOND
+
+_COPY_TIME = 10 * MICROSECOND
+
+
+class ByReference:
+    """Travels as it is."""
+
+
+class Message:
+    def __init__(
+        self, port: Port, sender: str, receiver: str, is_request: bool, value: Any
+    ) -> None:
+        """Takes the value now, and its device tensors when the current stream comes to them."""
+        self._port = port
+        self._names = (sender, receiver)
+        self._is_request = is_request
+        self._carried: list[Any] = []
+        self._pickled = self._pickle(value)
+        tensors = [each for each in self._carried if isinstance(each, Tensor)]
+        own = f"npu:{port.process.log.device}"
+        devices = tuple(CPU if port.block_of(each) is None else own for each in tensors)
+        self.nbytes = sum(each.nbytes for each in tensors)
+        self._devices = port.call(inputs.RpcSend(*self._names, is_request, devices, self.nbytes))
+        self._copies: dict[int, UntypedStorage] = {}
+        self._copying: tuple[int, Op] | None = None
+        self._copy([each for each in tensors if port.block_of(each) is None])
+        if on_device := [each for each in tensors if port.block_of(each) is not None]:
+            stream = current_stream_id(port)
+            launch = inputs.Launch(port.next_id(), "rpc copy", (), _COPY_TIME, stream=stream)
+            self._copying = launch.op, port.call(launch, lambda: self._copy(on_device))
+
+    async def ready(self) -> None:
+        if self._copying is not None:
+            op, kernel = self._copying
+            await self._port.wait(inputs.AwaitLaunch(target=op), kernel)
+
+    def open(self, port: Port) -> Any:
+        sender, receiver = self._names
+        call = inputs.RpcReceive(receiver, sender, self._is_request, self._devices, self.nbytes)
+        targets = iter(port.call(call))
+        arrived = []
+        for each in self._carried:
+            if isinstance(each, Tensor):
+                tensor = viewed_like(each, self._copies[id(each.untyped_storage())])
+                if next(targets) != CPU:
+                    port.adopt(tensor, current_stream_id(port))
+                each = tensor.requires_grad_(each.requires_grad)
+            arrived.append(each)
+        self._carried, self._copies = [], {}  # or the sender's memory would stay allocated
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, number: int) -> Any:
+                return arrived[number]
+
+        try:
+            return Unpickler(io.BytesIO(self._pickled)).load()
+        finally:
+            arrived.clear()  # a class lives until the collector runs
+
+    def _pickle(self, value: Any) -> bytes:
+        file = io.BytesIO()
+        _Pickler(file, self._carried).dump(value)
+        return file.getvalue()
+
+    def _copy(self, tensors: list[Tensor]) -> None:
+        for storage in map(Tensor.untyped_storage, tensors):
+            if id(storage) not in self._copies:
+                self._copies[id(storage)] = storage.clone()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, carried: list[Any]) -> None:
+        super().__init__(file)
+        self._carried = carried
+        self._numbers: dict[int, int] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        is_dense = type(value) is Tensor and value.layout is torch.strided
+        if not is_dense and not isinstance(value, ByReference):
+            return None
+        if id(value) not in self._numbers:
+            self._numbers[id(value)] = len(self._carried)
+            self._carried.append(value)
+        return self._numbers[id(value)]

@@ -1,0 +1,102 @@
+"""A rank's storages: CPU memory that its device has allocated."""
+
+import copy
+import warnings
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from npu_async.device.formats import Descriptor
+from npu_async.errors import Failure
+from npu_async.events import inputs
+from npu_async.runtime.api.port import Port
+from npu_async.runtime.api.stream import Stream, current_stream_id
+from npu_async.runtime.api.tracking import Tracker
+from npu_async.runtime.storages import Held, Storages, leading_bytes
+
+T = TypeVar("T")
+_MAX_POISONED_BYTES = 1 << 26  # beyond this, touching every page would cost real memory
+
+
+def poisoned(tensor: Tensor) -> Tensor:
+    if 0 < tensor.nbytes <= _MAX_POISONED_BYTES:
+        tensor.view(-1).view(torch.uint8).fill_(1 if tensor.dtype is torch.bool else 0xFF)
+    return tensor
+
+
+class RankStorages(Storages):
+    def __init__(self, port: Port, tracker: Tracker) -> None:
+        self.port = port
+        self._tracker = tracker
+        self._warned: tuple[str, ...] = ()
+
+    @property
+    def stream(self) -> Stream:
+        return Stream(self.port, self._tracker, current_stream_id(self.port))
+
+    def call(self, call: inputs.Call) -> Any:
+        return self.port.call(call)
+
+    def spell(self, failure: Failure) -> Exception:
+        return self.port.process.host.spell(failure)
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned += (text,)
+            warnings.warn(text, stacklevel=5)
+
+    def find(self, storage: UntypedStorage) -> Held | None:
+        residence = self.port.own_residence(storage)
+        if residence is None:
+            return None
+        descriptor = residence.descriptor.covering(storage.nbytes())
+        return Held(residence.block, self.port.process.log.device, descriptor)
+
+    def relabel(self, storage: UntypedStorage, descriptor: Descriptor) -> None:
+        residence = self.port.own_residence(storage)
+        assert residence is not None
+        residence.descriptor = descriptor
+
+    def allocate(self, descriptor: Descriptor, device: int) -> UntypedStorage:
+        dtype = descriptor.dtype
+        count = descriptor.nbytes // dtype.itemsize
+        return self._settle(descriptor, lambda: poisoned(torch.empty(count, dtype=dtype)))
+
+    def launch_copy(self, destination: Tensor, source: Tensor) -> None:
+        self.stream.launch(Tensor.copy_, destination, source)
+
+    def upload(self, storage: UntypedStorage) -> UntypedStorage:
+        """A copy on the device of a storage on the host."""
+        data = leading_bytes(storage, storage.nbytes()).view(torch.int8)
+        fresh = self.port.allocate(data.nbytes, 1, self.stream.id, data.clone, "copy")
+        return fresh.untyped_storage()
+
+    def deepcopy(self, value: T) -> T:
+        """torch copies the bytes. Its memo then tells which storages have come from which."""
+        memo: dict[Any, Any] = {}
+        result = copy.deepcopy(value, memo)
+        originals = [each for each in memo.get(id(memo), ()) if isinstance(each, Tensor)]
+        for original in originals:
+            self._adopt_copy(original, memo[id(original)])
+            if original.grad is not None and memo[id(original)].grad is not None:
+                self._adopt_copy(original.grad, memo[id(original)].grad)
+        return result
+
+    def _adopt_copy(self, original: Tensor, made: Tensor) -> None:
+        if self.port.block_of(original) is None or self.port.block_of(made) is not None:
+            return
+        held, storage = self.held(original), made.untyped_storage()
+        self.call(self.about(inputs.CopyStorage, held))
+        descriptor = held.descriptor._replace(format=self.kept_format(held.descriptor))
+        is_cloned = isinstance(made, torch.nn.Parameter)  # and so has a storage of its own size
+        if is_cloned and Descriptor.of(made)[:3] != descriptor[:3]:
+            descriptor = Descriptor.of(made)
+        self._settle(descriptor, lambda: leading_bytes(storage.resize_(descriptor.nbytes), 0))
+
+    def _settle(self, descriptor: Descriptor, make: Any) -> UntypedStorage:
+        nbytes, itemsize = descriptor.nbytes, descriptor.dtype.itemsize
+        padding = nbytes - descriptor.data_bytes
+        tensor = self.port.allocate(nbytes, itemsize, self.stream.id, make, padding=padding)
+        self.relabel(tensor.untyped_storage(), descriptor)
+        return tensor.untyped_storage()

@@ -1,0 +1,117 @@
+"""Carries out a program's calls that cast, copy, save or share a storage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from npu_async.device import stream_calls
+from npu_async.device.formats import find_format, format_after_cast
+from npu_async.device.host import Interrupt, Steps
+from npu_async.device.ops import ForeignEvent, Op
+from npu_async.device.sharing import Share
+from npu_async.errors import ErrCode, Failure
+from npu_async.events import inputs
+
+if TYPE_CHECKING:
+    from npu_async.runtime.process import Handler, Process
+
+
+def _format_cast(process: Process, call: inputs.FormatCast, _: None) -> int:
+    process.unsafe.check([call.block])
+    source, wanted = find_format(call.source), find_format(call.format)
+    dtype = getattr(torch, call.dtype)
+    return int(format_after_cast(source, wanted, call.shape, dtype, call.internal_allowed))
+
+
+def _read_whole(process: Process, call: inputs.WholeStorage, _: None) -> None:
+    process.unsafe.check([call.block])
+
+
+def when_reached(process: Process, marker: Op, action: Callable[[], None]) -> None:
+    """For other processes to see. A fault or a stop counts, but the process's death does not."""
+    if marker.done:
+        action()
+    else:
+        marker.subscribe(process.host, Interrupt(action))
+
+
+def _share(process: Process, call: inputs.ShareStorage, export: Callable[[], Share] | None) -> Op:
+    sharing, device = process.sharing, process.device_at(call.device)
+    if find_format(call.format).is_internal:
+        raise Failure("Try to share a storage without base format", ErrCode.TYPE)
+    if call.block in sharing.received:
+        raise Failure(
+            "An NPU tensor that was received from another process cannot be sent on. "
+            "Consider cloning before sending."
+        )
+    marker, has_event = Op(process.log, call), sharing.has_events
+    share = export() if export else None
+    sharing.add(device.allocator, call.block, call.op, share)
+    if share is not None:
+        when_reached(process, marker, share.on_ready)
+
+    def steps() -> Steps:
+        yield from stream_calls.record(device, marker, process.stream(call))
+        if not has_event:
+            yield from stream_calls.synchronize_stream(device, process.stream(call))
+
+    process.host.issue(call, steps(), marker)
+    return marker
+
+
+def releases_before(process: Process, call: inputs.Call) -> Iterator[inputs.ShareReleased]:
+    """Other processes write the counters, so what a call would read in them is an input too."""
+    sharing = process.sharing
+    match call:
+        case inputs.Free(block) | inputs.ShareStorage(block=block) if block in sharing.exports:
+            blocks: list[int | None] = [block]
+        case inputs.Allocate() if sweeps_limbo(process, call):
+            blocks = [None]
+        case inputs.IpcCollect():
+            blocks = [None]
+        case inputs.ProcessExit():
+            blocks = [*sharing.exports]
+        case _:
+            return
+    for each in blocks:
+        for held, op in sharing.newly_released(each):
+            device = sharing.exports[held].allocator.device_index
+            yield inputs.ShareReleased(held, op, inside=call.inside, device=device)
+
+
+def sweeps_limbo(process: Process, call: inputs.Allocate) -> bool:
+    allocator = process.device_at(call.device).allocator
+    return bool(process.sharing.limbo) and not allocator.has_cached(call.nbytes, call.stream or 0)
+
+
+def _open_shared(process: Process, call: inputs.OpenShared, _: None) -> None:
+    process.sharing.received[call.block] = None
+
+
+def _watch_event(process: Process, call: inputs.WatchEvent, _: None) -> Op:
+    event = ForeignEvent(process.log, call)
+    process.device_at(call.device).foreign_events[event] = None
+    return event
+
+
+def _event_reached(process: Process, call: inputs.EventReached, event: Op) -> None:
+    process.device_at(call.device).foreign_events.pop(event, None)
+    if not event.done:
+        event.end("completed", process.job.engine.now())
+
+
+HANDLERS: dict[type[inputs.Call], Handler] = {
+    inputs.FormatCast: _format_cast,
+    inputs.SaveStorage: _read_whole,
+    inputs.CopyStorage: _read_whole,
+    inputs.LoadStorage: lambda *_: None,
+    inputs.ShareStorage: _share,
+    inputs.ShareReleased: lambda process, call, _: process.sharing.release(call.block, call.share),
+    inputs.OpenShared: _open_shared,
+    inputs.IpcCollect: lambda process, call, _: process.sharing.sweep(call),
+    inputs.WatchEvent: _watch_event,
+    inputs.EventReached: _event_reached,
+}
