@@ -14,7 +14,7 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/npu-async build
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 	$(BIN)/npu-async run -- pytest -q tests/on_device
 
 quick: $(READY)
@@ -41,5 +41,5 @@ bench: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check torch==2.13.0 --editable ".[dev]"
+	$(BIN)/pip install --quiet --disable-pip-version-check torch==2.13.0 --editable ".[dev,ray,huggingface]"
 	touch $@

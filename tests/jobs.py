@@ -1,17 +1,23 @@
 """Helpers for tests that start real processes with `npu-async run`."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
+
+import pytest
+from nodes import Node
 
 import npu_async as npu
 
 PROGRAMS = Path(__file__).with_name("programs")
 NPU_ASYNC = Path(sys.executable).with_name("npu-async")
-ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"}
 QUICK_SKIP = ("--skip-after", "0.5")
+_PATHS = (PROGRAMS.parent, PROGRAMS, PROGRAMS.parents[1] / "docs/examples")
+_THIS_MACHINE = Node()
 
 
 @dataclass
@@ -31,20 +37,58 @@ def faults(*specs):
     return [word for spec in specs for word in ("--fault", spec)]
 
 
-def start(*words, **env):
-    paths = os.pathsep.join(map(str, (PROGRAMS.parent, PROGRAMS)))
+def _environment(node, env):
+    interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"), node.interface)
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, _PATHS)), **interfaces, **env}
+
+
+def start(*words, node=_THIS_MACHINE, stderr=subprocess.PIPE, **env):
     return subprocess.Popen(
-        [NPU_ASYNC, "run", *map(str, words)],
+        [*node.enter, NPU_ASYNC, "run", *map(str, words)],
         stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
+        stderr=stderr,
         text=True,
-        env={**os.environ, "PYTHONPATH": paths, **ON_LOOPBACK, **env},
+        env=_environment(node, env),
     )
 
 
-def finished_job(path, words, status, env):
-    with start("--timeout", 200, "--log", path, *words, **env) as process:
-        out, err = process.communicate()
-    assert process.returncode == status, f"{out}\n{err}"
+def _be_the_command(words, env, path):
+    from npu_async.cli.main import main
+
+    for number in (1, 2):
+        os.dup2(os.open(f"{path}.{number}", os.O_WRONLY | os.O_CREAT), number)
+    os.environ.clear()
+    os.environ.update(env)
+    sys.path[:0] = map(str, _PATHS)
+    sys.argv[:] = map(str, (NPU_ASYNC, "run", *words))
+    main()
+
+
+def _run_forked(words, env, path):
+    """The same command, in a process that has imported torch already: that saves 4 s a job."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["preloaded"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", env["PYTHONPATH"])  # the server ignores this one's sys.path
+        forkserver.ensure_running()
+    process = context.Process(target=_be_the_command, args=(words, env, path))
+    process.start()
+    process.join()
+    return process.exitcode, *(Path(f"{path}.{number}").read_text() for number in (1, 2))
+
+
+def replayed(path):
     assert npu.replay(path).difference is None
-    return FinishedJob(out, err, npu.read_log(path), path)
+    return npu.read_log(path)
+
+
+def finished_job(path, words, status, env):
+    words = ("--timeout", 200, "--log", path, *words)
+    if "node" in env:
+        with start(*words, **env) as process:
+            out, err = process.communicate()
+        code = process.returncode
+    else:
+        code, out, err = _run_forked(words, _environment(_THIS_MACHINE, env), path)
+    assert code == status, f"{out}\n{err}"
+    return FinishedJob(out, err, replayed(path), path)

@@ -100,6 +100,14 @@ def test_sparse_modes(mode, mask, attends):
     assert_close(output, sdpa(*inputs, allowed))
 
 
+def test_a_wrong_mask_or_window_gives_wrong_values():
+    inputs = heads(3, 3)
+    attend = functools.partial(npu.ops.npu_fusion_attention, *inputs, 4, "BNSD")
+    causal = attend(atten_mask=TRIANGLE, sparse_mode=2)[0]
+    assert not torch.allclose(attend(atten_mask=~TRIANGLE, sparse_mode=2)[0], causal)
+    assert_close(attend(atten_mask=torch.zeros(3, 3, dtype=torch.bool), next_tockens=0)[0], causal)
+
+
 def test_packed_sequences_a_sink_and_dropout():
     query, key, value = (each[0].transpose(0, 1) for each in heads(5, 5))
     lengths = {"actual_seq_qlen": [2, 5], "actual_seq_kvlen": [2, 5]}

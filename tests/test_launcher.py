@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import sys
 import time
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from jobs import case, faults, start
+from nodes import free_port
 from support import command, python
 
 import npu_async as npu
@@ -18,11 +18,6 @@ from npu_async.dropin.job import post
 
 pytestmark = pytest.mark.slow
 ALL_REDUCE = case("launched", "all_reduce")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def torchrun(*options):
@@ -89,28 +84,6 @@ def test_two_runs_at_once_do_not_collide():
             out, err = run.communicate()
         count = int(run.args[3])
         assert out.splitlines() == [f"sum {count}.0"] * count, err
-
-
-def test_a_second_node_joins_the_job(tmp_path):
-    address, nodes = f"127.0.0.1:{free_port()}", torchrun("--nnodes=2")
-    program = case("launched", "link_between_nodes")
-    hosting = (
-        "--listen",
-        address,
-        "--log",
-        tmp_path / "log",
-        *faults("link:rank=0,peer=1,collective=2"),
-    )
-    for run in (
-        start("--join", address, "--", *nodes, "--node-rank=1", *program),
-        start(*hosting, "--", *nodes, "--node-rank=0", *program),
-    ):
-        with run:
-            _, err = run.communicate()
-        assert run.returncode == 0, err
-    log = npu.read_log(tmp_path / "log")
-    assert len({event.node for event in log.find("process.start")}) == 2
-    assert {event.rank for event in log.find("device.error")} == {0, 1}
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -23,7 +23,7 @@ def doubled(rank, tensor):
 
 def is_on_device(rank, tensor):
     try:
-        return bool(rank.device.format_of(tensor))
+        return rank.device.format_of(tensor) is npu.Format.ND
     except RuntimeError:
         return False
 
@@ -149,3 +149,28 @@ async def test_a_killed_peer_and_a_slow_one_give_errors(cluster):
             text = await error_of(caller.rpc_sync(1, lambda rank: asyncio.sleep(50), timeout=0))
             assert "connection to worker1 has closed" in text
         assert opened.now < 11
+
+
+async def test_a_callee_answers_while_its_streams_are_held_up(cluster):
+    async with cluster(2) as opened:
+        caller, _ = await connect(opened)
+        opened.ranks[1].stream.launch(int, duration=100)
+        await caller.rpc_sync(1, lambda rank: rank.stream.launch(int, duration=100) and None)
+        tensor = opened.ranks[0].device.tensor([[1.0, 2.0]])
+        reference = caller.remote(1, doubled, (tensor,))
+        tensor.t_()
+        assert (await reference.to_here()).tolist() == [[2, 4]]
+        assert opened.now < 1
+        slow = caller.remote(1, lambda rank: asyncio.sleep(5), timeout=1)
+        assert "set timeout (1000 ms)" in await error_of(slow.to_here())
+
+
+async def test_a_share_handle_can_be_an_argument(cluster):
+    def fill(rank, handle):
+        return rank.stream.launch(rank.device.open_shared(handle).fill_, 3)
+
+    async with cluster(2) as opened:
+        caller, _ = await connect(opened)
+        array = (tensor := opened.ranks[0].device.zeros(2)).numpy()
+        await caller.rpc_sync(1, fill, (opened.ranks[0].device.share(tensor),))
+        assert array.tolist() == [3, 3]

@@ -92,6 +92,17 @@ async def test_a_uce_in_shared_memory_damages_what_the_consumer_reads(cluster):
         assert "UCE ERROR" in await error_of(producer.synchronize())
 
 
+async def test_a_fault_in_a_consumer_can_hit_what_it_has_received(cluster):
+    async with cluster(2, faults=["uce:rank=1,op=1,target=param"]) as opened:
+        producer, consumer = opened.ranks
+        weight = torch.nn.Parameter(producer.device.zeros(8))
+        model = torch.nn.ParameterList([consumer.device.open_shared(producer.device.share(weight))])
+        consumer.track(model)
+        assert "UCE ERROR" in await error_of(consumer.stream.launch(int))
+        assert (await producer.device.to_host(weight)).count_nonzero() == 8
+        assert await consumer.check_uce_in_memory() == 1
+
+
 async def test_what_cannot_be_shared_or_opened(cluster):
     async with cluster(9, faults=["kill:rank=0,at=1"]) as opened:
         producer, near, far = (opened.ranks[n].device for n in (0, 1, 8))

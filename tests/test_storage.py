@@ -44,7 +44,7 @@ async def saved(device, value):
 async def test_padding_counts_against_device_memory(device, shape, dtype, format, padded):
     async with device() as device:
         tensor = device.empty(shape, dtype=dtype, format=format)
-        assert (device.format_of(tensor), tensor.shape) == (format, shape)
+        assert (device.format_of(tensor).name, tensor.shape) == (format, shape)
         requested = device.memory_stats()["requested_bytes.all.current"]
         assert requested == tensor.untyped_storage().nbytes() == padded * dtype.itemsize
 
@@ -54,17 +54,20 @@ async def test_a_cast_is_queued_and_a_base_format_is_only_a_label(single):
         device = rank.device
         plain = device.tensor(torch.arange(6.0).view(2, 3))
         with pytest.warns(UserWarning, match="allow_internal_format=False"):
-            assert device.format_of(device.format_cast(plain, "FRACTAL_NZ")) == "ND"
+            assert device.format_of(device.format_cast(plain, "FRACTAL_NZ")).name == "ND"
         device.allow_internal_format = True
         rank.stream.launch(plain.mul_, 2)
         cast = device.format_cast(plain, 29)
         assert cast.isnan().all()
         assert same(await device.to_host(cast), torch.arange(6.0).view(2, 3) * 2)
-        assert device.format_of(cast[1]) == "FRACTAL_NZ"
+        assert device.format_of(cast[1]).name == "FRACTAL_NZ"
         assert device.format_cast(plain, "NHWC") is plain
         older = plain.t()
         assert device.format_cast(plain, cast, in_place=True) is plain
-        assert (device.format_of(plain), device.format_of(older)) == ("FRACTAL_NZ", "NHWC")
+        assert (device.format_of(plain).name, device.format_of(older).name) == (
+            "FRACTAL_NZ",
+            "NHWC",
+        )
         with pytest.raises(RuntimeError, match="unsupported cast from FRACTAL_NZ to NC1HWC0"):
             device.format_cast(cast, "NC1HWC0")
         with pytest.raises(RuntimeError, match="unknown format type:NZ"):
@@ -116,7 +119,7 @@ def test_copies_and_checkpoints_keep_values_views_and_formats(case):
             assert same(results[1], case.view(case.values))
             assert list(map(geometry, results)) == list(map(geometry, value))
         for results in (copied, loaded):
-            assert [device.format_of(each) for each in results] == [case.format] * 2
+            assert [device.format_of(each).name for each in results] == [case.format] * 2
             assert results[0].untyped_storage().nbytes() == whole.untyped_storage().nbytes()
             assert not aliases(results[0], whole)
         assert aliases(*copied)
@@ -139,7 +142,7 @@ async def test_a_checkpoint_is_laid_out_as_hardware_writes_it(cluster):
         other = opened.ranks[0].device
         with pytest.warns(UserWarning, match="allow_internal_format=False"):
             tensor, on_host = await other.load(io.BytesIO(data))
-        assert other.format_of(tensor) == "ND"
+        assert other.format_of(tensor).name == "ND"
         assert other.memory_stats()["allocation.all.current"] == 1
         assert on_host.tolist() == [1]
     words, sizes = pickled_words(data)
@@ -158,7 +161,10 @@ async def test_a_tracked_model_is_copied_onto_the_device(single):
         rank.stream.launch(model.weight.data.fill_, 7)
         twin = await rank.device.deepcopy(model)
         assert twin.weight.tolist() == [[7] * 3] * 2
-        assert [rank.device.format_of(each) for each in twin.parameters()] == ["FRACTAL_NZ", "ND"]
+        assert [rank.device.format_of(each).name for each in twin.parameters()] == [
+            "FRACTAL_NZ",
+            "ND",
+        ]
 
 
 @pytest.mark.parametrize("weights_only", [True, False])
@@ -169,7 +175,7 @@ async def test_an_old_checkpoint_loads(device, info, format, weights_only):
         file = io.BytesIO(old_checkpoint(values, info, True, by_name=not weights_only))
         tensor = (await device.load(file, weights_only=weights_only))["weight"]
         assert same(tensor, values)
-        assert device.format_of(tensor) == (format or "FRACTAL_NZ")
+        assert device.format_of(tensor).name == (format or "FRACTAL_NZ")
         assert (tensor.is_leaf, tensor.requires_grad) == (True, True)
 
 
@@ -195,3 +201,11 @@ async def test_a_truncated_checkpoint_is_refused(device):
             with pytest.raises((RuntimeError, EOFError, OSError, pickle.UnpicklingError)):
                 await device.load(io.BytesIO(data[:length]))
         assert device.memory_allocated() == 0
+
+
+async def test_a_tensor_that_has_grown_into_its_padding_loses_no_data(single):
+    async with single() as (rank, _):
+        tensor = rank.device.empty(3, 3, format=npu.Format.FRACTAL_NZ)
+        rank.stream.launch(lambda: tensor.resize_(10, 10).fill_(1))
+        assert (await rank.device.load(io.BytesIO(await saved(rank.device, tensor)))).sum() == 100
+        assert rank.device.format_of(tensor) == 2

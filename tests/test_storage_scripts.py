@@ -1,12 +1,12 @@
 """Checkpoints, shared tensors and RPC between real processes."""
 
-import os
 import re
 import signal
 
 import pytest
 import torch
 from jobs import case, faults
+from sharing import shared_files
 from support import ROOT
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
@@ -21,10 +21,10 @@ def test_a_sharded_checkpoint_goes_from_four_ranks_to_two_and_to_plain_torch(job
 
 
 def test_queues_carry_tensors_and_leave_nothing_behind(job):
-    before = set(os.listdir("/dev/shm"))
     done = job(*case("sharing", "through_queues"))
-    left = set(os.listdir("/dev/shm")) - before
-    assert [name for name in left if "npu" in name or "torch" in name] == []
+    files = set(re.findall(r"npu_async-\w+", done.out))
+    assert len(files) == 2  # this producer's and the killed one's
+    assert not files & shared_files("[0-9]*")
     assert len(done.log.find("call.open_shared", rank=1)) == 10_001
     assert sorted(event.rank for event in done.log.find("rank.died")) == [2, 3]
     assert "terminated before all shared NPU tensors released" in done.err
@@ -44,10 +44,15 @@ def test_a_consumer_waits_for_the_producers_stream_and_reads_its_damage(job):
 
 
 @pytest.mark.faults_between_processes
-def test_rpc_with_device_maps_a_stopped_device_and_a_killed_peer(job, tmp_path):
-    words = ("--nproc", 2, "--keep-survivors", *case("remote_calls", "everything", tmp_path))
+def test_a_killed_rpc_peer_gives_an_error(job, tmp_path):
+    words = ("--nproc", 2, "--keep-survivors", *case("remote_calls", "killed_peer", tmp_path))
     done = job(*words, status=128 + signal.SIGKILL)
     assert done.out.endswith("done\n"), done.err
+
+
+@pytest.mark.faults_between_processes
+def test_rpc_with_device_maps_and_a_stopped_device(job, tmp_path):
+    done = job("--nproc", 2, *case("remote_calls", "everything", tmp_path))
     first = next(each for each in done.log.find("call.rpc_receive", rank=1) if each.devices[1:])
     assert first.devices == ("npu:3", "npu:3", "npu:2", "cpu")
 

@@ -12,24 +12,28 @@ from npu_async.faults.scenario import load_scenario
 
 if TYPE_CHECKING:
     from npu_async.analysis.replay import ReplayResult, replay
+    from npu_async.device.formats import Format
     from npu_async.dropin.install import install
     from npu_async.hccl.flight_recorder import DebugInfoWriter
     from npu_async.runtime.api import ops
     from npu_async.runtime.api.cluster import Cluster
     from npu_async.runtime.api.device import Device
+    from npu_async.runtime.api.device_manager import DeviceManager
     from npu_async.runtime.api.group import Group, Work
     from npu_async.runtime.api.rank import Rank
     from npu_async.runtime.api.rpc import Rpc, RRef
-    from npu_async.runtime.api.sharing import SharedTensor
+    from npu_async.runtime.api.sharing import ShareHandle
     from npu_async.runtime.api.stream import Event, Launch, Stream
 
 __all__ = [
     "Cluster",
     "DebugInfoWriter",
     "Device",
+    "DeviceManager",
     "Event",
     "EventLog",
     "Fault",
+    "Format",
     "Group",
     "InputError",
     "Launch",
@@ -40,7 +44,7 @@ __all__ = [
     "ReplayResult",
     "Rpc",
     "RunError",
-    "SharedTensor",
+    "ShareHandle",
     "Stream",
     "StuckError",
     "Work",
@@ -58,14 +62,16 @@ _NEEDING_TORCH = {
     "Cluster": "runtime.api.cluster",
     "DebugInfoWriter": "hccl.flight_recorder",
     "Device": "runtime.api.device",
+    "DeviceManager": "runtime.api.device_manager",
     "Event": "runtime.api.stream",
+    "Format": "device.formats",
     "Group": "runtime.api.group",
     "Launch": "runtime.api.stream",
     "RRef": "runtime.api.rpc",
     "Rank": "runtime.api.rank",
     "ReplayResult": "analysis.replay",
     "Rpc": "runtime.api.rpc",
-    "SharedTensor": "runtime.api.sharing",
+    "ShareHandle": "runtime.api.sharing",
     "Stream": "runtime.api.stream",
     "Work": "runtime.api.group",
     "install": "dropin.install",

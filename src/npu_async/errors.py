@@ -157,10 +157,20 @@ FORCE_STOP = DriverCode(107022, "device task abort", "FORCE STOP")
 AICORE = DriverCode(507015, "The aicore execution is abnormal.")
 EVENT_TIMEOUT = DriverCode(107020, "")
 PEER_TIMEOUT = DriverCode(507048, "The execution of the internal task times out.")
+INVALID_DEVICE = 107001
 
 
 def force_stop_failure(cause: Any) -> Failure:
     return Failure(f"{FORCE_STOP.tag}.", ErrCode.ACL, cause=cause)
+
+
+def invalid_device_failure() -> Failure:
+    return Failure(
+        "SetDevice:torch_npu/csrc/core/npu/NPUFunctions.cpp:0 "
+        f"NPU function error: aclrtSetDevice(device), error code is {INVALID_DEVICE}",
+        ErrCode.ACL,
+        tail="\n[Error]: Invalid device ID.\n        Check whether the device ID is valid.",
+    )
 
 
 def host_tensor_failure() -> Failure:

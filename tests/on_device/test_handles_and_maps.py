@@ -91,6 +91,15 @@ def test_a_stale_or_malformed_handle_is_refused():
         Storage._new_shared_npu(*items)
 
 
+def test_a_shared_tensor_can_grow(either_way):
+    tensor = torch.ones(2).npu()
+    opened = over(Storage._new_shared_npu(*tensor.untyped_storage()._share_npu_()))
+    torch.add(torch.ones(5000).npu(), 1, out=tensor.resize_(0))
+    assert (tensor.sum(), opened.tolist()) == (10_000, [1, 1])
+    del opened
+    torch.npu.ipc_collect()
+
+
 def test_no_write_is_lost_while_another_thread_shares_the_tensor():
     for _ in range(20):
         tensor, items = torch.zeros(1 << 16).npu(), []

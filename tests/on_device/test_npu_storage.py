@@ -121,6 +121,13 @@ def test_what_a_format_survives(either_way):
     assert not hasattr(torch.npu.config, "allow_internal_format")
 
 
+def test_a_tensor_that_grows_into_its_padding_loses_no_data(either_way):
+    ones = torch.ones(10, 10).npu()
+    for tensor in (in_nz().resize_(10, 10).fill_(1), torch.abs(ones, out=in_nz().resize_(0))):
+        for each in (copy.deepcopy(tensor), loaded(saved(tensor))):
+            assert (each.sum(), get_npu_format(each)) == (100, 2)
+
+
 def test_storages():
     storage = in_nz(VALUES.half())[1].untyped_storage()
     assert same(torch_npu._C._tensor_construct_from_storage(storage), VALUES.half())

@@ -38,14 +38,6 @@ def spawn(store):
     torch.multiprocessing.spawn(_spawned, (store,), 2)
 
 
-def link_between_nodes():
-    os.environ["HCCL_ASYNC_ERROR_HANDLING"] = "0"
-    dist.init_process_group("hccl")  # each on its own node's device 0
-    assert summed(LARGE) == SIZE
-    with raises("HCCS LINK ERROR"):
-        summed()
-
-
 def installed(log):
     import npu_async
 

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import torch.distributed.autograd as dist_autograd
 from rank_kit import RANK, main, raises, say
 from torch.distributed import rpc
@@ -14,6 +15,7 @@ from torch.distributed.nn import RemoteModule
 import torch_npu
 from torch_npu.distributed.rpc.options import NPUTensorPipeRpcBackendOptions
 
+KEPT = {}
 OTHER = f"worker{1 - RANK}"
 
 
@@ -158,14 +160,32 @@ def joins_later(folder):
     rpc.shutdown()
 
 
+def reduce_later():
+    dist.all_reduce(KEPT.setdefault("tensor", on(3)))
+
+
+def beside_a_collective():
+    dist.all_reduce(KEPT.setdefault("tensor", on(3 * RANK)))  # connects
+    if RANK == 0:
+        rpc.rpc_sync(OTHER, reduce_later, timeout=20)
+        assert rpc.rpc_sync(OTHER, torch.neg, (on(0),), timeout=20).item() == -1
+        dist.all_reduce(KEPT["tensor"])
+        assert KEPT["tensor"].item() == 4
+
+
 def everything(folder):
     with raises("worker0 has target devices with invalid indices", ValueError):
         start(folder, "bad", {0: 8})
+    dist.init_process_group("hccl")
     start(folder, "good", {0: 3, 1: 2})
+    beside_a_collective()
     if RANK == 0:
         gradients(), tensors(), stopped()
     rpc.shutdown()
     joins_later(folder)
+
+
+def killed_peer(folder):
     start(folder, "last", {"cpu": 1})
     if RANK:
         time.sleep(100)

@@ -2,9 +2,12 @@
 
 import contextlib
 import gc
+import glob
 import os
+import re
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import torch
@@ -90,6 +93,16 @@ def shared_bytes():
     return 0
 
 
+def shared_files(pids):
+    """Those that any of these processes maps or has open, and so keeps in memory."""
+    texts = []
+    for process in glob.glob(f"/proc/{pids}"):
+        with contextlib.suppress(OSError):
+            texts.append(Path(process, "maps").read_text())
+            texts += map(os.readlink, glob.glob(f"{process}/fd/*"))
+    return set(re.findall(r"npu_async-\w+", " ".join(texts)))
+
+
 def footprint(kept=None):
     gc.collect()
     process = psutil.Process()
@@ -149,6 +162,7 @@ def through_queues():
     producer.kill()
     assert received[0].item() == 7
     assert "its producer has exited" in try_to_open({}, handle)
+    say(*shared_files("self"))
     consumer.end(), far.end()
 
 

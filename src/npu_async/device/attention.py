@@ -136,14 +136,17 @@ def _excluded(options: Options, shape: torch.Size) -> Tensor | None:
     _need(0 <= mode <= 8, f"sparse_mode should be 0 to 8, not {mode}")
     if mode > 4:
         raise NotEmulatedError(f"npu_fusion_attention with sparse_mode={mode}")
+    row, column = (torch.arange(count, device=mask.device) for count in (rows, columns))
+    ahead = column - row[:, None] - (columns - rows if mode > 2 else 0)
+    before, after = options.window
     if mode < 2:
         fits = mask.shape[:-2] in ((), (1, 1), (batch, 1), (batch, heads))
         text = f"atten_mask has the shape {list(mask.shape)}, for scores of {list(shape)}"
         _need(fits and mask.shape[-2:] == (rows, columns), text)
-        return mask.bool()
+        return mask.bool() if mode else mask.bool() | (ahead < -before) | (ahead > after)
     text = f"sparse_mode={mode} needs an atten_mask of [2048, 2048], not {list(mask.shape)}"
     _need(mask.shape == (_PATTERN_SIZE, _PATTERN_SIZE), text)
-    row, column = (torch.arange(count, device=mask.device) for count in (rows, columns))
-    ahead = column - row[:, None] - (0 if mode == 2 else columns - rows)
-    before, after = options.window
-    return (ahead < -before) | (ahead > after) if mode == 4 else ahead > 0
+    # The mask's own diagonals give the pattern, so that an inverted one gives wrong values.
+    diagonals, last = torch.cat([mask[1:, 0].flip(0), mask[0]]).bool(), _PATTERN_SIZE - 1
+    distances = (ahead - after, -before - ahead) if mode == 4 else (ahead,)
+    return torch.stack([diagonals[each.clamp(-last, last) + last] for each in distances]).any(0)

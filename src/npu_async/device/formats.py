@@ -21,6 +21,8 @@ _BLOCK = 16
 
 
 class Format(IntEnum):
+    """torch_npu's ids of storage formats."""
+
     UNDEFINED = -1
     NCHW = 0
     NHWC = 1
@@ -41,6 +43,9 @@ class Format(IntEnum):
     FRACTAL_NZ_C0_2 = 52
     FRACTAL_NZ_C0_4 = 53
     FRACTAL_NZ_C0_8 = 54
+
+    def __str__(self) -> str:
+        return self.name
 
     @property
     def base(self) -> "Format":

@@ -127,6 +127,10 @@ def npu_fusion_attention(
     _check_dtypes(name, query)
     need_of_operator(query.dtype == key.dtype == value.dtype, name, "the inputs' dtypes differ")
     need_of_operator(padding_mask is None, name, "padding_mask is not supported")
+    devices = {
+        each.device for each in (query, key, value, pse, atten_mask, sink) if each is not None
+    }
+    need_of_operator(len(devices) == 1, name, "Expected all tensors to be on the same device")
     if dropout_mask is not None:
         raise NotEmulatedError(f"{name} with a dropout_mask")
     window = (pre_tockens, next_tockens)

@@ -1,10 +1,10 @@
 """The blocks that a process has shared with others, or received from them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from npu_async.device.allocator import Allocator
+from npu_async.device.allocator import Allocator, Tenant
 from npu_async.errors import ErrCode, Failure
 from npu_async.events.base import Event
 from npu_async.events.derived import LimboEntered, LimboLeft, Notice, SharedClosed
@@ -39,12 +39,12 @@ class _Export:
 
 
 class Sharing:
-    __slots__ = ("_log", "_shares_made", "_was_crowded", "exports", "limbo", "received")
-
     def __init__(self, log: RankLog) -> None:
         self.exports: dict[int, _Export] = {}  # by block
         self.limbo: dict[int, None] = {}  # those of them that the program has dropped
-        self.received: dict[int, None] = {}
+        self.received: dict[int, tuple[int, Tenant]] = {}  # with the index of its device
+        self._awaited: dict[tuple[int, int], Callable[[], bool]] = {}  # the counters of those
+        self._due: list[int] = []  # in limbo, although no one holds them any more
         self._shares_made = 0
         self._log = log
         self._was_crowded = False
@@ -61,15 +61,23 @@ class Sharing:
             export.on_freed = share.on_freed
         self._shares_made += 1
 
-    def newly_released(self, block: int | None) -> Iterator[tuple[int, int]]:
-        """Block and `op` of the shares whose counters are down, of that block or in limbo."""
-        for each in (*self.limbo, *([block] if block in self.exports else [])):
-            for op, share in tuple(self.exports[each].held_by.items()):
-                if share is not None and share.is_released():
-                    yield each, op
+    def received_on(self, device: int) -> list[Tenant]:
+        return [tenant for index, tenant in self.received.values() if index == device]
+
+    def released_of(self, block: int) -> list[tuple[int, int]]:
+        """Block and `op` of each of its shares whose counter is down."""
+        shares = self.exports[block].held_by.items()
+        return [(block, op) for op, share in shares if share is not None and share.is_released()]
+
+    def released_in_limbo(self) -> list[tuple[int, int]]:
+        return [key for key, is_released in self._awaited.items() if is_released()]
 
     def release(self, block: int, op: int) -> None:
-        del self.exports[block].held_by[op]
+        held_by = self.exports[block].held_by
+        del held_by[op]
+        self._awaited.pop((block, op), None)
+        if block in self.limbo and not held_by:
+            self._due.append(block)
 
     def take_over(self, block: int, cause: Event) -> bool:
         """The program has dropped a storage. False if it is the allocator's to free."""
@@ -80,9 +88,10 @@ class Sharing:
         if block not in self.exports:
             return False
         self.sweep(cause)
-        if holders := len(self.exports[block].held_by):
+        if held_by := self.exports[block].held_by:
             self.limbo[block] = None
-            self._log.emit(LimboEntered(block, holders), cause)
+            self._awaited |= {(block, op): each.is_released for op, each in held_by.items() if each}
+            self._log.emit(LimboEntered(block, len(held_by)), cause)
         else:
             self._free(block)
         if len(self.limbo) > _CROWDED_LIMBO and not self._was_crowded:
@@ -95,7 +104,8 @@ class Sharing:
         return True
 
     def sweep(self, cause: Event) -> None:
-        for block in [block for block in self.limbo if not self.exports[block].held_by]:
+        due, self._due = self._due, []
+        for block in due:
             del self.limbo[block]
             self._log.emit(LimboLeft(block), cause)
             self._free(block)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from npu_async.events.base import RunSettings
 from npu_async.settings.chips import DEFAULT_CHIP, Chip, find_chip
+from npu_async.settings.visible import Visible, visible_devices
 
 JOB = "NPU_ASYNC_JOB"
 NODE = "NPU_ASYNC_NODE"
@@ -31,8 +32,8 @@ def chip() -> Chip:
     return find_chip(os.environ.get(CHIP, DEFAULT_CHIP))
 
 
-def physical_devices() -> int:
-    return int(os.environ.get(DEVICES, DEFAULT_DEVICES))
+def visible() -> Visible:
+    return visible_devices(os.environ.get(MASK), int(os.environ.get(DEVICES, DEFAULT_DEVICES)))
 
 
 def rank_id() -> int:

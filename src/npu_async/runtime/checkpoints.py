@@ -19,10 +19,9 @@ _NUMBERS = re.compile(r"(\d{1,18}/)*", re.ASCII)
 
 def metadata_of(storages: Storages, tensor: Tensor) -> Metadata:
     """The storage's descriptor. It is all in the keys, as PyTorch allows only bools for values."""
-    held = storages.find(tensor.untyped_storage())
-    if held is None or not held.descriptor.nbytes:
+    if storages.find(storage := tensor.untyped_storage()) is None or not storage.nbytes():
         return {}
-    sizes, strides, _, format = held.descriptor
+    sizes, strides, _, format = storages.held(tensor).descriptor
     lists = {"base_sizes_": sizes, "base_strides_": strides, "storage_sizes_": sizes}
     keys = [f"{name}/{''.join(f'{n}/' for n in numbers)}" for name, numbers in lists.items()]
     keys += [f"origin_format_/{format.base.name}", f"npu_format_/{format.name}"]

@@ -34,7 +34,7 @@ def _allocate(process: Process, call: inputs.Allocate, _: None) -> Tenant:
 
 
 def _label(process: Process, call: inputs.Label, _: None) -> None:
-    if tenant := process.device_at(call.device).allocator.tenant(call.block):
+    if tenant := process.tenant(call.block):
         tenant.label = call.label
 
 

@@ -197,7 +197,7 @@ class Injector:
             what = f"{fault.target} tensor" if fault.target else "tensor"
             hint = "optimizer state exists only after the first step"
             if fault.target == "shared":
-                hint = "shared memory is its producer's, so name that rank"
+                hint = "the process that reached the trigger has shared and received none"
             elif not self._process.host.threaded:
                 hint = f"rank.track(model, optimizer) labels them; {hint}"
             text = f"rank {fault.rank} has no {what} to damage at that point; {hint}"
@@ -209,11 +209,12 @@ class Injector:
     def _choose_tenant(self, armed: Armed, allocator: Allocator, draw: float) -> Tenant | None:
         recorded = self._job.recorded_blocks
         if recorded is not None:
-            return allocator.tenant(recorded.get(armed.number))
-        target, shared = armed.fault.target, self._process.sharing.exports
+            return self._process.tenant(recorded.get(armed.number))
+        target, sharing = armed.fault.target, self._process.sharing
+        shared = sharing.exports.keys() | sharing.received.keys()
         candidates = [
             tenant
-            for tenant in allocator.tenants()
+            for tenant in (*allocator.tenants(), *sharing.received_on(allocator.device_index))
             if (tenant.id in shared if target == "shared" else target in (None, tenant.label))
             and tenant.storage() is not None
         ]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from npu_async.device.allocator import Allocator
+from npu_async.device.allocator import Allocator, Tenant
 from npu_async.device.device import Device, Release, Seat
 from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Host, Interrupt, Steps
@@ -102,6 +102,13 @@ class Process:
         if isinstance(result, int):
             self.log.emit(HostReturned(result), call)
         return result
+
+    def tenant(self, block: int | None) -> Tenant | None:
+        """On any of its devices, be it its own or another process's."""
+        if block in self.sharing.received:
+            return self.sharing.received[block][1]
+        found = (device.allocator.tenant(block) for device in self.devices.values())
+        return next(filter(None, found), None)
 
     def stream(self, call: Event) -> Stream:
         return self.device_at(call.device).streams[call.stream or 0]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
 
 from npu_async.device import stream_calls
+from npu_async.device.allocator import Tenant
 from npu_async.device.formats import find_format, format_after_cast
 from npu_async.device.host import Interrupt, Steps
 from npu_async.device.ops import ForeignEvent, Op
@@ -66,20 +68,21 @@ def releases_before(process: Process, call: inputs.Call) -> Iterator[inputs.Shar
     """Other processes write the counters, so what a call would read in them is an input too."""
     sharing = process.sharing
     match call:
-        case inputs.Free(block) | inputs.ShareStorage(block=block) if block in sharing.exports:
-            blocks: list[int | None] = [block]
+        case inputs.ShareStorage(block=block) if block in sharing.exports:
+            released = sharing.released_of(block)
+        case inputs.Free(block) if block in sharing.exports:
+            released = sharing.released_in_limbo() + sharing.released_of(block)
         case inputs.Allocate() if sweeps_limbo(process, call):
-            blocks = [None]
+            released = sharing.released_in_limbo()
         case inputs.IpcCollect():
-            blocks = [None]
+            released = sharing.released_in_limbo()
         case inputs.ProcessExit():
-            blocks = [*sharing.exports]
+            released = [each for block in sharing.exports for each in sharing.released_of(block)]
         case _:
             return
-    for each in blocks:
-        for held, op in sharing.newly_released(each):
-            device = sharing.exports[held].allocator.device_index
-            yield inputs.ShareReleased(held, op, inside=call.inside, device=device)
+    for held, op in released:
+        device = sharing.exports[held].allocator.device_index
+        yield inputs.ShareReleased(held, op, inside=call.inside, device=device)
 
 
 def sweeps_limbo(process: Process, call: inputs.Allocate) -> bool:
@@ -87,8 +90,10 @@ def sweeps_limbo(process: Process, call: inputs.Allocate) -> bool:
     return bool(process.sharing.limbo) and not allocator.has_cached(call.nbytes, call.stream or 0)
 
 
-def _open_shared(process: Process, call: inputs.OpenShared, _: None) -> None:
-    process.sharing.received[call.block] = None
+def _open_shared(process: Process, call: inputs.OpenShared, _: None) -> Tenant:
+    tenant = Tenant(call.block, call.nbytes, math.gcd(call.nbytes, 4))  # its dtype is not known
+    process.sharing.received[call.block] = (call.device or 0, tenant)
+    return tenant
 
 
 def _watch_event(process: Process, call: inputs.WatchEvent, _: None) -> Op:

@@ -42,6 +42,13 @@ def check_can_be_sent(tensor: Tensor) -> None:
         )
 
 
+def may_hold_tensors(value: object) -> bool:
+    try:
+        return bool(torch._jit_internal._extract_tensors(value))
+    except Exception:  # it cannot be pickled, and so cannot be searched
+        return True
+
+
 class _Cast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, storage: UntypedStorage) -> Tensor:

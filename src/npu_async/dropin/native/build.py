@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from npu_async.errors import InputError, say
 
 MODULE = "npu_async_native"
+_CACHE = "NPU_ASYNC_CACHE"
 _SOURCES = Path(__file__).with_name("csrc")
 # Headers take most of the time, so the files are compiled as two units, side by side.
 _BINDINGS = ("backend.cpp", "module.cpp")
@@ -30,13 +31,14 @@ def library_path() -> Path:
         digest.update(source.read_bytes())
     key = f"torch-{torch.__version__}-{sys.implementation.cache_tag}-{platform.machine()}"
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    root = Path(os.environ.get("NPU_ASYNC_CACHE") or Path(cache, "npu_async"))
+    root = Path(os.environ.get(_CACHE) or Path(cache, "npu_async"))
     return root.absolute() / f"{key}-{digest.hexdigest()[:12]}" / f"{MODULE}.so"
 
 
 def build() -> Path:
     """Return the library, after building it if no one has."""
     library = library_path()
+    os.environ[_CACHE] = str(library.parents[1])  # children find it, even with another HOME
     if library.exists():
         return library
     compiler = _compiler()

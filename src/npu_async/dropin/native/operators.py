@@ -25,6 +25,9 @@ def register_operators() -> None:
     register_composed()
     registered = torch._C._dispatch_get_registrations_for_dispatch_key
     names = set(registered("CPU")) - set(registered("PrivateUse1"))
+    for name in registered("PrivateUse1"):
+        if name.startswith("c10d::"):
+            native.watch_collective(name)
     names = {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
     for name in sorted((names | set(_RUN_WHOLE)) - set(_LEFT_OUT)):
         base, _, overload = name.partition(".")

@@ -83,7 +83,7 @@ class Ipc:
                 storage: UntypedStorage = native.open_shared(file, offset, nbytes, counter, device)
         block = native.block_of_storage(storage)
         call = inputs.OpenShared(block, nbytes, place.rank, producer_block, device=device)
-        self._session.call(call)
+        self._session.call(call).storage = functools.partial(native.block_bytes, block)
         if ready is not None:
             self.events.wait(ready, device, native.current_stream(device))
         return storage

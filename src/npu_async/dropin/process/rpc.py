@@ -1,10 +1,8 @@
 """Carries NPU tensors on PyTorch's own TensorPipe agent, which takes only CPU tensors."""
 
-import contextlib
 import functools
 import pickle
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -19,7 +17,7 @@ from npu_async.dropin.process.storages import storages
 from npu_async.errors import NotEmulatedError
 from npu_async.events import inputs
 from npu_async.runtime.device_maps import CPU, DeviceMap, index_of
-from npu_async.runtime.storages import viewed_like
+from npu_async.runtime.storages import may_hold_tensors, viewed_like
 
 _MARK = b"npu_async"  # begins no pickle
 
@@ -42,8 +40,6 @@ class Courier:
     def __init__(self, name: str, maps: Mapping[str, DeviceMap], devices: Sequence[str]) -> None:
         self.name = name
         self.maps = maps
-        self._streams: list[torch.Stream] = []
-        self._lock = threading.Lock()
         self._devices = devices
 
     def pack(
@@ -75,7 +71,7 @@ class Courier:
             deserialize(body, tensors)  # the RRefs in it still have to be counted
             if is_request:
                 return PythonUDF(_raise, (error,), {})
-            return as_remote(error, self.name)
+            return as_remote(error, f"In the result from {sender}")
         value = deserialize(body, placed)
         if is_request and isinstance(value, PythonUDF) and self._devices:
             return value._replace(func=functools.partial(self._serve, value.func))
@@ -88,24 +84,19 @@ class Courier:
         return devices
 
     def _serve(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self._on_own_streams():
-            result = function(*args, **kwargs)
-        for stream in self._streams:  # a later fetch, or the response, is on another thread
-            if state.runtime().streams.has_work(stream.device_index, stream.stream_id):
-                stream.synchronize()
-        return result
-
-    @contextlib.contextmanager
-    def _on_own_streams(self) -> Iterator[None]:
-        """As on hardware, RPC goes on while the worker's default stream is held up."""
+        """On streams from the pool, so that RPC goes on while other streams are held up."""
         outer = list(map(torch.accelerator.current_stream, self._devices))
-        with self._lock:
-            self._streams = self._streams or [torch.Stream(name) for name in self._devices]
-        _make_current(self._streams)
+        streams = list(map(torch.Stream, self._devices))
+        _make_current(streams)
         try:
-            yield
+            result = function(*args, **kwargs)
         finally:
             _make_current(outer)
+        has_work = state.runtime().streams.has_work
+        busy = [each for each in streams if has_work(each.device_index, each.stream_id)]
+        for stream in busy if busy and may_hold_tensors(result) else ():
+            stream.synchronize()
+        return result
 
     def _download(self, tensor: Tensor, copies: dict[int, UntypedStorage]) -> Tensor:
         """Raw bytes, as hardware sends them: an unsafe mark does not stop them."""
@@ -134,9 +125,9 @@ def _rebuilt(tensor: Tensor, storage: UntypedStorage) -> Tensor:
     return viewed_like(tensor, storage).requires_grad_(tensor.requires_grad)
 
 
-def as_remote(error: RuntimeError, worker: str) -> RemoteException:
+def as_remote(error: RuntimeError, where: str) -> RemoteException:
     kind = NotImplementedError if isinstance(error, NotEmulatedError) else type(error)
-    return RemoteException(f"On {worker}:\n{error}", kind)
+    return RemoteException(f"{where}:\n{error}", kind)
 
 
 def _make_current(streams: list[torch.Stream]) -> None:

@@ -66,6 +66,5 @@ class Runtime:
 
     def _label(self) -> None:
         for block, label in self._labels.blocks():
-            for device in self.session.process.devices.values():
-                if tenant := device.allocator.tenant(block):
-                    tenant.label = tenant.label or label
+            if tenant := self.session.process.tenant(block):
+                tenant.label = tenant.label or label

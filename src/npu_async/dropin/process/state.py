@@ -21,8 +21,8 @@ from npu_async.dropin import environment
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process import refusals
 from npu_async.dropin.process.labels import Labels
-from npu_async.errors import ErrCode, Failure
-from npu_async.settings.visible import Visible, visible_devices
+from npu_async.errors import invalid_device_failure
+from npu_async.settings.visible import Visible
 
 if TYPE_CHECKING:
     from npu_async.dropin.process.runtime import Runtime
@@ -55,16 +55,21 @@ class ProcessState:
     def find_hook(self, name: str) -> Callable[..., Any]:
         if self.started is not None and name in self.started.hooks:
             return self.started.hooks[name]
-        if name in ("device_count", "check_device", "is_initialized"):
+        if name in ("device_count", "check_device", "is_initialized", "note_missing_backend"):
             hook: Callable[..., Any] = getattr(self, name)
             return hook
         return refusals.HOOKS.get(name) or self.runtime().hooks[name]
 
     def visible(self) -> Visible:
-        if self._visible is not None:
-            return self._visible
         mask = os.environ.get(environment.MASK)
-        visible = visible_devices(mask, environment.physical_devices())
+        if self._visible is not None:
+            if mask not in (None, self._mask) and not self.is_in_bad_fork:  # Ray reuses workers
+                self.note(
+                    f"{environment.MASK}={str(mask)[:200]} was set after the first use of a "
+                    f"device, so this process keeps {_mapping(self._visible)}"
+                )
+            return self._visible
+        visible = environment.visible()
         if visible.problem and mask:
             self.note(
                 f"{environment.MASK}={mask[:200]} gives {_mapping(visible)}: {visible.problem}"
@@ -95,7 +100,7 @@ class ProcessState:
                 return
             visible = self.visible()
             if not visible.physical_ids:
-                raise _invalid_device()
+                raise refusals.spelled(invalid_device_failure())
             self._visible, self._mask = visible, os.environ.get(environment.MASK)
             native.set_device_count(len(visible.physical_ids))
             native.set_gelu_is_tanh(os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") != "1")
@@ -106,7 +111,7 @@ class ProcessState:
         self.lazy_init()
         if index >= self.device_count():
             self.note(f"there is no npu:{index}; this process has {_mapping(self.visible())}")
-            raise _invalid_device()
+            raise refusals.spelled(invalid_device_failure())
 
     def runtime(self, rank: int | None = None) -> "Runtime":
         """Started as late as can be, when the rank is likeliest to be known."""
@@ -158,6 +163,17 @@ class ProcessState:
             line.send(post.HUB, wire.Report(0, 0, [], [wire.Note(self._rank(), text)]))
             line.make_sure()
 
+    def note_missing_backend(self, device_type: str) -> None:
+        if device_type == "cpu":
+            self.note("hccl takes no CPU tensors; move them to the NPU, or use a gloo group")
+        elif "ray" in sys.modules:
+            self.note(
+                "only hccl takes NPU tensors, but Ray Train's default is gloo; give the trainer "
+                'torch_config=TorchConfig(backend="hccl")'
+            )
+        else:
+            self.note('only hccl takes NPU tensors; make the group with backend="hccl"')
+
     def exit(self) -> None:
         if self.started is not None and not self.started.session.bridge.closed:
             self.started.session.close(self.uncaught)
@@ -199,17 +215,6 @@ class ProcessState:
 def _mapping(visible: Visible) -> str:
     pairs = (f"npu:{n} = device {physical}" for n, physical in enumerate(visible.physical_ids))
     return ", ".join(pairs) or "no device"
-
-
-def _invalid_device() -> Exception:
-    return refusals.spelled(
-        Failure(
-            "SetDevice:torch_npu/csrc/core/npu/NPUFunctions.cpp:0 "
-            "NPU function error: aclrtSetDevice(device), error code is 107001",
-            ErrCode.ACL,
-            tail="\n[Error]: Invalid device ID.\n        Check whether the device ID is valid.",
-        )
-    )
 
 
 state = ProcessState()

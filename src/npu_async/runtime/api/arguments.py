@@ -1,4 +1,4 @@
-"""The arguments of a launched function, or of an op within it."""
+"""The arguments of a launched function, of an op within it, or of a remote call."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -6,6 +6,10 @@ from typing import Any
 import torch
 
 COPIES = ("copy_", "_foreach_copy_")
+
+
+class ByReference:
+    """As an argument or a result of RPC it travels as it is, and is not copied."""
 
 
 def items_in(*values: object) -> Iterator[object]:

@@ -8,11 +8,12 @@ from typing import Any, TypeVar, final
 import torch
 from torch.types import FileLike
 
+from npu_async.device.formats import Format
 from npu_async.errors import ErrCode, Failure
 from npu_async.events import inputs
 from npu_async.runtime.api import checkpoints
 from npu_async.runtime.api.port import Port
-from npu_async.runtime.api.sharing import SharedTensor, open_shared, share
+from npu_async.runtime.api.sharing import ShareHandle, open_shared, share
 from npu_async.runtime.api.storages import RankStorages, poisoned
 from npu_async.runtime.api.stream import Stream, current_stream_id
 from npu_async.runtime.api.tracking import Tracker
@@ -114,9 +115,8 @@ class Device:
     def allow_internal_format(self, allowed: bool) -> None:
         self._storages.allows_internal_format = bool(allowed)
 
-    def format_of(self, tensor: torch.Tensor) -> str:
-        """The format of its storage, such as "ND" or "FRACTAL_NZ"."""
-        return self._storages.held(tensor).descriptor.format.name
+    def format_of(self, tensor: torch.Tensor) -> Format:
+        return self._storages.held(tensor).descriptor.format
 
     def format_cast(
         self, tensor: torch.Tensor, format: int | str | torch.Tensor, *, in_place: bool = False
@@ -141,11 +141,11 @@ class Device:
         await self._storages.stream.synchronize()
         return value
 
-    def share(self, tensor: torch.Tensor) -> SharedTensor:
+    def share(self, tensor: torch.Tensor) -> ShareHandle:
         """A handle with which one rank on this server can open the same memory."""
         return share(self._storages, tensor)
 
-    def open_shared(self, handle: SharedTensor) -> torch.Tensor:
+    def open_shared(self, handle: ShareHandle) -> torch.Tensor:
         """The current stream waits for what the producer's had queued when it shared the tensor."""
         return open_shared(self._storages, handle)
 

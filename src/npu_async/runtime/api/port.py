@@ -213,6 +213,6 @@ class Port:
         if self.block_of(tensor) is None:
             nbytes = tensor.untyped_storage().nbytes()
             self.allocate(nbytes, tensor.element_size(), stream, lambda: tensor)
-        tenant = self.process.device.allocator.tenant(self.block_of(tensor))
+        tenant = self.process.tenant(self.block_of(tensor))
         if label is not None and tenant is not None and tenant.label is None:
             self.call_from_kernel(Label(tenant.id, label))

@@ -13,6 +13,7 @@ from npu_async.events import inputs
 from npu_async.hccl.connect import WORLD
 from npu_async.hccl.flight_recorder import DebugInfoWriter
 from npu_async.runtime.api.device import Device
+from npu_async.runtime.api.device_manager import DeviceManager
 from npu_async.runtime.api.group import Group
 from npu_async.runtime.api.port import Port
 from npu_async.runtime.api.rpc import Rpc
@@ -100,6 +101,10 @@ class Rank:
         """
         self._port.check_reachable()
         self._tracker.track(model, optimizer, current_stream_id(self._port))
+
+    def device_manager(self, assigned: Iterable[int | str] | None = None) -> DeviceManager:
+        """`assigned` are the physical ids that a scheduler gave this rank; by default its own."""
+        return DeviceManager(self._device, assigned)
 
     async def init_rpc(
         self,

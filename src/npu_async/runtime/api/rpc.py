@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, final
 
 import torch
 
-from npu_async.runtime.api.rpc_message import ByReference, Message
+from npu_async.runtime.api.arguments import ByReference
+from npu_async.runtime.api.rpc_message import Message
+from npu_async.runtime.storages import may_hold_tensors
 from npu_async.settings.limits import seconds_to_ns
 
 if TYPE_CHECKING:
@@ -62,8 +64,7 @@ class Rpc:
     ) -> asyncio.Future[Any]:
         """Sends at once. The future gives the result."""
         seconds = self._seconds(timeout)
-        reference = self.remote(to, function, args, kwargs)
-        return self._start(self._fetch(reference, seconds))
+        return self._start(self._fetch(self.remote(to, function, args, kwargs, 0), seconds))
 
     def remote(
         self,
@@ -71,9 +72,11 @@ class Rpc:
         function: Callable[..., Any],
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
     ) -> RRef:
-        """Sends at once. The result stays with the callee."""
+        """Sends at once. The result stays with the callee, which has `timeout` to make it."""
         self._port.check_reachable()
+        seconds = self._seconds(timeout)
         if not callable(function):
             raise TypeError("function should be callable.")
         if not isinstance(to, str | int) or to not in self._peers:
@@ -81,7 +84,10 @@ class Rpc:
         callee = self._peers[to]
         request = Message(self._port, self.name, callee.name, True, (args, dict(kwargs or {})))
         sent = self._start(_carry(request))
-        return RRef(callee, callee._start(callee._serve(function, request, sent)))
+        value = callee._start(callee._serve(function, request, sent))
+        if seconds:
+            value = callee._start(_outcome(value, callee.name, seconds))
+        return RRef(self, callee, value)
 
     def _seconds(self, timeout: float | None) -> float:
         seconds_to_ns("timeout", timeout or 0)
@@ -97,25 +103,31 @@ class Rpc:
         self, function: Callable[..., Any], request: Message, sent: asyncio.Task[None]
     ) -> Any:
         await _outcome(sent, "the caller")
-        args, kwargs = request.open(self._port)
-        # The task has begun with its caller's modes.
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        with (
+            self._rank.device.new_stream() as stream,
+            torch.inference_mode(False),  # the task has begun with its caller's modes
+            torch.enable_grad(),
+            torch.autocast("cpu", enabled=False),
+        ):
+            args, kwargs = request.open(self._port)
             result = function(self._rank, *args, **kwargs)
-            return await result if inspect.isawaitable(result) else result
+            result = await result if inspect.isawaitable(result) else result
+        is_busy = self._port.process.device.streams[stream.id].unfinished() is not None
+        if is_busy and may_hold_tensors(result):
+            await stream.synchronize()
+        return result
 
     async def _respond(self, value: asyncio.Task[Any], caller: str) -> Message:
-        response = Message(self._port, self.name, caller, False, await _outcome(value, self.name))
+        result = await _outcome(value, self.name)
+        with self._rank.device.new_stream():
+            response = Message(self._port, self.name, caller, False, result)
         await _carry(response)
         return response
 
     async def _fetch(self, reference: RRef, seconds: float) -> Any:
         owner = reference._owner
         response = owner._start(owner._respond(reference._value, self.name))
-        if not (await asyncio.wait([response], timeout=seconds or None))[0]:
-            raise RuntimeError(
-                f"RPC ran for more than set timeout ({round(seconds * 1000)} ms) "
-                "and will now be marked with an error"
-            )
+        await _wait(response, seconds)
         if not response.cancelled() and (error := response.exception()) is not None:
             raise _as_remote(error, owner.name) from error
         message: Message = await _outcome(response, owner.name)
@@ -129,7 +141,8 @@ class Rpc:
 class RRef(ByReference):
     """A value that stays with its owner. It can be an argument or a result of a call."""
 
-    def __init__(self, owner: Rpc, value: asyncio.Task[Any]) -> None:
+    def __init__(self, creator: Rpc, owner: Rpc, value: asyncio.Task[Any]) -> None:
+        self._creator = creator
         self._owner = owner
         self._value = value
 
@@ -138,13 +151,14 @@ class RRef(ByReference):
         return self._owner.name
 
     async def to_here(self, timeout: float | None = None) -> Any:
-        """A copy, by the inverse of this rank's map for the owner; on the owner, the value."""
+        """A copy, by the inverse of this rank's map for the owner; on the owner, the value.
+
+        Outside any rank's task, it is fetched to the rank that made the call.
+        """
         peers = self._owner._peers.values()
-        here = next((rpc for rpc in peers if rpc._port.tasks.is_current()), None)
-        if here is None:
-            raise RuntimeError("to_here needs to be called by a rank of the RRef's group")
+        here = next((rpc for rpc in peers if rpc._port.tasks.is_current()), self._creator)
         if here is self._owner:
-            return await _outcome(self._value, self.owner)
+            return await _outcome(self._value, self.owner, here._seconds(timeout))
         return await here._fetch(self, here._seconds(timeout))
 
     def __repr__(self) -> str:
@@ -156,9 +170,17 @@ async def _carry(message: Message) -> None:
     await asyncio.sleep(_LATENCY + message.nbytes / _BYTES_PER_SECOND)
 
 
-async def _outcome(task: asyncio.Task[Any], whose: str) -> Any:
+async def _wait(task: asyncio.Task[Any], seconds: float) -> None:
+    if not (await asyncio.wait([task], timeout=seconds or None))[0]:
+        raise RuntimeError(
+            f"RPC ran for more than set timeout ({round(seconds * 1000)} ms) "
+            "and will now be marked with an error"
+        )
+
+
+async def _outcome(task: asyncio.Task[Any], whose: str, seconds: float = 0) -> Any:
     """Of another rank's task, which ends by being cancelled if that rank dies."""
-    await asyncio.wait([task])
+    await _wait(task, seconds)
     if task.cancelled():
         raise RuntimeError(f"EOF: end of file; the connection to {whose} has closed")
     return task.result()

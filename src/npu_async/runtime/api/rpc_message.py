@@ -9,6 +9,7 @@ from torch import Tensor, UntypedStorage
 
 from npu_async.device.ops import Op
 from npu_async.events import inputs
+from npu_async.runtime.api.arguments import ByReference
 from npu_async.runtime.api.port import Port
 from npu_async.runtime.api.stream import current_stream_id
 from npu_async.runtime.device_maps import CPU
@@ -16,10 +17,6 @@ from npu_async.runtime.storages import viewed_like
 from npu_async.settings.limits import MICROSECOND
 
 _COPY_TIME = 10 * MICROSECOND
-
-
-class ByReference:
-    """Travels as it is."""
 
 
 class Message:
@@ -88,6 +85,7 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, carried: list[Any]) -> None:
         super().__init__(file)
         self._carried = carried
+        self._seen: list[Any] = []  # so that no id is used twice
         self._numbers: dict[int, int] = {}
 
     def persistent_id(self, value: Any) -> int | None:
@@ -96,5 +94,8 @@ class _Pickler(pickle.Pickler):
             return None
         if id(value) not in self._numbers:
             self._numbers[id(value)] = len(self._carried)
-            self._carried.append(value)
+            # As it is now: the program may yet transpose it, or give it another storage.
+            view = value.detach().requires_grad_(value.requires_grad) if is_dense else value
+            self._carried.append(view)
+            self._seen.append(value)
         return self._numbers[id(value)]

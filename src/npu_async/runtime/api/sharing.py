@@ -8,6 +8,7 @@ from torch import Tensor
 
 from npu_async.device.sharing import FREED, OTHER_SERVER, PRODUCER_GONE, Share, bad_handle
 from npu_async.events import inputs
+from npu_async.runtime.api.arguments import ByReference
 from npu_async.runtime.api.port import Exported, Port, Residence
 from npu_async.runtime.api.storages import RankStorages
 from npu_async.runtime.api.stream import Event
@@ -15,7 +16,7 @@ from npu_async.runtime.storages import check_can_be_sent, viewed_like
 
 
 @final
-class SharedTensor:
+class ShareHandle(ByReference):
     """From `Device.share`. It holds its producer's memory until it is opened and dropped."""
 
     _ready: Event | None = None
@@ -36,13 +37,13 @@ class SharedTensor:
         self._count -= 1
 
     def __repr__(self) -> str:
-        return f"<SharedTensor of rank {self._port.process.log.rank}, block {self._block}>"
+        return f"<ShareHandle of rank {self._port.process.log.rank}, block {self._block}>"
 
 
-def share(storages: RankStorages, tensor: Tensor) -> SharedTensor:
+def share(storages: RankStorages, tensor: Tensor) -> ShareHandle:
     port, held = storages.port, storages.held(tensor)
     check_can_be_sent(tensor)
-    storage, handle = tensor.untyped_storage(), SharedTensor(port, tensor, held.block)
+    storage, handle = tensor.untyped_storage(), ShareHandle(port, tensor, held.block)
     residence = port.own_residence(storage)
 
     def export() -> Share:
@@ -61,7 +62,8 @@ def share(storages: RankStorages, tensor: Tensor) -> SharedTensor:
 
 def _move_out(residence: Residence, storage: Any) -> Exported:
     """The storage becomes one view among others, so that its end can still be seen."""
-    memory = storage.clone()
+    memory: Any = torch.UntypedStorage(storage.nbytes())
+    memory._swap_data_ptr_(storage)  # no byte moves, as NumPy arrays may point at them
     storage._swap_data_ptr_(memory[:])
     exported = residence.exported = Exported(memory)
     if tenant := residence.port.process.device.allocator.tenant(residence.block):
@@ -69,10 +71,10 @@ def _move_out(residence: Residence, storage: Any) -> Exported:
     return exported
 
 
-def open_shared(storages: RankStorages, handle: SharedTensor) -> Tensor:
+def open_shared(storages: RankStorages, handle: ShareHandle) -> Tensor:
     port = storages.port
     port.check_reachable()
-    if not isinstance(handle, SharedTensor):
+    if not isinstance(handle, ShareHandle):
         raise TypeError(f"expected what Device.share returns, not {type(handle).__name__}")
     producer, memory = handle._port, handle._exported.memory
     if not port.shares_a_server_with(producer):
@@ -85,16 +87,15 @@ def open_shared(storages: RankStorages, handle: SharedTensor) -> Tensor:
         storages.stream.wait_event(handle._ready)
         rank = producer.process.log.rank
         call = inputs.OpenShared(port.next_id(), memory.nbytes(), rank, handle._block)
-        port.call(call)
-        storage = memory[:]
+        tenant, storage = port.call(call), memory[:]
         tensor = viewed_like(handle._like, storage)
-        port.settle(tensor, call.block)
+        tenant.storage = port.settle(tensor, call.block).storage
         weakref.finalize(storage, _count_down, port, handle).atexit = False
     if handle._is_parameter:
         return torch.nn.Parameter(tensor, handle._requires_grad)
     return tensor.requires_grad_(handle._requires_grad)
 
 
-def _count_down(consumer: Port, handle: SharedTensor) -> None:
+def _count_down(consumer: Port, handle: ShareHandle) -> None:
     if consumer.process.ended is None or consumer.process.failure is not None:  # not if killed
         handle.release()

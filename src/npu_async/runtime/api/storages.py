@@ -53,6 +53,15 @@ class RankStorages(Storages):
         descriptor = residence.descriptor.covering(storage.nbytes())
         return Held(residence.block, self.port.process.log.device, descriptor)
 
+    def held(self, tensor: Tensor) -> Held:
+        """A launch may have resized it into the padding, which leaves a base format."""
+        held, view = super().held(tensor), Descriptor.of(tensor)
+        reach = view.data_bytes + tensor.storage_offset() * tensor.itemsize
+        if view.data_bytes and reach > held.descriptor.data_bytes:
+            self.relabel(tensor.untyped_storage(), view)
+            return super().held(tensor)
+        return held
+
     def relabel(self, storage: UntypedStorage, descriptor: Descriptor) -> None:
         residence = self.port.own_residence(storage)
         assert residence is not None

@@ -6,7 +6,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Generator
-from typing import Any, Generic, Self, TypeVar, final
+from typing import Any, Generic, NoReturn, Self, TypeVar, final
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -15,7 +15,7 @@ from npu_async.device.ops import Op
 from npu_async.device.sharing import OTHER_SERVER, bad_handle
 from npu_async.errors import repeatable_text
 from npu_async.events import inputs
-from npu_async.runtime.api.arguments import COPIES, converted, items_in, tensors_in
+from npu_async.runtime.api.arguments import COPIES, ByReference, converted, items_in, tensors_in
 from npu_async.runtime.api.port import Port
 from npu_async.runtime.api.torch_state import Modes, current_modes, running_with
 from npu_async.runtime.api.tracking import Tracker
@@ -39,7 +39,7 @@ def current_stream_id(port: Port) -> int:
 
 
 @final
-class Event:
+class Event(ByReference):
     """A point in a stream, from `Stream.record_event`."""
 
     def __init__(self, port: Port, op_id: int, marker: Op, interprocess: bool = False) -> None:
@@ -100,6 +100,9 @@ class Launch(Generic[T]):
     def __await__(self) -> Generator[Any, None, T]:
         yield from self._port.wait(inputs.AwaitLaunch(target=self._id), self._kernel).__await__()
         return self._result()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"the launch of {self._name} cannot be copied or sent; await its result")
 
     def _result(self) -> T:
         if not self._outcome:

@@ -1,4 +1,6 @@
 // Each block's descriptor, and results that take an internal format from an input.
+#include <ATen/EmptyTensor.h>
+
 #include "runtime.h"
 
 namespace npu {
@@ -11,6 +13,18 @@ void describe(const at::TensorBase& tensor) {
   descriptor.sizes.assign(tensor.sizes().begin(), tensor.sizes().end());
   descriptor.strides.assign(tensor.strides().begin(), tensor.strides().end());
   descriptor.dtype = tensor.scalar_type();
+}
+
+void claim_padding(const at::Tensor& tensor) {
+  Block* block = block_of(tensor.storage());
+  if (!block || !block->padding) return;
+  const auto reach = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                      tensor.itemsize(), tensor.storage_offset());
+  if (static_cast<int64_t>(reach) > block->nbytes - block->padding) {
+    block->padding = 0;
+    block->descriptor = {};
+    describe(tensor);
+  }
 }
 
 const Block* format_to_keep(const at::Tensor& tensor) {

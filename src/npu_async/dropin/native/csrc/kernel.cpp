@@ -200,6 +200,7 @@ class Call {
     if (alias.sizes() == tensor.sizes() && alias.strides() == tensor.strides()) return;
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(alias.sizes(), alias.strides(),
                                                         alias.storage_offset());
+    claim_padding(tensor);
   }
 
   // The kernel may have resized an `out=` argument.

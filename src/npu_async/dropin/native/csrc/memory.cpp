@@ -29,9 +29,11 @@ std::mutex ledger_mutex;
 const bool ledger_fork_safe = guard_against_fork<ledger_mutex>();
 Ledger& ledger = *new Ledger;  // never destroyed: storage is freed during exit too
 std::atomic<int64_t> last_block{0};
+thread_local Block* block_that_stays = nullptr;
 
 // Runs on any thread, so it takes no GIL.
 void free_block(void* context) {
+  if (context == block_that_stays) return;
   std::unique_ptr<Block> block(static_cast<Block*>(context));
   std::lock_guard lock(ledger_mutex);
   ledger.blocks.erase(block->id);
@@ -148,7 +150,17 @@ c10::DataPtr foreign_block(c10::Storage bytes, c10::DeviceIndex device) {
   return {data, block, free_block, c10::Device(kNpu, device)};
 }
 
-c10::DeleterFnPtr block_deleter() { return free_block; }
+// In one step, so that no other thread ever finds the storage without its block.
+void point_at(const c10::Storage& storage, void* data) {
+  block_that_stays = block_of(storage);
+  storage.set_data_ptr_noswap({data, block_that_stays, free_block, storage.device()});
+  block_that_stays = nullptr;
+}
+
+c10::DataPtr reference_to(const c10::Storage& storage) {
+  const auto release = [](void* kept) { delete static_cast<c10::Storage*>(kept); };
+  return {storage.mutable_data(), new c10::Storage(storage), release, c10::kCPU};
+}
 
 c10::Allocator* device_allocator() {
   static auto* allocator = new Allocator;
@@ -180,9 +192,7 @@ c10::Storage zeroed_bytes(size_t nbytes) {
 c10::Storage bytes_of(const c10::Storage& storage) {
   if (const Block* block = block_of(storage)) return block->bytes;
   if (storage.nbytes() == 0) return host_bytes(0);
-  const auto release = [](void* kept) { delete static_cast<c10::Storage*>(kept); };
-  void* data = storage.mutable_data();  // not from this allocator, as after a lazy clone
-  return host_bytes(storage.nbytes(), {data, new c10::Storage(storage), release, c10::kCPU});
+  return host_bytes(storage.nbytes(), reference_to(storage));  // as after a lazy clone
 }
 
 std::optional<c10::Storage> bytes_of_block(int64_t id) {

@@ -125,6 +125,7 @@ PYBIND11_MODULE(npu_async_native, module) {
       .def("__call__", torch::wrap_pybind_function_no_gil([](Deferred& self) { self.body(); }));
   module.def("install", install);
   module.def("disown", disown);
+  module.def("watch_collective", watch_collective);
   module.def("register_view", register_view);
   module.def("register_launch",
              [](const char* name, bool blocking, bool contiguous, bool tanh_form, bool keeps_format) {

@@ -92,7 +92,8 @@ using Note = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>;
 c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize, int64_t padding,
                        c10::function_ref<c10::Storage()> make_bytes);
 c10::DataPtr foreign_block(c10::Storage bytes, c10::DeviceIndex device);
-c10::DeleterFnPtr block_deleter();
+void point_at(const c10::Storage& storage, void* data);
+c10::DataPtr reference_to(const c10::Storage& storage);
 c10::Allocator* device_allocator();
 Block* block_of(const c10::Storage& storage);
 c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize);
@@ -106,6 +107,8 @@ void forget_peak(int device);
 // formats.cpp
 inline std::atomic<bool> internal_formats_allowed{false};
 void describe(const at::TensorBase& tensor);
+// A tensor that has grown into the padding leaves its storage in a base format.
+void claim_padding(const at::Tensor& tensor);
 const Block* format_to_keep(const at::Tensor& tensor);
 c10::Storage new_storage(c10::DeviceIndex device, const Descriptor& descriptor, int64_t nbytes,
                          int64_t padding);
@@ -166,6 +169,9 @@ void register_fallback();
 inline std::atomic<bool> check_views{false};
 void register_view(const std::string& name);
 void register_structural();
+
+// groups.cpp
+void watch_collective(const std::string& name);
 
 // Takes a lock around fork, so that a child never inherits it held.
 template <std::mutex& mutex>

@@ -54,11 +54,11 @@ c10::Storage move_to_file(const c10::Storage& storage, int file, int64_t offset)
   std::unique_lock no_op_runs(bytes_mutex);  // a queue pickles on a thread of its own
   void* data = mapped.mutable_data();
   std::memcpy(data, block->bytes.data(), block->nbytes);
-  auto former = block->bytes.set_data_ptr(mapped.set_data_ptr({nullptr, c10::kCPU}));
+  // Only a reference, as a kernel that grows the block would end the mapping with it.
+  auto former = block->bytes.set_data_ptr(reference_to(mapped));
   if (block->bytes.use_count() > 1) block->former = std::move(former);  // gloo may be reading it
-  void* context = storage.mutable_data_ptr().release_context();
-  storage.set_data_ptr_noswap({data, context, block_deleter(), storage.device()});
-  return block->bytes;
+  point_at(storage, data);
+  return mapped;
 }
 
 c10::Storage open_shared(int file, int64_t offset, int64_t nbytes, int64_t counter_offset,

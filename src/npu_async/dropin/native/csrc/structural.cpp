@@ -144,6 +144,7 @@ void describe_if_new(const at::Tensor& tensor) {
   if (block && block->descriptor.dtype == c10::ScalarType::Undefined && !is_flat_bytes) {
     describe(tensor);
   }
+  if (!is_flat_bytes) claim_padding(tensor);
 }
 
 // Grows the storage first: the CPU kernel would copy data that the stream has yet to write.
@@ -158,6 +159,7 @@ void resize(const c10::OperatorHandle& op, Stack* stack) {
   }
   op.redispatchBoxed(kCpuKeys, stack);
   describe_if_new(self);
+  claim_padding(self);
 }
 
 void set(const c10::OperatorHandle& op, Stack* stack) {

@@ -47,7 +47,7 @@ def _response(plain: Any, value: Any) -> Any:
     try:
         return _courier.pack(body, tensors, None)
     except RuntimeError as error:
-        return plain(as_remote(error, _courier.name))
+        return plain(as_remote(error, f"On {_courier.name}"))
 
 
 def _arrival(plain: Any, data: bytes, tensors: list[Any]) -> Any:

@@ -70,7 +70,7 @@ def _take_up_maps(name: str, rank: int, workers: dict[str, Worker], is_static: b
         rules.validate(workers, is_static)
     maps, devices = dict(workers[name].maps), rules.devices_of(name, workers)
     state.name_rank(rank)
-    if devices or state.started is not None:
+    if devices or maps or state.started is not None:
         state.runtime().call(inputs.RpcInit(name, maps))
     _routing.use(Courier(name, maps, devices))
 

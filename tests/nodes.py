@@ -1,0 +1,63 @@
+"""Machines for tests: network namespaces with no way out, or loopback where none can be made."""
+
+import contextlib
+import functools
+import shutil
+import socket
+import subprocess
+from dataclasses import dataclass
+
+
+@dataclass
+class Node:
+    enter: tuple[str, ...] = ()  # goes before a command
+    address: str = "127.0.0.1"
+    interface: str = "lo"
+
+    def run(self, command):
+        subprocess.run([*self.enter, *command.split()], check=True)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@functools.cache
+def can_make_namespaces():
+    if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
+        return False
+    trial = "unshare --net ip link add name one type veth peer name two"
+    return subprocess.run(trial.split(), capture_output=True, check=False).returncode == 0
+
+
+@contextlib.contextmanager
+def _namespace():
+    """It lasts as long as a process that waits on this one's pipe, so none is ever left behind."""
+    command = ["unshare", "--net", "sh", "-c", "ip link set lo up; echo; cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        yield holder.pid, Node(("nsenter", f"--net=/proc/{holder.pid}/ns/net"))
+
+
+@contextlib.contextmanager
+def one_node():
+    if not can_make_namespaces():
+        yield Node()
+        return
+    with _namespace() as (_, node):
+        yield node
+
+
+@contextlib.contextmanager
+def two_nodes():
+    if not can_make_namespaces():
+        yield Node(), Node()
+        return
+    with _namespace() as (_, first), _namespace() as (pid, second):
+        first.run(f"ip link add name wire type veth peer name wire netns {pid}")
+        for number, node in enumerate((first, second), 1):
+            node.address, node.interface = f"10.0.0.{number}", "wire"
+            node.run(f"ip address add {node.address}/24 dev wire")
+            node.run("ip link set wire up")
+        yield first, second

@@ -1,0 +1,86 @@
+"""Accelerate and the Transformers Trainer, on any number of ranks."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from rank_kit import RANK, SIZE, main, say
+
+
+def weights(model):
+    return [each.detach().cpu() for each in model.parameters()]
+
+
+def forget_state():
+    from accelerate.state import AcceleratorState, GradientState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+def with_accelerate(folder):
+    from accelerate import Accelerator
+    from accelerate_train import train
+
+    for precision, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
+        models = []
+        for name, epochs in (("unbroken", 4), ("resumed", 2), ("resumed", 4)):
+            accelerator = Accelerator(mixed_precision=precision)
+            models.append(train(accelerator, folder / precision / name, epochs))
+        assert str(accelerator.device) == (f"npu:{RANK}" if SIZE > 1 else "npu")
+        assert accelerator.distributed_type == ("MULTI_NPU" if SIZE > 1 else "NO")
+        assert isinstance(accelerator.scaler, torch.npu.amp.GradScaler) == (precision == "fp16")
+        with accelerator.autocast():
+            ones = torch.ones(1, 1, device=accelerator.device)
+            assert (ones @ ones).dtype is dtype
+        unbroken, halfway, resumed = map(weights, models)
+        torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+        assert not torch.equal(halfway[0], unbroken[0])
+        forget_state()
+
+
+def losses(trainer):
+    trainer.train()
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def with_trainer(folder):
+    from trainer_gpt2 import make_trainer
+
+    def make(name, batch=8 // SIZE, **options):
+        return make_trainer(folder / name, per_device_train_batch_size=batch, **options)
+
+    steady = make("steady", dropout=0)
+    assert (steady.args.optim, steady.args.device) == (
+        "adamw_torch_fused",
+        torch.device("npu", RANK),
+    )
+    found = losses(steady)
+    if RANK == 0:
+        say("losses", *found)
+
+    unbroken = make("unbroken")
+    assert losses(unbroken) != found
+    for keeps_rng in (True, False):
+        checkpoint = folder / f"rank {RANK} {keeps_rng}"
+        unbroken.accelerator.wait_for_everyone()
+        shutil.copytree(folder / "unbroken/checkpoint-2", checkpoint)
+        for file in () if keeps_rng else checkpoint.glob("rng_state*"):
+            file.unlink()
+        resumed = make(f"resumed {keeps_rng}")
+        resumed.train(resume_from_checkpoint=str(checkpoint))
+        assert all(map(torch.equal, weights(resumed.model), weights(unbroken.model))) == keeps_rng
+    if SIZE == 1:
+        forget_state()
+        on_cpu = make("cpu", dropout=0, use_cpu=True)
+        say("losses", *losses(on_cpu))
+        assert next(on_cpu.model.parameters()).is_cpu
+
+
+def everything(folder):
+    with_accelerate(Path(folder))
+    with_trainer(Path(folder))
+
+
+if __name__ == "__main__":
+    main(globals())

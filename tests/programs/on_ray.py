@@ -1,0 +1,123 @@
+"""Drivers for a Ray cluster of two nodes, with two NPUs each."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import ray
+import ray_train
+import torch
+from rank_kit import main, raises, say
+from ray.air._internal.device_manager import get_torch_device_manager_by_context
+from ray.train import RunConfig, ScalingConfig
+from ray.train.torch import TorchTrainer, prepare_model
+
+
+def on_the_cpu(epochs):
+    """Two workers' batches of four, taken together."""
+    model = ray_train.make_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    for _ in range(epochs):
+        for inputs, targets in torch.utils.data.DataLoader(ray_train.make_data(), batch_size=8):
+            optimizer.zero_grad()
+            torch.nn.functional.mse_loss(model(inputs), targets).backward()
+            optimizer.step()
+    return model.state_dict()
+
+
+def check_the_manager(sees_its_peers):
+    manager = get_torch_device_manager_by_context()
+    assert type(manager).__name__ == "NPUTorchDeviceManager"
+    assert (manager.is_available(), manager.supports_stream()) == (True, True)
+    [device], [assigned] = (
+        manager.get_devices(),
+        ray.get_runtime_context().get_accelerator_ids()["NPU"],
+    )
+    seen = (2, f"npu:{assigned}") if sees_its_peers else (1, "npu:0")
+    assert (torch.npu.device_count(), str(device)) == seen
+    manager.set_device(device)
+    stream = manager.create_stream(device)
+    with manager.get_stream_context(stream):
+        assert manager.get_current_stream() == stream
+    assert manager.get_current_stream() == torch.npu.default_stream(device)
+
+
+def check_and_train(config):
+    check_the_manager(sees_its_peers=False)
+    ray_train.train(config)  # the example's own, as workers import it afresh
+
+
+def trains_as_on_the_cpu(folder, epochs, **scaling):
+    ray_train.train = check_and_train
+    with ray_train.fit(folder, epochs, **scaling).checkpoint.as_directory() as saved:
+        state = torch.load(Path(saved, "state.pt"), map_location="cpu")
+    torch.testing.assert_close(state["model"], on_the_cpu(epochs))
+
+
+def core():
+    resources = ray.cluster_resources()
+    assert (resources["NPU"], resources["accelerator_type:Ascend910B3"]) == (4, 2)
+
+    def look():
+        import torch
+
+        total = torch.ones(3, device="npu").sum().item()
+        node = ray.get_runtime_context().get_node_id()
+        return node, os.environ["ASCEND_RT_VISIBLE_DEVICES"], torch.npu.device_count(), total
+
+    @ray.remote(resources={"NPU": 1})
+    class Holder:
+        def look(self):
+            return look()
+
+    holders = [Holder.remote() for _ in range(3)]
+    seen = ray.get([holder.look.remote() for holder in holders])
+    seen.append(ray.get(ray.remote(resources={"NPU": 1}, max_calls=1)(look).remote()))
+    assert len(set(seen)) == 4
+    assert sorted(each[1:] for each in seen) == [("0", 1, 3)] * 2 + [("1", 1, 3)] * 2
+    for holder in holders:
+        ray.kill(holder)
+
+
+def default_backend(folder):
+    def train():
+        check_the_manager(sees_its_peers=True)
+        prepare_model(torch.nn.Linear(1, 1))
+
+    scaling = ScalingConfig(
+        num_workers=2, resources_per_worker={"NPU": 1}, placement_strategy="STRICT_PACK"
+    )
+    trainer = TorchTrainer(train, scaling_config=scaling, run_config=RunConfig(storage_path=folder))
+    try:
+        trainer.fit()
+    except RuntimeError as error:
+        with raises("No backend type associated with device type npu", Exception):
+            raise error.__cause__ or error from None
+    else:
+        raise AssertionError("gloo took NPU tensors")
+
+
+def v1(folder):
+    ray.init(runtime_env={"env_vars": {"RAY_TRAIN_V2_ENABLED": "0"}})
+    assert "v2" not in TorchTrainer.__module__
+    default_backend(folder)
+    trains_as_on_the_cpu(folder, 5, placement_strategy="STRICT_SPREAD")
+
+
+def head(folder, *start_options):
+    subprocess.run(["ray", "start", "--head", *start_options], check=True, stdout=sys.stderr)
+    say("up")
+    ray.init()
+    while len(ray.nodes()) < 2:
+        time.sleep(0.1)
+    trains_as_on_the_cpu(f"{folder}/uce", 2)
+    trains_as_on_the_cpu(f"{folder}/kill", 3, placement_strategy="STRICT_SPREAD")
+    env = {**os.environ, "RAY_TRAIN_V2_ENABLED": "0"}
+    subprocess.run([sys.executable, __file__, "v1", folder], check=True, env=env)
+    core()
+
+
+if __name__ == "__main__":
+    main(globals())

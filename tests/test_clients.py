@@ -1,0 +1,118 @@
+"""Ray, Accelerate and Transformers as released, and jobs on two nodes."""
+
+import secrets
+import tempfile
+from pathlib import Path
+
+import pytest
+from jobs import case, faults, finished_job, replayed, start
+from nodes import free_port, one_node, two_nodes
+from support import ROOT
+
+from npu_async.dropin.native.build import library_path
+
+pytestmark = pytest.mark.slow
+EXAMPLES = ROOT / "docs/examples"
+
+
+@pytest.fixture
+def offline():
+    """Ray probes cloud metadata unless HOME has this file. Its sockets need a short path."""
+    with tempfile.TemporaryDirectory(prefix="ray") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield {
+            **dict.fromkeys(("HOME", "RAY_TMPDIR"), home),
+            "NPU_ASYNC_CACHE": str(library_path().parents[1]),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "HF_HUB_OFFLINE": "1",
+            "OMP_NUM_THREADS": "1",
+        }
+
+
+@pytest.mark.timeout(700)
+def test_ray_on_two_nodes(tmp_path, offline):
+    specs = faults(
+        "uce:rank=1,step=3,target=param",
+        "kill:rank=0,step=5",
+        "link:rank=1,peer=0,collective=13,seconds=1",
+    )
+    with two_nodes() as (first, second):
+        hub, gcs = f"{first.address}:{free_port()}", free_port()
+        env = offline | {
+            "RAY_ADDRESS": f"{first.address}:{gcs}",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(bool(first.enter))),
+        }
+
+        def options(node):
+            small = ("--num-cpus=2", f"--object-store-memory={100 << 20}")
+            return f"--node-ip-address={node.address}", "--disable-usage-stats", *small
+
+        words = ("--timeout", 650, "--listen", hub, "--devices", 2, "--log", tmp_path / "log")
+        head = (*options(first), f"--port={gcs}", "--include-dashboard=false")
+        program = case("on_ray", "head", tmp_path, *head)
+        with (
+            (tmp_path / "stderr").open("w+") as errors,
+            start(*words, *specs, *program, node=first, stderr=errors, **env) as driver,
+        ):
+            assert driver.stdout.readline() == "up\n"
+            joins = ("ray", "start", "--block", f"--address={env['RAY_ADDRESS']}", *options(second))
+            with start("--join", hub, "--", *joins, node=second, stderr=errors, **env) as other:
+                out, _ = driver.communicate()
+                other.terminate()
+                other.communicate()
+    assert driver.returncode == 0, out[-5000:] + (tmp_path / "stderr").read_text()[-10_000:]
+
+    log = replayed(tmp_path / "log")
+    starts = {(event.rank, event.attempt): event for event in log.find("process.start")}
+    uce, kill, link = fired = log.find("fault.injected")
+    assert [(each.kind, each.rank) for each in fired] == [("uce", 1), ("kill", 0), ("link", 1)]
+    for fault in (uce, kill):
+        for rank in (0, 1):
+            assert log.find("work.ended", rank=rank, attempt=fault.attempt + 1, state="completed")
+    assert [starts[rank, 0].env["ASCEND_RT_VISIBLE_DEVICES"] in "01" for rank in (0, 1)] == [
+        True
+    ] * 2
+    works = [event for event in log.find("work.started") if event.seq < link.seq]
+    last = {event.rank: starts[event.rank, event.attempt].node for event in works}
+    assert last[0] != last[1]
+    assert any("HCCS LINK ERROR" in event.error for event in log.find("host.raised"))
+    assert any('TorchConfig(backend="hccl")' in event.text for event in log.find("notice"))
+
+
+def test_accelerate_and_the_trainer_on_one_rank_and_on_two(tmp_path, offline):
+    losses = []
+    with one_node() as node:
+        for ranks in (1, 2):
+            program = case("on_huggingface", "everything", tmp_path / str(ranks))
+            port = f"--main_process_port={free_port()}"
+            words = ("--", "accelerate", "launch", f"--num_processes={ranks}", port, *program)
+            done = finished_job(tmp_path / f"log{ranks}", words, 0, offline | {"node": node})
+            lines = [
+                line.split()[1:] for line in done.out.splitlines() if line.startswith("losses")
+            ]
+            losses += [list(map(float, line)) for line in lines]
+    one_rank, on_cpu, two_ranks = losses
+    assert len(on_cpu) == 6
+    assert one_rank == pytest.approx(on_cpu, rel=1e-5)
+    assert two_ranks == pytest.approx(on_cpu, rel=1e-5)
+
+
+def test_torchrun_on_two_nodes_recovers_from_a_dead_link_between_them(tmp_path):
+    script = EXAMPLES / "train.py"
+    with two_nodes() as nodes:
+        hub = f"{nodes[0].address}:{free_port()}"
+        master = (f"--master-addr={nodes[0].address}", f"--master-port={free_port()}")
+        link = faults("link:rank=1,peer=0,collective=6,seconds=0.2")
+        roles = ("--listen", hub, "--log", tmp_path / "log", *link), ("--join", hub)
+        torchrun = ("--timeout", 200, "--", "torchrun", "--nnodes=2", *master)
+        runs = [
+            start(*role, *torchrun, f"--node-rank={rank}", script, node=node)
+            for rank, (node, role) in enumerate(zip(nodes, roles, strict=True))
+        ]
+        outputs = [run.communicate() for run in runs]
+    assert [run.returncode for run in runs] == [0, 0], outputs
+    assert outputs[0][0] == finished_job(tmp_path / "healthy", ("--nproc", 2, script), 0, {}).out
+    log = replayed(tmp_path / "log")
+    assert len({event.node for event in log.find("process.start")}) == 2
+    assert sorted(event.rank for event in log.find("rank.recovered")) == [0, 1]
