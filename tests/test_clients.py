@@ -25,6 +25,7 @@ def offline():
             "NPU_ASYNC_CACHE": str(library_path().parents[1]),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_worker_niceness": "0",  # or other tests would starve its workers
             "HF_HUB_OFFLINE": "1",
             "OMP_NUM_THREADS": "1",
         }

@@ -37,7 +37,9 @@ def test_its_corrected_twin_passes(job, name):
 
 
 def test_visible_devices_are_read_at_first_use_and_the_log_explains_them(job):
-    order, mapping = (note.text for note in job(*case("field_cases", "masks")).log.find("notice"))
+    notes = job(*case("field_cases", "masks")).log.find("notice")
+    order, mapping, too_late = (note.text for note in notes)
+    assert "was set after the first use" in too_late
     assert "ids must ascend" in order
     assert "npu:1 = device 5" in mapping
 

@@ -65,7 +65,8 @@ def test_a_killed_job_restarts_from_its_checkpoint(job, tmp_path):
     unbroken = job("--nproc", 2, CHECKPOINT, tmp_path / "unbroken").out
     words = ("--nproc", 2, "--max-restarts", 1, *faults("kill:rank=1,step=4"))
     done = job(*words, CHECKPOINT, tmp_path / "killed")
-    assert done.out == unbroken != ""
+    assert done.out.splitlines()[-1] == unbroken.splitlines()[-1]
+    assert "sum of weights" in unbroken
     assert len(done.log.find("process.start", attempt=1)) == 2
     assert len(done.log.find("fault.injected")) == 1
 

@@ -31,10 +31,8 @@ def check_the_manager(sees_its_peers):
     manager = get_torch_device_manager_by_context()
     assert type(manager).__name__ == "NPUTorchDeviceManager"
     assert (manager.is_available(), manager.supports_stream()) == (True, True)
-    [device], [assigned] = (
-        manager.get_devices(),
-        ray.get_runtime_context().get_accelerator_ids()["NPU"],
-    )
+    [device] = manager.get_devices()
+    [assigned] = ray.get_runtime_context().get_accelerator_ids()["NPU"]
     seen = (2, f"npu:{assigned}") if sees_its_peers else (1, "npu:0")
     assert (torch.npu.device_count(), str(device)) == seen
     manager.set_device(device)

@@ -134,9 +134,8 @@ def _compare(
         theirs, ours = expected.get(key), got.get(key)
         if before is not None and outcome.event.t_ns >= before:
             break
-        if (
-            theirs is None and outcome.event.t_ns > last_heard.get(who, -1)
-        ) or who not in last_heard:
+        is_unheard = theirs is None or theirs.text == "dead (lost)"
+        if who not in last_heard or (is_unheard and ours and ours.event.t_ns > last_heard[who]):
             continue
         if theirs is None or ours is None or theirs.text != ours.text:
             in_log, in_replay = (each.text if each else "absent" for each in (theirs, ours))
