@@ -13,7 +13,7 @@ NO_TIMERS = {"HCCL_EXEC_TIMEOUT": 0}
 
 def test_the_public_names():
     assert npu.__all__ == sorted(npu.__all__) == dir(npu)
-    assert len(npu.__all__) == 29
+    assert len(npu.__all__) == 31
     assert all(callable(getattr(npu, name)) for name in npu.__all__ if name != "ops")
 
 

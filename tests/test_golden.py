@@ -10,7 +10,8 @@ def golden(name):
 
 
 def repeatable(log):
-    return [event.to_dict(wall=False) for event in log]
+    """Less the source lines, which move with every edit of a scenario."""
+    return [event.to_dict(wall=False) | {"source": None} for event in log]
 
 
 @pytest.mark.parametrize("name", scenarios.GOLDEN)

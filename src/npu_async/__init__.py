@@ -3,12 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from npu_async.engine.loop import new_event_loop, run
+from npu_async.analysis.explain import Explanation, explain
+from npu_async.engine.loop import new_event_loop
 from npu_async.errors import InputError, RankDeadError, RunError, StuckError
 from npu_async.events.base import Event as LogEvent
 from npu_async.events.log import EventLog, read_log
 from npu_async.faults.fault import Fault
 from npu_async.faults.scenario import load_scenario
+from npu_async.runtime.api.entry import run
 
 if TYPE_CHECKING:
     from npu_async.analysis.replay import ReplayResult, replay
@@ -32,6 +34,7 @@ __all__ = [
     "DeviceManager",
     "Event",
     "EventLog",
+    "Explanation",
     "Fault",
     "Format",
     "Group",
@@ -48,6 +51,7 @@ __all__ = [
     "Stream",
     "StuckError",
     "Work",
+    "explain",
     "install",
     "load_scenario",
     "new_event_loop",

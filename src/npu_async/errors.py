@@ -157,6 +157,7 @@ FORCE_STOP = DriverCode(107022, "device task abort", "FORCE STOP")
 AICORE = DriverCode(507015, "The aicore execution is abnormal.")
 EVENT_TIMEOUT = DriverCode(107020, "")
 PEER_TIMEOUT = DriverCode(507048, "The execution of the internal task times out.")
+TIMEOUTS = (EVENT_TIMEOUT.number, PEER_TIMEOUT.number)
 INVALID_DEVICE = 107001
 
 

@@ -12,7 +12,8 @@ from rich.console import Console
 
 import npu_async as npu
 from npu_async.analysis.latency import recovery_latencies
-from npu_async.cli import render, run
+from npu_async.cli import explore, render, run
+from npu_async.cli.render import printable
 from npu_async.settings.limits import MAX_RANKS
 
 app = typer.Typer(
@@ -64,6 +65,9 @@ def demo(
 
 
 app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(run.run)
+app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(
+    explore.explore
+)
 
 
 @app.command()
@@ -92,6 +96,17 @@ def replay(
     else:
         print(result.difference)
     raise typer.Exit(0 if result.matches else 1)
+
+
+@app.command()
+def explain(
+    log: Annotated[Path, typer.Argument(metavar="LOG", help="An event log.")],
+    as_json: AsJson = False,
+) -> None:
+    """Say what went wrong in a run: the verdict, the culprits, their lines, and what followed."""
+    _own_warnings()
+    explanation = npu.explain(log)
+    print(json.dumps(explanation.to_dict()) if as_json else printable(str(explanation)))
 
 
 def _own_warnings() -> None:

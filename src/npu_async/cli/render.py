@@ -7,6 +7,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from npu_async.analysis.explain.result import first_words, rank_spans
 from npu_async.analysis.latency import Latency
 from npu_async.events.base import Event
 from npu_async.events.log import EventLog
@@ -32,26 +33,15 @@ _TIMELINE = {
 }
 
 
-def rank_spans(ranks: Sequence[int]) -> str:
-    """Such as "0-2,4-7"."""
-    spans: list[list[int]] = []
-    for rank in sorted(set(ranks)):
-        if spans and spans[-1][-1] == rank - 1:
-            spans[-1][1:] = [rank]
-        else:
-            spans.append([rank])
-    return ",".join("-".join(map(str, span)) for span in spans)
+def printable(text: str) -> str:
+    """Text from a log must not drive the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else "?" for each in text)
 
 
 def _detail(event: Event) -> str:
     fields = event.to_dict()
     text = _TIMELINE[event.event].format(**fields, pending_count=len(fields.get("pending", ())))
     return first_words(text)
-
-
-def first_words(error: str) -> str:
-    line = error.partition("\n")[0].rpartition(" function error: ")[2]
-    return line.removeprefix("RuntimeError: ").rstrip(",. ")
 
 
 def _table(title: str, *columns: str) -> Table:

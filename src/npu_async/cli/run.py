@@ -10,13 +10,15 @@ from typing import Annotated, Any
 import typer
 
 import npu_async as npu
-from npu_async.cli.summary import summarise
 from npu_async.dropin.environment import DEFAULT_DEVICES, NODE
 from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER, job_spec
+from npu_async.faults import trial
+from npu_async.faults.scenario import Scenario, read_scenario
 from npu_async.settings.chips import DEFAULT_CHIP
 from npu_async.settings.limits import MAX_PROCESSES, seconds_to_ns
 
 _JOB_OPTIONS = ("devices", "chip", "fault", "scenario", "seed", "log", "skip_after", "real_time")
+_HOSTS_OPTIONS = (*_JOB_OPTIONS, "check_races", "listen", "as_json")
 
 
 def _option(metavar: str, text: str, **more: Any) -> object:
@@ -48,6 +50,9 @@ def run(
         float, _option("SECONDS", "Skip to the next timer once every rank is blocked this long.")
     ] = DEFAULT_SKIP_AFTER,
     real_time: Annotated[bool, typer.Option("--real-time", help="Never skip ahead.")] = False,
+    check_races: Annotated[
+        bool, typer.Option("--check-races", help="Exit 4 if two streams use a tensor unordered.")
+    ] = False,
     listen: Annotated[
         str | None, _option("HOST:PORT", "Let other nodes join the job here.")
     ] = None,
@@ -56,20 +61,18 @@ def run(
 ) -> None:
     """Run a torch_npu program, unmodified. Exit with its status, or 3 if a fault never fired."""
     is_script = sys.argv[-len(words) - 1] != "--"
-    _check_program(words[0], is_script)
+    check_program(words[0], is_script)
     if nproc is None and (max_restarts or keep_survivors):
         raise npu.InputError("--max-restarts and --keep-survivors need --nproc")
     if timeout is not None:
         seconds_to_ns("--timeout", timeout)
-    for name in (*_JOB_OPTIONS, "listen", "as_json") if join else ():
+    for name in _HOSTS_OPTIONS if join else ():
         source = context.get_parameter_source(name)
         if source is not None and source.name == "COMMANDLINE":
             flag = name.removeprefix("as_").replace("_", "-")
             raise npu.InputError(f"--{flag} belongs to the run that hosts the job, not to --join")
-    faults = [
-        *map(npu.Fault.parse, fault or ()),
-        *(npu.load_scenario(scenario) if scenario else ()),
-    ]
+    from_file = read_scenario(scenario) if scenario else Scenario([], None)
+    faults = [*map(npu.Fault.parse, fault or ()), *from_file.faults]
     spec = job_spec(
         ranks=None if listen else nproc,
         devices=devices,
@@ -78,23 +81,24 @@ def run(
         faults=faults,
         log=log,
         skip_after=None if real_time else skip_after,
+        check_races=check_races,
     )
     if log is not None and log.exists():
         for given in (scenario, Path(words[0]) if is_script else None):
             if given is not None and log.samefile(given):
                 raise npu.InputError(f"--log {log} would overwrite an input of the run")
-    os.environ.pop(NODE, None)
-    if nproc is not None and nproc > 1:
-        os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does; torch reads it on import
+    prepare_environment(nproc)
+    from npu_async.cli.hosting import host
     from npu_async.dropin.job.post import LOOPBACK, Address
     from npu_async.dropin.launcher.program import Program
-    from npu_async.dropin.launcher.run import Launch, host_job, join_job
+    from npu_async.dropin.launcher.run import Launch, join_job
 
     launch = Launch(Program(tuple(words), is_script), nproc, max_restarts, keep_survivors, timeout)
     if join:
         raise typer.Exit(join_job(launch, Address.parse(join)))
-    outcome = host_job(launch, spec, Address.parse(listen or f"{LOOPBACK}:0"))
-    summary = summarise(npu.EventLog(outcome.events), outcome.completed_works, outcome.status, log)
+    summary = host(
+        launch, spec, Address.parse(listen or f"{LOOPBACK}:0"), from_file.expected_result
+    )
     if as_json:
         print(json.dumps(summary.fields))
     else:
@@ -102,7 +106,15 @@ def run(
     raise typer.Exit(summary.status)
 
 
-def _check_program(word: str, is_script: bool) -> None:
+def prepare_environment(nproc: int | None) -> None:
+    """Before torch is imported."""
+    for name in (NODE, trial.VARIABLE):
+        os.environ.pop(name, None)
+    if nproc is not None and nproc > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
+
+
+def check_program(word: str, is_script: bool) -> None:
     # So that `python`, `torchrun` and `pytest` are those of an environment that has npu_async.
     own = str(Path(sys.executable).parent)
     os.environ["PATH"] = os.pathsep.join((own, os.environ.get("PATH", os.defpath)))

@@ -4,8 +4,8 @@ import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from npu_async.analysis.explain.result import first_words, ranks_named
 from npu_async.analysis.latency import recovery_latencies
-from npu_async.cli.render import first_words, rank_spans
 from npu_async.events.log import EventLog
 from npu_async.settings.limits import SECOND
 
@@ -28,10 +28,7 @@ def _by_text(pairs: list[tuple[int, str]]) -> list[str]:
     ranks: dict[str, list[int]] = {}
     for rank, text in pairs:
         ranks.setdefault(text, []).append(rank)
-    lines = [
-        f"rank{'s' if len(set(who)) > 1 else ''} {rank_spans(who)} {text}"
-        for text, who in ranks.items()
-    ]
+    lines = [f"{ranks_named(who)} {text}" for text, who in ranks.items()]
     lines = [textwrap.shorten(line, _WIDTH, placeholder=" ...") for line in lines]
     more = len(lines) - _MAX_LINES
     return lines[:_MAX_LINES] + [f"and {more} more"] * (more > 0)
@@ -45,6 +42,8 @@ def summarise(log: EventLog, completed_works: int, status: int, path: Path | Non
     starts = log.find("process.start")
     renamed = {start.was for start in starts}
     ranks = len({start.rank for start in starts if (start.rank, start.attempt) not in renamed})
+    [header] = log.find("run.start")
+    ranks = ranks if header.settings.clock == "paced" else header.settings.ranks
     skipped = sum(event.skipped_ns for event in log.find("time.skipped")) / SECOND
     fired = log.find("fault.injected")
     errors = [(e.rank, f"saw {first_words(e.error)}") for e in log.find("host.raised")]
@@ -67,7 +66,7 @@ def summarise(log: EventLog, completed_works: int, status: int, path: Path | Non
             lines[-1] += f", {row.emulated_ns / SECOND:,.2f} s after the fault"
     lines += [f"never fired: {spec}" for spec in unfired[:_MAX_LINES]]
     total = "no process used an NPU"
-    if starts:
+    if ranks:
         total = (
             f"{_count(ranks, 'rank')} completed {_count(completed_works, 'HCCL call')} in "
             f"{end.t_ns / SECOND:,.1f} s" + (f", {skipped:,.0f} s of it skipped" if skipped else "")

@@ -8,10 +8,8 @@ import math
 import selectors
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any, TypeVar, TypeVarTuple
-
-import anyio
 
 from npu_async.engine.threads import anyio_worker_is_busy, foreign_threads
 from npu_async.engine.waiting_tasks import waiting_tasks
@@ -242,8 +240,3 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 def new_event_loop() -> asyncio.AbstractEventLoop:
     """A virtual-time loop, for `asyncio.Runner`, `anyio.run` or pytest-asyncio."""
     return VirtualLoop()
-
-
-def run(main: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
-    """Like `anyio.run`, on virtual time."""
-    return anyio.run(main, *args, backend_options={"loop_factory": new_event_loop})

@@ -52,6 +52,15 @@ class TensorMeta(msgspec.Struct, omit_defaults=True, gc=False, frozen=True):
     offset: int = 0  # in its storage, if that has an internal format
 
 
+class Span(msgspec.Struct, array_like=True, gc=False, frozen=True):
+    """The bytes of a block that a view covers. A negative block is pinned host memory."""
+
+    block: int
+    start: int
+    end: int
+    has_gaps: bool
+
+
 class Placement(msgspec.Struct, frozen=True):
     """Where each rank sits, by rank."""
 
@@ -69,6 +78,7 @@ class RunSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     rank_table: Placement | None = None
     rank_table_problem: str | None = None
     devices: int | None = None  # per server, if not the chip's usual number
+    check_races: bool = False
 
 
 class RunStart(Event, tag="run.start"):

@@ -5,7 +5,7 @@ The core takes them as its commands, so whatever changes its state is in the log
 
 from typing import ClassVar
 
-from npu_async.events.base import Event, TensorMeta
+from npu_async.events.base import Event, Span, TensorMeta
 
 
 class Input(Event):
@@ -25,7 +25,7 @@ class RunAbort(Input, tag="run.abort"):
 
 
 class RunClose(Input, tag="run.close"):
-    pass
+    status: int = 0  # a script's exit status
 
 
 class ProcessStart(Input, tag="process.start"):
@@ -53,6 +53,7 @@ class Call(Input, kw_only=True):
 
     routine: ClassVar[bool] = True
     inside: int | None = None  # the launch whose function did it, if not the host
+    source: str | None = None  # the program's file and line
 
 
 class CallOnOp(Call, kw_only=True):
@@ -113,7 +114,7 @@ class FormatCast(Call, tag="call.format_cast"):
     block: int
     dtype: str
     shape: tuple[int, ...]  # the storage's
-    source: str
+    old_format: str
     format: str
     internal_allowed: bool
 
@@ -208,6 +209,16 @@ class Launches(Call, tag="call.launches"):
     """Consecutive launches that found their stream free and healthy, and have already run."""
 
     count: int
+
+
+class Access(Call, tag="call.access"):
+    """For finding races. With no `op`, `inside` or `stream`, it is the host's own."""
+
+    name: str
+    reads: tuple[Span, ...]
+    writes: tuple[Span, ...]
+    op: int | None = None  # the collective that makes it
+    blocks: bool = False  # the host waits for it
 
 
 class KernelStep(Call, tag="kernel.step"):
@@ -368,3 +379,7 @@ class CheckUce(ControlCall, tag="call.check_uce_in_memory"):
 
 class ReinitGroup(ControlCall, tag="call.reinit_process_group"):
     rebuild_link: bool
+
+
+# Finding a line takes a microsecond, so only those that explain may quote get one.
+WITH_A_SOURCE = (Collective, Launch, Access, RecoveryCall, MarkSafe)

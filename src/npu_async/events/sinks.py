@@ -25,6 +25,15 @@ class MemorySink:
         self.events.append(event)
 
 
+class Both:
+    def __init__(self, *sinks: Sink) -> None:
+        self._sinks = sinks
+
+    def info(self, event: Event, extra: dict[str, Any] | None) -> None:
+        for sink in self._sinks:
+            sink.info(event, extra)
+
+
 class FileSink:
     """Writes whole lines only, so a killed run leaves a log that reads."""
 

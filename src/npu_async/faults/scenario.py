@@ -1,10 +1,13 @@
 """Scenario files: `[[fault]]` tables in TOML."""
 
+import json
 import os
 import re
 import tomllib
+from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from npu_async.errors import InputError
 from npu_async.faults.fault import Fault, fault_from_fields
@@ -16,12 +19,36 @@ _TABLE_HEADER = re.compile(r"\s*\[\[\s*fault\s*\]\]")
 _DEEP_KEY = re.compile(r"(?:^|[{,])[^#\n.={,]*(?:\.[^#\n.={,]*){16}", re.MULTILINE)
 
 
+class Scenario(NamedTuple):
+    faults: list[Fault]
+    expected_result: str | None  # the digest of the fault-free run's
+
+    def as_toml(self, comments: Iterable[str]) -> str:
+        lines = [f"# {''.join(filter(str.isprintable, comment))}".rstrip() for comment in comments]
+        lines += [f'expected_result = "{self.expected_result}"'] * bool(self.expected_result)
+        for fault in self.faults:
+            fields = {key: value for key, value in asdict(fault).items() if value is not None}
+            lines += [
+                "",
+                "[[fault]]",
+                *(f"{key} = {json.dumps(value)}" for key, value in fields.items()),
+            ]
+        return "\n".join(lines) + "\n"
+
+
 def load_scenario(path: str | os.PathLike[str]) -> list[Fault]:
     """Read the faults of a TOML file."""
+    return read_scenario(path).faults
+
+
+def read_scenario(path: str | os.PathLike[str]) -> Scenario:
     text, document = _read(Path(path))
     for key in document:
-        if key != "fault":
-            raise InputError(f"{path}: unknown key {key!r}; a scenario has only [[fault]] tables")
+        if key not in ("fault", "expected_result"):
+            known = "a scenario has only [[fault]] tables and an expected_result"
+            raise InputError(f"{path}: unknown key {key!r}; {known}")
+    if not isinstance(expected := document.get("expected_result"), str | None):
+        raise InputError(f"{path}: expected_result is a string, as explore writes it")
     tables = document.get("fault")
     if not tables or not isinstance(tables, list) or not all(type(t) is dict for t in tables):
         raise InputError(f"{path}: expected one or more [[fault]] tables, with double brackets")
@@ -35,7 +62,7 @@ def load_scenario(path: str | os.PathLike[str]) -> list[Fault]:
         except InputError as error:
             line = f":{lines[index]}" if len(lines) == len(tables) else ""
             raise InputError(f"{path}{line}: fault {index + 1}: {error}") from None
-    return faults
+    return Scenario(faults, expected)
 
 
 def _read(path: Path) -> tuple[str, dict[str, Any]]:

@@ -1,12 +1,14 @@
 """Turns torch's objects into what a logged call says of them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.distributed import ReduceOp
 
-from npu_async.device.formats import Format
-from npu_async.events.base import TensorMeta
+from npu_async.device.formats import Descriptor, Format
+from npu_async.events.base import Span, TensorMeta
+from npu_async.events.inputs import Access, Collective
 from npu_async.hccl.support import REDUCE_OPS
 
 
@@ -37,3 +39,22 @@ def reduction_of(op: Any) -> tuple[str, Any]:
             f"not {op!r}"
         )
     return name, op.factor if name == "premul_sum" else 1.0
+
+
+def span_of(tensor: torch.Tensor, block: int) -> Span:
+    start, length = int(tensor.storage_offset()) * tensor.itemsize, Descriptor.of(tensor).data_bytes
+    return Span(block, start, start + length, length > tensor.nbytes)
+
+
+def access_of(
+    call: Collective, me: int, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor]
+) -> Access:
+    """`me` is the caller's position in its group."""
+    reads, writes = (
+        tuple(span_of(t, meta.block) for t, meta in zip(*side, strict=True) if meta.block)
+        for side in ((sent, call.inputs), (received, call.outputs))
+    )
+    overwrites = {"broadcast": call.root != me, "reduce": call.root == me}
+    if overwrites.get(call.name, call.name.startswith("all_reduce")):
+        reads, writes = (), reads
+    return Access(call.name, reads, writes, call.op, device=call.device, source=call.source)

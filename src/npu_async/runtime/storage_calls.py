@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def _format_cast(process: Process, call: inputs.FormatCast, _: None) -> int:
     process.unsafe.check([call.block])
-    source, wanted = find_format(call.source), find_format(call.format)
+    source, wanted = find_format(call.old_format), find_format(call.format)
     dtype = getattr(torch, call.dtype)
     return int(format_after_cast(source, wanted, call.shape, dtype, call.internal_allowed))
 

@@ -37,9 +37,15 @@ _ROUND_SECONDS = 0.1
 
 
 class Hub:
-    def __init__(self, spec: JobSpec, listener: socket.socket, file: FileSink | None) -> None:
+    def __init__(
+        self,
+        spec: JobSpec,
+        listener: socket.socket,
+        file: FileSink | None,
+        on_event: Callable[[Event], None] = lambda _: None,
+    ) -> None:
         self.address = post.address_of(listener)
-        self.merger = Merger(file)
+        self.merger = Merger(file, on_event)
         self.members = Members()
         self.problem: str | None = None  # that ends the job with status 2
         self.on_problem: Callable[[], None] = lambda: None
@@ -71,11 +77,11 @@ class Hub:
         faults = enumerate(self._spec.faults)
         return tuple(str(fault) for number, fault in faults if number not in self._fired)
 
-    def close(self, abort: str | None = None) -> None:
+    def close(self, abort: str | None = None, status: int = 0) -> None:
         """Take in what has been sent, and end the log."""
         self._store.add("sure", 0)
         self._post.stop_listening()
-        self._loop.submit(lambda: self._guarded(self._finish, abort or self.problem))
+        self._loop.submit(lambda: self._guarded(self._finish, abort or self.problem, status))
         self._loop.submit(lambda: self._loop.create_task(self._stop()))
         self._thread.join()
         self._loop.close()
@@ -100,13 +106,13 @@ class Hub:
             self._journal.emit(FaultArmed(str(fault)))
         self._loop.on_settled = lambda: self._guarded(self._settled)
 
-    def _finish(self, abort: str | None) -> None:
+    def _finish(self, abort: str | None, status: int) -> None:
         self._loop.on_settled = lambda: None
         if abort is not None:
             self._journal.emit(RunAbort(abort))
         for member in self.members:
             self._remove(member, lost=True)
-        self._journal.emit(RunClose())
+        self._journal.emit(RunClose(status))
         self._journal.emit(RunEnd(self.unfired()))
         self.merger.write_until(math.inf)
 

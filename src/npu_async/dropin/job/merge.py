@@ -5,6 +5,7 @@ import copy
 import heapq
 from array import array
 from collections import defaultdict
+from collections.abc import Callable
 
 from npu_async.events.base import Event
 from npu_async.events.derived import FaultInjected, RunEnd, WorkEnded
@@ -16,7 +17,8 @@ _MAX_NOTABLE = 100_000
 
 
 class Merger:
-    def __init__(self, file: FileSink | None) -> None:
+    def __init__(self, file: FileSink | None, on_event: Callable[[Event], None]) -> None:
+        self._on_event = on_event
         self.notable: list[Event] = []  # all but the routine ones, for the summary
         self.completed_works = 0
         self._file = file
@@ -51,6 +53,7 @@ class Merger:
             self.notable.append(event)
         if self._file is not None:
             self._file.info(event, None)
+        self._on_event(event)
 
     def _renumbered(self, seq: int) -> int | None:
         own, merged = self._numbers[seq % MAX_SOURCES]

@@ -34,6 +34,7 @@ def job_spec(
     faults: Sequence[Fault],
     log: Path | None,
     skip_after: float | None,
+    check_races: bool = False,
 ) -> JobSpec:
     """`ranks` is None if the program starts its own."""
     if type(devices) is not int or not 1 <= devices <= MAX_DEVICES:
@@ -47,5 +48,7 @@ def job_spec(
     env = emulated_variables(os.environ)
     read_settings(env)
     name, timeout = find_chip(chip).name, DEFAULT_GROUP_TIMEOUT * SECOND
-    settings = RunSettings(ranks or 0, name, timeout, "paced", env, devices=devices)
+    settings = RunSettings(
+        ranks or 0, name, timeout, "paced", env, devices=devices, check_races=check_races
+    )
     return JobSpec(settings, seed, faults, log, skip_after)

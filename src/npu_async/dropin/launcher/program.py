@@ -36,6 +36,11 @@ class Program:
         os._exit(_NOT_RUNNABLE)
 
     def run_here(self) -> NoReturn:
+        # The interpreter's own exit: it joins threads, runs atexit and flushes open files.
+        ctypes.pythonapi.Py_Exit(self.run_as_main())
+        raise AssertionError("Py_Exit has returned")
+
+    def run_as_main(self) -> int:
         """As `python -u SCRIPT` would, but with torch already imported."""
         _default_signals()
         # Or every rank would draw the same numbers, and hide a missing broadcast.
@@ -49,9 +54,7 @@ class Program:
         vars(main).update(__file__=str(path), __loader__=loader, __builtins__=builtins)
         sys.argv[:] = self.words
         sys.path.insert(0, str(path.resolve().parent))
-        # The interpreter's own exit: it joins threads, runs atexit and flushes open files.
-        ctypes.pythonapi.Py_Exit(_run(path, main))
-        raise AssertionError("Py_Exit has returned")
+        return _run(path, main)
 
 
 def _default_signals() -> None:

@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
@@ -54,7 +55,9 @@ class _Stop(BaseException):
     pass
 
 
-def host_job(launch: Launch, spec: JobSpec, address: post.Address) -> Outcome:
+def host_job(
+    launch: Launch, spec: JobSpec, address: post.Address, on_event: Callable[[Event], None]
+) -> Outcome:
     build()
     listener = post.listen(address)
     file = None if spec.log is None else FileSink(spec.log)
@@ -63,9 +66,9 @@ def host_job(launch: Launch, spec: JobSpec, address: post.Address) -> Outcome:
     if supervisor.is_this_process:  # forked before the hub has any thread
         listener.close()
         supervisor.supervise()
-    hub = None
+    hub, status = None, 0
     try:
-        hub = Hub(spec, listener, file)
+        hub = Hub(spec, listener, file, on_event)
         hub.on_problem = supervisor.stop
         if address.host != post.LOOPBACK or address.port:
             say(f"other nodes join with --join {hub.address.host}:{hub.address.port}")
@@ -74,7 +77,7 @@ def host_job(launch: Launch, spec: JobSpec, address: post.Address) -> Outcome:
     finally:
         supervisor.clean_up()
         if hub is not None:
-            hub.close(supervisor.why_stopped)
+            hub.close(supervisor.why_stopped, status)
     if hub.problem is not None:
         raise InputError(hub.problem)
     return Outcome(status, hub.merger.completed_works, hub.merger.notable)

@@ -22,7 +22,7 @@ from npu_async.hccl.group import Group
 from npu_async.hccl.rank_table import read_rank_table
 from npu_async.hccl.transfer import Buffers
 from npu_async.hccl.work import Work
-from npu_async.runtime.describe import reduction_of, tensor_meta
+from npu_async.runtime.describe import access_of, reduction_of, tensor_meta
 from npu_async.settings.environment import emulated_variables, read_settings
 from npu_async.settings.limits import MILLISECOND
 
@@ -176,6 +176,8 @@ class Groups:
             buffers.factor = _on_host(factor)
         frames = caller_frames() if recorder.size else []
         work = self._session.call(call, buffers, lambda: setattr(recorder, "frames", frames.copy))
+        if self._session.checks_races:
+            self._session.call(access_of(call, group.index, sent, received))
         return Mark(call.op, work, call.device)
 
     def _has_usable_rank_table(self, ranks: int) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from npu_async.dropin import environment
 from npu_async.dropin.job.post import Address
 from npu_async.dropin.native.load import native
+from npu_async.dropin.process.accesses import Accesses
 from npu_async.dropin.process.groups import Groups
 from npu_async.dropin.process.ipc import Ipc
 from npu_async.dropin.process.labels import Labels
@@ -46,7 +47,7 @@ class Runtime:
         # What the native side calls, by name.
         self.hooks: dict[str, Callable[..., Any]] = {
             name: method
-            for part in (self.launches, self.streams, self.memory, self.groups)
+            for part in (self.launches, self.streams, self.memory, self.groups, Accesses(session))
             for name, method in inspect.getmembers(part, inspect.ismethod)
         }
         session.bridge.do(self._connect_parts)

@@ -27,6 +27,7 @@ from npu_async.events import inputs
 from npu_async.events.base import Event
 from npu_async.events.derived import RankDied
 from npu_async.events.journal import Journal
+from npu_async.events.source import calling_line
 from npu_async.hccl.topology import open_ended
 from npu_async.runtime.process import Process
 from npu_async.runtime.site import Site
@@ -41,6 +42,7 @@ class Session:
     def __init__(self, address: post.Address, start: inputs.ProcessStart, rank_id: int) -> None:
         self.uplink = uplink = Uplink(address)
         welcome, origin = uplink.hello(start.rank or 0)
+        self.checks_races = welcome.settings.check_races
         self.loop = loop = PacedLoop(origin, keeps_collector_away=True)
         loop.skipped = welcome.skipped
         loop.set_exception_handler(lambda _, context: self._crash(context.get("exception")))
@@ -64,6 +66,8 @@ class Session:
     ) -> Any:
         """Make a call from one of the program's threads, and block for as long as it does."""
         held: list[Pending] = []
+        if isinstance(call, inputs.WITH_A_SOURCE) and call.source is None:
+            call.source = calling_line()
 
         def begin(request: Request) -> None:
             if before is not None:
@@ -108,11 +112,11 @@ class Session:
 
         self.bridge.do(rename)
 
-    def close(self, error: str | None) -> None:
+    def close(self, error: str | None, source: str | None) -> None:
         """torch_npu's exit hook."""
         with contextlib.suppress(RuntimeError, KeyboardInterrupt):
             with contextlib.suppress(RuntimeError):
-                self.call(inputs.ProgramEnd(error))
+                self.call(inputs.ProgramEnd(error, source=source))
             if error is None or not error.startswith("KeyboardInterrupt"):
                 self.call(inputs.Synchronize(at_exit=True))
         self.bridge.do(lambda: setattr(self.process, "on_death", lambda: None))

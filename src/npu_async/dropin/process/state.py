@@ -22,16 +22,21 @@ from npu_async.dropin.native.load import native
 from npu_async.dropin.process import refusals
 from npu_async.dropin.process.labels import Labels
 from npu_async.errors import invalid_device_failure
+from npu_async.events.source import calling_line
 from npu_async.settings.visible import Visible
 
 if TYPE_CHECKING:
     from npu_async.dropin.process.runtime import Runtime
 
+_OWN_HOOKS = """
+    device_count check_device is_initialized note_missing_backend note_default_device
+""".split()
+
 
 class ProcessState:
     def __init__(self) -> None:
         self.is_in_bad_fork = False
-        self.uncaught: str | None = None
+        self.uncaught: tuple[str | None, str | None] = (None, None)  # its text, and where it arose
         self.after_exit: Callable[[], None] = lambda: None
         self.started: Runtime | None = None
         self.labels = Labels()
@@ -55,7 +60,7 @@ class ProcessState:
     def find_hook(self, name: str) -> Callable[..., Any]:
         if self.started is not None and name in self.started.hooks:
             return self.started.hooks[name]
-        if name in ("device_count", "check_device", "is_initialized", "note_missing_backend"):
+        if name in _OWN_HOOKS:
             hook: Callable[..., Any] = getattr(self, name)
             return hook
         return refusals.HOOKS.get(name) or self.runtime().hooks[name]
@@ -174,9 +179,17 @@ class ProcessState:
         else:
             self.note('only hccl takes NPU tensors; make the group with backend="hccl"')
 
+    def note_default_device(self, chosen: int) -> None:
+        where = f" at {line}" if (line := calling_line()) else ""
+        self.note(
+            f"a thread that has not called set_device allocates on npu:0{where}"
+            f", although another chose npu:{chosen}; the current device belongs to each thread"
+        )
+
     def exit(self) -> None:
         if self.started is not None and not self.started.session.bridge.closed:
-            self.started.session.close(self.uncaught)
+            self.started.session.close(*self.uncaught)
+            self.labels.record_result(self.started.session.process.log.rank)
         after, self.after_exit = self.after_exit, lambda: None
         after()
 

@@ -32,9 +32,9 @@ class Streams:
         return bool(self._call(inputs.QueryStream(device=device, stream=stream)))
 
     def has_work(self, device: int, stream: int) -> bool:
-        """Unlike a query, it raises no error of the device."""
+        """Unlike a query, it raises no error of the device. A race check has to assume so."""
         streams = self._session.process.devices[device].streams
-        return streams[stream].unfinished() is not None
+        return self._session.checks_races or streams[stream].unfinished() is not None
 
     def synchronize_stream(self, device: int, stream: int) -> None:
         self._call(inputs.Synchronize(device=device, stream=stream))

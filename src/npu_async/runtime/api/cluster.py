@@ -17,15 +17,17 @@ import msgspec
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 from structlog.typing import Processor
 
+from npu_async.device.races import RaceDetector
 from npu_async.engine.loop import VirtualLoop
-from npu_async.errors import InputError, StuckError, repeatable_text
+from npu_async.errors import InputError, RunError, StuckError, repeatable_text
 from npu_async.events.base import Event
 from npu_async.events.inputs import FaultArmed, Respawn, RunAbort, RunClose
 from npu_async.events.log import EventLog, read_log
 from npu_async.events.schema import EVENT_TYPES, types_named
-from npu_async.events.sinks import FileSink, MemorySink
+from npu_async.events.sinks import Both, FileSink, MemorySink, Sink
 from npu_async.faults.fault import Fault, as_fault, as_faults
 from npu_async.faults.plan import FaultPlan
+from npu_async.faults.trial import Trial
 from npu_async.runtime.api.garbage import GarbagePacer
 from npu_async.runtime.api.port import Port, Residence
 from npu_async.runtime.api.rank import Rank
@@ -49,7 +51,8 @@ class Cluster:
     """A job of emulated ranks in this process. Use it with `async with`.
 
     `env` overrides the torch_npu and HCCL variables of the real environment. `timeout` is the world
-    group's, in seconds. Without `log`, a file to write, events are kept in memory.
+    group's, in seconds. Without `log`, a file to write, events are kept in memory. With
+    `check_races`, unordered accesses to a tensor raise `RunError`.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class Cluster:
         env: Mapping[str, object] | None = None,
         timeout: float | timedelta = DEFAULT_GROUP_TIMEOUT,
         processors: Sequence[Processor] = (),
+        check_races: bool = False,
     ) -> None:
         check_seed(seed)
         self._settings = run_settings(ranks, chip, timeout, env or {})
@@ -71,6 +75,10 @@ class Cluster:
         for fault in self._faults:
             trial.arm(fault)
         self._seed = seed
+        self._checks_races = bool(check_races)
+        self._detector: RaceDetector | None = None
+        self._races_raised = 0
+        self._trial: Trial | None = None
         self._log_path = None if log is None else Path(log)
         self._processors = tuple(processors)
         self._sink: FileSink | MemorySink = MemorySink()
@@ -91,13 +99,17 @@ class Cluster:
             raise RuntimeError("a cluster can be entered only once")
         loop = asyncio.get_running_loop()
         clock = "virtual" if isinstance(loop, VirtualLoop) else "real"
-        settings = msgspec.structs.replace(self._settings, clock=clock)
         with contextlib.ExitStack() as cleanup:
             if self._log_path is not None:
                 self._sink = cleanup.enter_context(contextlib.closing(FileSink(self._log_path)))
+            sink = self._join_trial(cleanup)
+            settings = msgspec.structs.replace(
+                self._settings, clock=clock, check_races=self._checks_races
+            )
+            self._detector = RaceDetector(settings.env) if self._checks_races else None
             cleanup.enter_context(self._pacer.in_charge())
             cleanup.enter_context(owning_tasks(loop))
-            job = self._job = Job(settings, self._seed, self._sink, self._processors, self._publish)
+            job = self._job = Job(settings, self._seed, sink, self._processors, self._publish)
             job.engine.on_crash = lambda: loop.call_soon(self._abort_on_crash)
             cleanup.enter_context(job.engine.watching(self._on_stuck))
             self._ranks = [self._wrap(process) for process in job.processes]
@@ -123,6 +135,7 @@ class Cluster:
         if kind is None or kind is asyncio.CancelledError or issubclass(kind, Exception):
             self._raise_fatal()
         if kind is None and job.engine.crash is None:
+            self._raise_races(())
             self._report_unfired(job, everyone)
 
     @property
@@ -190,6 +203,9 @@ class Cluster:
         self._raise_fatal()
         if not return_exceptions and (error := run.error()):
             raise error
+        self._raise_races(run.results)
+        if self._trial is not None and self._trial.wanting_a_result():
+            self._trial.record("ranks", run.results)
         if run.unseen_errors:
             text = "ranks returned without synchronising, and so missed a device error:"
             warnings.warn(text + summarise(run.unseen_errors), stacklevel=2)
@@ -206,6 +222,25 @@ class Cluster:
         if self._run is not None:
             self._run.start(new)
         return new
+
+    def _join_trial(self, cleanup: contextlib.ExitStack) -> Sink:
+        """Under `npu-async run` or `explore`, a script's first cluster takes their faults."""
+        trial = Trial.current()
+        plan = trial and trial.claim(self._settings.ranks)
+        if trial is None or not plan:
+            return self._sink
+        self._trial = trial
+        self._faults = [*self._faults, *map(Fault.parse, plan.faults)]
+        self._checks_races |= plan.check_races
+        copy = cleanup.enter_context(contextlib.closing(FileSink(trial.cluster_log)))
+        return Both(self._sink, copy)
+
+    def _raise_races(self, results: Sequence[Any]) -> None:
+        races = self._detector.races[self._races_raised :] if self._detector else []
+        self._races_raised += len(races)
+        if races:
+            lines = summarise([(race.rank, race.text) for race in races])
+            raise RunError(f"the program has a race:{lines}", results)
 
     def _started_job(self) -> Job:
         if self._job is None:
@@ -224,9 +259,14 @@ class Cluster:
         identity = f"{self._seed}:{process.log.rank}:{process.log.attempt}".encode()
         tasks = RankTasks(Rng(int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest())))
         process.on_death = tasks.kill
-        return Rank(Port(process, tasks, self._residences, self._pacer), self._rpc_meeting)
+        return Rank(
+            Port(process, tasks, self._residences, self._pacer, self._checks_races),
+            self._rpc_meeting,
+        )
 
     def _publish(self, event: Event) -> None:
+        if self._detector is not None:
+            self._detector.feed(event)
         for subscriber, kinds in tuple(self._subscribers.items()) if self._subscribers else ():
             if type(event) in kinds:
                 try:

@@ -11,12 +11,14 @@ from torch.types import FileLike
 from npu_async.device.formats import Format
 from npu_async.errors import ErrCode, Failure
 from npu_async.events import inputs
+from npu_async.events.source import calling_line
 from npu_async.runtime.api import checkpoints
 from npu_async.runtime.api.port import Port
 from npu_async.runtime.api.sharing import ShareHandle, open_shared, share
 from npu_async.runtime.api.storages import RankStorages, poisoned
 from npu_async.runtime.api.stream import Stream, current_stream_id
 from npu_async.runtime.api.tracking import Tracker
+from npu_async.runtime.describe import span_of
 
 T = TypeVar("T")
 
@@ -100,7 +102,13 @@ class Device:
     async def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor.cpu()`: waits for the current stream, then copies."""
         reads = self._port.describe(tensor)
-        await self._port.wait(inputs.Synchronize(reads, stream=current_stream_id(self._port)))
+        stream, source = current_stream_id(self._port), self._port.checks_races and calling_line()
+        await self._port.wait(inputs.Synchronize(reads, stream=stream))
+        if source and reads.block is not None:
+            spans = (span_of(tensor, reads.block),)
+            self._port.call(
+                inputs.Access("to_host", spans, (), None, True, stream=stream, source=source)
+            )
         return tensor.detach().clone()
 
     async def synchronize(self) -> None:

@@ -15,7 +15,7 @@ from npu_async.hccl.watchdog import Status
 from npu_async.hccl.work import Work as CoreWork
 from npu_async.runtime.api.port import Port
 from npu_async.runtime.api.stream import current_stream_id
-from npu_async.runtime.describe import reduction_of
+from npu_async.runtime.describe import access_of, reduction_of
 
 Reduction = Literal["sum", "avg", "product", "max", "min"] | ReduceOp | ReduceOp.RedOpType
 Tensors = Sequence[Tensor]
@@ -227,7 +227,10 @@ class Group:
             call.input_splits, call.output_splits = (tuple(map(operator.index, s)) for s in sizes)
         if peers:
             call.peers = tuple(map(self._member, peers))
-        return Work(port, port.call(call, buffers))
+        work = port.call(call, buffers)
+        if port.checks_races:
+            port.call(access_of(call, self.index, buffers.inputs, buffers.outputs))
+        return Work(port, work)
 
     def __repr__(self) -> str:
         return f"<Group {self.name} of {self.size} ranks>"

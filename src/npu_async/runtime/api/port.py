@@ -16,8 +16,9 @@ from npu_async.device.formats import Descriptor
 from npu_async.device.host import Pending
 from npu_async.errors import StuckError
 from npu_async.events.base import TensorMeta
-from npu_async.events.inputs import Abandon, Allocate, Call, ControlCall, Free, Label
+from npu_async.events.inputs import WITH_A_SOURCE, Abandon, Allocate, Call, ControlCall, Free, Label
 from npu_async.events.inputs import Launch as LaunchCall
+from npu_async.events.source import calling_line
 from npu_async.runtime.api.garbage import GarbagePacer
 from npu_async.runtime.api.tasks import RankTasks
 from npu_async.runtime.describe import tensor_meta
@@ -51,7 +52,9 @@ class Port:
         tasks: RankTasks,
         residences: dict[int, Residence],  # the whole cluster's, by storage
         pacer: GarbagePacer,
+        checks_races: bool,
     ) -> None:
+        self.checks_races = checks_races
         self.process = process
         self.tasks = tasks
         self.next_id = itertools.count(1).__next__
@@ -76,6 +79,8 @@ class Port:
         self._pacer.count()
         if self._freed:
             self.report_frees()
+        if isinstance(call, WITH_A_SOURCE) and call.source is None:
+            call.source = calling_line()
         host = self.process.host
         held = host.last_held
         result = self.process.call(call, payload)

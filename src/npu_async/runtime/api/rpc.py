@@ -113,7 +113,7 @@ class Rpc:
             result = function(self._rank, *args, **kwargs)
             result = await result if inspect.isawaitable(result) else result
         is_busy = self._port.process.device.streams[stream.id].unfinished() is not None
-        if is_busy and may_hold_tensors(result):
+        if (is_busy or self._port.checks_races) and may_hold_tensors(result):
             await stream.synchronize()
         return result
 

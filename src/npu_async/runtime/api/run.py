@@ -9,6 +9,7 @@ from typing import Any
 from npu_async.engine.engine import wake
 from npu_async.errors import RankDeadError, RunError, repeatable_text
 from npu_async.events.inputs import ProcessExit, ProgramEnd, Synchronize
+from npu_async.events.source import raising_line
 from npu_async.hccl.comm import name_ranks
 from npu_async.runtime.api.port import Port
 from npu_async.runtime.api.rank import Rank
@@ -91,7 +92,7 @@ class Run:
 
 def _as_reported(port: Port, error: BaseException) -> BaseException:
     try:
-        port.call(ProgramEnd(repeatable_text(error)))
+        port.call(ProgramEnd(repeatable_text(error), source=raising_line(error)))
     except RuntimeError as force_stop:
         force_stop.__cause__ = error
         return force_stop

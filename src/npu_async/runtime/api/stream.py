@@ -15,6 +15,7 @@ from npu_async.device.ops import Op
 from npu_async.device.sharing import OTHER_SERVER, bad_handle
 from npu_async.errors import repeatable_text
 from npu_async.events import inputs
+from npu_async.runtime.api.accesses import AccessRecorder
 from npu_async.runtime.api.arguments import COPIES, ByReference, converted, items_in, tensors_in
 from npu_async.runtime.api.port import Port
 from npu_async.runtime.api.torch_state import Modes, current_modes, running_with
@@ -181,15 +182,27 @@ class Stream:
     ) -> None:
         port, kernel = self._port, self._port.process.running
         guard = UnsafeGuard(port) if kernel and kernel.guarded else contextlib.nullcontext()
+        recorder = AccessRecorder(port) if port.checks_races else None
         try:
-            with running_with(port.tasks.rng, modes), self._tracker.settings.as_of(call.op), guard:
+            with (
+                running_with(port.tasks.rng, modes),
+                self._tracker.settings.as_of(call.op),
+                guard,
+                recorder or contextlib.nullcontext(),
+            ):
                 result = run()
             if call.opaque:
-                self._tracker.after_launch(self._id)
+                with recorder or contextlib.nullcontext():  # it writes the gradients
+                    self._tracker.after_launch(self._id)
             # A copy returns its destination, which may be on the host.
             for leaf in () if call.copies else tree_leaves(result):
                 if isinstance(leaf, torch.Tensor):
+                    is_new = port.block_of(leaf) is None
                     port.adopt(leaf, self._id)
+                    if recorder and is_new:
+                        recorder.note(leaf, is_written=True)
+            if recorder:
+                recorder.log(call)
         except Exception as error:
             port.call_from_kernel(inputs.KernelError(repeatable_text(error)), error)
         else:

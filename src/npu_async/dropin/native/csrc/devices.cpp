@@ -10,6 +10,9 @@ namespace {
 thread_local c10::DeviceIndex thread_device = 0;
 thread_local int64_t thread_streams[kMaxDevices] = {};
 std::atomic<int> started_devices{0};
+thread_local bool thread_has_chosen = false;
+std::atomic<int> chosen_device{0};
+std::atomic<bool> uses_device_0{false};
 
 std::mutex handle_mutex;
 const bool handle_fork_safe = guard_against_fork<handle_mutex>();
@@ -169,6 +172,18 @@ c10::DeviceIndex checked_index(c10::DeviceIndex index) {
 c10::DeviceIndex current_device() { return thread_device; }
 
 int64_t current_stream(c10::DeviceIndex device) { return thread_streams[device]; }
+
+void note_chosen_device(c10::DeviceIndex device) {
+  thread_has_chosen = true;
+  if (device > 0) chosen_device = device;
+}
+
+// A new thread starts on device 0, which a program that chose another seldom means.
+void note_allocation_on(c10::DeviceIndex device) {
+  if (device != 0 || uses_device_0.load(std::memory_order_relaxed)) return;
+  uses_device_0 = true;
+  if (!thread_has_chosen && chosen_device) host->call("note_default_device", {chosen_device});
+}
 
 int64_t new_handle() { return ++last_handle; }
 

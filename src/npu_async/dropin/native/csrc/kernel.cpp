@@ -332,6 +332,9 @@ void launch(const c10::OperatorHandle& op, Stack* stack, const Traits& traits,
     }
     if (afterwards) afterwards();
   }
+  if (check_races) {
+    note_accesses(op, arguments, *outputs, call.device, blocking, traits.reads_pinned_late);
+  }
   torch::jit::drop(*stack, count);
   for (auto& output : *outputs) stack->push_back(std::move(output));
 }

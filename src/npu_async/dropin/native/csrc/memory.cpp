@@ -113,6 +113,7 @@ struct Allocator final : c10::DeviceAllocator {
 c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize, int64_t padding,
                        c10::function_ref<c10::Storage()> make_bytes) {
   if (nbytes == 0) return {nullptr, c10::Device(kNpu, device)};
+  note_allocation_on(device);
   const int64_t id = ++last_block, stream = current_stream(device);
   auto& usage = ledger.usage[device];
   std::unique_lock lock(ledger_mutex);

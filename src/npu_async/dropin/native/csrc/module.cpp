@@ -145,6 +145,9 @@ PYBIND11_MODULE(npu_async_native, module) {
   module.def("forget_peak", forget_peak);
   module.def("set_check_views", [](bool check) { check_views = check; });
   module.def("set_gelu_is_tanh", [](bool tanh) { gelu_is_tanh = tanh; });
+  module.def("start_checking_races", start_checking_races);
+  module.def("note_host_read", note_host_read);
+  module.def("note_chosen_device", note_chosen_device);
   module.def("note_wait", note_wait);
   module.def("land_all", land_all, without_gil());
   module.def("land_before_event", land_before_event, without_gil());

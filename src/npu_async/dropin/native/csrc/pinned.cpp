@@ -10,7 +10,8 @@ namespace {
 
 std::mutex pinned_mutex;
 const bool pinned_fork_safe = guard_against_fork<pinned_mutex>();
-auto& pinned_spans = *new std::map<const char*, size_t>;
+auto& pinned_spans = *new std::map<const char*, std::pair<size_t, int64_t>>;  // size and id
+int64_t last_pinned = 0;
 
 void free_pinned(void* data) {
   {
@@ -26,7 +27,7 @@ struct PinnedAllocator final : c10::Allocator {
     void* data = c10::alloc_cpu(nbytes);
     std::memset(data, 0xFF, nbytes);  // so that reading a download early is never right by luck
     std::lock_guard lock(pinned_mutex);
-    pinned_spans[static_cast<const char*>(data)] = nbytes;
+    pinned_spans[static_cast<const char*>(data)] = {nbytes, ++last_pinned};
     return {data, data, free_pinned, c10::kCPU};
   }
   void copy_data(void* to, const void* from, size_t count) const override {
@@ -41,13 +42,14 @@ c10::Allocator* pinned_allocator() {
   return allocator;
 }
 
-bool is_pinned(const void* data) {
+int64_t pinned_id(const void* data) {
   const auto* byte = static_cast<const char*>(data);
   std::lock_guard lock(pinned_mutex);
   auto span = pinned_spans.upper_bound(byte);
-  if (span == pinned_spans.begin()) return false;
+  if (span == pinned_spans.begin()) return 0;
   --span;
-  return byte < span->first + span->second;
+  const auto& [nbytes, id] = span->second;
+  return byte < span->first + nbytes ? id : 0;
 }
 
 }  // namespace npu

@@ -21,6 +21,7 @@ using Ints = std::vector<int64_t>;
 inline c10::DispatchKeySet above_the_kernel() {
   static const auto keys = c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                            c10::autocast_dispatch_keyset |
+                           c10::DispatchKeySet(c10::DispatchKey::TESTING_ONLY_GenericMode) |
                            c10::DispatchKeySet(c10::DispatchKey::Python) |
                            c10::DispatchKeySet(c10::DispatchKey::PythonTLSSnapshot);
   return keys;
@@ -51,6 +52,8 @@ void set_device_count(int count);
 c10::DeviceIndex checked_index(c10::DeviceIndex index);
 c10::DeviceIndex current_device();
 int64_t current_stream(c10::DeviceIndex device);
+void note_chosen_device(c10::DeviceIndex device);
+void note_allocation_on(c10::DeviceIndex device);
 // Events and works are numbers on this side, so that dropping one needs no GIL.
 int64_t new_handle();
 void drop_handle(int64_t handle);
@@ -124,7 +127,17 @@ c10::Storage open_shared(int file, int64_t offset, int64_t nbytes, int64_t count
 
 // pinned.cpp
 c10::Allocator* pinned_allocator();
-bool is_pinned(const void* data);
+int64_t pinned_id(const void* data);  // 0 if it is not pinned
+inline bool is_pinned(const void* data) { return pinned_id(data); }
+
+// accesses.cpp
+inline std::atomic<bool> check_races{false};
+void start_checking_races();
+void note_accesses(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
+                   c10::ArrayRef<c10::IValue> outputs, c10::DeviceIndex device, bool blocking,
+                   bool with_pinned);
+void note_download(const at::Tensor& destination, c10::DeviceIndex device);
+void note_host_read(const std::string& name, const at::Tensor& tensor);
 
 // downloads.cpp: a non-blocking download shows only once the host has waited for it.
 struct Position {

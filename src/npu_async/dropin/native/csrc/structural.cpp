@@ -211,6 +211,7 @@ void copy(const c10::OperatorHandle& op, Stack* stack) {
     torch::jit::peek(*stack, 0, 3) = staged;
     launch(op, stack, {.copies = true, .reads_pinned_late = true},
            [issued, staged, destination] { hold_download(issued, destination, staged); });
+    if (check_races) note_download(to, from.device().index());
     stack->back() = to;
   }
 }

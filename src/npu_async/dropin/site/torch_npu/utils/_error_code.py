@@ -14,6 +14,7 @@ from npu_async.errors import FORCE_STOP, error_suffix, repeatable_text
 from npu_async.errors import ErrCode as ErrCode
 from npu_async.errors import Module as _SubModuleID
 from npu_async.events.inputs import SetForceStop
+from npu_async.events.source import raising_line
 
 
 def _format_error_msg(submodule: _SubModuleID, error_code: ErrCode) -> str:
@@ -63,7 +64,7 @@ class _NPUExceptionHandler:
     def _excepthook(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        state.uncaught = repeatable_text(error)
+        state.uncaught = (repeatable_text(error), raising_line(error))
         if self.force_stop_flag:
             kind, error = RuntimeError, _force_stop().with_traceback(trace)
         self.exception = str(error)

@@ -1,0 +1,65 @@
+"""What is known of each process while its log is read: only what has not ended yet."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from npu_async.analysis.explain.recovery import RecoverySteps
+from npu_async.events.base import Event
+from npu_async.events.inputs import Collective, Launch
+
+MESSAGES = ("send", "recv", "batch_isend_irecv")
+
+
+class Issued:
+    """A launch or a collective."""
+
+    __slots__ = ("call", "number", "started_ns", "state")
+
+    def __init__(self, call: Launch | Collective) -> None:
+        self.call = call
+        self.started_ns: int | None = None
+        self.number: int | None = None  # in its group
+        self.state: str | None = None
+
+    @property
+    def is_message(self) -> bool:
+        return self.call.name in MESSAGES
+
+    def title(self) -> str:
+        call = self.call
+        number = "" if self.number is None or self.is_message else f" #{self.number}"
+        group = "" if call.group is None else f" on group {call.group}"
+        return f"{call.name}{number}{group}{at(call.source)}"
+
+
+def at(source: str | None) -> str:
+    return f" at {source}" if source else ""
+
+
+@dataclass(slots=True, eq=False)
+class Process:
+    rank: int
+    env: dict[str, str]
+    is_real: bool  # its calls block its thread, so a later call shows that an earlier returned
+    recovery: RecoverySteps
+    groups: dict[str | None, Sequence[int]] = field(default_factory=dict)
+    timeouts_ns: dict[str | None, int] = field(default_factory=dict)
+    pending: dict[int, Issued] = field(default_factory=dict)
+    last_issued: Launch | Collective | None = None
+    last_wait_seq: int = -1
+    returned: Event | None = None  # the end of its program
+    death: Event | None = None
+
+    def started(self) -> list[Issued]:
+        return [op for op in self.pending.values() if op.started_ns is not None]
+
+    def partners(self, op: Issued) -> Sequence[int]:
+        call, members = op.call, self.groups.get(op.call.group, ())
+        assert isinstance(call, Collective)
+        return [members[n] for n in call.peers if n < len(members)] if call.peers else members
+
+    @property
+    def has_returned(self) -> bool:
+        """With the async API it may be given another program."""
+        issued = self.last_issued
+        return self.returned is not None and (issued is None or issued.seq < self.returned.seq)

@@ -1,0 +1,127 @@
+"""An explanation, and how it reads."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, final
+
+from npu_async.settings.limits import MILLISECOND, SECOND
+
+Verdict = Literal[
+    "ok",
+    "device-fault",
+    "link-fault",
+    "mismatch",
+    "diverged",
+    "deadlock",
+    "late",
+    "dead",
+    "race",
+    "error",
+]
+_MAX_SHOWN = 8
+
+
+def rank_spans(ranks: Iterable[int]) -> str:
+    """Such as "0-2,4-7"."""
+    spans: list[list[int]] = []
+    for rank in sorted(set(ranks)):
+        if spans and spans[-1][-1] == rank - 1:
+            spans[-1][1:] = [rank]
+        else:
+            spans.append([rank])
+    return ",".join("-".join(map(str, span)) for span in spans)
+
+
+def ranks_named(ranks: Iterable[int]) -> str:
+    distinct = set(ranks)
+    return f"rank{'s' if len(distinct) > 1 else ''} {rank_spans(distinct)}"
+
+
+def first_words(error: str) -> str:
+    line = error.partition("\n")[0].rpartition(" function error: ")[2]
+    return line.removeprefix("RuntimeError: ").rstrip(",. ")
+
+
+def duration(nanoseconds: int) -> str:
+    if abs(nanoseconds) < SECOND:
+        return f"{nanoseconds / MILLISECOND:.3f} ms"
+    return f"{nanoseconds / SECOND:,.1f} s"
+
+
+@dataclass(slots=True)
+class Timer:
+    name: str
+    setting: str
+    seconds: float | None
+
+
+@dataclass(slots=True)
+class Step:
+    """Something that followed from a cause. Latencies are emulated, by rank."""
+
+    what: str
+    latency_ns: dict[int, int] = field(default_factory=dict)
+
+    def line(self) -> str:
+        first, last = min(self.latency_ns.values()), max(self.latency_ns.values())
+        upto = f" (the last after {duration(last)})" if duration(last) != duration(first) else ""
+        return f"+{duration(first):>12}  {ranks_named(self.latency_ns)}: {self.what}{upto}"
+
+
+@dataclass(slots=True)
+class Finding:
+    """One root cause."""
+
+    verdict: Verdict
+    culprits: list[int]
+    t_ns: int
+    summary: str
+    details: list[str] = field(default_factory=list)
+    group: str | None = None
+    sequence_number: int | None = None
+    sources: list[str] = field(default_factory=list)
+    timer: Timer | None = None
+    chain: list[Step] = field(default_factory=list)
+
+    def lines(self, short: bool) -> list[str]:
+        lines = [f"{self.verdict} at {duration(self.t_ns)}: {self.summary}", *_few(self.details)]
+        if timer := self.timer:
+            value = "" if timer.seconds is None else f", now {timer.seconds:,g} s"
+            lines.append(f"{timer.name} fired; it is set by {timer.setting}{value}")
+        lines += [] if short else _few([step.line() for step in self.chain], 2 * _MAX_SHOWN)
+        return [lines[0], *(f"  {line}" for line in lines[1:])]
+
+
+def _few(lines: list[str], limit: int = _MAX_SHOWN) -> list[str]:
+    return lines[:limit] + [f"and {len(lines) - limit} more"] * (len(lines) > limit)
+
+
+@final
+@dataclass(frozen=True)
+class Explanation:
+    """What `explain` finds. The verdict is that of the first finding; `culprits` are of all."""
+
+    verdict: Verdict
+    culprits: tuple[int, ...]
+    recovered: bool
+    findings: tuple[Finding, ...]
+    advice: tuple[str, ...]  # recovery steps that were left out or misordered
+    notes: tuple[str, ...]
+
+    def lines(self, short: bool = False) -> list[str]:
+        who = f", caused by {ranks_named(self.culprits)}" if self.culprits else ""
+        outcome = "" if not self.findings or self.verdict == "race" else "; not recovered"
+        lines = [f"verdict: {self.verdict}{who}{'; recovered' if self.recovered else outcome}"]
+        shown = self.findings[: 2 if short else 4 * _MAX_SHOWN]
+        lines += [line for finding in shown for line in finding.lines(short)]
+        if more := len(self.findings) - len(shown):
+            lines.append(f"and {more} more finding{'s' if more > 1 else ''}")
+        lines += _few([f"recovery: {text}" for text in self.advice])
+        return lines + ([] if short else _few([f"note: {text}" for text in self.notes]))
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())

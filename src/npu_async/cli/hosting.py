@@ -1,0 +1,61 @@
+"""Hosts one run of a program, of either front door, and judges it."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from npu_async.analysis.explain import Explainer, explain
+from npu_async.cli.render import printable
+from npu_async.cli.summary import Summary, summarise
+from npu_async.dropin.job.post import Address
+from npu_async.dropin.job.spec import JobSpec
+from npu_async.dropin.launcher.run import Launch, host_job
+from npu_async.events.derived import WorkEnded
+from npu_async.events.log import EventLog
+from npu_async.events.reader import LogReader
+from npu_async.faults.trial import Trial
+
+WRONG_RESULT = 5
+RACE = 4
+
+
+def host(launch: Launch, spec: JobSpec, address: Address, expected_result: str | None) -> Summary:
+    explainer = Explainer()
+    with tempfile.TemporaryDirectory(prefix="npu-") as folder:
+        trial = Trial(Path(folder))
+        if launch.program.is_script or expected_result:
+            trial.begin(spec.faults, spec.settings.check_races, bool(expected_result))
+        outcome = host_job(launch, spec, address, explainer.feed)
+        log, works, explanation = (
+            EventLog(outcome.events),
+            outcome.completed_works,
+            explainer.finish(),
+        )
+        if has_own_cluster(trial) and not log.find("process.start"):
+            (log, works), explanation = _read(trial.cluster_log), explain(trial.cluster_log)
+            if spec.log is not None:
+                shutil.copyfile(trial.cluster_log, spec.log)
+        result = trial.result()
+    has_race = any(finding.verdict == "race" for finding in explanation.findings)
+    is_wrong = not outcome.status and expected_result not in (None, result)
+    status = outcome.status or (RACE if has_race else WRONG_RESULT if is_wrong else 0)
+    summary = summarise(log, works, status, spec.log)
+    told = [f"the result is {result}, but the scenario expects {expected_result}"] * is_wrong
+    if status and (explanation.culprits or explanation.advice):
+        told += map(printable, explanation.lines(short=True))
+    summary.lines[-1:-1] = told
+    summary.fields.update(verdict=explanation.verdict, culprits=explanation.culprits)
+    return summary
+
+
+def has_own_cluster(trial: Trial) -> bool:
+    return trial.cluster_log.exists() and trial.cluster_log.stat().st_size > 0
+
+
+def _read(path: Path) -> tuple[EventLog, int]:
+    """The events that are not routine, and how many works completed."""
+    notable, works = [], 0
+    for event in LogReader(path):
+        works += isinstance(event, WorkEnded) and event.state == "completed"
+        notable += [] if event.routine else [event]
+    return EventLog(notable), works

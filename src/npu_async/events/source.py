@@ -1,0 +1,55 @@
+"""Finds the line of the user's program that a call comes from."""
+
+import functools
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterable
+from traceback import walk_tb
+from types import FrameType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_PLUMBING = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch", "anyio", "_pytest", "pluggy"))
+
+
+@functools.cache
+def _origin(path: str) -> tuple[int, str]:
+    """How likely a file is to be the user's own, and its name for the log."""
+    is_installed = "site-packages" in path or "dist-packages" in path
+    if path.startswith(_PACKAGE):
+        return (2, os.path.basename(path)) if path.endswith("demo_job.py") else (0, "")
+    if is_installed:
+        return 0 if any(name in path for name in _PLUMBING) else 1, path.rpartition("-packages/")[2]
+    if path.startswith((_STANDARD, "<frozen")):
+        return 0, ""
+    return 2, path.removeprefix(os.getcwd() + os.sep)
+
+
+def _best(places: Iterable[tuple[FrameType, int]]) -> str | None:
+    """The innermost that is the user's, or else the innermost in a library above torch."""
+    fallback = None
+    for frame, line in places:
+        likelihood, name = _origin(frame.f_code.co_filename)
+        if likelihood == 2:
+            return f"{name}:{line}"
+        if likelihood and fallback is None:
+            fallback = f"{name}:{line}"
+    return fallback
+
+
+def _outwards(frame: FrameType | None) -> Iterable[tuple[FrameType, int]]:
+    while frame is not None:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+def calling_line() -> str | None:
+    """autograd's threads have no frames of the program, which then waits in `backward`."""
+    main = threading.main_thread().ident or 0
+    return _best(_outwards(sys._getframe(1))) or _best(_outwards(sys._current_frames().get(main)))
+
+
+def raising_line(error: BaseException) -> str | None:
+    return _best(reversed(list(walk_tb(error.__traceback__))))

@@ -1,0 +1,45 @@
+"""With `check_races`: finds what each op of a launched function reads and writes."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from npu_async.events.base import Span
+from npu_async.events.inputs import Access, Launch
+from npu_async.runtime.api.arguments import tensors_in
+from npu_async.runtime.api.port import Port
+from npu_async.runtime.describe import span_of
+
+_WITHOUT_DATA = ("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros")
+
+
+class AccessRecorder(TorchDispatchMode):
+    def __init__(self, port: Port) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._port = port
+        self._reads: dict[Span, None] = {}
+        self._writes: dict[Span, None] = {}
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not func.is_view and func.overloadpacket.__name__ not in _WITHOUT_DATA:
+            for position, formal in enumerate(func._schema.arguments):
+                value = args[position] if position < len(args) else kwargs.get(formal.name)
+                for tensor in tensors_in(value):
+                    self.note(tensor, bool(formal.alias_info and formal.alias_info.is_write))
+        return func(*args, **kwargs)
+
+    def note(self, tensor: torch.Tensor, is_written: bool) -> None:
+        if (block := self._port.block_of(tensor)) is not None:
+            (self._writes if is_written else self._reads)[span_of(tensor, block)] = None
+
+    def log(self, launch: Launch) -> None:
+        access = Access(launch.name, tuple(self._reads), tuple(self._writes), source=launch.source)
+        self._port.call_from_kernel(access)

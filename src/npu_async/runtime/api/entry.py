@@ -1,0 +1,22 @@
+"""Runs a program's main function."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar, TypeVarTuple
+
+import anyio
+
+from npu_async.engine.loop import new_event_loop
+from npu_async.faults.trial import Trial
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+
+def run(main: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
+    """Like `anyio.run`, on virtual time."""
+    trial = Trial.wanting_a_result()
+    is_first = trial is not None and not trial.cluster_log.exists()
+    result = anyio.run(main, *args, backend_options={"loop_factory": new_event_loop})
+    if trial is not None and is_first and trial.cluster_log.exists() and result is not None:
+        trial.record("main", result)
+    return result

@@ -1,0 +1,42 @@
+"""Runs a script with `npu-async run`, for a test."""
+
+import functools
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import final
+
+from npu_async.analysis.explain import Explanation, explain
+from npu_async.errors import InputError
+from npu_async.events.log import EventLog, read_log
+
+_COMMAND = "from npu_async.cli.main import main; main()"
+
+
+@final
+@dataclass(frozen=True)
+class ScriptResult:
+    status: int
+    stdout: str = field(repr=False)
+    stderr: str = field(repr=False)
+    log_path: Path
+
+    @functools.cached_property
+    def log(self) -> EventLog:
+        return read_log(self.log_path)
+
+    @functools.cached_property
+    def explanation(self) -> Explanation:
+        return explain(self.log_path)
+
+
+def run_script(words: Sequence[object], log: Path, env: Mapping[str, str]) -> ScriptResult:
+    command = [sys.executable, "-P", "-c", _COMMAND, "run", f"--log={log}", *map(str, words)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, errors="replace", env=env, check=False
+    )
+    if not log.exists():
+        raise InputError(done.stderr.strip())
+    return ScriptResult(done.returncode, done.stdout, done.stderr, log)
