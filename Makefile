@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 TRAIN := $(BIN)/npu-async run --nproc 4
 READY := .venv/.ready
+TESTED := torch==2.13.0 ray==2.61.0 accelerate==1.16.0 transformers==5.27.1
+# The tests stay on loopback: c10d would ask DNS for the name of each store.
+test quick stress: export RES_OPTIONS := attempts:0
 
 .PHONY: demo test quick stress lint golden bench
 
@@ -41,5 +44,5 @@ bench: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check torch==2.13.0 --editable ".[dev,ray,huggingface]"
+	$(BIN)/pip install --quiet --disable-pip-version-check $(TESTED) --editable ".[dev,ray,huggingface]"
 	touch $@

@@ -20,6 +20,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for name in VARIABLES:
         os.environ.pop(name, None)
+    # c10d asks DNS for the name of each store that it connects to, and warns if it gets no answer.
+    os.environ.update(RES_OPTIONS="attempts:0", TORCH_CPP_LOG_LEVEL="ERROR")
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -5,7 +5,7 @@ import functools
 import shutil
 import socket
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass
@@ -13,6 +13,14 @@ class Node:
     enter: tuple[str, ...] = ()  # goes before a command
     address: str = "127.0.0.1"
     interface: str = "lo"
+
+    def apart(self, hiding=None):
+        """With its own process ids and shared memory, and an empty folder in place of `hiding`."""
+        if not self.enter:
+            return self
+        mounts = 'for each in /dev/shm ${0:+"$0"}; do mount -t tmpfs none "$each"; done; exec "$@"'
+        alone = ("unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-c", mounts)
+        return replace(self, enter=(*self.enter, *alone, str(hiding or "")))
 
     def run(self, command):
         subprocess.run([*self.enter, *command.split()], check=True)
@@ -27,7 +35,7 @@ def free_port():
 def can_make_namespaces():
     if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
         return False
-    trial = "unshare --net ip link add name one type veth peer name two"
+    trial = "unshare --net --pid --fork --mount-proc ip link add name one type veth peer name two"
     return subprocess.run(trial.split(), capture_output=True, check=False).returncode == 0
 
 

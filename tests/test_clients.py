@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 from jobs import case, faults, finished_job, replayed, start
 from nodes import free_port, one_node, two_nodes
-from support import ROOT
+from support import ROOT, SECOND
 
+import npu_async as npu
 from npu_async.dropin.native.build import library_path
 
 pytestmark = pytest.mark.slow
@@ -33,6 +34,7 @@ def offline():
 
 @pytest.mark.timeout(700)
 def test_ray_on_two_nodes(tmp_path, offline):
+    # Three trainers run 2, 3 and 5 epochs of two steps. No earlier one gets as far as its fault.
     specs = faults(
         "uce:rank=1,step=3,target=param",
         "kill:rank=0,step=5",
@@ -58,26 +60,32 @@ def test_ray_on_two_nodes(tmp_path, offline):
         ):
             assert driver.stdout.readline() == "up\n"
             joins = ("ray", "start", "--block", f"--address={env['RAY_ADDRESS']}", *options(second))
-            with start("--join", hub, "--", *joins, node=second, stderr=errors, **env) as other:
-                out, _ = driver.communicate()
-                other.terminate()
-                other.communicate()
+            words = ("--timeout", 650, "--join", hub, "--", *joins)
+            with start(*words, node=second.apart(), stderr=errors, **env) as other:
+                try:
+                    out, _ = driver.communicate()
+                finally:
+                    other.kill()
     assert driver.returncode == 0, out[-5000:] + (tmp_path / "stderr").read_text()[-10_000:]
 
     log = replayed(tmp_path / "log")
     starts = {(event.rank, event.attempt): event for event in log.find("process.start")}
     uce, kill, link = fired = log.find("fault.injected")
     assert [(each.kind, each.rank) for each in fired] == [("uce", 1), ("kill", 0), ("link", 1)]
-    for fault in (uce, kill):
+    for fault, epochs_done in ((uce, "1"), (kill, "2"), (link, "4")):
+        began = (tmp_path / f"{fault.kind}.starts").read_text().split()
+        assert began == ["0", "0", epochs_done, epochs_done]
+        places = set()
         for rank in (0, 1):
             assert log.find("work.ended", rank=rank, attempt=fault.attempt + 1, state="completed")
-    assert [starts[rank, 0].env["ASCEND_RT_VISIBLE_DEVICES"] in "01" for rank in (0, 1)] == [
-        True
-    ] * 2
-    works = [event for event in log.find("work.started") if event.seq < link.seq]
-    last = {event.rank: starts[event.rank, event.attempt].node for event in works}
-    assert last[0] != last[1]
-    assert any("HCCS LINK ERROR" in event.error for event in log.find("host.raised"))
+            worker = starts[rank, fault.attempt]
+            places.add((worker.node, worker.env["ASCEND_RT_VISIBLE_DEVICES"]))
+        nodes, masks = map(set, zip(*places, strict=True))
+        assert (len(nodes), masks <= {"0", "1"}) == (2, True) or (fault, masks) == (uce, {"0,1"})
+    for fault, text in ((uce, "UCE ERROR"), (link, "HCCS LINK ERROR")):
+        assert text in log.find("host.raised", rank=1, attempt=fault.attempt)[0].error
+    verdicts = [finding.verdict for finding in npu.explain(log).findings]
+    assert verdicts == ["device-fault", "dead", "link-fault"]
     assert any('TorchConfig(backend="hccl")' in event.text for event in log.find("notice"))
 
 
@@ -99,16 +107,31 @@ def test_accelerate_and_the_trainer_on_one_rank_and_on_two(tmp_path, offline):
     assert two_ranks == pytest.approx(on_cpu, rel=1e-5)
 
 
+def test_another_machine_reports_a_lost_process_at_once(tmp_path):
+    dies = "import os, torch; torch.ones(1).npu(); os.kill(os.getpid(), 9)"
+    with two_nodes() as (first, second):
+        hub, done = f"{first.address}:{free_port()}", tmp_path / "done"
+        waits = ("--", "sh", "-c", 'until [ -e "$0" ]; do sleep 0.1; done', done)
+        with start(
+            "--listen", hub, "--timeout", 100, "--log", tmp_path / "log", *waits, node=first
+        ):
+            start("--join", hub, "--", "python", "-c", dies, node=second.apart()).communicate()
+            done.touch()
+    began, died = replayed(tmp_path / "log").find("process.start", "rank.died")
+    assert died.t_ns - began.t_ns < 20 * SECOND  # silence alone would take 60
+
+
 def test_torchrun_on_two_nodes_recovers_from_a_dead_link_between_them(tmp_path):
     script = EXAMPLES / "train.py"
-    with two_nodes() as nodes:
+    with two_nodes() as (first, second):
+        nodes = first, second.apart(hiding=tmp_path)
         hub = f"{nodes[0].address}:{free_port()}"
         master = (f"--master-addr={nodes[0].address}", f"--master-port={free_port()}")
         link = faults("link:rank=1,peer=0,collective=6,seconds=0.2")
         roles = ("--listen", hub, "--log", tmp_path / "log", *link), ("--join", hub)
         torchrun = ("--timeout", 200, "--", "torchrun", "--nnodes=2", *master)
         runs = [
-            start(*role, *torchrun, f"--node-rank={rank}", script, node=node)
+            start(*role, *torchrun, f"--node-rank={rank}", script, node=node, TMPDIR=tmp_path)
             for rank, (node, role) in enumerate(zip(nodes, roles, strict=True))
         ]
         outputs = [run.communicate() for run in runs]

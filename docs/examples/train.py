@@ -24,8 +24,10 @@ import torch_npu
 os.environ["TORCH_HCCL_ASYNC_ERROR_HANDLING"] = "0"  # the watchdog would end a faulty rank
 RANK, RANKS, DEVICE = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
 STEPS, BATCH, MAX_RECOVERIES = 8, 16, 8
-MEMORY_ERRORS = ("UCE ERROR", "HBM MULTI BIT ECC")
-OTHER_ERRORS = ("FORCE STOP", "HCCS LINK ERROR", "HCCL OP RETRY FAILED", "SUSPECT REMOTE ERROR")
+DEVICE_ERRORS = (
+    *("UCE ERROR", "HBM MULTI BIT ECC", "FORCE STOP"),
+    *("HCCS LINK ERROR", "HCCL OP RETRY FAILED", "SUSPECT REMOTE ERROR"),
+)
 
 
 class Trainer:
@@ -65,11 +67,12 @@ class Trainer:
         dist.broadcast_object_list(message, source)
         if source != RANK:
             weights, state, step = torch.load(io.BytesIO(message[0]), map_location="cpu")
-            self.intact = False
-            self.model.load_state_dict(weights)  # a copy also clears the mark of unsafe data
-            self.optimizer.load_state_dict(state)
-            torch.npu.synchronize()
-            self.step, self.intact = step, True
+            with self.updating:
+                self.intact = False
+                self.model.load_state_dict(weights)  # a copy also clears the mark of unsafe data
+                self.optimizer.load_state_dict(state)
+                torch.npu.synchronize()
+                self.step, self.intact = step, True
 
     def rewind(self):
         self.batches = itertools.islice(self.loader, self.step, None)
@@ -85,12 +88,10 @@ class Monitor(threading.Thread):
         self.round = 0
         self.finished = threading.Event()
         self.handover = threading.Barrier(2)
-        self.error = ""
         self.source = 0
 
-    def recover(self, error):
+    def recover(self):
         """Called by the training thread. Returns the rank to repair from."""
-        self.error = error
         self.store.set(f"fault/{self.round}", "")
         self.handover.wait()
         self.handover.wait()
@@ -101,31 +102,44 @@ class Monitor(threading.Thread):
         while not self.finished.wait(0.02):
             if self.store.check([f"fault/{self.round}"]):
                 try:
-                    self.restart()
+                    self.recover_device()
                 except BaseException:
                     self.handover.abort()
                     raise
 
-    def restart(self):
-        with self.trainer.updating:
-            if torch_npu.npu.stop_device(DEVICE) != 0:
-                raise RuntimeError("the device could not be stopped")
+    def recover_device(self):
+        self.stop()
         self.handover.wait()  # the training thread has seen its error, or FORCE STOP
-        if any(tag in self.error for tag in MEMORY_ERRORS):
-            level = torch_npu.npu.check_uce_in_memory(DEVICE)
-            if level < 2:
-                raise RuntimeError("the fault is in memory that cannot be repaired")
-            self.trainer.intact &= level == 2  # 2 is temporary memory, 3 a live tensor
-        steps = self.exchange("stopped", self.trainer.step if self.trainer.intact else -1)
+        self.exchange("stopped", 0)
+        while not self.restart():
+            self.stop()
+        time.sleep(0.1 * (2**self.round - 1))  # a link may need time to come back
+        steps = self.exchange("restarted", self.trainer.step if self.trainer.intact else -1)
         if max(steps) < 0:
             raise RuntimeError("no rank has an intact replica")
         self.source = steps.index(max(steps))
-        dist.reinit_process_group(None, rebuild_link=False)
-        torch_npu.npu.restart_device(DEVICE)
-        time.sleep(0.1 * (2**self.round - 1))  # a link may need time to come back
-        self.exchange("restarted", 0)
         self.round += 1
         self.handover.wait()
+
+    def stop(self):
+        with self.trainer.updating:
+            while torch_npu.npu.stop_device(DEVICE) != 0:
+                self.trainer.intact = False  # a second fault, and nothing says what it hit
+
+    def restart(self):
+        """False if a second fault strikes."""
+        try:
+            level = torch_npu.npu.check_uce_in_memory(DEVICE)
+            if level == 1:
+                raise RuntimeError("the fault is in memory that cannot be repaired")
+            self.trainer.intact &= level != 3  # 2 is temporary memory, 3 a live tensor
+            dist.reinit_process_group(None, rebuild_link=False)
+            torch_npu.npu.restart_device(DEVICE)
+        except RuntimeError as error:
+            if not any(tag in str(error) for tag in DEVICE_ERRORS):
+                raise
+            return False
+        return True
 
     def exchange(self, phase, value):
         """A barrier that gives every rank's value."""
@@ -149,11 +163,11 @@ def main():
             trainer.train()
             break
         except RuntimeError as error:
-            tags = [tag for tag in (*MEMORY_ERRORS, *OTHER_ERRORS) if tag in str(error)]
+            tags = [tag for tag in DEVICE_ERRORS if tag in str(error)]
             if not tags or monitor.round >= MAX_RECOVERIES:
                 raise
             sys.stderr.write(f"rank {RANK}, step {trainer.step + 1}: {tags[0]}\n")
-            source = monitor.recover(str(error))
+            source = monitor.recover()
         gc.collect()  # lets go of the old replica, and of the step that failed
     monitor.finished.set()
     monitor.join()

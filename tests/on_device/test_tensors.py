@@ -251,3 +251,8 @@ def test_the_grad_scaler_skips_an_overflow(dynamic, scale):
         scaler.update()
     assert (weight.item(), scaler.get_scale()) == (0.5, scale)
     assert scaler.state_dict()["dynamic"] is dynamic
+
+
+def test_histc_takes_integers_as_mixtures_of_experts_need():
+    counts = torch.histc(torch.tensor([0, 3, 3, 1], dtype=torch.int32).npu(), 4, 0, 3)
+    assert (counts.dtype, counts.tolist()) == (torch.int32, [1, 1, 0, 2])

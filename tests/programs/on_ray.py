@@ -42,16 +42,28 @@ def check_the_manager(sees_its_peers):
     assert manager.get_current_stream() == torch.npu.default_stream(device)
 
 
-def check_and_train(config):
-    check_the_manager(sees_its_peers=False)
-    ray_train.train(config)  # the example's own, as workers import it afresh
+def trains_as_on_the_cpu(folder, epochs, placement):
+    """Each worker notes how many epochs it finds done."""
 
+    def check_and_train(config):
+        import ray_train  # afresh in the worker, with the example's own function
 
-def trains_as_on_the_cpu(folder, epochs, **scaling):
+        check_the_manager(sees_its_peers=placement == "STRICT_PACK")
+        done = 0
+        if checkpoint := ray.train.get_checkpoint():
+            done = state_in(checkpoint)["epochs"]
+        with Path(f"{folder}.starts").open("a") as starts:
+            starts.write(f"{done} ")
+        ray_train.train(config)
+
     ray_train.train = check_and_train
-    with ray_train.fit(folder, epochs, **scaling).checkpoint.as_directory() as saved:
-        state = torch.load(Path(saved, "state.pt"), map_location="cpu")
-    torch.testing.assert_close(state["model"], on_the_cpu(epochs))
+    result = ray_train.fit(folder, epochs, placement_strategy=placement)
+    torch.testing.assert_close(state_in(result.checkpoint)["model"], on_the_cpu(epochs))
+
+
+def state_in(checkpoint):
+    with checkpoint.as_directory() as saved:
+        return torch.load(Path(saved, "state.pt"), map_location="cpu")
 
 
 def core():
@@ -100,20 +112,22 @@ def default_backend(folder):
 def v1(folder):
     ray.init(runtime_env={"env_vars": {"RAY_TRAIN_V2_ENABLED": "0"}})
     assert "v2" not in TorchTrainer.__module__
+    trains_as_on_the_cpu(f"{folder}/uce", 2, "STRICT_PACK")
     default_backend(folder)
-    trains_as_on_the_cpu(folder, 5, placement_strategy="STRICT_SPREAD")
 
 
 def head(folder, *start_options):
     subprocess.run(["ray", "start", "--head", *start_options], check=True, stdout=sys.stderr)
     say("up")
     ray.init()
+    deadline = time.monotonic() + 120
     while len(ray.nodes()) < 2:
+        assert time.monotonic() < deadline, "the second node has not joined"
         time.sleep(0.1)
-    trains_as_on_the_cpu(f"{folder}/uce", 2)
-    trains_as_on_the_cpu(f"{folder}/kill", 3, placement_strategy="STRICT_SPREAD")
     env = {**os.environ, "RAY_TRAIN_V2_ENABLED": "0"}
     subprocess.run([sys.executable, __file__, "v1", folder], check=True, env=env)
+    trains_as_on_the_cpu(f"{folder}/kill", 3, "STRICT_SPREAD")
+    trains_as_on_the_cpu(f"{folder}/link", 5, "STRICT_SPREAD")
     core()
 
 

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import tempfile
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
@@ -19,6 +18,7 @@ from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER, job_spec
 from npu_async.errors import InputError, say
 from npu_async.faults.fault import Kind
 from npu_async.faults.scenario import Scenario
+from npu_async.faults.trial import Trial
 from npu_async.settings.chips import DEFAULT_CHIP
 from npu_async.settings.limits import MAX_PROCESSES, seconds_to_ns
 
@@ -74,8 +74,8 @@ def explore(
     from npu_async.dropin.launcher.run import Launch
 
     launch = Launch(Program(tuple(words), True), nproc, max_restarts, False, timeout)
-    with tempfile.TemporaryDirectory(prefix="npu-") as folder:
-        trials = Trials(launch, spec, Path(folder))
+    with Trial.temporary() as trial:
+        trials = Trials(launch, spec, trial)
         search = Search(trials, chosen, seed)
         _run_without_faults(trials, search)
         seconds, failures = _sweep(search, budget)

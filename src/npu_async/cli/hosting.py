@@ -1,7 +1,6 @@
 """Hosts one run of a program, of either front door, and judges it."""
 
 import shutil
-import tempfile
 from pathlib import Path
 
 from npu_async.analysis.explain import Explainer, explain
@@ -21,16 +20,12 @@ RACE = 4
 
 def host(launch: Launch, spec: JobSpec, address: Address, expected_result: str | None) -> Summary:
     explainer = Explainer()
-    with tempfile.TemporaryDirectory(prefix="npu-") as folder:
-        trial = Trial(Path(folder))
+    with Trial.temporary() as trial:
         if launch.program.is_script or expected_result:
             trial.begin(spec.faults, spec.settings.check_races, bool(expected_result))
         outcome = host_job(launch, spec, address, explainer.feed)
-        log, works, explanation = (
-            EventLog(outcome.events),
-            outcome.completed_works,
-            explainer.finish(),
-        )
+        log, works = EventLog(outcome.events), outcome.completed_works
+        explanation = explainer.finish()
         if has_own_cluster(trial) and not log.find("process.start"):
             (log, works), explanation = _read(trial.cluster_log), explain(trial.cluster_log)
             if spec.log is not None:
@@ -39,12 +34,11 @@ def host(launch: Launch, spec: JobSpec, address: Address, expected_result: str |
     has_race = any(finding.verdict == "race" for finding in explanation.findings)
     is_wrong = not outcome.status and expected_result not in (None, result)
     status = outcome.status or (RACE if has_race else WRONG_RESULT if is_wrong else 0)
-    summary = summarise(log, works, status, spec.log)
+    summary = summarise(log, works, status, spec.log, explanation)
     told = [f"the result is {result}, but the scenario expects {expected_result}"] * is_wrong
     if status and (explanation.culprits or explanation.advice):
         told += map(printable, explanation.lines(short=True))
     summary.lines[-1:-1] = told
-    summary.fields.update(verdict=explanation.verdict, culprits=explanation.culprits)
     return summary
 
 

@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from npu_async.analysis.explain.result import first_words, ranks_named
+from npu_async.analysis.explain.result import Explanation, first_words, ranks_named
 from npu_async.analysis.latency import recovery_latencies
 from npu_async.events.log import EventLog
 from npu_async.settings.limits import SECOND
@@ -34,7 +34,9 @@ def _by_text(pairs: list[tuple[int, str]]) -> list[str]:
     return lines[:_MAX_LINES] + [f"and {more} more"] * (more > 0)
 
 
-def summarise(log: EventLog, completed_works: int, status: int, path: Path | None) -> Summary:
+def summarise(
+    log: EventLog, completed_works: int, status: int, path: Path | None, explanation: Explanation
+) -> Summary:
     """`log` needs none of the routine events."""
     end = log[-1]
     unfired = [spec for event in log.find("run.end") for spec in event.unfired]
@@ -54,7 +56,8 @@ def summarise(log: EventLog, completed_works: int, status: int, path: Path | Non
     errors += [(e.rank, f"never saw its device's error: {first_words(e.text)}") for e in unseen]
     # The launcher has reported those that a signal ended.
     deaths = [(e.rank, e.text) for e in log.find("rank.died") if e.reason in ("killed", "watchdog")]
-    recovered = sorted({event.rank for event in log.find("rank.recovered")})
+    # A rank's first good collective after a restart is not yet the job's recovery.
+    recovered = sorted({e.rank for e in log.find("rank.recovered") if explanation.recovered})
 
     lines = [f"{e.spec} fired at {e.t_ns / SECOND:,.2f} s" for e in fired[:_MAX_LINES]]
     lines += _by_text([(event.rank, f"noted: {event.text}") for event in log.find("notice")])
@@ -62,7 +65,7 @@ def summarise(log: EventLog, completed_works: int, status: int, path: Path | Non
     lines += _by_text([(rank, f"died: {first_words(text)}") for rank, text in deaths])
     lines += _by_text([(rank, "recovered") for rank in recovered])
     for row in recovery_latencies(log):
-        if row.stage == "first good collective" and len(fired) == 1:
+        if row.stage == "first good collective" and len(fired) == 1 and recovered:
             lines[-1] += f", {row.emulated_ns / SECOND:,.2f} s after the fault"
     lines += [f"never fired: {spec}" for spec in unfired[:_MAX_LINES]]
     total = "no process used an NPU"
@@ -83,5 +86,7 @@ def summarise(log: EventLog, completed_works: int, status: int, path: Path | Non
         "died": sorted({event.rank for event in log.find("rank.died")}),
         "recovered": recovered,
         "unseen_errors": sorted({event.rank for event in unseen}),
+        "verdict": explanation.verdict,
+        "culprits": explanation.culprits,
     }
     return Summary(status, lines, fields)

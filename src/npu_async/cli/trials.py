@@ -5,7 +5,6 @@ import gc
 import importlib
 import os
 import re
-import shutil
 import signal
 import sys
 import time
@@ -39,12 +38,12 @@ _TAIL_BYTES = 1 << 20
 
 
 class Trials:
-    def __init__(self, launch: Launch, spec: JobSpec, folder: Path) -> None:
+    def __init__(self, launch: Launch, spec: JobSpec, trial: Trial) -> None:
         self.timeout = launch.timeout
         self.opens_a_cluster = False  # and so needs no hub
         self.output = ""
         self._launch = launch
-        self._trial = Trial(folder / "trial")
+        self._trial = trial
         self._spec = replace(spec, log=self._trial.folder / "job.jsonl")
         for module in _PRELOADED:
             importlib.import_module(module)
@@ -52,8 +51,8 @@ class Trials:
 
     def __call__(self, faults: Sequence[Fault]) -> Ran:
         trial = self._trial
-        shutil.rmtree(trial.folder, ignore_errors=True)
-        trial.folder.mkdir()
+        for file in trial.folder.iterdir():
+            file.unlink()
         if not self.opens_a_cluster:
             build()
         sys.stdout.flush()

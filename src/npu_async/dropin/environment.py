@@ -14,6 +14,7 @@ NODE = "NPU_ASYNC_NODE"
 CHIP = "NPU_ASYNC_CHIP"
 DEVICES = "NPU_ASYNC_DEVICES"
 TEMPORARY = "NPU_ASYNC_TEMPORARY"
+SITE_PATH = "NPU_ASYNC_SITE"  # npu_async.pth reads it
 MASK = "ASCEND_RT_VISIBLE_DEVICES"
 DEFAULT_DEVICES = 8
 SITE = Path(__file__).with_name("site")
@@ -23,6 +24,7 @@ def enter_job(address: str, settings: RunSettings) -> None:
     """From now on this process and its children find `torch_npu`, and through it the job."""
     paths = [str(SITE), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(paths))
+    os.environ[SITE_PATH] = str(SITE)
     os.environ.update({JOB: address, CHIP: settings.chip, DEVICES: str(settings.devices)})
     os.environ.setdefault(NODE, os.urandom(4).hex())
     sys.path.insert(0, str(SITE))

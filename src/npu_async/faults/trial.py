@@ -7,6 +7,8 @@ import contextlib
 import hashlib
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +29,16 @@ class Plan(msgspec.Struct):
 
 class Trial(NamedTuple):
     folder: Path
+
+    @classmethod
+    @contextlib.contextmanager
+    def temporary(cls) -> Iterator["Trial"]:
+        """A TemporaryDirectory would be removed by the first forked rank to exit."""
+        folder = Path(tempfile.mkdtemp(prefix="npu-"))
+        try:
+            yield cls(folder)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
     @classmethod
     def current(cls) -> "Trial | None":

@@ -45,10 +45,11 @@ class Explainer:
         self._status = self._skipped_ns = self._now = 0
         rare = (k for k in EVENT_TYPES.values() if not k.routine and k not in _UNSEEN)
         waits = (inputs.Synchronize, inputs.WaitWork, inputs.SynchronizeEvent, inputs.Launches)
+        in_repair = (inputs.Free, inputs.MarkSafe, inputs.LoadStorage)
         self._handlers: dict[type, Callable[[Process, Any], None]] = {
             **dict.fromkeys((*rare, *_RARE_BUT_ROUTINE), self._rare),
             **dict.fromkeys(waits, self._waited),
-            **dict.fromkeys((inputs.Free, inputs.MarkSafe), self._during_recovery),
+            **dict.fromkeys(in_repair, self._during_recovery),
             **dict.fromkeys((inputs.Launch, inputs.Collective), self._issued),
             **dict.fromkeys((derived.KernelEnded, derived.WorkEnded), self._ended),
             derived.WorkStarted: self._started,
@@ -85,7 +86,7 @@ class Explainer:
             text, sources = f"on rank {race.rank}, {race.text}", list(filter(None, race.sources))
             findings.append(Finding("race", [race.rank], race.t_ns, text, sources=sources))
         if not findings and self._status:
-            text = f"the program exited with status {self._status}, over nothing that a device saw"
+            text = f"the program failed (status {self._status}) over nothing that a device saw"
             findings.append(Finding("error", [], self._now, text))
         return Explanation(
             findings[0].verdict if findings else "ok",

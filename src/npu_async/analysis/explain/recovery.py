@@ -15,8 +15,8 @@ ADVICE = {
     "no check": "restart_device came without check_uce_in_memory, so damaged tensors are not "
     "marked and may be used silently",
     "unsafe": "a tensor that the UCE damaged was used before anything was copied into it",
-    "no repair": "the check of a damaged tensor was lifted, but the log shows nothing being "
-    "copied or received into it",
+    "no repair": "the check of a damaged tensor was lifted, but no data was received or loaded "
+    "to repair it",
     "not stopped": "other ranks were stopped but this one was not, so it stayed blocked in its "
     "collective until a timer fired",
     "nothing": "stop_device was never called after the device's error",
@@ -26,13 +26,14 @@ _RETURNS = {
     inputs.RestartDevice: derived.DeviceRestarted,
     inputs.CheckUce: derived.UceChecked,
 }
-_REWRITING = ("broadcast", "recv", "batch_isend_irecv", "scatter")
+_RECEIVING = ("broadcast", "recv", "batch_isend_irecv", "scatter")
 
 
 class RecoverySteps:
     __slots__ = (
-        "_checked", "_connected", "_damaged", "_has_uce", "_lifted", "_sees_all_ops", "_stop",
-        "_suspended", "error", "in_progress", "is_watching", "mistakes", "was_stopped",
+        "_checked", "_connected", "_damaged", "_has_new_data", "_has_uce", "_lifted",
+        "_sees_all_ops", "_stop", "_suspended", "error", "in_progress", "is_watching", "mistakes",
+        "was_stopped",
     )  # fmt: skip
 
     def __init__(self, sees_all_ops: bool) -> None:
@@ -48,6 +49,7 @@ class RecoverySteps:
         self._suspended: set[str | None] = set()
         self._damaged: set[int | None] = set()
         self._lifted: inputs.Call | None = None
+        self._has_new_data = False  # which a launched function may have put anywhere
 
     @property
     def is_back(self) -> bool:
@@ -68,7 +70,7 @@ class RecoverySteps:
             self._note("no restart", self._stop)
         if failed and self.error is not None and not self.was_stopped and not self.mistakes:
             self.mistakes["nothing"] = None
-        if self._damaged and self._lifted is not None and self._sees_all_ops:
+        if self._damaged and self._lifted and self._sees_all_ops and not self._has_new_data:
             self._note("no repair", self._lifted)
 
     def _follow(self, event: Event) -> None:
@@ -86,6 +88,7 @@ class RecoverySteps:
                 self._check(event)
             case derived.UceChecked(unsafe_blocks=blocks):
                 self._damaged.update(blocks)
+                self._has_new_data &= not blocks
             case inputs.RestartDevice():
                 self._restart(event)
             case derived.CommCreated():
@@ -120,8 +123,9 @@ class RecoverySteps:
             case inputs.Collective():
                 if call.group in self._suspended and self._stop is None:
                     self._note("no reinit", call)
-                written = call.inputs if call.name in _REWRITING else ()
-                self._damaged -= {each.block for each in (*written, *call.outputs)}
+                self._has_new_data |= call.name in _RECEIVING or bool(call.outputs)
+            case inputs.LoadStorage():
+                self._has_new_data = True
             case inputs.Launch():
                 self._damaged -= {each.block for each in call.tensors[: call.copies]}
             case inputs.Free() | inputs.MarkSafe(inside=int()):

@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Callable
 
 import msgspec
-import psutil
 
 from npu_async.dropin.job import post, wire
+from npu_async.dropin.job.lookout import ROUND_SECONDS, Lookout, mailbox_of
 from npu_async.dropin.job.members import Member, Members
 from npu_async.dropin.job.merge import Merger
 from npu_async.dropin.job.spec import JobSpec
@@ -33,7 +33,6 @@ from npu_async.settings.limits import SECOND
 
 SETTINGS_KEY = "settings"
 _NOT_YET = 1 << 62  # the clock starts when a device is first used
-_ROUND_SECONDS = 0.1
 
 
 class Hub:
@@ -57,7 +56,7 @@ class Hub:
         self._machine = post.this_machine()
         self._attempts: Counter[int] = Counter()
         self._fired: set[int] = set()
-        self._vanished: set[Member] = set()
+        self._lookout = Lookout(self._post)
         self._next_round = 0.0
         self._told_of: str | None = None
         self._loop = PacedLoop(_NOT_YET)
@@ -184,10 +183,12 @@ class Hub:
         self._attempts[hello.rank] += 1
         log = RankLog(self._journal, hello.rank, attempt, 0, lambda _: None)
         if source not in self.members.live:
-            handle = None
-            with contextlib.suppress(psutil.NoSuchProcess):
-                handle = psutil.Process(hello.pid) if hello.machine == self._machine else None
-            self.members.live[source] = Member(source, log, handle, t_ns=loop.now_ns)
+            is_remote = hello.machine != self._machine
+            self.members.live[source] = Member(source, log, is_remote, t_ns=loop.now_ns)
+            if is_remote:
+                self._post.send(mailbox_of(hello.node, hello.machine), (source, hello.pid))
+            else:
+                self._lookout.watch(source, hello.pid)
         member = self.members.live[source]
         member.log = log
         faults, troubles = list(map(str, spec.faults)), dict(self._journal.troubles)
@@ -216,9 +217,9 @@ class Hub:
             rank, attempt = member.log.rank, member.log.attempt
             gone = self._journal.emit(ProcessLost(rank=rank, attempt=attempt))
             died = RankDied("lost", RankDied.LOST, rank=rank, attempt=attempt)
-            self._spread_trouble(
-                member, member.log.rank, self._journal.emit(died, gone).reference()
-            )
+            trouble = self._journal.emit(died, gone).reference()
+            if not self.members.is_succeeded(member):
+                self._spread_trouble(member, rank, trouble)
 
     def _settled(self) -> None:
         self._fabric.report_meetings()
@@ -229,18 +230,16 @@ class Hub:
                 member.letters += 1
                 self._post.send(f"to/{member.source}", letter)
         if time.monotonic() >= self._next_round:
-            self._next_round = time.monotonic() + _ROUND_SECONDS
+            self._next_round = time.monotonic() + ROUND_SECONDS
             self._look_for_the_lost()
             clocks = (member.t_ns for member in self.members if member.is_fresh)
             self.merger.write_until(min((self._loop.now_ns, *clocks)))
 
     def _look_for_the_lost(self) -> None:
+        self._lookout.look()
         for member in self.members:
-            if member in self._vanished:  # a round later, and so behind its own last words
-                self._vanished.remove(member)
+            if member.is_out_of_reach:
                 self._post.send(post.HUB, wire.Report(member.source, 0, [], [wire.Goodbye(True)]))
-            elif member.has_vanished():
-                self._vanished.add(member)
 
     def _skip_if_blocked(self) -> None:
         loop, seconds = self._loop, self._spec.skip_after

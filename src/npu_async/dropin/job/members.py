@@ -1,26 +1,23 @@
 """The job's processes as the hub knows them, and when they may all skip ahead."""
 
-import contextlib
 import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import psutil
-
 from npu_async.dropin.job import wire
 from npu_async.events.journal import RankLog
 
 _FRESH_SECONDS = 1.0
-_SILENCE_SECONDS = 60.0  # after which a process on another machine counts as lost
+_SILENCE_SECONDS = 60.0  # after which a process counts as lost, with its machine
 
 
 @dataclass(eq=False)
 class Member:
     source: int
     log: RankLog
-    handle: psutil.Process | None  # if it is on this machine
+    is_remote: bool
     started: float = field(default_factory=time.monotonic)
     last_heard: float = field(default_factory=time.monotonic)
     left: float | None = None
@@ -34,12 +31,9 @@ class Member:
     def is_fresh(self) -> bool:
         return time.monotonic() - self.last_heard < _FRESH_SECONDS
 
-    def has_vanished(self) -> bool:
-        if self.handle is None:
-            return time.monotonic() - self.last_heard > _SILENCE_SECONDS
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return not self.handle.is_running() or self.handle.status() == psutil.STATUS_ZOMBIE
-        return True
+    @property
+    def is_out_of_reach(self) -> bool:
+        return self.is_remote and time.monotonic() - self.last_heard > _SILENCE_SECONDS
 
     def is_blocked(self, seconds: float) -> bool:
         status = self.status
@@ -65,6 +59,11 @@ class Members:
     def remove(self, member: Member) -> None:
         member.left = self._last_left = time.monotonic()
         del self.live[member.source]
+
+    def is_succeeded(self, member: Member) -> bool:
+        log = member.log
+        later = (e for e in self if e.log.rank == log.rank and e.log.attempt > log.attempt)
+        return any(each.groups for each in later)
 
     def all_blocked(self, seconds: float) -> list[wire.Status] | None:
         """The blocked processes' states, if no one is left who could release them."""

@@ -28,6 +28,7 @@ class Hello(_Message):
     """Also sent again by a process that learns its true rank."""
 
     rank: int
+    node: str
     machine: str
     pid: int
 

@@ -22,6 +22,7 @@ import msgspec
 from npu_async.dropin import environment
 from npu_async.dropin.job import post
 from npu_async.dropin.job.hub import SETTINGS_KEY, Hub
+from npu_async.dropin.job.lookout import looking_out
 from npu_async.dropin.job.spec import JobSpec
 from npu_async.dropin.launcher import family
 from npu_async.dropin.launcher.program import Program
@@ -90,10 +91,12 @@ def join_job(launch: Launch, address: post.Address) -> int:
     supervisor = _Supervisor(launch)
     if supervisor.is_this_process:
         supervisor.supervise()
-    try:
-        return supervisor.wait()
-    finally:
-        supervisor.clean_up()
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(looking_out(address, os.environ[environment.NODE]))
+            return supervisor.wait()
+        finally:
+            supervisor.clean_up()
 
 
 class _Supervisor:

@@ -23,6 +23,12 @@ def _zeros(size: list[int], **options: Any) -> Tensor:
     return torch.zeros(size, **options)
 
 
+def _histc(input: Tensor, *args: Any, **options: Any) -> Tensor:
+    """The CPU's kernel takes no integers."""
+    values = input if input.is_floating_point() else input.float()
+    return torch.histc(values, *args, **options, out=values.new_empty(0)).to(input.dtype)
+
+
 def _gates(hidden: Tensor, bias: Tensor | None) -> Tensor:
     return hidden if bias is None else hidden + bias
 
@@ -143,6 +149,7 @@ def register_composed() -> None:
     for key in ("SparsePrivateUse1", "SparseCsrPrivateUse1"):
         _everything.fallback(_no_sparse_tensors, key)
     _library.impl("native_dropout", _dropout, "PrivateUse1")
+    _library.impl("histc", _histc, "PrivateUse1")
     _library.impl("_efficientzerotensor", _zeros, "PrivateUse1")
     # TransformerEncoder then takes its ordinary path, which needs no nested tensors.
     _library.impl("_nested_tensor_from_mask_left_aligned", lambda *_: False, "PrivateUse1")

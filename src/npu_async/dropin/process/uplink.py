@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 
+from npu_async.dropin.environment import NODE
 from npu_async.dropin.job import post, wire
 from npu_async.events.base import Event
 from npu_async.faults.fault import Fault
@@ -25,7 +26,7 @@ class Uplink:
     def hello(self, rank: int) -> tuple[wire.Welcome, int]:
         """The hub's answer, and the origin of the job's clock on this machine's."""
         machine = post.this_machine()
-        hello = wire.Hello(rank, machine, os.getpid())
+        hello = wire.Hello(rank, os.environ.get(NODE, ""), machine, os.getpid())
         self.post.send(post.HUB, wire.Report(self.source, 0, [], [hello]))
         letter = self.post.take(f"welcome/{self.source}", wire.Letter)
         [welcome] = letter.messages

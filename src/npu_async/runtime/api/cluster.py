@@ -123,7 +123,7 @@ class Cluster:
         everyone = (*self._replaced, *self._ranks)
         with self._cleanup, anyio.CancelScope(shield=True):
             self._closed = True
-            job.apply(RunClose())
+            job.apply(RunClose(status=int(kind is not None)))
             for rank in everyone:
                 rank._port.tasks.kill()
                 rank._tracker.release()

@@ -1,7 +1,9 @@
 """The operations of Ray Train's NPUTorchDeviceManager, for one rank."""
 
+import operator
+import re
 from collections.abc import Iterable
-from typing import final
+from typing import SupportsIndex, final
 
 from npu_async.errors import InputError, invalid_device_failure
 from npu_async.runtime.api.device import Device
@@ -15,8 +17,8 @@ class DeviceManager:
     def __init__(self, device: Device, assigned: Iterable[int | str] | None) -> None:
         self._device = device
         self._visible = device._process.job.topology.visible
-        if isinstance(assigned, str):
-            raise TypeError(f"assigned is a list of physical ids, not the string {assigned!r}")
+        if isinstance(assigned, str | int):
+            raise TypeError(f"assigned is a list of physical ids, not {assigned!r}")
         self._assigned = [
             str(each) for each in ([device.physical_id] if assigned is None else assigned)
         ]
@@ -26,23 +28,22 @@ class DeviceManager:
         return self._device._process.ended is None
 
     def get_devices(self) -> list[int]:
-        """Each assigned id's position among the visible devices; with none assigned, device 0."""
+        """Each assigned id's position among the visible devices; with none, the rank's own."""
         visible = list(map(str, self._visible))
         for each in self._assigned:
             if each not in visible:
                 raise RuntimeError(
-                    f"ASCEND_RT_VISIBLE_DEVICES set incorrectly: it gives {','.join(visible)}, "
-                    f"which lacks the assigned NPU {each}"
+                    f"the assigned NPU {each} is not among the visible {','.join(visible)}; "
+                    f"the id is wrong, or ASCEND_RT_VISIBLE_DEVICES set incorrectly"
                 )
-        return list(map(visible.index, self._assigned)) or [0]
+        return list(map(visible.index, self._assigned)) or [self._device.index]
 
-    def set_device(self, index: int) -> None:
-        """A rank has one device, so this only checks."""
-        if type(index) is not int:
-            raise TypeError(f"a device is an index, not {index!r}")
-        if not 0 <= index < len(self._visible):
+    def set_device(self, device: int | str | Device) -> None:
+        """A rank has one device, so this only checks. A negative index changes nothing."""
+        index = _index_of(device)
+        if index >= len(self._visible):
             raise self._device._process.host.spell(invalid_device_failure())
-        if index != self._device.index:
+        if 0 <= index != self._device.index:
             raise InputError(
                 f"in the async API a rank has one device, and this one's is "
                 f"npu:{self._device.index}, not npu:{index}"
@@ -51,15 +52,27 @@ class DeviceManager:
     def supports_stream(self) -> bool:
         return True
 
-    def create_stream(self, index: int) -> Stream:
-        self.set_device(index)
+    def create_stream(self, device: int | str | Device) -> Stream:
+        self.set_device(device)
         return self._device.new_stream()
 
-    def get_stream_context(self, stream: Stream) -> Stream:
-        """Use it in a `with` statement."""
+    def get_stream_context(self, stream: Stream | None) -> Stream:
+        """Use it in a `with` statement. None keeps the current stream."""
+        if stream is None:
+            return self.get_current_stream()
         if not isinstance(stream, Stream) or stream._port is not self._device._port:
             raise ValueError(f"expected a stream of this rank, not {stream!r}")
         return stream
 
     def get_current_stream(self) -> Stream:
         return self._device._storages.stream
+
+
+def _index_of(device: object) -> int:
+    if isinstance(device, Device):
+        return device.index
+    if isinstance(device, SupportsIndex) and not isinstance(device, bool):
+        return operator.index(device)
+    if named := re.fullmatch(r"npu(?::([0-9]{1,9}))?", str(device)):
+        return int(named[1] or -1)
+    raise TypeError(f"a device is an index, 'npu:N' or a rank's device, not {device!r}")
