@@ -1,0 +1,1 @@
+"""A log as one HTML page. `analysis/trace.py` shares the survey and the tracks."""

@@ -1,0 +1,212 @@
+// The log's items, and how they are drawn.
+
+const byId = (id) => document.getElementById(id);
+const ROW = 20; // as in page.css
+const AXIS = 34;
+const FONT = "11px system-ui, sans-serif";
+
+// From the least important to the most, which is the order of drawing.
+const STYLES = {
+  error_state: { color: "#fbdcdc", legend: "device in error" },
+  stopped_state: { color: "#fdeec2", legend: "stopped" },
+  dead_state: { color: "#d9dce1", legend: "dead" },
+  merged: { color: "#c4d3e6" },
+  kernel: { color: "#8db8ea", legend: "kernel" },
+  work: { color: "#7fd0c0", legend: "collective" },
+  broken: { color: "#f0a08c", legend: "did not complete" },
+  note: { color: "#7b8694", glyph: "•", legend: "other event" },
+  blocked: { color: "#8a4fc7", glyph: "●", legend: "blocked" },
+  restart: { color: "#1a7f4b", glyph: "▶", legend: "restart, recovery" },
+  stop: { color: "#c77c00", glyph: "■", legend: "stop" },
+  error: { color: "#d9480f", glyph: "▲", legend: "error, death" },
+  fault: { color: "#c4001a", glyph: "◆", legend: "fault" },
+};
+Object.values(STYLES).forEach((style, weight) => (style.weight = weight));
+
+const STYLE_OF = new Map(
+  Object.entries({
+    error_state: ["device in error"],
+    stopped_state: ["device stopped"],
+    dead_state: ["process dead"],
+    blocked: ["work.blocked"],
+    restart: ["device.restarted", "rank.respawn", "rank.recovered", "link.restored"],
+    stop: ["device.stopped"],
+    error: ["device.error", "host.raised", "kernel.error", "rank.died", "run.abort",
+      "watchdog.timeout", "comm.mismatch", "comm.async_error", "comm.poll_failed"],
+    fault: ["fault.injected"],
+  }).flatMap(([style, names]) => names.map((name) => [name, STYLES[style]])),
+);
+
+function styleOf(kind, name, fields) {
+  if (kind === "mark" || kind === "state") return STYLE_OF.get(name) ?? STYLES.note;
+  return (fields.state ?? "completed") === "completed" ? STYLES[kind] : STYLES.broken;
+}
+
+const data = JSON.parse(byId("data").textContent);
+const lanes = new Map(data.lanes.map((lane, row) => [lane.id, { ...lane, row }]));
+const items = data.items.map(([lane, start, end, kind, name, fields]) => ({
+  lane: lanes.get(lane), start, end, kind, name, fields, style: styleOf(kind, name, fields),
+}));
+items.sort((a, b) => a.style.weight - b.style.weight);
+const marks = items.filter((item) => item.kind === "mark");
+marks.sort((a, b) => a.start - b.start || a.fields.seq - b.fields.seq);
+const markBySeq = new Map(marks.map((mark) => [mark.fields.seq, mark]));
+for (const item of items) {
+  // Only a cause that came earlier, so that a damaged log cannot make a chain endless.
+  if (item.fields.cause < item.fields.seq) item.cause = markBySeq.get(item.fields.cause);
+}
+const times = [...new Set([0, data.end, ...items.flatMap((item) => [item.start, item.end])])];
+times.sort((a, b) => a - b);
+
+const view = { scale: null, from: 0, to: 1, width: 1, selected: null };
+const toX = (position) => ((position - view.from) * view.width) / (view.to - view.from);
+const fromX = (x) => view.from + (x * (view.to - view.from)) / view.width;
+const middleOf = (item) => (item.lane.row + 0.5) * ROW;
+const onCanvas = (x) => Math.min(Math.max(x, -10), view.width + 10);
+
+function causesOf(item) {
+  const chain = [];
+  for (let link = item?.cause; link; link = link.cause) chain.push(link);
+  return chain;
+}
+
+function blankCanvas(id, height) {
+  const canvas = byId(id);
+  canvas.style.height = `${height}px`;
+  canvas.width = view.width * devicePixelRatio;
+  canvas.height = height * devicePixelRatio;
+  const pen = canvas.getContext("2d");
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  pen.font = FONT;
+  pen.textBaseline = "middle";
+  return pen;
+}
+
+function drawAxis(axis, pen, height) {
+  let tickEnd = -Infinity;
+  for (const piece of view.scale.pieces) {
+    const left = Math.max(toX(piece.at), 0);
+    const right = Math.min(toX(piece.at + piece.size), view.width);
+    if (right <= left) continue;
+    if (piece.squeezed) {
+      axis.fillStyle = pen.fillStyle = "#eceff3";
+      axis.fillRect(left, 0, right - left - 1, AXIS / 2);
+      pen.fillRect(left, 0, right - left, height);
+      const length = piece.end - piece.start;
+      const label = formatTime(length, length / 10);
+      const spare = right - left - axis.measureText(label).width;
+      axis.fillStyle = "#1b2430";
+      if (spare > 0) axis.fillText(label, left + spare / 2, AXIS / 4 + 1);
+      continue;
+    }
+    const step = roundStep((110 * (view.to - view.from)) / view.width);
+    const [first, last] = [left, right].map((x) => view.scale.time(fromX(x)));
+    const ticks = left > 0 ? [[piece.start, step / 10]] : [];
+    for (let i = 0; i < view.width && (Math.ceil(first / step) + i) * step <= last; i++) {
+      ticks.push([(Math.ceil(first / step) + i) * step, step]);
+    }
+    for (const [time, precision] of ticks) {
+      const x = Math.round(toX(view.scale.position(time)));
+      const label = formatTime(time, precision);
+      const end = x + axis.measureText(label).width + 10;
+      if (x < tickEnd || end > view.width + 6) continue;
+      tickEnd = end;
+      axis.fillStyle = pen.fillStyle = "#dfe3e8";
+      axis.fillRect(x, AXIS / 2, 1, AXIS);
+      pen.fillRect(x, 0, 1, height);
+      axis.fillStyle = "#566170";
+      axis.fillText(label, x + 4, AXIS * 0.75 + 1);
+    }
+  }
+}
+
+function drawSpan(pen, item) {
+  const left = onCanvas(toX(item.from));
+  const width = Math.max(onCanvas(toX(item.to)) - left - 0.5, 1.5);
+  const top = item.lane.row * ROW + 3;
+  pen.fillStyle = item.style.color;
+  pen.fillRect(left, top, width, ROW - 5);
+  if (item === view.selected) pen.strokeRect(left, top, width, ROW - 5);
+  if (width < 30 || item.kind === "state") return; // marks would cover a state's name
+  const x = Math.max(left, 0) + 4;
+  const outcome = `${item.fields.state} after ${formatTime(item.end - item.start)}`;
+  const labels = item.style === STYLES.broken ? [`${item.name}, ${outcome}`] : [];
+  const label = [...labels, item.name].find((text) => x + pen.measureText(text).width < left + width);
+  pen.fillStyle = "#1b2430";
+  if (label) pen.fillText(label, x, middleOf(item) + 1);
+}
+
+// Paths, because the fonts of another machine may lack the legend's glyphs.
+const SHAPES = {
+  "◆": new Path2D("M0-9 8 0 0 9-8 0z"),
+  "▲": new Path2D("M0-6 6 5H-6z"),
+  "■": new Path2D("M-7-7H7V7H-7z"), // shows round the error that a stop raises
+  "▶": new Path2D("M-4-6 7 0-4 6z"),
+  "●": new Path2D("M-4.5 0a4.5 4.5 0 1 0 9 0a4.5 4.5 0 1 0-9 0"),
+  "•": new Path2D("M-2.5 0a2.5 2.5 0 1 0 5 0a2.5 2.5 0 1 0-5 0"),
+};
+
+function drawMark(pen, item, isSelected) {
+  pen.save();
+  pen.translate(toX(item.from), middleOf(item));
+  pen.fillStyle = item.style.color;
+  pen.strokeStyle = isSelected ? "#000" : "#fff";
+  pen.lineWidth = isSelected ? 4 : 2;
+  pen.stroke(SHAPES[item.style.glyph]);
+  pen.fill(SHAPES[item.style.glyph]);
+  pen.restore();
+}
+
+function drawArrow(pen, item, color) {
+  const [from, to] = [toX(item.cause.from), toX(item.to)];
+  const [y0, y1] = [middleOf(item.cause), middleOf(item)];
+  if (to < 0 || from > view.width || Math.hypot(to - from, y1 - y0) < 14) return;
+  // A canvas loses precision on a curve that is millions of pixels long.
+  const [x0, x1] = [Math.max(from, -view.width), Math.min(to, 2 * view.width)];
+  const bend = y0 === y1 ? [(x0 + x1) / 2, y0 - ROW * 0.9] : [x0 - 22, (y0 + 3 * y1) / 4];
+  pen.save();
+  pen.strokeStyle = pen.fillStyle = color;
+  pen.beginPath();
+  pen.moveTo(x0, y0);
+  pen.quadraticCurveTo(...bend, x1, y1);
+  pen.stroke();
+  pen.translate(x1, y1);
+  pen.rotate(Math.atan2(y1 - bend[1], x1 - bend[0]));
+  pen.fill(new Path2D("M-5 0-12-3V3z"));
+  pen.restore();
+}
+
+function draw() {
+  view.width = Math.max(byId("chart").clientWidth, 1);
+  const height = lanes.size * ROW;
+  const pen = blankCanvas("chart", height);
+  drawAxis(blankCanvas("axis", AXIS), pen, height);
+  pen.fillStyle = "#d5dae1";
+  data.lanes.forEach((lane, row) => {
+    if (row && lane.owner !== data.lanes[row - 1].owner) pen.fillRect(0, row * ROW, view.width, 1);
+  });
+  const visible = items.filter((item) => toX(item.to) > -10 && toX(item.from) < view.width + 10);
+  for (const item of visible) if (item.kind !== "mark") drawSpan(pen, item);
+  if (byId("arrows").checked) {
+    for (const mark of marks) if (mark.cause) drawArrow(pen, mark, "#56617066");
+  }
+  pen.lineWidth = 1.5;
+  for (const link of [view.selected, ...causesOf(view.selected)]) {
+    if (link?.cause) drawArrow(pen, link, "#111");
+  }
+  for (const item of visible) if (item.kind === "mark") drawMark(pen, item, false);
+  if (view.selected?.kind === "mark") drawMark(pen, view.selected, true);
+  const [first, last] = [view.from, view.to].map((position) => view.scale.time(position));
+  const step = (view.to - view.from) / 100;
+  byId("range").textContent = `${formatTime(first, step)} to ${formatTime(last, step)}, emulated`;
+}
+
+// What lies under a point of the chart, the most important first.
+function itemsAt(x, y) {
+  const row = Math.floor(y / ROW);
+  const isHit = (item) => {
+    const slack = item.kind === "mark" ? 7 : 2;
+    return item.lane.row === row && toX(item.from) - slack <= x && x <= toX(item.to) + slack;
+  };
+  return items.filter(isHit).reverse();
+}

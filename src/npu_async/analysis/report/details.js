@@ -1,0 +1,92 @@
+// The panel beside the chart. Text from the log enters the page only as `textContent`.
+
+const MAX_LISTED = 30;
+const FIELD_TITLES = new Map([
+  ["latency_ns", "emulated latency"],
+  ["wall_latency_ns", "emulator's own latency"],
+  ["called_ns", "called at"],
+  ["last_ns", "the last at"],
+]);
+
+function element(tag, text = "") {
+  const made = document.createElement(tag);
+  made.textContent = text;
+  return made;
+}
+
+function summaryOf(item) {
+  const what = item.name === "fault.injected" ? item.fields.spec : item.name;
+  return `${what} · ${item.lane.owner} · ${formatTime(item.start)}`;
+}
+
+function buttonFor(item, action) {
+  const button = element("button", summaryOf(item));
+  button.style.borderLeftColor = item.style.color;
+  button.addEventListener("click", () => action(item));
+  return button;
+}
+
+function fieldList(item) {
+  const rows = [["where", `${item.lane.owner}, ${item.lane.title}`], ["at", formatTime(item.start, 1)]];
+  if (item.end > item.start) rows.push(["lasted", formatTime(item.end - item.start, 1)]);
+  for (const [key, value] of Object.entries(item.fields)) {
+    const isTime = key.endsWith("_ns") && typeof value === "number";
+    rows.push([FIELD_TITLES.get(key) ?? key, isTime ? formatTime(value, 1) : String(value)]);
+  }
+  const list = element("dl");
+  for (const [key, value] of rows) list.append(element("dt", key), element("dd", value));
+  return list;
+}
+
+function showDetails(item, neighbours, go) {
+  const section = (title, listed) => {
+    if (!listed.length) return [];
+    const more = listed.length - MAX_LISTED;
+    return [
+      element("h3", title),
+      ...listed.slice(0, MAX_LISTED).map((each) => buttonFor(each, go)),
+      ...(more > 0 ? [element("p", `and ${more} more`)] : []),
+    ];
+  };
+  byId("details").replaceChildren(
+    element("h3", item.name),
+    fieldList(item),
+    ...section("Caused by", causesOf(item)),
+    ...section("Led to", items.filter((each) => each.cause === item).reverse()),
+    ...section("Also here", neighbours.filter((each) => each !== item)),
+  );
+}
+
+function showTooltip(hits, x, y) {
+  const tooltip = byId("tooltip");
+  tooltip.hidden = !hits.length;
+  if (!hits.length) return;
+  const [{ start, end, fields }] = hits;
+  const lines = [
+    summaryOf(hits[0]),
+    end > start && `lasted ${formatTime(end - start)}`,
+    fields.source,
+    (fields.text ?? fields.error)?.split("\n")[0],
+    hits.length > 1 && `and ${hits.length - 1} more here`,
+  ];
+  tooltip.textContent = lines.filter(Boolean).join("\n");
+  tooltip.style.left = `${Math.max(Math.min(x + 12, innerWidth - 400), 0)}px`;
+  tooltip.style.top = `${y + 16}px`;
+}
+
+function fillLabels() {
+  data.lanes.forEach((lane, row) => {
+    const isFirst = lane.owner !== data.lanes[row - 1]?.owner;
+    const label = element("div");
+    label.classList.toggle("first", isFirst);
+    label.title = `${lane.owner}, ${lane.title}`;
+    label.append(element("b", isFirst ? lane.owner : ""), element("span", lane.title));
+    byId("labels").append(label);
+  });
+  for (const style of Object.values(STYLES).reverse().filter((each) => each.legend)) {
+    const [entry, sample] = [element("span"), element("b", style.glyph ?? "██")];
+    sample.style.color = style.color;
+    entry.append(sample, style.legend);
+    byId("legend").append(entry);
+  }
+}

@@ -1,0 +1,149 @@
+"""Puts the page together."""
+
+import base64
+import hashlib
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+from importlib import resources
+from pathlib import Path
+from string import Template
+from typing import Protocol, TextIO
+
+from npu_async.analysis.explain.result import rank_spans
+from npu_async.analysis.report.latencies import Latencies
+from npu_async.analysis.report.survey import Survey
+from npu_async.analysis.report.tables import duration, folded_table, latency_tables
+from npu_async.analysis.report.timeline import FOLDED, Timeline, script_json
+from npu_async.analysis.report.tracks import Lane, clip
+
+_SCRIPTS = ("scale.js", "chart.js", "details.js", "controls.js")
+_MAX_LINES = 200
+
+
+class Explained(Protocol):
+    @property
+    def verdict(self) -> str: ...
+    @property
+    def culprits(self) -> Sequence[int]: ...
+    @property
+    def recovered(self) -> bool: ...
+    def lines(self) -> list[str]: ...
+
+
+@dataclass(frozen=True)
+class ReportSummary:
+    events: int
+    ranks: int
+    folded_ranks: int
+    merged_ops: int
+    items_left_out: int
+
+
+def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSummary:
+    latencies = Latencies()
+    survey = Survey(log, latencies.observe)
+    timeline = Timeline(survey, explanation.culprits)
+    style = _asset("page.css")
+    script = '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))
+    lines = explanation.lines()
+    lines = lines[:_MAX_LINES] + ["…"] * (len(lines) > _MAX_LINES)
+    is_ok = explanation.verdict == "ok"
+    page = Template(_asset("page.html")).substitute(
+        # A second line of defence: the browser runs and loads nothing but these two texts.
+        policy=f"default-src 'none'; img-src data:; style-src {_hash(style)}; "
+        f"script-src {_hash(script)}",
+        style=style,
+        script=script,
+        name=escape(log.name),
+        facts=escape(_facts(survey)),
+        tone="good" if is_ok else "mended" if explanation.recovered else "bad",
+        headline=escape(_headline(explanation)),
+        explanation=escape("\n".join(clip(line) for line in lines)),
+        omissions=_omissions(survey, timeline),
+        folded=_folded(timeline),
+        latencies=latency_tables(latencies),
+        data=_data(survey, timeline),
+    )
+    file.write(page)
+    folded = len(timeline.folded)
+    return ReportSummary(
+        survey.events, len(survey.ops), folded, timeline.merged_ops, timeline.left_out
+    )
+
+
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'' if len(ranks) == 1 else 's'} {clip(rank_spans(ranks), 200)}"
+
+
+def _headline(explanation: Explained) -> str:
+    if explanation.verdict == "ok":
+        return "ok"
+    who = f", {_ranks(explanation.culprits)}" if explanation.culprits else ""
+    return f"{explanation.verdict}{who}{': recovered' if explanation.recovered else ''}"
+
+
+def _facts(survey: Survey) -> str:
+    settings = survey.start.settings
+    facts = [
+        _counted(len(survey.ops), "rank"),
+        f"emulated {clip(settings.chip, 50)}",
+        "real processes" if settings.clock == "paced" else "async API",
+        _counted(survey.events, "event"),
+        f"{duration(survey.end_ns)} of emulated time",
+    ]
+    return " · ".join(facts + ["the log stops before the run's end"] * (not survey.is_whole))
+
+
+def _omissions(survey: Survey, timeline: Timeline) -> str:
+    notes = []
+    if timeline.folded:
+        notes.append(f"{len(timeline.folded):,} of {len(survey.ops):,} ranks are folded.")
+    if timeline.merged_ops:
+        notes.append(f"{timeline.merged_ops:,} healthy ops are merged into bars.")
+    if timeline.left_out:
+        notes.append(f"{_counted(timeline.left_out, 'item')} did not fit on the page.")
+    if not notes:
+        return ""
+    command = escape(f"npu-async trace {shlex.quote(str(survey.path))} -o trace.json")
+    return (
+        f'<p id="omissions">This log is large. {" ".join(notes)} For every rank and op, '
+        f"run <code>{command}</code> and open the result in Perfetto.</p>"
+    )
+
+
+def _folded(timeline: Timeline) -> str:
+    if not timeline.folded:
+        return ""
+    return "<h2>Folded ranks</h2>" + folded_table(_ranks(timeline.folded), timeline.folded_events)
+
+
+def _data(survey: Survey, timeline: Timeline) -> str:
+    def owner(lane: Lane) -> str:
+        if lane == FOLDED:
+            return f"{len(timeline.folded):,} more"
+        return "job" if lane.rank is None else f"rank {lane.rank}"
+
+    def order(lane: Lane) -> tuple[int, ...]:
+        rank = -1 if lane.rank is None else lane.rank
+        return lane == FOLDED, rank, lane.stream is not None, *lane[1:3], lane.stream or 0
+
+    lanes = [
+        {"id": timeline.lanes[lane], "owner": owner(lane), "title": lane.title()}
+        for lane in sorted(timeline.lanes, key=order)
+    ]
+    items = ",\n".join(timeline.rows)
+    return f'{{"end":{survey.end_ns},"lanes":{script_json(lanes)},"items":[{items}]}}'

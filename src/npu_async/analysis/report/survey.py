@@ -1,0 +1,74 @@
+"""The first pass over a log: what has to be known before anything is drawn."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from npu_async.events import derived, inputs
+from npu_async.events.base import Event, RunStart
+from npu_async.events.reader import LogReader
+from npu_async.settings.limits import MAX_SOURCES
+
+MAX_ARROWS = 300_000
+_MAX_LANDMARKS = 100
+_OPS = derived.KernelEnded | derived.WorkEnded | inputs.Launches
+_SYMPTOMS = derived.DeviceFailed | derived.RankDied | derived.CommMismatch | derived.WatchdogTimeout
+
+
+def has_arrow(event: Event) -> bool:
+    """Healthy events have none: an arrow from every call to its op would hide the others."""
+    if event.routine or event.cause is None:
+        return False
+    return event.cause < event.seq and (event.latency_ns or 0) >= 0
+
+
+class Survey:
+    def __init__(self, path: Path, observe: Callable[[Event], None] | None = None) -> None:
+        self.path = path
+        self.start: RunStart
+        self.events = 0
+        self.end_ns = 0
+        self.is_whole = False
+        self.ops: Counter[int] = Counter()  # by rank; every rank has an entry
+        self.faulted: dict[int, None] = {}  # these two are sets of ranks, earliest first
+        self.troubled: dict[int, None] = {}
+        self.landmarks: list[int] = []  # the positions of faults and of each first of a kind
+        self.effects: Counter[int] = Counter()  # how many arrows leave each `seq`
+        self.arrows = 0  # including those past the limit
+        self._kinds: set[type[Event]] = set()
+        reader = LogReader(path)
+        for event in reader:
+            if event.t_ns >= 2**63 or not 0 <= (event.rank or 0) < MAX_SOURCES:
+                raise reader.error("`t_ns` or `rank` is out of range")
+            self._note(event)
+            if observe is not None:
+                observe(event)
+
+    def again(self) -> Iterator[Event]:
+        """The same events once more, even if the run has written others since."""
+        return itertools.islice(LogReader(self.path), self.events)
+
+    def _note(self, event: Event) -> None:
+        self.end_ns = max(self.end_ns, event.t_ns)
+        if event.rank is not None:
+            self.ops[event.rank] += isinstance(event, _OPS)
+        if not event.routine:
+            self._note_rare(event)
+        self.events += 1
+
+    def _note_rare(self, event: Event) -> None:
+        is_fault = isinstance(event, derived.FaultInjected)
+        if isinstance(event, RunStart):
+            self.start = event
+        elif isinstance(event, derived.RunEnd):
+            self.is_whole = True
+        elif event.rank is not None and (is_fault or isinstance(event, _SYMPTOMS)):
+            (self.faulted if is_fault else self.troubled)[event.rank] = None
+        if (is_fault and len(self.landmarks) < _MAX_LANDMARKS) or type(event) not in self._kinds:
+            self._kinds.add(type(event))
+            self.landmarks.append(self.events)
+        if event.cause is not None and has_arrow(event):
+            self.arrows += 1
+            if self.arrows <= MAX_ARROWS:
+                self.effects[event.cause] += 1

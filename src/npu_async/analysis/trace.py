@@ -1,0 +1,105 @@
+"""A log in the JSON trace event format, which Perfetto imports."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+import msgspec
+
+from npu_async.analysis.report.survey import Survey, has_arrow
+from npu_async.analysis.report.tracks import Item, Lane, Tracks
+from npu_async.settings.limits import MAX_SOURCES, MICROSECOND
+
+_JOB_PID = MAX_SOURCES + 1  # a rank's is its number plus 1: Perfetto reserves 0
+_MAX_STACKED = 100  # Perfetto stacks the instants of one moment, and drops what gets too deep
+_NOTE = "Times are emulated. wall_latency_ns times the emulator. Neither measures Ascend hardware."
+
+_Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TraceSummary:
+    events: int
+    ranks: int
+    slices: int
+    arrows: int
+    arrows_left_out: int
+
+
+def write_trace(log: Path, file: TextIO) -> TraceSummary:
+    survey = Survey(log)
+    converter = _Converter(survey)
+    slices = 0
+    file.write('{"traceEvents":[')
+    separator = "\n"
+    for item in Tracks(survey.effects).all_of(survey.again(), survey.end_ns):
+        slices += 1
+        for record in converter.records(item):
+            file.write(separator + msgspec.json.encode(record).decode())
+            separator = ",\n"
+    file.write(f'\n],"displayTimeUnit":"ns","otherData":{{"note":"{_NOTE}"}}}}\n')
+    arrows = converter.arrows
+    return TraceSummary(survey.events, len(survey.ops), slices, arrows, survey.arrows - arrows)
+
+
+def _microseconds(ns: int) -> float:
+    """Some importers truncate, and a slice that began 1 ns early would overlap the last one."""
+    value = ns / MICROSECOND
+    return value if int(value * MICROSECOND) == ns else math.nextafter(value, math.inf)
+
+
+class _Converter:
+    def __init__(self, survey: Survey) -> None:
+        self.arrows = 0
+        self._effects = survey.effects
+        self._pids: set[int] = set()
+        self._tids: dict[tuple[Lane, bool, int], int] = {}
+        self._stacked: dict[Lane, tuple[int, int]] = {}  # the latest instant, and how many it has
+        self._flows: dict[int | None, range] = {}  # by cause: the ids that have yet to arrive
+        self._next_flow = 1
+
+    def records(self, item: Item) -> Iterator[_Record]:
+        rank = item.lane.rank
+        pid = _JOB_PID if rank is None else rank + 1
+        if pid not in self._pids:
+            self._pids.add(pid)
+            name = "job" if rank is None else f"rank {rank}"
+            yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
+        is_state, overflow = item.kind == "state", self._overflow(item)
+        key = item.lane, is_state, overflow
+        is_new = key not in self._tids
+        # Thread ids are global, and one that equalled a pid would be taken for its main thread.
+        place = {"pid": pid, "tid": self._tids.setdefault(key, _JOB_PID + 1 + len(self._tids))}
+        if is_new:
+            name = ("state" if is_state else item.lane.title()) + " (more)" * bool(overflow)
+            yield {"ph": "M", "name": "thread_name", **place, "args": {"name": name}}
+        at = {**place, "ts": _microseconds(item.start_ns)}
+        name = item.name if item.state == "completed" else f"{item.name} ({item.state})"
+        length = _microseconds(item.end_ns - item.start_ns)
+        yield {"ph": "X", "name": name, "cat": item.kind, **at, "dur": length, "args": item.fields}
+        yield from self._flow_records(item, at)
+
+    def _overflow(self, item: Item) -> int:
+        if item.start_ns != item.end_ns:
+            return 0
+        t_ns, count = self._stacked.get(item.lane, (-1, 0))
+        count = count + 1 if t_ns == item.start_ns else 0
+        self._stacked[item.lane] = item.start_ns, count
+        return count // _MAX_STACKED
+
+    def _flow_records(self, item: Item, at: _Record) -> Iterator[_Record]:
+        """A flow binds to the thread's latest slice, so these directly follow their mark."""
+        if (event := item.event) is None:
+            return
+        flow = {"name": "cause", "cat": "cause", **at}
+        if has_arrow(event) and (ids := self._flows.pop(event.cause, None)):
+            self.arrows += 1
+            yield {"ph": "f", "bp": "e", "id": ids[0], **flow}
+            if ids[1:]:
+                self._flows[event.cause] = ids[1:]
+        if count := self._effects.get(event.seq):
+            ids = self._flows[event.seq] = range(self._next_flow, self._next_flow + count)
+            self._next_flow += count
+            yield from ({"ph": "s", "id": number, **flow} for number in ids)

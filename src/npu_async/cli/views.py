@@ -1,0 +1,90 @@
+"""The commands that turn a log into a file to look at."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import secrets
+import shutil
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, TextIO
+
+import typer
+
+from npu_async.analysis.explain import explain
+from npu_async.analysis.report.page import write_report
+from npu_async.analysis.trace import write_trace
+from npu_async.errors import InputError
+
+Log = Annotated[Path, typer.Argument(metavar="LOG", help="An event log.")]
+Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def report(log: Log, output: Output, as_json: AsJson = False) -> None:
+    """Write one HTML page, usable offline: the verdict, a timeline and latency percentiles."""
+    with _converting(log, output) as file:
+        explanation = explain(log)
+        summary = write_report(log, explanation, file)
+    if as_json:
+        verdict = {key: getattr(explanation, key) for key in ("verdict", "culprits", "recovered")}
+        print(json.dumps({"output": str(output), **verdict, **dataclasses.asdict(summary)}))
+        return
+    print(f"{output}: {summary.events:,} events; the verdict is {explanation.verdict}")
+    if summary.folded_ranks or summary.merged_ops or summary.items_left_out:
+        print("The log is large, so the page summarises it. `npu-async trace` keeps every op.")
+
+
+def trace(log: Log, output: Output, as_json: AsJson = False) -> None:
+    """Write every rank's ops, faults and cause arrows as a JSON trace for Perfetto."""
+    with _converting(log, output) as file:
+        summary = write_trace(log, file)
+    if as_json:
+        print(json.dumps({"output": str(output), **dataclasses.asdict(summary)}))
+        return
+    left_out = f" ({summary.arrows_left_out:,} left out)" if summary.arrows_left_out else ""
+    print(
+        f"{output}: {summary.slices:,} slices and {summary.arrows:,} arrows{left_out}; "
+        "open it in Perfetto"
+    )
+
+
+@contextlib.contextmanager
+def _converting(log: Path, output: Path) -> Iterator[TextIO]:
+    """The file takes the place of `output` only once it is whole."""
+    target = Path(os.path.realpath(output))  # writes through a link, as a plain open would
+    partial = target.parent / f".npu-async-{secrets.token_hex(4)}.tmp"
+    try:
+        _check(log, output)
+        with (
+            partial.open("x", encoding="utf-8", errors="replace") as file,
+            warnings.catch_warnings(record=True) as caught,
+        ):
+            warnings.simplefilter("always")
+            yield file
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
+    except OSError as error:
+        raise InputError(f"{output}: cannot be written: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    for message in dict.fromkeys(str(warning.message) for warning in caught):  # once, not per pass
+        print(f"npu-async: warning: {message}", file=sys.stderr)
+
+
+def _check(log: Path, output: Path) -> None:
+    if os.path.exists(log) and not (log.is_file() or log.is_dir()):
+        raise InputError(f"{log}: not a regular file; the log has to be read more than once")
+    if not output.exists():
+        return
+    if os.path.exists(log) and output.samefile(log):
+        raise InputError(f"{output}: that is the log itself; choose another file for -o")
+    if not output.is_file():
+        raise InputError(f"{output}: cannot be written: not a regular file")
+    if not os.access(output, os.W_OK):
+        raise InputError(f"{output}: cannot be written: Permission denied")
