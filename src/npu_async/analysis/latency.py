@@ -6,7 +6,7 @@ from npu_async.events.base import Event
 from npu_async.events.derived import FaultInjected
 from npu_async.events.log import EventLog
 
-_STAGES = {
+STAGES = {
     "detection": ("host.raised", "watchdog.timeout", "rank.died"),
     "stop": ("device.stopped",),
     "work-meta cleared": ("workmeta.cleared",),
@@ -27,7 +27,7 @@ def recovery_latencies(log: EventLog) -> list[Latency]:
     """Along `cause` links: to the first rank for detection, else to the last."""
     reached: dict[tuple[int, str], list[Event]] = {}
     faults: dict[int, FaultInjected] = {}
-    for stage, names in _STAGES.items():
+    for stage, names in STAGES.items():
         for event in log.find(*names):
             for link in reversed(log.chain(event)):
                 if isinstance(link, FaultInjected):

@@ -12,7 +12,7 @@ from rich.console import Console
 
 import npu_async as npu
 from npu_async.analysis.latency import recovery_latencies
-from npu_async.cli import explore, render, run
+from npu_async.cli import explore, render, run, views
 from npu_async.cli.render import printable
 from npu_async.settings.limits import MAX_RANKS
 
@@ -107,6 +107,10 @@ def explain(
     _own_warnings()
     explanation = npu.explain(log)
     print(json.dumps(explanation.to_dict()) if as_json else printable(str(explanation)))
+
+
+app.command()(views.report)
+app.command()(views.trace)
 
 
 def _own_warnings() -> None:
