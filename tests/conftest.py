@@ -9,6 +9,7 @@ from jobs import finished_job
 import npu_async as npu
 from npu_async.settings.environment import VARIABLES
 
+pytest_plugins = ["pytester"]
 # Those tests need this very process to be on the emulator.
 collect_ignore = [] if "NPU_ASYNC_JOB" in os.environ else ["on_device"]
 

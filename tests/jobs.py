@@ -56,16 +56,17 @@ def _be_the_command(words, env, path):
     from npu_async.cli.main import main
 
     for number in (1, 2):
-        os.dup2(os.open(f"{path}.{number}", os.O_WRONLY | os.O_CREAT), number)
+        os.dup2(os.open(f"{path}.{number}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), number)
     os.environ.clear()
     os.environ.update(env)
     sys.path[:0] = map(str, _PATHS)
-    sys.argv[:] = map(str, (NPU_ASYNC, "run", *words))
+    sys.argv[:] = map(str, (NPU_ASYNC, *words))
     main()
 
 
-def _run_forked(words, env, path):
-    """The same command, in a process that has imported torch already: that saves 4 s a job."""
+def run_forked(words, path, **variables):
+    """`npu-async`, in a process that has imported torch already: that saves 4 s a job."""
+    env = _environment(_THIS_MACHINE, variables)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["preloaded"])
     with pytest.MonkeyPatch.context() as patch:
@@ -89,6 +90,6 @@ def finished_job(path, words, status, env):
             out, err = process.communicate()
         code = process.returncode
     else:
-        code, out, err = _run_forked(words, _environment(_THIS_MACHINE, env), path)
+        code, out, err = run_forked(("run", *words), path, **env)
     assert code == status, f"{out}\n{err}"
     return FinishedJob(out, err, replayed(path), path)

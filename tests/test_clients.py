@@ -72,9 +72,10 @@ def test_ray_on_two_nodes(tmp_path, offline):
     starts = {(event.rank, event.attempt): event for event in log.find("process.start")}
     uce, kill, link = fired = log.find("fault.injected")
     assert [(each.kind, each.rank) for each in fired] == [("uce", 1), ("kill", 0), ("link", 1)]
-    for fault, epochs_done in ((uce, "1"), (kill, "2"), (link, "4")):
-        began = (tmp_path / f"{fault.kind}.starts").read_text().split()
-        assert began == ["0", "0", epochs_done, epochs_done]
+    for fault, epochs_done in ((uce, 1), (kill, 2), (link, 4)):
+        began = list(map(int, (tmp_path / f"{fault.kind}.starts").read_text().split()))
+        # Ray may not yet have taken in the last checkpoint.
+        assert began in ([0, 0, done, done] for done in (epochs_done - 1, epochs_done))
         places = set()
         for rank in (0, 1):
             assert log.find("work.ended", rank=rank, attempt=fault.attempt + 1, state="completed")
@@ -95,8 +96,10 @@ def test_accelerate_and_the_trainer_on_one_rank_and_on_two(tmp_path, offline):
         for ranks in (1, 2):
             program = case("on_huggingface", "everything", tmp_path / str(ranks))
             port = f"--main_process_port={free_port()}"
-            words = ("--", "accelerate", "launch", f"--num_processes={ranks}", port, *program)
+            launch = ("accelerate", "launch", f"--num_processes={ranks}", port)
+            words = (*["--check-races"] * (ranks == 2), "--", *launch, *program)
             done = finished_job(tmp_path / f"log{ranks}", words, 0, offline | {"node": node})
+            assert npu.explain(done.log).verdict == "ok"
             lines = [
                 line.split()[1:] for line in done.out.splitlines() if line.startswith("losses")
             ]

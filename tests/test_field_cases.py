@@ -1,12 +1,13 @@
-"""What the program sees in faults that people have reported. The programs make the assertions.
+"""Faults that people have reported: what the program sees, which it asserts, and what explain says.
 
-Those that need only one process and no fault are in on_device/.
+Those that need only one process and no fault are in on_device/ and test_races.py.
 """
 
 import signal
 
 import pytest
-from jobs import QUICK_SKIP, case, faults, start
+from culprits import explained
+from jobs import PROGRAMS, QUICK_SKIP, case, faults, start
 from support import SECOND
 
 pytestmark = pytest.mark.slow
@@ -20,6 +21,24 @@ CASES = {
     "works_alone": (["delay:rank=0,collective=2,seconds=2000"], 1836),
     "float_on_one_rank": ([], 0),
 }
+# The verdict, the culprits, and what else the explanation has to say.
+EXPLANATIONS = {
+    "late_to_connect": ("late", (1,), ["HCCL_CONNECT_TIMEOUT, now 120 s"]),
+    "both_send_first": ("deadlock", (0, 1), ["0 waits for rank 1 in send", "1 waits for rank 0"]),
+    "skips_a_collective": ("diverged", (1,), ["the calls first differ at #2 on group 0"]),
+    "works_alone": ("late", (0,), ["HCCL_EXEC_TIMEOUT, now 1,836 s"]),
+    "float_on_one_rank": ("mismatch", (0, 1), ["0: reduce(float32", "1: reduce(int64"]),
+}
+QUOTED = {
+    "both_send_first": ["dist.send(ones(), 1 - RANK)"],
+    "skips_a_collective": ["dist.all_reduce(losses[-1])", "dist.all_reduce(counts[-1])"],
+    "float_on_one_rank": ["dist.reduce(tensor, 0)"],
+}
+
+
+def quoted_lines(finding):
+    lines = (PROGRAMS / "field_cases.py").read_text().splitlines()
+    return [lines[int(source.rpartition(":")[2]) - 1].strip() for source in finding.sources]
 
 
 @pytest.mark.faults_between_processes
@@ -28,12 +47,17 @@ def test_the_faulty_program_fails_as_on_hardware(job, name):
     specs, seconds = CASES[name]
     done = job(*TWO, *faults(*specs), *case("field_cases", name, "faulty"), **NO_WATCHDOG)
     assert seconds <= done.log.find("host.raised")[0].t_ns / SECOND < seconds + 20
+    found, (verdict, culprits, phrases) = explained(done.path), EXPLANATIONS[name]
+    assert (found.verdict, found.culprits, found.recovered) == (verdict, culprits, False)
+    assert [phrase for phrase in phrases if phrase not in str(found)] == []
+    assert set(QUOTED.get(name, ())) <= set(quoted_lines(found.findings[0]))
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_its_corrected_twin_passes(job, name):
-    done = job(*TWO, *faults(*CASES[name][0]), *case("field_cases", name, "fixed"))
+    done = job(*TWO, "--check-races", *faults(*CASES[name][0]), *case("field_cases", name, "fixed"))
     assert not done.log.find("host.raised", "rank.died")
+    assert explained(done.path).verdict == "ok"
 
 
 def test_visible_devices_are_read_at_first_use_and_the_log_explains_them(job):
@@ -60,6 +84,11 @@ def test_survivors_of_a_kill_block_until_a_timer_or_a_stop(job):
     assert done.out.split() == ["survived"] * 3
     chain = done.log.chain(done.log.find("host.raised", rank=1)[0])
     assert "fault.injected" in [event.event for event in chain]
+    found = explained(done.path)
+    assert (found.verdict, found.culprits, found.recovered) == ("dead", (3,), False)
+    raised = [step.latency_ns for step in found.findings[0].chain if " raised " in step.what]
+    noticed = {rank: round(ns / SECOND, -2) for each in raised for rank, ns in each.items()}
+    assert noticed == {0: 0, 1: 1800, 2: 1800}
 
 
 @pytest.mark.faults_between_processes
@@ -67,16 +96,21 @@ def test_a_link_that_comes_back(job):
     link = faults("link:rank=1,collective=2,seconds=0.2")
     done = job(*TWO, *link, *case("field_cases", "link_comes_back"))
     assert len(done.log.find("rank.recovered")) == 2
+    found = explained(done.path)
+    assert (found.verdict, found.culprits, found.recovered) == ("link-fault", (1,), True)
 
 
 @pytest.mark.faults_between_processes
-def test_second_faults_fail_or_hang_the_recovery_calls():
+def test_second_faults_fail_or_hang_the_recovery_calls(tmp_path):
     specs = "uce:rank=0,op=1", "ecc:rank=0,call=stop_device", "hang:rank=0,call=restart_device"
-    with start(
-        *QUICK_SKIP, *faults(*specs), *case("field_cases", "second_fault_in_recovery")
-    ) as run:
+    words = (*QUICK_SKIP, "--log", tmp_path / "log", *faults(*specs))
+    with start(*words, *case("field_cases", "second_fault_in_recovery")) as run:
         warning = run.stderr.readline()
         run.terminate()
         out = run.stdout.read()
     assert "this may never end: rank 0: restart_device waits for the end of hang" in warning
     assert out == "restarting\n"
+    first, second, third = explained(tmp_path / "log").findings
+    assert "UCE ERROR" in first.summary
+    assert ("ECC ERROR" in second.summary, "in stop_device" in second.details[0]) == (True, True)
+    assert "never returned from restart_device" in third.summary

@@ -6,14 +6,18 @@ import signal
 import pytest
 from jobs import QUICK_SKIP, case, faults, start
 
+import npu_async as npu
+
 pytestmark = pytest.mark.slow
 TWO = ("--nproc", 2)
 NO_WATCHDOG = {"TORCH_HCCL_ASYNC_ERROR_HANDLING": "0"}
 
 
 def test_parallel_wrappers_give_the_weights_of_the_cpu_with_gloo(job):
-    done = job(*TWO, *case("parallel", "compare"))
+    done = job(*TWO, "--check-races", *case("parallel", "compare"))
     assert done.out.split().count("pipeline") == 2
+    assert done.log.find("call.access")
+    assert str(npu.explain(done.log)).startswith("verdict: ok")
 
 
 def test_the_host_runs_ahead(job):

@@ -32,7 +32,12 @@ def without(script, line, folder):
 @pytest.mark.faults_between_processes
 @pytest.mark.parametrize(
     "specs",
-    [[UCE], [ECC], [LINK], ["uce:rank=3,op=150", "ecc:rank=2,step=6,target=optimizer"]],
+    [
+        [UCE],
+        [ECC],
+        [LINK, "uce:rank=1,call=restart_device,target=param"],
+        ["uce:rank=3,op=150", "ecc:rank=2,step=6,target=optimizer"],
+    ],
     ids=" ".join,
 )
 def test_training_ends_with_the_fault_free_weights(job, healthy, specs):
@@ -52,7 +57,7 @@ def test_training_ends_with_the_fault_free_weights(job, healthy, specs):
 def test_with_a_step_left_out_it_does_not(job, healthy, tmp_path, spec, line):
     script = without(TRAIN, line, tmp_path)
     if "repair" in line:  # so that the ranks go on in step, and on the damaged data
-        go_on = "trainer.step = max(monitor.exchange('step', trainer.step))"
+        go_on = "trainer.step = max(monitor.exchange(trainer.step))"
         unchecked = "torch_npu.npu._recovery.set_npu_tensor_unsafe_check_flag(False)"
         script.write_text(script.read_text().replace("pass", f"{go_on}; {unchecked}"))
     done = job(*FOUR, *faults(spec), script)

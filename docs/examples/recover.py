@@ -6,6 +6,7 @@ npu-async explore recover.py
 
 import asyncio
 import sys
+from collections.abc import Callable
 
 import torch
 
@@ -51,15 +52,14 @@ class Trainer:
         while await self.rank.stop_device() != 0:
             self.intact = False  # a second fault, and nothing says what it hit
 
-    async def restart(self) -> None:
-        while True:
-            try:
-                self.intact &= await self.rank.check_uce_in_memory() != 3  # 3: a live tensor
-                await self.rank.reinit_process_group(rebuild_link=False)
-                await self.rank.restart_device()
-                return
-            except RuntimeError:  # a second fault
-                await self.stop()
+    async def restart(self) -> bool:
+        try:
+            self.intact &= await self.rank.check_uce_in_memory() != 3  # 3: a live tensor
+            await self.rank.reinit_process_group(rebuild_link=False)
+            await self.rank.restart_device()
+        except RuntimeError:  # a second fault
+            return False
+        return True
 
     async def repair(self, donor: "Trainer") -> None:
         """Receives into spare tensors, so that another fault cannot leave half of two states."""
@@ -78,6 +78,10 @@ class Trainer:
         self.steps_done, self.intact = steps_done, True
 
 
+async def on_each(trainers: list[Trainer], method: Callable) -> list:
+    return await asyncio.gather(*map(method, trainers))
+
+
 async def attempt(cluster: npu.Cluster, trainers: list[Trainer], donor: Trainer | None) -> bool:
     """Trains to the end, or else leaves every device stopped."""
     reported = asyncio.Event()
@@ -93,7 +97,7 @@ async def attempt(cluster: npu.Cluster, trainers: list[Trainer], donor: Trainer 
 
     async def stop_on_report() -> None:
         await reported.wait()
-        await asyncio.gather(*(trainer.stop() for trainer in trainers))
+        await on_each(trainers, Trainer.stop)
 
     monitor = asyncio.create_task(stop_on_report())
     await cluster.run(program)
@@ -109,7 +113,8 @@ async def job(faults: list[str]) -> list[list[float]]:
         for _ in range(MAX_RECOVERIES):
             if await attempt(cluster, trainers, donor):
                 return [torch.cat([w.flatten() for w in t.weights]).tolist() for t in trainers]
-            await asyncio.gather(*(trainer.restart() for trainer in trainers))
+            while not all(await on_each(trainers, Trainer.restart)):
+                await on_each(trainers, Trainer.stop)  # one rank's stop suspends all links again
             await asyncio.sleep(0.1)  # a link may need time to come back
             donor = max((t for t in trainers if t.intact), key=lambda t: t.steps_done)
         raise RuntimeError("the faults do not end")

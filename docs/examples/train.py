@@ -86,6 +86,7 @@ class Monitor(threading.Thread):
         self.trainer = trainer
         self.store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         self.round = 0
+        self.exchanges = itertools.count()
         self.finished = threading.Event()
         self.handover = threading.Barrier(2)
         self.source = 0
@@ -110,11 +111,10 @@ class Monitor(threading.Thread):
     def recover_device(self):
         self.stop()
         self.handover.wait()  # the training thread has seen its error, or FORCE STOP
-        self.exchange("stopped", 0)
-        while not self.restart():
-            self.stop()
+        while not all(self.exchange(self.restart())):
+            self.stop()  # on every rank, since one rank's stop suspends all links again
         time.sleep(0.1 * (2**self.round - 1))  # a link may need time to come back
-        steps = self.exchange("restarted", self.trainer.step if self.trainer.intact else -1)
+        steps = self.exchange(self.trainer.step if self.trainer.intact else -1)
         if max(steps) < 0:
             raise RuntimeError("no rank has an intact replica")
         self.source = steps.index(max(steps))
@@ -125,6 +125,7 @@ class Monitor(threading.Thread):
         with self.trainer.updating:
             while torch_npu.npu.stop_device(DEVICE) != 0:
                 self.trainer.intact = False  # a second fault, and nothing says what it hit
+        self.exchange(0)
 
     def restart(self):
         """False if a second fault strikes."""
@@ -141,10 +142,11 @@ class Monitor(threading.Thread):
             return False
         return True
 
-    def exchange(self, phase, value):
+    def exchange(self, value):
         """A barrier that gives every rank's value."""
-        self.store.set(f"{phase}/{self.round}/{RANK}", str(value))
-        return [int(self.store.get(f"{phase}/{self.round}/{rank}")) for rank in range(RANKS)]
+        key = f"exchange/{next(self.exchanges)}"
+        self.store.set(f"{key}/{RANK}", str(int(value)))
+        return [int(self.store.get(f"{key}/{rank}")) for rank in range(RANKS)]
 
 
 def main():
@@ -173,9 +175,7 @@ def main():
     monitor.join()
 
     weights = torch.cat([each.detach().flatten() for each in trainer.model.parameters()]).cpu()
-    fingerprints = monitor.exchange(
-        "done", int(hashlib.sha256(weights.numpy()).hexdigest()[:12], 16)
-    )
+    fingerprints = monitor.exchange(int(hashlib.sha256(weights.numpy()).hexdigest()[:12], 16))
     if RANK == 0:
         print("weights by rank:", *(f"{each:012x}" for each in fingerprints))
     dist.destroy_process_group()

@@ -40,16 +40,17 @@ def both_send_first(fixed):
 
 def skips_a_collective(fixed):
     join()
-    sums = []
+    losses, counts = [], []
     for step in range(2):
-        for value in (1, 10):
-            if fixed == "fixed" or (RANK, step, value) != (1, 0, 10):
-                dist.all_reduce(tensor := ones() * value)
-                sums.append(tensor)
+        losses.append(ones())
+        dist.all_reduce(losses[-1])
+        if fixed == "fixed" or (RANK, step) != (1, 0):
+            counts.append(ones() * 10)
+            dist.all_reduce(counts[-1])
     if fixed == "fixed":
-        assert [each[0].item() for each in sums] == [2, 20, 2, 20]
+        assert [each[0].item() for each in losses + counts] == [2, 2, 20, 20]
     elif RANK == 1:
-        assert [each[0].item() for each in sums] == [2, 11, 11]
+        assert [each[0].item() for each in losses + counts] == [2, 11, 11]
     else:
         with raises("EI0002"):
             torch.npu.synchronize()

@@ -4,6 +4,8 @@ Each stream, each communicator and the host has a vector clock: how many of each
 sure to be over before its next one.
 """
 
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -33,6 +35,10 @@ class _Place(NamedTuple):
     lane: Hashable
     title: str
     clock: Clock
+    number: float = math.inf  # in the order of issue
+
+    def is_before(self, other: "_Place") -> bool:
+        return self.lane is not _HOST and self.clock[self.lane] <= other.clock.get(self.lane, 0)
 
 
 class _Use(NamedTuple):
@@ -64,13 +70,14 @@ class _Process:
         self.barriers: set[int] = set()
         self.uses: defaultdict[int, list[_Use]] = defaultdict(list)  # by block
         self.asked: Clock = {}  # what the latest query was about
+        self._numbers = itertools.count()
 
     def next_on(self, lane: Hashable, title: str, *after: Clock) -> _Place:
         clock = self.lanes[lane]
         for other in (self.host, *after):
             _join(clock, other)
         clock[lane] = clock.get(lane, 0) + 1
-        return _Place(lane, title, dict(clock))
+        return _Place(lane, title, dict(clock), next(self._numbers))
 
     def next_on_stream(self, call: Event, *after: Clock) -> _Place:
         return self.next_on((call.device, call.stream or 0), f"stream {call.stream or 0}", *after)
@@ -191,14 +198,15 @@ class RaceDetector:
     def _check(self, uses: list[_Use], new: _Use, host: Clock, call: Event) -> None:
         kept = []
         for old in uses:
-            lane = old.place.lane
-            count = old.place.clock[lane]
-            is_before = count <= new.place.clock.get(lane, 0)
-            if not is_before and (old.writes or new.writes) and _overlap(old.span, new.span):
-                self._report(old, new, call)
+            # What a launched function touches is known only once it has run, and so after
+            # collectives that were issued later.
+            is_before = old.place.is_before(new.place)
+            is_ordered = is_before or new.place.is_before(old.place)
+            if not is_ordered and (old.writes or new.writes) and _overlap(old.span, new.span):
+                first, second = sorted((old, new), key=lambda use: use.place.number)
+                self._report(first, second, call)
             is_covered = is_before and old.span == new.span and (new.writes or not old.writes)
-            # What a launched function touches is known only later, when the host may have waited.
-            is_over = count <= host.get(lane, 0) and is_before
+            is_over = is_before and old.place.is_before(_Place(_HOST, _HOST, host))
             if new.place.lane is _HOST or not (is_covered or is_over):
                 kept.append(old)
         # Whatever the host does is over before the next op is issued.

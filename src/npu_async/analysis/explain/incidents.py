@@ -24,6 +24,7 @@ from npu_async.settings.limits import SECOND
 _MAX_INCIDENTS = 1000
 _MAX_STEPS = 64
 _LONG_WAIT = SECOND  # a stop or a kill that ends a shorter one is no sign of a hang
+_CONNECT_SLACK = 5  # seconds
 _ABSENT = re.compile(r"ranks? ([\d, ]+?)(?: and more)? did not arrive")
 _CAN_RECUR = re.compile(r"(?<=time us=)\d+|(?<=ran for )\d+|\[Rank \d+\] ")
 
@@ -154,13 +155,16 @@ class Incidents:
         op = next((e for e in process.pending.values() if e.call.group is not None), None)
         group = op.call.group if op else None
         timer, absent = _group_timer(process, group), list(process.groups.get(group, ())[:1])
+        limit = timer.seconds or 0
         if "EI0006" in raised.error:
-            seconds = read_settings(process.env).connect_timeout / SECOND - 20
+            limit = read_settings(process.env).connect_timeout / SECOND
             timer = Timer(
-                "HCCL's connect timer, with its 20 s of grace,", "HCCL_CONNECT_TIMEOUT", seconds
+                "HCCL's connect timer, with its 20 s of grace,", "HCCL_CONNECT_TIMEOUT", limit - 20
             )
             named = _ABSENT.search(raised.error)
             absent = list(map(int, re.findall(r"\d+", named[1]))) if named else []
+        if op is not None:
+            op.was_connecting = raised.t_ns - op.call.t_ns <= (limit + _CONNECT_SLACK) * SECOND
         if self.open is None:
             stall = Stall(self._processes, self._meetings, absent, op)
             self._add(raised, Finding("late", [], raised.t_ns, ""), stall)

@@ -13,13 +13,14 @@ MESSAGES = ("send", "recv", "batch_isend_irecv")
 class Issued:
     """A launch or a collective."""
 
-    __slots__ = ("call", "number", "started_ns", "state")
+    __slots__ = ("call", "number", "started_ns", "state", "was_connecting")
 
     def __init__(self, call: Launch | Collective) -> None:
         self.call = call
         self.started_ns: int | None = None
         self.number: int | None = None  # in its group
         self.state: str | None = None
+        self.was_connecting = False  # from its call until a timer fired
 
     @property
     def is_message(self) -> bool:

@@ -10,6 +10,7 @@ from npu_async.analysis.explain.result import Finding, Verdict, ranks_named
 from npu_async.events.derived import RankDied
 
 _ANSWERS = {"send": "recv", "recv": "send"}
+_NOT_STUCK = ("completed", "withdrawn", "dropped")
 _SEVERITY: tuple[Verdict, ...] = ("dead", "device-fault", "diverged", "late")
 
 
@@ -17,6 +18,7 @@ class _Reason(NamedTuple):
     verdict: Verdict
     text: str
     source: str | None = None
+    only_waited: bool = False
 
 
 class Stall:
@@ -65,15 +67,16 @@ class Stall:
 
     def _blame(self, op: Issued | None, now: int) -> Finding:
         by_reason: defaultdict[_Reason, list[int]] = defaultdict(list)
-        for rank, reason in self._reasons.items():
-            by_reason[reason()].append(rank)
+        reasons = {rank: reason() for rank, reason in self._reasons.items()}
+        culprits = sorted([rank for rank in reasons if not reasons[rank].only_waited] or reasons)
+        for rank in culprits:
+            by_reason[reasons[rank]].append(rank)
         verdict = min((reason.verdict for reason in by_reason), key=_SEVERITY.index)
-        culprits = sorted(self._reasons)
         summary = (
             f"{ranks_named(culprits)} did not come to {op.title()}" if op else "a stream stalled"
         )
         finding = Finding(verdict, culprits, now, summary)
-        finding.details = [f"{ranks_named(ranks)} {why.text}" for why, ranks in by_reason.items()]
+        finding.details = [f"{ranks_named(ranks)}: {why.text}" for why, ranks in by_reason.items()]
         sources = [op and op.call.source, *(reason.source for reason in by_reason)]
         if (
             op
@@ -134,7 +137,7 @@ def _why_idle(process: Process | None) -> _Reason:
         return _Reason("diverged", f"had ended its program{after}", source)
     if isinstance(process.death, RankDied):
         return _Reason("dead", f"had died{after}", source)
-    return _Reason("late", f"was alive, and busy with something else{after}", source)
+    return _Reason("late", f"alive, and busy with something else{after}", source)
 
 
 def _held_up(process: Process, op: Issued) -> Callable[[], _Reason]:
@@ -142,13 +145,10 @@ def _held_up(process: Process, op: Issued) -> Callable[[], _Reason]:
     host_went_on = process.last_issued is not op.call or process.last_wait_seq > op.call.seq
 
     def reason() -> _Reason:
-        went_through = op.started_ns is not None or op.state in (
-            "completed",
-            "withdrawn",
-            "dropped",
-        )
+        went_through = op.started_ns is not None or op.state in _NOT_STUCK
         if went_through or (process.is_real and not host_went_on):
-            return _Reason("late", f"was alive, and held up in {op.title()}", op.call.source)
+            text = f"alive, and held up in {op.title()}"
+            return _Reason("late", text, op.call.source, op.was_connecting)
         text = f"had issued {op.title()}, but its stream never got past it"
         return _Reason("device-fault", text, op.call.source)
 

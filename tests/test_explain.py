@@ -1,0 +1,118 @@
+import asyncio
+import json
+
+import culprits
+import pytest
+from culprits import explained
+from support import TESTS, command, error_of, mode, one_all_reduce, tracked_model
+
+import npu_async as npu
+
+GOLDEN = {
+    "async_error_blocking_wait": ("link-fault", (1,), False),
+    "connect_timeout": ("late", (1,), False),
+    "hang_then_watchdog": ("device-fault", (1,), False),
+    "kill_and_respawn": ("dead", (2,), True),
+    "link_then_device_timeout": ("link-fault", (0, 1), False),
+    "uce_recovery": ("device-fault", (1,), True),
+}
+
+
+@pytest.mark.parametrize("name", GOLDEN)
+def test_stored_logs(name, tmp_path):
+    (path := tmp_path / "log").write_bytes((TESTS / f"golden/{name}.jsonl").read_bytes())
+    found = explained(path)
+    assert (found.verdict, found.culprits, found.recovered) == GOLDEN[name]
+
+
+def test_it_names_the_rank_of_a_random_fault(tmp_path):
+    missed = culprits.misses(range(5 * len(culprits.KINDS)), tmp_path)
+    assert [line for lines in missed.values() for line in lines] == []
+
+
+async def test_a_cycle_through_two_groups_is_a_deadlock(run):
+    async def program(rank):
+        tensor, other = rank.device.zeros(2), rank.new_group([0, 1])
+        for group in (rank.world, other):
+            await group.all_reduce(tensor)
+        await (rank.world, other)[rank.index].all_reduce(tensor)
+
+    found = npu.explain((await run(program, may_fail=True)).log)
+    assert (found.verdict, found.culprits) == ("deadlock", (0, 1))
+    assert found.findings[0].timer.setting == "HCCL_EXEC_TIMEOUT"
+
+
+async def test_the_odd_one_out_is_the_culprit_of_a_mismatch(run):
+    async def program(rank):
+        await rank.world.all_reduce(rank.device.zeros(3 if rank.index == 2 else 2))
+
+    [finding] = npu.explain((await run(program, 4, may_fail=True)).log).findings
+    assert (finding.verdict, finding.culprits) == ("mismatch", [2])
+    assert (finding.group, finding.sequence_number) == ("0", 1)
+    assert "rank 2: all_reduce(float32[3], op=sum)" in finding.details[0]
+
+
+async def test_an_exception_is_the_cause_and_not_its_peers_timeouts(run):
+    async def program(rank):
+        await one_all_reduce(rank)
+        if rank.index == 1:
+            raise KeyError("label")
+        await one_all_reduce(rank)
+
+    [finding] = npu.explain((await run(program, 3, may_fail=True)).log).findings
+    assert (finding.verdict, finding.culprits) == ("error", [1])
+    assert "KeyError" in finding.summary
+    assert "test_explain.py:" in finding.sources[0]
+
+
+STEPS = {
+    "stop": lambda rank: rank.stop_device(),
+    "check": lambda rank: rank.check_uce_in_memory(),
+    "reinit": lambda rank: rank.reinit_process_group(rebuild_link=False),
+    "restart": lambda rank: rank.restart_device(),
+}
+
+
+@pytest.mark.parametrize(
+    ("steps", "advice"),
+    [
+        ("stop check reinit restart", None),
+        ("", "stop_device was never called"),
+        ("restart", "restart_device came without stop_device"),
+        ("stop check reinit", "was not followed by restart_device"),
+        ("stop check restart", "with no reinit_process_group"),
+        ("check stop reinit restart", "came before stop_device"),
+        ("stop reinit restart check", "came after restart_device"),
+        ("stop reinit restart", "came without check_uce_in_memory"),
+    ],
+)
+async def test_recovery_steps_that_are_left_out_or_misordered(cluster, steps, advice):
+    async with cluster(2, faults=["uce:rank=1,collective=2,target=param"], env=mode(0)) as opened:
+        kept = list(map(tracked_model, opened.ranks))
+        await opened.run(one_all_reduce)
+        assert "UCE ERROR" in await error_of(one_all_reduce(opened.ranks[1]))
+        for step in steps.split():
+            await asyncio.gather(*(error_of(STEPS[step](rank)) for rank in opened.ranks))
+        await opened.run(one_all_reduce, return_exceptions=True)
+        del kept
+    found = npu.explain(opened.log)
+    assert found.culprits == (1,)
+    if advice is None:
+        assert (found.advice, found.recovered) == ((), True)
+    else:
+        assert any(advice in line for line in found.advice), found.advice
+
+
+@pytest.mark.slow
+def test_the_command(tmp_path):
+    log = TESTS / "golden/uce_recovery.jsonl"
+    fields = json.loads(command("explain", "--json", log).stdout)
+    assert [fields[key] for key in ("verdict", "culprits", "recovered")] == [
+        "device-fault",
+        [1],
+        True,
+    ]
+    assert command("explain", log).stdout == f"{npu.explain(log)}\n"
+    (tmp_path / "notes").write_text("no log\n")
+    done = command("explain", tmp_path / "notes")
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)

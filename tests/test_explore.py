@@ -1,0 +1,101 @@
+"""Recovery bugs planted in the examples, which explore has to find."""
+
+import json
+import shlex
+
+import pytest
+from jobs import run_forked
+from support import ROOT
+
+pytestmark = pytest.mark.slow
+RECOVER, TRAIN = ROOT / "docs/examples/recover.py", ROOT / "docs/examples/train.py"
+# What is replaced, by what, and something that the finding must say.
+BUGS = {
+    "no repair": (
+        "await trainers[rank.index].repair(donor)",
+        "trainers[rank.index].steps_done, rank.device.unsafe_check = donor.steps_done, False",
+        "no data was received or loaded",
+    ),
+    "restart without stop": (
+        "while await self.rank.stop_device() != 0:",
+        "while not self.rank.uce_addresses() and await self.rank.stop_device() != 0:",
+        "restart_device came without stop_device",
+    ),
+    "no communicator resume": (
+        "await self.rank.reinit_process_group(rebuild_link=False)",
+        "pass",
+        "with no reinit_process_group",
+    ),
+    "optimizer state not restored": (
+        "zip(self.state, copies, strict=True)",
+        "zip(self.weights, copies)",
+        "wrong result",
+    ),
+    "a step applied twice": (
+        "self.load, copies, donor.steps_done)",
+        "self.load, copies, min(self.steps_done, donor.steps_done))",
+        "wrong result",
+    ),
+    "no handling of a second fault": ("return False", "raise", "call="),
+}
+
+
+def edited(script, old, new, folder):
+    text = script.read_text()
+    assert text.count(old) == 1
+    (folder / script.name).write_text(text.replace(old, new))
+    return folder / script.name
+
+
+def explore(folder, *words):
+    words = ("explore", "--json", "--out", folder / "out", *words)
+    status, out, err = run_forked(words, folder / "output")
+    assert status in (0, 1), err
+    report = json.loads(out)
+    assert bool(report["failures"]) == bool(status)
+    return report
+
+
+def status_of(failure, folder, script=None):
+    *words, own = shlex.split(failure["command"])[1:]
+    return run_forked((*words, script or own), folder / "output")[0]
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_it_finds_a_bug_in_the_async_example(bug, tmp_path):
+    old, new, sign = BUGS[bug]
+    report = explore(tmp_path, "--budget", 12, edited(RECOVER, old, new, tmp_path))
+    [failure, *_] = (each for each in report["failures"] if sign in json.dumps(each))
+    assert len(failure["faults"]) == (2 if "second" in bug else 1)
+    assert status_of(failure, tmp_path) not in (0, 2, 3)
+    assert status_of(failure, tmp_path, RECOVER) == 0
+
+
+def test_it_finds_nothing_in_the_async_example_itself(tmp_path):
+    report = explore(tmp_path, "--budget", 30, RECOVER)
+    assert (report["runs"], report["with_two_faults"], report["failures"]) == (30, 10, [])
+    assert not (tmp_path / "out").exists()
+
+
+def test_it_finds_a_bug_in_the_script_and_shrinks_it_to_the_first_step(tmp_path):
+    script = edited(
+        TRAIN, "self.optimizer.load_state_dict(state)", "self.optimizer.state.clear()", tmp_path
+    )
+    [failure] = explore(tmp_path, "--nproc", 2, "--kinds", "ecc", "--budget", 2, script)["failures"]
+    assert failure["how"] == "wrong result"
+    assert status_of(failure, tmp_path) == 5
+    assert status_of(failure, tmp_path, TRAIN) == 0
+
+
+@pytest.mark.parametrize(
+    ("program", "words", "message"),
+    [
+        ("raise KeyError('at once')", (), "KeyError: 'at once'"),
+        ("print('no device')", (), "ran no op or collective"),
+        ("", ("--kinds", "uce,rust"), "unknown kind 'rust'"),
+    ],
+)
+def test_what_cannot_be_explored_is_refused(program, words, message, tmp_path):
+    (script := tmp_path / "script.py").write_text(program)
+    status, out, err = run_forked(("explore", *words, script), tmp_path / "output")
+    assert (status, out, message in err) == (2, "", True)
