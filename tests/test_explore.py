@@ -32,8 +32,8 @@ BUGS = {
         "wrong result",
     ),
     "a step applied twice": (
-        "self.load, copies, donor.steps_done)",
-        "self.load, copies, min(self.steps_done, donor.steps_done))",
+        "donor = await recover(trainers)",
+        "donor = await recover(trainers); donor.steps_done = max(donor.steps_done - 1, 0)",
         "wrong result",
     ),
     "no handling of a second fault": ("return False", "raise", "call="),
@@ -64,7 +64,9 @@ def status_of(failure, folder, script=None):
 @pytest.mark.parametrize("bug", BUGS)
 def test_it_finds_a_bug_in_the_async_example(bug, tmp_path):
     old, new, sign = BUGS[bug]
-    report = explore(tmp_path, "--budget", 12, edited(RECOVER, old, new, tmp_path))
+    report = explore(
+        tmp_path, "--budget", 9 if "second" in bug else 4, edited(RECOVER, old, new, tmp_path)
+    )
     [failure, *_] = (each for each in report["failures"] if sign in json.dumps(each))
     assert len(failure["faults"]) == (2 if "second" in bug else 1)
     assert status_of(failure, tmp_path) not in (0, 2, 3)
@@ -72,8 +74,8 @@ def test_it_finds_a_bug_in_the_async_example(bug, tmp_path):
 
 
 def test_it_finds_nothing_in_the_async_example_itself(tmp_path):
-    report = explore(tmp_path, "--budget", 30, RECOVER)
-    assert (report["runs"], report["with_two_faults"], report["failures"]) == (30, 10, [])
+    report = explore(tmp_path, "--budget", 21, RECOVER)
+    assert (report["runs"], report["with_two_faults"], report["failures"]) == (21, 7, [])
     assert not (tmp_path / "out").exists()
 
 

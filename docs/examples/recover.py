@@ -107,16 +107,23 @@ async def attempt(cluster: npu.Cluster, trainers: list[Trainer], donor: Trainer 
     return not reported.is_set()
 
 
+async def recover(trainers: list[Trainer]) -> Trainer:
+    """Returns the one to repair the others from."""
+    for _ in range(MAX_RECOVERIES):
+        if all(await on_each(trainers, Trainer.restart)):
+            await asyncio.sleep(0.1)  # a link may need time to come back
+            return max((t for t in trainers if t.intact), key=lambda t: t.steps_done)
+        await on_each(trainers, Trainer.stop)  # all, since one rank's stop suspends all links again
+    raise RuntimeError("the devices do not restart")
+
+
 async def job(faults: list[str]) -> list[list[float]]:
     async with npu.Cluster(ranks=4, faults=faults) as cluster:
         trainers, donor = [Trainer(rank) for rank in cluster.ranks], None
         for _ in range(MAX_RECOVERIES):
             if await attempt(cluster, trainers, donor):
                 return [torch.cat([w.flatten() for w in t.weights]).tolist() for t in trainers]
-            while not all(await on_each(trainers, Trainer.restart)):
-                await on_each(trainers, Trainer.stop)  # one rank's stop suspends all links again
-            await asyncio.sleep(0.1)  # a link may need time to come back
-            donor = max((t for t in trainers if t.intact), key=lambda t: t.steps_done)
+            donor = await recover(trainers)
         raise RuntimeError("the faults do not end")
 
 

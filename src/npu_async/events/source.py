@@ -4,7 +4,6 @@ import functools
 import os
 import sys
 import sysconfig
-import threading
 from collections.abc import Iterable
 from traceback import walk_tb
 from types import FrameType
@@ -47,8 +46,12 @@ def _outwards(frame: FrameType | None) -> Iterable[tuple[FrameType, int]]:
 
 def calling_line() -> str | None:
     """autograd's threads have no frames of the program, which then waits in `backward`."""
-    main = threading.main_thread().ident or 0
-    return _best(_outwards(sys._getframe(1))) or _best(_outwards(sys._current_frames().get(main)))
+    return _best(_outwards(sys._getframe(1))) or _best(_outwards(_waiting_in_backward()))
+
+
+def _waiting_in_backward() -> FrameType | None:
+    frames = sys._current_frames().values()
+    return next((each for each in frames if each.f_code.co_name == "_engine_run_backward"), None)
 
 
 def raising_line(error: BaseException) -> str | None:
