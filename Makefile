@@ -6,7 +6,7 @@ TESTED := torch==2.13.0 ray==2.61.0 accelerate==1.16.0 transformers==5.27.1
 # The tests stay on loopback: c10d would ask DNS for the name of each store.
 test quick stress: export RES_OPTIONS := attempts:0
 
-.PHONY: demo test quick stress lint golden bench
+.PHONY: demo test quick stress lint golden bench bench-recovery
 
 demo: $(READY)
 	$(BIN)/npu-async demo
@@ -39,8 +39,11 @@ golden: $(READY)
 	$(BIN)/pytest -q tests/test_golden.py --update-golden
 
 bench: $(READY)
-	$(BIN)/python benchmarks/all_reduce.py
-	$(BIN)/npu-async run benchmarks/dropin_ops.py
+	$(BIN)/npu-async build
+	$(BIN)/python benchmarks/run.py
+
+bench-recovery: $(READY)
+	$(BIN)/python benchmarks/recovery.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,9 +1,6 @@
-"""Ops on the emulated device beside plain CPU torch, in turns within one process.
+"""Ops on the emulated device beside plain CPU torch, in turns within one process."""
 
-npu-async run benchmarks/dropin_ops.py
-"""
-
-import statistics
+import json
 import time
 
 import torch
@@ -41,21 +38,18 @@ def seconds_each(work, repeats):
 
 
 def main():
-    print(f"{'':32}{'CPU µs':>10}{'npu µs':>10}{'ratio':>8}  range")
+    results = {}
     for name, make, repeats, is_random in (
-        ("16-element add", small_add, 50_000, False),
         ("training step", training_step, 10, True),
-        ("training step, no dropout", lambda device: training_step(device, 0.0), 10, False),
+        ("16-element add", small_add, 50_000, False),
     ):
-        cpu, npu = make("cpu"), make("npu")
+        works = make("npu"), make("cpu")
         tolerance = {"rtol": 0, "atol": 0.02} if is_random else {}
         for _ in range(3):
-            torch.testing.assert_close(npu().cpu(), cpu(), **tolerance)
-        rounds = [(seconds_each(cpu, repeats), seconds_each(npu, repeats)) for _ in range(ROUNDS)]
-        ratios = [ours / theirs for theirs, ours in rounds]
-        theirs, ours = (1e6 * statistics.median(times) for times in zip(*rounds, strict=True))
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"{name:32}{theirs:10.1f}{ours:10.1f}{statistics.median(ratios):8.2f}  {spread}")
+            torch.testing.assert_close(works[0]().cpu(), works[1](), **tolerance)
+        rounds = [[1e6 * seconds_each(work, repeats) for work in works] for _ in range(ROUNDS)]
+        results[name] = list(zip(*rounds, strict=True))
+    print(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,130 @@
+"""All-reduces and timeouts in the async API, with the log written to a file."""
+
+import time
+from typing import NamedTuple
+
+import peers
+from measure import Row, check, in_new_process, in_turn, peak_kib, seconds_of
+
+import npu_async as npu
+
+LARGE = 4 << 20  # elements
+DEFAULT_TIMEOUT = 1836
+
+
+class Measured(NamedTuple):
+    seconds: float
+    events: int
+    grown_kib: int
+
+
+async def _all_reduces(ranks, rounds, log, elements):
+    tensors, before = {}, peak_kib()
+
+    async def connect(rank):
+        tensors[rank.index] = rank.device.tensor(peers.contribution(rank.index, elements))
+        await rank.world.barrier()
+
+    async def program(rank):
+        tensor = tensors[rank.index]
+        for _ in range(rounds):
+            await rank.world.all_reduce(tensor, "avg")
+
+    async with npu.Cluster(ranks, log=log) as cluster:
+        await cluster.run(connect)
+        began = time.perf_counter()
+        await cluster.run(program)
+        seconds, grown = time.perf_counter() - began, peak_kib() - before
+    peers.check_averages(list(tensors.values()), ranks)
+    with log.open("rb") as lines:
+        return Measured(seconds, sum(1 for _ in lines), grown)
+
+
+def all_reduces(ranks, rounds, folder, elements=peers.ELEMENTS):
+    return npu.run(_all_reduces, ranks, rounds, folder / "run.jsonl", elements)
+
+
+def _each(seconds, ranks, rounds):
+    return 1e6 * seconds / (ranks * rounds)
+
+
+def _ours(ranks, rounds, folder):
+    return lambda: _each(all_reduces(ranks, rounds, folder).seconds, ranks, rounds)
+
+
+def small(folder):
+    work, unit = "1 KiB all-reduce, {} ranks", "µs a rank"
+    ours, threaded, gloo = in_turn(
+        5,
+        _ours(8, 1000, folder),
+        lambda: _each(peers.threaded(8, 1000), 8, 1000),
+        lambda: _each(peers.gloo(8, 50, folder), 8, 50),
+    )
+    yield Row(work.format(8), "threaded group", unit, ours, threaded, faster=1.5)
+    yield Row(work.format(8), "gloo, 8 processes", unit, ours, gloo, faster=20)
+    both = in_turn(3, _ours(512, 20, folder), lambda: _each(peers.threaded(512, 20), 512, 20))
+    yield Row(work.format(512), "threaded group", unit, *both, faster=8)
+
+
+def wide(folder):
+    sizes = ((16_384, 4), (512, 4))
+    runs = in_turn(
+        3, *(lambda size=size: in_new_process(all_reduces, *size, folder) for size in sizes)
+    )
+    costs = (
+        [_each(run.seconds, *size) for run in each] for size, each in zip(sizes, runs, strict=True)
+    )
+    work = "1 KiB all-reduce, 16,384 ranks"
+    yield Row(work, "itself at 512", "µs a rank", *costs, within=1.5)
+    memory = [run.grown_kib / 16_384 for run in runs[0]]
+    yield Row(work, "a limit", "KiB a rank", memory, [32] * len(memory), within=1)
+
+
+def large(folder):
+    def bare():
+        tensors = [peers.contribution(rank, LARGE) for rank in range(8)]
+        seconds = sum(seconds_of(peers.bare_average, tensors) for _ in range(10))
+        peers.check_averages(tensors, 8)
+        return 100 * seconds
+
+    both = in_turn(5, lambda: 100 * all_reduces(8, 10, folder, LARGE).seconds, bare)
+    yield Row("16 MiB all-reduce, 8 ranks", "bare adds and copies", "ms", *both, within=1.3)
+
+
+def events(folder):
+    def ours():
+        run = all_reduces(8, 1000, folder)
+        return 1e6 * run.seconds / run.events
+
+    both = in_turn(5, ours, lambda: 1e6 * peers.simpy_model(8, 1000, folder / "model.jsonl"))
+    yield Row("A logged event", "SimPy model", "µs", *both, within=1)
+
+
+async def _hang(ranks, log):
+    async def program(rank):
+        for _ in range(1 if rank.index == 1 else 2):
+            await rank.world.all_reduce(rank.device.zeros(peers.ELEMENTS))
+
+    async with npu.Cluster(ranks, log=log) as cluster:
+        results = await cluster.run(program, return_exceptions=True)
+    timed_out = sum("EI0002" in str(result) for result in results)
+    check(timed_out == ranks - 1 and cluster.now >= DEFAULT_TIMEOUT, "the hang's end")
+
+
+def hang(folder):
+    """From making the cluster to closing it, with one rank skipping a collective."""
+    for ranks, repeats, target in ((8, 9, 50_000), (4096, 3, 1000)):
+        [ours] = in_turn(repeats, lambda n=ranks: seconds_of(npu.run, _hang, n, folder / "log"))
+        work, theirs = f"A hang to its timeout, {ranks:,} ranks", [DEFAULT_TIMEOUT] * repeats
+        yield Row(work, "the time it emulates", "s", ours, theirs, faster=target)
+
+
+def _peak_mib(calls, folder):
+    all_reduces(8, calls // 8, folder)
+    return peak_kib() / 1024
+
+
+def long(folder):
+    sizes = (1_000_000, 100_000)
+    both = in_turn(1, *(lambda n=calls: in_new_process(_peak_mib, n, folder) for calls in sizes))
+    yield Row("A million collective calls", "itself at 100,000", "peak MiB", *both, within=1.05)

@@ -1,0 +1,83 @@
+"""What all benchmarks share: a row of the table, and measuring two things in turn."""
+
+import gc
+import multiprocessing
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+PROGRAMS = Path(__file__).with_name("programs")
+
+
+@dataclass
+class Row:
+    """Lower values are better. The target is to be `faster` times as fast, or `within` a factor."""
+
+    work: str
+    peer: str
+    unit: str
+    ours: list[float]
+    theirs: list[float] = field(default_factory=list)
+    faster: float | None = None
+    within: float | None = None
+
+    @property
+    def ratios(self):
+        """Of each measurement to the peer's that was taken beside it."""
+        pairs = zip(self.ours, self.theirs, strict=bool(self.theirs))
+        return [theirs / ours if self.faster else ours / theirs for ours, theirs in pairs]
+
+    @property
+    def holds(self):
+        if not self.theirs:
+            return None
+        ratio = statistics.median(self.ratios)
+        return ratio >= self.faster if self.faster else ratio <= self.within
+
+
+def in_turn(repeats, *measurements):
+    results = [[] for _ in measurements]
+    for _ in range(repeats):
+        for values, measure in zip(results, measurements, strict=True):
+            gc.collect()  # or one would pay for the other's garbage
+            values.append(measure())
+    return results
+
+
+def check(holds, what):
+    if not holds:
+        raise RuntimeError(f"a wrong result: {what}")
+
+
+def forks():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch.distributed", "npu_async.runtime.api.cluster"])
+    return context
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, forks()) as pool:
+        return pool.submit(function, *args).result()
+
+
+def peak_kib():
+    """Unlike `ru_maxrss`, it is not inherited."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0])
+
+
+def seconds_of(function, *args):
+    began = time.perf_counter()
+    function(*args)
+    return time.perf_counter() - began
+
+
+def output_of(*words):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=False)
+    check(done.returncode == 0, f"{words} exited with {done.returncode}:\n{done.stderr[-2000:]}")
+    return done.stdout

@@ -1,0 +1,63 @@
+"""The commands that read logs and sweep faults."""
+
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+
+from measure import BIN, Row, check, in_new_process, in_turn, output_of, seconds_of
+
+import npu_async as npu
+
+EVENTS = int(os.environ.get("EXPLAIN_EVENTS", 1_000_000))
+RANKS, EVENTS_PER_ROUND = 8, 6
+EXAMPLE = Path(__file__).parents[1] / "docs/examples/recover.py"
+
+
+async def _write_log(path, rounds):
+    async def program(rank):
+        tensor = rank.device.zeros(4)
+        for _ in range(rounds):
+            rank.stream.launch(tensor.neg_)
+            await rank.world.all_reduce(tensor)
+
+    async with npu.Cluster(RANKS, faults=[f"hang:rank=5,collective={rounds}"], log=path) as job:
+        await job.run(program, return_exceptions=True)
+
+
+def _parse(path):
+    with path.open("rb") as lines:
+        check(sum(bool(json.loads(line)) for line in lines) >= EVENTS, "the log's length")
+
+
+def _explain(path):
+    """Seconds and peak MiB. `ru_maxrss` would count the memory of this process too."""
+    began, peak = time.perf_counter(), 0
+    words = BIN / "npu-async", "explain", "--json", path
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as command:
+        while command.poll() is None:
+            status = Path(f"/proc/{command.pid}/status").read_text()
+            peak = max(peak, int((status.partition("VmHWM:")[2].split() or [0])[0]))
+            time.sleep(0.02)
+        seconds = time.perf_counter() - began
+        check(json.load(command.stdout)["culprits"] == [5], "explain's culprit")
+    return seconds, peak / 1024
+
+
+def explain(folder):
+    path = folder / "long.jsonl"
+    in_new_process(npu.run, _write_log, path, -(-EVENTS // (RANKS * EVENTS_PER_ROUND)))
+    runs, parsing = in_turn(3, lambda: _explain(path), lambda: seconds_of(_parse, path))
+    seconds, memory = map(list, zip(*runs, strict=True))
+    work = f"explain, {EVENTS:,} events"
+    yield Row(work, "json.loads of each line", "s", seconds, parsing, within=1)
+    yield Row(work, "a limit", "peak MiB", memory, [500] * len(memory), within=1)
+
+
+def explore(folder):
+    def rate():
+        words = "explore", "--json", "--budget", 30, "--out", folder, EXAMPLE
+        return json.loads(output_of(BIN / "npu-async", *words))["runs_per_second"]
+
+    yield Row("explore on recover.py", "", "schedules a second", *in_turn(2, rate))
