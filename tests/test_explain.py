@@ -44,12 +44,12 @@ async def test_a_cycle_through_two_groups_is_a_deadlock(run):
 
 async def test_the_odd_one_out_is_the_culprit_of_a_mismatch(run):
     async def program(rank):
-        await rank.world.all_reduce(rank.device.zeros(3 if rank.index == 2 else 2))
+        await rank.world.all_reduce(rank.device.zeros(*[(2,), (1, 2), (3,), (2, 1)][rank.index]))
 
     [finding] = npu.explain((await run(program, 4, may_fail=True)).log).findings
     assert (finding.verdict, finding.culprits) == ("mismatch", [2])
     assert (finding.group, finding.sequence_number) == ("0", 1)
-    assert "rank 2: all_reduce(float32[3], op=sum)" in finding.details[0]
+    assert "rank 2: all_reduce(float32[3], op=sum)" in str(finding.details)
 
 
 async def test_an_exception_is_the_cause_and_not_its_peers_timeouts(run):
@@ -63,6 +63,29 @@ async def test_an_exception_is_the_cause_and_not_its_peers_timeouts(run):
     assert (finding.verdict, finding.culprits) == ("error", [1])
     assert "KeyError" in finding.summary
     assert "test_explain.py:" in finding.sources[0]
+
+
+async def test_neither_a_handled_error_nor_a_busy_group_hides_the_late_rank(run):
+    async def program(rank):
+        pair = rank.new_group([rank.index & 2, rank.index | 1], name=f"pair {rank.index // 2}")
+        await pair.barrier()
+        if rank.index == 1:
+            with pytest.raises(RuntimeError, match="out of memory"):
+                rank.device.empty(1 << 40)
+        for seconds in ([2000], [0], [100] * 50, [100] * 50)[rank.index]:
+            await asyncio.sleep(seconds)
+            await pair.barrier()
+
+    found = npu.explain((await run(program, 4, may_fail=True)).log)
+    assert (found.verdict, found.culprits) == ("late", (0,))
+    assert "rank 1: ran out of device memory" in found.notes
+
+
+def test_a_hang_shows_before_any_timer_has_fired():
+    log = npu.read_log(TESTS / "golden/hang_then_watchdog.jsonl")
+    found = npu.explain(log[: log.find("watchdog.timeout")[0].seq])
+    assert (found.culprits, found.recovered) == ((1,), False)
+    assert "the log has no end" in found.notes[0]
 
 
 STEPS = {

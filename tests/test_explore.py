@@ -1,11 +1,15 @@
 """Recovery bugs planted in the examples, which explore has to find."""
 
 import json
+import re
 import shlex
 
 import pytest
+import torch
 from jobs import run_forked
 from support import ROOT
+
+from npu_async.faults.digest import digest_of
 
 pytestmark = pytest.mark.slow
 RECOVER, TRAIN = ROOT / "docs/examples/recover.py", ROOT / "docs/examples/train.py"
@@ -29,12 +33,12 @@ BUGS = {
     "optimizer state not restored": (
         "zip(self.state, copies, strict=True)",
         "zip(self.weights, copies)",
-        "wrong result",
+        "wrong-result",
     ),
     "a step applied twice": (
         "donor = await recover(trainers)",
         "donor = await recover(trainers); donor.steps_done = max(donor.steps_done - 1, 0)",
-        "wrong result",
+        "wrong-result",
     ),
     "no handling of a second fault": ("return False", "raise", "call="),
 }
@@ -69,6 +73,8 @@ def test_it_finds_a_bug_in_the_async_example(bug, tmp_path):
     )
     [failure, *_] = (each for each in report["failures"] if sign in json.dumps(each))
     assert len(failure["faults"]) == (2 if "second" in bug else 1)
+    if bug == "no communicator resume":  # any fault shows it, so the first point of its kind stays
+        assert re.search(r"\b(step=1|collective=3|op=3)\b", failure["faults"][0])
     assert status_of(failure, tmp_path) not in (0, 2, 3)
     assert status_of(failure, tmp_path, RECOVER) == 0
 
@@ -79,14 +85,37 @@ def test_it_finds_nothing_in_the_async_example_itself(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_it_finds_a_bug_in_the_script_and_shrinks_it_to_the_first_step(tmp_path):
+def test_it_finds_a_bug_in_the_script(tmp_path):
     script = edited(
         TRAIN, "self.optimizer.load_state_dict(state)", "self.optimizer.state.clear()", tmp_path
     )
     [failure] = explore(tmp_path, "--nproc", 2, "--kinds", "ecc", "--budget", 2, script)["failures"]
-    assert failure["how"] == "wrong result"
+    assert failure["how"] == "wrong-result"
     assert status_of(failure, tmp_path) == 5
     assert status_of(failure, tmp_path, TRAIN) == 0
+
+
+def test_with_no_value_returned_the_tracked_parameters_count(tmp_path):
+    script = edited(RECOVER, *BUGS["optimizer state not restored"][:2], tmp_path)
+    script = edited(script, "return [torch.cat(", "return trainers or [torch.cat(", tmp_path)
+    script = edited(script, "{sum(each):.6f}", "{each}", tmp_path)
+    assert [each["how"] for each in explore(tmp_path, "--budget", 4, script)["failures"]] == [
+        "wrong-result"
+    ]
+
+
+def test_a_script_may_build_its_model_anew(tmp_path):
+    anew = "self.model = __import__('copy').deepcopy(self.model)"
+    anew += "; self.optimizer = torch.optim.Adam(self.model.parameters())"
+    line = "self.optimizer.load_state_dict(state)"
+    script = edited(TRAIN, line, f"{anew}; {line}", tmp_path)
+    assert explore(tmp_path, "--nproc", 3, "--budget", 3, script)["failures"] == []
+
+
+def test_the_digest_that_scenario_files_hold_never_changes():
+    value = {"weights": torch.arange(3.0), "steps": (5, None, {"a"})}
+    assert digest_of(value) == "v1-a341cf0406086334"
+    assert [digest_of(each) for each in ([None, None], object(), [1, object()])] == [None] * 3
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,10 @@ async def test_hangs(npu_cluster):
 async def test_never_fires(npu_cluster):
     await npu_cluster.run(program)
 
+@pytest.mark.npu_fault("hang:rank=2,collective=9")
+def test_nothing_takes_the_fault():
+    pass
+
 @pytest.mark.asyncio
 async def test_unmarked_is_on_the_ordinary_loop():
     assert type(asyncio.get_running_loop()).__module__.startswith("asyncio")
@@ -72,7 +76,7 @@ def test_clusters_faults_and_golden_logs(pytester, monkeypatch):
     pytester.makepyfile(test_job=CLUSTER_TESTS)
     monkeypatch.setenv("SIZE", "2")
     done = pytester.runpytest_subprocess("--npu-update-golden")
-    done.assert_outcomes(passed=3, failed=1, errors=1)
+    done.assert_outcomes(passed=3, failed=1, errors=2)
     done.stdout.fnmatch_lines(["faults that never fired: hang:rank=2,collective=9"])
     done.stdout.fnmatch_lines(["*npu-async explain*", "verdict: device-fault, caused by rank 2;*"])
     pytester.makepyfile(test_job="# Every line moves.\n" + CLUSTER_TESTS)

@@ -42,7 +42,13 @@ async def early_event(rank, fixed):
     rank.world.all_reduce(tensor)  # early_event
 
 
-@pytest.mark.parametrize("program", [two_streams, no_wait, early_event])
+async def columns(rank, fixed):
+    tensor, side = rank.device.zeros(4, 4), rank.device.new_stream()
+    side.launch(tensor[:, :2].add_, 1)  # columns
+    rank.stream.launch(tensor[:, 2 if fixed else 1 :].add_, 1)  # columns
+
+
+@pytest.mark.parametrize("program", [columns, two_streams, no_wait, early_event])
 async def test_the_async_api_names_both_lines_and_passes_the_twin(cluster, program):
     async with cluster(2, check_races=True) as opened:
         await opened.run(program, True)
@@ -60,7 +66,7 @@ async def test_reads_and_separate_parts_need_no_order(run):
         for stream in (rank.stream, side):
             stream.launch(tensor.sum)
         await rank.device.synchronize()
-        for parts in ((tensor[:2], tensor[2:]), (tensor[:, 0], tensor[:, 1])):
+        for parts in ((tensor[:2], tensor[2:]), (tensor[:, 0], tensor[1, 1:])):
             for stream, part in zip((rank.stream, side), parts, strict=True):
                 stream.launch(part.add_, 1)
             await rank.device.synchronize()

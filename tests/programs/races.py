@@ -53,11 +53,11 @@ def other_thread(fixed):
 
 def halves():
     """Two streams may work on two parts of a tensor."""
-    tensor, side = ones(8), torch.npu.Stream()
+    tensor, side = ones((4, 4)), torch.npu.Stream()
     side.wait_stream(torch.npu.current_stream())
     with torch.npu.stream(side):
-        tensor[:4].mul_(2)
-    tensor[4:].mul_(2)
+        tensor[:, 0].mul_(2)
+    tensor[1, 1:].mul_(2)
 
 
 def everything(fixed):

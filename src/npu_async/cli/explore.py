@@ -10,6 +10,7 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from npu_async.analysis.explain import Explanation
 from npu_async.analysis.explore.search import Failure, Search
 from npu_async.cli.render import printable
 from npu_async.cli.run import check_program, prepare_environment
@@ -102,7 +103,7 @@ def _run_without_faults(trials: "Trials", search: Search) -> None:
     trials.timeout = trials.timeout or 15 + 5 * (time.monotonic() - began)
     search.learn(*runs)
     if search.expected_result is None:
-        say("the program returns nothing and steps no optimizer, so only crashes and hangs count")
+        say("the program has no result that can be compared, so only crashes and hangs count")
 
 
 def _sweep(search: Search, budget: int) -> tuple[float, list[Failure]]:
@@ -131,7 +132,7 @@ def _save(
     text = Scenario(list(failure.faults), expected).as_toml([what, *lines])
     try:
         out.mkdir(parents=True, exist_ok=True)
-        path = _write_beside_others(out, failure.how.replace(" ", "-"), text)
+        path = _write_beside_others(out, failure.how, text)
     except OSError as error:
         raise InputError(
             f"cannot write to {out}: {error.strerror}; the scenario is\n{text}"
@@ -139,9 +140,9 @@ def _save(
     return {
         "how": failure.how,
         "error": failure.error,
-        "runs": failure.runs,
+        "count": failure.runs,
         "faults": list(map(str, failure.faults)),
-        "explanation": lines,
+        "explanation": failure.explanation,
         "scenario": str(path),
         "command": shlex.join(["npu-async", "run", *options, f"--scenario={path}", *words]),
     }
@@ -160,12 +161,18 @@ def _report(search: Search, seconds: float, reports: list[dict[str, Any]], as_js
     rate = search.runs / seconds
     if as_json:
         counts = {name: getattr(search, name) for name in ("runs", "with_two_faults", "void_runs")}
-        print(json.dumps({**counts, "runs_per_second": rate, "failures": reports}))
+        print(
+            json.dumps(
+                {**counts, "runs_per_second": rate, "failures": reports},
+                default=Explanation.to_dict,
+            )
+        )
         return
     for each in reports:
         error = f": {each['error']}" if each["error"] else ""
-        print(printable(f"{each['how']}{error} (in {each['runs']} of the runs)"))
-        lines = [f"smallest: {' and '.join(each['faults'])}", *each["explanation"], each["command"]]
+        print(printable(f"{each['how']}{error} (in {each['count']} of the runs)"))
+        told = each["explanation"].lines(short=True)
+        lines = [f"smallest: {' and '.join(each['faults'])}", *told, each["command"]]
         print(printable("".join(f"  {line}\n" for line in lines)))
     void = f", {search.void_runs} with nothing to damage" if search.void_runs else ""
     print(

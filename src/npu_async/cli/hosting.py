@@ -3,13 +3,14 @@
 import shutil
 from pathlib import Path
 
-from npu_async.analysis.explain import Explainer, explain
+from npu_async.analysis.explain import Explainer
 from npu_async.cli.render import printable
 from npu_async.cli.summary import Summary, summarise
 from npu_async.dropin.job.post import Address
 from npu_async.dropin.job.spec import JobSpec
 from npu_async.dropin.launcher.run import Launch, host_job
 from npu_async.events.derived import WorkEnded
+from npu_async.events.inputs import RunClose
 from npu_async.events.log import EventLog
 from npu_async.events.reader import LogReader
 from npu_async.faults.trial import Trial
@@ -21,19 +22,23 @@ RACE = 4
 def host(launch: Launch, spec: JobSpec, address: Address, expected_result: str | None) -> Summary:
     explainer = Explainer()
     with Trial.temporary() as trial:
-        if launch.program.is_script or expected_result:
-            trial.begin(spec.faults, spec.settings.check_races, bool(expected_result))
+        # A command such as pytest may open many clusters, none of which the faults are meant for.
+        faults = spec.faults if launch.program.is_script or expected_result else None
+        trial.begin(faults, spec.settings.check_races, bool(expected_result))
         outcome = host_job(launch, spec, address, explainer.feed)
         log, works = EventLog(outcome.events), outcome.completed_works
-        explanation = explainer.finish()
+        status = outcome.status
         if has_own_cluster(trial) and not log.find("process.start"):
-            (log, works), explanation = _read(trial.cluster_log), explain(trial.cluster_log)
+            explainer = Explainer()
+            log, works = _read(trial.cluster_log, explainer)
+            explainer.feed(RunClose(status, t_ns=log[-1].t_ns))
+            status = 0 if status == 1 and explainer.has_races else status  # the cluster raised them
             if spec.log is not None:
                 shutil.copyfile(trial.cluster_log, spec.log)
         result = trial.result()
-    has_race = any(finding.verdict == "race" for finding in explanation.findings)
+    explanation = explainer.finish()
     is_wrong = not outcome.status and expected_result not in (None, result)
-    status = outcome.status or (RACE if has_race else WRONG_RESULT if is_wrong else 0)
+    status = status or (RACE if explainer.has_races else WRONG_RESULT if is_wrong else 0)
     summary = summarise(log, works, status, spec.log, explanation)
     told = [f"the result is {result}, but the scenario expects {expected_result}"] * is_wrong
     if status and (explanation.culprits or explanation.advice):
@@ -46,10 +51,11 @@ def has_own_cluster(trial: Trial) -> bool:
     return trial.cluster_log.exists() and trial.cluster_log.stat().st_size > 0
 
 
-def _read(path: Path) -> tuple[EventLog, int]:
+def _read(path: Path, explainer: Explainer) -> tuple[EventLog, int]:
     """The events that are not routine, and how many works completed."""
     notable, works = [], 0
     for event in LogReader(path):
+        explainer.feed(event)
         works += isinstance(event, WorkEnded) and event.state == "completed"
         notable += [] if event.routine else [event]
     return EventLog(notable), works

@@ -56,16 +56,16 @@ def summarise(
     errors += [(e.rank, f"never saw its device's error: {first_words(e.text)}") for e in unseen]
     # The launcher has reported those that a signal ended.
     deaths = [(e.rank, e.text) for e in log.find("rank.died") if e.reason in ("killed", "watchdog")]
-    # A rank's first good collective after a restart is not yet the job's recovery.
-    recovered = sorted({e.rank for e in log.find("rank.recovered") if explanation.recovered})
+    recovered = sorted({event.rank for event in log.find("rank.recovered")})
 
     lines = [f"{e.spec} fired at {e.t_ns / SECOND:,.2f} s" for e in fired[:_MAX_LINES]]
     lines += _by_text([(event.rank, f"noted: {event.text}") for event in log.find("notice")])
     lines += _by_text(errors)
     lines += _by_text([(rank, f"died: {first_words(text)}") for rank, text in deaths])
-    lines += _by_text([(rank, "recovered") for rank in recovered])
+    back = "recovered" if explanation.recovered else "completed a collective after a restart"
+    lines += _by_text([(rank, back) for rank in recovered])
     for row in recovery_latencies(log):
-        if row.stage == "first good collective" and len(fired) == 1 and recovered:
+        if row.stage == "first good collective" and len(fired) == 1:
             lines[-1] += f", {row.emulated_ns / SECOND:,.2f} s after the fault"
     lines += [f"never fired: {spec}" for spec in unfired[:_MAX_LINES]]
     total = "no process used an NPU"
@@ -86,6 +86,7 @@ def summarise(
         "died": sorted({event.rank for event in log.find("rank.died")}),
         "recovered": recovered,
         "unseen_errors": sorted({event.rank for event in unseen}),
+        "job_recovered": explanation.recovered,
         "verdict": explanation.verdict,
         "culprits": explanation.culprits,
     }

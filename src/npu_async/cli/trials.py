@@ -40,7 +40,9 @@ _TAIL_BYTES = 1 << 20
 class Trials:
     def __init__(self, launch: Launch, spec: JobSpec, trial: Trial) -> None:
         self.timeout = launch.timeout
-        self.opens_a_cluster = False  # and so needs no hub
+        # Then it needs no hub and no compiler. The first run shows whether the guess is right.
+        source = Path(launch.program.words[0]).read_bytes()
+        self.opens_a_cluster = launch.nproc is None and b"Cluster(" in source
         self.output = ""
         self._launch = launch
         self._trial = trial
@@ -61,14 +63,15 @@ class Trials:
             self._be_the_run(parent, faults)
         status = self._wait(pid)
         self.output = output = _tail(trial.folder / "output")
-        self.opens_a_cluster |= has_own_cluster(trial)
+        if not faults and self.opens_a_cluster != has_own_cluster(trial):
+            self.opens_a_cluster = not self.opens_a_cluster
+            if not self.opens_a_cluster:
+                return self(faults)
         errors = _EXCEPTION.findall(output)
         error = errors[-1 if self.opens_a_cluster else 0] if errors else f"status {status}"
-        has_waited = "StuckError" in output or "the clock skips" in output
         return Ran(
             status,
-            status == TIMED_OUT or (has_waited and status != 0),
-            "to damage at that point" in output,
+            status == TIMED_OUT,
             first_words(error),
             trial.result(),
             trial.cluster_log if self.opens_a_cluster else trial.folder / "job.jsonl",

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from npu_async.device.overlap import overlap
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event, Span
 from npu_async.settings.environment import read_settings
@@ -53,13 +54,6 @@ def _join(clock: Clock, other: Clock) -> None:
     for lane, count in other.items():
         if count > clock.get(lane, 0):
             clock[lane] = count
-
-
-def _overlap(first: Span, second: Span) -> bool:
-    """Two views with gaps, such as two columns, may interleave without touching."""
-    if first.has_gaps and second.has_gaps:
-        return first.start == second.start
-    return first.start < second.end and second.start < first.end
 
 
 class _Process:
@@ -202,7 +196,7 @@ class RaceDetector:
             # collectives that were issued later.
             is_before = old.place.is_before(new.place)
             is_ordered = is_before or new.place.is_before(old.place)
-            if not is_ordered and (old.writes or new.writes) and _overlap(old.span, new.span):
+            if not is_ordered and (old.writes or new.writes) and overlap(old.span, new.span):
                 first, second = sorted((old, new), key=lambda use: use.place.number)
                 self._report(first, second, call)
             is_covered = is_before and old.span == new.span and (new.writes or not old.writes)

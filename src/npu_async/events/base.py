@@ -58,7 +58,7 @@ class Span(msgspec.Struct, array_like=True, gc=False, frozen=True):
     block: int
     start: int
     end: int
-    has_gaps: bool
+    steps: tuple[int, ...]  # if it has gaps: each dimension's length and stride, in bytes
 
 
 class Placement(msgspec.Struct, frozen=True):

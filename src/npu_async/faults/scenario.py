@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from npu_async.errors import InputError
+from npu_async.faults.digest import VERSION
 from npu_async.faults.fault import Fault, fault_from_fields
 from npu_async.settings.encoding import encoding_of
 from npu_async.settings.limits import MAX_FAULTS, MAX_SCENARIO_BYTES, read_bounded
@@ -47,8 +48,9 @@ def read_scenario(path: str | os.PathLike[str]) -> Scenario:
         if key not in ("fault", "expected_result"):
             known = "a scenario has only [[fault]] tables and an expected_result"
             raise InputError(f"{path}: unknown key {key!r}; {known}")
-    if not isinstance(expected := document.get("expected_result"), str | None):
-        raise InputError(f"{path}: expected_result is a string, as explore writes it")
+    expected = document.get("expected_result")
+    if expected is not None and not (isinstance(expected, str) and expected.startswith(VERSION)):
+        raise InputError(f"{path}: expected_result begins with {VERSION}, as explore writes it")
     tables = document.get("fault")
     if not tables or not isinstance(tables, list) or not all(type(t) is dict for t in tables):
         raise InputError(f"{path}: expected one or more [[fault]] tables, with double brackets")

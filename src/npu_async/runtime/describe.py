@@ -43,7 +43,10 @@ def reduction_of(op: Any) -> tuple[str, Any]:
 
 def span_of(tensor: torch.Tensor, block: int) -> Span:
     start, length = int(tensor.storage_offset()) * tensor.itemsize, Descriptor.of(tensor).data_bytes
-    return Span(block, start, start + length, length > tensor.nbytes)
+    size = tensor.itemsize
+    dimensions = (*zip(tensor.shape, (size * n for n in tensor.stride()), strict=True), (size, 1))
+    steps = sum(dimensions, ()) if length > tensor.nbytes else ()
+    return Span(block, start, start + length, steps)
 
 
 def access_of(

@@ -16,7 +16,7 @@ from npu_async.device.stream import Fail
 from npu_async.errors import HcclResult, InputError
 from npu_async.events.base import Event
 from npu_async.events.derived import FaultInjected
-from npu_async.faults.fault import ALWAYS_DAMAGING, Fault
+from npu_async.faults.fault import ALWAYS_DAMAGING, NOTHING_TO_DAMAGE, Fault
 from npu_async.faults.plan import Armed
 from npu_async.hccl.comm import Comm
 from npu_async.hccl.fabric import LinkDown
@@ -200,7 +200,7 @@ class Injector:
                 hint = "the process that reached the trigger has shared and received none"
             elif not self._process.host.threaded:
                 hint = f"rank.track(model, optimizer) labels them; {hint}"
-            text = f"rank {fault.rank} has no {what} to damage at that point; {hint}"
+            text = f"rank {fault.rank} has no {what} {NOTHING_TO_DAMAGE}; {hint}"
             self._job.engine.fail(InputError(f"fault '{fault}': {text}"))
             return None
         event.address, event.nbytes = span

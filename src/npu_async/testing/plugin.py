@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
+from packaging.version import Version
 
 from npu_async.analysis.explain import explain
 from npu_async.engine.loop import new_event_loop
@@ -20,9 +21,11 @@ if TYPE_CHECKING:
     from npu_async.runtime.api.cluster import Cluster
 
 try:
-    from pytest_asyncio import fixture as async_fixture
+    import pytest_asyncio
+
+    _HAS_LOOP_FACTORIES = Version(pytest_asyncio.__version__).release >= (1, 4)
 except ImportError:
-    async_fixture = None  # type: ignore[assignment]
+    _HAS_LOOP_FACTORIES = False
 
 _LOGS = pytest.StashKey[list[Callable[[], Any]]]()
 _UPDATE = "--npu-update-golden"
@@ -41,6 +44,19 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
 
 
+def _wants_virtual_time(item: pytest.Item) -> bool:
+    is_marked = item.get_closest_marker("npu_async") is not None
+    return is_marked or "npu_cluster" in getattr(item, "fixturenames", ())
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if _wants_virtual_time(item) and not _HAS_LOOP_FACTORIES:
+        pytest.fail("virtual time needs pytest-asyncio 1.4 or newer", pytrace=False)
+    if _faults(item) and not {"npu_cluster", "npu_script"} & set(getattr(item, "fixturenames", ())):
+        pytest.fail("npu_fault needs the fixture npu_cluster or npu_script", pytrace=False)
+
+
 class _VirtualTime:
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_asyncio_loop_factories(self) -> dict[str, Any]:
@@ -50,8 +66,7 @@ class _VirtualTime:
 @pytest.hookimpl(wrapper=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, None]:
     """pytest-asyncio asks a registered hook about every test, so ours is there only briefly."""
-    is_marked = metafunc.definition.get_closest_marker("npu_async") is not None
-    if not is_marked and "npu_cluster" not in metafunc.fixturenames:
+    if not _wants_virtual_time(metafunc.definition):
         return (yield)
     manager, hook = metafunc.config.pluginmanager, _VirtualTime()
     manager.register(hook)
@@ -77,15 +92,9 @@ def _faults(item: pytest.Item) -> list[Any]:
     return [spec for marker in item.iter_markers("npu_fault") for spec in marker.args]
 
 
-if async_fixture is None:
+if _HAS_LOOP_FACTORIES:
 
-    @pytest.fixture(name="npu_cluster")
-    def _needs_pytest_asyncio() -> None:
-        pytest.fail("npu_cluster needs pytest-asyncio 1.4 or newer", pytrace=False)
-
-else:
-
-    @async_fixture(loop_scope="function")
+    @pytest_asyncio.fixture(loop_scope="function")
     async def npu_cluster(request: pytest.FixtureRequest) -> AsyncIterator["Cluster"]:
         """An open cluster on virtual time, as the test's npu_async and npu_fault markers say."""
         from npu_async.runtime.api.cluster import Cluster

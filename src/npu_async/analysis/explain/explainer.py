@@ -20,6 +20,7 @@ from npu_async.settings.limits import MAX_RANKS, SECOND
 
 _WORLD = "0"
 _MAX_NOTES = 100
+_UNFINISHED = "the log has no end, so a rank that is missing in it may have come a moment later"
 # These say what the emulator knows, and not what a rank did.
 _UNSEEN = (inputs.FaultArmed, derived.FaultInjected, derived.WorkBlocked, derived.RankRecovered)
 _RARE_BUT_ROUTINE = (inputs.ProgramEnd, derived.CommCreated, derived.CommDestroyed)
@@ -43,6 +44,8 @@ class Explainer:
         self._races: RaceDetector | None = None
         self._notes: defaultdict[str, list[int]] = defaultdict(list)
         self._status = self._skipped_ns = self._now = 0
+        self._last = Event()
+        self._is_closed = False
         rare = (k for k in EVENT_TYPES.values() if not k.routine and k not in _UNSEEN)
         waits = (inputs.Synchronize, inputs.WaitWork, inputs.SynchronizeEvent, inputs.Launches)
         in_repair = (inputs.Free, inputs.MarkSafe, inputs.LoadStorage)
@@ -58,7 +61,12 @@ class Explainer:
             inputs.SetEnvironment: self._set_environment,
         }
 
+    @property
+    def has_races(self) -> bool:
+        return bool(self._races and self._races.races)
+
     def feed(self, event: Event) -> None:
+        self._last = event
         if self._races is not None:
             self._races.feed(event)
         handler = self._handlers.get(type(event))
@@ -79,6 +87,9 @@ class Explainer:
             end_ns = death.t_ns if death else self._now
             if call is not None and end_ns - call.t_ns > SECOND // 2:
                 incidents.never_returned(process, call)
+        if not self._is_closed:
+            incidents.unfinished(self._last)
+            self._notes[_UNFINISHED] += []
         findings = [incident.conclude() for incident in incidents.all]
         has_failed = bool(self._status) or any(map(_has_failed, self._latest.values()))
         recovered = bool(findings) and not has_failed and self._is_back_in_service()
@@ -150,7 +161,7 @@ class Explainer:
             case inputs.RunAbort():
                 self._incidents.aborted(event)
             case inputs.RunClose():
-                self._status = event.status
+                self._status, self._is_closed = event.status, True
 
     def _new_process(self, event: Event) -> Process:
         rank, settings = event.rank or 0, self._settings
@@ -180,6 +191,8 @@ class Explainer:
             self._note(event)
         elif isinstance(event, inputs.StopDevice):
             self._meetings.forget()
+        elif isinstance(event, derived.HostRaised) and "NPU out of memory" in event.error:
+            self._note(derived.Notice("ran out of device memory", rank=process.rank))
         self._incidents.see(process, event)
         process.recovery.see(event)
         if isinstance(event, inputs.ProgramEnd):

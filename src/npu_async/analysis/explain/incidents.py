@@ -97,11 +97,18 @@ class Incidents:
         if self.open is None:
             self._add(abort, Finding("error", [], abort.t_ns, first_words(abort.reason)))
 
+    def unfinished(self, last: Event) -> None:
+        """The job is still running, or was killed with its log."""
+        waiting = [each for each in self._processes.values() if each.started()]
+        stall = Stall(self._processes, self._meetings, (each.rank for each in waiting))
+        if self.open is None and stall.is_anyone_missing:
+            self._add(last, Finding("late", [], last.t_ns, ""), stall)
+
     def completed(self, call: Event, now: int) -> None:
         """A culprit's collective that was issued since, and has completed, ends an incident."""
         incident = self.open
         assert incident is not None
-        culprits = incident.finding.culprits
+        culprits = incident.stall.ranks if incident.stall else incident.finding.culprits
         if call.seq > incident.seq and (call.rank in culprits or not culprits):
             incident.times["completed a collective again"] = {call.rank or 0: now}
             self.open = None
@@ -145,9 +152,7 @@ class Incidents:
 
     def _raised(self, process: Process, raised: derived.HostRaised) -> None:
         text = raised.error
-        if "NPU out of memory" in text:
-            self._root(process, raised, "error", "ran out of device memory")
-        elif "EI0006" in text or "retrieving hcclUniqueId" in text:
+        if "EI0006" in text or "retrieving hcclUniqueId" in text:
             self._not_connected(process, raised)
         self._step(raised, "symptom", f"{raised.call} raised {first_words(text)}")
 

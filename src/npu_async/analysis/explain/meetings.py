@@ -1,11 +1,13 @@
 """Compares the ranks' collectives as they start: who came last, and where their calls differ."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from npu_async.analysis.explain.ranks import Issued, Process, at
 from npu_async.analysis.explain.result import Finding, duration, ranks_named
+from npu_async.events.base import TensorMeta
 from npu_async.events.inputs import Collective
 from npu_async.settings.limits import SECOND
 
@@ -76,15 +78,35 @@ class Meetings:
             self._differences.setdefault((first.call.group, *places), Difference(first, second))
 
 
+def _tensors(call: Collective) -> tuple[TensorMeta, ...]:
+    return call.inputs if call.name not in ("scatter", "recv") else call.outputs
+
+
 def _signature(call: Collective) -> str:
-    tensors = call.inputs if call.name not in ("scatter", "recv") else call.outputs
     parts = [
         f"{each.dtype}{list(each.shape)}{f' in {each.format}' if each.format else ''}"
-        for each in tensors[:3]
+        for each in _tensors(call)[:3]
     ]
     parts += [f"op={call.reduce_op}"] * bool(call.reduce_op)
     parts += [f"root={call.root}"] * (call.root is not None)
     return f"{call.name}({', '.join(parts)})"
+
+
+def _kind(call: Collective) -> object:
+    types = {(each.dtype, each.format) for each in _tensors(call)}
+    return call.name, call.reduce_op, call.root, frozenset(types)
+
+
+def _sizes(call: Collective) -> object:
+    return tuple(math.prod(each.shape) for each in _tensors(call))
+
+
+def _sides(ops: list[Issued], key: Callable[[Any], object]) -> list[list[Issued]]:
+    """The smallest first."""
+    sides: defaultdict[object, list[Issued]] = defaultdict(list)
+    for op in ops:
+        sides[key(op.call)].append(op)
+    return sorted(sides.values(), key=len)
 
 
 def mismatch(
@@ -94,15 +116,17 @@ def mismatch(
     op = next((each for each in witness.started() if each.call.group == group), None)
     if op is None:
         return None
-    sides: defaultdict[str, list[Issued]] = defaultdict(list)
+    met = []
     for rank in dict.fromkeys((witness.rank, *witness.partners(op))):
         started = processes[rank].started() if rank in processes else ()
         alike = (e for e in started if e.call.group == group and e.is_message == op.is_message)
         if (theirs := next(alike, None)) and isinstance(theirs.call, Collective):
-            sides[_signature(theirs.call)].append(theirs)
-    by_size = sorted(sides.items(), key=lambda side: len(side[1]))
-    has_majority = len(by_size) > 1 and len(by_size[-1][1]) > len(by_size[-2][1])
-    odd = [each for _, ops in by_size[: -1 if has_majority else None] for each in ops]
+            met.append(theirs)
+    # Shapes may rightly differ, and in some calls sizes too, so those count last.
+    sides = max((_sides(met, _kind), _sides(met, _sizes)), key=lambda found: len(found) > 1)
+    has_majority = len(sides) > 1 and len(sides[-1]) > len(sides[-2])
+    odd = [each for ops in sides[: -1 if has_majority else None] for each in ops]
+    by_size = [(_signature(ops[0].call), ops) for ops in _sides(met, _signature)]  # type: ignore[arg-type]
     difference = None if op.is_message else meetings.first_difference(group)
     details = [
         f"{ranks_named(e.call.rank or 0 for e in ops)}: {signature}{at(ops[0].call.source)}"

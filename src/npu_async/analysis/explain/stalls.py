@@ -8,6 +8,7 @@ from npu_async.analysis.explain.meetings import Meetings
 from npu_async.analysis.explain.ranks import Issued, Process, at
 from npu_async.analysis.explain.result import Finding, Verdict, ranks_named
 from npu_async.events.derived import RankDied
+from npu_async.settings.limits import SECOND
 
 _ANSWERS = {"send": "recv", "recv": "send"}
 _NOT_STUCK = ("completed", "withdrawn", "dropped")
@@ -44,6 +45,11 @@ class Stall:
                 followed.add(id(absent))
                 queue += [each for each in absent if each not in seen]
                 seen.update(absent)
+        self.ranks = seen
+
+    @property
+    def is_anyone_missing(self) -> bool:
+        return any(absent for _, absent in self._waits.values())
 
     def finding(self, now: int) -> Finding:
         op = self._waited_in or next((op for op, _ in self._waits.values()), None)
@@ -146,7 +152,8 @@ def _held_up(process: Process, op: Issued) -> Callable[[], _Reason]:
 
     def reason() -> _Reason:
         went_through = op.started_ns is not None or op.state in _NOT_STUCK
-        if went_through or (process.is_real and not host_went_on):
+        is_slow = getattr(op.call, "duration_ns", 0) >= SECOND
+        if went_through or is_slow or (process.is_real and not host_went_on):
             text = f"alive, and held up in {op.title()}"
             return _Reason("late", text, op.call.source, op.was_connecting)
         text = f"had issued {op.title()}, but its stream never got past it"

@@ -12,8 +12,9 @@ from typing import Literal, NamedTuple
 from npu_async.analysis.explain import Explanation, explain
 from npu_async.analysis.explore.points import RankPoints, draw_first, draw_second, points_of
 from npu_async.errors import InputError
+from npu_async.events.inputs import RunAbort
 from npu_async.events.reader import LogReader
-from npu_async.faults.fault import Fault
+from npu_async.faults.fault import NOTHING_TO_DAMAGE, Fault
 
 _DRAWS = 200  # that all repeat an earlier one, before the schedules count as used up
 _SECOND_EVERY = 3
@@ -26,16 +27,23 @@ class Ran(NamedTuple):
     """The log is valid until the next run."""
 
     status: int
-    is_hung: bool
-    is_void: bool  # a fault found nothing to damage
+    is_timed_out: bool
     error: str  # the last exception that it printed
     result: str | None
     log: Path
 
+    @property
+    def is_void(self) -> bool:
+        return self.was_aborted(NOTHING_TO_DAMAGE)
+
+    def was_aborted(self, words: str) -> bool:
+        events = LogReader(self.log) if self.status else ()
+        return any(isinstance(event, RunAbort) and words in event.reason for event in events)
+
 
 @dataclass
 class Failure:
-    how: Literal["crash", "hang", "wrong result"]
+    how: Literal["crash", "hang", "wrong-result"]
     error: str
     explanation: Explanation
     faults: Schedule
@@ -132,14 +140,15 @@ class Search:
                 yield schedule
 
     def _judge(self, faults: Schedule, ran: Ran) -> Failure | None:
-        if ran.is_void or (not ran.status and ran.result == self.expected_result):
+        if (not ran.status and ran.result == self.expected_result) or ran.is_void:
             return None
         explanation = explain(ran.log)
-        if ran.is_hung:
+        has_waited = any(finding.timer for finding in explanation.findings)
+        if ran.is_timed_out or ran.was_aborted("StuckError") or (ran.status and has_waited):
             return Failure("hang", "", explanation, faults)
         if ran.status:
             return Failure("crash", ran.error, explanation, faults)
-        return Failure("wrong result", "", explanation, faults)
+        return Failure("wrong-result", "", explanation, faults)
 
 
 def _early_ones(values: range) -> list[int]:

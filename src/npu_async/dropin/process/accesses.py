@@ -1,5 +1,7 @@
 """With --check-races: logs what each op reads and writes."""
 
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,14 +22,19 @@ class Accesses:
     def note_access(
         self, name: str, device: int, stream: int, blocks: int, read_numbers: int, *numbers: int
     ) -> None:
-        """A stream of -1 is the host. Four numbers make a span, and those that are read lead."""
-        fours = (numbers[at : at + 4] for at in range(0, len(numbers), 4))
-        spans = [Span(block, start, end, bool(has_gaps)) for block, start, end, has_gaps in fours]
-        reads, writes = spans[: read_numbers // 4], dict.fromkeys(spans[read_numbers // 4 :])
-        call = inputs.Access(name, tuple(reads), tuple(writes), blocks=bool(blocks))
+        """A stream of -1 is the host. The spans that are read lead."""
+        reads, writes = _spans(numbers[:read_numbers]), _spans(numbers[read_numbers:])
+        call = inputs.Access(name, tuple(reads), tuple(dict.fromkeys(writes)), blocks=bool(blocks))
         if stream >= 0:
             call.device, call.stream = device, stream
         self._call(call)
+
+
+def _spans(numbers: Iterable[int]) -> Iterator[Span]:
+    rest = iter(numbers)
+    for block in rest:
+        start, end, count = itertools.islice(rest, 3)
+        yield Span(block, start, end, tuple(itertools.islice(rest, count)))
 
 
 def _watch_tolist() -> None:

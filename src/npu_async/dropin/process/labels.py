@@ -8,7 +8,6 @@ import torch
 from torch.nn.modules import module as modules
 
 from npu_async.dropin.native.load import native
-from npu_async.faults.trial import Trial
 
 
 class Labels:
@@ -19,7 +18,6 @@ class Labels:
         self._modules = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer]
         self._optimizers = weakref.WeakValueDictionary()
-        self._trained: dict[int, torch.Tensor] = {}
 
     def watch_modules(self) -> None:
         def note(module: torch.nn.Module, *_: object) -> None:
@@ -29,16 +27,7 @@ class Labels:
         modules.register_module_module_registration_hook(note)  # a copy registers no parameter
 
     def note_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        if id(optimizer) not in self._optimizers and Trial.wanting_a_result():
-            groups = optimizer.param_groups
-            self._trained |= {id(each): each for group in groups for each in group["params"]}
         self._optimizers[id(optimizer)] = optimizer
-
-    def record_result(self, rank: int) -> None:
-        """For `explore`: the parameters as they are at the end, whatever state the device is in."""
-        if self._trained and (trial := Trial.wanting_a_result()):
-            tensors = (getattr(each, "_local_tensor", each) for each in self._trained.values())
-            trial.record(f"rank {rank}", list(map(native.on_host, tensors)))
 
     def blocks(self) -> Iterator[tuple[int, str]]:
         """Runs on the core's thread, so it only copies containers and reads attributes."""

@@ -21,6 +21,7 @@ from npu_async.dropin import environment
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process import refusals
 from npu_async.dropin.process.labels import Labels
+from npu_async.dropin.process.trained import TrainedParameters
 from npu_async.errors import invalid_device_failure
 from npu_async.events.source import calling_line
 from npu_async.settings.visible import Visible
@@ -40,6 +41,7 @@ class ProcessState:
         self.after_exit: Callable[[], None] = lambda: None
         self.started: Runtime | None = None
         self.labels = Labels()
+        self._trained = TrainedParameters()
         self._visible: Visible | None = None  # fixed once the runtime is initialised
         self._mask: str | None = None
         self._named_rank: int | None = None
@@ -50,6 +52,7 @@ class ProcessState:
 
     def install(self) -> None:
         self.labels.watch_modules()
+        self._trained.watch_optimizers()
         register_optimizer_step_pre_hook(self._on_step)
         os.register_at_fork(after_in_child=self._after_fork)
         atexit.register(self.exit)
@@ -189,7 +192,7 @@ class ProcessState:
     def exit(self) -> None:
         if self.started is not None and not self.started.session.bridge.closed:
             self.started.session.close(*self.uncaught)
-            self.labels.record_result(self.started.session.process.log.rank)
+            self._trained.record(self.started.session.process.log.rank)
         after, self.after_exit = self.after_exit, lambda: None
         after()
 
@@ -204,6 +207,7 @@ class ProcessState:
         if self.started is None or torch.compiler.is_compiling():
             return
         self.labels.note_optimizer(optimizer)
+        self._trained.note_step(optimizer)
         stepping = sys._getframe(1)
         if any(frame.f_code is stepping.f_code for frame, _ in walk_stack(stepping.f_back)):
             return  # one optimizer's step within another's, as with ZeRO

@@ -1,5 +1,6 @@
 """With `check_races`: finds what each op of a launched function reads and writes."""
 
+import re
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from npu_async.runtime.api.arguments import tensors_in
 from npu_async.runtime.api.port import Port
 from npu_async.runtime.describe import span_of
 
-_WITHOUT_DATA = ("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros")
+_WITHOUT_DATA = re.compile(r"new_\w+|\w+_like")
 
 
 class AccessRecorder(TorchDispatchMode):
@@ -29,7 +30,7 @@ class AccessRecorder(TorchDispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if not func.is_view and func.overloadpacket.__name__ not in _WITHOUT_DATA:
+        if not func.is_view and not _WITHOUT_DATA.fullmatch(func.overloadpacket.__name__):
             for position, formal in enumerate(func._schema.arguments):
                 value = args[position] if position < len(args) else kwargs.get(formal.name)
                 for tensor in tensors_in(value):

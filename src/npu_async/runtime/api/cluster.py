@@ -134,6 +134,9 @@ class Cluster:
                 subscriber.close()
         if kind is None or kind is asyncio.CancelledError or issubclass(kind, Exception):
             self._raise_fatal()
+        if kind is None and self._trial is not None and self._trial.wanting_a_result():
+            for rank in self._ranks:
+                self._trial.record(f"rank {rank.index}", rank._tracker.parameters)
         if kind is None and job.engine.crash is None:
             self._raise_races(())
             self._report_unfired(job, everyone)
@@ -226,12 +229,11 @@ class Cluster:
     def _join_trial(self, cleanup: contextlib.ExitStack) -> Sink:
         """Under `npu-async run` or `explore`, a script's first cluster takes their faults."""
         trial = Trial.current()
-        plan = trial and trial.claim(self._settings.ranks)
-        if trial is None or not plan:
+        self._checks_races |= trial is not None and trial.plan().check_races
+        if trial is None or (faults := trial.claim(self._settings.ranks)) is None:
             return self._sink
         self._trial = trial
-        self._faults = [*self._faults, *map(Fault.parse, plan.faults)]
-        self._checks_races |= plan.check_races
+        self._faults = [*self._faults, *faults]
         copy = cleanup.enter_context(contextlib.closing(FileSink(trial.cluster_log)))
         return Both(self._sink, copy)
 

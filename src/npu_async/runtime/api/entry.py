@@ -17,6 +17,6 @@ def run(main: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
     trial = Trial.wanting_a_result()
     is_first = trial is not None and not trial.cluster_log.exists()
     result = anyio.run(main, *args, backend_options={"loop_factory": new_event_loop})
-    if trial is not None and is_first and trial.cluster_log.exists() and result is not None:
+    if trial is not None and is_first and trial.cluster_log.exists():
         trial.record("main", result)
     return result

@@ -28,6 +28,10 @@ class Tracker:
     def counts_steps(self) -> bool:
         return bool(self._optimizers)
 
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        return list(self._gradients)
+
     def track(
         self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None, stream: int
     ) -> None:

@@ -22,7 +22,14 @@ void add_span(Ints& spans, const at::Tensor& tensor, bool with_pinned) {
   const int64_t start = tensor.storage_offset() * tensor.itemsize();
   const int64_t length =
       at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
-  spans.insert(spans.end(), {id, start, start + length, length > (int64_t)tensor.nbytes()});
+  const bool has_gaps = length > (int64_t)tensor.nbytes();
+  spans.insert(spans.end(), {id, start, start + length, has_gaps ? 2 * tensor.dim() + 2 : 0});
+  if (!has_gaps) return;
+  const int64_t size = tensor.itemsize();
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    spans.insert(spans.end(), {tensor.size(dim), tensor.stride(dim) * size});
+  }
+  spans.insert(spans.end(), {size, 1});
 }
 
 void tell(const std::string& name, Ints where, const Ints& reads, const Ints& writes) {
