@@ -2,10 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 TRAIN := $(BIN)/npu-async run --nproc 4
 READY := .venv/.ready
+NO_DNS := RES_OPTIONS=attempts:0 TORCH_CPP_LOG_LEVEL=ERROR # as tests/conftest.py sets, for the hub
 TESTED := torch==2.13.0 ray==2.61.0 accelerate==1.16.0 transformers==5.27.1
-# The tests stay on loopback: c10d would ask DNS for the name of each store.
-test quick stress: export RES_OPTIONS := attempts:0
-
 .PHONY: demo test quick stress lint golden bench bench-recovery
 
 demo: $(READY)
@@ -18,11 +16,11 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/npu-async build
 	$(BIN)/pytest -q -n 2 --dist worksteal
-	$(BIN)/npu-async run -- pytest -q tests/on_device
+	$(NO_DNS) $(BIN)/npu-async run -- pytest -q tests/on_device
 
 quick: $(READY)
 	$(BIN)/pytest -q -m "not slow"
-	$(BIN)/npu-async run -- pytest -q tests/on_device --ignore tests/on_device/test_opinfo.py
+	$(NO_DNS) $(BIN)/npu-async run -- pytest -q tests/on_device --ignore tests/on_device/test_opinfo.py
 
 # Four at a time, so that every core of a small machine is busy throughout.
 stress: $(READY)
@@ -36,7 +34,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 golden: $(READY)
-	$(BIN)/pytest -q tests/test_golden.py --update-golden
+	$(BIN)/pytest -q tests/test_golden.py tests/test_public_surface.py --update-golden
 
 bench: $(READY)
 	$(BIN)/npu-async build

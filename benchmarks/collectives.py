@@ -120,11 +120,11 @@ def hang(folder):
 
 
 def _peak_mib(calls, folder):
-    all_reduces(8, calls // 8, folder)
+    all_reduces(2, calls, folder)
     return peak_kib() / 1024
 
 
 def long(folder):
     sizes = (1_000_000, 100_000)
     both = in_turn(1, *(lambda n=calls: in_new_process(_peak_mib, n, folder) for calls in sizes))
-    yield Row("A million collective calls", "itself at 100,000", "peak MiB", *both, within=1.05)
+    yield Row("A million collectives, 2 ranks", "itself at 100,000", "peak MiB", *both, within=1.05)

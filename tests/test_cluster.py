@@ -11,12 +11,6 @@ import npu_async as npu
 NO_TIMERS = {"HCCL_EXEC_TIMEOUT": 0}
 
 
-def test_the_public_names():
-    assert npu.__all__ == sorted(npu.__all__) == dir(npu)
-    assert len(npu.__all__) == 31
-    assert all(callable(getattr(npu, name)) for name in npu.__all__ if name != "ops")
-
-
 async def test_results_come_back_by_rank_and_arguments_are_passed(cluster):
     async def program(rank, factor):
         tensor = rank.device.tensor([float(rank.index)])

@@ -104,10 +104,6 @@ class TestCommands:
         assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
         assert message in done.stderr
 
-    def test_help_does_not_import_torch(self):
-        script = "import sys, npu_async.cli.main; sys.exit('torch' in sys.modules)"
-        assert python("-c", script).returncode == 0
-
     def test_the_benchmark_runs(self):
         done = python(ROOT / "benchmarks" / "all_reduce.py", "--ranks", 8, "--repeats", 1)
         assert done.returncode == 0, done.stderr

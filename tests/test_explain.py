@@ -42,6 +42,14 @@ async def test_a_cycle_through_two_groups_is_a_deadlock(run):
     assert found.findings[0].timer.setting == "HCCL_EXEC_TIMEOUT"
 
 
+async def test_a_ring_that_has_yet_to_connect_is_a_deadlock_too(run):
+    async def program(rank):
+        await rank.world.recv(rank.device.zeros(2), (rank.index - 1) % 3)
+
+    found = npu.explain((await run(program, 3, may_fail=True)).log)
+    assert (found.verdict, found.culprits) == ("deadlock", (0, 1, 2))
+
+
 async def test_the_odd_one_out_is_the_culprit_of_a_mismatch(run):
     async def program(rank):
         await rank.world.all_reduce(rank.device.zeros(*[(2,), (1, 2), (3,), (2, 1)][rank.index]))
@@ -85,7 +93,7 @@ def test_a_hang_shows_before_any_timer_has_fired():
     log = npu.read_log(TESTS / "golden/hang_then_watchdog.jsonl")
     found = npu.explain(log[: log.find("watchdog.timeout")[0].seq])
     assert (found.culprits, found.recovered) == ((1,), False)
-    assert "the log has no end" in found.notes[0]
+    assert "the log has no end" in found.notes[-1]
 
 
 STEPS = {

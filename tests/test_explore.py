@@ -112,6 +112,12 @@ def test_a_script_may_build_its_model_anew(tmp_path):
     assert explore(tmp_path, "--nproc", 3, "--budget", 3, script)["failures"] == []
 
 
+def test_each_run_can_have_a_new_folder(tmp_path):
+    words = ("--nproc", 2, "--max-restarts", 1, "--kinds", "kill", "--budget", 1)
+    report = explore(tmp_path, *words, TRAIN.with_name("checkpoint.py"), "{tmp}")
+    assert (report["runs"], report["failures"]) == (1, [])
+
+
 def test_the_digest_that_scenario_files_hold_never_changes():
     value = {"weights": torch.arange(3.0), "steps": (5, None, {"a"})}
     assert digest_of(value) == "v1-a341cf0406086334"

@@ -60,6 +60,11 @@ def test_its_corrected_twin_passes(job, name):
     assert explained(done.path).verdict == "ok"
 
 
+def test_a_rank_that_exits_is_to_blame_and_not_those_that_the_launcher_then_ends(job):
+    found = explained(job(*TWO, *case("field_cases", "one_exits"), status=1).path)
+    assert (found.verdict, found.culprits) == ("diverged", (1,))
+
+
 def test_visible_devices_are_read_at_first_use_and_the_log_explains_them(job):
     notes = job(*case("field_cases", "masks")).log.find("notice")
     order, mapping, too_late = (note.text for note in notes)

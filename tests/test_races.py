@@ -85,7 +85,7 @@ async def test_unasked_nothing_is_checked_or_logged(run):
 def test_a_script_fails_on_its_races_with_both_lines_of_each(job):
     done = job("--nproc", 1, "--check-races", *case("races", "everything", "faulty"), status=4)
     found = npu.explain(done.path)
-    names = ("two_streams", "no_wait", "early_read", "early_reuse")
+    names = ("two_streams", "no_wait", "early_read", "early_save", "early_reuse")
     assert list(map(places, found.findings)) == [lines_marked(PROGRAM, name) for name in names]
     assert (found.verdict, "verdict: race" in done.err) == ("race", True)
     [note] = found.notes

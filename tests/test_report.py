@@ -18,8 +18,10 @@ from npu_async.analysis.latency import recovery_latencies
 from npu_async.analysis.report import timeline
 from npu_async.analysis.report.latencies import Histogram, Latencies
 from npu_async.analysis.report.page import write_report
+from npu_async.analysis.report.tracks import Tracks
 from npu_async.analysis.trace import write_trace
 from npu_async.cli import views
+from npu_async.events import derived, inputs
 
 GOLDEN = TESTS / "golden"
 LINK = GOLDEN / "link_then_device_timeout.jsonl"
@@ -387,3 +389,13 @@ class TestInChromium:
             assert HOSTILE in page.locator(selector).first.text_content()
         assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
         assert page.evaluate("window.hacked") is None
+
+
+def test_a_death_that_is_noticed_late_does_not_mark_the_successor_dead():
+    events = [
+        inputs.Launch(1, "step", (), 10, rank=0, attempt=0, stream=0, seq=0, t_ns=0),
+        inputs.ProcessStart("node", {}, rank=0, attempt=1, seq=1, t_ns=20),
+        derived.RankDied("lost", "", rank=0, attempt=0, seq=2, t_ns=30),
+    ]
+    spans = [item for item in Tracks(()).all_of(events, 1000) if item.kind != "mark"]
+    assert [(item.name, item.end_ns) for item in spans] == [("step", 30)]

@@ -1,4 +1,4 @@
-"""An asyncio emulator of the Ascend NPU runtime. The names here are the whole public API."""
+"""An asyncio emulator of the Ascend NPU runtime. These names and `testing` are the public API."""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 import threading
 import time
 
@@ -78,6 +79,15 @@ def float_on_one_rank(fixed):
         with raises("EI0005"):
             dist.reduce(tensor, 0)
             torch.npu.synchronize()
+
+
+def one_exits():
+    join()
+    summed()
+    if RANK == 1:
+        time.sleep(0.3)
+        sys.exit(1)
+    summed()
 
 
 def masks():

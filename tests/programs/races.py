@@ -1,5 +1,6 @@
 """Each case has a race, and with `fixed` the wait that it lacks."""
 
+import io
 import threading
 
 import torch
@@ -32,6 +33,11 @@ def early_read(fixed):
     assert (copy.tolist() == [1] * 4) == fixed  # early_read
 
 
+def early_save(fixed):
+    copy = ones().to("cpu", non_blocking=not fixed)  # early_save
+    torch.save(copy, io.BytesIO())  # early_save
+
+
 def early_reuse(fixed):
     buffer = torch.ones(4).pin_memory()
     buffer.to("npu", non_blocking=True)  # early_reuse
@@ -62,7 +68,7 @@ def halves():
 
 def everything(fixed):
     join()
-    for case in (other_thread, two_streams, no_wait, early_read, early_reuse):
+    for case in (other_thread, two_streams, no_wait, early_read, early_save, early_reuse):
         case(fixed == "fixed")
         torch.npu.synchronize()
         torch.npu.set_device(0)

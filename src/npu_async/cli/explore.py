@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from npu_async.analysis.explain import Explanation
-from npu_async.analysis.explore.search import Failure, Search
+from npu_async.analysis.explore.search import NEW_FOLDER, Failure, Search
 from npu_async.cli.render import printable
 from npu_async.cli.run import check_program, prepare_environment
 from npu_async.dropin.environment import DEFAULT_DEVICES
@@ -137,6 +137,7 @@ def _save(
         raise InputError(
             f"cannot write to {out}: {error.strerror}; the scenario is\n{text}"
         ) from None
+    command = shlex.join(["npu-async", "run", *options, f"--scenario={path}", *words])
     return {
         "how": failure.how,
         "error": failure.error,
@@ -144,7 +145,7 @@ def _save(
         "faults": list(map(str, failure.faults)),
         "explanation": failure.explanation,
         "scenario": str(path),
-        "command": shlex.join(["npu-async", "run", *options, f"--scenario={path}", *words]),
+        "command": command.replace(NEW_FOLDER, """'"$(mktemp -d)"'"""),
     }
 
 

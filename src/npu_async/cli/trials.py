@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import re
+import shutil
 import signal
 import sys
 import time
@@ -14,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from npu_async.analysis.explain.result import first_words
-from npu_async.analysis.explore.search import Ran
+from npu_async.analysis.explore.search import NEW_FOLDER, Ran
 from npu_async.cli.hosting import has_own_cluster
 from npu_async.dropin.job.post import LOOPBACK, Address
 from npu_async.dropin.job.spec import JobSpec
@@ -44,7 +45,9 @@ class Trials:
         source = Path(launch.program.words[0]).read_bytes()
         self.opens_a_cluster = launch.nproc is None and b"Cluster(" in source
         self.output = ""
-        self._launch = launch
+        script, *args = launch.program.words
+        args = [each.replace(NEW_FOLDER, str(trial.folder / "tmp")) for each in args]
+        self._launch = replace(launch, program=replace(launch.program, words=(script, *args)))
         self._trial = trial
         self._spec = replace(spec, log=self._trial.folder / "job.jsonl")
         for module in _PRELOADED:
@@ -54,7 +57,8 @@ class Trials:
     def __call__(self, faults: Sequence[Fault]) -> Ran:
         trial = self._trial
         for file in trial.folder.iterdir():
-            file.unlink()
+            shutil.rmtree(file) if file.is_dir() else file.unlink()
+        (trial.folder / "tmp").mkdir()
         if not self.opens_a_cluster:
             build()
         sys.stdout.flush()

@@ -23,6 +23,7 @@ from npu_async.device.driver_error import Noticed
 from npu_async.device.ops import Op
 from npu_async.engine.actor import Actor, Signal
 from npu_async.engine.engine import HOST_LAG, Engine, Timer, wake
+from npu_async.engine.queues import EMPTY, appended
 from npu_async.errors import Failure, repeatable_text
 from npu_async.events.base import Event
 from npu_async.events.derived import HostRaised, HostReturned
@@ -116,7 +117,7 @@ class Host(Actor):
         self.rank_id = log.rank  # in error texts
         self.noticed = Noticed()
         self._compact_errors = compact_errors
-        self._backlog: deque[Pending] = deque()
+        self._backlog: deque[Pending] = EMPTY
         self._blocked: dict[Pending, None] = {}
         self._parked: list[Pending] = []  # ready to go on, but not allowed to yet
         self._holder: Pending | None = None
@@ -218,7 +219,8 @@ class Host(Actor):
         match message:
             case _Resume(call, wait) if call.wait is wait:
                 call.wait = None
-                self.engine.cancel(call.timer)
+                if call.timer is not None:
+                    self.engine.cancel(call.timer)
                 self._resume(call)
             case Interrupt(action) if not self._closed:
                 action()
@@ -243,7 +245,9 @@ class Host(Actor):
 
     def _take_turn(self, call: Pending) -> None:
         if self._backlog or not self._is_free():
-            self._backlog.append(call)
+            self._backlog = appended(self._backlog, call)
+        elif self._late_error is None:
+            self._step(call)
         else:
             self._start(call)
 
@@ -305,7 +309,8 @@ class Host(Actor):
             self.raise_later(error)
         if error is not None and call.op is not None and call.op.lane is None and not call.op.done:
             call.op.end("withdrawn", self.engine.now())
-        wake(call.future)
+        if call.future is not None:
+            wake(call.future)
 
     @staticmethod
     def _take_error(call: Pending) -> Exception:

@@ -1,7 +1,8 @@
 """The counters behind `memory_stats()`."""
 
-from collections import OrderedDict, defaultdict
-from dataclasses import asdict, dataclass
+import itertools
+from array import array
+from collections import OrderedDict
 
 _POOLED = (
     "allocation",
@@ -24,28 +25,29 @@ _SCALARS = (
 )
 
 
-@dataclass(slots=True)
-class _Stat:
-    current: int = 0
-    peak: int = 0
-    allocated: int = 0
-    freed: int = 0
+_POOLS = ("all", "small_pool", "large_pool")
+_FIELDS = ("current", "peak", "allocated", "freed")
+_CURRENT, _PEAK, _ALLOCATED, _FREED = range(len(_FIELDS))
+_PLACES = {
+    key: len(_FIELDS) * number for number, key in enumerate(itertools.product(_POOLED, _POOLS))
+}
 
 
 class MemoryStats:
     def __init__(self) -> None:
-        self._stats: defaultdict[tuple[str, str], _Stat] = defaultdict(_Stat)
+        self._values = array("q", [0]) * (len(_FIELDS) * len(_PLACES))
         self.counts = dict.fromkeys(_SCALARS, 0)
 
     def change(self, name: str, small: bool, amount: int) -> None:
+        values = self._values
         for pool in ("all", "small_pool" if small else "large_pool"):
-            stat = self._stats[name, pool]
-            stat.current += amount
+            at = _PLACES[name, pool]
+            values[at + _CURRENT] += amount
             if amount > 0:
-                stat.allocated += amount
-                stat.peak = max(stat.peak, stat.current)
+                values[at + _ALLOCATED] += amount
+                values[at + _PEAK] = max(values[at + _PEAK], values[at + _CURRENT])
             else:
-                stat.freed -= amount
+                values[at + _FREED] -= amount
 
     def change_blocks(self, name: str, bytes_name: str, small: bool, nbytes: int) -> None:
         """One block more, or with a negative size one fewer."""
@@ -53,28 +55,24 @@ class MemoryStats:
         self.change(bytes_name, small, nbytes)
 
     def current(self, name: str) -> int:
-        return self._stats[name, "all"].current
+        return self._values[_PLACES[name, "all"] + _CURRENT]
 
     def reset_peaks(self) -> None:
-        for stat in self._stats.values():
-            stat.peak = stat.current
+        for at in _PLACES.values():
+            self._values[at + _PEAK] = self._values[at + _CURRENT]
 
     def reset_totals(self) -> None:
-        for stat in self._stats.values():
-            stat.allocated = stat.freed = 0
+        for at in _PLACES.values():
+            self._values[at + _ALLOCATED] = self._values[at + _FREED] = 0
         self.counts = dict.fromkeys(_SCALARS, 0)
 
     def flat(self) -> OrderedDict[str, int]:
-        stats = {
-            f"{name}.{pool}": self._stats[name, pool]
-            for name in _POOLED
-            for pool in ("all", "small_pool", "large_pool")
+        values = {
+            f"{name}.{pool}.{field}": self._values[at + number]
+            for (name, pool), at in _PLACES.items()
+            for number, field in enumerate(_FIELDS)
         }
         # Nothing is oversize while max_split_size is unlimited, which is -1.
-        stats |= {"oversize_allocations": _Stat(), "oversize_segments": _Stat()}
-        values = {
-            f"{key}.{field}": value
-            for key, stat in stats.items()
-            for field, value in asdict(stat).items()
-        }
+        for name in ("oversize_allocations", "oversize_segments"):
+            values |= {f"{name}.{field}": 0 for field in _FIELDS}
         return OrderedDict(sorted({**values, **self.counts, "max_split_size": -1}.items()))

@@ -22,6 +22,6 @@ def overlap(first: Span, second: Span) -> bool:
             else block[span.start : span.end]
             for span in (first, second)
         )
-        return bool(numpy.shares_memory(one, other, max_work=_MAX_WORK))
+        return bool(numpy.shares_memory(one, other, max_work=_MAX_WORK))  # type: ignore[arg-type]
     except (numpy.exceptions.TooHardError, ValueError):
         return False

@@ -10,6 +10,7 @@ from npu_async.device.driver_error import DriverError, Range
 from npu_async.device.ops import Op, State
 from npu_async.engine.actor import Actor
 from npu_async.engine.engine import Timer
+from npu_async.engine.queues import EMPTY, appended
 from npu_async.errors import EVENT_TIMEOUT, DriverCode
 from npu_async.events.base import Event
 
@@ -57,13 +58,15 @@ class Lane(Actor):
         self.device = device
         self.stream_id = stream_id
         self.current: Op | None = None
-        self._waiting: deque[Op] = deque()
+        self._waiting: deque[Op] = EMPTY
         self._timer: Timer | None = None
 
     def handle(self, message: object) -> None:
         match message:
+            case Op() if self.current is None:
+                self._take(message)
             case Op():
-                self._waiting.append(message)
+                self._waiting = appended(self._waiting, message)
             case Completed(op) if op is self.current:
                 op.complete(self)
             case _Ready(op) if op is self.current:
@@ -113,8 +116,8 @@ class Lane(Actor):
         self._cancel_timer()
         if self.current is not None:
             self.current.interrupt()
-            self._waiting.appendleft(self.current)
-            self.current = None
+            op, self.current = self.current, None
+            op.end(state, self.engine.now(), error)
         while self._waiting:
             self._waiting.popleft().end(state, self.engine.now(), error)
 

@@ -1,7 +1,6 @@
 """A long-lived task with a queue, and a way to be told that something has happened."""
 
 import asyncio
-from collections import deque
 
 from npu_async.engine.engine import HOST_LAG, Engine, Timer, wake
 
@@ -10,11 +9,12 @@ class Actor:
     """Handles its messages one at a time, in order. The task starts with the first message."""
 
     lag = 0  # how long its own messages take
+    sleeps_on = False  # whether to ask `can_wait`
 
     def __init__(self, engine: Engine, name: str) -> None:
         self.engine = engine
         self.name = name
-        self._inbox: deque[object] | None = None
+        self._inbox: list[object] | None = None  # an empty deque is 14 times its size
         self._wake: asyncio.Future[None] | None = None
         self._closed = False
 
@@ -39,11 +39,12 @@ class Actor:
         if self._closed:
             return
         if self._inbox is None:
-            self._inbox = deque()
+            self._inbox = []
             self.engine.spawn(self._serve(self._inbox), f"npu_async {self.name}", self.close)
         self._inbox.append(message)
-        if self._wake is not None and not self.can_wait(message):
-            self._rouse()
+        if (asleep := self._wake) is not None and not (self.sleeps_on and self.can_wait(message)):
+            self._wake = None
+            wake(asleep)
 
     def can_wait(self, message: object) -> bool:
         """Whether the message may lie in the queue until something else wakes the task."""
@@ -52,20 +53,19 @@ class Actor:
     def close(self) -> None:
         """Take no more messages, and end once those in the queue are handled."""
         self._closed = True
-        self._rouse()
-
-    def _rouse(self) -> None:
         wake(self._wake)
         self._wake = None
 
-    async def _serve(self, inbox: deque[object]) -> None:
+    async def _serve(self, inbox: list[object]) -> None:
         engine = self.engine
         while True:
             engine.lag = self.lag
             try:
-                while inbox:
-                    self.handle(inbox.popleft())
+                for message in inbox:  # also those that come meanwhile
+                    self.handle(message)
             finally:
+                message = None
+                inbox.clear()
                 engine.lag = HOST_LAG
             if self._closed:
                 return

@@ -51,7 +51,8 @@ class Engine:
 
     def send_at(self, when: int, receiver: Receiver, message: object) -> Timer:
         """Messages that are due together arrive in the order they were sent."""
-        when = max(when, self.now() + 1)  # this instant's user code may already have begun
+        if when <= (now := self.now()):  # this instant's user code may already have begun
+            when = now + 1
         self._sent += 1
         batch = self._due.get(when)
         if batch is None:

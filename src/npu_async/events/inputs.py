@@ -52,6 +52,9 @@ class Call(Input, kw_only=True):
     """Something that a rank's program did."""
 
     routine: ClassVar[bool] = True
+    # Flags, as `isinstance` is slow on a Struct. Only calls that explain may quote get a line.
+    has_source: ClassVar[bool] = False
+    is_an_op: ClassVar[bool] = False
     inside: int | None = None  # the launch whose function did it, if not the host
     source: str | None = None  # the program's file and line
 
@@ -61,6 +64,7 @@ class CallOnOp(Call, kw_only=True):
 
 
 class RecoveryCall(Call):
+    has_source: ClassVar[bool] = True
     routine: ClassVar[bool] = False
 
 
@@ -197,6 +201,8 @@ class NewStream(Call, tag="call.new_stream"):
 
 
 class Launch(Call, tag="call.launch"):
+    has_source: ClassVar[bool] = True
+    is_an_op: ClassVar[bool] = True
     op: int
     name: str
     tensors: tuple[TensorMeta, ...]
@@ -208,12 +214,14 @@ class Launch(Call, tag="call.launch"):
 class Launches(Call, tag="call.launches"):
     """Consecutive launches that found their stream free and healthy, and have already run."""
 
+    is_an_op: ClassVar[bool] = True
     count: int
 
 
 class Access(Call, tag="call.access"):
     """For finding races. With no `op`, `inside` or `stream`, it is the host's own."""
 
+    has_source: ClassVar[bool] = True
     name: str
     reads: tuple[Span, ...]
     writes: tuple[Span, ...]
@@ -267,6 +275,7 @@ class MarkAllUnsafe(RecoveryCall, tag="call.mark_all_unsafe"):
 
 
 class MarkSafe(Call, tag="call.mark_safe"):
+    has_source: ClassVar[bool] = True
     block: int
 
 
@@ -303,6 +312,8 @@ class DestroyGroup(Call, tag="call.destroy_group"):
 class Collective(Call, tag="call.collective"):
     """Any collective or point-to-point call. `root` and `peers` are ranks within the group."""
 
+    has_source: ClassVar[bool] = True
+    is_an_op: ClassVar[bool] = True
     op: int
     name: str
     inputs: tuple[TensorMeta, ...] = ()
@@ -379,7 +390,3 @@ class CheckUce(ControlCall, tag="call.check_uce_in_memory"):
 
 class ReinitGroup(ControlCall, tag="call.reinit_process_group"):
     rebuild_link: bool
-
-
-# Finding a line takes a microsecond, so only those that explain may quote get one.
-WITH_A_SOURCE = (Collective, Launch, Access, RecoveryCall, MarkSafe)

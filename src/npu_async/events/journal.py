@@ -16,12 +16,16 @@ E = TypeVar("E", bound=Event)
 
 
 class _Logger(structlog.BoundLoggerBase):
-    def record(self, event: Event) -> None:
+    def recorder(self) -> Callable[[Event, None], object]:
+        """With no processor to run, an event goes straight to the wrapped logger."""
+        return self._process if self._processors else self._logger.info
+
+    def _process(self, event: Event, _: None) -> None:
         self._proxy_to_logger("info", record=event)
 
 
 def _to_sink(_logger: Any, _method: str, entry: EventDict) -> tuple[Any, ...]:
-    return (entry["record"], entry.get("extra")), {}
+    return (entry["record"], entry["extra"]), {}
 
 
 class _UserProcessors:
@@ -60,8 +64,8 @@ class Journal:
         processors: Sequence[Processor],
         on_error: Callable[[Exception], None],
     ) -> None:
-        chain: list[Processor] = [_UserProcessors(processors)] if processors else []
-        self._logger = _Logger(sink, [*chain, _to_sink], {})
+        chain: list[Processor] = [_UserProcessors(processors), _to_sink] if processors else []
+        self._record = _Logger(sink, chain, {}).recorder()
         self._sink = sink
         self._now = now
         self._on_error = on_error
@@ -94,13 +98,13 @@ class Journal:
             event.latency_ns = event.t_ns - cause.t_ns
             event.wall_latency_ns = event.wall_ns - cause.wall_ns
         try:
-            self._logger.record(event)
+            self._record(event, None)
         except Exception as error:
             # A broken processor or a full disk must end the run, not pass for a device error.
-            self._logger = _Logger(self._sink, [_to_sink], {})
+            self._record = _Logger(self._sink, [], {}).recorder()
             self._on_error(error)
             if not isinstance(error, OSError):
-                self._logger.record(event)
+                self._record(event, None)
         if self.listener is not None:
             self.listener(event)
         return event
@@ -131,9 +135,10 @@ class RankLog:
         event.rank = self.rank
         event.attempt = self.attempt
         if event.device is None:
-            is_own = cause is not None and (cause.rank, cause.attempt) == (self.rank, self.attempt)
-            inherited = cause.device if cause is not None and is_own else None
-            event.device = self.device if inherited is None else inherited
+            if cause is not None and cause.rank == self.rank and cause.attempt == self.attempt:
+                event.device = cause.device
+            if event.device is None:
+                event.device = self.device
         return self.journal.emit(event, cause)
 
     def trouble(self, event: E, cause: Event | None = None) -> E:

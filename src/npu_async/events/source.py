@@ -46,6 +46,12 @@ def _outwards(frame: FrameType | None) -> Iterable[tuple[FrameType, int]]:
 
 def calling_line() -> str | None:
     """autograd's threads have no frames of the program, which then waits in `backward`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:  # as _best does, but this is every launch's and collective's path
+        likelihood, name = _origin(frame.f_code.co_filename)
+        if likelihood == 2:
+            return sys.intern(f"{name}:{frame.f_lineno}")
+        frame = frame.f_back
     return _best(_outwards(sys._getframe(1))) or _best(_outwards(_waiting_in_backward()))
 
 

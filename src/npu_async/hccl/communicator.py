@@ -51,6 +51,7 @@ class Communicator(Actor):
         self._unresumed: set[int] = set()
         self._suspension: Event | None = None
         self._broken: set[int] = set()
+        self._newest_link: object = None
         # All by rank, which is in one call at a time.
         self._present: dict[int, Work] = {}  # those that could complete
         self._gathered: dict[int, Work] = {}  # those of them in a collective that has not begun
@@ -90,9 +91,16 @@ class Communicator(Actor):
                 self._broken.add(rank)
                 self._strand(rank)
             case Review():
-                for work in list(self._present.values()) if self._fabric.dead_links else ():
-                    self._check_links(work)
-                self._explain_waits()
+                self._review()
+
+    def _review(self) -> None:
+        """Every rank's trouble brings one on, but only a new dead link needs all to be checked."""
+        links = self._fabric.dead_links
+        if links and links[-1] is not self._newest_link:
+            self._newest_link = links[-1]
+            for work in list(self._present.values()):
+                self._check_links(work)
+        self._explain_waits()
 
     def _arrive(self, comm: Comm) -> None:
         if self.is_complete:  # it has read the root info of an earlier communicator

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.distributed import DistBackendError
 
+from npu_async.engine.queues import EMPTY
 from npu_async.hccl.dtypes import scalar_type_name
 from npu_async.hccl.topology import Ranks
 from npu_async.hccl.work import Work
@@ -68,7 +69,7 @@ class FlightRecorder:
         self.size = size
         self.groups: dict[int, GroupRecord] = {}  # those that have needed a communicator
         self.frames = caller_frames  # of the call that is being made
-        self._entries: deque[_Entry] = deque(maxlen=size)
+        self._entries: deque[_Entry] = deque(maxlen=size) if size else EMPTY
         self._recorded = 0
         self._default_writer = (prefix, rank)
         self._writer: DebugInfoWriter | None = None

@@ -127,6 +127,8 @@ class Group:
         return self.streams[key]
 
     def _timeout_for(self, work: Work) -> int | None:
+        if not self._extension:
+            return self._work_timeout
         for first, part in tuple(self._extended):
             if first.state == "completed":
                 self._extension -= part
@@ -157,7 +159,8 @@ class Group:
             raise Failure(text, kind=ValueError)
         plan = lower(call, len(self.ranks), self.index)
         work = Work(self.backend.log, call, plan, buffers, self.index)
-        work.peers = tuple(self.ranks[peer] for peer in call.peers)
+        if call.peers:
+            work.peers = tuple(self.ranks[peer] for peer in call.peers)
         work.device, work.group_size = device, len(self.ranks)
         return work
 

@@ -1,5 +1,6 @@
 """Checks a call's arguments as ProcessGroupHCCL does, and lowers it to HCCL primitives."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -119,7 +120,12 @@ def _reduction(call: Collective, kind: Kind, tensor: TensorMeta) -> Primitive:
 
 def _all_reduce(call: Collective, size: int, me: int) -> Plan:
     _buffers(call.inputs[0])
-    primitive = _reduction(call, "allreduce", call.inputs[0])
+    return _all_reduce_plan(_reduction(call, "allreduce", call.inputs[0]))
+
+
+@functools.lru_cache(1024)
+def _all_reduce_plan(primitive: Primitive) -> Plan:
+    """The commonest call. Its ranks and rounds share one plan."""
     return Plan("ALLREDUCE", "all_reduce", (primitive,), reduces_as="allreduce")
 
 

@@ -63,8 +63,8 @@ def _memory(tensor: Tensor) -> Tensor:
     return data if data.dim() == 1 else data.as_strided((data.numel(),), (1,))
 
 
-def _reduced(primitive: Primitive, ranks: Sequence[Buffers]) -> Tensor:
-    """Always in rank order, so that floating-point results repeat."""
+def _reduced(primitive: Primitive, ranks: Sequence[Buffers], in_place: bool = False) -> Tensor:
+    """Always in rank order, so that floating-point results repeat. `in_place` is in the first."""
     terms = []
     for rank in ranks:
         term = rank.read() if rank.inputs else torch.zeros(1, dtype=torch.float32)
@@ -75,18 +75,18 @@ def _reduced(primitive: Primitive, ranks: Sequence[Buffers]) -> Tensor:
                 else term * rank.factor
             )
         terms.append(term)
-    total = terms[0].to(getattr(torch, primitive.dtype), copy=True)
-    combine = _COMBINE.get(primitive.reduce_op, torch.add)
+    total = terms[0].to(getattr(torch, primitive.dtype), copy=not in_place)
+    combine = _COMBINE.get(primitive.reduce_op)
     for term in terms[1:]:
-        combine(total, term, out=total)
+        total.add_(term) if combine is None else combine(total, term, out=total)
     return total.div_(len(ranks)) if primitive.reduce_op == "avg" else total
 
 
 def _allreduce(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
-    total = _reduced(primitive, ranks)
+    total = _reduced(primitive, ranks, in_place=True)
     for rank in ranks:
         for tensor in rank.inputs if rank.is_here else ():
-            _memory(tensor).copy_(total)
+            _memory(tensor).copy_(total)  # torch skips a copy onto itself
 
 
 def _reduce(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:

@@ -65,6 +65,8 @@ class _Trouble:
 class Watchdog(Actor):
     """The real one wakes every second. This one skips the ticks at which it would find nothing."""
 
+    sleeps_on = True
+
     def __init__(self, group: Group) -> None:
         backend = group.backend
         super().__init__(backend.host.engine, f"rank {backend.log.rank} watchdog {group.name}")

@@ -1,5 +1,6 @@
 """Turns torch's objects into what a logged call says of them."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +15,15 @@ from npu_async.hccl.support import REDUCE_OPS
 
 def tensor_meta(tensor: torch.Tensor, block: int | None, internal: Format | None) -> TensorMeta:
     layout = _layout(tensor) if tensor.layout is torch.strided else "sparse"
-    dtype, shape = str(tensor.dtype)[6:], tuple(tensor.shape)
+    dtype, shape = _name_of(tensor.dtype), tuple(tensor.shape)
     if internal is None:
         return TensorMeta(block, dtype, shape, layout)
     return TensorMeta(block, dtype, shape, layout, internal.name, int(tensor.storage_offset()))
+
+
+@functools.cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _layout(tensor: torch.Tensor) -> str:

@@ -85,13 +85,13 @@ class Process:
             raise self.obituary()
         if call.device is None:
             call.device = self.log.device
-        elif isinstance(call, inputs.Launch | inputs.Launches | inputs.Collective):
+        elif call.is_an_op:
             self.log.device = call.device
         for released in storage_calls.releases_before(self, call) if self.sharing.exports else ():
             self.call(released)
-        if isinstance(call, inputs.RecoveryCall):
+        if not call.routine and isinstance(call, inputs.RecoveryCall):
             self.log.recovery_step(call)
-        elif isinstance(call, inputs.ProgramEnd) and call.error:
+        elif type(call) is inputs.ProgramEnd and call.error:
             self.log.trouble(call, self.log.chain)
         else:
             self.log.emit(call)

@@ -12,7 +12,7 @@ from npu_async.analysis.explain import Explanation, explain
 from npu_async.errors import InputError
 from npu_async.events.log import EventLog, read_log
 
-_COMMAND = "from npu_async.cli.main import main; main()"
+_COMMAND = "import sys; sys.argv[0] = 'npu-async'; from npu_async.cli.main import main; main()"
 
 
 @final

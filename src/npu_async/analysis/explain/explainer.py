@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from npu_async.analysis.explain.meetings import Meetings
 from npu_async.analysis.explain.ranks import MESSAGES, Issued, Process
 from npu_async.analysis.explain.recovery import ADVICE, RecoverySteps
 from npu_async.analysis.explain.result import Explanation, Finding, duration, ranks_named
-from npu_async.device.races import RaceDetector
+from npu_async.device.races import Race, RaceDetector
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event, RunSettings, RunStart
 from npu_async.events.reader import LogReader
@@ -93,9 +93,7 @@ class Explainer:
         findings = [incident.conclude() for incident in incidents.all]
         has_failed = bool(self._status) or any(map(_has_failed, self._latest.values()))
         recovered = bool(findings) and not has_failed and self._is_back_in_service()
-        for race in self._races.races if self._races else ():
-            text, sources = f"on rank {race.rank}, {race.text}", list(filter(None, race.sources))
-            findings.append(Finding("race", [race.rank], race.t_ns, text, sources=sources))
+        findings += _race_findings(self._races.races if self._races else [])
         if not findings and self._status:
             text = f"the program failed (status {self._status}) over nothing that a device saw"
             findings.append(Finding("error", [], self._now, text))
@@ -240,6 +238,18 @@ class Explainer:
     @staticmethod
     def _set_environment(process: Process, call: inputs.SetEnvironment) -> None:
         process.env = call.env
+
+
+def _race_findings(races: list[Race]) -> Iterator[Finding]:
+    alike: defaultdict[str, list[Race]] = defaultdict(list)
+    for race in races:
+        alike[race.text].append(race)
+    for text, (first, *others) in alike.items():
+        ranks = sorted({race.rank for race in (first, *others)})
+        sources = list(filter(None, first.sources))
+        yield Finding(
+            "race", ranks, first.t_ns, f"on {ranks_named(ranks)}, {text}", sources=sources
+        )
 
 
 def _has_failed(process: Process) -> bool:

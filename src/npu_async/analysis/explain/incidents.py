@@ -159,7 +159,7 @@ class Incidents:
     def _not_connected(self, process: Process, raised: derived.HostRaised) -> None:
         op = next((e for e in process.pending.values() if e.call.group is not None), None)
         group = op.call.group if op else None
-        timer, absent = _group_timer(process, group), list(process.groups.get(group, ())[:1])
+        timer, absent = _group_timer(process, group), list(process.partners(op)[:1] if op else ())
         limit = timer.seconds or 0
         if "EI0006" in raised.error:
             limit = read_settings(process.env).connect_timeout / SECOND
@@ -179,9 +179,14 @@ class Incidents:
         if died.reason == "killed":
             self._root(process, died, "dead", "was killed")
         elif died.reason == "lost" and self.open is None:
-            self._look_for_a_hang(self._processes.values(), died)
+            left = [each.rank for each in self._processes.values() if each.has_returned]
+            # A launcher ends the others at once when one rank exits with an error.
+            self._look_for_a_hang(self._processes.values(), died, 0 if left else _LONG_WAIT)
             if self.open is None and process.groups and not process.has_returned:
-                self._root(process, died, "dead", "ended without a word, as on a signal")
+                finding = self._root(process, died, "dead", "ended without a word, as on a signal")
+                if left:
+                    text = "had exited before; if that was a failure, the launcher ended the rest"
+                    finding.details.append(f"{ranks_named(left)} {text}")
                 self.all[-1].is_only_lost = True
         if died.reason in ("watchdog", "lost", "exception"):
             self._step(died, "symptom", f"died ({died.reason})")

@@ -54,6 +54,11 @@ class Process:
     def started(self) -> list[Issued]:
         return [op for op in self.pending.values() if op.started_ns is not None]
 
+    def waiting_in(self) -> list[Issued]:
+        """A pair's first message waits in the host, to connect, and so has not started."""
+        first = next(iter(self.pending.values()), None)
+        return self.started() or ([first] if first and first.is_message else [])
+
     def partners(self, op: Issued) -> Sequence[int]:
         call, members = op.call, self.groups.get(op.call.group, ())
         assert isinstance(call, Collective)

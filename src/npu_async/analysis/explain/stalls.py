@@ -96,9 +96,11 @@ class Stall:
 
     def _visit(self, rank: int) -> list[int]:
         process = self._processes.get(rank)
-        if process is not None and process.death is None and (started := process.started()):
-            self._waits[rank] = (started[0], self._absent(process, started[0]))
-            return self._waits[rank][1]
+        if process is not None and process.death is None and (calls := process.waiting_in()):
+            absent = self._absent(process, calls[0])
+            if absent or calls[0].started_ns is not None:
+                self._waits[rank] = (calls[0], absent)
+                return absent
         if process is not None and process.death is None and process.pending:
             self._reasons[rank] = _held_up(process, next(iter(process.pending.values())))
         else:
@@ -115,7 +117,7 @@ class Stall:
 
     def _answers(self, rank: int, caller: Process, op: Issued) -> bool:
         other = self._processes.get(rank)
-        for theirs in other.started() if other and other.death is None else ():
+        for theirs in other.waiting_in() if other and other.death is None else ():
             if theirs.call.group == op.call.group and theirs.is_message == op.is_message:
                 fits = _ANSWERS.get(op.call.name) in (None, theirs.call.name)
                 if not op.is_message or (fits and other and caller.rank in other.partners(theirs)):
@@ -140,7 +142,7 @@ def _why_idle(process: Process | None) -> _Reason:
     last = process.last_issued
     source, after = (last.source, f" after {last.name}{at(last.source)}") if last else (None, "")
     if process.has_returned and not getattr(process.returned, "error", None):
-        return _Reason("diverged", f"had ended its program{after}", source)
+        return _Reason("diverged", f"had left the program{after}", source)
     if isinstance(process.death, RankDied):
         return _Reason("dead", f"had died{after}", source)
     return _Reason("late", f"alive, and busy with something else{after}", source)

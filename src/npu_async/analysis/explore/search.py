@@ -16,6 +16,7 @@ from npu_async.events.inputs import RunAbort
 from npu_async.events.reader import LogReader
 from npu_async.faults.fault import NOTHING_TO_DAMAGE, Fault
 
+NEW_FOLDER = "{tmp}"
 _DRAWS = 200  # that all repeat an earlier one, before the schedules count as used up
 _SECOND_EVERY = 3
 _MAX_SHRINK_RUNS = 6  # for each fault's point
@@ -74,7 +75,7 @@ class Search:
         if healthy.result != again.result:
             raise InputError(
                 "two fault-free runs end with different results, so none can be called wrong; "
-                "seed the program"
+                f"seed the program, and if it resumes from a folder, pass {NEW_FOLDER} for that"
             )
         self.expected_result = healthy.result
         self._points = points_of(LogReader(again.log))

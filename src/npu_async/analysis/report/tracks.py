@@ -96,6 +96,8 @@ class Tracks:
         self._pending: dict[tuple[int | None, int | None, int], _Call] = {}
         self._free_at: dict[Lane, int] = {}
         self._last_call: dict[Lane, int] = {}
+        self._attempts: dict[int | None, int] = {}
+        self._died_at: dict[tuple[int | None, int | None], int] = {}
         self._states: dict[int | None, tuple[str, int]] = {}
 
     def feed(self, event: Event) -> Iterator[Item]:
@@ -117,15 +119,21 @@ class Tracks:
         elif type(event) in _STATES:
             if isinstance(event, inputs.ProcessStart) and event.was is not None:
                 self._rename(event.was, event)
-            yield from self._change_state(event.rank, _STATES[type(event)], event.t_ns)
+            if isinstance(event, derived.RankDied):
+                self._died_at[event.rank, event.attempt] = event.t_ns
+            # A death may be noticed only after the successor has started.
+            if (event.attempt or 0) >= self._attempts.get(event.rank, 0):
+                self._attempts[event.rank] = event.attempt or 0
+                yield from self._change_state(event.rank, _STATES[type(event)], event.t_ns)
 
     def finish(self, end_ns: int) -> Iterator[Item]:
         """What was still going on when the log ended."""
-        for (_, _, op), call in self._pending.items():
+        for (rank, attempt, op), call in self._pending.items():
+            until = self._died_at.get((rank, attempt), end_ns)
             # A call that its argument checks refused has no end either, but later ones overtake it.
             is_next = call.duration_ns is not None and call.seq > self._last_call.get(call.lane, -1)
-            if (call.started or is_next) and self._free_at.get(call.lane, -1) < end_ns:
-                yield self._span(call, call.lane, "unfinished", end_ns, {"op": op})
+            if (call.started or is_next) and self._free_at.get(call.lane, -1) < until:
+                yield self._span(call, call.lane, "unfinished", until, {"op": op})
         for rank in list(self._states):
             yield from self._change_state(rank, None, end_ns)
 
@@ -143,6 +151,7 @@ class Tracks:
             )
 
     def _rename(self, was: tuple[int, int], start: Event) -> None:
+        self._attempts.pop(was[0], None)
         for key in [key for key in self._pending if key[:2] == was]:
             self._pending[start.rank, start.attempt, key[2]] = self._pending.pop(key)
 

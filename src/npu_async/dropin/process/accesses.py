@@ -11,6 +11,8 @@ from npu_async.dropin.process.session import Session
 from npu_async.events import inputs
 from npu_async.events.base import Span
 
+_BEFORE_ANY_DEVICE = 1
+
 
 class Accesses:
     def __init__(self, session: Session) -> None:
@@ -18,6 +20,7 @@ class Accesses:
         if session.checks_races:
             native.start_checking_races()
             _watch_tolist()
+            torch.serialization.register_package(_BEFORE_ANY_DEVICE, _note_saved, lambda *_: None)
 
     def note_access(
         self, name: str, device: int, stream: int, blocks: int, read_numbers: int, *numbers: int
@@ -35,6 +38,13 @@ def _spans(numbers: Iterable[int]) -> Iterator[Span]:
     for block in rest:
         start, end, count = itertools.islice(rest, 3)
         yield Span(block, start, end, tuple(itertools.islice(rest, count)))
+
+
+def _note_saved(storage: Any) -> None:
+    """`torch.save` asks every device whether a storage is its own."""
+    if storage.device.type == "cpu":
+        whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage.untyped())
+        native.note_host_read("torch.save", whole)
 
 
 def _watch_tolist() -> None:

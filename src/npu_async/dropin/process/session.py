@@ -66,7 +66,7 @@ class Session:
     ) -> Any:
         """Make a call from one of the program's threads, and block for as long as it does."""
         held: list[Pending] = []
-        if isinstance(call, inputs.WITH_A_SOURCE) and call.source is None:
+        if call.has_source and call.source is None:
             call.source = calling_line()
 
         def begin(request: Request) -> None:

@@ -109,7 +109,7 @@ class Cluster:
             self._detector = RaceDetector(settings.env) if self._checks_races else None
             cleanup.enter_context(self._pacer.in_charge())
             cleanup.enter_context(owning_tasks(loop))
-            job = self._job = Job(settings, self._seed, sink, self._processors, self._publish)
+            job = self._job = Job(settings, self._seed, sink, self._processors, self._listener())
             job.engine.on_crash = lambda: loop.call_soon(self._abort_on_crash)
             cleanup.enter_context(job.engine.watching(self._on_stuck))
             self._ranks = [self._wrap(process) for process in job.processes]
@@ -165,6 +165,8 @@ class Cluster:
         kinds = types_named(names or EVENT_TYPES)
         send, receive = anyio.create_memory_object_stream[Any](math.inf)
         self._subscribers[send] = kinds
+        if self._job is not None:
+            self._job.journal.listener = self._listener()
         if self._closed:
             send.close()
         return receive
@@ -265,6 +267,9 @@ class Cluster:
             Port(process, tasks, self._residences, self._pacer, self._checks_races),
             self._rpc_meeting,
         )
+
+    def _listener(self) -> Callable[[Event], None] | None:
+        return self._publish if self._subscribers or self._detector else None
 
     def _publish(self, event: Event) -> None:
         if self._detector is not None:

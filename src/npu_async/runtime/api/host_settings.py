@@ -12,6 +12,8 @@ from typing import Any
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from npu_async.engine.queues import EMPTY, appended
+
 _Values = dict[Module | tuple[Optimizer, int, str], Any]
 
 
@@ -34,13 +36,13 @@ class HostSettings:
         self._optimizers = optimizers
         self._on_host: _Values = {}
         self._on_device: _Values = {}
-        self._edits: deque[tuple[int, _Values]] = deque()  # by the launch that they came before
+        self._edits: deque[tuple[int, _Values]] = EMPTY  # by the launch that they came before
 
     def note_launch(self, op: int) -> None:
         values = self._read()
         if edits := _changed(values, self._on_host):
             self._on_host = values
-            self._edits.append((op, edits))
+            self._edits = appended(self._edits, (op, edits))
 
     @contextmanager
     def as_of(self, op: int) -> Iterator[None]:

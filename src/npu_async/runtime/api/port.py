@@ -16,7 +16,7 @@ from npu_async.device.formats import Descriptor
 from npu_async.device.host import Pending
 from npu_async.errors import StuckError
 from npu_async.events.base import TensorMeta
-from npu_async.events.inputs import WITH_A_SOURCE, Abandon, Allocate, Call, ControlCall, Free, Label
+from npu_async.events.inputs import Abandon, Allocate, Call, ControlCall, Free, Label
 from npu_async.events.inputs import Launch as LaunchCall
 from npu_async.events.source import calling_line
 from npu_async.runtime.api.garbage import GarbagePacer
@@ -79,7 +79,7 @@ class Port:
         self._pacer.count()
         if self._freed:
             self.report_frees()
-        if isinstance(call, WITH_A_SOURCE) and call.source is None:
+        if call.has_source and call.source is None:
             call.source = calling_line()
         host = self.process.host
         held = host.last_held

@@ -45,11 +45,12 @@ def _drive(owner: RankTasks, body: Coroutine[Any, Any, T], modes: Modes) -> Gene
     """Step `body` with its rank's torch state swapped in."""
     thrown: BaseException | None = None
     unwind_steps = 0
-    with contextlib.ExitStack() as inference_guard:
+    guards: list[torch.inference_mode] = []
+    try:
         while True:
             outer, outer_rng = current_modes(), owner.rng.swap_in()
             if modes != outer:
-                inference_guard.close()
+                _leave(guards)
                 switch_modes(outer, modes)
             try:
                 if unwind_steps > _MAX_UNWIND_STEPS:
@@ -64,7 +65,8 @@ def _drive(owner: RankTasks, body: Coroutine[Any, Any, T], modes: Modes) -> Gene
                 modes = current_modes()
                 if modes != outer:
                     if modes.inference != outer.inference:
-                        inference_guard.enter_context(torch.inference_mode(outer.inference))
+                        guards.append(torch.inference_mode(outer.inference))
+                        guards[-1].__enter__()
                     switch_modes(modes, outer)
             if owner.dead and awaited is not None:  # nothing that it waits for may come about
                 awaited.cancel()
@@ -76,6 +78,13 @@ def _drive(owner: RankTasks, body: Coroutine[Any, Any, T], modes: Modes) -> Gene
             if owner.dead:
                 unwind_steps += 1
                 thrown = asyncio.CancelledError()
+    finally:
+        _leave(guards)
+
+
+def _leave(guards: list[torch.inference_mode]) -> None:
+    while guards:
+        guards.pop().__exit__(None, None, None)
 
 
 async def _owned(owner: RankTasks, body: Coroutine[Any, Any, T], modes: Modes) -> T:

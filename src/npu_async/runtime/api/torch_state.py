@@ -1,5 +1,6 @@
 """torch state that belongs to a process or a thread, although all ranks share one of each."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -17,9 +18,12 @@ class Modes(NamedTuple):
     default_dtype: torch.dtype
 
 
+_KNOWN: dict[object, Modes] = {}
+
+
 def current_modes() -> Modes:
     torch.autocast_increment_nesting()
-    return Modes(
+    values = (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu"),
@@ -28,6 +32,7 @@ def current_modes() -> Modes:
         torch.is_autocast_cache_enabled(),
         torch.get_default_dtype(),
     )
+    return _KNOWN.get(values) or _KNOWN.setdefault(values, Modes(*values))
 
 
 def switch_modes(old: Modes, new: Modes) -> None:
@@ -45,8 +50,16 @@ def switch_modes(old: Modes, new: Modes) -> None:
         torch.clear_autocast_cache()
 
 
+def _position(state: torch.Tensor) -> bytes:
+    """After its seed, the state says how many numbers have been drawn."""
+    return ctypes.string_at(state.data_ptr() + 8, 16)
+
+
+_NOTHING_DRAWN = _position(torch.Generator().manual_seed(0).get_state())
+
+
 class Rng:
-    """A rank's state of torch's default generator."""
+    """A rank's state of torch's default generator: 5 KiB, or only a seed until it has drawn."""
 
     __slots__ = ("_seed", "_state")
 
@@ -64,8 +77,11 @@ class Rng:
         return outer
 
     def swap_out(self, outer: torch.Tensor) -> None:
-        self._state = torch.default_generator.get_state()
-        torch.default_generator.set_state(outer)
+        generator = torch.default_generator
+        self._state = generator.get_state()
+        if _position(self._state) == _NOTHING_DRAWN:
+            self._state, self._seed = None, generator.initial_seed()
+        generator.set_state(outer)
 
 
 @contextmanager

@@ -1,0 +1,15 @@
+"""A deque takes 760 bytes even when empty, which adds up over thousands of ranks."""
+
+from collections import deque
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+EMPTY: deque[Any] = deque(maxlen=0)
+
+
+def appended(queue: deque[T], item: T) -> deque[T]:
+    """Start from `EMPTY`, and keep what this returns."""
+    if queue is EMPTY:
+        queue = deque()
+    queue.append(item)
+    return queue
