@@ -79,7 +79,8 @@ def run_forked(words, path, **variables):
 
 
 def replayed(path):
-    assert npu.replay(path).difference is None
+    difference = npu.replay(path).difference
+    assert difference is None, difference
     return npu.read_log(path)
 
 

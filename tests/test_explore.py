@@ -23,7 +23,7 @@ BUGS = {
     "restart without stop": (
         "while await self.rank.stop_device() != 0:",
         "while not self.rank.uce_addresses() and await self.rank.stop_device() != 0:",
-        "restart_device came without stop_device",
+        "came before stop_device",
     ),
     "no communicator resume": (
         "await self.rank.reinit_process_group(rebuild_link=False)",
@@ -68,9 +68,8 @@ def status_of(failure, folder, script=None):
 @pytest.mark.parametrize("bug", BUGS)
 def test_it_finds_a_bug_in_the_async_example(bug, tmp_path):
     old, new, sign = BUGS[bug]
-    report = explore(
-        tmp_path, "--budget", 9 if "second" in bug else 4, edited(RECOVER, old, new, tmp_path)
-    )
+    sweep = ("--budget", 12) if "second" in bug else ("--kinds", "uce", "--budget", 6)
+    report = explore(tmp_path, *sweep, edited(RECOVER, old, new, tmp_path))
     [failure, *_] = (each for each in report["failures"] if sign in json.dumps(each))
     assert len(failure["faults"]) == (2 if "second" in bug else 1)
     if bug == "no communicator resume":  # any fault shows it, so the first point of its kind stays

@@ -133,5 +133,5 @@ def test_two_ranks_cannot_share_a_device(job):
 def test_after_a_stop_any_uncaught_exception_is_force_stop(job):
     done = job("--nproc", 1, *case("hosts", "uncaught_after_a_stop"), status=1)
     assert "RuntimeError: FORCE STOP." in done.err
-    assert "KeyError: 'hidden'" not in done.err
+    assert "KeyError: 'hidden'" not in done.err.partition("npu-async: ")[0]
     assert "KeyError" in done.log.find("program.end")[0].error

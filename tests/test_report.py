@@ -394,7 +394,7 @@ class TestInChromium:
 def test_a_death_that_is_noticed_late_does_not_mark_the_successor_dead():
     events = [
         inputs.Launch(1, "step", (), 10, rank=0, attempt=0, stream=0, seq=0, t_ns=0),
-        inputs.ProcessStart("node", {}, rank=0, attempt=1, seq=1, t_ns=20),
+        inputs.ProcessStart("node", {}, 1, rank=0, attempt=1, seq=1, t_ns=20),
         derived.RankDied("lost", "", rank=0, attempt=0, seq=2, t_ns=30),
     ]
     spans = [item for item in Tracks(()).all_of(events, 1000) if item.kind != "mark"]

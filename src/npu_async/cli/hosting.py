@@ -1,6 +1,7 @@
 """Hosts one run of a program, of either front door, and judges it."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from npu_async.analysis.explain import Explainer
@@ -25,7 +26,7 @@ def host(launch: Launch, spec: JobSpec, address: Address, expected_result: str |
         # A command such as pytest may open many clusters, none of which the faults are meant for.
         faults = spec.faults if launch.program.is_script or expected_result else None
         trial.begin(faults, spec.settings.check_races, bool(expected_result))
-        outcome = host_job(launch, spec, address, explainer.feed)
+        outcome = host_job(replace(launch, scratch=trial.folder), spec, address, explainer.feed)
         log, works = EventLog(outcome.events), outcome.completed_works
         status = outcome.status
         if has_own_cluster(trial) and not log.find("process.start"):

@@ -25,7 +25,7 @@ class RunAbort(Input, tag="run.abort"):
 
 
 class RunClose(Input, tag="run.close"):
-    status: int = 0  # a script's exit status, or 1 if an exception closed the cluster
+    status: int = 0  # a script's exit status, or 1 if the program's exception closed the cluster
 
 
 class ProcessStart(Input, tag="process.start"):

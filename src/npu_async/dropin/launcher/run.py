@@ -43,6 +43,7 @@ class Launch:
     max_restarts: int
     keep_survivors: bool
     timeout: float | None
+    scratch: Path | None = None  # the host's folder, which it cannot remove if it is killed
 
 
 @dataclass(frozen=True)
@@ -163,6 +164,8 @@ class _Supervisor:
             with contextlib.suppress(BaseException):
                 self._strangers = []
                 self.clean_up()
+                if self._launch.scratch and os.getppid() != self._parent:
+                    shutil.rmtree(self._launch.scratch)
             os._exit(status)
 
     def _run_program(self) -> int:

@@ -197,12 +197,16 @@ class Session:
         for request in finished:
             request.over.release()
 
-    def _report(self) -> None:
-        uplink, rank = self.uplink, self.process.log.rank
+    def _tell_of_trouble(self) -> None:
+        rank = self.process.log.rank
         trouble = self.site.journal.troubles.get(rank)
         if trouble is not self._told_trouble:
             self._told_trouble = trouble
-            uplink.send(wire.Trouble(rank, trouble and trouble.reference()))
+            self.uplink.send(wire.Trouble(rank, trouble and trouble.reference()))
+
+    def _report(self) -> None:
+        uplink, rank = self.uplink, self.process.log.rank
+        self._tell_of_trouble()
         if uplink.is_due:
             blocked = None if self._mover.is_moving else self.bridge.blocked_for()
             waits = self.process.waits() if blocked and blocked > _BRIEF_SECONDS else []
@@ -211,7 +215,8 @@ class Session:
             uplink.report(self.loop.now_ns)
 
     def _say_goodbye(self) -> None:
-        self._report()
+        """In one report with its last events, or a signal in between would log a second death."""
+        self._tell_of_trouble()
         self.uplink.send(wire.Goodbye())
         self.uplink.report(self.loop.now_ns)
         self.uplink.post.make_sure()

@@ -123,7 +123,8 @@ class Cluster:
         everyone = (*self._replaced, *self._ranks)
         with self._cleanup, anyio.CancelScope(shield=True):
             self._closed = True
-            job.apply(RunClose(status=int(kind is not None)))
+            is_unexplained = kind is not None and job.engine.crash is None
+            job.apply(RunClose(status=int(is_unexplained)))
             for rank in everyone:
                 rank._port.tasks.kill()
                 rank._tracker.release()
