@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 CONNECT_TIME = 10 * MILLISECOND
 
 
-class Review:
+class _Review:
     """A link or a member is in new trouble."""
 
 
@@ -64,6 +64,11 @@ class Communicator(Actor):
         there = self._present if self.is_complete else self._members
         return (rank for rank in ranks if rank not in there)
 
+    def ask_for_review(self) -> None:
+        """When thousands of ranks fail at once, one review serves for all."""
+        if not (self._inbox and type(self._inbox[-1]) is _Review):
+            self.send(_Review())
+
     def handle(self, message: object) -> None:
         match message:
             case Join(work):
@@ -90,7 +95,7 @@ class Communicator(Actor):
             case Break(rank):
                 self._broken.add(rank)
                 self._strand(rank)
-            case Review():
+            case _Review():
                 self._review()
 
     def _review(self) -> None:
@@ -147,7 +152,7 @@ class Communicator(Actor):
             if len(self._gathered) == len(self.ranks):
                 self._match_collective()
         if work.log.journal.troubles:
-            self._explain_wait(work)
+            self._explain_wait(work, work.log.journal.troubles)
 
     def _match_collective(self) -> None:
         works = [self._gathered[rank] for rank in self.ranks]
@@ -248,11 +253,14 @@ class Communicator(Actor):
         return True
 
     def _explain_waits(self) -> None:
-        for work in list(self._unexplained.values()):
-            self._explain_wait(work)
+        if works := list(self._unexplained.values()):
+            troubles = works[0].log.journal.troubles
+            absent = {rank: troubles[rank] for rank in troubles if rank not in self._present}
+            for work in works if absent else ():
+                self._explain_wait(work, absent)
 
-    def _explain_wait(self, work: Work) -> None:
-        for rank, trouble in work.log.journal.troubles.items():
+    def _explain_wait(self, work: Work, troubles: Mapping[int, Event]) -> None:
+        for rank, trouble in troubles.items():
             if rank not in self._present and work.involves(rank):
                 if self._unexplained.pop(work.log.rank, None) is work and not work.done:
                     self._fabric.tell(work, news.Blocked(rank, trouble))

@@ -11,7 +11,7 @@ from npu_async.events.derived import LinkRestored
 from npu_async.events.journal import Journal
 from npu_async.hccl import transfer
 from npu_async.hccl.comm import Comm, Disconnect
-from npu_async.hccl.communicator import Communicator, Review
+from npu_async.hccl.communicator import Communicator
 from npu_async.hccl.cost import Level, levels_of
 from npu_async.hccl.news import News
 from npu_async.hccl.topology import Ranks, Topology
@@ -142,4 +142,4 @@ class Fabric(BaseFabric):
 
     def _review(self, rank: int) -> None:
         for communicator in self._joined[rank].values():
-            communicator.send(Review())
+            communicator.ask_for_review()
