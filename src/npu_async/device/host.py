@@ -79,11 +79,11 @@ class Pending:
         self.value: Any = None
         self.error: Exception | None = None
 
-    async def result(self) -> Any:
+    async def result(self, loop: asyncio.AbstractEventLoop) -> Any:
         if self.done:
             await asyncio.sleep(0)
         else:
-            self.future = asyncio.get_running_loop().create_future()
+            self.future = asyncio.Future(loop=loop)
             await self.future
         error, self.error = self.error, None
         if error is None:
@@ -230,6 +230,7 @@ class Host(Actor):
                 self._resume(call)
         while self._backlog and self._is_free():
             self._start(self._backlog.popleft())
+            self._backlog = self._backlog or EMPTY
 
     def _cancel(self, call: Pending, error: Exception | None) -> None:
         self.engine.cancel(call.timer)

@@ -2,7 +2,7 @@
 
 import itertools
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 
 _POOLED = (
     "allocation",
@@ -36,7 +36,7 @@ _PLACES = {
 class MemoryStats:
     def __init__(self) -> None:
         self._values = array("q", [0]) * (len(_FIELDS) * len(_PLACES))
-        self.counts = dict.fromkeys(_SCALARS, 0)
+        self.counts: Counter[str] = Counter()
 
     def change(self, name: str, small: bool, amount: int) -> None:
         values = self._values
@@ -64,7 +64,7 @@ class MemoryStats:
     def reset_totals(self) -> None:
         for at in _PLACES.values():
             self._values[at + _ALLOCATED] = self._values[at + _FREED] = 0
-        self.counts = dict.fromkeys(_SCALARS, 0)
+        self.counts.clear()
 
     def flat(self) -> OrderedDict[str, int]:
         values = {
@@ -75,4 +75,5 @@ class MemoryStats:
         # Nothing is oversize while max_split_size is unlimited, which is -1.
         for name in ("oversize_allocations", "oversize_segments"):
             values |= {f"{name}.{field}": 0 for field in _FIELDS}
-        return OrderedDict(sorted({**values, **self.counts, "max_split_size": -1}.items()))
+        values |= {name: self.counts[name] for name in _SCALARS}
+        return OrderedDict(sorted({**values, "max_split_size": -1}.items()))

@@ -1,7 +1,6 @@
 """The queue between the host and its device's launch thread: one per device, for all streams."""
 
 import itertools
-from collections import deque
 from collections.abc import Iterator
 from enum import IntEnum
 
@@ -52,7 +51,7 @@ class TaskQueue:
         self._log = log
         self._device = device
         self._untagged = ("", "")  # the op and the text behind ERROR_EXIT
-        self._issued: deque[Op] = deque()
+        self._issued: list[Op] = []
 
     @property
     def is_open(self) -> bool:
@@ -111,11 +110,11 @@ class TaskQueue:
     def _forget_finished(self) -> None:
         issued = self._issued
         while issued and issued[0].done:
-            issued.popleft()
+            del issued[0]
 
     def oldest_if_full(self) -> Op | None:
         if len(self._issued) >= _CAPACITY:
-            self._issued = deque(self.unfinished())
+            self._issued = self.unfinished()
         return self._issued[0] if len(self._issued) >= _CAPACITY else None
 
     def unfinished(self) -> list[Op]:

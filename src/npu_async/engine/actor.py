@@ -13,7 +13,7 @@ class Actor:
 
     def __init__(self, engine: Engine, name: str) -> None:
         self.engine = engine
-        self.name = name
+        self._name = f"npu_async {name}"
         self._inbox: list[object] | None = None  # an empty deque is 14 times its size
         self._wake: asyncio.Future[None] | None = None
         self._closed = False
@@ -40,7 +40,7 @@ class Actor:
             return
         if self._inbox is None:
             self._inbox = []
-            self.engine.spawn(self._serve(self._inbox), f"npu_async {self.name}", self.close)
+            self.engine.spawn(self._serve(self._inbox), self._name, self.close)
         self._inbox.append(message)
         if (asleep := self._wake) is not None and not (self.sleeps_on and self.can_wait(message)):
             self._wake = None

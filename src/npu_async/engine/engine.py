@@ -44,10 +44,12 @@ class Engine:
         self._sent = 0
         self._alarm: asyncio.Handle | None = None
         self._alarm_at = 0
+        self._on_task_done = self._task_done  # bound once, not for every task
         self._tasks: dict[asyncio.Task[None], Callable[[], None]] = {}
 
     def now(self) -> int:
-        return (self._virtual.now_ns if self._virtual else time.monotonic_ns()) - self._origin
+        now = self._virtual.now_ns if self._virtual else time.monotonic_ns()
+        return now - self._origin if self._origin else now  # which makes no new object
 
     def send_at(self, when: int, receiver: Receiver, message: object) -> Timer:
         """Messages that are due together arrive in the order they were sent."""
@@ -131,7 +133,7 @@ class Engine:
         # Not an anyio task group: that cancels in an order which differs from run to run.
         task = asyncio.Task(body, loop=self.loop, name=name, context=self._context)
         self._tasks[task] = stop
-        task.add_done_callback(self._task_done, context=self._context)
+        task.add_done_callback(self._on_task_done, context=self._context)
 
     def _task_done(self, task: asyncio.Task[None]) -> None:
         del self._tasks[task]

@@ -84,9 +84,8 @@ def _reduced(primitive: Primitive, ranks: Sequence[Buffers], in_place: bool = Fa
 
 def _allreduce(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
     total = _reduced(primitive, ranks, in_place=True)
-    for rank in ranks:
-        for tensor in rank.inputs if rank.is_here else ():
-            _memory(tensor).copy_(total)  # torch skips a copy onto itself
+    if results := [_memory(rank.inputs[0]) for rank in ranks if rank.is_here and rank.inputs]:
+        torch._foreach_copy_(results, [total] * len(results))  # it skips a copy onto itself
 
 
 def _reduce(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:

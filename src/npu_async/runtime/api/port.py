@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import gc
 import itertools
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class Residence:
     storage: weakref.ref[torch.UntypedStorage]
     descriptor: Descriptor
     exported: Exported | None = None
+    described: TensorMeta | None = None
 
 
 class Port:
@@ -58,6 +60,7 @@ class Port:
         self.process = process
         self.tasks = tasks
         self.next_id = itertools.count(1).__next__
+        self._loop, self._thread = process.job.engine.loop, threading.get_ident()
         self._residences = residences
         self._pacer = pacer
         self._polls = 0
@@ -66,7 +69,7 @@ class Port:
     def check_reachable(self) -> None:
         if self.process.ended is not None:
             raise asyncio.CancelledError if self.tasks.is_current() else self.process.obituary()
-        if asyncio._get_running_loop() is not self.process.job.engine.loop:
+        if threading.get_ident() != self._thread or not self._loop.is_running():
             raise RuntimeError("call the runtime from its own event loop, not from another thread")
         if self.process.job.running is not None:
             raise RuntimeError(
@@ -97,7 +100,7 @@ class Port:
     def poll(self, call: Call, payload: Any = None) -> Any:
         """A query. The device shares the program's thread, so it cannot move while that spins."""
         if not self._polls:
-            self.process.job.engine.loop.call_soon(self._forget_polls)
+            self._loop.call_soon(self._forget_polls)
         self._polls += 1
         if self._polls > _MAX_POLLS:
             raise StuckError(
@@ -112,7 +115,7 @@ class Port:
     async def wait(self, call: Call, payload: Any = None) -> Any:
         pending = self.call(call, payload)
         try:
-            return await pending.result()
+            return await pending.result(self._loop)
         except asyncio.CancelledError:
             if self.process.ended is None:
                 self.process.call(Abandon(call.seq), pending)
@@ -170,7 +173,12 @@ class Port:
         residence = self.residence(tensor)
         format = residence.descriptor.format if residence else None
         internal = format if format is not None and format.is_internal else None
-        return tensor_meta(tensor, self._own_block(residence), internal)
+        meta = tensor_meta(tensor, self._own_block(residence), internal)
+        if residence is not None:  # the watchdog keeps a second's calls, so let them share it
+            if residence.described is not None and residence.described == meta:
+                return residence.described
+            residence.described = meta
+        return meta
 
     def allocate(
         self,

@@ -62,6 +62,7 @@ def _drive(owner: RankTasks, body: Coroutine[Any, Any, T], modes: Modes) -> Gene
             finally:
                 thrown = None
                 owner.rng.swap_out(outer_rng)
+                del outer_rng  # 5 KiB for every waiting task
                 modes = current_modes()
                 if modes != outer:
                     if modes.inference != outer.inference:

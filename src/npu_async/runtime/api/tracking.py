@@ -21,7 +21,7 @@ class Tracker:
         self._optimizers: dict[torch.optim.Optimizer, RemovableHandle] = {}
         self._modules: dict[torch.nn.Module, None] = {}
         # Whose gradients, when backward makes them, are on the device too.
-        self._leaves: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._leaves: dict[int, weakref.ref[torch.Tensor]] = {}
         self.settings = HostSettings(self._modules.keys(), self._optimizers.keys())
 
     @property
@@ -38,7 +38,7 @@ class Tracker:
         groups = optimizer.param_groups if optimizer else []
         for parameter in (*model.parameters(), *(p for group in groups for p in group["params"])):
             self._port.adopt(parameter, stream, "param")
-            self._leaves[id(parameter)] = parameter
+            self._note_leaf(parameter)
             if parameter.requires_grad:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
@@ -55,14 +55,16 @@ class Tracker:
         self.settings.note_launch(op)
         for tensor in arguments:
             if tensor.requires_grad and tensor.is_leaf and self._port.block_of(tensor) is not None:
-                self._leaves[id(tensor)] = tensor
+                self._note_leaf(tensor)
 
     def after_launch(self, stream: int) -> None:
         for parameter, gradient in self._gradients.items():
             if parameter.grad is not gradient:
                 self._restore(parameter, gradient)
-        for leaf in list(self._leaves.values()):
-            if leaf.grad is not None and leaf not in self._gradients:
+        for key, reference in tuple(self._leaves.items()):
+            if (leaf := reference()) is None:
+                del self._leaves[key]
+            elif leaf.grad is not None and leaf not in self._gradients:
                 self._port.adopt(leaf.grad, stream, "grad")
         self._adopt_optimizer_state(stream)
 
@@ -70,6 +72,12 @@ class Tracker:
         """Leave the optimizers as they were found."""
         for hook in self._optimizers.values():
             hook.remove()
+
+    def _note_leaf(self, tensor: torch.Tensor) -> None:
+        known = self._leaves.get(id(tensor))
+        if known is None or known() is not tensor:
+            self._leaves.pop(id(tensor), None)  # or a reused address would decide the order
+            self._leaves[id(tensor)] = weakref.ref(tensor)
 
     def _restore(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         if parameter.grad is None:
