@@ -4,7 +4,7 @@ TRAIN := $(BIN)/npu-async run --nproc 4
 READY := .venv/.ready
 NO_DNS := RES_OPTIONS=attempts:0 TORCH_CPP_LOG_LEVEL=ERROR # as tests/conftest.py sets, for the hub
 TESTED := torch==2.13.0 ray==2.61.0 accelerate==1.16.0 transformers==5.27.1
-.PHONY: demo test quick stress lint golden bench bench-recovery
+.PHONY: demo built test quick stress lint golden bench bench-recovery
 
 demo: $(READY)
 	$(BIN)/npu-async demo
@@ -13,8 +13,12 @@ demo: $(READY)
 	$(TRAIN) --fault uce:rank=1,step=3,target=param docs/examples/train.py > .venv/recovered.txt
 	cat .venv/recovered.txt && cmp .venv/healthy.txt .venv/recovered.txt
 
-test: $(READY)
+# Bytecode too, as an installed package has it, even where Python is told to write none.
+built: $(READY)
+	$(BIN)/python -m compileall -q src
 	$(BIN)/npu-async build
+
+test: built
 	$(BIN)/pytest -q -n 2 --dist worksteal
 	$(NO_DNS) $(BIN)/npu-async run -- pytest -q tests/on_device
 
@@ -23,8 +27,7 @@ quick: $(READY)
 	$(NO_DNS) $(BIN)/npu-async run -- pytest -q tests/on_device --ignore tests/on_device/test_opinfo.py
 
 # Four at a time, so that every core of a small machine is busy throughout.
-stress: $(READY)
-	$(BIN)/npu-async build
+stress: built
 	seq 20 | xargs -P 4 -I{} $(BIN)/pytest -q -p no:cacheprovider -m faults_between_processes
 
 lint: $(READY)
@@ -36,8 +39,7 @@ lint: $(READY)
 golden: $(READY)
 	$(BIN)/pytest -q tests/test_golden.py tests/test_public_surface.py --update-golden
 
-bench: $(READY)
-	$(BIN)/npu-async build
+bench: built
 	$(BIN)/python benchmarks/run.py
 
 bench-recovery: $(READY)

@@ -66,10 +66,16 @@ def small(folder):
     yield Row(work.format(512), "threaded group", unit, *both, faster=8)
 
 
+def _after_a_warm_up(ranks, rounds, folder):
+    """Or torch's own first use would count as the ranks' time and memory."""
+    all_reduces(8, 1, folder)
+    return all_reduces(ranks, rounds, folder)
+
+
 def wide(folder):
     sizes = ((16_384, 4), (512, 4))
     runs = in_turn(
-        3, *(lambda size=size: in_new_process(all_reduces, *size, folder) for size in sizes)
+        3, *(lambda size=size: in_new_process(_after_a_warm_up, *size, folder) for size in sizes)
     )
     costs = (
         [_each(run.seconds, *size) for run in each] for size, each in zip(sizes, runs, strict=True)
