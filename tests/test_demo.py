@@ -104,7 +104,8 @@ class TestCommands:
         assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
         assert message in done.stderr
 
-    def test_the_benchmark_runs(self):
-        done = python(ROOT / "benchmarks" / "all_reduce.py", "--ranks", 8, "--repeats", 1)
+    def test_the_benchmarks_run(self, tmp_path):
+        done = python(ROOT / "benchmarks/run.py", "large", "--json", tmp_path / "rows")
         assert done.returncode == 0, done.stderr
-        assert "threaded" in done.stdout
+        [row] = json.loads((tmp_path / "rows").read_text())
+        assert (row["work"] in done.stdout, len(row["ratios"])) == (True, 5)

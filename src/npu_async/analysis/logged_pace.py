@@ -91,7 +91,7 @@ class LoggedPace(Fabric):
             when = self.engine.now() + _LONGEST_TRANSFER
             when = when if end is None else min(when, end.t_ns + 1)
         elif end is not None and not isinstance(what, news.Blocked | news.Suspended):
-            when = end.t_ns
+            when = end.t_ns + (end.state == "aborted")  # a stop has overtaken the news
         self._at(when, lambda: None if work.done else work.hear(what))
 
     def handle(self, message: object) -> None:

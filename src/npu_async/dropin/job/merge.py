@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from npu_async.events.base import Event
-from npu_async.events.derived import FaultInjected, RunEnd, WorkEnded
-from npu_async.events.inputs import Abandon
+from npu_async.events.derived import DeviceFailed, FaultInjected, RankRecovered, RunEnd, WorkEnded
+from npu_async.events.inputs import Abandon, StopDevice
 from npu_async.events.sinks import FileSink
 from npu_async.settings.limits import MAX_SOURCES
 
@@ -24,6 +24,7 @@ class Merger:
         self._file = file
         self._held: list[tuple[int, int, Event]] = []
         self._written = 0
+        self._error: DeviceFailed | None = None  # the oldest since a rank last recovered
         # By source: its own numbers, ascending, and what they became.
         self._numbers: defaultdict[int, tuple[array[int], array[int]]]
         self._numbers = defaultdict(lambda: (array("q"), array("q")))
@@ -45,6 +46,8 @@ class Merger:
         self._written += 1
         if event.cause is not None:
             event.cause = self._renumbered(event.cause)
+        if not event.routine:
+            self._link_stop(event)
         if isinstance(event, Abandon):
             event.call = self._renumbered(event.call) or 0
         self.completed_works += isinstance(event, WorkEnded) and event.state == "completed"
@@ -54,6 +57,15 @@ class Merger:
         if self._file is not None:
             self._file.info(event, None)
         self._on_event(event)
+
+    def _link_stop(self, event: Event) -> None:
+        """The program's own word of a fault may reach a rank before ours does."""
+        error = self._error
+        if isinstance(event, DeviceFailed | RankRecovered):
+            self._error = (error or event) if isinstance(event, DeviceFailed) else None
+        elif isinstance(event, StopDevice) and event.cause is None and error is not None:
+            event.cause, event.latency_ns = error.seq, event.t_ns - error.t_ns
+            event.wall_latency_ns = event.wall_ns - error.wall_ns
 
     def _renumbered(self, seq: int) -> int | None:
         own, merged = self._numbers[seq % MAX_SOURCES]
