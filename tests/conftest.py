@@ -7,6 +7,7 @@ import pytest
 from jobs import finished_job
 
 import npu_async as npu
+from npu_async.dropin.native.build import library_path
 from npu_async.settings.environment import VARIABLES
 
 pytest_plugins = ["pytester"]
@@ -23,6 +24,8 @@ def pytest_configure(config):
         os.environ.pop(name, None)
     # c10d asks DNS for the name of each store that it connects to, and warns if it gets no answer.
     os.environ.update(RES_OPTIONS="attempts:0", TORCH_CPP_LOG_LEVEL="ERROR")
+    # Ray and pytester get another HOME, where the backend would be built again.
+    os.environ["NPU_ASYNC_CACHE"] = str(library_path().parents[1])
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -10,7 +10,6 @@ from nodes import free_port, one_node, two_nodes
 from support import ROOT, SECOND
 
 import npu_async as npu
-from npu_async.dropin.native.build import library_path
 
 pytestmark = pytest.mark.slow
 EXAMPLES = ROOT / "docs/examples"
@@ -23,7 +22,6 @@ def offline():
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         yield {
             **dict.fromkeys(("HOME", "RAY_TMPDIR"), home),
-            "NPU_ASYNC_CACHE": str(library_path().parents[1]),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_worker_niceness": "0",  # or other tests would starve its workers

@@ -44,6 +44,12 @@ def test_a_script_runs_as_under_python(job, tmp_path):
     assert "no process used an NPU" in done.err
 
 
+def test_the_lines_of_ranks_do_not_mix(tmp_path):
+    (script := tmp_path / "talk.py").write_text("for _ in range(5000): print('a', 'b')")
+    with start("--nproc", 2, script, PYTHONUNBUFFERED="1") as run:
+        assert set(run.communicate()[0].splitlines()) == {"a b"}
+
+
 def test_a_cuda_script_is_transferred(job, tmp_path):
     assert job("--nproc", 2, *case("launched", "written_for_cuda", tmp_path)).out == "hccl\n" * 2
 

@@ -41,13 +41,14 @@ class Program:
         raise AssertionError("Py_Exit has returned")
 
     def run_as_main(self) -> int:
-        """As `python -u SCRIPT` would, but with torch already imported."""
+        """As `python SCRIPT` would, but with torch already imported."""
         _default_signals()
         # Or every rank would draw the same numbers, and hide a missing broadcast.
         torch.default_generator.seed()
         numpy.random.seed()
+        # One write a line, even with PYTHONUNBUFFERED, or the ranks' lines would mix.
         for stream in (sys.stdout, sys.stderr):
-            stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+            stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
         path = Path(self.words[0]).absolute()
         main = sys.modules["__main__"] = ModuleType("__main__")
         loader = importlib.machinery.SourceFileLoader("__main__", str(path))
