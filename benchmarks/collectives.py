@@ -117,20 +117,25 @@ async def _hang(ranks, log):
     check(timed_out == ranks - 1 and cluster.now >= DEFAULT_TIMEOUT, "the hang's end")
 
 
-def hang(folder):
+def time_out(ranks, folder):
     """From making the cluster to closing it, with one rank skipping a collective."""
+    return seconds_of(npu.run, _hang, ranks, folder / "log")
+
+
+def hang(folder):
     for ranks, repeats, target in ((8, 9, 50_000), (4096, 3, 1000)):
-        [ours] = in_turn(repeats, lambda n=ranks: seconds_of(npu.run, _hang, n, folder / "log"))
+        [ours] = in_turn(repeats, lambda n=ranks: time_out(n, folder))
         work, theirs = f"A hang to its timeout, {ranks:,} ranks", [DEFAULT_TIMEOUT] * repeats
         yield Row(work, "the time it emulates", "s", ours, theirs, faster=target)
 
 
 def _peak_mib(calls, folder):
-    all_reduces(2, calls, folder)
+    all_reduces(4, calls // 4, folder)
     return peak_kib() / 1024
 
 
 def long(folder):
     sizes = (1_000_000, 100_000)
     both = in_turn(1, *(lambda n=calls: in_new_process(_peak_mib, n, folder) for calls in sizes))
-    yield Row("A million collectives, 2 ranks", "itself at 100,000", "peak MiB", *both, within=1.05)
+    work = "A million collective calls, over 4 ranks"
+    yield Row(work, "itself at 100,000", "peak MiB", *both, within=1.05)

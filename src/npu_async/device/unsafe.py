@@ -10,7 +10,7 @@ class UnsafeMarks:
 
     def __init__(self) -> None:
         self.check_enabled = False
-        self._marked: set[int | None] = set()
+        self._marked: dict[int | None, None] = {}  # an empty set is three times the size
 
     def is_safe(self, block: int | None) -> bool:
         return block not in self._marked
@@ -19,10 +19,10 @@ class UnsafeMarks:
         return self.check_enabled and bool(self._marked)
 
     def mark(self, blocks: Iterable[int]) -> None:
-        self._marked.update(blocks)
+        self._marked.update(dict.fromkeys(blocks))
 
     def mark_safe(self, block: int | None) -> None:
-        self._marked.discard(block)
+        self._marked.pop(block, None)
 
     def check(self, blocks: Iterable[int | None]) -> None:
         if self.check_enabled and not all(map(self.is_safe, blocks)):

@@ -136,8 +136,11 @@ def _all_reduce_coalesced(call: Collective, size: int, me: int) -> Plan:
     return Plan("ALLREDUCE", "allreduce_coalesced", primitives, reduces_as="allreduce_coalesced")
 
 
+_BARRIER = Plan("ALLREDUCE", "all_reduce_barrier", (Primitive("allreduce", "float32", 1, "sum"),))
+
+
 def _barrier(call: Collective, size: int, me: int) -> Plan:
-    return Plan("ALLREDUCE", "all_reduce_barrier", (Primitive("allreduce", "float32", 1, "sum"),))
+    return _BARRIER
 
 
 def _reduce(call: Collective, size: int, me: int) -> Plan:

@@ -51,19 +51,14 @@ class Process:
         self.unsafe: UnsafeMarks = UnsafeMarks()
         self.sharing: Sharing = Sharing(self.log)
         self.rpc: inputs.RpcInit | None = None
-        self.backend: Backend = Backend(
-            self.host,
-            settings,
-            job.fabric,
-            lambda text, cause: self.die_soon("watchdog", text, cause),
-        )
+        self.backend: Backend = Backend(self.host, settings, job.fabric, self._abort)
         self._seats = seats
         self.force_stop = False
         self.running: Kernel | None = None
         self.last_guarded: Kernel | None = None
         self.failure: inputs.ProgramEnd | None = None  # its program's uncaught exception
         self.ended: Event | None = None
-        self.on_death: Callable[[], None] = lambda: None
+        self.on_death: Callable[[], None] | None = None
 
     @property
     def device(self) -> Device:
@@ -123,11 +118,15 @@ class Process:
     def die_soon(self, reason: str, text: str, cause: Event) -> None:
         self.host.send(Interrupt(lambda: self.die(reason, text, cause)))
 
+    def _abort(self, text: str, cause: Event) -> None:
+        self.die_soon("watchdog", text, cause)
+
     def die(self, reason: str, text: str, cause: Event) -> None:
         if self.ended is None:
             self.backend.vanish()
             self._end(self.log.trouble(RankDied(reason, text), cause))
-            self.on_death()
+            if self.on_death is not None:
+                self.on_death()
 
     def finalize(self, cause: Event) -> None:
         """An orderly exit: communicators are released first, and the device last."""

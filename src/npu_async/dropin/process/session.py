@@ -119,7 +119,7 @@ class Session:
                 self.call(inputs.ProgramEnd(error, source=source))
             if error is None or not error.startswith("KeyboardInterrupt"):
                 self.call(inputs.Synchronize(at_exit=True))
-        self.bridge.do(lambda: setattr(self.process, "on_death", lambda: None))
+        self.bridge.do(lambda: setattr(self.process, "on_death", None))
         self.call(inputs.ProcessExit())
         self.bridge.do(self._say_goodbye)
         self.bridge.closed = True
