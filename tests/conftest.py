@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 import pytest
+import torch  # noqa: F401  # first: within a job it imports parts of the package
 from jobs import finished_job
 
 import npu_async as npu
