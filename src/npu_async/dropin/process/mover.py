@@ -21,6 +21,7 @@ from npu_async.hccl.transfer import Buffers
 from npu_async.hccl.work import Work
 
 _RIDING_BYTES = 1 << 18  # over all of a group's ranks
+_SPARE_BYTES = 1 << 27
 _GIVEN_UP_SECONDS = 60  # its peer may have been stopped before it began
 _TAGS = 1 << 30
 _TENSORS_PER_TRANSFER = 1 << 12
@@ -48,6 +49,7 @@ class Mover:
         self._pairs: dict[int, Any] = {}  # by the peer's source
         self._locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
         self._threads: dict[threading.Thread, tuple[Work, float]] = {}  # with when each began
+        self._spare: list[torch.Tensor] = []  # fresh pages cost as much as the transfer
 
     def move(
         self, work: Work, order: wire.Combine | wire.Deliver, on_done: Callable[[], None]
@@ -95,7 +97,7 @@ class Mover:
     ) -> tuple[list[_Errand], Callable[[], None]]:
         parts = order.parts
         me = next(n for n, part in enumerate(parts) if part.source == self._source)
-        ranks = [own if n == me else _stand_in(part) for n, part in enumerate(parts)]
+        ranks = [own if n == me else self._stand_in(part) for n, part in enumerate(parts)]
         plans = [lower(part.call, part.size, part.index) for part in parts]
         errands: list[_Errand] = []
         for other, part in enumerate(parts):
@@ -111,7 +113,24 @@ class Mover:
                         )
                     elif target == me:
                         _fill(ranks[source].packed(index), data[index])
-        return errands, lambda: transfer.move(plans, ranks, None)
+
+        def write() -> None:
+            transfer.move(plans, ranks, None)
+            copies = [tensor for rank in ranks if rank is not own for tensor in rank.inputs]
+            if errands and sum(tensor.nbytes for tensor in copies) <= _SPARE_BYTES:
+                self._spare = copies
+
+        return errands, write
+
+    def _stand_in(self, part: wire.Part) -> Buffers:
+        """Those of its inputs that do not flow here stay unwritten, and bear on no result."""
+        inputs = [self._blank(numel(meta), getattr(torch, meta.dtype)) for meta in part.call.inputs]
+        return Buffers(part.call.name, inputs, (), part.factor, is_here=False)
+
+    def _blank(self, length: int, dtype: torch.dtype) -> torch.Tensor:
+        if self._spare and (len(self._spare[0]), self._spare[0].dtype) == (length, dtype):
+            return self._spare.pop(0)
+        return torch.empty(length, dtype=dtype)
 
     def _deliver(
         self, own: Buffers, order: wire.Deliver
@@ -169,11 +188,3 @@ def _tag(transfer_number: int, index: int) -> int:
 
 def _fill(packed: torch.Tensor, data: bytes) -> None:
     packed.numpy()[:] = numpy.frombuffer(data, numpy.uint8)
-
-
-def _stand_in(part: wire.Part) -> Buffers:
-    """Those of its inputs that do not flow here stay unwritten, and bear on no result."""
-    inputs = [
-        torch.empty(numel(meta), dtype=getattr(torch, meta.dtype)) for meta in part.call.inputs
-    ]
-    return Buffers(part.call.name, inputs, (), part.factor, is_here=False)
