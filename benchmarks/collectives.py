@@ -130,12 +130,12 @@ def hang(folder):
 
 
 def _peak_mib(calls, folder):
-    all_reduces(4, calls // 4, folder)
+    all_reduces(2, calls // 2, folder)
     return peak_kib() / 1024
 
 
 def long(folder):
     sizes = (1_000_000, 100_000)
     both = in_turn(1, *(lambda n=calls: in_new_process(_peak_mib, n, folder) for calls in sizes))
-    work = "A million collective calls, over 4 ranks"
+    work = "A million collective calls, 2 ranks"
     yield Row(work, "itself at 100,000", "peak MiB", *both, within=1.05)

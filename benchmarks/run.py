@@ -69,7 +69,7 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             rows += BENCHMARKS[name](Path(folder))
         print(f"{name}: {time.monotonic() - began:.0f} s", file=sys.stderr)
-    Console(width=190, highlight=False).print(table_of(rows))
+    Console(width=240, highlight=False).print(table_of(rows))
     fields = [dataclasses.asdict(row) | {"ratios": row.ratios, "holds": row.holds} for row in rows]
     options.json.parent.mkdir(parents=True, exist_ok=True)
     options.json.write_text(json.dumps(fields, indent=1))
