@@ -1,6 +1,7 @@
 """The same all-reduce on torch's threaded process group, on gloo, and as a SimPy model."""
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -26,6 +27,15 @@ def check_averages(tensors, ranks):
     check(is_right, "an all-reduce")
 
 
+def mark(tensor, rank):
+    """Before each round, or all but the first could do nothing and still pass."""
+    tensor.numpy()[0] = rank
+
+
+def check_mark(tensor, ranks):
+    check(math.isclose(tensor.numpy()[0], (ranks - 1) / 2, rel_tol=1e-3), "a round's average")
+
+
 @contextlib.contextmanager
 def _threaded_world():
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
@@ -39,15 +49,17 @@ def _threaded_world():
 
 
 def _timed_rounds(rank, rounds, line):
-    tensor = contribution(rank)
+    tensor, ranks = contribution(rank), dist.get_world_size()
     dist.all_reduce(contribution(rank))
     line.wait()
     began = time.perf_counter()
     for _ in range(rounds):
+        mark(tensor, rank)
         dist.all_reduce(tensor, dist.ReduceOp.AVG)
+        check_mark(tensor, ranks)
     ended = time.perf_counter()
     line.wait()  # or the first to finish would slow the others with its check
-    check_averages([tensor], dist.get_world_size())
+    check_averages([tensor], ranks)
     return began, ended
 
 
@@ -122,11 +134,13 @@ class SimpyModel:
 
     def host(self, rank, rounds, device):
         for op in range(rounds):
+            mark(self.tensors[rank], rank)
             call, done = self.emit("call.collective", rank, op), self.env.event()
             self.emit("call.wait_work", rank, op)
             yield self.env.timeout(5000)
             device.put((call, done))
             yield done
+            check_mark(self.tensors[rank], len(self.tensors))
 
     def device(self, queue, stream):
         while True:
@@ -153,11 +167,11 @@ class SimpyModel:
 
 
 def bare_average(tensors):
-    total = tensors[0].clone()
-    for tensor in tensors[1:]:
+    total, *others = tensors
+    for tensor in others:
         total.add_(tensor)
     total.div_(len(tensors))
-    for tensor in tensors:
+    for tensor in others:
         tensor.copy_(total)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import inspect
+import typing
 
 import pytest
 import typer.main
@@ -10,25 +11,36 @@ from support import TESTS, python
 
 import npu_async as npu
 from npu_async import testing
+from npu_async.analysis.explain import result
 from npu_async.cli.main import app
+from npu_async.events.schema import EVENT_TYPES
+from npu_async.faults.fault import Kind
+from npu_async.settings.environment import VARIABLES
+from npu_async.testing import plugin
 
 PROMISED = TESTS / "public_surface.txt"
+PROTOCOLS = "__await__ __enter__ __aenter__ __aiter__ __getitem__ __len__ __bool__ __str__".split()
 
 
-def parameters_of(name, function):
+def parameters_of(name, function, is_method=False):
     """A line each, so that a new optional one changes no old line."""
     yield name
-    given = [
-        each for each in inspect.signature(function).parameters.values() if each.name != "self"
-    ]
+    if inspect.iscoroutinefunction(function):
+        yield f"{name} is async"
+    given = list(inspect.signature(function).parameters.values())[is_method:]
     for position, each in enumerate(given):
         place = "keyword" if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD) else position
         yield f"{name}({place}: {each.replace(annotation=each.empty)})"
 
 
-def names_in(name, value):
-    if inspect.isfunction(value):
-        yield from parameters_of(name, value)
+def fields_of(kind):
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return [field.name for field in fields]
+
+
+def names_in(name, value, is_method=False):
+    if inspect.isfunction(value) or inspect.ismethod(value):
+        yield from parameters_of(name, value, is_method)
         return
     yield name
     if inspect.ismodule(value):
@@ -36,27 +48,57 @@ def names_in(name, value):
     elif inspect.isclass(value) and issubclass(value, enum.Enum):
         members = value.__members__
     elif inspect.isclass(value):
-        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-        members = {*vars(value), *(field.name for field in fields)}
+        members = {*vars(value), *fields_of(value)}
+        yield from (f"{name}.{each}" for each in PROTOCOLS if each in members)
+        if issubclass(value, BaseException):
+            yield from (f"{name} extends {base.__name__}" for base in value.__bases__)
     else:
         return
     if value in (npu.Cluster, npu.Fault, npu.DebugInfoWriter):  # those that users make
-        yield from parameters_of(name, value.__init__)
+        yield from parameters_of(name, value.__init__, is_method=True)
     for member in members:
         if not member.startswith("_"):
-            yield from names_in(f"{name}.{member}", getattr(value, member, None))
+            takes_self = inspect.isclass(value) and inspect.isfunction(vars(value).get(member))
+            yield from names_in(f"{name}.{member}", getattr(value, member, None), takes_self)
 
 
-def surface():
+def options_of(name, command):
+    for option in command.params:
+        default = (
+            ""
+            if option.default is None or option.default is False
+            else f", by default {option.default}"
+        )
+        yield from (f"{name} {flag}{default}" for flag in option.opts + option.secondary_opts)
+    for word, inner in getattr(command, "commands", {}).items():
+        yield from options_of(f"{name} {word}", inner)
+
+
+def plugin_names(config):
+    yield from (f"fixture {name}" for name in vars(plugin) if name.startswith("npu_"))
+    markers = (line.partition(":")[0] for line in config.getini("markers"))
+    yield from (f"marker {each}" for each in markers if each.startswith("npu_"))
+    yield from (f"pytest option {each}" for each in vars(config.option) if each.startswith("npu_"))
+
+
+def surface(config):
     yield from names_in("npu", npu)
     yield from names_in("npu.testing", testing)
-    for name, command in typer.main.get_command(app).commands.items():
-        for option in command.params:
-            yield from (f"npu-async {name} {flag}" for flag in option.opts + option.secondary_opts)
+    for made in (npu.RunError(""), npu.DebugInfoWriter()):
+        yield from (f"npu.{type(made).__name__}.{name}" for name in vars(made))
+    for part in (result.Finding, result.Step, result.Timer):
+        yield from (f"explain's {part.__name__}.{name}" for name in fields_of(part))
+    for name, kind in EVENT_TYPES.items():
+        own = (each for each in kind.__struct_fields__ if not hasattr(npu.LogEvent, each))
+        yield from (f"event {name} {field}".strip() for field in ("", *own))
+    yield from (f"fault {kind}" for kind in typing.get_args(Kind))
+    yield from (f"variable {name}" for name in VARIABLES)
+    yield from options_of("npu-async", typer.main.get_command(app))
+    yield from plugin_names(config)
 
 
 def test_nothing_promised_is_gone_and_nothing_is_public_by_accident(request):
-    promised, present = set(PROMISED.read_text().splitlines()), set(surface())
+    promised, present = set(PROMISED.read_text().splitlines()), set(surface(request.config))
     if request.config.getoption("--update-golden"):
         promised |= present
         PROMISED.write_text("".join(f"{line}\n" for line in sorted(promised)))
@@ -64,9 +106,9 @@ def test_nothing_promised_is_gone_and_nothing_is_public_by_accident(request):
     assert dir(npu) == npu.__all__
 
 
-@pytest.mark.parametrize("command", ["--help", "explain", "report", "trace"])
+@pytest.mark.parametrize("command", ["--help", "--version", "explain", "report", "trace"])
 def test_help_and_the_log_commands_import_no_torch(command, tmp_path):
-    words = [] if command == "--help" else [TESTS / "golden/uce_recovery.jsonl"]
+    words = [] if command.startswith("--") else [TESTS / "golden/uce_recovery.jsonl"]
     words += ["-o", tmp_path / "out"] if command in ("report", "trace") else []
     program = "import sys; sys.modules['torch'] = None; from npu_async.cli.main import main; main()"
     done = python("-c", program, command, *words)

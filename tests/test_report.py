@@ -122,7 +122,7 @@ def imported(log):
 def check_trace(log):
     slices, arrows = imported(log)
     events = npu.read_log(log)
-    caused = [(e.cause, e.seq) for e in events if not e.routine and e.cause is not None]
+    caused = [(e.cause, e.seq) for e in events if not e._routine and e.cause is not None]
     assert sorted(arrows) == sorted(caused)
     ends = {each["args"].get("seq"): each["end"] for each in slices}
     assert all(ends[e.seq] == e.t_ns for e in events.find("kernel.ended", "work.ended"))

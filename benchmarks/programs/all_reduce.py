@@ -19,6 +19,9 @@ def microseconds_each(elements, repeats, device, group):
     tensor[0].item()
     seconds = time.perf_counter() - began
     assert tensor.eq(1).all()
+    # A repeated maximum changes nothing, so one more round shows that data still moves.
+    dist.all_reduce(tensor.fill_(-1 - RANK), dist.ReduceOp.MAX, group)
+    assert tensor.eq(-1).all()
     return 1e6 * seconds / repeats
 
 

@@ -37,16 +37,21 @@ def seconds_each(work, repeats):
     return (time.perf_counter() - began) / repeats
 
 
+def check(on_npu, on_cpu):
+    for _ in range(5):
+        torch.testing.assert_close(on_npu().cpu(), on_cpu(), rtol=0, atol=1e-5)
+
+
 def main():
+    check(small_add("npu"), small_add("cpu"))
+    # The two devices draw other numbers. A step moves the loss by about 0.005.
+    check(training_step("npu", dropout=0), training_step("cpu", dropout=0))
     results = {}
-    for name, make, repeats, is_random in (
-        ("training step", training_step, 10, True),
-        ("16-element add", small_add, 50_000, False),
+    for name, make, repeats in (
+        ("training step", training_step, 10),
+        ("16-element add", small_add, 50_000),
     ):
         works = make("npu"), make("cpu")
-        tolerance = {"rtol": 0, "atol": 0.02} if is_random else {}
-        for _ in range(3):
-            torch.testing.assert_close(works[0]().cpu(), works[1](), **tolerance)
         rounds = [[1e6 * seconds_each(work, repeats) for work in works] for _ in range(ROUNDS)]
         results[name] = list(zip(*rounds, strict=True))
     print(json.dumps(results))

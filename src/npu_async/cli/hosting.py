@@ -58,5 +58,5 @@ def _read(path: Path, explainer: Explainer) -> tuple[EventLog, int]:
     for event in LogReader(path):
         explainer.feed(event)
         works += isinstance(event, WorkEnded) and event.state == "completed"
-        notable += [] if event.routine else [event]
+        notable += [] if event._routine else [event]
     return EventLog(notable), works

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import sys
 import warnings
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +25,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"npu-async {metadata.version('npu-async')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()

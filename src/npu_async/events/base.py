@@ -11,7 +11,7 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_fiel
     """One line of the event log. `event` is its name; each name adds fields of its own."""
 
     # Healthy, frequent events may wait in the write buffer. Any other is flushed at once.
-    routine: ClassVar[bool] = False
+    _routine: ClassVar[bool] = False
 
     seq: int = -1
     t_ns: int = -1
@@ -29,7 +29,7 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_fiel
     def event(self) -> str:
         return str(self.__struct_config__.tag)
 
-    def reference(self) -> "Event":
+    def _reference(self) -> "Event":
         """Enough of it to be a cause in another process."""
         return Event(seq=self.seq, t_ns=self.t_ns, wall_ns=self.wall_ns)
 

@@ -6,7 +6,7 @@ from npu_async.events.base import Event
 
 
 class Routine(Event):
-    routine: ClassVar[bool] = True
+    _routine: ClassVar[bool] = True
 
 
 class RunEnd(Event, tag="run.end"):

@@ -44,14 +44,14 @@ class ProcessLost(Input, tag="process.lost"):
 class FabricHeard(Input, tag="fabric.heard"):
     """What a real process had sent its communicators by `sent_ns` has now reached them."""
 
-    routine: ClassVar[bool] = True
+    _routine: ClassVar[bool] = True
     sent_ns: int
 
 
 class Call(Input, kw_only=True):
     """Something that a rank's program did."""
 
-    routine: ClassVar[bool] = True
+    _routine: ClassVar[bool] = True
     # Flags, as `isinstance` is slow on a Struct. Only calls that explain may quote get a line.
     has_source: ClassVar[bool] = False
     is_an_op: ClassVar[bool] = False
@@ -65,7 +65,7 @@ class CallOnOp(Call, kw_only=True):
 
 class RecoveryCall(Call):
     has_source: ClassVar[bool] = True
-    routine: ClassVar[bool] = False
+    _routine: ClassVar[bool] = False
 
 
 class ControlCall(RecoveryCall, kw_only=True):
@@ -234,7 +234,7 @@ class KernelStep(Call, tag="kernel.step"):
 
 
 class KernelError(Call, tag="kernel.error"):
-    routine: ClassVar[bool] = False
+    _routine: ClassVar[bool] = False
     error: str
 
 

@@ -51,7 +51,7 @@ class FileSink:
         buffer = self._buffer
         self._encoder.encode_into(event.to_dict() | extra if extra else event, buffer, -1)
         buffer.append(0x0A)
-        if not event.routine or len(buffer) > _BUFFER_BYTES or event.wall_ns > self._flush_at:
+        if not event._routine or len(buffer) > _BUFFER_BYTES or event.wall_ns > self._flush_at:
             self._flush_at = event.wall_ns + _FLUSH_EVERY_NS
             self.flush()
 

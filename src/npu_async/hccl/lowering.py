@@ -38,7 +38,7 @@ class Primitive(NamedTuple):
     format: str | None = None  # an internal one, whose bytes HCCL moves as they lie
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Plan:
     op_type: str
     profiling_name: str

@@ -84,7 +84,7 @@ class Process:
             self.log.device = call.device
         for released in storage_calls.releases_before(self, call) if self.sharing.exports else ():
             self.call(released)
-        if not call.routine and isinstance(call, inputs.RecoveryCall):
+        if not call._routine and isinstance(call, inputs.RecoveryCall):
             self.log.recovery_step(call)
         elif type(call) is inputs.ProgramEnd and call.error:
             self.log.trouble(call, self.log.chain)

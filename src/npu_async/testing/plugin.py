@@ -63,29 +63,28 @@ class _VirtualTime:
         return {"virtual": new_event_loop}
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, None]:
+# Old-style wrappers, as every pytest in the environment loads this module, however old.
+@pytest.hookimpl(hookwrapper=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, Any, None]:
     """pytest-asyncio asks a registered hook about every test, so ours is there only briefly."""
     if not _wants_virtual_time(metafunc.definition):
-        return (yield)
+        yield
+        return
     manager, hook = metafunc.config.pluginmanager, _VirtualTime()
     manager.register(hook)
-    try:
-        return (yield)
-    finally:
-        manager.unregister(hook)
+    yield
+    manager.unregister(hook)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
-    report = yield
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    report = (yield).get_result()
     for read_log in item.stash.get(_LOGS, ()) if report.failed else ():
         try:
             text = str(explain(read_log()))
         except InputError as error:
             text = str(error)
         report.sections.append(("npu-async explain", text))
-    return report
 
 
 def _faults(item: pytest.Item) -> list[Any]:

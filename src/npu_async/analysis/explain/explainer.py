@@ -46,7 +46,7 @@ class Explainer:
         self._status = self._skipped_ns = self._now = 0
         self._last = Event()
         self._is_closed = False
-        rare = (k for k in EVENT_TYPES.values() if not k.routine and k not in _UNSEEN)
+        rare = (k for k in EVENT_TYPES.values() if not k._routine and k not in _UNSEEN)
         waits = (inputs.Synchronize, inputs.WaitWork, inputs.SynchronizeEvent, inputs.Launches)
         in_repair = (inputs.Free, inputs.MarkSafe, inputs.LoadStorage)
         self._handlers: dict[type, Callable[[Process, Any], None]] = {

@@ -18,7 +18,7 @@ _SYMPTOMS = derived.DeviceFailed | derived.RankDied | derived.CommMismatch | der
 
 def has_arrow(event: Event) -> bool:
     """Healthy events have none: an arrow from every call to its op would hide the others."""
-    if event.routine or event.cause is None:
+    if event._routine or event.cause is None:
         return False
     return event.cause < event.seq and (event.latency_ns or 0) >= 0
 
@@ -53,7 +53,7 @@ class Survey:
         self.end_ns = max(self.end_ns, event.t_ns)
         if event.rank is not None:
             self.ops[event.rank] += isinstance(event, _OPS)
-        if not event.routine:
+        if not event._routine:
             self._note_rare(event)
         self.events += 1
 

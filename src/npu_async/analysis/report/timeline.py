@@ -124,7 +124,7 @@ class Timeline:
     def _fold(self, event: Event) -> None:
         if isinstance(event, WorkEnded):
             name = f"work.ended, {'completed' if event.state == 'completed' else 'not completed'}"
-        elif event.routine:
+        elif event._routine:
             return
         else:
             name = event.event

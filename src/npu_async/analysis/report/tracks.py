@@ -101,7 +101,7 @@ class Tracks:
         self._states: dict[int | None, tuple[str, int]] = {}
 
     def feed(self, event: Event) -> Iterator[Item]:
-        if not event.routine or event.seq in self._causes:
+        if not event._routine or event.seq in self._causes:
             yield Item.of(event)
         if isinstance(event, inputs.Launch | inputs.Collective):
             self._issue(event)

@@ -217,7 +217,7 @@ class Hub:
             rank, attempt = member.log.rank, member.log.attempt
             gone = self._journal.emit(ProcessLost(rank=rank, attempt=attempt))
             died = RankDied("lost", RankDied.LOST, rank=rank, attempt=attempt)
-            trouble = self._journal.emit(died, gone).reference()
+            trouble = self._journal.emit(died, gone)._reference()
             if not self.members.is_succeeded(member):
                 self._spread_trouble(member, rank, trouble)
 

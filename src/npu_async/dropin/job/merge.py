@@ -46,13 +46,13 @@ class Merger:
         self._written += 1
         if event.cause is not None:
             event.cause = self._renumbered(event.cause)
-        if not event.routine:
+        if not event._routine:
             self._link_stop(event)
         if isinstance(event, Abandon):
             event.call = self._renumbered(event.call) or 0
         self.completed_works += isinstance(event, WorkEnded) and event.state == "completed"
         has_room = len(self.notable) < _MAX_NOTABLE or isinstance(event, RunEnd | FaultInjected)
-        if not event.routine and has_room:
+        if not event._routine and has_room:
             self.notable.append(event)
         if self._file is not None:
             self._file.info(event, None)

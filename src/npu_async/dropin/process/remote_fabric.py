@@ -64,9 +64,9 @@ class RemoteFabric(fabric.BaseFabric):
             case fabric.DeleteKeys(_, keys):
                 self._to_hub(wire.DeleteKeys(list(map(repr, keys))))
             case fabric.LinkDown(_, peer, duration, event):
-                self._to_hub(wire.LinkDown(peer, duration, event.reference()))
+                self._to_hub(wire.LinkDown(peer, duration, event._reference()))
             case fabric.DumpSignal(cause):
-                self._to_hub(wire.DumpSignal(cause.reference()))
+                self._to_hub(wire.DumpSignal(cause._reference()))
             case (int(number), inner):
                 self._to_communicator(number, inner)
 
@@ -106,7 +106,7 @@ class RemoteFabric(fabric.BaseFabric):
                 self._forget(work)
                 self._to_hub(wire.Leave(number, work.call.op))
             case comms.Suspend(_, cause):
-                self._to_hub(wire.Suspend(number, cause.reference()))
+                self._to_hub(wire.Suspend(number, cause._reference()))
             case comms.Resume():
                 self._to_hub(wire.Resume(number))
             case comms.Break():

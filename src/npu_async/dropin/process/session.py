@@ -202,7 +202,7 @@ class Session:
         trouble = self.site.journal.troubles.get(rank)
         if trouble is not self._told_trouble:
             self._told_trouble = trouble
-            self.uplink.send(wire.Trouble(rank, trouble and trouble.reference()))
+            self.uplink.send(wire.Trouble(rank, trouble and trouble._reference()))
 
     def _report(self) -> None:
         uplink, rank = self.uplink, self.process.log.rank

@@ -37,7 +37,7 @@ class Uplink:
 
     def info(self, event: Event, extra: object) -> None:
         self._events.append(event)
-        if not event.routine:
+        if not event._routine:
             self.hurry()
 
     def send(self, message: wire.ToHub) -> None:
