@@ -55,6 +55,7 @@ def _ours(ranks, rounds, folder):
 
 
 def small(folder):
+    """1 KiB all-reduces on 8 and 512 ranks."""
     work, unit = "1 KiB all-reduce, {} ranks", "µs a rank"
     ours, threaded, gloo = in_turn(
         5,
@@ -75,6 +76,7 @@ def _after_a_warm_up(ranks, rounds, folder):
 
 
 def wide(folder):
+    """1 KiB all-reduces on 16,384 ranks: time and memory."""
     sizes = ((16_384, 4), (512, 4))
     runs = in_turn(
         3, *(lambda size=size: in_new_process(_after_a_warm_up, *size, folder) for size in sizes)
@@ -89,6 +91,8 @@ def wide(folder):
 
 
 def large(folder):
+    """16 MiB all-reduces."""
+
     def bare():
         tensors = [peers.contribution(rank, LARGE) for rank in range(8)]
         seconds = sum(seconds_of(peers.bare_average, tensors) for _ in range(10))
@@ -100,12 +104,14 @@ def large(folder):
 
 
 def events(folder):
+    """Time for each event, beside SimPy."""
+
     def ours():
         run = all_reduces(8, 1000, folder)
         return 1e6 * run.seconds / run.events
 
     both = in_turn(5, ours, lambda: 1e6 * peers.simpy_model(8, 1000, folder / "model.jsonl"))
-    yield Row("A logged event", "SimPy model", "µs", *both, within=1)
+    yield Row("Events of all-reduces, 8 ranks", "SimPy model", "µs an event", *both, within=1)
 
 
 async def _hang(ranks, log):
@@ -125,6 +131,7 @@ def time_out(ranks, folder):
 
 
 def hang(folder):
+    """A hang to its timeout."""
     for ranks, repeats, target in ((8, 9, 50_000), (4096, 3, 1000)):
         [ours] = in_turn(repeats, lambda n=ranks: time_out(n, folder))
         work, theirs = f"A hang to its timeout, {ranks:,} ranks", [DEFAULT_TIMEOUT] * repeats
@@ -137,6 +144,7 @@ def _peak_mib(calls, folder):
 
 
 def long(folder):
+    """Memory over a million calls."""
     sizes = (1_000_000, 100_000)
     both = in_turn(1, *(lambda n=calls: in_new_process(_peak_mib, n, folder) for calls in sizes))
     work = "A million collective calls, 2 ranks"

@@ -99,6 +99,8 @@ def main():
     parser.add_argument("--runs", type=int, default=20, help="of each kind and size")
     parser.add_argument("--out", type=Path, default=Path("build"), help="for the JSON and the plot")
     options = parser.parse_args()
+    if min(options.ranks) < 2 or options.runs < 1:
+        parser.error("it takes at least one run, and two ranks so that one can repair the other")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         rows = measure(options.ranks, options.runs, Path(folder, "run.jsonl"))

@@ -11,12 +11,14 @@ def _run(folder):
 
 
 def ops(folder):
+    """A script's training step, and a small add."""
     results = json.loads(output_of(*_run(folder), PROGRAMS / "ops.py"))
     for name, target in (("training step", 1.25), ("16-element add", 4)):
         yield Row(f"Script: {name}", "CPU torch", "µs", *results[name], within=target)
 
 
 def hccl(folder):
+    """All-reduces between two processes."""
     results = json.loads(output_of(*_run(folder), "--nproc", 2, PROGRAMS / "all_reduce.py"))
     for size, target in (("1 KiB", 1), ("16 MiB", 1.15)):
         work = f"Script: {size} all-reduce, 2 processes"
@@ -24,6 +26,8 @@ def hccl(folder):
 
 
 def start(folder):
+    """From the command to the first collective."""
+
     def seconds(backend, *launcher):
         began = time.monotonic()
         ends = output_of(*launcher, PROGRAMS / "first_collective.py", backend).split()

@@ -46,6 +46,7 @@ def _explain(path):
 
 
 def explain(folder):
+    """Reading a long log."""
     path = folder / "long.jsonl"
     in_new_process(npu.run, _write_log, path, -(-EVENTS // (RANKS * EVENTS_PER_ROUND)))
     runs, parsing = in_turn(3, lambda: _explain(path), lambda: seconds_of(_parse, path))
@@ -56,6 +57,8 @@ def explain(folder):
 
 
 def explore(folder):
+    """Schedules a second."""
+
     def rate():
         words = "explore", "--json", "--budget", 30, "--out", folder, EXAMPLE
         return json.loads(output_of(BIN / "npu-async", *words))["runs_per_second"]

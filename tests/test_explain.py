@@ -3,7 +3,7 @@ import json
 
 import culprits
 import pytest
-from culprits import explained
+from culprits import explained, pipeline
 from support import TESTS, command, error_of, mode, one_all_reduce, tracked_model
 
 import npu_async as npu
@@ -28,6 +28,12 @@ def test_stored_logs(name, tmp_path):
 def test_it_names_the_rank_of_a_random_fault(tmp_path):
     missed = culprits.misses(range(5 * len(culprits.KINDS)), tmp_path)
     assert [line for lines in missed.values() for line in lines] == []
+
+
+async def test_a_hung_stream_is_not_taken_for_a_pair_that_is_connecting(run):
+    done = await run(pipeline, 6, may_fail=True, faults=["hang:rank=2,collective=3"])
+    found = npu.explain(done.log)
+    assert (found.verdict, found.culprits) == ("device-fault", (2,))
 
 
 async def test_a_cycle_through_two_groups_is_a_deadlock(run):

@@ -31,6 +31,15 @@ def test_torchrun(job):
     assert json.loads(summary)["completed_works"] == len(done.log.find("work.ended")) == 2
 
 
+def test_a_rank_that_fails_before_it_uses_a_device_is_the_culprit(job, tmp_path):
+    done = job("--nproc", 2, "--max-restarts", 1, *case("launched", "fail_early", tmp_path))
+    found = npu.explain(done.log)
+    assert (found.verdict, found.culprits, found.recovered) == ("error", (1,), True)
+    # Another launcher does not tell.
+    found = npu.explain(event for event in done.log if event.event != "rank.failed_early")
+    assert (found.verdict, found.culprits) == ("late", (1,))
+
+
 def test_a_program_that_spawns_its_ranks_and_names_them_late(job, tmp_path):
     done = job(*faults("uce:rank=1,collective=2"), *case("launched", "spawn", tmp_path / "store"))
     assert [(event.rank, event.device) for event in done.log.find("device.error")] == [(1, 0)]

@@ -92,7 +92,9 @@ async def attempt(cluster: npu.Cluster, trainers: list[Trainer], donor: Trainer 
                 await trainers[rank.index].repair(donor)
             await trainers[rank.index].train()
         except RuntimeError as error:  # the fault on one rank, FORCE STOP on the others
-            print(f"rank {rank.index}: {str(error).splitlines()[0].split('error: ')[-1]}")
+            print(
+                f"rank {rank.index}:", str(error).splitlines()[0].split("error: ")[-1].strip(", ")
+            )
             reported.set()
 
     async def stop_on_report() -> None:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from multiprocessing import shared_memory
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,22 @@ LARGE = 1 << 18
 def all_reduce():
     join()
     say("sum", summed(LARGE))
+    dist.destroy_process_group()
+
+
+def fail_early(folder):
+    """Once rank 0 waits for it, and only in the first attempt."""
+    is_waiting = Path(folder, "waiting")
+    if RANK == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        while not is_waiting.exists():
+            time.sleep(0.05)
+        time.sleep(3)
+        raise FileNotFoundError("the data")
+    torch.npu.set_device(RANK)
+    dist.init_process_group("hccl")
+    tensor = ones()
+    is_waiting.touch()
+    dist.all_reduce(tensor)
     dist.destroy_process_group()
 
 

@@ -19,6 +19,12 @@ class Notice(Event, tag="notice"):
     text: str
 
 
+class FailedEarly(Event, tag="rank.failed_early"):
+    """The launcher saw a rank fail that had not used a device."""
+
+    status: int
+
+
 class TimeSkipped(Event, tag="time.skipped"):
     skipped_ns: int
 

@@ -154,6 +154,8 @@ class Explainer:
                 self._races = RaceDetector(settings.env) if settings.check_races else None
             case derived.Notice():
                 self._note(event)
+            case derived.FailedEarly():
+                self._incidents.failed_early(event)
             case derived.TimeSkipped():
                 self._skipped_ns += event.skipped_ns
             case inputs.RunAbort():

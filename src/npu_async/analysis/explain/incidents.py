@@ -97,6 +97,11 @@ class Incidents:
         if self.open is None:
             self._add(abort, Finding("error", [], abort.t_ns, first_words(abort.reason)))
 
+    def failed_early(self, event: derived.FailedEarly) -> None:
+        if self.open is None:
+            text = f"rank {event.rank} exited with status {event.status} before it used a device"
+            self._add(event, Finding("error", [event.rank or 0], event.t_ns, text))
+
     def unfinished(self, last: Event) -> None:
         """The job is still running, or was killed with its log."""
         waiting = [each for each in self._processes.values() if each.started()]
@@ -187,6 +192,9 @@ class Incidents:
                 if left:
                     text = "had exited before; if that was a failure, the launcher ended the rest"
                     finding.details.append(f"{ranks_named(left)} {text}")
+                if unseen := process.unseen_partners(self._processes):
+                    text = "had not used a device; if one had failed, the launcher ended the rest"
+                    finding.details.append(f"{ranks_named(unseen)} {text}")
                 self.all[-1].is_only_lost = True
         if died.reason in ("watchdog", "lost", "exception"):
             self._step(died, "symptom", f"died ({died.reason})")

@@ -1,6 +1,6 @@
 """What is known of each process while its log is read: only what has not ended yet."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from npu_async.analysis.explain.recovery import RecoverySteps
@@ -63,6 +63,13 @@ class Process:
         call, members = op.call, self.groups.get(op.call.group, ())
         assert isinstance(call, Collective)
         return [members[n] for n in call.peers if n < len(members)] if call.peers else members
+
+    def unseen_partners(self, seen: Container[int]) -> list[int]:
+        """Those that its oldest pending call needs, and of which the log has nothing."""
+        first = next(iter(self.pending.values()), None)
+        if not self.is_real or first is None or not isinstance(first.call, Collective):
+            return []
+        return [rank for rank in self.partners(first) if rank not in seen]
 
     @property
     def has_returned(self) -> bool:

@@ -102,7 +102,11 @@ class Stall:
                 self._waits[rank] = (calls[0], absent)
                 return absent
         if process is not None and process.death is None and process.pending:
-            self._reasons[rank] = _held_up(process, next(iter(process.pending.values())))
+            first = next(iter(process.pending.values()))
+            if unseen := process.unseen_partners(self._processes):  # so it cannot connect
+                self._waits[rank] = (first, unseen)
+                return unseen
+            self._reasons[rank] = _held_up(process, first)
         else:
             reason = _why_idle(process)
             self._reasons[rank] = lambda: reason
@@ -118,6 +122,8 @@ class Stall:
     def _answers(self, rank: int, caller: Process, op: Issued) -> bool:
         other = self._processes.get(rank)
         for theirs in other.waiting_in() if other and other.death is None else ():
+            if op.started_ns is not None and theirs.started_ns is None:
+                continue  # the pair has connected, so something else holds that one up
             if theirs.call.group == op.call.group and theirs.is_message == op.is_message:
                 fits = _ANSWERS.get(op.call.name) in (None, theirs.call.name)
                 if not op.is_message or (fits and other and caller.rank in other.partners(theirs)):

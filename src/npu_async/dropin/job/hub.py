@@ -21,7 +21,14 @@ from npu_async.engine.engine import Engine
 from npu_async.engine.paced_loop import PacedLoop
 from npu_async.errors import InputError, say
 from npu_async.events.base import FORMAT, Event, RunStart
-from npu_async.events.derived import FaultInjected, Notice, RankDied, RunEnd, TimeSkipped
+from npu_async.events.derived import (
+    FailedEarly,
+    FaultInjected,
+    Notice,
+    RankDied,
+    RunEnd,
+    TimeSkipped,
+)
 from npu_async.events.inputs import FabricHeard, FaultArmed, ProcessLost, RunAbort, RunClose
 from npu_async.events.journal import Journal, RankLog
 from npu_async.events.sinks import FileSink
@@ -151,8 +158,10 @@ class Hub:
                     self._welcome(report.source, message)
                 case wire.Note(rank, text):
                     self._journal.emit(Notice(text, rank=rank))
-                case wire.Exited(rank):
-                    self.members.exited[rank] = time.monotonic()
+                case wire.Exited(rank, status, lived_seconds):
+                    now = self.members.exited[rank] = time.monotonic()
+                    if status and self.members.welcomed.get(rank, -math.inf) < now - lived_seconds:
+                        self._journal.emit(FailedEarly(status, rank=rank))
                 case wire.Abort(text):
                     self._fail(InputError(text))
                 case _ if member is not None and member.left is None:
@@ -181,6 +190,10 @@ class Hub:
             self._journal.set_wall_origin(loop.origin)
         attempt = self._attempts[hello.rank]
         self._attempts[hello.rank] += 1
+        self.members.welcomed[hello.rank] = time.monotonic()
+        for earlier in self.members:
+            if earlier.log.rank == hello.rank:  # or its end might be logged after the recovery
+                self._lookout.report_if_gone(earlier.source)
         log = RankLog(self._journal, hello.rank, attempt, 0, lambda _: None)
         if source not in self.members.live:
             is_remote = hello.machine != self._machine

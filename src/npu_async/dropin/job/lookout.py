@@ -32,12 +32,20 @@ class Lookout:
 
     def look(self) -> None:
         while self._vanished:  # a round later, and so behind its own last words
-            goodbye = wire.Report(self._vanished.pop(0), 0, [], [wire.Goodbye(lost=True)])
-            self._post.send(post.HUB, goodbye)
+            self._report(self._vanished.pop(0))
         for source, process in tuple(self._watched.items()):
             if not _is_alive(process):
                 del self._watched[source]
                 self._vanished.append(source)
+
+    def report_if_gone(self, source: int) -> None:
+        """At once, as its successor's first words have come already. A second report is ignored."""
+        process = self._watched.get(source)
+        if source in self._vanished or (process is not None and not _is_alive(process)):
+            self._report(source)
+
+    def _report(self, source: int) -> None:
+        self._post.send(post.HUB, wire.Report(source, 0, [], [wire.Goodbye(lost=True)]))
 
 
 def _is_alive(process: psutil.Process) -> bool:

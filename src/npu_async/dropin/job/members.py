@@ -46,6 +46,7 @@ class Members:
     def __init__(self) -> None:
         self.live: dict[int, Member] = {}  # by source
         self.exited: dict[int, float] = {}  # by rank, as the launcher has told
+        self.welcomed: dict[int, float] = {}  # by rank, the last time
         self._seats: defaultdict[str, dict[int, Member]] = defaultdict(dict)  # by group and rank
         self._last_left = -math.inf
 

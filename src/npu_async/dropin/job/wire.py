@@ -58,6 +58,8 @@ class Exited(_Message):
     """From the launcher, which also knows of ranks that never used a device."""
 
     rank: int
+    status: int
+    lived_seconds: float
 
 
 class Goodbye(_Message):

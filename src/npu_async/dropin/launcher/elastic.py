@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,7 @@ class _Agent(SimpleElasticAgent):
     def __init__(self, spec: WorkerSpec, program: Program, keep_survivors: bool) -> None:
         super().__init__(spec)
         self.status = 0  # of the attempt's first failure
+        self._began = 0.0
         self._program = program
         self._keep_survivors = keep_survivors
         self._running: dict[int, psutil.Process] = {}  # by rank
@@ -64,7 +66,7 @@ class _Agent(SimpleElasticAgent):
         restarts = spec.max_restarts - self._remaining_restarts
         if restarts:
             say(f"restarting the ranks ({restarts} of {spec.max_restarts})")
-        self.status = 0
+        self.status, self._began = 0, time.monotonic()
         size = spec.local_world_size
         shared = {
             **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
@@ -92,8 +94,10 @@ class _Agent(SimpleElasticAgent):
             pid, wait_status = os.waitpid(process.pid, os.WNOHANG)
             if pid:
                 del self._running[rank]
-                self._post.send(post.HUB, wire.Report(0, 0, [], [wire.Exited(rank)]))
-                if status := family.exit_status(wait_status):
+                status = family.exit_status(wait_status)
+                exited = wire.Exited(rank, status, time.monotonic() - self._began)
+                self._post.send(post.HUB, wire.Report(0, 0, [], [exited]))
+                if status:
                     self.status = self.status or status
                     how = f"exited with status {status}"
                     if os.WIFSIGNALED(wait_status):

@@ -118,7 +118,7 @@ class ProcessState:
     def check_device(self, index: int) -> None:
         self.lazy_init()
         if index >= self.device_count():
-            self.note(f"there is no npu:{index}; this process has {_mapping(self.visible())}")
+            self.note(f"there is no npu:{index} (see --devices); it has {_mapping(self.visible())}")
             raise refusals.spelled(invalid_device_failure())
 
     def runtime(self, rank: int | None = None) -> "Runtime":
