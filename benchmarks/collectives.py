@@ -28,9 +28,9 @@ async def _all_reduces(ranks, rounds, log, elements):
     async def program(rank):
         tensor = tensors[rank.index]
         for _ in range(rounds):
-            peers.mark(tensor, rank.index)
+            peers.mark(tensor.numpy(), rank.index)  # a kept view would count as memory
             await rank.world.all_reduce(tensor, "avg")
-            peers.check_mark(tensor, ranks)
+            peers.check_mark(tensor.numpy(), ranks)
 
     async with npu.Cluster(ranks, log=log) as cluster:
         await cluster.run(connect)

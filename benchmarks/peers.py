@@ -27,13 +27,13 @@ def check_averages(tensors, ranks):
     check(is_right, "an all-reduce")
 
 
-def mark(tensor, rank):
+def mark(view, rank):
     """Before each round, or all but the first could do nothing and still pass."""
-    tensor.numpy()[0] = rank
+    view[0] = rank
 
 
-def check_mark(tensor, ranks):
-    check(math.isclose(tensor.numpy()[0], (ranks - 1) / 2, rel_tol=1e-3), "a round's average")
+def check_mark(view, ranks):
+    check(math.isclose(view[0], (ranks - 1) / 2, rel_tol=1e-3), "a round's average")
 
 
 @contextlib.contextmanager
@@ -50,13 +50,14 @@ def _threaded_world():
 
 def _timed_rounds(rank, rounds, line):
     tensor, ranks = contribution(rank), dist.get_world_size()
+    view = tensor.numpy()  # once, as that call would let other threads in
     dist.all_reduce(contribution(rank))
     line.wait()
     began = time.perf_counter()
     for _ in range(rounds):
-        mark(tensor, rank)
+        mark(view, rank)
         dist.all_reduce(tensor, dist.ReduceOp.AVG)
-        check_mark(tensor, ranks)
+        check_mark(view, ranks)
     ended = time.perf_counter()
     line.wait()  # or the first to finish would slow the others with its check
     check_averages([tensor], ranks)
@@ -133,14 +134,15 @@ class SimpyModel:
         return event
 
     def host(self, rank, rounds, device):
+        view = self.tensors[rank].numpy()
         for op in range(rounds):
-            mark(self.tensors[rank], rank)
+            mark(view, rank)
             call, done = self.emit("call.collective", rank, op), self.env.event()
             self.emit("call.wait_work", rank, op)
             yield self.env.timeout(5000)
             device.put((call, done))
             yield done
-            check_mark(self.tensors[rank], len(self.tensors))
+            check_mark(view, len(self.tensors))
 
     def device(self, queue, stream):
         while True:

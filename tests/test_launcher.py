@@ -35,8 +35,8 @@ def test_a_rank_that_fails_before_it_uses_a_device_is_the_culprit(job, tmp_path)
     done = job("--nproc", 2, "--max-restarts", 1, *case("launched", "fail_early", tmp_path))
     found = npu.explain(done.log)
     assert (found.verdict, found.culprits, found.recovered) == ("error", (1,), True)
-    # Another launcher does not tell.
-    found = npu.explain(event for event in done.log if event.event != "rank.failed_early")
+    # The first attempt as another launcher leaves it, with nothing of rank 1.
+    found = npu.explain(event for event in done.log if event.rank != 1 and not event.attempt)
     assert (found.verdict, found.culprits) == ("late", (1,))
 
 
