@@ -4,7 +4,6 @@ import dataclasses
 import json
 import sys
 import warnings
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -29,6 +28,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
+        from importlib import metadata
+
         print(f"npu-async {metadata.version('npu-async')}")
         raise typer.Exit
 

@@ -138,7 +138,7 @@ class Incidents:
             return same
         finding = Finding(verdict, [process.rank], event.t_ns, f"rank {process.rank} {text}")
         started = process.started()
-        if op := started[0] if started else next(iter(process.pending.values()), None):
+        if op := started[0] if started else process.oldest:
             finding.details.append(f"it was in {op.title()}")
             finding.group, finding.sequence_number = op.call.group, op.number
             finding.sources += filter(None, [op.call.source])

@@ -51,12 +51,16 @@ class Process:
     returned: Event | None = None  # the end of its program
     death: Event | None = None
 
+    @property
+    def oldest(self) -> Issued | None:
+        return next(iter(self.pending.values()), None)
+
     def started(self) -> list[Issued]:
         return [op for op in self.pending.values() if op.started_ns is not None]
 
     def waiting_in(self) -> list[Issued]:
         """A pair's first message waits in the host, to connect, and so has not started."""
-        first = next(iter(self.pending.values()), None)
+        first = self.oldest
         return self.started() or ([first] if first and first.is_message else [])
 
     def partners(self, op: Issued) -> Sequence[int]:
@@ -66,7 +70,7 @@ class Process:
 
     def unseen_partners(self, seen: Container[int]) -> list[int]:
         """Those that its oldest pending call needs, and of which the log has nothing."""
-        first = next(iter(self.pending.values()), None)
+        first = self.oldest
         if not self.is_real or first is None or not isinstance(first.call, Collective):
             return []
         return [rank for rank in self.partners(first) if rank not in seen]

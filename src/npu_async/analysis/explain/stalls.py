@@ -96,20 +96,19 @@ class Stall:
 
     def _visit(self, rank: int) -> list[int]:
         process = self._processes.get(rank)
-        if process is not None and process.death is None and (calls := process.waiting_in()):
+        if process is None or process.death is not None or (first := process.oldest) is None:
+            reason = _why_idle(process)
+            self._reasons[rank] = lambda: reason
+            return _NO_ONE
+        if calls := process.waiting_in():
             absent = self._absent(process, calls[0])
             if absent or calls[0].started_ns is not None:
                 self._waits[rank] = (calls[0], absent)
                 return absent
-        if process is not None and process.death is None and process.pending:
-            first = next(iter(process.pending.values()))
-            if unseen := process.unseen_partners(self._processes):  # so it cannot connect
-                self._waits[rank] = (first, unseen)
-                return unseen
-            self._reasons[rank] = _held_up(process, first)
-        else:
-            reason = _why_idle(process)
-            self._reasons[rank] = lambda: reason
+        if unseen := process.unseen_partners(self._processes):  # so it cannot connect
+            self._waits[rank] = (first, unseen)
+            return unseen
+        self._reasons[rank] = _held_up(process, first)
         return _NO_ONE
 
     def _absent(self, process: Process, op: Issued) -> list[int]:

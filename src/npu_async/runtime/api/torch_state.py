@@ -1,6 +1,7 @@
 """torch state that belongs to a process or a thread, although all ranks share one of each."""
 
 import ctypes
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -18,12 +19,12 @@ class Modes(NamedTuple):
     default_dtype: torch.dtype
 
 
-_KNOWN: dict[object, Modes] = {}
+_shared_modes = functools.cache(Modes)  # or every waiting task would hold copies
 
 
 def current_modes() -> Modes:
     torch.autocast_increment_nesting()
-    values = (
+    return _shared_modes(
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu"),
@@ -32,7 +33,6 @@ def current_modes() -> Modes:
         torch.is_autocast_cache_enabled(),
         torch.get_default_dtype(),
     )
-    return _KNOWN.get(values) or _KNOWN.setdefault(values, Modes(*values))
 
 
 def switch_modes(old: Modes, new: Modes) -> None:
