@@ -1,17 +1,14 @@
 """The fused operators, against formulas written another way."""
 
 import functools
-import itertools
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.autograd import gradcheck
 from torch.testing import assert_close
 
 import npu_async as npu
-from npu_async.device import attention, fused
 
 TRIANGLE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 TO_LAYOUT = {
@@ -125,23 +122,6 @@ def test_packed_sequences_a_sink_and_dropout():
     dropped = npu.ops.npu_fusion_attention(many, one, one, 1, "BNSD", keep_prob=0.8)[0]
     assert set(dropped.flatten().tolist()) == {0, 1.25}
     assert dropped.mean().item() == pytest.approx(1, abs=0.04)
-
-
-def test_gradients():
-    """On the formulas, since the operators refuse float64 as hardware does."""
-    assert gradcheck(lambda x, g: fused.rms_norm(x, g, 1e-3)[0], doubles((2, 3), (3,)))
-    assert gradcheck(lambda x: fused.swiglu(x, 0), doubles((4, 2)))
-    for mode in ("half", "interleave"):
-        assert gradcheck(fused.rotary_mul, (*doubles((2, 3, 4), (3, 4), (1, 4)), mode))
-
-    def attend(query, key, value, pse, sink, mode):
-        options = attention.Options(2, pse, TRIANGLE, sink, 0.7, sparse_mode=mode)
-        return attention.attend(query, key, value, "BSND", options)[0]
-
-    for rows, mode in itertools.product((2, 4), (2, 3)):
-        shapes = (1, rows, 2, 2), (1, 3, 1, 2), (1, 3, 1, 2), (1, 2, rows, 3)
-        assert gradcheck(attend, (*doubles(*shapes, (2,)), mode))
-        assert gradcheck(attend, (*doubles(*shapes), None, mode))
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,11 @@ from npu_async.faults.scenario import load_scenario
 from npu_async.runtime.api.entry import run
 
 if TYPE_CHECKING:
+    from npu_async import ops
     from npu_async.analysis.replay import ReplayResult, replay
     from npu_async.device.formats import Format
     from npu_async.dropin.install import install
     from npu_async.hccl.flight_recorder import DebugInfoWriter
-    from npu_async.runtime.api import ops
     from npu_async.runtime.api.cluster import Cluster
     from npu_async.runtime.api.device import Device
     from npu_async.runtime.api.device_manager import DeviceManager
@@ -79,7 +79,7 @@ _NEEDING_TORCH = {
     "Stream": "runtime.api.stream",
     "Work": "runtime.api.group",
     "install": "dropin.install",
-    "ops": "runtime.api.ops",
+    "ops": "ops",
     "replay": "analysis.replay",
 }
 

@@ -77,8 +77,8 @@ def outside_inputs(events: Iterable[Event]) -> Iterator[inputs.Input]:
             yield event
 
 
-def recorded_blocks(events: Iterable[Event]) -> dict[int, int | None]:
-    return {event.fault: event.block for event in events if isinstance(event, FaultInjected)}
+def recorded_faults(events: Iterable[Event]) -> dict[int, FaultInjected]:
+    return {event.fault: event for event in events if isinstance(event, FaultInjected)}
 
 
 def unlinked(event: Any) -> Any:

@@ -14,7 +14,6 @@ from npu_async.events import derived, inputs
 from npu_async.events.base import Event, RunStart
 from npu_async.events.journal import Journal
 from npu_async.events.sinks import MemorySink
-from npu_async.faults.fault import Fault
 from npu_async.faults.plan import FaultPlan
 from npu_async.runtime.job import WIND_DOWN
 from npu_async.runtime.process import Process
@@ -61,7 +60,7 @@ class _Driver:
         journal = Journal(engine.now, self.sink, (), engine.fail)
         self._fabric = LoggedPace(engine, journal, start, events)
         self.site = Site(journal, self._fabric, FaultPlan(MAX_RANKS), start.seed)
-        self.site.recorded_blocks = feeding.recorded_blocks(events)
+        self.site.recorded_faults = feeding.recorded_faults(events)
         self._caller = feeding.Caller(events)
         self._processes: dict[Who, Process] = {}
 
@@ -72,8 +71,8 @@ class _Driver:
                 self._caller.call(self._processes[who], event)
             case inputs.FabricHeard(rank=int(rank), sent_ns=sent_ns):
                 self._fabric.hear(rank, sent_ns)
-            case inputs.FaultArmed(spec=spec):
-                self.site.plan.arm(Fault.parse(spec))
+            case inputs.FaultArmed():
+                self.site.plan.arm(event)
             case inputs.ProcessStart(was=was):
                 renamed = None if was is None else self._processes[was]
                 self._processes[who] = self.site.start_process(feeding.unlinked(event), renamed)

@@ -14,7 +14,7 @@ from npu_async.analysis.feeding import (
     Caller,
     Discard,
     outside_inputs,
-    recorded_blocks,
+    recorded_faults,
     unlinked,
     unusable,
 )
@@ -110,7 +110,7 @@ class _Driver:
             job = Job(start.settings, start.seed, self._comparison)
         except InputError as error:
             raise self._unusable(error, start) from None
-        job.recorded_blocks = recorded_blocks(self._events)
+        job.recorded_faults = recorded_faults(self._events)
         for process in job.processes:
             process.backend.recorder.register_writer(Discard())
         try:

@@ -174,10 +174,13 @@ class Allocator:
         return block
 
     def overlapping(self, span: Range) -> list[Block]:
-        """Among all blocks, live or cached."""
+        return [block for block in self.blocks() if block.overlaps(span)]
+
+    def blocks(self) -> list[Block]:
+        """All of them, live or cached."""
         cached = (block for pool in self._cache.values() for block in pool)
         waiting = (block for block, _ in self._awaiting_streams)
-        return [block for block in (*self.live.values(), *waiting, *cached) if block.overlaps(span)]
+        return [*self.live.values(), *waiting, *cached]
 
     def out_of_memory(self, nbytes: int) -> Failure:
         self.stats.counts["num_ooms"] += 1

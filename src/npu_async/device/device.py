@@ -73,6 +73,11 @@ class Device(Actor):
         queue = self.queue
         return not (self.error or self.stopped) and queue.is_open and queue.launcher_alive
 
+    @property
+    def utilization(self) -> int:
+        """In percent, at this instant: a stream either has work or it has none."""
+        return 100 * any(stream.unfinished() for stream in self.streams.values())
+
     def draw_stream(self, pool: str) -> Stream:
         """Pools are drawn round-robin, so a stream may be one that was handed out before."""
         size = self.settings.streams_per_pool

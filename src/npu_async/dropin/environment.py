@@ -5,6 +5,7 @@ import sys
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+from npu_async.dropin.machine import set_up_machine
 from npu_async.events.base import RunSettings
 from npu_async.settings.chips import DEFAULT_CHIP, Chip, find_chip
 from npu_async.settings.visible import Visible, visible_devices
@@ -20,14 +21,15 @@ DEFAULT_DEVICES = 8
 SITE = Path(__file__).with_name("site")
 
 
-def enter_job(address: str, settings: RunSettings) -> None:
+def enter_job(address: str, settings: RunSettings, library: Path) -> None:
     """From now on this process and its children find `torch_npu`, and through it the job."""
-    paths = [str(SITE), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    own = [str(SITE), str(set_up_machine(library.parent))]
+    paths = [*own, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(paths))
-    os.environ[SITE_PATH] = str(SITE)
+    os.environ[SITE_PATH] = os.pathsep.join(own)
     os.environ.update({JOB: address, CHIP: settings.chip, DEVICES: str(settings.devices)})
     os.environ.setdefault(NODE, os.urandom(4).hex())
-    sys.path.insert(0, str(SITE))
+    sys.path[:0] = own
 
 
 def chip() -> Chip:

@@ -51,8 +51,8 @@ def install(
     if present and not Path(present).is_relative_to(environment.SITE):
         raise RuntimeError(f"another torch_npu is already imported, from {present}")
     if environment.JOB not in os.environ:
-        build()
-        environment.enter_job(_find_or_host(spec), spec.settings)
+        library = build()
+        environment.enter_job(_find_or_host(spec), spec.settings, library)
         os.environ[_INSTALLED] = _settings_of(spec)
     elif (spec.faults or spec.log) and os.environ.get(_INSTALLED) != _settings_of(spec):
         text = "this process is already part of a job, so install() leaves out its faults and log"

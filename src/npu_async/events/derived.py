@@ -37,6 +37,7 @@ class FaultInjected(Event, tag="fault.injected"):
     label: str | None = None
     address: int | None = None
     nbytes: int | None = None
+    tensor: str | None = None  # its name in the model or optimizer
 
 
 class LinkRestored(Event, tag="link.restored"):

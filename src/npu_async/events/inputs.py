@@ -14,6 +14,7 @@ class Input(Event):
 
 class FaultArmed(Input, tag="fault.armed"):
     spec: str
+    waits_for_collective: bool = False  # logged, since a replay must fire it as the run did
 
 
 class Respawn(Input, tag="rank.respawn"):
@@ -96,6 +97,13 @@ class Allocate(Call, tag="call.allocate"):
 class Label(Call, tag="call.label"):
     block: int
     label: str
+
+
+class Mstx(Call, tag="call.mstx"):
+    action: str  # "mark", or a range's "start" or "end"
+    message: str
+    domain: str
+    range: int | None = None
 
 
 class Free(Call, tag="call.free"):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from npu_async.errors import InputError
+from npu_async.events.inputs import FaultArmed
 from npu_async.faults.fault import Fault
 from npu_async.settings.limits import MAX_FAULTS
 
@@ -12,6 +13,11 @@ from npu_async.settings.limits import MAX_FAULTS
 class Armed:
     number: int
     fault: Fault
+    waits_for_collective: bool
+
+
+def arming(fault: Fault) -> FaultArmed:
+    return FaultArmed(str(fault), fault._waits_for_collective)
 
 
 class FaultPlan:
@@ -22,14 +28,15 @@ class FaultPlan:
         self._count = 0
         self.waiting: dict[int, list[Armed]] = {}  # by rank
 
-    def arm(self, fault: Fault) -> Armed:
+    def arm(self, event: FaultArmed) -> Armed:
+        fault = Fault.parse(event.spec)
         for rank in (fault.rank, fault.peer):
             if rank is not None and rank >= self._ranks:
                 last = self._ranks - 1
                 raise InputError(f"fault '{fault}': no rank {rank} among ranks 0 to {last}")
         if self._count >= MAX_FAULTS:
             raise InputError(f"more than the limit of {MAX_FAULTS} faults")
-        armed = Armed(self._count, fault)
+        armed = Armed(self._count, fault, event.waits_for_collective)
         self._count += 1
         self.waiting.setdefault(fault.rank, []).append(armed)
         return armed

@@ -11,7 +11,7 @@ _BAD_BYTES = 512
 _OUTSIDE = Range(BASE_ADDRESS - (1 << 30), _BAD_BYTES)
 
 
-def _address(allocator: Allocator, tenant: Tenant) -> int:
+def address_of(allocator: Allocator, tenant: Tenant) -> int:
     """Another process's memory lies outside this allocator."""
     block = allocator.live.get(tenant.id)
     return block.address if block else _OUTSIDE.address - tenant.nbytes
@@ -36,7 +36,7 @@ def scramble(allocator: Allocator, tenant: Tenant, rng: random.Random) -> Range:
     offset = _BAD_BYTES * rng.randrange(-(-nbytes // _BAD_BYTES))
     count = min(_BAD_BYTES, nbytes - offset)
     _xor(tenant, offset, [rng.randrange(1, 256) for _ in range(count)])
-    return Range(_address(allocator, tenant) + offset, count)
+    return Range(address_of(allocator, tenant) + offset, count)
 
 
 def flip_bit(allocator: Allocator, tenant: Tenant, rng: random.Random) -> Range:
@@ -45,7 +45,7 @@ def flip_bit(allocator: Allocator, tenant: Tenant, rng: random.Random) -> Range:
     elements = max(1, nbytes // tenant.itemsize)
     offset = min(nbytes, (rng.randrange(elements) + 1) * tenant.itemsize) - 1
     _xor(tenant, offset, [1 << rng.randrange(6)])
-    return Range(_address(allocator, tenant) + offset, 1)
+    return Range(address_of(allocator, tenant) + offset, 1)
 
 
 def unoccupied(allocator: Allocator, target: str | None) -> Range:

@@ -23,6 +23,7 @@ from npu_async.hccl.fabric import LinkDown
 from npu_async.hccl.watchdog import Poke
 from npu_async.hccl.work import Work
 from npu_async.runtime import damage
+from npu_async.runtime.tensor_names import Extent, name_at
 from npu_async.settings.limits import MICROSECOND, SECOND
 
 if TYPE_CHECKING:
@@ -57,6 +58,9 @@ class Injector:
         self._counts = {Kernel: 0, Work: 0}
         self._steps = 0
         self._carriers: dict[Armed, Op] = {}
+        self._awaiting_collective: set[Armed] = set()
+        # The tensors in a block, by the front door that knows the program's.
+        self.extents_in: Callable[[int], list[Extent]] = lambda _: []
         self._hang_next: Fault | None = None
         self._oom: Event | None = None
         self._async_errors: list[tuple[Fault, Event]] = []  # waiting for a communicator
@@ -92,7 +96,7 @@ class Injector:
         while self._async_errors and isinstance(op, Work):
             self._fail_comms([op.comm], *self._async_errors.pop(0))
         if self._job.plan.waiting.get(self._log.rank):
-            for armed in self._claim(lambda armed: self._rides_on(armed, op)):
+            for armed in self._claim(lambda armed: self._rides_on(armed, op), op):
                 halted |= self._fire(armed, op.request, op)
         return not halted
 
@@ -118,8 +122,15 @@ class Injector:
             failure.cause = cause
             raise failure
 
-    def _claim(self, is_due: Callable[[Armed], bool]) -> list[Armed]:
-        return self._job.plan.claim(self._log.rank, is_due)
+    def _claim(self, is_due: Callable[[Armed], bool], op: Op | None = None) -> list[Armed]:
+        def may_fire(armed: Armed) -> bool:
+            if not armed.waits_for_collective:
+                return is_due(armed)
+            if is_due(armed):
+                self._awaiting_collective.add(armed)
+            return isinstance(op, Work) and armed in self._awaiting_collective
+
+        return self._job.plan.claim(self._log.rank, may_fire)
 
     def _rides_on(self, armed: Armed, op: Op) -> bool:
         """If its own op was dropped unrun, a fault takes the next."""
@@ -191,6 +202,8 @@ class Injector:
             harm = damage.flip_bit if fault.kind == "bitflip" else damage.scramble
             span = harm(allocator, tenant, rng)
             event.block, event.label = tenant.id, tenant.label
+            offset = span.address - damage.address_of(allocator, tenant)
+            event.tensor = self._name_of(armed, tenant, offset, span.nbytes)
         elif fault.target in (None, "temp", "outside") and fault.kind != "bitflip":
             span = damage.unoccupied(allocator, fault.target)
         else:
@@ -206,10 +219,15 @@ class Injector:
         event.address, event.nbytes = span
         return span
 
+    def _name_of(self, armed: Armed, tenant: Tenant, offset: int, nbytes: int) -> str | None:
+        if self._job.recorded_faults is not None:
+            return self._job.recorded_faults[armed.number].tensor
+        return name_at(self.extents_in(tenant.id), offset, nbytes)
+
     def _choose_tenant(self, armed: Armed, allocator: Allocator, draw: float) -> Tenant | None:
-        recorded = self._job.recorded_blocks
-        if recorded is not None:
-            return self._process.tenant(recorded.get(armed.number))
+        if (recorded := self._job.recorded_faults) is not None:
+            hit = recorded.get(armed.number)
+            return self._process.tenant(hit.block if hit else None)
         target, sharing = armed.fault.target, self._process.sharing
         shared = sharing.exports.keys() | sharing.received.keys()
         candidates = [

@@ -11,7 +11,6 @@ from npu_async.events.derived import Notice, RunEnd
 from npu_async.events.inputs import FaultArmed, Input, Respawn, RunAbort, RunClose
 from npu_async.events.journal import Journal
 from npu_async.events.sinks import Sink
-from npu_async.faults.fault import Fault
 from npu_async.faults.plan import FaultPlan
 from npu_async.hccl.connect import WORLD
 from npu_async.hccl.fabric import Fabric
@@ -63,8 +62,8 @@ class Job(Site):
     def apply(self, event: Input) -> None:
         """Carry out an input that belongs to no program."""
         match event:
-            case FaultArmed(spec):
-                armed = self.plan.arm(Fault.parse(spec))
+            case FaultArmed():
+                armed = self.plan.arm(event)
                 self.journal.emit(event)
                 self.set_timer(armed)
             case Respawn(rank=int(rank)):

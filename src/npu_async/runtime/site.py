@@ -5,6 +5,7 @@ from collections.abc import Callable
 from npu_async.device.ops import Kernel
 from npu_async.engine.actor import Actor
 from npu_async.engine.engine import Engine
+from npu_async.events.derived import FaultInjected
 from npu_async.events.inputs import ProcessStart
 from npu_async.events.journal import Journal
 from npu_async.faults.plan import Armed, FaultPlan
@@ -37,8 +38,8 @@ class Site:
         self.seed = seed
         self.latest: dict[int, Process] = {}  # by rank
         self.running: Kernel | None = None
-        # In a replay, by fault: the block that it hit. Only a live run knows which are alive.
-        self.recorded_blocks: dict[int, int | None] | None = None
+        # In a replay, by fault: what it hit. Only a live run knows which tensors are alive.
+        self.recorded_faults: dict[int, FaultInjected] | None = None
         # Labels a process's tensors, where that is put off until a fault needs them.
         self.label_tensors: Callable[[], None] = lambda: None
         self._fault_timer = _FaultTimer(self.engine, self.latest.get)

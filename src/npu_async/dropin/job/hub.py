@@ -29,9 +29,10 @@ from npu_async.events.derived import (
     RunEnd,
     TimeSkipped,
 )
-from npu_async.events.inputs import FabricHeard, FaultArmed, ProcessLost, RunAbort, RunClose
+from npu_async.events.inputs import FabricHeard, ProcessLost, RunAbort, RunClose
 from npu_async.events.journal import Journal, RankLog
 from npu_async.events.sinks import FileSink
+from npu_async.faults.plan import arming
 from npu_async.hccl.fabric import InTrouble
 from npu_async.hccl.topology import open_ended
 from npu_async.runtime.job import WIND_DOWN
@@ -109,7 +110,7 @@ class Hub:
         self._fabric = Switchboard(engine, self._journal, open_ended(spec.settings), algorithms)
         self._journal.emit(RunStart(FORMAT, spec.seed, spec.settings))
         for fault in spec.faults:
-            self._journal.emit(FaultArmed(str(fault)))
+            self._journal.emit(arming(fault))
         self._loop.on_settled = lambda: self._guarded(self._settled)
 
     def _finish(self, abort: str | None, status: int) -> None:
@@ -162,6 +163,12 @@ class Hub:
                     now = self.members.exited[rank] = time.monotonic()
                     if status and self.members.welcomed.get(rank, -math.inf) < now - lived_seconds:
                         self._journal.emit(FailedEarly(status, rank=rank))
+                case wire.AskUsage(mailbox, node):
+                    asked = [each for each in self.members if each.node == node]
+                    self._post.send(mailbox, len(asked))
+                    self._post.make_sure()  # so that it comes before any answer
+                    for each in asked:
+                        each.outbox.append(message)
                 case wire.Abort(text):
                     self._fail(InputError(text))
                 case _ if member is not None and member.left is None:
@@ -197,7 +204,7 @@ class Hub:
         log = RankLog(self._journal, hello.rank, attempt, 0, lambda _: None)
         if source not in self.members.live:
             is_remote = hello.machine != self._machine
-            self.members.live[source] = Member(source, log, is_remote, t_ns=loop.now_ns)
+            self.members.live[source] = Member(source, log, is_remote, hello.node, t_ns=loop.now_ns)
             if is_remote:
                 self._post.send(mailbox_of(hello.node, hello.machine), (source, hello.pid))
             else:

@@ -18,6 +18,7 @@ class Member:
     source: int
     log: RankLog
     is_remote: bool
+    node: str
     started: float = field(default_factory=time.monotonic)
     last_heard: float = field(default_factory=time.monotonic)
     left: float | None = None

@@ -8,7 +8,7 @@ from pathlib import Path
 from npu_async.errors import InputError
 from npu_async.events.base import RunSettings
 from npu_async.faults.fault import Fault
-from npu_async.faults.plan import FaultPlan
+from npu_async.faults.plan import FaultPlan, arming
 from npu_async.settings.chips import find_chip
 from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT, emulated_variables, read_settings
 from npu_async.settings.limits import MAX_DEVICES, MAX_RANKS, SECOND, check_seed, seconds_to_ns
@@ -44,7 +44,7 @@ def job_spec(
         seconds_to_ns("--skip-after", skip_after)
     trial = FaultPlan(ranks or MAX_RANKS)
     for fault in faults:
-        trial.arm(fault)
+        trial.arm(arming(fault))
     env = emulated_variables(os.environ)
     read_settings(env)
     name, timeout = find_chip(chip).name, DEFAULT_GROUP_TIMEOUT * SECOND

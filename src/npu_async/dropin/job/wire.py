@@ -106,6 +106,22 @@ class DumpSignal(_Message):
     cause: Event
 
 
+class AskUsage(_Message):
+    """From `npu-smi`. Passed on to the node's processes, which answer in that mailbox."""
+
+    mailbox: str
+    node: str
+
+
+class DeviceUse(msgspec.Struct, array_like=True):
+    device: int  # its physical id
+    pid: int
+    name: str
+    reserved: int
+    utilization: int
+    has_failed: bool
+
+
 class Part(msgspec.Struct, array_like=True):
     """One rank's side of a transfer."""
 
@@ -199,9 +215,21 @@ class Tell(_Message):
 
 
 ToFabric = Connect | Disconnect | DeleteKeys | LinkDown | Join | Leave | Suspend | Resume | Break
-ToHub = Hello | Status | Trouble | Note | Exited | Goodbye | Abort | InGroup | DumpSignal | ToFabric
+ToHub = (
+    Hello
+    | Status
+    | Trouble
+    | Note
+    | Exited
+    | Goodbye
+    | Abort
+    | InGroup
+    | DumpSignal
+    | AskUsage
+    | ToFabric
+)
 FromFabric = Meeting | Connected | Move | Tell
-FromHub = Welcome | Skip | Trouble | DumpSignal | FromFabric
+FromHub = Welcome | Skip | Trouble | DumpSignal | AskUsage | FromFabric
 
 
 class Report(msgspec.Struct, array_like=True):

@@ -60,10 +60,10 @@ class _Stop(BaseException):
 def host_job(
     launch: Launch, spec: JobSpec, address: post.Address, on_event: Callable[[Event], None]
 ) -> Outcome:
-    build()
+    library = build()
     listener = post.listen(address)
     file = None if spec.log is None else FileSink(spec.log)
-    environment.enter_job(str(post.address_of(listener)), spec.settings)
+    environment.enter_job(str(post.address_of(listener)), spec.settings, library)
     supervisor = _Supervisor(launch)
     if supervisor.is_this_process:  # forked before the hub has any thread
         listener.close()
@@ -86,9 +86,9 @@ def host_job(
 
 
 def join_job(launch: Launch, address: post.Address) -> int:
-    build()
+    library = build()
     settings = post.connect(address, patient=True).get(SETTINGS_KEY)
-    environment.enter_job(str(address), msgspec.json.decode(settings, type=RunSettings))
+    environment.enter_job(str(address), msgspec.json.decode(settings, type=RunSettings), library)
     supervisor = _Supervisor(launch)
     if supervisor.is_this_process:
         supervisor.supervise()

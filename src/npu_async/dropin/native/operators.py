@@ -4,6 +4,7 @@ import torch
 
 from npu_async.dropin.native.composed import register_composed
 from npu_async.dropin.native.load import native
+from npu_async.ops.kernel import on_each_kernel
 
 _VIEWS = ("_reshape_alias", "unfold", "view", "view_as_complex", "view_as_real")
 _WITHOUT_A_LAUNCH = (*_VIEWS, "is_set_to")
@@ -23,6 +24,7 @@ _NEEDING_THE_HOST = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_ou
 
 def register_operators() -> None:
     register_composed()
+    on_each_kernel(lambda name: native.register_launch(name, False, False, False, False))
     registered = torch._C._dispatch_get_registrations_for_dispatch_key
     names = set(registered("CPU")) - set(registered("PrivateUse1"))
     for name in registered("PrivateUse1"):

@@ -1,7 +1,7 @@
 """Turns the native backend's calls into the core's collectives."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -77,6 +77,10 @@ class Groups:
         if handle not in self._groups:
             raise RuntimeError("this HCCL process group has been destroyed")
         return self._groups[handle]
+
+    def owner_of(self, wanted: Callable[[Group], bool]) -> Any:
+        """The `ProcessGroupHCCL` of the first such group, or None."""
+        return next((self._owners[h] for h, group in self._groups.items() if wanted(group)), None)
 
     def call(self, handle: int, call: inputs.Call) -> Any:
         call.group = self.find(handle).name

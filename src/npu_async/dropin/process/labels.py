@@ -8,6 +8,7 @@ import torch
 from torch.nn.modules import module as modules
 
 from npu_async.dropin.native.load import native
+from npu_async.runtime.tensor_names import Extent, named_tensors
 
 
 class Labels:
@@ -29,32 +30,13 @@ class Labels:
     def note_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizers[id(optimizer)] = optimizer
 
-    def blocks(self) -> Iterator[tuple[int, str]]:
-        """Runs on the core's thread, so it only copies containers and reads attributes."""
-        optimizers = _alive(self._optimizers)
-        groups = [group for optimizer in optimizers for group in tuple(optimizer.param_groups)]
-        parameters = [parameter for group in groups for parameter in tuple(group["params"])]
-        pending, seen = _alive(self._modules), set()
-        while pending:
-            module = pending.pop()
-            if module is not None and id(module) not in seen:
-                seen.add(id(module))
-                pending += tuple(vars(module).get("_modules", {}).values())
-                parameters += tuple(vars(module).get("_parameters", {}).values())
-        for parameter in parameters:
-            yield from _labelled(parameter, "param")
-            if parameter is not None and parameter.is_leaf:
-                yield from _labelled(parameter.grad, "grad")
-        for state in (each for optimizer in optimizers for each in tuple(optimizer.state.values())):
-            for key, value in tuple(state.items()) if isinstance(state, dict) else ():
-                yield from _labelled(value, "step" if key == "step" else "optimizer")
+    def tensors(self) -> Iterator[tuple[int, str, Extent]]:
+        """Each one's block, label and place in the block."""
+        for each in named_tensors(_alive(self._modules), _alive(self._optimizers)):
+            if native.block_of(each.tensor) is not None:
+                block, start = native.place_of(each.tensor.untyped_storage())
+                yield block, each.label, each.extent(start)
 
 
 def _alive(objects: weakref.WeakValueDictionary[int, Any]) -> list[Any]:
     return [each for reference in objects.valuerefs() if (each := reference()) is not None]
-
-
-def _labelled(value: object, label: str) -> Iterator[tuple[int, str]]:
-    local = getattr(value, "_local_tensor", value)  # of a DTensor
-    if isinstance(local, torch.Tensor) and (block := native.block_of(local)):
-        yield block, label

@@ -5,10 +5,11 @@ import functools
 import re
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
+from npu_async.device import memory_snapshot
 from npu_async.device.allocator import Allocator, Tenant
 from npu_async.device.driver_error import Range
 from npu_async.dropin.native.load import native
@@ -91,6 +92,18 @@ class Memory:
 
     def free_memory(self, device: int) -> int:
         return self._with(device, lambda each: each.capacity - each.stats.current("reserved_bytes"))
+
+    def segments(self) -> list[dict[str, Any]]:
+        def read() -> list[dict[str, Any]]:
+            allocators = (device.allocator for device in self._process.devices.values())
+            return [
+                each for allocator in allocators for each in memory_snapshot.segments(allocator)
+            ]
+
+        return self._session.bridge.do(read)
+
+    def utilization(self, device: int) -> int:
+        return self._session.bridge.do(lambda: self._process.device_at(device).utilization)
 
     def is_safe(self, block: int) -> bool:
         return self._session.bridge.do(lambda: self._process.unsafe.is_safe(block))

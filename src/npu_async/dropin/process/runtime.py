@@ -56,6 +56,9 @@ class Runtime:
         self.session.stop_free_run = self._catch_up
         self.session.allow_free_run = self.launches.open_gate
         self.session.site.label_tensors = self._label
+        self.session.process.injector.extents_in = lambda wanted: [
+            extent for block, _, extent in self._labels.tensors() if block == wanted
+        ]
 
     def _catch_up(self) -> None:
         passed, notes, dropped = native.harvest()
@@ -66,6 +69,6 @@ class Runtime:
             self._marks.pop(handle, None)
 
     def _label(self) -> None:
-        for block, label in self._labels.blocks():
+        for block, label, _ in self._labels.tensors():
             if tenant := self.session.process.tenant(block):
                 tenant.label = tenant.label or label

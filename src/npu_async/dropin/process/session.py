@@ -20,6 +20,7 @@ from npu_async.dropin.process.bridge import Bridge, Request
 from npu_async.dropin.process.mover import Mover
 from npu_async.dropin.process.remote_fabric import RemoteFabric
 from npu_async.dropin.process.uplink import SharedPlan, Uplink
+from npu_async.dropin.process.usage import device_uses
 from npu_async.engine.engine import Engine
 from npu_async.engine.paced_loop import PacedLoop
 from npu_async.errors import InputError, say
@@ -186,6 +187,8 @@ class Session:
             case wire.Trouble(rank, Event() as event):
                 journal.witness(event)
                 journal.troubles[rank] = event
+            case wire.AskUsage(mailbox):
+                self.uplink.post.send(mailbox, device_uses(self.process))
             case _ if isinstance(message, wire.FromFabric | wire.DumpSignal):
                 self._fabric.hear(message)
 

@@ -50,6 +50,12 @@ class NativeStorages(Storages):
         storage: UntypedStorage = native.new_storage(device, _fields(descriptor), nbytes, padding)
         return storage
 
+    def point_into(self, tensor: Tensor, lender: Tensor, offset: int) -> None:
+        """Makes its storage a part of the lender's, from `offset` of its own elements on."""
+        native.point_into(
+            tensor.untyped_storage(), lender.untyped_storage(), offset * tensor.itemsize
+        )
+
     def launch_copy(self, destination: Tensor, source: Tensor) -> None:
         destination.copy_(source)
 

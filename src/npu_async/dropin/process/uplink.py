@@ -8,7 +8,7 @@ from npu_async.dropin.environment import NODE
 from npu_async.dropin.job import post, wire
 from npu_async.events.base import Event
 from npu_async.faults.fault import Fault
-from npu_async.faults.plan import Armed, FaultPlan
+from npu_async.faults.plan import Armed, FaultPlan, arming
 from npu_async.settings.limits import MAX_RANKS
 
 _REPORT_SECONDS = 0.09  # a little under the loop's longest sleep
@@ -65,7 +65,7 @@ class SharedPlan(FaultPlan):
         super().__init__(MAX_RANKS)
         self._store = uplink.post.store
         for spec in specs:
-            self.arm(Fault.parse(spec))
+            self.arm(arming(Fault.parse(spec)))
 
     def claim(self, rank: int, is_due: Callable[[Armed], bool]) -> list[Armed]:
         due = super().claim(rank, is_due)

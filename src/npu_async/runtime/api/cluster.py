@@ -21,12 +21,12 @@ from npu_async.device.races import RaceDetector
 from npu_async.engine.loop import VirtualLoop
 from npu_async.errors import InputError, RunError, StuckError, repeatable_text
 from npu_async.events.base import Event
-from npu_async.events.inputs import FaultArmed, Respawn, RunAbort, RunClose
+from npu_async.events.inputs import Respawn, RunAbort, RunClose
 from npu_async.events.log import EventLog, read_log
 from npu_async.events.schema import EVENT_TYPES, types_named
 from npu_async.events.sinks import Both, FileSink, MemorySink, Sink
 from npu_async.faults.fault import Fault, as_fault, as_faults
-from npu_async.faults.plan import FaultPlan
+from npu_async.faults.plan import FaultPlan, arming
 from npu_async.faults.trial import Trial
 from npu_async.runtime.api.garbage import GarbagePacer
 from npu_async.runtime.api.port import Port, Residence
@@ -73,7 +73,7 @@ class Cluster:
         self._faults = as_faults(faults)
         trial = FaultPlan(ranks)  # refuse bad faults before the log file is touched
         for fault in self._faults:
-            trial.arm(fault)
+            trial.arm(arming(fault))
         self._seed = seed
         self._checks_races = bool(check_races)
         self._detector: RaceDetector | None = None
@@ -174,7 +174,7 @@ class Cluster:
 
     def inject(self, fault: Fault | str) -> None:
         """Add a fault while the cluster runs. With `at=0` it strikes now."""
-        self._open_job().apply(FaultArmed(str(as_fault(fault))))
+        self._open_job().apply(arming(as_fault(fault)))
 
     async def run(
         self,

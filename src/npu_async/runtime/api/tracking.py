@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from npu_async.events.inputs import KernelStep, MarkSafe
 from npu_async.runtime.api.host_settings import HostSettings
 from npu_async.runtime.api.port import Port
+from npu_async.runtime.tensor_names import Extent, named_tensors
 
 
 class Tracker:
@@ -23,6 +24,7 @@ class Tracker:
         # Whose gradients, when backward makes them, are on the device too.
         self._leaves: dict[int, weakref.ref[torch.Tensor]] = {}
         self.settings = HostSettings(self._modules.keys(), self._optimizers.keys())
+        port.process.injector.extents_in = self._extents_in
 
     @property
     def counts_steps(self) -> bool:
@@ -72,6 +74,10 @@ class Tracker:
         """Leave the optimizers as they were found."""
         for hook in self._optimizers.values():
             hook.remove()
+
+    def _extents_in(self, block: int) -> list[Extent]:
+        found = named_tensors(self._modules, self._optimizers)
+        return [each.extent() for each in found if self._port.block_of(each.tensor) == block]
 
     def _note_leaf(self, tensor: torch.Tensor) -> None:
         known = self._leaves.get(id(tensor))

@@ -340,8 +340,12 @@ void launch(const c10::OperatorHandle& op, Stack* stack, const Traits& traits,
 }
 
 void register_launch(const std::string& name, Traits traits) {
-  static auto& library = *new torch::Library(torch::Library::IMPL, "aten",
-                                             c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  static auto& libraries = *new std::map<std::string, torch::Library>;
+  const auto colon = name.find(':');
+  const auto space = colon == std::string::npos ? "aten" : name.substr(0, colon);
+  auto& library = libraries.try_emplace(space, torch::Library::IMPL, space,
+                                        c10::DispatchKey::PrivateUse1, __FILE__, __LINE__)
+                      .first->second;
   library.impl(name.c_str(),
                torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(traits)));
 }

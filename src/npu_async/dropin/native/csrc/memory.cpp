@@ -35,6 +35,7 @@ thread_local Block* block_that_stays = nullptr;
 void free_block(void* context) {
   if (context == block_that_stays) return;
   std::unique_ptr<Block> block(static_cast<Block*>(context));
+  if (block->lender) return;
   std::lock_guard lock(ledger_mutex);
   ledger.blocks.erase(block->id);
   ledger.usage[block->device].live -= block->nbytes + kBlockOverhead;
@@ -156,6 +157,26 @@ void point_at(const c10::Storage& storage, void* data) {
   block_that_stays = block_of(storage);
   storage.set_data_ptr_noswap({data, block_that_stays, free_block, storage.device()});
   block_that_stays = nullptr;
+}
+
+void point_into(const c10::Storage& storage, const c10::Storage& lender, int64_t offset) {
+  const Block *outer = block_of(lender), *former = block_of(storage);
+  const auto nbytes = static_cast<int64_t>(storage.nbytes());
+  if (!nbytes) return;
+  TORCH_CHECK(outer && former, "Expected NPU tensors, to change a data pointer");
+  TORCH_CHECK(offset >= 0, "Expect offset equal or greater than zero, got: ", offset);
+  TORCH_CHECK(offset + nbytes <= outer->nbytes, "Offsets overflow, got: offset ", offset,
+              ", des storage size ", nbytes, ", src storage size ", outer->nbytes);
+  auto kept = reference_to(outer->bytes);
+  void* data = static_cast<char*>(kept.get()) + offset;
+  const auto release = kept.get_deleter();
+  auto bytes = host_bytes(nbytes, {data, kept.release_context(), release, c10::kCPU});
+  auto* block = new Block{0, outer->device, outer->stream, nbytes, former->itemsize,
+                          former->padding, std::move(bytes), former->descriptor};
+  block->lender = outer->lender ? outer->lender : lender;
+  block->lender_id = outer->lender ? outer->lender_id : outer->id;
+  block->lender_offset = outer->lender_offset + offset;
+  storage.set_data_ptr_noswap({data, block, free_block, lender.device()});
 }
 
 c10::DataPtr reference_to(const c10::Storage& storage) {

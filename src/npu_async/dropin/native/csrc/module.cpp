@@ -99,6 +99,12 @@ void bind_storage(py::module_& module) {
     return new_storage(checked_index(device), descriptor_of(fields), nbytes, padding);
   });
   module.def("bytes_of", bytes_of);
+  module.def("point_into", point_into);
+  module.def("place_of", [](const c10::Storage& storage) {  // a block, and the offset within it
+    const Block* block = block_of(storage);
+    if (!block) return std::pair<int64_t, int64_t>(0, 0);
+    return std::pair(block->lender ? block->lender_id : block->id, block->lender_offset);
+  });
   module.def("map_bytes", map_bytes);
   module.def("discard_when_unmapped", discard_when_unmapped);
   module.def("move_to_file", move_to_file, py::call_guard<py::gil_scoped_release>());

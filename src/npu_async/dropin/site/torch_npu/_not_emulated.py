@@ -1,21 +1,28 @@
-"""Names that torch_npu has and the emulator lacks: they can be imported, but any use raises."""
+"""Names that torch_npu has and the emulator lacks: they can be imported, but any use raises.
 
-import fnmatch
+A name that torch_npu lacks does not exist here either, so that `hasattr` answers as on hardware.
+"""
+
+import functools
 import importlib
 import importlib.abc
 import importlib.machinery
+import importlib.util
+import sys
+import tomllib
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
 from npu_async.errors import NotEmulatedError
 
-_PACKAGES = """
-    profiler optim dynamo onnx asd jit testing op_plugin _inductor
-    contrib.function contrib.module npu.graphs npu.mstx npu.deterministic
-    distributed.fsdp distributed.nn distributed.tensor distributed.run
-    utils.collect_env utils.flops_count
-""".split()
+_VENDORED_TORCHAIR = "torch_npu.dynamo.torchair"
+
+
+@functools.cache
+def _upstream() -> dict[str, str]:
+    return tomllib.loads(Path(__file__).with_name("upstream_names.toml").read_text())
 
 
 class _StandIn(type):
@@ -28,26 +35,41 @@ class _StandIn(type):
         return _StandIn(f"{cls.__qualname__}.{name}", (), {})
 
 
-def stand_ins(module: str, known: str = "") -> Callable[[str], Any]:
-    """A module's `__getattr__`. `known` lists upstream's other names, with wildcards."""
+def stand_ins(module: str) -> Callable[[str], Any]:
+    """A module's `__getattr__`."""
 
     def find(name: str) -> Any:
         full = f"{module}.{name}"
-        if full.removeprefix("torch_npu.") in _PACKAGES and name not in known.split():
+        if not name.startswith("__") and name in _upstream().get(module, "").split():
+            return _defined_above(module, name) or _StandIn(full, (), {})
+        if not name.startswith("__") and full in _upstream():
             return importlib.import_module(full)
-        is_known = any(fnmatch.fnmatchcase(name, pattern) for pattern in known.split())
-        if name.startswith("__") or not is_known:
-            raise NotEmulatedError(full)
-        return _StandIn(full, (), {})
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
     return find
 
 
+def _defined_above(module: str, name: str) -> Any:
+    """Upstream defines some names in a submodule, where the emulator has them in the package."""
+    while "." in module:
+        module = module.rpartition(".")[0]
+        if callable(found := vars(sys.modules[module]).get(name)):
+            return found
+    return None
+
+
 class MissingPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, *_: object, **__: object) -> Any:
-        if not any(f"{name}.".startswith(f"torch_npu.{package}.") for package in _PACKAGES):
+        if not name.startswith(("torch_npu.", "torchair.")):
+            return None
+        if name.replace(_VENDORED_TORCHAIR, "torchair") not in _upstream():
             return None
         return importlib.machinery.ModuleSpec(name, self, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = stand_ins(module.__name__, "*")
+        name = module.__name__
+        if name.startswith(_VENDORED_TORCHAIR):
+            sys.modules[name] = importlib.import_module(
+                name.replace(_VENDORED_TORCHAIR, "torchair")
+            )
+        vars(module)["__getattr__"] = stand_ins(name)

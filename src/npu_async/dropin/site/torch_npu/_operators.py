@@ -1,33 +1,21 @@
 """`torch.ops.npu`."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npu_async.device import fused
 from npu_async.dropin.process.storages import storages
+from npu_async.ops import catalog
+from torch_npu.distributed import _communicators
 from torch_npu.npu._format import Format
 from torch_npu.npu.utils import _checked_index
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 _library = torch.library.Library("npu", "FRAGMENT")
 _CAST_OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
-_FUSED = {
-    "npu_rms_norm": "(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
-    "npu_rotary_mul": "(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half', "
-    "Tensor? rotate=None) -> Tensor",
-    "npu_swiglu": "(Tensor self, int dim=-1) -> Tensor",
-    "npu_fusion_attention": "(Tensor query, Tensor key, Tensor value, int head_num, "
-    "str input_layout, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, "
-    "float scale=1., float keep_prob=1., int pre_tockens=2147483647, "
-    "int next_tockens=2147483647, int inner_precise=0, int[]? prefix=None, "
-    "int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0, "
-    "bool gen_mask_parallel=True, bool sync=False, str softmax_layout='', Tensor? sink=None, "
-    "Tensor? dropout_mask=None, int seed=0, int offset=0) "
-    "-> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
-}
 
 
 def _casting(cast: Callable[[Tensor, object], Tensor]) -> Callable[..., Tensor]:
@@ -47,6 +35,11 @@ def _cast_from(self: Tensor, source: object) -> Tensor:
     assert isinstance(source, Tensor)
     storages.held(self), storages.held(source)
     return self.copy_(source)
+
+
+def _change_data_ptr(dst: Tensor, src: Tensor, index: int) -> int:
+    storages.point_into(dst, src, index)
+    return 0
 
 
 def _empty_with_format(
@@ -72,6 +65,7 @@ _ON_STORAGES: dict[str, Callable[..., Any]] = {
         _cast_from
     ),
     "get_npu_format(Tensor self) -> int": lambda self: int(storages.held(self).descriptor.format),
+    "npu_change_data_ptr(Tensor dst, Tensor src, int index) -> int": _change_data_ptr,
     "get_storage_size(Tensor self) -> int": storages.storage_numel,
     "empty_with_format(int[] size, *, ScalarType? dtype=None, Layout? layout=None, "
     "Device? device=None, bool? pin_memory=None, int acl_format=2, "
@@ -83,14 +77,27 @@ def get_npu_format(self: Tensor) -> Any:
     return Format(torch.ops.npu.get_npu_format(self))  # type: ignore[operator]
 
 
+def _with_communicator(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives an operator the communicator that its `hcom` names."""
+    signature = inspect.signature(function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        given["hcom"] = _communicators.named(given["hcom"], args[0], given.get("world_size", 1))
+        return function(**given)
+
+    return call if "hcom" in signature.parameters else function
+
+
 def register_operators() -> dict[str, Any]:
     """Returns them by name."""
-    names = list(_FUSED)
-    for name, signature in _FUSED.items():
-        _library.define(name + signature)
-        # Above autograd, which then follows their steps. There is no CPU kernel, as upstream.
+    names = []
+    for each in catalog.operators():
+        _library.define(each.schema)
+        # Above autograd, which then sees their kernels. There is no CPU kernel, as upstream.
         for key in ("PrivateUse1", "AutogradPrivateUse1", "Meta", "AutogradMeta"):
-            _library.impl(name, getattr(fused, name), key)
+            _library.impl(each.overload, _with_communicator(each.function), key)
+        names.append(each.name)
     for schema, kernel in _ON_STORAGES.items():
         _library.define(schema)
         overload = schema.partition("(")[0]

@@ -13,18 +13,20 @@ import torch.utils.checkpoint
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from npu_async.device.formats import Format
+from npu_async.dropin.machine import CANN_VERSION
 from npu_async.dropin.native.autocast import register_autocast
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.operators import register_operators
-from npu_async.dropin.process.refusals import warn_once
 from npu_async.dropin.process.state import state
 from npu_async.dropin.process.storages import storages
 from npu_async.errors import NotEmulatedError
 from torch_npu import distributed, npu
 from torch_npu._C._distributed_c10d import create_backend
+from torch_npu._extensions import serve_extensions
 from torch_npu._not_emulated import MissingPackages
 from torch_npu.distributed import distributed_c10d
 from torch_npu.distributed.rpc import backend_registry
+from torch_npu.dynamo import run_op_by_op
 from torch_npu.multiprocessing import reductions
 from torch_npu.utils import serialization, storage
 from torch_npu.utils._error_code import ErrCode, _except_handler, pta_error
@@ -48,12 +50,13 @@ def register_with_torch() -> None:
     _format_tensors_on_the_host()
     _print_other_formats_from_the_host()
     _compile_to_eager_ops()
+    serve_extensions()
     for name in ("_scatter", "_gather", "_broadcast_coalesced"):  # CUDA builds have them
         vars(torch._C).setdefault(name, _no_data_parallel)
     state.install()
     _except_handler.patch_excepthook()
     state.after_exit = _except_handler.handle_exception
-    vars(torch.version)["cann"] = None
+    vars(torch.version)["cann"] = CANN_VERSION
     transfer = os.environ.get("TORCH_TRANSFER_TO_NPU", "0")
     if transfer not in ("0", "1"):
         raise ValueError(f"TORCH_TRANSFER_TO_NPU should be 0 or 1{pta_error(ErrCode.VALUE)}")
@@ -134,7 +137,6 @@ def _compile_to_eager_ops() -> None:
     def compile_graph(self: object, graph: Any, examples: list[Any], **options: Any) -> Any:
         if not any(getattr(each, "is_npu", False) for each in examples):
             return generate_code(self, graph, examples, **options)
-        warn_once("npu_async generates no code for torch.compile; its graphs run op by op.")
-        return graph.forward
+        return run_op_by_op(graph, examples)
 
     inductor.__call__ = compile_graph

@@ -7,6 +7,7 @@ from npu_async.dropin.native.load import native
 from npu_async.dropin.process.state import state
 from npu_async.events import inputs
 from torch_npu._C import _distributed_c10d as _distributed_c10d
+from torch_npu._C import _mstx as _mstx
 from torch_npu._C._storage import Storage as _Storage
 from torch_npu._C._storage import _new_shared_npu as _new_shared_npu
 from torch_npu._C._storage import _release_ipc_counter_npu as _release_ipc_counter_npu

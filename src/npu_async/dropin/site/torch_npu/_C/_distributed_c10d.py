@@ -17,7 +17,7 @@ from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT
 from npu_async.settings.limits import seconds_to_ns
 from torch_npu._not_emulated import stand_ins
 
-__getattr__ = stand_ins(__name__, "ProcessGroupLCCL ParallelStore Reducer")
+__getattr__ = stand_ins(__name__)
 _CONFIG_TYPES = {
     **dict.fromkeys(
         "hccl_buffer_size qos_traffic_class qos_service_level hccl_sdma_qos hccl_world_rank_id "

@@ -10,7 +10,9 @@ from torch_npu.npu._properties import *  # noqa: F403
 from torch_npu.npu._recovery import restart_device, stop_device  # noqa: F401
 from torch_npu.npu._tensor_types import TENSOR_TYPES
 from torch_npu.npu.autocast_utils import *  # noqa: F403
+from torch_npu.npu.graphs import *  # noqa: F403
 from torch_npu.npu.memory import *  # noqa: F403
+from torch_npu.npu.mstx import mstx  # noqa: F401
 from torch_npu.npu.npu_config import *  # noqa: F403
 from torch_npu.npu.random import *  # noqa: F403
 from torch_npu.npu.streams import Event, Stream, SyncLaunchStream  # noqa: F401
@@ -28,11 +30,6 @@ def is_available() -> bool:
     return device_count() > 0
 
 
-def is_current_stream_capturing() -> bool:
-    """Never, as no capture can begin."""
-    return False
-
-
 def _lazy_call(cb: Any, **_: object) -> None:
     state.lazy_call(cb)
 
@@ -46,14 +43,7 @@ __all__ = [
     for name, value in globals().items()
     if not name.startswith("_") and callable(value) and name not in ("Any", "stand_ins")
 ]
-_missing = stand_ins(
-    __name__,
-    "[A-Z]*Storage NPUGraph graph graph_* make_graphed_callables ExternalStream ExternalEvent mstx "
-    "MemPool use_mem_pool NPUPluggableAllocator change_current_allocator caching_allocator_* "
-    "memory_snapshot utilization npurt set_op_timeout_ms stress_detect *_dump set_aoe "
-    "*_sync_debug_mode *_npu_overflow_flag current_blas_handle *_mm_bmm_format_nd *_device_limit "
-    "*_stream_limit host_* *_host_memory_stats *deterministic* obfuscation_* _sleep",
-)
+_missing = stand_ins(__name__)
 
 
 def __getattr__(name: str) -> Any:

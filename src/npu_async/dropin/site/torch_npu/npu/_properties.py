@@ -15,6 +15,7 @@ __all__ = [
     "get_device_name",
     "get_device_properties",
     "mem_get_info",
+    "utilization",
 ]
 
 
@@ -61,6 +62,10 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
     index = _valid_index(device)
     memory = state.runtime().memory
     return memory.free_memory(index), memory.total_memory(index)
+
+
+def utilization(device: Device = None) -> int:
+    return state.runtime().memory.utilization(_valid_index(device))
 
 
 def can_device_access_peer(device_id: Device, peer_device_id: Device) -> bool:

@@ -1,9 +1,13 @@
 """The caching allocator's statistics and controls."""
 
+import pickle
+import re
 import warnings
 from collections import OrderedDict
+from pathlib import Path
 from typing import Any
 
+from npu_async.dropin.process.refusals import warn_once
 from npu_async.dropin.process.state import state
 from torch_npu._not_emulated import stand_ins
 from torch_npu.npu.utils import Device, _get_device_index
@@ -19,6 +23,7 @@ __all__ = [
     "memory_allocated",
     "memory_cached",
     "memory_reserved",
+    "memory_snapshot",
     "memory_stats",
     "memory_stats_as_nested_dict",
     "memory_summary",
@@ -28,9 +33,14 @@ __all__ = [
     "reset_peak_memory_stats",
     "set_per_process_memory_fraction",
 ]
-__getattr__ = stand_ins(
-    __name__, "memory_snapshot _snapshot _dump_snapshot _record_memory_history NPU* MemPool"
-)
+__getattr__ = stand_ins(__name__)
+_ALLOCATOR_OPTIONS = """
+    max_split_size_mb garbage_collection_threshold expandable_segments base_addr_aligned_kb
+    page_size segment_size_mb roundup_power2_divisions pin_memory_expandable_segments
+    pinned_mem_register multi_stream_lazy_reclaim pinned_reserve_segment_size_mb
+    per_process_memory_fraction release_lock_on_npumalloc throw_on_npumalloc_oom
+    max_non_split_rounding_mb large_segment_size_mb pinned_use_background_threads
+""".split()
 
 
 def _index(device: Device) -> int:
@@ -124,6 +134,33 @@ def get_per_process_memory_fraction(device: Device = None) -> float:
 
 def get_allocator_backend() -> str:
     return "native"
+
+
+def memory_snapshot(mempool_id: object = None) -> list[dict[str, Any]]:
+    return state.runtime().memory.segments() if state.is_initialized() else []
+
+
+def _snapshot(device: Device = None, augment_with_fx_traces: bool = False) -> dict[str, Any]:
+    traces: list[list[object]] = [[] for _ in range(state.device_count())]
+    return {"segments": memory_snapshot(), "device_traces": traces}
+
+
+def _dump_snapshot(
+    filename: str = "dump_snapshot.pickle", augment_with_fx_traces: bool = False
+) -> None:
+    Path(filename).write_bytes(pickle.dumps(_snapshot()))
+
+
+def _record_memory_history(enabled: object = "all", *args: object, **kwargs: object) -> None:
+    if enabled:
+        warn_once("npu_async keeps no history of allocations: a snapshot has only the segments.")
+
+
+def _set_allocator_settings(settings: str) -> None:
+    for option in filter(str.strip, re.split(r",(?![^\[]*\])", settings)):
+        if (name := option.partition(":")[0].strip()) not in _ALLOCATOR_OPTIONS:
+            text = f"Unrecognized key '{name}' in NPU allocator config"
+            raise ValueError(text + pta_error(ErrCode.VALUE))
 
 
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:

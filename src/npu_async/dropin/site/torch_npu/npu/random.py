@@ -22,6 +22,8 @@ __all__ = [
 
 
 def _generator(device: Device = None) -> torch.Generator:
+    if isinstance(device, str | torch.device):  # only the index counts, so "cuda:1" will do
+        device = torch.device(device).index
     generator: torch.Generator = native.default_generator(_checked_index(device))
     return generator
 

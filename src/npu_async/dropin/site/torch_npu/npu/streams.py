@@ -13,7 +13,7 @@ from torch_npu.utils._error_code import ErrCode, pta_error
 if TYPE_CHECKING:
     from npu_async.dropin.process.shared_events import SharedEvent
 
-__getattr__ = stand_ins(__name__, "ExternalStream ExternalEvent")
+__getattr__ = stand_ins(__name__)
 _DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
 _FIRST_HANDLE = 0xAAAA_0000_0000
 

@@ -1,10 +1,13 @@
 """The current device and stream, and waiting for them."""
 
+import math
+import re
 from types import TracebackType
 from typing import Any
 
 import torch
 
+from npu_async.dropin.machine import CANN_VERSION, DRIVER_VERSION
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.state import state
 from npu_async.events.inputs import IpcCollect
@@ -21,16 +24,19 @@ __all__ = [
     "default_stream",
     "device",
     "device_of",
+    "get_soc_version",
     "ipc_collect",
     "is_bf16_supported",
+    "npu_check_overflow",
     "set_device",
     "set_stream",
     "stream",
     "synchronize",
 ]
-__getattr__ = stand_ins(__name__, "get_cann_version _is_gte_cann_version npu_check_overflow")
+__getattr__ = stand_ins(__name__)
 Device = torch.device | str | int | None
 _FIRST_A2 = 220
+_CANN_MODULES = "CANN RUNTIME COMPILER HCCL TOOLKIT OPP OPP_KERNEL".split()
 get_soc_version = _C._npu_get_soc_version
 _get_uce_addr = _C._npu_get_uce_addr
 
@@ -85,6 +91,29 @@ def is_bf16_supported(including_emulation: bool = False) -> bool:
 
 def is_support_inf_nan() -> bool:
     return get_soc_version() >= _FIRST_A2
+
+
+def npu_check_overflow(grad: torch.Tensor | float) -> bool:
+    if not isinstance(grad, torch.Tensor | float):
+        raise RuntimeError(f"Unsupported type.{pta_error(ErrCode.TYPE)}")
+    return not math.isfinite(grad if isinstance(grad, float) else grad.float().sum())
+
+
+def get_cann_version(module: str = "CANN") -> str:
+    """Empty for a module that CANN does not have."""
+    return DRIVER_VERSION if module == "DRIVER" else CANN_VERSION * (module in _CANN_MODULES)
+
+
+def _is_gte_cann_version(version: str, module: str = "CANN") -> bool:
+    """A release candidate such as 8.1.RC1 comes before 8.1.0."""
+
+    def order(text: str) -> list[int]:
+        return [int(part) if part.isdigit() else -1 for part in re.split("[.-]", text)[:3]]
+
+    if order(version) < order("8.1.RC1"):
+        text = f'When the version {version} is less than "8.1.RC1", this function is not supported'
+        raise RuntimeError(text + pta_error(ErrCode.VALUE))
+    return order(get_cann_version(module)) >= order(version)
 
 
 def check_uce_in_memory(device_id: int) -> int:

@@ -1,0 +1,211 @@
+"""Adam and its relatives."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import required
+
+from torch_npu.optim.npu_fused_optim_base import (
+    Group,
+    NpuFusedOptimizerBase,
+    check_not_negative,
+    check_option,
+    scale_down,
+    with_decay,
+    zeroed_state,
+)
+
+State = dict[str, Any]
+Betas = tuple[float, float]
+_LARGEST_TRUSTED_NORM = 10
+# The learning rate's factor after the warm-up, from the progress and the warm-up's length.
+_SCHEDULES: dict[str, Callable[[float, float], float]] = {
+    "warmup_constant": lambda progress, warmup: 1.0,
+    "warmup_cosine": lambda progress, warmup: (1 + math.cos(math.pi * progress)) / 2,
+    "warmup_linear": lambda progress, warmup: max((1 - progress) / (1 - warmup), 0),
+    "warmup_poly": lambda progress, warmup: math.sqrt(1 - progress),
+}
+
+
+class _WithMoments(NpuFusedOptimizerBase):
+    def _new_state(self, param: Tensor, group: Group) -> State:
+        return zeroed_state(
+            param, "exp_avg exp_avg_sq" + " max_exp_avg_sq" * group.get("amsgrad", 0)
+        )
+
+
+def _check_betas(betas: Betas) -> None:
+    for index, beta in enumerate(betas):
+        check_option(0 <= beta < 1, f"beta parameter at index {index}", beta)
+
+
+def _move_moments(state: State, grad: Tensor, betas: Betas) -> None:
+    state["step"] += 1
+    state["exp_avg"].mul_(betas[0]).add_(grad, alpha=1 - betas[0])
+    state["exp_avg_sq"].mul_(betas[1]).addcmul_(grad, grad, value=1 - betas[1])
+
+
+def _corrected(state: State, group: Group) -> tuple[float, Tensor]:
+    """The step size and the denominator, after bias correction."""
+    variance = state["exp_avg_sq"]
+    if group.get("amsgrad"):
+        variance = torch.maximum(state["max_exp_avg_sq"], variance, out=state["max_exp_avg_sq"])
+    first, second = (1 - beta ** state["step"] for beta in group["betas"])
+    return group["lr"] / first, (variance.sqrt() / math.sqrt(second)).add_(group["eps"])
+
+
+class NpuFusedAdam(_WithMoments):
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+    ) -> None:
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        check_not_negative(options, "lr eps weight_decay")
+        _check_betas(betas)
+        super().__init__(params, options | {"amsgrad": amsgrad})
+
+    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+        _move_moments(state, self._decay(grad, param, group), group["betas"])
+        step_size, denominator = _corrected(state, group)
+        param.addcdiv_(state["exp_avg"], denominator, value=-step_size)
+
+    def _decay(self, grad: Tensor, param: Tensor, group: Group) -> Tensor:
+        return with_decay(grad, param, group)
+
+
+class NpuFusedAdamW(NpuFusedAdam):
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad)
+
+    def _decay(self, grad: Tensor, param: Tensor, group: Group) -> Tensor:
+        param.mul_(1 - group["lr"] * group["weight_decay"])
+        return grad
+
+
+class NpuFusedAdamP(_WithMoments):
+    """Drops the part of a step that would only rescale a scale-invariant weight."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        delta: float = 0.1,
+        wd_ratio: float = 0.1,
+        nesterov: bool = False,
+    ) -> None:
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(
+            params, options | {"delta": delta, "wd_ratio": wd_ratio, "nesterov": nesterov}
+        )
+
+    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+        _move_moments(state, grad, group["betas"])
+        step_size, denominator = _corrected(state, group)
+        mean = grad.lerp(state["exp_avg"], group["betas"][0] if group["nesterov"] else 1.0)
+        step, decay = mean / denominator, group["weight_decay"]
+        for rows in (len(param), 1) if param.dim() > 1 else ():
+            weights, slope = (each.reshape(rows, -1) for each in (param, grad))
+            unit, slope = (
+                t / (t.norm(dim=1, keepdim=True) + group["eps"]) for t in (weights, slope)
+            )
+            if (unit * slope).sum(1).abs().max() < group["delta"] / math.sqrt(weights.shape[1]):
+                along = (unit * step.reshape(rows, -1)).sum(1, keepdim=True)
+                step, decay = step - (unit * along).view_as(step), decay * group["wd_ratio"]
+                break
+        param.mul_(1 - group["lr"] * decay).add_(step, alpha=-step_size)
+
+
+class NpuFusedLamb(_WithMoments):
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        adam: bool = False,
+        use_global_grad_norm: bool = False,
+    ) -> None:
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        check_not_negative(options, "lr eps")
+        _check_betas(betas)
+        super().__init__(params, options)
+        self.adam, self.use_global_grad_norm = adam, use_global_grad_norm
+        self.global_grad_norm: Tensor | float = 1.0
+
+    def _group_step(self, group_index: int) -> None:
+        if self.use_global_grad_norm and not group_index:
+            grads = [each.float() for each in self._combined_grads()]
+            self.global_grad_norm = torch.nn.utils.get_total_norm(grads).clamp(min=1)
+        super()._group_step(group_index)
+
+    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+        _move_moments(state, grad / self.global_grad_norm, group["betas"])
+        step = with_decay(
+            state["exp_avg"] / (state["exp_avg_sq"].sqrt() + group["eps"]), param, group
+        )
+        if not self.adam:
+            trusted, length = param.norm().clamp(max=_LARGEST_TRUSTED_NORM), step.norm()
+            step *= torch.where((trusted == 0) | (length == 0), 1, trusted / length)
+        param.add_(step, alpha=-group["lr"])
+
+
+class NpuFusedBertAdam(_WithMoments):
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: Any = required,
+        warmup: float = -1,
+        t_total: int = -1,
+        schedule: str = "warmup_linear",
+        b1: float = 0.9,
+        b2: float = 0.999,
+        e: float = 1e-6,
+        weight_decay: float = 0.01,
+        max_grad_norm: float = 1.0,
+    ) -> None:
+        options = {"lr": lr, "schedule": schedule, "warmup": warmup, "t_total": t_total, "b1": b1}
+        options |= {"b2": b2, "e": e, "weight_decay": weight_decay, "max_grad_norm": max_grad_norm}
+        check_not_negative(options, "lr e")
+        check_option(0 <= warmup < 1 or warmup == -1, "warmup", warmup)
+        check_option(schedule in _SCHEDULES, "schedule parameter", schedule)
+        _check_betas((b1, b2))
+        super().__init__(params, options)
+        self.max_grad_norm = max_grad_norm
+
+    def _group_step(self, group_index: int) -> None:
+        grads = [each.grad for each in self._fused[group_index]]
+        for dtype in dict.fromkeys(each.dtype for each in grads) if self.max_grad_norm > 0 else ():
+            alike = [each for each in grads if each.dtype == dtype]
+            norm = torch.nn.utils.get_total_norm([each.float() for each in alike])
+            scale_down(alike, norm, self.max_grad_norm)
+        super()._group_step(group_index)
+
+    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+        lr, warmup = group["lr"], group["warmup"]
+        if group["t_total"] != -1:
+            progress = state["step"] / group["t_total"]
+            after_warmup = _SCHEDULES[group["schedule"]]
+            lr *= progress / warmup if progress < warmup else after_warmup(progress, warmup)
+        _move_moments(state, grad, (group["b1"], group["b2"]))
+        step = state["exp_avg"] / (state["exp_avg_sq"].sqrt() + group["e"])
+        param.add_(with_decay(step, param, group), alpha=-lr)

@@ -1,0 +1,103 @@
+"""The GELU and GLU family."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npu_async.ops.declare import need, operator
+from npu_async.ops.derivative import Derivative, gradients
+from npu_async.ops.dtypes import need_floats, wide
+
+_OF_SELF = Derivative("self")
+_SIGMOID_GELU_SLOPE = 1.702
+
+
+def _halves(x: Tensor, dim: int) -> tuple[Tensor, ...]:
+    need_floats(x)
+    need(x.size(dim) % 2 == 0, f"dimension {dim} should have an even size, not {x.size(dim)}")
+    return wide(x).chunk(2, dim)
+
+
+def _swiglu(self: Tensor, dim: int) -> Tensor:
+    gate, value = _halves(self, dim)
+    return (F.silu(gate) * value).to(self.dtype)
+
+
+def _geglu(self: Tensor, dim: int, approximate: int, activate_left: bool) -> tuple[Tensor, Tensor]:
+    need(approximate in (0, 1), f"approximate should be 0 (none) or 1 (tanh), not {approximate}")
+    gate, value = _halves(self, dim)[:: 1 if activate_left else -1]
+    activated = F.gelu(gate, approximate="tanh" if approximate else "none")
+    return (activated * value).to(self.dtype), activated.to(self.dtype)
+
+
+def _gelu(self: Tensor, approximate: str) -> Tensor:
+    need_floats(self)
+    text = f"approximate should be none or tanh, not {approximate!r}"
+    need(approximate in ("none", "tanh"), text)
+    return F.gelu(wide(self), approximate=approximate).to(self.dtype)
+
+
+def _fast_gelu(self: Tensor) -> Tensor:
+    need_floats(self)
+    return (wide(self) * torch.sigmoid(_SIGMOID_GELU_SLOPE * wide(self))).to(self.dtype)
+
+
+npu_swiglu = operator("npu_swiglu(Tensor self, int dim=-1) -> Tensor", _OF_SELF)(_swiglu)
+operator(
+    "npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False) "
+    "-> (Tensor, Tensor)",
+    _OF_SELF,
+)(_geglu)
+operator("npu_gelu(Tensor self, *, str approximate='none') -> Tensor", _OF_SELF)(_gelu)
+operator("npu_fast_gelu(Tensor self) -> Tensor", _OF_SELF)(_fast_gelu)
+operator("fast_gelu(Tensor self) -> Tensor", _OF_SELF)(_fast_gelu)
+
+
+@operator("npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor")
+def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> list[Tensor]:
+    return gradients(_swiglu, ["self"], [grad_output], self=self, dim=dim)
+
+
+@operator(
+    "npu_geglu_grad(Tensor grad_output, Tensor self, Tensor gelu, int dim=-1, int approximate=1, "
+    "bool activate_left=False) -> Tensor",
+    ignores="gelu",
+)
+def npu_geglu_grad(grad_output: Tensor, **arguments: object) -> list[Tensor]:
+    return gradients(_geglu, ["self"], [grad_output], **arguments)
+
+
+@operator("npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor")
+def npu_gelu_backward(grad_output: Tensor, self: Tensor, approximate: str) -> list[Tensor]:
+    return gradients(_gelu, ["self"], [grad_output], self=self, approximate=approximate)
+
+
+@operator("npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor")
+def npu_fast_gelu_backward(grad: Tensor, self: Tensor) -> list[Tensor]:
+    return gradients(_fast_gelu, ["self"], [grad], self=self)
+
+
+@operator("npu_silu(Tensor self) -> Tensor", _OF_SELF)
+def npu_silu(self: Tensor) -> Tensor:
+    need_floats(self)
+    return F.silu(self)
+
+
+@operator("npu_gelu_mul(Tensor input, *, str approximate='none') -> Tensor")
+def npu_gelu_mul(input: Tensor, approximate: str) -> Tensor:
+    gate, value = _halves(input, -1)
+    return (_gelu(gate, approximate) * value).to(input.dtype)
+
+
+@operator(
+    "npu_clipped_swiglu(Tensor x, *, Tensor? group_index=None, int dim=-1, float alpha=1.702, "
+    "float limit=7.0, float bias=1.0, bool interleaved=True) -> Tensor"
+)
+def npu_clipped_swiglu(
+    x: Tensor, dim: int, alpha: float, limit: float, bias: float, interleaved: bool
+) -> Tensor:
+    gate, value = _halves(x, dim)
+    if interleaved:
+        gate, value = wide(x).unflatten(dim, (-1, 2)).unbind(dim % x.dim() + 1)
+    gate, value = gate.clamp(max=limit), value.clamp(-limit, limit)
+    return (gate * torch.sigmoid(alpha * gate) * (value + bias)).to(x.dtype)

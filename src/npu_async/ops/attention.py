@@ -1,0 +1,231 @@
+"""The mathematics of `npu_fusion_attention`, for each layout."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from npu_async.ops import attention_masks, dropout
+from npu_async.ops.declare import need, not_emulated
+from npu_async.ops.dtypes import need_floats, wide
+
+NO_LIMIT = 2**31 - 1
+STATISTIC_WIDTH = 8  # each row's maximum and sum are repeated this often
+_ADD_THEN_SCALE, _ALIBI, _ALIBI_OF_ROOT = 1, 2, 3  # values of pse_type; 0 scales, then adds
+
+Results = tuple[Tensor, Tensor, Tensor]  # the output, and each row's softmax maximum and sum
+
+
+@dataclass(frozen=True)
+class Options:
+    """Under upstream's names."""
+
+    head_num: int
+    input_layout: str
+    pse: Tensor | None = None
+    atten_mask: Tensor | None = None  # true where a key is excluded
+    sink: Tensor | None = None
+    scale: float = 1.0
+    keep_prob: float = 1.0
+    pre_tokens: int = NO_LIMIT
+    next_tokens: int = NO_LIMIT
+    prefix: Sequence[int] | None = None
+    actual_seq_qlen: Sequence[int] | None = None
+    actual_seq_kvlen: Sequence[int] | None = None
+    sparse_mode: int = 0
+    pse_type: int = _ADD_THEN_SCALE
+    q_start_idx: Sequence[int] | None = None
+    kv_start_idx: Sequence[int] | None = None
+    softmax_layout: str = ""
+    dropout_mask: Tensor | None = None
+    seed: int | Tensor = 0
+    offset: int | Tensor = 0
+
+
+def check(query: Tensor, key: Tensor, value: Tensor, options: Options) -> None:
+    layout = options.input_layout
+    need_floats(query)
+    need(query.dtype == key.dtype == value.dtype, "the inputs' dtypes differ")
+    known = layout in ("BSH", "SBH", "BSND", "BNSD", "TND")
+    need(known, f"input_layout should be BSH, SBH, BSND, BNSD or TND, not {layout!r}")
+    dims = [query.dim(), key.dim(), value.dim()]
+    need(dims == [len(layout)] * 3, f"{layout} needs {len(layout)} dimensions, not {dims}")
+    need(options.head_num > 0, f"head_num should be above 0, not {options.head_num}")
+    need(0 < options.keep_prob <= 1, f"keep_prob should be in (0, 1], not {options.keep_prob}")
+    text = f"softmax_layout should be empty, or TND with that input: {options.softmax_layout!r}"
+    need(options.softmax_layout in ("", "TND" if layout == "TND" else ""), text)
+    need(0 <= options.pse_type <= 3, f"pse_type should be 0 to 3, not {options.pse_type}")
+    attention_masks.check_mode(options.sparse_mode, layout == "TND")
+    if layout == "TND":
+        rows, columns = options.actual_seq_qlen or (), options.actual_seq_kvlen or ()
+        need(rows and columns, "TND needs actual_seq_qlen and actual_seq_kvlen")
+        need(len(rows) == len(columns), "the two lists of lengths differ in length")
+
+
+def score_count(query: Tensor, key: Tensor, options: Options) -> int:
+    """How many attention weights there are, and so how long a dropout mask is."""
+    layout = options.input_layout
+    if layout == "TND":
+        sizes = (
+            (r.stop - r.start) * (c.stop - c.start) for r, c in _sequences(query, key, options)
+        )
+        return options.head_num * sum(sizes)
+    batch, sequence = layout.index("B"), layout.index("S")
+    return options.head_num * query.shape[batch] * query.shape[sequence] * key.shape[sequence]
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, options: Options, given: Results | None = None
+) -> Results:
+    """With `given`, the output serves only for its gradient, which is that of the given results.
+
+    Ring attention needs that: it passes results that were merged over more keys than these.
+    """
+    layout, kept = options.input_layout, _kept(query, key, options)
+    if layout == "TND":
+        return _packed(query, key, value, options, kept, given)
+    if layout in ("BSH", "SBH"):
+        query, key, value = _split_heads(query, key, value, options.head_num)
+    order = {"BNSD": (0, 1, 2, 3), "SBH": (1, 2, 0, 3)}.get(layout, (0, 2, 1, 3))
+    if given is not None:
+        given = (given[0].reshape(*query.shape[:3], -1).permute(order), *given[1:])
+    query, key, value = (tensor.permute(order) for tensor in (query, key, value))
+    output, largest, total = _batched(query, key, value, options, kept, given)
+    output = output.permute([order.index(dim) for dim in range(4)])
+    return output.flatten(2) if layout.endswith("H") else output, largest, total
+
+
+def _kept(query: Tensor, key: Tensor, options: Options) -> Tensor | None:
+    if options.keep_prob == 1 or query.is_meta:
+        return None
+    count, mask = score_count(query, key, options), options.dropout_mask
+    if mask is None:
+        seed, offset = int(options.seed), int(options.offset)
+        mask = dropout.packed_mask(count, options.keep_prob, seed, offset, query)
+    return dropout.unpacked(mask, count)
+
+
+def _split_heads(query: Tensor, key: Tensor, value: Tensor, heads: int) -> list[Tensor]:
+    width = query.shape[-1] // heads
+    fits = width and query.shape[-1] % heads == 0 and key.shape[-1] % width == 0
+    need(fits, f"the hidden sizes do not divide into {heads} heads")
+    key_heads = key.shape[-1] // width
+    need(key_heads and value.shape[-1] % key_heads == 0, "value has another number of heads")
+    pairs = ((query, heads), (key, key_heads), (value, key_heads))
+    return [tensor.unflatten(-1, (count, -1)) for tensor, count in pairs]
+
+
+def spans(ends: Sequence[int], length: int) -> list[slice]:
+    starts = [0, *ends]
+    while len(starts) > 2 and starts[-1] == 0:  # a list may be padded with zeros
+        starts.pop()
+    fits = starts == sorted(starts) and starts[-1] == length
+    need(fits, f"lengths should be cumulative and end at {length}, not {list(ends)[:20]}")
+    return list(itertools.starmap(slice, itertools.pairwise(starts)))
+
+
+def _sequences(query: Tensor, key: Tensor, options: Options) -> list[tuple[slice, slice]]:
+    rows = spans(options.actual_seq_qlen or (), len(query))
+    return list(zip(rows, spans(options.actual_seq_kvlen or (), len(key)), strict=True))
+
+
+def statistic_by_head(statistic: Tensor, softmax_layout: str) -> Tensor:
+    """One packed sequence's, as [N, S, 8]. Unless asked for TND, its memory is in that order."""
+    rows, heads, width = statistic.shape
+    return statistic.transpose(0, 1) if softmax_layout else statistic.reshape(heads, rows, width)
+
+
+def _packed(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: Options,
+    kept: Tensor | None,
+    given: Results | None,
+) -> Results:
+    if options.pse is not None and options.pse_type < _ALIBI:
+        raise not_emulated("pse in the layout TND")
+    parts, scores_before, heads = [], 0, query.shape[1]
+    for index, (rows, columns) in enumerate(_sequences(query, key, options)):
+        q, k, v = (t.transpose(0, 1)[None] for t in (query[rows], key[columns], value[columns]))
+        own, own_given = _for_sequence(options, index, q.shape[2], k.shape[2]), None
+        own_kept = None if kept is None else kept[scores_before:]
+        scores_before += heads * q.shape[2] * k.shape[2]
+        if given is not None:
+            by_head = [statistic_by_head(t[rows], options.softmax_layout)[None] for t in given[1:]]
+            own_given = (given[0][rows].transpose(0, 1)[None], by_head[0], by_head[1])
+        output, *statistics = (each[0] for each in _batched(q, k, v, own, own_kept, own_given))
+        if options.softmax_layout:
+            statistics = [each.transpose(0, 1) for each in statistics]
+        shape = (q.shape[2], heads, STATISTIC_WIDTH)
+        parts.append([output.transpose(0, 1), *(each.reshape(shape) for each in statistics)])
+    output, largest, total = (torch.cat(column) for column in zip(*parts, strict=True))
+    return output, largest, total
+
+
+def _for_sequence(options: Options, index: int, rows: int, columns: int) -> Options:
+    mask, pse = options.atten_mask, options.pse
+    if mask is not None and attention_masks.is_whole(options.sparse_mode):
+        mask = mask[..., :rows, :columns]  # it fits the longest sequence
+    if pse is not None and pse.dim() == 2:
+        pse = pse[index]
+    prefix = options.prefix and options.prefix[index : index + 1]
+    return replace(options, atten_mask=mask, pse=pse, prefix=prefix)
+
+
+def _biased(scores: Tensor, options: Options) -> Tensor:
+    pse, (rows, columns) = options.pse, scores.shape[2:]
+    if pse is None:
+        return scores * options.scale
+    if options.pse_type < _ALIBI:
+        if pse.dim() == 4 and pse.shape[2] == 1024 < rows:
+            raise not_emulated("a compressed pse")
+        is_scaled = options.pse_type == _ADD_THEN_SCALE
+        return (scores + pse) * options.scale if is_scaled else scores * options.scale + pse
+    row = torch.arange(rows, device=scores.device) + (options.q_start_idx or [0])[0]
+    column = torch.arange(columns, device=scores.device) + (options.kv_start_idx or [0])[0]
+    distance = (row[:, None] - column).abs().float()
+    distance = distance.sqrt() if options.pse_type == _ALIBI_OF_ROOT else distance
+    return scores * options.scale - pse[..., None, None] * distance
+
+
+def _batched(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: Options,
+    kept: Tensor | None,
+    given: Results | None,
+) -> Results:
+    """In the layout BNSD."""
+    batch, heads, rows, width = query.shape
+    need(heads == options.head_num, f"head_num is {options.head_num}, but query has {heads} heads")
+    fits = key.shape[:3] == value.shape[:3] and (key.shape[0], key.shape[3]) == (batch, width)
+    need(fits, "the shapes of query, key and value do not fit each other")
+    need(key.shape[1] and heads % key.shape[1] == 0, "key's heads should divide head_num")
+    keys, values = (wide(t).repeat_interleave(heads // key.shape[1], 1) for t in (key, value))
+    scores = _biased(wide(query) @ keys.mT, options)
+    if (mask := options.atten_mask) is not None:
+        window, mode = (options.pre_tokens, options.next_tokens), options.sparse_mode
+        left_out = attention_masks.excluded(mask, mode, window, options.prefix, scores.shape)
+        scores = scores.masked_fill(left_out, -math.inf)
+    # One more logit, which is dropped again. Where no key is left it takes all the weight.
+    extra = scores.new_full((batch, heads, rows, 1), torch.finfo(scores.dtype).min)
+    if options.sink is not None:
+        need(options.sink.shape == (heads,), f"sink should have the shape [{heads}]")
+        extra = wide(options.sink).view(1, heads, 1, 1).expand_as(extra)
+    scores = torch.cat([scores, extra], -1)
+    largest = scores.detach().amax(-1, keepdim=True) if given is None else given[1][..., :1]
+    powers = (scores - largest).exp()
+    total = powers.sum(-1, keepdim=True) if given is None else given[2][..., :1]
+    weights = (powers / total)[..., :-1]
+    if kept is not None:
+        weights = weights * kept[: weights.numel()].view(weights.shape) / options.keep_prob
+    output = weights @ values
+    if given is not None:  # the sum is a constant here, so its part of the gradient is added
+        output = output - given[0] * (powers / total).sum(-1, keepdim=True)
+    largest, total = (t.detach().float().repeat(1, 1, 1, STATISTIC_WIDTH) for t in (largest, total))
+    return output.to(query.dtype), largest, total

@@ -1,0 +1,54 @@
+"""Which keys each query may see, by `sparse_mode`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from npu_async.ops.declare import need, not_emulated
+
+_PATTERN_SIZE = 2048
+_BAND, _PREFIX, _COMPRESSED_PREFIX = 4, 5, 6
+
+
+def check_mode(mode: int, is_packed: bool) -> None:
+    allowed = (0, 1, 2, 3, 4, 6, 7, 8) if is_packed else (0, 1, 2, 3, 4, 5, 6)
+    need(mode in allowed, f"The sparse_mode value must be in {list(allowed)}, but got {mode}")
+    if mode > _COMPRESSED_PREFIX:
+        raise not_emulated(f"sparse_mode={mode}")
+
+
+def is_whole(mode: int) -> bool:
+    """Whether the mask has a value for each score. Otherwise it is a pattern of fixed size."""
+    return mode in (0, 1, _PREFIX)
+
+
+def excluded(
+    mask: Tensor, mode: int, window: Sequence[int], prefix: Sequence[int] | None, shape: torch.Size
+) -> Tensor:
+    """True where a score of this shape is left out."""
+    batch, heads, rows, columns = shape
+    need(mask.dtype in (torch.bool, torch.uint8), "atten_mask should be bool or uint8")
+    row, column = (torch.arange(count, device=mask.device) for count in (rows, columns))
+    ahead = column - row[:, None] - (columns - rows if mode > 2 else 0)
+    before, after = window
+    if is_whole(mode):
+        fits = mask.shape[:-2] in ((), (1, 1), (batch, 1), (batch, heads))
+        text = f"atten_mask has the shape {list(mask.shape)}, for scores of {list(shape)}"
+        need(fits and mask.shape[-2:] == (rows, columns), text)
+        return mask.bool() if mode else mask.bool() | (ahead < -before) | (ahead > after)
+    pattern = [
+        _PATTERN_SIZE * 3 // 2 if mode == _COMPRESSED_PREFIX else _PATTERN_SIZE,
+        _PATTERN_SIZE,
+    ]
+    text = f"sparse_mode={mode} needs an atten_mask of {pattern}, not {list(mask.shape)}"
+    need(list(mask.shape) == pattern, text)
+    # The mask's own diagonals give the pattern, so that an inverted one gives wrong values.
+    diagonals = torch.cat([mask[1:_PATTERN_SIZE, 0].flip(0), mask[0]]).bool()
+    last = _PATTERN_SIZE - 1
+    distances = (ahead - after, -before - ahead) if mode == _BAND else (ahead,)
+    found = torch.stack([diagonals[each.clamp(-last, last) + last] for each in distances]).any(0)
+    if mode != _COMPRESSED_PREFIX:
+        return found
+    need(prefix is not None and len(prefix) == batch, "prefix needs a length for each sequence")
+    return found & (column >= column.new_tensor(prefix).view(-1, 1, 1, 1))

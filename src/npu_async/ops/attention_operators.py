@@ -1,0 +1,187 @@
+"""The three versions of `npu_fusion_attention`, their gradients, and ring attention's merge."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_async.ops import attention, dropout
+from npu_async.ops.attention import Options, Results
+from npu_async.ops.declare import kernel, need, operator
+from npu_async.ops.derivative import Derivative, gradients
+from npu_async.ops.dtypes import need_floats, wide
+from npu_async.ops.kernel import Arguments, Outputs
+
+_DERIVATIVE = Derivative("query key value pse query_rope key_rope sink")
+_HINTS = "inner_precise gen_mask_parallel sync numels softmax_in"
+_RENAMED = {"pre_tockens": "pre_tokens", "next_tockens": "next_tokens", "scale_value": "scale"}
+
+_INPUTS = "Tensor query, Tensor key, Tensor value"
+_LAYOUT = "int head_num, str input_layout"
+_MASKS = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
+_SAVED = (
+    "Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, "
+    "Tensor? attention_in=None"
+)
+_ROPE = "Tensor? query_rope=None, Tensor? key_rope=None"
+_WINDOW = "float keep_prob=1., int pre_{0}=2147483647, int next_{0}=2147483647, int inner_precise=0"
+_WINDOW_V1, _WINDOW_V2 = _WINDOW.format("tockens"), _WINDOW.format("tokens")
+_SPARSE = (
+    "{0}[]? prefix=None, {1}? actual_seq_qlen=None, {1}? actual_seq_kvlen=None, "
+    "int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False"
+)
+_SPARSE_V1, _SPARSE_V3 = _SPARSE.format("int", "int[]"), _SPARSE.format("SymInt", "Tensor")
+_PSE = "int pse_type=1, int[]? q_start_idx=None, int[]? kv_start_idx=None"
+_SINK = 'str softmax_layout="", Tensor? sink=None'
+_SEED = "int seed=0, int offset=0"
+_RETURNS = "(Tensor, Tensor, Tensor, Tensor, int, int, int)"
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    given: Results | None = None,
+    **options: Any,
+) -> Outputs:
+    if query_rope is not None and key_rope is not None:
+        query, key = torch.cat([query, query_rope], -1), torch.cat([key, key_rope], -1)
+    return [*attention.attend(query, key, value, Options(**options), given), query.new_empty(0)]
+
+
+def _differentiate(dy: Tensor, outputs: list[str], **arguments: Any) -> Outputs:
+    """What has no gradient gets an empty one."""
+    names = [name for name in outputs if arguments.get(name) is not None]
+    found = dict(zip(names, gradients(_attend, names, [dy], **arguments), strict=True))
+    return [found.get(name, dy.new_empty(0)) for name in outputs]
+
+
+_forward = kernel("npu_fusion_attention", _attend, _DERIVATIVE)
+_backward = kernel("npu_fusion_attention_grad", _differentiate)
+
+
+def _checked(given: Arguments) -> tuple[Arguments, int]:
+    """The arguments under one set of names, and the number of scores."""
+    arguments = {_RENAMED.get(name, name): value for name, value in given.items()}
+    need(arguments.pop("padding_mask") is None, "padding_mask is not supported")
+    arguments["input_layout"] = arguments["input_layout"].upper()
+    for name in ("actual_seq_qlen", "actual_seq_kvlen"):
+        if isinstance(ends := arguments[name], Tensor):
+            need(ends.device.type == "cpu", f"{name} should be on the CPU")
+            arguments[name] = ends.tolist()
+    for name in ("seed", "offset"):
+        if isinstance(arguments.get(name), Tensor):
+            arguments[name] = arguments[name].reshape(())  # so it may stay on the host
+    fields = {name: arguments[name] for name in arguments.keys() & Options.__annotations__}
+    options, query, key = Options(**fields), arguments["query"], arguments["key"]
+    attention.check(query, key, arguments["value"], options)
+    return arguments, attention.score_count(query, key, options)
+
+
+def fusion_attention(**given: Any) -> tuple[Any, ...]:
+    """The output, each row's softmax maximum and sum, an empty tensor, and what dropout used."""
+    arguments, scores = _checked(given)
+    if arguments["keep_prob"] < 1 and arguments["dropout_mask"] is None:
+        arguments["seed"], arguments["offset"] = dropout.draw_seed(arguments["query"].device)
+    return *_forward(**arguments), arguments["seed"], arguments["offset"], scores
+
+
+def _fusion_attention_v3(**given: Any) -> tuple[Any, ...]:
+    if given["keep_prob"] < 1:
+        seed, offset = torch.ops.npu_async.draw_seed(given["query"].detach())
+    else:
+        seed, offset = (torch.zeros(1, dtype=torch.int64, device="cpu") for _ in range(2))
+    return *_forward(**_checked(given | {"seed": seed, "offset": offset})[0]), seed, offset
+
+
+def _fusion_attention_grad(
+    softmax_max: Tensor | None,
+    softmax_sum: Tensor | None,
+    attention_in: Tensor | None,
+    **given: Any,
+) -> tuple[Tensor, ...]:
+    saved = [attention_in, softmax_max, softmax_sum]
+    text = "it needs the forward's softmax_max, softmax_sum and attention_in"
+    need(all(each is not None for each in saved), text)
+    ropes = ["query_rope", "key_rope"] if "query_rope" in given else []
+    outputs = ["query", "key", "value", "pse", *ropes, "sink"]
+    return tuple(_backward(**_checked(given)[0], given=saved, outputs=outputs))
+
+
+npu_fusion_attention = operator(
+    f"npu_fusion_attention({_INPUTS}, {_LAYOUT}, {_MASKS}, float scale=1., {_WINDOW_V1}, "
+    f"{_SPARSE_V1}, {_SINK}, Tensor? dropout_mask=None, {_SEED}) -> {_RETURNS}",
+    _DERIVATIVE,
+    _HINTS,
+    on_host=True,
+)(fusion_attention)
+npu_fusion_attention_v2 = operator(
+    f"npu_fusion_attention_v2({_INPUTS}, {_LAYOUT}, *, {_MASKS}, {_ROPE}, float scale=1., "
+    f"{_WINDOW_V2}, {_SPARSE_V1}, {_PSE}, {_SINK}, Tensor? dropout_mask=None, {_SEED}) "
+    f"-> {_RETURNS}",
+    _DERIVATIVE,
+    _HINTS,
+    on_host=True,
+)(fusion_attention)
+operator(
+    f"npu_fusion_attention_v3({_INPUTS}, {_LAYOUT}, {_MASKS}, float scale=1., {_WINDOW_V1}, "
+    f"{_SPARSE_V3}, {_SINK}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _DERIVATIVE,
+    _HINTS,
+    on_host=True,
+)(_fusion_attention_v3)
+
+
+def _declare_gradient(version: str, options: str, results: int) -> Any:
+    schema = (
+        f"npu_fusion_attention_grad{version}({_INPUTS}, Tensor dy, {_LAYOUT}, *, {_MASKS}, "
+        f"{_SAVED}, {options}, {_SINK}) -> ({', '.join(['Tensor'] * results)})"
+    )
+    return operator(schema, ignores=_HINTS, on_host=True)(_fusion_attention_grad)
+
+
+_declare_gradient("", f"float scale_value=1., {_WINDOW_V1}, {_SEED}, int numels=0, {_SPARSE_V1}", 5)
+npu_fusion_attention_grad_v2 = _declare_gradient(
+    "_v2",
+    f"{_ROPE}, float scale_value=1., {_WINDOW_V2}, {_SEED}, int numels=0, {_SPARSE_V1}, {_PSE}",
+    7,
+)
+_declare_gradient(
+    "_v3",
+    f"float scale_value=1., {_WINDOW_V1}, Tensor? seed=None, Tensor? offset=None, {_SPARSE_V3}",
+    5,
+)
+
+
+@operator(
+    "npu_ring_attention_update(Tensor prev_attn_out, Tensor prev_softmax_max, "
+    "Tensor prev_softmax_sum, Tensor cur_attn_out, Tensor cur_softmax_max, Tensor cur_softmax_sum, "
+    '*, Tensor? actual_seq_qlen=None, str input_layout="SBH", str input_softmax_layout="") '
+    "-> (Tensor, Tensor, Tensor)",
+    ignores="actual_seq_qlen input_softmax_layout",
+)
+def npu_ring_attention_update(
+    prev_attn_out: Tensor,
+    prev_softmax_max: Tensor,
+    prev_softmax_sum: Tensor,
+    cur_attn_out: Tensor,
+    cur_softmax_max: Tensor,
+    cur_softmax_sum: Tensor,
+    input_layout: str,
+) -> Results:
+    """Merges the results of attending to two sets of keys."""
+    need_floats(prev_attn_out, cur_attn_out)
+    need(input_layout in ("SBH", "TND"), f"input_layout should be SBH or TND, not {input_layout!r}")
+    largest = torch.maximum(prev_softmax_max, cur_softmax_max)
+    earlier = prev_softmax_sum * (prev_softmax_max - largest).exp()
+    later = cur_softmax_sum * (cur_softmax_max - largest).exp()
+    total = earlier + later
+
+    def weighted(output: Tensor, share: Tensor) -> Tensor:
+        share = (share.permute(2, 0, 1, 3) if input_layout == "SBH" else share)[..., :1]
+        return (wide(output).reshape(*share.shape[:-1], -1) * share).reshape(output.shape)
+
+    merged = weighted(prev_attn_out, earlier / total) + weighted(cur_attn_out, later / total)
+    return merged.to(prev_attn_out.dtype), largest, total

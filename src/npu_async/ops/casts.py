@@ -1,0 +1,33 @@
+"""Casts and reshapes that torch_npu offers under names of its own."""
+
+import torch
+from torch import Tensor
+
+from npu_async.ops.declare import operator
+from npu_async.ops.derivative import Derivative
+
+_OF_SELF = Derivative("self")
+
+
+def _cast(self: Tensor, dtype: torch.dtype | int) -> Tensor:
+    result: Tensor = torch.ops.aten.to.dtype(self, dtype)  # it also takes a dtype's number
+    return result
+
+
+for _schema in (
+    "npu_dtype_cast(Tensor self, int dtype, int? input_dtype=None) -> Tensor",
+    "_npu_dtype_cast(Tensor self, ScalarType dtype) -> Tensor",
+):
+    operator(_schema, _OF_SELF, on_host=True)(_cast)
+
+
+@operator(
+    "npu_confusion_transpose(Tensor self, int[] perm, int[] shape, bool transpose_first) -> Tensor",
+    _OF_SELF,
+)
+def npu_confusion_transpose(
+    self: Tensor, perm: list[int], shape: list[int], transpose_first: bool
+) -> Tensor:
+    if transpose_first:
+        return self.permute(perm).reshape(shape)
+    return self.reshape(shape).permute(perm)

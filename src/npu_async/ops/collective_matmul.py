@@ -1,0 +1,127 @@
+"""Matmuls fused with a collective. Each takes a communicator in place of its name, `hcom`."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from npu_async.ops.declare import kernel, need, not_emulated, operator
+from npu_async.ops.dtypes import HALF, need_dtypes
+from npu_async.ops.matmul import product
+
+_WORLD_SIZES = (2, 4, 8, 16, 32)
+_HINTS = "comm_turn comm_mode"
+_LAST_OPTIONS = "int comm_turn=0, ScalarType? output_dtype=None, str? comm_mode=None"
+
+
+class Communicator(Protocol):
+    """Each call is ordered on the caller's stream, and sums if it reduces."""
+
+    size: int
+
+    def all_gather(self, output: Tensor, input: Tensor) -> None: ...
+
+    def reduce_scatter(self, output: Tensor, input: Tensor) -> None: ...
+
+    def all_reduce(self, tensor: Tensor) -> None: ...
+
+
+def _matmul(x1: Tensor, x2: Tensor, bias: Tensor | None) -> Tensor:
+    return product(x1, x2, bias).to(x1.dtype)
+
+
+_matmul_kernel = kernel("matmul_with_collective", _matmul)
+
+
+def launch_matmul(x1: Tensor, x2: Tensor, bias: Tensor | None) -> Tensor:
+    result: Tensor = _matmul_kernel(x1=x1, x2=x2, bias=bias)[0]
+    return result
+
+
+def _check(x1: Tensor, x2: Tensor, reduce_op: str = "sum") -> None:
+    """Before the collective, so that a bad call reaches no peer."""
+    if not (x1.is_floating_point() and x2.is_floating_point()):
+        raise not_emulated("quantized inputs")
+    need_dtypes(HALF, x1, x2)
+    need(x1.dtype == x2.dtype, f"the matrices are of {x1.dtype} and {x2.dtype}")
+    text = f"The K-axis in the two inputs of Matmul must be equal: {x1.shape[-1]} and {len(x2)}"
+    need(x2.dim() == 2 and x1.shape[-1] == len(x2), text)
+    need(reduce_op == "sum", f"reduce_op should be sum, not {reduce_op!r}")
+
+
+def _check_split(x1: Tensor, hcom: Communicator, world_size: int) -> None:
+    text = f"world_size should be in {list(_WORLD_SIZES)}, but the actual value is {world_size}"
+    need(world_size in _WORLD_SIZES, text)
+    need(world_size == hcom.size, f"world_size is {world_size}, but hcom has {hcom.size} ranks")
+    need(x1.dim() == 2, f"Both inputs of mm are required to be 2D, but the first is {x1.dim()}D")
+
+
+@operator(
+    "npu_all_gather_base_mm(Tensor self, Tensor x2, str hcom, int world_size, *, "
+    "Tensor? bias=None, Tensor? x1_scale=None, Tensor? x2_scale=None, int gather_index=0, "
+    f"bool gather_output=True, {_LAST_OPTIONS}) -> (Tensor, Tensor)",
+    ignores=_HINTS,
+    on_host=True,
+)
+def npu_all_gather_base_mm(
+    self: Tensor,
+    x2: Tensor,
+    hcom: Communicator,
+    world_size: int,
+    bias: Tensor | None,
+    gather_output: bool,
+) -> tuple[Tensor, Tensor]:
+    _check_split(self, hcom, world_size)
+    _check(self, x2)
+    gathered = self.new_empty(world_size * len(self), self.shape[1])
+    hcom.all_gather(gathered, self.detach().contiguous())
+    return launch_matmul(gathered, x2, bias), gathered if gather_output else self.new_empty(0)
+
+
+@operator(
+    "npu_mm_reduce_scatter_base(Tensor self, Tensor x2, str hcom, int world_size, *, "
+    "str reduce_op='sum', Tensor? bias=None, Tensor? x1_scale=None, Tensor? x2_scale=None, "
+    f"{_LAST_OPTIONS}) -> Tensor",
+    ignores=_HINTS,
+    on_host=True,
+)
+def npu_mm_reduce_scatter_base(
+    self: Tensor,
+    x2: Tensor,
+    hcom: Communicator,
+    world_size: int,
+    reduce_op: str,
+    bias: Tensor | None,
+) -> Tensor:
+    _check_split(self, hcom, world_size)
+    _check(self, x2, reduce_op)
+    text = f"The M-axis in input of Matmul should be divisible by world_size, but is {len(self)}"
+    need(len(self) % world_size == 0, text)
+    output = self.new_empty(len(self) // world_size, x2.shape[1])
+    hcom.reduce_scatter(output, launch_matmul(self, x2, bias).detach())
+    return output
+
+
+@operator(
+    "npu_mm_all_reduce_base(Tensor x1, Tensor x2, str hcom, *, str reduce_op='sum', "
+    "Tensor? bias=None, Tensor? antiquant_scale=None, Tensor? antiquant_offset=None, "
+    "Tensor? x3=None, Tensor? dequant_scale=None, Tensor? pertoken_scale=None, "
+    "Tensor? comm_quant_scale_1=None, Tensor? comm_quant_scale_2=None, "
+    "int antiquant_group_size=0, int comm_turn=0, int[]? group_sizes=None, int? y_dtype=None, "
+    "int? x1_dtype=None, int? x2_dtype=None, int? dequant_scale_dtype=None, "
+    "int? pertoken_scale_dtype=None, int comm_quant_mode=0, str? comm_mode=None) -> Tensor",
+    ignores=_HINTS,
+    on_host=True,
+)
+def npu_mm_all_reduce_base(
+    x1: Tensor,
+    x2: Tensor,
+    hcom: Communicator,
+    reduce_op: str,
+    bias: Tensor | None,
+    x3: Tensor | None,
+) -> Tensor:
+    need(x1.dim() in (2, 3), f"x1 should have 2 or 3 dimensions, not {x1.dim()}")
+    _check(x1, x2, reduce_op)
+    output = launch_matmul(x1, x2, bias).detach()
+    hcom.all_reduce(output if x3 is None else output.add_(x3.detach()))
+    return output

@@ -1,0 +1,122 @@
+"""`@operator`, which makes a function into one of torch_npu's operators."""
+
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from npu_async.errors import NotEmulatedError, need_of_operator
+from npu_async.ops.derivative import Derivative, DifferentiableKernel
+from npu_async.ops.kernel import Kernel
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Operator:
+    overload: str  # such as `npu_grouped_matmul.List`
+    schema: str
+    function: Function
+    has_backward: bool
+
+    @property
+    def name(self) -> str:
+        return self.overload.partition(".")[0]
+
+
+DECLARED: list[Operator] = []
+_running = contextvars.ContextVar("running", default="an operator")
+
+
+def need(holds: object, text: str) -> None:
+    """Refuses the running operator's arguments, with torch_npu's code for that."""
+    need_of_operator(holds, _running.get(), text)
+
+
+def not_emulated(what: str) -> NotEmulatedError:
+    return NotEmulatedError(f"{_running.get()} with {what}")
+
+
+def kernel(
+    name: str, function: Function, derivative: Derivative | None = None, writes: Sequence[str] = ()
+) -> Kernel:
+    """One launch, logged under this name."""
+    named = _named(name.partition(".")[0], function)
+    if derivative is None:
+        return Kernel(name, named, writes)
+    return DifferentiableKernel(name, named, derivative)
+
+
+def operator(
+    schema: str, derivative: Derivative | None = None, ignores: str = "", on_host: bool = False
+) -> Callable[[Function], Function]:
+    """Declares an operator by op-plugin's schema. The result takes the schema's arguments.
+
+    The function names the arguments that it uses. Of the others, those in `ignores` are tuning
+    hints, and the rest raise "not emulated" unless they keep their defaults. It runs as one
+    kernel, unless it is `on_host`: then it launches kernels itself, and they have the derivative.
+    """
+    parsed = torch._C.parse_schema(schema)
+    overload = schema.partition("(")[0]
+    signature = inspect.Signature([_parameter(each) for each in parsed.arguments])
+    writes = [each.name for each in parsed.arguments if each.is_write]
+    returns_one = [str(each.type) for each in parsed.returns] == ["Tensor"]
+
+    def declare(function: Function) -> Function:
+        used = inspect.signature(function).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in used.values())
+        run = function if on_host else kernel(overload, function, derivative, writes)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            arguments = {}
+            for name, value in bound.arguments.items():
+                if name in ignores.split():
+                    continue
+                if takes_all or name in used:
+                    arguments[name] = value
+                elif not _is_default(value, signature.parameters[name].default):
+                    raise not_emulated(f"`{name}`")
+            results = run(**arguments)
+            if on_host:
+                return results
+            return results[0] if returns_one else tuple(results) if parsed.returns[1:] else results
+
+        declared: Any = _named(parsed.name, call)
+        declared.__name__ = declared.__qualname__ = parsed.name
+        declared.__doc__, declared.__module__ = function.__doc__, function.__module__
+        declared.__signature__ = signature
+        DECLARED.append(Operator(overload, schema, declared, derivative is not None))
+        return declared  # type: ignore[no-any-return]
+
+    return declare
+
+
+def _named(name: str, function: Function) -> Function:
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        token = _running.set(name)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _running.reset(token)
+
+    return run
+
+
+def _parameter(argument: Any) -> inspect.Parameter:
+    kinds = inspect.Parameter
+    kind = kinds.KEYWORD_ONLY if argument.kwarg_only else kinds.POSITIONAL_OR_KEYWORD
+    default = argument.default_value if argument.has_default_value() else kinds.empty
+    return inspect.Parameter(argument.name, kind, default=default)
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return not value
+    return value is None or (not isinstance(value, torch.Tensor) and value == default)

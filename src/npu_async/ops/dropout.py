@@ -1,0 +1,67 @@
+"""Dropout masks: one bit for each value, which a seed and an offset decide."""
+
+import math
+from collections.abc import Sequence
+
+import numpy
+import torch
+from torch import Tensor
+
+from npu_async.ops.declare import need, operator
+from npu_async.ops.kernel import NAMESPACE
+
+_MASK_ALIGNMENT = 128  # bits
+_OFFSET_STEP = 12
+_library = torch.library.Library(NAMESPACE, "FRAGMENT")
+
+
+def draw_seed(device: torch.device) -> tuple[int, int]:
+    """A seed and an offset from the device's default generator, which moves on."""
+    if device.type in ("cpu", "meta"):
+        return int(torch.randint(2**62, (), device="cpu")), 0
+    generator = torch.get_device_module(device).default_generators[device.index]
+    offset = generator.get_offset()
+    generator.set_offset(offset + _OFFSET_STEP)
+    return int(numpy.uint64(generator.initial_seed()).astype(numpy.int64)), offset
+
+
+def _draw_seed_tensors(like: Tensor) -> tuple[Tensor, ...]:
+    return tuple(torch.tensor([each], device="cpu") for each in draw_seed(like.device))
+
+
+# As an op, so that a captured graph draws anew at each replay.
+_library.define("draw_seed(Tensor like) -> (Tensor, Tensor)")
+_library.impl("draw_seed", _draw_seed_tensors, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    f"{NAMESPACE}::draw_seed",
+    lambda _: tuple(torch.empty(1, dtype=torch.int64, device="cpu") for _ in range(2)),
+    lib=_library,
+)
+
+
+def packed_mask(count: int, keep_prob: float, seed: int, offset: int, like: Tensor) -> Tensor:
+    bits = -(-count // _MASK_ALIGNMENT) * _MASK_ALIGNMENT
+    if like.is_meta:
+        return like.new_empty(bits // 8, dtype=torch.uint8)
+    generator = numpy.random.default_rng([seed % 2**64, offset % 2**64])
+    kept = generator.random(bits, numpy.float32) < keep_prob
+    return torch.tensor(numpy.packbits(kept, bitorder="little"))
+
+
+def unpacked(mask: Tensor, count: int) -> Tensor:
+    need(mask.dtype == torch.uint8, f"dropout_mask should be uint8, not {mask.dtype}")
+    need(8 * mask.numel() >= count, f"dropout_mask has {8 * mask.numel()} bits, not {count}")
+    places = torch.arange(8, dtype=torch.uint8, device=mask.device)
+    return (mask.reshape(-1, 1) >> places & 1).flatten()[:count].bool()
+
+
+@operator(
+    "_npu_dropout_gen_mask.Tensor(Tensor self, int[] size, float p, int seed, int offset, *, "
+    "bool? parallel=True, bool? sync=None) -> Tensor",
+    ignores="parallel sync",
+)
+def _npu_dropout_gen_mask(
+    self: Tensor, size: Sequence[int], p: float, seed: int, offset: int
+) -> Tensor:
+    need(0 <= p <= 1, f"dropout probability has to be between 0 and 1, but got {p}")
+    return packed_mask(math.prod(size), 1 - p, seed, offset, self)

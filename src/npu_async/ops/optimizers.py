@@ -1,0 +1,51 @@
+"""Optimizer steps."""
+
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from npu_async.ops.declare import need, operator
+from npu_async.ops.dtypes import need_floats, wide
+
+_ADAM_W = (
+    "Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar weight_decay, Scalar beta1, "
+    "Scalar beta2, Scalar epsilon, Tensor grad, Tensor? max_grad_norm, bool? amsgrad, "
+    "bool? maximize"
+)
+
+
+@operator(f"npu_apply_adam_w({_ADAM_W}) -> (Tensor, Tensor, Tensor)", on_host=True)
+def _without_out(**_: object) -> NoReturn:
+    raise RuntimeError("npu_apply_adam_w is not implemented for Tensor")
+
+
+@operator(f"npu_apply_adam_w.out({_ADAM_W}, *, Tensor(a!)[] out) -> (Tensor, Tensor, Tensor)")
+def npu_apply_adam_w(
+    beta1_power: float,
+    beta2_power: float,
+    lr: float,
+    weight_decay: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    grad: Tensor,
+    max_grad_norm: Tensor | None,
+    amsgrad: bool | None,
+    maximize: bool | None,
+    out: list[Tensor],
+) -> list[Tensor]:
+    """The powers are those of the step before. `max_grad_norm` is AMSGrad's largest variance."""
+    need(len(out) == 3, f"out should hold var, m and v, not {len(out)} tensors")
+    need_floats(grad, *out)
+    need(all(each.shape == grad.shape for each in out), "var, m, v and grad differ in shape")
+    need(max_grad_norm is not None or not amsgrad, "if amsgrad is true, max_grad_norm is needed")
+    weights, mean, variance = map(wide, out)
+    gradient = -wide(grad) if maximize else wide(grad)
+    mean = mean * beta1 + gradient * (1 - beta1)
+    largest = variance = variance * beta2 + gradient.square() * (1 - beta2)
+    if amsgrad and max_grad_norm is not None:
+        largest = torch.maximum(variance, max_grad_norm)
+    spread = (largest / (1 - beta2_power * beta2)).sqrt() + epsilon
+    weights = weights * (1 - lr * weight_decay) - lr / (1 - beta1_power * beta1) * mean / spread
+    return [target.copy_(new) for target, new in zip(out, (weights, mean, variance), strict=True)]

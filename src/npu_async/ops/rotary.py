@@ -1,0 +1,64 @@
+"""Rotary position embedding."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from npu_async.ops.declare import kernel, need, operator
+from npu_async.ops.derivative import Derivative, gradients
+from npu_async.ops.dtypes import need_floats, wide
+
+_DERIVATIVE = Derivative("x r1 r2")
+
+
+def _rotary_mul(x: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Tensor | None) -> Tensor:
+    need_floats(x, r1, r2)
+    text = f"The rotary_mode of npu_rotary_mul should be half or interleave, but got {mode}"
+    need(mode in ("half", "interleave"), text)
+    need(x.dim() and x.shape[-1] % 2 == 0, "the last size should be even")
+    if rotate is not None:
+        rotated = wide(x) @ wide(rotate)
+    elif mode == "half":
+        first, second = wide(x).chunk(2, -1)
+        rotated = torch.cat([-second, first], -1)
+    else:
+        rotated = wide(torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2))
+    result = wide(x) * r1 + rotated * r2
+    text = f"r1 and r2 do not broadcast to the input's shape, {list(x.shape)}"
+    need(result.shape == x.shape, text)
+    return result.to(x.dtype)
+
+
+_launch = kernel("npu_rotary_mul", _rotary_mul, _DERIVATIVE)
+
+
+def _refuse_backward(_: Any) -> NoReturn:
+    raise RuntimeError("npu_rotary_mul has no derivative when it is given `rotate`")
+
+
+@operator(
+    "npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half', "
+    "Tensor? rotate=None) -> Tensor",
+    _DERIVATIVE,
+    on_host=True,
+)
+def npu_rotary_mul(
+    self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, rotate: Tensor | None
+) -> Tensor:
+    """`self * r1 + rotated(self) * r2`."""
+    result: Tensor = _launch(x=self, r1=r1, r2=r2, mode=rotary_mode, rotate=rotate)[0]
+    if rotate is not None and result.grad_fn is not None:
+        result.grad_fn.register_prehook(_refuse_backward)
+    return result
+
+
+@operator(
+    "npu_rotary_mul_backward(Tensor grad, Tensor self, Tensor r1, Tensor r2, "
+    "str rotary_mode='half') -> (Tensor, Tensor, Tensor)"
+)
+def npu_rotary_mul_backward(
+    grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str
+) -> list[Tensor]:
+    arguments = {"x": self, "r1": r1, "r2": r2, "mode": rotary_mode, "rotate": None}
+    return gradients(_rotary_mul, ["x", "r1", "r2"], [grad], **arguments)

@@ -1,0 +1,87 @@
+"""Finds a training program's tensors, for a fault's `target=` and to name the one that it hit."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Named(NamedTuple):
+    tensor: torch.Tensor
+    label: str
+    name: str
+
+    def extent(self, storage_start: int = 0) -> "Extent":
+        size = self.tensor.itemsize
+        start = storage_start + int(self.tensor.storage_offset()) * size
+        return Extent(start, start + self.tensor.numel() * size, self.name)
+
+
+class Extent(NamedTuple):
+    """A tensor's bytes within its block."""
+
+    start: int
+    end: int
+    name: str
+
+
+def named_tensors(
+    modules: Iterable[torch.nn.Module], optimizers: Iterable[torch.optim.Optimizer]
+) -> Iterator[Named]:
+    """May run beside the program's threads, so it only copies containers and reads attributes."""
+    optimizers = list(optimizers)
+    names = _parameter_names(list(modules))
+    for optimizer in optimizers:
+        for index, group in enumerate(tuple(optimizer.param_groups)):
+            for place, parameter in enumerate(tuple(group["params"])):
+                names.setdefault(parameter, f"param_groups[{index}][{place}]")
+    for parameter, name in names.items():
+        yield from _named(parameter, "param", name)
+        if parameter.is_leaf:
+            yield from _named(parameter.grad, "grad", f"{name}.grad")
+        # Frameworks hang their views of a flat gradient buffer here, such as `main_grad`.
+        for attribute, value in tuple(vars(parameter).items()):
+            if "grad" in attribute:
+                yield from _named(value, "grad", f"{name}.{attribute}")
+    for optimizer in optimizers:
+        for parameter, state in tuple(optimizer.state.items()):
+            for key, value in tuple(state.items()) if isinstance(state, dict) else ():
+                name = f"{names.get(parameter, 'state')}.{key}"
+                yield from _named(value, "step" if key == "step" else "optimizer", name)
+
+
+def name_at(extents: list[Extent], offset: int, nbytes: int) -> str | None:
+    """The tensor that has the most of these bytes, or else the nearest."""
+
+    def overlap(extent: Extent) -> int:
+        return min(extent.end, offset + nbytes) - max(extent.start, offset)
+
+    return max(extents, key=overlap).name if extents else None
+
+
+def _children(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    items = tuple(vars(module).get("_modules", {}).items())
+    return [(name, child) for name, child in items if child is not None]
+
+
+def _parameter_names(modules: list[torch.nn.Module]) -> dict[torch.Tensor, str]:
+    """As the outermost module's `named_parameters` gives them."""
+    inner = {id(child) for module in modules for _, child in _children(module)}
+    pending = [("", each) for each in sorted(modules, key=lambda each: id(each) in inner)][::-1]
+    names: dict[torch.Tensor, str] = {}
+    seen = set()
+    while pending:
+        prefix, module = pending.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            pending += [(f"{prefix}{name}.", child) for name, child in _children(module)[::-1]]
+            for name, parameter in tuple(vars(module).get("_parameters", {}).items()):
+                if parameter is not None:
+                    names.setdefault(parameter, prefix + name)
+    return names
+
+
+def _named(value: Any, label: str, name: str) -> Iterator[Named]:
+    local = getattr(value, "_local_tensor", value)  # of a DTensor
+    if isinstance(local, torch.Tensor):
+        yield Named(local, label, name)
