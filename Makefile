@@ -3,8 +3,10 @@ BIN := .venv/bin
 TRAIN := $(BIN)/npu-async run --nproc 4
 READY := .venv/.ready
 NO_DNS := RES_OPTIONS=attempts:0 TORCH_CPP_LOG_LEVEL=ERROR # as tests/conftest.py sets, for the hub
-TESTED := torch==2.13.0 ray==2.61.0 accelerate==1.16.0 transformers==5.27.1
-.PHONY: demo built test quick stress lint golden bench bench-recovery
+TORCH := torch==2.13.0
+TESTED := $(TORCH) ray==2.61.0 accelerate==1.16.0 transformers==5.27.1
+CLIENTS ?= huggingface deepspeed llamafactory swift
+.PHONY: demo built test quick clients stress lint golden bench bench-recovery
 
 demo: $(READY)
 	$(BIN)/npu-async demo
@@ -25,6 +27,9 @@ test: built
 quick: $(READY)
 	$(BIN)/pytest -q -m "not slow"
 	$(NO_DNS) $(BIN)/npu-async run -- pytest -q tests/on_device --ignore tests/on_device/test_opinfo.py
+
+clients: built $(CLIENTS:%=.clients/%/.ready)
+	$(BIN)/pytest -q -n 2 --dist worksteal --timeout 900 $(CLIENTS:%=tests/clients/test_%.py)
 
 # Four at a time, so that every core of a small machine is busy throughout.
 stress: built
@@ -48,4 +53,11 @@ bench-recovery: $(READY)
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check $(TESTED) --editable ".[dev,ray,huggingface]"
+	touch $@
+
+# No job needs torchvision, and the released one does not load beside a CPU-only torch.
+.clients/%/.ready: tests/clients/requirements/%.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check $(TORCH) -r $< --editable .
+	$(@D)/bin/pip uninstall --quiet --yes torchvision
 	touch $@

@@ -14,6 +14,7 @@ from npu_async.settings.environment import VARIABLES
 pytest_plugins = ["pytester"]
 # Those tests need this very process to be on the emulator.
 collect_ignore = [] if "NPU_ASYNC_JOB" in os.environ else ["on_device"]
+collect_ignore.append("clients")  # they need environments of their own: see `make clients`
 
 
 def pytest_addoption(parser):

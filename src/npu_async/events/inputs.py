@@ -99,6 +99,12 @@ class Label(Call, tag="call.label"):
     label: str
 
 
+class FirstUse(Call, tag="call.first_use"):
+    """Of a fused operator, so that a log shows which NPU code paths a program took."""
+
+    name: str
+
+
 class Mstx(Call, tag="call.mstx"):
     action: str  # "mark", or a range's "start" or "end"
     message: str

@@ -15,6 +15,7 @@ from npu_async.ops.collective_matmul import Communicator, launch_matmul
 from npu_async.ops.declare import kernel, need
 from npu_async.ops.dtypes import need_dtypes
 from npu_async.ops.norms import npu_rms_norm
+from npu_async.ops.optimizers import adam_w
 from npu_async.ops.rotary import npu_rotary_mul
 
 Functions = dict[str, Callable[..., Any]]
@@ -88,6 +89,22 @@ def _add_product(x: Tensor, weight: Tensor, total: Tensor) -> Tensor:
 _matmul_add = kernel("npu_matmul_add_fp32", _add_product, writes=["total"])
 
 
+def _adam_w_at_step(step: Tensor, beta1: float, beta2: float, **arguments: Any) -> None:
+    powers = {"beta1_power": beta1 ** (step - 1), "beta2_power": beta2 ** (step - 1)}
+    adam_w(**powers, beta1=beta1, beta2=beta2, **arguments)
+
+
+_adam_w = kernel("npu_apply_fused_adamw_v2", _adam_w_at_step, writes=["out"])
+
+
+def _fused_adam_w(param: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, *rest: Any) -> None:
+    largest, step, *values = rest
+    names = "lr beta1 beta2 weight_decay epsilon amsgrad maximize".split()
+    options = dict(zip(names, values, strict=True))
+    options |= {"max_grad_norm": largest if options["amsgrad"] else None, "step": step.reshape(())}
+    _adam_w(out=[param.detach(), mean, variance], grad=grad, **options)
+
+
 def _overlapped_matmuls(device: Device) -> Functions:
     """Each writes to `output`. The second matrix is transposed if only then it fits."""
 
@@ -147,6 +164,7 @@ def extensions(device: Device) -> dict[str, Functions]:
             total, x.detach(), weight.detach(), groups
         ),
         "rms_norm": lambda x, gamma, epsilon=1e-6: npu_rms_norm(x, gamma, epsilon)[0],
+        "npu_apply_fused_adamw_v2": _fused_adam_w,
         "swiglu": npu_swiglu,
     }
     return {name: {name: function} for name, function in named_after_their_function.items()} | {

@@ -20,8 +20,7 @@ def _without_out(**_: object) -> NoReturn:
     raise RuntimeError("npu_apply_adam_w is not implemented for Tensor")
 
 
-@operator(f"npu_apply_adam_w.out({_ADAM_W}, *, Tensor(a!)[] out) -> (Tensor, Tensor, Tensor)")
-def npu_apply_adam_w(
+def adam_w(
     beta1_power: float,
     beta2_power: float,
     lr: float,
@@ -49,3 +48,6 @@ def npu_apply_adam_w(
     spread = (largest / (1 - beta2_power * beta2)).sqrt() + epsilon
     weights = weights * (1 - lr * weight_decay) - lr / (1 - beta1_power * beta1) * mean / spread
     return [target.copy_(new) for target, new in zip(out, (weights, mean, variance), strict=True)]
+
+
+operator(f"npu_apply_adam_w.out({_ADAM_W}, *, Tensor(a!)[] out) -> (Tensor, Tensor, Tensor)")(adam_w)

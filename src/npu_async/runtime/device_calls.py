@@ -222,6 +222,7 @@ HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.Launch: _launch,
     inputs.Launches: _launches,
     inputs.Access: lambda *_: None,
+    inputs.FirstUse: lambda *_: None,
     inputs.Mstx: lambda *_: None,
     inputs.KernelStep: _kernel_step,
     inputs.KernelError: _kernel_error,

@@ -1,5 +1,6 @@
 """`torch.ops.npu`."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_async.dropin.process.state import state
 from npu_async.dropin.process.storages import storages
+from npu_async.events.inputs import FirstUse
 from npu_async.ops import catalog
 from torch_npu.distributed import _communicators
 from torch_npu.npu._format import Format
@@ -89,6 +92,19 @@ def _with_communicator(function: Callable[..., Any]) -> Callable[..., Any]:
     return call if "hcom" in signature.parameters else function
 
 
+@functools.cache
+def _log_first_use(name: str) -> None:
+    state.lazy_call(lambda: state.runtime().call(FirstUse(name)))
+
+
+def _logging_first_use(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        _log_first_use(name)
+        return function(*args, **kwargs)
+
+    return call
+
+
 def register_operators() -> dict[str, Any]:
     """Returns them by name."""
     names = []
@@ -96,7 +112,7 @@ def register_operators() -> dict[str, Any]:
         _library.define(each.schema)
         # Above autograd, which then sees their kernels. There is no CPU kernel, as upstream.
         for key in ("PrivateUse1", "AutogradPrivateUse1", "Meta", "AutogradMeta"):
-            _library.impl(each.overload, _with_communicator(each.function), key)
+            _library.impl(each.overload, _logging_first_use(_with_communicator(each.function), each.name), key)
         names.append(each.name)
     for schema, kernel in _ON_STORAGES.items():
         _library.define(schema)

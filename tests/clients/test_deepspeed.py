@@ -1,0 +1,25 @@
+import pytest
+from nodes import free_port
+from results import PROGRAMS, digests
+
+PROGRAM = PROGRAMS / "with_deepspeed.py"
+KILL = ("--fault", "kill:rank=1,step=4")
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_killed_rank_and_a_resume_give_the_fault_free_weights(client, stage):
+    def launcher(folder):
+        port = f"--master_port={free_port()}"
+        return "--devices", 2, "--", "deepspeed", port, PROGRAM, stage, f"{folder}{stage}"
+
+    healthy = client.on_npu(*launcher("healthy"))
+    assert len(digests(healthy)) == 2
+
+    killed = client.on_npu(*KILL, *launcher("by hand"), status=247)  # its launcher exits with -9
+    assert [event.rank for event in killed.log.find("fault.injected")] == [1]
+    assert not digests(killed)
+    resumed = client.on_npu(*launcher("by hand"))
+    elastic = client.on_npu(*KILL, "--nproc", 2, "--max-restarts", 1, PROGRAM, stage, f"own{stage}")
+    for job in (resumed, elastic):
+        assert "resumed at 2" in job.out
+        assert sorted(digests(job)) == sorted(digests(healthy))
