@@ -55,9 +55,10 @@ $(READY): pyproject.toml
 	$(BIN)/pip install --quiet --disable-pip-version-check $(TESTED) --editable ".[dev,ray,huggingface]"
 	touch $@
 
-# No job needs torchvision, and the released one does not load beside a CPU-only torch.
+# No job needs torchvision or torchaudio's compiled part, which do not load beside a CPU-only torch.
 .clients/%/.ready: tests/clients/requirements/%.txt pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --disable-pip-version-check $(TORCH) -r $< --editable .
 	$(@D)/bin/pip uninstall --quiet --yes torchvision
+	rm -rf $(@D)/lib/*/site-packages/torchaudio/lib
 	touch $@

@@ -36,7 +36,9 @@ class Client:
 
     def on_npu(self, *words, status=0):
         path = self.folder / f"job{next(self._numbers)}.jsonl"
-        done = self.on_cpu("npu-async", "run", "--timeout", 220, "--log", path, *words, status=status)
+        done = self.on_cpu(
+            "npu-async", "run", "--timeout", 220, "--log", path, *words, status=status
+        )
         return FinishedJob(done.stdout, done.stderr, replayed(path), path)
 
 

@@ -48,6 +48,8 @@ def test_names_that_are_not_emulated_say_so():
     for use in (npu_quant_matmul, torch.npu.MemPool, torch_npu.npu.graphs.make_graphed_callables):
         with pytest.raises(NotImplementedError, match="is not emulated by npu_async"):
             use()
+    with pytest.raises(AttributeError, match=r"torch_npu.npu.made_up is not emulated"):
+        torch.npu.made_up()
     with pytest.raises(NotImplementedError, match="not emulated"):
         torch.ones(2).npu().to_sparse()
     with pytest.raises(NotImplementedError, match="sparse tensor is not emulated"):

@@ -1,16 +1,23 @@
 """Matmuls fused with a collective. Each takes a communicator in place of its name, `hcom`."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from npu_async.ops.declare import kernel, need, not_emulated, operator
 from npu_async.ops.dtypes import HALF, need_dtypes
-from npu_async.ops.matmul import product
+from npu_async.ops.matmul import SPLIT_ROWS, check_product, npu_grouped_matmul
 
 _WORLD_SIZES = (2, 4, 8, 16, 32)
 _HINTS = "comm_turn comm_mode"
 _LAST_OPTIONS = "int comm_turn=0, ScalarType? output_dtype=None, str? comm_mode=None"
+_WITH_EXPERTS = (
+    "Tensor gmm_x, Tensor gmm_weight, str hcom, int ep_world_size, int[] send_counts, "
+    "int[] recv_counts, *, Tensor? send_counts_tensor=None, Tensor? recv_counts_tensor=None, "
+    "Tensor? mm_x=None, Tensor? mm_weight=None, bool trans_gmm_weight=False, "
+    "bool trans_mm_weight=False"
+)
 
 
 class Communicator(Protocol):
@@ -24,9 +31,15 @@ class Communicator(Protocol):
 
     def all_reduce(self, tensor: Tensor) -> None: ...
 
+    def all_to_all(
+        self, output: Tensor, input: Tensor, output_rows: list[int], input_rows: list[int]
+    ) -> None: ...
+
 
 def _matmul(x1: Tensor, x2: Tensor, bias: Tensor | None) -> Tensor:
-    return product(x1, x2, bias).to(x1.dtype)
+    """As on hardware, it has the very bits of `torch.matmul`."""
+    check_product(x1, x2, bias)
+    return x1 @ x2 if bias is None else (x1 @ x2 + bias).to(x1.dtype)
 
 
 _matmul_kernel = kernel("matmul_with_collective", _matmul)
@@ -125,3 +138,94 @@ def npu_mm_all_reduce_base(
     output = launch_matmul(x1, x2, bias).detach()
     hcom.all_reduce(output if x3 is None else output.add_(x3.detach()))
     return output
+
+
+def _counts(counts: list[int], ranks: int, weights: Tensor) -> Tensor:
+    """Rows by rank, and by that rank's or this one's experts."""
+    text = f"{len(counts)} counts do not fit {ranks} ranks of {len(weights)} experts"
+    need(weights.dim() == 3 and len(counts) == ranks * len(weights), text)
+    return torch.tensor(counts, device="cpu").view(ranks, -1)
+
+
+def _transposed(rows: Tensor, counts: Tensor) -> Tensor:
+    """From the order of `counts`' rows to that of its columns."""
+    parts = rows.split(counts.flatten().tolist())
+    order = torch.arange(counts.numel(), device="cpu").view(counts.shape).T.flatten().tolist()
+    return torch.cat([parts[index] for index in order])
+
+
+def _exchanged(rows: Tensor, hcom: Communicator, sent: Tensor, received: Tensor) -> Tensor:
+    need(len(sent) == hcom.size, f"ep_world_size is {len(sent)}, but hcom has {hcom.size} ranks")
+    need(sent.sum() == len(rows), f"send_counts add up to {sent.sum()}, not to {len(rows)} rows")
+    output = rows.new_empty(int(received.sum()), rows.shape[1])
+    hcom.all_to_all(output, rows.contiguous(), received.sum(1).tolist(), sent.sum(1).tolist())
+    return output
+
+
+def _by_expert(rows: Tensor, weights: Tensor, transpose: bool, counts: Tensor) -> Tensor:
+    options = {"split_item": 3, "group_type": SPLIT_ROWS, "group_list_type": 1}
+    weights, sizes = weights.mT if transpose else weights, counts.sum(0).to(rows.device)
+    output: Tensor = npu_grouped_matmul([rows], [weights.detach()], group_list=sizes, **options)[0]
+    return output
+
+
+def _shared_expert(x: Tensor | None, weight: Tensor | None, transpose: bool) -> Tensor | None:
+    if x is None or weight is None:
+        return None
+    return launch_matmul(x, weight.T if transpose else weight, None)
+
+
+@operator(
+    f"npu_alltoallv_gmm({_WITH_EXPERTS}, bool permute_out_flag=False, str? comm_mode=None) "
+    "-> (Tensor, Tensor, Tensor)",
+    ignores=_HINTS,
+    on_host=True,
+)
+def npu_alltoallv_gmm(
+    gmm_x: Tensor,
+    gmm_weight: Tensor,
+    hcom: Communicator,
+    ep_world_size: int,
+    send_counts: list[int],
+    recv_counts: list[int],
+    mm_x: Tensor | None,
+    mm_weight: Tensor | None,
+    trans_gmm_weight: bool,
+    trans_mm_weight: bool,
+    permute_out_flag: bool,
+) -> tuple[Any, ...]:
+    """Sends tokens to their experts' ranks, and applies the experts."""
+    need_dtypes(HALF, gmm_x, gmm_weight)
+    sent, received = (
+        _counts(each, ep_world_size, gmm_weight) for each in (send_counts, recv_counts)
+    )
+    rows = _transposed(_exchanged(gmm_x.detach(), hcom, sent, received), received)
+    output = _by_expert(rows, gmm_weight, trans_gmm_weight, received)
+    shared = _shared_expert(mm_x, mm_weight, trans_mm_weight)
+    return output, shared, rows if permute_out_flag else None
+
+
+@operator(
+    f"npu_gmm_alltoallv({_WITH_EXPERTS}, str? comm_mode=None) -> (Tensor, Tensor)",
+    ignores=_HINTS,
+    on_host=True,
+)
+def npu_gmm_alltoallv(
+    gmm_x: Tensor,
+    gmm_weight: Tensor,
+    hcom: Communicator,
+    ep_world_size: int,
+    send_counts: list[int],
+    recv_counts: list[int],
+    mm_x: Tensor | None,
+    mm_weight: Tensor | None,
+    trans_gmm_weight: bool,
+    trans_mm_weight: bool,
+) -> tuple[Any, ...]:
+    """Applies the experts, and sends the tokens back."""
+    need_dtypes(HALF, gmm_x, gmm_weight)
+    sent, received = (
+        _counts(each, ep_world_size, gmm_weight) for each in (send_counts, recv_counts)
+    )
+    rows = _transposed(_by_expert(gmm_x.detach(), gmm_weight, trans_gmm_weight, sent), sent.T)
+    return _exchanged(rows, hcom, sent, received), _shared_expert(mm_x, mm_weight, trans_mm_weight)

@@ -28,12 +28,16 @@ _GROUPED_ADD = (
 GroupList = Tensor | Sequence[int]
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """In float32."""
+def check_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
     need_floats(x, weight, bias)
     need(x.dtype == weight.dtype, f"the matrices are of {x.dtype} and {weight.dtype}")
     text = f"the k-axes of the shapes {list(x.shape)} and {list(weight.shape)} should be the same"
     need(weight.dim() == 2 and x.shape[-1:] == weight.shape[:1], text)
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """In float32."""
+    check_product(x, weight, bias)
     result = wide(x) @ wide(weight)
     return result if bias is None else result + bias
 
@@ -62,7 +66,7 @@ def by_rows(
 
 def by_inner(x: Tensor, weight: Tensor, groups: list[slice]) -> Tensor:
     """One matrix for each group, as a weight's gradient is."""
-    product(x[:0], weight[:, :0])  # for its checks
+    check_product(x, weight)
     return torch.stack([product(x[:, inner], weight[inner]) for inner in groups])
 
 

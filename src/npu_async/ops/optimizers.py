@@ -50,4 +50,6 @@ def adam_w(
     return [target.copy_(new) for target, new in zip(out, (weights, mean, variance), strict=True)]
 
 
-operator(f"npu_apply_adam_w.out({_ADAM_W}, *, Tensor(a!)[] out) -> (Tensor, Tensor, Tensor)")(adam_w)
+operator(f"npu_apply_adam_w.out({_ADAM_W}, *, Tensor(a!)[] out) -> (Tensor, Tensor, Tensor)")(
+    adam_w
+)

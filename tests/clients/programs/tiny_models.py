@@ -44,7 +44,9 @@ def write_models():
 
 def write_data():
     pairs = [(a, b) for a in range(1, 9) for b in range(1, 9)]
-    rows = [{"instruction": f"{a} + {b}?", "input": "", "output": f"It is {a + b}."} for a, b in pairs]
+    rows = [
+        {"instruction": f"{a} + {b}?", "input": "", "output": f"It is {a + b}."} for a, b in pairs
+    ]
     Path("data").mkdir()
     Path("data/sums.json").write_text(json.dumps(rows))
     Path("data/dataset_info.json").write_text(json.dumps({"sums": {"file_name": "sums.json"}}))

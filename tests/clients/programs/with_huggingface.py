@@ -40,6 +40,7 @@ def trainer(folder, optim="adamw_torch"):
 
 def accelerate(folder):
     from accelerate import Accelerator
+
     from torch_npu.optim import NpuFusedAdamW
 
     accelerator, model = Accelerator(mixed_precision="bf16"), load(attention_dropout=0.1).train()
@@ -53,6 +54,7 @@ def accelerate(folder):
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)
         if step % 2:
+            accelerator.wait_for_everyone()  # or a dead rank would leave half a checkpoint
             accelerator.save_state(f"{folder}/{step + 1}")
     print_digest(model.parameters())
 

@@ -99,6 +99,7 @@ void bind_storage(py::module_& module) {
     return new_storage(checked_index(device), descriptor_of(fields), nbytes, padding);
   });
   module.def("bytes_of", bytes_of);
+  module.def("set_pinned", set_pinned);
   module.def("point_into", point_into);
   module.def("place_of", [](const c10::Storage& storage) {  // a block, and the offset within it
     const Block* block = block_of(storage);

@@ -42,6 +42,16 @@ c10::Allocator* pinned_allocator() {
   return allocator;
 }
 
+void set_pinned(uintptr_t address, size_t nbytes) {
+  const auto* data = reinterpret_cast<const char*>(address);
+  std::lock_guard lock(pinned_mutex);
+  if (nbytes) {
+    pinned_spans[data] = {nbytes, ++last_pinned};
+  } else {
+    pinned_spans.erase(data);
+  }
+}
+
 int64_t pinned_id(const void* data) {
   const auto* byte = static_cast<const char*>(data);
   std::lock_guard lock(pinned_mutex);

@@ -131,6 +131,7 @@ c10::Storage open_shared(int file, int64_t offset, int64_t nbytes, int64_t count
 
 // pinned.cpp
 c10::Allocator* pinned_allocator();
+void set_pinned(uintptr_t address, size_t nbytes);  // the program's own memory; 0 bytes undoes it
 int64_t pinned_id(const void* data);  // 0 if it is not pinned
 inline bool is_pinned(const void* data) { return pinned_id(data); }
 

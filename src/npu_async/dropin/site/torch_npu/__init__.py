@@ -10,10 +10,11 @@ import torch  # noqa: E402, F401
 from torch_npu import _C, distributed, multiprocessing, npu, optim, profiler, utils, version  # noqa: E402, F401
 from torch_npu._not_emulated import stand_ins  # noqa: E402
 from torch_npu._operators import register_operators  # noqa: E402
-from torch_npu._register import register_with_torch  # noqa: E402
+from torch_npu._register import QUANTIZED, register_with_torch  # noqa: E402
 from torch_npu.npu._format import Format  # noqa: E402, F401
 
 __version__ = version.__version__
+unsupported_dtype = QUANTIZED
 __getattr__ = stand_ins(__name__)
 
 globals().update(register_operators())

@@ -44,7 +44,7 @@ def stand_ins(module: str) -> Callable[[str], Any]:
             return _defined_above(module, name) or _StandIn(full, (), {})
         if not name.startswith("__") and full in _upstream():
             return importlib.import_module(full)
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        raise NotEmulatedError(full)
 
     return find
 

@@ -69,6 +69,8 @@ _ON_STORAGES: dict[str, Callable[..., Any]] = {
     ),
     "get_npu_format(Tensor self) -> int": lambda self: int(storages.held(self).descriptor.format),
     "npu_change_data_ptr(Tensor dst, Tensor src, int index) -> int": _change_data_ptr,
+    "empty_with_swapped_memory(int[] size, *, ScalarType? dtype=None, Device? device=None) "
+    "-> Tensor": _empty_with_format,
     "get_storage_size(Tensor self) -> int": storages.storage_numel,
     "empty_with_format(int[] size, *, ScalarType? dtype=None, Layout? layout=None, "
     "Device? device=None, bool? pin_memory=None, int acl_format=2, "
@@ -86,7 +88,8 @@ def _with_communicator(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
-        given["hcom"] = _communicators.named(given["hcom"], args[0], given.get("world_size", 1))
+        size = given.get("world_size") or given.get("ep_world_size", 1)
+        given["hcom"] = _communicators.named(given["hcom"], args[0], size)
         return function(**given)
 
     return call if "hcom" in signature.parameters else function
@@ -112,7 +115,9 @@ def register_operators() -> dict[str, Any]:
         _library.define(each.schema)
         # Above autograd, which then sees their kernels. There is no CPU kernel, as upstream.
         for key in ("PrivateUse1", "AutogradPrivateUse1", "Meta", "AutogradMeta"):
-            _library.impl(each.overload, _logging_first_use(_with_communicator(each.function), each.name), key)
+            _library.impl(
+                each.overload, _logging_first_use(_with_communicator(each.function), each.name), key
+            )
         names.append(each.name)
     for schema, kernel in _ON_STORAGES.items():
         _library.define(schema)

@@ -31,7 +31,7 @@ from torch_npu.multiprocessing import reductions
 from torch_npu.utils import serialization, storage
 from torch_npu.utils._error_code import ErrCode, _except_handler, pta_error
 
-_QUANTIZED = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
+QUANTIZED = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
 
 
 def register_with_torch() -> None:
@@ -74,7 +74,7 @@ def _register_device() -> None:
     register_operators()
     register_autocast()
     torch.utils.generate_methods_for_privateuse1_backend(
-        for_storage=True, unsupported_dtype=_QUANTIZED
+        for_storage=True, unsupported_dtype=QUANTIZED
     )
     torch.utils.checkpoint.DefaultDeviceType.set_device_type("npu")
 

@@ -1,1 +1,5 @@
 """Importing `transfer_to_npu` from here applies it."""
+
+from torch_npu._not_emulated import stand_ins
+
+__getattr__ = stand_ins(__name__)

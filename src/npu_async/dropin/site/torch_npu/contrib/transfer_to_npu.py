@@ -33,6 +33,7 @@ _TAKING_A_DEVICE = {
     "torch.amp": "custom_bwd custom_fwd",
     "torch.amp.GradScaler": "__init__",
     "torch.autocast": "__init__",
+    "torch.autograd.profiler_util.Kernel": "__new__",
     "torch.cuda": """
         can_device_access_peer current_stream default_stream get_device_capability get_device_name
         get_device_properties get_rng_state max_memory_allocated max_memory_reserved mem_get_info
@@ -110,6 +111,9 @@ def _replace_cuda_module() -> None:
     ):
         vars(theirs).update({name: getattr(ours, name) for name in ours.__all__})
     vars(torch.cuda).update(CUDAGraph=npu.NPUGraph, DoubleTensor=npu.FloatTensor)
+    vars(torch.cuda.amp).update(
+        autocast_mode=npu.amp.autocast_mode, grad_scaler=npu.amp.grad_scaler
+    )
     for name in ("_record_memory_history", "_snapshot", "_dump_snapshot"):
         setattr(torch.cuda.memory, name, getattr(npu.memory, name))
     npu._lazy_call(lambda: vars(torch.cuda).update(default_generators=npu.default_generators))

@@ -24,6 +24,11 @@ class Communicator:
     def all_reduce(self, tensor: Tensor) -> None:
         self._backend.allreduce([tensor]).wait()
 
+    def all_to_all(
+        self, output: Tensor, input: Tensor, output_rows: list[int], input_rows: list[int]
+    ) -> None:
+        self._backend.alltoall_base(output, input, output_rows, input_rows).wait()
+
 
 class _ShapesOnly:
     """For tracing, when nothing is sent and no communicator need exist."""

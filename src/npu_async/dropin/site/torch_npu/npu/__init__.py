@@ -4,6 +4,7 @@ from typing import Any
 
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.state import state
+from torch_npu._C import _npurt
 from torch_npu._not_emulated import stand_ins
 from torch_npu.npu import _recovery, amp, memory, npu_config, random, streams, utils  # noqa: F401
 from torch_npu.npu._properties import *  # noqa: F403
@@ -28,6 +29,11 @@ globals().update(TENSOR_TYPES)
 
 def is_available() -> bool:
     return device_count() > 0
+
+
+def npurt() -> Any:
+    state.lazy_init()
+    return _npurt
 
 
 def _lazy_call(cb: Any, **_: object) -> None:

@@ -3,6 +3,8 @@ from torch_npu.npu.utils import get_cann_version
 from torch_npu.utils import _error_code as _error_code
 from torch_npu.utils.affinity import _reset_thread_affinity as reset_thread_affinity
 from torch_npu.utils.affinity import _set_thread_affinity as set_thread_affinity
+from torch_npu.utils.asd_detector import register_asd_hook as register_asd_hook
+from torch_npu.utils.asd_detector import set_asd_loss_scale as set_asd_loss_scale
 from torch_npu.utils.combine_tensors import (
     get_part_combined_tensor,
     is_combined_tensor_valid,
