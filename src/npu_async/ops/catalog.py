@@ -32,3 +32,17 @@ def operators_by_family() -> dict[str, list[Operator]]:
 
 def operators() -> list[Operator]:
     return [each for family in operators_by_family().values() for each in family]
+
+
+def as_markdown() -> str:
+    """The table in docs/operators.md."""
+    lines = ["| Family | With a backward | Without |", "|---|---|---|"]
+    for title, family in operators_by_family().items():
+        cells = [
+            ", ".join(
+                dict.fromkeys(f"`{each.name}`" for each in family if each.has_backward is has)
+            )
+            for has in (True, False)
+        ]
+        lines.append(f"| {title} | {' | '.join(cells)} |")
+    return "\n".join([*lines, ""])

@@ -90,7 +90,10 @@ _matmul_add = kernel("npu_matmul_add_fp32", _add_product, writes=["total"])
 
 
 def _adam_w_at_step(step: Tensor, beta1: float, beta2: float, **arguments: Any) -> None:
-    powers: dict[str, Any] = {"beta1_power": beta1 ** (step - 1), "beta2_power": beta2 ** (step - 1)}
+    powers: dict[str, Any] = {
+        "beta1_power": beta1 ** (step - 1),
+        "beta2_power": beta2 ** (step - 1),
+    }
     adam_w(**powers, beta1=beta1, beta2=beta2, **arguments)
 
 

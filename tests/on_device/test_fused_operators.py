@@ -1,0 +1,139 @@
+"""Fused operators, CANN extensions, graphs and compile backends on a device."""
+
+import pytest
+import torch
+from operator_cases import CASES, check
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing import assert_close
+from torch.utils import cpp_extension
+
+import torch_npu
+
+
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_gradients(name):
+    check(name, torch_npu, "npu")
+
+
+def test_an_operator_takes_device_memory_for_its_results_alone():
+    x = torch.randn(1, 1, 1024, 8, device="npu", requires_grad=True)
+    torch.npu.reset_peak_memory_stats()
+    before = torch.npu.memory_allocated()
+    torch_npu.npu_fusion_attention(x, x, x, 1, "BNSD")[0].sum().backward()
+    assert torch.npu.max_memory_allocated() - before < 1024 * 1024  # the scores would take 4 MiB
+
+
+def test_a_tensor_on_the_host_is_refused():
+    with pytest.raises(RuntimeError, match="same device"):
+        torch_npu.npu_rms_norm(torch.ones(2, 4).npu(), torch.ones(4))
+
+
+def test_tracing_a_fused_collective_sends_nothing():
+    with FakeTensorMode():
+        x = torch.ones(4, 8, dtype=torch.half, device="npu")
+        output, gathered = torch_npu.npu_all_gather_base_mm(x, x.T, "any", 2)
+    assert (output.shape, gathered.shape) == ((8, 4), (8, 8))
+
+
+@pytest.mark.filterwarnings("ignore:npu_async generates no code", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("backend", ["npu", "torchair", "aot_eager"])
+def test_compile_backends(backend):
+    if backend == "torchair":
+        import torchair
+        from torchair.ge_concrete_graph.fx2ge_converter import register_fx_node_ge_converter
+
+        from torch_npu.dynamo.torchair import CompilerConfig
+
+        assert register_fx_node_ge_converter(torch.ops.npu.npu_swiglu.default)(len) is len
+        config = CompilerConfig()
+        config.experimental_config.frozen_parameter = True
+        backend = torchair.get_npu_backend(compiler_config=config)
+
+    def model(x):
+        return torch_npu.npu_swiglu(torch_npu.npu_rms_norm(x, x[0])[0]).sum()
+
+    torch.compiler.reset()
+    x = torch.randn(3, 4, device="npu", requires_grad=True)
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    assert_close(*(torch.autograd.grad(each(x), x) for each in (compiled, model)))
+
+
+def test_a_graph_runs_only_when_replayed_and_reads_its_inputs_anew():
+    x, total, graph = torch.ones(4).npu(), torch.zeros(2).npu(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        assert torch.npu.is_current_stream_capturing()
+        y, noise = torch_npu.npu_swiglu(x), torch.rand(2, device="npu")
+        total += y
+        with pytest.raises(RuntimeError, match="107027"):
+            y.sum().item()
+    assert y.isnan().all()
+    assert total.tolist() == [0, 0]
+    drawn = []
+    for value in (2, 3):
+        x.fill_(value)
+        graph.replay()
+        assert_close(y, torch_npu.npu_swiglu(x))
+        drawn.append(noise.tolist())
+    assert total[0].item() == pytest.approx(4 * 0.880797 + 9 * 0.952574)
+    assert drawn[0] != drawn[1]
+
+
+@pytest.fixture
+def load(tmp_path):
+    source = tmp_path / "op.cpp"
+    source.write_text("#include <torch_npu/csrc/framework/OpCommand.h>\n")
+    return lambda name: cpp_extension.load(name, [str(source)], build_directory=str(tmp_path))
+
+
+def test_an_unknown_extension_says_its_name(load):
+    with pytest.raises(NotImplementedError, match="extension 'made_up' is not emulated"):
+        load("made_up")
+    with pytest.raises(NotImplementedError, match="other of the CANN extension 'swiglu'"):
+        load("swiglu").other()
+
+
+def test_extensions_are_served_by_name(load):
+    x, dy, weight = torch.randn(5, 3).npu(), torch.randn(5, 4).npu(), torch.randn(2, 3, 4).npu()
+    grouped = load("grouped_matmul")
+    [output] = grouped.npu_gmm([x], [weight], [], [2, 5], 0, 0)
+    assert_close(output, torch.cat([x[:2] @ weight[0], x[2:] @ weight[1]]))
+    [dx], [dw], _ = grouped.npu_gmm_backward([dy], [x], [weight], [2, 5], 0)
+    assert_close((dx[2:], dw[0]), (dy[2:] @ weight[1].T, x[:2].T @ dy[:2]))
+
+    total, ends = torch.ones(2, 3, 4).npu(), torch.tensor([2, 5]).npu()
+    load("npu_groupmatmul_add_fp32").npu_groupmatmul_add_fp32(x, dy, ends, total)
+    load("npu_matmul_add_fp32").npu_matmul_add_fp32(x, dy, total[0])
+    assert_close(total - 1, torch.stack([dw[0] + x.T @ dy, dw[1]]))
+
+    q = weight[None]
+    rotary = load("npu_rotary_position_embedding").npu_rotary_position_embedding
+    assert_close(rotary(q, q, q, 1), torch_npu.npu_rotary_mul(q, q, q, "interleave"))
+    attend = load("fusion_attention_v2").npu_fusion_attention_v2
+    expected = torch_npu.npu_fusion_attention(q, q, q, 2, "BNSD", scale=0.5)[0]
+    assert_close(attend(q, q, q, 2, "BNSD", None, None, None, 0.5)[0], expected)
+
+
+def test_the_fused_adam_extension_counts_steps_from_one(load):
+    param, expected = torch.ones(3).npu(), torch.ones(3).npu()
+    expected.grad = torch.tensor([1.0, -2, 3]).npu()
+    torch.optim.AdamW([expected], 0.1).step()
+    step = load("npu_apply_fused_adamw_v2").npu_apply_fused_adamw_v2
+    state = param * 0, param * 0, torch.ones(1), torch.ones(1).npu()
+    step(param, expected.grad, *state, 0.1, 0.9, 0.999, 0.01, 1e-8, False, False)
+    assert_close(param, expected)
+
+
+@pytest.mark.usefixtures("either_way")
+def test_a_storage_can_be_made_a_part_of_another(load):
+    lender, part = torch.zeros(256).npu(), torch.ones(4, dtype=torch.bfloat16).npu()
+    view, before = part[1:], torch.npu.memory_allocated()
+    reuse = load("algorithm").reuse_data_ptr
+    reuse(part, lender, 2)
+    assert torch.npu.memory_allocated() == before - 512
+    view.fill_(2)  # the top half of a float is a bfloat16
+    assert lender[:3].tolist() == pytest.approx([0, 2, 2], abs=0.01)
+    with pytest.raises(RuntimeError, match="Offsets overflow"):
+        reuse(part, lender, 510)
+    del lender
+    assert part.tolist() == [0, 2, 2, 2]

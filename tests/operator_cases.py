@@ -1,0 +1,417 @@
+"""For each fused operator: a call, and the same result by a formula written another way.
+
+A case is a function of `npu`, which has the operators, and of its input tensors. It returns the
+two results. Inputs are random floats of the given shapes, or the given tensors.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+CASES = {}
+
+
+@dataclass
+class Case:
+    function: object
+    specs: tuple
+    differentiable: bool
+
+    def inputs(self, device="cpu"):
+        torch.manual_seed(0)
+        made = [torch.randn(each) if isinstance(each, tuple) else each for each in self.specs]
+        made = [each.detach().to(device) for each in made]
+        return [t.requires_grad_(self.differentiable and t.is_floating_point()) for t in made]
+
+
+def case(*specs, differentiable=False):
+    def register(function):
+        CASES[function.__name__] = Case(function, specs, differentiable)
+        return function
+
+    return register
+
+
+def ints(*values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype)
+
+
+def gradient(function, given, *inputs):
+    with torch.enable_grad():
+        leaves = [each.detach().requires_grad_() for each in inputs]
+        return torch.autograd.grad(function(*leaves), leaves, given)
+
+
+def tanh_gelu(x):
+    return x / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def exact_gelu(x):
+    return x / 2 * (1 + torch.erf(x / math.sqrt(2)))
+
+
+# Norms, rotary embedding and activations.
+
+
+@case((2, 3, 4), (4,), differentiable=True)
+def rms_norm(npu, x, gamma):
+    return npu.npu_rms_norm(x, gamma, 0.1)[0], F.rms_norm(x, (4,), gamma, 0.1)
+
+
+@case((2, 3, 4), (2, 3, 4), (3, 4))
+def rms_norm_backward(npu, dy, x, gamma):
+    found = npu.npu_rms_norm_backward(dy, x, gamma, npu.npu_rms_norm(x, gamma, 0.1)[1])
+    return found, gradient(lambda x, gamma: F.rms_norm(x, (3, 4), gamma, 0.1), dy, x, gamma)
+
+
+@case((3, 4), (3, 4), (4,))
+def other_rms_norms(npu, x1, x2, gamma):
+    found = npu.npu_add_rms_norm(x1, x2, gamma)[::2], npu.npu_gemma_rms_norm(x1, gamma)[0]
+    added = F.rms_norm(x1 + x2, (4,), gamma, 1e-6), x1 + x2
+    return found, (added, F.rms_norm(x1, (4,), gamma + 1, 1e-6))
+
+
+@case((3, 4), (3, 4), (4,), (4,), differentiable=True)
+def add_layer_norm(npu, x1, x2, gamma, beta):
+    found = npu.npu_add_layer_norm(x1, x2, gamma, beta)[::3]
+    return found, (F.layer_norm(x1 + x2, (4,), gamma, beta), x1 + x2)
+
+
+def turned(x, cos, sin):
+    return x * cos + x.roll(2, -1) * x.new_tensor([-1, -1, 1, 1]) * sin
+
+
+@case((2, 3, 4), (3, 4), (1, 4), differentiable=True)
+def rotary_mul(npu, *inputs):
+    return npu.npu_rotary_mul(*inputs), turned(*inputs)
+
+
+@case((2, 3, 4), (2, 3, 4), (3, 4), (1, 4))
+def rotary_mul_backward(npu, grad, *inputs):
+    return npu.npu_rotary_mul_backward(grad, *inputs), gradient(turned, grad, *inputs)
+
+
+def glus(x):
+    left, right = x[:, :2], x[:, 2:]
+    return left * left.sigmoid() * right, left * tanh_gelu(right), exact_gelu(left) * right
+
+
+@case((3, 4), differentiable=True)
+def activations(npu, x):
+    gated = npu.npu_swiglu(x), npu.npu_geglu(x)[0], npu.npu_geglu(x, 1, 0, True)[0]
+    gelus = npu.npu_gelu(x), npu.npu_gelu(x, approximate="tanh"), npu.npu_silu(x)
+    fast = [npu.fast_gelu(x), npu.npu_fast_gelu(x)]
+    expected = exact_gelu(x), tanh_gelu(x), x * x.sigmoid()
+    return (gated, gelus, fast), (glus(x), expected, [x / (1 + (-1.702 * x).exp())] * 2)
+
+
+@case((3, 2), (3, 4), (3, 4))
+def activations_backward(npu, half, whole, x):
+    found = (
+        npu.npu_swiglu_backward(half, x),
+        npu.npu_geglu_grad(half, x, npu.npu_geglu(x)[1]),
+        npu.npu_gelu_backward(whole, x),
+        npu.npu_fast_gelu_backward(whole, x),
+    )
+    return found, (
+        *gradient(lambda x: glus(x)[0], half, x),
+        *gradient(lambda x: glus(x)[1], half, x),
+        *gradient(exact_gelu, whole, x),
+        *gradient(lambda x: x * (1.702 * x).sigmoid(), whole, x),
+    )
+
+
+@case((3, 4))
+def gated_without_a_backward(npu, x):
+    gate, value = x[:, ::2].clamp(max=0.5), x[:, 1::2].clamp(-0.5, 0.5)
+    found = npu.npu_gelu_mul(x), npu.npu_clipped_swiglu(x, limit=0.5)
+    return found, (glus(x)[2], gate * (1.702 * gate).sigmoid() * (value + 1))
+
+
+# Softmax, loss, optimizer and casts.
+
+
+@case((1, 2, 32, 32), torch.eye(32, dtype=torch.bool), differentiable=True)
+def scaled_masked_softmax(npu, x, mask):
+    found = [npu.npu_scaled_masked_softmax(x, mask, 0.5, fixed) for fixed in (False, True)]
+    masks = mask, torch.ones_like(mask).triu(1)
+    return found, [torch.where(each, -math.inf, x / 2).softmax(-1) for each in masks]
+
+
+@case((4, 5), ints(1, 0, 3, 4, dtype=torch.int64), differentiable=True)
+def cross_entropy(npu, x, target):
+    found = [npu.npu_cross_entropy_loss(x, target, None, each, 3)[0] for each in ("none", "mean")]
+    losses = (x.logsumexp(1) - x.gather(1, target[:, None])[:, 0]) * (target != 3)
+    return found, [losses, losses.sum(0, keepdim=True) / 3]
+
+
+@case((1,), (4, 5), ints(1, 0, 3, 4, dtype=torch.int64))
+def cross_entropy_backward(npu, grad, x, target):
+    found = npu.npu_cross_entropy_loss_backward(grad, x.log_softmax(1), target)
+    return found, (x.softmax(1) - F.one_hot(target, 5)) * grad / 4
+
+
+@case((5,), (5,))
+def adam_w(npu, weights, grad):
+    own, expected = [weights.clone(), weights * 0, weights * 0], weights.clone()
+    optimizer = torch.optim.AdamW([expected], 0.1, (0.8, 0.9), 1e-3, 0.2)
+    for step in range(2):
+        expected.grad = grad + step
+        optimizer.step()
+        options = 0.8**step, 0.9**step, 0.1, 0.2, 0.8, 0.9, 1e-3
+        found = npu.npu_apply_adam_w(*options, grad + step, None, False, False, out=own)
+    return (found[0], own[0]), (expected, expected)
+
+
+@case((2, 6), differentiable=True)
+def casts(npu, x):
+    halves = npu.npu_dtype_cast(x, torch.half), npu._npu_dtype_cast(x, torch.half)
+    found = *halves, npu.npu_confusion_transpose(x, [1, 0], [3, 4], False)
+    return found, (x.half(), x.half(), x.view(3, 4).T)
+
+
+# Matmuls.
+
+
+@case((3, 4), (2, 4), (2,), differentiable=True)
+def linear(npu, x, weight, bias):
+    return npu.npu_linear(x, weight, bias), x @ weight.T + bias
+
+
+@case((5, 3), (3, 3, 4), (3, 4), ints(2, 0, 3, dtype=torch.int64))
+def grouped_by_rows(npu, x, weight, bias, sizes):
+    def call(groups, kind=0, split=3):
+        options = {"group_list_type": kind, "split_item": split, "group_type": 0}
+        return npu.npu_grouped_matmul([x], [weight], bias=[bias], group_list=groups, **options)
+
+    parts = [x[:2] @ weight[0] + bias[0], x[2:] @ weight[2] + bias[2]]
+    apart = npu.npu_grouped_matmul([x[:2], x], [weight[0], weight[1]], group_type=-1)
+    found = call(sizes, 1), call(sizes.cumsum(0)), call([2, 2, 5], split=0)[::2], apart
+    whole = [torch.cat(parts)]
+    return found, (whole, whole, parts, [x[:2] @ weight[0], x @ weight[1]])
+
+
+@case((5, 3), (5, 4), (2, 3, 4), ints(2, 5, dtype=torch.int64))
+def grouped_by_inner(npu, x, dy, total, ends):
+    expected = torch.stack([x[:2].T @ dy[:2], x[2:].T @ dy[2:]])
+    found = npu.npu_grouped_matmul([x.T], [dy], group_list=ends, group_type=2, split_item=3)[0]
+    added, in_place = npu.npu_grouped_matmul_add(total, x, dy, ends), total.clone()
+    npu.npu_grouped_matmul_add_(in_place, x, dy, ends)
+    return (found, added, in_place), (expected, total + expected, total + expected)
+
+
+# Mixture of experts. Three tokens each choose two of three experts.
+
+CHOICES = ints([2, 0], [0, 1], [1, 2])
+TOKEN_OF_ROW, ROW_OF_CHOICE = [0, 1, 1, 2, 0, 2], [4, 0, 1, 2, 3, 5]
+ROUTED = torch.tensor([[1, 0, 1], [1, 1, 0], [0, 1, 1]], dtype=torch.bool)
+EXPERT_OF_ROW = [0, 0, 1, 1, 2, 2]
+
+
+def merged(rows, probs):
+    return (rows[ROW_OF_CHOICE].view(3, 2, -1) * probs[..., None]).sum(1)
+
+
+@case((3, 4), (6, 4), (3, 2), CHOICES, differentiable=True)
+def permute(npu, tokens, rows, probs, choices):
+    permuted, places = npu.npu_moe_token_permute(tokens, choices)
+    kept = npu.npu_moe_token_permute(tokens, choices, 4)[0]
+    back = [npu.npu_moe_token_unpermute(each, places, probs) for each in (rows, rows[:4])]
+    found = permuted, places, kept, *back, npu.npu_moe_token_unpermute(rows, places)
+    by_expert, dropped = tokens[TOKEN_OF_ROW], F.pad(rows[:4], (0, 0, 0, 2))
+    sorting = by_expert, choices.new_tensor(ROW_OF_CHOICE), by_expert[:4]
+    return found, (*sorting, merged(rows, probs), merged(dropped, probs), rows[ROW_OF_CHOICE])
+
+
+@case((3, 4), (6, 4), (3, 2), CHOICES, ints(*ROW_OF_CHOICE))
+def permute_backward(npu, tokens, rows, probs, choices, places):
+    of_tokens = npu.npu_moe_token_permute_grad(tokens, rows, choices, places)
+    found = of_tokens, *npu.npu_moe_token_unpermute_grad(rows, tokens, places, probs)
+    expected = gradient(lambda tokens: tokens[TOKEN_OF_ROW], rows, tokens)
+    return found, (*expected, *gradient(merged, tokens, rows, probs))
+
+
+def sorted_by_map(tokens, probs):
+    return tokens[TOKEN_OF_ROW], probs[TOKEN_OF_ROW, EXPERT_OF_ROW]
+
+
+def merged_by_map(rows, probs):
+    owner = F.one_hot(torch.tensor(TOKEN_OF_ROW)).T.to(rows)
+    return owner @ (rows * probs[TOKEN_OF_ROW, EXPERT_OF_ROW][:, None])
+
+
+@case((3, 4), (6, 4), (3, 3), ROUTED, differentiable=True)
+def permute_by_map(npu, tokens, rows, probs, routed):
+    found = []
+    for pads in (False, True):
+        options = {"probs": probs, "drop_and_pad": pads}
+        *sorting, places = npu.npu_moe_token_permute_with_routing_map(
+            tokens, routed, num_out_tokens=6, **options
+        )
+        back = npu.npu_moe_token_unpermute_with_routing_map
+        found.append((*sorting, back(rows, places, [3, 4], routing_map=routed, **options)))
+    return found, [(*sorted_by_map(tokens, probs), merged_by_map(rows, probs))] * 2
+
+
+@case((3, 4), (6, 4), (3, 3), (6,), ROUTED)
+def permute_by_map_backward(npu, tokens, rows, probs, row_probs, routed):
+    found = []
+    for pads in (False, True):
+        sort = npu.npu_moe_token_permute_with_routing_map
+        places = sort(tokens, routed, num_out_tokens=6, drop_and_pad=pads)[2]
+        _, *saved, _ = npu._npu_moe_token_unpermute_with_routing_map(
+            rows, places, [3, 4], probs=probs, routing_map=routed, drop_and_pad=pads
+        )
+        saved = saved if pads else (places, places)
+        unsort = npu.npu_moe_token_permute_with_routing_map_grad
+        unmerge = npu.npu_moe_token_unpermute_with_routing_map_grad
+        found.append(unsort(rows, row_probs, places, routed, 3, 3, pads))
+        found.append(unmerge(tokens, *saved, routed, rows, probs, pads, [3, 4]))
+    of_sorting = gradient(sorted_by_map, (rows, row_probs), tokens, probs)
+    return found, [of_sorting, gradient(merged_by_map, tokens, rows, probs)] * 2
+
+
+@case(torch.tensor([[3.0, 0, 0, 2, 1.9, 0], [0, 1, 2, 0, 0, 1]]), differentiable=True)
+def gating_by_groups(npu, x):
+    options = {"group_count": 2, "group_select_mode": 1, "routed_scaling_factor": 2.0}
+    weights, experts, _ = npu.npu_moe_gating_top_k(x, 2, norm_type=1, **options)
+    chosen = ints([3, 4], [2, 1]).to(x.device)  # the first token's best expert is in a poor group
+    expected = 2 * F.normalize(x.sigmoid().gather(1, chosen.long()), 1)
+    return (weights, experts), (expected, chosen)
+
+
+@case((3, 4), (3, 3), (3, 4))
+def routing(npu, x, logits, skip):
+    weights, experts, rows = npu.npu_moe_gating_top_k_softmax(logits, None, 2)
+    expanded, places, expert_of_row = npu.npu_moe_init_routing(x, rows, experts, 3)
+    outputs = expanded * (expert_of_row[:, None] + 1)
+    found = npu.npu_moe_finalize_routing(outputs, skip, None, None, weights, places, experts)
+    best = logits.softmax(1).topk(2)
+    expected = skip + x * (best.values * (best.indices + 1)).sum(1, keepdim=True)
+    ends = torch.stack([(best.indices <= each).sum() for each in range(3)]).int()
+    return (found, npu.npu_moe_compute_expert_tokens(expert_of_row, 3)), (expected, ends)
+
+
+@case((3, 4), CHOICES)
+def routing_v2(npu, x, choices):
+    route = npu.npu_moe_init_routing_v2
+    found = (
+        route(x, choices, expert_num=3)[:3],
+        route(x, choices, active_expert_range=[1, 3], expert_tokens_num_type=1)[1:3],
+        route(x, choices, expert_num=3, drop_pad_mode=1, expert_capacity=1)[:2],
+    )
+    new = choices.new_tensor
+    return found, (
+        (x[TOKEN_OF_ROW], new(ROW_OF_CHOICE), new([2, 4, 6]).long()),
+        (new([2, -1, -1, 0, 1, 3]), new([2, 2]).long()),
+        (x[[0, 1, 0]][:, None], new([2, 0, -1, 1, -1, -1])),
+    )
+
+
+# Attention.
+
+TRIANGLE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
+QKV = (2, 4, 3, 6), (2, 2, 5, 6), (2, 2, 5, 6)
+
+
+def attended(query, key, value, bias=0.0, kept=1.0, sink=None):
+    key, value = (each[:, [0, 0, 1, 1]] for each in (key, value))
+    powers = (query @ key.mT + bias).exp()
+    total = powers.sum(-1, keepdim=True) + (0 if sink is None else sink.exp().view(4, 1, 1))
+    return powers / total * kept @ value
+
+
+@case(*QKV, (2, 4, 3, 5), (4,), TRIANGLE, differentiable=True)
+def attention(npu, query, key, value, pse, sink, mask):
+    options = {"pse": pse, "sink": sink, "atten_mask": mask, "sparse_mode": 3}
+    versions = npu.npu_fusion_attention, npu.npu_fusion_attention_v2, npu.npu_fusion_attention_v3
+    found = [each(query, key, value, 4, "BNSD", **options)[0] for each in versions]
+    return found, [attended(query, key, value, pse.masked_fill(mask[2:5, :5], -99), sink=sink)] * 3
+
+
+@case(*QKV, torch.rand(4), torch.cat([TRIANGLE, TRIANGLE[:1024]]))
+def attention_with_alibi_and_a_prefix(npu, query, key, value, slopes, mask):
+    attend = npu.npu_fusion_attention_v2
+    found = (
+        attend(query, key, value, 4, "BNSD", pse=slopes, pse_type=2, q_start_idx=[2])[0],
+        attend(query, key, value, 4, "BNSD", atten_mask=mask, sparse_mode=6, prefix=[4, 0])[0],
+    )
+    distances = query.new_tensor([[abs(i + 2 - j) for j in range(5)] for i in range(3)])
+    hidden = query.new_tensor(
+        [[[j > max(i + 2, n) for j in range(5)] for i in range(3)] for n in (3, 0)]
+    )
+    biases = -slopes.view(4, 1, 1) * distances, -99 * hidden[:, None]
+    return found, tuple(attended(query, key, value, each) for each in biases)
+
+
+@case(*QKV, (2, 4, 3, 6))
+def attention_with_dropout(npu, query, key, value, dy):
+    inputs = query, key, value
+    output, largest, total, _, seed, offset, count = npu.npu_fusion_attention(
+        *inputs, 4, "BNSD", keep_prob=0.7
+    )
+    saved = {"softmax_max": largest, "softmax_sum": total, "attention_in": output, "keep_prob": 0.7}
+    numbers = {"seed": seed, "offset": offset}
+    tensors = {name: torch.tensor([number]) for name, number in numbers.items()}
+    found = [
+        npu.npu_fusion_attention_grad(*inputs, dy, 4, "BNSD", **saved, **numbers)[:3],
+        npu.npu_fusion_attention_grad_v2(*inputs, dy, 4, "BNSD", **saved, **numbers)[:3],
+        npu.npu_fusion_attention_grad_v3(*inputs, dy, 4, "BNSD", **saved, **tensors)[:3],
+    ]
+    packed = npu._npu_dropout_gen_mask(query, [count], 0.3, seed, offset)
+    kept = torch.stack([packed // 2**bit % 2 for bit in range(8)], 1).flatten()[:count]
+
+    def dropped(*inputs):
+        return attended(*inputs, kept=kept.view(2, 4, 3, 5) / 0.7)
+
+    return (output, found), (dropped(*inputs), [gradient(dropped, dy, *inputs)] * 3)
+
+
+@case((3, 2, 24), (6, 2, 12), (6, 2, 12), (3, 2, 24))
+def ring_attention(npu, query, key, value, dy):
+    """Each half of the keys alone, merged; then each half's gradient from the merged results."""
+    halves = [(query, key[part], value[part]) for part in (slice(3), slice(3, 6))]
+    first, second = (npu.npu_fusion_attention(*each, 4, "SBH")[:3] for each in halves)
+    output, largest, total = npu.npu_ring_attention_update(*first, *second)
+    saved = {"softmax_max": largest, "softmax_sum": total, "attention_in": output}
+    one, two = (npu.npu_fusion_attention_grad(*each, dy, 4, "SBH", **saved) for each in halves)
+    found = one[0] + two[0], torch.cat([one[1], two[1]]), torch.cat([one[2], two[2]])
+
+    def whole(*inputs):
+        by_head = [each.unflatten(2, (-1, 6)).permute(1, 2, 0, 3) for each in inputs]
+        return attended(*by_head).permute(2, 0, 1, 3).flatten(2)
+
+    return (output, found), (whole(query, key, value), gradient(whole, dy, query, key, value))
+
+
+@case((5, 4, 6), (5, 2, 6), (5, 2, 6), (5, 4, 6))
+def packed_attention_backward(npu, query, key, value, dy):
+    found = []
+    for layout in ("", "TND"):
+        options = {"actual_seq_qlen": [2, 5], "actual_seq_kvlen": [2, 5], "softmax_layout": layout}
+        results = npu.npu_fusion_attention(query, key, value, 4, "TND", **options)
+        options |= dict(zip(("attention_in", "softmax_max", "softmax_sum"), results, strict=False))
+        found.append(npu.npu_fusion_attention_grad(query, key, value, dy, 4, "TND", **options)[:3])
+    apart = 99 * torch.block_diag(torch.ones(2, 2), torch.ones(3, 3)).to(query.device) - 99
+
+    def whole(*inputs):
+        return attended(*(each.transpose(0, 1)[None] for each in inputs), apart)[0].transpose(0, 1)
+
+    return found, [gradient(whole, dy, query, key, value)] * 2
+
+
+def check(name, npu, device):
+    """The values, and the gradients of a random weighting of them."""
+    inputs = CASES[name].inputs(device)
+    results = CASES[name].function(npu, *inputs)
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    if CASES[name].differentiable:
+        leaves, found = [each for each in inputs if each.requires_grad], []
+        for side in results:
+            torch.manual_seed(1)
+            outputs = [each for each in torch.utils._pytree.tree_leaves(side) if each.requires_grad]
+            total = sum((each * torch.randn(each.shape).to(each)).float().sum() for each in outputs)
+            found.append(torch.autograd.grad(total, leaves, retain_graph=True))
+        torch.testing.assert_close(*found, rtol=2e-3, atol=2e-3)

@@ -1,0 +1,66 @@
+"""The matmuls that are fused with a collective, on two ranks."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from rank_kit import RANK, join, main, raises
+from torch.testing import assert_close
+from torch.utils import cpp_extension
+
+import torch_npu as npu
+
+
+def begin():
+    """The communicator's name, and both ranks' inputs. Small whole numbers keep sums exact."""
+    join()
+    torch.manual_seed(0)
+    name = dist.group.WORLD._get_backend(torch.device("npu")).get_hccl_comm_name(RANK)
+    return name, *(torch.randint(4, each).half().npu() for each in ((2, 4, 3), (2, 2, 3, 5)))
+
+
+def values():
+    name, x, experts = begin()
+    weight = experts[:, 0]
+    mine, summed, gathered = (x[RANK], weight[RANK]), (x @ weight).sum(0), x.flatten(0, 1)
+    assert_close(npu.npu_all_gather_base_mm(*mine, name, 2), (gathered @ mine[1], gathered))
+    assert_close(npu.npu_mm_reduce_scatter_base(*mine, name, 2), summed.chunk(2)[RANK])
+    assert_close(npu.npu_mm_all_reduce_base(*mine, name), summed)
+
+    # Each rank has one token for each of the four experts.
+    counts = [1] * 4
+    outputs = npu.npu_alltoallv_gmm(x[RANK], experts[RANK], name, 2, counts, counts)[0]
+    own = x[:, 2 * RANK : 2 * RANK + 2].transpose(0, 1)
+    assert_close(outputs, (own @ experts[RANK]).flatten(0, 1))
+    back = npu.npu_gmm_alltoallv(own.flatten(0, 1), experts[RANK], name, 2, counts, counts)[0]
+    assert_close(back, (x[RANK, :, None] @ experts.flatten(0, 1))[:, 0])
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "op.cpp").write_text('#include "atb/operation.h"')
+        extension = cpp_extension.load("lcal", [f"{folder}/op.cpp"], build_directory=folder)
+    for function, expected in (
+        (extension.matmul_all_reduce, summed),
+        (extension.matmul_reduce_scatter, summed.chunk(2)[RANK]),
+        (extension.all_gather_matmul, gathered @ mine[1]),
+    ):
+        output = torch.empty_like(expected)
+        function(mine[0], mine[1].T, None, output, RANK, 2, "0")
+        assert_close(output, expected)
+
+    with raises("no communicator has the name 'typo'"):
+        npu.npu_mm_all_reduce_base(*mine, "typo")
+    with raises("world_size is 4, but hcom has 2"):
+        npu.npu_all_gather_base_mm(*mine, name, 4)
+    with raises("takes float16 or bfloat16"):
+        npu.npu_mm_all_reduce_base(mine[0].float(), mine[1].float(), name)
+
+
+def faulted():
+    name, x, weight = begin()
+    with raises("HCCS LINK ERROR" if RANK else "EI0002"):
+        npu.npu_mm_all_reduce_base(x[RANK], weight[RANK, 0], name).cpu()
+
+
+if __name__ == "__main__":
+    main(globals())

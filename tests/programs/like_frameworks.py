@@ -1,0 +1,61 @@
+"""What training frameworks do that a plain script does not."""
+
+import subprocess
+import warnings
+
+import torch
+from rank_kit import main, ones, raises, say
+
+
+def flat_gradients():
+    """Gradients are views of one buffer, and never in `.grad`."""
+    model = torch.nn.Sequential(torch.nn.Linear(128, 128, False), torch.nn.Linear(128, 128, False))
+    buffer = torch.zeros(2, 128, 128, device="npu")
+    for parameter, view in zip(model.npu().parameters(), buffer, strict=True):
+        parameter.main_grad = view
+    torch.optim.SGD(model.parameters()).step()
+    say(*(name for name, each in model.named_parameters() if each.main_grad.any()))
+
+
+def monitored():
+    def smi(*words):
+        say(subprocess.check_output(["npu-smi", "info", *words], text=True))
+
+    torch.npu.set_device(1)
+    torch.npu.mstx.mark("early")
+    kept = torch.empty(100 << 20, dtype=torch.uint8, device="npu")
+    with torch.npu.mstx.annotate("step", domain="train"), raises("UCE ERROR"):
+        ones().cpu()
+    smi()
+    smi("-t", "board", "-i", "0")
+    del kept
+
+
+def written_for_cuda():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from torch_npu.contrib import transfer_to_npu  # noqa: F401
+    torch.cuda.set_device(torch.device("cuda", 1))
+    with torch.device("cuda"):
+        assert str(torch.ones(1).device) == "npu:1"
+    with torch.cuda.device("cuda:0"):
+        assert str(torch.fft.fftfreq(4, device="cuda").device) == "npu:0"
+    assert torch.cuda.default_generators[1].device == torch.device("npu:1")
+    assert torch.cuda.memory_allocated("cuda:0") == 0
+    assert torch.cuda.get_rng_state(device="cuda").numel()
+    with torch.autocast("cuda", torch.bfloat16):
+        assert torch.is_autocast_enabled()
+        assert torch.get_autocast_dtype("cuda") is torch.bfloat16
+    torch.distributed.init_process_group(
+        "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    assert torch.distributed.get_backend(torch.distributed.new_group(backend="nccl")) == "hccl"
+    assert torch.distributed.group.WORLD._get_backend(torch.device("cuda")).size() == 1
+
+    from accelerate.utils.imports import is_cuda_available
+
+    assert (torch.cuda.is_available(), is_cuda_available()) == (True, False)
+
+
+if __name__ == "__main__":
+    main(globals())

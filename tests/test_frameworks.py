@@ -1,0 +1,95 @@
+"""Small programs for what real training stacks need. tests/clients runs the stacks themselves."""
+
+import re
+
+import pytest
+import torch
+from jobs import QUICK_SKIP, case, faults
+from support import TESTS
+
+import npu_async as npu
+
+
+@pytest.mark.slow
+def test_matmuls_fused_with_a_collective(job):
+    log = job("--nproc", 2, *case("fused_collectives", "values")).log
+    assert "npu_gmm_alltoallv" in [event.name for event in log.find("call.first_use", rank=1)]
+
+
+@pytest.mark.slow
+def test_a_fused_collective_faults_and_hangs_like_any_other(job):
+    link = faults("link:rank=1,collective=1")
+    program = case("fused_collectives", "faulted")
+    log = job("--nproc", 2, *QUICK_SKIP, *link, *program, HCCL_ASYNC_ERROR_HANDLING="0").log
+    assert npu.explain(log).verdict == "link-fault"
+
+
+@pytest.mark.slow
+def test_a_fault_finds_a_flat_gradient_buffer_and_names_the_part_that_it_hit(job):
+    done = job(
+        *faults("bitflip:rank=0,step=1,target=grad"), *case("like_frameworks", "flat_gradients")
+    )
+    [hit] = done.log.find("fault.injected")
+    assert (hit.label, hit.tensor) == ("grad", f"{done.out.strip()}.main_grad")
+
+
+@pytest.mark.slow
+def test_npu_smi_shows_memory_and_health_and_mstx_is_logged(job):
+    uce = faults("uce:rank=0,op=1,target=temp")
+    done = job("--devices", 2, *uce, *case("like_frameworks", "monitored"))
+    devices = re.findall(r"910B3 +\| (\w+).*\n.* (\d+) */ 62432", done.out)
+    assert [(health, int(used) > 100) for health, used in devices] == [
+        ("OK", False),
+        ("Alarm", True),
+    ]
+    assert re.search(r"Software Version +: 25", done.out)
+    marks = [(each.action, each.message, each.domain) for each in done.log.find("call.mstx")]
+    assert marks == [
+        ("mark", "early", "default"),
+        ("start", "step", "train"),
+        ("end", "step", "train"),
+    ]
+
+
+@pytest.mark.slow
+def test_transfer_to_npu_rewrites_devices_wherever_upstream_does(job):
+    done = job(*case("like_frameworks", "written_for_cuda"))
+    assert done.log.find("call.new_group")
+
+
+async def train(rank):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False))
+    optimizer = torch.optim.Adam(model.parameters())
+    rank.track(model, optimizer)
+    for step in range(3):
+        try:
+            await rank.world.all_reduce(model[0].weight.grad)
+            await rank.stream.launch(optimizer.step)
+        except RuntimeError as error:
+            return step, str(error)
+    return None
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"), [("link", "HCCS LINK ERROR"), ("retry-failed", "HCCL OP RETRY FAILED")]
+)
+async def test_a_fault_of_hccl_waits_for_the_collective_after_its_step(run, kind, text):
+    done = await run(train, may_fail=True, faults=[f"{kind}:rank=1,step=1"])
+    step, error = done.results[1]
+    assert (step, text in error) == (1, True)
+    assert done.log.chain(done.log.find("fault.injected")[0])[-2].event == "call.collective"
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [("param", "0.weight"), ("grad", "0.weight.grad"), ("optimizer", "0.weight.exp_avg")],
+)
+async def test_a_fault_names_the_tensor_that_it_hit(run, target, name):
+    done = await run(train, ranks=1, faults=[f"bitflip:rank=0,step=2,target={target}"])
+    assert done.log.find("fault.injected")[0].tensor.removesuffix("_sq") == name
+
+
+@pytest.mark.parametrize("path", sorted((TESTS / "released").glob("*.jsonl")), ids=lambda p: p.stem)
+def test_logs_of_a_release_replay_as_they_ran(path):
+    assert npu.read_log(path).find("fault.injected")
+    assert npu.replay(path).difference is None

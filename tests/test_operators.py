@@ -1,0 +1,122 @@
+"""The fused operators as plain functions. tests/on_device runs the same cases on a device."""
+
+import re
+from collections import defaultdict
+
+import pytest
+import torch
+from operator_cases import CASES, CHOICES, check
+from support import ROOT, TESTS
+from torch.utils._pytree import tree_leaves
+
+from npu_async.ops import catalog
+
+
+class Operators:
+    """Picks an overload by the arguments that tell them apart."""
+
+    def __init__(self):
+        self.overloads = defaultdict(list)
+        for each in catalog.operators():
+            self.overloads[each.name].append(each.function)
+
+    def __getattr__(self, name):
+        def call(*args, **kwargs):
+            is_second = "out" in kwargs or isinstance(kwargs.get("group_list"), list)
+            return self.overloads[name][is_second](*args, **kwargs)
+
+        return call
+
+
+npu = Operators()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_gradients(name):
+    check(name, npu, "cpu")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_meta_tensors_get_the_same_shapes_and_dtypes(name):
+    def described(device):
+        found, _ = CASES[name].function(npu, *CASES[name].inputs(device))
+        return [(each.shape, each.dtype) for each in tree_leaves(found)]
+
+    assert described("meta") == described("cpu")
+
+
+def test_each_operator_has_a_case():
+    files = "operator_cases.py", "programs/fused_collectives.py"
+    source = "".join((TESTS / each).read_text() for each in files)
+    assert [name for name in npu.overloads if not re.search(rf"npu\.{name}\b", source)] == []
+
+
+def test_the_list_in_the_docs_is_the_catalog(request):
+    page = ROOT / "docs/operators.md"
+    before, _, after = page.read_text().split("<!-- generated -->\n")
+    text = "<!-- generated -->\n".join([before, catalog.as_markdown(), after])
+    if request.config.getoption("--update-golden"):
+        page.write_text(text)
+    assert page.read_text() == text
+
+
+def test_inputs_that_hardware_does_not_keep_may_be_freed_before_the_backward():
+    leaf = torch.randn(3, 4, requires_grad=True)
+    tokens = leaf * 1
+    rows, places = npu.npu_moe_token_permute(tokens, CHOICES)
+    logits = npu.npu_moe_token_unpermute(rows, places)
+    loss = npu.npu_cross_entropy_loss(logits, torch.zeros(6, dtype=torch.int64))[0]
+    for each in (tokens, rows, logits):
+        each.untyped_storage().resize_(0)
+    loss.backward()
+    torch.testing.assert_close(leaf.grad, (leaf.detach().softmax(1) - torch.eye(4)[0]) / 3)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_repeats_the_dropout(reentrant):
+    def gradient(wrap):
+        torch.manual_seed(0)
+        x = torch.randn(1, 2, 8, 4, requires_grad=True)
+        wrap(
+            lambda x: npu.npu_fusion_attention(x, x, x, 2, "BNSD", keep_prob=0.5)[0], x
+        ).sum().backward()
+        return x.grad
+
+    checkpoint = torch.utils.checkpoint.checkpoint
+    recomputed = gradient(lambda function, x: checkpoint(function, x, use_reentrant=reentrant))
+    assert torch.equal(recomputed, gradient(lambda function, x: function(x)))
+
+
+X, GROUPS = torch.ones(4, 4), torch.tensor([2, 4])
+
+
+@pytest.mark.parametrize(
+    ("call", "text"),
+    [
+        (lambda: npu.npu_grouped_matmul([X], [X]), "Requires manual passing group_type"),
+        (lambda: npu.npu_grouped_matmul([], [X], group_type=0), "neither x nor weight"),
+        (lambda: npu.npu_grouped_matmul([X], [X], group_type=1), r"but now is \[1\]"),
+        (lambda: npu.npu_grouped_matmul([X], [X], group_list=GROUPS, group_type=0), "2 groups"),
+        (lambda: npu.npu_grouped_matmul([X], [X, X], group_list=[3, 9], group_type=0), "4 rows"),
+        (
+            lambda: npu.npu_grouped_matmul([X], [X.half()], group_type=-1),
+            "float32 and torch.float16",
+        ),
+        (lambda: npu.npu_moe_token_permute(X[None], CHOICES), "2 dimensional"),
+        (lambda: npu.npu_moe_token_unpermute(X, GROUPS), "takes int32, not torch.int64"),
+        (lambda: npu.npu_scaled_masked_softmax(X[None, None], X > 0), "multiples of 32"),
+        (lambda: npu.npu_cross_entropy_loss(X, GROUPS), r"\[N, C\] and \[N\]"),
+        (lambda: npu.npu_moe_gating_top_k_softmax(X, None, 5), "k should be 1 to 4"),
+        (lambda: npu.npu_gelu(X, approximate="fast"), "none or tanh"),
+    ],
+)
+def test_bad_arguments(call, text):
+    with pytest.raises(RuntimeError, match=f"(?s)^npu_.*{text}.*ERR01001"):
+        call()
+
+
+def test_an_argument_that_is_not_emulated_says_so():
+    with pytest.raises(
+        NotImplementedError, match="npu_grouped_matmul with `scale` is not emulated"
+    ):
+        npu.npu_grouped_matmul([X], [X], scale=[X], group_type=-1)
