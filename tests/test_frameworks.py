@@ -34,6 +34,12 @@ def test_a_fault_finds_a_flat_gradient_buffer_and_names_the_part_that_it_hit(job
 
 
 @pytest.mark.slow
+def test_races_are_found_on_a_part_of_a_combined_tensor(job):
+    done = job("--check-races", *case("like_frameworks", "racing_on_a_combined_gradient"), status=4)
+    assert "mul_" in done.err
+
+
+@pytest.mark.slow
 def test_npu_smi_shows_memory_and_health_and_mstx_is_logged(job):
     uce = faults("uce:rank=0,op=1,target=temp")
     done = job("--devices", 2, *uce, *case("like_frameworks", "monitored"))

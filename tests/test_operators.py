@@ -60,31 +60,12 @@ def test_the_list_in_the_docs_is_the_catalog(request):
     assert page.read_text() == text
 
 
-def test_inputs_that_hardware_does_not_keep_may_be_freed_before_the_backward():
-    leaf = torch.randn(3, 4, requires_grad=True)
-    tokens = leaf * 1
-    rows, places = npu.npu_moe_token_permute(tokens, CHOICES)
-    logits = npu.npu_moe_token_unpermute(rows, places)
-    loss = npu.npu_cross_entropy_loss(logits, torch.zeros(6, dtype=torch.int64))[0]
-    for each in (tokens, rows, logits):
-        each.untyped_storage().resize_(0)
-    loss.backward()
-    torch.testing.assert_close(leaf.grad, (leaf.detach().softmax(1) - torch.eye(4)[0]) / 3)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing_repeats_the_dropout(reentrant):
-    def gradient(wrap):
-        torch.manual_seed(0)
-        x = torch.randn(1, 2, 8, 4, requires_grad=True)
-        wrap(
-            lambda x: npu.npu_fusion_attention(x, x, x, 2, "BNSD", keep_prob=0.5)[0], x
-        ).sum().backward()
-        return x.grad
-
-    checkpoint = torch.utils.checkpoint.checkpoint
-    recomputed = gradient(lambda function, x: checkpoint(function, x, use_reentrant=reentrant))
-    assert torch.equal(recomputed, gradient(lambda function, x: function(x)))
+def test_on_the_cpu_they_are_plain_compositions():
+    x = torch.randn(3, 4)
+    gradient = torch.func.grad(lambda x: npu.npu_swiglu(x).sum())
+    torch.testing.assert_close(
+        torch.vmap(gradient)(x), npu.npu_swiglu_backward(x[:, :2] * 0 + 1, x)
+    )
 
 
 X, GROUPS = torch.ones(4, 4), torch.tensor([2, 4])

@@ -3,7 +3,15 @@
 import json
 from pathlib import Path
 
+import pytest
+
 PROGRAMS = Path(__file__).with_name("programs")
+# What shows that a tuning tool's NPU code paths were on, for each model.
+KERNELS = {
+    "dense": {"npu_rms_norm", "npu_rotary_mul", "npu_swiglu"},
+    "moe": {"npu_grouped_matmul", "npu_moe_token_permute", "npu_moe_token_unpermute"},
+}
+UCE = ("--fault", "uce:rank=1,step=3,target=param")
 
 
 def losses(folder):
@@ -19,3 +27,14 @@ def digests(job):
 
 def operators(job):
     return {event.name for event in job.log.find("call.first_use")}
+
+
+def assert_same_falling_loss(found, expected, tolerance):
+    found, expected = losses(found), losses(expected)
+    assert found == pytest.approx(expected, rel=tolerance)
+    assert found[-1] < found[0]
+
+
+def assert_failed_on_the_uce(job):
+    assert job.log.find("fault.injected")[0].tensor.endswith("weight")
+    assert "UCE ERROR" in job.log.find("host.raised", rank=1)[0].error

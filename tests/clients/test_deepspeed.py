@@ -23,3 +23,11 @@ def test_a_killed_rank_and_a_resume_give_the_fault_free_weights(client, stage):
     for job in (resumed, elastic):
         assert "resumed at 2" in job.out
         assert sorted(digests(job)) == sorted(digests(healthy))
+
+
+@pytest.mark.parametrize(("stage", "trigger"), [(2, "step=2"), (3, "collective=150")])
+def test_a_fault_finds_the_partitioned_gradients(client, stage, trigger):
+    fault = ("--fault", f"bitflip:rank=1,{trigger},target=grad")
+    job = client.on_npu(*fault, "--nproc", 2, PROGRAM, stage, f"flipped{stage}")
+    [hit] = job.log.find("fault.injected")
+    assert (hit.label, "grad" in hit.tensor) == ("grad", True)

@@ -1,5 +1,5 @@
 import pytest
-from results import PROGRAMS, digests, losses, operators
+from results import PROGRAMS, assert_same_falling_loss, digests, losses, operators
 
 PROGRAM = PROGRAMS / "with_huggingface.py"
 
@@ -28,9 +28,7 @@ def test_the_trainer_runs_the_fused_optimizer(client):
 def test_trl_tunes_a_lora_as_on_the_cpu(client):
     client.on_npu(PROGRAM, "trl_with_peft", "trl on npu")
     client.on_cpu("python", PROGRAM, "trl_with_peft", "trl on cpu")
-    found, expected = (losses(client.folder / f"trl on {device}") for device in ("npu", "cpu"))
-    assert found == pytest.approx(expected, rel=1e-4)
-    assert found[-1] < found[0]
+    assert_same_falling_loss(client.folder / "trl on npu", client.folder / "trl on cpu", 1e-4)
 
 
 def test_diffusers_trains_with_its_npu_kernels(client):

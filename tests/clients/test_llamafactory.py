@@ -1,12 +1,8 @@
 import json
 
 import pytest
-from results import losses, operators
+from results import KERNELS, UCE, assert_failed_on_the_uce, assert_same_falling_loss, operators
 
-KERNELS = {
-    "dense": {"npu_rms_norm", "npu_rotary_mul", "npu_swiglu"},
-    "moe": {"npu_grouped_matmul", "npu_moe_token_permute", "npu_moe_token_unpermute"},
-}
 SETTINGS = {
     "stage": "sft",
     "do_train": True,
@@ -20,18 +16,24 @@ SETTINGS = {
 }
 
 
+def command(client, name, model, tuning, **own):
+    own |= {"model_name_or_path": model, "finetuning_type": tuning, "output_dir": name}
+    (client.folder / f"{name}.yaml").write_text(json.dumps(SETTINGS | own))
+    return "llamafactory-cli", "train", f"{name}.yaml"
+
+
 @pytest.mark.parametrize("tuning", ["lora", "full"])
 @pytest.mark.parametrize("model", KERNELS)
 def test_the_loss_agrees_with_the_cpu(client, model, tuning):
-    def command(device, **own):
-        name = f"{model}-{tuning}-{device}"
-        own |= {"model_name_or_path": model, "finetuning_type": tuning, "output_dir": name}
-        (client.folder / f"{name}.json").write_text(json.dumps(SETTINGS | own))
-        return "llamafactory-cli", "train", f"{name}.json"
-
-    job = client.on_npu("--devices", 1, "--", *command("npu", use_v1_kernels=True))
+    npu, cpu = (f"{model}-{tuning}-{device}" for device in ("npu", "cpu"))
+    job = client.on_npu(
+        "--devices", 1, "--", *command(client, npu, model, tuning, use_v1_kernels=True)
+    )
     assert operators(job) >= KERNELS[model]
-    client.on_cpu(*command("cpu", use_cpu=True))
-    found, expected = (losses(client.folder / f"{model}-{tuning}-{on}") for on in ("npu", "cpu"))
-    assert found == pytest.approx(expected, rel=1e-3)
-    assert found[-1] < found[0]
+    client.on_cpu(*command(client, cpu, model, tuning, use_cpu=True))
+    assert_same_falling_loss(client.folder / npu, client.folder / cpu, 1e-3)
+
+
+def test_a_fault_reaches_the_ranks_that_it_launches(client):
+    words = command(client, "faulted", "moe", "full", use_v1_kernels=True, bf16=True)
+    assert_failed_on_the_uce(client.on_npu("--devices", 2, *UCE, "--", *words, status=1))

@@ -28,7 +28,8 @@ def test_cann_and_the_package_say_their_versions():
 def test_a_name_exists_only_if_upstream_has_it():
     for module in (torch_npu, torch.npu, torch_npu.optim, torch_npu.profiler, torch_npu.asd):
         assert not hasattr(module, "npu_made_up")
-    assert hasattr(torch_npu, "npu_prompt_flash_attention")
+    for module in (torch_npu, torch.ops.npu):
+        assert not hasattr(module.npu_prompt_flash_attention, "made_up")
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("torch_npu.profiler.made_up")
 

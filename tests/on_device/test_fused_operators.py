@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from operator_cases import CASES, check
+from operator_cases import CASES, CHOICES, check
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils import cpp_extension
@@ -24,8 +24,42 @@ def test_an_operator_takes_device_memory_for_its_results_alone():
     assert torch.npu.max_memory_allocated() - before < 1024 * 1024  # the scores would take 4 MiB
 
 
+def test_inputs_that_hardware_does_not_keep_may_be_freed_before_the_backward():
+    leaf = torch.randn(3, 4, device="npu", requires_grad=True)
+    tokens = leaf * 1
+    rows, places = torch_npu.npu_moe_token_permute(tokens, CHOICES.npu())
+    logits = torch_npu.npu_moe_token_unpermute(rows, places)
+    loss = torch_npu.npu_cross_entropy_loss(logits, torch.zeros(6, dtype=torch.int64).npu())[0]
+    for each in (tokens, rows, logits):
+        each.untyped_storage().resize_(0)
+    loss.backward()
+    torch.testing.assert_close(leaf.grad, (leaf.detach().softmax(1) - torch.eye(4).npu()[0]) / 3)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_repeats_the_dropout(reentrant):
+    def gradient(wrap):
+        torch.manual_seed(0)
+        x = torch.randn(1, 2, 8, 4, device="npu", requires_grad=True)
+        wrap(
+            lambda x: torch_npu.npu_fusion_attention(x, x, x, 2, "BNSD", keep_prob=0.5)[0], x
+        ).sum().backward()
+        return x.grad
+
+    checkpoint = torch.utils.checkpoint.checkpoint
+    recomputed = gradient(lambda function, x: checkpoint(function, x, use_reentrant=reentrant))
+    assert torch.equal(recomputed, gradient(lambda function, x: function(x)))
+
+
+def test_a_backward_through_an_operator_that_has_none_warns_and_gives_nothing():
+    x = torch.ones(2, 4, device="npu", requires_grad=True)
+    with pytest.warns(UserWarning, match="npu_add_rms_norm: an autograd kernel was not registered"):
+        (torch_npu.npu_add_rms_norm(x, x, x[0])[0] + 3 * x).sum().backward()
+    assert x.grad.unique().tolist() == [3]
+
+
 def test_a_tensor_on_the_host_is_refused():
-    with pytest.raises(RuntimeError, match="same device"):
+    with pytest.raises(RuntimeError, match="same device, but got gamma is on cpu"):
         torch_npu.npu_rms_norm(torch.ones(2, 4).npu(), torch.ones(4))
 
 
@@ -61,12 +95,17 @@ def test_compile_backends(backend):
 
 def test_a_graph_runs_only_when_replayed_and_reads_its_inputs_anew():
     x, total, graph = torch.ones(4).npu(), torch.zeros(2).npu(), torch.npu.NPUGraph()
+    places, resized = torch.tensor([99]).npu(), torch.empty(0).npu()
     with torch.npu.graph(graph):
         assert torch.npu.is_current_stream_capturing()
         y, noise = torch_npu.npu_swiglu(x), torch.rand(2, device="npu")
         total += y
-        with pytest.raises(RuntimeError, match="107027"):
-            y.sum().item()
+        picked = x[places.fill_(3)]
+        torch.add(x, 1, out=resized)
+        waits = y.sum().item, y.cpu, torch.npu.synchronize, torch.npu.current_stream().synchronize
+        for wait in waits:
+            with pytest.raises(RuntimeError, match="107027"):
+                wait()
     assert y.isnan().all()
     assert total.tolist() == [0, 0]
     drawn = []
@@ -76,6 +115,7 @@ def test_a_graph_runs_only_when_replayed_and_reads_its_inputs_anew():
         assert_close(y, torch_npu.npu_swiglu(x))
         drawn.append(noise.tolist())
     assert total[0].item() == pytest.approx(4 * 0.880797 + 9 * 0.952574)
+    assert (picked.tolist(), resized.tolist()) == ([3], [4] * 4)
     assert drawn[0] != drawn[1]
 
 
@@ -117,10 +157,15 @@ def test_extensions_are_served_by_name(load):
 def test_the_fused_adam_extension_counts_steps_from_one(load):
     param, expected = torch.ones(3).npu(), torch.ones(3).npu()
     expected.grad = torch.tensor([1.0, -2, 3]).npu()
-    torch.optim.AdamW([expected], 0.1).step()
+    optimizer = torch.optim.AdamW([expected], 0.1, amsgrad=True)
     step = load("npu_apply_fused_adamw_v2").npu_apply_fused_adamw_v2
-    state = param * 0, param * 0, torch.ones(1), torch.ones(1).npu()
-    step(param, expected.grad, *state, 0.1, 0.9, 0.999, 0.01, 1e-8, False, False)
+    state = param * 0, param * 0, param * 0, torch.zeros(1).npu()
+    for _ in range(2):
+        optimizer.step()
+        state[3].add_(1)
+        step(param, expected.grad, *state, 0.1, 0.9, 0.999, 0.01, 1e-8, True, False)
+        expected.grad.zero_()
+    assert_close(state[2], optimizer.state[expected]["max_exp_avg_sq"])
     assert_close(param, expected)
 
 
@@ -135,5 +180,8 @@ def test_a_storage_can_be_made_a_part_of_another(load):
     assert lender[:3].tolist() == pytest.approx([0, 2, 2], abs=0.01)
     with pytest.raises(RuntimeError, match="Offsets overflow"):
         reuse(part, lender, 510)
-    del lender
+    for each in (part, lender):
+        with pytest.raises(NotImplementedError, match="sharing a combined tensor"):
+            each.untyped_storage()._share_npu_()
+    del lender, each
     assert part.tolist() == [0, 2, 2, 2]

@@ -57,6 +57,7 @@ def test_the_first_step_of_those_that_torch_lacks(name, options, expected):
 def test_parameters_and_gradients_move_into_flat_buffers():
     model, optimizer = trained(optim.NpuFusedAdamW)
     assert is_combined_tensor_valid(optimizer.get_combined_params()[0], list(model.parameters()))
+    assert_close(optimizer.combined_params_indexed_by_group[0][0][6:], model.bias.data)
     assert_close(copy.deepcopy(model).state_dict(), model.state_dict())
     assert optimizer.clip_grad_norm_fused_(0.01) > 0.01
     norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])

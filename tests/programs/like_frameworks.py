@@ -17,6 +17,18 @@ def flat_gradients():
     say(*(name for name, each in model.named_parameters() if each.main_grad.any()))
 
 
+def racing_on_a_combined_gradient():
+    from torch_npu.optim import NpuFusedSGD
+
+    weights = ones()
+    weights.grad = ones()
+    NpuFusedSGD([weights], lr=1).step()
+    torch.npu.synchronize()
+    with torch.npu.stream(torch.npu.Stream()):
+        weights.grad.mul_(2)
+    weights.grad.sum()
+
+
 def monitored():
     def smi(*words):
         say(subprocess.check_output(["npu-smi", "info", *words], text=True))
@@ -40,6 +52,12 @@ def written_for_cuda():
         assert str(torch.ones(1).device) == "npu:1"
     with torch.cuda.device("cuda:0"):
         assert str(torch.fft.fftfreq(4, device="cuda").device) == "npu:0"
+    own = type("Own", (torch.Generator,), {"extra": 1})("cuda")
+    assert (own.extra, own.device.type, isinstance(torch.Generator(), type(own))) == (
+        1,
+        "npu",
+        False,
+    )
     assert torch.cuda.default_generators[1].device == torch.device("npu:1")
     assert torch.cuda.memory_allocated("cuda:0") == 0
     assert torch.cuda.get_rng_state(device="cuda").numel()

@@ -101,13 +101,6 @@ class Fault:
         except InputError as error:
             raise InputError(f"fault {spec!r}: {error}") from None
 
-    @property
-    def _waits_for_collective(self) -> bool:
-        """A link that goes down at a time is only noticed by a collective anyway."""
-        if self.at is not None:
-            return self.kind == "retry-failed"
-        return self.step is not None and self.kind in ("link", "retry-failed")
-
     def __str__(self) -> str:
         items = (f"{key}={value}".removesuffix(".0") for key, value in self._given().items())
         return f"{self.kind}:{','.join(items)}"

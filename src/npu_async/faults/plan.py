@@ -17,7 +17,10 @@ class Armed:
 
 
 def arming(fault: Fault) -> FaultArmed:
-    return FaultArmed(str(fault), fault._waits_for_collective)
+    """A link that goes down at a time is only noticed by a collective anyway."""
+    at_a_step = fault.step is not None and fault.kind in ("link", "retry-failed")
+    at_a_time = fault.at is not None and fault.kind == "retry-failed"
+    return FaultArmed(str(fault), waits_for_collective=at_a_step or at_a_time)
 
 
 class FaultPlan:

@@ -55,17 +55,19 @@ class DifferentiableKernel(Kernel):
         self.derivative = derivative
         self.backward = Kernel(f"{name}_backward.derived", self._differentiate)
 
-    def launch(self, arguments: Arguments) -> Outputs:
+    def record(self, arguments: Arguments) -> Outputs:
         names = [
             name
             for name in self.derivative.inputs.split()
             if arguments.get(name) is not None and arguments[name].requires_grad
         ]
         if not names or not torch.is_grad_enabled():
-            with torch.no_grad():
-                return super().launch(arguments)
+            return self.launch(arguments)
         function: Any = _Recorded
         return list(function.apply(self, arguments, names, *map(arguments.get, names)))
+
+    def _follows_steps(self) -> bool:
+        return torch.is_grad_enabled()
 
     def _differentiate(self, names: list[str], given: Outputs, arguments: Arguments) -> Outputs:
         return gradients(self.function, names, given, **arguments)
@@ -76,7 +78,7 @@ class _Recorded(torch.autograd.Function):
     def forward(
         ctx: Any, kernel: DifferentiableKernel, arguments: Arguments, names: list[str], *_: Tensor
     ) -> tuple[Any, ...]:
-        outputs, derivative = Kernel.launch(kernel, arguments), kernel.derivative
+        outputs, derivative = kernel.launch(arguments), kernel.derivative
         replaced = derivative.saved(arguments, outputs) if derivative.saved else {}
         ctx.call, tensors = pack(arguments | replaced)
         ctx.kernel, ctx.names = kernel, names

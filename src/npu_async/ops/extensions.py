@@ -94,10 +94,12 @@ def _adam_w_at_step(step: Tensor, beta1: float, beta2: float, **arguments: Any) 
         "beta1_power": beta1 ** (step - 1),
         "beta2_power": beta2 ** (step - 1),
     }
-    adam_w(**powers, beta1=beta1, beta2=beta2, **arguments)
+    variance = adam_w(**powers, beta1=beta1, beta2=beta2, **arguments)[2]
+    if (largest := arguments["max_grad_norm"]) is not None:
+        torch.maximum(largest, variance, out=largest)
 
 
-_adam_w = kernel("npu_apply_fused_adamw_v2", _adam_w_at_step, writes=["out"])
+_adam_w = kernel("npu_apply_fused_adamw_v2", _adam_w_at_step, writes=["out", "max_grad_norm"])
 
 
 def _fused_adam_w(param: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, *rest: Any) -> None:

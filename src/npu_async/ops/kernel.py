@@ -6,7 +6,8 @@ device memory. The op's tensors travel as lists, and its other arguments as JSON
 
 import json
 import operator
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,16 +61,38 @@ class Kernel:
             register(_names[-1])
 
     def __call__(self, /, **arguments: Any) -> Outputs:
-        if any(hasattr(each, "device_mesh") for each in listed(list(arguments.values()))):
-            return listed(self.function(**arguments))  # DTensor knows how to shard each step
-        return self.launch(arguments)
+        tensors = {
+            name: each
+            for name, value in arguments.items()
+            for each in listed(value)
+            if isinstance(each, Tensor)
+        }
+        if not _needs_its_steps(tensors.values()):
+            _check_devices(self.name, tensors)
+            return self.record(arguments)
+        with torch._C._DisableAutocast(), torch.set_grad_enabled(self._follows_steps()):
+            results = listed(self.function(**arguments))
+            return [each if each is None or self._writes else each.contiguous() for each in results]
+
+    def record(self, arguments: Arguments) -> Outputs:
+        """Launches it for autograd, which here has no derivative to use."""
+        outputs = self.launch(arguments)
+        leaves = [t for t in listed(list(arguments.values())) if getattr(t, "requires_grad", False)]
+        if self._writes or not leaves or not torch.is_grad_enabled():
+            return outputs
+        function: Any = _WithoutDerivative
+        return list(function.apply(self.name, outputs, *leaves))
+
+    def _follows_steps(self) -> bool:
+        return False
 
     def launch(self, arguments: Arguments) -> Outputs:
-        written = listed([arguments[name] for name in self._writes])
+        written = [t for t in listed([arguments[name] for name in self._writes]) if t is not None]
         call, tensors = pack(arguments, first=written)
-        if not self._writes:
-            return list(self._op(call, tensors))
-        self._op(call, tensors[len(written) :], written)
+        with torch.no_grad():
+            if not self._writes:
+                return list(self._op(call, tensors))
+            self._op(call, tensors[len(written) :], written)
         torch.autograd.graph.increment_version(written)
         return written
 
@@ -82,6 +105,38 @@ class Kernel:
         with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
             results = self.function(**unpack(call, tensors, zeros))
             return None if self._writes else [_own(each, tensors) for each in listed(results)]
+
+
+class _WithoutDerivative(torch.autograd.Function):
+    """As torch treats an op with no autograd kernel: a backward warns, and gives no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, outputs: Outputs, *inputs: Tensor) -> tuple[Any, ...]:
+        ctx.operator, ctx.count = name, len(inputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> Any:
+        text = "an autograd kernel was not registered to the Autograd key(s)"
+        warnings.warn(f"npu::{ctx.operator}: {text}, so its inputs get no gradient", stacklevel=1)
+        return (None,) * (2 + ctx.count)
+
+
+def _needs_its_steps(tensors: Collection[Tensor]) -> bool:
+    """Plain CPU tensors have no device to launch on. DTensor and `torch.func` transform each op."""
+    if torch._C._are_functorch_transforms_active():
+        return True
+    return all(each.is_cpu for each in tensors) or any(hasattr(t, "device_mesh") for t in tensors)
+
+
+def _check_devices(kernel: str, tensors: dict[str, Tensor]) -> None:
+    device = next(each.device for each in tensors.values() if not each.is_cpu)
+    for name, each in tensors.items():
+        if each.device != device and (each.dim() or not each.is_cpu):
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but got {name} is on "
+                f"{each.device}, different from other tensors on {device} (in {kernel})"
+            )
 
 
 def pack(arguments: Arguments, first: Sequence[Tensor] = ()) -> tuple[str, list[Tensor]]:

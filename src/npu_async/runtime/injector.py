@@ -209,6 +209,8 @@ class Injector:
         else:
             what = f"{fault.target} tensor" if fault.target else "tensor"
             hint = "optimizer state exists only after the first step"
+            if fault.target == "grad":
+                hint = "gradients may exist only from a backward until the next step"
             if fault.target == "shared":
                 hint = "the process that reached the trigger has shared and received none"
             elif not self._process.host.threaded:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+_CONTAINER_DEPTH = 2  # by parameter group, then by partition
+
 
 class Named(NamedTuple):
     tensor: torch.Tensor
@@ -29,8 +31,8 @@ def named_tensors(
     modules: Iterable[torch.nn.Module], optimizers: Iterable[torch.optim.Optimizer]
 ) -> Iterator[Named]:
     """May run beside the program's threads, so it only copies containers and reads attributes."""
-    optimizers = list(optimizers)
-    names = _parameter_names(list(modules))
+    modules, optimizers = list(modules), list(optimizers)
+    names = _parameter_names(modules)
     for optimizer in optimizers:
         for index, group in enumerate(tuple(optimizer.param_groups)):
             for place, parameter in enumerate(tuple(group["params"])):
@@ -39,15 +41,15 @@ def named_tensors(
         yield from _named(parameter, "param", name)
         if parameter.is_leaf:
             yield from _named(parameter.grad, "grad", f"{name}.grad")
-        # Frameworks hang their views of a flat gradient buffer here, such as `main_grad`.
-        for attribute, value in tuple(vars(parameter).items()):
-            if "grad" in attribute:
-                yield from _named(value, "grad", f"{name}.{attribute}")
+        yield from _gradient_buffers(parameter, name)
     for optimizer in optimizers:
         for parameter, state in tuple(optimizer.state.items()):
             for key, value in tuple(state.items()) if isinstance(state, dict) else ():
                 name = f"{names.get(parameter, 'state')}.{key}"
                 yield from _named(value, "step" if key == "step" else "optimizer", name)
+    wrappers = [each for module in modules if (each := vars(module).get("optimizer")) is not None]
+    for holder in (*optimizers, *wrappers, *modules):
+        yield from _gradient_buffers(holder, type(holder).__name__)
 
 
 def name_at(extents: list[Extent], offset: int, nbytes: int) -> str | None:
@@ -57,6 +59,21 @@ def name_at(extents: list[Extent], offset: int, nbytes: int) -> str | None:
         return min(extent.end, offset + nbytes) - max(extent.start, offset)
 
     return max(extents, key=overlap).name if extents else None
+
+
+def _gradient_buffers(holder: object, name: str) -> Iterator[Named]:
+    """Frameworks keep gradients outside `.grad`, in attributes such as `main_grad`."""
+    pending = [
+        (f"{name}.{attribute}", value, 0)
+        for attribute, value in tuple(getattr(holder, "__dict__", {}).items())
+        if "grad" in attribute
+    ]
+    for path, value, depth in pending:
+        if isinstance(value, torch.Tensor) and value.numel() > 1:  # not a norm or a scale
+            yield from _named(value, "grad", path)
+        elif isinstance(value, list | tuple | dict) and depth < _CONTAINER_DEPTH:
+            items = enumerate(tuple(value.values() if isinstance(value, dict) else value))
+            pending += [(f"{path}[{index}]", item, depth + 1) for index, item in items]
 
 
 def _children(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:

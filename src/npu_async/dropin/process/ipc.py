@@ -15,7 +15,7 @@ from npu_async.dropin.process import shared_memory as shared
 from npu_async.dropin.process.session import Session
 from npu_async.dropin.process.shared_events import SharedEvent, SharedEvents
 from npu_async.dropin.process.shared_memory import COUNTERS, EVENT, SLOT_BYTES, STORAGE, Place
-from npu_async.errors import Failure
+from npu_async.errors import Failure, NotEmulatedError
 from npu_async.events import inputs
 from npu_async.runtime.storages import Held
 
@@ -36,6 +36,8 @@ class Ipc:
         device, nbytes = held.device, storage.nbytes()
         if not nbytes:
             return device, None, 0, 0, None, 0, None, None
+        if native.is_lent_or_borrowed(storage):  # sharing moves the bytes, and so would part them
+            raise NotEmulatedError("sharing a combined tensor, or a part of one")
         if not held.block:  # as after a lazy clone
             storage.resize_(nbytes)
             held = held._replace(block=native.block_of_storage(storage))

@@ -12,14 +12,14 @@ constexpr auto kWatching = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
 void add_span(Ints& spans, const at::Tensor& tensor, bool with_pinned) {
   if (!tensor.has_storage() || !tensor.numel()) return;
-  int64_t id = 0;
+  int64_t id = 0, offset = 0;
   if (tensor.is_privateuseone()) {
-    if (const Block* block = block_of(tensor.storage())) id = block->id;
+    std::tie(id, offset) = place_of(tensor.storage());
   } else if (with_pinned && tensor.is_cpu()) {
     id = -pinned_id(tensor.storage().data());
   }
   if (!id) return;
-  const int64_t start = tensor.storage_offset() * tensor.itemsize();
+  const int64_t start = offset + tensor.storage_offset() * tensor.itemsize();
   const int64_t length =
       at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
   const bool has_gaps = length > (int64_t)tensor.nbytes();

@@ -160,7 +160,7 @@ void point_at(const c10::Storage& storage, void* data) {
 }
 
 void point_into(const c10::Storage& storage, const c10::Storage& lender, int64_t offset) {
-  const Block *outer = block_of(lender), *former = block_of(storage);
+  Block *outer = block_of(lender), *former = block_of(storage);
   const auto nbytes = static_cast<int64_t>(storage.nbytes());
   if (!nbytes) return;
   TORCH_CHECK(outer && former, "Expected NPU tensors, to change a data pointer");
@@ -173,10 +173,17 @@ void point_into(const c10::Storage& storage, const c10::Storage& lender, int64_t
   auto bytes = host_bytes(nbytes, {data, kept.release_context(), release, c10::kCPU});
   auto* block = new Block{0, outer->device, outer->stream, nbytes, former->itemsize,
                           former->padding, std::move(bytes), former->descriptor};
+  outer->is_lent = true;
   block->lender = outer->lender ? outer->lender : lender;
   block->lender_id = outer->lender ? outer->lender_id : outer->id;
   block->lender_offset = outer->lender_offset + offset;
   storage.set_data_ptr_noswap({data, block, free_block, lender.device()});
+}
+
+std::pair<int64_t, int64_t> place_of(const c10::Storage& storage) {
+  const Block* block = block_of(storage);
+  if (!block) return {0, 0};
+  return {block->lender ? block->lender_id : block->id, block->lender_offset};
 }
 
 c10::DataPtr reference_to(const c10::Storage& storage) {

@@ -101,10 +101,10 @@ void bind_storage(py::module_& module) {
   module.def("bytes_of", bytes_of);
   module.def("set_pinned", set_pinned);
   module.def("point_into", point_into);
-  module.def("place_of", [](const c10::Storage& storage) {  // a block, and the offset within it
+  module.def("place_of", place_of);
+  module.def("is_lent_or_borrowed", [](const c10::Storage& storage) {
     const Block* block = block_of(storage);
-    if (!block) return std::pair<int64_t, int64_t>(0, 0);
-    return std::pair(block->lender ? block->lender_id : block->id, block->lender_offset);
+    return block && (block->is_lent || block->lender);
   });
   module.def("map_bytes", map_bytes);
   module.def("discard_when_unmapped", discard_when_unmapped);

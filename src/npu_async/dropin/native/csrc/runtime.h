@@ -89,9 +89,11 @@ struct Block {
   c10::Storage bytes;  // a CPU storage; queued ops keep it alive after the block is freed
   Descriptor descriptor;
   c10::DataPtr former;  // its bytes before it was shared
-  // Set if it is a part of another block. Its id is then 0: the allocator does not know it.
+  // Set if it is a part of another block. Its id is then 0: as upstream, the allocator does not
+  // know it, and it is never marked unsafe.
   c10::Storage lender;
   int64_t lender_id = 0, lender_offset = 0;
+  bool is_lent = false;
 };
 // Block, device, stream, bytes, item size and padding. Negative bytes are a free.
 using Note = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>;
@@ -100,6 +102,7 @@ c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize
 c10::DataPtr foreign_block(c10::Storage bytes, c10::DeviceIndex device);
 void point_at(const c10::Storage& storage, void* data);
 void point_into(const c10::Storage& storage, const c10::Storage& lender, int64_t offset);
+std::pair<int64_t, int64_t> place_of(const c10::Storage& storage);  // its owner's id, and offset
 c10::DataPtr reference_to(const c10::Storage& storage);
 c10::Allocator* device_allocator();
 Block* block_of(const c10::Storage& storage);

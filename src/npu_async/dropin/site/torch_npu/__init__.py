@@ -19,3 +19,4 @@ __getattr__ = stand_ins(__name__)
 
 globals().update(register_operators())
 register_with_torch()
+del QUANTIZED, register_operators, register_with_torch, stand_ins

@@ -10,10 +10,12 @@ import importlib.machinery
 import importlib.util
 import sys
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
+
+import torch
 
 from npu_async.errors import NotEmulatedError
 
@@ -30,7 +32,8 @@ class _StandIn(type):
         raise NotEmulatedError(cls.__qualname__)
 
     def __getattr__(cls, name: str) -> Any:
-        if name.startswith("_"):
+        is_a_class = cls.__qualname__.rpartition(".")[2][0].isupper()
+        if name.startswith("_") or not (is_a_class or name in ("default", "out")):
             raise AttributeError(name)
         return _StandIn(f"{cls.__qualname__}.{name}", (), {})
 
@@ -47,6 +50,12 @@ def stand_ins(module: str) -> Callable[[str], Any]:
         raise NotEmulatedError(full)
 
     return find
+
+
+def add_missing_operators(emulated: Container[str]) -> None:
+    for name in _upstream()["torch_npu"].split():
+        if name.startswith(("npu_", "_npu_")) and name not in emulated:
+            setattr(torch.ops.npu, name, _StandIn(f"torch.ops.npu.{name}", (), {}))
 
 
 def _defined_above(module: str, name: str) -> Any:

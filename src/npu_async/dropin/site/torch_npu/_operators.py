@@ -12,6 +12,7 @@ from npu_async.dropin.process.state import state
 from npu_async.dropin.process.storages import storages
 from npu_async.events.inputs import FirstUse
 from npu_async.ops import catalog
+from torch_npu._not_emulated import add_missing_operators
 from torch_npu.distributed import _communicators
 from torch_npu.npu._format import Format
 from torch_npu.npu.utils import _checked_index
@@ -124,5 +125,6 @@ def register_operators() -> dict[str, Any]:
         overload = schema.partition("(")[0]
         _library.impl(overload, kernel, "CompositeImplicitAutograd")
         names.append(overload.partition(".")[0])
+    add_missing_operators(names)
     operators = {name: getattr(torch.ops.npu, name) for name in names}
     return operators | {"get_npu_format": get_npu_format}

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import wrapt
 
 from npu_async.dropin import environment
 from torch_npu import npu, profiler
@@ -93,14 +94,18 @@ def _with_hccl(function: Callable[..., Any]) -> Callable[..., Any]:
 def _redirected_class(base: Any) -> type:
     """For torch's native classes, whose methods cannot be replaced."""
 
-    class Redirecting(type):
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            return _redirected(base)(*args, **kwargs)
-
+    class Redirecting(type(base)):  # type: ignore[misc]
         def __instancecheck__(cls, value: object) -> bool:
-            return isinstance(value, base)
+            return (
+                isinstance(value, base) if cls is redirected else super().__instancecheck__(value)
+            )
 
-    return Redirecting(base.__name__, (), {"__module__": "torch"})
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        """torch's own calls refuse an instance of a subclass."""
+        return _redirected(base.__new__)(base if cls is redirected else cls, *args, **kwargs)
+
+    redirected: type = Redirecting(base.__name__, (base,), {"__module__": "torch", "__new__": new})
+    return redirected
 
 
 def _replace_cuda_module() -> None:
@@ -133,6 +138,10 @@ def _rewrite_arguments() -> None:
             owner = pkgutil.resolve_name(path)
             for name in names.split():
                 setattr(owner, name, _redirected(getattr(owner, name), table is _TAKING_A_NUMBER))
+    wrapt.register_post_import_hook(
+        lambda module: vars(module).update(include_paths=_redirected(module.include_paths)),
+        "torch.utils.cpp_extension",
+    )
     for name in ("Generator", "Event"):
         setattr(torch, name, _redirected_class(getattr(torch, name)))
     allowed: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
@@ -177,6 +186,7 @@ def _apply() -> None:
     for name in ("profile", "schedule", "tensorboard_trace_handler"):
         setattr(torch.profiler, name, getattr(profiler, name))
     vars(torch._utils)["_get_available_device_type"] = lambda: "npu" if npu.is_available() else None
+    vars(torch._C)["_host_emptyCache"] = lambda: None  # pinned memory is not cached here
     vars(torch.jit).update(script=lambda obj, *_, **__: obj, script_method=lambda method: method)
     vars(importlib.import_module("torch.utils._triton"))["has_triton"] = lambda **_: False
     warnings.warn("transfer_to_npu turns torch.jit.script off", RuntimeWarning, stacklevel=2)

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_async.dropin.native.load import native
 from npu_async.errors import NotEmulatedError
 from torch_npu._not_emulated import stand_ins
 from torch_npu.npu import random, utils
+from torch_npu.npu._capture import is_current_stream_capturing, wait_in_capture
 from torch_npu.npu.streams import Stream
 from torch_npu.utils._error_code import ErrCode, pta_error
 
@@ -39,45 +40,53 @@ def _is_on_npu(value: Any) -> bool:
     return getattr(getattr(value, "device", value), "type", None) == "npu"
 
 
-def _waits_for_the_device(op: Any, args: Any, kwargs: Any) -> bool:
-    if op is torch.ops.aten.index.Tensor:
-        return any(each.dtype == torch.bool for each in _tensors(args[1]))
-    if op is torch.ops.aten._to_copy.default:
-        return not _is_on_npu(kwargs.get("device", args[0])) and not kwargs.get("non_blocking")
-    return not _NEEDING_THE_HOST.isdisjoint(op.tags)
+def _waits_for_the_device(op: Any, given: dict[str, Any]) -> bool:
+    aten, blocks = torch.ops.aten, not given.get("non_blocking")
+    if op is aten.index.Tensor:
+        return any(each.dtype == torch.bool for each in _tensors(given["indices"]))
+    if op is aten._to_copy.default:
+        return blocks and not _is_on_npu(given.get("device", given["self"]))
+    if op is aten.copy_.default:
+        return blocks and not _is_on_npu(given["self"])
+    return given.get("output_size") is None and not _NEEDING_THE_HOST.isdisjoint(op.tags)
 
 
 class _Capture(TorchDispatchMode):
+    """Each op runs, since later ones need its shapes and indices. `undo` then takes that back."""
+
+    is_capture = True
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[_Node] = []
+        self._overwritten: list[tuple[Tensor, Tensor]] = []  # with the values that it had
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, formals = kwargs or {}, op._schema.arguments
         changes_only_a_view = op.is_view or torch.Tag.inplace_view in op.tags
         if changes_only_a_view or not any(map(_is_on_npu, tree_leaves((args, kwargs)))):
             return op(*args, **kwargs)
         if op.namespace == "c10d":
             raise NotEmulatedError("a collective within an NPUGraph")
-        if _waits_for_the_device(op, args, kwargs):
-            text = f"{op} waits for a stream that is being captured, error code is 107027"
-            raise RuntimeError(text + pta_error(ErrCode.ACL))
+        given = dict(zip((each.name for each in formals), args, strict=False)) | kwargs
+        if _waits_for_the_device(op, given):
+            raise wait_in_capture(str(op))
+        written = _tensors([given.get(each.name) for each in formals if each.is_write])
+        self._overwritten += [(each.detach(), each.clone()) for each in written if each.numel()]
+        results = op(*args, **kwargs)
         # Aliases, since a graph holds addresses and not Python's objects.
         kept_args, kept_kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
-        if not op._schema.is_mutable:
-            results = op(*args, **kwargs)
-            outputs = [each.detach() for each in _tensors(results)]
-            self.nodes.append(_Node(op, kept_args, kept_kwargs, outputs))
-            return results
-        self.nodes.append(_Node(op, kept_args, kept_kwargs, []))
-        given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
-        written = [given[each.name] for each in op._schema.arguments if each.is_write]
-        returned = written[: len(op._schema.returns)]  # nothing runs during a capture
-        return returned[0] if len(returned) == 1 else tuple(returned) or None
+        outputs = [] if written else [each.detach() for each in _tensors(results)]
+        self.nodes.append(_Node(op, kept_args, kept_kwargs, outputs))
+        return results
 
-
-def is_current_stream_capturing() -> bool:
-    return any(isinstance(mode, _Capture) for mode in _get_current_dispatch_mode_stack())
+    def undo(self) -> None:
+        while self._overwritten:
+            tensor, values = self._overwritten.pop()
+            tensor.data.copy_(values)
+        for output in (each for node in self.nodes for each in node.outputs):
+            if output.is_floating_point():  # it has no values until the first replay
+                output.data.fill_(math.nan)
 
 
 def graph_pool_handle() -> tuple[int, int]:
@@ -101,9 +110,7 @@ class NPUGraph:
         self._capturing.close()
         random.set_rng_state(self._rng_state)
         self._nodes = self._capture.nodes
-        for output in (each for node in self._nodes for each in node.outputs):
-            if output.is_floating_point():  # it has no values until the first replay
-                output.data.fill_(math.nan)
+        self._capture.undo()
 
     @torch.no_grad()
     def replay(self) -> None:
@@ -118,6 +125,9 @@ class NPUGraph:
 
     def reset(self) -> None:
         self._nodes = None
+
+    def update(self, cpu_update_input: object) -> None:
+        raise NotEmulatedError("NPUGraph.update")
 
     def pool(self) -> tuple[int, int]:
         return self._pool

@@ -8,6 +8,7 @@ from npu_async.dropin.native.load import native
 from npu_async.dropin.process.state import state
 from npu_async.settings.limits import MICROSECOND, MILLISECOND
 from torch_npu._not_emulated import stand_ins
+from torch_npu.npu._capture import refuse_in_capture
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 if TYPE_CHECKING:
@@ -142,6 +143,10 @@ class Stream(torch.Stream):
         event = Event()
         event.record(stream)
         event.wait(self)
+
+    def synchronize(self) -> None:
+        refuse_in_capture("Stream.synchronize")
+        super().synchronize()
 
     def record_event(self, event: torch.Event | None = None) -> Any:
         event = event or Event()

@@ -13,6 +13,7 @@ from npu_async.dropin.process.state import state
 from npu_async.events.inputs import IpcCollect
 from torch_npu import _C
 from torch_npu._not_emulated import stand_ins
+from torch_npu.npu._capture import refuse_in_capture
 from torch_npu.npu.streams import Stream
 from torch_npu.utils._error_code import ErrCode, pta_error
 
@@ -76,6 +77,7 @@ def set_device(device: Device) -> None:
 
 
 def synchronize(device: Device = None) -> None:
+    refuse_in_capture("synchronize")
     index = _checked_index(device)
     state.runtime().streams.synchronize_device(index)
     native.land_all()

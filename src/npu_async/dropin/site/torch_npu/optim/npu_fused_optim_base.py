@@ -1,5 +1,6 @@
 """What the fused optimizers share: parameters and gradients move into flat buffers, once."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,11 @@ from torch import Tensor
 
 from npu_async.dropin.process.refusals import warn_once
 from torch_npu.utils._error_code import ErrCode, pta_error
-from torch_npu.utils.combine_tensors import is_combined_tensor_valid, npu_combine_tensors
+from torch_npu.utils.combine_tensors import (
+    get_part_combined_tensor,
+    is_combined_tensor_valid,
+    npu_combine_tensors,
+)
 
 Group = dict[str, Any]
 _DTYPES = (torch.float32, torch.float16)
@@ -18,7 +23,7 @@ _OPTION_NAMES = {"lr": "learning rate", "eps": "epsilon value", "e": "epsilon va
 
 @dataclass(frozen=True)
 class Fused:
-    """A parameter, with the gradient and state that it had when it was fused."""
+    """A parameter's memory, gradient and state, as they were when it was fused."""
 
     param: Tensor
     grad: Tensor
@@ -45,6 +50,10 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
         self.is_params_grads_combined = self.is_states_combined = False
         self.params_all_group_combined: list[Tensor | None] = [None] * len(_DTYPES)
         self.grads_all_group_combined: list[Tensor | None] = [None] * len(_DTYPES)
+        # By group, then by dtype.
+        self.params_lists_indexed_by_group: list[list[list[Tensor]]] = []
+        self.combined_params_indexed_by_group: list[list[Tensor | None]] = []
+        self.combined_grads_indexed_by_group: list[list[Tensor | None]] = []
         self._grads: dict[Tensor, Tensor] = {}
         self._fused: list[list[Fused]] = []  # by group
 
@@ -108,6 +117,22 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
                 [self._grads[each] for each in params]
             )
         self.is_params_grads_combined = bool(self._grads)
+        self.params_lists_indexed_by_group = [
+            [[p for p in group["params"] if p in self._grads and p.dtype == d] for d in _DTYPES]
+            for group in self.param_groups
+        ]
+        self.combined_params_indexed_by_group = self._by_group(self.params_all_group_combined)
+        self.combined_grads_indexed_by_group = self._by_group(self.grads_all_group_combined)
+
+    def _by_group(self, buffers: list[Tensor | None]) -> list[list[Tensor | None]]:
+        columns = []
+        for index, buffer in enumerate(buffers):
+            lists = (each[index] for each in self.params_lists_indexed_by_group)
+            sizes = [sum(map(torch.numel, params)) for params in lists]
+            starts = itertools.accumulate(sizes, initial=0)
+            pairs = zip(starts, sizes, strict=False)
+            columns.append([get_part_combined_tensor(buffer, *pair) for pair in pairs])
+        return list(map(list, zip(*columns, strict=True)))
 
     def _maybe_init_combined_states(self) -> None:
         if self.is_states_combined:
@@ -116,7 +141,7 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
         for fused, group in zip(self._fused, self.param_groups, strict=True):
             for param in filter(self._grads.__contains__, group["params"]):
                 state = self.state[param] = self.state[param] or self._new_state(param, group)
-                fused.append(Fused(param, self._grads[param], state))
+                fused.append(Fused(param.data, self._grads[param], state))
         self.is_states_combined = self.is_params_grads_combined
 
     def _warn_of_replaced_gradients(self) -> None:
