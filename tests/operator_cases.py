@@ -238,7 +238,7 @@ def sorted_by_map(tokens, probs):
 
 
 def merged_by_map(rows, probs):
-    owner = F.one_hot(torch.tensor(TOKEN_OF_ROW)).T.to(rows)
+    owner = F.one_hot(torch.tensor(TOKEN_OF_ROW), 3).T.to(rows)
     return owner @ (rows * probs[TOKEN_OF_ROW, EXPERT_OF_ROW][:, None])
 
 

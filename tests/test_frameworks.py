@@ -31,6 +31,7 @@ def test_a_fault_finds_a_flat_gradient_buffer_and_names_the_part_that_it_hit(job
     )
     [hit] = done.log.find("fault.injected")
     assert (hit.label, hit.tensor) == ("grad", f"{done.out.strip()}.main_grad")
+    assert f" s, in {hit.tensor}\n" in done.err
 
 
 @pytest.mark.slow

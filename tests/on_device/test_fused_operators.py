@@ -3,9 +3,11 @@
 import pytest
 import torch
 from operator_cases import CASES, CHOICES, check
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils import cpp_extension
+from torch.utils._pytree import tree_leaves
 
 import torch_npu
 
@@ -14,6 +16,20 @@ import torch_npu
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients(name):
     check(name, torch_npu, "npu")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_tracing_gives_the_same_shapes_and_draws_nothing(name):
+    def described(inputs):
+        found, _ = CASES[name].function(torch_npu, *inputs)
+        return [(each.shape, each.dtype, each.device) for each in tree_leaves(found)]
+
+    inputs = CASES[name].inputs("npu")
+    rng = torch.npu.get_rng_state()
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode, enable_python_dispatcher():
+        traced = described(map(mode.from_tensor, inputs))
+    assert torch.equal(torch.npu.get_rng_state(), rng)
+    assert traced == described(inputs)
 
 
 def test_an_operator_takes_device_memory_for_its_results_alone():
@@ -85,12 +101,18 @@ def test_compile_backends(backend):
         backend = torchair.get_npu_backend(compiler_config=config)
 
     def model(x):
-        return torch_npu.npu_swiglu(torch_npu.npu_rms_norm(x, x[0])[0]).sum()
+        y = torch_npu.npu_swiglu(torch_npu.npu_rms_norm(x, x[0])[0])[None]
+        y = torch_npu.npu_fusion_attention(y, y, y, 1, "BSH", keep_prob=0.5)[0]
+        return torch_npu.npu_cross_entropy_loss(y[0], y[0].argmax(1))[0]
+
+    def gradients(function):
+        torch.manual_seed(0)
+        return [torch.autograd.grad(function(each), each) for each in (x, x, longer)]
 
     torch.compiler.reset()
-    x = torch.randn(3, 4, device="npu", requires_grad=True)
+    x, longer = (torch.randn(rows, 4, device="npu", requires_grad=True) for rows in (3, 5))
     compiled = torch.compile(model, backend=backend, fullgraph=True)
-    assert_close(*(torch.autograd.grad(each(x), x) for each in (compiled, model)))
+    assert_close(gradients(compiled), gradients(model))
 
 
 def test_a_graph_runs_only_when_replayed_and_reads_its_inputs_anew():

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from npu_async.analysis.explain.result import Explanation, first_words, ranks_named
 from npu_async.analysis.latency import recovery_latencies
 from npu_async.events.log import EventLog
+from npu_async.faults.fault import Fault
+from npu_async.faults.plan import arming
 from npu_async.settings.limits import SECOND
 
 NEVER_FIRED = 3
@@ -22,6 +24,11 @@ class Summary(NamedTuple):
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _hint(spec: str) -> str:
+    waits = arming(Fault.parse(spec)).waits_for_collective
+    return " (it needs a collective after that point)" if waits else ""
 
 
 def _by_text(pairs: list[tuple[int, str]]) -> list[str]:
@@ -58,7 +65,10 @@ def summarise(
     deaths = [(e.rank, e.text) for e in log.find("rank.died") if e.reason in ("killed", "watchdog")]
     recovered = sorted({event.rank for event in log.find("rank.recovered")})
 
-    lines = [f"{e.spec} fired at {e.t_ns / SECOND:,.2f} s" for e in fired[:_MAX_LINES]]
+    lines = [
+        f"{e.spec} fired at {e.t_ns / SECOND:,.2f} s" + (f", in {e.tensor}" if e.tensor else "")
+        for e in fired[:_MAX_LINES]
+    ]
     lines += _by_text([(event.rank, f"noted: {event.text}") for event in log.find("notice")])
     lines += _by_text(errors)
     lines += _by_text([(rank, f"died: {first_words(text)}") for rank, text in deaths])
@@ -67,7 +77,7 @@ def summarise(
     for row in recovery_latencies(log):
         if row.stage == "first good collective" and len(fired) == 1:
             lines[-1] += f", {row.emulated_ns / SECOND:,.2f} s after the fault"
-    lines += [f"never fired: {spec}" for spec in unfired[:_MAX_LINES]]
+    lines += [f"never fired: {spec}{_hint(spec)}" for spec in unfired[:_MAX_LINES]]
     total = "no process used an NPU"
     if ranks:
         total = (

@@ -11,6 +11,7 @@ from torch import Tensor
 from npu_async.ops import attention_masks, dropout
 from npu_async.ops.declare import need, not_emulated
 from npu_async.ops.dtypes import need_floats, wide
+from npu_async.ops.kernel import has_values
 
 NO_LIMIT = 2**31 - 1
 STATISTIC_WIDTH = 8  # each row's maximum and sum are repeated this often
@@ -99,7 +100,7 @@ def attend(
 
 
 def _kept(query: Tensor, key: Tensor, options: Options) -> Tensor | None:
-    if options.keep_prob == 1 or query.is_meta:
+    if options.keep_prob == 1 or not has_values(query):
         return None
     count, mask = score_count(query, key, options), options.dropout_mask
     if mask is None:

@@ -10,7 +10,7 @@ from npu_async.ops.attention import Options, Results
 from npu_async.ops.declare import kernel, need, operator
 from npu_async.ops.derivative import Derivative, gradients
 from npu_async.ops.dtypes import need_floats, wide
-from npu_async.ops.kernel import Arguments, Outputs
+from npu_async.ops.kernel import Arguments, Outputs, has_values
 
 _DERIVATIVE = Derivative("query key value pse query_rope key_rope sink")
 _HINTS = "inner_precise gen_mask_parallel sync numels softmax_in"
@@ -83,9 +83,14 @@ def _checked(given: Arguments) -> tuple[Arguments, int]:
 def fusion_attention(**given: Any) -> tuple[Any, ...]:
     """The output, each row's softmax maximum and sum, an empty tensor, and what dropout used."""
     arguments, scores = _checked(given)
+    query, seed, offset = arguments["query"], arguments["seed"], arguments["offset"]
     if arguments["keep_prob"] < 1 and arguments["dropout_mask"] is None:
-        arguments["seed"], arguments["offset"] = dropout.draw_seed(arguments["query"].device)
-    return *_forward(**arguments), arguments["seed"], arguments["offset"], scores
+        if has_values(query):
+            seed, offset = arguments["seed"], arguments["offset"] = dropout.draw_seed(query.device)
+        else:
+            drawn = torch.ops.npu_async.draw_seed(query.detach())
+            arguments["seed"], arguments["offset"] = (each.reshape(()) for each in drawn)
+    return *_forward(**arguments), seed, offset, scores
 
 
 def _fusion_attention_v3(**given: Any) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_async.ops.kernel import Arguments, Kernel, Outputs, listed, pack, unpack
+from npu_async.ops.kernel import Arguments, Kernel, Outputs, has_values, listed, pack, unpack
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def gradients(
     **arguments: Any,
 ) -> list[Tensor]:
     """Of the named arguments. For use within a kernel, where autograd is switched off."""
-    if arguments[names[0]].is_meta:
+    if not has_values(arguments[names[0]]):
         return [torch.empty_like(arguments[name]) for name in names]
     # The program's hooks, such as activation checkpointing's, must not see these steps.
     no_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from npu_async.ops.declare import need, operator
-from npu_async.ops.kernel import NAMESPACE
+from npu_async.ops.kernel import NAMESPACE, has_values
 
 _MASK_ALIGNMENT = 128  # bits
 _OFFSET_STEP = 12
@@ -29,8 +29,10 @@ def _draw_seed_tensors(like: Tensor) -> tuple[Tensor, ...]:
     return tuple(torch.tensor([each], device="cpu") for each in draw_seed(like.device))
 
 
-# As an op, so that a captured graph draws anew at each replay.
-_library.define("draw_seed(Tensor like) -> (Tensor, Tensor)")
+# As an op, so that a captured or compiled graph draws anew each time it runs.
+_library.define(
+    "draw_seed(Tensor like) -> (Tensor, Tensor)", tags=torch.Tag.nondeterministic_seeded
+)
 _library.impl("draw_seed", _draw_seed_tensors, "CompositeExplicitAutograd")
 torch.library.register_fake(
     f"{NAMESPACE}::draw_seed",
@@ -41,7 +43,7 @@ torch.library.register_fake(
 
 def packed_mask(count: int, keep_prob: float, seed: int, offset: int, like: Tensor) -> Tensor:
     bits = -(-count // _MASK_ALIGNMENT) * _MASK_ALIGNMENT
-    if like.is_meta:
+    if not has_values(like):
         return like.new_empty(bits // 8, dtype=torch.uint8)
     generator = numpy.random.default_rng([seed % 2**64, offset % 2**64])
     kept = generator.random(bits, numpy.float32) < keep_prob

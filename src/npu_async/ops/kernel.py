@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 NAMESPACE = "npu_async"
 
@@ -52,8 +53,8 @@ class Kernel:
             _library.define(f"{name}(str call, Tensor[] read, Tensor(a!)[] written) -> ()")
         else:
             _library.define(f"{name}(str call, Tensor[] read) -> Tensor?[]")
-        for key in ("CPU", "Meta"):
-            _library.impl(name, self._run, key)
+        _library.impl(name, self._run, "CPU")
+        torch.library.register_fake(f"{NAMESPACE}::{name}", self._run, lib=_library)
         base, _, overload = name.partition(".")
         self._op = getattr(getattr(getattr(torch.ops, NAMESPACE), base), overload or "default")
         _names.append(f"{NAMESPACE}::{name}")
@@ -137,6 +138,11 @@ def _check_devices(kernel: str, tensors: dict[str, Tensor]) -> None:
                 f"Expected all tensors to be on the same device, but got {name} is on "
                 f"{each.device}, different from other tensors on {device} (in {kernel})"
             )
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Not while a graph is traced, when only shapes are known."""
+    return not (tensor.is_meta or is_fake(tensor))
 
 
 def pack(arguments: Arguments, first: Sequence[Tensor] = ()) -> tuple[str, list[Tensor]]:

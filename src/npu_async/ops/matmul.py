@@ -10,6 +10,7 @@ from torch import Tensor
 from npu_async.ops.declare import need, not_emulated, operator
 from npu_async.ops.derivative import Derivative
 from npu_async.ops.dtypes import FLOATS, need_dtypes, need_floats, wide
+from npu_async.ops.kernel import has_values
 
 NO_SPLIT, SPLIT_ROWS, SPLIT_INNER = -1, 0, 2  # the values of group_type
 _GROUPED = (
@@ -49,7 +50,7 @@ def group_rows(group_list: GroupList, kind: int | None, rows: int) -> list[slice
     if isinstance(group_list, Tensor):
         need_dtypes((torch.int64,), group_list)
         need(group_list.dim() == 1, f"group_list should have 1 dimension, not {group_list.dim()}")
-        group_list = [0] * len(group_list) if group_list.is_meta else group_list.tolist()
+        group_list = group_list.tolist() if has_values(group_list) else [0] * len(group_list)
     edges = [0, *(itertools.accumulate(group_list) if kind else group_list)]
     fits = edges == sorted(edges) and edges[-1] <= rows
     need(fits, f"the groups should end in order within {rows} rows, not at {edges[1:21]}")

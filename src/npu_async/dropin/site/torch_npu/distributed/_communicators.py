@@ -4,10 +4,10 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from npu_async.dropin.process.state import state
 from npu_async.ops.declare import need
+from npu_async.ops.kernel import has_values
 
 
 class Communicator:
@@ -41,7 +41,7 @@ class _ShapesOnly:
 
 
 def named(name: str, tensor: Tensor, world_size: int) -> Any:
-    if tensor.is_meta or is_fake(tensor):
+    if not has_values(tensor):
         return _ShapesOnly(world_size)
     backend = state.runtime().groups.owner_of(lambda group: group.connected_name() == name)
     need(backend is not None, f"no communicator has the name {name!r}")

@@ -24,6 +24,7 @@ def npu_combine_tensors(
     _require(len({each.dtype for each in tensors}) < 2, "have the same dtype.", ErrCode.TYPE)
     for each in tensors:
         _require(each.device.type == "npu", f"be on NPU, got {each.device.type}.", ErrCode.VALUE)
+        _require(not hasattr(each, "device_mesh"), "be plain tensors, not DTensors.", ErrCode.TYPE)
         _require(each.is_contiguous(), "be contiguous.", ErrCode.VALUE)
     sizes = list(map(storages.storage_numel, tensors))
     if not sum(sizes):
