@@ -35,6 +35,14 @@ def test_a_fault_finds_a_flat_gradient_buffer_and_names_the_part_that_it_hit(job
 
 
 @pytest.mark.slow
+def test_a_fault_finds_the_gradients_of_an_optimizers_wrapper(job):
+    done = job(
+        *faults("bitflip:rank=0,step=1,target=grad"), *case("like_frameworks", "wrapped_optimizer")
+    )
+    assert done.log.find("fault.injected")[0].tensor.endswith(".grad_shards[0]")
+
+
+@pytest.mark.slow
 def test_races_are_found_on_a_part_of_a_combined_tensor(job):
     done = job("--check-races", *case("like_frameworks", "racing_on_a_combined_gradient"), status=4)
     assert "mul_" in done.err

@@ -1,5 +1,6 @@
 """What training frameworks do that a plain script does not."""
 
+import argparse
 import subprocess
 import warnings
 
@@ -15,6 +16,13 @@ def flat_gradients():
         parameter.main_grad = view
     torch.optim.SGD(model.parameters()).step()
     say(*(name for name, each in model.named_parameters() if each.main_grad.any()))
+
+
+def wrapped_optimizer():
+    """Only an object around the optimizer has the gradients."""
+    wrapper = argparse.Namespace(inner=torch.optim.SGD([ones()]), grad_shards=[ones() * 0])
+    wrapper.inner.step()
+    assert wrapper.grad_shards[0].any()
 
 
 def racing_on_a_combined_gradient():

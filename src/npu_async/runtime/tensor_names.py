@@ -28,7 +28,9 @@ class Extent(NamedTuple):
 
 
 def named_tensors(
-    modules: Iterable[torch.nn.Module], optimizers: Iterable[torch.optim.Optimizer]
+    modules: Iterable[torch.nn.Module],
+    optimizers: Iterable[torch.optim.Optimizer],
+    wrappers: Iterable[object] = (),
 ) -> Iterator[Named]:
     """May run beside the program's threads, so it only copies containers and reads attributes."""
     modules, optimizers = list(modules), list(optimizers)
@@ -47,9 +49,10 @@ def named_tensors(
             for key, value in tuple(state.items()) if isinstance(state, dict) else ():
                 name = f"{names.get(parameter, 'state')}.{key}"
                 yield from _named(value, "step" if key == "step" else "optimizer", name)
-    wrappers = [each for module in modules if (each := vars(module).get("optimizer")) is not None]
     for holder in (*optimizers, *wrappers, *modules):
-        yield from _gradient_buffers(holder, type(holder).__name__)
+        yield from _gradient_buffers(
+            holder, "optimizer" if isinstance(holder, dict) else type(holder).__name__
+        )
 
 
 def name_at(extents: list[Extent], offset: int, nbytes: int) -> str | None:
@@ -63,10 +66,11 @@ def name_at(extents: list[Extent], offset: int, nbytes: int) -> str | None:
 
 def _gradient_buffers(holder: object, name: str) -> Iterator[Named]:
     """Frameworks keep gradients outside `.grad`, in attributes such as `main_grad`."""
+    attributes = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
     pending = [
         (f"{name}.{attribute}", value, 0)
-        for attribute, value in tuple(getattr(holder, "__dict__", {}).items())
-        if "grad" in attribute
+        for attribute, value in tuple(attributes.items())
+        if isinstance(attribute, str) and "grad" in attribute
     ]
     for path, value, depth in pending:
         if isinstance(value, torch.Tensor) and value.numel() > 1:  # not a norm or a scale

@@ -1,5 +1,6 @@
 """Finds the program's parameters, gradients and optimizer state, for a fault's `target=`."""
 
+import gc
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -32,7 +33,10 @@ class Labels:
 
     def tensors(self) -> Iterator[tuple[int, str, Extent]]:
         """Each one's block, label and place in the block."""
-        for each in named_tensors(_alive(self._modules), _alive(self._optimizers)):
+        optimizers = _alive(self._optimizers)
+        # Sharding optimizers wrap torch's, and keep the gradients. No hook tells of them.
+        wrappers = gc.get_referrers(*optimizers) if optimizers else []
+        for each in named_tensors(_alive(self._modules), optimizers, wrappers):
             if native.block_of(each.tensor) is not None:
                 block, start = native.place_of(each.tensor.untyped_storage())
                 yield block, each.label, each.extent(start)
