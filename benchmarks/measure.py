@@ -56,7 +56,7 @@ def check(holds, what):
 
 def forks():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch.distributed", "npu_async.runtime.api.cluster"])
+    context.set_forkserver_preload(["torch.distributed", "npu_async.api.cluster"])
     return context
 
 

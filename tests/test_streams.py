@@ -6,7 +6,7 @@ import torch
 from support import nothing
 
 import npu_async as npu
-from npu_async.runtime.api import port
+from npu_async.api import port
 
 
 async def test_a_launch_is_queued_and_runs_in_order(single):

@@ -4,28 +4,28 @@ import importlib
 from typing import TYPE_CHECKING
 
 from npu_async.analysis.explain import Explanation, explain
+from npu_async.api.entry import run
 from npu_async.engine.loop import new_event_loop
 from npu_async.errors import InputError, RankDeadError, RunError, StuckError
 from npu_async.events.base import Event as LogEvent
 from npu_async.events.log import EventLog, read_log
 from npu_async.faults.fault import Fault
 from npu_async.faults.scenario import load_scenario
-from npu_async.runtime.api.entry import run
 
 if TYPE_CHECKING:
     from npu_async import ops
     from npu_async.analysis.replay import ReplayResult, replay
+    from npu_async.api.cluster import Cluster
+    from npu_async.api.device import Device
+    from npu_async.api.device_manager import DeviceManager
+    from npu_async.api.group import Group, Work
+    from npu_async.api.rank import Rank
+    from npu_async.api.rpc import Rpc, RRef
+    from npu_async.api.sharing import ShareHandle
+    from npu_async.api.stream import Event, Launch, Stream
     from npu_async.device.formats import Format
     from npu_async.dropin.install import install
     from npu_async.hccl.flight_recorder import DebugInfoWriter
-    from npu_async.runtime.api.cluster import Cluster
-    from npu_async.runtime.api.device import Device
-    from npu_async.runtime.api.device_manager import DeviceManager
-    from npu_async.runtime.api.group import Group, Work
-    from npu_async.runtime.api.rank import Rank
-    from npu_async.runtime.api.rpc import Rpc, RRef
-    from npu_async.runtime.api.sharing import ShareHandle
-    from npu_async.runtime.api.stream import Event, Launch, Stream
 
 __all__ = [
     "Cluster",
@@ -63,21 +63,21 @@ __all__ = [
 
 # These import torch, which takes seconds, so they are loaded on first use.
 _NEEDING_TORCH = {
-    "Cluster": "runtime.api.cluster",
+    "Cluster": "api.cluster",
     "DebugInfoWriter": "hccl.flight_recorder",
-    "Device": "runtime.api.device",
-    "DeviceManager": "runtime.api.device_manager",
-    "Event": "runtime.api.stream",
+    "Device": "api.device",
+    "DeviceManager": "api.device_manager",
+    "Event": "api.stream",
     "Format": "device.formats",
-    "Group": "runtime.api.group",
-    "Launch": "runtime.api.stream",
-    "RRef": "runtime.api.rpc",
-    "Rank": "runtime.api.rank",
+    "Group": "api.group",
+    "Launch": "api.stream",
+    "RRef": "api.rpc",
+    "Rank": "api.rank",
     "ReplayResult": "analysis.replay",
-    "Rpc": "runtime.api.rpc",
-    "ShareHandle": "runtime.api.sharing",
-    "Stream": "runtime.api.stream",
-    "Work": "runtime.api.group",
+    "Rpc": "api.rpc",
+    "ShareHandle": "api.sharing",
+    "Stream": "api.stream",
+    "Work": "api.group",
     "install": "dropin.install",
     "ops": "ops",
     "replay": "analysis.replay",

@@ -28,7 +28,7 @@ from npu_async.faults.trial import Trial
 
 _PRELOADED = (
     "torch._dynamo",
-    "npu_async.runtime.api.cluster",
+    "npu_async.api.cluster",
     "npu_async.dropin.launcher.elastic",
     "anyio._backends._asyncio",
 )

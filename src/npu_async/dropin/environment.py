@@ -15,18 +15,18 @@ NODE = "NPU_ASYNC_NODE"
 CHIP = "NPU_ASYNC_CHIP"
 DEVICES = "NPU_ASYNC_DEVICES"
 TEMPORARY = "NPU_ASYNC_TEMPORARY"
-SITE_PATH = "NPU_ASYNC_SITE"  # npu_async.pth reads it
+SHIM_PATH = "NPU_ASYNC_SITE"  # npu_async.pth reads it
 MASK = "ASCEND_RT_VISIBLE_DEVICES"
 DEFAULT_DEVICES = 8
-SITE = Path(__file__).with_name("site")
+SHIM = Path(__file__).with_name("shim")
 
 
 def enter_job(address: str, settings: RunSettings, library: Path) -> None:
     """From now on this process and its children find `torch_npu`, and through it the job."""
-    own = [str(SITE), str(set_up_machine(library.parent))]
+    own = [str(SHIM), str(set_up_machine(library.parent))]
     paths = [*own, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(paths))
-    os.environ[SITE_PATH] = os.pathsep.join(own)
+    os.environ[SHIM_PATH] = os.pathsep.join(own)
     os.environ.update({JOB: address, CHIP: settings.chip, DEVICES: str(settings.devices)})
     os.environ.setdefault(NODE, os.urandom(4).hex())
     sys.path[:0] = own

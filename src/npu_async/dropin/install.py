@@ -48,7 +48,7 @@ def install(
         skip_after=skip_after,
     )
     present = getattr(sys.modules.get("torch_npu"), "__file__", None)
-    if present and not Path(present).is_relative_to(environment.SITE):
+    if present and not Path(present).is_relative_to(environment.SHIM):
         raise RuntimeError(f"another torch_npu is already imported, from {present}")
     if environment.JOB not in os.environ:
         library = build()

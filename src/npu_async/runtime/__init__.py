@@ -1,1 +1,1 @@
-"""Ranks and clusters: the calls that a program can make, and the async API over them."""
+"""Processes and jobs: carries out the calls that a program can make, and applies faults."""

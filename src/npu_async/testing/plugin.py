@@ -18,7 +18,7 @@ from npu_async.testing import golden
 from npu_async.testing.scripts import ScriptResult, run_script
 
 if TYPE_CHECKING:
-    from npu_async.runtime.api.cluster import Cluster
+    from npu_async.api.cluster import Cluster
 
 try:
     import pytest_asyncio
@@ -96,7 +96,7 @@ if _HAS_LOOP_FACTORIES:
     @pytest_asyncio.fixture(loop_scope="function")
     async def npu_cluster(request: pytest.FixtureRequest) -> AsyncIterator["Cluster"]:
         """An open cluster on virtual time, as the test's npu_async and npu_fault markers say."""
-        from npu_async.runtime.api.cluster import Cluster
+        from npu_async.api.cluster import Cluster
 
         options: dict[str, Any] = {}
         for marker in reversed(list(request.node.iter_markers("npu_async"))):

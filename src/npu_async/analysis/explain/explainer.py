@@ -11,7 +11,7 @@ from npu_async.analysis.explain.meetings import Meetings
 from npu_async.analysis.explain.ranks import MESSAGES, Issued, Process
 from npu_async.analysis.explain.recovery import ADVICE, RecoverySteps
 from npu_async.analysis.explain.result import Explanation, Finding, duration, ranks_named
-from npu_async.device.races import Race, RaceDetector
+from npu_async.checks.races import Race, RaceDetector
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event, RunSettings, RunStart
 from npu_async.events.reader import LogReader

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.types import FileLike
 
+from npu_async.api.storages import RankStorages
 from npu_async.device.formats import Descriptor, Format
 from npu_async.runtime import checkpoints
-from npu_async.runtime.api.storages import RankStorages
 from npu_async.runtime.storages import Held, viewed_like
 
 

@@ -11,16 +11,16 @@ from typing import Any, Generic, NoReturn, Self, TypeVar, final
 import torch
 from torch.utils._pytree import tree_leaves
 
+from npu_async.api.accesses import AccessRecorder
+from npu_async.api.arguments import COPIES, ByReference, converted, items_in, tensors_in
+from npu_async.api.port import Port
+from npu_async.api.torch_state import Modes, current_modes, running_with
+from npu_async.api.tracking import Tracker
+from npu_async.api.unsafe_guard import UnsafeGuard
 from npu_async.device.ops import Op
 from npu_async.device.sharing import OTHER_SERVER, bad_handle
 from npu_async.errors import repeatable_text
 from npu_async.events import inputs
-from npu_async.runtime.api.accesses import AccessRecorder
-from npu_async.runtime.api.arguments import COPIES, ByReference, converted, items_in, tensors_in
-from npu_async.runtime.api.port import Port
-from npu_async.runtime.api.torch_state import Modes, current_modes, running_with
-from npu_async.runtime.api.tracking import Tracker
-from npu_async.runtime.api.unsafe_guard import UnsafeGuard
 from npu_async.runtime.storage_calls import when_reached
 from npu_async.settings.limits import MICROSECOND, MILLISECOND, seconds_to_ns
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from npu_async.api.arguments import ByReference
+from npu_async.api.port import Port
+from npu_async.api.stream import current_stream_id
 from npu_async.device.ops import Op
 from npu_async.events import inputs
-from npu_async.runtime.api.arguments import ByReference
-from npu_async.runtime.api.port import Port
-from npu_async.runtime.api.stream import current_stream_id
 from npu_async.runtime.device_maps import CPU
 from npu_async.runtime.storages import viewed_like
 from npu_async.settings.limits import MICROSECOND

@@ -13,7 +13,7 @@ from npu_async.runtime import device_maps
 from npu_async.runtime.device_maps import DeviceLike, Worker
 
 if TYPE_CHECKING:
-    from npu_async.runtime.api.rpc import Rpc
+    from npu_async.api.rpc import Rpc
 
 
 class _Round:

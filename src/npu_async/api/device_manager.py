@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from typing import SupportsIndex, final
 
+from npu_async.api.device import Device
+from npu_async.api.stream import Stream
 from npu_async.errors import InputError, invalid_device_failure
-from npu_async.runtime.api.device import Device
-from npu_async.runtime.api.stream import Stream
 
 
 @final

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from npu_async.api.garbage import GarbagePacer
+from npu_async.api.tasks import RankTasks
 from npu_async.device.allocator import Tenant
 from npu_async.device.formats import Descriptor
 from npu_async.device.host import Pending
@@ -20,8 +22,6 @@ from npu_async.events.base import TensorMeta
 from npu_async.events.inputs import Abandon, Allocate, Call, ControlCall, Free, Label
 from npu_async.events.inputs import Launch as LaunchCall
 from npu_async.events.source import calling_line
-from npu_async.runtime.api.garbage import GarbagePacer
-from npu_async.runtime.api.tasks import RankTasks
 from npu_async.runtime.describe import tensor_meta
 from npu_async.runtime.process import Process
 

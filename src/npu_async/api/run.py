@@ -6,13 +6,13 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from npu_async.api.port import Port
+from npu_async.api.rank import Rank
 from npu_async.engine.engine import wake
 from npu_async.errors import RankDeadError, RunError, repeatable_text
 from npu_async.events.inputs import ProcessExit, ProgramEnd, Synchronize
 from npu_async.events.source import raising_line
 from npu_async.hccl.comm import name_ranks
-from npu_async.runtime.api.port import Port
-from npu_async.runtime.api.rank import Rank
 
 _MAX_REPORT_LINES = 12
 

@@ -7,14 +7,14 @@ from typing import Any, Literal, final
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from npu_async.api.port import Port
+from npu_async.api.stream import current_stream_id
 from npu_async.events import inputs
 from npu_async.hccl.comm import position
 from npu_async.hccl.group import Group as CoreGroup
 from npu_async.hccl.transfer import Buffers
 from npu_async.hccl.watchdog import Status
 from npu_async.hccl.work import Work as CoreWork
-from npu_async.runtime.api.port import Port
-from npu_async.runtime.api.stream import current_stream_id
 from npu_async.runtime.describe import access_of, reduction_of
 
 Reduction = Literal["sum", "avg", "product", "max", "min"] | ReduceOp | ReduceOp.RedOpType

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from npu_async.runtime.api.rank import Rank
-from npu_async.runtime.api.run import summarise
+from npu_async.api.rank import Rank
+from npu_async.api.run import summarise
 from npu_async.settings.limits import SECOND
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from npu_async.api.host_settings import HostSettings
+from npu_async.api.port import Port
 from npu_async.events.inputs import KernelStep, MarkSafe
-from npu_async.runtime.api.host_settings import HostSettings
-from npu_async.runtime.api.port import Port
 from npu_async.runtime.tensor_names import Extent, named_tensors
 
 

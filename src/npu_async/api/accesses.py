@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from npu_async.api.arguments import tensors_in
+from npu_async.api.port import Port
 from npu_async.events.base import Span
 from npu_async.events.inputs import Access, Launch
-from npu_async.runtime.api.arguments import tensors_in
-from npu_async.runtime.api.port import Port
 from npu_async.runtime.describe import span_of
 
 _WITHOUT_DATA = re.compile(r"new_\w+|\w+_like")

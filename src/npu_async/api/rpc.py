@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, final
 
 import torch
 
-from npu_async.runtime.api.arguments import ByReference
-from npu_async.runtime.api.rpc_message import Message
+from npu_async.api.arguments import ByReference
+from npu_async.api.rpc_message import Message
 from npu_async.runtime.storages import may_hold_tensors
 from npu_async.settings.limits import seconds_to_ns
 
 if TYPE_CHECKING:
-    from npu_async.runtime.api.rank import Rank
+    from npu_async.api.rank import Rank
 
 _LATENCY = 100e-6
 _BYTES_PER_SECOND = 10e9

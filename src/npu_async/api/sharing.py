@@ -6,12 +6,12 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
+from npu_async.api.arguments import ByReference
+from npu_async.api.port import Exported, Port, Residence
+from npu_async.api.storages import RankStorages
+from npu_async.api.stream import Event
 from npu_async.device.sharing import FREED, OTHER_SERVER, PRODUCER_GONE, Share, bad_handle
 from npu_async.events import inputs
-from npu_async.runtime.api.arguments import ByReference
-from npu_async.runtime.api.port import Exported, Port, Residence
-from npu_async.runtime.api.storages import RankStorages
-from npu_async.runtime.api.stream import Event
 from npu_async.runtime.storages import check_can_be_sent, viewed_like
 
 

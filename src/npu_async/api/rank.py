@@ -9,17 +9,17 @@ from typing import final
 
 import torch
 
+from npu_async.api.device import Device
+from npu_async.api.device_manager import DeviceManager
+from npu_async.api.group import Group
+from npu_async.api.port import Port
+from npu_async.api.rpc import Rpc
+from npu_async.api.rpc_meeting import Meeting
+from npu_async.api.stream import Stream, current_stream_id
+from npu_async.api.tracking import Tracker
 from npu_async.events import inputs
 from npu_async.hccl.connect import WORLD
 from npu_async.hccl.flight_recorder import DebugInfoWriter
-from npu_async.runtime.api.device import Device
-from npu_async.runtime.api.device_manager import DeviceManager
-from npu_async.runtime.api.group import Group
-from npu_async.runtime.api.port import Port
-from npu_async.runtime.api.rpc import Rpc
-from npu_async.runtime.api.rpc_meeting import Meeting
-from npu_async.runtime.api.stream import Stream, current_stream_id
-from npu_async.runtime.api.tracking import Tracker
 from npu_async.runtime.device_maps import DeviceLike
 from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT
 from npu_async.settings.limits import seconds_to_ns

@@ -8,16 +8,16 @@ from typing import Any, TypeVar, final
 import torch
 from torch.types import FileLike
 
+from npu_async.api import checkpoints
+from npu_async.api.port import Port
+from npu_async.api.sharing import ShareHandle, open_shared, share
+from npu_async.api.storages import RankStorages, poisoned
+from npu_async.api.stream import Stream, current_stream_id
+from npu_async.api.tracking import Tracker
 from npu_async.device.formats import Format
 from npu_async.errors import ErrCode, Failure
 from npu_async.events import inputs
 from npu_async.events.source import calling_line
-from npu_async.runtime.api import checkpoints
-from npu_async.runtime.api.port import Port
-from npu_async.runtime.api.sharing import ShareHandle, open_shared, share
-from npu_async.runtime.api.storages import RankStorages, poisoned
-from npu_async.runtime.api.stream import Stream, current_stream_id
-from npu_async.runtime.api.tracking import Tracker
 from npu_async.runtime.describe import span_of
 
 T = TypeVar("T")

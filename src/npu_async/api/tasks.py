@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from npu_async.runtime.api.torch_state import Modes, Rng, current_modes, switch_modes
+from npu_async.api.torch_state import Modes, Rng, current_modes, switch_modes
 
 T = TypeVar("T")
 _MAX_UNWIND_STEPS = 1_000

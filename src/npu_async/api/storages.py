@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, UntypedStorage
 
+from npu_async.api.port import Port
+from npu_async.api.stream import Stream, current_stream_id
+from npu_async.api.tracking import Tracker
 from npu_async.device.formats import Descriptor
 from npu_async.errors import Failure
 from npu_async.events import inputs
-from npu_async.runtime.api.port import Port
-from npu_async.runtime.api.stream import Stream, current_stream_id
-from npu_async.runtime.api.tracking import Tracker
 from npu_async.runtime.storages import Held, Storages, leading_bytes
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from npu_async.device.overlap import overlap
+from npu_async.checks.overlap import overlap
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event, Span
 from npu_async.settings.environment import read_settings

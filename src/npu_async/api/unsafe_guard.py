@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from npu_async.api.arguments import COPIES, tensors_in
+from npu_async.api.port import Port
 from npu_async.errors import Failure
 from npu_async.events.inputs import MarkSafe
-from npu_async.runtime.api.arguments import COPIES, tensors_in
-from npu_async.runtime.api.port import Port
 
 _WITHOUT_A_KERNEL = ("detach", "alias")
 

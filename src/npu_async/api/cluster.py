@@ -17,7 +17,16 @@ import msgspec
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 from structlog.typing import Processor
 
-from npu_async.device.races import RaceDetector
+from npu_async.api.garbage import GarbagePacer
+from npu_async.api.port import Port, Residence
+from npu_async.api.rank import Rank
+from npu_async.api.rpc_meeting import Meeting
+from npu_async.api.run import Run, summarise
+from npu_async.api.setup import run_settings
+from npu_async.api.stuck import stuck_report
+from npu_async.api.tasks import RankTasks, owning_tasks
+from npu_async.api.torch_state import Rng
+from npu_async.checks.races import RaceDetector
 from npu_async.engine.loop import VirtualLoop
 from npu_async.errors import InputError, RunError, StuckError, repeatable_text
 from npu_async.events.base import Event
@@ -28,15 +37,6 @@ from npu_async.events.sinks import Both, FileSink, MemorySink, Sink
 from npu_async.faults.fault import Fault, as_fault, as_faults
 from npu_async.faults.plan import FaultPlan, arming
 from npu_async.faults.trial import Trial
-from npu_async.runtime.api.garbage import GarbagePacer
-from npu_async.runtime.api.port import Port, Residence
-from npu_async.runtime.api.rank import Rank
-from npu_async.runtime.api.rpc_meeting import Meeting
-from npu_async.runtime.api.run import Run, summarise
-from npu_async.runtime.api.setup import run_settings
-from npu_async.runtime.api.stuck import stuck_report
-from npu_async.runtime.api.tasks import RankTasks, owning_tasks
-from npu_async.runtime.api.torch_state import Rng
 from npu_async.runtime.job import Job
 from npu_async.runtime.process import Process
 from npu_async.settings.chips import DEFAULT_CHIP

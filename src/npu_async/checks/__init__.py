@@ -1,0 +1,1 @@
+"""Observers that judge a program from its events, and change nothing."""
