@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TRAIN := $(BIN)/npu-async run --nproc 4
 READY := .venv/.ready
-NO_DNS := RES_OPTIONS=attempts:0 TORCH_CPP_LOG_LEVEL=ERROR # as tests/conftest.py sets, for the hub
+NO_DNS := RES_OPTIONS=attempts:0 TORCH_CPP_LOG_LEVEL=ERROR # as tests/conftest.py sets
 TORCH := torch==2.13.0
 TESTED := $(TORCH) ray==2.61.0 accelerate==1.16.0 transformers==5.27.1
 CLIENTS ?= huggingface deepspeed llamafactory swift

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import nothing
 
-from npu_async.device.allocator import Allocator, Tenant, format_size
+from npu_async.device.allocator import Allocation, Allocator, format_size
 from npu_async.settings.visible import visible_devices
 
 MIB = 1 << 20
@@ -120,7 +120,7 @@ def test_blocks_never_overlap_and_all_memory_comes_back(steps):
         if frees and allocator.live:
             allocator.free(list(allocator.live)[size % len(allocator.live)])
         else:
-            allocator.allocate(Tenant(number, size, 1), stream=size % 2)
+            allocator.allocate(Allocation(number, size, 1), stream=size % 2)
         spans = sorted((block.address, block.size) for block in allocator.live.values())
         assert all(a + size <= b for (a, size), (b, _) in itertools.pairwise(spans))
         assert allocator.stats.current("allocated_bytes") == sum(size for _, size in spans)

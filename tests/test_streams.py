@@ -6,7 +6,7 @@ import torch
 from support import nothing
 
 import npu_async as npu
-from npu_async.api import port
+from npu_async.api import rank_client
 
 
 async def test_a_launch_is_queued_and_runs_in_order(single):
@@ -216,7 +216,7 @@ async def test_a_launch_sees_the_learning_rate_and_training_mode_of_its_call(sin
 
 
 async def test_polling_raises_a_held_back_error_and_cannot_spin_for_ever(monkeypatch, single):
-    monkeypatch.setattr(port, "_MAX_POLLS", 100)
+    monkeypatch.setattr(rank_client, "_MAX_POLLS", 100)
     async with single() as (rank, _):
         work = rank.world.all_reduce(rank.device.zeros(1, dtype=torch.float64))
         with pytest.raises(npu.StuckError, match="polled 100 times with no await"):

@@ -207,7 +207,7 @@ def killed_in_mid_transfer():
     assert summed(1 << 20) == SIZE
     dist.barrier(hosts)
     if RANK == 1:
-        from npu_async.dropin.process.mover import Mover
+        from npu_async.dropin.process.gloo_transport import Mover
 
         Mover._side_of = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # once both have met
     thread = stop_when(go := threading.Event())

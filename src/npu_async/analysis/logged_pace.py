@@ -8,7 +8,7 @@ from npu_async.engine.engine import Engine
 from npu_async.events import derived
 from npu_async.events.base import Event, RunStart
 from npu_async.events.journal import Journal
-from npu_async.hccl import news
+from npu_async.hccl import work_update
 from npu_async.hccl.comm import Break, Comm, Disconnect, Resume, Suspend
 from npu_async.hccl.communicator import Communicator
 from npu_async.hccl.fabric import Connect, DeleteKeys, Fabric, LinkDown
@@ -84,14 +84,14 @@ class LoggedPace(Fabric):
         times = self._created[comm.log.rank, comm.log.attempt, comm.name]
         self._at(times.popleft() if times and not comm.refusal else 0, comm.connected.set)
 
-    def tell(self, work: Work, what: news.News) -> None:
+    def tell(self, work: Work, what: work_update.WorkUpdate) -> None:
         end = self._ends.get((work.log.rank, work.log.attempt, work.call.op))
         when = 0
-        if isinstance(what, news.Transferred) and (end is None or end.state != "completed"):
+        if isinstance(what, work_update.Transferred) and (end is None or end.state != "completed"):
             when = self.engine.now() + _LONGEST_TRANSFER
             when = when if end is None else min(when, end.t_ns + 1)
-        elif end is not None and not isinstance(what, news.Blocked | news.Suspended):
-            when = end.t_ns + (end.state == "aborted")  # a stop has overtaken the news
+        elif end is not None and not isinstance(what, work_update.Blocked | work_update.Suspended):
+            when = end.t_ns + (end.state == "aborted")  # a stop has overtaken the update
         self._at(when, lambda: None if work.done else work.hear(what))
 
     def handle(self, message: object) -> None:

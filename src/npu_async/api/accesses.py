@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from npu_async.api.arguments import tensors_in
-from npu_async.api.port import Port
+from npu_async.api.rank_client import RankClient
 from npu_async.events.base import Span
 from npu_async.events.inputs import Access, Launch
 from npu_async.runtime.describe import span_of
@@ -16,9 +16,9 @@ _WITHOUT_DATA = re.compile(r"new_\w+|\w+_like")
 
 
 class AccessRecorder(TorchDispatchMode):
-    def __init__(self, port: Port) -> None:
+    def __init__(self, client: RankClient) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._port = port
+        self._client = client
         self._reads: dict[Span, None] = {}
         self._writes: dict[Span, None] = {}
 
@@ -38,9 +38,9 @@ class AccessRecorder(TorchDispatchMode):
         return func(*args, **kwargs)
 
     def note(self, tensor: torch.Tensor, is_written: bool) -> None:
-        if (block := self._port.block_of(tensor)) is not None:
+        if (block := self._client.block_of(tensor)) is not None:
             (self._writes if is_written else self._reads)[span_of(tensor, block)] = None
 
     def log(self, launch: Launch) -> None:
         access = Access(launch.name, tuple(self._reads), tuple(self._writes), source=launch.source)
-        self._port.call_from_kernel(access)
+        self._client.call_from_kernel(access)

@@ -18,8 +18,8 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from structlog.typing import Processor
 
 from npu_async.api.garbage import GarbagePacer
-from npu_async.api.port import Port, Residence
 from npu_async.api.rank import Rank
+from npu_async.api.rank_client import RankClient, StorageRecord
 from npu_async.api.rpc_meeting import Meeting
 from npu_async.api.run import Run, summarise
 from npu_async.api.setup import run_settings
@@ -83,7 +83,7 @@ class Cluster:
         self._processors = tuple(processors)
         self._sink: FileSink | MemorySink = MemorySink()
         self._subscribers: dict[MemoryObjectSendStream[Any], frozenset[type[Event]]] = {}
-        self._residences: dict[int, Residence] = {}
+        self._storage_records: dict[int, StorageRecord] = {}
         self._pacer = GarbagePacer(ranks)
         self._rpc_meeting = Meeting(ranks)
         self._cleanup = contextlib.ExitStack()
@@ -126,10 +126,10 @@ class Cluster:
             is_unexplained = kind is not None and job.engine.crash is None
             job.apply(RunClose(status=int(is_unexplained)))
             for rank in everyone:
-                rank._port.tasks.kill()
+                rank._client.tasks.kill()
                 rank._tracker.release()
             await job.wind_down()
-            while any(rank._port.tasks.tasks for rank in everyone):
+            while any(rank._client.tasks.tasks for rank in everyone):
                 await asyncio.sleep(0)
             for subscriber in self._subscribers:
                 subscriber.close()
@@ -265,7 +265,7 @@ class Cluster:
         tasks = RankTasks(Rng(int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest())))
         process.on_death = tasks.kill
         return Rank(
-            Port(process, tasks, self._residences, self._pacer, self._checks_races),
+            RankClient(process, tasks, self._storage_records, self._pacer, self._checks_races),
             self._rpc_meeting,
         )
 

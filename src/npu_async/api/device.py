@@ -9,7 +9,7 @@ import torch
 from torch.types import FileLike
 
 from npu_async.api import checkpoints
-from npu_async.api.port import Port
+from npu_async.api.rank_client import RankClient
 from npu_async.api.sharing import ShareHandle, open_shared, share
 from npu_async.api.storages import RankStorages, poisoned
 from npu_async.api.stream import Stream, current_stream_id
@@ -35,11 +35,11 @@ def _whole_numbers(shape: Sequence[Any]) -> tuple[int, ...]:
 class Device:
     """Its tensors are CPU tensors whose storage it has allocated."""
 
-    def __init__(self, port: Port, tracker: Tracker) -> None:
-        self._port = port
+    def __init__(self, client: RankClient, tracker: Tracker) -> None:
+        self._client = client
         self._tracker = tracker
-        self._process = port.process
-        self._storages = RankStorages(port, tracker)
+        self._process = client.process
+        self._storages = RankStorages(client, tracker)
 
     @property
     def index(self) -> int:
@@ -77,7 +77,7 @@ class Device:
         """Filled with 0xFF bytes, which are NaN or -1, so that reading it unwritten shows."""
         if format is None:
             return self._new(shape, dtype, None, None)
-        self._port.check_reachable()
+        self._client.check_reachable()
         return self._storages.empty(_whole_numbers(shape), dtype, self.index, format)
 
     def _new(
@@ -87,7 +87,7 @@ class Device:
         source: torch.Tensor | None,
         written_by: str | None,
     ) -> torch.Tensor:
-        self._port.check_reachable()
+        self._client.check_reachable()
         shape = _whole_numbers(shape)
         itemsize = (dtype or torch.get_default_dtype()).itemsize
         nbytes = math.prod(shape) * itemsize
@@ -96,23 +96,26 @@ class Device:
             tensor = torch.empty(tuple(shape), dtype=dtype)
             return poisoned(tensor) if source is None else tensor.copy_(source)
 
-        stream = current_stream_id(self._port)
-        return self._port.allocate(nbytes, itemsize, stream, make, written_by)
+        stream = current_stream_id(self._client)
+        return self._client.allocate(nbytes, itemsize, stream, make, written_by)
 
     async def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor.cpu()`: waits for the current stream, then copies."""
-        reads = self._port.describe(tensor)
-        stream, source = current_stream_id(self._port), self._port.checks_races and calling_line()
-        await self._port.wait(inputs.Synchronize(reads, stream=stream))
+        reads = self._client.describe(tensor)
+        stream, source = (
+            current_stream_id(self._client),
+            self._client.checks_races and calling_line(),
+        )
+        await self._client.wait(inputs.Synchronize(reads, stream=stream))
         if source and reads.block is not None:
             spans = (span_of(tensor, reads.block),)
-            self._port.call(
+            self._client.call(
                 inputs.Access("to_host", spans, (), None, True, stream=stream, source=source)
             )
         return tensor.detach().clone()
 
     async def synchronize(self) -> None:
-        await self._port.wait(inputs.Synchronize())
+        await self._client.wait(inputs.Synchronize())
 
     @property
     def allow_internal_format(self) -> bool:
@@ -159,26 +162,26 @@ class Device:
 
     def ipc_collect(self) -> None:
         """Free the shared tensors that this rank has dropped and no consumer holds any more."""
-        self._port.call(inputs.IpcCollect())
+        self._client.call(inputs.IpcCollect())
 
     @property
     def default_stream(self) -> Stream:
-        return Stream(self._port, self._tracker, 0)
+        return Stream(self._client, self._tracker, 0)
 
     def new_stream(self, priority: int = 0, *, sync_launch: bool = False) -> Stream:
         """The next of a pool of 32. A `sync_launch` stream bypasses the task queue and a stop."""
         pool = "sync" if sync_launch else "high" if priority < 0 else "normal"
-        return Stream(self._port, self._tracker, self._port.call(inputs.NewStream(pool)))
+        return Stream(self._client, self._tracker, self._client.call(inputs.NewStream(pool)))
 
     def record_stream(self, tensor: torch.Tensor, stream: Stream) -> None:
         """Once the tensor is freed, keep its block until `stream` has caught up."""
         if (block := self._block(tensor)) is not None:
-            self._port.call(inputs.RecordStream(block, stream=stream.id))
+            self._client.call(inputs.RecordStream(block, stream=stream.id))
 
     def memory_stats(self) -> dict[str, int]:
         """The keys of `torch.npu.memory_stats`."""
-        self._port.check_reachable()
-        self._port.report_frees()
+        self._client.check_reachable()
+        self._client.report_frees()
         return self._process.device.allocator.stats.flat()
 
     def memory_allocated(self) -> int:
@@ -188,17 +191,17 @@ class Device:
         return self.memory_stats()["reserved_bytes.all.current"]
 
     def reset_peak_memory_stats(self) -> None:
-        self._port.check_reachable()
-        self._port.report_frees()
+        self._client.check_reachable()
+        self._client.report_frees()
         self._process.device.allocator.stats.reset_peaks()
 
     def set_memory_fraction(self, fraction: float) -> None:
         if not 0 <= fraction <= 1:
             raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
-        self._port.call(inputs.SetMemoryFraction(float(fraction)))
+        self._client.call(inputs.SetMemoryFraction(float(fraction)))
 
     async def empty_cache(self) -> None:
-        await self._port.wait(inputs.EmptyCache())
+        await self._client.wait(inputs.EmptyCache())
 
     def is_safe(self, data: torch.Tensor | torch.UntypedStorage) -> bool:
         """Whether its block lacks the unsafe mark, whatever `unsafe_check` is."""
@@ -207,10 +210,10 @@ class Device:
     def mark_safe(self, data: torch.Tensor | torch.UntypedStorage) -> None:
         """Clear the mark. The data stays as damaged as it was."""
         if (block := self._block(data)) is not None:
-            self._port.call(inputs.MarkSafe(block))
+            self._client.call(inputs.MarkSafe(block))
 
     def mark_all_unsafe(self) -> None:
-        self._port.call(inputs.MarkAllUnsafe())
+        self._client.call(inputs.MarkAllUnsafe())
 
     @property
     def unsafe_check(self) -> bool:
@@ -219,15 +222,15 @@ class Device:
 
     @unsafe_check.setter
     def unsafe_check(self, enabled: bool) -> None:
-        self._port.call(inputs.SetUnsafeCheck(bool(enabled)))
+        self._client.call(inputs.SetUnsafeCheck(bool(enabled)))
 
     def _block(self, data: object) -> int | None:
         if isinstance(data, torch.Tensor):
-            return self._port.block_of(data)
+            return self._client.block_of(data)
         if isinstance(data, torch.UntypedStorage):
-            return self._port.block_of_storage(data)
+            return self._client.block_of_storage(data)
         text = f"param type should be Tensor, could not be {type(data)}"
-        raise self._process.host.spell(Failure(text, ErrCode.TYPE))
+        raise self._process.host.to_exception(Failure(text, ErrCode.TYPE))
 
     def __repr__(self) -> str:
         return f"<Device npu:{self.index} of rank {self._process.log.rank}>"

@@ -42,7 +42,7 @@ class DeviceManager:
         """A rank has one device, so this only checks. A negative index changes nothing."""
         index = _index_of(device)
         if index >= len(self._visible):
-            raise self._device._process.host.spell(invalid_device_failure())
+            raise self._device._process.host.to_exception(invalid_device_failure())
         if 0 <= index != self._device.index:
             raise InputError(
                 f"in the async API a rank has one device, and this one's is "
@@ -60,7 +60,7 @@ class DeviceManager:
         """Use it in a `with` statement. None keeps the current stream."""
         if stream is None:
             return self.get_current_stream()
-        if not isinstance(stream, Stream) or stream._port is not self._device._port:
+        if not isinstance(stream, Stream) or stream._client is not self._device._client:
             raise ValueError(f"expected a stream of this rank, not {stream!r}")
         return stream
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, final
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from npu_async.api.port import Port
+from npu_async.api.rank_client import RankClient
 from npu_async.api.stream import current_stream_id
 from npu_async.events import inputs
 from npu_async.hccl.comm import position
@@ -26,23 +26,23 @@ Splits = Sequence[int] | None
 class Work:
     """A queued collective. Awaiting it blocks until it ends, and raises what the device raised."""
 
-    def __init__(self, port: Port, work: CoreWork) -> None:
-        self._port = port
+    def __init__(self, client: RankClient, work: CoreWork) -> None:
+        self._client = client
         self._work = work
 
     def __await__(self) -> Generator[Any, None, None]:
-        yield from self._port.wait(self._wait_call(host=True), self._work).__await__()
+        yield from self._client.wait(self._wait_call(host=True), self._work).__await__()
 
     def wait(self) -> None:
         """Make the current stream wait for it. As on hardware, the host goes on at once."""
-        self._port.call(self._wait_call(host=False), self._work)
+        self._client.call(self._wait_call(host=False), self._work)
 
     def is_completed(self) -> bool:
         """Also true if its communicator has an asynchronous error."""
-        return bool(self._port.poll(inputs.QueryWork(target=self._work.call.op), self._work))
+        return bool(self._client.poll(inputs.QueryWork(target=self._work.call.op), self._work))
 
     def _wait_call(self, host: bool) -> inputs.WaitWork:
-        stream = current_stream_id(self._port)
+        stream = current_stream_id(self._client)
         return inputs.WaitWork(host, target=self._work.call.op, stream=stream)
 
 
@@ -54,8 +54,8 @@ class Group:
     Each is queued behind the current stream and returns its `Work` at once.
     """
 
-    def __init__(self, port: Port, core: CoreGroup) -> None:
-        self._port = port
+    def __init__(self, client: RankClient, core: CoreGroup) -> None:
+        self._client = client
         self._core = core
 
     @property
@@ -160,33 +160,33 @@ class Group:
 
     def async_error(self) -> int:
         """Poll the communicators: an `HcclResult`, 0 if all is well."""
-        return int(self._port.poll(inputs.PollAsyncError(group=self._live_name())))
+        return int(self._client.poll(inputs.PollAsyncError(group=self._live_name())))
 
     async def comm_name(self, init_comm: bool = True) -> str:
         """With `init_comm=False`, "" until there is a communicator."""
-        return str(await self._port.wait(inputs.GetCommName(init_comm, group=self._live_name())))
+        return str(await self._client.wait(inputs.GetCommName(init_comm, group=self._live_name())))
 
     def set_comm_name(self, name: str) -> None:
-        self._port.call(inputs.SetCommName(str(name), group=self._live_name()))
+        self._client.call(inputs.SetCommName(str(name), group=self._live_name()))
 
     def set_watchdog_status(self, status: Literal["RUN", "STOP"] | int) -> None:
         """By name, or torch_npu's 1 for RUN and 2 for STOP."""
         known = Status.__members__.get(status) if isinstance(status, str) else status
         if known not in tuple(Status):
             raise ValueError(f"status must be 'RUN' (1) or 'STOP' (2), not {status!r}")
-        self._port.call(inputs.SetWatchdogStatus(int(known or 0), group=self._live_name()))
+        self._client.call(inputs.SetWatchdogStatus(int(known or 0), group=self._live_name()))
 
     def clear_workmeta_list(self) -> None:
-        self._port.call(inputs.ClearWorkmetaList(group=self._live_name()))
+        self._client.call(inputs.ClearWorkmetaList(group=self._live_name()))
 
     async def destroy(self) -> None:
         """Wait for its streams, then release its communicators. A second call does nothing."""
         if not self._core.destroyed:
-            await self._port.wait(inputs.DestroyGroup(group=self.name))
+            await self._client.wait(inputs.DestroyGroup(group=self.name))
 
     def _live_name(self) -> str:
         if self._core.destroyed:
-            self._port.check_reachable()
+            self._client.check_reachable()
             raise ValueError(f"group {self.name} has been destroyed")
         return self._core.name
 
@@ -207,18 +207,18 @@ class Group:
         splits: tuple[Splits, Splits] | None = None,
         peers: Sequence[int] = (),
     ) -> Work:
-        port = self._port
+        client = self._client
         if isinstance(sent, Tensor) or isinstance(received, Tensor):
             raise TypeError(f"{name} takes a list of tensors where it was given one tensor")
         buffers = Buffers(name, tuple(sent), tuple(received))
         call = inputs.Collective(
-            port.next_id(),
+            client.next_id(),
             name,
-            tuple(map(port.describe, buffers.inputs)),
-            tuple(map(port.describe, buffers.outputs)),
+            tuple(map(client.describe, buffers.inputs)),
+            tuple(map(client.describe, buffers.outputs)),
             root=root,
             group=self._live_name(),
-            stream=current_stream_id(port),
+            stream=current_stream_id(client),
         )
         if "reduce" in name:
             call.reduce_op, buffers.factor = reduction_of(op)
@@ -227,10 +227,10 @@ class Group:
             call.input_splits, call.output_splits = (tuple(map(operator.index, s)) for s in sizes)
         if peers:
             call.peers = tuple(map(self._member, peers))
-        work = port.call(call, buffers)
-        if port.checks_races:
-            port.call(access_of(call, self.index, buffers.inputs, buffers.outputs))
-        return Work(port, work)
+        work = client.call(call, buffers)
+        if client.checks_races:
+            client.call(access_of(call, self.index, buffers.inputs, buffers.outputs))
+        return Work(client, work)
 
     def __repr__(self) -> str:
         return f"<Group {self.name} of {self.size} ranks>"

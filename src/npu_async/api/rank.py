@@ -12,7 +12,7 @@ import torch
 from npu_async.api.device import Device
 from npu_async.api.device_manager import DeviceManager
 from npu_async.api.group import Group
-from npu_async.api.port import Port
+from npu_async.api.rank_client import RankClient
 from npu_async.api.rpc import Rpc
 from npu_async.api.rpc_meeting import Meeting
 from npu_async.api.stream import Stream, current_stream_id
@@ -29,13 +29,13 @@ from npu_async.settings.limits import seconds_to_ns
 class Rank:
     """One process of the job, with one device. A respawned rank is a new `Rank`."""
 
-    def __init__(self, port: Port, rpc_meeting: Meeting) -> None:
-        self._port = port
+    def __init__(self, client: RankClient, rpc_meeting: Meeting) -> None:
+        self._client = client
         self._rpc_meeting = rpc_meeting
-        self._process = port.process
-        self._tracker = Tracker(port)
-        self._device = Device(port, self._tracker)
-        self._world = Group(port, port.process.backend.groups[WORLD])
+        self._process = client.process
+        self._tracker = Tracker(client)
+        self._device = Device(client, self._tracker)
+        self._world = Group(client, client.process.backend.groups[WORLD])
 
     @property
     def index(self) -> int:
@@ -62,7 +62,7 @@ class Rank:
     @property
     def stream(self) -> Stream:
         """This task's current stream."""
-        return Stream(self._port, self._tracker, current_stream_id(self._port))
+        return Stream(self._client, self._tracker, current_stream_id(self._client))
 
     def new_group(
         self,
@@ -83,8 +83,8 @@ class Rank:
         if self.index not in members:
             return None
         name = self._free_name(members) if name is None else str(name)
-        self._port.call(inputs.NewGroup(members, seconds_to_ns("timeout", timeout), group=name))
-        return Group(self._port, self._process.backend.groups[name])
+        self._client.call(inputs.NewGroup(members, seconds_to_ns("timeout", timeout), group=name))
+        return Group(self._client, self._process.backend.groups[name])
 
     def _free_name(self, members: tuple[int, ...]) -> str:
         """From the members alone, so that a respawned rank comes to the same name."""
@@ -99,8 +99,8 @@ class Rank:
 
         This labels them for a fault's `target=`. Each parameter gets one `grad` tensor for good.
         """
-        self._port.check_reachable()
-        self._tracker.track(model, optimizer, current_stream_id(self._port))
+        self._client.check_reachable()
+        self._tracker.track(model, optimizer, current_stream_id(self._client))
 
     def device_manager(self, assigned: Iterable[int | str] | None = None) -> DeviceManager:
         """`assigned` are the physical ids that a scheduler gave this rank; by default its own."""
@@ -115,25 +115,25 @@ class Rank:
         timeout: float = 60,
     ) -> Rpc:
         """Meet all other ranks, and check everyone's maps. The name defaults to `worker<index>`."""
-        self._port.check_reachable()
+        self._client.check_reachable()
         rpc = Rpc(self, f"worker{self.index}" if name is None else name, timeout)
         await self._rpc_meeting.join(rpc, device_maps or {}, devices)
         return rpc
 
     async def stop_device(self) -> int:
         """Abort all that is queued or running; calls then raise FORCE STOP. 0 if that worked."""
-        return int(await self._port.control(inputs.StopDevice()))
+        return int(await self._client.control(inputs.StopDevice()))
 
     async def restart_device(
         self, rebuild_all_resources: bool = False, disable_tensor_unsafe_check: bool = False
     ) -> None:
         """Reopen the task queue and restart the watchdogs. It restores no data."""
         flags = bool(rebuild_all_resources), bool(disable_tensor_unsafe_check)
-        await self._port.control(inputs.RestartDevice(*flags))
+        await self._client.control(inputs.RestartDevice(*flags))
 
     async def check_uce_in_memory(self) -> int:
         """0: no UCE is known. 1: outside the allocator. 2: temporary memory. 3: a live tensor."""
-        return int(await self._port.control(inputs.CheckUce()))
+        return int(await self._client.control(inputs.CheckUce()))
 
     def uce_addresses(self) -> list[dict[str, int]]:
         ranges = self._process.host.noticed.uce_ranges
@@ -144,10 +144,10 @@ class Rank:
     ) -> Group | None:
         """Have `group` reconnect at its next call; or without `rebuild_link`, resume all groups."""
         group = group or self._world
-        if group._port is not self._port:
+        if group._client is not self._client:
             raise ValueError(f"rank {self.index} was given another rank's view of {group.name}")
         name = group._live_name() if rebuild_link else None
-        await self._port.control(inputs.ReinitGroup(bool(rebuild_link), group=name))
+        await self._client.control(inputs.ReinitGroup(bool(rebuild_link), group=name))
         return group if rebuild_link else None
 
     @property

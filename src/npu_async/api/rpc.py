@@ -34,7 +34,7 @@ class Rpc:
         if not isinstance(name, str):
             raise TypeError(f"a worker's name is a string, not {type(name).__name__}")
         self._rank = rank
-        self._port = rank._port
+        self._client = rank._client
         self._name = name
         self._device = f"npu:{rank.device.index}"
         self._timeout = timeout
@@ -75,14 +75,14 @@ class Rpc:
         timeout: float | None = None,
     ) -> RRef:
         """Sends at once. The result stays with the callee, which has `timeout` to make it."""
-        self._port.check_reachable()
+        self._client.check_reachable()
         seconds = self._seconds(timeout)
         if not callable(function):
             raise TypeError("function should be callable.")
         if not isinstance(to, str | int) or to not in self._peers:
             raise RuntimeError(f"Unknown destination worker {to!r}")
         callee = self._peers[to]
-        request = Message(self._port, self.name, callee.name, True, (args, dict(kwargs or {})))
+        request = Message(self._client, self.name, callee.name, True, (args, dict(kwargs or {})))
         sent = self._start(_carry(request))
         value = callee._start(callee._serve(function, request, sent))
         if seconds:
@@ -94,7 +94,7 @@ class Rpc:
         return self._timeout if timeout is None else timeout
 
     def _start(self, body: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        task = self._port.tasks.start(body, f"npu_async rank {self._rank.index} rpc")
+        task = self._client.tasks.start(body, f"npu_async rank {self._rank.index} rpc")
         # A result that no one fetches is no error, even if it is an exception.
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return task
@@ -109,18 +109,18 @@ class Rpc:
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),
         ):
-            args, kwargs = request.open(self._port)
+            args, kwargs = request.open(self._client)
             result = function(self._rank, *args, **kwargs)
             result = await result if inspect.isawaitable(result) else result
-        is_busy = self._port.process.device.streams[stream.id].unfinished() is not None
-        if (is_busy or self._port.checks_races) and may_hold_tensors(result):
+        is_busy = self._client.process.device.streams[stream.id].unfinished() is not None
+        if (is_busy or self._client.checks_races) and may_hold_tensors(result):
             await stream.synchronize()
         return result
 
     async def _respond(self, value: asyncio.Task[Any], caller: str) -> Message:
         result = await _outcome(value, self.name)
         with self._rank.device.new_stream():
-            response = Message(self._port, self.name, caller, False, result)
+            response = Message(self._client, self.name, caller, False, result)
         await _carry(response)
         return response
 
@@ -131,7 +131,7 @@ class Rpc:
         if not response.cancelled() and (error := response.exception()) is not None:
             raise _as_remote(error, owner.name) from error
         message: Message = await _outcome(response, owner.name)
-        return message.open(self._port)
+        return message.open(self._client)
 
     def __repr__(self) -> str:
         return f"<Rpc {self.name}>"
@@ -156,7 +156,7 @@ class RRef(ByReference):
         Outside any rank's task, it is fetched to the rank that made the call.
         """
         peers = self._owner._peers.values()
-        here = next((rpc for rpc in peers if rpc._port.tasks.is_current()), self._creator)
+        here = next((rpc for rpc in peers if rpc._client.tasks.is_current()), self._creator)
         if here is self._owner:
             return await _outcome(self._value, self.owner, here._seconds(timeout))
         return await here._fetch(self, here._seconds(timeout))

@@ -61,13 +61,13 @@ class Meeting:
         maps: Mapping[str, Mapping[DeviceLike, DeviceLike]],
         devices: Iterable[DeviceLike],
     ) -> None:
-        port = rpc._port
-        process, rank = port.process, port.process.log.rank
+        client = rpc._client
+        process, rank = client.process, client.process.log.rank
         try:
             own_maps = {name: device_maps.to_device_map(each) for name, each in maps.items()}
             listed = device_maps.to_device_list(devices, "devices")
         except Failure as failure:
-            raise process.host.spell(failure) from None
+            raise process.host.to_exception(failure) from None
         this = self._round = self._round or _Round()
         this.present[rank] = (rpc, Worker(len(process.job.topology.visible), own_maps, listed))
         if len(this.present) == self._ranks:
@@ -82,6 +82,6 @@ class Meeting:
             if not this.is_complete.is_set() and this.present[rank][0] is rpc:
                 asyncio.get_running_loop().call_soon(this.present.pop, rank, None)
         if this.problem is not None:
-            raise process.host.spell(this.problem)
+            raise process.host.to_exception(this.problem)
         rpc._peers = this.peers
-        port.call(inputs.RpcInit(rpc.name, own_maps))
+        client.call(inputs.RpcInit(rpc.name, own_maps))

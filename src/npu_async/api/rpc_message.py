@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from npu_async.api.arguments import ByReference
-from npu_async.api.port import Port
+from npu_async.api.rank_client import RankClient
 from npu_async.api.stream import current_stream_id
 from npu_async.device.ops import Op
 from npu_async.events import inputs
@@ -21,42 +21,42 @@ _COPY_TIME = 10 * MICROSECOND
 
 class Message:
     def __init__(
-        self, port: Port, sender: str, receiver: str, is_request: bool, value: Any
+        self, client: RankClient, sender: str, receiver: str, is_request: bool, value: Any
     ) -> None:
         """Takes the value now, and its device tensors when the current stream comes to them."""
-        self._port = port
+        self._client = client
         self._names = (sender, receiver)
         self._is_request = is_request
         self._carried: list[Any] = []
         self._pickled = self._pickle(value)
         tensors = [each for each in self._carried if isinstance(each, Tensor)]
-        own = f"npu:{port.process.log.device}"
-        devices = tuple(CPU if port.block_of(each) is None else own for each in tensors)
+        own = f"npu:{client.process.log.device}"
+        devices = tuple(CPU if client.block_of(each) is None else own for each in tensors)
         self.nbytes = sum(each.nbytes for each in tensors)
-        self._devices = port.call(inputs.RpcSend(*self._names, is_request, devices, self.nbytes))
+        self._devices = client.call(inputs.RpcSend(*self._names, is_request, devices, self.nbytes))
         self._copies: dict[int, UntypedStorage] = {}
         self._copying: tuple[int, Op] | None = None
-        self._copy([each for each in tensors if port.block_of(each) is None])
-        if on_device := [each for each in tensors if port.block_of(each) is not None]:
-            stream = current_stream_id(port)
-            launch = inputs.Launch(port.next_id(), "rpc copy", (), _COPY_TIME, stream=stream)
-            self._copying = launch.op, port.call(launch, lambda: self._copy(on_device))
+        self._copy([each for each in tensors if client.block_of(each) is None])
+        if on_device := [each for each in tensors if client.block_of(each) is not None]:
+            stream = current_stream_id(client)
+            launch = inputs.Launch(client.next_id(), "rpc copy", (), _COPY_TIME, stream=stream)
+            self._copying = launch.op, client.call(launch, lambda: self._copy(on_device))
 
     async def ready(self) -> None:
         if self._copying is not None:
             op, kernel = self._copying
-            await self._port.wait(inputs.AwaitLaunch(target=op), kernel)
+            await self._client.wait(inputs.AwaitLaunch(target=op), kernel)
 
-    def open(self, port: Port) -> Any:
+    def open(self, client: RankClient) -> Any:
         sender, receiver = self._names
         call = inputs.RpcReceive(receiver, sender, self._is_request, self._devices, self.nbytes)
-        targets = iter(port.call(call))
+        targets = iter(client.call(call))
         arrived = []
         for each in self._carried:
             if isinstance(each, Tensor):
                 tensor = viewed_like(each, self._copies[id(each.untyped_storage())])
                 if next(targets) != CPU:
-                    port.adopt(tensor, current_stream_id(port))
+                    client.adopt(tensor, current_stream_id(client))
                 each = tensor.requires_grad_(each.requires_grad)
             arrived.append(each)
         self._carried, self._copies = [], {}  # or the sender's memory would stay allocated

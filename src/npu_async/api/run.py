@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from npu_async.api.port import Port
 from npu_async.api.rank import Rank
+from npu_async.api.rank_client import RankClient
 from npu_async.engine.engine import wake
 from npu_async.errors import RankDeadError, RunError, repeatable_text
 from npu_async.events.inputs import ProcessExit, ProgramEnd, Synchronize
@@ -32,7 +32,7 @@ class Run:
         if not rank.alive:
             self._settle(rank, rank._process.obituary(), failed=True)
             return
-        task = rank._port.tasks.start(self._main(rank), f"npu_async rank {rank.index} program")
+        task = rank._client.tasks.start(self._main(rank), f"npu_async rank {rank.index} program")
         self.running[task] = rank
         task.add_done_callback(self._task_done)
 
@@ -54,26 +54,26 @@ class Run:
         return error
 
     async def _main(self, rank: Rank) -> None:
-        port = rank._port
+        client = rank._client
         try:
             body = self._program(rank)
             if not inspect.isawaitable(body):
                 raise TypeError("a rank's program must be an async function")
             value = await body
-            if unseen := await port.wait(Synchronize(at_exit=True)):
+            if unseen := await client.wait(Synchronize(at_exit=True)):
                 self.unseen_errors.append((rank.index, unseen))
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if not rank.alive:
                 raise asyncio.CancelledError from None
-            self._settle(rank, _as_reported(port, error), failed=True)
+            self._settle(rank, _as_reported(client, error), failed=True)
         except BaseException as error:  # such as pytest's outcomes: the caller's to deal with
-            port.process.job.engine.fail(error)
+            client.process.job.engine.fail(error)
             return
         else:
-            port.call(ProgramEnd())
+            client.call(ProgramEnd())
             self._settle(rank, value, failed=False)
             return
-        await _exit(port)
+        await _exit(client)
 
     def _settle(self, rank: Rank, outcome: Any, failed: bool) -> None:
         if self._attempts[rank.index] == rank.attempt:
@@ -90,20 +90,20 @@ class Run:
             wake(self._idle)
 
 
-def _as_reported(port: Port, error: BaseException) -> BaseException:
+def _as_reported(client: RankClient, error: BaseException) -> BaseException:
     try:
-        port.call(ProgramEnd(repeatable_text(error), source=raising_line(error)))
+        client.call(ProgramEnd(repeatable_text(error), source=raising_line(error)))
     except RuntimeError as force_stop:
         force_stop.__cause__ = error
         return force_stop
     return error
 
 
-async def _exit(port: Port) -> None:
+async def _exit(client: RankClient) -> None:
     """An uncaught exception ends the process, after torch_npu's exit hook has synchronised."""
     with contextlib.suppress(Exception):
-        await port.wait(Synchronize(at_exit=True))
-    port.call(ProcessExit())
+        await client.wait(Synchronize(at_exit=True))
+    client.call(ProcessExit())
 
 
 def _first_line(rank: int, error: BaseException) -> str:

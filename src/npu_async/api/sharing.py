@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from npu_async.api.arguments import ByReference
-from npu_async.api.port import Exported, Port, Residence
+from npu_async.api.rank_client import Exported, RankClient, StorageRecord
 from npu_async.api.storages import RankStorages
 from npu_async.api.stream import Event
 from npu_async.device.sharing import FREED, OTHER_SERVER, PRODUCER_GONE, Share, bad_handle
@@ -21,8 +21,8 @@ class ShareHandle(ByReference):
 
     _ready: Event | None = None
 
-    def __init__(self, port: Port, tensor: Tensor, block: int) -> None:
-        self._port = port
+    def __init__(self, client: RankClient, tensor: Tensor, block: int) -> None:
+        self._client = client
         self._block = block
         self._like = viewed_like(
             tensor, torch.UntypedStorage(tensor.untyped_storage().nbytes(), device="meta")
@@ -37,65 +37,65 @@ class ShareHandle(ByReference):
         self._count -= 1
 
     def __repr__(self) -> str:
-        return f"<ShareHandle of rank {self._port.process.log.rank}, block {self._block}>"
+        return f"<ShareHandle of rank {self._client.process.log.rank}, block {self._block}>"
 
 
 def share(storages: RankStorages, tensor: Tensor) -> ShareHandle:
-    port, held = storages.port, storages.held(tensor)
+    client, held = storages.client, storages.held(tensor)
     check_can_be_sent(tensor)
-    storage, handle = tensor.untyped_storage(), ShareHandle(port, tensor, held.block)
-    residence = port.own_residence(storage)
+    storage, handle = tensor.untyped_storage(), ShareHandle(client, tensor, held.block)
+    record = client.own_storage_record(storage)
 
     def export() -> Share:
-        assert residence is not None
-        exported = handle._exported = residence.exported or _move_out(residence, storage)
+        assert record is not None
+        exported = handle._exported = record.exported or _move_out(record, storage)
         return Share(
             lambda: handle._count <= 0, lambda: None, lambda: setattr(exported, "memory", None)
         )
 
     if storage.nbytes():
         format, stream = held.descriptor.format.name, storages.stream.id
-        call = inputs.ShareStorage(port.next_id(), held.block, format, stream=stream)
-        handle._ready = Event(port, call.op, port.call(call, export), interprocess=True)
+        call = inputs.ShareStorage(client.next_id(), held.block, format, stream=stream)
+        handle._ready = Event(client, call.op, client.call(call, export), interprocess=True)
     return handle
 
 
-def _move_out(residence: Residence, storage: Any) -> Exported:
+def _move_out(record: StorageRecord, storage: Any) -> Exported:
     """The storage becomes one view among others, so that its end can still be seen."""
     memory: Any = torch.UntypedStorage(storage.nbytes())
     memory._swap_data_ptr_(storage)  # no byte moves, as NumPy arrays may point at them
     storage._swap_data_ptr_(memory[:])
-    exported = residence.exported = Exported(memory)
-    if tenant := residence.port.process.device.allocator.tenant(residence.block):
-        tenant.storage = lambda: exported.memory
+    exported = record.exported = Exported(memory)
+    if allocation := record.client.process.device.allocator.allocation(record.block):
+        allocation.storage = lambda: exported.memory
     return exported
 
 
 def open_shared(storages: RankStorages, handle: ShareHandle) -> Tensor:
-    port = storages.port
-    port.check_reachable()
+    client = storages.client
+    client.check_reachable()
     if not isinstance(handle, ShareHandle):
         raise TypeError(f"expected what Device.share returns, not {type(handle).__name__}")
-    producer, memory = handle._port, handle._exported.memory
-    if not port.shares_a_server_with(producer):
-        raise storages.spell(bad_handle(OTHER_SERVER))
+    producer, memory = handle._client, handle._exported.memory
+    if not client.shares_a_server_with(producer):
+        raise storages.to_exception(bad_handle(OTHER_SERVER))
     if producer.process.ended is not None or memory is None:
-        raise storages.spell(bad_handle(PRODUCER_GONE if producer.process.ended else FREED))
+        raise storages.to_exception(bad_handle(PRODUCER_GONE if producer.process.ended else FREED))
     if handle._ready is None:
         tensor = viewed_like(handle._like, storages.upload(memory))
     else:
         storages.stream.wait_event(handle._ready)
         rank = producer.process.log.rank
-        call = inputs.OpenShared(port.next_id(), memory.nbytes(), rank, handle._block)
-        tenant, storage = port.call(call), memory[:]
+        call = inputs.OpenShared(client.next_id(), memory.nbytes(), rank, handle._block)
+        allocation, storage = client.call(call), memory[:]
         tensor = viewed_like(handle._like, storage)
-        tenant.storage = port.settle(tensor, call.block).storage
-        weakref.finalize(storage, _count_down, port, handle).atexit = False
+        allocation.storage = client.settle(tensor, call.block).storage
+        weakref.finalize(storage, _count_down, client, handle).atexit = False
     if handle._is_parameter:
         return torch.nn.Parameter(tensor, handle._requires_grad)
     return tensor.requires_grad_(handle._requires_grad)
 
 
-def _count_down(consumer: Port, handle: ShareHandle) -> None:
+def _count_down(consumer: RankClient, handle: ShareHandle) -> None:
     if consumer.process.ended is None or consumer.process.failure is not None:  # not if killed
         handle.release()

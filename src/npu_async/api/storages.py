@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, UntypedStorage
 
-from npu_async.api.port import Port
+from npu_async.api.rank_client import RankClient
 from npu_async.api.stream import Stream, current_stream_id
 from npu_async.api.tracking import Tracker
 from npu_async.device.formats import Descriptor
@@ -26,20 +26,20 @@ def poisoned(tensor: Tensor) -> Tensor:
 
 
 class RankStorages(Storages):
-    def __init__(self, port: Port, tracker: Tracker) -> None:
-        self.port = port
+    def __init__(self, client: RankClient, tracker: Tracker) -> None:
+        self.client = client
         self._tracker = tracker
         self._warned: tuple[str, ...] = ()
 
     @property
     def stream(self) -> Stream:
-        return Stream(self.port, self._tracker, current_stream_id(self.port))
+        return Stream(self.client, self._tracker, current_stream_id(self.client))
 
     def call(self, call: inputs.Call) -> Any:
-        return self.port.call(call)
+        return self.client.call(call)
 
-    def spell(self, failure: Failure) -> Exception:
-        return self.port.process.host.spell(failure)
+    def to_exception(self, failure: Failure) -> Exception:
+        return self.client.process.host.to_exception(failure)
 
     def warn_once(self, text: str) -> None:
         if text not in self._warned:
@@ -47,11 +47,11 @@ class RankStorages(Storages):
             warnings.warn(text, stacklevel=5)
 
     def find(self, storage: UntypedStorage) -> Held | None:
-        residence = self.port.own_residence(storage)
-        if residence is None:
+        record = self.client.own_storage_record(storage)
+        if record is None:
             return None
-        descriptor = residence.descriptor.covering(storage.nbytes())
-        return Held(residence.block, self.port.process.log.device, descriptor)
+        descriptor = record.descriptor.covering(storage.nbytes())
+        return Held(record.block, self.client.process.log.device, descriptor)
 
     def held(self, tensor: Tensor) -> Held:
         """A launch may have resized it into the padding, which leaves a base format."""
@@ -63,9 +63,9 @@ class RankStorages(Storages):
         return held
 
     def relabel(self, storage: UntypedStorage, descriptor: Descriptor) -> None:
-        residence = self.port.own_residence(storage)
-        assert residence is not None
-        residence.descriptor = descriptor
+        record = self.client.own_storage_record(storage)
+        assert record is not None
+        record.descriptor = descriptor
 
     def allocate(self, descriptor: Descriptor, device: int) -> UntypedStorage:
         dtype = descriptor.dtype
@@ -78,7 +78,7 @@ class RankStorages(Storages):
     def upload(self, storage: UntypedStorage) -> UntypedStorage:
         """A copy on the device of a storage on the host."""
         data = leading_bytes(storage, storage.nbytes()).view(torch.int8)
-        fresh = self.port.allocate(data.nbytes, 1, self.stream.id, data.clone, "copy")
+        fresh = self.client.allocate(data.nbytes, 1, self.stream.id, data.clone, "copy")
         return fresh.untyped_storage()
 
     def deepcopy(self, value: T) -> T:
@@ -93,7 +93,7 @@ class RankStorages(Storages):
         return result
 
     def _adopt_copy(self, original: Tensor, made: Tensor) -> None:
-        if self.port.block_of(original) is None or self.port.block_of(made) is not None:
+        if self.client.block_of(original) is None or self.client.block_of(made) is not None:
             return
         held, storage = self.held(original), made.untyped_storage()
         self.call(self.about(inputs.CopyStorage, held))
@@ -106,6 +106,6 @@ class RankStorages(Storages):
     def _settle(self, descriptor: Descriptor, make: Any) -> UntypedStorage:
         nbytes, itemsize = descriptor.nbytes, descriptor.dtype.itemsize
         padding = nbytes - descriptor.data_bytes
-        tensor = self.port.allocate(nbytes, itemsize, self.stream.id, make, padding=padding)
+        tensor = self.client.allocate(nbytes, itemsize, self.stream.id, make, padding=padding)
         self.relabel(tensor.untyped_storage(), descriptor)
         return tensor.untyped_storage()

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from npu_async.api.accesses import AccessRecorder
 from npu_async.api.arguments import COPIES, ByReference, converted, items_in, tensors_in
-from npu_async.api.port import Port
+from npu_async.api.rank_client import RankClient
 from npu_async.api.torch_state import Modes, current_modes, running_with
 from npu_async.api.tracking import Tracker
 from npu_async.api.unsafe_guard import UnsafeGuard
@@ -32,9 +32,9 @@ _ENTERED: contextvars.ContextVar[tuple["Stream", ...]] = contextvars.ContextVar(
 )
 
 
-def current_stream_id(port: Port) -> int:
+def current_stream_id(client: RankClient) -> int:
     for stream in reversed(_ENTERED.get()):
-        if stream._port is port:
+        if stream._client is client:
             return stream.id
     return 0
 
@@ -43,34 +43,36 @@ def current_stream_id(port: Port) -> int:
 class Event(ByReference):
     """A point in a stream, from `Stream.record_event`."""
 
-    def __init__(self, port: Port, op_id: int, marker: Op, interprocess: bool = False) -> None:
-        self._port = port
+    def __init__(
+        self, client: RankClient, op_id: int, marker: Op, interprocess: bool = False
+    ) -> None:
+        self._client = client
         self._id = op_id
         self._marker = marker
         self._interprocess = interprocess
 
-    def _seen_from(self, port: Port) -> "Event":
+    def _seen_from(self, client: RankClient) -> "Event":
         """Another rank's own stand-in for it."""
-        call = inputs.WatchEvent(port.next_id())
-        foreign, loop = port.call(call), port.process.job.engine.loop
+        call = inputs.WatchEvent(client.next_id())
+        foreign, loop = client.call(call), client.process.job.engine.loop
 
         def tell() -> None:
-            if port.process.ended is None:
-                port.process.call(inputs.EventReached(target=call.op), foreign)
+            if client.process.ended is None:
+                client.process.call(inputs.EventReached(target=call.op), foreign)
 
         def tell_soon() -> None:  # as a program would, once the runtime has settled
             loop.call_soon(tell, context=contextvars.Context())
 
-        owner = self._port.process
+        owner = self._client.process
         if owner.ended is None or self._marker.state == "completed":
             when_reached(owner, self._marker, tell_soon)
-        return Event(port, call.op, foreign)
+        return Event(client, call.op, foreign)
 
     def query(self) -> bool:
-        return bool(self._port.poll(inputs.QueryEvent(target=self._id), self._marker))
+        return bool(self._client.poll(inputs.QueryEvent(target=self._id), self._marker))
 
     async def synchronize(self) -> None:
-        await self._port.wait(inputs.SynchronizeEvent(target=self._id), self._marker)
+        await self._client.wait(inputs.SynchronizeEvent(target=self._id), self._marker)
 
     async def recorded_time(self) -> int:
         """Microseconds, on the clock of the `time us=` in an ECC error."""
@@ -82,7 +84,7 @@ class Event(ByReference):
         return (await end._time_ns() - start) / MILLISECOND
 
     async def _time_ns(self) -> int:
-        await self._port.wait(inputs.SynchronizeEvent(True, target=self._id), self._marker)
+        await self._client.wait(inputs.SynchronizeEvent(True, target=self._id), self._marker)
         return self._marker.ended_ns
 
 
@@ -92,14 +94,14 @@ class Launch(Generic[T]):
 
     _kernel: Op
 
-    def __init__(self, port: Port, op_id: int, name: str) -> None:
-        self._port = port
+    def __init__(self, client: RankClient, op_id: int, name: str) -> None:
+        self._client = client
         self._id = op_id
         self._name = name
         self._outcome: list[Any] = []  # what it returned, once it has
 
     def __await__(self) -> Generator[Any, None, T]:
-        yield from self._port.wait(inputs.AwaitLaunch(target=self._id), self._kernel).__await__()
+        yield from self._client.wait(inputs.AwaitLaunch(target=self._id), self._kernel).__await__()
         return self._result()
 
     def __reduce__(self) -> NoReturn:
@@ -123,8 +125,8 @@ def _resolved(argument: Any) -> Any:
 class Stream:
     """Runs what is queued on it in order. `with stream:` makes it this task's current stream."""
 
-    def __init__(self, port: Port, tracker: Tracker, stream_id: int) -> None:
-        self._port = port
+    def __init__(self, client: RankClient, tracker: Tracker, stream_id: int) -> None:
+        self._client = client
         self._tracker = tracker
         self._id = stream_id
 
@@ -149,9 +151,9 @@ class Stream:
         everything = (*operands, *kwargs.values())
         chained = any(type(item) is Launch for item in items_in(*everything))
         call = inputs.Launch(
-            self._port.next_id(),
+            self._client.next_id(),
             name,
-            tuple(map(self._port.describe, tensors_in(*everything))),
+            tuple(map(self._client.describe, tensors_in(*everything))),
             seconds_to_ns("duration", duration),
             opaque=chained or not isinstance(function, _TORCH_OPS),
             copies=len(list(tensors_in(*operands[:1]))) if name in COPIES else 0,
@@ -167,25 +169,25 @@ class Stream:
             return function(*(converted(arg, _resolved) for arg in args), **keywords)
 
         self._tracker.before_launch(call.op, tensors_in(*everything))
-        launch: Launch[T] = Launch(self._port, call.op, name)
+        launch: Launch[T] = Launch(self._client, call.op, name)
         body = functools.partial(self._execute, call, run, current_modes(), launch._outcome)
-        launch._kernel = self._port.call(call, body)
+        launch._kernel = self._client.call(call, body)
         return launch
 
     def _as_of_now(self, argument: Any) -> Any:
         """Hardware has read a host tensor by the time that the call returns."""
-        on_host = isinstance(argument, torch.Tensor) and self._port.block_of(argument) is None
+        on_host = isinstance(argument, torch.Tensor) and self._client.block_of(argument) is None
         return argument.clone() if on_host else argument
 
     def _execute(
         self, call: inputs.Launch, run: Callable[[], Any], modes: Modes, outcome: list[Any]
     ) -> None:
-        port, kernel = self._port, self._port.process.running
-        guard = UnsafeGuard(port) if kernel and kernel.guarded else contextlib.nullcontext()
-        recorder = AccessRecorder(port) if port.checks_races else None
+        client, kernel = self._client, self._client.process.running
+        guard = UnsafeGuard(client) if kernel and kernel.guarded else contextlib.nullcontext()
+        recorder = AccessRecorder(client) if client.checks_races else None
         try:
             with (
-                running_with(port.tasks.rng, modes),
+                running_with(client.tasks.rng, modes),
                 self._tracker.settings.as_of(call.op),
                 guard,
                 recorder or contextlib.nullcontext(),
@@ -197,40 +199,42 @@ class Stream:
             # A copy returns its destination, which may be on the host.
             for leaf in () if call.copies else tree_leaves(result):
                 if isinstance(leaf, torch.Tensor):
-                    is_new = port.block_of(leaf) is None
-                    port.adopt(leaf, self._id)
+                    is_new = client.block_of(leaf) is None
+                    client.adopt(leaf, self._id)
                     if recorder and is_new:
                         recorder.note(leaf, is_written=True)
             if recorder:
                 recorder.log(call)
         except Exception as error:
-            port.call_from_kernel(inputs.KernelError(repeatable_text(error)), error)
+            client.call_from_kernel(inputs.KernelError(repeatable_text(error)), error)
         else:
             outcome.append(result)
 
     def record_event(self, *, interprocess: bool = False) -> Event:
         """Other ranks on this server may wait for an `interprocess` event."""
-        call = inputs.RecordEvent(self._port.next_id(), stream=self._id)
-        return Event(self._port, call.op, self._port.call(call), interprocess)
+        call = inputs.RecordEvent(self._client.next_id(), stream=self._id)
+        return Event(self._client, call.op, self._client.call(call), interprocess)
 
     def wait_event(self, event: Event) -> None:
         """Hold back what is queued from now on until the event is reached. Returns at once."""
-        if not isinstance(event, Event) or not (event._port is self._port or event._interprocess):
+        if not isinstance(event, Event) or not (
+            event._client is self._client or event._interprocess
+        ):
             raise ValueError("a stream can only wait for an event of its own device")
-        if event._port is not self._port:
-            if not self._port.shares_a_server_with(event._port):
-                raise self._port.process.host.spell(bad_handle(OTHER_SERVER))
-            event = event._seen_from(self._port)
-        self._port.call(inputs.WaitEvent(target=event._id, stream=self._id), event._marker)
+        if event._client is not self._client:
+            if not self._client.shares_a_server_with(event._client):
+                raise self._client.process.host.to_exception(bad_handle(OTHER_SERVER))
+            event = event._seen_from(self._client)
+        self._client.call(inputs.WaitEvent(target=event._id, stream=self._id), event._marker)
 
     def wait_stream(self, stream: "Stream") -> None:
         self.wait_event(stream.record_event())
 
     def query(self) -> bool:
-        return bool(self._port.poll(inputs.QueryStream(stream=self._id)))
+        return bool(self._client.poll(inputs.QueryStream(stream=self._id)))
 
     async def synchronize(self) -> None:
-        await self._port.wait(inputs.Synchronize(stream=self._id))
+        await self._client.wait(inputs.Synchronize(stream=self._id))
 
     def __enter__(self) -> Self:
         _ENTERED.set((*_ENTERED.get(), self))
@@ -240,10 +244,10 @@ class Stream:
         _ENTERED.set(_ENTERED.get()[:-1])
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stream) and (other._port, other._id) == (self._port, self._id)
+        return isinstance(other, Stream) and (other._client, other._id) == (self._client, self._id)
 
     def __hash__(self) -> int:
-        return hash((self._port, self._id))
+        return hash((self._client, self._id))
 
     def __repr__(self) -> str:
-        return f"<Stream {self._id} of rank {self._port.process.log.rank}>"
+        return f"<Stream {self._id} of rank {self._client.process.log.rank}>"

@@ -8,14 +8,14 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from npu_async.api.host_settings import HostSettings
-from npu_async.api.port import Port
+from npu_async.api.rank_client import RankClient
 from npu_async.events.inputs import KernelStep, MarkSafe
 from npu_async.runtime.tensor_names import Extent, named_tensors
 
 
 class Tracker:
-    def __init__(self, port: Port) -> None:
-        self._port = port
+    def __init__(self, client: RankClient) -> None:
+        self._client = client
         # The host names a gradient in a collective before backward has run, so each parameter
         # keeps one gradient tensor for good, like a DDP bucket.
         self._gradients: dict[torch.Tensor, torch.Tensor] = {}
@@ -24,7 +24,7 @@ class Tracker:
         # Whose gradients, when backward makes them, are on the device too.
         self._leaves: dict[int, weakref.ref[torch.Tensor]] = {}
         self.settings = HostSettings(self._modules.keys(), self._optimizers.keys())
-        port.process.injector.extents_in = self._extents_in
+        client.process.injector.extents_in = self._extents_in
 
     @property
     def counts_steps(self) -> bool:
@@ -39,16 +39,16 @@ class Tracker:
     ) -> None:
         groups = optimizer.param_groups if optimizer else []
         for parameter in (*model.parameters(), *(p for group in groups for p in group["params"])):
-            self._port.adopt(parameter, stream, "param")
+            self._client.adopt(parameter, stream, "param")
             self._note_leaf(parameter)
             if parameter.requires_grad:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-                self._port.adopt(parameter.grad, stream, "grad")
+                self._client.adopt(parameter.grad, stream, "grad")
                 self._gradients[parameter] = parameter.grad
         self._modules.update(dict.fromkeys(model.modules()))
         for buffer in model.buffers():
-            self._port.adopt(buffer, stream, "buffer")
+            self._client.adopt(buffer, stream, "buffer")
         if optimizer is not None and optimizer not in self._optimizers:
             self._optimizers[optimizer] = optimizer.register_step_pre_hook(self._on_step)
         self._adopt_optimizer_state(stream)
@@ -56,7 +56,11 @@ class Tracker:
     def before_launch(self, op: int, arguments: Iterable[torch.Tensor]) -> None:
         self.settings.note_launch(op)
         for tensor in arguments:
-            if tensor.requires_grad and tensor.is_leaf and self._port.block_of(tensor) is not None:
+            if (
+                tensor.requires_grad
+                and tensor.is_leaf
+                and self._client.block_of(tensor) is not None
+            ):
                 self._note_leaf(tensor)
 
     def after_launch(self, stream: int) -> None:
@@ -67,7 +71,7 @@ class Tracker:
             if (leaf := reference()) is None:
                 del self._leaves[key]
             elif leaf.grad is not None and leaf not in self._gradients:
-                self._port.adopt(leaf.grad, stream, "grad")
+                self._client.adopt(leaf.grad, stream, "grad")
         self._adopt_optimizer_state(stream)
 
     def release(self) -> None:
@@ -77,7 +81,7 @@ class Tracker:
 
     def _extents_in(self, block: int) -> list[Extent]:
         found = named_tensors(self._modules, self._optimizers)
-        return [each.extent() for each in found if self._port.block_of(each.tensor) == block]
+        return [each.extent() for each in found if self._client.block_of(each.tensor) == block]
 
     def _note_leaf(self, tensor: torch.Tensor) -> None:
         known = self._leaves.get(id(tensor))
@@ -91,9 +95,9 @@ class Tracker:
         else:
             gradient.data.copy_(parameter.grad.data.to_dense())
         parameter.grad = gradient
-        block = self._port.block_of(gradient)
-        if block is not None and not self._port.process.unsafe.is_safe(block):
-            self._port.call_from_kernel(MarkSafe(block))  # on hardware it is a new allocation
+        block = self._client.block_of(gradient)
+        if block is not None and not self._client.process.unsafe.is_safe(block):
+            self._client.call_from_kernel(MarkSafe(block))  # on hardware it is a new allocation
 
     def _adopt_optimizer_state(self, stream: int) -> None:
         for optimizer in self._optimizers:
@@ -101,11 +105,11 @@ class Tracker:
                 for value in state.values():
                     if isinstance(value, torch.Tensor):
                         # A step count lives on the host on hardware, out of a fault's reach.
-                        self._port.adopt(value, stream, "optimizer" if value.dim() else "step")
+                        self._client.adopt(value, stream, "optimizer" if value.dim() else "step")
 
     def _on_step(self, *_: Any) -> None:
-        if self._port.process.running is None:
+        if self._client.process.running is None:
             raise RuntimeError(
                 "a tracked optimizer steps on its device: use rank.stream.launch(optimizer.step)"
             )
-        self._port.call_from_kernel(KernelStep())
+        self._client.call_from_kernel(KernelStep())

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from npu_async.api.arguments import COPIES, tensors_in
-from npu_async.api.port import Port
+from npu_async.api.rank_client import RankClient
 from npu_async.errors import Failure
 from npu_async.events.inputs import MarkSafe
 
@@ -14,9 +14,9 @@ _WITHOUT_A_KERNEL = ("detach", "alias")
 
 
 class UnsafeGuard(TorchDispatchMode):
-    def __init__(self, port: Port) -> None:
+    def __init__(self, client: RankClient) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._port = port
+        self._client = client
 
     def __torch_dispatch__(
         self,
@@ -26,17 +26,17 @@ class UnsafeGuard(TorchDispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        name, process = func.overloadpacket.__name__, self._port.process
+        name, process = func.overloadpacket.__name__, self._client.process
         written, read = (args[:1], args[1:]) if name in COPIES else ((), args)
         if name not in _WITHOUT_A_KERNEL:
             try:
                 process.unsafe.check(self._blocks(*read, kwargs.get("out")))
             except Failure as failure:
-                raise process.host.spell(failure) from None
+                raise process.host.to_exception(failure) from None
         for block in self._blocks(*written):
             if block is not None and not process.unsafe.is_safe(block):
-                self._port.call_from_kernel(MarkSafe(block))
+                self._client.call_from_kernel(MarkSafe(block))
         return func(*args, **kwargs)
 
     def _blocks(self, *values: object) -> Iterator[int | None]:
-        return map(self._port.block_of, tensors_in(*values))
+        return map(self._client.block_of, tensors_in(*values))

@@ -19,7 +19,7 @@ from npu_async.analysis.explore.search import NEW_FOLDER, Ran
 from npu_async.cli.hosting import has_own_cluster
 from npu_async.dropin.job.post import LOOPBACK, Address
 from npu_async.dropin.job.spec import JobSpec
-from npu_async.dropin.launcher import family
+from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.run import TIMED_OUT, Launch, host_job
 from npu_async.dropin.native.build import build
 from npu_async.errors import InputError, say
@@ -41,7 +41,7 @@ _TAIL_BYTES = 1 << 20
 class Trials:
     def __init__(self, launch: Launch, spec: JobSpec, trial: Trial) -> None:
         self.timeout = launch.timeout
-        # Then it needs no hub and no compiler. The first run shows whether the guess is right.
+        # Then it needs no coordinator or compiler. The first run shows if the guess is right.
         source = Path(launch.program.words[0]).read_bytes()
         self.opens_a_cluster = launch.nproc is None and b"Cluster(" in source
         self.output = ""
@@ -84,7 +84,7 @@ class Trials:
     def _be_the_run(self, parent: int, faults: Sequence[Fault]) -> None:
         status = 2
         try:
-            family.signal_on_death_of(parent, signal.SIGTERM)
+            process_tree.signal_on_death_of(parent, signal.SIGTERM)
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             file = os.open(self._trial.folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             for number in (1, 2):
@@ -109,7 +109,7 @@ class Trials:
             os._exit(status)
 
     def _wait(self, pid: int) -> int:
-        """A hub keeps the time limit itself."""
+        """A coordinator keeps the time limit itself."""
         began = time.monotonic()
         try:
             while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
@@ -126,7 +126,7 @@ class Trials:
             os.kill(pid, signal.SIGTERM)
             os.waitpid(pid, 0)
             raise
-        return family.exit_status(ended[1])
+        return process_tree.exit_status(ended[1])
 
 
 def _tail(path: Path) -> str:

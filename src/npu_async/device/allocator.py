@@ -43,7 +43,7 @@ def format_size(nbytes: int) -> str:
 
 
 @dataclass(slots=True, eq=False)
-class Tenant:
+class Allocation:
     """The storage that occupies a block."""
 
     id: int
@@ -62,7 +62,7 @@ class Block:
     size: int
     stream: int
     small: bool
-    tenant: Tenant | None = None
+    allocation: Allocation | None = None
     cached: bool = False
     previous: "Block | None" = None
     next: "Block | None" = None
@@ -81,7 +81,7 @@ def _by_fit(block: Block) -> tuple[int, int]:
 
 class Allocator:
     def __init__(self, device_index: int, capacity: int) -> None:
-        self.live: dict[int, Block] = {}  # by tenant id
+        self.live: dict[int, Block] = {}  # by allocation id
         self.stats = MemoryStats()
         self.allowed: int | None = None
         self.capacity = capacity
@@ -94,14 +94,14 @@ class Allocator:
     def limit(self) -> int:
         return self.capacity if self.allowed is None else self.allowed
 
-    def allocate(self, tenant: Tenant, stream: int) -> None:
-        if tenant.nbytes == 0:
+    def allocate(self, allocation: Allocation, stream: int) -> None:
+        if allocation.nbytes == 0:
             return
-        if tenant.nbytes >= 1 << 60:
+        if allocation.nbytes >= 1 << 60:
             text = "NPU out of memory. Tried to allocate more than 1EB memory."
             raise Failure(text, kind=torch.OutOfMemoryError)
         self._release_finished()
-        size = _block_size(tenant.nbytes)
+        size = _block_size(allocation.nbytes)
         block = self._best_fit(size, stream)
         if block is not None:
             self._uncache(block)
@@ -110,11 +110,11 @@ class Allocator:
                 self.stats.counts["num_alloc_retries"] += 1
                 self.empty_cache()
                 if not self._has_room(_segment_size(size)):
-                    raise self.out_of_memory(tenant.nbytes)
+                    raise self.out_of_memory(allocation.nbytes)
             block = self._new_segment(size, stream)
         self._split(block, size)
-        block.tenant = tenant
-        self.live[tenant.id] = block
+        block.allocation = allocation
+        self.live[allocation.id] = block
         self.stats.change_blocks("allocation", "allocated_bytes", block.small, block.size)
         self._count_active(block, 1)
 
@@ -124,31 +124,31 @@ class Allocator:
     def has_cached(self, nbytes: int, stream: int) -> bool:
         return self._best_fit(_block_size(nbytes), stream) is not None
 
-    def free(self, tenant_id: int) -> None:
-        block = self.live.pop(tenant_id, None)
+    def free(self, allocation_id: int) -> None:
+        block = self.live.pop(allocation_id, None)
         if block is None:  # it had no bytes
             return
-        assert block.tenant is not None
+        assert block.allocation is not None
         self.stats.change_blocks("allocation", "allocated_bytes", block.small, -block.size)
-        ops = [op for stream in block.tenant.used_on if (op := stream.unfinished())]
+        ops = [op for stream in block.allocation.used_on if (op := stream.unfinished())]
         if ops:
             self._awaiting_streams.append((block, ops))
         else:
             self._release(block)
 
-    def tenant(self, tenant_id: int | None) -> Tenant | None:
-        block = None if tenant_id is None else self.live.get(tenant_id)
-        return block.tenant if block else None
+    def allocation(self, allocation_id: int | None) -> Allocation | None:
+        block = None if allocation_id is None else self.live.get(allocation_id)
+        return block.allocation if block else None
 
-    def tenants(self) -> Iterator[Tenant]:
-        return (block.tenant for block in self.live.values() if block.tenant)
+    def allocations(self) -> Iterator[Allocation]:
+        return (block.allocation for block in self.live.values() if block.allocation)
 
-    def record_stream(self, tenant_id: int, stream: Stream) -> None:
-        block = self.live.get(tenant_id)
-        if block is None or block.tenant is None or block.stream == stream.id:
+    def record_stream(self, allocation_id: int, stream: Stream) -> None:
+        block = self.live.get(allocation_id)
+        if block is None or block.allocation is None or block.stream == stream.id:
             return
-        if stream not in block.tenant.used_on:
-            block.tenant.used_on.append(stream)
+        if stream not in block.allocation.used_on:
+            block.allocation.used_on.append(stream)
 
     def drop_stream_events(self) -> None:
         """Free the blocks that wait for other streams, whether or not those are done."""
@@ -236,7 +236,7 @@ class Allocator:
 
     def _release(self, block: Block) -> None:
         self._count_active(block, -1)
-        block.tenant = None
+        block.allocation = None
         if block.next is not None and block.next.cached:
             self._uncache(block.next)
             self._absorb_next(block)
@@ -255,9 +255,9 @@ class Allocator:
             block.next.previous = block
 
     def _count_active(self, block: Block, sign: int) -> None:
-        assert block.tenant is not None
+        assert block.allocation is not None
         self.stats.change_blocks("active", "active_bytes", block.small, sign * block.size)
-        self.stats.change("requested_bytes", block.small, sign * block.tenant.nbytes)
+        self.stats.change("requested_bytes", block.small, sign * block.allocation.nbytes)
 
     def _put_in_cache(self, block: Block) -> None:
         block.cached = True

@@ -7,7 +7,7 @@ from npu_async.device.allocator import Allocator
 from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Host, Interrupt
 from npu_async.device.ops import Op, State
-from npu_async.device.stream import Fail, Halt, Lane, Stream
+from npu_async.device.stream import Fail, Halt, Stream, StreamWorker
 from npu_async.device.task_queue import Status, TaskQueue
 from npu_async.engine.actor import Actor, Signal
 from npu_async.errors import FORCE_STOP, ErrCode, Failure, Module, force_stop_failure
@@ -17,7 +17,7 @@ from npu_async.settings.limits import MILLISECOND
 
 ABORT_TIME = 10 * MILLISECOND
 _POOLS = ("normal", "high", "sync")
-Seat = tuple[str, int]  # a node and a physical id, where ranks choose their own devices
+PhysicalDevice = tuple[str, int]  # a node and a physical id, where ranks choose their own devices
 
 
 @dataclass(slots=True)
@@ -52,7 +52,7 @@ class Device(Actor):
         super().__init__(host.engine, f"rank {host.log.rank} device")
         self.index = allocator.device_index
         self.allocator = allocator
-        self.seat: Seat | None = None
+        self.physical_device: PhysicalDevice | None = None
         self.log = host.log
         self.settings = settings
         self.may_begin = may_begin  # where faults get their turn
@@ -60,7 +60,7 @@ class Device(Actor):
         self.error: DriverError | None = None
         self.stopped: DriverError | None = None  # the stop flag
         self.streams: dict[int, Stream] = {}
-        self.lanes: list[Lane] = []  # those that a rebuild has replaced too
+        self.workers: list[StreamWorker] = []  # those that a rebuild has replaced too
         self.foreign_events: dict[Op, None] = {}
         self._host = host
         self._drawn = dict.fromkeys(_POOLS, 0)
@@ -86,10 +86,10 @@ class Device(Actor):
         return self.streams.get(stream_id) or self._add_stream(stream_id, pool == "sync")
 
     def rebuild_streams(self) -> int:
-        """The old lanes keep running whatever they still hold."""
+        """The old workers keep running whatever they still hold."""
         streams = [stream for stream in self.streams.values() if not stream.sync_launch]
         for stream in streams:
-            stream.lane = self._add_lane(stream.id)
+            stream.worker = self._add_worker(stream.id)
             stream.last = None
         return len(streams)
 
@@ -123,18 +123,20 @@ class Device(Actor):
             return
         elif queue.launcher_alive:
             queue.status = Status.RUN
-        op.lane = stream.lane
+        op.worker = stream.worker
         stream.last = op
         queue.add(op)
         self.send(op)
 
     def _add_stream(self, stream_id: int, sync_launch: bool) -> Stream:
-        stream = self.streams[stream_id] = Stream(stream_id, self._add_lane(stream_id), sync_launch)
+        stream = self.streams[stream_id] = Stream(
+            stream_id, self._add_worker(stream_id), sync_launch
+        )
         return stream
 
-    def _add_lane(self, stream_id: int) -> Lane:
-        self.lanes.append(Lane(self, stream_id))
-        return self.lanes[-1]
+    def _add_worker(self, stream_id: int) -> StreamWorker:
+        self.workers.append(StreamWorker(self, stream_id))
+        return self.workers[-1]
 
     # The task's side.
 
@@ -156,7 +158,7 @@ class Device(Actor):
                 abort.over.set()
             case Release(error):
                 self._halt("aborted", error)
-                for actor in (*self.lanes, self):
+                for actor in (*self.workers, self):
                     actor.close()
 
     def _launch(self, op: Op) -> None:
@@ -173,9 +175,9 @@ class Device(Actor):
                 queue.close_untagged(op.name, problem, self.log.chain or op.request)
             self._drop(op, None)
         else:
-            assert op.lane is not None
+            assert op.worker is not None
             op.launched = True
-            op.lane.send(op)
+            op.worker.send(op)
 
     def _drop(self, op: Op, error: DriverError | None) -> None:
         op.end("dropped", self.engine.now(), error)
@@ -183,7 +185,9 @@ class Device(Actor):
     def _fail(self, failure: Fail) -> None:
         code = failure.code
         text = " ".join(filter(None, (code.tag or code.reason, failure.cann_text)))
-        event = self.log.trouble(DeviceFailed(code.number, text, device=self.index), failure.cause)
+        event = self.log.begin_outage(
+            DeviceFailed(code.number, text, device=self.index), failure.cause
+        )
         if self.error is None or self.error.code is FORCE_STOP:
             self.error = DriverError(code, failure.cann_text, event, failure.ranges)
             self._halt("failed", self.error)
@@ -198,7 +202,7 @@ class Device(Actor):
         self._halt("failed", error)
 
     def _halt(self, state: State, error: DriverError) -> None:
-        for lane in self.lanes:
-            lane.send(Halt(state, error))
+        for worker in self.workers:
+            worker.send(Halt(state, error))
         while self.foreign_events:
             self.foreign_events.popitem()[0].end(state, self.engine.now(), error)

@@ -187,17 +187,17 @@ class Host(Actor):
     def raise_later(self, error: Exception) -> None:
         self._late_error = self._late_error or error
 
-    def spell(self, failure: Failure) -> Exception:
+    def to_exception(self, failure: Failure) -> Exception:
         return failure.as_raised(self.log.device, self.rank_id, self._compact_errors)
 
     def raised(self, failure: Failure, request: Event) -> Exception:
         """Log a failure, and give the exception that the program is to see."""
-        error = self.spell(failure)
+        error = self.to_exception(failure)
         event = HostRaised(request.event.removeprefix("call."), repeatable_text(error))
         if failure.cause is None:
             self.log.emit(event, request)
         else:
-            self.last_raised = self.log.trouble(event, failure.cause).seq
+            self.last_raised = self.log.begin_outage(event, failure.cause).seq
         return error
 
     def shut_down(self, error: Callable[[], Exception]) -> None:
@@ -308,7 +308,12 @@ class Host(Actor):
             self._exclusive = None
         if error is not None and call.mode == "issue":
             self.raise_later(error)
-        if error is not None and call.op is not None and call.op.lane is None and not call.op.done:
+        if (
+            error is not None
+            and call.op is not None
+            and call.op.worker is None
+            and not call.op.done
+        ):
             call.op.end("withdrawn", self.engine.now())
         if call.future is not None:
             wake(call.future)

@@ -32,13 +32,13 @@ def _segment(allocator: Allocator, first: Block) -> dict[str, Any]:
 
 
 def _block(allocator: Allocator, block: Block) -> dict[str, Any]:
-    tenant, state = block.tenant, "inactive"
-    if tenant is not None:
-        state = "active_allocated" if tenant.id in allocator.live else "active_pending_free"
+    allocation, state = block.allocation, "inactive"
+    if allocation is not None:
+        state = "active_allocated" if allocation.id in allocator.live else "active_pending_free"
     return {
         "address": block.address,
         "size": block.size,
-        "requested_size": tenant.nbytes if tenant else 0,
+        "requested_size": allocation.nbytes if allocation else 0,
         "state": state,
         "frames": [],
     }

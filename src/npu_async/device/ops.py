@@ -13,7 +13,7 @@ from npu_async.events.inputs import Launch
 from npu_async.events.journal import RankLog
 
 if TYPE_CHECKING:
-    from npu_async.device.stream import Lane
+    from npu_async.device.stream import StreamWorker
 
 # failed: the device faulted under it. aborted: a stop or the process's end took it.
 # dropped: it never reached the device. withdrawn: on hardware it would not have been issued.
@@ -34,13 +34,13 @@ class Op(Signal):
         "error",
         "has_run",
         "held_by",
-        "lane",
         "launched",
         "log",
         "number",
         "request",
         "state",
         "unqueued",
+        "worker",
     )
     name = "event"
 
@@ -49,7 +49,7 @@ class Op(Signal):
         self.log = log
         self.request = request
         self.after = after
-        self.lane: Lane | None = None
+        self.worker: StreamWorker | None = None
         self.number = 0  # among the rank's launches or its collectives, for fault triggers
         self.unqueued = False
         self.launched = False
@@ -68,11 +68,11 @@ class Op(Signal):
         """The memory that it touches; None if that could be any."""
         return set()
 
-    def begin(self, lane: Lane) -> None:
-        lane.finish()
+    def begin(self, worker: StreamWorker) -> None:
+        worker.finish()
 
-    def complete(self, lane: Lane) -> None:
-        lane.finish()
+    def complete(self, worker: StreamWorker) -> None:
+        worker.finish()
 
     def interrupt(self) -> None:
         """It has begun and will not complete."""
@@ -120,16 +120,16 @@ class Kernel(Op):
         self._call = request
         self._body: Callable[[], None] | None = body
 
-    def begin(self, lane: Lane) -> None:
+    def begin(self, worker: StreamWorker) -> None:
         # The function takes no emulated time, so it runs at one end of the kernel's span: the
         # last, unless running first exposes a missing wait for an op on another stream.
-        racing = any(map(self._may_share_data, lane.device.queue.unrun_before(self)))
+        racing = any(map(self._may_share_data, worker.device.queue.unrun_before(self)))
         if not racing or self._run():
-            lane.complete_after(self._call.duration_ns)
+            worker.complete_after(self._call.duration_ns)
 
-    def complete(self, lane: Lane) -> None:
+    def complete(self, worker: StreamWorker) -> None:
         if self._run():
-            lane.finish("withdrawn" if self.doomed else "completed")
+            worker.finish("withdrawn" if self.doomed else "completed")
 
     def title(self) -> str:
         return f"the launch of {self.name} on stream {self.request.stream}"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from npu_async.device.allocator import Allocator, Tenant
+from npu_async.device.allocator import Allocation, Allocator
 from npu_async.errors import ErrCode, Failure
 from npu_async.events.base import Event
 from npu_async.events.derived import LimboEntered, LimboLeft, Notice, SharedClosed
@@ -42,7 +42,7 @@ class Sharing:
     def __init__(self, log: RankLog) -> None:
         self.exports: dict[int, _Export] = {}  # by block
         self.limbo: dict[int, None] = {}  # those of them that the program has dropped
-        self.received: dict[int, tuple[int, Tenant]] = {}  # with the index of its device
+        self.received: dict[int, tuple[int, Allocation]] = {}  # with the index of its device
         self._awaited: dict[tuple[int, int], Callable[[], bool]] = {}  # the counters of those
         self._due: list[int] = []  # in limbo, although no one holds them any more
         self._shares_made = 0
@@ -61,8 +61,8 @@ class Sharing:
             export.on_freed = share.on_freed
         self._shares_made += 1
 
-    def received_on(self, device: int) -> list[Tenant]:
-        return [tenant for index, tenant in self.received.values() if index == device]
+    def received_on(self, device: int) -> list[Allocation]:
+        return [allocation for index, allocation in self.received.values() if index == device]
 
     def released_of(self, block: int) -> list[tuple[int, int]]:
         """Block and `op` of each of its shares whose counter is down."""

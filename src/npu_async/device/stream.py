@@ -50,7 +50,7 @@ class _Expired:
     failure: Fail | None = None
 
 
-class Lane(Actor):
+class StreamWorker(Actor):
     """A driver stream: runs its ops one at a time, in order."""
 
     def __init__(self, device: Device, stream_id: int) -> None:
@@ -127,13 +127,13 @@ class Lane(Actor):
 
 
 class Stream:
-    """The host's handle. A rebuild gives it a new lane and keeps its id."""
+    """The host's handle. A rebuild gives it a new worker and keeps its id."""
 
-    __slots__ = ("id", "lane", "last", "sync_launch")
+    __slots__ = ("id", "last", "sync_launch", "worker")
 
-    def __init__(self, stream_id: int, lane: Lane, sync_launch: bool) -> None:
+    def __init__(self, stream_id: int, worker: StreamWorker, sync_launch: bool) -> None:
         self.id = stream_id
-        self.lane = lane
+        self.worker = worker
         self.sync_launch = sync_launch
         self.last: Op | None = None
 

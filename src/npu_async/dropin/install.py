@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from npu_async.dropin import environment
 from npu_async.dropin.job import post
-from npu_async.dropin.job.hub import Hub
+from npu_async.dropin.job.coordinator import Coordinator
 from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER, JobSpec, job_spec
 from npu_async.dropin.native.build import build
 from npu_async.errors import say
@@ -78,21 +78,21 @@ def _find_or_host(spec: JobSpec) -> str:
 
 def _host(spec: JobSpec, wait: float) -> str:
     listener = post.listen(post.Address(post.LOOPBACK, 0))
-    hub = Hub(spec, listener, None if spec.log is None else FileSink(spec.log))
+    coordinator = Coordinator(spec, listener, None if spec.log is None else FileSink(spec.log))
     owner, closing = os.getpid(), threading.Lock()
 
     def close() -> None:
         if os.getpid() != owner:
             return
         with closing:
-            hub.wait_until_empty(0 if hub.problem else wait)
-            hub.close()
-            if hub.problem is not None:
-                say(hub.problem)
+            coordinator.wait_until_empty(0 if coordinator.problem else wait)
+            coordinator.close()
+            if coordinator.problem is not None:
+                say(coordinator.problem)
                 os._exit(2)
-        if unfired := hub.unfired():
+        if unfired := coordinator.unfired():
             say(f"faults that never fired: {'; '.join(unfired)}")
 
-    hub.on_problem = lambda: threading.Thread(target=close, daemon=True).start()
+    coordinator.on_problem = lambda: threading.Thread(target=close, daemon=True).start()
     atexit.register(close)  # before torch_npu's hook is, so that it runs after it
-    return str(hub.address)
+    return str(coordinator.address)

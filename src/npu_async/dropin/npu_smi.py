@@ -16,10 +16,10 @@ _WIDTHS = (27, 15, 52)
 
 
 def _survey() -> list[wire.DeviceUse]:
-    """Asks the hub, which passes the question on to each process and says how many there are."""
+    """The coordinator passes the question on to each process, and says how many will answer."""
     line = post.Post(post.Address.parse(os.environ[environment.JOB]))
     question = wire.AskUsage(f"usage/{os.urandom(8).hex()}", os.environ.get(environment.NODE, ""))
-    line.send(post.HUB, wire.Report(0, 0, [], [question]))
+    line.send(post.COORDINATOR, wire.Report(0, 0, [], [question]))
     asked, deadline = line.take(question.mailbox, int), time.monotonic() + _ANSWER_SECONDS
     while line.store.queue_len(question.mailbox) < asked and time.monotonic() < deadline:
         time.sleep(0.02)

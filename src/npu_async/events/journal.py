@@ -10,7 +10,7 @@ from structlog.typing import EventDict, Processor
 from npu_async.events.base import Event
 from npu_async.events.derived import RankRecovered
 from npu_async.events.sinks import Sink
-from npu_async.settings.limits import MAX_SOURCES
+from npu_async.settings.limits import MAX_PROCESSES
 
 E = TypeVar("E", bound=Event)
 
@@ -74,17 +74,17 @@ class Journal:
         self._stride = 1
         self.listener: Callable[[Event], None] | None = None
         # By rank, oldest first: the event that explains why it may keep its peers waiting.
-        self.troubles: dict[int, Event] = {}
+        self.outages: dict[int, Event] = {}
 
-    def be_one_of_many(self, source: int) -> None:
-        """Number events so that they differ from every other source's, for a later merge."""
-        self._next_seq, self._stride = source, MAX_SOURCES
+    def be_one_of_many(self, process_id: int) -> None:
+        """Number events so that they differ from every other process's, for a later merge."""
+        self._next_seq, self._stride = process_id, MAX_PROCESSES
 
     def set_wall_origin(self, monotonic_ns: int) -> None:
         self._wall_origin = monotonic_ns
 
     def witness(self, foreign: Event) -> None:
-        """Number what follows above another source's event, as code compares `seq`."""
+        """Number what follows above another process's event, as code compares `seq`."""
         if foreign.seq >= self._next_seq:
             self._next_seq += ((foreign.seq - self._next_seq) // self._stride + 1) * self._stride
 
@@ -113,7 +113,7 @@ class Journal:
 class RankLog:
     """One process's view of the journal, which also follows a fault's way through that rank."""
 
-    __slots__ = ("_on_trouble", "attempt", "chain", "device", "journal", "rank", "recovering")
+    __slots__ = ("_on_outage", "attempt", "chain", "device", "journal", "rank", "recovering")
 
     def __init__(
         self,
@@ -121,13 +121,13 @@ class RankLog:
         rank: int,
         attempt: int,
         device: int,
-        on_trouble: Callable[[int], None],
+        on_outage: Callable[[int], None],
     ) -> None:
         self.journal = journal
         self.rank = rank
         self.attempt = attempt
         self.device = device  # the one that it has used last
-        self._on_trouble = on_trouble
+        self._on_outage = on_outage
         self.chain: Event | None = None  # the newest event of a fault or recovery in progress
         self.recovering = False
 
@@ -141,20 +141,20 @@ class RankLog:
                 event.device = self.device
         return self.journal.emit(event, cause)
 
-    def trouble(self, event: E, cause: Event | None = None) -> E:
+    def begin_outage(self, event: E, cause: Event | None = None) -> E:
         """Log something that may keep peers waiting, so that their waits are blamed on it."""
-        self.chain = self.journal.troubles[self.rank] = self.emit(event, cause)
-        self._on_trouble(self.rank)
+        self.chain = self.journal.outages[self.rank] = self.emit(event, cause)
+        self._on_outage(self.rank)
         return event
 
     def recovery_step(self, event: E, cause: Event | None = None) -> E:
         # A rank with no symptom of its own is taken to be recovering from the job's oldest.
-        cause = cause or self.chain or next(iter(self.journal.troubles.values()), None)
+        cause = cause or self.chain or next(iter(self.journal.outages.values()), None)
         self.chain = self.emit(event, cause)
         return event
 
     def back_in_service(self) -> None:
-        self.journal.troubles.pop(self.rank, None)
+        self.journal.outages.pop(self.rank, None)
         self.recovering = True
 
     def collective_completed(self, op: int, since: Event) -> None:
@@ -163,6 +163,6 @@ class RankLog:
             return
         if self.recovering:
             self.emit(RankRecovered(op), self.chain)
-        self.journal.troubles.pop(self.rank, None)
+        self.journal.outages.pop(self.rank, None)
         self.chain = None
         self.recovering = False

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from npu_async.device.device import Seat
+from npu_async.device.device import PhysicalDevice
 from npu_async.engine.actor import Actor, Signal
 from npu_async.errors import HcclResult
 from npu_async.events.base import Event
@@ -87,7 +87,7 @@ class Comm:
         self.ranks = ranks
         self.method = method
         self.device = 0
-        self.seat: Seat | None = None
+        self.physical_device: PhysicalDevice | None = None
         self.refusal: str | None = None  # why HCCL would not create it
         self.key: Hashable = None  # under which it met its peers
         self.communicator: Meeting | None = None
@@ -126,7 +126,7 @@ class Comm:
     def fail(self, code: int, cause: Event) -> None:
         """From now until a resume, this rank's transfers go nowhere."""
         event = CommAsyncError(self.name, code, "hccl", group=self.group)
-        error = AsyncError(code, self.log.trouble(event, cause))
+        error = AsyncError(code, self.log.begin_outage(event, cause))
         self._error = self._error or error
         self._tell(Break(self.log.rank))
 

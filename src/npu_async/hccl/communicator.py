@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from npu_async.engine.actor import Actor
 from npu_async.engine.engine import Timer
 from npu_async.events.base import Event
-from npu_async.hccl import cost, matching, news
+from npu_async.hccl import cost, matching, work_update
 from npu_async.hccl.comm import Break, Comm, Disconnect, Resume, Suspend
 from npu_async.hccl.topology import Ranks
 from npu_async.hccl.work import Join, Leave, Work
@@ -23,7 +23,7 @@ CONNECT_TIME = 10 * MILLISECOND
 
 
 class _Review:
-    """A link or a member is in new trouble."""
+    """A link has gone down, or a member has a new outage."""
 
 
 class _Connected:
@@ -99,7 +99,7 @@ class Communicator(Actor):
                 self._review()
 
     def _review(self) -> None:
-        """Every rank's trouble brings one on, but only a new dead link needs all to be checked."""
+        """Every rank's outage brings one on, but only a new dead link needs all to be checked."""
         links = self._fabric.dead_links
         if links and links[-1] is not self._newest_link:
             self._newest_link = links[-1]
@@ -137,7 +137,7 @@ class Communicator(Actor):
         rank = work.log.rank
         if rank in self._unresumed:
             assert self._suspension is not None
-            self._fabric.tell(work, news.Suspended(self._suspension))
+            self._fabric.tell(work, work_update.Suspended(self._suspension))
             return
         if rank in self._broken or rank not in self._members:
             return
@@ -151,8 +151,8 @@ class Communicator(Actor):
             self._gathered[rank] = work
             if len(self._gathered) == len(self.ranks):
                 self._match_collective()
-        if work.log.journal.troubles:
-            self._explain_wait(work, work.log.journal.troubles)
+        if work.log.journal.outages:
+            self._explain_wait(work, work.log.journal.outages)
 
     def _match_collective(self) -> None:
         works = [self._gathered[rank] for rank in self.ranks]
@@ -198,7 +198,7 @@ class Communicator(Actor):
         detected = not kinds <= self._linked
         for work in works:
             self._unexplained.pop(work.log.rank, None)
-            self._fabric.tell(work, news.Mismatched(mismatch, detected))
+            self._fabric.tell(work, work_update.Mismatched(mismatch, detected))
         return False
 
     def _start(self, works: Sequence[Work], duration: int, message: tuple[int, int] | None) -> None:
@@ -218,7 +218,7 @@ class Communicator(Actor):
             if work.transfers_left == 0:
                 del self._present[work.log.rank]
                 self._unexplained.pop(work.log.rank, None)
-                self._fabric.tell(work, news.Transferred())
+                self._fabric.tell(work, work_update.Transferred())
 
     def _strand(self, rank: int) -> None:
         """Take a rank's call out of the matching, and leave its partners waiting."""
@@ -247,21 +247,21 @@ class Communicator(Actor):
                 ends = (link.rank, link.peer)
                 hit = rank in ends and work.involves(sum(ends) - rank)
             if hit:
-                self._fabric.tell(work, news.LinkFailed(link.event))
+                self._fabric.tell(work, work_update.LinkFailed(link.event))
                 self._strand(rank)
                 return False
         return True
 
     def _explain_waits(self) -> None:
         if works := list(self._unexplained.values()):
-            troubles = works[0].log.journal.troubles
-            absent = {rank: troubles[rank] for rank in troubles if rank not in self._present}
+            outages = works[0].log.journal.outages
+            absent = {rank: outages[rank] for rank in outages if rank not in self._present}
             for work in works if absent else ():
                 self._explain_wait(work, absent)
 
-    def _explain_wait(self, work: Work, troubles: Mapping[int, Event]) -> None:
-        for rank, trouble in troubles.items():
+    def _explain_wait(self, work: Work, outages: Mapping[int, Event]) -> None:
+        for rank, outage in outages.items():
             if rank not in self._present and work.involves(rank):
                 if self._unexplained.pop(work.log.rank, None) is work and not work.done:
-                    self._fabric.tell(work, news.Blocked(rank, trouble))
+                    self._fabric.tell(work, work_update.Blocked(rank, outage))
                 return

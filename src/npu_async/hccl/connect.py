@@ -64,7 +64,7 @@ def _meet(
     engine, log = backend.host.engine, backend.log
     name = group.comm_name if key == COLLECTIVE else f"{group.comm_name} {key}"
     comm = Comm(backend.fabric, log, group.name, name, ranks, method)
-    comm.device, comm.seat = device.index, device.seat
+    comm.device, comm.physical_device = device.index, device.physical_device
     comm.key = (group.identity, store_key)
     backend.to_release.append(comm)
     backend.fabric.send(Connect(comm, comm.key, method in ("create", "create_config")))
@@ -78,7 +78,7 @@ def _meet(
             f"via c10d key-value store by key '{store_key}', but the wait for it timed out.",
             ErrCode.INTERNAL,
             Module.DIST,
-            cause=log.journal.troubles.get(ranks[0]) or cause,
+            cause=log.journal.outages.get(ranks[0]) or cause,
         )
 
     meeting = comm.communicator
@@ -100,15 +100,15 @@ def _meet(
 
 
 def _timed_out(comm: Comm, cause: Event) -> Failure:
-    meeting, troubles = comm.communicator, comm.log.journal.troubles
+    meeting, outages = comm.communicator, comm.log.journal.outages
     assert meeting is not None
     if meeting.is_complete:
         why = "its root info is that of an earlier communicator; rebuilding needs a barrier"
     else:
         why = f"{name_ranks(meeting.absent(comm.ranks))} did not arrive"
-    culprits = meeting.absent(rank for rank in troubles if rank in comm.ranks)
+    culprits = meeting.absent(rank for rank in outages if rank in comm.ranks)
     text = f"EI0006: Link setup timed out; the limit is HCCL_CONNECT_TIMEOUT: {why}"
-    return _not_created(HcclResult.TIMEOUT, text, next((troubles[r] for r in culprits), cause))
+    return _not_created(HcclResult.TIMEOUT, text, next((outages[r] for r in culprits), cause))
 
 
 def _not_created(result: HcclResult, cann_text: str, cause: Event) -> Failure:

@@ -13,9 +13,9 @@ from npu_async.hccl import transfer
 from npu_async.hccl.comm import Comm, Disconnect
 from npu_async.hccl.communicator import Communicator
 from npu_async.hccl.cost import Level, levels_of
-from npu_async.hccl.news import News
 from npu_async.hccl.topology import Ranks, Topology
 from npu_async.hccl.work import Work
+from npu_async.hccl.work_update import WorkUpdate
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ class LinkDown:
 
 
 @dataclass(slots=True)
-class InTrouble:
+class OutageBegan:
     rank: int
 
 
@@ -90,8 +90,8 @@ class Fabric(BaseFabric):
     def welcome(self, comm: Comm) -> None:
         comm.connected.set()
 
-    def tell(self, work: Work, news: News) -> None:
-        work.hear(news)
+    def tell(self, work: Work, update: WorkUpdate) -> None:
+        work.hear(update)
 
     def move(self, works: Sequence[Work], message: tuple[int, int] | None) -> None:
         """A collective's data, or that of one message: the sender's and receiver's positions."""
@@ -118,7 +118,7 @@ class Fabric(BaseFabric):
             case _LinkUp(link):
                 self.dead_links.remove(link)
                 self._journal.emit(LinkRestored(link.peer, rank=link.rank), link.event)
-            case InTrouble(rank):
+            case OutageBegan(rank):
                 self._review(rank)
             case DumpSignal() if not self._dump_signalled:
                 self._dump_signalled = True

@@ -231,7 +231,7 @@ class Group:
 
     def destroy(self, cause: Event) -> Steps:
         for stream in list(self.streams.values()):
-            yield from stream_calls.synchronize_stream(stream.lane.device, stream)
+            yield from stream_calls.synchronize_stream(stream.worker.device, stream)
         self.shut_down(cause)
 
     def shut_down(self, cause: Event | None) -> None:

@@ -54,11 +54,14 @@ def message_mismatch(sender: Work, send: int, receiver: Work, receive: int) -> s
 
 
 def shared_device(members: Sequence[Comm]) -> str | None:
-    seated: dict[object, Comm] = {}
+    users: dict[object, Comm] = {}
     for member in members:
-        if member.seat and (first := seated.setdefault(member.seat, member)) is not member:
+        if (
+            member.physical_device
+            and (first := users.setdefault(member.physical_device, member)) is not member
+        ):
             return (
                 f"ranks {first.log.rank} and {member.log.rank} have the same physical device ID "
-                f"{member.seat[1]}"
+                f"{member.physical_device[1]}"
             )
     return None

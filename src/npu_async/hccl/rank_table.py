@@ -79,22 +79,32 @@ def _place(table: _Table, ranks: int, visible: Sequence[int]) -> Placement:
     _need(count == len(servers), f"server_count is {count}, but {len(servers)} are listed")
     _unique("server_id", (server.server_id for server in servers))
     pods = _pod_of_each_server(table)
-    seats = [(device, n) for n, server in enumerate(servers) for device in server.device]
-    _check_addresses(seats, pods, len(set(pods) if table.super_pod_list else servers) > 1)
-    _unique("rank_id", (int(device.rank_id) for device, _ in seats))
-    _need(len(seats) == ranks, f"it lists {len(seats)} ranks, but the job has {ranks}")
-    seats.sort(key=lambda seat: int(seat[0].rank_id))
-    _need(int(seats[-1][0].rank_id) == ranks - 1, f"rank ids must run from 0 to {ranks - 1}")
-    _need(_runs_are_unbroken([n for _, n in seats]), "the ranks of two servers interleave")
+    physical_devices = [(device, n) for n, server in enumerate(servers) for device in server.device]
+    _check_addresses(
+        physical_devices, pods, len(set(pods) if table.super_pod_list else servers) > 1
+    )
+    _unique("rank_id", (int(device.rank_id) for device, _ in physical_devices))
+    _need(
+        len(physical_devices) == ranks,
+        f"it lists {len(physical_devices)} ranks, but the job has {ranks}",
+    )
+    physical_devices.sort(key=lambda physical_device: int(physical_device[0].rank_id))
+    _need(
+        int(physical_devices[-1][0].rank_id) == ranks - 1,
+        f"rank ids must run from 0 to {ranks - 1}",
+    )
+    _need(
+        _runs_are_unbroken([n for _, n in physical_devices]), "the ranks of two servers interleave"
+    )
     for server in servers:
         ids = [int(device.device_id) for device in server.device]
         _unique(f"on server {server.server_id}, device_id", ids)
         hidden = [device for device in ids if device not in visible]
         _need(not hidden, f"on server {server.server_id}, devices {hidden} are not visible")
     return Placement(
-        devices=tuple(int(device.device_id) for device, _ in seats),
-        servers=tuple(n for _, n in seats),
-        pods=tuple(pods[n] for _, n in seats),
+        devices=tuple(int(device.device_id) for device, _ in physical_devices),
+        servers=tuple(n for _, n in physical_devices),
+        pods=tuple(pods[n] for _, n in physical_devices),
     )
 
 
@@ -122,15 +132,21 @@ def _pod_of_each_server(table: _Table) -> list[int]:
     return pods
 
 
-def _check_addresses(seats: list[tuple[_Device, int]], pods: list[int], need_ip: bool) -> None:
-    for device, _ in seats:
+def _check_addresses(
+    physical_devices: list[tuple[_Device, int]], pods: list[int], need_ip: bool
+) -> None:
+    for device, _ in physical_devices:
         _need(device.device_ip or not need_ip, f"rank {device.rank_id} needs a device_ip")
         for address in filter(None, (device.device_ip, device.backup_device_ip)):
             ipaddress.ip_address(address)
         for port in filter(None, (device.device_port, device.backup_device_port, device.host_port)):
             _need(1 <= int(port) <= 65535, f"port {port} is not from 1 to 65535")
-    _unique("device_ip", (device.device_ip for device, _ in seats if device.device_ip))
+    _unique("device_ip", (device.device_ip for device, _ in physical_devices if device.device_ip))
     _unique(
         "(super pod, super_device_id)",
-        ((pods[n], device.super_device_id) for device, n in seats if device.super_device_id),
+        (
+            (pods[n], device.super_device_id)
+            for device, n in physical_devices
+            if device.super_device_id
+        ),
     )

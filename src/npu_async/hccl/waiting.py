@@ -33,7 +33,7 @@ def wait(backend: Backend, work: Work, call: WaitWork, current: Stream) -> Steps
 def is_completed(backend: Backend, work: Work) -> bool:
     """True also for a work whose communicator has an error."""
     backend.host.raise_late_error()
-    if work.lane is not None and work.comm.poll("host"):
+    if work.worker is not None and work.comm.poll("host"):
         return True
     return _end_event_fired(backend, work)
 
@@ -67,7 +67,7 @@ def _poll_until_done(backend: Backend, work: Work, call: WaitWork) -> Steps:
         if deadline is not None and engine.now() >= deadline:
             event = WatchdogTimeout(work.call.op, work.timeout_text(engine.now()))
             event.group = work.call.group
-            backend.log.trouble(event, backend.log.chain or work.request)
+            backend.log.begin_outage(event, backend.log.chain or work.request)
             work.comm.destroy("blocking wait", event)
             raise Failure(event.text, cause=event)
         yield Wait(work.describe, None if work.done else work, deadline, polling=True)

@@ -56,7 +56,7 @@ class _Listed:
 
 
 @dataclass(slots=True)
-class _Trouble:
+class _WorkError:
     listed: _Listed
     text: str
     cause: Event
@@ -99,9 +99,9 @@ class Watchdog(Actor):
                 self._pass_at(0)
             case Clear(cause):
                 self._clear(cause)
-            case _Trouble():
+            case _WorkError():
                 self._waiting_for_dump = False
-                self._handle_trouble(message)
+                self._handle_work_error(message)
                 self._listed = [each for each in self._listed if each is not message.listed]
                 self._pass_at(0)
 
@@ -167,13 +167,13 @@ class Watchdog(Actor):
         if dump_early and self._due(work, settings.early_dump_after):
             self._signal_dump(listed, self._log.chain or work.request)
         if error:
-            return self._on_trouble(_Trouble(listed, error.text, error.event))
+            return self._on_work_error(_WorkError(listed, error.text, error.event))
         # Before completion, as upstream: a work that was left on the list too long times out.
         if work.timeout is not None and self._due(work, work.timeout):
             event = derived.WatchdogTimeout(work.call.op, work.timeout_text(now))
             event.group = self._group.name
-            self._log.trouble(event, self._log.chain or work.request)
-            return self._on_trouble(_Trouble(listed, event.text, event))
+            self._log.begin_outage(event, self._log.chain or work.request)
+            return self._on_work_error(_WorkError(listed, event.text, event))
         record = self._group.record
         if settings.monitoring and work.started is not None:
             record.last_started = max(record.last_started, work.seq)
@@ -208,22 +208,24 @@ class Watchdog(Actor):
         event = derived.DumpSignalled(listed.work.call.op, group=self._group.name)
         self._backend.fabric.send(DumpSignal(self._log.emit(event, cause)))
 
-    def _on_trouble(self, trouble: _Trouble) -> bool:
+    def _on_work_error(self, work_error: _WorkError) -> bool:
         if not self._settings.dump_on_timeout:
-            self._handle_trouble(trouble)
+            self._handle_work_error(work_error)
             return False
-        self._signal_dump(trouble.listed, trouble.cause)
+        self._signal_dump(work_error.listed, work_error.cause)
         self._waiting_for_dump = True
-        self.send_after(self._settings.heartbeat_timeout, trouble)
+        self.send_after(self._settings.heartbeat_timeout, work_error)
         return True
 
-    def _handle_trouble(self, trouble: _Trouble) -> None:
+    def _handle_work_error(self, work_error: _WorkError) -> None:
         if self._settings.error_mode.is_fatal:
-            self._tear_down(trouble.text, trouble.cause)
+            self._tear_down(work_error.text, work_error.cause)
         else:  # despite the name of mode 2, no communicator is aborted
-            text = f"Some HCCL operations have failed or timed out. {trouble.text}"
-            op = trouble.listed.work.call.op
-            self._log.emit(derived.WatchdogDropped(op, text, group=self._group.name), trouble.cause)
+            text = f"Some HCCL operations have failed or timed out. {work_error.text}"
+            op = work_error.listed.work.call.op
+            self._log.emit(
+                derived.WatchdogDropped(op, text, group=self._group.name), work_error.cause
+            )
 
     def _tear_down(self, text: str, cause: Event) -> None:
         self.close()

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from npu_async.device.device import Device, Refuse
 from npu_async.device.driver_error import DriverError
 from npu_async.device.ops import Op
-from npu_async.device.stream import Completed, Fail, Lane
+from npu_async.device.stream import Completed, Fail, StreamWorker
 from npu_async.errors import LINK, PEER_TIMEOUT, DriverCode, HcclResult, hccl_call_text
 from npu_async.events.base import Event, TensorMeta
 from npu_async.events.derived import CommMismatch, Notice, WorkBlocked, WorkEnded, WorkStarted
 from npu_async.events.inputs import Collective
 from npu_async.events.journal import RankLog
-from npu_async.hccl import news
+from npu_async.hccl import work_update
 from npu_async.hccl.comm import Comm, name_ranks, position
 from npu_async.hccl.lowering import Plan, numel
 from npu_async.hccl.transfer import Buffers
@@ -103,30 +103,36 @@ class Work(Op):
             return None
         return f"{hccl_call_text(self.name, result or HcclResult.NOT_SUPPORT)}({problem})"
 
-    def begin(self, lane: Lane) -> None:
-        started = WorkStarted(self.call.op, self.seq, group=self.call.group, stream=lane.stream_id)
+    def begin(self, worker: StreamWorker) -> None:
+        started = WorkStarted(
+            self.call.op, self.seq, group=self.call.group, stream=worker.stream_id
+        )
         self.started = self.log.emit(started, self.request)
-        lane.fail_after(self.exec_timeout, Fail(PEER_TIMEOUT, _PEER_TIMEOUT_TEXT, None))
+        worker.fail_after(self.exec_timeout, Fail(PEER_TIMEOUT, _PEER_TIMEOUT_TEXT, None))
         self._tell(Join(self))
 
-    def hear(self, what: news.News) -> None:
-        assert self.lane is not None
+    def hear(self, what: work_update.WorkUpdate) -> None:
+        assert self.worker is not None
         group = self.call.group
         match what:
-            case news.Transferred():
-                self.lane.send(Completed(self))
-            case news.LinkFailed(cause):
+            case work_update.Transferred():
+                self.worker.send(Completed(self))
+            case work_update.LinkFailed(cause):
                 self.device.send(Fail(LINK, f"reason=[{LINK.reason}]", cause))
-            case news.Mismatched(text, detected):
-                event = self.log.trouble(CommMismatch(detected, text, group=group), self.started)
+            case work_update.Mismatched(text, detected):
+                event = self.log.begin_outage(
+                    CommMismatch(detected, text, group=group), self.started
+                )
                 if detected:
                     text = f"EI0005: The arguments of a collective differ between ranks: {text}."
                     self.device.send(Refuse(self, DriverError(_DISAGREEMENT, text, event)))
-            case news.Blocked(rank, cause):
-                self.blocked = self.log.trouble(WorkBlocked(self.call.op, rank, group=group), cause)
-            case news.Suspended(cause):
+            case work_update.Blocked(rank, cause):
+                self.blocked = self.log.begin_outage(
+                    WorkBlocked(self.call.op, rank, group=group), cause
+                )
+            case work_update.Suspended(cause):
                 text = f"{self.name} cannot complete: a member was stopped, and all must resume"
-                self.log.trouble(Notice(text, group=group), cause)
+                self.log.begin_outage(Notice(text, group=group), cause)
 
     def interrupt(self) -> None:
         if self.started is not None:
@@ -134,7 +140,7 @@ class Work(Op):
 
     def on_end(self, cause: Event) -> None:
         self.buffers = None
-        stream = self.lane.stream_id if self.lane else None
+        stream = self.worker.stream_id if self.worker else None
         self.log.emit(
             WorkEnded(self.call.op, self.state, group=self.call.group, stream=stream), cause
         )

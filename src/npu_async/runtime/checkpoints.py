@@ -40,7 +40,7 @@ def restore(storages: Storages, tensor: Tensor, metadata: Metadata) -> None:
         sizes, strides = _read_shape(fields)
     except Failure as failure:
         text = f"The checkpoint's description of an NPU storage is damaged: {failure.text}"
-        raise storages.spell(Failure(text, ErrCode.VALUE)) from None
+        raise storages.to_exception(Failure(text, ErrCode.VALUE)) from None
     saved = Descriptor(sizes, strides, tensor.dtype, format.base)
     descriptor = saved.covering(storage.nbytes())
     storages.relabel(storage, descriptor)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from npu_async.device import stream_calls
-from npu_async.device.allocator import Tenant
+from npu_async.device.allocator import Allocation
 from npu_async.device.host import Interrupt, Pending, Steps, Wait
 from npu_async.device.ops import Halted, Kernel, Op
 from npu_async.device.stream_calls import SYNC_EVENT, SYNC_STREAM
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from npu_async.runtime.process import Handler, Process
 
 
-def _allocate(process: Process, call: inputs.Allocate, _: None) -> Tenant:
+def _allocate(process: Process, call: inputs.Allocate, _: None) -> Allocation:
     if call.inside is None and not call.reported:
         process.injector.check_memory(call.nbytes)
     if call.written_by is not None:
@@ -28,14 +28,14 @@ def _allocate(process: Process, call: inputs.Allocate, _: None) -> Tenant:
         process.device_at(call.device).check(SYNC_STREAM)
     if sweeps_limbo(process, call):
         process.sharing.sweep(call)
-    tenant = Tenant(call.block, call.nbytes, call.itemsize, call.padding)
-    process.device_at(call.device).allocator.allocate(tenant, call.stream or 0)
-    return tenant
+    allocation = Allocation(call.block, call.nbytes, call.itemsize, call.padding)
+    process.device_at(call.device).allocator.allocate(allocation, call.stream or 0)
+    return allocation
 
 
 def _label(process: Process, call: inputs.Label, _: None) -> None:
-    if tenant := process.tenant(call.block):
-        tenant.label = call.label
+    if allocation := process.allocation(call.block):
+        allocation.label = call.label
 
 
 def _free(process: Process, call: inputs.Free, _: None) -> None:

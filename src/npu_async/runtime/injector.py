@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from npu_async import errors
-from npu_async.device.allocator import Allocator, Tenant
+from npu_async.device.allocator import Allocation, Allocator
 from npu_async.device.driver_error import Range
 from npu_async.device.host import Interrupt, Steps, Wait
 from npu_async.device.ops import Halted, Kernel, Op
@@ -144,7 +144,7 @@ class Injector:
         for armed in due:
             kind = armed.fault.kind
             if kind in ("delay", "hang"):
-                self._log.trouble(self._describe(armed), cause)
+                self._log.begin_outage(self._describe(armed), cause)
                 duration = _duration(armed.fault)
                 until = None if duration is None else self._job.engine.now() + duration
                 yield Wait(f"the end of {armed.fault}".__str__, until=until)
@@ -167,7 +167,9 @@ class Injector:
             span = self._damage(armed, event, device.allocator)
             if span is None:
                 return True
-        (self._log.trouble if fault.kind in ("hang", "delay") else self._log.emit)(event, cause)
+        (self._log.begin_outage if fault.kind in ("hang", "delay") else self._log.emit)(
+            event, cause
+        )
         match fault.kind:
             case "link":
                 self._job.fabric.send(LinkDown(fault.rank, fault.peer, _duration(fault), event))
@@ -197,13 +199,13 @@ class Injector:
         fault = armed.fault
         self._job.label_tensors()
         rng = random.Random(f"{self._job.seed}:{armed.number}")
-        tenant = self._choose_tenant(armed, allocator, rng.random())
-        if tenant is not None:
+        allocation = self._choose_allocation(armed, allocator, rng.random())
+        if allocation is not None:
             harm = damage.flip_bit if fault.kind == "bitflip" else damage.scramble
-            span = harm(allocator, tenant, rng)
-            event.block, event.label = tenant.id, tenant.label
-            offset = span.address - damage.address_of(allocator, tenant)
-            event.tensor = self._name_of(armed, tenant, offset, span.nbytes)
+            span = harm(allocator, allocation, rng)
+            event.block, event.label = allocation.id, allocation.label
+            offset = span.address - damage.address_of(allocator, allocation)
+            event.tensor = self._name_of(armed, allocation, offset, span.nbytes)
         elif fault.target in (None, "temp", "outside") and fault.kind != "bitflip":
             span = damage.unoccupied(allocator, fault.target)
         else:
@@ -221,22 +223,33 @@ class Injector:
         event.address, event.nbytes = span
         return span
 
-    def _name_of(self, armed: Armed, tenant: Tenant, offset: int, nbytes: int) -> str | None:
+    def _name_of(
+        self, armed: Armed, allocation: Allocation, offset: int, nbytes: int
+    ) -> str | None:
         if self._job.recorded_faults is not None:
             return self._job.recorded_faults[armed.number].tensor
-        return name_at(self.extents_in(tenant.id), offset, nbytes)
+        return name_at(self.extents_in(allocation.id), offset, nbytes)
 
-    def _choose_tenant(self, armed: Armed, allocator: Allocator, draw: float) -> Tenant | None:
+    def _choose_allocation(
+        self, armed: Armed, allocator: Allocator, draw: float
+    ) -> Allocation | None:
         if (recorded := self._job.recorded_faults) is not None:
             hit = recorded.get(armed.number)
-            return self._process.tenant(hit.block if hit else None)
+            return self._process.allocation(hit.block if hit else None)
         target, sharing = armed.fault.target, self._process.sharing
         shared = sharing.exports.keys() | sharing.received.keys()
         candidates = [
-            tenant
-            for tenant in (*allocator.tenants(), *sharing.received_on(allocator.device_index))
-            if (tenant.id in shared if target == "shared" else target in (None, tenant.label))
-            and tenant.storage() is not None
+            allocation
+            for allocation in (
+                *allocator.allocations(),
+                *sharing.received_on(allocator.device_index),
+            )
+            if (
+                allocation.id in shared
+                if target == "shared"
+                else target in (None, allocation.label)
+            )
+            and allocation.storage() is not None
         ]
         return candidates[int(draw * len(candidates))] if candidates else None
 

@@ -15,8 +15,8 @@ from npu_async.faults.plan import FaultPlan
 from npu_async.hccl.connect import WORLD
 from npu_async.hccl.fabric import Fabric
 from npu_async.hccl.topology import Topology
+from npu_async.runtime.job_context import JobContext
 from npu_async.runtime.process import Process
-from npu_async.runtime.site import Site
 from npu_async.settings.chips import find_chip
 from npu_async.settings.environment import read_settings
 from npu_async.settings.limits import MAX_RANKS
@@ -30,7 +30,7 @@ def check_rank_count(ranks: object) -> None:
         raise InputError(f"ranks must be a whole number from 1 to {MAX_RANKS}, not {ranks!r}")
 
 
-class Job(Site):
+class Job(JobContext):
     def __init__(
         self,
         run: RunSettings,

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from npu_async.device.allocator import Allocator, Tenant
-from npu_async.device.device import Device, Release, Seat
+from npu_async.device.allocator import Allocation, Allocator
+from npu_async.device.device import Device, PhysicalDevice, Release
 from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Host, Interrupt, Steps
 from npu_async.device.ops import Kernel
@@ -26,7 +26,7 @@ from npu_async.runtime.injector import Injector
 from npu_async.settings.environment import Settings, read_settings
 
 if TYPE_CHECKING:
-    from npu_async.runtime.site import Site
+    from npu_async.runtime.job_context import JobContext
 
 # Takes the logged call, and what the log cannot hold: tensors, a function, an earlier op.
 Handler = Callable[["Process", Any, Any], Any]
@@ -35,24 +35,26 @@ Handler = Callable[["Process", Any, Any], Any]
 class Process:
     def __init__(
         self,
-        job: Site,
+        job: JobContext,
         rank: int,
         attempt: int,
         device: int,
         settings: Settings,
-        seats: Sequence[Seat] | None = None,
+        physical_devices: Sequence[PhysicalDevice] | None = None,
     ) -> None:
-        """A real process has `seats`, one for each device that it may use."""
+        """A real process has `physical_devices`, one for each device that it may use."""
         self.job = job
-        self.log = RankLog(job.journal, rank, attempt, device, job.report_trouble)
-        self.host: Host = Host(job.engine, self.log, settings.compact_errors, seats is not None)
+        self.log = RankLog(job.journal, rank, attempt, device, job.report_outage)
+        self.host: Host = Host(
+            job.engine, self.log, settings.compact_errors, physical_devices is not None
+        )
         self.injector = Injector(self)
         self.devices: dict[int, Device] = {}  # those that it has used
         self.unsafe: UnsafeMarks = UnsafeMarks()
         self.sharing: Sharing = Sharing(self.log)
         self.rpc: inputs.RpcInit | None = None
         self.backend: Backend = Backend(self.host, settings, job.fabric, self._abort)
-        self._seats = seats
+        self._physical_devices = physical_devices
         self.force_stop = False
         self.running: Kernel | None = None
         self.last_guarded: Kernel | None = None
@@ -70,7 +72,9 @@ class Process:
         if index not in self.devices:
             allocator = Allocator(index, self.job.topology.chip.total_memory)
             device = Device(self.host, self.backend.settings, allocator, self.injector.may_begin)
-            device.seat = self._seats[index] if self._seats else None
+            device.physical_device = (
+                self._physical_devices[index] if self._physical_devices else None
+            )
             self.devices[index] = device
         return self.devices[index]
 
@@ -87,7 +91,7 @@ class Process:
         if not call._routine and isinstance(call, inputs.RecoveryCall):
             self.log.recovery_step(call)
         elif type(call) is inputs.ProgramEnd and call.error:
-            self.log.trouble(call, self.log.chain)
+            self.log.begin_outage(call, self.log.chain)
         else:
             self.log.emit(call)
         try:
@@ -98,11 +102,11 @@ class Process:
             self.log.emit(HostReturned(result), call)
         return result
 
-    def tenant(self, block: int | None) -> Tenant | None:
+    def allocation(self, block: int | None) -> Allocation | None:
         """On any of its devices, be it its own or another process's."""
         if block in self.sharing.received:
             return self.sharing.received[block][1]
-        found = (device.allocator.tenant(block) for device in self.devices.values())
+        found = (device.allocator.allocation(block) for device in self.devices.values())
         return next(filter(None, found), None)
 
     def stream(self, call: Event) -> Stream:
@@ -124,7 +128,7 @@ class Process:
     def die(self, reason: str, text: str, cause: Event) -> None:
         if self.ended is None:
             self.backend.vanish()
-            self._end(self.log.trouble(RankDied(reason, text), cause))
+            self._end(self.log.begin_outage(RankDied(reason, text), cause))
             if self.on_death is not None:
                 self.on_death()
 
@@ -141,9 +145,9 @@ class Process:
     def waits(self) -> list[str]:
         """For the report on a stuck run."""
         waits = self.host.waits()
-        for lane in (lane for device in self.devices.values() for lane in device.lanes):
-            if lane.current is not None and lane.current.describe() not in "".join(waits):
-                waits.append(f"stream {lane.stream_id} is at {lane.current.describe()}")
+        for worker in (worker for device in self.devices.values() for worker in device.workers):
+            if worker.current is not None and worker.current.describe() not in "".join(waits):
+                waits.append(f"stream {worker.stream_id} is at {worker.current.describe()}")
         return waits
 
     def _end(self, event: Event) -> None:

@@ -44,7 +44,7 @@ def stop_device(process: Process, call: StopDevice) -> Steps:
             comm.suspend(call)
     yield Wait(lambda: "the driver to abort its tasks", over)
     result = int(device.error is not None)
-    stopped = log.trouble(DeviceStopped(result), device.error.event if device.error else call)
+    stopped = log.begin_outage(DeviceStopped(result), device.error.event if device.error else call)
     if not call.device_only:
         process.force_stop = True
         for group in process.backend.groups.values():
@@ -104,8 +104,8 @@ def _classify(process: Process, device: Device) -> tuple[int, tuple[int, ...]]:
         each.allocator.empty_cache()
     process.unsafe.check_enabled = True
     noticed.uce_ranges = [span for span in noticed.uce_ranges if allocator.overlapping(span)]
-    hit = (block.tenant for span in noticed.uce_ranges for block in allocator.overlapping(span))
-    marked = tuple(dict.fromkeys(tenant.id for tenant in hit if tenant))
+    hit = (block.allocation for span in noticed.uce_ranges for block in allocator.overlapping(span))
+    marked = tuple(dict.fromkeys(allocation.id for allocation in hit if allocation))
     process.unsafe.mark(block for block in marked if block in allocator.live)
     return 3 if noticed.uce_ranges else 2, marked
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from npu_async.device import stream_calls
-from npu_async.device.allocator import Tenant
+from npu_async.device.allocator import Allocation
 from npu_async.device.formats import find_format, format_after_cast
 from npu_async.device.host import Interrupt, Steps
 from npu_async.device.ops import ForeignEvent, Op
@@ -90,10 +90,11 @@ def sweeps_limbo(process: Process, call: inputs.Allocate) -> bool:
     return bool(process.sharing.limbo) and not allocator.has_cached(call.nbytes, call.stream or 0)
 
 
-def _open_shared(process: Process, call: inputs.OpenShared, _: None) -> Tenant:
-    tenant = Tenant(call.block, call.nbytes, math.gcd(call.nbytes, 4))  # its dtype is not known
-    process.sharing.received[call.block] = (call.device or 0, tenant)
-    return tenant
+def _open_shared(process: Process, call: inputs.OpenShared, _: None) -> Allocation:
+    itemsize = math.gcd(call.nbytes, 4)  # its dtype is not known
+    allocation = Allocation(call.block, call.nbytes, itemsize)
+    process.sharing.received[call.block] = (call.device or 0, allocation)
+    return allocation
 
 
 def _watch_event(process: Process, call: inputs.WatchEvent, _: None) -> Op:

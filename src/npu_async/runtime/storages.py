@@ -68,7 +68,7 @@ class Storages(ABC):
     def call(self, call: inputs.Call) -> Any: ...
 
     @abstractmethod
-    def spell(self, failure: Failure) -> Exception: ...
+    def to_exception(self, failure: Failure) -> Exception: ...
 
     @abstractmethod
     def warn_once(self, text: str) -> None: ...
@@ -91,7 +91,7 @@ class Storages(ABC):
             raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
         held = self.find(tensor.untyped_storage())
         if held is None:
-            raise self.spell(host_tensor_failure())
+            raise self.to_exception(host_tensor_failure())
         if not held.descriptor.nbytes:  # it has no block, and so nowhere to keep a format
             return held._replace(descriptor=Descriptor.of(tensor))
         return held
@@ -107,7 +107,7 @@ class Storages(ABC):
         try:
             chosen = formats.format_for_new(formats.find_format(format), like.shape, like.dtype)
         except Failure as failure:
-            raise self.spell(failure) from None
+            raise self.to_exception(failure) from None
         return viewed_like(like, self.allocate(Descriptor.of(like)._replace(format=chosen), device))
 
     def cast(self, tensor: Tensor, format: object) -> Tensor:
@@ -149,7 +149,7 @@ class Storages(ABC):
         try:
             wanted = formats.find_format(format)
         except Failure as failure:
-            raise self.spell(failure) from None
+            raise self.to_exception(failure) from None
         allowed = self.allows_internal_format
         call = inputs.FormatCast(
             held.block, str(dtype)[6:], sizes, source.name, wanted.name, allowed, device=held.device

@@ -1,1 +1,1 @@
-"""What a job's processes share: its store, and the hub that serves them through it."""
+"""What a job's processes share: its store, and the coordinator that serves them through it."""

@@ -1,4 +1,4 @@
-"""The job's processes as the hub knows them, and when they may all skip ahead."""
+"""The job's processes as the coordinator knows them, and when they may all skip ahead."""
 
 import math
 import time
@@ -15,7 +15,7 @@ _SILENCE_SECONDS = 60.0  # after which a process counts as lost, with its machin
 
 @dataclass(eq=False)
 class Member:
-    source: int
+    process_id: int
     log: RankLog
     is_remote: bool
     node: str
@@ -24,7 +24,7 @@ class Member:
     left: float | None = None
     t_ns: int = 0
     letters: int = 0
-    outbox: list[wire.FromHub] = field(default_factory=list)
+    outbox: list[wire.FromCoordinator] = field(default_factory=list)
     status: wire.Status | None = None  # None once it has done something since
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
@@ -45,22 +45,22 @@ class Member:
 
 class Members:
     def __init__(self) -> None:
-        self.live: dict[int, Member] = {}  # by source
+        self.live: dict[int, Member] = {}  # by process id
         self.exited: dict[int, float] = {}  # by rank, as the launcher has told
         self.welcomed: dict[int, float] = {}  # by rank, the last time
-        self._seats: defaultdict[str, dict[int, Member]] = defaultdict(dict)  # by group and rank
+        self._by_group: defaultdict[str, dict[int, Member]] = defaultdict(dict)  # by group and rank
         self._last_left = -math.inf
 
     def __iter__(self) -> Iterator[Member]:
         return iter(tuple(self.live.values()))
 
-    def seat(self, member: Member, group: wire.InGroup) -> None:
+    def join_group(self, member: Member, group: wire.InGroup) -> None:
         member.groups[group.store] = group.ranks
-        self._seats[group.store][member.log.rank] = member
+        self._by_group[group.store][member.log.rank] = member
 
     def remove(self, member: Member) -> None:
         member.left = self._last_left = time.monotonic()
-        del self.live[member.source]
+        del self.live[member.process_id]
 
     def is_succeeded(self, member: Member) -> bool:
         log = member.log
@@ -74,7 +74,9 @@ class Members:
         blocked = [member for member in self if member.is_blocked(seconds)]
         for member in self:
             if member in blocked:
-                if not all(self._is_out(member, *seat, blocked) for seat in self._partners(member)):
+                if not all(
+                    self._is_out(member, *partner, blocked) for partner in self._partners(member)
+                ):
                     return None
             elif member.status is None or member.status.deadline is not None:
                 return None  # it is no one's partner, but a skip would fire its timers
@@ -86,7 +88,7 @@ class Members:
 
     def _is_out(self, waiter: Member, store: str, rank: int, blocked: list[Member]) -> bool:
         """A rank that has yet to arrive is waited for, also in a later attempt."""
-        partner = self._seats[store].get(rank)
+        partner = self._by_group[store].get(rank)
         if partner is not None and partner.left is None:
             return partner in blocked
         successors = [each for each in self if each.log.rank == rank]

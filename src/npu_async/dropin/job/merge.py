@@ -11,7 +11,7 @@ from npu_async.events.base import Event
 from npu_async.events.derived import DeviceFailed, FaultInjected, RankRecovered, RunEnd, WorkEnded
 from npu_async.events.inputs import Abandon, StopDevice
 from npu_async.events.sinks import FileSink
-from npu_async.settings.limits import MAX_SOURCES
+from npu_async.settings.limits import MAX_PROCESSES
 
 _MAX_NOTABLE = 100_000
 
@@ -25,7 +25,7 @@ class Merger:
         self._held: list[tuple[int, int, Event]] = []
         self._written = 0
         self._error: DeviceFailed | None = None  # the oldest since a rank last recovered
-        # By source: its own numbers, ascending, and what they became.
+        # By process id: its own numbers, ascending, and what they became.
         self._numbers: defaultdict[int, tuple[array[int], array[int]]]
         self._numbers = defaultdict(lambda: (array("q"), array("q")))
 
@@ -39,7 +39,7 @@ class Merger:
             self._file.flush()
 
     def _write(self, event: Event) -> None:
-        own, merged = self._numbers[event.seq % MAX_SOURCES]
+        own, merged = self._numbers[event.seq % MAX_PROCESSES]
         own.append(event.seq)
         merged.append(self._written)
         event.seq = self._written
@@ -68,6 +68,6 @@ class Merger:
             event.wall_latency_ns = event.wall_ns - error.wall_ns
 
     def _renumbered(self, seq: int) -> int | None:
-        own, merged = self._numbers[seq % MAX_SOURCES]
+        own, merged = self._numbers[seq % MAX_PROCESSES]
         index = bisect.bisect_left(own, seq)
         return merged[index] if index < len(own) and own[index] == seq else None

@@ -16,7 +16,7 @@ from torch.distributed import DistError, TCPStore
 from npu_async.errors import InputError
 
 T = TypeVar("T")
-HUB = "hub"
+COORDINATOR = "coordinator"
 LOOPBACK = "127.0.0.1"
 FOREVER = timedelta(days=20)  # as long as fits poll's milliseconds
 _CONNECT_SECONDS = 30
@@ -126,7 +126,7 @@ class Post:
             data = _IN_PIECES + name.encode()
         self.store.queue_push(mailbox, data)
 
-    def make_sure(self) -> None:
+    def flush(self) -> None:
         """Return once the store has all that was sent."""
         self.store.add("sure", 0)
 

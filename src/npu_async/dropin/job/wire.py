@@ -1,4 +1,4 @@
-"""The messages between a process and the hub. They are MessagePack; nothing is pickled."""
+"""The messages between a process and the coordinator. They are MessagePack; nothing is pickled."""
 
 import functools
 import operator
@@ -9,7 +9,7 @@ import msgspec
 from npu_async.events.base import Event, RunSettings
 from npu_async.events.inputs import Collective
 from npu_async.events.schema import EVENT_TYPES
-from npu_async.hccl.news import News
+from npu_async.hccl.work_update import WorkUpdate
 
 if TYPE_CHECKING:
     AnyEvent = Event
@@ -21,7 +21,7 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
-# To the hub. `comm` numbers a process's communicators, and `op` its works.
+# To the coordinator. `comm` numbers a process's communicators, and `op` its works.
 
 
 class Hello(_Message):
@@ -34,13 +34,13 @@ class Hello(_Message):
 
 
 class Status(_Message):
-    heard: int  # letters from the hub
+    heard: int  # letters from the coordinator
     blocked_for: float | None  # real seconds
     deadline: int | None
     waits: list[str]
 
 
-class Trouble(_Message):
+class Outage(_Message):
     """Passed on to every other process."""
 
     rank: int
@@ -82,7 +82,7 @@ class Connect(_Message):
     group: str
     name: str
     ranks: tuple[int, ...]
-    seat: tuple[str, int] | None
+    physical_device: tuple[str, int] | None
 
 
 class Disconnect(_Message):
@@ -125,7 +125,7 @@ class DeviceUse(msgspec.Struct, array_like=True):
 class Part(msgspec.Struct, array_like=True):
     """One rank's side of a transfer."""
 
-    source: int
+    process_id: int
     call: Collective
     index: int  # in its group, which has `size` ranks
     size: int
@@ -157,18 +157,18 @@ class Break(_Message):
     comm: int
 
 
-# From the hub.
+# From the coordinator.
 
 
 class Welcome(_Message):
     attempt: int
     machine: str
-    origin: int  # of the job's clock, on the monotonic clock of the hub's machine
+    origin: int  # of the job's clock, on the monotonic clock of the coordinator's machine
     skipped: int
     settings: RunSettings
     seed: int
     faults: list[str]
-    troubles: dict[int, Event]
+    outages: dict[int, Event]
 
 
 class Skip(_Message):
@@ -211,14 +211,14 @@ class Move(_Message):
 
 class Tell(_Message):
     op: int
-    news: News
+    update: WorkUpdate
 
 
 ToFabric = Connect | Disconnect | DeleteKeys | LinkDown | Join | Leave | Suspend | Resume | Break
-ToHub = (
+ToCoordinator = (
     Hello
     | Status
-    | Trouble
+    | Outage
     | Note
     | Exited
     | Goodbye
@@ -229,16 +229,16 @@ ToHub = (
     | ToFabric
 )
 FromFabric = Meeting | Connected | Move | Tell
-FromHub = Welcome | Skip | Trouble | DumpSignal | AskUsage | FromFabric
+FromCoordinator = Welcome | Skip | Outage | DumpSignal | AskUsage | FromFabric
 
 
 class Report(msgspec.Struct, array_like=True):
-    source: int  # 0 for one that is no member
-    t_ns: int  # no later event of this source is older
+    process_id: int  # 0 for one that is no member
+    t_ns: int  # no later event of this process is older
     events: list[AnyEvent]
-    messages: list[ToHub]
+    messages: list[ToCoordinator]
 
 
 class Letter(msgspec.Struct, array_like=True):
     t_ns: int
-    messages: list[FromHub]
+    messages: list[FromCoordinator]

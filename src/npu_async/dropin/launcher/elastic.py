@@ -25,7 +25,7 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 
 from npu_async.dropin import environment
 from npu_async.dropin.job import post, wire
-from npu_async.dropin.launcher import family
+from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.program import Program
 from npu_async.errors import say
 
@@ -82,7 +82,7 @@ class _Agent(SimpleElasticAgent):
         }
         for rank in range(size):
             if not (pid := os.fork()):
-                family.signal_on_death_of(parent, signal.SIGKILL)
+                process_tree.signal_on_death_of(parent, signal.SIGKILL)
                 own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank)
                 os.environ.update({key: str(value) for key, value in (shared | own).items()})
                 self._program.run_here() if self._program.is_script else self._program.execute()
@@ -94,9 +94,9 @@ class _Agent(SimpleElasticAgent):
             pid, wait_status = os.waitpid(process.pid, os.WNOHANG)
             if pid:
                 del self._running[rank]
-                status = family.exit_status(wait_status)
+                status = process_tree.exit_status(wait_status)
                 exited = wire.Exited(rank, status, time.monotonic() - self._began)
-                self._post.send(post.HUB, wire.Report(0, 0, [], [exited]))
+                self._post.send(post.COORDINATOR, wire.Report(0, 0, [], [exited]))
                 if status:
                     self.status = self.status or status
                     how = f"exited with status {status}"
@@ -112,7 +112,7 @@ class _Agent(SimpleElasticAgent):
 
     def _shutdown(self, *_: Any, **__: Any) -> None:
         self._running.clear()
-        family.end_descendants(spare=[])
+        process_tree.end_descendants(spare=[])
 
     def _record_worker_events(self, result: RunResult) -> None:
         """They go to a telemetry handler that nothing here reads."""

@@ -21,10 +21,10 @@ import msgspec
 
 from npu_async.dropin import environment
 from npu_async.dropin.job import post
-from npu_async.dropin.job.hub import SETTINGS_KEY, Hub
-from npu_async.dropin.job.lookout import looking_out
+from npu_async.dropin.job.coordinator import SETTINGS_KEY, Coordinator
+from npu_async.dropin.job.process_monitor import monitoring
 from npu_async.dropin.job.spec import JobSpec
-from npu_async.dropin.launcher import family
+from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.native.build import build
 from npu_async.errors import InputError, say
@@ -65,24 +65,24 @@ def host_job(
     file = None if spec.log is None else FileSink(spec.log)
     environment.enter_job(str(post.address_of(listener)), spec.settings, library)
     supervisor = _Supervisor(launch)
-    if supervisor.is_this_process:  # forked before the hub has any thread
+    if supervisor.is_this_process:  # forked before the coordinator has any thread
         listener.close()
         supervisor.supervise()
-    hub, status = None, 0
+    coordinator, status = None, 0
     try:
-        hub = Hub(spec, listener, file, on_event)
-        hub.on_problem = supervisor.stop
+        coordinator = Coordinator(spec, listener, file, on_event)
+        coordinator.on_problem = supervisor.stop
         if address.host != post.LOOPBACK or address.port:
-            say(f"other nodes join with --join {hub.address.host}:{hub.address.port}")
+            say(f"other nodes join with --join {coordinator.address}")
         status = supervisor.wait()
-        hub.wait_until_empty(_WAIT_FOR_OTHER_NODES if address.port and not status else 0)
+        coordinator.wait_until_empty(_WAIT_FOR_OTHER_NODES if address.port and not status else 0)
     finally:
         supervisor.clean_up()
-        if hub is not None:
-            hub.close(supervisor.why_stopped, status)
-    if hub.problem is not None:
-        raise InputError(hub.problem)
-    return Outcome(status, hub.merger.completed_works, hub.merger.notable)
+        if coordinator is not None:
+            coordinator.close(supervisor.why_stopped, status)
+    if coordinator.problem is not None:
+        raise InputError(coordinator.problem)
+    return Outcome(status, coordinator.merger.completed_works, coordinator.merger.notable)
 
 
 def join_job(launch: Launch, address: post.Address) -> int:
@@ -94,7 +94,7 @@ def join_job(launch: Launch, address: post.Address) -> int:
         supervisor.supervise()
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(looking_out(address, os.environ[environment.NODE]))
+            stack.enter_context(monitoring(address, os.environ[environment.NODE]))
             return supervisor.wait()
         finally:
             supervisor.clean_up()
@@ -106,10 +106,10 @@ class _Supervisor:
         self._launch = launch
         self._status: int | None = None
         self._stopping = threading.Event()
-        self._strangers = family.descendants()  # a shell can hand children down through exec
+        self._strangers = process_tree.descendants()  # a shell can hand children down through exec
         self._parent = os.getpid()
         self._folder = os.environ[environment.TEMPORARY] = tempfile.mkdtemp(prefix="npu-")
-        family.adopt_orphans()
+        process_tree.adopt_orphans()
         for number in _STOP_SIGNALS:
             if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._on_signal)
@@ -127,7 +127,7 @@ class _Supervisor:
         while not self._stopping.is_set():
             pid, wait_status = os.waitpid(self._pid, os.WNOHANG)
             if pid:
-                return self._status or family.exit_status(wait_status)
+                return self._status or process_tree.exit_status(wait_status)
             if timeout is not None and time.monotonic() - began > timeout:
                 self._status, self.why_stopped = TIMED_OUT, f"it ran past --timeout {timeout:g}"
                 break
@@ -137,7 +137,7 @@ class _Supervisor:
         return self._status or 2
 
     def clean_up(self) -> None:
-        family.end_descendants(self._strangers)
+        process_tree.end_descendants(self._strangers)
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _on_signal(self, number: int, _frame: object) -> None:
@@ -151,8 +151,8 @@ class _Supervisor:
         try:
             try:
                 signal.signal(signal.SIGTERM, _raise_stop)
-                family.signal_on_death_of(self._parent, signal.SIGTERM)
-                family.adopt_orphans()
+                process_tree.signal_on_death_of(self._parent, signal.SIGTERM)
+                process_tree.adopt_orphans()
                 status = self._run_program()
             finally:
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -179,12 +179,12 @@ class _Supervisor:
             )
         parent = os.getpid()
         if not (child := os.fork()):
-            family.signal_on_death_of(parent, signal.SIGKILL)
+            process_tree.signal_on_death_of(parent, signal.SIGKILL)
             launch.program.execute()
         while True:  # orphans come here too
             pid, wait_status = os.wait()
             if pid == child:
-                return family.exit_status(wait_status)
+                return process_tree.exit_status(wait_status)
 
 
 def _raise_stop(_number: int, _frame: object) -> NoReturn:

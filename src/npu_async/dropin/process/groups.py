@@ -69,7 +69,7 @@ class Groups:
             session.call(inputs.SetEnvironment(env))
         call.rank_table = is_world and self._has_usable_rank_table(len(call.ranks))
         in_group = wire.InGroup(call.store or "", call.ranks)
-        session.call(call, before=lambda: session.uplink.send(in_group))
+        session.call(call, before=lambda: session.coordinator.send(in_group))
         self._groups[owner._handle] = self._backend.groups[call.group or ""]
         self._owners[owner._handle] = owner
 

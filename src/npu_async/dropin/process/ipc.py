@@ -73,7 +73,7 @@ class Ipc:
         slot: int,
         event: bytes | None,
     ) -> UntypedStorage:
-        with self._spelling():
+        with self._raising_failures():
             place = Place.parse(handle, STORAGE)
             device = self._index_of(place)
             ready = None if event is None else self.open_event(event)[0]
@@ -98,18 +98,18 @@ class Ipc:
 
     def open_event(self, handle: bytes) -> tuple[SharedEvent, int]:
         """With this process's index of its device."""
-        with self._spelling():
+        with self._raising_failures():
             place = Place.parse(handle, EVENT)
             device = self._index_of(place)
             with place.opened() as file:
                 return SharedEvent(shared.Slots(file, place.offset, 2), 0), device
 
     @contextlib.contextmanager
-    def _spelling(self) -> Iterator[None]:
+    def _raising_failures(self) -> Iterator[None]:
         try:
             yield
         except Failure as failure:
-            raise self._process.host.spell(failure) from None
+            raise self._process.host.to_exception(failure) from None
 
     def _index_of(self, place: Place) -> int:
         if place.node != self._node:
@@ -134,8 +134,8 @@ class Ipc:
         file = self._own_file()
         offset = file.add_storage(storage.nbytes(), held.block)
         memory = native.move_to_file(storage, file.file, offset)
-        if tenant := self._process.device_at(held.device).allocator.tenant(held.block):
-            tenant.storage = lambda: memory  # so that a fault finds it in limbo too
+        if allocation := self._process.device_at(held.device).allocator.allocation(held.block):
+            allocation.storage = lambda: memory  # so that a fault finds it in limbo too
         self._moved[held.block] = (offset, memory)
         return offset, memory
 

@@ -84,7 +84,7 @@ class Launches:
         try:
             self._process.unsafe.check([block])
         except Failure as failure:
-            raise self._process.host.spell(failure) from None
+            raise self._process.host.to_exception(failure) from None
 
     def _holds_too_much(self) -> bool:
         with self._lock:
@@ -119,7 +119,7 @@ class Launches:
 
     def _is_worth_a_wait(self, stream: Stream) -> bool:
         given_up = self._given_up_on.get(stream)
-        return (given_up is None or given_up.done) and not self._process.log.journal.troubles
+        return (given_up is None or given_up.done) and not self._process.log.journal.outages
 
 
 def _find_stream(streams: dict[int, Stream], stream_id: int) -> Stream:

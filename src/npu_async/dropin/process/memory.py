@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from npu_async.device import memory_snapshot
-from npu_async.device.allocator import Allocator, Tenant
+from npu_async.device.allocator import Allocation, Allocator
 from npu_async.device.driver_error import Range
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.session import Session
@@ -118,7 +118,7 @@ class Memory:
     def _pointer(self, span: Range) -> int:
         """Within a live tensor, as its `data_ptr()` counts."""
         for block in self._process.device.allocator.overlapping(span):
-            if block.tenant and (storage := block.tenant.storage()) is not None:
+            if block.allocation and (storage := block.allocation.storage()) is not None:
                 return storage.data_ptr() + span.address - block.address
         return span.address
 
@@ -130,5 +130,5 @@ class Memory:
         native.set_unchecked_bytes(device, limit // _SURE_SHARE - _FIRST_SEGMENTS)
 
     @staticmethod
-    def _settle_in(tenant: Tenant) -> None:
-        tenant.storage = functools.partial(native.block_bytes, tenant.id)
+    def _settle_in(allocation: Allocation) -> None:
+        allocation.storage = functools.partial(native.block_bytes, allocation.id)

@@ -42,7 +42,7 @@ def errors_are_compact() -> bool:
     return read_settings({name: os.environ.get(name, "")}).compact_errors
 
 
-def spelled(failure: Failure) -> Exception:
+def to_exception(failure: Failure) -> Exception:
     return failure.as_raised(native.current_device(), environment.rank_id(), errors_are_compact())
 
 
@@ -59,13 +59,13 @@ def _refuse(what: str, *values: int) -> None:
     if what.endswith("format") and torch._C._current_graph_task_id() != -1:
         return  # a derivative's own choice; which ones upstream replaces is unknown
     text, code, module = _TEXTS[what]
-    raise spelled(Failure(text.format(*values), code, module))
+    raise to_exception(Failure(text.format(*values), code, module))
 
 
 def _refuse_mixed_devices(where: str, device: int, elementwise: bool) -> None:
     name, overload, argument, other = where.split(" ")
     if elementwise and not other.startswith("npu"):
-        raise spelled(host_tensor_failure())
+        raise to_exception(host_tensor_failure())
     wrapper = f"wrapper_NPU_{overload}_{name.partition('::')[2]}"
     raise RuntimeError(
         f"Expected all tensors to be on the same device, but got {argument} is on {other}, "
@@ -93,7 +93,9 @@ def _fall_back(name: str, has_cpu_kernel: bool) -> None:
         raise NotEmulatedError(f"the operator '{name}', which has no CPU kernel,")
     text = f"The operator '{name}' is not currently supported on the NPU backend"
     if os.environ.get("TORCH_NPU_FALLBACK_CPU_DISABLE") == "1":
-        raise spelled(Failure(f"{text}, and the fallback to the CPU is disabled.", *_UNSUPPORTED))
+        raise to_exception(
+            Failure(f"{text}, and the fallback to the CPU is disabled.", *_UNSUPPORTED)
+        )
     warn_once(f"CAUTION: {text} and will fall back to run on the CPU.")
 
 

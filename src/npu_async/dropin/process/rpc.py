@@ -34,7 +34,7 @@ def _raise(error: Exception) -> NoReturn:
     raise error
 
 
-class Courier:
+class RpcTensorCodec:
     """One agent's. The core applies the maps; this moves the bytes."""
 
     def __init__(self, name: str, maps: Mapping[str, DeviceMap], devices: Sequence[str]) -> None:

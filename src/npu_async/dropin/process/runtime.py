@@ -55,7 +55,7 @@ class Runtime:
     def _connect_parts(self) -> None:
         self.session.stop_free_run = self._catch_up
         self.session.allow_free_run = self.launches.open_gate
-        self.session.site.label_tensors = self._label
+        self.session.context.label_tensors = self._label
         self.session.process.injector.extents_in = lambda wanted: [
             extent for block, _, extent in self._labels.tensors() if block == wanted
         ]
@@ -70,5 +70,5 @@ class Runtime:
 
     def _label(self) -> None:
         for block, label, _ in self._labels.tensors():
-            if tenant := self.session.process.tenant(block):
-                tenant.label = tenant.label or label
+            if allocation := self.session.process.allocation(block):
+                allocation.label = allocation.label or label

@@ -17,9 +17,9 @@ from torch.distributed import DistError
 from npu_async.device.host import Pending
 from npu_async.dropin.job import post, wire
 from npu_async.dropin.process.bridge import Bridge, Request
-from npu_async.dropin.process.mover import Mover
-from npu_async.dropin.process.remote_fabric import RemoteFabric
-from npu_async.dropin.process.uplink import SharedPlan, Uplink
+from npu_async.dropin.process.coordinator_client import CoordinatorClient, SharedPlan
+from npu_async.dropin.process.fabric_client import FabricClient
+from npu_async.dropin.process.gloo_transport import GlooTransport
 from npu_async.dropin.process.usage import device_uses
 from npu_async.engine.engine import Engine
 from npu_async.engine.paced_loop import PacedLoop
@@ -30,19 +30,19 @@ from npu_async.events.derived import RankDied
 from npu_async.events.journal import Journal
 from npu_async.events.source import calling_line
 from npu_async.hccl.topology import open_ended
+from npu_async.runtime.job_context import JobContext
 from npu_async.runtime.process import Process
-from npu_async.runtime.site import Site
 
 _BRIEF_SECONDS = 0.1  # a wait that is not worth describing
 
 
 class Session:
     process: Process
-    site: Site
+    context: JobContext
 
     def __init__(self, address: post.Address, start: inputs.ProcessStart, rank_id: int) -> None:
-        self.uplink = uplink = Uplink(address)
-        welcome, origin = uplink.hello(start.rank or 0)
+        self.coordinator = coordinator = CoordinatorClient(address)
+        welcome, origin = coordinator.hello(start.rank or 0)
         self.checks_races = welcome.settings.check_races
         self.loop = loop = PacedLoop(origin, keeps_collector_away=True)
         loop.skipped = welcome.skipped
@@ -55,12 +55,12 @@ class Session:
         self._has_left = False
         self._unread: deque[bytes] = deque()
         self._open_next = self._open_letter  # bound once: see _on_letter
-        self._mover = Mover(address, uplink.source, loop.submit)
-        self._told_trouble: Event | None = None
+        self._transport = GlooTransport(address, coordinator.process_id, loop.submit)
+        self._told_outage: Event | None = None
         loop.submit(lambda: self._begin(welcome, rank_id))
         self.bridge.thread.start()
         self.bridge.do(lambda: None)
-        uplink.post.listen(f"to/{uplink.source}", self._on_letter, self._crash)
+        coordinator.post.listen(f"to/{coordinator.process_id}", self._on_letter, self._crash)
 
     def call(
         self, call: inputs.Call, payload: Any = None, before: Callable[[], None] | None = None
@@ -102,14 +102,14 @@ class Session:
         def rename() -> None:
             log = self.process.log
             if rank != log.rank:
-                welcome, _ = self.uplink.hello(rank)
+                welcome, _ = self.coordinator.hello(rank)
                 start = copy.copy(self._start)
                 start.rank, start.attempt, start.was = (
                     rank,
                     welcome.attempt,
                     (log.rank, log.attempt),
                 )
-                self.site.start_process(start, self.process)
+                self.context.start_process(start, self.process)
 
         self.bridge.do(rename)
 
@@ -127,29 +127,33 @@ class Session:
         self.loop.submit(lambda: self.loop.create_task(self._stop()))
         self.bridge.thread.join()
         self.loop.resume_collector()
-        self.uplink.post.stop_listening()
-        self._mover.close()
+        self.coordinator.post.stop_listening()
+        self._transport.close()
         self.loop.close()
 
     async def _stop(self) -> None:
-        await self.site.engine.close()
+        await self.context.engine.close()
         self.loop.stop()
 
     def _begin(self, welcome: wire.Welcome, rank_id: int) -> None:
-        uplink, engine = self.uplink, Engine(origin=0)
+        coordinator, engine = self.coordinator, Engine(origin=0)
         engine.on_crash = lambda: self._crash(engine.crash)
-        journal = Journal(engine.now, uplink, (), engine.fail)
-        journal.be_one_of_many(uplink.source)
+        journal = Journal(engine.now, coordinator, (), engine.fail)
+        journal.be_one_of_many(coordinator.process_id)
         journal.set_wall_origin(self.loop.origin)
         topology = open_ended(welcome.settings)
-        self._fabric = RemoteFabric(engine, topology, uplink.source, self._mover, uplink.send)
-        self.site = Site(journal, self._fabric, SharedPlan(welcome.faults, uplink), welcome.seed)
-        for rank, event in welcome.troubles.items():
-            self._hear(wire.Trouble(rank, event))
-        self._told_trouble = journal.troubles.get(self._start.rank or 0)
+        self._fabric = FabricClient(
+            engine, topology, coordinator.process_id, self._transport, coordinator.send
+        )
+        self.context = JobContext(
+            journal, self._fabric, SharedPlan(welcome.faults, coordinator), welcome.seed
+        )
+        for rank, event in welcome.outages.items():
+            self._hear(wire.Outage(rank, event))
+        self._told_outage = journal.outages.get(self._start.rank or 0)
         start = copy.copy(self._start)
         start.attempt = welcome.attempt
-        self.process = self.site.start_process(start)
+        self.process = self.context.start_process(start)
         self.process.host.rank_id = rank_id
         self.process.on_death = self._die
         self.loop.on_waking = lambda: self._guarded(self.stop_free_run)
@@ -170,25 +174,25 @@ class Session:
         letter = msgspec.msgpack.decode(self._unread.popleft(), type=wire.Letter)
 
         def read() -> None:
-            self.uplink.heard += 1
+            self.coordinator.heard += 1
             for message in letter.messages:
                 self._hear(message)
 
         self.loop.submit(read, letter.t_ns + 1)
 
-    def _hear(self, message: wire.FromHub) -> None:
-        journal = self.site.journal
+    def _hear(self, message: wire.FromCoordinator) -> None:
+        journal = self.context.journal
         match message:
             case wire.Skip(skipped):
                 self.loop.skipped = skipped
-                self.uplink.hurry()
-            case wire.Trouble(rank, None):
-                journal.troubles.pop(rank, None)
-            case wire.Trouble(rank, Event() as event):
+                self.coordinator.hurry()
+            case wire.Outage(rank, None):
+                journal.outages.pop(rank, None)
+            case wire.Outage(rank, Event() as event):
                 journal.witness(event)
-                journal.troubles[rank] = event
+                journal.outages[rank] = event
             case wire.AskUsage(mailbox):
-                self.uplink.post.send(mailbox, device_uses(self.process))
+                self.coordinator.post.send(mailbox, device_uses(self.process))
             case _ if isinstance(message, wire.FromFabric | wire.DumpSignal):
                 self._fabric.hear(message)
 
@@ -200,29 +204,31 @@ class Session:
         for request in finished:
             request.over.release()
 
-    def _tell_of_trouble(self) -> None:
+    def _tell_of_outage(self) -> None:
         rank = self.process.log.rank
-        trouble = self.site.journal.troubles.get(rank)
-        if trouble is not self._told_trouble:
-            self._told_trouble = trouble
-            self.uplink.send(wire.Trouble(rank, trouble and trouble._reference()))
+        outage = self.context.journal.outages.get(rank)
+        if outage is not self._told_outage:
+            self._told_outage = outage
+            self.coordinator.send(wire.Outage(rank, outage and outage._reference()))
 
     def _report(self) -> None:
-        uplink, rank = self.uplink, self.process.log.rank
-        self._tell_of_trouble()
-        if uplink.is_due:
-            blocked = None if self._mover.is_moving else self.bridge.blocked_for()
+        coordinator, rank = self.coordinator, self.process.log.rank
+        self._tell_of_outage()
+        if coordinator.is_due:
+            blocked = None if self._transport.is_moving else self.bridge.blocked_for()
             waits = self.process.waits() if blocked and blocked > _BRIEF_SECONDS else []
             waits = [f"rank {rank}: {wait}" for wait in waits[:1]]
-            uplink.send(wire.Status(uplink.heard, blocked, self.loop.next_deadline(), waits))
-            uplink.report(self.loop.now_ns)
+            coordinator.send(
+                wire.Status(coordinator.heard, blocked, self.loop.next_deadline(), waits)
+            )
+            coordinator.report(self.loop.now_ns)
 
     def _say_goodbye(self) -> None:
         """In one report with its last events, or a signal in between would log a second death."""
-        self._tell_of_trouble()
-        self.uplink.send(wire.Goodbye())
-        self.uplink.report(self.loop.now_ns)
-        self.uplink.post.make_sure()
+        self._tell_of_outage()
+        self.coordinator.send(wire.Goodbye())
+        self.coordinator.report(self.loop.now_ns)
+        self.coordinator.post.flush()
         self._has_left = True
 
     def _die(self) -> NoReturn:
@@ -243,14 +249,14 @@ class Session:
     def _crash(self, error: BaseException | None) -> NoReturn:
         """The job is gone, a fault cannot be applied, or the emulator has a bug."""
         if isinstance(error, DistError):
-            say(f"the job at {self.uplink.post.address} has ended")
+            say(f"the job at {self.coordinator.post.address} has ended")
             os._exit(1)
         text = str(error)
         if not isinstance(error, InputError):
             text = f"the emulator failed:\n{''.join(traceback.format_exception(error))}"
         with contextlib.suppress(Exception):
-            self.uplink.send(wire.Abort(text))
-            self.uplink.report(self.loop.now_ns)
-            self.uplink.post.make_sure()
-            self.uplink.post.store.wait(["ended"])  # the hub ends the job, and says why
+            self.coordinator.send(wire.Abort(text))
+            self.coordinator.report(self.loop.now_ns)
+            self.coordinator.post.flush()
+            self.coordinator.post.store.wait(["ended"])  # it ends the job, and says why
         os._exit(2)

@@ -108,7 +108,7 @@ class ProcessState:
                 return
             visible = self.visible()
             if not visible.physical_ids:
-                raise refusals.spelled(invalid_device_failure())
+                raise refusals.to_exception(invalid_device_failure())
             self._visible, self._mask = visible, os.environ.get(environment.MASK)
             native.set_device_count(len(visible.physical_ids))
             native.set_gelu_is_tanh(os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") != "1")
@@ -119,7 +119,7 @@ class ProcessState:
         self.lazy_init()
         if index >= self.device_count():
             self.note(f"there is no npu:{index} (see --devices); it has {_mapping(self.visible())}")
-            raise refusals.spelled(invalid_device_failure())
+            raise refusals.to_exception(invalid_device_failure())
 
     def runtime(self, rank: int | None = None) -> "Runtime":
         """Started as late as can be, when the rank is likeliest to be known."""
@@ -168,8 +168,8 @@ class ProcessState:
 
             self._noted.add(text)
             line = post.Post(post.Address.parse(os.environ[environment.JOB]))
-            line.send(post.HUB, wire.Report(0, 0, [], [wire.Note(self._rank(), text)]))
-            line.make_sure()
+            line.send(post.COORDINATOR, wire.Report(0, 0, [], [wire.Note(self._rank(), text)]))
+            line.flush()
 
     def note_missing_backend(self, device_type: str) -> None:
         if device_type == "cpu":

@@ -26,8 +26,8 @@ class NativeStorages(Storages):
     def call(self, call: inputs.Call) -> Any:
         return state.runtime().call(call)
 
-    def spell(self, failure: Failure) -> Exception:
-        return refusals.spelled(failure)
+    def to_exception(self, failure: Failure) -> Exception:
+        return refusals.to_exception(failure)
 
     def warn_once(self, text: str) -> None:
         refusals.warn_once(text)

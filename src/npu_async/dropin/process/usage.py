@@ -10,7 +10,7 @@ def device_uses(process: Process) -> list[DeviceUse]:
     this = psutil.Process()
     return [
         DeviceUse(
-            device.seat[1],
+            device.physical_device[1],
             this.pid,
             this.name(),
             device.allocator.stats.current("reserved_bytes"),
@@ -18,5 +18,5 @@ def device_uses(process: Process) -> list[DeviceUse]:
             has_failed=device.error is not None and device.error is not device.stopped,
         )
         for device in process.devices.values()
-        if device.seat is not None
+        if device.physical_device is not None
     ]

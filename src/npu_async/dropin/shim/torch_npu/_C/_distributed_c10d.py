@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process.refusals import spelled
+from npu_async.dropin.process.refusals import to_exception
 from npu_async.dropin.process.state import state
 from npu_async.errors import ErrCode, NotEmulatedError, dist_failure
 from npu_async.events import inputs
@@ -180,7 +180,9 @@ class ProcessGroupHCCL(native.Backend):  # type: ignore[misc]
         for key, value in self._config.items():
             if type(value) is not _CONFIG_TYPES.get(key, type(value)):
                 kind = "int" if _CONFIG_TYPES[key] is int else "string"
-                raise spelled(dist_failure(f"Value type of {key} should be {kind}.", ErrCode.TYPE))
+                raise to_exception(
+                    dist_failure(f"Value type of {key} should be {kind}.", ErrCode.TYPE)
+                )
 
     def __getattr__(self, name: str) -> Any:
         raise NotEmulatedError(f"ProcessGroupHCCL.{name}")

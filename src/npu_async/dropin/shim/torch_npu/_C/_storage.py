@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, TypedStorage, UntypedStorage
 
-from npu_async.dropin.process.refusals import spelled
+from npu_async.dropin.process.refusals import to_exception
 from npu_async.dropin.process.state import state
 from npu_async.dropin.process.storages import storages
 from npu_async.errors import ErrCode, Failure
@@ -23,13 +23,13 @@ def _held(storage: Storage, call: str) -> Held:
         raise TypeError(f"{call} needs a storage, not {type(storage).__name__}")
     held = storages.find(_untyped(storage))
     if held is None:
-        raise spelled(Failure(f"{call}: only available on NPU.", ErrCode.PARAM))
+        raise to_exception(Failure(f"{call}: only available on NPU.", ErrCode.PARAM))
     return held
 
 
 def _check(call: str, items: tuple[Any, ...], kinds: tuple[type, ...]) -> None:
     if len(items) != len(kinds):
-        raise spelled(Failure(f"tuple of {len(kinds)} items expected", ErrCode.PARAM))
+        raise to_exception(Failure(f"tuple of {len(kinds)} items expected", ErrCode.PARAM))
     if not all(map(isinstance, items, kinds)):
         wanted, given = (", ".join(k.__name__ for k in each) for each in (kinds, map(type, items)))
         raise TypeError(f"{call} expects ({wanted}), but got ({given})")

@@ -1,4 +1,4 @@
-"""Sends all of RPC's traffic past the courier, for as long as an NPU agent runs."""
+"""Sends all of RPC's traffic past the codec, for as long as an NPU agent runs."""
 
 import contextlib
 import functools
@@ -11,17 +11,17 @@ from torch.distributed.rpc import api, internal
 from torch.distributed.rpc.internal import PythonUDF
 from torch.utils._pytree import tree_leaves
 
-from npu_async.dropin.process.rpc import Courier, as_remote
+from npu_async.dropin.process.rpc import RpcTensorCodec, as_remote
 from npu_async.errors import NotEmulatedError
 
 _undo = contextlib.ExitStack()
-_courier: Courier
+_codec: RpcTensorCodec
 
 
-def use(courier: Courier) -> None:
+def use(codec: RpcTensorCodec) -> None:
     """Before the agent starts, as the native side then keeps the functions that it finds."""
-    global _courier
-    _courier = courier
+    global _codec
+    _codec = codec
     _undo.close()
     for owner, name, wrapper in _WRAPPERS:
         plain = vars(owner)[name]
@@ -39,19 +39,19 @@ def _uses_npu(*values: Any) -> bool:
 
 
 def _request(plain: Any, to: Any, body: bytes, tensors: list[Any], *options: Any) -> Any:
-    return plain(to, *_courier.pack(body, tensors, to.name), *options)
+    return plain(to, *_codec.pack(body, tensors, to.name), *options)
 
 
 def _response(plain: Any, value: Any) -> Any:
     body, tensors = plain(value)
     try:
-        return _courier.pack(body, tensors, None)
+        return _codec.pack(body, tensors, None)
     except RuntimeError as error:
-        return plain(as_remote(error, f"On {_courier.name}"))
+        return plain(as_remote(error, f"On {_codec.name}"))
 
 
 def _arrival(plain: Any, data: bytes, tensors: list[Any]) -> Any:
-    return _courier.unpack(data, tensors, plain)
+    return _codec.unpack(data, tensors, plain)
 
 
 def _run_builtin(name: str, args: Any, kwargs: Any) -> Any:
@@ -63,7 +63,7 @@ def _builtin(
     send: str, plain: Any, to: Any, name: str, timeout: float, /, *args: Any, **kwargs: Any
 ) -> Any:
     """torch sends these without Python, so they go as Python functions instead."""
-    if to.name not in _courier.maps and not _uses_npu(args, kwargs):
+    if to.name not in _codec.maps and not _uses_npu(args, kwargs):
         return plain(to, name, timeout, *args, **kwargs)
     call = PythonUDF(_run_builtin, (name, args, kwargs), {})
     return getattr(api, send)(to, *api._default_pickler.serialize(call), timeout, False)

@@ -13,7 +13,11 @@ from npu_async.events import inputs
 from npu_async.runtime import device_maps as rules
 from npu_async.runtime.device_maps import Worker
 from torch_npu._C._distributed_rpc import TensorPipeAgent
-from torch_npu.distributed.rpc.options import NPUTensorPipeRpcBackendOptions, _by_name, _spelling
+from torch_npu.distributed.rpc.options import (
+    NPUTensorPipeRpcBackendOptions,
+    _by_name,
+    _raising_failures,
+)
 from torch_npu.utils._error_code import ErrCode, dist_error
 
 _OPTIONS = ("num_worker_threads", "device_maps", "devices", "_transports", "_channels")
@@ -25,7 +29,7 @@ def _get_device_count_info() -> dict[str, int]:
 
 
 def _worker(counts: Mapping[str, int], maps: Mapping[str, Any], devices: Iterable[Any]) -> Worker:
-    with _spelling():
+    with _raising_failures():
         by_name = {callee: _by_name(device_map) for callee, device_map in maps.items()}
         return Worker(counts.get("npu", 0), by_name, list(map(rules.device_name, devices)))
 
@@ -48,7 +52,7 @@ def _validate_device_maps(
         name: _worker(all_device_counts[name], all_device_maps[name], all_devices[name])
         for name in all_names
     }
-    with _spelling():
+    with _raising_failures():
         rules.validate(workers, is_static_group)
 
 
@@ -63,16 +67,16 @@ def _construct_options(rpc_timeout: float, init_method: str, **given: Any) -> An
 
 
 def _take_up_maps(name: str, rank: int, workers: dict[str, Worker], is_static: bool) -> None:
-    from npu_async.dropin.process.rpc import Courier
+    from npu_async.dropin.process.rpc import RpcTensorCodec
     from torch_npu.distributed.rpc import _routing
 
-    with _spelling():
+    with _raising_failures():
         rules.validate(workers, is_static)
     maps, devices = dict(workers[name].maps), rules.devices_of(name, workers)
     state.name_rank(rank)
     if devices or maps or state.started is not None:
         state.runtime().call(inputs.RpcInit(name, maps))
-    _routing.use(Courier(name, maps, devices))
+    _routing.use(RpcTensorCodec(name, maps, devices))
 
 
 def _new_agent(*args: Any) -> TensorPipeAgent:

@@ -8,7 +8,7 @@ import torch
 from torch._C._distributed_rpc import _TensorPipeRpcBackendOptionsBase
 from torch.distributed.rpc import constants
 
-from npu_async.dropin.process.refusals import spelled
+from npu_async.dropin.process.refusals import to_exception
 from npu_async.errors import Failure
 from npu_async.runtime import device_maps as rules
 from npu_async.runtime.device_maps import DeviceLike, DeviceMap
@@ -17,11 +17,11 @@ __all__ = ["NPUTensorPipeRpcBackendOptions"]
 
 
 @contextlib.contextmanager
-def _spelling() -> Iterator[None]:
+def _raising_failures() -> Iterator[None]:
     try:
         yield
     except Failure as failure:
-        raise spelled(failure) from None
+        raise to_exception(failure) from None
 
 
 def _by_name(device_map: Mapping[torch.device, torch.device]) -> DeviceMap:
@@ -35,7 +35,7 @@ def _by_device(device_map: DeviceMap) -> dict[torch.device, torch.device]:
 def _to_device_list(
     devices: Iterable[DeviceLike], argument: str = "set_devices"
 ) -> list[torch.device]:
-    with _spelling():
+    with _raising_failures():
         return list(map(torch.device, rules.to_device_list(devices, argument)))
 
 
@@ -44,7 +44,7 @@ def _to_device(device: DeviceLike) -> torch.device:
 
 
 def _to_device_map(device_map: Mapping[DeviceLike, DeviceLike]) -> dict[torch.device, torch.device]:
-    with _spelling():
+    with _raising_failures():
         return _by_device(rules.to_device_map(device_map))
 
 
@@ -68,7 +68,7 @@ class NPUTensorPipeRpcBackendOptions(_TensorPipeRpcBackendOptionsBase):
         self._transports, self._channels = _transports, _channels
 
     def set_device_map(self, to: str, device_map: Mapping[DeviceLike, DeviceLike]) -> None:
-        with _spelling():
+        with _raising_failures():
             old, added = _by_name(self.device_maps.get(to, {})), rules.to_device_map(device_map)
             self._set_device_map(to, _by_device(rules.merged(old, added.items(), "set_device_map")))
 

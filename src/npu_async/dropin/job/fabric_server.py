@@ -14,9 +14,9 @@ from npu_async.events.journal import Journal
 from npu_async.hccl import comm as comms
 from npu_async.hccl import fabric, transfer
 from npu_async.hccl.lowering import lower
-from npu_async.hccl.news import News, Transferred
 from npu_async.hccl.topology import Topology
 from npu_async.hccl.work import Join, Leave, Work
+from npu_async.hccl.work_update import Transferred, WorkUpdate
 
 
 class _Comm(comms.Comm):
@@ -37,7 +37,7 @@ class _Line:
     works: dict[int, _Work] = field(default_factory=dict)
 
 
-class Switchboard(fabric.Fabric):
+class FabricServer(fabric.Fabric):
     def __init__(
         self, engine: Engine, journal: Journal, topology: Topology, algorithms: Mapping[int, str]
     ) -> None:
@@ -49,9 +49,14 @@ class Switchboard(fabric.Fabric):
     def take(self, member: Member, message: wire.ToFabric) -> None:
         line, rank = self._lines[member], member.log.rank
         match message:
-            case wire.Connect(number, key, by_root_info, group, name, ranks, seat):
+            case wire.Connect(number, key, by_root_info, group, name, ranks, physical_device):
                 comm = line.comms[number] = _Comm(self, member.log, group, name, ranks, "create")
-                comm.member, comm.number, comm.key, comm.seat = member, number, key, seat
+                comm.member, comm.number, comm.key, comm.physical_device = (
+                    member,
+                    number,
+                    key,
+                    physical_device,
+                )
                 self._connecting[comm] = None
                 self.deliver(fabric.Connect(comm, key, by_root_info))
             case wire.Disconnect(number, forget_key):
@@ -97,11 +102,11 @@ class Switchboard(fabric.Fabric):
         self._connecting.pop(comm, None)
         comm.member.outbox.append(wire.Connected(comm.number, comm.refusal))
 
-    def tell(self, work: Work, news: News) -> None:
+    def tell(self, work: Work, update: WorkUpdate) -> None:
         assert isinstance(work, _Work)
         member = work.comm.member
-        member.outbox.append(wire.Tell(work.call.op, news))
-        if isinstance(news, Transferred) and member in self._lines:
+        member.outbox.append(wire.Tell(work.call.op, update))
+        if isinstance(update, Transferred) and member in self._lines:
             self._lines[member].works.pop(work.call.op, None)
 
     def move(self, works: Sequence[Work], message: tuple[int, int] | None) -> None:
@@ -110,7 +115,7 @@ class Switchboard(fabric.Fabric):
         if message is not None:
             sender, receiver = (side.part for side in sides)
             data = None if sender.data is None else sender.data[message[0]]
-            order = wire.Deliver(number, sender.source, receiver.source, data, *message)
+            order = wire.Deliver(number, sender.process_id, receiver.process_id, data, *message)
             for side in dict.fromkeys(sides):
                 side.comm.member.outbox.append(wire.Move(side.call.op, order))
             return

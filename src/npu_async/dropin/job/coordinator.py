@@ -12,11 +12,11 @@ from collections.abc import Callable
 import msgspec
 
 from npu_async.dropin.job import post, wire
-from npu_async.dropin.job.lookout import ROUND_SECONDS, Lookout, mailbox_of
+from npu_async.dropin.job.fabric_server import FabricServer
 from npu_async.dropin.job.members import Member, Members
 from npu_async.dropin.job.merge import Merger
+from npu_async.dropin.job.process_monitor import ROUND_SECONDS, ProcessMonitor, mailbox_of
 from npu_async.dropin.job.spec import JobSpec
-from npu_async.dropin.job.switchboard import Switchboard
 from npu_async.engine.engine import Engine
 from npu_async.engine.paced_loop import PacedLoop
 from npu_async.errors import InputError, say
@@ -33,7 +33,7 @@ from npu_async.events.inputs import FabricHeard, ProcessLost, RunAbort, RunClose
 from npu_async.events.journal import Journal, RankLog
 from npu_async.events.sinks import FileSink
 from npu_async.faults.plan import arming
-from npu_async.hccl.fabric import InTrouble
+from npu_async.hccl.fabric import OutageBegan
 from npu_async.hccl.topology import open_ended
 from npu_async.runtime.job import WIND_DOWN
 from npu_async.settings.environment import read_settings
@@ -43,7 +43,7 @@ SETTINGS_KEY = "settings"
 _NOT_YET = 1 << 62  # the clock starts when a device is first used
 
 
-class Hub:
+class Coordinator:
     def __init__(
         self,
         spec: JobSpec,
@@ -64,16 +64,16 @@ class Hub:
         self._machine = post.this_machine()
         self._attempts: Counter[int] = Counter()
         self._fired: set[int] = set()
-        self._lookout = Lookout(self._post)
+        self._monitor = ProcessMonitor(self._post)
         self._next_round = 0.0
         self._told_of: str | None = None
         self._loop = PacedLoop(_NOT_YET)
         self._loop.submit(self._start)
         self._thread = threading.Thread(
-            target=self._loop.run_forever, name="npu_async hub", daemon=True
+            target=self._loop.run_forever, name="npu_async coordinator", daemon=True
         )
         self._thread.start()
-        self._post.listen(post.HUB, self._on_report, self._fail)
+        self._post.listen(post.COORDINATOR, self._on_report, self._fail)
 
     def wait_until_empty(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -107,7 +107,7 @@ class Hub:
         self._journal = Journal(engine.now, self.merger, (), engine.fail)
         self._journal.be_one_of_many(0)
         algorithms = read_settings(spec.settings.env).algorithms
-        self._fabric = Switchboard(engine, self._journal, open_ended(spec.settings), algorithms)
+        self._fabric = FabricServer(engine, self._journal, open_ended(spec.settings), algorithms)
         self._journal.emit(RunStart(FORMAT, spec.seed, spec.settings))
         for fault in spec.faults:
             self._journal.emit(arming(fault))
@@ -137,7 +137,9 @@ class Hub:
         elif isinstance(error, InputError):
             self.problem = str(error)
         else:
-            self.problem = f"the job's hub failed:\n{''.join(traceback.format_exception(error))}"
+            self.problem = (
+                f"the job's coordinator failed:\n{''.join(traceback.format_exception(error))}"
+            )
         self.on_problem()
 
     def _on_report(self, data: bytes) -> None:
@@ -149,14 +151,14 @@ class Hub:
             self.merger.info(event)
             if isinstance(event, FaultInjected):
                 self._fired.add(event.fault)
-        if member := self.members.live.get(report.source):
+        if member := self.members.live.get(report.process_id):
             member.t_ns, member.last_heard, member.status = report.t_ns, time.monotonic(), None
             if any(isinstance(message, wire.ToFabric) for message in report.messages):
                 self._heard(member, report.t_ns)
         for message in report.messages:
             match message:
                 case wire.Hello():
-                    self._welcome(report.source, message)
+                    self._welcome(report.process_id, message)
                 case wire.Note(rank, text):
                     self._journal.emit(Notice(text, rank=rank))
                 case wire.Exited(rank, status, lived_seconds):
@@ -166,7 +168,7 @@ class Hub:
                 case wire.AskUsage(mailbox, node):
                     asked = [each for each in self.members if each.node == node]
                     self._post.send(mailbox, len(asked))
-                    self._post.make_sure()  # so that it comes before any answer
+                    self._post.flush()  # so that it comes before any answer
                     for each in asked:
                         each.outbox.append(message)
                 case wire.Abort(text):
@@ -174,14 +176,14 @@ class Hub:
                 case _ if member is not None and member.left is None:
                     self._hear(member, message)
 
-    def _hear(self, member: Member, message: wire.ToHub) -> None:
+    def _hear(self, member: Member, message: wire.ToCoordinator) -> None:
         match message:
             case wire.Status():
                 member.status = message
-            case wire.Trouble(rank, event):
-                self._spread_trouble(member, rank, event)
+            case wire.Outage(rank, event):
+                self._spread_outage(member, rank, event)
             case wire.InGroup():
-                self.members.seat(member, message)
+                self.members.join_group(member, message)
             case wire.DumpSignal():
                 for each in self.members:
                     each.outbox.append(message)
@@ -190,7 +192,7 @@ class Hub:
             case _ if isinstance(message, wire.ToFabric):
                 self._fabric.take(member, message)
 
-    def _welcome(self, source: int, hello: wire.Hello) -> None:
+    def _welcome(self, process_id: int, hello: wire.Hello) -> None:
         loop, spec = self._loop, self._spec
         if loop.origin == _NOT_YET:
             loop.origin = time.monotonic_ns()
@@ -200,31 +202,33 @@ class Hub:
         self.members.welcomed[hello.rank] = time.monotonic()
         for earlier in self.members:
             if earlier.log.rank == hello.rank:  # or its end might be logged after the recovery
-                self._lookout.report_if_gone(earlier.source)
+                self._monitor.report_if_gone(earlier.process_id)
         log = RankLog(self._journal, hello.rank, attempt, 0, lambda _: None)
-        if source not in self.members.live:
+        if process_id not in self.members.live:
             is_remote = hello.machine != self._machine
-            self.members.live[source] = Member(source, log, is_remote, hello.node, t_ns=loop.now_ns)
+            self.members.live[process_id] = Member(
+                process_id, log, is_remote, hello.node, t_ns=loop.now_ns
+            )
             if is_remote:
-                self._post.send(mailbox_of(hello.node, hello.machine), (source, hello.pid))
+                self._post.send(mailbox_of(hello.node, hello.machine), (process_id, hello.pid))
             else:
-                self._lookout.watch(source, hello.pid)
-        member = self.members.live[source]
+                self._monitor.watch(process_id, hello.pid)
+        member = self.members.live[process_id]
         member.log = log
-        faults, troubles = list(map(str, spec.faults)), dict(self._journal.troubles)
+        faults, outages = list(map(str, spec.faults)), dict(self._journal.outages)
         clock = (self._machine, loop.origin, loop.skipped)
-        welcome = wire.Welcome(attempt, *clock, spec.settings, spec.seed, faults, troubles)
-        self._post.send(f"welcome/{source}", wire.Letter(loop.now_ns, [welcome]))
+        welcome = wire.Welcome(attempt, *clock, spec.settings, spec.seed, faults, outages)
+        self._post.send(f"welcome/{process_id}", wire.Letter(loop.now_ns, [welcome]))
 
-    def _spread_trouble(self, sender: Member, rank: int, event: Event | None) -> None:
+    def _spread_outage(self, sender: Member, rank: int, event: Event | None) -> None:
         if event is None:
-            self._journal.troubles.pop(rank, None)
+            self._journal.outages.pop(rank, None)
         else:
-            self._journal.troubles[rank] = event
-            self._fabric.deliver(InTrouble(rank))
+            self._journal.outages[rank] = event
+            self._fabric.deliver(OutageBegan(rank))
         for member in self.members:
             if member is not sender:
-                member.outbox.append(wire.Trouble(rank, event))
+                member.outbox.append(wire.Outage(rank, event))
 
     def _heard(self, member: Member, sent_ns: int) -> None:
         self._journal.emit(FabricHeard(sent_ns, rank=member.log.rank, attempt=member.log.attempt))
@@ -237,9 +241,9 @@ class Hub:
             rank, attempt = member.log.rank, member.log.attempt
             gone = self._journal.emit(ProcessLost(rank=rank, attempt=attempt))
             died = RankDied("lost", RankDied.LOST, rank=rank, attempt=attempt)
-            trouble = self._journal.emit(died, gone)._reference()
+            outage = self._journal.emit(died, gone)._reference()
             if not self.members.is_succeeded(member):
-                self._spread_trouble(member, rank, trouble)
+                self._spread_outage(member, rank, outage)
 
     def _settled(self) -> None:
         self._fabric.report_meetings()
@@ -248,7 +252,7 @@ class Hub:
             if member.outbox:
                 letter, member.outbox = wire.Letter(self._loop.now_ns, member.outbox), []
                 member.letters += 1
-                self._post.send(f"to/{member.source}", letter)
+                self._post.send(f"to/{member.process_id}", letter)
         if time.monotonic() >= self._next_round:
             self._next_round = time.monotonic() + ROUND_SECONDS
             self._look_for_the_lost()
@@ -256,10 +260,12 @@ class Hub:
             self.merger.write_until(min((self._loop.now_ns, *clocks)))
 
     def _look_for_the_lost(self) -> None:
-        self._lookout.look()
+        self._monitor.look()
         for member in self.members:
             if member.is_out_of_reach:
-                self._post.send(post.HUB, wire.Report(member.source, 0, [], [wire.Goodbye(True)]))
+                self._post.send(
+                    post.COORDINATOR, wire.Report(member.process_id, 0, [], [wire.Goodbye(True)])
+                )
 
     def _skip_if_blocked(self) -> None:
         loop, seconds = self._loop, self._spec.skip_after

@@ -14,7 +14,7 @@ import torch
 
 from npu_async.api.garbage import GarbagePacer
 from npu_async.api.tasks import RankTasks
-from npu_async.device.allocator import Tenant
+from npu_async.device.allocator import Allocation
 from npu_async.device.formats import Descriptor
 from npu_async.device.host import Pending
 from npu_async.errors import StuckError
@@ -27,7 +27,9 @@ from npu_async.runtime.process import Process
 
 _MAX_POLLS = 50_000
 # Each task's latest call that is being held back. On hardware its thread would still be in it.
-_HELD: contextvars.ContextVar[dict["Port", Pending]] = contextvars.ContextVar("npu_async held")
+_HELD: contextvars.ContextVar[dict["RankClient", Pending]] = contextvars.ContextVar(
+    "npu_async held"
+)
 
 
 @dataclass(slots=True)
@@ -38,8 +40,8 @@ class Exported:
 
 
 @dataclass(slots=True)
-class Residence:
-    port: "Port"
+class StorageRecord:
+    client: "RankClient"
     block: int
     storage: weakref.ref[torch.UntypedStorage]
     descriptor: Descriptor
@@ -47,12 +49,12 @@ class Residence:
     described: TensorMeta | None = None
 
 
-class Port:
+class RankClient:
     def __init__(
         self,
         process: Process,
         tasks: RankTasks,
-        residences: dict[int, Residence],  # the whole cluster's, by storage
+        storage_records: dict[int, StorageRecord],  # the whole cluster's, by storage
         pacer: GarbagePacer,
         checks_races: bool,
     ) -> None:
@@ -61,7 +63,7 @@ class Port:
         self.tasks = tasks
         self.next_id = itertools.count(1).__next__
         self._loop, self._thread = process.job.engine.loop, threading.get_ident()
-        self._residences = residences
+        self._storage_records = storage_records
         self._pacer = pacer
         self._polls = 0
         self._freed: list[int] = []
@@ -88,14 +90,14 @@ class Port:
         held = host.last_held
         result = self.process.call(call, payload)
         if host.last_held is not held and host.last_held is not None:
-            others = {port: each for port, each in _HELD.get({}).items() if not each.done}
+            others = {client: each for client, each in _HELD.get({}).items() if not each.done}
             _HELD.set({**others, self: host.last_held})
         return result
 
-    def shares_a_server_with(self, other: "Port") -> bool:
+    def shares_a_server_with(self, other: "RankClient") -> bool:
         servers, ranks = self.process.job.topology.placement.servers, (self, other)
         same_job = other.process.job is self.process.job
-        return same_job and len({servers[port.process.log.rank] for port in ranks}) == 1
+        return same_job and len({servers[client.process.log.rank] for client in ranks}) == 1
 
     def poll(self, call: Call, payload: Any = None) -> Any:
         """A query. The device shares the program's thread, so it cannot move while that spins."""
@@ -140,27 +142,27 @@ class Port:
         for block in freed if self.process.ended is None else ():
             self.call_from_kernel(Free(block))
 
-    def residence(self, tensor: torch.Tensor) -> Residence | None:
+    def storage_record(self, tensor: torch.Tensor) -> StorageRecord | None:
         if tensor.layout is not torch.strided:
             return None
-        return self._residences.get(id(tensor.untyped_storage()))
+        return self._storage_records.get(id(tensor.untyped_storage()))
 
     def block_of(self, tensor: torch.Tensor) -> int | None:
         """None for a tensor in host memory."""
-        return self._own_block(self.residence(tensor))
+        return self._own_block(self.storage_record(tensor))
 
-    def own_residence(self, storage: torch.UntypedStorage) -> Residence | None:
-        residence = self._residences.get(id(storage))
-        self._own_block(residence)
-        return residence
+    def own_storage_record(self, storage: torch.UntypedStorage) -> StorageRecord | None:
+        record = self._storage_records.get(id(storage))
+        self._own_block(record)
+        return record
 
     def block_of_storage(self, storage: torch.UntypedStorage) -> int | None:
-        return self._own_block(self._residences.get(id(storage)))
+        return self._own_block(self._storage_records.get(id(storage)))
 
-    def _own_block(self, residence: Residence | None) -> int | None:
-        if residence is None or residence.port is self:
-            return residence.block if residence else None
-        log, owner = self.process.log, residence.port.process.log
+    def _own_block(self, record: StorageRecord | None) -> int | None:
+        if record is None or record.client is self:
+            return record.block if record else None
+        log, owner = self.process.log, record.client.process.log
         earlier = " before it was respawned" if owner.rank == log.rank else ""
         raise RuntimeError(
             f"rank {log.rank} was given a tensor on the device of rank {owner.rank}{earlier}; "
@@ -170,14 +172,14 @@ class Port:
     def describe(self, tensor: torch.Tensor) -> TensorMeta:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
-        residence = self.residence(tensor)
-        format = residence.descriptor.format if residence else None
+        record = self.storage_record(tensor)
+        format = record.descriptor.format if record else None
         internal = format if format is not None and format.is_internal else None
-        meta = tensor_meta(tensor, self._own_block(residence), internal)
-        if residence is not None:  # the watchdog keeps a second's calls, so let them share it
-            if residence.described is not None and residence.described == meta:
-                return residence.described
-            residence.described = meta
+        meta = tensor_meta(tensor, self._own_block(record), internal)
+        if record is not None:  # the watchdog keeps a second's calls, so let them share it
+            if record.described is not None and record.described == meta:
+                return record.described
+            record.described = meta
         return meta
 
     def allocate(
@@ -198,26 +200,26 @@ class Port:
         request = Allocate(
             self.next_id(), nbytes, itemsize, written_by, False, padding, stream=stream
         )
-        tenant: Tenant = self.call_from_kernel(request)
+        allocation: Allocation = self.call_from_kernel(request)
         try:
             tensor = make()
         except BaseException:
-            self._freed.append(tenant.id)
+            self._freed.append(allocation.id)
             raise
-        tenant.storage = self.settle(tensor, tenant.id).storage
+        allocation.storage = self.settle(tensor, allocation.id).storage
         return tensor
 
-    def settle(self, tensor: torch.Tensor, block: int) -> Residence:
+    def settle(self, tensor: torch.Tensor, block: int) -> StorageRecord:
         """From now on its storage is that block."""
         storage = tensor.untyped_storage()
-        key, residences, freed = id(storage), self._residences, self._freed
+        key, storage_records, freed = id(storage), self._storage_records, self._freed
 
         def on_free(_: object) -> None:
-            freed.append(residences.pop(key).block)
+            freed.append(storage_records.pop(key).block)
 
         reference = weakref.ref(storage, on_free)
-        residences[key] = Residence(self, block, reference, Descriptor.of(tensor))
-        return residences[key]
+        storage_records[key] = StorageRecord(self, block, reference, Descriptor.of(tensor))
+        return storage_records[key]
 
     def adopt(self, tensor: torch.Tensor, stream: int, label: str | None = None) -> None:
         """Put an existing tensor's storage on the device, if it is not there."""
@@ -226,6 +228,6 @@ class Port:
         if self.block_of(tensor) is None:
             nbytes = tensor.untyped_storage().nbytes()
             self.allocate(nbytes, tensor.element_size(), stream, lambda: tensor)
-        tenant = self.process.tenant(self.block_of(tensor))
-        if label is not None and tenant is not None and tenant.label is None:
-            self.call_from_kernel(Label(tenant.id, label))
+        allocation = self.process.allocation(self.block_of(tensor))
+        if label is not None and allocation is not None and allocation.label is None:
+            self.call_from_kernel(Label(allocation.id, label))

@@ -29,4 +29,4 @@ class Suspended(msgspec.Struct, tag=True):
     cause: Event
 
 
-News = Transferred | LinkFailed | Mismatched | Blocked | Suspended
+WorkUpdate = Transferred | LinkFailed | Mismatched | Blocked | Suspended

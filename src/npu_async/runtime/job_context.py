@@ -9,7 +9,7 @@ from npu_async.events.derived import FaultInjected
 from npu_async.events.inputs import ProcessStart
 from npu_async.events.journal import Journal
 from npu_async.faults.plan import Armed, FaultPlan
-from npu_async.hccl.fabric import BaseFabric, InTrouble
+from npu_async.hccl.fabric import BaseFabric, OutageBegan
 from npu_async.runtime.process import Process
 from npu_async.settings.environment import read_settings
 from npu_async.settings.limits import SECOND
@@ -28,7 +28,7 @@ class _FaultTimer(Actor):
             process.injector.on_time(message)
 
 
-class Site:
+class JobContext:
     def __init__(self, journal: Journal, fabric: BaseFabric, plan: FaultPlan, seed: int) -> None:
         self.engine = fabric.engine
         self.journal = journal
@@ -44,8 +44,8 @@ class Site:
         self.label_tensors: Callable[[], None] = lambda: None
         self._fault_timer = _FaultTimer(self.engine, self.latest.get)
 
-    def report_trouble(self, rank: int) -> None:
-        self.fabric.send(InTrouble(rank))
+    def report_outage(self, rank: int) -> None:
+        self.fabric.send(OutageBegan(rank))
 
     def set_timer(self, armed: Armed) -> None:
         if armed.fault.at is not None:
@@ -58,14 +58,14 @@ class Site:
         if process is None:
             settings = read_settings(start.env)
             visible = visible_devices(settings.visible_devices, len(self.topology.visible))
-            seats = [(start.node, physical) for physical in visible.physical_ids]
-            process = Process(self, rank, attempt, start.device or 0, settings, seats)
+            physical_devices = [(start.node, physical) for physical in visible.physical_ids]
+            process = Process(self, rank, attempt, start.device or 0, settings, physical_devices)
         else:
             if self.latest.get(process.log.rank) is process:
                 del self.latest[process.log.rank]
             process.log.rank, process.log.attempt = rank, attempt
         self.latest[rank] = process
-        predecessor = self.journal.troubles.get(rank)
+        predecessor = self.journal.outages.get(rank)
         process.log.emit(start, predecessor)
         if predecessor is not None:
             process.log.chain = start

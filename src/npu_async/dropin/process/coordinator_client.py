@@ -1,4 +1,4 @@
-"""A process's line to the hub: its events and messages go up in batches, and letters come down."""
+"""A process's connection to the coordinator. Its events and messages are sent in batches."""
 
 import os
 import time
@@ -14,21 +14,21 @@ from npu_async.settings.limits import MAX_RANKS
 _REPORT_SECONDS = 0.09  # a little under the loop's longest sleep
 
 
-class Uplink:
+class CoordinatorClient:
     def __init__(self, address: post.Address) -> None:
         self.post = post.Post(address)
-        self.source = self.post.store.add("sources", 1)
+        self.process_id = self.post.store.add("process_ids", 1)
         self.heard = 0
         self._events: list[Event] = []
-        self._messages: list[wire.ToHub] = []
+        self._messages: list[wire.ToCoordinator] = []
         self._report_at = 0.0
 
     def hello(self, rank: int) -> tuple[wire.Welcome, int]:
-        """The hub's answer, and the origin of the job's clock on this machine's."""
+        """The coordinator's answer, and the origin of the job's clock on this machine's."""
         machine = post.this_machine()
         hello = wire.Hello(rank, os.environ.get(NODE, ""), machine, os.getpid())
-        self.post.send(post.HUB, wire.Report(self.source, 0, [], [hello]))
-        letter = self.post.take(f"welcome/{self.source}", wire.Letter)
+        self.post.send(post.COORDINATOR, wire.Report(self.process_id, 0, [], [hello]))
+        letter = self.post.take(f"welcome/{self.process_id}", wire.Letter)
         [welcome] = letter.messages
         assert isinstance(welcome, wire.Welcome)
         if welcome.machine == machine:
@@ -40,7 +40,7 @@ class Uplink:
         if not event._routine:
             self.hurry()
 
-    def send(self, message: wire.ToHub) -> None:
+    def send(self, message: wire.ToCoordinator) -> None:
         self._messages.append(message)
         self.hurry()
 
@@ -54,16 +54,16 @@ class Uplink:
     def report(self, now: int) -> None:
         events, messages = self._events, self._messages
         self._events, self._messages = [], []
-        self.post.send(post.HUB, wire.Report(self.source, now, events, messages))
+        self.post.send(post.COORDINATOR, wire.Report(self.process_id, now, events, messages))
         self._report_at = time.monotonic() + _REPORT_SECONDS
 
 
 class SharedPlan(FaultPlan):
     """A fault fires in the first process to claim it in the store, and in no later attempt."""
 
-    def __init__(self, specs: list[str], uplink: Uplink) -> None:
+    def __init__(self, specs: list[str], coordinator: CoordinatorClient) -> None:
         super().__init__(MAX_RANKS)
-        self._store = uplink.post.store
+        self._store = coordinator.post.store
         for spec in specs:
             self.arm(arming(Fault.parse(spec)))
 

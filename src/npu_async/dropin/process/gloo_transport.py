@@ -28,25 +28,25 @@ _TENSORS_PER_TRANSFER = 1 << 12
 _Errand = tuple[int, bool, int, torch.Tensor]  # the peer, whether to send, the tag, the bytes
 
 
-def part_of(work: Work, source: int, size: int) -> wire.Part:
+def part_of(work: Work, process_id: int, size: int) -> wire.Part:
     buffers = work.buffers
     assert buffers is not None
     data = None
     if size * sum(tensor.nbytes for tensor in buffers.inputs) <= _RIDING_BYTES:
         data = [buffers.packed(n).numpy().tobytes() for n in range(len(buffers.inputs))]
-    return wire.Part(source, work.call, work.group_rank, size, float(buffers.factor), data)
+    return wire.Part(process_id, work.call, work.group_rank, size, float(buffers.factor), data)
 
 
-class Mover:
+class GlooTransport:
     """A pending gloo call cannot be aborted, so each transfer has a thread that can be left."""
 
     def __init__(
-        self, address: post.Address, source: int, submit: Callable[[Callable[[], object]], None]
+        self, address: post.Address, process_id: int, submit: Callable[[Callable[[], object]], None]
     ) -> None:
         self._address = address
-        self._source = source
+        self._process_id = process_id
         self._submit = submit
-        self._pairs: dict[int, Any] = {}  # by the peer's source
+        self._pairs: dict[int, Any] = {}  # by the peer's process id
         self._locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
         self._threads: dict[threading.Thread, tuple[Work, float]] = {}  # with when each began
         self._spare: list[torch.Tensor] = []  # fresh pages cost as much as the transfer
@@ -96,7 +96,7 @@ class Mover:
         self, own: Buffers, order: wire.Combine
     ) -> tuple[list[_Errand], Callable[[], None]]:
         parts = order.parts
-        me = next(n for n, part in enumerate(parts) if part.source == self._source)
+        me = next(n for n, part in enumerate(parts) if part.process_id == self._process_id)
         ranks = [own if n == me else self._stand_in(part) for n, part in enumerate(parts)]
         plans = [lower(part.call, part.size, part.index) for part in parts]
         errands: list[_Errand] = []
@@ -109,7 +109,7 @@ class Mover:
                     if data is None:
                         tag = _tag(order.transfer, index)
                         errands.append(
-                            (part.source, source == me, tag, ranks[source].packed(index))
+                            (part.process_id, source == me, tag, ranks[source].packed(index))
                         )
                     elif target == me:
                         _fill(ranks[source].packed(index), data[index])
@@ -136,10 +136,10 @@ class Mover:
         self, own: Buffers, order: wire.Deliver
     ) -> tuple[list[_Errand], Callable[[], None]]:
         tag, message = _tag(order.transfer, 0), (order.sent, order.received)
-        if order.receiver != self._source:
+        if order.receiver != self._process_id:
             sends = [(order.receiver, True, tag, own.packed(order.sent))]
             return sends if order.data is None else [], lambda: None
-        if order.sender == self._source:
+        if order.sender == self._process_id:
             return [], lambda: transfer.move([], [own, own], message)
         like = own.nth_tensor(order.received)
         sender = Buffers("send", [like.new_empty(like.numel())], (), is_here=False)
@@ -167,7 +167,7 @@ class Mover:
             self._submit(finish)
 
     def _side_of(self, peer: int) -> int:
-        return int(peer > self._source)
+        return int(peer > self._process_id)
 
     def _pair(self, peer: int) -> Any:
         with self._locks[peer]:
@@ -176,7 +176,7 @@ class Mover:
                 options = gloo._Options()
                 options._devices = [gloo.create_device(hostname=self._address.own_end())]
                 options._timeout, options._threads = post.FOREVER, 1
-                name = "gloo/{}/{}".format(*sorted((self._source, peer)))
+                name = "gloo/{}/{}".format(*sorted((self._process_id, peer)))
                 store = dist.PrefixStore(name, post.connect(self._address))
                 self._pairs[peer] = gloo(store, 1 - self._side_of(peer), 2, options)
         return self._pairs[peer]
