@@ -153,3 +153,25 @@ def test_the_command(tmp_path):
     (tmp_path / "notes").write_text("no log\n")
     done = command("explain", tmp_path / "notes")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+
+
+async def test_every_late_rank_is_named_although_the_error_has_room_for_eight(run):
+    async def program(rank):
+        if rank.index >= 4:
+            await asyncio.sleep(1000)
+        else:
+            await rank.world.barrier()
+
+    log = (await run(program, ranks=16, may_fail=True)).log
+    first = log.find("host.raised")[0]
+    assert (first.reason, first.absent) == ("connect-timeout", tuple(range(4, 16)))
+    assert "and more did not arrive" in first.error
+    explanation = npu.explain(log)
+    assert explanation.culprits == tuple(range(4, 16))
+    assert "ranks 4-15" in explanation.findings[0].summary
+
+
+def test_a_log_without_those_fields_is_explained_as_one_with_them():
+    old, new = (TESTS / each / "connect_timeout.jsonl" for each in ("released", "golden"))
+    assert npu.read_log(old).find("host.raised")[0].reason is None
+    assert npu.explain(npu.read_log(old)) == npu.explain(npu.read_log(new))

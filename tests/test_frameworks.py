@@ -106,5 +106,5 @@ async def test_a_fault_names_the_tensor_that_it_hit(run, target, name):
 
 @pytest.mark.parametrize("path", sorted((TESTS / "released").glob("*.jsonl")), ids=lambda p: p.stem)
 def test_logs_of_a_release_replay_as_they_ran(path):
-    assert npu.read_log(path).find("fault.injected")
-    assert npu.replay(path).difference is None
+    result = npu.replay(path)
+    assert (result.difference, result.events) == (None, len(npu.read_log(path)))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum
-from typing import Any
+from typing import Any, Literal
 
 
 class InputError(ValueError):
@@ -107,6 +107,10 @@ def repeatable_text(error: BaseException) -> str:
     return f"{type(error).__name__}: {_ADDRESS.sub('', _TIME_AND_PID.sub('(', str(error)))}"
 
 
+# Why a call failed, where a reader of the log needs to know.
+Reason = Literal["connect-timeout", "root-info-timeout", "out-of-memory"]
+
+
 class Failure(Exception):
     """An error on its way out of the core; the host adds the suffix and gives it its real type."""
 
@@ -119,6 +123,7 @@ class Failure(Exception):
         tail: str = "",
         kind: type[Exception] = RuntimeError,
         cause: Any = None,
+        reason: Reason | None = None,
     ) -> None:
         super().__init__(text)
         self.text = text
@@ -127,6 +132,8 @@ class Failure(Exception):
         self.tail = tail
         self.kind = kind
         self.cause = cause  # the logged event that led to it
+        self.reason = reason
+        self.absent: tuple[int, ...] = ()  # the ranks that it waited for in vain
 
     def as_raised(self, device: int, rank: int, compact: bool) -> Exception:
         if self.code is None or compact:

@@ -78,11 +78,13 @@ class LoggedPace(Fabric):
             Actor.deliver(receiver, message)
 
     def has_gone(self, work: Work) -> bool:
-        return False  # its rank's word of that is still on its way
+        return False  # its `Leave` has not arrived yet
 
-    def welcome(self, comm: Comm) -> None:
+    def welcome(self, comm: Comm, refusal: str | None) -> None:
         times = self._created[comm.log.rank, comm.log.attempt, comm.name]
-        self._at(times.popleft() if times and not comm.refusal else 0, comm.connected.set)
+        self._at(
+            times.popleft() if times and not refusal else 0, lambda: comm.hear_connected(refusal)
+        )
 
     def tell(self, work: Work, what: work_update.WorkUpdate) -> None:
         end = self._ends.get((work.log.rank, work.log.attempt, work.call.op))

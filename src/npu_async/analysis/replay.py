@@ -40,6 +40,7 @@ class ReplayResult:
 
     @property
     def matches(self) -> bool:
+        """Whether the replay found no difference from the log."""
         return self.difference is None
 
     def __bool__(self) -> bool:
@@ -78,6 +79,8 @@ class _Comparison:
                 self._differ(f"the log ends without {event.event}\n  replay: {_show(event)}")
             return
         logged, replayed = expected.to_dict(wall=False), event.to_dict(wall=False)
+        if logged.keys().isdisjoint(event._added_fields):
+            replayed = {key: replayed[key] for key in replayed if key not in event._added_fields}
         if logged == replayed:
             self.matched += 1
             return

@@ -48,14 +48,17 @@ class Device:
 
     @property
     def physical_id(self) -> int:
+        """Its number on its server, before ASCEND_RT_VISIBLE_DEVICES renumbers it."""
         return self._process.job.topology.visible[self.index]
 
     @property
     def name(self) -> str:
+        """The chip's, such as Ascend910B3."""
         return self._process.job.topology.chip.name
 
     @property
     def total_memory(self) -> int:
+        """In bytes."""
         return self._process.device.allocator.capacity
 
     @property
@@ -69,6 +72,7 @@ class Device:
         return self._new(source.shape, source.dtype, source, "copy")
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A new tensor on the device."""
         return self._new(shape, dtype, torch.zeros((), dtype=dtype), "fill")
 
     def empty(
@@ -115,6 +119,7 @@ class Device:
         return tensor.detach().clone()
 
     async def synchronize(self) -> None:
+        """Wait for all its streams, and raise the device's error if it has one."""
         await self._client.wait(inputs.Synchronize())
 
     @property
@@ -124,9 +129,11 @@ class Device:
 
     @allow_internal_format.setter
     def allow_internal_format(self, allowed: bool) -> None:
+        """As `torch.npu.config.allow_internal_format`."""
         self._storages.allows_internal_format = bool(allowed)
 
     def format_of(self, tensor: torch.Tensor) -> Format:
+        """The format of the tensor's storage."""
         return self._storages.held(tensor).descriptor.format
 
     def format_cast(
@@ -166,6 +173,7 @@ class Device:
 
     @property
     def default_stream(self) -> Stream:
+        """Stream 0."""
         return Stream(self._client, self._tracker, 0)
 
     def new_stream(self, priority: int = 0, *, sync_launch: bool = False) -> Stream:
@@ -185,22 +193,27 @@ class Device:
         return self._process.device.allocator.stats.flat()
 
     def memory_allocated(self) -> int:
+        """The bytes of the blocks that hold tensors."""
         return self.memory_stats()["allocated_bytes.all.current"]
 
     def memory_reserved(self) -> int:
+        """The bytes that the allocator holds, cached blocks included."""
         return self.memory_stats()["reserved_bytes.all.current"]
 
     def reset_peak_memory_stats(self) -> None:
+        """Set each peak of `memory_stats` to its current value."""
         self._client.check_reachable()
         self._client.report_frees()
         self._process.device.allocator.stats.reset_peaks()
 
     def set_memory_fraction(self, fraction: float) -> None:
+        """Limit the allocator to this share of the device's memory."""
         if not 0 <= fraction <= 1:
             raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
         self._client.call(inputs.SetMemoryFraction(float(fraction)))
 
     async def empty_cache(self) -> None:
+        """Give back the segments that hold no tensor."""
         await self._client.wait(inputs.EmptyCache())
 
     def is_safe(self, data: torch.Tensor | torch.UntypedStorage) -> bool:
@@ -213,6 +226,7 @@ class Device:
             self._client.call(inputs.MarkSafe(block))
 
     def mark_all_unsafe(self) -> None:
+        """Mark every live block as possibly damaged."""
         self._client.call(inputs.MarkAllUnsafe())
 
     @property
@@ -222,6 +236,7 @@ class Device:
 
     @unsafe_check.setter
     def unsafe_check(self, enabled: bool) -> None:
+        """Choose whether ops refuse tensors that are marked unsafe."""
         self._client.call(inputs.SetUnsafeCheck(bool(enabled)))
 
     def _block(self, data: object) -> int | None:

@@ -50,9 +50,11 @@ class DeviceManager:
             )
 
     def supports_stream(self) -> bool:
+        """Always true for an NPU."""
         return True
 
     def create_stream(self, device: int | str | Device) -> Stream:
+        """A stream from the pool of the rank's device."""
         self.set_device(device)
         return self._device.new_stream()
 
@@ -65,6 +67,7 @@ class DeviceManager:
         return stream
 
     def get_current_stream(self) -> Stream:
+        """The stream that calls go to if they name none."""
         return self._device._storages.stream
 
 

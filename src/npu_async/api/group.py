@@ -60,14 +60,17 @@ class Group:
 
     @property
     def name(self) -> str:
+        """As in the log's `group` field."""
         return self._core.name
 
     @property
     def ranks(self) -> Sequence[int]:
+        """Its members' global ranks."""
         return self._core.ranks
 
     @property
     def size(self) -> int:
+        """The number of members."""
         return len(self._core.ranks)
 
     @property
@@ -76,53 +79,67 @@ class Group:
         return self._core.index
 
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> Work:
+        """Replace each member's tensor with the reduction of all."""
         return self._queue("all_reduce", [tensor], op=op)
 
     def all_reduce_coalesced(self, tensors: Tensors, op: Reduction = "sum") -> Work:
+        """`all_reduce` of several tensors, as one call."""
         return self._queue("all_reduce_coalesced", tensors, op=op)
 
     def reduce(self, tensor: Tensor, dst: int, op: Reduction = "sum") -> Work:
+        """Leave the reduction of all members' tensors in that of `dst`."""
         return self._queue("reduce", [tensor], op=op, root=self._member(dst))
 
     def broadcast(self, tensor: Tensor, src: int) -> Work:
+        """Copy the tensor of `src` to every member."""
         return self._queue("broadcast", [tensor], root=self._member(src))
 
     def barrier(self) -> Work:
+        """Completes once every member has called it."""
         return self._queue("barrier", [])
 
     def all_gather(self, outputs: Tensors, input: Tensor) -> Work:
+        """Fill `outputs` with each member's input, in rank order."""
         return self._queue("all_gather", [input], outputs)
 
     def all_gather_into_tensor(self, output: Tensor, input: Tensor) -> Work:
+        """Fill `output` with the members' inputs, one after another."""
         return self._queue("all_gather_into_tensor", [input], [output])
 
     def all_gather_into_tensor_coalesced(self, outputs: Tensors, inputs: Tensors) -> Work:
+        """`all_gather_into_tensor` of several pairs, as one call."""
         return self._queue("all_gather_into_tensor_coalesced", inputs, outputs)
 
     def all_gather_into_tensor_uneven(
         self, output: Tensor, input: Tensor, output_split_sizes: Splits = None
     ) -> Work:
+        """`all_gather_into_tensor`, where the inputs differ in their first size."""
         splits = (None, output_split_sizes)
         return self._queue("all_gather_into_tensor_uneven", [input], [output], splits=splits)
 
     def reduce_scatter(self, output: Tensor, inputs: Tensors, op: Reduction = "sum") -> Work:
+        """Give each member the reduction of all members' inputs at its own index."""
         return self._queue("reduce_scatter", inputs, [output], op=op)
 
     def reduce_scatter_tensor(self, output: Tensor, input: Tensor, op: Reduction = "sum") -> Work:
+        """Give each member its slice of the reduction of all members' inputs."""
         return self._queue("reduce_scatter_tensor", [input], [output], op=op)
 
     def reduce_scatter_tensor_coalesced(
         self, outputs: Tensors, inputs: Tensors, op: Reduction = "sum"
     ) -> Work:
+        """`reduce_scatter_tensor` of several pairs, as one call."""
         return self._queue("reduce_scatter_tensor_coalesced", inputs, outputs, op=op)
 
     def reduce_scatter_tensor_uneven(
         self, output: Tensor, input: Tensor, input_split_sizes: Splits = None, op: Reduction = "sum"
     ) -> Work:
+        """`reduce_scatter_tensor`, where the slices differ in their first size."""
         splits = (input_split_sizes, None)
         return self._queue("reduce_scatter_tensor_uneven", [input], [output], op=op, splits=splits)
 
     def all_to_all(self, outputs: Tensors, inputs: Tensors) -> Work:
+        """Send input N to member N, and receive output N from it."""
         return self._queue("all_to_all", inputs, outputs)
 
     def all_to_all_single(
@@ -132,14 +149,17 @@ class Group:
         output_split_sizes: Splits = None,
         input_split_sizes: Splits = None,
     ) -> Work:
+        """`all_to_all` on slices of the first dimension, which are equal by default."""
         splits = (input_split_sizes, output_split_sizes)
         return self._queue("all_to_all_single", [input], [output], splits=splits)
 
     def scatter(self, output: Tensor, inputs: Tensors | None = None, src: int = 0) -> Work:
+        """Give member N input N of `src`."""
         sent = () if inputs is None else inputs
         return self._queue("scatter", sent, [output], root=self._member(src))
 
     def gather(self, input: Tensor, outputs: Tensors | None = None, dst: int = 0) -> Work:
+        """Fill the `outputs` of `dst` with each member's input."""
         received = () if outputs is None else outputs
         return self._queue("gather", [input], received, root=self._member(dst))
 
@@ -148,6 +168,7 @@ class Group:
         return self._queue("send", [tensor], peers=[dst])
 
     def recv(self, tensor: Tensor, src: int) -> Work:
+        """Fill the tensor with what `src` sends."""
         return self._queue("recv", [], [tensor], peers=[src])
 
     def batch_isend_irecv(
@@ -167,6 +188,7 @@ class Group:
         return str(await self._client.wait(inputs.GetCommName(init_comm, group=self._live_name())))
 
     def set_comm_name(self, name: str) -> None:
+        """Name the group's communicator. It can be named only once."""
         self._client.call(inputs.SetCommName(str(name), group=self._live_name()))
 
     def set_watchdog_status(self, status: Literal["RUN", "STOP"] | int) -> None:
@@ -177,6 +199,7 @@ class Group:
         self._client.call(inputs.SetWatchdogStatus(int(known or 0), group=self._live_name()))
 
     def clear_workmeta_list(self) -> None:
+        """Make the group's watchdog forget the works that it is watching."""
         self._client.call(inputs.ClearWorkmetaList(group=self._live_name()))
 
     async def destroy(self) -> None:

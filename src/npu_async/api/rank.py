@@ -49,14 +49,17 @@ class Rank:
 
     @property
     def alive(self) -> bool:
+        """False once its process has ended."""
         return self._process.ended is None
 
     @property
     def device(self) -> Device:
+        """Its one device."""
         return self._device
 
     @property
     def world(self) -> Group:
+        """The group of all ranks."""
         return self._world
 
     @property
@@ -136,6 +139,7 @@ class Rank:
         return int(await self._client.control(inputs.CheckUce()))
 
     def uce_addresses(self) -> list[dict[str, int]]:
+        """The `ptr` and `size` of each damaged range that the process has noticed."""
         ranges = self._process.host.noticed.uce_ranges
         return [{"ptr": span.address, "size": span.nbytes} for span in ranges]
 

@@ -50,6 +50,8 @@ class StorageRecord:
 
 
 class RankClient:
+    """Shared by one rank's public objects. It refuses calls from outside the event loop."""
+
     def __init__(
         self,
         process: Process,

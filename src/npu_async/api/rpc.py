@@ -42,6 +42,7 @@ class Rpc:
 
     @property
     def name(self) -> str:
+        """This worker's."""
         return self._name
 
     async def rpc_sync(
@@ -52,6 +53,7 @@ class Rpc:
         kwargs: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> Any:
+        """`rpc_async`, awaited."""
         return await self.rpc_async(to, function, args, kwargs, timeout)
 
     def rpc_async(
@@ -148,6 +150,7 @@ class RRef(ByReference):
 
     @property
     def owner(self) -> str:
+        """The name of the worker that holds the value."""
         return self._owner.name
 
     async def to_here(self, timeout: float | None = None) -> Any:

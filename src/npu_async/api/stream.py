@@ -69,9 +69,11 @@ class Event(ByReference):
         return Event(client, call.op, foreign)
 
     def query(self) -> bool:
+        """Whether its stream has reached it."""
         return bool(self._client.poll(inputs.QueryEvent(target=self._id), self._marker))
 
     async def synchronize(self) -> None:
+        """Wait until its stream has reached it."""
         await self._client.wait(inputs.SynchronizeEvent(target=self._id), self._marker)
 
     async def recorded_time(self) -> int:
@@ -228,12 +230,15 @@ class Stream:
         self._client.call(inputs.WaitEvent(target=event._id, stream=self._id), event._marker)
 
     def wait_stream(self, stream: "Stream") -> None:
+        """Hold this stream's later ops until the other's present ones are over."""
         self.wait_event(stream.record_event())
 
     def query(self) -> bool:
+        """Whether all that was queued on it is over."""
         return bool(self._client.poll(inputs.QueryStream(stream=self._id)))
 
     async def synchronize(self) -> None:
+        """Wait for all that was queued on it, and raise the device's error if it has one."""
         await self._client.wait(inputs.Synchronize(stream=self._id))
 
     def __enter__(self) -> Self:

@@ -99,7 +99,7 @@ class Allocator:
             return
         if allocation.nbytes >= 1 << 60:
             text = "NPU out of memory. Tried to allocate more than 1EB memory."
-            raise Failure(text, kind=torch.OutOfMemoryError)
+            raise Failure(text, kind=torch.OutOfMemoryError, reason="out-of-memory")
         self._release_finished()
         size = _block_size(allocation.nbytes)
         block = self._best_fit(size, stream)
@@ -198,6 +198,7 @@ class Allocator:
             "If reserved memory is >> allocated memory try setting max_split_size_mb "
             "to avoid fragmentation.",
             kind=torch.OutOfMemoryError,
+            reason="out-of-memory",
         )
 
     def _has_room(self, segment_size: int) -> bool:

@@ -49,10 +49,12 @@ class Format(IntEnum):
 
     @property
     def base(self) -> "Format":
+        """The plain format that this one is a padded form of, or itself."""
         return _BASES[self]
 
     @property
     def is_internal(self) -> bool:
+        """Whether it is one of the device's padded formats."""
         return self.base is not self
 
 

@@ -27,7 +27,7 @@ from npu_async.engine.queues import EMPTY, appended
 from npu_async.errors import Failure, repeatable_text
 from npu_async.events.base import Event
 from npu_async.events.derived import HostRaised, HostReturned
-from npu_async.events.journal import RankLog
+from npu_async.events.rank_log import RankLog
 
 
 @dataclass(slots=True)
@@ -193,7 +193,12 @@ class Host(Actor):
     def raised(self, failure: Failure, request: Event) -> Exception:
         """Log a failure, and give the exception that the program is to see."""
         error = self.to_exception(failure)
-        event = HostRaised(request.event.removeprefix("call."), repeatable_text(error))
+        event = HostRaised(
+            request.event.removeprefix("call."),
+            repeatable_text(error),
+            failure.reason,
+            failure.absent,
+        )
         if failure.cause is None:
             self.log.emit(event, request)
         else:

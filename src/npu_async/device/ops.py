@@ -10,7 +10,7 @@ from npu_async.engine.actor import Signal
 from npu_async.events.base import Event
 from npu_async.events.derived import KernelEnded
 from npu_async.events.inputs import Launch
-from npu_async.events.journal import RankLog
+from npu_async.events.rank_log import RankLog
 
 if TYPE_CHECKING:
     from npu_async.device.stream import StreamWorker

@@ -8,7 +8,7 @@ from npu_async.device.allocator import Allocation, Allocator
 from npu_async.errors import ErrCode, Failure
 from npu_async.events.base import Event
 from npu_async.events.derived import LimboEntered, LimboLeft, Notice, SharedClosed
-from npu_async.events.journal import RankLog
+from npu_async.events.rank_log import RankLog
 
 _SHARES_WITH_AN_EVENT = 1000
 _CROWDED_LIMBO = 1000

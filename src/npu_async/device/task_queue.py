@@ -10,7 +10,7 @@ from npu_async.device.ops import Op
 from npu_async.errors import ErrCode, Failure
 from npu_async.events.base import Event
 from npu_async.events.derived import QueueStatusChanged
-from npu_async.events.journal import RankLog
+from npu_async.events.rank_log import RankLog
 
 _CAPACITY = 4095
 

@@ -12,6 +12,8 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_fiel
 
     # Healthy, frequent events may wait in the write buffer. Any other is flushed at once.
     _routine: ClassVar[bool] = False
+    # Fields that the logs of an earlier release lack, although a run now gives them.
+    _added_fields: ClassVar[tuple[str, ...]] = ()
 
     seq: int = -1
     t_ns: int = -1

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from npu_async.errors import Reason
 from npu_async.events.base import Event
 
 
@@ -49,8 +50,12 @@ class HostReturned(Routine, tag="host.returned"):
 
 
 class HostRaised(Event, tag="host.raised"):
+    _added_fields: ClassVar[tuple[str, ...]] = ("reason", "absent")
+
     call: str
     error: str
+    reason: Reason | None = None
+    absent: tuple[int, ...] = ()  # ranks that did not connect; only the first to give up says
 
 
 class KernelEnded(Routine, tag="kernel.ended"):

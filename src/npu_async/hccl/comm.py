@@ -13,7 +13,7 @@ from npu_async.engine.actor import Actor, Signal
 from npu_async.errors import HcclResult
 from npu_async.events.base import Event
 from npu_async.events.derived import CommAsyncError, CommDestroyed, CommPollFailed, CommResumed
-from npu_async.events.journal import RankLog
+from npu_async.events.rank_log import RankLog
 from npu_async.hccl.topology import Ranks
 
 Method = Literal["create", "create_config", "createGlobalHcclComm", "createSubHcclComm"]
@@ -35,6 +35,7 @@ class Meeting(Protocol):
     """The task that a communicator's ranks share, as each of them sees it."""
 
     is_complete: bool
+    has_timed_out: bool  # a rank has logged who was absent
 
     def send(self, message: object) -> None: ...
 
@@ -102,6 +103,14 @@ class Comm:
         self._failing_polls = 0
         self._poll_fault: AsyncError | None = None
         self._reported: dict[str, AsyncError] = {}
+
+    def hear_found(self, communicator: Meeting) -> None:
+        self.communicator = communicator
+        self.found.set()
+
+    def hear_connected(self, refusal: str | None) -> None:
+        self.refusal = refusal
+        self.connected.set()
 
     def destroy(self, reason: str, cause: Event | None, forget_key: bool = False) -> None:
         """Idempotent."""

@@ -43,7 +43,7 @@ class Communicator(Actor):
     def __init__(self, fabric: Fabric, name: str, ranks: Ranks) -> None:
         super().__init__(fabric.engine, f"communicator {name}")
         self.ranks = ranks
-        self.is_complete = False
+        self.is_complete = self.has_timed_out = False
         self._fabric = fabric
         self._levels = fabric.levels(ranks)
         self._members: dict[int, Comm] = {}
@@ -56,6 +56,7 @@ class Communicator(Actor):
         self._present: dict[int, Work] = {}  # those that could complete
         self._gathered: dict[int, Work] = {}  # those of them in a collective that has not begun
         self._unexplained: dict[int, Work] = {}  # those with no `work.blocked` yet
+        self._transfers_left: dict[int, int] = {}
         self._unmatched: defaultdict[tuple[int, int, str], deque[tuple[Work, int]]]
         self._unmatched = defaultdict(deque)  # by sender, receiver and kind
         self._transfers: dict[_Transfer, None] = {}
@@ -83,8 +84,7 @@ class Communicator(Actor):
                 members = [self._members[rank] for rank in self.ranks if rank in self._members]
                 refusal = matching.shared_device(members)
                 for member in members:
-                    member.refusal = refusal
-                    self._fabric.welcome(member)
+                    self._fabric.welcome(member, refusal)
             case Disconnect(comm) if self._members.get(comm.log.rank) is comm:
                 self._depart(comm.log.rank)
             case Suspend(rank, cause):
@@ -151,8 +151,8 @@ class Communicator(Actor):
             self._gathered[rank] = work
             if len(self._gathered) == len(self.ranks):
                 self._match_collective()
-        if work.log.journal.outages:
-            self._explain_wait(work, work.log.journal.outages)
+        if work.log.outages:
+            self._explain_wait(work, work.log.outages)
 
     def _match_collective(self) -> None:
         works = [self._gathered[rank] for rank in self.ranks]
@@ -161,13 +161,13 @@ class Communicator(Actor):
         kinds: set[str] = {plan.primitives[0].kind for plan in plans}
         if self._agree(works, kinds, matching.collective_mismatch(works)):
             for work in works:
-                work.transfers_left = 1
+                self._transfers_left[work.log.rank] = 1
             duration = cost.collective_duration(plans, self._levels)
             self._start(works, duration, None)
 
     def _match_messages(self, work: Work) -> None:
         me = work.log.rank
-        work.transfers_left = len(work.peers)
+        self._transfers_left[me] = len(work.peers)
         for index, (primitive, peer) in enumerate(
             zip(work.plan.primitives, work.peers, strict=True)
         ):
@@ -214,8 +214,8 @@ class Communicator(Actor):
             return
         self._fabric.move(finished.works, finished.message)
         for work in finished.works:
-            work.transfers_left -= 1
-            if work.transfers_left == 0:
+            self._transfers_left[work.log.rank] -= 1
+            if self._transfers_left[work.log.rank] == 0:
                 del self._present[work.log.rank]
                 self._unexplained.pop(work.log.rank, None)
                 self._fabric.tell(work, work_update.Transferred())
@@ -254,7 +254,7 @@ class Communicator(Actor):
 
     def _explain_waits(self) -> None:
         if works := list(self._unexplained.values()):
-            outages = works[0].log.journal.outages
+            outages = works[0].log.outages
             absent = {rank: outages[rank] for rank in outages if rank not in self._present}
             for work in works if absent else ():
                 self._explain_wait(work, absent)

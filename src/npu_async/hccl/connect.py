@@ -78,7 +78,8 @@ def _meet(
             f"via c10d key-value store by key '{store_key}', but the wait for it timed out.",
             ErrCode.INTERNAL,
             Module.DIST,
-            cause=log.journal.outages.get(ranks[0]) or cause,
+            cause=log.outages.get(ranks[0]) or cause,
+            reason="root-info-timeout",
         )
 
     meeting = comm.communicator
@@ -100,7 +101,7 @@ def _meet(
 
 
 def _timed_out(comm: Comm, cause: Event) -> Failure:
-    meeting, outages = comm.communicator, comm.log.journal.outages
+    meeting, outages = comm.communicator, comm.log.outages
     assert meeting is not None
     if meeting.is_complete:
         why = "its root info is that of an earlier communicator; rebuilding needs a barrier"
@@ -108,7 +109,11 @@ def _timed_out(comm: Comm, cause: Event) -> Failure:
         why = f"{name_ranks(meeting.absent(comm.ranks))} did not arrive"
     culprits = meeting.absent(rank for rank in outages if rank in comm.ranks)
     text = f"EI0006: Link setup timed out; the limit is HCCL_CONNECT_TIMEOUT: {why}"
-    return _not_created(HcclResult.TIMEOUT, text, next((outages[r] for r in culprits), cause))
+    failure = _not_created(HcclResult.TIMEOUT, text, next((outages[r] for r in culprits), cause))
+    failure.reason = "connect-timeout"
+    if not meeting.is_complete and not meeting.has_timed_out:  # thousands may share it
+        meeting.has_timed_out, failure.absent = True, tuple(meeting.absent(comm.ranks))
+    return failure
 
 
 def _not_created(result: HcclResult, cann_text: str, cause: Event) -> Failure:

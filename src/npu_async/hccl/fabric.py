@@ -87,8 +87,8 @@ class Fabric(BaseFabric):
         """Whether it has ended in this very instant, with its `Leave` next in the queue."""
         return work.done
 
-    def welcome(self, comm: Comm) -> None:
-        comm.connected.set()
+    def welcome(self, comm: Comm, refusal: str | None) -> None:
+        comm.hear_connected(refusal)
 
     def tell(self, work: Work, update: WorkUpdate) -> None:
         work.hear(update)
@@ -136,8 +136,8 @@ class Fabric(BaseFabric):
             stored = self._store[key] = self.communicator_type(self, comm.name, comm.ranks)
         if stored is not None:
             for arrived in self._awaiting_root.pop(key):
-                arrived.communicator = self._joined[arrived.log.rank][arrived] = stored
-                arrived.found.set()
+                self._joined[arrived.log.rank][arrived] = stored
+                arrived.hear_found(stored)
                 stored.send(arrived)
 
     def _review(self, rank: int) -> None:

@@ -28,6 +28,7 @@ class DebugInfoWriter:
         self.target = f"{os.fspath(prefix)}{rank}"
 
     def write(self, trace: bytes) -> None:
+        """Store one dump. Override this to send dumps elsewhere."""
         Path(self.target).write_bytes(trace)
 
 

@@ -7,7 +7,7 @@ from npu_async.engine.engine import Engine
 from npu_async.errors import repeatable_text
 from npu_async.events.base import Event
 from npu_async.events.derived import DumpWritten
-from npu_async.events.journal import RankLog
+from npu_async.events.rank_log import RankLog
 from npu_async.hccl.fabric import DumpSignal
 from npu_async.hccl.flight_recorder import FlightRecorder
 

@@ -12,7 +12,7 @@ from npu_async.errors import LINK, PEER_TIMEOUT, DriverCode, HcclResult, hccl_ca
 from npu_async.events.base import Event, TensorMeta
 from npu_async.events.derived import CommMismatch, Notice, WorkBlocked, WorkEnded, WorkStarted
 from npu_async.events.inputs import Collective
-from npu_async.events.journal import RankLog
+from npu_async.events.rank_log import RankLog
 from npu_async.hccl import work_update
 from npu_async.hccl.comm import Comm, name_ranks, position
 from npu_async.hccl.lowering import Plan, numel
@@ -57,7 +57,6 @@ class Work(Op):
         "seq",
         "started",
         "timeout",
-        "transfers_left",
     )
     device: Device
     group_size: int
@@ -80,7 +79,6 @@ class Work(Op):
         self.hccl_limit: str | None = None
         self.started: Event | None = None
         self.blocked: Event | None = None
-        self.transfers_left = 0
         self.retired_ns: int | None = None
 
     def involves(self, rank: int) -> bool:

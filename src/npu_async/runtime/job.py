@@ -31,6 +31,8 @@ def check_rank_count(ranks: object) -> None:
 
 
 class Job(JobContext):
+    """A context that holds every rank, as the async API and its replay need."""
+
     def __init__(
         self,
         run: RunSettings,

@@ -8,6 +8,7 @@ from npu_async.engine.engine import Engine
 from npu_async.events.derived import FaultInjected
 from npu_async.events.inputs import ProcessStart
 from npu_async.events.journal import Journal
+from npu_async.events.rank_log import Outages
 from npu_async.faults.plan import Armed, FaultPlan
 from npu_async.hccl.fabric import BaseFabric, OutageBegan
 from npu_async.runtime.process import Process
@@ -29,9 +30,12 @@ class _FaultTimer(Actor):
 
 
 class JobContext:
+    """The engine, log, fabric and fault plan that a process works with."""
+
     def __init__(self, journal: Journal, fabric: BaseFabric, plan: FaultPlan, seed: int) -> None:
         self.engine = fabric.engine
         self.journal = journal
+        self.outages: Outages = {}
         self.fabric = fabric
         self.topology = fabric.topology
         self.plan = plan
@@ -65,7 +69,7 @@ class JobContext:
                 del self.latest[process.log.rank]
             process.log.rank, process.log.attempt = rank, attempt
         self.latest[rank] = process
-        predecessor = self.journal.outages.get(rank)
+        predecessor = self.outages.get(rank)
         process.log.emit(start, predecessor)
         if predecessor is not None:
             process.log.chain = start

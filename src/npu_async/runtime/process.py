@@ -18,7 +18,7 @@ from npu_async.errors import FORCE_STOP, Failure, RankDeadError, force_stop_fail
 from npu_async.events import inputs
 from npu_async.events.base import Event
 from npu_async.events.derived import DeviceReleased, HostReturned, RankDied
-from npu_async.events.journal import RankLog
+from npu_async.events.rank_log import RankLog
 from npu_async.hccl.backend import Backend
 from npu_async.hccl.group import Group
 from npu_async.runtime import device_calls, group_calls, recovery, rpc_calls, storage_calls
@@ -33,6 +33,8 @@ Handler = Callable[["Process", Any, Any], Any]
 
 
 class Process:
+    """Both front doors drive it through `call`, on its loop's thread."""
+
     def __init__(
         self,
         job: JobContext,
@@ -44,7 +46,7 @@ class Process:
     ) -> None:
         """A real process has `physical_devices`, one for each device that it may use."""
         self.job = job
-        self.log = RankLog(job.journal, rank, attempt, device, job.report_outage)
+        self.log = RankLog(job.journal, job.outages, rank, attempt, device, job.report_outage)
         self.host: Host = Host(
             job.engine, self.log, settings.compact_errors, physical_devices is not None
         )

@@ -8,6 +8,7 @@ from typing import Any
 
 from npu_async.analysis.explain.incidents import Incidents
 from npu_async.analysis.explain.meetings import Meetings
+from npu_async.analysis.explain.old_logs import with_facts
 from npu_async.analysis.explain.ranks import MESSAGES, Issued, Process
 from npu_async.analysis.explain.recovery import ADVICE, RecoverySteps
 from npu_async.analysis.explain.result import Explanation, Finding, duration, ranks_named
@@ -187,11 +188,13 @@ class Explainer:
 
     def _rare(self, process: Process, event: Event) -> None:
         self._now = event.t_ns
+        if isinstance(event, derived.HostRaised):
+            event = with_facts(event)
         if isinstance(event, derived.Notice):
             self._note(event)
         elif isinstance(event, inputs.StopDevice):
             self._meetings.forget()
-        elif isinstance(event, derived.HostRaised) and "NPU out of memory" in event.error:
+        elif isinstance(event, derived.HostRaised) and event.reason == "out-of-memory":
             self._note(derived.Notice("ran out of device memory", rank=process.rank))
         self._incidents.see(process, event)
         process.recovery.see(event)

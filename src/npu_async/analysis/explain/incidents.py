@@ -1,4 +1,4 @@
-"""Tells root causes from their consequences, as a log's troubles come by."""
+"""Tells root causes from their consequences, event by event."""
 
 import re
 from collections.abc import Iterable
@@ -25,7 +25,6 @@ _MAX_INCIDENTS = 1000
 _MAX_STEPS = 64
 _LONG_WAIT = SECOND  # a stop or a kill that ends a shorter one is no sign of a hang
 _CONNECT_SLACK = 5  # seconds
-_ABSENT = re.compile(r"ranks? ([\d, ]+?)(?: and more)? did not arrive")
 _CAN_RECUR = re.compile(r"(?<=time us=)\d+|(?<=ran for )\d+|\[Rank \d+\] ")
 
 
@@ -131,7 +130,7 @@ class Incidents:
     def _root(
         self, process: Process, event: Event, verdict: Verdict, text: str, merges: bool = False
     ) -> Finding:
-        """With `merges`, another rank's report of the same trouble is no new one."""
+        """With `merges`, another rank's report of the same fault is no new one."""
         same = self.open.finding if self.open and merges else None
         if same is not None and same.verdict == verdict:
             same.culprits = sorted({*same.culprits, process.rank})
@@ -156,23 +155,21 @@ class Incidents:
             finding.details[:] = [f"it was in {call.event.removeprefix('call.')}{at(call.source)}"]
 
     def _raised(self, process: Process, raised: derived.HostRaised) -> None:
-        text = raised.error
-        if "EI0006" in text or "retrieving hcclUniqueId" in text:
+        if raised.reason in ("connect-timeout", "root-info-timeout"):
             self._not_connected(process, raised)
-        self._step(raised, "symptom", f"{raised.call} raised {first_words(text)}")
+        self._step(raised, "symptom", f"{raised.call} raised {first_words(raised.error)}")
 
     def _not_connected(self, process: Process, raised: derived.HostRaised) -> None:
         op = next((e for e in process.pending.values() if e.call.group is not None), None)
         group = op.call.group if op else None
         timer, absent = _group_timer(process, group), list(process.partners(op)[:1] if op else ())
         limit = timer.seconds or 0
-        if "EI0006" in raised.error:
+        if raised.reason == "connect-timeout":
             limit = read_settings(process.env).connect_timeout / SECOND
             timer = Timer(
                 "HCCL's connect timer, with its 20 s of grace,", "HCCL_CONNECT_TIMEOUT", limit - 20
             )
-            named = _ABSENT.search(raised.error)
-            absent = list(map(int, re.findall(r"\d+", named[1]))) if named else []
+            absent = list(raised.absent)
         if op is not None:
             op.was_connecting = raised.t_ns - op.call.t_ns <= (limit + _CONNECT_SLACK) * SECOND
         if self.open is None:

@@ -110,6 +110,7 @@ class Explanation:
     notes: tuple[str, ...]
 
     def lines(self, short: bool = False) -> list[str]:
+        """The text, line by line. `short` gives two findings, without their chains or the notes."""
         who = f", caused by {ranks_named(self.culprits)}" if self.culprits else ""
         outcome = "" if not self.findings or self.verdict == "race" else "; not recovered"
         lines = [f"verdict: {self.verdict}{who}{'; recovered' if self.recovered else outcome}"]
@@ -121,6 +122,7 @@ class Explanation:
         return lines + ([] if short else _few([f"note: {text}" for text in self.notes]))
 
     def to_dict(self) -> dict[str, Any]:
+        """As `explain --json` prints it."""
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:

@@ -30,7 +30,8 @@ from npu_async.events.derived import (
     TimeSkipped,
 )
 from npu_async.events.inputs import FabricHeard, ProcessLost, RunAbort, RunClose
-from npu_async.events.journal import Journal, RankLog
+from npu_async.events.journal import Journal
+from npu_async.events.rank_log import Outages, RankLog
 from npu_async.events.sinks import FileSink
 from npu_async.faults.plan import arming
 from npu_async.hccl.fabric import OutageBegan
@@ -44,6 +45,12 @@ _NOT_YET = 1 << 62  # the clock starts when a device is first used
 
 
 class Coordinator:
+    """One for each job, with a thread of its own.
+
+    The launcher's thread may call the public methods. Reports arrive on the mailbox's thread,
+    which only hands them over.
+    """
+
     def __init__(
         self,
         spec: JobSpec,
@@ -63,6 +70,7 @@ class Coordinator:
         self._post = post.Post(self.address)
         self._machine = post.this_machine()
         self._attempts: Counter[int] = Counter()
+        self._outages: Outages = {}
         self._fired: set[int] = set()
         self._monitor = ProcessMonitor(self._post)
         self._next_round = 0.0
@@ -105,7 +113,7 @@ class Coordinator:
         engine.on_crash = lambda: self._fail(engine.crash)
         self._engine = engine
         self._journal = Journal(engine.now, self.merger, (), engine.fail)
-        self._journal.be_one_of_many(0)
+        self._journal.number_as_process(0)
         algorithms = read_settings(spec.settings.env).algorithms
         self._fabric = FabricServer(engine, self._journal, open_ended(spec.settings), algorithms)
         self._journal.emit(RunStart(FORMAT, spec.seed, spec.settings))
@@ -203,7 +211,7 @@ class Coordinator:
         for earlier in self.members:
             if earlier.log.rank == hello.rank:  # or its end might be logged after the recovery
                 self._monitor.report_if_gone(earlier.process_id)
-        log = RankLog(self._journal, hello.rank, attempt, 0, lambda _: None)
+        log = RankLog(self._journal, self._outages, hello.rank, attempt, 0, lambda _: None)
         if process_id not in self.members.live:
             is_remote = hello.machine != self._machine
             self.members.live[process_id] = Member(
@@ -215,16 +223,16 @@ class Coordinator:
                 self._monitor.watch(process_id, hello.pid)
         member = self.members.live[process_id]
         member.log = log
-        faults, outages = list(map(str, spec.faults)), dict(self._journal.outages)
+        faults, outages = list(map(str, spec.faults)), dict(self._outages)
         clock = (self._machine, loop.origin, loop.skipped)
         welcome = wire.Welcome(attempt, *clock, spec.settings, spec.seed, faults, outages)
         self._post.send(f"welcome/{process_id}", wire.Letter(loop.now_ns, [welcome]))
 
     def _spread_outage(self, sender: Member, rank: int, event: Event | None) -> None:
         if event is None:
-            self._journal.outages.pop(rank, None)
+            self._outages.pop(rank, None)
         else:
-            self._journal.outages[rank] = event
+            self._outages[rank] = event
             self._fabric.deliver(OutageBegan(rank))
         for member in self.members:
             if member is not sender:

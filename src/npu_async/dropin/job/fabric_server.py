@@ -38,6 +38,8 @@ class _Line:
 
 
 class FabricServer(fabric.Fabric):
+    """A task on the coordinator's thread. It answers through each member's outbox."""
+
     def __init__(
         self, engine: Engine, journal: Journal, topology: Topology, algorithms: Mapping[int, str]
     ) -> None:
@@ -96,11 +98,11 @@ class FabricServer(fabric.Fabric):
                     comm.told = meeting
                     comm.member.outbox.append(meeting)
 
-    def welcome(self, comm: comms.Comm) -> None:
+    def welcome(self, comm: comms.Comm, refusal: str | None) -> None:
         assert isinstance(comm, _Comm)
         self.report_meetings()
         self._connecting.pop(comm, None)
-        comm.member.outbox.append(wire.Connected(comm.number, comm.refusal))
+        comm.member.outbox.append(wire.Connected(comm.number, refusal))
 
     def tell(self, work: Work, update: WorkUpdate) -> None:
         assert isinstance(work, _Work)

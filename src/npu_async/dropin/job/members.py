@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from npu_async.dropin.job import wire
-from npu_async.events.journal import RankLog
+from npu_async.events.rank_log import RankLog
 
 _FRESH_SECONDS = 1.0
 _SILENCE_SECONDS = 60.0  # after which a process counts as lost, with its machine
@@ -44,6 +44,8 @@ class Member:
 
 
 class Members:
+    """Changed only on the coordinator's thread. The launcher polls `live`."""
+
     def __init__(self) -> None:
         self.live: dict[int, Member] = {}  # by process id
         self.exited: dict[int, float] = {}  # by rank, as the launcher has told

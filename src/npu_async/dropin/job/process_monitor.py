@@ -1,4 +1,4 @@
-"""Tells the coordinator of this machine's processes that have gone without a word."""
+"""Tells the coordinator of this machine's processes that have ended without saying goodbye."""
 
 import contextlib
 import threading

@@ -26,6 +26,8 @@ class Request:
 
 
 class Bridge:
+    """Hands requests from any of the program's threads to the core's, and blocks each caller."""
+
     def __init__(self, loop: PacedLoop) -> None:
         self.closed = False
         self.thread = threading.Thread(target=loop.run_forever, name="npu_async core", daemon=True)

@@ -15,6 +15,8 @@ _REPORT_SECONDS = 0.09  # a little under the loop's longest sleep
 
 
 class CoordinatorClient:
+    """The journal's sink in a real process. After `hello`, only the core's thread uses it."""
+
     def __init__(self, address: post.Address) -> None:
         self.post = post.Post(address)
         self.process_id = self.post.store.add("process_ids", 1)

@@ -17,7 +17,7 @@ class _Meeting:
     """Stands for a communicator's task, which runs in the coordinator."""
 
     def __init__(self, owner: "FabricClient", number: int) -> None:
-        self.is_complete = False
+        self.is_complete = self.has_timed_out = False
         self.missing: list[int] = []
         self._owner = owner
         self._number = number
@@ -30,6 +30,8 @@ class _Meeting:
 
 
 class FabricClient(fabric.BaseFabric):
+    """A task on the core's thread. `hear` takes what the coordinator sends."""
+
     def __init__(
         self,
         engine: Engine,
@@ -77,11 +79,9 @@ class FabricClient(fabric.BaseFabric):
                 meeting = _Meeting(self, number) if comm.communicator is None else comm.communicator
                 assert isinstance(meeting, _Meeting)
                 meeting.is_complete, meeting.missing = is_complete, absent
-                comm.communicator = meeting
-                comm.found.set()
+                comm.hear_found(meeting)
             case wire.Connected(number, refusal) if number in self._comms:
-                self._comms[number].refusal = refusal
-                self._comms[number].connected.set()
+                self._comms[number].hear_connected(refusal)
             case wire.Move(op, order) if op in self._works and not self._works[op].done:
                 work = self._works[op]
                 self._moving[work] += 1

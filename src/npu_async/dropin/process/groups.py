@@ -48,6 +48,8 @@ def _on_host(tensor: Any) -> Any:
 
 
 class Groups:
+    """The process's HCCL groups, by native handle. The program's threads call it."""
+
     def __init__(self, session: Session, marks: dict[int, list[Mark]], env: dict[str, str]) -> None:
         self._session = session
         self._backend = session.process.backend

@@ -25,6 +25,8 @@ Described = tuple[str, int, int, list[tuple[int, str, tuple[int, ...]]], int]
 
 
 class Launches:
+    """`open_gate` and `count` run on the core's thread, and the rest on the program's."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._process = session.process
@@ -119,7 +121,7 @@ class Launches:
 
     def _is_worth_a_wait(self, stream: Stream) -> bool:
         given_up = self._given_up_on.get(stream)
-        return (given_up is None or given_up.done) and not self._process.log.journal.outages
+        return (given_up is None or given_up.done) and not self._process.log.outages
 
 
 def _find_stream(streams: dict[int, Stream], stream_id: int) -> Stream:

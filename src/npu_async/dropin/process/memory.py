@@ -23,6 +23,8 @@ _FIRST_SEGMENTS = 22 << 20
 
 
 class Memory:
+    """`apply` runs on the core's thread. The program's threads call the rest."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._process = session.process

@@ -22,6 +22,8 @@ from npu_async.settings.environment import emulated_variables, read_settings
 
 
 class Runtime:
+    """Made once, by the first thread that needs the core. Its parts serve the native hooks."""
+
     def __init__(
         self, rank: int, mask: str | None, physical_ids: tuple[int, ...], labels: Labels
     ) -> None:

@@ -37,6 +37,12 @@ _BRIEF_SECONDS = 0.1  # a wait that is not worth describing
 
 
 class Session:
+    """Owns the core's thread in a real process.
+
+    The program's threads may use `call`, `be_rank`, `close` and `bridge`. All else, and
+    `process` above all, belongs to the core's thread.
+    """
+
     process: Process
     context: JobContext
 
@@ -139,7 +145,7 @@ class Session:
         coordinator, engine = self.coordinator, Engine(origin=0)
         engine.on_crash = lambda: self._crash(engine.crash)
         journal = Journal(engine.now, coordinator, (), engine.fail)
-        journal.be_one_of_many(coordinator.process_id)
+        journal.number_as_process(coordinator.process_id)
         journal.set_wall_origin(self.loop.origin)
         topology = open_ended(welcome.settings)
         self._fabric = FabricClient(
@@ -150,7 +156,7 @@ class Session:
         )
         for rank, event in welcome.outages.items():
             self._hear(wire.Outage(rank, event))
-        self._told_outage = journal.outages.get(self._start.rank or 0)
+        self._told_outage = self.context.outages.get(self._start.rank or 0)
         start = copy.copy(self._start)
         start.attempt = welcome.attempt
         self.process = self.context.start_process(start)
@@ -187,10 +193,10 @@ class Session:
                 self.loop.skipped = skipped
                 self.coordinator.hurry()
             case wire.Outage(rank, None):
-                journal.outages.pop(rank, None)
+                self.context.outages.pop(rank, None)
             case wire.Outage(rank, Event() as event):
-                journal.witness(event)
-                journal.outages[rank] = event
+                journal.number_after(event)
+                self.context.outages[rank] = event
             case wire.AskUsage(mailbox):
                 self.coordinator.post.send(mailbox, device_uses(self.process))
             case _ if isinstance(message, wire.FromFabric | wire.DumpSignal):
@@ -206,7 +212,7 @@ class Session:
 
     def _tell_of_outage(self) -> None:
         rank = self.process.log.rank
-        outage = self.context.journal.outages.get(rank)
+        outage = self.context.outages.get(rank)
         if outage is not self._told_outage:
             self._told_outage = outage
             self.coordinator.send(wire.Outage(rank, outage and outage._reference()))

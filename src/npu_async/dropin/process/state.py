@@ -35,6 +35,8 @@ _OWN_HOOKS = """
 
 
 class ProcessState:
+    """The one object that `torch_npu` calls, from any thread. A lock guards its start."""
+
     def __init__(self) -> None:
         self.is_in_bad_fork = False
         self.uncaught: tuple[str | None, str | None] = (None, None)  # its text, and where it arose

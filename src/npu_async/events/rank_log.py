@@ -1,0 +1,79 @@
+"""One process's events, and the outages by which waits are blamed on a rank."""
+
+from collections.abc import Callable
+
+from npu_async.events.base import Event
+from npu_async.events.derived import RankRecovered
+from npu_async.events.journal import E, Journal
+
+# By rank, oldest first: the event that explains why it may keep its peers waiting.
+Outages = dict[int, Event]
+
+
+class RankLog:
+    """Logs events as one process's, and links each step of a fault or recovery to the last."""
+
+    __slots__ = (
+        "_on_outage",
+        "attempt",
+        "chain",
+        "device",
+        "journal",
+        "outages",
+        "rank",
+        "recovering",
+    )
+
+    def __init__(
+        self,
+        journal: Journal,
+        outages: Outages,
+        rank: int,
+        attempt: int,
+        device: int,
+        on_outage: Callable[[int], None],
+    ) -> None:
+        self.journal = journal
+        self.outages = outages  # the whole job's
+        self.rank = rank
+        self.attempt = attempt
+        self.device = device  # the one that it has used last
+        self._on_outage = on_outage
+        self.chain: Event | None = None  # the newest event of a fault or recovery in progress
+        self.recovering = False
+
+    def emit(self, event: E, cause: Event | None = None) -> E:
+        event.rank = self.rank
+        event.attempt = self.attempt
+        if event.device is None:
+            if cause is not None and cause.rank == self.rank and cause.attempt == self.attempt:
+                event.device = cause.device
+            if event.device is None:
+                event.device = self.device
+        return self.journal.emit(event, cause)
+
+    def begin_outage(self, event: E, cause: Event | None = None) -> E:
+        """Log something that may keep peers waiting, so that their waits are blamed on it."""
+        self.chain = self.outages[self.rank] = self.emit(event, cause)
+        self._on_outage(self.rank)
+        return event
+
+    def recovery_step(self, event: E, cause: Event | None = None) -> E:
+        # A rank with no symptom of its own is taken to be recovering from the job's oldest.
+        cause = cause or self.chain or next(iter(self.outages.values()), None)
+        self.chain = self.emit(event, cause)
+        return event
+
+    def back_in_service(self) -> None:
+        self.outages.pop(self.rank, None)
+        self.recovering = True
+
+    def collective_completed(self, op: int, since: Event) -> None:
+        """Ends the outage, unless the collective began, at `since`, before its latest event."""
+        if self.chain is None or since.seq < self.chain.seq:
+            return
+        if self.recovering:
+            self.emit(RankRecovered(op), self.chain)
+        self.outages.pop(self.rank, None)
+        self.chain = None
+        self.recovering = False
