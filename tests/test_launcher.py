@@ -201,4 +201,5 @@ def test_a_killed_build_and_builds_at_once_end_in_one_library(tmp_path):
         assert run.returncode == 0, errors
     assert "".join(errors).count("built it in") == 1
     [folder] = tmp_path.iterdir()
-    assert {path.name for path in folder.iterdir()} - {"lock"} == {"npu_async_native.so"}
+    left = {path.name.partition("-")[0] for path in folder.iterdir()} - {"lock"}
+    assert left == {"npu_async_native.so", "machine"}
