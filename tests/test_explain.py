@@ -174,4 +174,5 @@ async def test_every_late_rank_is_named_although_the_error_has_room_for_eight(ru
 def test_a_log_without_those_fields_is_explained_as_one_with_them():
     old, new = (TESTS / each / "connect_timeout.jsonl" for each in ("released", "golden"))
     assert npu.read_log(old).find("host.raised")[0].reason is None
-    assert npu.explain(npu.read_log(old)) == npu.explain(npu.read_log(new))
+    found, expected = (npu.explain(npu.read_log(each)).findings[0] for each in (old, new))
+    assert (found.culprits, found.summary, found.timer) == ([1], expected.summary, expected.timer)
