@@ -175,4 +175,5 @@ def test_a_log_without_those_fields_is_explained_as_one_with_them():
     old, new = (TESTS / each / "connect_timeout.jsonl" for each in ("released", "golden"))
     assert npu.read_log(old).find("host.raised")[0].reason is None
     found, expected = (npu.explain(npu.read_log(each)).findings[0] for each in (old, new))
-    assert (found.culprits, found.summary, found.timer) == ([1], expected.summary, expected.timer)
+    assert (found.culprits, found.timer) == ([1], expected.timer)
+    assert expected.summary.startswith(found.summary)  # the newer log also has source lines

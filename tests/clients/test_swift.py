@@ -22,7 +22,7 @@ def test_the_loss_agrees_with_the_cpu(client, model, tuning):
     job = client.on_npu("--devices", 1, "--", *command(npu, model, tuning))
     assert operators(job) >= KERNELS[model]
     client.on_cpu(*command(cpu, model, tuning), "--use_cpu", "true")
-    assert_same_falling_loss(client.folder / npu, client.folder / cpu, 1e-3)
+    assert_same_falling_loss(client.folder / npu, client.folder / cpu, 1e-4)
 
 
 def test_a_fault_reaches_the_ranks_that_it_launches(client):
