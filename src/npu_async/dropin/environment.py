@@ -36,8 +36,12 @@ def chip() -> Chip:
     return find_chip(os.environ.get(CHIP, DEFAULT_CHIP))
 
 
+def installed_devices() -> int:
+    return int(os.environ.get(DEVICES, DEFAULT_DEVICES))
+
+
 def visible() -> Visible:
-    return visible_devices(os.environ.get(MASK), int(os.environ.get(DEVICES, DEFAULT_DEVICES)))
+    return visible_devices(os.environ.get(MASK), installed_devices())
 
 
 def rank_id() -> int:

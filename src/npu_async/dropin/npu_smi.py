@@ -90,7 +90,7 @@ def _details(device: int, uses: list[wire.DeviceUse]) -> dict[str, dict[str, obj
 
 
 def main() -> None:
-    count = int(os.environ.get(environment.DEVICES, environment.DEFAULT_DEVICES))
+    count = environment.installed_devices()
     parser = argparse.ArgumentParser("npu-smi", description="Only these forms are emulated.")
     parser.add_argument("command", choices=["info"])
     parser.add_argument("-l", action="store_true", help="list the devices")

@@ -64,6 +64,7 @@ def operator(
     overload = schema.partition("(")[0]
     signature = inspect.Signature([_parameter(each) for each in parsed.arguments])
     writes = [each.name for each in parsed.arguments if each.is_write]
+    ignored = ignores.split()
     returns_one = [str(each.type) for each in parsed.returns] == ["Tensor"]
 
     def declare(function: Function) -> Function:
@@ -76,7 +77,7 @@ def operator(
             bound.apply_defaults()
             arguments = {}
             for name, value in bound.arguments.items():
-                if name in ignores.split():
+                if name in ignored:
                     continue
                 if takes_all or name in used:
                     arguments[name] = value

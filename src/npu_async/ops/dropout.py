@@ -17,7 +17,7 @@ _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 def draw_seed(device: torch.device) -> tuple[int, int]:
     """A seed and an offset from the device's default generator, which moves on."""
-    if device.type in ("cpu", "meta"):
+    if device.type == "cpu":
         return int(torch.randint(2**62, (), device="cpu")), 0
     generator = torch.get_device_module(device).default_generators[device.index]
     offset = generator.get_offset()

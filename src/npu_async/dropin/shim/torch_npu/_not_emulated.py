@@ -7,7 +7,6 @@ import functools
 import importlib
 import importlib.abc
 import importlib.machinery
-import importlib.util
 import sys
 import tomllib
 from collections.abc import Callable, Container

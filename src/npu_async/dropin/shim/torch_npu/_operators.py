@@ -114,11 +114,10 @@ def register_operators() -> dict[str, Any]:
     names = []
     for each in catalog.operators():
         _library.define(each.schema)
+        function = _logging_first_use(_with_communicator(each.function), each.name)
         # Above autograd, which then sees their kernels. There is no CPU kernel, as upstream.
         for key in ("PrivateUse1", "AutogradPrivateUse1", "Meta", "AutogradMeta"):
-            _library.impl(
-                each.overload, _logging_first_use(_with_communicator(each.function), each.name), key
-            )
+            _library.impl(each.overload, function, key)
         names.append(each.name)
     for schema, kernel in _ON_STORAGES.items():
         _library.define(schema)
