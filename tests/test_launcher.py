@@ -14,7 +14,6 @@ from nodes import free_port
 from support import command, python
 
 import npu_async as npu
-from npu_async.dropin.job import post
 
 pytestmark = pytest.mark.slow
 ALL_REDUCE = case("launched", "all_reduce")
@@ -82,15 +81,6 @@ def test_the_summary_names_an_error_that_the_program_never_saw(job):
     program = ("python", "-c", "import torch; torch.ones(1, device='npu')")
     done = job(*faults("uce:rank=0,op=1"), "--", *program)
     assert "rank 0 never saw its device's error: UCE ERROR" in done.err
-
-
-def test_the_post_takes_more_than_the_store_does():
-    listener = post.listen(post.Address(post.LOOPBACK, 0))
-    address, server = post.address_of(listener), post.serve(listener)
-    line, large = post.Post(address), os.urandom(9 << 20)
-    line.send("box", large)
-    assert line.take("box", bytes) == large
-    assert server.queue_len("box") == 0
 
 
 def test_two_runs_at_once_do_not_collide():

@@ -9,10 +9,10 @@ from npu_async.dropin.process.state import state
 @pytest.fixture
 def always_queue(monkeypatch):
     """Every op takes the way that it would behind a stuck collective."""
-    runtime = state.runtime()
-    admit = runtime.hooks["admit"]
-    monkeypatch.setattr(runtime.session, "allow_free_run", lambda: None)
-    monkeypatch.setitem(runtime.hooks, "admit", lambda op, blocking: blocking and admit(op, True))
+    launches = state.session().launches
+    admit = launches.admit
+    monkeypatch.setattr(launches, "open_gate", lambda: None)
+    monkeypatch.setattr(launches, "admit", lambda op, blocking: blocking and admit(op, True))
     torch.npu.synchronize()
 
 

@@ -38,7 +38,7 @@ def test_the_eight_items(either_way):
     with pytest.raises(RuntimeError, match=r"Consider cloning before sending\.$"):
         opened._share_npu_()
     assert Storage(0, device="npu")._share_npu_() == (0, None, 0, 0, None, 0, None, None)
-    assert stat.S_IMODE(os.fstat(state.runtime().ipc._file.file).st_mode) == 0o600
+    assert stat.S_IMODE(os.fstat(state.session().ipc._file.file).st_mode) == 0o600
 
 
 def test_what_cannot_be_shared():

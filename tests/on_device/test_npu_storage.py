@@ -23,7 +23,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import npu_async as npu
 import torch_npu
-from npu_async.dropin.process import refusals
+from npu_async.dropin.process import rules
 from torch_npu import Format, get_npu_format, npu_format_cast
 from torch_npu.npu import _recovery
 from torch_npu.utils import serialization
@@ -33,7 +33,7 @@ VALUES = torch.arange(6.0).view(2, 3)
 
 @pytest.fixture(autouse=True)
 def _internal_formats(monkeypatch):
-    monkeypatch.setattr(refusals, "_warned", set())
+    monkeypatch.setattr(rules, "_warned", set())
     monkeypatch.setattr(serialization, "_warned", set())
     torch.npu.config.allow_internal_format = True
     yield

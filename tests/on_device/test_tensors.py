@@ -11,12 +11,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_npu
-from npu_async.dropin.process import refusals
+from npu_async.dropin.process import rules
 
 
 @pytest.fixture(autouse=True)
 def warn_again(monkeypatch):
-    monkeypatch.setattr(refusals, "_warned", set())
+    monkeypatch.setattr(rules, "_warned", set())
 
 
 def test_importing_torch_brings_up_the_device():

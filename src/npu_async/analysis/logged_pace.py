@@ -9,11 +9,11 @@ from npu_async.events import derived
 from npu_async.events.base import Event, RunStart
 from npu_async.events.journal import Journal
 from npu_async.hccl import work_update
-from npu_async.hccl.comm import Break, Comm, Disconnect, Resume, Suspend
+from npu_async.hccl.comm import Comm, Connect, Disconnect, LinkDown, ToCommunicator
 from npu_async.hccl.communicator import Communicator
-from npu_async.hccl.fabric import Connect, DeleteKeys, Fabric, LinkDown
+from npu_async.hccl.fabric import DeleteKeys, Fabric
 from npu_async.hccl.topology import open_ended
-from npu_async.hccl.work import Join, Leave, Work
+from npu_async.hccl.work import Work
 from npu_async.settings.environment import read_settings
 from npu_async.settings.limits import SECOND
 
@@ -25,13 +25,10 @@ class _Communicator(Communicator):
     _fabric: "LoggedPace"
 
     def deliver(self, message: object) -> None:
-        match message:
-            case Join(work) | Leave(work):
-                self._fabric.carry(work.log.rank, self, message)
-            case Suspend(rank) | Resume(rank) | Break(rank):
-                self._fabric.carry(rank, self, message)
-            case _:
-                super().deliver(message)
+        if isinstance(message, ToCommunicator):
+            self._fabric.carry(message.comm.log.rank, self, message)
+        else:
+            super().deliver(message)
 
 
 class LoggedPace(Fabric):
@@ -83,7 +80,7 @@ class LoggedPace(Fabric):
     def welcome(self, comm: Comm, refusal: str | None) -> None:
         times = self._created[comm.log.rank, comm.log.attempt, comm.name]
         self._at(
-            times.popleft() if times and not refusal else 0, lambda: comm.hear_connected(refusal)
+            times.popleft() if times and not refusal else 0, lambda: comm.connected.give(refusal)
         )
 
     def tell(self, work: Work, what: work_update.WorkUpdate) -> None:
@@ -94,7 +91,7 @@ class LoggedPace(Fabric):
             when = when if end is None else min(when, end.t_ns + 1)
         elif end is not None and not isinstance(what, work_update.Blocked | work_update.Suspended):
             when = end.t_ns + (end.state == "aborted")  # a stop has overtaken the update
-        self._at(when, lambda: None if work.done else work.hear(what))
+        self._at(when, lambda: None if work.done else Fabric.tell(self, work, what))
 
     def handle(self, message: object) -> None:
         if callable(message):

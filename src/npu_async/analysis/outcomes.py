@@ -15,8 +15,7 @@ from npu_async.events.base import Event, RunStart
 from npu_async.events.journal import Journal
 from npu_async.events.sinks import MemorySink
 from npu_async.faults.plan import FaultPlan
-from npu_async.runtime.job import WIND_DOWN
-from npu_async.runtime.job_context import JobContext
+from npu_async.runtime.job import WIND_DOWN, Job
 from npu_async.runtime.process import Process
 from npu_async.settings.limits import MAX_RANKS
 
@@ -59,8 +58,8 @@ class _Driver:
         engine = Engine()
         journal = Journal(engine.now, self.sink, (), engine.fail)
         self._fabric = LoggedPace(engine, journal, start, events)
-        self.context = JobContext(journal, self._fabric, FaultPlan(MAX_RANKS), start.seed)
-        self.context.recorded_faults = feeding.recorded_faults(events)
+        self.job = Job(start.settings, start.seed, journal, self._fabric, FaultPlan(MAX_RANKS))
+        self.job.recorded_faults = feeding.recorded_faults(events)
         self._caller = feeding.Caller(events)
         self._processes: dict[Who, Process] = {}
 
@@ -72,14 +71,14 @@ class _Driver:
             case inputs.FabricHeard(rank=int(rank), sent_ns=sent_ns):
                 self._fabric.hear(rank, sent_ns)
             case inputs.FaultArmed():
-                self.context.plan.arm(event)
+                self.job.plan.arm(event)
             case inputs.ProcessStart(was=was):
                 renamed = None if was is None else self._processes[was]
-                self._processes[who] = self.context.start_process(feeding.unlinked(event), renamed)
+                self._processes[who] = self.job.start_process(feeding.unlinked(event), renamed)
                 if renamed is None:
                     self._processes[who].backend.recorder.register_writer(feeding.Discard())
             case inputs.ProcessLost() if who in self._processes:
-                lost = self.context.journal.emit(feeding.unlinked(event))
+                lost = self.job.journal.emit(feeding.unlinked(event))
                 self._processes[who].die("lost", derived.RankDied.LOST, lost)
 
 
@@ -96,7 +95,7 @@ async def replay_outcomes(
     driver = None
     try:
         driver = _Driver(start, events)
-        engine = driver.context.engine
+        engine = driver.job.engine
         for event in feeding.outside_inputs(events):
             if event.t_ns > engine.now():
                 await engine.sleep_until(event.t_ns)
@@ -109,8 +108,8 @@ async def replay_outcomes(
             raise feeding.unusable(f"{path}:{lines[id(event)]}", error, event) from None
     finally:
         if driver is not None:
-            await driver.context.engine.close()
-    crash = driver.context.engine.crash
+            await driver.job.engine.close()
+    crash = driver.job.engine.crash
     if crash is not None and not isinstance(crash, InputError):  # as it ended the logged run
         raise feeding.unusable(str(path), crash, None)
     matched, difference = _compare(events, driver.sink.events, None)

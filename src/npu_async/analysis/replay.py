@@ -110,7 +110,7 @@ class _Driver:
 
     async def drive(self, start: RunStart) -> None:
         try:
-            job = Job(start.settings, start.seed, self._comparison)
+            job = Job.with_every_rank(start.settings, start.seed, self._comparison)
         except InputError as error:
             raise self._unusable(error, start) from None
         job.recorded_faults = recorded_faults(self._events)

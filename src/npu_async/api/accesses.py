@@ -1,6 +1,5 @@
 """With `check_races`: finds what each op of a launched function reads and writes."""
 
-import re
 from typing import Any
 
 import torch
@@ -10,9 +9,7 @@ from npu_async.api.arguments import tensors_in
 from npu_async.api.rank_client import RankClient
 from npu_async.events.base import Span
 from npu_async.events.inputs import Access, Launch
-from npu_async.runtime.describe import span_of
-
-_WITHOUT_DATA = re.compile(r"new_\w+|\w+_like")
+from npu_async.runtime.describe import span_of, touches_data
 
 
 class AccessRecorder(TorchDispatchMode):
@@ -30,7 +27,7 @@ class AccessRecorder(TorchDispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if not func.is_view and not _WITHOUT_DATA.fullmatch(func.overloadpacket.__name__):
+        if not func.is_view and touches_data(func.overloadpacket.__name__):
             for position, formal in enumerate(func._schema.arguments):
                 value = args[position] if position < len(args) else kwargs.get(formal.name)
                 for tensor in tensors_in(value):

@@ -109,7 +109,9 @@ class Cluster:
             self._detector = RaceDetector(settings.env) if self._checks_races else None
             cleanup.enter_context(self._pacer.in_charge())
             cleanup.enter_context(owning_tasks(loop))
-            job = self._job = Job(settings, self._seed, sink, self._processors, self._listener())
+            job = self._job = Job.with_every_rank(
+                settings, self._seed, sink, self._processors, self._listener()
+            )
             job.engine.on_crash = lambda: loop.call_soon(self._abort_on_crash)
             cleanup.enter_context(job.engine.watching(self._on_stuck))
             self._ranks = [self._wrap(process) for process in job.processes]
@@ -265,7 +267,7 @@ class Cluster:
         tasks = RankTasks(Rng(int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest())))
         process.on_death = tasks.kill
         return Rank(
-            RankClient(process, tasks, self._storage_records, self._pacer, self._checks_races),
+            RankClient(process, tasks, self._storage_records, self._pacer),
             self._rpc_meeting,
         )
 

@@ -18,8 +18,8 @@ from npu_async.api.rpc_meeting import Meeting
 from npu_async.api.stream import Stream, current_stream_id
 from npu_async.api.tracking import Tracker
 from npu_async.events import inputs
-from npu_async.hccl.connect import WORLD
 from npu_async.hccl.flight_recorder import DebugInfoWriter
+from npu_async.hccl.group import WORLD
 from npu_async.runtime.device_maps import DeviceLike
 from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT
 from npu_async.settings.limits import seconds_to_ns
@@ -35,7 +35,7 @@ class Rank:
         self._process = client.process
         self._tracker = Tracker(client)
         self._device = Device(client, self._tracker)
-        self._world = Group(client, client.process.backend.groups[WORLD])
+        self._world = Group(client, client.process.groups[WORLD])
 
     @property
     def index(self) -> int:
@@ -87,7 +87,7 @@ class Rank:
             return None
         name = self._free_name(members) if name is None else str(name)
         self._client.call(inputs.NewGroup(members, seconds_to_ns("timeout", timeout), group=name))
-        return Group(self._client, self._process.backend.groups[name])
+        return Group(self._client, self._process.groups[name])
 
     def _free_name(self, members: tuple[int, ...]) -> str:
         """From the members alone, so that a respawned rank comes to the same name."""
@@ -95,7 +95,7 @@ class Rank:
         if len(members) > 8:
             listed = f"{members[0]}..{members[-1]}:{zlib.crc32(listed.encode()):08x}"
         names = (f"[{listed}]" + (f"#{n}" if n > 1 else "") for n in itertools.count(1))
-        return next(name for name in names if name not in self._process.backend.groups)
+        return next(name for name in names if name not in self._process.groups)
 
     def track(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Put a model's and an optimizer's tensors on the device, and count the optimizer's steps.
@@ -119,7 +119,7 @@ class Rank:
     ) -> Rpc:
         """Meet all other ranks, and check everyone's maps. The name defaults to `worker<index>`."""
         self._client.check_reachable()
-        rpc = Rpc(self, f"worker{self.index}" if name is None else name, timeout)
+        rpc = Rpc(self, self._device, f"worker{self.index}" if name is None else name, timeout)
         await self._rpc_meeting.join(rpc, device_maps or {}, devices)
         return rpc
 

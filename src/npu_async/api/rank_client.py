@@ -5,6 +5,7 @@ import contextvars
 import gc
 import itertools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -58,9 +59,8 @@ class RankClient:
         tasks: RankTasks,
         storage_records: dict[int, StorageRecord],  # the whole cluster's, by storage
         pacer: GarbagePacer,
-        checks_races: bool,
     ) -> None:
-        self.checks_races = checks_races
+        self.checks_races = process.job.run.check_races
         self.process = process
         self.tasks = tasks
         self.next_id = itertools.count(1).__next__
@@ -69,10 +69,16 @@ class RankClient:
         self._pacer = pacer
         self._polls = 0
         self._freed: list[int] = []
+        self._warned: tuple[str, ...] = ()
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned += (text,)
+            warnings.warn(text, stacklevel=6)
 
     def check_reachable(self) -> None:
         if self.process.ended is not None:
-            raise asyncio.CancelledError if self.tasks.is_current() else self.process.obituary()
+            raise asyncio.CancelledError if self.tasks.is_current() else self.process.death_error()
         if threading.get_ident() != self._thread or not self._loop.is_running():
             raise RuntimeError("call the runtime from its own event loop, not from another thread")
         if self.process.job.running is not None:

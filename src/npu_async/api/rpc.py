@@ -5,17 +5,15 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, final
+from typing import Any, final
 
 import torch
 
 from npu_async.api.arguments import ByReference
+from npu_async.api.device import Device
 from npu_async.api.rpc_message import Message
-from npu_async.runtime.storages import may_hold_tensors
+from npu_async.runtime.rpc_calls import must_wait_for
 from npu_async.settings.limits import seconds_to_ns
-
-if TYPE_CHECKING:
-    from npu_async.api.rank import Rank
 
 _LATENCY = 100e-6
 _BYTES_PER_SECOND = 10e9
@@ -29,14 +27,14 @@ class Rpc:
     task of its own. A `timeout` is in seconds, and 0 is none.
     """
 
-    def __init__(self, rank: Rank, name: str, timeout: float) -> None:
+    def __init__(self, rank: object, device: Device, name: str, timeout: float) -> None:
         seconds_to_ns("timeout", timeout)
         if not isinstance(name, str):
             raise TypeError(f"a worker's name is a string, not {type(name).__name__}")
         self._rank = rank
-        self._client = rank._client
+        self._device = device
+        self._client = device._client
         self._name = name
-        self._device = f"npu:{rank.device.index}"
         self._timeout = timeout
         self._peers: Mapping[str | int, Rpc] = {}
 
@@ -96,7 +94,7 @@ class Rpc:
         return self._timeout if timeout is None else timeout
 
     def _start(self, body: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        task = self._client.tasks.start(body, f"npu_async rank {self._rank.index} rpc")
+        task = self._client.tasks.start(body, f"npu_async rank {self._client.process.log.rank} rpc")
         # A result that no one fetches is no error, even if it is an exception.
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return task
@@ -106,7 +104,7 @@ class Rpc:
     ) -> Any:
         await _outcome(sent, "the caller")
         with (
-            self._rank.device.new_stream() as stream,
+            self._device.new_stream() as stream,
             torch.inference_mode(False),  # the task has begun with its caller's modes
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),
@@ -114,14 +112,13 @@ class Rpc:
             args, kwargs = request.open(self._client)
             result = function(self._rank, *args, **kwargs)
             result = await result if inspect.isawaitable(result) else result
-        is_busy = self._client.process.device.streams[stream.id].unfinished() is not None
-        if (is_busy or self._client.checks_races) and may_hold_tensors(result):
+        if must_wait_for(self._client.process, self._device.index, stream.id, result):
             await stream.synchronize()
         return result
 
     async def _respond(self, value: asyncio.Task[Any], caller: str) -> Message:
         result = await _outcome(value, self.name)
-        with self._rank.device.new_stream():
+        with self._device.new_stream():
             response = Message(self._client, self.name, caller, False, result)
         await _carry(response)
         return response

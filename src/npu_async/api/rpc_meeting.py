@@ -1,19 +1,14 @@
 """The start of RPC: all ranks meet, and each checks everyone's device maps."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
+from npu_async.api.rpc import Rpc
 from npu_async.errors import Failure, InputError
 from npu_async.events import inputs
 from npu_async.hccl.comm import name_ranks
 from npu_async.runtime import device_maps
 from npu_async.runtime.device_maps import DeviceLike, Worker
-
-if TYPE_CHECKING:
-    from npu_async.api.rpc import Rpc
 
 
 class _Round:
@@ -41,7 +36,7 @@ class _Round:
         for caller, worker in workers.items():
             for callee, device_map in worker.maps.items():
                 for name, used in ((caller, device_map.keys()), (callee, device_map.values())):
-                    own = self.peers[name]._device
+                    own = f"npu:{self.peers[name]._device.index}"
                     if others := sorted(set(used) - {own, device_maps.CPU}):
                         text = (
                             f"{caller}'s device map for {callee} names {others[0]} of {name}, but "

@@ -30,7 +30,7 @@ class Run:
     def start(self, rank: Rank) -> None:
         self._attempts[rank.index] = rank.attempt
         if not rank.alive:
-            self._settle(rank, rank._process.obituary(), failed=True)
+            self._settle(rank, rank._process.death_error(), failed=True)
             return
         task = rank._client.tasks.start(self._main(rank), f"npu_async rank {rank.index} program")
         self.running[task] = rank
@@ -83,7 +83,7 @@ class Run:
     def _task_done(self, task: asyncio.Task[None]) -> None:
         rank = self.running.pop(task)
         if task.cancelled() and rank._process.failure is None:
-            self._settle(rank, rank._process.obituary(), failed=True)
+            self._settle(rank, rank._process.death_error(), failed=True)
         elif not task.cancelled() and (error := task.exception()) is not None:
             rank._process.job.engine.fail(error)
         if not self.running:

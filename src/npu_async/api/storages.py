@@ -1,7 +1,6 @@
 """A rank's storages: CPU memory that its device has allocated."""
 
 import copy
-import warnings
 from typing import Any, TypeVar
 
 import torch
@@ -29,7 +28,6 @@ class RankStorages(Storages):
     def __init__(self, client: RankClient, tracker: Tracker) -> None:
         self.client = client
         self._tracker = tracker
-        self._warned: tuple[str, ...] = ()
 
     @property
     def stream(self) -> Stream:
@@ -42,9 +40,7 @@ class RankStorages(Storages):
         return self.client.process.host.to_exception(failure)
 
     def warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned += (text,)
-            warnings.warn(text, stacklevel=5)
+        self.client.warn_once(text)
 
     def find(self, storage: UntypedStorage) -> Held | None:
         record = self.client.own_storage_record(storage)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from npu_async.api.accesses import AccessRecorder
 from npu_async.api.arguments import COPIES, ByReference, converted, items_in, tensors_in
+from npu_async.api.device_rules import applying_rules
 from npu_async.api.rank_client import RankClient
 from npu_async.api.torch_state import Modes, current_modes, running_with
 from npu_async.api.tracking import Tracker
@@ -191,6 +192,7 @@ class Stream:
             with (
                 running_with(client.tasks.rng, modes),
                 self._tracker.settings.as_of(call.op),
+                applying_rules(client),
                 guard,
                 recorder or contextlib.nullcontext(),
             ):

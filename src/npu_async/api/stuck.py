@@ -13,7 +13,7 @@ def stuck_report(reason: str, ranks: Sequence[Rank], running: Mapping[Any, Rank]
     lines = []
     for rank in ranks:
         if not rank.alive:
-            state = str(rank._process.obituary()).partition("\n")[0].split(" ", 2)[2]
+            state = str(rank._process.death_error()).partition("\n")[0].split(" ", 2)[2]
         elif waits := rank._process.waits():
             state = "; ".join(waits)
         elif rank.index in at_work:

@@ -1,7 +1,7 @@
 """Keeps a model's and an optimizer's tensors on the device, and counts optimizer steps."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,10 +10,12 @@ from torch.utils.hooks import RemovableHandle
 from npu_async.api.host_settings import HostSettings
 from npu_async.api.rank_client import RankClient
 from npu_async.events.inputs import KernelStep, MarkSafe
-from npu_async.runtime.tensor_names import Extent, named_tensors
+from npu_async.runtime.training import Located, is_inner_step, named_tensors, optimizer_state
 
 
 class Tracker:
+    """What `Rank.track` was given. Its rank's launches call it before and after they run."""
+
     def __init__(self, client: RankClient) -> None:
         self._client = client
         # The host names a gradient in a collective before backward has run, so each parameter
@@ -24,7 +26,7 @@ class Tracker:
         # Whose gradients, when backward makes them, are on the device too.
         self._leaves: dict[int, weakref.ref[torch.Tensor]] = {}
         self.settings = HostSettings(self._modules.keys(), self._optimizers.keys())
-        client.process.injector.extents_in = self._extents_in
+        client.process.find_tensors = self._find_tensors
 
     @property
     def counts_steps(self) -> bool:
@@ -79,9 +81,10 @@ class Tracker:
         for hook in self._optimizers.values():
             hook.remove()
 
-    def _extents_in(self, block: int) -> list[Extent]:
-        found = named_tensors(self._modules, self._optimizers)
-        return [each.extent() for each in found if self._client.block_of(each.tensor) == block]
+    def _find_tensors(self) -> Iterator[Located]:
+        for each in named_tensors(self._modules, self._optimizers):
+            if (block := self._client.block_of(each.tensor)) is not None:
+                yield block, each.label, each.extent()
 
     def _note_leaf(self, tensor: torch.Tensor) -> None:
         known = self._leaves.get(id(tensor))
@@ -100,16 +103,13 @@ class Tracker:
             self._client.call_from_kernel(MarkSafe(block))  # on hardware it is a new allocation
 
     def _adopt_optimizer_state(self, stream: int) -> None:
-        for optimizer in self._optimizers:
-            for state in optimizer.state.values():
-                for value in state.values():
-                    if isinstance(value, torch.Tensor):
-                        # A step count lives on the host on hardware, out of a fault's reach.
-                        self._client.adopt(value, stream, "optimizer" if value.dim() else "step")
+        for each in optimizer_state(self._optimizers, {}):
+            self._client.adopt(each.tensor, stream, each.label)
 
     def _on_step(self, *_: Any) -> None:
         if self._client.process.running is None:
             raise RuntimeError(
                 "a tracked optimizer steps on its device: use rank.stream.launch(optimizer.step)"
             )
-        self._client.call_from_kernel(KernelStep())
+        if not is_inner_step():
+            self._client.call_from_kernel(KernelStep())

@@ -7,7 +7,7 @@ from pathlib import Path
 from npu_async.analysis.explain import Explainer
 from npu_async.cli.render import printable
 from npu_async.cli.summary import Summary, summarise
-from npu_async.dropin.job.post import Address
+from npu_async.dropin.job.connection import Address
 from npu_async.dropin.job.spec import JobSpec
 from npu_async.dropin.launcher.run import Launch, host_job
 from npu_async.events.derived import WorkEnded
@@ -20,7 +20,9 @@ WRONG_RESULT = 5
 RACE = 4
 
 
-def host(launch: Launch, spec: JobSpec, address: Address, expected_result: str | None) -> Summary:
+def host(
+    launch: Launch, spec: JobSpec, address: Address | None, expected_result: str | None
+) -> Summary:
     explainer = Explainer()
     with Trial.temporary() as trial:
         # A command such as pytest may open many clusters, none of which the faults are meant for.

@@ -89,7 +89,7 @@ def run(
                 raise npu.InputError(f"--log {log} would overwrite an input of the run")
     prepare_environment(nproc)
     from npu_async.cli.hosting import host
-    from npu_async.dropin.job.post import LOOPBACK, Address
+    from npu_async.dropin.job.connection import Address
     from npu_async.dropin.launcher.program import Program
     from npu_async.dropin.launcher.run import Launch, join_job
 
@@ -97,7 +97,7 @@ def run(
     if join:
         raise typer.Exit(join_job(launch, Address.parse(join)))
     summary = host(
-        launch, spec, Address.parse(listen or f"{LOOPBACK}:0"), from_file.expected_result
+        launch, spec, Address.parse(listen) if listen else None, from_file.expected_result
     )
     if as_json:
         print(json.dumps(summary.fields))

@@ -17,7 +17,6 @@ from pathlib import Path
 from npu_async.analysis.explain.result import first_words
 from npu_async.analysis.explore.search import NEW_FOLDER, Ran
 from npu_async.cli.hosting import has_own_cluster
-from npu_async.dropin.job.post import LOOPBACK, Address
 from npu_async.dropin.job.spec import JobSpec
 from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.run import TIMED_OUT, Launch, host_job
@@ -98,7 +97,7 @@ class Trials:
                     replace(self._launch, timeout=self.timeout),
                     replace(self._spec, faults=faults),
                 )
-                status = host_job(launch, spec, Address(LOOPBACK, 0), lambda _: None).status
+                status = host_job(launch, spec, None, lambda _: None).status
         except InputError as error:
             say(str(error))
         except BaseException:

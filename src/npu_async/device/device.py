@@ -46,6 +46,8 @@ class _AbortOver:
 
 
 class Device(Actor):
+    """One device, as one process has opened it. The host calls it, and it runs as a task too."""
+
     def __init__(
         self, host: Host, settings: Settings, allocator: Allocator, may_begin: Callable[[Op], bool]
     ) -> None:
@@ -55,7 +57,7 @@ class Device(Actor):
         self.physical_device: PhysicalDevice | None = None
         self.log = host.log
         self.settings = settings
-        self.may_begin = may_begin  # where faults get their turn
+        self._may_begin = may_begin  # where faults get their turn
         self.queue = TaskQueue(host.log, self.index, settings.task_queue)
         self.error: DriverError | None = None
         self.stopped: DriverError | None = None  # the stop flag
@@ -123,7 +125,7 @@ class Device(Actor):
             return
         elif queue.launcher_alive:
             queue.status = Status.RUN
-        op.worker = stream.worker
+        op.worker, op.event_timeout = stream.worker, self.settings.event_timeout
         stream.last = op
         queue.add(op)
         self.send(op)
@@ -135,7 +137,7 @@ class Device(Actor):
         return stream
 
     def _add_worker(self, stream_id: int) -> StreamWorker:
-        self.workers.append(StreamWorker(self, stream_id))
+        self.workers.append(StreamWorker(self, self.log.rank, stream_id, self._may_begin))
         return self.workers[-1]
 
     # The task's side.

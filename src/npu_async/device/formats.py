@@ -5,7 +5,7 @@ its padding after them.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -165,6 +165,16 @@ def format_after_cast(
     return result
 
 
-def can_be_viewed_with(format: Format, dims: int) -> bool:
+def _can_be_viewed_with(format: Format, dims: int) -> bool:
     """Of an internal format."""
     return dims == 5 if format.base is Format.NCDHW else format.base is Format.ND or dims < 5
+
+
+def view_needs_a_copy(format: int, dims: int, warn: Callable[[str], None]) -> bool:
+    if _can_be_viewed_with(Format(format), dims):
+        return False
+    warn(
+        f"A tensor in the format {Format(format).name} cannot be viewed with {dims} dimensions, so "
+        "as_strided gives a copy in the base format. Writing to that leaves the original as it is."
+    )
+    return True

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable, Iterator
+from typing import Literal, Protocol
 
 from npu_async.device.driver_error import DriverError
 from npu_async.engine.actor import Signal
@@ -11,9 +11,6 @@ from npu_async.events.base import Event
 from npu_async.events.derived import KernelEnded
 from npu_async.events.inputs import Launch
 from npu_async.events.rank_log import RankLog
-
-if TYPE_CHECKING:
-    from npu_async.device.stream import StreamWorker
 
 # failed: the device faulted under it. aborted: a stop or the process's end took it.
 # dropped: it never reached the device. withdrawn: on hardware it would not have been issued.
@@ -24,6 +21,16 @@ class Halted(BaseException):
     """Unwinds a launched function that a fault has stopped part-way."""
 
 
+class Worker(Protocol):
+    """The task that runs an op, as the op sees it."""
+
+    stream_id: int
+
+    def send(self, message: object) -> None: ...
+    def complete_after(self, duration: int) -> None: ...
+    def finish(self, state: State = "completed") -> None: ...
+
+
 class Op(Signal):
     """By itself a marker, which completes when its stream reaches it and `after` is done."""
 
@@ -32,6 +39,8 @@ class Op(Signal):
         "doomed",
         "ended_ns",
         "error",
+        "event_timeout",
+        "exec_timeout",
         "has_run",
         "held_by",
         "launched",
@@ -49,8 +58,10 @@ class Op(Signal):
         self.log = log
         self.request = request
         self.after = after
-        self.worker: StreamWorker | None = None
+        self.worker: Worker | None = None
         self.number = 0  # among the rank's launches or its collectives, for fault triggers
+        self.event_timeout: int | None = None  # how long it may wait for `after`
+        self.exec_timeout: int | None = None  # and how long for its peers
         self.unqueued = False
         self.launched = False
         self.has_run = False  # has had its effect, although its time may not be up
@@ -68,10 +79,10 @@ class Op(Signal):
         """The memory that it touches; None if that could be any."""
         return set()
 
-    def begin(self, worker: StreamWorker) -> None:
+    def begin(self, worker: Worker) -> None:
         worker.finish()
 
-    def complete(self, worker: StreamWorker) -> None:
+    def complete(self, worker: Worker) -> None:
         worker.finish()
 
     def interrupt(self) -> None:
@@ -111,23 +122,32 @@ class ForeignEvent(Op):
 
 
 class Kernel(Op):
-    __slots__ = ("_body", "_call", "guarded", "name")
+    """A launched function."""
 
-    def __init__(self, log: RankLog, request: Launch, body: Callable[[], None]) -> None:
+    __slots__ = ("_body", "_call", "_unrun_before", "guarded", "name")
+
+    def __init__(
+        self,
+        log: RankLog,
+        request: Launch,
+        body: Callable[[], None],
+        unrun_before: Callable[[Op], Iterator[Op]],
+    ) -> None:
         super().__init__(log, request)
+        self._unrun_before = unrun_before
         self.name = request.name
         self.guarded = False  # checks for unsafe tensors as it runs, op by op
         self._call = request
         self._body: Callable[[], None] | None = body
 
-    def begin(self, worker: StreamWorker) -> None:
+    def begin(self, worker: Worker) -> None:
         # The function takes no emulated time, so it runs at one end of the kernel's span: the
         # last, unless running first exposes a missing wait for an op on another stream.
-        racing = any(map(self._may_share_data, worker.device.queue.unrun_before(self)))
+        racing = any(map(self._may_share_data, self._unrun_before(self)))
         if not racing or self._run():
             worker.complete_after(self._call.duration_ns)
 
-    def complete(self, worker: StreamWorker) -> None:
+    def complete(self, worker: Worker) -> None:
         if self._run():
             worker.finish("withdrawn" if self.doomed else "completed")
 

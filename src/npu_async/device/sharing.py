@@ -1,11 +1,12 @@
 """The blocks that a process has shared with others, or received from them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from npu_async.device.allocator import Allocation, Allocator
 from npu_async.errors import ErrCode, Failure
+from npu_async.events import inputs
 from npu_async.events.base import Event
 from npu_async.events.derived import LimboEntered, LimboLeft, Notice, SharedClosed
 from npu_async.events.rank_log import RankLog
@@ -64,12 +65,28 @@ class Sharing:
     def received_on(self, device: int) -> list[Allocation]:
         return [allocation for index, allocation in self.received.values() if index == device]
 
-    def released_of(self, block: int) -> list[tuple[int, int]]:
+    def releases_before(self, call: inputs.Call, sweeps: bool) -> Iterator[inputs.ShareReleased]:
+        """Other processes write the counters, so what a call would read in them is an input too."""
+        match call:
+            case inputs.ShareStorage(block=block) if block in self.exports:
+                released = self._released_of(block)
+            case inputs.Free(block) if block in self.exports:
+                released = self._released_in_limbo() + self._released_of(block)
+            case inputs.ProcessExit():
+                released = [each for block in self.exports for each in self._released_of(block)]
+            case _:
+                is_read = sweeps or isinstance(call, inputs.IpcCollect)
+                released = self._released_in_limbo() if is_read else []
+        for held, op in released:
+            device = self.exports[held].allocator.device_index
+            yield inputs.ShareReleased(held, op, inside=call.inside, device=device)
+
+    def _released_of(self, block: int) -> list[tuple[int, int]]:
         """Block and `op` of each of its shares whose counter is down."""
         shares = self.exports[block].held_by.items()
         return [(block, op) for op, share in shares if share is not None and share.is_released()]
 
-    def released_in_limbo(self) -> list[tuple[int, int]]:
+    def _released_in_limbo(self) -> list[tuple[int, int]]:
         return [key for key, is_released in self._awaited.items() if is_released()]
 
     def release(self, block: int, op: int) -> None:

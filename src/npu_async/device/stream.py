@@ -1,21 +1,18 @@
 """Streams, and the tasks that run what is queued on them."""
 
-from __future__ import annotations
-
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from npu_async.device.driver_error import DriverError, Range
 from npu_async.device.ops import Op, State
 from npu_async.engine.actor import Actor
 from npu_async.engine.engine import Timer
 from npu_async.engine.queues import EMPTY, appended
-from npu_async.errors import EVENT_TIMEOUT, DriverCode
+from npu_async.errors import EVENT_TIMEOUT, PEER_TIMEOUT, DriverCode
 from npu_async.events.base import Event
 
-if TYPE_CHECKING:
-    from npu_async.device.device import Device
+_PEER_TIMEOUT_TEXT = "EI0002: The wait for a peer timed out; the limit is HCCL_EXEC_TIMEOUT."
 
 
 @dataclass(slots=True)
@@ -47,15 +44,19 @@ class _Ready:
 @dataclass(slots=True)
 class _Expired:
     op: Op
-    failure: Fail | None = None
+    code: DriverCode
+    cann_text: str
 
 
 class StreamWorker(Actor):
     """A driver stream: runs its ops one at a time, in order."""
 
-    def __init__(self, device: Device, stream_id: int) -> None:
-        super().__init__(device.engine, f"rank {device.log.rank} stream {stream_id}")
-        self.device = device
+    def __init__(
+        self, device: Actor, rank: int, stream_id: int, may_begin: Callable[[Op], bool]
+    ) -> None:
+        super().__init__(device.engine, f"rank {rank} stream {stream_id}")
+        self._device = device
+        self._may_begin = may_begin
         self.stream_id = stream_id
         self.current: Op | None = None
         self._waiting: deque[Op] = EMPTY
@@ -72,8 +73,8 @@ class StreamWorker(Actor):
             case _Ready(op) if op is self.current:
                 self._cancel_timer()
                 self._begin(op)
-            case _Expired(op, failure) if op is self.current:
-                self._expire(op, failure)
+            case _Expired(op, code, text) if op is self.current:
+                self._device.send(Fail(code, text, op.log.chain or op.request))
             case Halt(state, error):
                 self._halt(state, error)
         while self.current is None and self._waiting:
@@ -82,10 +83,6 @@ class StreamWorker(Actor):
     def complete_after(self, duration: int) -> None:
         assert self.current is not None
         self._timer = self.send_after(duration, Completed(self.current))
-
-    def fail_after(self, limit: int | None, failure: Fail | None) -> None:
-        assert self.current is not None
-        self._timer = self.send_after(limit, _Expired(self.current, failure))
 
     def finish(self, state: State = "completed") -> None:
         op, self.current = self.current, None
@@ -99,18 +96,16 @@ class StreamWorker(Actor):
             self._begin(op)
         else:
             op.after.subscribe(self, _Ready(op))
-            self.fail_after(self.device.settings.event_timeout, None)
+            self._timer = self.send_after(op.event_timeout, _Expired(op, EVENT_TIMEOUT, ""))
 
     def _begin(self, op: Op) -> None:
         if op.doomed:
             self.finish("withdrawn")
-        elif self.device.may_begin(op):
+        elif self._may_begin(op):
+            if op.exec_timeout is not None:
+                expired = _Expired(op, PEER_TIMEOUT, _PEER_TIMEOUT_TEXT)
+                self._timer = self.send_after(op.exec_timeout, expired)
             op.begin(self)
-
-    def _expire(self, op: Op, failure: Fail | None) -> None:
-        failure = failure or Fail(EVENT_TIMEOUT, "", None)
-        failure.cause = op.log.chain or op.request
-        self.device.send(failure)
 
     def _halt(self, state: State, error: DriverError) -> None:
         self._cancel_timer()

@@ -3,7 +3,9 @@
 import atexit
 import importlib
 import os
+import shutil
 import sys
+import tempfile
 import threading
 import warnings
 from collections.abc import Iterable
@@ -12,7 +14,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from npu_async.dropin import environment
-from npu_async.dropin.job import post
+from npu_async.dropin.job.connection import Address, listen
 from npu_async.dropin.job.coordinator import Coordinator
 from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER, JobSpec, job_spec
 from npu_async.dropin.native.build import build
@@ -77,7 +79,8 @@ def _find_or_host(spec: JobSpec) -> str:
 
 
 def _host(spec: JobSpec, wait: float) -> str:
-    listener = post.listen(post.Address(post.LOOPBACK, 0))
+    folder = tempfile.mkdtemp(prefix="npu-")
+    listener, address = listen(Address(f"{folder}/job"))
     coordinator = Coordinator(spec, listener, None if spec.log is None else FileSink(spec.log))
     owner, closing = os.getpid(), threading.Lock()
 
@@ -87,6 +90,7 @@ def _host(spec: JobSpec, wait: float) -> str:
         with closing:
             coordinator.wait_until_empty(0 if coordinator.problem else wait)
             coordinator.close()
+            shutil.rmtree(folder, ignore_errors=True)
             if coordinator.problem is not None:
                 say(coordinator.problem)
                 os._exit(2)
@@ -95,4 +99,4 @@ def _host(spec: JobSpec, wait: float) -> str:
 
     coordinator.on_problem = lambda: threading.Thread(target=close, daemon=True).start()
     atexit.register(close)  # before torch_npu's hook is, so that it runs after it
-    return str(coordinator.address)
+    return str(address)

@@ -1,13 +1,14 @@
 """`npu-smi info`, for the devices of the node that it runs on."""
 
 import argparse
+import contextlib
 import os
 import sys
-import time
 from collections.abc import Iterator
 
 from npu_async.dropin import environment
-from npu_async.dropin.job import post, wire
+from npu_async.dropin.job import wire
+from npu_async.dropin.job.connection import Address, Connection
 from npu_async.dropin.machine import DRIVER_VERSION
 from npu_async.errors import InputError
 
@@ -17,14 +18,11 @@ _WIDTHS = (27, 15, 52)
 
 def _survey() -> list[wire.DeviceUse]:
     """The coordinator passes the question on to each process, and says how many will answer."""
-    line = post.Post(post.Address.parse(os.environ[environment.JOB]))
-    question = wire.AskUsage(f"usage/{os.urandom(8).hex()}", os.environ.get(environment.NODE, ""))
-    line.send(post.COORDINATOR, wire.Report(0, 0, [], [question]))
-    asked, deadline = line.take(question.mailbox, int), time.monotonic() + _ANSWER_SECONDS
-    while line.store.queue_len(question.mailbox) < asked and time.monotonic() < deadline:
-        time.sleep(0.02)
-    answers = range(line.store.queue_len(question.mailbox))
-    return [use for _ in answers for use in line.take(question.mailbox, list[wire.DeviceUse])]
+    uses: list[wire.DeviceUse] = []
+    with contextlib.closing(Connection(Address.of_job())) as job, contextlib.suppress(TimeoutError):
+        for _ in range(job.ask(wire.AskUsage(os.environ.get(environment.NODE, "")), int)):
+            uses += job.answer(list[wire.DeviceUse], _ANSWER_SECONDS)
+    return uses
 
 
 def _health(uses: list[wire.DeviceUse]) -> str:

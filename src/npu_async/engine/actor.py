@@ -1,8 +1,11 @@
 """A long-lived task with a queue, and a way to be told that something has happened."""
 
 import asyncio
+from typing import Generic, TypeVar
 
 from npu_async.engine.engine import HOST_LAG, Engine, Timer, wake
+
+T = TypeVar("T")
 
 
 class Actor:
@@ -90,6 +93,20 @@ class Signal:
         subscribers, self._subscribers = self._subscribers, ()
         for actor, message in subscribers:
             actor.send(message)
+
+
+class Answer(Signal, Generic[T]):
+    """A signal that brings a value: how a task replies to a message."""
+
+    __slots__ = ("value",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.value: T | None = None
+
+    def give(self, value: T | None) -> None:
+        self.value = value
+        self.set()
 
 
 def next_tick(origin: int, period: int, earliest: int) -> int:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 
 from npu_async.engine.loop import VirtualLoop
 from npu_async.settings.limits import MICROSECOND, SECOND
@@ -23,8 +24,7 @@ class PacedLoop(VirtualLoop):
     simulation as on a `VirtualLoop`, with inputs at the times that the log gives.
     """
 
-    def __init__(self, origin: int, *, keeps_collector_away: bool = False) -> None:
-        """The collector runs the program's finalizers, which may call into this very loop."""
+    def __init__(self, origin: int) -> None:
         super().__init__()
         self.origin = origin  # on the monotonic clock
         self.skipped = 0
@@ -32,9 +32,6 @@ class PacedLoop(VirtualLoop):
         self.on_waking: Callable[[], None] = lambda: None  # before anything happens
         self.on_settled: Callable[[], None] = lambda: None  # at least ten times a second
         self._submitted: deque[tuple[int, Callable[[], object]]] = deque()
-        self._bell = threading.Lock()  # unlocked while it rings
-        self._keeps_collector_away = keeps_collector_away
-        self._threshold = 0  # the collector's own, while it is kept away
 
     def wall_ns(self) -> int:
         return max(0, time.monotonic_ns() - self.origin) + self.skipped
@@ -42,15 +39,11 @@ class PacedLoop(VirtualLoop):
     def submit(self, action: Callable[[], object], not_before: int = 0) -> None:
         """From any thread."""
         self._submitted.append((not_before, action))
-        try:
-            self._bell.release()
-        except RuntimeError:  # it is ringing already
-            return
+        self._wake()
 
-    def resume_collector(self) -> None:
-        threshold, self._threshold = self._threshold, 0
-        if threshold:
-            gc.set_threshold(threshold)
+    def _wake(self) -> None:
+        if asyncio._get_running_loop() is not self:
+            self._write_to_self()  # type: ignore[attr-defined]
 
     def next_deadline(self) -> int | None:
         timers = self._timers
@@ -81,14 +74,44 @@ class PacedLoop(VirtualLoop):
             self._sleep(max(0, sleep) / SECOND)
 
     def _sleep(self, seconds: float) -> None:
+        self._poll_io(seconds)
+
+
+class GuestLoop(PacedLoop):
+    """For a thread in the program's own process. It has no sockets.
+
+    The garbage collector is off while it is awake, as the program's finalizers may call into it.
+    """
+
+    def __init__(self, origin: int) -> None:
+        super().__init__(origin)
+        self._wakeup = threading.Lock()  # unlocked to wake the loop
+        self._threshold = 0  # the collector's own, while it is off
+
+    def resume_collector(self) -> None:
+        threshold, self._threshold = self._threshold, 0
+        if threshold:
+            gc.set_threshold(threshold)
+
+    def _wake(self) -> None:
+        try:
+            self._wakeup.release()
+        except RuntimeError:  # it has been woken already
+            return
+
+    def _sleep(self, seconds: float) -> None:
         """Allocates no container while the collector is on, since that is what starts it."""
         if gc.get_threshold()[0]:  # the program has set its own meanwhile
             self._threshold = 0
         self.resume_collector()
-        self._bell.acquire(True, seconds)
-        if self._keeps_collector_away:
-            self._threshold = gc.get_threshold()[0]
-            gc.set_threshold(0)
+        self._wakeup.acquire(True, seconds)
+        self._threshold = gc.get_threshold()[0]
+        gc.set_threshold(0)
 
     def _poll_io(self, timeout: float) -> None:
-        """It has no sockets."""
+        pass
+
+
+def clock_identity() -> str:
+    """The same for processes that share a monotonic clock."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text()

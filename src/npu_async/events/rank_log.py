@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from npu_async.events.base import Event
-from npu_async.events.derived import RankRecovered
+from npu_async.events.derived import RankRecovered, WorkBlocked
 from npu_async.events.journal import E, Journal
 
 # By rank, oldest first: the event that explains why it may keep its peers waiting.
@@ -68,9 +68,12 @@ class RankLog:
         self.outages.pop(self.rank, None)
         self.recovering = True
 
-    def collective_completed(self, op: int, since: Event) -> None:
-        """Ends the outage, unless the collective began, at `since`, before its latest event."""
-        if self.chain is None or since.seq < self.chain.seq:
+    def collective_completed(self, op: int, started: Event) -> None:
+        """Ends the outage, unless that has had an event since the start, other than this wait."""
+        chain = self.chain
+        if chain is None:
+            return
+        if started.seq < chain.seq and not (isinstance(chain, WorkBlocked) and chain.op == op):
             return
         if self.recovering:
             self.emit(RankRecovered(op), self.chain)

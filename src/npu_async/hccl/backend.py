@@ -1,6 +1,6 @@
 """What torch_npu's HCCL backend keeps per process."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from npu_async.device.device import Device
 from npu_async.device.driver_error import DriverError
@@ -11,13 +11,13 @@ from npu_async.events.derived import WatchdogStashed
 from npu_async.hccl.comm import Comm
 from npu_async.hccl.fabric import BaseFabric
 from npu_async.hccl.flight_recorder import FlightRecorder
-from npu_async.hccl.group import Group
 from npu_async.hccl.monitor import Monitor
-from npu_async.hccl.topology import Ranks
 from npu_async.settings.environment import Settings
 
 
 class Backend:
+    """What a process's groups share."""
+
     def __init__(
         self,
         host: Host,
@@ -33,22 +33,10 @@ class Backend:
         self.shared_streams: dict[tuple[str, int], Stream] = {}  # by buffer name and device
         self.tear_down = tear_down
         self.recorder = FlightRecorder(settings.trace_buffer_size, settings.dump_prefix, log.rank)
-        self.groups: dict[str, Group] = {}
         self.to_release: list[Comm] = []  # each factory's release function holds its communicator
-        self._groups_made = 0
         if settings.monitoring and settings.dump_on_timeout and settings.trace_buffer_size:
             period = settings.dump_poll_period
             fabric.monitors[log.rank] = Monitor(host.engine, log, self.recorder, period)
-
-    def new_group(self, name: str, ranks: Ranks, timeout: int, store: str | None = None) -> Group:
-        group = self.groups[name] = Group(self, self._groups_made, name, ranks, timeout, store)
-        self._groups_made += 1
-        if group.index == 0:
-            group.warn_of_short_timeout()
-        return group
-
-    def comms(self) -> Iterator[Comm]:
-        return (comm for group in self.groups.values() for comm in group.comms.values())
 
     def stash(self, device: Device, fault: DriverError, group: str | None) -> None:
         """A work query has swallowed a tagged fault."""
@@ -56,18 +44,3 @@ class Backend:
         if noticed.stashed is not fault and device.error is fault:
             noticed.stash(fault)
             self.log.emit(WatchdogStashed(fault.code.tag, group=group), fault.event)
-
-    def release(self, cause: Event | None) -> None:
-        """At exit: groups by descending name, then every communicator in order of creation."""
-        for name in sorted(self.groups, reverse=True):
-            self.groups[name].shut_down(cause)
-        for comm in self.to_release:
-            comm.destroy("release", cause)
-        if monitor := self.fabric.monitors.pop(self.log.rank, None):
-            monitor.close()
-
-    def vanish(self) -> None:
-        """A killed process releases nothing, but it is gone all the same."""
-        for comm in self.to_release:
-            comm.in_use = False
-        self.release(None)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple, Protocol
+
+import msgspec
 
 from npu_async.device.device import PhysicalDevice
-from npu_async.engine.actor import Actor, Signal
+from npu_async.engine.actor import Actor, Answer
 from npu_async.errors import HcclResult
 from npu_async.events.base import Event
 from npu_async.events.derived import CommAsyncError, CommDestroyed, CommPollFailed, CommResumed
@@ -17,6 +18,7 @@ from npu_async.events.rank_log import RankLog
 from npu_async.hccl.topology import Ranks
 
 Method = Literal["create", "create_config", "createGlobalHcclComm", "createSubHcclComm"]
+StoreKey = tuple[Any, str]  # a group's identity, and the key in its store
 
 
 def position(ranks: Ranks, rank: int) -> int | None:
@@ -54,46 +56,18 @@ class AsyncError(NamedTuple):
         return f"EI0013: HCCL reported asynchronous error {self.code} on a communicator."
 
 
-@dataclass(slots=True)
-class Disconnect:
-    """To the fabric."""
-
-    comm: Comm
-    forget_key: bool
-
-
-@dataclass(slots=True)
-class Suspend:
-    rank: int
-    cause: Event
-
-
-@dataclass(slots=True)
-class Resume:
-    rank: int
-
-
-@dataclass(slots=True)
-class Break:
-    rank: int
-
-
 class Comm:
-    def __init__(
-        self, fabric: Actor, log: RankLog, group: str, name: str, ranks: Ranks, method: Method
-    ) -> None:
+    """Only its own process changes it. The fabric replies through `found` and `connected`."""
+
+    def __init__(self, fabric: Actor, log: RankLog, group: str, name: str, ranks: Ranks) -> None:
         self.log = log
         self.group = group
         self.name = name
         self.ranks = ranks
-        self.method = method
         self.device = 0
         self.physical_device: PhysicalDevice | None = None
-        self.refusal: str | None = None  # why HCCL would not create it
-        self.key: Hashable = None  # under which it met its peers
-        self.communicator: Meeting | None = None
-        self.found = Signal()  # it has the root info
-        self.connected = Signal()
+        self.found: Answer[Meeting] = Answer()  # it has the root info
+        self.connected: Answer[str] = Answer()  # with why HCCL would not create it, if so
         self.in_use = False
         self.destroyed = False
         self.suspended = False
@@ -103,14 +77,6 @@ class Comm:
         self._failing_polls = 0
         self._poll_fault: AsyncError | None = None
         self._reported: dict[str, AsyncError] = {}
-
-    def hear_found(self, communicator: Meeting) -> None:
-        self.communicator = communicator
-        self.found.set()
-
-    def hear_connected(self, refusal: str | None) -> None:
-        self.refusal = refusal
-        self.connected.set()
 
     def destroy(self, reason: str, cause: Event | None, forget_key: bool = False) -> None:
         """Idempotent."""
@@ -123,12 +89,12 @@ class Comm:
 
     def suspend(self, cause: Event) -> None:
         self.suspended = True
-        self._tell(Suspend(self.log.rank, cause))
+        self._tell(Suspend(self, cause._reference()))
 
     def resume(self, cause: Event) -> None:
         self.suspended = False
         self._reported.clear()  # so that the log shows the error outliving the resume
-        self._tell(Resume(self.log.rank))
+        self._tell(Resume(self))
         error = self._sticky or self._error
         self.log.emit(CommResumed(self.name, error.code if error else 0, group=self.group), cause)
 
@@ -137,7 +103,7 @@ class Comm:
         event = CommAsyncError(self.name, code, "hccl", group=self.group)
         error = AsyncError(code, self.log.begin_outage(event, cause))
         self._error = self._error or error
-        self._tell(Break(self.log.rank))
+        self._tell(Break(self))
 
     def fail_polls(self, count: int, code: int, cause: Event) -> None:
         self._failing_polls = count
@@ -166,5 +132,43 @@ class Comm:
         return HcclResult.SUSPENDING if self.suspended else HcclResult.SUCCESS
 
     def _tell(self, message: object) -> None:
-        if self.communicator is not None and not self.destroyed:
-            self.communicator.send(message)
+        if self.found.value is not None and not self.destroyed:
+            self.found.value.send(message)
+
+
+class Message(msgspec.Struct, tag=True, array_like=True, eq=False):
+    """From a rank to the fabric or a communicator, in this process or in another."""
+
+
+class Connect(Message):
+    comm: Comm
+    key: StoreKey
+    by_root_info: bool
+
+
+class Disconnect(Message):
+    comm: Comm
+    forget_key: bool
+
+
+class ToCommunicator(Message):
+    comm: Comm
+
+
+class Suspend(ToCommunicator):
+    cause: Event
+
+
+class Resume(ToCommunicator):
+    pass
+
+
+class Break(ToCommunicator):
+    pass
+
+
+class LinkDown(Message):
+    rank: int
+    peer: int | None  # None is every link of `rank`
+    duration: int | None
+    event: Event

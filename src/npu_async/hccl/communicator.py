@@ -1,25 +1,33 @@
 """The task in which a communicator's ranks meet: it matches their calls and times the transfers."""
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from npu_async.engine.actor import Actor
-from npu_async.engine.engine import Timer
+from npu_async.engine.engine import Engine, Timer
 from npu_async.events.base import Event
 from npu_async.hccl import cost, matching, work_update
-from npu_async.hccl.comm import Break, Comm, Disconnect, Resume, Suspend
+from npu_async.hccl.comm import Break, Comm, Disconnect, LinkDown, Resume, Suspend
 from npu_async.hccl.topology import Ranks
 from npu_async.hccl.work import Join, Leave, Work
 from npu_async.settings.limits import MILLISECOND
 
-if TYPE_CHECKING:
-    from npu_async.hccl.fabric import Fabric
-
 CONNECT_TIME = 10 * MILLISECOND
+
+
+class Interconnect(Protocol):
+    """The fabric, as a communicator uses it."""
+
+    engine: Engine
+    dead_links: list[LinkDown]
+
+    def levels(self, ranks: Ranks) -> list[cost.Level]: ...
+    def has_gone(self, work: Work) -> bool: ...
+    def welcome(self, comm: Comm, refusal: str | None) -> None: ...
+    def tell(self, work: Work, update: work_update.WorkUpdate) -> None: ...
+    def move(self, works: Sequence[Work], message: tuple[int, int] | None) -> None: ...
 
 
 class _Review:
@@ -40,7 +48,7 @@ class _Transfer:
 class Communicator(Actor):
     """A call that cannot be matched is simply kept waiting: only its own timeout tells its rank."""
 
-    def __init__(self, fabric: Fabric, name: str, ranks: Ranks) -> None:
+    def __init__(self, fabric: Interconnect, name: str, ranks: Ranks) -> None:
         super().__init__(fabric.engine, f"communicator {name}")
         self.ranks = ranks
         self.is_complete = self.has_timed_out = False
@@ -72,12 +80,14 @@ class Communicator(Actor):
 
     def handle(self, message: object) -> None:
         match message:
-            case Join(work):
+            case Join(_, work):
                 self._join(work)
             case _Transfer():
                 self._finish(message)
-            case Leave(work) if self._present.get(work.log.rank) is work:
-                self._strand(work.log.rank)
+            case Leave(comm, op):
+                present = self._present.get(comm.log.rank)
+                if present is not None and present.comm is comm and present.call.op == op:
+                    self._withdraw(comm.log.rank)
             case Comm():
                 self._arrive(message)
             case _Connected():
@@ -87,14 +97,14 @@ class Communicator(Actor):
                     self._fabric.welcome(member, refusal)
             case Disconnect(comm) if self._members.get(comm.log.rank) is comm:
                 self._depart(comm.log.rank)
-            case Suspend(rank, cause):
-                self._suspend(rank, cause)
-            case Resume(rank):
-                self._unresumed.discard(rank)
-                self._broken.discard(rank)
-            case Break(rank):
-                self._broken.add(rank)
-                self._strand(rank)
+            case Suspend(comm, cause):
+                self._suspend(comm.log.rank, cause)
+            case Resume(comm):
+                self._unresumed.discard(comm.log.rank)
+                self._broken.discard(comm.log.rank)
+            case Break(comm):
+                self._broken.add(comm.log.rank)
+                self._withdraw(comm.log.rank)
             case _Review():
                 self._review()
 
@@ -117,7 +127,7 @@ class Communicator(Actor):
 
     def _depart(self, rank: int) -> None:
         del self._members[rank]
-        self._strand(rank)
+        self._withdraw(rank)
         self._explain_waits()
         if self.is_complete and not self._members:
             self.close()
@@ -131,7 +141,7 @@ class Communicator(Actor):
             self._unmatched.clear()
             self._cancel(list(self._transfers))
         self._unresumed.add(rank)
-        self._strand(rank)
+        self._withdraw(rank)
 
     def _join(self, work: Work) -> None:
         rank = work.log.rank
@@ -141,7 +151,7 @@ class Communicator(Actor):
             return
         if rank in self._broken or rank not in self._members:
             return
-        self._strand(rank)  # a call left on a stream that has since been rebuilt
+        self._withdraw(rank)  # a call left on a stream that has since been rebuilt
         self._present[rank] = self._unexplained[rank] = work
         if self._fabric.dead_links and not self._check_links(work):
             return
@@ -220,7 +230,7 @@ class Communicator(Actor):
                 self._unexplained.pop(work.log.rank, None)
                 self._fabric.tell(work, work_update.Transferred())
 
-    def _strand(self, rank: int) -> None:
+    def _withdraw(self, rank: int) -> None:
         """Take a rank's call out of the matching, and leave its partners waiting."""
         work = self._present.pop(rank, None)
         if work is None:
@@ -248,7 +258,7 @@ class Communicator(Actor):
                 hit = rank in ends and work.involves(sum(ends) - rank)
             if hit:
                 self._fabric.tell(work, work_update.LinkFailed(link.event))
-                self._strand(rank)
+                self._withdraw(rank)
                 return False
         return True
 

@@ -1,7 +1,7 @@
 """What lies between the ranks: the rendezvous store and the links."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from npu_async.engine.actor import Actor
@@ -10,7 +10,15 @@ from npu_async.events.base import Event
 from npu_async.events.derived import LinkRestored
 from npu_async.events.journal import Journal
 from npu_async.hccl import transfer
-from npu_async.hccl.comm import Comm, Disconnect
+from npu_async.hccl.comm import (
+    Comm,
+    Connect,
+    Disconnect,
+    LinkDown,
+    Message,
+    StoreKey,
+    ToCommunicator,
+)
 from npu_async.hccl.communicator import Communicator
 from npu_async.hccl.cost import Level, levels_of
 from npu_async.hccl.topology import Ranks, Topology
@@ -18,35 +26,18 @@ from npu_async.hccl.work import Work
 from npu_async.hccl.work_update import WorkUpdate
 
 
-@dataclass(slots=True)
-class Connect:
-    comm: Comm
-    key: Hashable
-    by_root_info: bool
-
-
-@dataclass(slots=True)
-class DeleteKeys:
+class DeleteKeys(Message):
     rank: int
-    keys: tuple[Hashable, ...]
+    keys: tuple[StoreKey, ...]
 
 
-@dataclass(slots=True, eq=False)
-class LinkDown:
-    rank: int
-    peer: int | None  # None is every link of `rank`
-    duration: int | None
-    event: Event
+class DumpSignal(Message):
+    cause: Event
 
 
 @dataclass(slots=True)
 class OutageBegan:
     rank: int
-
-
-@dataclass(slots=True)
-class DumpSignal:
-    cause: Event
 
 
 @dataclass(slots=True)
@@ -61,6 +52,13 @@ class BaseFabric(Actor):
         super().__init__(engine, "fabric")
         self.topology = topology
         self.monitors: dict[int, Actor] = {}  # by rank: who polls the store for a dump signal
+        self._dump_signalled = False
+
+    def signal_dump(self, signal: DumpSignal) -> None:
+        if not self._dump_signalled:
+            self._dump_signalled = True
+            for monitor in self.monitors.values():
+                monitor.send(signal)
 
 
 class Fabric(BaseFabric):
@@ -75,10 +73,10 @@ class Fabric(BaseFabric):
         self.dead_links: list[LinkDown] = []
         self._journal = journal
         self._algorithms = algorithms
-        self._store: dict[Hashable, Communicator] = {}
-        self._awaiting_root: defaultdict[Hashable, dict[Comm, None]] = defaultdict(dict)
+        self._store: dict[StoreKey, Communicator] = {}
+        self._awaiting_root: defaultdict[StoreKey, dict[Comm, None]] = defaultdict(dict)
+        self._keys: dict[Comm, StoreKey] = {}
         self._joined: defaultdict[int, dict[Comm, Communicator]] = defaultdict(dict)
-        self._dump_signalled = False
 
     def levels(self, ranks: Ranks) -> list[Level]:
         return levels_of(self.topology.spread(ranks), self.topology.chip, self._algorithms)
@@ -88,10 +86,10 @@ class Fabric(BaseFabric):
         return work.done
 
     def welcome(self, comm: Comm, refusal: str | None) -> None:
-        comm.hear_connected(refusal)
+        comm.connected.give(refusal)
 
     def tell(self, work: Work, update: WorkUpdate) -> None:
-        work.hear(update)
+        work.relay(update)
 
     def move(self, works: Sequence[Work], message: tuple[int, int] | None) -> None:
         """A collective's data, or that of one message: the sender's and receiver's positions."""
@@ -103,11 +101,14 @@ class Fabric(BaseFabric):
             case Connect(comm, key, by_root_info):
                 self._connect(comm, key, by_root_info)
             case Disconnect(comm, forget_key):
-                self._awaiting_root.get(comm.key, {}).pop(comm, None)
+                key = self._keys.pop(comm)
+                self._awaiting_root.get(key, {}).pop(comm, None)
                 if communicator := self._joined[comm.log.rank].pop(comm, None):
                     communicator.send(message)
-                    if forget_key and self._store.get(comm.key) is communicator:
-                        del self._store[comm.key]
+                    if forget_key and self._store.get(key) is communicator:
+                        del self._store[key]
+            case ToCommunicator(comm) if comm.found.value:  # from another process
+                comm.found.value.send(message)
             case DeleteKeys(_, keys):
                 for key in keys:
                     self._store.pop(key, None)
@@ -120,13 +121,11 @@ class Fabric(BaseFabric):
                 self._journal.emit(LinkRestored(link.peer, rank=link.rank), link.event)
             case OutageBegan(rank):
                 self._review(rank)
-            case DumpSignal() if not self._dump_signalled:
-                self._dump_signalled = True
-                for monitor in self.monitors.values():
-                    monitor.send(message)
+            case DumpSignal():
+                self.signal_dump(message)
 
-    def _connect(self, comm: Comm, key: Hashable, by_root_info: bool) -> None:
-        stored = self._store.get(key)
+    def _connect(self, comm: Comm, key: StoreKey, by_root_info: bool) -> None:
+        stored, self._keys[comm] = self._store.get(key), key
         if by_root_info:
             creates = comm.log.rank == comm.ranks[0]
         else:
@@ -137,7 +136,7 @@ class Fabric(BaseFabric):
         if stored is not None:
             for arrived in self._awaiting_root.pop(key):
                 self._joined[arrived.log.rank][arrived] = stored
-                arrived.hear_found(stored)
+                arrived.found.give(stored)
                 stored.send(arrived)
 
     def _review(self, rank: int) -> None:

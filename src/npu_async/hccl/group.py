@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import zlib
-from typing import TYPE_CHECKING, Any
+from collections.abc import Generator
+from typing import Any
 
 from npu_async.device import stream_calls
 from npu_async.device.device import Device
-from npu_async.device.host import Steps
+from npu_async.device.host import Steps, Wait
 from npu_async.device.stream import Stream
 from npu_async.errors import FORCE_STOP, ErrCode, Failure, dist_failure, force_stop_failure
 from npu_async.events.base import Event
-from npu_async.events.derived import Notice
+from npu_async.events.derived import CommCreated, Notice
 from npu_async.events.inputs import Collective
-from npu_async.hccl.comm import Comm, position
-from npu_async.hccl.connect import COLLECTIVE, connect
+from npu_async.hccl.backend import Backend
+from npu_async.hccl.comm import Comm, Connect, Method, position
+from npu_async.hccl.connect import connect
 from npu_async.hccl.fabric import DeleteKeys
 from npu_async.hccl.flight_recorder import GroupRecord
 from npu_async.hccl.lowering import lower
@@ -26,16 +28,19 @@ from npu_async.hccl.work import Work
 from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT, ErrorMode
 from npu_async.settings.limits import MILLISECOND, SECOND
 
-if TYPE_CHECKING:
-    from npu_async.hccl.backend import Backend
-
+WORLD = "0"  # c10d's name for the default group
+COLLECTIVE = "collective"
+Connecting = Generator[Wait, None, Comm]
 _MAX_COMM_NAME = 127
 
 
 class Group:
+    """Checks and queues a rank's collectives, and creates the communicators that they need."""
+
     def __init__(
         self,
         backend: Backend,
+        all_groups: dict[str, Group],
         number: int,
         name: str,
         ranks: Ranks,
@@ -45,6 +50,7 @@ class Group:
         index = position(ranks, backend.log.rank)
         assert index is not None
         self.backend = backend
+        self._all_groups = all_groups
         self.name = name
         self.ranks = ranks
         self.index = index
@@ -53,11 +59,11 @@ class Group:
         self.record = GroupRecord(number, f"group_name_{name}", ranks)
         self.comms: dict[str, Comm] = {}
         self.destroyed = False
-        self.watchdog = Watchdog(self)
+        self.watchdog = Watchdog(backend, name, index, self.record, self.comms.values())
         self.device: Device | None = None  # the first that it has used
         self.exec_timeout = backend.settings.exec_timeout
         self.buffer_name: str | None = None
-        self.streams: dict[str, Stream] = {}  # by communicator key
+        self._streams: dict[str, tuple[Device, Stream]] = {}  # by communicator key
         self._spread = backend.fabric.topology.spread(ranks)
         self._work_timeout = backend.settings.work_timeout(timeout)
         self._extension = 0  # of the work timeout
@@ -100,7 +106,45 @@ class Group:
 
     def ensure_connected(self, device: Device, cause: Event) -> Steps:
         if (key := self._collective_key(device)) not in self.comms:
-            yield from connect(self, device, key, self.ranks, cause)
+            yield from self._connect(device, key, self.ranks, cause)
+
+    def _connect(self, device: Device, key: str, ranks: Ranks, cause: Event) -> Connecting:
+        """In one of four ways. `key` is COLLECTIVE, or a pair's "low:high"."""
+        backend, world = self.backend, self._all_groups.get(WORLD)
+        backend.recorder.groups[self.record.number] = self.record
+        is_global = self is world and key == COLLECTIVE
+        comm = None
+        try:
+            if world and backend.has_rank_table and not is_global:
+                yield from world.ensure_connected(device, cause)
+            derives = backend.settings.root_info_subcomm and key == COLLECTIVE and not is_global
+            if world and (backend.has_rank_table or (derives and COLLECTIVE in world.comms)):
+                method: Method = "createGlobalHcclComm" if is_global else "createSubHcclComm"
+                comm = yield from self._meet(device, key, ranks, method, cause)
+        except Failure as failure:
+            text = f"falling back to root info: {failure.tail.strip('.').strip() or failure.text}"
+            backend.log.emit(Notice(text, group=self.name), failure.cause or cause)
+        comm = comm or (yield from self._meet(device, key, ranks, "create_config", cause))
+        self.comms[key] = comm
+        if is_global and backend.settings.zero_copy:
+            nearby = backend.fabric.topology.server_mates(backend.log.rank)
+            mates = tuple(rank for rank in nearby if rank in ranks)
+            yield from self._meet(device, "node", mates, "create", cause)
+        return comm
+
+    def _meet(
+        self, device: Device, key: str, ranks: Ranks, method: Method, cause: Event
+    ) -> Connecting:
+        backend = self.backend
+        name = self.comm_name if key == COLLECTIVE else f"{self.comm_name} {key}"
+        comm = Comm(backend.fabric, backend.log, self.name, name, ranks)
+        key = f"node {ranks[0]}" if key == "node" else key
+        by_root_info = method in ("create", "create_config")
+        store_key = self._store_key(key) if by_root_info else f"{method} {key}"
+        request = Connect(comm, (self.identity, store_key), by_root_info)
+        yield from connect(backend, device, request, self.index, self.timeout, cause)
+        backend.log.emit(CommCreated(name, method, len(ranks), group=self.name), cause)
+        return comm
 
     def collective_stream(self, device: Device) -> Stream:
         return self._stream(device, self._collective_key(device))
@@ -113,18 +157,19 @@ class Group:
     def stream_if_used(self, peer: int | None) -> Stream | None:
         """That of its collectives, or of its messages to and from a peer."""
         is_pair = peer is not None and self.backend.settings.p2p_communicators
-        return self.streams.get(self._pair_key(peer or 0) if is_pair else COLLECTIVE)
+        used = self._streams.get(self._pair_key(peer or 0) if is_pair else COLLECTIVE)
+        return used[1] if used else None
 
     def _pair_key(self, peer: int) -> str:
         return "{}:{}".format(*sorted((self.index, peer)))
 
     def _stream(self, device: Device, key: str) -> Stream:
-        if key not in self.streams:
+        if key not in self._streams:
             shared, name = self.backend.shared_streams, (self.buffer_name or "", device.index)
-            self.streams[key] = shared.get(name) or device.draw_stream("normal")
+            self._streams[key] = device, shared.get(name) or device.draw_stream("normal")
             if self.buffer_name:
-                shared[name] = self.streams[key]
-        return self.streams[key]
+                shared[name] = self._streams[key][1]
+        return self._streams[key][1]
 
     def _timeout_for(self, work: Work) -> int | None:
         if not self._extension:
@@ -140,7 +185,7 @@ class Group:
     def connected_name(self) -> str:
         return self.comms[COLLECTIVE].name if COLLECTIVE in self.comms else ""
 
-    def store_key(self, key: str) -> str:
+    def _store_key(self, key: str) -> str:
         if key.startswith(COLLECTIVE):
             key = str(self._key_counter)
             self._key_counter += 1
@@ -176,7 +221,7 @@ class Group:
         else:
             record.collectives += 1
         work.seq = record.collectives
-        work.comm = self.comms.get(key) or (yield from connect(self, device, key, ranks, call))
+        work.comm = self.comms.get(key) or (yield from self._connect(device, key, ranks, call))
         work.created_ns = device.engine.now()
         work.timeout = self._timeout_for(work)
         work.exec_timeout = self.exec_timeout
@@ -230,8 +275,8 @@ class Group:
         self.comms.clear()
 
     def destroy(self, cause: Event) -> Steps:
-        for stream in list(self.streams.values()):
-            yield from stream_calls.synchronize_stream(stream.worker.device, stream)
+        for device, stream in list(self._streams.values()):
+            yield from stream_calls.synchronize_stream(device, stream)
         self.shut_down(cause)
 
     def shut_down(self, cause: Event | None) -> None:
@@ -241,4 +286,4 @@ class Group:
             self.watchdog.close()
             for comm in self.comms.values():
                 comm.destroy("shutdown", cause, forget_key=True)
-            del self.backend.groups[self.name]
+            del self._all_groups[self.name]

@@ -1,5 +1,7 @@
 """Which dtypes and reductions are supported: torch_npu's late checks, and HCCL's own limits."""
 
+from typing import NoReturn
+
 from npu_async.errors import ErrCode, Failure, dist_failure
 from npu_async.events.inputs import Collective
 from npu_async.hccl.dtypes import hccl_type, scalar_type_name
@@ -25,6 +27,11 @@ def check_supported(call: Collective, plan: Plan) -> None:
         if call.reduce_op == "avg" and not kind.is_float:
             name = scalar_type_name(call.inputs[0].dtype)
             raise Failure(f"result type Float can't be cast to the desired output type {name}")
+
+
+def refuse_collective(name: str) -> NoReturn:
+    """The backend's own gather, and a receive from any rank."""
+    raise dist_failure(f"ProcessGroupHCCL does not support {name}", ErrCode.NOT_SUPPORT)
 
 
 def hccl_limit(primitive: Primitive, spread: Spread, family: str) -> str | None:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from npu_async.hccl.lowering import Plan, Primitive
+from npu_async.events.inputs import Collective
+from npu_async.hccl.lowering import Plan, Primitive, numel
 
 _COMBINE: dict[str | None, Callable[..., Tensor]] = {
     "product": torch.mul,
@@ -39,6 +40,13 @@ class Buffers:
         flat = tensor.data.reshape(-1) if self.call in _COPYING_CALLS else _memory(tensor)
         return flat.contiguous().as_strided((len(flat),), (1,)).view(torch.uint8)
 
+    def overwrite(self, index: int, data: bytearray) -> None:
+        """The inverse of `packed`, counting as `nth_tensor` does."""
+        tensor = self.nth_tensor(index)
+        target = tensor.data if self.call in _COPYING_CALLS else _memory(tensor)
+        with torch.inference_mode():
+            target.copy_(_over(data, tensor.dtype).view(target.shape))
+
     def read(self) -> Tensor:
         if self.call in _COPYING_CALLS:
             return torch.cat([tensor.data.reshape(-1) for tensor in self.inputs])
@@ -55,6 +63,10 @@ class Buffers:
             flat.split(list(shares or [len(flat)])), self.outputs, strict=True
         ):
             tensor.data.copy_(share[: tensor.numel()].view(tensor.shape))
+
+
+def _over(data: bytearray, dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
 
 
 def _memory(tensor: Tensor) -> Tensor:
@@ -164,6 +176,25 @@ def move(plans: Sequence[Plan], ranks: Sequence[Buffers], message: tuple[int, in
         for n, primitive in enumerate(primitives):
             parts = ranks if len(primitives) == 1 else [_nth(rank, n) for rank in ranks]
             _MOVES[primitive.kind](primitive, parts, plans)
+
+
+def move_bytes(
+    plans: Sequence[Plan], ranks: Sequence[tuple[Collective, float, Sequence[bytes]]]
+) -> list[dict[int, bytearray]]:
+    """From each rank's call, factor and packed inputs: its tensors that change, by position."""
+    memory, buffers = [], []
+    for call, factor, inputs in ranks:
+        dtypes = [getattr(torch, meta.dtype) for meta in (*call.inputs, *call.outputs)]
+        outputs = zip(call.outputs, dtypes[len(inputs) :], strict=True)
+        lengths = (numel(meta) * dtype.itemsize for meta, dtype in outputs)
+        memory.append([*map(bytearray, inputs), *map(bytearray, lengths)])
+        tensors = list(map(_over, memory[-1], dtypes))
+        buffers.append(Buffers(call.name, tensors[: len(inputs)], tensors[len(inputs) :], factor))
+    move(plans, buffers, None)
+    return [
+        {n: data for n, data in enumerate(own) if n >= len(inputs) or data != inputs[n]}
+        for own, (_, _, inputs) in zip(memory, ranks, strict=True)
+    ]
 
 
 def _nth(rank: Buffers, n: int) -> Buffers:

@@ -1,10 +1,8 @@
 """A process group's watchdog, and its work-meta list."""
 
-from __future__ import annotations
-
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
 from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Interrupt
@@ -12,12 +10,12 @@ from npu_async.engine.actor import Actor, next_tick
 from npu_async.engine.engine import Timer
 from npu_async.events import derived
 from npu_async.events.base import Event
+from npu_async.hccl.backend import Backend
+from npu_async.hccl.comm import Comm
 from npu_async.hccl.fabric import DumpSignal
+from npu_async.hccl.flight_recorder import GroupRecord
 from npu_async.hccl.work import Work
 from npu_async.settings.limits import SECOND
-
-if TYPE_CHECKING:
-    from npu_async.hccl.group import Group
 
 POLL_PERIOD = SECOND
 
@@ -67,11 +65,15 @@ class Watchdog(Actor):
 
     sleeps_on = True
 
-    def __init__(self, group: Group) -> None:
-        backend = group.backend
-        super().__init__(backend.host.engine, f"rank {backend.log.rank} watchdog {group.name}")
+    def __init__(
+        self, backend: Backend, group: str, index: int, record: GroupRecord, comms: Iterable[Comm]
+    ) -> None:
+        super().__init__(backend.host.engine, f"rank {backend.log.rank} watchdog {group}")
         self.status = Status.INIT
         self._group = group
+        self._index = index
+        self._record = record
+        self._comms = comms  # a live view of the group's
         self._backend = backend
         self._settings = backend.settings
         self._log = backend.log
@@ -95,7 +97,7 @@ class Watchdog(Actor):
                     self._run_pass()
             case SetStatus(status, cause):
                 self.status = status
-                self._log.emit(derived.WatchdogStatus(status.name, group=self._group.name), cause)
+                self._log.emit(derived.WatchdogStatus(status.name, group=self._group), cause)
                 self._pass_at(0)
             case Clear(cause):
                 self._clear(cause)
@@ -127,12 +129,12 @@ class Watchdog(Actor):
     def _clear(self, cause: Event) -> None:
         works = [listed.work for listed in self._listed]
         pending = tuple(work.call.op for work in works if work.state != "completed")
-        self._log.emit(derived.WorkmetaCleared(len(works), pending, group=self._group.name), cause)
+        self._log.emit(derived.WorkmetaCleared(len(works), pending, group=self._group), cause)
         self._listed = []
 
     def _run_pass(self) -> None:
         mode = self._settings.error_mode
-        for comm in self._group.comms.values() if mode else ():
+        for comm in self._comms if mode else ():
             if error := comm.poll("watchdog"):
                 if mode.is_fatal:
                     text = f"got ERROR via HcclGetCommAsyncError : {error.text}"
@@ -148,7 +150,7 @@ class Watchdog(Actor):
             if self._closed or self._waiting_for_dump or self._stays_listed(each, now)
         ]
         if retired := sum(each.work.retired_ns is not None for each in listed):
-            self._log.emit(derived.WatchdogRetired(retired, group=self._group.name))
+            self._log.emit(derived.WatchdogRetired(retired, group=self._group))
 
     def _stays_listed(self, listed: _Listed, now: int) -> bool:
         work, settings = listed.work, self._settings
@@ -162,7 +164,7 @@ class Watchdog(Actor):
         ):
             listed.warned = True
             text = f"{work.plan.op_type}, seq_num {work.seq} dispatch timeout"
-            self._log.emit(derived.Notice(text, group=self._group.name), work.request)
+            self._log.emit(derived.Notice(text, group=self._group), work.request)
         dump_early = settings.dump_on_timeout and not listed.signalled
         if dump_early and self._due(work, settings.early_dump_after):
             self._signal_dump(listed, self._log.chain or work.request)
@@ -171,10 +173,10 @@ class Watchdog(Actor):
         # Before completion, as upstream: a work that was left on the list too long times out.
         if work.timeout is not None and self._due(work, work.timeout):
             event = derived.WatchdogTimeout(work.call.op, work.timeout_text(now))
-            event.group = self._group.name
+            event.group = self._group
             self._log.begin_outage(event, self._log.chain or work.request)
             return self._on_work_error(_WorkError(listed, event.text, event))
-        record = self._group.record
+        record = self._record
         if settings.monitoring and work.started is not None:
             record.last_started = max(record.last_started, work.seq)
         if work.state == "completed":
@@ -197,7 +199,7 @@ class Watchdog(Actor):
         return False
 
     def _on_failed_query(self, work: Work, fault: DriverError) -> None:
-        backend, group = self._backend, self._group.name
+        backend, group = self._backend, self._group
         if not fault.code.tag:
             self._tear_down(f"an event query failed: {fault.queue_text()}", fault.event)
         else:
@@ -205,8 +207,8 @@ class Watchdog(Actor):
 
     def _signal_dump(self, listed: _Listed, cause: Event) -> None:
         listed.signalled = True
-        event = derived.DumpSignalled(listed.work.call.op, group=self._group.name)
-        self._backend.fabric.send(DumpSignal(self._log.emit(event, cause)))
+        event = derived.DumpSignalled(listed.work.call.op, group=self._group)
+        self._backend.fabric.send(DumpSignal(self._log.emit(event, cause)._reference()))
 
     def _on_work_error(self, work_error: _WorkError) -> bool:
         if not self._settings.dump_on_timeout:
@@ -223,13 +225,11 @@ class Watchdog(Actor):
         else:  # despite the name of mode 2, no communicator is aborted
             text = f"Some HCCL operations have failed or timed out. {work_error.text}"
             op = work_error.listed.work.call.op
-            self._log.emit(
-                derived.WatchdogDropped(op, text, group=self._group.name), work_error.cause
-            )
+            self._log.emit(derived.WatchdogDropped(op, text, group=self._group), work_error.cause)
 
     def _tear_down(self, text: str, cause: Event) -> None:
         self.close()
         self._backend.tear_down(
-            f"[Rank {self._group.index}] HCCL watchdog thread terminated with exception: {text}",
+            f"[Rank {self._index}] HCCL watchdog thread terminated with exception: {text}",
             cause,
         )

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from npu_async.device.device import Device, Refuse
 from npu_async.device.driver_error import DriverError
-from npu_async.device.ops import Op
-from npu_async.device.stream import Completed, Fail, StreamWorker
-from npu_async.errors import LINK, PEER_TIMEOUT, DriverCode, HcclResult, hccl_call_text
+from npu_async.device.ops import Op, Worker
+from npu_async.device.stream import Completed, Fail
+from npu_async.errors import LINK, DriverCode, HcclResult, hccl_call_text
 from npu_async.events.base import Event, TensorMeta
 from npu_async.events.derived import CommMismatch, Notice, WorkBlocked, WorkEnded, WorkStarted
 from npu_async.events.inputs import Collective
 from npu_async.events.rank_log import RankLog
 from npu_async.hccl import work_update
-from npu_async.hccl.comm import Comm, name_ranks, position
+from npu_async.hccl.comm import Comm, ToCommunicator, name_ranks, position
 from npu_async.hccl.lowering import Plan, numel
 from npu_async.hccl.transfer import Buffers
 from npu_async.settings.limits import MILLISECOND
 
-_PEER_TIMEOUT_TEXT = "EI0002: The wait for a peer timed out; the limit is HCCL_EXEC_TIMEOUT."
 _DISAGREEMENT = DriverCode(HcclResult.INTERNAL, "")
 _BARRIER_TENSORS = (TensorMeta(None, "float32", (1,)),)
 _LAUNCH_PROBLEMS = {
@@ -28,25 +25,15 @@ _LAUNCH_PROBLEMS = {
 }
 
 
-@dataclass(slots=True)
-class Join:
-    work: Work
-
-
-@dataclass(slots=True)
-class Leave:
-    work: Work
-
-
 class Work(Op):
+    """Its stream's worker runs it. Its communicator only reads it."""
+
     __slots__ = (
-        "blocked",
         "buffers",
         "call",
         "comm",
         "created_ns",
         "device",
-        "exec_timeout",
         "group_rank",
         "group_size",
         "hccl_limit",
@@ -75,10 +62,8 @@ class Work(Op):
         self.seq = 0
         self.created_ns = 0
         self.timeout: int | None = None
-        self.exec_timeout: int | None = None
         self.hccl_limit: str | None = None
         self.started: Event | None = None
-        self.blocked: Event | None = None
         self.retired_ns: int | None = None
 
     def involves(self, rank: int) -> bool:
@@ -101,18 +86,21 @@ class Work(Op):
             return None
         return f"{hccl_call_text(self.name, result or HcclResult.NOT_SUPPORT)}({problem})"
 
-    def begin(self, worker: StreamWorker) -> None:
+    def begin(self, worker: Worker) -> None:
         started = WorkStarted(
             self.call.op, self.seq, group=self.call.group, stream=worker.stream_id
         )
         self.started = self.log.emit(started, self.request)
-        worker.fail_after(self.exec_timeout, Fail(PEER_TIMEOUT, _PEER_TIMEOUT_TEXT, None))
-        self._tell(Join(self))
+        self._tell(Join(self.comm, self))
 
-    def hear(self, what: work_update.WorkUpdate) -> None:
+    def relay(self, update: work_update.WorkUpdate) -> None:
+        """Log it, or send it on to the rank's task that it concerns. This changes no state.
+
+        The communicator's task calls it, since released logs have these events in that task's turn.
+        """
         assert self.worker is not None
         group = self.call.group
-        match what:
+        match update:
             case work_update.Transferred():
                 self.worker.send(Completed(self))
             case work_update.LinkFailed(cause):
@@ -125,16 +113,14 @@ class Work(Op):
                     text = f"EI0005: The arguments of a collective differ between ranks: {text}."
                     self.device.send(Refuse(self, DriverError(_DISAGREEMENT, text, event)))
             case work_update.Blocked(rank, cause):
-                self.blocked = self.log.begin_outage(
-                    WorkBlocked(self.call.op, rank, group=group), cause
-                )
+                self.log.begin_outage(WorkBlocked(self.call.op, rank, group=group), cause)
             case work_update.Suspended(cause):
                 text = f"{self.name} cannot complete: a member was stopped, and all must resume"
                 self.log.begin_outage(Notice(text, group=group), cause)
 
     def interrupt(self) -> None:
         if self.started is not None:
-            self._tell(Leave(self))
+            self._tell(Leave(self.comm, self.call.op))
 
     def on_end(self, cause: Event) -> None:
         self.buffers = None
@@ -143,7 +129,7 @@ class Work(Op):
             WorkEnded(self.call.op, self.state, group=self.call.group, stream=stream), cause
         )
         if self.state == "completed" and self.started is not None:
-            self.log.collective_completed(self.call.op, self.blocked or self.started)
+            self.log.collective_completed(self.call.op, self.started)
 
     def title(self) -> str:
         which = f"with {name_ranks(dict.fromkeys(self.peers))}" if self.peers else f"#{self.seq}"
@@ -153,8 +139,8 @@ class Work(Op):
         text = super().describe()
         if self.done or self.started is None:
             return text
-        assert self.comm.communicator is not None
-        absent = self.comm.communicator.absent(self.peers or self.comm.ranks)
+        assert self.comm.found.value is not None
+        absent = self.comm.found.value.absent(self.peers or self.comm.ranks)
         return f"{text}, which waits for {name_ranks(absent) or 'a matching call'}"
 
     def timeout_text(self, now: int) -> str:
@@ -167,5 +153,13 @@ class Work(Op):
         )
 
     def _tell(self, message: object) -> None:
-        assert self.comm.communicator is not None
-        self.comm.communicator.send(message)
+        assert self.comm.found.value is not None
+        self.comm.found.value.send(message)
+
+
+class Join(ToCommunicator):
+    work: Work
+
+
+class Leave(ToCommunicator):
+    op: int

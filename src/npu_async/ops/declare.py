@@ -11,6 +11,7 @@ import torch
 
 from npu_async.errors import NotEmulatedError, need_of_operator
 from npu_async.ops.derivative import Derivative, DifferentiableKernel
+from npu_async.ops.device_rules import without_rules
 from npu_async.ops.kernel import Kernel
 
 Function = Callable[..., Any]
@@ -103,7 +104,8 @@ def _named(name: str, function: Function) -> Function:
     def run(*args: Any, **kwargs: Any) -> Any:
         token = _running.set(name)
         try:
-            return function(*args, **kwargs)
+            with without_rules():
+                return function(*args, **kwargs)
         finally:
             _running.reset(token)
 

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
+from npu_async.ops.device_rules import mixed_devices_error
+
 NAMESPACE = "npu_async"
 
 Arguments = dict[str, Any]
@@ -134,10 +136,7 @@ def _check_devices(kernel: str, tensors: dict[str, Tensor]) -> None:
     device = next(each.device for each in tensors.values() if not each.is_cpu)
     for name, each in tensors.items():
         if each.device != device and (each.dim() or not each.is_cpu):
-            raise RuntimeError(
-                f"Expected all tensors to be on the same device, but got {name} is on "
-                f"{each.device}, different from other tensors on {device} (in {kernel})"
-            )
+            raise mixed_devices_error(name, str(each.device), str(device), f"in {kernel}")
 
 
 def has_values(tensor: Tensor) -> bool:

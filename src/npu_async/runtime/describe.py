@@ -1,13 +1,14 @@
 """Turns torch's objects into what a logged call says of them."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.distributed import ReduceOp
 
-from npu_async.device.formats import Descriptor, Format
+from npu_async.device.formats import Format
 from npu_async.events.base import Span, TensorMeta
 from npu_async.events.inputs import Access, Collective
 from npu_async.hccl.support import REDUCE_OPS
@@ -48,11 +49,22 @@ def reduction_of(op: Any) -> tuple[str, Any]:
 
 
 def span_of(tensor: torch.Tensor, block: int) -> Span:
-    start, length = int(tensor.storage_offset()) * tensor.itemsize, Descriptor.of(tensor).data_bytes
-    size = tensor.itemsize
-    dimensions = (*zip(tensor.shape, (size * n for n in tensor.stride()), strict=True), (size, 1))
-    steps = sum(dimensions, ()) if length > tensor.nbytes else ()
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return span_of_view(block, start, tensor.itemsize, tensor.shape, tensor.stride())
+
+
+def span_of_view(
+    block: int, start: int, itemsize: int, sizes: Sequence[int], strides: Sequence[int]
+) -> Span:
+    dimensions = [*zip(sizes, (itemsize * n for n in strides), strict=True), (itemsize, 1)]
+    length = 1 + sum((size - 1) * step for size, step in dimensions) if all(sizes) else 0
+    steps = sum(dimensions, ()) if length > math.prod(sizes) * itemsize else ()
     return Span(block, start, start + length, steps)
+
+
+def touches_data(op: str) -> bool:
+    """Whether an op that is no view reads or writes the elements of its arguments."""
+    return not (op.startswith("new_") or op.endswith("_like") or op in ("set_", "resize_"))
 
 
 def access_of(

@@ -1,9 +1,6 @@
 """Carries out a program's calls on memory, streams and events."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from npu_async.device import stream_calls
 from npu_async.device.allocator import Allocation
@@ -13,10 +10,7 @@ from npu_async.device.stream_calls import SYNC_EVENT, SYNC_STREAM
 from npu_async.device.task_queue import Status
 from npu_async.errors import Failure, host_tensor_failure
 from npu_async.events import inputs
-from npu_async.runtime.storage_calls import sweeps_limbo
-
-if TYPE_CHECKING:
-    from npu_async.runtime.process import Handler, Process
+from npu_async.runtime.process import Handler, Process
 
 
 def _allocate(process: Process, call: inputs.Allocate, _: None) -> Allocation:
@@ -26,7 +20,7 @@ def _allocate(process: Process, call: inputs.Allocate, _: None) -> Allocation:
         process.device_at(call.device).admit(process.stream(call), call.written_by)
     if call.written_by == "copy":
         process.device_at(call.device).check(SYNC_STREAM)
-    if sweeps_limbo(process, call):
+    if process.sweeps_limbo(call):
         process.sharing.sweep(call)
     allocation = Allocation(call.block, call.nbytes, call.itemsize, call.padding)
     process.device_at(call.device).allocator.allocate(allocation, call.stream or 0)
@@ -76,7 +70,7 @@ def _launch(process: Process, call: inputs.Launch, body: Callable[[], None]) -> 
         finally:
             process.job.running = process.running = None
 
-    kernel = Kernel(process.log, call, run)
+    kernel = Kernel(process.log, call, run, process.device_at(call.device).queue.unrun_before)
     process.host.issue(call, _launch_steps(process, call, kernel), kernel)
     return kernel
 

@@ -1,9 +1,5 @@
 """Carries out a program's calls on process groups and works."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from npu_async.device.host import Pending, Steps
 from npu_async.errors import Failure
 from npu_async.events import inputs
@@ -11,17 +7,15 @@ from npu_async.hccl import waiting
 from npu_async.hccl.transfer import Buffers
 from npu_async.hccl.watchdog import Clear, Status
 from npu_async.hccl.work import Work
+from npu_async.runtime.process import Handler, Process
 from npu_async.settings.limits import SECOND
-
-if TYPE_CHECKING:
-    from npu_async.runtime.process import Handler, Process
 
 
 def _new_group(process: Process, call: inputs.NewGroup, _: None) -> None:
-    if call.group is None or call.group in process.backend.groups:
+    if call.group is None or call.group in process.groups:
         raise Failure(f"this rank already has a group named {call.group!r}", kind=ValueError)
     process.backend.has_rank_table |= call.rank_table
-    group = process.backend.new_group(call.group, call.ranks, call.timeout_ns, call.store)
+    group = process.groups.new(call.group, call.ranks, call.timeout_ns, call.store)
     group.buffer_name = call.buffer_name
     if call.exec_timeout_s is not None:
         group.exec_timeout = call.exec_timeout_s * SECOND or None

@@ -1,33 +1,32 @@
 """Fires a process's faults when their triggers are reached, and applies them."""
 
-from __future__ import annotations
-
 import random
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import Protocol
 
 from npu_async import errors
 from npu_async.device.allocator import Allocation, Allocator
+from npu_async.device.device import Device
 from npu_async.device.driver_error import Range
-from npu_async.device.host import Interrupt, Steps, Wait
+from npu_async.device.host import Host, Interrupt, Steps, Wait
 from npu_async.device.ops import Halted, Kernel, Op
+from npu_async.device.sharing import Sharing
 from npu_async.device.stream import Fail
 from npu_async.errors import HcclResult, InputError
 from npu_async.events.base import Event
 from npu_async.events.derived import FaultInjected
+from npu_async.events.rank_log import RankLog
 from npu_async.faults.fault import ALWAYS_DAMAGING, NOTHING_TO_DAMAGE, Fault
 from npu_async.faults.plan import Armed
-from npu_async.hccl.comm import Comm
-from npu_async.hccl.fabric import LinkDown
+from npu_async.hccl.comm import Comm, LinkDown
+from npu_async.hccl.groups import Groups
 from npu_async.hccl.watchdog import Poke
 from npu_async.hccl.work import Work
 from npu_async.runtime import damage
-from npu_async.runtime.tensor_names import Extent, name_at
+from npu_async.runtime.job_context import JobContext
+from npu_async.runtime.training import Located, name_at
 from npu_async.settings.limits import MICROSECOND, SECOND
-
-if TYPE_CHECKING:
-    from npu_async.runtime.process import Process
 
 _DRIVER_CODES = {
     "uce": errors.UCE,
@@ -50,8 +49,26 @@ def _count_for(fault: Fault, op: Op) -> int | None:
     return fault.collective if isinstance(op, Work) else fault.op
 
 
+class Target(Protocol):
+    """The process, as its faults act on it."""
+
+    job: JobContext
+    log: RankLog
+    host: Host
+    groups: Groups
+    sharing: Sharing
+    ended: Event | None
+    find_tensors: Callable[[], Iterable[Located]]
+
+    def device_at(self, index: int | None) -> Device: ...
+    def allocation(self, block: int | None) -> Allocation | None: ...
+    def die_soon(self, reason: str, text: str, cause: Event) -> None: ...
+
+
 class Injector:
-    def __init__(self, process: Process) -> None:
+    """One for each process, which tells it of every op, step and recovery call."""
+
+    def __init__(self, process: Target) -> None:
         self._process = process
         self._job = process.job
         self._log = process.log
@@ -59,8 +76,6 @@ class Injector:
         self._steps = 0
         self._carriers: dict[Armed, Op] = {}
         self._awaiting_collective: set[Armed] = set()
-        # The tensors in a block, by the front door that knows the program's.
-        self.extents_in: Callable[[int], list[Extent]] = lambda _: []
         self._hang_next: Fault | None = None
         self._oom: Event | None = None
         self._async_errors: list[tuple[Fault, Event]] = []  # waiting for a communicator
@@ -118,7 +133,7 @@ class Injector:
     def check_memory(self, nbytes: int) -> None:
         cause, self._oom = self._oom, None
         if cause is not None:
-            failure = self._process.device.allocator.out_of_memory(nbytes)
+            failure = self._process.device_at(self._log.device).allocator.out_of_memory(nbytes)
             failure.cause = cause
             raise failure
 
@@ -162,7 +177,7 @@ class Injector:
         """Returns whether `op` goes no further."""
         fault, process = armed.fault, self._process
         event, span = self._describe(armed), None
-        device = process.device_at(cause.device) if cause else process.device
+        device = process.device_at(cause.device if cause else self._log.device)
         if fault.target or fault.kind in ALWAYS_DAMAGING:
             span = self._damage(armed, event, device.allocator)
             if span is None:
@@ -172,9 +187,10 @@ class Injector:
         )
         match fault.kind:
             case "link":
-                self._job.fabric.send(LinkDown(fault.rank, fault.peer, _duration(fault), event))
+                link = LinkDown(fault.rank, fault.peer, _duration(fault), event._reference())
+                self._job.fabric.send(link)
             case "async-error":
-                comms = [op.comm] if isinstance(op, Work) else list(process.backend.comms())
+                comms = [op.comm] if isinstance(op, Work) else list(process.groups.comms())
                 self._fail_comms(comms, fault, event)
             case "oom":
                 self._oom = event
@@ -197,7 +213,10 @@ class Injector:
 
     def _damage(self, armed: Armed, event: FaultInjected, allocator: Allocator) -> Range | None:
         fault = armed.fault
-        self._job.label_tensors()
+        tensors = list(self._process.find_tensors())
+        for block, label, _ in tensors:
+            if (found := self._process.allocation(block)) and found.label is None:
+                found.label = label
         rng = random.Random(f"{self._job.seed}:{armed.number}")
         allocation = self._choose_allocation(armed, allocator, rng.random())
         if allocation is not None:
@@ -205,7 +224,11 @@ class Injector:
             span = harm(allocator, allocation, rng)
             event.block, event.label = allocation.id, allocation.label
             offset = span.address - damage.address_of(allocator, allocation)
-            event.tensor = self._name_of(armed, allocation, offset, span.nbytes)
+            extents = [extent for block, _, extent in tensors if block == allocation.id]
+            event.tensor = name_at(extents, offset, span.nbytes)
+            if recorded := self._job.recorded_faults:
+                hit = recorded[armed.number]
+                event.label, event.tensor = hit.label, hit.tensor
         elif fault.target in (None, "temp", "outside") and fault.kind != "bitflip":
             span = damage.unoccupied(allocator, fault.target)
         else:
@@ -222,13 +245,6 @@ class Injector:
             return None
         event.address, event.nbytes = span
         return span
-
-    def _name_of(
-        self, armed: Armed, allocation: Allocation, offset: int, nbytes: int
-    ) -> str | None:
-        if self._job.recorded_faults is not None:
-            return self._job.recorded_faults[armed.number].tensor
-        return name_at(self.extents_in(allocation.id), offset, nbytes)
 
     def _choose_allocation(
         self, armed: Armed, allocator: Allocator, draw: float
@@ -261,6 +277,6 @@ class Injector:
                 comm.fail_polls(fault.failed_polls, fault.code or HcclResult.INTERNAL.value, cause)
             else:
                 comm.fail(fault.code or HcclResult.REMOTE.value, cause)
-            if group := self._process.backend.groups.get(comm.group):
+            if group := self._process.groups.get(comm.group):
                 group.watchdog.send(Poke())
         self._process.host.nudge()

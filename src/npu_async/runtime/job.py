@@ -4,22 +4,25 @@ from collections.abc import Callable, Iterable, Sequence
 
 from structlog.typing import Processor
 
+from npu_async.engine.actor import Actor
 from npu_async.engine.engine import HOST_LAG, Engine
 from npu_async.errors import InputError
 from npu_async.events.base import FORMAT, Event, RunSettings, RunStart
 from npu_async.events.derived import Notice, RunEnd
-from npu_async.events.inputs import FaultArmed, Input, Respawn, RunAbort, RunClose
+from npu_async.events.inputs import FaultArmed, Input, ProcessStart, Respawn, RunAbort, RunClose
 from npu_async.events.journal import Journal
 from npu_async.events.sinks import Sink
-from npu_async.faults.plan import FaultPlan
-from npu_async.hccl.connect import WORLD
-from npu_async.hccl.fabric import Fabric
+from npu_async.faults.plan import Armed, FaultPlan
+from npu_async.hccl.fabric import BaseFabric, Fabric
+from npu_async.hccl.group import WORLD
 from npu_async.hccl.topology import Topology
+from npu_async.runtime.calls import HANDLERS
 from npu_async.runtime.job_context import JobContext
 from npu_async.runtime.process import Process
 from npu_async.settings.chips import find_chip
 from npu_async.settings.environment import read_settings
-from npu_async.settings.limits import MAX_RANKS
+from npu_async.settings.limits import MAX_RANKS, SECOND
+from npu_async.settings.visible import visible_devices
 
 # Long enough for the last messages of a shutdown to arrive.
 WIND_DOWN = 2 * HOST_LAG
@@ -30,31 +33,52 @@ def check_rank_count(ranks: object) -> None:
         raise InputError(f"ranks must be a whole number from 1 to {MAX_RANKS}, not {ranks!r}")
 
 
+class _FaultTimer(Actor):
+    def __init__(self, engine: Engine, process_of: Callable[[int], Process | None]) -> None:
+        super().__init__(engine, "fault timer")
+        self._process_of = process_of
+
+    def handle(self, message: object) -> None:
+        assert isinstance(message, Armed)
+        process = self._process_of(message.fault.rank)
+        if process is not None and process.ended is None:
+            process.injector.on_time(message)
+
+
 class Job(JobContext):
-    """A context that holds every rank, as the async API and its replay need."""
+    """Starts and holds the processes that share a loop: every rank, or a real process's own."""
 
     def __init__(
-        self,
+        self, run: RunSettings, seed: int, journal: Journal, fabric: BaseFabric, plan: FaultPlan
+    ) -> None:
+        super().__init__(run, seed, journal, fabric, plan)
+        self.latest: dict[int, Process] = {}  # by rank
+        self._settings = read_settings(run.env)
+        self._fault_timer = _FaultTimer(self.engine, self.latest.get)
+
+    @classmethod
+    def with_every_rank(
+        cls,
         run: RunSettings,
         seed: int,
         sink: Sink,
         processors: Sequence[Processor] = (),
         listener: Callable[[Event], None] | None = None,
-    ) -> None:
+    ) -> "Job":
+        """For the async API and its replay."""
         check_rank_count(run.ranks)
-        self.run = run
-        self.settings = read_settings(run.env)
-        mask = self.settings.visible_devices
+        settings = read_settings(run.env)
+        mask = settings.visible_devices
         topology = Topology(run.ranks, find_chip(run.chip), mask, run.rank_table)
         engine = Engine()
         journal = Journal(engine.now, sink, processors, engine.fail)
         journal.listener = listener
-        fabric = Fabric(engine, journal, topology, self.settings.algorithms)
-        super().__init__(journal, fabric, FaultPlan(run.ranks), seed)
-        start = self.journal.emit(RunStart(FORMAT, seed, run))
-        self._note_surprises(start)
+        fabric = Fabric(engine, journal, topology, settings.algorithms)
+        job = cls(run, seed, journal, fabric, FaultPlan(run.ranks))
+        job._note_surprises(journal.emit(RunStart(FORMAT, seed, run)))
         for rank in range(run.ranks):
-            self._spawn(rank, 0)
+            job._spawn(rank, 0)
+        return job
 
     @property
     def processes(self) -> Iterable[Process]:
@@ -67,7 +91,7 @@ class Job(JobContext):
             case FaultArmed():
                 armed = self.plan.arm(event)
                 self.journal.emit(event)
-                self.set_timer(armed)
+                self._set_timer(armed)
             case Respawn(rank=int(rank)):
                 self._respawn(rank, event)
             case RunAbort(reason):
@@ -89,11 +113,38 @@ class Job(JobContext):
             await self.engine.close()
             self.journal.emit(RunEnd(tuple(map(str, self.plan.unfired()))))
 
+    def start_process(self, start: ProcessStart, renamed: Process | None = None) -> Process:
+        """A real process, whose threads block, joins the job or learns its true rank."""
+        rank, attempt = start.rank or 0, start.attempt or 0
+        process = renamed
+        if process is None:
+            settings = read_settings(start.env)
+            visible = visible_devices(settings.visible_devices, len(self.topology.visible))
+            devices = [(start.node, physical) for physical in visible.physical_ids]
+            process = Process(self, HANDLERS, rank, attempt, start.device or 0, settings, devices)
+        else:
+            if self.latest.get(process.log.rank) is process:
+                del self.latest[process.log.rank]
+            process.log.rank, process.log.attempt = rank, attempt
+        self.latest[rank] = process
+        predecessor = self.outages.get(rank)
+        process.log.emit(start, predecessor)
+        if predecessor is not None:
+            process.log.chain = start
+            process.log.back_in_service()
+        for armed in self.plan.waiting.get(rank, ()):
+            self._set_timer(armed)
+        return process
+
+    def _set_timer(self, armed: Armed) -> None:
+        if armed.fault.at is not None:
+            self._fault_timer.send_at(round(armed.fault.at * SECOND), armed)
+
     def _spawn(self, rank: int, attempt: int) -> Process:
         device = self.topology.device_index(rank)
-        process = self.latest[rank] = Process(self, rank, attempt, device, self.settings)
+        process = self.latest[rank] = Process(self, HANDLERS, rank, attempt, device, self._settings)
         process.backend.has_rank_table = self.run.rank_table is not None
-        process.backend.new_group(WORLD, range(self.run.ranks), self.run.timeout_ns)
+        process.groups.new(WORLD, range(self.run.ranks), self.run.timeout_ns)
         return process
 
     def _respawn(self, rank: int, event: Respawn) -> None:

@@ -1,32 +1,28 @@
-"""One rank's process: all that torch_npu keeps per process, and the one door into it."""
+"""One rank's process: all that torch_npu keeps per process, and the one way to change it."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from npu_async.device.allocator import Allocation, Allocator
 from npu_async.device.device import Device, PhysicalDevice, Release
 from npu_async.device.driver_error import DriverError
-from npu_async.device.host import Host, Interrupt, Steps
+from npu_async.device.host import Host, Interrupt
 from npu_async.device.ops import Kernel
 from npu_async.device.sharing import Sharing
 from npu_async.device.stream import Stream
 from npu_async.device.unsafe import UnsafeMarks
-from npu_async.errors import FORCE_STOP, Failure, RankDeadError, force_stop_failure
+from npu_async.errors import FORCE_STOP, Failure, RankDeadError
 from npu_async.events import inputs
 from npu_async.events.base import Event
 from npu_async.events.derived import DeviceReleased, HostReturned, RankDied
 from npu_async.events.rank_log import RankLog
 from npu_async.hccl.backend import Backend
 from npu_async.hccl.group import Group
-from npu_async.runtime import device_calls, group_calls, recovery, rpc_calls, storage_calls
+from npu_async.hccl.groups import Groups
 from npu_async.runtime.injector import Injector
-from npu_async.settings.environment import Settings, read_settings
-
-if TYPE_CHECKING:
-    from npu_async.runtime.job_context import JobContext
+from npu_async.runtime.job_context import JobContext
+from npu_async.runtime.training import Located
+from npu_async.settings.environment import Settings
 
 # Takes the logged call, and what the log cannot hold: tensors, a function, an earlier op.
 Handler = Callable[["Process", Any, Any], Any]
@@ -38,6 +34,7 @@ class Process:
     def __init__(
         self,
         job: JobContext,
+        handlers: Mapping[type[inputs.Call], Handler],
         rank: int,
         attempt: int,
         device: int,
@@ -45,17 +42,23 @@ class Process:
         physical_devices: Sequence[PhysicalDevice] | None = None,
     ) -> None:
         """A real process has `physical_devices`, one for each device that it may use."""
-        self.job = job
-        self.log = RankLog(job.journal, job.outages, rank, attempt, device, job.report_outage)
+        self.job: JobContext = job
+        self._handlers = handlers
+        self.log: RankLog = RankLog(
+            job.journal, job.outages, rank, attempt, device, job.report_outage
+        )
         self.host: Host = Host(
             job.engine, self.log, settings.compact_errors, physical_devices is not None
         )
-        self.injector = Injector(self)
+        self.injector: Injector = Injector(self)
         self.devices: dict[int, Device] = {}  # those that it has used
         self.unsafe: UnsafeMarks = UnsafeMarks()
         self.sharing: Sharing = Sharing(self.log)
         self.rpc: inputs.RpcInit | None = None
         self.backend: Backend = Backend(self.host, settings, job.fabric, self._abort)
+        self.groups: Groups = Groups(self.backend)
+        # The program's tensors, from the front door that knows them.
+        self.find_tensors: Callable[[], Iterable[Located]] = tuple
         self._physical_devices = physical_devices
         self.force_stop = False
         self.running: Kernel | None = None
@@ -83,13 +86,14 @@ class Process:
     def call(self, call: inputs.Call, payload: Any = None) -> Any:
         """Log a call and carry it out. One that can block returns a `Pending`."""
         if self.ended is not None:
-            raise self.obituary()
+            raise self.death_error()
         if call.device is None:
             call.device = self.log.device
         elif call.is_an_op:
             self.log.device = call.device
-        for released in storage_calls.releases_before(self, call) if self.sharing.exports else ():
-            self.call(released)
+        if self.sharing.exports:
+            for released in self.sharing.releases_before(call, self.sweeps_limbo(call)):
+                self.call(released)
         if not call._routine and isinstance(call, inputs.RecoveryCall):
             self.log.recovery_step(call)
         elif type(call) is inputs.ProgramEnd and call.error:
@@ -97,7 +101,7 @@ class Process:
         else:
             self.log.emit(call)
         try:
-            result = _HANDLERS[type(call)](self, call, payload)
+            result = self._handlers[type(call)](self, call, payload)
         except Failure as failure:
             raise self.host.raised(failure, call) from None
         if isinstance(result, int):
@@ -111,13 +115,19 @@ class Process:
         found = (device.allocator.allocation(block) for device in self.devices.values())
         return next(filter(None, found), None)
 
+    def sweeps_limbo(self, call: inputs.Call) -> bool:
+        """An allocation that the cache cannot serve first frees what consumers have released."""
+        if not self.sharing.limbo or not isinstance(call, inputs.Allocate):
+            return False
+        return not self.device_at(call.device).allocator.has_cached(call.nbytes, call.stream or 0)
+
     def stream(self, call: Event) -> Stream:
         return self.device_at(call.device).streams[call.stream or 0]
 
     def group(self, call: Event) -> Group:
-        return self.backend.groups[call.group or ""]
+        return self.groups[call.group or ""]
 
-    def obituary(self) -> RankDeadError:
+    def death_error(self) -> RankDeadError:
         why = self.ended.text if isinstance(self.ended, RankDied) else "its cluster is closed"
         return RankDeadError(f"rank {self.log.rank} is dead: {why}")
 
@@ -129,7 +139,7 @@ class Process:
 
     def die(self, reason: str, text: str, cause: Event) -> None:
         if self.ended is None:
-            self.backend.vanish()
+            self.groups.release(None)
             self._end(self.log.begin_outage(RankDied(reason, text), cause))
             if self.on_death is not None:
                 self.on_death()
@@ -137,7 +147,7 @@ class Process:
     def finalize(self, cause: Event) -> None:
         """An orderly exit: communicators are released first, and the device last."""
         if self.ended is None:
-            self.backend.release(cause)
+            self.groups.release(cause)
             released = self.log.emit(DeviceReleased(), cause)
             if self.failure is None:
                 self._end(released)
@@ -154,54 +164,6 @@ class Process:
 
     def _end(self, event: Event) -> None:
         self.ended = event
-        self.host.shut_down(self.obituary)
+        self.host.shut_down(self.death_error)
         for device in self.devices.values():
             device.send(Release(DriverError(FORCE_STOP, "", event)))
-
-
-def _program_end(process: Process, call: inputs.ProgramEnd, _: None) -> None:
-    if call.error:
-        process.failure = call
-        if process.force_stop:  # the except handler replaces any uncaught exception
-            raise force_stop_failure(call)
-
-
-def _set_environment(process: Process, call: inputs.SetEnvironment, _: None) -> None:
-    """HCCL's variables may be set until a group is made. The device's are read only once."""
-    old = process.backend.settings
-    process.backend.settings = replace(
-        read_settings(call.env), task_queue=old.task_queue, launch_blocking=old.launch_blocking
-    )
-    for device in process.devices.values():
-        device.settings = process.backend.settings
-
-
-def _set_force_stop(process: Process, call: inputs.SetForceStop, _: None) -> None:
-    process.force_stop = call.enabled
-
-
-def _exit(process: Process, call: inputs.ProcessExit, _: None) -> None:
-    process.sharing.at_exit(call)
-    process.finalize(call)
-
-
-def _control(steps: Callable[[Process, Any], Steps]) -> Handler:
-    return lambda process, call, _: process.host.control(call, steps(process, call), call.in_turn)
-
-
-_HANDLERS: dict[type[inputs.Call], Handler] = {
-    **device_calls.HANDLERS,
-    **group_calls.HANDLERS,
-    **storage_calls.HANDLERS,
-    **rpc_calls.HANDLERS,
-    inputs.StopDevice: _control(recovery.stop_device),
-    inputs.RestartDevice: _control(recovery.restart_device),
-    inputs.CheckUce: _control(recovery.check_uce_in_memory),
-    inputs.ReinitGroup: _control(recovery.reinit_process_group),
-    inputs.RebuildStreams: lambda process, call, _: recovery.rebuild_streams(process, call),
-    inputs.SetForceStop: _set_force_stop,
-    inputs.SetEnvironment: _set_environment,
-    inputs.Abandon: lambda process, _, pending: process.host.abandon(pending),
-    inputs.ProgramEnd: _program_end,
-    inputs.ProcessExit: _exit,
-}

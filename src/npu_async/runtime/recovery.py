@@ -1,9 +1,5 @@
 """The recovery calls of `torch_npu.npu`, and `reinit_process_group`. None checks their order."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from npu_async.device.device import Abort, Device
 from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Steps, Wait
@@ -13,10 +9,8 @@ from npu_async.errors import FORCE_STOP
 from npu_async.events.derived import DeviceRestarted, DeviceStopped, StreamsRebuilt, UceChecked
 from npu_async.events.inputs import Call, CheckUce, ReinitGroup, RestartDevice, StopDevice
 from npu_async.hccl.watchdog import Clear, Status
+from npu_async.runtime.process import Process
 from npu_async.settings.limits import MILLISECOND
-
-if TYPE_CHECKING:
-    from npu_async.runtime.process import Process
 
 CALL_TIME = MILLISECOND
 REPAIR_TIME = 10 * MILLISECOND
@@ -39,7 +33,7 @@ def stop_device(process: Process, call: StopDevice) -> Steps:
     struck = yield from process.injector.on_call(call)
     over = Signal()
     device.send(Abort(device.stopped, over, fails=struck))
-    for comm in process.backend.comms():
+    for comm in process.groups.comms():
         if comm.device == device.index:
             comm.suspend(call)
     yield Wait(lambda: "the driver to abort its tasks", over)
@@ -47,7 +41,7 @@ def stop_device(process: Process, call: StopDevice) -> Steps:
     stopped = log.begin_outage(DeviceStopped(result), device.error.event if device.error else call)
     if not call.device_only:
         process.force_stop = True
-        for group in process.backend.groups.values():
+        for group in process.groups.values():
             group.set_watchdog_status(Status.STOP, stopped)
     host.nudge()
     return result
@@ -74,7 +68,7 @@ def restart_device(process: Process, call: RestartDevice) -> Steps:
         each.allocator.drop_stream_events()
     if not call.device_only:
         process.force_stop = False
-        for group in process.backend.groups.values():
+        for group in process.groups.values():
             group.watchdog.send(Clear(call))
             group.set_watchdog_status(Status.RUN, call)
     yield host.sleep(2 * host.lag, "its watchdogs")
@@ -112,7 +106,7 @@ def _classify(process: Process, device: Device) -> tuple[int, tuple[int, ...]]:
 
 def reinit_process_group(process: Process, call: ReinitGroup) -> Steps:
     # By name only now: the group may have been destroyed while this call was held back.
-    for group in process.backend.groups.values():
+    for group in process.groups.values():
         if not call.rebuild_link:
             group.resume_comms(call)
         elif group.name == call.group:

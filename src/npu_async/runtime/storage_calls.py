@@ -1,10 +1,7 @@
 """Carries out a program's calls that cast, copy, save or share a storage."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import torch
 
@@ -16,9 +13,7 @@ from npu_async.device.ops import ForeignEvent, Op
 from npu_async.device.sharing import Share
 from npu_async.errors import ErrCode, Failure
 from npu_async.events import inputs
-
-if TYPE_CHECKING:
-    from npu_async.runtime.process import Handler, Process
+from npu_async.runtime.process import Handler, Process
 
 
 def _format_cast(process: Process, call: inputs.FormatCast, _: None) -> int:
@@ -62,32 +57,6 @@ def _share(process: Process, call: inputs.ShareStorage, export: Callable[[], Sha
 
     process.host.issue(call, steps(), marker)
     return marker
-
-
-def releases_before(process: Process, call: inputs.Call) -> Iterator[inputs.ShareReleased]:
-    """Other processes write the counters, so what a call would read in them is an input too."""
-    sharing = process.sharing
-    match call:
-        case inputs.ShareStorage(block=block) if block in sharing.exports:
-            released = sharing.released_of(block)
-        case inputs.Free(block) if block in sharing.exports:
-            released = sharing.released_in_limbo() + sharing.released_of(block)
-        case inputs.Allocate() if sweeps_limbo(process, call):
-            released = sharing.released_in_limbo()
-        case inputs.IpcCollect():
-            released = sharing.released_in_limbo()
-        case inputs.ProcessExit():
-            released = [each for block in sharing.exports for each in sharing.released_of(block)]
-        case _:
-            return
-    for held, op in released:
-        device = sharing.exports[held].allocator.device_index
-        yield inputs.ShareReleased(held, op, inside=call.inside, device=device)
-
-
-def sweeps_limbo(process: Process, call: inputs.Allocate) -> bool:
-    allocator = process.device_at(call.device).allocator
-    return bool(process.sharing.limbo) and not allocator.has_cached(call.nbytes, call.stream or 0)
 
 
 def _open_shared(process: Process, call: inputs.OpenShared, _: None) -> Allocation:

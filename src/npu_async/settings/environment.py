@@ -33,6 +33,7 @@ class Settings:
     launch_blocking: bool
     streams_per_pool: int
     compact_errors: bool
+    gelu_is_tanh: bool  # whatever form is asked for
     error_mode: ErrorMode
     blocking_wait: bool
     exec_timeout: int | None
@@ -141,6 +142,7 @@ def _read(read: _Reader) -> Settings:
         launch_blocking=launch_blocking,
         streams_per_pool=8 if read.text("STREAMS_PER_DEVICE") == "8" else 32,
         compact_errors=read.flag("TORCH_NPU_COMPACT_ERROR_OUTPUT"),
+        gelu_is_tanh=read.text("TORCH_NPU_USE_COMPATIBLE_IMPL") != "1",
         error_mode=_error_mode(read, blocking_wait),
         blocking_wait=blocking_wait,
         exec_timeout=exec_timeout * SECOND or None,

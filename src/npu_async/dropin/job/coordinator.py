@@ -1,6 +1,7 @@
-"""The thread beside the job's store: it matches collectives, keeps the clock and writes the log."""
+"""The job's own thread: it matches collectives, keeps the clock and writes the log."""
 
 import contextlib
+import itertools
 import math
 import socket
 import threading
@@ -9,16 +10,17 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 
-import msgspec
+import anyio
 
-from npu_async.dropin.job import post, wire
+from npu_async.dropin.job import wire
 from npu_async.dropin.job.fabric_server import FabricServer
 from npu_async.dropin.job.members import Member, Members
 from npu_async.dropin.job.merge import Merger
-from npu_async.dropin.job.process_monitor import ROUND_SECONDS, ProcessMonitor, mailbox_of
+from npu_async.dropin.job.questions import Questions
+from npu_async.dropin.job.server import Peer, Server
 from npu_async.dropin.job.spec import JobSpec
 from npu_async.engine.engine import Engine
-from npu_async.engine.paced_loop import PacedLoop
+from npu_async.engine.paced_loop import PacedLoop, clock_identity
 from npu_async.errors import InputError, say
 from npu_async.events.base import FORMAT, Event, RunStart
 from npu_async.events.derived import (
@@ -29,26 +31,26 @@ from npu_async.events.derived import (
     RunEnd,
     TimeSkipped,
 )
-from npu_async.events.inputs import FabricHeard, ProcessLost, RunAbort, RunClose
+from npu_async.events.inputs import FabricHeard, NewGroup, ProcessLost, RunAbort, RunClose
 from npu_async.events.journal import Journal
 from npu_async.events.rank_log import Outages, RankLog
 from npu_async.events.sinks import FileSink
 from npu_async.faults.plan import arming
-from npu_async.hccl.fabric import OutageBegan
+from npu_async.hccl.fabric import DumpSignal, OutageBegan
 from npu_async.hccl.topology import open_ended
 from npu_async.runtime.job import WIND_DOWN
 from npu_async.settings.environment import read_settings
 from npu_async.settings.limits import SECOND
 
-SETTINGS_KEY = "settings"
+_ROUND_SECONDS = 0.1
+_DRAIN_SECONDS = 1.0  # for the last messages of processes that have ended
 _NOT_YET = 1 << 62  # the clock starts when a device is first used
 
 
 class Coordinator:
     """One for each job, with a thread of its own.
 
-    The launcher's thread may call the public methods. Reports arrive on the mailbox's thread,
-    which only hands them over.
+    The launcher's thread may call the public methods. All else runs on its own loop.
     """
 
     def __init__(
@@ -58,30 +60,25 @@ class Coordinator:
         file: FileSink | None,
         on_event: Callable[[Event], None] = lambda _: None,
     ) -> None:
-        self.address = post.address_of(listener)
         self.merger = Merger(file, on_event)
         self.members = Members()
         self.problem: str | None = None  # that ends the job with status 2
         self.on_problem: Callable[[], None] = lambda: None
         self._spec = spec
         self._file = file
-        self._store = post.serve(listener)
-        self._store.set(SETTINGS_KEY, msgspec.json.encode(spec.settings).decode())
-        self._post = post.Post(self.address)
-        self._machine = post.this_machine()
+        self._server = Server(self._on_message)
+        self._questions = Questions(self.members)
+        self._process_ids = itertools.count(1)
         self._attempts: Counter[int] = Counter()
         self._outages: Outages = {}
         self._fired: set[int] = set()
-        self._monitor = ProcessMonitor(self._post)
         self._next_round = 0.0
         self._told_of: str | None = None
         self._loop = PacedLoop(_NOT_YET)
-        self._loop.submit(self._start)
         self._thread = threading.Thread(
-            target=self._loop.run_forever, name="npu_async coordinator", daemon=True
+            target=self._run, args=(listener,), name="npu_async coordinator", daemon=True
         )
         self._thread.start()
-        self._post.listen(post.COORDINATOR, self._on_report, self._fail)
 
     def wait_until_empty(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -94,19 +91,29 @@ class Coordinator:
 
     def close(self, abort: str | None = None, status: int = 0) -> None:
         """Take in what has been sent, and end the log."""
-        self._store.add("sure", 0)
-        self._post.stop_listening()
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while self._server.peers and time.monotonic() < deadline:
+            time.sleep(0.005)
         self._loop.submit(lambda: self._guarded(self._finish, abort or self.problem, status))
-        self._loop.submit(lambda: self._loop.create_task(self._stop()))
+        self._loop.submit(lambda: self._serving.cancel())
         self._thread.join()
-        self._loop.close()
         if self._file is not None:
             with contextlib.suppress(OSError):  # a failed write has been reported
                 self._file.close()
 
-    async def _stop(self) -> None:
-        await self._engine.close()
-        self._loop.stop()
+    def _run(self, listener: socket.socket) -> None:
+        async def serve() -> None:
+            self._start()
+            with anyio.CancelScope() as self._serving:
+                try:
+                    await self._server.serve(listener)
+                except Exception as error:
+                    self._fail(error)
+                    await anyio.sleep_forever()
+            await self._engine.close()
+
+        with contextlib.closing(self._loop):
+            self._loop.run_until_complete(serve())
 
     def _start(self) -> None:
         spec, engine = self._spec, Engine(origin=0)
@@ -150,57 +157,62 @@ class Coordinator:
             )
         self.on_problem()
 
-    def _on_report(self, data: bytes) -> None:
-        report = msgspec.msgpack.decode(data, type=wire.Report)
-        self._loop.submit(lambda: self._guarded(self._read, report), report.t_ns + 1)
+    def _on_message(self, peer: Peer, message: wire.ToCoordinator | None) -> None:
+        report = message.report if isinstance(message, wire.Goodbye) else message
+        not_before = report.t_ns + 1 if isinstance(report, wire.Report) else 0
+        self._loop.submit(lambda: self._guarded(self._take, peer, message), not_before)
 
-    def _read(self, report: wire.Report) -> None:
+    def _take(self, peer: Peer, message: wire.ToCoordinator | None) -> None:
+        member = self.members.live.get(peer)
+        match message:
+            case None if member:
+                self._remove(member, lost=True)
+            case wire.Report() if member:
+                self._read(member, message)
+            case wire.Goodbye(report) if member:
+                self._read(member, report)
+                self._remove(member, lost=False)
+                peer.send(None)
+            case wire.Hello():
+                peer.send(self._welcome(peer, message))
+            case wire.AskSettings():
+                peer.send(self._spec.settings)
+            case wire.Note(rank, text):
+                self._journal.emit(Notice(text, rank=rank))
+                peer.send(None)
+            case wire.Exited(rank, status, lived_seconds):
+                now = self.members.exited[rank] = time.monotonic()
+                if status and self.members.welcomed.get(rank, -math.inf) < now - lived_seconds:
+                    self._journal.emit(FailedEarly(status, rank=rank))
+                peer.send(None)
+            case wire.EndJob(why):
+                self._fail(InputError(why))
+            case _:
+                self._questions.answer(peer, message)
+
+    def _read(self, member: Member, report: wire.Report) -> None:
         for event in report.events:
             self.merger.info(event)
-            if isinstance(event, FaultInjected):
+            if type(event) is FaultInjected:
                 self._fired.add(event.fault)
-        if member := self.members.live.get(report.process_id):
-            member.t_ns, member.last_heard, member.status = report.t_ns, time.monotonic(), None
-            if any(isinstance(message, wire.ToFabric) for message in report.messages):
-                self._heard(member, report.t_ns)
+            elif type(event) is NewGroup:
+                self.members.join_group(member, event)
+        member.t_ns, member.last_heard, member.status = report.t_ns, time.monotonic(), None
+        if any(type(message) is wire.Encoded for message in report.messages):
+            self._heard(member, report.t_ns)
         for message in report.messages:
             match message:
-                case wire.Hello():
-                    self._welcome(report.process_id, message)
-                case wire.Note(rank, text):
-                    self._journal.emit(Notice(text, rank=rank))
-                case wire.Exited(rank, status, lived_seconds):
-                    now = self.members.exited[rank] = time.monotonic()
-                    if status and self.members.welcomed.get(rank, -math.inf) < now - lived_seconds:
-                        self._journal.emit(FailedEarly(status, rank=rank))
-                case wire.AskUsage(mailbox, node):
-                    asked = [each for each in self.members if each.node == node]
-                    self._post.send(mailbox, len(asked))
-                    self._post.flush()  # so that it comes before any answer
-                    for each in asked:
+                case wire.Status():
+                    member.status = message
+                case wire.Outage(rank, outage):
+                    self._spread_outage(member, rank, outage)
+                case wire.Usage(uses):
+                    member.usage_askers.pop(0).send(uses)
+                case wire.Encoded() if type(self._fabric.take(member, message)) is DumpSignal:
+                    for each in self.members:
                         each.outbox.append(message)
-                case wire.Abort(text):
-                    self._fail(InputError(text))
-                case _ if member is not None and member.left is None:
-                    self._hear(member, message)
 
-    def _hear(self, member: Member, message: wire.ToCoordinator) -> None:
-        match message:
-            case wire.Status():
-                member.status = message
-            case wire.Outage(rank, event):
-                self._spread_outage(member, rank, event)
-            case wire.InGroup():
-                self.members.join_group(member, message)
-            case wire.DumpSignal():
-                for each in self.members:
-                    each.outbox.append(message)
-            case wire.Goodbye(lost):
-                self._remove(member, lost)
-            case _ if isinstance(message, wire.ToFabric):
-                self._fabric.take(member, message)
-
-    def _welcome(self, process_id: int, hello: wire.Hello) -> None:
+    def _welcome(self, peer: Peer, hello: wire.Hello) -> wire.Welcome:
         loop, spec = self._loop, self._spec
         if loop.origin == _NOT_YET:
             loop.origin = time.monotonic_ns()
@@ -208,25 +220,15 @@ class Coordinator:
         attempt = self._attempts[hello.rank]
         self._attempts[hello.rank] += 1
         self.members.welcomed[hello.rank] = time.monotonic()
-        for earlier in self.members:
-            if earlier.log.rank == hello.rank:  # or its end might be logged after the recovery
-                self._monitor.report_if_gone(earlier.process_id)
         log = RankLog(self._journal, self._outages, hello.rank, attempt, 0, lambda _: None)
-        if process_id not in self.members.live:
-            is_remote = hello.machine != self._machine
-            self.members.live[process_id] = Member(
-                process_id, log, is_remote, hello.node, t_ns=loop.now_ns
-            )
-            if is_remote:
-                self._post.send(mailbox_of(hello.node, hello.machine), (process_id, hello.pid))
-            else:
-                self._monitor.watch(process_id, hello.pid)
-        member = self.members.live[process_id]
+        is_remote = hello.clock != clock_identity()
+        member = self.members.live[peer] = self.members.live.get(peer) or Member(
+            peer, next(self._process_ids), log, is_remote, hello.node, t_ns=loop.now_ns
+        )
         member.log = log
-        faults, outages = list(map(str, spec.faults)), dict(self._outages)
-        clock = (self._machine, loop.origin, loop.skipped)
-        welcome = wire.Welcome(attempt, *clock, spec.settings, spec.seed, faults, outages)
-        self._post.send(f"welcome/{process_id}", wire.Letter(loop.now_ns, [welcome]))
+        origin = None if is_remote else loop.origin
+        job = spec.settings, spec.seed, list(map(str, spec.faults)), self._outages
+        return wire.Welcome(member.process_id, attempt, loop.now_ns, origin, loop.skipped, *job)
 
     def _spread_outage(self, sender: Member, rank: int, event: Event | None) -> None:
         if event is None:
@@ -254,26 +256,20 @@ class Coordinator:
                 self._spread_outage(member, rank, outage)
 
     def _settled(self) -> None:
-        self._fabric.report_meetings()
+        is_round = time.monotonic() >= self._next_round
+        self._fabric.report_meetings(in_full=is_round)
         self._skip_if_blocked()
         for member in self.members:
             if member.outbox:
                 letter, member.outbox = wire.Letter(self._loop.now_ns, member.outbox), []
                 member.letters += 1
-                self._post.send(f"to/{member.process_id}", letter)
-        if time.monotonic() >= self._next_round:
-            self._next_round = time.monotonic() + ROUND_SECONDS
-            self._look_for_the_lost()
+                member.peer.send(letter, is_answer=False)
+            if is_round and member.is_out_of_reach:
+                member.peer.close()
+        if is_round:
+            self._next_round = time.monotonic() + _ROUND_SECONDS
             clocks = (member.t_ns for member in self.members if member.is_fresh)
             self.merger.write_until(min((self._loop.now_ns, *clocks)))
-
-    def _look_for_the_lost(self) -> None:
-        self._monitor.look()
-        for member in self.members:
-            if member.is_out_of_reach:
-                self._post.send(
-                    post.COORDINATOR, wire.Report(member.process_id, 0, [], [wire.Goodbye(True)])
-                )
 
     def _skip_if_blocked(self) -> None:
         loop, seconds = self._loop, self._spec.skip_after

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
@@ -11,135 +11,118 @@ from npu_async.dropin.job import wire
 from npu_async.dropin.job.members import Member
 from npu_async.engine.engine import Engine
 from npu_async.events.journal import Journal
-from npu_async.hccl import comm as comms
-from npu_async.hccl import fabric, transfer
+from npu_async.hccl import transfer
+from npu_async.hccl.comm import Break, Comm, Connect, Disconnect, LinkDown, Resume, Suspend
+from npu_async.hccl.fabric import DeleteKeys, DumpSignal, Fabric
 from npu_async.hccl.lowering import lower
 from npu_async.hccl.topology import Topology
 from npu_async.hccl.work import Join, Leave, Work
-from npu_async.hccl.work_update import Transferred, WorkUpdate
+from npu_async.hccl.work_update import WorkUpdate
+
+_ToCommunicator = Join | Leave | Suspend | Resume | Break
+_Message = Connect | Disconnect | DeleteKeys | LinkDown | DumpSignal | _ToCommunicator
 
 
-class _Comm(comms.Comm):
+class _Comm(Comm):
     member: Member
     number: int
     told: wire.Meeting | None = None
 
 
 class _Work(Work):
-    __slots__ = ("part",)
-    comm: _Comm
+    __slots__ = ("member", "part")
+    member: Member
     part: wire.Part
 
 
-@dataclass
-class _Line:
-    comms: dict[int, _Comm] = field(default_factory=dict)
-    works: dict[int, _Work] = field(default_factory=dict)
-
-
-class FabricServer(fabric.Fabric):
+class FabricServer(Fabric):
     """A task on the coordinator's thread. It answers through each member's outbox."""
+
+    _sender: Member  # of the message that is being decoded
 
     def __init__(
         self, engine: Engine, journal: Journal, topology: Topology, algorithms: Mapping[int, str]
     ) -> None:
         super().__init__(engine, journal, topology, algorithms)
-        self._lines: defaultdict[Member, _Line] = defaultdict(_Line)
+        self._comms: defaultdict[Member, dict[int, _Comm]] = defaultdict(dict)
         self._connecting: dict[_Comm, None] = {}
         self._transfers = itertools.count(1)
+        self._decode = msgspec.msgpack.Decoder(_Message, dec_hook=self._stand_in).decode
 
-    def take(self, member: Member, message: wire.ToFabric) -> None:
-        line, rank = self._lines[member], member.log.rank
-        match message:
-            case wire.Connect(number, key, by_root_info, group, name, ranks, physical_device):
-                comm = line.comms[number] = _Comm(self, member.log, group, name, ranks, "create")
-                comm.member, comm.number, comm.key, comm.physical_device = (
-                    member,
-                    number,
-                    key,
-                    physical_device,
-                )
-                self._connecting[comm] = None
-                self.deliver(fabric.Connect(comm, key, by_root_info))
-            case wire.Disconnect(number, forget_key):
-                self._disconnect(line.comms.pop(number), forget_key)
-            case wire.DeleteKeys(keys):
-                self.deliver(fabric.DeleteKeys(rank, tuple(keys)))
-            case wire.LinkDown(peer, duration, event):
-                self.deliver(fabric.LinkDown(rank, peer, duration, event))
-            case wire.Join(number, part, peers) if number in line.comms:
-                plan = lower(part.call, part.size, part.index)
-                work = line.works[part.call.op] = _Work(
-                    member.log, part.call, plan, None, part.index
-                )
-                work.comm, work.part, work.peers = line.comms[number], part, peers
-                self._pass_on(work.comm, Join(work))
-            case wire.Leave(_, op) if op in line.works:
-                work = line.works.pop(op)
-                self._pass_on(work.comm, Leave(work))
-            case wire.Suspend(number, cause):
-                self._pass_on(line.comms[number], comms.Suspend(rank, cause))
-            case wire.Resume(number):
-                self._pass_on(line.comms[number], comms.Resume(rank))
-            case wire.Break(number):
-                self._pass_on(line.comms[number], comms.Break(rank))
+    def take(self, member: Member, encoded: wire.Encoded) -> Any:
+        """Through this task's own queue, so that a process's messages keep their order."""
+        self._sender = member
+        match message := self._decode(encoded.data):
+            case Join(comm, work):
+                work.comm = comm
+            case Disconnect(_Comm() as comm):
+                comm.destroyed = True
+        self.deliver(message)
+        return message
 
     def hang_up(self, member: Member) -> None:
-        for comm in self._lines.pop(member, _Line()).comms.values():
-            self._disconnect(comm, forget_key=True)
+        for comm in self._comms.pop(member, {}).values():
+            if not comm.destroyed:
+                comm.destroyed = True
+                self.deliver(Disconnect(comm, forget_key=True))
 
-    def report_meetings(self) -> None:
+    def report_meetings(self, in_full: bool) -> None:
         """So that a rank which gives up on connecting can say who was missing."""
-        for comm in self._connecting:
-            if (shared := comm.communicator) is not None:
+        for comm in tuple(self._connecting):
+            if comm.destroyed:
+                del self._connecting[comm]
+            elif (shared := comm.found.value) is not None and (in_full or comm.told is None):
                 absent = [] if shared.is_complete else list(shared.absent(comm.ranks))
                 meeting = wire.Meeting(comm.number, shared.is_complete, absent)
                 if meeting != comm.told:
                     comm.told = meeting
                     comm.member.outbox.append(meeting)
 
-    def welcome(self, comm: comms.Comm, refusal: str | None) -> None:
+    def welcome(self, comm: Comm, refusal: str | None) -> None:
         assert isinstance(comm, _Comm)
-        self.report_meetings()
         self._connecting.pop(comm, None)
+        comm.member.outbox.append(wire.Meeting(comm.number, True, []))
         comm.member.outbox.append(wire.Connected(comm.number, refusal))
 
     def tell(self, work: Work, update: WorkUpdate) -> None:
         assert isinstance(work, _Work)
-        member = work.comm.member
-        member.outbox.append(wire.Tell(work.call.op, update))
-        if isinstance(update, Transferred) and member in self._lines:
-            self._lines[member].works.pop(work.call.op, None)
+        work.member.outbox.append(wire.Tell(work.call.op, update))
 
     def move(self, works: Sequence[Work], message: tuple[int, int] | None) -> None:
-        number = next(self._transfers)
         sides = [work for work in works if isinstance(work, _Work)]
         if message is not None:
-            sender, receiver = (side.part for side in sides)
-            data = None if sender.data is None else sender.data[message[0]]
-            order = wire.Deliver(number, sender.process_id, receiver.process_id, data, *message)
-            for side in dict.fromkeys(sides):
-                side.comm.member.outbox.append(wire.Move(side.call.op, order))
+            self._move_message(sides[0], sides[1], *message)
+        elif all(side.part.data is not None for side in sides):
+            given = [(side.call, side.part.factor, side.part.data or []) for side in sides]
+            results = transfer.move_bytes([side.plan for side in sides], given)
+            for side, tensors in zip(sides, results, strict=True):
+                side.member.outbox.append(wire.Write(side.call.op, tensors))
+        else:
+            number, replace = next(self._transfers), msgspec.structs.replace
+            parts = {side.member.process_id: replace(side.part, data=None) for side in sides}
+            for side in sides:
+                side.member.outbox.append(wire.Combine(side.call.op, number, parts))
+
+    def _move_message(self, sender: _Work, receiver: _Work, sent: int, received: int) -> None:
+        if sender.part.data is not None:
+            tensors = {received: bytearray(sender.part.data[sent])}
+            receiver.member.outbox.append(wire.Write(receiver.call.op, tensors))
             return
-        for target, work in enumerate(sides):
-            parts = [
-                side.part
-                if side.part.data is None or transfer.flows(side.plan.primitives[0], source, target)
-                else msgspec.structs.replace(side.part, data=[])
-                for source, side in enumerate(sides)
-            ]
-            work.comm.member.outbox.append(wire.Move(work.call.op, wire.Combine(number, parts)))
+        order = next(self._transfers), sender.member.process_id, receiver.member.process_id
+        for side in dict.fromkeys((sender, receiver)):
+            side.member.outbox.append(wire.Deliver(side.call.op, *order, sent, received))
 
-    def _disconnect(self, comm: _Comm, forget_key: bool) -> None:
-        self._connecting.pop(comm, None)
-        self.deliver(comms.Disconnect(comm, forget_key))
-
-    def _pass_on(self, comm: _Comm, message: object) -> None:
-        """Through this task's own queue, so that a process's messages keep their order."""
-        self.deliver((comm, message))
-
-    def handle(self, message: object) -> None:
-        if not isinstance(message, tuple):
-            super().handle(message)
-        elif message[0].communicator is not None:
-            message[0].communicator.send(message[1])
+    def _stand_in(self, kind: type, fields: object) -> _Comm | _Work:
+        member = self._sender
+        if kind is Work:
+            part = msgspec.convert(fields, wire.Part)
+            plan = lower(part.call, part.size, part.index)
+            work = _Work(member.log, part.call, plan, None, part.index)
+            work.member, work.part, work.peers = member, part, part.peers
+            return work
+        named, known = msgspec.convert(fields, wire.CommId), self._comms[member]
+        if named.number not in known:
+            comm = known[named.number] = _Comm(self, member.log, "", named.name, named.ranks)
+            comm.member, comm.number = member, named.number
+            comm.physical_device, self._connecting[comm] = named.physical_device, None
+        return known[named.number]

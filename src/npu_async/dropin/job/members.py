@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from npu_async.dropin.job import wire
+from npu_async.dropin.job.server import Peer
+from npu_async.events.inputs import NewGroup
 from npu_async.events.rank_log import RankLog
 
 _FRESH_SECONDS = 1.0
@@ -15,6 +17,9 @@ _SILENCE_SECONDS = 60.0  # after which a process counts as lost, with its machin
 
 @dataclass(eq=False)
 class Member:
+    """A process that uses a device."""
+
+    peer: Peer
     process_id: int
     log: RankLog
     is_remote: bool
@@ -25,6 +30,7 @@ class Member:
     t_ns: int = 0
     letters: int = 0
     outbox: list[wire.FromCoordinator] = field(default_factory=list)
+    usage_askers: list[Peer] = field(default_factory=list)
     status: wire.Status | None = None  # None once it has done something since
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
@@ -47,7 +53,7 @@ class Members:
     """Changed only on the coordinator's thread. The launcher polls `live`."""
 
     def __init__(self) -> None:
-        self.live: dict[int, Member] = {}  # by process id
+        self.live: dict[Peer, Member] = {}
         self.exited: dict[int, float] = {}  # by rank, as the launcher has told
         self.welcomed: dict[int, float] = {}  # by rank, the last time
         self._by_group: defaultdict[str, dict[int, Member]] = defaultdict(dict)  # by group and rank
@@ -56,13 +62,13 @@ class Members:
     def __iter__(self) -> Iterator[Member]:
         return iter(tuple(self.live.values()))
 
-    def join_group(self, member: Member, group: wire.InGroup) -> None:
-        member.groups[group.store] = group.ranks
-        self._by_group[group.store][member.log.rank] = member
+    def join_group(self, member: Member, group: NewGroup) -> None:
+        member.groups[group.store or ""] = group.ranks
+        self._by_group[group.store or ""][group.rank or 0] = member
 
     def remove(self, member: Member) -> None:
         member.left = self._last_left = time.monotonic()
-        del self.live[member.process_id]
+        del self.live[member.peer]
 
     def is_succeeded(self, member: Member) -> bool:
         log = member.log

@@ -1,4 +1,4 @@
-"""The messages between a process and the coordinator. They are MessagePack; nothing is pickled."""
+"""The messages between a process and the coordinator, beyond those of `hccl/`. None is pickled."""
 
 import functools
 import operator
@@ -21,7 +21,7 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
-# To the coordinator. `comm` numbers a process's communicators, and `op` its works.
+# Questions, each of which gets an answer, if only None.
 
 
 class Hello(_Message):
@@ -29,22 +29,29 @@ class Hello(_Message):
 
     rank: int
     node: str
-    machine: str
-    pid: int
+    clock: str  # the same for processes that share a monotonic clock
 
 
-class Status(_Message):
-    heard: int  # letters from the coordinator
-    blocked_for: float | None  # real seconds
-    deadline: int | None
-    waits: list[str]
+class Welcome(_Message):
+    process_id: int
+    attempt: int
+    t_ns: int
+    origin: int | None  # of the job's clock, if the process has the coordinator's monotonic clock
+    skipped: int
+    settings: RunSettings
+    seed: int
+    faults: list[str]
+    outages: dict[int, Event]
 
 
-class Outage(_Message):
-    """Passed on to every other process."""
+class Goodbye(_Message):
+    """With its last events, or a signal in between would log a second death."""
 
-    rank: int
-    event: Event | None
+    report: "Report"
+
+
+class AskSettings(_Message):
+    pass
 
 
 class Note(_Message):
@@ -62,55 +69,50 @@ class Exited(_Message):
     lived_seconds: float
 
 
-class Goodbye(_Message):
-    lost: bool = False
+class Claim(_Message):
+    """Answered with whether no process has fired this fault before."""
+
+    fault: int
 
 
-class Abort(_Message):
-    text: str
-
-
-class InGroup(_Message):
-    store: str
-    ranks: tuple[int, ...]
-
-
-class Connect(_Message):
-    comm: int
+class Put(_Message):
     key: str
-    by_root_info: bool
-    group: str
-    name: str
-    ranks: tuple[int, ...]
-    physical_device: tuple[str, int] | None
+    value: bytes
 
 
-class Disconnect(_Message):
-    comm: int
-    forget_key: bool
+class Get(_Message):
+    """Answered once the key has been put."""
 
-
-class DeleteKeys(_Message):
-    keys: list[str]
-
-
-class LinkDown(_Message):
-    peer: int | None
-    duration: int | None
-    event: Event
-
-
-class DumpSignal(_Message):
-    """Passed on to every process."""
-
-    cause: Event
+    key: str
 
 
 class AskUsage(_Message):
-    """From `npu-smi`. Passed on to the node's processes, which answer in that mailbox."""
+    """From `npu-smi`. Answered with how many processes the node has, and then by each of them."""
 
-    mailbox: str
     node: str
+
+
+class EndJob(_Message):
+    """Answered only by the end of the job."""
+
+    why: str
+
+
+# From a process to the coordinator, in batches. `op` numbers a process's works.
+
+
+class Status(_Message):
+    heard: int  # letters from the coordinator
+    blocked_for: float | None  # real seconds
+    deadline: int | None
+    waits: list[str]
+
+
+class Outage(_Message):
+    """Passed on to every other process."""
+
+    rank: int
+    event: Event | None
 
 
 class DeviceUse(msgspec.Struct, array_like=True):
@@ -122,53 +124,43 @@ class DeviceUse(msgspec.Struct, array_like=True):
     has_failed: bool
 
 
+class Usage(_Message):
+    uses: list[DeviceUse]
+
+
+class Encoded(_Message):
+    """A message of `hccl/`, with a `CommId` for its communicator and a `Part` for its work."""
+
+    data: bytes
+
+
+class CommId(msgspec.Struct, array_like=True):
+    """All but the number is given only the first time."""
+
+    number: int
+    name: str = ""
+    ranks: tuple[int, ...] = ()
+    physical_device: tuple[str, int] | None = None
+
+
 class Part(msgspec.Struct, array_like=True):
     """One rank's side of a transfer."""
 
-    process_id: int
     call: Collective
     index: int  # in its group, which has `size` ranks
     size: int
-    factor: float
-    data: list[bytes] | None  # its inputs, if they are small enough to ride along
-
-
-class Join(_Message):
-    comm: int
-    part: Part
     peers: tuple[int, ...]
+    factor: float
+    data: list[bytes] | None  # its inputs, if its tensors are small
 
 
-class Leave(_Message):
-    comm: int
-    op: int
+class Report(_Message):
+    t_ns: int  # no later event of this process is older
+    events: list[AnyEvent]
+    messages: list[Status | Outage | Usage | Encoded]
 
 
-class Suspend(_Message):
-    comm: int
-    cause: Event
-
-
-class Resume(_Message):
-    comm: int
-
-
-class Break(_Message):
-    comm: int
-
-
-# From the coordinator.
-
-
-class Welcome(_Message):
-    attempt: int
-    machine: str
-    origin: int  # of the job's clock, on the monotonic clock of the coordinator's machine
-    skipped: int
-    settings: RunSettings
-    seed: int
-    faults: list[str]
-    outages: dict[int, Event]
+# From the coordinator to a process, in batches.
 
 
 class Skip(_Message):
@@ -188,25 +180,30 @@ class Connected(_Message):
     refusal: str | None
 
 
+class Write(_Message):
+    """The results of a small transfer, by each tensor's position in its call."""
+
+    op: int
+    tensors: dict[int, bytearray]
+
+
 class Combine(_Message):
+    """A large collective, whose data the ranks exchange themselves."""
+
+    op: int
     transfer: int
-    parts: list[Part]
+    parts: dict[int, Part]  # by process id, in the order of their ranks
 
 
 class Deliver(_Message):
-    """One tensor of a send or a batch. `sent` and `received` count over each call's tensors."""
+    """One large tensor of a send or a batch. `sent` and `received` are positions in each call."""
 
+    op: int
     transfer: int
     sender: int
     receiver: int
-    data: bytes | None
     sent: int
     received: int
-
-
-class Move(_Message):
-    op: int
-    order: Combine | Deliver
 
 
 class Tell(_Message):
@@ -214,29 +211,10 @@ class Tell(_Message):
     update: WorkUpdate
 
 
-ToFabric = Connect | Disconnect | DeleteKeys | LinkDown | Join | Leave | Suspend | Resume | Break
-ToCoordinator = (
-    Hello
-    | Status
-    | Outage
-    | Note
-    | Exited
-    | Goodbye
-    | Abort
-    | InGroup
-    | DumpSignal
-    | AskUsage
-    | ToFabric
-)
-FromFabric = Meeting | Connected | Move | Tell
-FromCoordinator = Welcome | Skip | Outage | DumpSignal | AskUsage | FromFabric
-
-
-class Report(msgspec.Struct, array_like=True):
-    process_id: int  # 0 for one that is no member
-    t_ns: int  # no later event of this process is older
-    events: list[AnyEvent]
-    messages: list[ToCoordinator]
+FromFabric = Meeting | Connected | Write | Combine | Deliver | Tell | Encoded
+FromCoordinator = Skip | Outage | AskUsage | FromFabric
+Question = Hello | Goodbye | AskSettings | Note | Exited | Claim | Put | Get | AskUsage | EndJob
+ToCoordinator = Report | Question
 
 
 class Letter(msgspec.Struct, array_like=True):

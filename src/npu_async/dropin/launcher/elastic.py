@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from torch.distributed import TCPStore
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
     SimpleElasticAgent,
@@ -23,14 +24,14 @@ from torch.distributed.elastic.agent.server.api import (
 from torch.distributed.elastic.rendezvous import RendezvousInfo
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-from npu_async.dropin import environment
-from npu_async.dropin.job import post, wire
+from npu_async.dropin.job import wire
+from npu_async.dropin.job.connection import LOOPBACK, Address, ask_job, listen
 from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.program import Program
-from npu_async.errors import say
+from npu_async.errors import InputError, say
 
 # Each would cost every rank seconds. No op is run before the fork.
-_PRELOADED = ("torch_npu", "torch._dynamo", "npu_async.dropin.process.runtime")
+_PRELOADED = ("torch_npu", "torch._dynamo", "npu_async.dropin.process.session")
 _DYNAMO_CACHE = "torchinductor_*"
 
 
@@ -38,12 +39,14 @@ class _Rendezvous(StaticTCPRendezvous):
     """A new store for each attempt, or a restarted rank would read the dead one's addresses."""
 
     def __init__(self) -> None:
-        super().__init__(post.LOOPBACK, 0, 0, 1, "npu_async", 600)
+        super().__init__(LOOPBACK, 0, 0, 1, "npu_async", 600)
 
     def next_rendezvous(self) -> RendezvousInfo:
-        listener = post.listen(post.Address(post.LOOPBACK, 0))
-        self.master_port = post.address_of(listener).port
-        self._store = post.serve(listener)
+        listener, address = listen(Address(LOOPBACK, 0))  # the store's own is on every interface
+        self.master_port = port = address.port or 0
+        self._store = TCPStore(
+            LOOPBACK, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
         # A worker that destroyed its copy would wait for a thread that it does not have.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))
         return super().next_rendezvous()
@@ -59,7 +62,6 @@ class _Agent(SimpleElasticAgent):
         self._program = program
         self._keep_survivors = keep_survivors
         self._running: dict[int, psutil.Process] = {}  # by rank
-        self._post = post.Post(post.Address.parse(os.environ[environment.JOB]))
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         spec, parent = worker_group.spec, os.getpid()
@@ -95,8 +97,8 @@ class _Agent(SimpleElasticAgent):
             if pid:
                 del self._running[rank]
                 status = process_tree.exit_status(wait_status)
-                exited = wire.Exited(rank, status, time.monotonic() - self._began)
-                self._post.send(post.COORDINATOR, wire.Report(0, 0, [], [exited]))
+                with contextlib.suppress(InputError, ConnectionError):  # the job may have ended
+                    ask_job(wire.Exited(rank, status, time.monotonic() - self._began))
                 if status:
                     self.status = self.status or status
                     how = f"exited with status {status}"

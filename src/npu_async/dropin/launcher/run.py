@@ -12,18 +12,16 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
-import msgspec
-
 from npu_async.dropin import environment
-from npu_async.dropin.job import post
-from npu_async.dropin.job.coordinator import SETTINGS_KEY, Coordinator
-from npu_async.dropin.job.process_monitor import monitoring
+from npu_async.dropin.job.connection import Address, Connection, listen
+from npu_async.dropin.job.coordinator import Coordinator
 from npu_async.dropin.job.spec import JobSpec
+from npu_async.dropin.job.wire import AskSettings
 from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.native.build import build
@@ -58,57 +56,68 @@ class _Stop(BaseException):
 
 
 def host_job(
-    launch: Launch, spec: JobSpec, address: post.Address, on_event: Callable[[Event], None]
+    launch: Launch, spec: JobSpec, public: Address | None, on_event: Callable[[Event], None]
 ) -> Outcome:
+    """With a `public` address, other nodes can join."""
     library = build()
-    listener = post.listen(address)
-    file = None if spec.log is None else FileSink(spec.log)
-    environment.enter_job(str(post.address_of(listener)), spec.settings, library)
-    supervisor = _Supervisor(launch)
-    if supervisor.is_this_process:  # forked before the coordinator has any thread
-        listener.close()
-        supervisor.supervise()
-    coordinator, status = None, 0
-    try:
-        coordinator = Coordinator(spec, listener, file, on_event)
-        coordinator.on_problem = supervisor.stop
-        if address.host != post.LOOPBACK or address.port:
-            say(f"other nodes join with --join {coordinator.address}")
-        status = supervisor.wait()
-        coordinator.wait_until_empty(_WAIT_FOR_OTHER_NODES if address.port and not status else 0)
-    finally:
-        supervisor.clean_up()
-        if coordinator is not None:
-            coordinator.close(supervisor.why_stopped, status)
+    with _private_folder() as folder:
+        listener, address = listen(public or Address(f"{folder}/job"))
+        file = None if spec.log is None else FileSink(spec.log)
+        environment.enter_job(str(address), spec.settings, library)
+        supervisor = _Supervisor(launch, folder)
+        if supervisor.is_this_process:  # forked before the coordinator has any thread
+            listener.close()
+            supervisor.supervise()
+        coordinator, status = None, 0
+        try:
+            coordinator = Coordinator(spec, listener, file, on_event)
+            coordinator.on_problem = supervisor.stop
+            if public:
+                say(f"other nodes join with --join {address}")
+            status = supervisor.wait()
+            coordinator.wait_until_empty(_WAIT_FOR_OTHER_NODES if public and not status else 0)
+        finally:
+            supervisor.end_processes()
+            if coordinator is not None:
+                coordinator.close(supervisor.why_stopped, status)
     if coordinator.problem is not None:
         raise InputError(coordinator.problem)
     return Outcome(status, coordinator.merger.completed_works, coordinator.merger.notable)
 
 
-def join_job(launch: Launch, address: post.Address) -> int:
+def join_job(launch: Launch, address: Address) -> int:
     library = build()
-    settings = post.connect(address, patient=True).get(SETTINGS_KEY)
-    environment.enter_job(str(address), msgspec.json.decode(settings, type=RunSettings), library)
-    supervisor = _Supervisor(launch)
-    if supervisor.is_this_process:
-        supervisor.supervise()
-    with contextlib.ExitStack() as stack:
+    with contextlib.closing(Connection(address, patient=True)) as job:
+        environment.enter_job(str(address), job.ask(AskSettings(), RunSettings), library)
+    with _private_folder() as folder:
+        supervisor = _Supervisor(launch, folder)
+        if supervisor.is_this_process:
+            supervisor.supervise()
         try:
-            stack.enter_context(monitoring(address, os.environ[environment.NODE]))
             return supervisor.wait()
         finally:
-            supervisor.clean_up()
+            supervisor.end_processes()
+
+
+@contextlib.contextmanager
+def _private_folder() -> Iterator[str]:
+    """Not a TemporaryDirectory, which a forked rank would remove as it exits."""
+    folder = os.environ[environment.TEMPORARY] = tempfile.mkdtemp(prefix="npu-")
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 class _Supervisor:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, folder: str) -> None:
         self.why_stopped: str | None = None
         self._launch = launch
         self._status: int | None = None
         self._stopping = threading.Event()
         self._strangers = process_tree.descendants()  # a shell can hand children down through exec
         self._parent = os.getpid()
-        self._folder = os.environ[environment.TEMPORARY] = tempfile.mkdtemp(prefix="npu-")
+        self._folder = folder
         process_tree.adopt_orphans()
         for number in _STOP_SIGNALS:
             if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
@@ -136,9 +145,8 @@ class _Supervisor:
             say(f"ending the program: {self.why_stopped}")
         return self._status or 2
 
-    def clean_up(self) -> None:
+    def end_processes(self) -> None:
         process_tree.end_descendants(self._strangers)
-        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _on_signal(self, number: int, _frame: object) -> None:
         self._status, self.why_stopped = 128 + number, f"got {signal.Signals(number).name}"
@@ -162,10 +170,10 @@ class _Supervisor:
             traceback.print_exc()
         finally:
             with contextlib.suppress(BaseException):
-                self._strangers = []
-                self.clean_up()
-                if self._launch.scratch and os.getppid() != self._parent:
-                    shutil.rmtree(self._launch.scratch)
+                process_tree.end_descendants(spare=[])
+                if os.getppid() != self._parent:
+                    shutil.rmtree(self._folder)
+                    shutil.rmtree(self._launch.scratch or self._folder, ignore_errors=True)
             os._exit(status)
 
     def _run_program(self) -> int:

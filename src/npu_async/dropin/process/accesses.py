@@ -1,43 +1,37 @@
 """With --check-races: logs what each op reads and writes."""
 
-import itertools
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process.session import Session
+from npu_async.dropin.process.bridge import Bridge
 from npu_async.events import inputs
-from npu_async.events.base import Span
+from npu_async.runtime.describe import span_of_view, touches_data
 
 _BEFORE_ANY_DEVICE = 1
+Views = list[tuple[int, int, int, list[int], list[int]]]
 
 
 class Accesses:
-    def __init__(self, session: Session) -> None:
-        self._call = session.call
-        if session.checks_races:
+    def __init__(self, bridge: Bridge) -> None:
+        self._call = bridge.call
+        if bridge.process.job.run.check_races:
             native.start_checking_races()
             _watch_tolist()
             torch.serialization.register_package(_BEFORE_ANY_DEVICE, _note_saved, lambda *_: None)
 
     def note_access(
-        self, name: str, device: int, stream: int, blocks: int, read_numbers: int, *numbers: int
+        self, op: str, device: int, stream: int, blocks: bool, reads: Views, writes: Views
     ) -> None:
-        """A stream of -1 is the host. The spans that are read lead."""
-        reads, writes = _spans(numbers[:read_numbers]), _spans(numbers[read_numbers:])
-        call = inputs.Access(name, tuple(reads), tuple(dict.fromkeys(writes)), blocks=bool(blocks))
+        """A stream of -1 is the host."""
+        name = op.rpartition(":")[2]
+        read, written = (tuple(span_of_view(*view) for view in each) for each in (reads, writes))
+        call = inputs.Access(name, read, tuple(dict.fromkeys(written)), blocks=blocks)
         if stream >= 0:
             call.device, call.stream = device, stream
-        self._call(call)
-
-
-def _spans(numbers: Iterable[int]) -> Iterator[Span]:
-    rest = iter(numbers)
-    for block in rest:
-        start, end, count = itertools.islice(rest, 3)
-        yield Span(block, start, end, tuple(itertools.islice(rest, count)))
+        if stream >= 0 or touches_data(name):
+            self._call(call)
 
 
 def _note_saved(storage: Any) -> None:

@@ -5,7 +5,11 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from npu_async.device.host import Pending
 from npu_async.engine.paced_loop import PacedLoop
+from npu_async.events import inputs
+from npu_async.events.source import calling_line
+from npu_async.runtime.process import Process
 
 T = TypeVar("T")
 _BUSY_SHARE = 0.1  # of one core; a thread that polls now and then stays below it
@@ -26,15 +30,54 @@ class Request:
 
 
 class Bridge:
-    """Hands requests from any of the program's threads to the core's, and blocks each caller."""
+    """Hands requests from any of the program's threads to the core's, and blocks each caller.
+
+    Only the core's thread may change `process`. The others may read it.
+    """
+
+    process: Process
 
     def __init__(self, loop: PacedLoop) -> None:
         self.closed = False
         self.thread = threading.Thread(target=loop.run_forever, name="npu_async core", daemon=True)
-        self._loop = loop
+        self.loop = loop
         self._open: list[Request] = []
         self._last_busy = 0.0
         self._window = (time.monotonic(), 0.0)
+
+    def call(
+        self, call: inputs.Call, payload: Any = None, before: Callable[[], None] | None = None
+    ) -> Any:
+        """Make a call from one of the program's threads, and block for as long as it does."""
+        held: list[Pending] = []
+        if call.has_source and call.source is None:
+            call.source = calling_line()
+
+        def begin(request: Request) -> None:
+            if before is not None:
+                before()
+            host = self.process.host
+            host.last_held = None
+            request.value = self.process.call(call, payload)
+            blocks = isinstance(request.value, Pending)
+            pending: Pending | None = request.value if blocks else host.last_held
+            if pending is None:
+                return
+            held.append(pending)
+
+            def is_over() -> bool:
+                if pending.done:
+                    request.error, pending.error = pending.error, None
+                    request.value = pending.value if blocks else request.value
+                return pending.done
+
+            request.is_over = is_over
+
+        def abandon() -> None:
+            for pending in held:
+                self.process.call(inputs.Abandon(call.seq), pending)
+
+        return self.ask(begin, abandon)
 
     def ask(
         self, begin: Callable[[Request], None], on_interrupt: Callable[[], None] | None = None
@@ -45,11 +88,11 @@ class Bridge:
         if threading.current_thread() is self.thread:
             raise RuntimeError("a finalizer that the garbage collector ran cannot use the NPU")
         request = Request()
-        self._loop.submit(lambda: self._begin(request, begin))
+        self.loop.submit(lambda: self._begin(request, begin))
         try:
             request.over.acquire()
         except BaseException:  # from a signal handler
-            self._loop.submit(lambda: self._withdraw(request, on_interrupt))
+            self.loop.submit(lambda: self._withdraw(request, on_interrupt))
             raise
         if request.error is None:
             return request.value

@@ -2,10 +2,15 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Callable
 
-from npu_async.dropin.environment import NODE
-from npu_async.dropin.job import post, wire
+import msgspec
+
+from npu_async.dropin import environment
+from npu_async.dropin.job import wire
+from npu_async.dropin.job.connection import Address, Connection
+from npu_async.engine.paced_loop import PacedLoop, clock_identity
 from npu_async.events.base import Event
 from npu_async.faults.fault import Fault
 from npu_async.faults.plan import Armed, FaultPlan, arming
@@ -15,34 +20,51 @@ _REPORT_SECONDS = 0.09  # a little under the loop's longest sleep
 
 
 class CoordinatorClient:
-    """The journal's sink in a real process. After `hello`, only the core's thread uses it."""
+    """The journal's sink in a real process. Once it listens, only the core's thread uses it."""
 
-    def __init__(self, address: post.Address) -> None:
-        self.post = post.Post(address)
-        self.process_id = self.post.store.add("process_ids", 1)
+    def __init__(self) -> None:
+        self.connection = Connection(Address.of_job())
         self.heard = 0
         self._events: list[Event] = []
-        self._messages: list[wire.ToCoordinator] = []
+        self._messages: list[wire.Status | wire.Outage | wire.Usage | wire.Encoded] = []
         self._report_at = 0.0
 
-    def hello(self, rank: int) -> tuple[wire.Welcome, int]:
-        """The coordinator's answer, and the origin of the job's clock on this machine's."""
-        machine = post.this_machine()
-        hello = wire.Hello(rank, os.environ.get(NODE, ""), machine, os.getpid())
-        self.post.send(post.COORDINATOR, wire.Report(self.process_id, 0, [], [hello]))
-        letter = self.post.take(f"welcome/{self.process_id}", wire.Letter)
-        [welcome] = letter.messages
-        assert isinstance(welcome, wire.Welcome)
-        if welcome.machine == machine:
-            return welcome, welcome.origin
-        return welcome, time.monotonic_ns() - (letter.t_ns - welcome.skipped)
+    def hello(self, rank: int) -> wire.Welcome:
+        hello = wire.Hello(rank, os.environ.get(environment.NODE, ""), clock_identity())
+        welcome: wire.Welcome = self.connection.ask(hello, wire.Welcome)
+        return welcome
+
+    def listen(
+        self,
+        loop: PacedLoop,
+        hear: Callable[[wire.FromCoordinator], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        """A letter is decoded on the core's thread, where that cannot start the collector."""
+        unread: deque[bytes] = deque()
+        decode = msgspec.msgpack.Decoder(wire.Letter).decode
+
+        def on_letter(data: bytes) -> None:
+            unread.append(data)
+            loop.submit(open_next)
+
+        def open_next() -> None:
+            letter = decode(unread.popleft())
+            loop.submit(lambda: read(letter), letter.t_ns + 1)
+
+        def read(letter: wire.Letter) -> None:
+            self.heard += 1
+            for message in letter.messages:
+                hear(message)
+
+        self.connection.listen(on_letter, on_end)
 
     def info(self, event: Event, extra: object) -> None:
         self._events.append(event)
         if not event._routine:
             self.hurry()
 
-    def send(self, message: wire.ToCoordinator) -> None:
+    def send(self, message: wire.Status | wire.Outage | wire.Usage | wire.Encoded) -> None:
         self._messages.append(message)
         self.hurry()
 
@@ -53,22 +75,22 @@ class CoordinatorClient:
     def is_due(self) -> bool:
         return time.monotonic() >= self._report_at
 
-    def report(self, now: int) -> None:
-        events, messages = self._events, self._messages
+    def take_report(self, now: int) -> wire.Report:
+        report = wire.Report(now, self._events, self._messages)
         self._events, self._messages = [], []
-        self.post.send(post.COORDINATOR, wire.Report(self.process_id, now, events, messages))
         self._report_at = time.monotonic() + _REPORT_SECONDS
+        return report
 
 
 class SharedPlan(FaultPlan):
-    """A fault fires in the first process to claim it in the store, and in no later attempt."""
+    """A fault fires in the first process to claim it, and in no later attempt."""
 
-    def __init__(self, specs: list[str], coordinator: CoordinatorClient) -> None:
+    def __init__(self, specs: list[str], connection: Connection) -> None:
         super().__init__(MAX_RANKS)
-        self._store = coordinator.post.store
+        self._connection = connection
         for spec in specs:
             self.arm(arming(Fault.parse(spec)))
 
     def claim(self, rank: int, is_due: Callable[[Armed], bool]) -> list[Armed]:
         due = super().claim(rank, is_due)
-        return [armed for armed in due if self._store.add(f"fault/{armed.number}", 1) == 1]
+        return [armed for armed in due if self._connection.ask(wire.Claim(armed.number), bool)]

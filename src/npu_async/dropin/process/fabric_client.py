@@ -1,127 +1,116 @@
 """The fabric of a real process: it passes messages to the coordinator, and applies the answers."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
+import msgspec
+
 from npu_async.dropin.job import wire
-from npu_async.dropin.process.gloo_transport import GlooTransport, part_of
+from npu_async.dropin.process.gloo_transport import GlooTransport
 from npu_async.engine.engine import Engine
-from npu_async.hccl import comm as comms
-from npu_async.hccl import fabric, work_update
+from npu_async.hccl.comm import Comm, Message
+from npu_async.hccl.fabric import BaseFabric, DumpSignal
 from npu_async.hccl.topology import Topology
 from npu_async.hccl.work import Join, Leave, Work
+from npu_async.hccl.work_update import Transferred
+
+_SMALL_BYTES = 1 << 18  # a call whose tensors have no more is computed by the coordinator
 
 
 class _Meeting:
     """Stands for a communicator's task, which runs in the coordinator."""
 
-    def __init__(self, owner: "FabricClient", number: int) -> None:
-        self.is_complete = self.has_timed_out = False
-        self.missing: list[int] = []
-        self._owner = owner
-        self._number = number
-
-    def send(self, message: object) -> None:
-        self._owner.send((self._number, message))
+    def __init__(self, fabric: BaseFabric, news: wire.Meeting) -> None:
+        self.send = fabric.send
+        self.is_complete, self.missing = news.is_complete, news.absent
+        self.has_timed_out = False
 
     def absent(self, ranks: Iterable[int]) -> Iterator[int]:
         return (rank for rank in ranks if rank in self.missing)
 
 
-class FabricClient(fabric.BaseFabric):
+class FabricClient(BaseFabric):
     """A task on the core's thread. `hear` takes what the coordinator sends."""
 
     def __init__(
         self,
         engine: Engine,
         topology: Topology,
-        process_id: int,
         transport: GlooTransport,
-        to_coordinator: Callable[[wire.ToCoordinator], None],
+        to_coordinator: Callable[[wire.Encoded], None],
     ) -> None:
         super().__init__(engine, topology)
-        self._process_id = process_id
         self._transport = transport
         self._to_coordinator = to_coordinator
-        self._next_number = itertools.count().__next__
-        self._numbers: dict[comms.Comm, int] = {}
-        self._comms: dict[int, comms.Comm] = {}
+        self._encode = msgspec.msgpack.Encoder(enc_hook=self._for_the_wire).encode
+        self._numbers: dict[Comm, int] = {}
+        self._comms: list[Comm] = []  # by number
         self._works: dict[int, Work] = {}
-        self._moving: Counter[Work] = Counter()
-        self._transferred: set[Work] = set()  # as far as the coordinator is concerned
-        self._dump_signalled = False
+        self._moving: Counter[int] = Counter()
+        self._transferred: set[int] = set()  # as far as the coordinator is concerned
 
     def handle(self, message: object) -> None:
         match message:
-            case fabric.Connect(comm, key, by_root_info):
-                number = self._numbers[comm] = self._next_number()
-                self._comms[number] = comm
-                who = (comm.group, comm.name, tuple(comm.ranks), comm.physical_device)
-                self._to_coordinator(wire.Connect(number, repr(key), by_root_info, *who))
-            case comms.Disconnect(comm, forget_key):
-                number = self._numbers.pop(comm)
-                del self._comms[number]
-                self._to_coordinator(wire.Disconnect(number, forget_key))
-            case fabric.DeleteKeys(_, keys):
-                self._to_coordinator(wire.DeleteKeys(list(map(repr, keys))))
-            case fabric.LinkDown(_, peer, duration, event):
-                self._to_coordinator(wire.LinkDown(peer, duration, event._reference()))
-            case fabric.DumpSignal(cause):
-                self._to_coordinator(wire.DumpSignal(cause._reference()))
-            case (int(number), inner):
-                self._to_communicator(number, inner)
-
-    def hear(self, message: wire.FromFabric | wire.DumpSignal) -> None:
-        match message:
-            case wire.Meeting(number, is_complete, absent) if number in self._comms:
-                comm = self._comms[number]
-                meeting = _Meeting(self, number) if comm.communicator is None else comm.communicator
-                assert isinstance(meeting, _Meeting)
-                meeting.is_complete, meeting.missing = is_complete, absent
-                comm.hear_found(meeting)
-            case wire.Connected(number, refusal) if number in self._comms:
-                self._comms[number].hear_connected(refusal)
-            case wire.Move(op, order) if op in self._works and not self._works[op].done:
-                work = self._works[op]
-                self._moving[work] += 1
-                self._transport.move(work, order, lambda: self._moved(work))
-            case wire.Tell(op, work_update.Transferred()) if op in self._works:
-                self._transferred.add(self._works[op])
-                self._complete_if_moved(self._works[op])
-            case wire.Tell(op, what) if op in self._works:
-                self._works[op].hear(what)
-            case wire.DumpSignal(cause) if not self._dump_signalled:
-                self._dump_signalled = True
-                for monitor in self.monitors.values():
-                    monitor.send(fabric.DumpSignal(cause))
-
-    def _to_communicator(self, number: int, message: object) -> None:
-        match message:
-            case Join(work) if not work.done:
+            case Join(_, work) if work.done:
+                return
+            case Join(_, work):
                 self._works[work.call.op] = work
-                part = part_of(work, self._process_id, work.group_size)
-                self._to_coordinator(wire.Join(number, part, work.peers))
-            case Leave(work):
-                self._forget(work)
-                self._to_coordinator(wire.Leave(number, work.call.op))
-            case comms.Suspend(_, cause):
-                self._to_coordinator(wire.Suspend(number, cause._reference()))
-            case comms.Resume():
-                self._to_coordinator(wire.Resume(number))
-            case comms.Break():
-                self._to_coordinator(wire.Break(number))
+            case Leave(_, op):
+                self._forget(op)
+        if isinstance(message, Message):
+            self._to_coordinator(wire.Encoded(self._encode(message)))
 
-    def _moved(self, work: Work) -> None:
-        self._moving[work] -= 1
-        self._complete_if_moved(work)
+    def hear(self, message: wire.FromFabric) -> None:
+        match message:
+            case wire.Encoded(data):
+                self.signal_dump(msgspec.msgpack.decode(data, type=DumpSignal))
+            case wire.Meeting(number, is_complete, absent):
+                found = self._comms[number].found
+                if isinstance(found.value, _Meeting):
+                    found.value.is_complete, found.value.missing = is_complete, absent
+                else:
+                    found.give(_Meeting(self, message))
+            case wire.Connected(number, refusal):
+                self._comms[number].connected.give(refusal)
+            case _ if (work := self._works.get(message.op)) and not work.done:
+                self._apply(work, message)
 
-    def _complete_if_moved(self, work: Work) -> None:
-        if work in self._transferred and not self._moving[work]:
-            self._forget(work)
-            work.hear(work_update.Transferred())
+    def _apply(self, work: Work, message: wire.FromFabric) -> None:
+        assert work.buffers is not None
+        match message:
+            case wire.Write(_, tensors):
+                for index, data in tensors.items():
+                    work.buffers.overwrite(index, data)
+            case wire.Combine(op) | wire.Deliver(op):
+                self._moving[op] += 1
+                self._transport.move(work, message, lambda: self._moved(op, 1))
+            case wire.Tell(op, Transferred()):
+                self._transferred.add(op)
+                self._moved(op, 0)
+            case wire.Tell(_, update):
+                work.relay(update)
 
-    def _forget(self, work: Work) -> None:
-        self._works.pop(work.call.op, None)
-        self._moving.pop(work, None)
-        self._transferred.discard(work)
+    def _moved(self, op: int, transfers: int) -> None:
+        self._moving[op] -= transfers
+        if op in self._transferred and not self._moving[op]:
+            self._works[op].relay(Transferred())
+            self._forget(op)
+
+    def _forget(self, op: int) -> None:
+        self._works.pop(op, None)
+        self._moving.pop(op, None)
+        self._transferred.discard(op)
+
+    def _for_the_wire(self, value: Comm | Work) -> wire.CommId | wire.Part:
+        if isinstance(value, Work):
+            buffers, data = value.buffers, None
+            assert buffers is not None
+            if sum(each.nbytes for each in (*buffers.inputs, *buffers.outputs)) <= _SMALL_BYTES:
+                data = [buffers.packed(n).numpy().tobytes() for n in range(len(buffers.inputs))]
+            place = value.group_rank, value.group_size, value.peers
+            return wire.Part(value.call, *place, float(buffers.factor), data)
+        if value in self._numbers:
+            return wire.CommId(self._numbers[value])
+        number = self._numbers[value] = len(self._comms)
+        self._comms.append(value)
+        return wire.CommId(number, value.name, tuple(value.ranks), value.physical_device)

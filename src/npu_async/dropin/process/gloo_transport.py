@@ -1,4 +1,4 @@
-"""Moves the data of a matched call between processes: by the store if small, else by gloo."""
+"""Moves the large tensors of a matched call between processes."""
 
 import contextlib
 import threading
@@ -8,11 +8,11 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-import numpy
 import torch
 import torch.distributed as dist
 
-from npu_async.dropin.job import post, wire
+from npu_async.dropin.job import wire
+from npu_async.dropin.job.connection import Address, Connection, ask_job
 from npu_async.errors import InputError
 from npu_async.events.derived import Notice
 from npu_async.hccl import transfer
@@ -20,30 +20,42 @@ from npu_async.hccl.lowering import lower, numel
 from npu_async.hccl.transfer import Buffers
 from npu_async.hccl.work import Work
 
-_RIDING_BYTES = 1 << 18  # over all of a group's ranks
+_FOREVER = timedelta(days=20)  # as long as fits poll's milliseconds
 _SPARE_BYTES = 1 << 27
 _GIVEN_UP_SECONDS = 60  # its peer may have been stopped before it began
 _TAGS = 1 << 30
 _TENSORS_PER_TRANSFER = 1 << 12
-_Errand = tuple[int, bool, int, torch.Tensor]  # the peer, whether to send, the tag, the bytes
+_Piece = tuple[int, bool, int, torch.Tensor]  # the peer, whether to send, the tag, the bytes
 
 
-def part_of(work: Work, process_id: int, size: int) -> wire.Part:
-    buffers = work.buffers
-    assert buffers is not None
-    data = None
-    if size * sum(tensor.nbytes for tensor in buffers.inputs) <= _RIDING_BYTES:
-        data = [buffers.packed(n).numpy().tobytes() for n in range(len(buffers.inputs))]
-    return wire.Part(process_id, work.call, work.group_rank, size, float(buffers.factor), data)
+class _JobStore(dist.Store):
+    """Where gloo's two ends leave their addresses. c10d's own store would ask DNS for a name."""
+
+    def __init__(self, address: Address) -> None:
+        super().__init__()
+        self._address = address
+
+    def set(self, key: str, value: Any) -> None:
+        ask_job(wire.Put(key, value), None, self._address)
+
+    def get(self, key: str) -> Any:
+        return ask_job(wire.Get(key), bytes, self._address)
+
+    def wait(self, keys: list[str], *_: object) -> None:
+        """`get` does."""
 
 
 class GlooTransport:
     """A pending gloo call cannot be aborted, so each transfer has a thread that can be left."""
 
     def __init__(
-        self, address: post.Address, process_id: int, submit: Callable[[Callable[[], object]], None]
+        self,
+        connection: Connection,
+        process_id: int,
+        submit: Callable[[Callable[[], object]], None],
     ) -> None:
-        self._address = address
+        self._store = _JobStore(connection.address)
+        self._host = connection.own_host
         self._process_id = process_id
         self._submit = submit
         self._pairs: dict[int, Any] = {}  # by the peer's process id
@@ -57,20 +69,20 @@ class GlooTransport:
         """`on_done` is never called if a peer dies part-way: the work then just goes on waiting."""
         assert work.buffers is not None
         if isinstance(order, wire.Combine):
-            errands, write = self._combine(work.buffers, order)
+            pieces, write = self._combine(work.buffers, order)
         else:
-            errands, write = self._deliver(work.buffers, order)
+            pieces, write = self._deliver(work.buffers, order)
 
         def finish() -> None:
             if not work.done:
                 write()
                 on_done()
 
-        if not errands:
+        if not pieces:
             finish()
             return
         self._threads = {each: what for each, what in self._threads.items() if each.is_alive()}
-        thread = threading.Thread(target=self._run, args=(work, errands, finish), daemon=True)
+        thread = threading.Thread(target=self._run, args=(work, pieces, finish), daemon=True)
         self._threads[thread] = (work, time.monotonic())
         thread.start()
 
@@ -94,33 +106,26 @@ class GlooTransport:
 
     def _combine(
         self, own: Buffers, order: wire.Combine
-    ) -> tuple[list[_Errand], Callable[[], None]]:
-        parts = order.parts
-        me = next(n for n, part in enumerate(parts) if part.process_id == self._process_id)
+    ) -> tuple[list[_Piece], Callable[[], None]]:
+        ids, parts = list(order.parts), order.parts.values()
+        me = ids.index(self._process_id)
         ranks = [own if n == me else self._stand_in(part) for n, part in enumerate(parts)]
         plans = [lower(part.call, part.size, part.index) for part in parts]
-        errands: list[_Errand] = []
-        for other, part in enumerate(parts):
-            for source, target in ((me, other), (other, me)):
-                if not transfer.flows(plans[0].primitives[0], source, target):
-                    continue
-                data = parts[source].data
-                for index in range(len(ranks[source].inputs)):
-                    if data is None:
-                        tag = _tag(order.transfer, index)
-                        errands.append(
-                            (part.process_id, source == me, tag, ranks[source].packed(index))
-                        )
-                    elif target == me:
-                        _fill(ranks[source].packed(index), data[index])
+        pieces: list[_Piece] = [
+            (peer, source == me, _tag(order.transfer, index), ranks[source].packed(index))
+            for other, peer in enumerate(ids)
+            for source, target in ((me, other), (other, me))
+            if transfer.flows(plans[0].primitives[0], source, target)
+            for index in range(len(ranks[source].inputs))
+        ]
 
         def write() -> None:
             transfer.move(plans, ranks, None)
             copies = [tensor for rank in ranks if rank is not own for tensor in rank.inputs]
-            if errands and sum(tensor.nbytes for tensor in copies) <= _SPARE_BYTES:
+            if pieces and sum(tensor.nbytes for tensor in copies) <= _SPARE_BYTES:
                 self._spare = copies
 
-        return errands, write
+        return pieces, write
 
     def _stand_in(self, part: wire.Part) -> Buffers:
         """Those of its inputs that do not flow here stay unwritten, and bear on no result."""
@@ -134,27 +139,24 @@ class GlooTransport:
 
     def _deliver(
         self, own: Buffers, order: wire.Deliver
-    ) -> tuple[list[_Errand], Callable[[], None]]:
+    ) -> tuple[list[_Piece], Callable[[], None]]:
         tag, message = _tag(order.transfer, 0), (order.sent, order.received)
         if order.receiver != self._process_id:
-            sends = [(order.receiver, True, tag, own.packed(order.sent))]
-            return sends if order.data is None else [], lambda: None
+            return [(order.receiver, True, tag, own.packed(order.sent))], lambda: None
         if order.sender == self._process_id:
             return [], lambda: transfer.move([], [own, own], message)
         like = own.nth_tensor(order.received)
         sender = Buffers("send", [like.new_empty(like.numel())], (), is_here=False)
-        if order.data is not None:
-            _fill(sender.packed(0), order.data)
-        receives = [(order.sender, False, tag, sender.packed(0))] if order.data is None else []
+        receives = [(order.sender, False, tag, sender.packed(0))]
         return receives, lambda: transfer.move([], [sender, own], (0, order.received))
 
-    def _run(self, work: Work, errands: list[_Errand], finish: Callable[[], None]) -> None:
+    def _run(self, work: Work, pieces: list[_Piece], finish: Callable[[], None]) -> None:
         try:
             # In one order everywhere, since making a pair waits for the other end.
-            pairs = {peer: self._pair(peer) for peer in sorted({errand[0] for errand in errands})}
+            pairs = {peer: self._pair(peer) for peer in sorted({piece[0] for piece in pieces})}
             calls = [
                 (pairs[peer].send if sends else pairs[peer].recv)([data], self._side_of(peer), tag)
-                for peer, sends, tag, data in errands
+                for peer, sends, tag, data in pieces
                 if len(data)
             ]
             for call in calls:
@@ -174,17 +176,13 @@ class GlooTransport:
             if peer not in self._pairs:
                 gloo: Any = dist.ProcessGroupGloo
                 options = gloo._Options()
-                options._devices = [gloo.create_device(hostname=self._address.own_end())]
-                options._timeout, options._threads = post.FOREVER, 1
+                options._devices = [gloo.create_device(hostname=self._host)]
+                options._timeout, options._threads = _FOREVER, 1
                 name = "gloo/{}/{}".format(*sorted((self._process_id, peer)))
-                store = dist.PrefixStore(name, post.connect(self._address))
+                store = dist.PrefixStore(name, self._store)
                 self._pairs[peer] = gloo(store, 1 - self._side_of(peer), 2, options)
         return self._pairs[peer]
 
 
 def _tag(transfer_number: int, index: int) -> int:
     return (transfer_number * _TENSORS_PER_TRANSFER + index) % _TAGS
-
-
-def _fill(packed: torch.Tensor, data: bytes) -> None:
-    packed.numpy()[:] = numpy.frombuffer(data, numpy.uint8)

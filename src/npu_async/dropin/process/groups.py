@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from npu_async.device.downloads import Downloads
 from npu_async.device.formats import Format
-from npu_async.dropin.job import wire
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process.session import Session
+from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.streams import Mark
 from npu_async.errors import InputError, NotEmulatedError
 from npu_async.events import inputs
@@ -50,29 +50,36 @@ def _on_host(tensor: Any) -> Any:
 class Groups:
     """The process's HCCL groups, by native handle. The program's threads call it."""
 
-    def __init__(self, session: Session, marks: dict[int, list[Mark]], env: dict[str, str]) -> None:
-        self._session = session
-        self._backend = session.process.backend
+    def __init__(
+        self,
+        bridge: Bridge,
+        marks: dict[int, list[Mark]],
+        downloads: Downloads,
+        be_rank: Callable[[int], None],
+    ) -> None:
+        self._bridge = bridge
+        self._backend = bridge.process.backend
         self._marks = marks
-        self._env = env
+        self._downloads = downloads
+        self._be_rank = be_rank
+        self._env = emulated_variables(os.environ)
         self._groups: dict[int, Group] = {}  # by the native backend's handle
         self._owners: dict[int, Any] = {}  # keeps each one's Python half alive
         self._batches: dict[int, _Batch] = {}
 
     def create(self, owner: Any, call: inputs.NewGroup, is_world: bool) -> None:
-        session = self._session
+        bridge = self._bridge
         rank = call.ranks[owner.rank()]
-        if self._groups and rank != session.process.log.rank:
+        if self._groups and rank != bridge.process.log.rank:
             raise NotEmulatedError("a process that has different ranks in two worlds at once")
-        session.be_rank(rank)
+        self._be_rank(rank)
         if (env := emulated_variables(os.environ)) != self._env:
             read_settings(env)
             self._env = env
-            session.call(inputs.SetEnvironment(env))
+            bridge.call(inputs.SetEnvironment(env))
         call.rank_table = is_world and self._has_usable_rank_table(len(call.ranks))
-        in_group = wire.InGroup(call.store or "", call.ranks)
-        session.call(call, before=lambda: session.coordinator.send(in_group))
-        self._groups[owner._handle] = self._backend.groups[call.group or ""]
+        bridge.call(call)
+        self._groups[owner._handle] = bridge.process.groups[call.group or ""]
         self._owners[owner._handle] = owner
 
     def find(self, handle: int) -> Group:
@@ -86,7 +93,7 @@ class Groups:
 
     def call(self, handle: int, call: inputs.Call) -> Any:
         call.group = self.find(handle).name
-        return self._session.call(call)
+        return self._bridge.call(call)
 
     def collective(
         self,
@@ -134,18 +141,18 @@ class Groups:
         for mark in self._marks[work]:
             stream = native.current_stream(mark.device)
             call = inputs.WaitWork(target=mark.id, device=mark.device, stream=stream)
-            self._session.call(call, mark.op)
-            native.note_wait(mark.device, stream)
+            self._bridge.call(call, mark.op)
+            self._downloads.note_wait(mark.device, stream)
             if self._backend.settings.blocking_wait or mark.op.name == "barrier":
-                native.land_all()
+                self._downloads.land_all()
 
     def work_is_completed(self, work: int) -> bool:
         completed = all(
-            self._session.call(inputs.QueryWork(target=mark.id, device=mark.device), mark.op)
+            self._bridge.call(inputs.QueryWork(target=mark.id, device=mark.device), mark.op)
             for mark in self._marks[work]
         )
         if completed:
-            native.land_all()
+            self._downloads.land_all()
         return completed
 
     def work_seq(self, work: int) -> int:
@@ -163,8 +170,8 @@ class Groups:
             del self._groups[handle], self._owners[handle]
 
     def dump_trace(self, **options: bool) -> bytes:
-        recorder, loop = self._backend.recorder, self._session.loop
-        return self._session.bridge.do(lambda: recorder.dump(loop.now_ns, **options))
+        recorder, loop = self._backend.recorder, self._bridge.loop
+        return self._bridge.do(lambda: recorder.dump(loop.now_ns, **options))
 
     def _issue(
         self, handle: int, call: inputs.Collective, sent: Tensors, received: Tensors, reduction: Any
@@ -181,19 +188,19 @@ class Groups:
             call.reduce_op, factor = reduction_of(reduction)
             buffers.factor = _on_host(factor)
         frames = caller_frames() if recorder.size else []
-        work = self._session.call(call, buffers, lambda: setattr(recorder, "frames", frames.copy))
-        if self._session.checks_races:
-            self._session.call(access_of(call, group.index, sent, received))
+        work = self._bridge.call(call, buffers, lambda: setattr(recorder, "frames", frames.copy))
+        if self._bridge.process.job.run.check_races:
+            self._bridge.call(access_of(call, group.index, sent, received))
         return Mark(call.op, work, call.device)
 
     def _has_usable_rank_table(self, ranks: int) -> bool:
-        path, process = self._backend.settings.rank_table_file, self._session.process
+        path, process = self._backend.settings.rank_table_file, self._bridge.process
         if path is None:
             return False
         try:
             read_rank_table(Path(path), ranks, process.job.topology.visible)
         except InputError as error:
             notice = Notice(f"falling back to root info: {error}")
-            self._session.bridge.do(lambda: process.log.emit(notice))
+            self._bridge.do(lambda: process.log.emit(notice))
             return False
         return True

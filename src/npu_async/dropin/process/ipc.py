@@ -12,7 +12,7 @@ from torch import UntypedStorage
 from npu_async.device.sharing import OTHER_SERVER, Share, bad_handle
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process import shared_memory as shared
-from npu_async.dropin.process.session import Session
+from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.shared_events import SharedEvent, SharedEvents
 from npu_async.dropin.process.shared_memory import COUNTERS, EVENT, SLOT_BYTES, STORAGE, Place
 from npu_async.errors import Failure, NotEmulatedError
@@ -23,10 +23,10 @@ _NO_EVENT = bytes(EVENT.length)
 
 
 class Ipc:
-    def __init__(self, session: Session, node: str, physical_ids: tuple[int, ...]) -> None:
-        self.events = SharedEvents(session)
-        self._session = session
-        self._process = session.process
+    def __init__(self, bridge: Bridge, node: str, physical_ids: tuple[int, ...]) -> None:
+        self.events = SharedEvents(bridge)
+        self._bridge = bridge
+        self._process = bridge.process
         self._node = zlib.crc32(node.encode())
         self._physical_ids = physical_ids
         self._file: shared.SharedFile | None = None
@@ -61,7 +61,7 @@ class Ipc:
         format, stream = held.descriptor.format.name, native.current_stream(device)
         op = native.new_handle()
         call = inputs.ShareStorage(op, held.block, format, device=device, stream=stream)
-        self._session.call(call, export)
+        self._bridge.call(call, export)
         return device, *items
 
     def open(
@@ -85,13 +85,13 @@ class Ipc:
                 storage: UntypedStorage = native.open_shared(file, offset, nbytes, counter, device)
         block = native.block_of_storage(storage)
         call = inputs.OpenShared(block, nbytes, place.rank, producer_block, device=device)
-        self._session.call(call).storage = functools.partial(native.block_bytes, block)
+        self._bridge.call(call).storage = functools.partial(native.block_bytes, block)
         if ready is not None:
             self.events.wait(ready, device, native.current_stream(device))
         return storage
 
     def new_event(self) -> SharedEvent:
-        return SharedEvent(*self._session.bridge.do(self._own_file).add_event())
+        return SharedEvent(*self._bridge.do(self._own_file).add_event())
 
     def event_handle(self, event: SharedEvent, device: int) -> bytes:
         return self._place(device, event.slots.offset + event.index * SLOT_BYTES).handle(EVENT)

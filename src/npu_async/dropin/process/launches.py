@@ -8,8 +8,7 @@ from typing import Any
 from npu_async.device.ops import Op
 from npu_async.device.stream import Stream
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process.bridge import Request
-from npu_async.dropin.process.session import Session
+from npu_async.dropin.process.bridge import Bridge, Request
 from npu_async.errors import Failure, repeatable_text
 from npu_async.events import inputs
 from npu_async.events.base import TensorMeta
@@ -21,15 +20,15 @@ _GRACE = 50 * MILLISECOND
 # A queued op's outputs take real memory until it has run, where hardware would reuse blocks.
 _MAX_QUEUED_BYTES = 1 << 30
 # From C++: the name, device and stream; each tensor's block, dtype and shape; destinations.
-Described = tuple[str, int, int, list[tuple[int, str, tuple[int, ...]]], int]
+Described = tuple[str, int, int, list[tuple[int, str, list[int]]], int]
 
 
 class Launches:
     """`open_gate` and `count` run on the core's thread, and the rest on the program's."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._process = session.process
+    def __init__(self, bridge: Bridge) -> None:
+        self._bridge = bridge
+        self._process = bridge.process
         self._given_up_on: dict[Stream, Op] = {}
         self._queued: deque[tuple[Op, int]] = deque()  # with the bytes of each one's outputs
         self._queued_bytes = 0
@@ -50,11 +49,11 @@ class Launches:
     def admit(self, launch: Described, blocking: bool) -> bool:
         name, device, stream, *_ = launch
         blocking = blocking or self._holds_too_much()
-        if self._session.bridge.ask(lambda request: self._try(request, launch, blocking)):
+        if self._bridge.ask(lambda request: self._try(request, launch, blocking)):
             return True
         if blocking:
-            self._session.call(_as_call(launch), lambda: None)
-            self._session.call(
+            self._bridge.call(_as_call(launch), lambda: None)
+            self._bridge.call(
                 inputs.Synchronize(copy=name == "copy_", device=device, stream=stream)
             )
         return blocking
@@ -70,17 +69,18 @@ class Launches:
                     inputs.KernelError(repeatable_text(error), inside=call.op), error
                 )
 
-        kernel = self._session.call(call, run)
+        kernel = self._bridge.call(call, run)
         with self._lock:
             self._queued.append((kernel, new_bytes))
             self._queued_bytes += new_bytes
 
-    def step(self, device: int) -> None:
+    def step(self, device: int | None) -> None:
         """As a launch, so that a fault which it triggers acts in the stream's order."""
+        device = self._process.log.device if device is None else device  # as with offloading
         if device in self._process.devices and not self._process.devices[device].is_healthy:
             return  # only the step's own ops may raise
         call = _as_call(("optimizer step", device, native.current_stream(device), [], 0))
-        self._session.call(call, lambda: self._process.call(inputs.KernelStep(inside=call.op)))
+        self._bridge.call(call, lambda: self._process.call(inputs.KernelStep(inside=call.op)))
 
     def check_safe(self, block: int) -> None:
         try:
@@ -96,7 +96,7 @@ class Launches:
 
     def _try(self, request: Request, launch: Described, blocking: bool) -> None:
         _, index, stream_id, tensors, _ = launch
-        process, loop = self._process, self._session.loop
+        process, loop = self._process, self._bridge.loop
         device = process.device_at(index)
         stream, blocks = _find_stream(device.streams, stream_id), [each[0] for each in tensors]
         deadline = loop.now_ns + _GRACE
@@ -132,6 +132,6 @@ def _find_stream(streams: dict[int, Stream], stream_id: int) -> Stream:
 
 def _as_call(launch: Described) -> inputs.Launch:
     name, device, stream, tensors, copies = launch
-    metas = tuple(TensorMeta(*tensor) for tensor in tensors)
+    metas = tuple(TensorMeta(block, dtype, tuple(shape)) for block, dtype, shape in tensors)
     op = native.new_handle()
     return inputs.Launch(op, name, metas, 0, copies=copies, device=device, stream=stream)

@@ -7,13 +7,16 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import psutil
 import torch
 
 from npu_async.device import memory_snapshot
 from npu_async.device.allocator import Allocation, Allocator
+from npu_async.device.downloads import Downloads
 from npu_async.device.driver_error import Range
+from npu_async.dropin.job import wire
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process.session import Session
+from npu_async.dropin.process.bridge import Bridge
 from npu_async.events import inputs
 
 T = TypeVar("T")
@@ -23,12 +26,12 @@ _FIRST_SEGMENTS = 22 << 20
 
 
 class Memory:
-    """`apply` runs on the core's thread. The program's threads call the rest."""
+    """`apply` and `usage` run on the core's thread. The program's threads call the rest."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._process = session.process
-        self._read: dict[int, OrderedDict[str, int]] = {}
+    def __init__(self, bridge: Bridge, downloads: Downloads) -> None:
+        self._bridge = bridge
+        self._process = bridge.process
+        self._downloads = downloads
 
     def apply(self, notes: list[tuple[int, int, int, int, int, int]]) -> None:
         for block, device, stream, nbytes, itemsize, padding in notes:
@@ -47,7 +50,7 @@ class Memory:
         call = inputs.Allocate(
             block, nbytes, itemsize, padding=padding, device=device, stream=stream
         )
-        self._settle_in(self._session.call(call))
+        self._settle_in(self._bridge.call(call))
         self._set_margin(device)
 
     def explain_cpu_error(self, text: str, device: int, stream: int) -> None:
@@ -55,19 +58,19 @@ class Memory:
         if wanted := re.search(r"DefaultCPUAllocator: .* tried to allocate (\d+) bytes", text):
             block = -native.new_handle()
             self.allocate(block, device, stream, int(wanted[1]), 1)
-            self._session.call(inputs.Free(block, device=device))
+            self._bridge.call(inputs.Free(block, device=device))
 
     def record_stream(self, block: int, device: int, stream: int) -> None:
-        self._session.call(inputs.RecordStream(block, device=device, stream=stream))
+        self._bridge.call(inputs.RecordStream(block, device=device, stream=stream))
 
     def empty_cache(self) -> None:
-        self._session.call(inputs.EmptyCache())
-        native.land_all()
+        self._bridge.call(inputs.EmptyCache())
+        self._downloads.land_all()
         for device in tuple(self._process.devices):
             native.forget_peak(device)
 
     def set_fraction(self, device: int, fraction: float) -> None:
-        self._session.call(inputs.SetMemoryFraction(fraction, device=device))
+        self._bridge.call(inputs.SetMemoryFraction(fraction, device=device))
         self._set_margin(device)
 
     def fraction(self, device: int) -> float:
@@ -75,12 +78,6 @@ class Memory:
 
     def stats(self, device: int) -> OrderedDict[str, int]:
         return self._with(device, lambda allocator: allocator.stats.flat())
-
-    def read_memory_stats(self, device: int) -> None:
-        self._read[device] = self.stats(device)
-
-    def memory_stat(self, key: str, device: int) -> int:
-        return self._read[device][key]
 
     def reset_peaks(self, device: int) -> None:
         self._with(device, lambda allocator: allocator.stats.reset_peaks())
@@ -102,20 +99,31 @@ class Memory:
                 each for allocator in allocators for each in memory_snapshot.segments(allocator)
             ]
 
-        return self._session.bridge.do(read)
+        return self._bridge.do(read)
 
     def utilization(self, device: int) -> int:
-        return self._session.bridge.do(lambda: self._process.device_at(device).utilization)
+        return self._bridge.do(lambda: self._process.device_at(device).utilization)
+
+    def usage(self) -> wire.Usage:
+        """For `npu-smi`."""
+        this, uses = psutil.Process(), []
+        for device in self._process.devices.values():
+            assert device.physical_device is not None
+            has_failed = device.error is not None and device.error is not device.stopped
+            figures = device.allocator.stats.current("reserved_bytes"), device.utilization
+            who = device.physical_device[1], this.pid, this.name()
+            uses.append(wire.DeviceUse(*who, *figures, has_failed))
+        return wire.Usage(uses)
 
     def is_safe(self, block: int) -> bool:
-        return self._session.bridge.do(lambda: self._process.unsafe.is_safe(block))
+        return self._bridge.do(lambda: self._process.unsafe.is_safe(block))
 
     def uce_addresses(self) -> list[dict[str, int]]:
         def read() -> list[dict[str, int]]:
             spans = self._process.host.noticed.uce_ranges
             return [{"ptr": self._pointer(span), "size": span.nbytes} for span in spans]
 
-        return self._session.bridge.do(read)
+        return self._bridge.do(read)
 
     def _pointer(self, span: Range) -> int:
         """Within a live tensor, as its `data_ptr()` counts."""
@@ -125,7 +133,7 @@ class Memory:
         return span.address
 
     def _with(self, device: int, action: Callable[[Allocator], T]) -> T:
-        return self._session.bridge.do(lambda: action(self._process.device_at(device).allocator))
+        return self._bridge.do(lambda: action(self._process.device_at(device).allocator))
 
     def _set_margin(self, device: int) -> None:
         limit = self._process.devices[device].allocator.limit

@@ -17,7 +17,8 @@ from npu_async.dropin.process.storages import storages
 from npu_async.errors import NotEmulatedError
 from npu_async.events import inputs
 from npu_async.runtime.device_maps import CPU, DeviceMap, index_of
-from npu_async.runtime.storages import may_hold_tensors, viewed_like
+from npu_async.runtime.rpc_calls import must_wait_for
+from npu_async.runtime.storages import viewed_like
 
 _MARK = b"npu_async"  # begins no pickle
 
@@ -80,7 +81,7 @@ class RpcTensorCodec:
     def _call(self, call: inputs.RpcMessage) -> tuple[str, ...]:
         if state.started is None and set(call.devices) <= {CPU}:
             return call.devices  # a worker with no maps need never start the runtime
-        devices: tuple[str, ...] = state.runtime().call(call)
+        devices: tuple[str, ...] = state.session().call(call)
         return devices
 
     def _serve(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -92,10 +93,11 @@ class RpcTensorCodec:
             result = function(*args, **kwargs)
         finally:
             _make_current(outer)
-        has_work = state.runtime().streams.has_work
-        busy = [each for each in streams if has_work(each.device_index, each.stream_id)]
-        for stream in busy if busy and may_hold_tensors(result) else ():
-            stream.synchronize()
+        for stream in streams:
+            if must_wait_for(
+                state.session().process, stream.device_index, stream.stream_id, result
+            ):
+                stream.synchronize()
         return result
 
     def _download(self, tensor: Tensor, copies: dict[int, UntypedStorage]) -> Tensor:

@@ -1,4 +1,4 @@
-"""The core inside one real process, from its first use of a device until it exits."""
+"""A real process's part in the job, from its first use of a device until it exits."""
 
 import contextlib
 import copy
@@ -6,101 +6,67 @@ import ctypes
 import os
 import resource
 import signal
+import time
 import traceback
-from collections import deque
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable
+from typing import NoReturn
 
-import msgspec
-from torch.distributed import DistError
-
-from npu_async.device.host import Pending
-from npu_async.dropin.job import post, wire
-from npu_async.dropin.process.bridge import Bridge, Request
+from npu_async.device.downloads import Downloads
+from npu_async.dropin import environment
+from npu_async.dropin.job import wire
+from npu_async.dropin.native.load import native
+from npu_async.dropin.process.accesses import Accesses
+from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.coordinator_client import CoordinatorClient, SharedPlan
 from npu_async.dropin.process.fabric_client import FabricClient
 from npu_async.dropin.process.gloo_transport import GlooTransport
-from npu_async.dropin.process.usage import device_uses
+from npu_async.dropin.process.groups import Groups
+from npu_async.dropin.process.ipc import Ipc
+from npu_async.dropin.process.launches import Launches
+from npu_async.dropin.process.memory import Memory
+from npu_async.dropin.process.streams import Streams
 from npu_async.engine.engine import Engine
-from npu_async.engine.paced_loop import PacedLoop
+from npu_async.engine.paced_loop import GuestLoop
 from npu_async.errors import InputError, say
 from npu_async.events import inputs
 from npu_async.events.base import Event
 from npu_async.events.derived import RankDied
 from npu_async.events.journal import Journal
-from npu_async.events.source import calling_line
 from npu_async.hccl.topology import open_ended
-from npu_async.runtime.job_context import JobContext
-from npu_async.runtime.process import Process
+from npu_async.runtime.job import Job
+from npu_async.runtime.training import Located
 
 _BRIEF_SECONDS = 0.1  # a wait that is not worth describing
 
 
 class Session:
-    """Owns the core's thread in a real process.
+    """Starts and ends the core's thread, and holds the objects that serve the native hooks.
 
-    The program's threads may use `call`, `be_rank`, `close` and `bridge`. All else, and
-    `process` above all, belongs to the core's thread.
+    The program's threads may use what is public. The rest runs on the core's thread.
     """
 
-    process: Process
-    context: JobContext
-
-    def __init__(self, address: post.Address, start: inputs.ProcessStart, rank_id: int) -> None:
-        self.coordinator = coordinator = CoordinatorClient(address)
-        welcome, origin = coordinator.hello(start.rank or 0)
-        self.checks_races = welcome.settings.check_races
-        self.loop = loop = PacedLoop(origin, keeps_collector_away=True)
-        loop.skipped = welcome.skipped
-        loop.set_exception_handler(lambda _, context: self._crash(context.get("exception")))
-        self.bridge = Bridge(loop)
-        # Between these two the program's ops run unseen, so the core must not move.
-        self.stop_free_run: Callable[[], None] = lambda: None
-        self.allow_free_run: Callable[[], None] = lambda: None
+    def __init__(
+        self,
+        start: inputs.ProcessStart,
+        physical_ids: tuple[int, ...],
+        find_tensors: Callable[[], Iterable[Located]],
+    ) -> None:
         self._start = start
         self._has_left = False
-        self._unread: deque[bytes] = deque()
-        self._open_next = self._open_letter  # bound once: see _on_letter
-        self._transport = GlooTransport(address, coordinator.process_id, loop.submit)
-        self._told_outage: Event | None = None
-        loop.submit(lambda: self._begin(welcome, rank_id))
+        self._coordinator = coordinator = CoordinatorClient()
+        welcome = coordinator.hello(start.rank or 0)
+        origin = welcome.origin or time.monotonic_ns() - (welcome.t_ns - welcome.skipped)
+        self._loop = loop = GuestLoop(origin)
+        loop.skipped = welcome.skipped
+        loop.set_exception_handler(lambda _, context: self._crash(context.get("exception")))
+        self._transport = GlooTransport(coordinator.connection, welcome.process_id, loop.submit)
+        self.bridge = Bridge(loop)
+        self.call = self.bridge.call
+        loop.submit(lambda: self._begin(welcome, physical_ids))
+        coordinator.listen(loop, self._hear, self._on_job_end)
         self.bridge.thread.start()
-        self.bridge.do(lambda: None)
-        coordinator.post.listen(f"to/{coordinator.process_id}", self._on_letter, self._crash)
-
-    def call(
-        self, call: inputs.Call, payload: Any = None, before: Callable[[], None] | None = None
-    ) -> Any:
-        """Make a call from one of the program's threads, and block for as long as it does."""
-        held: list[Pending] = []
-        if call.has_source and call.source is None:
-            call.source = calling_line()
-
-        def begin(request: Request) -> None:
-            if before is not None:
-                before()
-            host = self.process.host
-            host.last_held = None
-            request.value = self.process.call(call, payload)
-            blocks = isinstance(request.value, Pending)
-            pending: Pending | None = request.value if blocks else host.last_held
-            if pending is None:
-                return
-            held.append(pending)
-
-            def is_over() -> bool:
-                if pending.done:
-                    request.error, pending.error = pending.error, None
-                    request.value = pending.value if blocks else request.value
-                return pending.done
-
-            request.is_over = is_over
-
-        def abandon() -> None:
-            for pending in held:
-                self.process.call(inputs.Abandon(call.seq), pending)
-
-        return self.bridge.ask(begin, abandon)
+        self.bridge.do(lambda: setattr(self.process, "find_tensors", find_tensors))
+        native.connect(self)
 
     def be_rank(self, rank: int) -> None:
         """For a process that had used a device before it could know its rank."""
@@ -108,14 +74,10 @@ class Session:
         def rename() -> None:
             log = self.process.log
             if rank != log.rank:
-                welcome, _ = self.coordinator.hello(rank)
                 start = copy.copy(self._start)
-                start.rank, start.attempt, start.was = (
-                    rank,
-                    welcome.attempt,
-                    (log.rank, log.attempt),
-                )
-                self.context.start_process(start, self.process)
+                start.rank, start.was = rank, (log.rank, log.attempt)
+                start.attempt = self._coordinator.hello(rank).attempt
+                self._job.start_process(start, self.process)
 
         self.bridge.do(rename)
 
@@ -130,40 +92,50 @@ class Session:
         self.call(inputs.ProcessExit())
         self.bridge.do(self._say_goodbye)
         self.bridge.closed = True
-        self.loop.submit(lambda: self.loop.create_task(self._stop()))
+        self._loop.submit(lambda: self._loop.create_task(self._stop()))
         self.bridge.thread.join()
-        self.loop.resume_collector()
-        self.coordinator.post.stop_listening()
+        self._loop.resume_collector()
+        self._coordinator.connection.close()
         self._transport.close()
-        self.loop.close()
+        self._loop.close()
+
+    def disown(self) -> None:
+        """In a forked child."""
+        self._loop.resume_collector()
+        self._coordinator.connection.disown()
 
     async def _stop(self) -> None:
-        await self.context.engine.close()
-        self.loop.stop()
+        await self._job.engine.close()
+        self._loop.stop()
 
-    def _begin(self, welcome: wire.Welcome, rank_id: int) -> None:
-        coordinator, engine = self.coordinator, Engine(origin=0)
+    def _begin(self, welcome: wire.Welcome, physical_ids: tuple[int, ...]) -> None:
+        coordinator, engine, bridge = self._coordinator, Engine(origin=0), self.bridge
         engine.on_crash = lambda: self._crash(engine.crash)
         journal = Journal(engine.now, coordinator, (), engine.fail)
-        journal.number_as_process(coordinator.process_id)
-        journal.set_wall_origin(self.loop.origin)
+        journal.number_as_process(welcome.process_id)
+        journal.set_wall_origin(self._loop.origin)
         topology = open_ended(welcome.settings)
-        self._fabric = FabricClient(
-            engine, topology, coordinator.process_id, self._transport, coordinator.send
-        )
-        self.context = JobContext(
-            journal, self._fabric, SharedPlan(welcome.faults, coordinator), welcome.seed
-        )
+        self._fabric = FabricClient(engine, topology, self._transport, coordinator.send)
+        plan = SharedPlan(welcome.faults, coordinator.connection)
+        self._job = Job(welcome.settings, welcome.seed, journal, self._fabric, plan)
         for rank, event in welcome.outages.items():
             self._hear(wire.Outage(rank, event))
-        self._told_outage = self.context.outages.get(self._start.rank or 0)
+        self._told_outage: Event | None = self._job.outages.get(self._start.rank or 0)
         start = copy.copy(self._start)
         start.attempt = welcome.attempt
-        self.process = self.context.start_process(start)
-        self.process.host.rank_id = rank_id
+        self.process = bridge.process = self._job.start_process(start)
+        self.process.host.rank_id = environment.rank_id()
         self.process.on_death = self._die
-        self.loop.on_waking = lambda: self._guarded(self.stop_free_run)
-        self.loop.on_settled = lambda: self._guarded(self._settled)
+        self.downloads = Downloads()
+        self.launches = Launches(bridge)
+        self.accesses = Accesses(bridge)
+        self.streams = Streams(bridge, self.downloads)
+        self.memory = Memory(bridge, self.downloads)
+        self.groups = Groups(bridge, self.streams.marks, self.downloads, self.be_rank)
+        self.ipc = Ipc(bridge, start.node, physical_ids)
+        # Between these two the program's ops run unseen, so the core must not move.
+        self._loop.on_settled = lambda: self._guarded(self._settled)
+        self._loop.on_waking = lambda: self._guarded(self._catch_up)
 
     def _guarded(self, action: Callable[[], None]) -> None:
         try:
@@ -171,71 +143,60 @@ class Session:
         except Exception as error:
             self._crash(error)
 
-    def _on_letter(self, data: bytes) -> None:
-        """Makes no object that could start the collector, as a finalizer may await a letter."""
-        self._unread.append(data)
-        self.loop.submit(self._open_next)
-
-    def _open_letter(self) -> None:
-        letter = msgspec.msgpack.decode(self._unread.popleft(), type=wire.Letter)
-
-        def read() -> None:
-            self.coordinator.heard += 1
-            for message in letter.messages:
-                self._hear(message)
-
-        self.loop.submit(read, letter.t_ns + 1)
+    def _catch_up(self) -> None:
+        passed, notes, dropped = native.harvest()
+        if self.process.ended is None:
+            self.memory.apply(notes)
+            self.launches.count(passed)
+        for handle in dropped:
+            self.streams.forget(handle)
 
     def _hear(self, message: wire.FromCoordinator) -> None:
-        journal = self.context.journal
         match message:
             case wire.Skip(skipped):
-                self.loop.skipped = skipped
-                self.coordinator.hurry()
-            case wire.Outage(rank, None):
-                self.context.outages.pop(rank, None)
-            case wire.Outage(rank, Event() as event):
-                journal.number_after(event)
-                self.context.outages[rank] = event
-            case wire.AskUsage(mailbox):
-                self.coordinator.post.send(mailbox, device_uses(self.process))
-            case _ if isinstance(message, wire.FromFabric | wire.DumpSignal):
+                self._loop.skipped = skipped
+                self._coordinator.hurry()
+            case wire.Outage(rank, event):
+                if event is None:
+                    self._job.outages.pop(rank, None)
+                else:
+                    self._job.journal.number_after(event)
+                    self._job.outages[rank] = event
+            case wire.AskUsage():
+                self._coordinator.send(self.memory.usage())
+            case _:
                 self._fabric.hear(message)
 
     def _settled(self) -> None:
         finished = self.bridge.take_finished()
         if not self._has_left:
             self._report()
-        self.allow_free_run()
+        self.launches.open_gate()
         for request in finished:
             request.over.release()
 
     def _tell_of_outage(self) -> None:
         rank = self.process.log.rank
-        outage = self.context.outages.get(rank)
+        outage = self._job.outages.get(rank)
         if outage is not self._told_outage:
             self._told_outage = outage
-            self.coordinator.send(wire.Outage(rank, outage and outage._reference()))
+            self._coordinator.send(wire.Outage(rank, outage and outage._reference()))
 
     def _report(self) -> None:
-        coordinator, rank = self.coordinator, self.process.log.rank
+        coordinator, rank, loop = self._coordinator, self.process.log.rank, self._loop
         self._tell_of_outage()
         if coordinator.is_due:
             blocked = None if self._transport.is_moving else self.bridge.blocked_for()
             waits = self.process.waits() if blocked and blocked > _BRIEF_SECONDS else []
             waits = [f"rank {rank}: {wait}" for wait in waits[:1]]
-            coordinator.send(
-                wire.Status(coordinator.heard, blocked, self.loop.next_deadline(), waits)
-            )
-            coordinator.report(self.loop.now_ns)
+            coordinator.send(wire.Status(coordinator.heard, blocked, loop.next_deadline(), waits))
+            coordinator.connection.send(coordinator.take_report(loop.now_ns))
 
     def _say_goodbye(self) -> None:
-        """In one report with its last events, or a signal in between would log a second death."""
         self._tell_of_outage()
-        self.coordinator.send(wire.Goodbye())
-        self.coordinator.report(self.loop.now_ns)
-        self.coordinator.post.flush()
         self._has_left = True
+        report = self._coordinator.take_report(self._loop.now_ns)
+        self._coordinator.connection.ask(wire.Goodbye(report))
 
     def _die(self) -> NoReturn:
         """Uncatchably, as on hardware."""
@@ -252,17 +213,20 @@ class Session:
         signal.raise_signal(number)
         os._exit(128 + number)
 
+    def _on_job_end(self) -> None:
+        if not self._has_left:
+            self._crash(ConnectionError())
+
     def _crash(self, error: BaseException | None) -> NoReturn:
         """The job is gone, a fault cannot be applied, or the emulator has a bug."""
-        if isinstance(error, DistError):
-            say(f"the job at {self.coordinator.post.address} has ended")
+        connection, self._has_left = self._coordinator.connection, True
+        if isinstance(error, ConnectionError):
+            say(f"the job at {connection.address} has ended")
             os._exit(1)
         text = str(error)
         if not isinstance(error, InputError):
             text = f"the emulator failed:\n{''.join(traceback.format_exception(error))}"
         with contextlib.suppress(Exception):
-            self.coordinator.send(wire.Abort(text))
-            self.coordinator.report(self.loop.now_ns)
-            self.coordinator.post.flush()
-            self.coordinator.post.store.wait(["ended"])  # it ends the job, and says why
+            connection.send(self._coordinator.take_report(self._loop.now_ns))
+            connection.ask(wire.EndJob(text))  # the coordinator says why
         os._exit(2)

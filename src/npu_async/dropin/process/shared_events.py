@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from npu_async.device.ops import Op
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process.session import Session
+from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.shared_memory import Slots
 from npu_async.events import inputs
 from npu_async.runtime.storage_calls import when_reached
@@ -36,26 +36,26 @@ class SharedEvent(NamedTuple):
 
 
 class SharedEvents:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, bridge: Bridge) -> None:
+        self._bridge = bridge
         self._watched: list[tuple[SharedEvent, int, Op]] = []
         self._lock = threading.Lock()
 
     def record(self, event: SharedEvent, device: int, stream: int) -> None:
-        session = self._session
-        marker = session.call(inputs.RecordEvent(native.new_handle(), device=device, stream=stream))
+        bridge = self._bridge
+        marker = bridge.call(inputs.RecordEvent(native.new_handle(), device=device, stream=stream))
         reach = functools.partial(event.reach, event.count_record())
-        session.bridge.do(lambda: when_reached(session.process, marker, reach))
+        bridge.do(lambda: when_reached(bridge.process, marker, reach))
 
     def wait(self, event: SharedEvent, device: int, stream: int) -> None:
         if watched := self._watch(event, device):
             call = inputs.WaitEvent(target=watched[0], device=device, stream=stream)
-            self._session.call(call, watched[1])
+            self._bridge.call(call, watched[1])
 
     def synchronize(self, event: SharedEvent, device: int) -> None:
         if watched := self._watch(event, device):
             call = inputs.SynchronizeEvent(target=watched[0], device=device)
-            self._session.call(call, watched[1])
+            self._bridge.call(call, watched[1])
 
     def _watch(self, event: SharedEvent, device: int) -> tuple[int, Op] | None:
         """The core's stand-in for its latest record, unless that has been reached."""
@@ -63,7 +63,7 @@ class SharedEvents:
         if event.has_reached(record):
             return None
         call = inputs.WatchEvent(native.new_handle(), device=device)
-        foreign = self._session.call(call)
+        foreign = self._bridge.call(call)
         with self._lock:
             if not self._watched:
                 threading.Thread(target=self._poll, name="npu_async events", daemon=True).start()
@@ -77,14 +77,14 @@ class SharedEvents:
                 watched, self._watched = self._watched, []
                 for event, record, foreign in watched:
                     if event.has_reached(record):
-                        self._session.loop.submit(functools.partial(self._tell, foreign))
+                        self._bridge.loop.submit(functools.partial(self._tell, foreign))
                     elif not foreign.done:
                         self._watched.append((event, record, foreign))
                 if not self._watched:
                     return
 
     def _tell(self, foreign: Op) -> None:
-        process, watch = self._session.process, foreign.request
+        process, watch = self._bridge.process, foreign.request
         assert isinstance(watch, inputs.WatchEvent)
         if process.ended is None:
             process.call(inputs.EventReached(target=watch.op, device=watch.device), foreign)

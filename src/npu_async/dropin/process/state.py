@@ -8,42 +8,37 @@ import atexit
 import multiprocessing.process
 import multiprocessing.util
 import os
+import socket
 import sys
 import threading
 from collections.abc import Callable
-from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from npu_async.dropin import environment
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process import refusals
-from npu_async.dropin.process.labels import Labels
-from npu_async.dropin.process.trained import TrainedParameters
+from npu_async.dropin.process import rules
+from npu_async.dropin.process.training import TrainingWatch
 from npu_async.errors import invalid_device_failure
+from npu_async.events.inputs import ProcessStart
 from npu_async.events.source import calling_line
+from npu_async.settings.environment import emulated_variables, read_settings
 from npu_async.settings.visible import Visible
 
 if TYPE_CHECKING:
-    from npu_async.dropin.process.runtime import Runtime
-
-_OWN_HOOKS = """
-    device_count check_device is_initialized note_missing_backend note_default_device
-""".split()
+    from npu_async.dropin.process.session import Session
 
 
-class ProcessState:
-    """The one object that `torch_npu` calls, from any thread. A lock guards its start."""
+class LazyInit:
+    """Fixes the visible devices and starts the session, each on first use, from any thread."""
 
     def __init__(self) -> None:
         self.is_in_bad_fork = False
         self.uncaught: tuple[str | None, str | None] = (None, None)  # its text, and where it arose
         self.after_exit: Callable[[], None] = lambda: None
-        self.started: Runtime | None = None
-        self.labels = Labels()
-        self._trained = TrainedParameters()
+        self.started: Session | None = None
+        self._training = TrainingWatch()
         self._visible: Visible | None = None  # fixed once the runtime is initialised
         self._mask: str | None = None
         self._named_rank: int | None = None
@@ -53,22 +48,12 @@ class ProcessState:
         self._lock = threading.RLock()
 
     def install(self) -> None:
-        self.labels.watch_modules()
-        self._trained.watch_optimizers()
-        register_optimizer_step_pre_hook(self._on_step)
+        self._training.watch()
         os.register_at_fork(after_in_child=self._after_fork)
         atexit.register(self.exit)
         # multiprocessing removes its own folder only on a clean exit.
         if os.path.isdir(folder := os.environ.get(environment.TEMPORARY, "")):
             vars(multiprocessing.current_process())["_config"].setdefault("tempdir", folder)
-
-    def find_hook(self, name: str) -> Callable[..., Any]:
-        if self.started is not None and name in self.started.hooks:
-            return self.started.hooks[name]
-        if name in _OWN_HOOKS:
-            hook: Callable[..., Any] = getattr(self, name)
-            return hook
-        return refusals.HOOKS.get(name) or self.runtime().hooks[name]
 
     def visible(self) -> Visible:
         mask = os.environ.get(environment.MASK)
@@ -110,10 +95,10 @@ class ProcessState:
                 return
             visible = self.visible()
             if not visible.physical_ids:
-                raise refusals.to_exception(invalid_device_failure())
+                raise rules.to_exception(invalid_device_failure())
             self._visible, self._mask = visible, os.environ.get(environment.MASK)
             native.set_device_count(len(visible.physical_ids))
-            native.set_gelu_is_tanh(os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") != "1")
+            native.set_gelu_is_tanh(rules.setting("TORCH_NPU_USE_COMPATIBLE_IMPL").gelu_is_tanh)
             while self._deferred:
                 self._deferred.pop(0)()
 
@@ -121,31 +106,41 @@ class ProcessState:
         self.lazy_init()
         if index >= self.device_count():
             self.note(f"there is no npu:{index} (see --devices); it has {_mapping(self.visible())}")
-            raise refusals.to_exception(invalid_device_failure())
+            raise rules.to_exception(invalid_device_failure())
 
-    def runtime(self, rank: int | None = None) -> "Runtime":
+    def session(self, rank: int | None = None) -> "Session":
         """Started as late as can be, when the rank is likeliest to be known."""
         if self.started is None:
             self.lazy_init()
             with self._lock:
                 if self.started is None:
-                    from npu_async.dropin.process.runtime import Runtime
-
-                    rank = self._rank() if rank is None else rank
-                    physical_ids = self.visible().physical_ids
-                    self.started = Runtime(rank, self._mask, physical_ids, self.labels)
+                    self.started = self._start(self._rank() if rank is None else rank)
                     if multiprocessing.parent_process():  # a forked one skips atexit
                         multiprocessing.util.Finalize(None, self.exit, exitpriority=-1)
                     elif getattr(multiprocessing.current_process(), "_inheriting", False):
                         self._wait_for_process_object()
         return self.started
 
+    def _start(self, rank: int) -> "Session":
+        from npu_async.dropin.process.session import Session
+
+        env = emulated_variables(os.environ)
+        read_settings(env)  # a bad value is the caller's error, not the core thread's
+        env.pop(environment.MASK, None)
+        env |= {} if self._mask is None else {environment.MASK: self._mask}
+        node = os.environ.get(environment.NODE) or socket.gethostname()
+        node += f"/{os.environ.get('GROUP_RANK', 0)}"
+        start = ProcessStart(node, env, os.getpid(), rank=rank, device=native.current_device())
+        session = Session(start, self.visible().physical_ids, self._training.tensors)
+        self._training.count_step = session.launches.step
+        return session
+
     def name_rank(self, rank: int) -> None:
         """A process group has the last word."""
         if rank >= 0 and not torch.distributed.is_initialized():
             self._named_rank = rank
             if self.started is not None:
-                self.started.session.be_rank(rank)
+                self.started.be_rank(rank)
 
     def _wait_for_process_object(self) -> None:
         """A tensor among a new process's arguments starts the runtime before its rank is known."""
@@ -166,12 +161,11 @@ class ProcessState:
     def note(self, text: str) -> None:
         """Log it once, without starting the runtime."""
         if text not in self._noted:
-            from npu_async.dropin.job import post, wire
+            from npu_async.dropin.job import wire
+            from npu_async.dropin.job.connection import ask_job
 
             self._noted.add(text)
-            line = post.Post(post.Address.parse(os.environ[environment.JOB]))
-            line.send(post.COORDINATOR, wire.Report(0, 0, [], [wire.Note(self._rank(), text)]))
-            line.flush()
+            ask_job(wire.Note(self._rank(), text))
 
     def note_missing_backend(self, device_type: str) -> None:
         if device_type == "cpu":
@@ -192,9 +186,9 @@ class ProcessState:
         )
 
     def exit(self) -> None:
-        if self.started is not None and not self.started.session.bridge.closed:
-            self.started.session.close(*self.uncaught)
-            self._trained.record(self.started.session.process.log.rank)
+        if self.started is not None and not self.started.bridge.closed:
+            self.started.close(*self.uncaught)
+            self._training.trained.record(self.started.process.log.rank)
         after, self.after_exit = self.after_exit, lambda: None
         after()
 
@@ -205,29 +199,14 @@ class ProcessState:
             return self._named_rank
         return environment.likely_rank(multiprocessing.current_process())
 
-    def _on_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if self.started is None or torch.compiler.is_compiling():
-            return
-        self.labels.note_optimizer(optimizer)
-        self._trained.note_step(optimizer)
-        stepping = sys._getframe(1)
-        if any(frame.f_code is stepping.f_code for frame, _ in walk_stack(stepping.f_back)):
-            return  # one optimizer's step within another's, as with ZeRO
-        parameters = (each for group in optimizer.param_groups for each in group["params"])
-        device = next((each.device for each in parameters if each.device.type == "npu"), None)
-        # One on the host, as with offloading, still counts.
-        self.started.launches.step(
-            device.index if device else self.started.session.process.log.device
-        )
-
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
         if self._visible is not None:
             self.is_in_bad_fork = True
             if self.started is not None:
-                self.started.session.loop.resume_collector()
+                self.started.disown()
             self._inherited.append(self.started)  # its destructors would act on the parent's
-            self.started = None
+            self.started = self._training.count_step = None
             native.disown()
 
 
@@ -236,4 +215,4 @@ def _mapping(visible: Visible) -> str:
     return ", ".join(pairs) or "no device"
 
 
-state = ProcessState()
+state = LazyInit()

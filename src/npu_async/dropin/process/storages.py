@@ -7,7 +7,7 @@ from torch import Tensor, UntypedStorage
 
 from npu_async.device.formats import Descriptor, Format, default_format
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process import refusals
+from npu_async.dropin.process import rules
 from npu_async.dropin.process.state import state
 from npu_async.errors import Failure
 from npu_async.events import inputs
@@ -24,13 +24,13 @@ class NativeStorages(Storages):
         native.allow_internal_formats(allowed)
 
     def call(self, call: inputs.Call) -> Any:
-        return state.runtime().call(call)
+        return state.session().call(call)
 
     def to_exception(self, failure: Failure) -> Exception:
-        return refusals.to_exception(failure)
+        return rules.to_exception(failure)
 
     def warn_once(self, text: str) -> None:
-        refusals.warn_once(text)
+        rules.warn_once(text)
 
     def find(self, storage: UntypedStorage) -> Held | None:
         if storage.device.type != "npu":

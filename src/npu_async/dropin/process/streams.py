@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+from npu_async.device.downloads import Downloads, Position
 from npu_async.device.ops import Op
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process.session import Session
+from npu_async.dropin.process.bridge import Bridge
 from npu_async.events import inputs
 
 
@@ -17,10 +18,17 @@ class Mark(NamedTuple):
 
 
 class Streams:
-    def __init__(self, session: Session, marks: dict[int, list[Mark]]) -> None:
-        self._session = session
-        self._call = session.call
-        self._marks = marks
+    """The program's threads call it."""
+
+    def __init__(self, bridge: Bridge, downloads: Downloads) -> None:
+        self.marks: dict[int, list[Mark]] = {}  # by the handle of an event or a work
+        self._call = bridge.call
+        self._downloads = downloads
+        self._positions: dict[int, Position] = {}
+
+    def forget(self, handle: int) -> None:
+        self.marks.pop(handle, None)
+        self._positions.pop(handle, None)
 
     def new_stream(self, device: int, priority: int) -> int:
         return self.draw_stream(device, "high" if priority < 0 else "normal")
@@ -29,40 +37,44 @@ class Streams:
         return int(self._call(inputs.NewStream(pool, device=device)))
 
     def query_stream(self, device: int, stream: int) -> bool:
-        return bool(self._call(inputs.QueryStream(device=device, stream=stream)))
-
-    def has_work(self, device: int, stream: int) -> bool:
-        """Unlike a query, it raises no error of the device. A race check has to assume so."""
-        streams = self._session.process.devices[device].streams
-        return self._session.checks_races or streams[stream].unfinished() is not None
+        if is_over := bool(self._call(inputs.QueryStream(device=device, stream=stream))):
+            self._downloads.land_stream(device, stream)
+        return is_over
 
     def synchronize_stream(self, device: int, stream: int) -> None:
         self._call(inputs.Synchronize(device=device, stream=stream))
+        self._downloads.land_stream(device, stream)
 
     def synchronize_device(self, device: int) -> None:
         self._call(inputs.Synchronize(device=device))
+        self._downloads.land_all()
 
     def record_event(self, handle: int, device: int, stream: int, work: int) -> None:
         if work:
-            self._marks[handle] = self._marks[work]
-            return
-        call = inputs.RecordEvent(native.new_handle(), device=device, stream=stream)
-        self._marks[handle] = [Mark(call.op, self._call(call), device)]
+            self.marks[handle] = self.marks[work]
+        else:
+            call = inputs.RecordEvent(native.new_handle(), device=device, stream=stream)
+            self.marks[handle] = [Mark(call.op, self._call(call), device)]
+        self._positions[handle] = self._downloads.position(device, stream, follows_any=bool(work))
 
     def wait_event(self, handle: int, device: int, stream: int) -> None:
-        for mark in self._marks[handle]:
+        for mark in self.marks[handle]:
             self._call(inputs.WaitEvent(target=mark.id, device=device, stream=stream), mark.op)
+        self._downloads.note_wait(device, stream)
 
     def query_event(self, handle: int) -> bool:
-        return all(
+        if is_over := all(
             self._call(inputs.QueryEvent(target=mark.id, device=mark.device), mark.op)
-            for mark in self._marks[handle]
-        )
+            for mark in self.marks[handle]
+        ):
+            self._downloads.land_before(self._positions[handle])
+        return is_over
 
     def synchronize_event(self, handle: int, timed: bool = False) -> None:
-        for mark in self._marks[handle]:
+        for mark in self.marks[handle]:
             self._call(inputs.SynchronizeEvent(timed, target=mark.id, device=mark.device), mark.op)
+        self._downloads.land_before(self._positions[handle])
 
     def event_time(self, handle: int) -> int:
         self.synchronize_event(handle, timed=True)
-        return self._marks[handle][-1].op.ended_ns
+        return self.marks[handle][-1].op.ended_ns

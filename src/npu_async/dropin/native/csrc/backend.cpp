@@ -4,12 +4,11 @@
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/csrc/utils/pybind.h>
 
-#include "module.h"
+#include "runtime.h"
 
 namespace npu {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
 using Lists = std::vector<Tensors>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 using c10d::OpType;
@@ -21,15 +20,15 @@ class Work final : public c10d::Work {
   ~Work() override { drop_handle(handle_); }
 
   bool isCompleted() override { return isSuccess(); }
-  bool isSuccess() const override { return host->call("work_is_completed", {handle_}); }
+  bool isSuccess() const override { return core().work_is_completed(handle_); }
   void synchronize() override { wait(kNoTimeout); }
   void blockCurrentStream() override { wait(kNoTimeout); }
   bool wait(std::chrono::milliseconds) override {
-    host->call("wait_work", {handle_});
+    core().wait_work(handle_);
     return true;
   }
   Tensors result() override { return outputs_; }
-  uint64_t getSequencenumber() const override { return host->call("work_seq", {handle_}); }
+  uint64_t getSequencenumber() const override { return core().work_seq(handle_); }
 
   // Complete from the start, and never given an error: DDP would crash on one.
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
@@ -63,19 +62,19 @@ class Backend : public c10d::Backend {
 
   const std::string getBackendName() const override { return "hccl"; }
   bool supportsCoalescing() const override { return true; }
-  void startCoalescing() override { host->call("start_coalescing", {handle}); }
+  void startCoalescing() override { core().start_coalescing(handle); }
   WorkPtr endCoalescing() override {
     const int64_t id = new_handle();
     auto work = c10::make_intrusive<Work>(rank_, OpType::COALESCED, id, Tensors());
-    host->call("end_coalescing", {handle, id});
+    core().end_coalescing(handle, id);
     return work;
   }
   void setSequenceNumberForGroup() override {}  // upstream's is empty too
-  uint64_t getSequenceNumberForGroup() override { return host->call("group_seq", {handle}); }
+  uint64_t getSequenceNumberForGroup() override { return core().group_seq(handle); }
   void setTimeout(std::chrono::milliseconds timeout) override {
-    host->call("set_group_timeout", {handle, timeout.count()});
+    core().set_group_timeout(handle, timeout.count());
   }
-  void shutdown() override { host->call("shut_down_group", {handle}); }
+  void shutdown() override { core().shut_down_group(handle); }
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override {
     return issue("broadcast", OpType::BROADCAST, tensors, {}, {.rank = opts.rootRank});
@@ -102,7 +101,7 @@ class Backend : public c10d::Backend {
     return issue("all_gather_into_tensor_coalesced", OpType::ALLGATHER, inputs, outputs, {});
   }
   WorkPtr gather(Lists&, Tensors&, const c10d::GatherOptions&) override {
-    host->call("refuse", "gather", {});
+    early.refuse_collective("gather");
     return {};
   }
   WorkPtr scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOptions& opts) override {
@@ -137,7 +136,7 @@ class Backend : public c10d::Backend {
     return issue("recv", OpType::RECV, {}, tensors, {.rank = peer});
   }
   WorkPtr recvAnysource(Tensors&, int) override {
-    host->call("refuse", "recv", {});
+    early.refuse_collective("recv");
     return {};
   }
   WorkPtr barrier(const c10d::BarrierOptions&) override {
@@ -153,9 +152,9 @@ class Backend : public c10d::Backend {
                 const Details& details) {
     const int64_t id = new_handle();
     auto work = c10::make_intrusive<Work>(rank_, type, id, outputs.empty() ? inputs : outputs);
-    py::gil_scoped_acquire gil;
-    hook("collective")(handle, id, name, inputs, outputs, details.reduction, details.rank,
-                       details.input_splits, details.output_splits);
+    const auto& [reduction, rank, input_splits, output_splits] = details;
+    core().collective(handle, id, name, inputs, outputs, reduction ? &*reduction : nullptr, rank,
+                      input_splits, output_splits);
     return work;
   }
 };

@@ -43,7 +43,9 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   std::optional<c10::ScalarType> half;
   for (const auto& value : stack) {
     each_tensor(value, [&](const at::Tensor& tensor) {
-      if (tensor.has_storage()) land_into(tensor.storage());  // the device sees its own writes
+      if (held_downloads && tensor.has_storage() && is_pinned(tensor.storage().data())) {
+        core().land_into(reinterpret_cast<uintptr_t>(tensor.storage().data()));
+      }
       if (is_half(tensor)) half = tensor.scalar_type();
     });
   }

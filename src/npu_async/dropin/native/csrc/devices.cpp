@@ -41,7 +41,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   c10::DeviceIndex deviceCount() const noexcept override {
     try {
-      return started_devices ? started_devices.load() : host->call("device_count", {});
+      return started_devices ? started_devices.load() : early.device_count();
     } catch (...) {
       return 0;
     }
@@ -56,7 +56,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   c10::Stream getNewStream(c10::Device device, int priority) const override {
     const auto index = checked_index(device.index());
-    return stream_on(index, host->call("new_stream", {index, priority}));
+    return stream_on(index, core().new_stream(index, priority));
   }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool high_priority) const override {
     return getNewStream(device, high_priority ? -1 : 0);
@@ -66,17 +66,14 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return stream_on(index, std::exchange(thread_streams[index], stream.id()));
   }
   bool queryStream(const c10::Stream& stream) const override {
-    const bool finished = host->call("query_stream", {stream.device_index(), stream.id()});
-    if (finished) land_before(position_of(stream.device_index(), stream.id()));
-    return finished;
+    return core().query_stream(stream.device_index(), stream.id());
   }
   void synchronizeStream(const c10::Stream& stream) const override {
-    host->call("synchronize_stream", {stream.device_index(), stream.id()});
-    land_before(position_of(stream.device_index(), stream.id()));
+    core().synchronize_stream(stream.device_index(), stream.id());
   }
   void synchronizeDevice(c10::DeviceIndex device) const override {
-    host->call("synchronize_device", {checked_index(device)});
-    land_all();
+    const auto index = checked_index(device);
+    core().synchronize_device(index);
   }
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
     c10::getDeviceAllocator(kNpu)->recordStream(data, stream);
@@ -85,39 +82,26 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex device,
               c10::EventFlag) const override {
     if (device != -1 && device != stream.device_index()) {
-      host->call("refuse", "event device", {device, stream.device_index()});
+      early.refuse_event_device(device, stream.device_index());
     }
     const int64_t handle = *event ? handle_of(*event) : new_handle();
-    host->call("record_event", {handle, stream.device_index(), stream.id(), event_stands_for});
+    core().record_event(handle, stream.device_index(), stream.id(), event_stands_for);
     *event = reinterpret_cast<void*>(handle);
-    Position position = position_of(stream.device_index(), stream.id());
-    if (event_stands_for) position.last_wait = position.tick;
-    note_event(handle, position);
   }
   void block(void* event, const c10::Stream& stream) const override {
-    if (!event) return;
-    host->call("wait_event", {handle_of(event), stream.device_index(), stream.id()});
-    note_wait(stream.device_index(), stream.id());
+    if (event) core().wait_event(handle_of(event), stream.device_index(), stream.id());
   }
   bool queryEvent(void* event) const override {
-    if (!event) return true;
-    const bool finished = host->call("query_event", {handle_of(event)});
-    if (finished) land_before_event(handle_of(event));
-    return finished;
+    return !event || core().query_event(handle_of(event));
   }
   void synchronizeEvent(void* event) const override {
-    if (!event) return;
-    host->call("synchronize_event", {handle_of(event)});
-    land_before_event(handle_of(event));
+    if (event) core().synchronize_event(handle_of(event));
   }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
-    const int64_t began = host->call("event_time", {handle_of(start)});
-    const int64_t ended = host->call("event_time", {handle_of(end)});
-    for (void* event : {start, end}) land_before_event(handle_of(event));
-    return static_cast<double>(ended - began) / 1e6;
+    const int64_t began = core().event_time(handle_of(start));
+    return static_cast<double>(core().event_time(handle_of(end)) - began) / 1e6;
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
-    note_event(handle_of(event), std::nullopt);
     drop_handle(handle_of(event));
   }
 };
@@ -165,7 +149,7 @@ void set_device_count(int count) { started_devices = count; }
 // The hook starts the runtime, or raises: over a bad index, or in a forked child.
 c10::DeviceIndex checked_index(c10::DeviceIndex index) {
   if (index < 0) index = thread_device;
-  if (index >= started_devices) host->call("check_device", {index});
+  if (index >= started_devices) early.check_device(index);
   return index;
 }
 
@@ -182,7 +166,7 @@ void note_chosen_device(c10::DeviceIndex device) {
 void note_allocation_on(c10::DeviceIndex device) {
   if (device != 0 || uses_device_0.load(std::memory_order_relaxed)) return;
   uses_device_0 = true;
-  if (!thread_has_chosen && chosen_device) host->call("note_default_device", {chosen_device});
+  if (!thread_has_chosen && chosen_device) early.note_default_device(chosen_device);
 }
 
 int64_t new_handle() { return ++last_handle; }

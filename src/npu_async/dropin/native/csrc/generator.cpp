@@ -19,7 +19,7 @@ struct Generator final : c10::GeneratorImpl {
     state[1] = 0;
   }
   void set_offset(uint64_t offset) override {
-    if (offset % kOffsetStep) host->call("refuse", "rng offset", {});
+    early.check_rng_offset(offset);
     state[1] = offset;
   }
   uint64_t get_offset() const override { return state[1]; }
@@ -30,7 +30,7 @@ struct Generator final : c10::GeneratorImpl {
   }
   void set_state(const c10::TensorImpl& given) override {
     at::detail::check_rng_state(given);
-    if (given.numel() != 8 && given.numel() != 16) host->call("refuse", "rng size", {});
+    early.check_rng_state(given.numel());
     uint64_t read[2] = {0, 0};
     std::memcpy(read, given.data(), given.numel());
     set_offset(read[1]);

@@ -12,7 +12,7 @@ void watched(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit
     op.redispatchBoxed(keys.remove(c10::DispatchKey::BackendSelect), stack);
   } catch (const c10::Error& error) {
     const std::string text = error.what_without_backtrace();
-    if (text.starts_with(missing)) host->call("note_missing_backend", text.substr(missing.size()), {});
+    if (text.starts_with(missing)) early.note_missing_backend(text.substr(missing.size()));
     throw;
   }
 }

@@ -43,14 +43,17 @@ class Call {
 
   Launch describe() const {
     const auto& name = schema_.name();
-    Launch launch{name.substr(name.rfind(':') + 1), device, current_stream(device), {}, 0};
+    std::vector<TensorMeta> tensors;
     for (const auto& argument : arguments_) {
       each_tensor(argument, [&](const at::Tensor& tensor) {
-        if (is_on_npu(tensor)) launch.tensors.push_back(tensor);
+        if (!is_on_npu(tensor)) return;
+        const Block* block = block_of(tensor.storage());
+        const auto dtype = c10::getDtypeNames(tensor.scalar_type()).first;
+        tensors.emplace_back(block ? block->id : 0, dtype, tensor.sizes().vec());
       });
     }
-    launch.copies = traits_.copies && is_on_npu(arguments_[0].toTensor());
-    return launch;
+    const bool copies = traits_.copies && is_on_npu(arguments_[0].toTensor());
+    return {name.substr(name.rfind(':') + 1), device, current_stream(device), tensors, copies};
   }
 
   Stack run_now() {
@@ -166,9 +169,8 @@ class Call {
                               : may_stay_on_host(tensor, formal)) {
           return;
         }
-        const auto where = c10::str(schema_.name(), " ", schema_.overload_name(), " ",
-                                    formal.name(), " ", tensor.device());
-        host->call("refuse_mixed_devices", where, {device, op_.hasTag(at::Tag::pointwise)});
+        early.refuse_mixed_devices(schema_.name(), schema_.overload_name(), formal.name(),
+                                   tensor.device().str(), device, op_.hasTag(at::Tag::pointwise));
       });
     }
   }
@@ -229,7 +231,7 @@ class Call {
     }
     if (traits_.copies) return arguments_[0].toTensor();
     if (result.layout() != c10::kStrided || result.is_quantized() || result.is_nested()) {
-      host->call("refuse", "layout " + schema_.name(), {});
+      early.refuse_layout(schema_.name());
     }
     for (const auto& [alias, tensor] : aliases_) {
       if (result.is_alias_of(alias)) return over(tensor.storage(), result);
@@ -296,7 +298,7 @@ struct Kernel final : c10::OperatorKernel {
 };
 
 void fall_back(const c10::OperatorHandle& op, Stack* stack) {
-  host->call("fall_back", op.schema().name(), {op.hasKernelForDispatchKey(c10::DispatchKey::CPU)});
+  early.fall_back(op.schema().name(), op.hasKernelForDispatchKey(c10::DispatchKey::CPU));
   launch(op, stack, {.blocking = true});
 }
 
@@ -312,22 +314,22 @@ void launch(const c10::OperatorHandle& op, Stack* stack, const Traits& traits,
   std::optional<Stack> outputs;
   if (!pass_gate(call.device, current_stream(call.device))) {
     const Launch described = call.describe();
-    if (!host->admit(described, blocking)) {
+    if (!core().admit(described, blocking)) {
       if ((outputs = call.rehearse())) {
         auto body = call.deferred(*outputs, std::move(afterwards));
-        host->queue(described, std::move(body), call.deferred_bytes);
+        core().queue(described, {std::move(body)}, call.deferred_bytes);
       } else {
-        host->admit(described, /*blocking=*/true);
+        core().admit(described, /*blocking=*/true);
       }
     }
   }
   if (!outputs) {
     const int64_t stream = current_stream(call.device);
-    if (blocking) land_before(position_of(call.device, stream));
+    if (blocking && held_downloads) core().land_stream(call.device, stream);
     try {
       outputs = call.run_now();
     } catch (const c10::Error& error) {
-      host->call("explain_cpu_error", error.what_without_backtrace(), {call.device, stream});
+      core().explain_cpu_error(error.what_without_backtrace(), call.device, stream);
       throw;
     }
     if (afterwards) afterwards();

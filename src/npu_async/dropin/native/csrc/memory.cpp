@@ -55,16 +55,14 @@ void unmap(void* context) {
   munmap(span->first, span->second);
 }
 
-void fill_stats(c10::CachingAllocator::StatArray& stats, const std::string& name, int device) {
+void fill_stats(c10::CachingAllocator::StatArray& stats, const std::string& name, Stats& all) {
   const char* pools[] = {".all.", ".small_pool.", ".large_pool."};
   for (size_t pool = 0; pool < std::size(pools); ++pool) {
-    const auto read = [&](const char* field) {
-      return host->call("memory_stat", name + pools[pool] + field, {device});
-    };
-    stats[pool].current = read("current");
-    stats[pool].peak = read("peak");
-    stats[pool].allocated = read("allocated");
-    stats[pool].freed = read("freed");
+    const auto prefix = name + pools[pool];
+    stats[pool].current = all[prefix + "current"];
+    stats[pool].peak = all[prefix + "peak"];
+    stats[pool].allocated = all[prefix + "allocated"];
+    stats[pool].freed = all[prefix + "freed"];
   }
 }
 
@@ -77,34 +75,34 @@ struct Allocator final : c10::DeviceAllocator {
   void copy_data(void* to, const void* from, size_t count) const override {
     default_copy_data(to, from, count);
   }
-  bool initialized() override { return host->call("is_initialized", {}); }
-  void emptyCache(c10::MempoolId_t) override { host->call("empty_cache", {}); }
+  bool initialized() override { return early.is_initialized(); }
+  void emptyCache(c10::MempoolId_t) override { core().empty_cache(); }
   void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
     const auto* block = data.cast_context<Block>(free_block);
     if (block && block->device == stream.device_index() && block->stream != stream.id()) {
-      host->call("record_stream", {block->id, block->device, stream.id()});
+      core().record_stream(block->id, block->device, stream.id());
     }
   }
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
     c10::CachingDeviceAllocator::DeviceStats stats;
-    host->call("read_memory_stats", {device});
-#define POOLED(name) fill_stats(stats.name, #name, device);
+    Stats all = core().stats(device);
+#define POOLED(name) fill_stats(stats.name, #name, all);
     POOLED(allocation) POOLED(segment) POOLED(active) POOLED(inactive_split)
     POOLED(allocated_bytes) POOLED(reserved_bytes) POOLED(active_bytes)
     POOLED(inactive_split_bytes) POOLED(requested_bytes)
 #undef POOLED
-#define SCALAR(name) stats.name = host->call("memory_stat", #name, {device});
+#define SCALAR(name) stats.name = all[#name];
     SCALAR(num_alloc_retries) SCALAR(num_ooms) SCALAR(num_sync_all_streams)
     SCALAR(num_device_alloc) SCALAR(num_device_free) SCALAR(max_split_size)
 #undef SCALAR
     return stats;
   }
   void resetAccumulatedStats(c10::DeviceIndex device) override {
-    host->call("reset_accumulated_stats", {device});
+    core().reset_accumulated_stats(device);
   }
-  void resetPeakStats(c10::DeviceIndex device) override { host->call("reset_peaks", {device}); }
+  void resetPeakStats(c10::DeviceIndex device) override { core().reset_peaks(device); }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
-    return {host->call("free_memory", {device}), host->call("total_memory", {device})};
+    return {core().free_memory(device), core().total_memory(device)};
   }
 };
 
@@ -121,7 +119,7 @@ c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize
   const bool ask = nbytes > usage.unchecked - usage.live;
   if (ask) {
     lock.unlock();
-    host->call("allocate", {id, device, stream, nbytes, itemsize, padding});
+    core().allocate(id, device, stream, nbytes, itemsize, padding);
     lock.lock();
   } else {
     ledger.notes.emplace_back(id, device, stream, nbytes, itemsize, padding);

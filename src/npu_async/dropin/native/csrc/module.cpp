@@ -1,8 +1,9 @@
 // The extension module, and the way back into Python.
-#include "module.h"
-
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/device_lazy_init.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "runtime.h"
 
 namespace at::autocast {
 // Declared here because its header takes half a minute to compile.
@@ -10,54 +11,31 @@ TORCH_API Tensor cached_cast(at::ScalarType to_type, const Tensor& arg, c10::Dev
 }  // namespace at::autocast
 
 namespace npu {
+void bind_backend(py::module_& module);
 namespace {
 
-py::handle find_hook;
-
-struct Deferred {
-  std::function<void()> body;
-};
-
-int64_t as_integer(const py::object& result) {
-  return result.is_none() ? 0 : result.cast<int64_t>();
+template <class Result, class... Arguments>
+void bind_hook(std::function<Result(Arguments...)>& hook, py::object object, const char* name) {
+  TORCH_CHECK(py::hasattr(object, name), "npu_async: the hook ", name, " is missing");
+  hook = [kept = object.release(), method = py::str(name).release()](Arguments... arguments) {
+    py::gil_scoped_acquire gil;
+    return kept.attr(method)(std::forward<Arguments>(arguments)...).template cast<Result>();
+  };
 }
 
-struct PythonHost final : Host {
-  int64_t call(const char* name, const Ints& args) override {
-    py::gil_scoped_acquire gil;
-    return as_integer(hook(name)(*py::cast(args)));
-  }
-  int64_t call(const char* name, const std::string& text, const Ints& args) override {
-    py::gil_scoped_acquire gil;
-    return as_integer(hook(name)(text, *py::cast(args)));
-  }
-  bool admit(const Launch& launch, bool blocking) override {
-    py::gil_scoped_acquire gil;
-    return hook("admit")(describe(launch), blocking).cast<bool>();
-  }
-  void queue(const Launch& launch, std::function<void()> body, int64_t new_bytes) override {
-    py::gil_scoped_acquire gil;
-    hook("queue")(describe(launch), Deferred{std::move(body)}, new_bytes);
-  }
-
-  static py::tuple describe(const Launch& launch) {
-    py::list tensors;
-    for (const auto& tensor : launch.tensors) {
-      const Block* block = block_of(tensor.storage());
-      const auto dtype = c10::getDtypeNames(tensor.scalar_type()).first;
-      const py::tuple shape(py::cast(tensor.sizes().vec()));
-      tensors.append(py::make_tuple(block ? block->id : 0, dtype, shape));
-    }
-    return py::make_tuple(launch.name, launch.device, launch.stream, tensors, launch.copies);
-  }
-};
-
-void install(py::object finder) {
-  find_hook = finder.release();  // kept for good: hooks are called while Python shuts down
-  host = new PythonHost;
+void install(py::object state, py::object rules) {
+#define NPU_BIND_EARLY(object, name, signature) bind_hook(early.name, object, #name);
+  NPU_EARLY_HOOKS(NPU_BIND_EARLY)
   register_device();
   register_structural();
   register_fallback();
+}
+
+void connect(py::object session) {
+  auto* hooks = new CoreHooks;
+#define NPU_BIND_CORE(object, name, signature) bind_hook(hooks->name, session.attr(#object), #name);
+  NPU_CORE_HOOKS(NPU_BIND_CORE)
+  core_hooks = hooks;
 }
 
 std::optional<int64_t> block_id(const c10::Storage& storage) {
@@ -114,6 +92,7 @@ void bind_storage(py::module_& module) {
 
 // In a forked child every use of the device has to reach Python, which refuses it.
 void disown() {
+  core_hooks = nullptr;
   close_gate();
   set_device_count(0);
   torch::utils::set_requires_device_init(kNpu, true);
@@ -121,16 +100,19 @@ void disown() {
 
 }  // namespace
 
-py::object hook(const char* name) { return find_hook(name); }
-
 }  // namespace npu
 
 PYBIND11_MODULE(npu_async_native, module) {
   using namespace npu;
-  using without_gil = py::call_guard<py::gil_scoped_release>;
   py::class_<Deferred>(module, "Deferred")
       .def("__call__", torch::wrap_pybind_function_no_gil([](Deferred& self) { self.body(); }));
+  py::class_<Download, std::shared_ptr<Download>>(module, "Download")
+      .def("land", &Download::land)
+      .def("storage", [](Download& self) { return uintptr_t(self.destination.storage().data()); })
+      .def("address", [](Download& self) { return uintptr_t(self.destination.const_data_ptr()); })
+      .def("is_unread", [](Download& self) { return self.destination.storage().unique(); });
   module.def("install", install);
+  module.def("connect", npu::connect);
   module.def("disown", disown);
   module.def("watch_collective", watch_collective);
   module.def("register_view", register_view);
@@ -155,9 +137,6 @@ PYBIND11_MODULE(npu_async_native, module) {
   module.def("start_checking_races", start_checking_races);
   module.def("note_host_read", note_host_read);
   module.def("note_chosen_device", note_chosen_device);
-  module.def("note_wait", note_wait);
-  module.def("land_all", land_all, without_gil());
-  module.def("land_before_event", land_before_event, without_gil());
   module.def("block_of_storage", block_id);
   module.def("block_of", [](const at::Tensor& tensor) {
     const bool is_wrapper = tensor.key_set().has_any(c10::functorch_transforms_ks);

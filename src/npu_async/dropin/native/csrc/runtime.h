@@ -1,21 +1,17 @@
-// The native backend holds mechanism only. Every rule is Python's, reached through Host.
+// The native backend holds mechanism only. Every rule is Python's, reached through hooks.h.
 #pragma once
 
-#include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include <functional>
 #include <shared_mutex>
-#include <string>
-#include <tuple>
-#include <vector>
+
+#include "hooks.h"
 
 namespace npu {
 
 constexpr auto kNpu = c10::DeviceType::PrivateUse1;
 constexpr int kMaxDevices = 64;
-using Ints = std::vector<int64_t>;
 
 // What a CPU kernel calls in turn must not be recorded, cast or traced a second time.
 inline c10::DispatchKeySet above_the_kernel() {
@@ -26,25 +22,6 @@ inline c10::DispatchKeySet above_the_kernel() {
                            c10::DispatchKeySet(c10::DispatchKey::PythonTLSSnapshot);
   return keys;
 }
-
-struct Launch {
-  std::string name;
-  int64_t device;
-  int64_t stream;
-  std::vector<at::Tensor> tensors;  // those on the device; a copy's destination comes first
-  int64_t copies;
-};
-
-struct Host {
-  virtual ~Host() = default;
-  // Calls the Python hook of that name. None counts as 0.
-  virtual int64_t call(const char* name, const Ints& args) = 0;
-  virtual int64_t call(const char* name, const std::string& text, const Ints& args) = 0;
-  // Whether the op may run now, on this thread. With `blocking` it returns only once it may.
-  virtual bool admit(const Launch& launch, bool blocking) = 0;
-  virtual void queue(const Launch& launch, std::function<void()> body, int64_t new_bytes) = 0;
-};
-inline Host* host = nullptr;
 
 // devices.cpp
 void register_device();
@@ -147,20 +124,18 @@ void note_accesses(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arg
 void note_download(const at::Tensor& destination, c10::DeviceIndex device);
 void note_host_read(const std::string& name, const at::Tensor& tensor);
 
-// downloads.cpp: a non-blocking download shows only once the host has waited for it.
-struct Position {
-  int64_t device, stream;
-  int64_t tick;        // later for each position that is taken
-  int64_t last_wait;   // when the stream last waited for another, and so may follow any
+// downloads.cpp: bytes that have left the device, and reach the host's tensor when Python says so.
+inline std::atomic<int> held_downloads{0};
+class Download {
+ public:
+  Download(at::Tensor destination, at::Tensor data);
+  ~Download();
+  void land();
+  const at::Tensor destination;
+
+ private:
+  at::Tensor data_;
 };
-Position position_of(int64_t device, int64_t stream);
-void note_wait(int64_t device, int64_t stream);
-void note_event(int64_t handle, std::optional<Position> position);
-void hold_download(Position issued, at::Tensor destination, at::Tensor data);
-void land_before(Position reached);
-void land_before_event(int64_t handle);
-void land_into(const c10::Storage& storage);
-void land_all();
 
 // aliases.cpp
 at::Tensor tensor_on(c10::Storage storage, caffe2::TypeMeta dtype);

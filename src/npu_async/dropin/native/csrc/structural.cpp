@@ -1,4 +1,4 @@
-// Ops that make, move or relabel memory, and the layouts and dtypes that the device refuses.
+// Ops that make, move or relabel memory.
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty_like_native.h>
 #include <ATen/ops/_to_copy_native.h>
@@ -27,7 +27,7 @@ bool is_channels_last(optional<MemoryFormat> format) {
 
 void check_safe(const c10::Storage& storage) {
   if (!check_views || storage.device_type() != kNpu) return;
-  if (const Block* block = block_of(storage)) host->call("check_safe", {block->id});
+  if (const Block* block = block_of(storage)) core().check_safe(block->id);
 }
 
 // A view's CPU kernel touches no data, so it serves any device.
@@ -44,7 +44,7 @@ void as_strided(const c10::OperatorHandle& op, Stack* stack) {
   const Block* block = block_of(tensor.storage());
   if (block && block->descriptor.is_internal) {
     const auto dims = static_cast<int64_t>(torch::jit::peek(*stack, 1, 4).toListRef().size());
-    if (host->call("view_needs_a_copy", {block->descriptor.format, dims})) {
+    if (early.view_needs_a_copy(block->descriptor.format, dims)) {
       self = over(copy_of(tensor.storage(), block->nbytes - block->padding), tensor);
       describe(self.toTensor());
     }
@@ -75,7 +75,7 @@ struct Suggesting {
 at::Tensor empty(c10::IntArrayRef size, optional<c10::ScalarType> dtype, optional<c10::Layout>,
                  optional<c10::Device> device, optional<bool> pinned,
                  optional<MemoryFormat> format) {
-  if (is_channels_last(format) && !format_is_suggested) host->call("refuse", "empty format", {});
+  if (is_channels_last(format) && !format_is_suggested) early.refuse_channels_last("empty");
   c10::DeviceGuard guard(device_for(device, pinned));
   return described(at::detail::empty_generic(size, device_allocator(), kNpuKeys,
                                              c10::dtype_or_default(dtype), format));
@@ -117,22 +117,21 @@ at::Tensor clone(const at::Tensor& self, optional<MemoryFormat> format) {
 at::Tensor to_copy(const at::Tensor& self, optional<c10::ScalarType> dtype,
                    optional<c10::Layout> layout, optional<c10::Device> device,
                    optional<bool> pinned, bool non_blocking, optional<MemoryFormat> format) {
-  if (is_channels_last(format)) host->call("refuse", "to format", {});
+  if (is_channels_last(format)) early.refuse_channels_last("to");
   Suggesting suggesting(format);
   return at::native::_to_copy(self, dtype, layout, device, pinned, non_blocking, format);
 }
 
 at::Tensor to_dtype(const at::Tensor& self, c10::ScalarType dtype, bool non_blocking, bool copy,
                     optional<MemoryFormat> format) {
-  if (dtype == c10::kDouble && self.scalar_type() != dtype && host->call("replace_double", {})) {
-    dtype = c10::kFloat;
-  }
+  // The rule replaces no other dtype, so other casts are spared the call.
+  if (dtype == c10::kDouble && self.scalar_type() != dtype) dtype = early.cast_dtype(dtype);
   return at::native::to(self, dtype, non_blocking, copy, format);
 }
 
 at::Tensor contiguous(const at::Tensor& self, MemoryFormat format) {
   if (is_channels_last(format) && !self.is_contiguous(format)) {
-    host->call("refuse", "contiguous format", {});
+    early.refuse_channels_last("contiguous");
   }
   return at::native::contiguous(self, format);
 }
@@ -207,10 +206,13 @@ void copy(const c10::OperatorHandle& op, Stack* stack) {
   } else {
     const at::Tensor staged = at::detail::empty_cpu(to.sizes(), to.scalar_type());
     const at::Tensor destination = over(to.storage(), to);
-    const Position issued = position_of(from.device().index(), stream_of(from).id());
+    const auto stream = stream_of(from);
+    const int64_t tick = core().next_tick();
     torch::jit::peek(*stack, 0, 3) = staged;
-    launch(op, stack, {.copies = true, .reads_pinned_late = true},
-           [issued, staged, destination] { hold_download(issued, destination, staged); });
+    launch(op, stack, {.copies = true, .reads_pinned_late = true}, [=] {
+      auto download = std::make_shared<Download>(destination, staged);
+      core().hold(stream.device_index(), stream.id(), tick, std::move(download));
+    });
     if (check_races) note_download(to, from.device().index());
     stack->back() = to;
   }

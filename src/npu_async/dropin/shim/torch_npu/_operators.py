@@ -98,7 +98,7 @@ def _with_communicator(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _log_first_use(name: str) -> None:
-    state.lazy_call(lambda: state.runtime().call(FirstUse(name)))
+    state.lazy_call(lambda: state.session().call(FirstUse(name)))
 
 
 def _logging_first_use(function: Callable[..., Any], name: str) -> Callable[..., Any]:

@@ -17,6 +17,7 @@ from npu_async.dropin.machine import CANN_VERSION
 from npu_async.dropin.native.autocast import register_autocast
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.operators import register_operators
+from npu_async.dropin.process import rules
 from npu_async.dropin.process.state import state
 from npu_async.dropin.process.storages import storages
 from npu_async.errors import NotEmulatedError
@@ -70,7 +71,7 @@ def _register_device() -> None:
     for name, module in tuple(sys.modules.items()):
         if name.startswith("torch_npu.npu."):  # or `import torch.npu.amp` would make a copy
             sys.modules[name.replace("torch_npu", "torch", 1)] = module
-    native.install(state.find_hook)
+    native.install(state, rules)
     register_operators()
     register_autocast()
     torch.utils.generate_methods_for_privateuse1_backend(

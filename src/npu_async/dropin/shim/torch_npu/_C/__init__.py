@@ -35,49 +35,49 @@ def _block_of(storage: _Storage) -> int | None:
 
 def _npu_stopDevice(device: int) -> int:
     call = inputs.StopDevice(device_only=True, device=_on(device))
-    return int(state.runtime().call(call))
+    return int(state.session().call(call))
 
 
 def _npu_restart_device(device: int) -> None:
     call = inputs.RestartDevice(False, False, device_only=True, device=_on(device))
-    state.runtime().call(call)
+    state.session().call(call)
 
 
 def _npu_check_uce_in_memory(device: int) -> int:
     call = inputs.CheckUce(device=_on(device))
-    return int(state.runtime().call(call))
+    return int(state.session().call(call))
 
 
 def _npu_get_uce_addr() -> list[dict[str, int]]:
-    return state.runtime().memory.uce_addresses()
+    return state.session().memory.uce_addresses()
 
 
 def _recovery_all_npu_stream(device: int) -> None:
     call = inputs.RebuildStreams(device=_on(device))
-    state.runtime().call(call)
+    state.session().call(call)
 
 
 def _check_npu_data_ptr(storage: _Storage) -> bool:
     block = _block_of(storage)
-    return not block or state.runtime().memory.is_safe(block)
+    return not block or state.session().memory.is_safe(block)
 
 
 def _update_npu_data_ptr(storage: _Storage) -> None:
     if block := _block_of(storage):
-        state.runtime().call(inputs.MarkSafe(block))
+        state.session().call(inputs.MarkSafe(block))
 
 
 def _mark_all_npu_data_ptr_unsafe(device: int) -> None:
     call = inputs.MarkAllUnsafe(device=_on(device))
-    state.runtime().call(call)
+    state.session().call(call)
 
 
 def _set_npu_data_unsafe_flag(flag: bool) -> None:
-    state.runtime().call(inputs.SetUnsafeCheck(bool(flag)))
+    state.session().call(inputs.SetUnsafeCheck(bool(flag)))
 
 
 def _get_npu_data_unsafe_flag() -> bool:
-    return state.started is not None and state.started.session.process.unsafe.check_enabled
+    return state.started is not None and state.started.process.unsafe.check_enabled
 
 
 def _npu_get_soc_version() -> int:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process.refusals import to_exception
+from npu_async.dropin.process.rules import to_exception
 from npu_async.dropin.process.state import state
 from npu_async.errors import ErrCode, NotEmulatedError, dist_failure
 from npu_async.events import inputs
@@ -67,7 +67,7 @@ class ProcessGroupHCCL(native.Backend):  # type: ignore[misc]
             buffer_name=config.get("hccl_buffer_name"),
             group=options.group_id or identity,
         )
-        self._groups = state.runtime(ranks[rank]).groups
+        self._groups = state.session(ranks[rank]).groups
         self._groups.create(self, call, is_world=not options.global_ranks_in_group)
         if config.get("group_name"):
             self._set_hccl_comm_name(config["group_name"][:_NAME_LENGTH])
@@ -200,7 +200,7 @@ def create_backend(group: Any, given: object) -> ProcessGroupHCCL:
 def _dump_hccl_trace(
     includeCollectives: bool = True, includeStackTraces: bool = True, onlyActive: bool = False
 ) -> bytes:
-    return state.runtime().groups.dump_trace(
+    return state.session().groups.dump_trace(
         include_collectives=includeCollectives,
         include_stack_traces=includeStackTraces,
         only_active=onlyActive,
@@ -208,6 +208,6 @@ def _dump_hccl_trace(
 
 
 def _dump_hccl_trace_json(includeCollectives: bool = True, onlyActive: bool = False) -> bytes:
-    return state.runtime().groups.dump_trace(
+    return state.session().groups.dump_trace(
         as_json=True, include_collectives=includeCollectives, only_active=onlyActive
     )

@@ -14,7 +14,7 @@ _messages: dict[int, str] = {}  # of the open ranges
 
 def _log(event: Mstx) -> None:
     """Marks do not start the runtime, so early ones wait for the first use of a device."""
-    state.lazy_call(lambda: state.runtime().call(event))
+    state.lazy_call(lambda: state.session().call(event))
 
 
 def _mark(message: str, stream: int | None, device: int | None, _: int, domain: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, TypedStorage, UntypedStorage
 
-from npu_async.dropin.process.refusals import to_exception
+from npu_async.dropin.process.rules import to_exception
 from npu_async.dropin.process.state import state
 from npu_async.dropin.process.storages import storages
 from npu_async.errors import ErrCode, Failure
@@ -43,14 +43,14 @@ def _tensor_construct_from_storage(storage: Storage) -> Tensor:
 
 def _share_npu_(storage: Storage) -> tuple[Any, ...]:
     held = _held(storage, "_share_npu_")
-    return state.runtime().ipc.share(_untyped(storage), held)
+    return state.session().ipc.share(_untyped(storage), held)
 
 
 def _new_shared_npu(*items: Any) -> UntypedStorage:
     """The handle names the physical device, so the producer's index for it is not used."""
     _check("_new_shared_npu", items, (int, bytes, int, int, bytes, int, bytes, bool))
     _, handle, nbytes, offset, counters, slot, event, has_event = items
-    ipc = state.runtime().ipc
+    ipc = state.session().ipc
     return ipc.open(handle, nbytes, offset, counters, slot, event if has_event else None)
 
 

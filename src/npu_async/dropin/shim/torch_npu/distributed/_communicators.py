@@ -43,7 +43,7 @@ class _ShapesOnly:
 def named(name: str, tensor: Tensor, world_size: int) -> Any:
     if not has_values(tensor):
         return _ShapesOnly(world_size)
-    backend = state.runtime().groups.owner_of(lambda group: group.connected_name() == name)
+    backend = state.session().groups.owner_of(lambda group: group.connected_name() == name)
     need(backend is not None, f"no communicator has the name {name!r}")
     return Communicator(backend)
 
@@ -52,6 +52,6 @@ def of_neighbours(size: int) -> Communicator:
     """Of the block of `size` consecutive ranks that has this rank."""
     first = dist.get_rank() // size * size
     ranks = tuple(range(first, first + size))
-    backend = state.runtime().groups.owner_of(lambda group: tuple(group.ranks) == ranks)
+    backend = state.session().groups.owner_of(lambda group: tuple(group.ranks) == ranks)
     need(backend is not None, f"no process group has the ranks {list(ranks)}")
     return Communicator(backend)

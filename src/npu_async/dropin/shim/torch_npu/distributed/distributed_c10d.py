@@ -44,7 +44,7 @@ def reinit_process_group(
     group: dist.ProcessGroup | None = None, rebuild_link: bool = True
 ) -> dist.ProcessGroup | None:
     if not rebuild_link:
-        state.runtime().call(ReinitGroup(False, device=native.current_device()))
+        state.session().call(ReinitGroup(False, device=native.current_device()))
         return None
     group = group or c10d._get_default_group()
     if _uses_hccl(group):

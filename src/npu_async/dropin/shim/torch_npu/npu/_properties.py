@@ -60,12 +60,12 @@ def get_device_properties(device_name: Device = None) -> _NPUDeviceProperties:
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
     index = _valid_index(device)
-    memory = state.runtime().memory
+    memory = state.session().memory
     return memory.free_memory(index), memory.total_memory(index)
 
 
 def utilization(device: Device = None) -> int:
-    return state.runtime().memory.utilization(_valid_index(device))
+    return state.session().memory.utilization(_valid_index(device))
 
 
 def can_device_access_peer(device_id: Device, peer_device_id: Device) -> bool:

@@ -53,7 +53,7 @@ _recovery_all_npu_stream = _C._recovery_all_npu_stream
 def stop_device(device_id: int) -> int:
     call = StopDevice(device=_C._on(device_id))
     logger.info("stopping device %d", device_id)
-    return int(state.runtime().call(call))
+    return int(state.session().call(call))
 
 
 def restart_device(
@@ -62,4 +62,4 @@ def restart_device(
     flags = bool(rebuild_all_resources), bool(disable_tensor_unsafe_check)
     call = RestartDevice(*flags, device=_C._on(device_id))
     logger.info("restarting device %d", device_id)
-    state.runtime().call(call)
+    state.session().call(call)

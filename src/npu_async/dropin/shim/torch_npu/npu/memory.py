@@ -7,7 +7,7 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
-from npu_async.dropin.process.refusals import warn_once
+from npu_async.dropin.process.rules import warn_once
 from npu_async.dropin.process.state import state
 from torch_npu._not_emulated import stand_ins
 from torch_npu.npu.utils import Device, _get_device_index
@@ -55,7 +55,7 @@ def _deprecated(old: str, new: str) -> None:
 
 
 def memory_stats(device: Device = None) -> OrderedDict[str, int]:
-    return state.runtime().memory.stats(_index(device)) if state.is_initialized() else OrderedDict()
+    return state.session().memory.stats(_index(device)) if state.is_initialized() else OrderedDict()
 
 
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def max_memory_cached(device: Device = None) -> int:
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    state.runtime().memory.reset_peaks(_index(device))
+    state.session().memory.reset_peaks(_index(device))
 
 
 def reset_max_memory_allocated(device: Device = None) -> None:
@@ -110,12 +110,12 @@ def reset_max_memory_cached(device: Device = None) -> None:
 
 
 def reset_accumulated_memory_stats(device: Device = None) -> None:
-    state.runtime().memory.reset_accumulated_stats(_index(device))
+    state.session().memory.reset_accumulated_stats(_index(device))
 
 
 def empty_cache() -> None:
     if state.is_initialized():
-        state.runtime().memory.empty_cache()
+        state.session().memory.empty_cache()
 
 
 def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
@@ -125,11 +125,11 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
     if not 0 <= fraction <= 1:
         text = f"Invalid fraction value: {fraction}. Allowed range: 0~1"
         raise ValueError(text + pta_error(ErrCode.VALUE))
-    state.runtime().memory.set_fraction(_index(device), fraction)
+    state.session().memory.set_fraction(_index(device), fraction)
 
 
 def get_per_process_memory_fraction(device: Device = None) -> float:
-    return state.runtime().memory.fraction(_index(device))
+    return state.session().memory.fraction(_index(device))
 
 
 def get_allocator_backend() -> str:
@@ -137,7 +137,7 @@ def get_allocator_backend() -> str:
 
 
 def memory_snapshot(mempool_id: object = None) -> list[dict[str, Any]]:
-    return state.runtime().memory.segments() if state.is_initialized() else []
+    return state.session().memory.segments() if state.is_initialized() else []
 
 
 def _snapshot(device: Device = None, augment_with_fx_traces: bool = False) -> dict[str, Any]:

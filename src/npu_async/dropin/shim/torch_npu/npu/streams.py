@@ -51,13 +51,13 @@ class Event(torch.Event):
         super().record(stream)
         if self._is_interprocess:
             shared = self._share(stream.device_index)
-            state.runtime().ipc.events.record(shared, stream.device_index, stream.stream_id)
+            state.session().ipc.events.record(shared, stream.device_index, stream.stream_id)
 
     def wait(self, stream: torch.Stream | None = None) -> None:
         stream = stream or torch.accelerator.current_stream()
         super().wait(stream)
         if self._shared is not None:
-            state.runtime().ipc.events.wait(self._shared, stream.device_index, stream.stream_id)
+            state.session().ipc.events.wait(self._shared, stream.device_index, stream.stream_id)
 
     def query(self) -> bool:
         shared = self._shared
@@ -66,7 +66,7 @@ class Event(torch.Event):
     def synchronize(self) -> None:
         super().synchronize()
         if self._shared is not None:
-            state.runtime().ipc.events.synchronize(self._shared, self._device_index)
+            state.session().ipc.events.synchronize(self._shared, self._device_index)
 
     def ipc_handle(self) -> bytes:
         if not self._is_interprocess:
@@ -79,13 +79,13 @@ class Event(torch.Event):
     def from_ipc_handle(cls, device: Any, handle: bytes) -> Self:
         """The handle names the physical device, so `device` is not used."""
         event = cls(interprocess=True)
-        event._shared, event._device_index = state.runtime().ipc.open_event(handle)
+        event._shared, event._device_index = state.session().ipc.open_event(handle)
         event._handle = handle
         return event
 
     def _share(self, device: int) -> "SharedEvent":
         if self._shared is None:
-            ipc = state.runtime().ipc
+            ipc = state.session().ipc
             self._shared, self._device_index = ipc.new_event(), device
             self._handle = ipc.event_handle(self._shared, device)
         return self._shared
@@ -114,9 +114,7 @@ class Event(torch.Event):
 
 
 def _time_of(event: torch.Event) -> int:
-    time_ns = state.runtime().streams.event_time(event.event_id)
-    native.land_before_event(event.event_id)
-    return time_ns
+    return state.session().streams.event_time(event.event_id)
 
 
 class Stream(torch.Stream):
@@ -134,7 +132,7 @@ class Stream(torch.Stream):
 
     @staticmethod
     def _draw(device: int, priority: int) -> int:
-        return state.runtime().streams.new_stream(device, priority)
+        return state.session().streams.new_stream(device, priority)
 
     def wait_event(self, event: torch.Event) -> None:
         event.wait(self)
@@ -177,4 +175,4 @@ class SyncLaunchStream(Stream):
 
     @staticmethod
     def _draw(device: int, priority: int) -> int:
-        return state.runtime().streams.draw_stream(device, "sync")
+        return state.session().streams.draw_stream(device, "sync")

@@ -79,12 +79,11 @@ def set_device(device: Device) -> None:
 def synchronize(device: Device = None) -> None:
     refuse_in_capture("synchronize")
     index = _checked_index(device)
-    state.runtime().streams.synchronize_device(index)
-    native.land_all()
+    state.session().streams.synchronize_device(index)
 
 
 def ipc_collect() -> None:
-    state.runtime().call(IpcCollect())
+    state.session().call(IpcCollect())
 
 
 def is_bf16_supported(including_emulation: bool = False) -> bool:

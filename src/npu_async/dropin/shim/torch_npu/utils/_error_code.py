@@ -8,7 +8,7 @@ from types import TracebackType
 import torch.distributed as dist
 
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process.refusals import errors_are_compact
+from npu_async.dropin.process.rules import errors_are_compact
 from npu_async.dropin.process.state import state
 from npu_async.errors import FORCE_STOP, error_suffix, repeatable_text
 from npu_async.errors import ErrCode as ErrCode
@@ -43,10 +43,10 @@ class _NPUExceptionHandler:
 
     @property
     def force_stop_flag(self) -> bool:
-        return state.started is not None and state.started.session.process.force_stop
+        return state.started is not None and state.started.process.force_stop
 
     def set_force_stop_exception(self, flag: bool) -> None:
-        state.runtime().call(SetForceStop(bool(flag)))
+        state.session().call(SetForceStop(bool(flag)))
 
     def patch_excepthook(self) -> None:
         if sys.excepthook != self._excepthook:

@@ -75,7 +75,7 @@ def _take_up_maps(name: str, rank: int, workers: dict[str, Worker], is_static: b
     maps, devices = dict(workers[name].maps), rules.devices_of(name, workers)
     state.name_rank(rank)
     if devices or maps or state.started is not None:
-        state.runtime().call(inputs.RpcInit(name, maps))
+        state.session().call(inputs.RpcInit(name, maps))
     _routing.use(RpcTensorCodec(name, maps, devices))
 
 

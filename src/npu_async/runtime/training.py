@@ -1,6 +1,8 @@
-"""Finds a training program's tensors, for a fault's `target=` and to name the one that it hit."""
+"""Finds a training program's tensors and steps, for a fault's `target=` and `step=`."""
 
+import sys
 from collections.abc import Iterable, Iterator
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +29,9 @@ class Extent(NamedTuple):
     name: str
 
 
+Located = tuple[int, str, Extent]  # a block, a label, and where in the block
+
+
 def named_tensors(
     modules: Iterable[torch.nn.Module],
     optimizers: Iterable[torch.optim.Optimizer],
@@ -44,15 +49,28 @@ def named_tensors(
         if parameter.is_leaf:
             yield from _named(parameter.grad, "grad", f"{name}.grad")
         yield from _gradient_buffers(parameter, name)
-    for optimizer in optimizers:
-        for parameter, state in tuple(optimizer.state.items()):
-            for key, value in tuple(state.items()) if isinstance(state, dict) else ():
-                name = f"{names.get(parameter, 'state')}.{key}"
-                yield from _named(value, "step" if key == "step" else "optimizer", name)
+    yield from optimizer_state(optimizers, names)
     for holder in (*optimizers, *wrappers, *modules):
         yield from _gradient_buffers(
             holder, "optimizer" if isinstance(holder, dict) else type(holder).__name__
         )
+
+
+def optimizer_state(
+    optimizers: Iterable[torch.optim.Optimizer], names: dict[torch.Tensor, str]
+) -> Iterator[Named]:
+    """A scalar is a step count, which hardware keeps on the host, out of a fault's reach."""
+    for optimizer in optimizers:
+        for parameter, state in tuple(optimizer.state.items()):
+            for key, value in tuple(state.items()) if isinstance(state, dict) else ():
+                label = "optimizer" if getattr(value, "ndim", 0) else "step"
+                yield from _named(value, label, f"{names.get(parameter, 'state')}.{key}")
+
+
+def is_inner_step() -> bool:
+    """For a step's pre-hook to ask. One optimizer's step within another's does not count."""
+    stepping = sys._getframe(2)
+    return any(frame.f_code is stepping.f_code for frame, _ in walk_stack(stepping.f_back))
 
 
 def name_at(extents: list[Extent], offset: int, nbytes: int) -> str | None:

@@ -1,0 +1,167 @@
+"""Where a job listens, and a process's connection to it: MessagePack, each with its length."""
+
+import contextlib
+import os
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from npu_async.dropin import environment
+from npu_async.errors import InputError
+
+LOOPBACK = "127.0.0.1"
+GREETING = b"npu_async job 2\n"  # each side's first bytes; the number is the protocol's version
+HEADER_BYTES = 5  # a length, and whether the message answers a question
+_CONNECT_SECONDS = 30
+
+
+class Address(NamedTuple):
+    """With no port, `host` is the path of a Unix socket."""
+
+    host: str
+    port: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        host, _, port = text.rpartition(":")
+        is_port = port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536
+        if not host or not is_port:
+            raise InputError(f"an address is HOST:PORT, not {text!r}")
+        return cls(host, int(port))
+
+    @classmethod
+    def of_job(cls) -> "Address":
+        text = os.environ[environment.JOB]
+        return cls(text) if os.path.isabs(text) else cls.parse(text)
+
+    def __str__(self) -> str:
+        return self.host if self.port is None else f"{self.host}:{self.port}"
+
+
+@contextlib.contextmanager
+def _short(path: str) -> Iterator[str]:
+    """A socket's path may have only 107 bytes, and a temporary folder's can have more."""
+    folder = os.open(os.path.dirname(path), os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
+    finally:
+        os.close(folder)
+
+
+def listen(address: Address) -> tuple[socket.socket, Address]:
+    """Also gives the address to connect to. A path should be in a folder of the user's own."""
+    try:
+        if address.port is None:
+            with _short(address.host) as path:
+                family, backlog = socket.AF_UNIX, socket.SOMAXCONN
+                return socket.create_server(path, family=family, backlog=backlog), address
+        listener = socket.create_server(address, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        raise InputError(f"cannot listen on {address}: {error.strerror}") from None
+    host, port = listener.getsockname()
+    return listener, Address(LOOPBACK if host == "0.0.0.0" else host, port)
+
+
+def framed(message: object, is_answer: bool = False) -> bytes:
+    data = msgspec.msgpack.encode(message)
+    return (len(data) << 8 | is_answer).to_bytes(HEADER_BYTES, "big") + data
+
+
+def length_in(header: bytes) -> int:
+    return int.from_bytes(header, "big") >> 8
+
+
+class Connection:
+    """Blocking. One thread at a time may send and ask; `listen` reads on a thread of its own."""
+
+    def __init__(self, address: Address, patient: bool = False) -> None:
+        """A `patient` caller may have been started before the job."""
+        self.address = address
+        self._answers: queue.SimpleQueue[bytes] | None = None
+        family = socket.AF_UNIX if address.port is None else socket.AF_INET
+        self._socket = socket.socket(family)
+        self._file = self._socket.makefile("rb")
+        try:
+            self._connect(time.monotonic() + _CONNECT_SECONDS * patient)
+        except OSError as error:
+            self.close()
+            why = error.strerror or error
+            raise InputError(f"no npu-async job answers at {address}: {why}") from None
+
+    @property
+    def own_host(self) -> str:
+        """The address by which the job's other processes can reach this one."""
+        return LOOPBACK if self.address.port is None else str(self._socket.getsockname()[0])
+
+    def send(self, message: object) -> None:
+        self._socket.sendall(framed(message), socket.MSG_NOSIGNAL)
+
+    def ask(self, question: object, kind: Any = None) -> Any:
+        self.send(question)
+        return self.answer(kind)
+
+    def answer(self, kind: Any, seconds: float | None = None) -> Any:
+        """Raises ConnectionError once the job has ended."""
+        if self._answers is not None:
+            data = self._answers.get()
+        else:
+            self._socket.settimeout(seconds)
+            data = self._file.read(length_in(self._file.read(HEADER_BYTES)))
+        if not data:
+            raise ConnectionError(f"the job at {self.address} has ended")
+        return msgspec.msgpack.decode(data, type=kind)
+
+    def listen(self, on_letter: Callable[[bytes], None], on_end: Callable[[], None]) -> None:
+        """Its thread makes no object that could start the collector, and so run a finalizer."""
+        answers = self._answers = queue.SimpleQueue()
+
+        def receive() -> None:
+            with contextlib.suppress(OSError, ValueError):
+                while header := self._file.read(HEADER_BYTES):
+                    data = self._file.read(length_in(header))
+                    if len(data) == length_in(header):
+                        (answers.put if header[-1] else on_letter)(data)
+            on_end()
+            answers.put(b"")
+
+        threading.Thread(target=receive, name="npu_async connection", daemon=True).start()
+
+    def close(self) -> None:
+        with self._socket, self._file, contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def disown(self) -> None:
+        """In a forked child, whose copy would hide the parent's end from the job."""
+        if (descriptor := self._socket.detach()) >= 0:
+            os.close(descriptor)
+
+    def _connect(self, deadline: float) -> None:
+        if self.address.port is None:
+            self._socket.settimeout(None)  # with a timeout, a full backlog would refuse it
+            with _short(self.address.host) as path:
+                self._socket.connect(path)
+        self._socket.settimeout(_CONNECT_SECONDS)
+        while self.address.port is not None:
+            try:
+                self._socket.connect(self.address)
+                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                break
+            except (ConnectionRefusedError, ConnectionAbortedError):
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
+        self._socket.sendall(GREETING, socket.MSG_NOSIGNAL)
+        if self._file.read(len(GREETING)) != GREETING:
+            raise ConnectionError("what listens there is something else, or another version")
+        self._socket.settimeout(None)
+
+
+def ask_job(question: object, kind: Any = None, address: Address | None = None) -> Any:
+    """From any thread of any process of the job."""
+    with contextlib.closing(Connection(address or Address.of_job())) as connection:
+        return connection.ask(question, kind)

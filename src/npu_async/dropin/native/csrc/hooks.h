@@ -1,0 +1,104 @@
+// Every call that the native side makes into Python: the object, its method, and the signature.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <map>
+
+namespace c10d {
+struct ReduceOp;
+}
+
+namespace npu {
+
+using Text = const std::string&;
+using Ints = std::vector<int64_t>;
+using Tensors = std::vector<at::Tensor>;
+using Stats = std::map<std::string, int64_t>;
+using TensorMeta = std::tuple<int64_t, std::string, Ints>;  // block, dtype and shape
+// Its name, device and stream; its tensors on the device; how many of those a copy writes to.
+using Launch = std::tuple<std::string, int, int64_t, std::vector<TensorMeta>, int64_t>;
+// Block, first byte, item size, sizes and strides.
+using Views = std::vector<std::tuple<int64_t, int64_t, int64_t, Ints, Ints>>;
+struct Deferred {
+  std::function<void()> body;
+};
+class Download;
+
+// These work before the core has started.
+#define NPU_EARLY_HOOKS(HOOK)                                                                    \
+  HOOK(state, session, void())                                                                   \
+  HOOK(state, device_count, int())                                                               \
+  HOOK(state, check_device, void(int device))                                                    \
+  HOOK(state, is_initialized, bool())                                                            \
+  HOOK(state, note_missing_backend, void(Text device_type))                                      \
+  HOOK(state, note_default_device, void(int chosen))                                             \
+  HOOK(rules, cast_dtype, at::ScalarType(at::ScalarType wanted))                                 \
+  HOOK(rules, check_rng_state, void(int64_t nbytes))                                             \
+  HOOK(rules, check_rng_offset, void(uint64_t offset))                                           \
+  HOOK(rules, fall_back, void(Text op, bool has_cpu_kernel))                                     \
+  HOOK(rules, refuse_channels_last, void(Text op))                                               \
+  HOOK(rules, refuse_collective, void(Text name))                                                \
+  HOOK(rules, refuse_event_device, void(int event_device, int stream_device))                    \
+  HOOK(rules, refuse_layout, void(Text op))                                                      \
+  HOOK(rules, refuse_mixed_devices,                                                              \
+       void(Text op, Text overload, Text argument, Text its_device, int device, bool pointwise)) \
+  HOOK(rules, view_needs_a_copy, bool(int64_t format, int64_t dims))
+
+// The first use of one of these starts it. Events, works and groups are handles.
+#define NPU_CORE_HOOKS(HOOK)                                                                     \
+  HOOK(launches, admit, bool(const Launch&, bool blocking))                                      \
+  HOOK(launches, queue, void(const Launch&, Deferred, int64_t new_bytes))                        \
+  HOOK(launches, check_safe, void(int64_t block))                                                \
+  HOOK(accesses, note_access,                                                                    \
+       void(Text op, int device, int64_t stream, bool blocks, Views reads, Views writes))        \
+  HOOK(downloads, next_tick, int64_t())                                                          \
+  HOOK(downloads, hold, void(int device, int64_t stream, int64_t tick, std::shared_ptr<Download>)) \
+  HOOK(downloads, land_stream, void(int device, int64_t stream))                                 \
+  HOOK(downloads, land_into, void(uintptr_t storage))                                            \
+  HOOK(streams, new_stream, int64_t(int device, int priority))                                   \
+  HOOK(streams, query_stream, bool(int device, int64_t stream))                                  \
+  HOOK(streams, synchronize_stream, void(int device, int64_t stream))                            \
+  HOOK(streams, synchronize_device, void(int device))                                            \
+  HOOK(streams, record_event, void(int64_t event, int device, int64_t stream, int64_t work))     \
+  HOOK(streams, wait_event, void(int64_t event, int device, int64_t stream))                     \
+  HOOK(streams, query_event, bool(int64_t event))                                                \
+  HOOK(streams, synchronize_event, void(int64_t event))                                          \
+  HOOK(streams, event_time, int64_t(int64_t event))                                              \
+  HOOK(memory, allocate, void(int64_t block, int device, int64_t stream, int64_t nbytes,         \
+                              int64_t itemsize, int64_t padding))                                \
+  HOOK(memory, explain_cpu_error, void(Text error, int device, int64_t stream))                  \
+  HOOK(memory, record_stream, void(int64_t block, int device, int64_t stream))                   \
+  HOOK(memory, empty_cache, void())                                                              \
+  HOOK(memory, stats, Stats(int device))                                                         \
+  HOOK(memory, reset_accumulated_stats, void(int device))                                        \
+  HOOK(memory, reset_peaks, void(int device))                                                    \
+  HOOK(memory, free_memory, int64_t(int device))                                                 \
+  HOOK(memory, total_memory, int64_t(int device))                                                \
+  HOOK(groups, collective,                                                                       \
+       void(int64_t group, int64_t work, Text name, const Tensors& sent, const Tensors& received, \
+            const c10d::ReduceOp*, std::optional<int64_t> rank, const Ints& input_splits,        \
+            const Ints& output_splits))                                                          \
+  HOOK(groups, start_coalescing, void(int64_t group))                                            \
+  HOOK(groups, end_coalescing, void(int64_t group, int64_t work))                                \
+  HOOK(groups, group_seq, uint64_t(int64_t group))                                               \
+  HOOK(groups, set_group_timeout, void(int64_t group, int64_t milliseconds))                     \
+  HOOK(groups, shut_down_group, void(int64_t group))                                             \
+  HOOK(groups, wait_work, void(int64_t work))                                                    \
+  HOOK(groups, work_is_completed, bool(int64_t work))                                            \
+  HOOK(groups, work_seq, uint64_t(int64_t work))
+
+#define NPU_DECLARE(object, name, signature) std::function<signature> name;
+struct EarlyHooks { NPU_EARLY_HOOKS(NPU_DECLARE) };
+struct CoreHooks { NPU_CORE_HOOKS(NPU_DECLARE) };
+
+// Never destroyed: hooks are called while Python shuts down.
+inline EarlyHooks& early = *new EarlyHooks;
+inline std::atomic<const CoreHooks*> core_hooks{nullptr};
+inline const CoreHooks& core() {
+  if (!core_hooks) early.session();
+  return *core_hooks;
+}
+
+}  // namespace npu

@@ -1,0 +1,64 @@
+"""The core's rules as hooks: these only give its failures and warnings a real process's form."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from npu_async.device import formats
+from npu_async.dropin import environment
+from npu_async.dropin.native.load import native
+from npu_async.errors import Failure
+from npu_async.hccl import support
+from npu_async.ops import device_rules
+from npu_async.settings.environment import Settings, read_settings
+
+_warned: set[str] = set()
+
+
+def setting(name: str) -> Settings:
+    """As one variable has it now. A bad value in another is not this caller's error."""
+    return read_settings({name: os.environ.get(name, "")})
+
+
+def errors_are_compact() -> bool:
+    return setting("TORCH_NPU_COMPACT_ERROR_OUTPUT").compact_errors
+
+
+def to_exception(failure: Failure) -> Exception:
+    return failure.as_raised(native.current_device(), environment.rank_id(), errors_are_compact())
+
+
+def warn_once(text: str) -> None:
+    if text not in _warned:
+        _warned.add(text)
+        if environment.warnings_are_shown():
+            warnings.warn(text, stacklevel=3)
+
+
+def _raising(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def hook(*arguments: Any) -> Any:
+        try:
+            return rule(*arguments)
+        except Failure as failure:
+            raise to_exception(failure) from None
+
+    return hook
+
+
+@_raising
+def fall_back(op: str, has_cpu_kernel: bool) -> None:
+    is_allowed = os.environ.get("TORCH_NPU_FALLBACK_CPU_DISABLE") != "1"
+    device_rules.fall_back(op, has_cpu_kernel, is_allowed, warn_once)
+
+
+cast_dtype = functools.partial(device_rules.cast_dtype, warn=warn_once)
+view_needs_a_copy = functools.partial(formats.view_needs_a_copy, warn=warn_once)
+check_rng_offset = _raising(device_rules.check_rng_offset)
+check_rng_state = _raising(device_rules.check_rng_state)
+refuse_channels_last = _raising(device_rules.refuse_channels_last)
+refuse_collective = _raising(support.refuse_collective)
+refuse_event_device = _raising(device_rules.refuse_event_device)
+refuse_layout = device_rules.refuse_layout
+refuse_mixed_devices = _raising(device_rules.refuse_mixed_devices)
