@@ -19,13 +19,7 @@ class AccessRecorder(TorchDispatchMode):
         self._reads: dict[Span, None] = {}
         self._writes: dict[Span, None] = {}
 
-    def __torch_dispatch__(
-        self,
-        func: Any,
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not func.is_view and touches_data(func.overloadpacket.__name__):
             for position, formal in enumerate(func._schema.arguments):

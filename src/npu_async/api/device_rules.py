@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy
 import torch
 
 from npu_async.api.rank_client import RankClient
@@ -55,6 +56,10 @@ def _register(op: Any, apply: Callable[[RankClient, Arguments], None]) -> None:
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         client, given = _CLIENT.get(), dict(zip(names, args, strict=False), **kwargs)
+        if not isinstance(number := given["self"], torch.Tensor):  # torch is casting a scalar
+            with rules.without_rules():
+                given["self"] = torch.from_numpy(numpy.array(number))
+                return op(given.pop("self"), **given)
         try:
             apply(client, given)
         except Failure as failure:

@@ -18,13 +18,7 @@ class UnsafeGuard(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._client = client
 
-    def __torch_dispatch__(
-        self,
-        func: Any,
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, process = func.overloadpacket.__name__, self._client.process
         written, read = (args[:1], args[1:]) if name in COPIES else ((), args)

@@ -1,7 +1,8 @@
 """The device task: launches what the host has queued, and holds the driver's error state."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npu_async.device.allocator import Allocator
 from npu_async.device.driver_error import DriverError
@@ -20,28 +21,24 @@ _POOLS = ("normal", "high", "sync")
 PhysicalDevice = tuple[str, int]  # a node and a physical id, where ranks choose their own devices
 
 
-@dataclass(slots=True)
-class Abort:
+class Abort(Struct):
     error: DriverError
     over: Signal
     fails: bool
 
 
-@dataclass(slots=True)
-class Refuse:
+class Refuse(Struct):
     """An op that was launched turns out to be one that the library refuses."""
 
     op: Op
     error: DriverError
 
 
-@dataclass(slots=True)
-class Release:
+class Release(Struct):
     error: DriverError
 
 
-@dataclass(slots=True)
-class _AbortOver:
+class _AbortOver(Struct):
     abort: Abort
 
 

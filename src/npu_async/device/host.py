@@ -16,8 +16,9 @@ A real process has real threads, which wait for their own calls. There `issue` h
 import asyncio
 from collections import deque
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from npu_async.device.driver_error import Noticed
 from npu_async.device.ops import Op
@@ -30,8 +31,7 @@ from npu_async.events.derived import HostRaised, HostReturned
 from npu_async.events.rank_log import RankLog
 
 
-@dataclass(slots=True)
-class Wait:
+class Wait(Struct):
     """Ends with the signal or at `until`; if `polling`, also at any `nudge`."""
 
     what: Callable[[], str]
@@ -43,41 +43,20 @@ class Wait:
 Steps = Generator[Wait, None, Any]
 
 
-class Pending:
+class Pending(Struct, eq=False):
     """A call that may not have returned yet."""
 
-    __slots__ = (
-        "done",
-        "error",
-        "future",
-        "mode",
-        "op",
-        "request",
-        "steps",
-        "timer",
-        "took_late_error",
-        "value",
-        "wait",
-    )
-
-    def __init__(
-        self,
-        request: Event,
-        steps: Steps,
-        mode: Literal["issue", "block", "control"],
-        op: Op | None = None,
-    ) -> None:
-        self.request = request
-        self.steps = steps
-        self.mode = mode
-        self.op = op
-        self.wait: Wait | None = None
-        self.timer: Timer | None = None
-        self.future: asyncio.Future[None] | None = None
-        self.done = False
-        self.took_late_error = False
-        self.value: Any = None
-        self.error: Exception | None = None
+    request: Event
+    steps: Steps
+    mode: Literal["issue", "block", "control"]
+    op: Op | None = None
+    wait: Wait | None = None
+    timer: Timer | None = None
+    future: asyncio.Future[None] | None = None
+    done: bool = False
+    took_late_error: bool = False
+    value: Any = None
+    error: Exception | None = None
 
     async def result(self, loop: asyncio.AbstractEventLoop) -> Any:
         if self.done:
@@ -94,20 +73,20 @@ class Pending:
             del error  # a cycle through this frame would keep the caller's tensors alive
 
 
-@dataclass(slots=True)
-class Interrupt:
+class Interrupt(Struct):
     """Asks the host to change its own state."""
 
     action: Callable[[], None]
 
 
-@dataclass(slots=True)
-class _Resume:
+class _Resume(Struct):
     call: Pending
     wait: Wait
 
 
 class Host(Actor):
+    """One for each process. `Process.call` gives it calls, and other tasks send it messages."""
+
     lag = HOST_LAG
 
     def __init__(self, engine: Engine, log: RankLog, compact_errors: bool, threaded: bool) -> None:

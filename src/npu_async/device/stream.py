@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npu_async.device.driver_error import DriverError, Range
 from npu_async.device.ops import Op, State
@@ -15,8 +16,7 @@ from npu_async.events.base import Event
 _PEER_TIMEOUT_TEXT = "EI0002: The wait for a peer timed out; the limit is HCCL_EXEC_TIMEOUT."
 
 
-@dataclass(slots=True)
-class Fail:
+class Fail(Struct):
     """To a device: enter the error state."""
 
     code: DriverCode
@@ -25,24 +25,20 @@ class Fail:
     ranges: tuple[Range, ...] = ()
 
 
-@dataclass(slots=True)
-class Completed:
+class Completed(Struct):
     op: Op
 
 
-@dataclass(slots=True)
-class Halt:
+class Halt(Struct):
     state: State
     error: DriverError
 
 
-@dataclass(slots=True)
-class _Ready:
+class _Ready(Struct):
     op: Op
 
 
-@dataclass(slots=True)
-class _Expired:
+class _Expired(Struct):
     op: Op
     code: DriverCode
     cann_text: str

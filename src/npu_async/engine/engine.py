@@ -29,6 +29,8 @@ def wake(future: asyncio.Future[None] | None) -> None:
 
 
 class Engine:
+    """Used only on its loop's thread."""
+
     def __init__(self, origin: int | None = None) -> None:
         """`origin` is the loop's time that counts as 0; by default, now."""
         self.loop = asyncio.get_running_loop()

@@ -1,6 +1,7 @@
 """One process's events, and the outages by which waits are blamed on a rank."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from npu_async.events.base import Event
 from npu_async.events.derived import RankRecovered, WorkBlocked
@@ -10,37 +11,18 @@ from npu_async.events.journal import E, Journal
 Outages = dict[int, Event]
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class RankLog:
     """Logs events as one process's, and links each step of a fault or recovery to the last."""
 
-    __slots__ = (
-        "_on_outage",
-        "attempt",
-        "chain",
-        "device",
-        "journal",
-        "outages",
-        "rank",
-        "recovering",
-    )
-
-    def __init__(
-        self,
-        journal: Journal,
-        outages: Outages,
-        rank: int,
-        attempt: int,
-        device: int,
-        on_outage: Callable[[int], None],
-    ) -> None:
-        self.journal = journal
-        self.outages = outages  # the whole job's
-        self.rank = rank
-        self.attempt = attempt
-        self.device = device  # the one that it has used last
-        self._on_outage = on_outage
-        self.chain: Event | None = None  # the newest event of a fault or recovery in progress
-        self.recovering = False
+    journal: Journal
+    outages: Outages  # the whole job's
+    rank: int
+    attempt: int
+    device: int  # the one that it has used last
+    _on_outage: Callable[[int], None]
+    chain: Event | None = None  # the newest event of a fault or recovery in progress
+    recovering: bool = False
 
     def emit(self, event: E, cause: Event | None = None) -> E:
         event.rank = self.rank

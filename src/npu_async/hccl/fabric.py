@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from npu_async.engine.actor import Actor
 from npu_async.engine.engine import Engine
@@ -35,13 +36,11 @@ class DumpSignal(Message):
     cause: Event
 
 
-@dataclass(slots=True)
-class OutageBegan:
+class OutageBegan(Struct):
     rank: int
 
 
-@dataclass(slots=True)
-class _LinkUp:
+class _LinkUp(Struct):
     link: LinkDown
 
 

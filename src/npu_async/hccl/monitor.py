@@ -1,6 +1,6 @@
 """The thread that dumps the flight recorder when any rank's watchdog asks."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from npu_async.engine.actor import Actor, next_tick
 from npu_async.engine.engine import Engine
@@ -12,8 +12,7 @@ from npu_async.hccl.fabric import DumpSignal
 from npu_async.hccl.flight_recorder import FlightRecorder
 
 
-@dataclass(slots=True)
-class _Poll:
+class _Poll(Struct):
     cause: Event
 
 

@@ -1,8 +1,9 @@
 """A process group's watchdog, and its work-meta list."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from enum import IntEnum
+
+from msgspec import Struct
 
 from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Interrupt
@@ -26,14 +27,12 @@ class Status(IntEnum):
     STOP = 2
 
 
-@dataclass(slots=True)
-class SetStatus:
+class SetStatus(Struct):
     status: Status
     cause: Event
 
 
-@dataclass(slots=True)
-class Clear:
+class Clear(Struct):
     cause: Event
 
 
@@ -45,16 +44,14 @@ class _Pass:
     pass
 
 
-@dataclass(slots=True)
-class _Listed:
+class _Listed(Struct):
     work: Work
     followed: bool = False
     warned: bool = False
     signalled: bool = False
 
 
-@dataclass(slots=True)
-class _WorkError:
+class _WorkError(Struct):
     listed: _Listed
     text: str
     cause: Event

@@ -17,6 +17,8 @@ _MAX_NOTABLE = 100_000
 
 
 class Merger:
+    """Used on the coordinator's thread. The launcher reads it once that has ended."""
+
     def __init__(self, file: FileSink | None, on_event: Callable[[Event], None]) -> None:
         self._on_event = on_event
         self.notable: list[Event] = []  # all but the routine ones, for the summary

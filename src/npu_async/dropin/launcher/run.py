@@ -110,6 +110,8 @@ def _private_folder() -> Iterator[str]:
 
 
 class _Supervisor:
+    """Forks on creation. The host uses its first methods, and the child `supervise`."""
+
     def __init__(self, launch: Launch, folder: str) -> None:
         self.why_stopped: str | None = None
         self._launch = launch

@@ -17,7 +17,7 @@ _WINDOW_SECONDS = 0.5
 
 
 class Request:
-    __slots__ = ("began", "error", "is_over", "over", "value")
+    """Filled in on the core's thread. Its caller reads it only once `over` has been released."""
 
     def __init__(self) -> None:
         self.began = time.monotonic()

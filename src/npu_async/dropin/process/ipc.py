@@ -23,6 +23,8 @@ _NO_EVENT = bytes(EVENT.length)
 
 
 class Ipc:
+    """The program's threads call it, also those on which queues pickle."""
+
     def __init__(self, bridge: Bridge, node: str, physical_ids: tuple[int, ...]) -> None:
         self.events = SharedEvents(bridge)
         self._bridge = bridge

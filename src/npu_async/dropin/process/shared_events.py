@@ -36,6 +36,8 @@ class SharedEvent(NamedTuple):
 
 
 class SharedEvents:
+    """The program's threads call it."""
+
     def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge
         self._watched: list[tuple[SharedEvent, int, Op]] = []

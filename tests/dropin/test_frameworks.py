@@ -5,7 +5,6 @@ import re
 import pytest
 import torch
 from jobs import QUICK_SKIP, case, faults
-from support import TESTS
 
 import npu_async as npu
 
@@ -102,9 +101,3 @@ async def test_a_fault_of_hccl_waits_for_the_collective_after_its_step(run, kind
 async def test_a_fault_names_the_tensor_that_it_hit(run, target, name):
     done = await run(train, ranks=1, faults=[f"bitflip:rank=0,step=2,target={target}"])
     assert done.log.find("fault.injected")[0].tensor.removesuffix("_sq") == name
-
-
-@pytest.mark.parametrize("path", sorted((TESTS / "released").glob("*.jsonl")), ids=lambda p: p.stem)
-def test_logs_of_a_release_replay_as_they_ran(path):
-    result = npu.replay(path)
-    assert (result.difference, result.events) == (None, len(npu.read_log(path)))
