@@ -161,9 +161,9 @@ async def test_an_unrelated_collective_does_not_make_a_kernel_run_early(single):
 async def test_a_cancelled_await_does_not_swallow_an_error(single, patience):
     async with single() as (rank, _):
         rank.stream.launch(lambda: 1 / 0, duration=1)
-        with pytest.raises(TimeoutError):
-            async with asyncio.timeout(patience):
-                await rank.device.synchronize()
+        asyncio.get_running_loop().call_later(patience, asyncio.current_task().cancel)
+        with pytest.raises(asyncio.CancelledError):
+            await rank.device.synchronize()
         await anyio.sleep(2)
         with pytest.raises(ZeroDivisionError):
             await rank.device.synchronize()

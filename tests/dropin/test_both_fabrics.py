@@ -40,8 +40,22 @@ class AsyncDoor:
         await self._rank.reinit_process_group(None, rebuild_link)
 
 
+class Barrier:
+    """asyncio has one only from Python 3.11."""
+
+    def __init__(self):
+        self.waiting = []
+
+    async def wait(self):
+        self.waiting.append(turn := asyncio.Event())
+        if len(self.waiting) == SIZE:
+            while self.waiting:
+                self.waiting.pop(0).set()
+        await turn.wait()
+
+
 async def in_memory(run, name):
-    scenario, barrier = SCENARIOS[name], asyncio.Barrier(SIZE)
+    scenario, barrier = SCENARIOS[name], Barrier()
     done = await run(
         lambda rank: scenario.program(AsyncDoor(rank, barrier)),
         SIZE,

@@ -4,7 +4,7 @@ import collective_cases
 import pytest
 import torch
 from support import SECOND, TESTS, error_of, mode, one_all_reduce, python
-from torch.distributed import ReduceOp
+from torch.distributed import ReduceOp, _make_nccl_premul_sum
 
 from npu_async.hccl.dtypes import HCCL_TYPES, scalar_type_name
 
@@ -82,7 +82,7 @@ async def test_upstreams_side_effects_of_avg_and_premul_sum(run):
             rank.device.empty(1),
         )
         await rank.world.reduce(averaged, 0, "avg")
-        await rank.world.reduce_scatter_tensor(out, scaled, ReduceOp.PREMUL_SUM(0.5))
+        await rank.world.reduce_scatter_tensor(out, scaled, _make_nccl_premul_sum(0.5))
         return averaged.item(), scaled.tolist(), out.item()
 
     assert (await run(program)).results == [(4, [1, 2], 2), (2, [1, 2], 4)]
@@ -250,7 +250,7 @@ async def test_argument_checks_raise_at_the_call_before_connecting(cluster):
         (torch.complex64, "sum", "Unsupported data type for HCCL process group"),
         (torch.int32, ReduceOp.BAND, "Cannot use ReduceOp.BAND with HCCL"),
         (torch.int64, "avg", "can't be cast to the desired output type Long"),
-        (torch.int32, ReduceOp.PREMUL_SUM(2.0), "PreMulSum Data type must be"),
+        (torch.int32, _make_nccl_premul_sum(2.0), "PreMulSum Data type must be"),
     ],
 )
 async def test_dtype_checks_come_after_the_sequence_number_has_advanced(single, dtype, op, message):

@@ -52,7 +52,7 @@ class Runtime(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.runner = asyncio.Runner(loop_factory=npu.new_event_loop)
+        self.loop = npu.new_event_loop()
         self.folder = tempfile.TemporaryDirectory()
         self.path = Path(self.folder.name, "run.jsonl")
         self.job = None
@@ -62,9 +62,9 @@ class Runtime(RuleBasedStateMachine):
     @initialize(env=st.sampled_from(ENVS), seed=st.integers(0, 3), connect=st.booleans())
     def start(self, env, seed, connect):
         self.job = npu.Cluster(SIZE, env=env, seed=seed, log=self.path)
-        self.runner.run(self.job.__aenter__())
+        self.loop.run_until_complete(self.job.__aenter__())
         if connect:
-            self.runner.run(self.job.run(lambda rank: rank.world.barrier()))
+            self.loop.run_until_complete(self.job.run(lambda rank: rank.world.barrier()))
 
     def on(self, indices, action):
         async def apply():
@@ -72,7 +72,7 @@ class Runtime(RuleBasedStateMachine):
                 with tolerating_faults():
                     action(self.job.ranks[index])
 
-        self.runner.run(apply())
+        self.loop.run_until_complete(apply())
 
     def in_background(self, awaitable):
         self.background.append(asyncio.ensure_future(awaitable))
@@ -144,17 +144,18 @@ class Runtime(RuleBasedStateMachine):
 
     @rule(seconds=st.sampled_from([5e-6, 2e-5, 0.005, 0.1, 3, 4000]))
     def wait(self, seconds):
-        self.runner.run(asyncio.sleep(seconds))
+        self.loop.run_until_complete(asyncio.sleep(seconds))
 
     def teardown(self):
-        with self.folder, self.runner:
+        with self.folder, contextlib.closing(self.loop):
             if self.job is not None:
-                self.runner.run(self.close())
+                self.loop.run_until_complete(self.close())
                 check_log(self.job.log, self.ran_while_stopped)
                 assert npu.replay(self.path).difference is None
 
     async def close(self):
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # unfired faults
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # unfired faults
             await self.job.__aexit__(None, None, None)
         for task in self.background:
             with tolerating_faults(), contextlib.suppress(asyncio.CancelledError):

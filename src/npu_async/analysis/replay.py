@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import anyio
+
 from npu_async.analysis.feeding import (
     MALFORMED,
     Caller,
@@ -155,8 +157,7 @@ class _Driver:
 
 def _on_own_loop(drive: Callable[[], Coroutine[Any, Any, T]]) -> T:
     def run() -> T:
-        with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-            return runner.run(drive())
+        return anyio.run(drive, backend_options={"loop_factory": VirtualLoop})
 
     if asyncio._get_running_loop() is None:
         return run()

@@ -10,12 +10,13 @@ import warnings
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Self, TypeVar, final
+from typing import Any, TypeVar, final
 
 import anyio
 import msgspec
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 from structlog.typing import Processor
+from typing_extensions import Self
 
 from npu_async.api.garbage import GarbagePacer
 from npu_async.api.rank import Rank
@@ -264,7 +265,8 @@ class Cluster:
 
     def _wrap(self, process: Process) -> Rank:
         identity = f"{self._seed}:{process.log.rank}:{process.log.attempt}".encode()
-        tasks = RankTasks(Rng(int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest())))
+        digest = hashlib.blake2b(identity, digest_size=7).digest()
+        tasks = RankTasks(Rng(int.from_bytes(digest, "big")))
         process.on_death = tasks.kill
         return Rank(
             RankClient(process, tasks, self._storage_records, self._pacer),

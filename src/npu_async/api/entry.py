@@ -1,9 +1,10 @@
 """Runs a program's main function."""
 
 from collections.abc import Awaitable, Callable
-from typing import TypeVar, TypeVarTuple
+from typing import TypeVar
 
 import anyio
+from typing_extensions import TypeVarTuple, Unpack
 
 from npu_async.engine.loop import new_event_loop
 from npu_async.faults.trial import Trial
@@ -12,7 +13,7 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 
-def run(main: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
+def run(main: Callable[[Unpack[Ts]], Awaitable[T]], *args: Unpack[Ts]) -> T:
     """Like `anyio.run`, on virtual time."""
     trial = Trial.wanting_a_result()
     is_first = trial is not None and not trial.cluster_log.exists()

@@ -70,7 +70,7 @@ class Meeting:
             this.complete()
         try:
             await asyncio.wait_for(this.is_complete.wait(), rpc._timeout or None)
-        except TimeoutError:
+        except asyncio.TimeoutError:
             absent = name_ranks([n for n in range(self._ranks) if n not in this.present])
             raise RuntimeError(f"init_rpc waited {rpc._timeout} s in vain for {absent}") from None
         finally:

@@ -10,6 +10,7 @@ from npu_async.api.arguments import ByReference
 from npu_async.api.rank_client import Exported, RankClient, StorageRecord
 from npu_async.api.storages import RankStorages
 from npu_async.api.stream import Event
+from npu_async.compat import split_off_bytes
 from npu_async.device.sharing import FREED, OTHER_SERVER, PRODUCER_GONE, Share, bad_handle
 from npu_async.events import inputs
 from npu_async.runtime.storages import check_can_be_sent, viewed_like
@@ -62,10 +63,7 @@ def share(storages: RankStorages, tensor: Tensor) -> ShareHandle:
 
 def _move_out(record: StorageRecord, storage: Any) -> Exported:
     """The storage becomes one view among others, so that its end can still be seen."""
-    memory: Any = torch.UntypedStorage(storage.nbytes())
-    memory._swap_data_ptr_(storage)  # no byte moves, as NumPy arrays may point at them
-    storage._swap_data_ptr_(memory[:])
-    exported = record.exported = Exported(memory)
+    exported = record.exported = Exported(split_off_bytes(storage))
     if allocation := record.client.process.device.allocator.allocation(record.block):
         allocation.storage = lambda: exported.memory
     return exported

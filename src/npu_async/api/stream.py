@@ -6,10 +6,11 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Generator
-from typing import Any, Generic, NoReturn, Self, TypeVar, final
+from typing import Any, Generic, NoReturn, TypeVar, final
 
 import torch
 from torch.utils._pytree import tree_leaves
+from typing_extensions import Self
 
 from npu_async.api.accesses import AccessRecorder
 from npu_async.api.arguments import COPIES, ByReference, converted, items_in, tensors_in

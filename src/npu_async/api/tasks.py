@@ -26,7 +26,7 @@ class RankTasks:
     def start(self, program: Coroutine[Any, Any, T], name: str) -> asyncio.Task[T]:
         context = contextvars.copy_context()
         context.run(_OWNER.set, self)
-        return asyncio.get_running_loop().create_task(program, name=name, context=context)
+        return context.run(asyncio.create_task, program, name=name)
 
     def is_current(self) -> bool:
         return _OWNER.get(None) is self

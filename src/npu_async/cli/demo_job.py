@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import npu_async as npu
+from npu_async.compat import ExceptionGroup
 
 STEPS = 6
 _REACTION_TIME = 0.1  # seconds, for a report to reach the coordinator and its order to come back

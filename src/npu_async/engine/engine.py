@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+from npu_async.compat import TaskInContext
 from npu_async.engine.loop import VirtualLoop
 from npu_async.settings.limits import MICROSECOND, MILLISECOND, SECOND
 
@@ -133,7 +134,7 @@ class Engine:
 
     def spawn(self, body: Coroutine[Any, Any, None], name: str, stop: Callable[[], None]) -> None:
         # Not an anyio task group: that cancels in an order which differs from run to run.
-        task = asyncio.Task(body, loop=self.loop, name=name, context=self._context)
+        task = TaskInContext(body, loop=self.loop, name=name, context=self._context)
         self._tasks[task] = stop
         task.add_done_callback(self._on_task_done, context=self._context)
 

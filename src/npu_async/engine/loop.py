@@ -9,7 +9,9 @@ import selectors
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, TypeVar
+
+from typing_extensions import TypeVarTuple, Unpack
 
 from npu_async.engine.threads import anyio_worker_is_busy, foreign_threads
 from npu_async.engine.waiting_tasks import waiting_tasks
@@ -70,7 +72,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return self.now_ns / SECOND
 
     def call_soon(
-        self, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
+        self, callback: Callable[[Unpack[Ts]], object], *args: Unpack[Ts], context: Any = None
     ) -> asyncio.Handle:
         if context is not self.runtime_context:
             return super().call_soon(callback, *args, context=context)
@@ -78,13 +80,21 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return self._shared_handle
 
     def call_later(
-        self, delay: float, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
+        self,
+        delay: float,
+        callback: Callable[[Unpack[Ts]], object],
+        *args: Unpack[Ts],
+        context: Any = None,
     ) -> asyncio.TimerHandle:
         when = None if delay == math.inf else self.now_ns + round(max(delay, 0) * SECOND)
         return self.call_at_ns(when, callback, args, context)
 
     def call_at(
-        self, when: float, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
+        self,
+        when: float,
+        callback: Callable[[Unpack[Ts]], object],
+        *args: Unpack[Ts],
+        context: Any = None,
     ) -> asyncio.TimerHandle:
         if when == math.inf:
             return self.call_at_ns(None, callback, args, context)
@@ -111,7 +121,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return timer
 
     def run_in_executor(
-        self, executor: Any, func: Callable[[*Ts], T], *args: *Ts
+        self, executor: Any, func: Callable[[Unpack[Ts]], T], *args: Unpack[Ts]
     ) -> asyncio.Future[T]:
         future = super().run_in_executor(executor, func, *args)
         self._executor_jobs += 1

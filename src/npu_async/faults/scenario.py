@@ -3,12 +3,12 @@
 import json
 import os
 import re
-import tomllib
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from npu_async.compat import tomllib
 from npu_async.errors import InputError
 from npu_async.faults.digest import VERSION
 from npu_async.faults.fault import Fault, fault_from_fields

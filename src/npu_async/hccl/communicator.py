@@ -182,10 +182,10 @@ class Communicator(Actor):
             zip(work.plan.primitives, work.peers, strict=True)
         ):
             sending = primitive.kind == "send"
-            pair = (me, peer) if sending else (peer, me)
-            partners = self._unmatched[*pair, "recv" if sending else "send"]
+            source, target = (me, peer) if sending else (peer, me)
+            partners = self._unmatched[source, target, "recv" if sending else "send"]
             if not partners:
-                self._unmatched[*pair, primitive.kind].append((work, index))
+                self._unmatched[source, target, primitive.kind].append((work, index))
             elif sending:
                 self._start_message(work, index, *partners.popleft())
             else:

@@ -45,7 +45,7 @@ def reduction_of(op: Any) -> tuple[str, Any]:
             f"op must be 'sum', 'avg', 'product', 'max', 'min' or a torch.distributed.ReduceOp, "
             f"not {op!r}"
         )
-    return name, op.factor if name == "premul_sum" else 1.0
+    return name, op.__getstate__()[1] if name == "premul_sum" else 1.0
 
 
 def span_of(tensor: torch.Tensor, block: int) -> Span:

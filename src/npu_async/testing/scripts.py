@@ -12,7 +12,10 @@ from npu_async.analysis.explain import Explanation, explain
 from npu_async.errors import InputError
 from npu_async.events.log import EventLog, read_log
 
-_COMMAND = "import sys; sys.argv[0] = 'npu-async'; from npu_async.cli.main import main; main()"
+_COMMAND = (
+    "import sys; sys.path[:] = filter(None, sys.path); sys.argv[0] = 'npu-async'; "
+    "from npu_async.cli.main import main; main()"
+)
 
 
 @final
@@ -33,7 +36,7 @@ class ScriptResult:
 
 
 def run_script(words: Sequence[object], log: Path, env: Mapping[str, str]) -> ScriptResult:
-    command = [sys.executable, "-P", "-c", _COMMAND, "run", f"--log={log}", *map(str, words)]
+    command = [sys.executable, "-c", _COMMAND, "run", f"--log={log}", *map(str, words)]
     done = subprocess.run(
         command, capture_output=True, text=True, errors="replace", env=env, check=False
     )

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
+from npu_async import compat
 from npu_async.errors import InputError, say
 
 MODULE = "npu_async_native"
@@ -22,6 +24,7 @@ _SOURCES = Path(__file__).with_name("csrc")
 # Headers take most of the time, so the files are compiled as two units, side by side.
 _BINDINGS = ("backend.cpp", "module.cpp")
 _ERROR_LINES = 20
+_PYBIND11_ABI = re.compile(rb"__pybind11_internals_(v\w+)__")
 
 
 def library_path() -> Path:
@@ -91,8 +94,9 @@ def _build(compiler: list[str], library: Path) -> None:
     work.mkdir()
     home = Path(torch.__file__).parent
     flags = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-w", "-pipe", f"-I{_SOURCES}"]
-    flags += [f"-I{home / 'include'}", f"-I{sysconfig.get_path('include')}"]
-    flags += [f"-I{home / 'include/torch/csrc/api/include'}"]
+    headers = (home / "lib/libc10.so").resolve().parents[1] / "include"  # conda's are elsewhere
+    flags += [f"-I{headers}", f"-I{headers / 'torch/csrc/api/include'}"]
+    flags += [f"-I{sysconfig.get_path('include')}", *compat.pybind11_flags()]
     flags += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
     kernels = [path.name for path in sorted(_SOURCES.glob("*.cpp")) if path.name not in _BINDINGS]
     commands = []
@@ -104,10 +108,21 @@ def _build(compiler: list[str], library: Path) -> None:
     try:
         _run_together(commands, work)
         _run_together([link], work)
+        _check_pybind11(work / library.name, home / "lib/libtorch_python.so")
         (work / library.name).replace(library)  # so no one ever sees half a library
     finally:
         shutil.rmtree(work, ignore_errors=True)
     say(f"built it in {time.monotonic() - began:.0f} s")
+
+
+def _check_pybind11(built: Path, of_torch: Path) -> None:
+    """With another version than torch's, the library would abort as it is loaded."""
+    ours, theirs = (_PYBIND11_ABI.findall(path.read_bytes())[0] for path in (built, of_torch))
+    if ours != theirs:
+        raise InputError(
+            f"torch was built with pybind11's ABI {theirs.decode()}, but the headers beside it "
+            f"give {ours.decode()}. With conda, v11 comes from pybind11=3.0, and v5 from pybind11=2"
+        )
 
 
 def _run_together(commands: list[list[str]], work: Path) -> None:

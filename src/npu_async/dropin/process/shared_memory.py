@@ -50,7 +50,7 @@ class Place(NamedTuple):
 
     def handle(self, kind: Kind) -> bytes:
         body = (kind.prefix + _PLACE.pack(*self)).ljust(kind.length - 4, b"\0")
-        return body + zlib.crc32(body).to_bytes(4)
+        return body + zlib.crc32(body).to_bytes(4, "big")
 
     @classmethod
     def parse(cls, handle: object, kind: Kind) -> "Place":

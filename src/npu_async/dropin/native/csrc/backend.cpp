@@ -22,7 +22,7 @@ class Work final : public c10d::Work {
   bool isCompleted() override { return isSuccess(); }
   bool isSuccess() const override { return core().work_is_completed(handle_); }
   void synchronize() override { wait(kNoTimeout); }
-  void blockCurrentStream() override { wait(kNoTimeout); }
+  void blockCurrentStream() NPU_OVERRIDE_IF_DECLARED { wait(kNoTimeout); }
   bool wait(std::chrono::milliseconds) override {
     core().wait_work(handle_);
     return true;
@@ -71,7 +71,7 @@ class Backend : public c10d::Backend {
   }
   void setSequenceNumberForGroup() override {}  // upstream's is empty too
   uint64_t getSequenceNumberForGroup() override { return core().group_seq(handle); }
-  void setTimeout(std::chrono::milliseconds timeout) override {
+  void setTimeout(std::chrono::milliseconds timeout) NPU_OVERRIDE_IF_DECLARED {
     core().set_group_timeout(handle, timeout.count());
   }
   void shutdown() override { core().shut_down_group(handle); }

@@ -76,7 +76,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     core().synchronize_device(index);
   }
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
-    c10::getDeviceAllocator(kNpu)->recordStream(data, stream);
+    record_on_stream(data, stream);
   }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex device,
@@ -139,7 +139,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 }  // namespace
 
 void register_device() {
-  c10::impl::registerDeviceGuard(kNpu, &guard);
+  c10::impl::DeviceGuardImplRegistrar{kNpu, &guard};
   c10::SetAllocator(kNpu, device_allocator());
   at::RegisterPrivateUse1HooksInterface(new Hooks);
 }

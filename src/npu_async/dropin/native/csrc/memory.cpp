@@ -66,7 +66,7 @@ void fill_stats(c10::CachingAllocator::StatArray& stats, const std::string& name
   }
 }
 
-struct Allocator final : c10::DeviceAllocator {
+struct Allocator final : DeviceAllocator {
   c10::DataPtr allocate(size_t nbytes) override {
     return new_block(checked_index(-1), static_cast<int64_t>(nbytes), 1, 0, [&] {
       return nbytes < kHugeBytes ? host_bytes(nbytes) : zeroed_bytes(nbytes);
@@ -75,15 +75,13 @@ struct Allocator final : c10::DeviceAllocator {
   void copy_data(void* to, const void* from, size_t count) const override {
     default_copy_data(to, from, count);
   }
-  bool initialized() override { return early.is_initialized(); }
-  void emptyCache(c10::MempoolId_t) override { core().empty_cache(); }
-  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
-    const auto* block = data.cast_context<Block>(free_block);
-    if (block && block->device == stream.device_index() && block->stream != stream.id()) {
-      core().record_stream(block->id, block->device, stream.id());
-    }
+  bool initialized() NPU_OVERRIDE_IF_DECLARED { return early.is_initialized(); }
+  void emptyCache(MempoolId) NPU_OVERRIDE_IF_DECLARED { core().empty_cache(); }
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) NPU_OVERRIDE_IF_DECLARED {
+    record_on_stream(data, stream);
   }
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device)
+      NPU_OVERRIDE_IF_DECLARED {
     c10::CachingDeviceAllocator::DeviceStats stats;
     Stats all = core().stats(device);
 #define POOLED(name) fill_stats(stats.name, #name, all);
@@ -97,11 +95,13 @@ struct Allocator final : c10::DeviceAllocator {
 #undef SCALAR
     return stats;
   }
-  void resetAccumulatedStats(c10::DeviceIndex device) override {
+  void resetAccumulatedStats(c10::DeviceIndex device) NPU_OVERRIDE_IF_DECLARED {
     core().reset_accumulated_stats(device);
   }
-  void resetPeakStats(c10::DeviceIndex device) override { core().reset_peaks(device); }
-  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+  void resetPeakStats(c10::DeviceIndex device) NPU_OVERRIDE_IF_DECLARED {
+    core().reset_peaks(device);
+  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) NPU_OVERRIDE_IF_DECLARED {
     return {core().free_memory(device), core().total_memory(device)};
   }
 };
@@ -192,6 +192,13 @@ c10::DataPtr reference_to(const c10::Storage& storage) {
 c10::Allocator* device_allocator() {
   static auto* allocator = new Allocator;
   return allocator;
+}
+
+void record_on_stream(const c10::DataPtr& data, c10::Stream stream) {
+  const auto* block = data.cast_context<Block>(free_block);
+  if (block && block->device == stream.device_index() && block->stream != stream.id()) {
+    core().record_stream(block->id, block->device, stream.id());
+  }
 }
 
 Block* block_of(const c10::Storage& storage) {

@@ -77,6 +77,9 @@ void bind_storage(py::module_& module) {
     return new_storage(checked_index(device), descriptor_of(fields), nbytes, padding);
   });
   module.def("bytes_of", bytes_of);
+  module.def("storage_use_count", [](uintptr_t storage) {
+    return c10::raw::weak_intrusive_ptr::use_count(reinterpret_cast<c10::StorageImpl*>(storage));
+  });
   module.def("set_pinned", set_pinned);
   module.def("point_into", point_into);
   module.def("place_of", place_of);

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/CachingDeviceAllocator.h>
 
 #include <shared_mutex>
 
+#include "compat.h"
 #include "hooks.h"
 
 namespace npu {
@@ -82,6 +82,7 @@ void point_into(const c10::Storage& storage, const c10::Storage& lender, int64_t
 std::pair<int64_t, int64_t> place_of(const c10::Storage& storage);  // its owner's id, and offset
 c10::DataPtr reference_to(const c10::Storage& storage);
 c10::Allocator* device_allocator();
+void record_on_stream(const c10::DataPtr& data, c10::Stream stream);
 Block* block_of(const c10::Storage& storage);
 c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize);
 c10::Storage zeroed_bytes(size_t nbytes);

@@ -220,7 +220,7 @@ void copy(const c10::OperatorHandle& op, Stack* stack) {
 
 void record_stream(at::Tensor& self, c10::Stream stream) {
   check_safe(self.storage());
-  c10::getDeviceAllocator(kNpu)->recordStream(self.storage().data_ptr(), stream);
+  record_on_stream(self.storage().data_ptr(), stream);
 }
 
 // Lets Module.to keep its parameter objects, so that tied weights and optimizers still hold.

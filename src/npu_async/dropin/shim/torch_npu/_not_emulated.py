@@ -8,7 +8,6 @@ import importlib
 import importlib.abc
 import importlib.machinery
 import sys
-import tomllib
 from collections.abc import Callable, Container
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +15,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from npu_async.compat import tomllib
 from npu_async.errors import NotEmulatedError
 
 _VENDORED_TORCHAIR = "torch_npu.dynamo.torchair"

@@ -17,7 +17,7 @@ from torch_npu._C._storage import _untyped as _untyped
 from torch_npu._not_emulated import stand_ins
 
 __getattr__ = stand_ins(__name__)
-_storage_Use_Count = torch._C._storage_Use_Count
+_storage_Use_Count = native.storage_use_count
 
 
 def _on(device: int) -> int:

@@ -1,8 +1,9 @@
 """Streams and events."""
 
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
+from typing_extensions import Self
 
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.state import state

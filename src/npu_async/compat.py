@@ -1,0 +1,50 @@
+"""Every difference between the supported versions of Python and torch. It imports no torch."""
+
+import asyncio
+import contextvars
+import sys
+from collections.abc import Coroutine
+from typing import Any
+
+if sys.version_info >= (3, 11):
+    import builtins
+
+    import tomllib as tomllib
+
+    ExceptionGroup = builtins.ExceptionGroup
+    TaskInContext = asyncio.Task
+else:
+    import tomli as tomllib  # noqa: F401
+    from exceptiongroup import ExceptionGroup  # noqa: F401
+
+    class TaskInContext(asyncio.tasks._PyTask):
+        """Runs in the very context that it is given, where this Python's task takes a copy."""
+
+        _context = property(lambda self: self._given, lambda self, _: None)
+
+        def __init__(
+            self, body: Coroutine[Any, Any, Any], *, context: contextvars.Context, **options: Any
+        ) -> None:
+            self._given = context
+            super().__init__(body, **options)
+
+
+def pybind11_flags() -> list[str]:
+    """Up to 2.8, torch shares its bound classes only with a module that names the same ABI."""
+    import torch
+
+    names = ("PYBIND11_COMPILER_TYPE", "PYBIND11_STDLIB", "PYBIND11_BUILD_ABI")
+    values = {name: getattr(torch._C, f"_{name}", "") for name in names}
+    # pybind11 3 has values with no underscore, and finds them itself.
+    flags = [f'-D{name}="{value}"' for name, value in values.items()]
+    return flags if values[names[0]].startswith("_") else []
+
+
+def split_off_bytes(storage: Any) -> Any:
+    """Another CPU storage over the same bytes, which does not keep `storage` alive."""
+    if not hasattr(storage, "_swap_data_ptr_"):  # the bytes move, as in `share_memory_`
+        return storage._new_shared_fd_cpu(*storage._share_fd_cpu_())
+    memory = type(storage)(storage.nbytes())
+    memory._swap_data_ptr_(storage)  # no byte moves, as NumPy arrays may point at them
+    storage._swap_data_ptr_(memory[:])
+    return memory
