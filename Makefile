@@ -1,19 +1,23 @@
 PYTHON ?= python3
-BIN := .venv/bin
+ENV := .venv
+BIN := $(ENV)/bin
 TRAIN := $(BIN)/npu-async run --nproc 4
-READY := .venv/.ready
+INSTALLED := $(ENV)/.installed
+READY := $(ENV)/.ready
 NO_DNS := RES_OPTIONS=attempts:0 TORCH_CPP_LOG_LEVEL=ERROR # as tests/conftest.py sets
-TORCH := torch==2.13.0
-TESTED := $(TORCH) ray==2.61.0 accelerate==1.16.0 transformers==5.27.1
+TORCH_VERSION := 2.13.0
+TESTED := ray==2.61.0 accelerate==1.16.0 transformers==5.27.1
+MATRIX ?= 3.10-2.7.1 3.11-2.10 3.13-newest # Python and torch
+PIP := pip install --disable-pip-version-check
 CLIENTS ?= huggingface deepspeed llamafactory swift
-.PHONY: demo built test quick clients stress lint golden bench bench-recovery
+.PHONY: demo built test quick matrix oldest clients stress lint golden bench bench-recovery
 
-demo: $(READY)
+demo: $(INSTALLED)
 	$(BIN)/npu-async demo
 	@echo; echo "A torch_npu script, unmodified: first with no fault, then with one."
-	$(TRAIN) docs/examples/train.py > .venv/healthy.txt && cat .venv/healthy.txt
-	$(TRAIN) --fault uce:rank=1,step=3,target=param docs/examples/train.py > .venv/recovered.txt
-	cat .venv/recovered.txt && cmp .venv/healthy.txt .venv/recovered.txt
+	$(TRAIN) docs/examples/train.py > $(ENV)/healthy.txt && cat $(ENV)/healthy.txt
+	$(TRAIN) --fault uce:rank=1,step=3,target=param docs/examples/train.py > $(ENV)/recovered.txt
+	cat $(ENV)/recovered.txt && cmp $(ENV)/healthy.txt $(ENV)/recovered.txt
 
 # Bytecode too, as an installed package has it, even where Python is told to write none.
 built: $(READY)
@@ -27,6 +31,12 @@ test: built
 quick: $(READY)
 	$(BIN)/pytest -q -m "not slow"
 	$(NO_DNS) $(BIN)/npu-async run -- pytest -q tests/on_device --ignore tests/on_device/test_opinfo.py
+
+matrix:
+	for each in $(MATRIX); do $(MAKE) test ENV=.matrix/$$each TESTED= || exit; done
+
+oldest:
+	$(MAKE) quick demo ENV=.matrix/$(firstword $(MATRIX)) TESTED=
 
 clients: built $(CLIENTS:%=.clients/%/.ready)
 	$(BIN)/pytest -q -n 2 --dist worksteal --timeout 900 $(CLIENTS:%=tests/clients/test_%.py)
@@ -50,15 +60,38 @@ bench: built
 bench-recovery: $(READY)
 	$(BIN)/python benchmarks/recovery.py
 
-$(READY): pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check $(TESTED) --editable ".[dev,ray,huggingface]"
+# A plain `pip install torch` would fetch gigabytes of CUDA. uv knows where the CPU builds are.
+define cpu_torch
+	@echo "Installing torch $(TORCH_VERSION) for the CPU in $(1), about 200 MB"
+	$(PYTHON) -m venv $(1)
+	$(1)/bin/$(PIP) --quiet torch==$(TORCH_VERSION)+cpu 2>/dev/null || { $(1)/bin/$(PIP) --quiet uv && \
+		$(1)/bin/uv pip install --python $(1)/bin/python --torch-backend cpu torch==$(TORCH_VERSION); }
+endef
+
+.venv/.torch:
+	$(call cpu_torch,.venv)
+	touch $@
+
+.matrix/%/.torch:
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
+		pip python=$(subst -, pytorch-cpu=,$(subst newest,*,$*)) $(if $(findstring 2.7,$*),pybind11=3.0)
+	touch $@
+
+$(INSTALLED): $(ENV)/.torch pyproject.toml
+	@echo "Installing npu_async"
+	$(BIN)/$(PIP) --quiet --editable .
+	touch $@
+
+$(READY): $(INSTALLED)
+	@echo "Installing what the tests need"
+	$(BIN)/$(PIP) --quiet $(TESTED) --editable ".[dev,ray,huggingface]"
+	$(BIN)/$(PIP) --quiet --upgrade --no-deps --target $(ENV)/real-torch-npu torch-npu==2.13.0
 	touch $@
 
 # No job needs torchvision or torchaudio's compiled part, which do not load beside a CPU-only torch.
 .clients/%/.ready: tests/clients/requirements/%.txt pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check $(TORCH) -r $< --editable .
+	$(call cpu_torch,$(@D))
+	$(@D)/bin/$(PIP) --quiet torch==$(TORCH_VERSION) -r $< --editable .
 	$(@D)/bin/pip uninstall --quiet --yes torchvision
 	rm -rf $(@D)/lib/*/site-packages/torchaudio/lib
 	touch $@

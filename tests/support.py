@@ -1,14 +1,25 @@
 import asyncio
 import os
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 SECOND = 1_000_000_000
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
+
+
+def needs(feature):
+    """Skips a test where torch is too old to have this dotted name."""
+    try:
+        pkgutil.resolve_name(feature)
+    except (AttributeError, ImportError):
+        return pytest.mark.skip(f"torch {torch.__version__} has no {feature}")
+    return lambda test: test
 
 
 def mode(number):

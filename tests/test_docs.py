@@ -1,8 +1,14 @@
+import os
 import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from support import ROOT, TESTS, command, python
 
+from npu_async.dropin.native.build import library_path
 from npu_async.events.schema import EVENT_TYPES
 from npu_async.settings.environment import VARIABLES
 
@@ -44,3 +50,20 @@ def test_the_tests_that_the_fidelity_page_names_exist():
     named = re.findall(r"`(test_\w+)`", (DOCS / "fidelity.md").read_text())
     assert len(named) > 15
     assert [name for name in named if f"def {name}(" not in source] == []
+
+
+@pytest.mark.slow
+def test_the_ci_recipe_runs_a_projects_tests_and_reuses_its_cache(tmp_path):
+    recipe = re.search(r"```sh\n(.*?)```", (DOCS / "ci.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "tests").mkdir()
+    test = "import torch, torch_npu\ndef test_it(): assert torch.ones(2).npu(1).sum() == 2"
+    (tmp_path / "tests/test_mine.py").write_text(test)
+    built = library_path().parent
+    shutil.copytree(built, tmp_path / ".npu-async-cache" / built.name)  # as a runner restores it
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(
+        ["sh", "-ec", recipe], cwd=tmp_path, env=env, capture_output=True, text=True, check=True
+    )
+    assert "1 passed" in done.stdout
+    assert "building" not in done.stderr
+    assert command("explain", tmp_path / "run.jsonl").returncode == 0

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from npu_async import autoload as _autoload
+from npu_async import compat as _compat
 from npu_async.analysis.explain import Explanation, explain
 from npu_async.api.entry import run
 from npu_async.engine.loop import new_event_loop
@@ -83,12 +85,15 @@ _NEEDING_TORCH = {
     "replay": "analysis.replay",
 }
 
+_autoload.hold_back_without_cann()
+
 if not TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> object:
         if name not in _NEEDING_TORCH:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        importlib.import_module("torch")  # first: within a job it imports parts of this package
+        _autoload.import_torch()
+        _compat.check_torch()
         module = importlib.import_module(f"{__name__}.{_NEEDING_TORCH[name]}")
         value = globals()[name] = module if name == "ops" else getattr(module, name)
         return value

@@ -6,6 +6,11 @@ import sys
 from collections.abc import Coroutine
 from typing import Any
 
+from npu_async.errors import InputError
+
+OLDEST_TORCH = "2.7.1"
+NEWEST_TESTED_TORCH = "2.16"
+
 if sys.version_info >= (3, 11):
     import builtins
 
@@ -27,6 +32,13 @@ else:
         ) -> None:
             self._given = context
             super().__init__(body, **options)
+
+
+def check_torch() -> None:
+    from torch.torch_version import __version__ as version
+
+    if version < OLDEST_TORCH:
+        raise InputError(f"npu_async needs torch {OLDEST_TORCH} or newer, and this is {version}")
 
 
 def pybind11_flags() -> list[str]:

@@ -83,6 +83,9 @@ def test_ray_on_two_nodes(tmp_path, offline):
         assert (len(nodes), masks <= {"0", "1"}) == (2, True) or (fault, masks) == (uce, {"0,1"})
     for fault, text in ((uce, "UCE ERROR"), (link, "HCCS LINK ERROR")):
         assert text in log.find("host.raised", rank=1, attempt=fault.attempt)[0].error
+    ended_normally = {(each.rank, each.attempt) for each in log.find("device.released")}
+    last_trainer = {(rank, link.attempt + 1) for rank in (0, 1)}
+    assert last_trainer <= ended_normally  # and so not lost
     verdicts = [finding.verdict for finding in npu.explain(log).findings]
     assert verdicts == ["device-fault", "dead", "link-fault"]
     assert any('TorchConfig(backend="hccl")' in event.text for event in log.find("notice"))

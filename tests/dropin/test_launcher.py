@@ -193,3 +193,13 @@ def test_a_killed_build_and_builds_at_once_end_in_one_library(tmp_path):
     [folder] = tmp_path.iterdir()
     left = {path.name.partition("-")[0] for path in folder.iterdir()} - {"lock"}
     assert left == {"npu_async_native.so", "machine"}
+
+
+def test_an_unsupported_torch_and_a_failed_build_each_get_one_line(tmp_path):
+    older = "import torch.torch_version as v; v.__version__ = v.TorchVersion('2.6.0')"
+    done = python("-c", f"{older}; from npu_async.cli.main import main; main()", "build")
+    assert done.stderr == "npu-async: npu_async needs torch 2.7.1 or newer, and this is 2.6.0\n"
+    tool = Path(sys.executable).with_name("npu-async")
+    done = python(tool, "build", NPU_ASYNC_CACHE=str(tmp_path), CXX="g++ --no-such-flag")
+    _, line = done.stderr.splitlines()
+    assert "--no-such-flag" in Path(line.rpartition("see ")[2]).read_text()

@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from support import needs
 
 import torch_npu
 from torch_npu.npu import _recovery
@@ -157,7 +158,6 @@ def test_memory_statistics(either_way):
     for size in [1] * 50 + [1 << 20] + [1] * 50:
         torch.ones(size, dtype=torch.uint8, device="npu:5")
     assert torch.npu.max_memory_allocated(5) == 1024 + 1049088
-    assert torch.accelerator.max_memory_allocated(5) == 1024 + 1049088
     free, total = torch.npu.mem_get_info(5)
     assert total - free == torch.npu.memory_reserved(5) == 22 << 20
     assert "PyTorch NPU memory summary" in torch.npu.memory_summary(5)
@@ -225,6 +225,13 @@ def test_unsafe_marks():
     assert _recovery.check_npu_tensor_is_safe(torch.ones(1))
     with pytest.raises(RuntimeError, match="param type should be Tensor"):
         _recovery.check_npu_tensor_is_safe([])
+
+
+@needs("torch.accelerator.memory_stats")
+def test_torchs_own_memory_statistics_agree():
+    kept = torch.empty(512, dtype=torch.uint8, device="npu:5")
+    assert torch.accelerator.memory_allocated(5) == torch.npu.memory_allocated(5) > kept.nbytes
+    assert torch.accelerator.max_memory_allocated(5) == torch.npu.max_memory_allocated(5)
 
 
 def test_float64_cannot_be_reduced():

@@ -2,7 +2,9 @@
 
 import multiprocessing.util
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -20,6 +22,27 @@ def all_reduce():
     join()
     say("sum", summed(LARGE))
     dist.destroy_process_group()
+
+
+def large_then_uneven():
+    torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("hccl")
+    assert summed(LARGE) == SIZE
+    sizes = list(range(1, SIZE + 1))
+    try:
+        gather = sys.modules["torch_npu"].distributed.all_gather_into_tensor_uneven
+        gather(ones(sum(sizes)), ones(RANK + 1), sizes)
+        torch.npu.synchronize()
+    except RuntimeError as error:
+        say("refused:", re.search("the same number .* server", str(error))[0])
+    else:
+        say("gathered")
+
+
+def look_up_a_name():
+    dist.init_process_group("hccl")
+    with raises("", socket.gaierror):
+        socket.gethostbyname("name.invalid")
 
 
 def fail_early(folder):

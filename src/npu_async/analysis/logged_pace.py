@@ -77,7 +77,7 @@ class LoggedPace(Fabric):
     def has_gone(self, work: Work) -> bool:
         return False  # its `Leave` has not arrived yet
 
-    def welcome(self, comm: Comm, refusal: str | None) -> None:
+    def welcome(self, comm: Comm, refusal: str | None, nodes: dict[int, str]) -> None:
         times = self._created[comm.log.rank, comm.log.attempt, comm.name]
         self._at(
             times.popleft() if times and not refusal else 0, lambda: comm.connected.give(refusal)

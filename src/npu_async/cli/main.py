@@ -11,6 +11,7 @@ import typer
 from rich.console import Console
 
 import npu_async as npu
+from npu_async import autoload
 from npu_async.analysis.latency import recovery_latencies
 from npu_async.cli import explore, render, run, views
 from npu_async.cli.render import printable
@@ -136,6 +137,7 @@ def _own_warnings() -> None:
 
 
 def main() -> None:
+    autoload.hold_back()
     try:
         app()
     except npu.InputError as error:

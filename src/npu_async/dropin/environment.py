@@ -5,12 +5,13 @@ import sys
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+from npu_async import autoload
 from npu_async.dropin.machine import set_up_machine
 from npu_async.events.base import RunSettings
 from npu_async.settings.chips import DEFAULT_CHIP, Chip, find_chip
 from npu_async.settings.visible import Visible, visible_devices
 
-JOB = "NPU_ASYNC_JOB"
+JOB = autoload.JOB
 NODE = "NPU_ASYNC_NODE"
 CHIP = "NPU_ASYNC_CHIP"
 DEVICES = "NPU_ASYNC_DEVICES"
@@ -23,6 +24,7 @@ SHIM = Path(__file__).with_name("shim")
 
 def enter_job(address: str, settings: RunSettings, library: Path) -> None:
     """From now on this process and its children find `torch_npu`, and through it the job."""
+    autoload.release()
     own = [str(SHIM), str(set_up_machine(library.parent))]
     paths = [*own, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(paths))

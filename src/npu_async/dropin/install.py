@@ -51,7 +51,10 @@ def install(
     )
     present = getattr(sys.modules.get("torch_npu"), "__file__", None)
     if present and not Path(present).is_relative_to(environment.SHIM):
-        raise RuntimeError(f"another torch_npu is already imported, from {present}")
+        raise RuntimeError(
+            f"another torch_npu is already imported, from {present}. Call npu_async.install() "
+            "before importing torch, or start the program with `npu-async run`"
+        )
     if environment.JOB not in os.environ:
         library = build()
         environment.enter_job(_find_or_host(spec), spec.settings, library)

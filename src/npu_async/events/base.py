@@ -81,6 +81,7 @@ class RunSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     rank_table_problem: str | None = None
     devices: int | None = None  # per server, if not the chip's usual number
     check_races: bool = False
+    nodes_are_servers: bool = False  # or else ranks fill one server after another
 
 
 class RunStart(Event, tag="run.start"):

@@ -10,7 +10,7 @@ from npu_async.engine.engine import Engine, Timer
 from npu_async.events.base import Event
 from npu_async.hccl import cost, matching, work_update
 from npu_async.hccl.comm import Break, Comm, Disconnect, LinkDown, Resume, Suspend
-from npu_async.hccl.topology import Ranks
+from npu_async.hccl.topology import Ranks, Topology
 from npu_async.hccl.work import Join, Leave, Work
 from npu_async.settings.limits import MILLISECOND
 
@@ -21,11 +21,12 @@ class Interconnect(Protocol):
     """The fabric, as a communicator uses it."""
 
     engine: Engine
+    topology: Topology
     dead_links: list[LinkDown]
 
     def levels(self, ranks: Ranks) -> list[cost.Level]: ...
     def has_gone(self, work: Work) -> bool: ...
-    def welcome(self, comm: Comm, refusal: str | None) -> None: ...
+    def welcome(self, comm: Comm, refusal: str | None, nodes: dict[int, str]) -> None: ...
     def tell(self, work: Work, update: work_update.WorkUpdate) -> None: ...
     def move(self, works: Sequence[Work], message: tuple[int, int] | None) -> None: ...
 
@@ -53,7 +54,7 @@ class Communicator(Actor):
         self.ranks = ranks
         self.is_complete = self.has_timed_out = False
         self._fabric = fabric
-        self._levels = fabric.levels(ranks)
+        self._levels: list[cost.Level] = []  # known once all have connected
         self._members: dict[int, Comm] = {}
         self._linked: set[str] = set()  # the kinds of call that HCCL has built links for
         self._unresumed: set[int] = set()
@@ -93,8 +94,11 @@ class Communicator(Actor):
             case _Connected():
                 members = [self._members[rank] for rank in self.ranks if rank in self._members]
                 refusal = matching.shared_device(members)
+                nodes = {m.log.rank: m.physical_device[0] for m in members if m.physical_device}
+                self._fabric.topology.place(nodes)
+                self._levels = self._fabric.levels(self.ranks)
                 for member in members:
-                    self._fabric.welcome(member, refusal)
+                    self._fabric.welcome(member, refusal, nodes)
             case Disconnect(comm) if self._members.get(comm.log.rank) is comm:
                 self._depart(comm.log.rank)
             case Suspend(comm, cause):

@@ -84,7 +84,7 @@ class Fabric(BaseFabric):
         """Whether it has ended in this very instant, with its `Leave` next in the queue."""
         return work.done
 
-    def welcome(self, comm: Comm, refusal: str | None) -> None:
+    def welcome(self, comm: Comm, refusal: str | None, nodes: dict[int, str]) -> None:
         comm.connected.give(refusal)
 
     def tell(self, work: Work, update: WorkUpdate) -> None:

@@ -126,6 +126,7 @@ class Group:
             backend.log.emit(Notice(text, group=self.name), failure.cause or cause)
         comm = comm or (yield from self._meet(device, key, ranks, "create_config", cause))
         self.comms[key] = comm
+        self._spread = backend.fabric.topology.spread(self.ranks)
         if is_global and backend.settings.zero_copy:
             nearby = backend.fabric.topology.server_mates(backend.log.rank)
             mates = tuple(rank for rank in nearby if rank in ranks)

@@ -1,6 +1,7 @@
 """Where ranks sit, and how a group of them is spread over servers and super pods."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from npu_async.errors import InputError
@@ -36,7 +37,19 @@ class Topology:
         ):
             raise InputError("the rank table does not fit the ranks and the visible devices")
         self.placement = table or self._fill_servers(ranks)
+        self.follows_nodes = False
         self._spreads: dict[Ranks, Spread] = {}
+        self._servers: dict[str, int] = {}  # by node
+
+    def place(self, nodes: Mapping[int, str]) -> None:
+        """Real processes, by rank, have connected from these nodes. Each node is a server."""
+        if self.follows_nodes and nodes:
+            servers = list(self.placement.servers)
+            for rank, node in nodes.items():
+                servers[rank] = self._servers.setdefault(node, len(self._servers))
+            if tuple(servers) != self.placement.servers:
+                self.placement = self._on_servers(self.placement.devices, tuple(servers))
+                self._spreads.clear()
 
     def device_index(self, rank: int) -> int:
         """The logical index: a position among the visible devices."""
@@ -64,17 +77,19 @@ class Topology:
 
     def _fill_servers(self, ranks: int) -> Placement:
         width = len(self.visible)
-        servers = tuple(rank // width for rank in range(ranks))
+        devices = tuple(self.visible[rank % width] for rank in range(ranks))
+        return self._on_servers(devices, tuple(rank // width for rank in range(ranks)))
+
+    def _on_servers(self, devices: tuple[int, ...], servers: tuple[int, ...]) -> Placement:
         has_pods = self.chip.family == "A3"
-        return Placement(
-            devices=tuple(self.visible[rank % width] for rank in range(ranks)),
-            servers=servers,
-            pods=tuple(server // _SERVERS_PER_POD if has_pods else 0 for server in servers),
-        )
+        pods = tuple(each // _SERVERS_PER_POD for each in servers) if has_pods else None
+        return Placement(devices=devices, servers=servers, pods=pods or (0,) * len(servers))
 
 
 def open_ended(run: RunSettings) -> Topology:
     """For a job of real processes, whose size is known only as they arrive."""
     chip = find_chip(run.chip)
     chip = replace(chip, devices_per_server=run.devices or chip.devices_per_server)
-    return Topology(MAX_RANKS, chip, None, None)
+    topology = Topology(MAX_RANKS, chip, None, None)
+    topology.follows_nodes = run.nodes_are_servers
+    return topology

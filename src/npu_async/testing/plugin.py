@@ -96,7 +96,7 @@ if _HAS_LOOP_FACTORIES:
     @pytest_asyncio.fixture(loop_scope="function")
     async def npu_cluster(request: pytest.FixtureRequest) -> AsyncIterator["Cluster"]:
         """An open cluster on virtual time, as the test's npu_async and npu_fault markers say."""
-        from npu_async.api.cluster import Cluster
+        from npu_async import Cluster
 
         options: dict[str, Any] = {}
         for marker in reversed(list(request.node.iter_markers("npu_async"))):

@@ -24,6 +24,7 @@ from npu_async.engine.paced_loop import PacedLoop, clock_identity
 from npu_async.errors import InputError, say
 from npu_async.events.base import FORMAT, Event, RunStart
 from npu_async.events.derived import (
+    DeviceReleased,
     FailedEarly,
     FaultInjected,
     Notice,
@@ -247,8 +248,10 @@ class Coordinator:
         self.members.remove(member)
         self._heard(member, self._loop.now_ns + WIND_DOWN)  # its last messages are implied
         self._fabric.hang_up(member)
-        if lost:
-            rank, attempt = member.log.rank, member.log.attempt
+        rank, attempt = member.log.rank, member.log.attempt
+        if lost and member.status is not None and member.status.may_end:
+            self._journal.emit(DeviceReleased(rank=rank, attempt=attempt))
+        elif lost:
             gone = self._journal.emit(ProcessLost(rank=rank, attempt=attempt))
             died = RankDied("lost", RankDied.LOST, rank=rank, attempt=attempt)
             outage = self._journal.emit(died, gone)._reference()

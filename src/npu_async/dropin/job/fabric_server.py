@@ -78,11 +78,11 @@ class FabricServer(Fabric):
                     comm.told = meeting
                     comm.member.outbox.append(meeting)
 
-    def welcome(self, comm: Comm, refusal: str | None) -> None:
+    def welcome(self, comm: Comm, refusal: str | None, nodes: dict[int, str]) -> None:
         assert isinstance(comm, _Comm)
         self._connecting.pop(comm, None)
         comm.member.outbox.append(wire.Meeting(comm.number, True, []))
-        comm.member.outbox.append(wire.Connected(comm.number, refusal))
+        comm.member.outbox.append(wire.Connected(comm.number, refusal, nodes))
 
     def tell(self, work: Work, update: WorkUpdate) -> None:
         assert isinstance(work, _Work)

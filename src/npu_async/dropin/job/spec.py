@@ -49,6 +49,13 @@ def job_spec(
     read_settings(env)
     name, timeout = find_chip(chip).name, DEFAULT_GROUP_TIMEOUT * SECOND
     settings = RunSettings(
-        ranks or 0, name, timeout, "paced", env, devices=devices, check_races=check_races
+        ranks or 0,
+        name,
+        timeout,
+        "paced",
+        env,
+        devices=devices,
+        check_races=check_races,
+        nodes_are_servers=True,
     )
     return JobSpec(settings, seed, faults, log, skip_after)

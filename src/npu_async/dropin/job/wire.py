@@ -106,6 +106,7 @@ class Status(_Message):
     blocked_for: float | None  # real seconds
     deadline: int | None
     waits: list[str]
+    may_end: bool  # if it ended now with no goodbye, that would be its normal end
 
 
 class Outage(_Message):
@@ -178,6 +179,7 @@ class Meeting(_Message):
 class Connected(_Message):
     comm: int
     refusal: str | None
+    nodes: dict[int, str]  # by rank
 
 
 class Write(_Message):

@@ -27,6 +27,7 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import LOOPBACK, Address, ask_job, listen
 from npu_async.dropin.launcher import process_tree
+from npu_async.dropin.launcher.name_lookup import reach_own_store_without_dns, without_dns
 from npu_async.dropin.launcher.program import Program
 from npu_async.errors import InputError, say
 
@@ -41,6 +42,7 @@ class _Rendezvous(StaticTCPRendezvous):
     def __init__(self) -> None:
         super().__init__(LOOPBACK, 0, 0, 1, "npu_async", 600)
 
+    @without_dns()
     def next_rendezvous(self) -> RendezvousInfo:
         listener, address = listen(Address(LOOPBACK, 0))  # the store's own is on every interface
         self.master_port = port = address.port or 0
@@ -109,7 +111,7 @@ class _Agent(SimpleElasticAgent):
             return RunResult(WorkerState.HEALTHY)
         return RunResult(WorkerState.FAILED if self.status else WorkerState.SUCCEEDED)
 
-    def _stop_workers(self, worker_group: WorkerGroup) -> None:
+    def _stop_workers(self, worker_group: WorkerGroup, **_: Any) -> None:
         self._shutdown()
 
     def _shutdown(self, *_: Any, **__: Any) -> None:
@@ -134,6 +136,7 @@ def _preload() -> None:
 def run_ranks(program: Program, nproc: int, max_restarts: int, keep_survivors: bool) -> int:
     if program.is_script:
         _preload()
+        reach_own_store_without_dns(LOOPBACK)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # all the ranks are on this machine
     logging.getLogger("torch.distributed.elastic.agent").setLevel(logging.ERROR)
     spec = WorkerSpec(

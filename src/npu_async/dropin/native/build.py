@@ -23,7 +23,7 @@ _CACHE = "NPU_ASYNC_CACHE"
 _SOURCES = Path(__file__).with_name("csrc")
 # Headers take most of the time, so the files are compiled as two units, side by side.
 _BINDINGS = ("backend.cpp", "module.cpp")
-_ERROR_LINES = 20
+_PROGRESS_SECONDS = 15
 _PYBIND11_ABI = re.compile(rb"__pybind11_internals_(v\w+)__")
 
 
@@ -40,6 +40,7 @@ def library_path() -> Path:
 
 def build() -> Path:
     """Return the library, after building it if no one has."""
+    compat.check_torch()
     library = library_path()
     os.environ[_CACHE] = str(library.parents[1])  # children find it, even with another HOME
     if library.exists():
@@ -135,14 +136,22 @@ def _run_together(commands: list[list[str]], work: Path) -> None:
                 process = subprocess.Popen(command, cwd=work, env=env, stdout=file, stderr=file)
             running.append((process, output))
         for process, output in running:
-            if process.wait() != 0:
-                lines = output.read_text(errors="replace").splitlines()
-                shown = [line for line in lines if "error" in line] or lines
+            if _wait_aloud(process) != 0:
+                kept = output.replace(work.with_name("errors.txt"))
                 raise InputError(
-                    f"{commands[0][0]} could not build the native backend, which needs C++20 "
-                    "(g++ 11 or newer):\n" + "\n".join(shown[:_ERROR_LINES])
+                    f"{commands[0][0]} could not build the native backend for torch "
+                    f"{torch.__version__}. It needs C++20 (g++ 11 or newer), and is tested with "
+                    f"torch {compat.OLDEST_TORCH} to {compat.NEWEST_TESTED_TORCH}; see {kept}"
                 )
     finally:
         for process, _ in running:
             process.kill()
             process.wait()
+
+
+def _wait_aloud(process: subprocess.Popen[bytes]) -> int:
+    while True:
+        try:
+            return process.wait(_PROGRESS_SECONDS)
+        except subprocess.TimeoutExpired:
+            say("still compiling")

@@ -19,6 +19,8 @@ _RUN_WHOLE = (
 # These use no kernel of the device, or get one elsewhere.
 _LEFT_OUT = ("_fused_sdp_choice", "from_file", "_nested_view_from_buffer")
 _KEEPING_THE_FORMAT = ("add.Tensor", "relu")  # of an input; what the others do is unknown
+# `index` waits only for a mask. The other would read out of bounds on a rehearsal's pivots.
+_BLOCKING = ("index", "linalg_ldl_solve")
 _NEEDING_THE_HOST = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
@@ -37,7 +39,7 @@ def register_operators() -> None:
             native.register_view(name)
             continue
         tags = torch._C._get_operation_overload(f"aten::{base}", overload)[2]
-        blocking = base == "index" or not _NEEDING_THE_HOST.isdisjoint(tags)
+        blocking = base in _BLOCKING or not _NEEDING_THE_HOST.isdisjoint(tags)
         tanh_form = base.startswith("gelu")
         pointwise = torch.Tag.pointwise in tags
         native.register_launch(name, blocking, pointwise, tanh_form, name in _KEEPING_THE_FORMAT)

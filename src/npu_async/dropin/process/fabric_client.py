@@ -70,7 +70,8 @@ class FabricClient(BaseFabric):
                     found.value.is_complete, found.value.missing = is_complete, absent
                 else:
                     found.give(_Meeting(self, message))
-            case wire.Connected(number, refusal):
+            case wire.Connected(number, refusal, nodes):
+                self.topology.place(nodes)
                 self._comms[number].connected.give(refusal)
             case _ if (work := self._works.get(message.op)) and not work.done:
                 self._apply(work, message)

@@ -133,9 +133,10 @@ def as_remote(error: RuntimeError, where: str) -> RemoteException:
 
 
 def _make_current(streams: list[torch.Stream]) -> None:
-    with torch.accelerator.device_index(native.current_device()):
-        for stream in streams:
-            torch.accelerator.set_stream(stream)
+    device = native.current_device()
+    for stream in streams:
+        torch.accelerator.set_stream(stream)
+    torch.accelerator.set_device_index(device)
 
 
 def _is_on_npu(tensor: Tensor) -> bool:

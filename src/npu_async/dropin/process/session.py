@@ -36,6 +36,7 @@ from npu_async.hccl.topology import open_ended
 from npu_async.runtime.job import Job
 from npu_async.runtime.training import Located
 
+_RAY_WORKER = "RAY_RAYLET_PID"
 _BRIEF_SECONDS = 0.1  # a wait that is not worth describing
 
 
@@ -189,8 +190,13 @@ class Session:
             blocked = None if self._transport.is_moving else self.bridge.blocked_for()
             waits = self.process.waits() if blocked and blocked > _BRIEF_SECONDS else []
             waits = [f"rank {rank}: {wait}" for wait in waits[:1]]
-            coordinator.send(wire.Status(coordinator.heard, blocked, loop.next_deadline(), waits))
+            status = coordinator.heard, blocked, loop.next_deadline(), waits, self._may_end()
+            coordinator.send(wire.Status(*status))
             coordinator.connection.send(coordinator.take_report(loop.now_ns))
+
+    def _may_end(self) -> bool:
+        """Ray ends the workers that it is done with by a signal, and runs no exit hook."""
+        return _RAY_WORKER in os.environ and not self.process.groups and not self.process.waits()
 
     def _say_goodbye(self) -> None:
         self._tell_of_outage()

@@ -107,7 +107,7 @@ class SharedFile:
 
     def __init__(self) -> None:
         self.token = os.urandom(16)
-        self.file = os.memfd_create(_name(self.token))
+        self.file = native.memfd_create(_name(self.token))
         os.fchmod(self.file, 0o600)
         self._size = 0
         self._counters: Slots | None = None

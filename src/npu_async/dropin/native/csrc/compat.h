@@ -1,7 +1,9 @@
 // Every difference between the supported versions of torch's C++ interface.
 #pragma once
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/version.h>
 
 // Marks a method that older versions do not declare, and so never call.
@@ -16,5 +18,19 @@ using MempoolId = int;
 using DeviceAllocator = c10::DeviceAllocator;
 using MempoolId = c10::MempoolId_t;
 #endif
+
+// Older versions give this error no type of its own.
+inline bool lacks_the_dtype(const c10::Error& error) {
+  return dynamic_cast<const c10::NotImplementedError*>(&error) ||
+         error.msg().find("not implemented for '") != std::string::npos;
+}
+
+// Older versions leave it to the backend to pass ops with no derivative through autograd.
+inline void ensure_autograd_fallback() {
+  constexpr auto key = c10::DispatchKey::AutogradPrivateUse1;
+  if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(key)) return;
+  (new torch::Library(torch::Library::IMPL, "_", key, __FILE__, __LINE__))
+      ->fallback(torch::autograd::basicAutogradNotImplementedFallback());
+}
 
 }  // namespace npu

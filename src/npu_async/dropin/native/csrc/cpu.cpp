@@ -55,7 +55,8 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const torch::jit::Stack given = stack;
   try {
     op.redispatchBoxed(kCpu, &stack);
-  } catch (const c10::NotImplementedError&) {
+  } catch (const c10::Error& error) {
+    if (!lacks_the_dtype(error)) throw;
     stack = run_widened(op, given, *half);
   }
 }

@@ -1,4 +1,5 @@
 // The extension module, and the way back into Python.
+#include <sys/mman.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/device_lazy_init.h>
 #include <torch/csrc/utils/pybind.h>
@@ -29,6 +30,7 @@ void install(py::object state, py::object rules) {
   register_device();
   register_structural();
   register_fallback();
+  ensure_autograd_fallback();
 }
 
 void connect(py::object session) {
@@ -86,6 +88,12 @@ void bind_storage(py::module_& module) {
   module.def("is_lent_or_borrowed", [](const c10::Storage& storage) {
     const Block* block = block_of(storage);
     return block && (block->is_lent || block->lender);
+  });
+  // Python's own is missing from builds for an old glibc, such as conda's.
+  module.def("memfd_create", [](const char* name) {
+    const int file = memfd_create(name, MFD_CLOEXEC);
+    TORCH_CHECK(file >= 0, "npu_async: cannot create shared memory: ", strerror(errno));
+    return file;
   });
   module.def("map_bytes", map_bytes);
   module.def("discard_when_unmapped", discard_when_unmapped);
