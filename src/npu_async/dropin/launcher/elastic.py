@@ -27,7 +27,7 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import LOOPBACK, Address, ask_job, listen
 from npu_async.dropin.launcher import process_tree
-from npu_async.dropin.launcher.name_lookup import reach_own_store_without_dns, without_dns
+from npu_async.dropin.launcher.name_lookup import reach_without_dns, without_dns
 from npu_async.dropin.launcher.program import Program
 from npu_async.errors import InputError, say
 
@@ -89,6 +89,7 @@ class _Agent(SimpleElasticAgent):
                 process_tree.signal_on_death_of(parent, signal.SIGKILL)
                 own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank)
                 os.environ.update({key: str(value) for key, value in (shared | own).items()})
+                reach_without_dns(LOOPBACK, worker_group.master_port or 0)
                 self._program.run_here() if self._program.is_script else self._program.execute()
             self._running[rank] = psutil.Process(pid)
         return {rank: process.pid for rank, process in self._running.items()}
@@ -136,7 +137,6 @@ def _preload() -> None:
 def run_ranks(program: Program, nproc: int, max_restarts: int, keep_survivors: bool) -> int:
     if program.is_script:
         _preload()
-        reach_own_store_without_dns(LOOPBACK)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # all the ranks are on this machine
     logging.getLogger("torch.distributed.elastic.agent").setLevel(logging.ERROR)
     spec = WorkerSpec(

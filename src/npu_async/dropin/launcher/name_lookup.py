@@ -4,10 +4,11 @@ import contextlib
 import ctypes
 import functools
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from torch.distributed import TCPStore
 
 _SOURCES = Path("/etc/nsswitch.conf")
 
@@ -29,14 +30,16 @@ def without_dns() -> Iterator[None]:
         _look_in(line[1].strip() if line else b"files dns")
 
 
-def reach_own_store_without_dns(host: str) -> None:
-    """For the ranks that will be forked from this process."""
-    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
-    create = rendezvous._create_c10d_store
+def reach_without_dns(host: str, port: int) -> None:
+    """In a forked rank, for its launcher's store. That is listening, so no call takes long."""
+    store: Any = TCPStore
+    connect = store.__init__
 
-    @functools.wraps(create)
-    def create_store(hostname: str, *args: Any, **options: Any) -> Any:
-        with without_dns() if hostname == host else contextlib.nullcontext():
-            return create(hostname, *args, **options)
+    @functools.wraps(connect)
+    def connect_quietly(self: object, *args: Any, **options: Any) -> None:
+        given = dict(zip(("host_name", "port"), args, strict=False), **options)
+        is_own = (given.get("host_name"), given.get("port")) == (host, port)
+        with without_dns() if is_own else contextlib.nullcontext():
+            connect(self, *args, **options)
 
-    rendezvous._create_c10d_store = create_store
+    store.__init__ = connect_quietly
