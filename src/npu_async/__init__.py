@@ -1,6 +1,7 @@
 """An asyncio emulator of the Ascend NPU runtime. These names and `testing` are the public API."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from npu_async import autoload as _autoload
@@ -85,14 +86,16 @@ _NEEDING_TORCH = {
     "replay": "analysis.replay",
 }
 
-_autoload.hold_back_without_cann()
+if "ASCEND_HOME_PATH" not in os.environ:  # with no CANN, the program cannot want the real one
+    _autoload.hold_back()
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> object:
         if name not in _NEEDING_TORCH:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        _autoload.import_torch()
+        _autoload.hold_back()
+        importlib.import_module("torch")  # first: within a job it imports parts of this package
         _compat.check_torch()
         module = importlib.import_module(f"{__name__}.{_NEEDING_TORCH[name]}")
         value = globals()[name] = module if name == "ops" else getattr(module, name)

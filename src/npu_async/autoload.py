@@ -1,39 +1,38 @@
 """Keeps `import torch` from loading a real torch_npu, which fails where there is no CANN."""
 
-import importlib
+import importlib.machinery
 import importlib.util
 import os
 import sys
+from types import ModuleType
 
 JOB = "NPU_ASYNC_JOB"
 _VARIABLE = "TORCH_DEVICE_BACKEND_AUTOLOAD"
-_HELD_BACK = "npu_async"  # torch loads backends only for "1". A user's own value is left alone
+
+
+class _WithoutAutoload:
+    """An import hook that sets the variable only while torch loads, so no child inherits it."""
+
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(name) if name == "torch" else None
+        if spec is None or spec.loader is None or _VARIABLE in os.environ or JOB in os.environ:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_without_autoload(module: ModuleType) -> None:
+            os.environ[_VARIABLE] = "0"
+            try:
+                execute(module)
+            finally:
+                del os.environ[_VARIABLE]
+
+        vars(spec.loader)["exec_module"] = execute_without_autoload
+        return spec
 
 
 def hold_back() -> None:
-    """In a job the torch_npu on the path is the emulated one, and has to load."""
-    is_open = "torch" not in sys.modules and JOB not in os.environ
-    if is_open and importlib.util.find_spec("torch_npu") is not None:
-        os.environ.setdefault(_VARIABLE, _HELD_BACK)
-
-
-def hold_back_without_cann() -> None:
-    """There `import torch` could only fail, so this spoils nothing for the program."""
-    if "ASCEND_HOME_PATH" not in os.environ:
-        hold_back()
-
-
-def release() -> None:
-    if os.environ.get(_VARIABLE) == _HELD_BACK:
-        del os.environ[_VARIABLE]
-
-
-def import_torch() -> None:
-    """Before any module of the package that uses it: within a job, it imports some of those."""
-    was_set = _VARIABLE in os.environ
-    hold_back()
-    try:
-        importlib.import_module("torch")
-    finally:
-        if not was_set:
-            release()
+    """Does nothing if it is too late or there is no real one. A job loads the emulated one."""
+    if sys.modules.keys().isdisjoint(("torch", "torch_npu")) and importlib.util.find_spec(
+        "torch_npu"
+    ):
+        sys.meta_path.insert(0, _WithoutAutoload())

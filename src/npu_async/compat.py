@@ -37,7 +37,7 @@ else:
 def check_torch() -> None:
     from torch.torch_version import __version__ as version
 
-    if version < OLDEST_TORCH:
+    if version < f"{OLDEST_TORCH}a0":  # as a build from source is numbered
         raise InputError(f"npu_async needs torch {OLDEST_TORCH} or newer, and this is {version}")
 
 
@@ -60,3 +60,10 @@ def split_off_bytes(storage: Any) -> Any:
     memory._swap_data_ptr_(storage)  # no byte moves, as NumPy arrays may point at them
     storage._swap_data_ptr_(memory[:])
     return memory
+
+
+def libuv_takes_a_socket() -> bool:
+    """Whether c10d's default store can serve on a socket that it is given."""
+    from torch.torch_version import __version__ as version
+
+    return bool(version >= "2.10")

@@ -83,8 +83,10 @@ class HcclResult(IntEnum):
     SUCCESS = 0
     PARA = 1
     PTR = 2
+    MEMORY = 3
     INTERNAL = 4
     NOT_SUPPORT = 5
+    UNAVAIL = 7
     TIMEOUT = 9
     REMOTE = 21
     SUSPENDING = 22
@@ -108,7 +110,14 @@ def repeatable_text(error: BaseException) -> str:
 
 
 # Why a call failed, where a reader of the log needs to know.
-Reason = Literal["connect-timeout", "root-info-timeout", "out-of-memory"]
+Reason = Literal[
+    "connect-timeout",
+    "root-info-timeout",
+    "out-of-memory",
+    "device-sync-timeout",
+    "stream-sync-timeout",
+    "port-in-use",
+]
 
 
 class Failure(Exception):
@@ -134,6 +143,8 @@ class Failure(Exception):
         self.cause = cause  # the logged event that led to it
         self.reason = reason
         self.absent: tuple[int, ...] = ()  # the ranks that it waited for in vain
+        self.memory: Any = None  # who held the device's, if it ran out
+        self.holder: int | None = None  # the rank whose process has the port
 
     def as_raised(self, device: int, rank: int, compact: bool) -> Exception:
         if self.code is None or compact:
@@ -162,9 +173,12 @@ SUSPECT_REMOTE = DriverCode(507057, "suspect remote error", "SUSPECT REMOTE ERRO
 RETRY_FAILED = DriverCode(507904, "hccl op retry failed", "HCCL OP RETRY FAILED")
 FORCE_STOP = DriverCode(107022, "device task abort", "FORCE STOP")
 AICORE = DriverCode(507015, "The aicore execution is abnormal.")
+VECTOR_CORE = DriverCode(507035, "The vector core execution is abnormal.")
+OP_TIMEOUT = DriverCode(507014, "The aicore execution times out.")
+SYNC_TIMEOUT = DriverCode(507046, "The stream's tasks were not completed in the specified timeout.")
 EVENT_TIMEOUT = DriverCode(107020, "")
 PEER_TIMEOUT = DriverCode(507048, "The execution of the internal task times out.")
-TIMEOUTS = (EVENT_TIMEOUT.number, PEER_TIMEOUT.number)
+TIMEOUTS = (EVENT_TIMEOUT.number, PEER_TIMEOUT.number, OP_TIMEOUT.number)
 INVALID_DEVICE = 107001
 
 

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from support import nothing
 
 from npu_async.device.allocator import Allocation, Allocator, format_size
+from npu_async.device.allocator_config import read_config
+from npu_async.device.occupancy import Occupancy
 from npu_async.settings.visible import visible_devices
 
 MIB = 1 << 20
@@ -83,7 +85,7 @@ async def test_out_of_memory_has_upstreams_text_and_leaves_the_device_usable(sin
             raw(rank, 100 << 30)
         assert str(info.value).startswith(
             "NPU out of memory. Tried to allocate 100.00 GiB (NPU 0; 60.97 GiB total capacity; "
-            "512 bytes already allocated; 512 bytes current active; 60.97 GiB free; "
+            "512 bytes already allocated; 512 bytes current active; 60.86 GiB free; "
             "2.00 MiB reserved in total by PyTorch).If reserved memory is >> allocated"
         )
         with pytest.raises(torch.OutOfMemoryError, match="more than 1EB"):
@@ -112,18 +114,26 @@ def test_each_unit_includes_its_limit(nbytes, text):
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(
-    st.lists(st.tuples(st.booleans(), st.integers(1, 3000) | st.integers(1, 24 * MIB)), max_size=60)
+    st.lists(st.tuples(st.booleans(), st.integers(1, 3000) | st.integers(1, 64 * MIB)), max_size=60)
 )
-def test_blocks_never_overlap_and_all_memory_comes_back(steps):
-    allocator = Allocator(0, 1 << 40)
+@pytest.mark.parametrize(
+    "options",
+    ["", "expandable_segments:True", "max_split_size_mb:24", "roundup_power2_divisions:4"],
+)
+def test_blocks_never_overlap_and_all_memory_comes_back(options, steps):
+    allocator = Allocator(0, 1 << 40, Occupancy(0), read_config(options, None))
     for number, (frees, size) in enumerate(steps):
         if frees and allocator.live:
             allocator.free(list(allocator.live)[size % len(allocator.live)])
+            if size % 3 == 0:
+                allocator.empty_cache()
         else:
             allocator.allocate(Allocation(number, size, 1), stream=size % 2)
-        spans = sorted((block.address, block.size) for block in allocator.live.values())
+        spans = sorted((block.address, block.size) for block in allocator.blocks())
         assert all(a + size <= b for (a, size), (b, _) in itertools.pairwise(spans))
-        assert allocator.stats.current("allocated_bytes") == sum(size for _, size in spans)
+        assert allocator.stats.current("reserved_bytes") == sum(size for _, size in spans)
+        live = sum(block.size for block in allocator.live.values())
+        assert allocator.stats.current("allocated_bytes") == live
     for number in list(allocator.live):
         allocator.free(number)
     allocator.empty_cache()

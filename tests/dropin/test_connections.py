@@ -27,7 +27,10 @@ NONSENSE = [
     GREETING + b"\xff" * 5,
     GREETING + framed({"not": "a message"}),
     GREETING + framed(["Hello", "a rank"]),
-    GREETING + framed(wire.Report(0, [], [wire.Usage([])])),
+    GREETING + framed(wire.Report(10**15, [], [wire.Usage([])])),
+    GREETING + framed(wire.EndJob("a stranger says so")),
+    GREETING + framed(wire.Note(-5, "no such rank")),
+    GREETING + framed(wire.Get("ab")).replace(b"ab", b"\xff\xfe"),
     GREETING + (100_000 << 8).to_bytes(5, "big") + b"\x91" * 100_000,
 ]
 
@@ -48,6 +51,7 @@ def running(tmp_path):
         assert (job.returncode, out) == (0, "2.0\n"), err
         log = replayed(tmp_path / "log")
         assert len(log.find("process.start")) == 1
+        assert log[-1].t_ns < 10**12
         assert not log.find("notice", "rank.died", "run.abort")
 
     return run
@@ -64,7 +68,7 @@ def test_on_one_machine_only_the_user_can_reach_the_job(running):
 
 def test_stray_and_malformed_connections_change_nothing(running):
     with contextlib.ExitStack() as left_open, running("--listen", "127.0.0.1:0") as text:
-        for data in NONSENSE * 2 + [b""] * 300:
+        for data in NONSENSE * 2 + [b""] * 600:
             stray = left_open.enter_context(socket.create_connection(Address.parse(text)))
             with contextlib.suppress(ConnectionError):
                 stray.sendall(data)

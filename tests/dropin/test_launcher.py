@@ -159,6 +159,7 @@ def test_nothing_is_left_behind(tmp_path, victim, number, status):
         (["--max-restarts", 1, __file__], "need --nproc"),
         (["--log", __file__, __file__], "would overwrite"),
         (["--join", "127.0.0.1:1", "--seed", 1, __file__], "--seed belongs to the run that hosts"),
+        (["--listen", "0.0.0.0:0", __file__], "an address at which the other nodes"),
         (["--join", "nowhere", __file__], "an address is HOST:PORT"),
     ],
 )
@@ -166,6 +167,11 @@ def test_bad_usage(words, message):
     done = command("run", *words)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert message in done.stderr
+
+
+def test_the_number_of_processes_has_a_limit():
+    done = command("run", "--nproc", 257, __file__)
+    assert (done.returncode, "1<=x<=256" in done.stderr) == (2, True)
 
 
 def test_with_no_compiler_one_message_says_what_to_install(tmp_path):

@@ -42,6 +42,11 @@ def test_outside_a_job_it_is_left_alone():
     assert "Failed to load the backend extension: torch_npu" in done.stderr
 
 
+def test_holding_it_back_reaches_no_other_program():
+    program = "import npu_async, torch, os; print(os.environ.get('TORCH_DEVICE_BACKEND_AUTOLOAD'))"
+    assert beside_it("-c", program) == "None\n"
+
+
 def test_run_and_its_launchers():
     assert beside_it(NPU_ASYNC, "run", "--", "python", "-c", SHOWS_ITSELF) == "npu.async 2.0\n"
     torchrun = "torchrun", "--master-addr=127.0.0.1", f"--master-port={free_port()}"

@@ -249,7 +249,6 @@ async def test_argument_checks_raise_at_the_call_before_connecting(cluster):
         (torch.uint16, "sum", "Unsupported data type at::ScalarType::UInt16"),
         (torch.complex64, "sum", "Unsupported data type for HCCL process group"),
         (torch.int32, ReduceOp.BAND, "Cannot use ReduceOp.BAND with HCCL"),
-        (torch.int64, "avg", "can't be cast to the desired output type Long"),
         (torch.int32, _make_nccl_premul_sum(2.0), "PreMulSum Data type must be"),
     ],
 )
@@ -336,3 +335,14 @@ async def test_a_batch_may_include_the_rank_itself(single):
         sent, received = rank.device.tensor([3]), rank.device.tensor([0])
         await rank.world.batch_isend_irecv([(sent, 0)], [(received, 0)])
         assert received.item() == 3
+
+
+async def test_an_integer_average_rounds_toward_zero_but_not_when_coalesced(run):
+    async def program(rank):
+        tensor = rank.device.tensor([3 * rank.index, -3 * rank.index])
+        await rank.world.all_reduce(tensor, "avg")
+        with pytest.raises(RuntimeError, match="can't be cast to the desired output type Long"):
+            rank.world.all_reduce_coalesced([tensor], "avg")
+        return tensor.tolist()
+
+    assert (await run(program)).results == [[1, -1]] * 2

@@ -106,6 +106,12 @@ def without_values(value):
     return torch.zeros_like(value) if isinstance(value, torch.Tensor) else value
 
 
+@pytest.fixture(autouse=True)
+def every_dtype(monkeypatch):
+    """These tests are about values. test_acceptance.py has what the device refuses."""
+    monkeypatch.setenv("NPU_ASYNC_OPERATOR_REFUSALS", "warn")
+
+
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
 def test_op_agrees_with_the_cpu(op, either_way):
     dtype = dtype_of(op)

@@ -135,8 +135,8 @@ def test_a_bad_argument_raises_at_the_call(either_way):
 
 
 def test_bad_data_in_a_queued_op_raises_later(always_queue):
-    torch.ones(2).npu().index_select(0, torch.tensor([5]).npu())
-    with pytest.raises(IndexError):
+    torch.ones(2, dtype=torch.int64).npu() // torch.tensor([1, 0]).npu()
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         torch.npu.synchronize()
     assert torch.ones(1).npu().item() == 1
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from support import needs
 
 import torch_npu
+from npu_async.device.occupancy import CONTEXT_BYTES
 from torch_npu.npu import _recovery
 from torch_npu.utils._error_code import ErrCode, _except_handler, pta_error
 
@@ -159,7 +160,7 @@ def test_memory_statistics(either_way):
         torch.ones(size, dtype=torch.uint8, device="npu:5")
     assert torch.npu.max_memory_allocated(5) == 1024 + 1049088
     free, total = torch.npu.mem_get_info(5)
-    assert total - free == torch.npu.memory_reserved(5) == 22 << 20
+    assert total - free - CONTEXT_BYTES == torch.npu.memory_reserved(5) == 22 << 20
     assert "PyTorch NPU memory summary" in torch.npu.memory_summary(5)
     del kept
     torch.npu.empty_cache()

@@ -196,11 +196,11 @@ async def test_saving_an_unsafe_tensor_raises(single):
 
 async def test_a_truncated_checkpoint_is_refused(device):
     async with device() as device:
-        data = await saved(device, original := device.zeros(128))
+        data = await saved(device, kept := device.zeros(100))
         for length in (0, 3, 40, len(data) // 2, len(data) - 1):
             with pytest.raises((RuntimeError, EOFError, OSError, pickle.UnpicklingError)):
                 await device.load(io.BytesIO(data[:length]))
-        assert device.memory_allocated() == original.nbytes
+        assert device.memory_allocated() == 512 > kept.nbytes
 
 
 async def test_a_tensor_that_has_grown_into_its_padding_loses_no_data(single):

@@ -9,7 +9,7 @@ from npu_async.events import derived
 from npu_async.events.base import Event, RunStart
 from npu_async.events.journal import Journal
 from npu_async.hccl import work_update
-from npu_async.hccl.comm import Comm, Connect, Disconnect, LinkDown, ToCommunicator
+from npu_async.hccl.comm import Comm, Connect, Disconnect, LinkDown, Refusal, ToCommunicator
 from npu_async.hccl.communicator import Communicator
 from npu_async.hccl.fabric import DeleteKeys, Fabric
 from npu_async.hccl.topology import open_ended
@@ -77,7 +77,7 @@ class LoggedPace(Fabric):
     def has_gone(self, work: Work) -> bool:
         return False  # its `Leave` has not arrived yet
 
-    def welcome(self, comm: Comm, refusal: str | None, nodes: dict[int, str]) -> None:
+    def welcome(self, comm: Comm, refusal: Refusal | None, nodes: dict[int, str]) -> None:
         times = self._created[comm.log.rank, comm.log.attempt, comm.name]
         self._at(
             times.popleft() if times and not refusal else 0, lambda: comm.connected.give(refusal)

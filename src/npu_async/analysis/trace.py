@@ -10,9 +10,9 @@ import msgspec
 
 from npu_async.analysis.report.survey import Survey, has_arrow
 from npu_async.analysis.report.tracks import Item, Lane, Tracks
-from npu_async.settings.limits import MAX_PROCESSES, MICROSECOND
+from npu_async.settings.limits import MAX_PROCESS_IDS, MICROSECOND
 
-_JOB_PID = MAX_PROCESSES + 1  # a rank's is its number plus 1: Perfetto reserves 0
+_JOB_PID = MAX_PROCESS_IDS + 1  # a rank's is its number plus 1: Perfetto reserves 0
 _MAX_STACKED = 100  # Perfetto stacks the instants of one moment, and drops what gets too deep
 _NOTE = "Times are emulated. wall_latency_ns times the emulator. Neither measures Ascend hardware."
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 import torch
 
+from npu_async.api.acceptance import checker_of
 from npu_async.api.rank_client import RankClient
 from npu_async.errors import Failure
 from npu_async.ops import device_rules as rules
@@ -45,6 +46,14 @@ def _lay_out(op: str, client: RankClient, given: Arguments) -> None:
         rules.refuse_channels_last(op)
 
 
+def _repeat_interleave(client: RankClient, given: Arguments) -> None:
+    checker_of(client).dtype("repeat_interleave", given["self"].dtype)
+
+
+def _one_hot(client: RankClient, given: Arguments) -> None:
+    given["self"] = given["self"].long()
+
+
 def _is_programs_own() -> bool:
     """What a CPU kernel calls in turn is below autograd. In inference mode, so is everything."""
     key = torch._C.DispatchKey.AutogradFunctionality
@@ -70,7 +79,11 @@ def _register(op: Any, apply: Callable[[RankClient, Arguments], None]) -> None:
 
 
 _everything.fallback(torch.library.fallthrough_kernel, rules.RULES_KEY)
-_register(torch.ops.aten.gelu.default, _gelu)
+for _op in (torch.ops.aten.gelu.default, torch.ops.aten.gelu.out, torch.ops.aten.gelu_.default):
+    _register(_op, _gelu)
 _register(torch.ops.aten.to.dtype, _to_dtype)
 _register(torch.ops.aten._to_copy.default, functools.partial(_lay_out, "to"))
 _register(torch.ops.aten.contiguous.default, functools.partial(_lay_out, "contiguous"))
+_register(torch.ops.aten.one_hot.default, _one_hot)
+_register(torch.ops.aten.repeat_interleave.self_int, _repeat_interleave)
+_register(torch.ops.aten.repeat_interleave.self_Tensor, _repeat_interleave)

@@ -20,7 +20,7 @@ from npu_async.device.formats import Descriptor
 from npu_async.device.host import Pending
 from npu_async.errors import StuckError
 from npu_async.events.base import TensorMeta
-from npu_async.events.inputs import Abandon, Allocate, Call, ControlCall, Free, Label
+from npu_async.events.inputs import Abandon, Allocate, Call, ControlCall, Free, Label, Note
 from npu_async.events.inputs import Launch as LaunchCall
 from npu_async.events.source import calling_line
 from npu_async.runtime.describe import tensor_meta
@@ -75,6 +75,11 @@ class RankClient:
         if text not in self._warned:
             self._warned += (text,)
             warnings.warn(text, stacklevel=6)
+
+    def note_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned += (text,)
+            self.call_from_kernel(Note(text))
 
     def check_reachable(self) -> None:
         if self.process.ended is not None:

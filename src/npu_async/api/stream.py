@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from typing_extensions import Self
 
+from npu_async.api.acceptance import OperatorCheck, needs_checking
 from npu_async.api.accesses import AccessRecorder
 from npu_async.api.arguments import COPIES, ByReference, converted, items_in, tensors_in
 from npu_async.api.device_rules import applying_rules
@@ -189,12 +190,14 @@ class Stream:
         client, kernel = self._client, self._client.process.running
         guard = UnsafeGuard(client) if kernel and kernel.guarded else contextlib.nullcontext()
         recorder = AccessRecorder(client) if client.checks_races else None
+        check = OperatorCheck(client) if needs_checking(call.tensors) else None
         try:
             with (
                 running_with(client.tasks.rng, modes),
                 self._tracker.settings.as_of(call.op),
                 applying_rules(client),
                 guard,
+                check or contextlib.nullcontext(),
                 recorder or contextlib.nullcontext(),
             ):
                 result = run()
@@ -211,7 +214,8 @@ class Stream:
             if recorder:
                 recorder.log(call)
         except Exception as error:
-            client.call_from_kernel(inputs.KernelError(repeatable_text(error)), error)
+            is_bad_index = check is not None and check.bad_index is error
+            client.call_from_kernel(inputs.KernelError(repeatable_text(error), is_bad_index), error)
         else:
             outcome.append(result)
 

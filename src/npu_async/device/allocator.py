@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 
 import torch
 
+from npu_async.device.allocator_config import AllocatorConfig
 from npu_async.device.driver_error import Range
 from npu_async.device.memory_stats import MemoryStats
+from npu_async.device.occupancy import Occupancy
 from npu_async.device.ops import Op
 from npu_async.device.stream import Stream
 from npu_async.errors import Failure
@@ -16,21 +18,12 @@ _MIB = 1 << 20
 _PADDING = 32
 _BLOCK_STEP = 512
 BASE_ADDRESS = 0x12C0_0000_0000
+_ADDRESS_SPACE = 1 << 40  # of an expandable segment
 _WORKSPACE = -1  # a stream of its own, so that no tensor ever reuses the segment
 
 
 def _round_up(size: int, step: int) -> int:
     return -(-size // step) * step
-
-
-def _block_size(nbytes: int) -> int:
-    return _round_up(nbytes + _PADDING, _BLOCK_STEP)
-
-
-def _segment_size(block_size: int) -> int:
-    if block_size <= _MIB:
-        return 2 * _MIB
-    return 20 * _MIB if block_size < 10 * _MIB else _round_up(block_size, 2 * _MIB)
 
 
 def format_size(nbytes: int) -> str:
@@ -80,19 +73,35 @@ def _by_fit(block: Block) -> tuple[int, int]:
 
 
 class Allocator:
-    def __init__(self, device_index: int, capacity: int) -> None:
+    """One process's, on one device."""
+
+    def __init__(
+        self, device_index: int, capacity: int, outside: Occupancy, config: AllocatorConfig
+    ) -> None:
+        self.outside = outside
+        self.config = config
         self.live: dict[int, Block] = {}  # by allocation id
         self.stats = MemoryStats()
-        self.allowed: int | None = None
+        self.allowed = None if config.fraction is None else int(config.fraction * capacity)
         self.capacity = capacity
         self.device_index = device_index
         self._cache: dict[tuple[int, bool], list[Block]] = {}
         self._awaiting_streams: list[tuple[Block, list[Op]]] = []
         self._next_address = BASE_ADDRESS
+        self._ends: dict[tuple[int, bool], Block] = {}  # the last of each expandable segment
 
     @property
     def limit(self) -> int:
+        """The most that it can reserve."""
+        return min(self.capacity - self.outside.total, self.share)
+
+    @property
+    def share(self) -> int:
         return self.capacity if self.allowed is None else self.allowed
+
+    @property
+    def free_bytes(self) -> int:
+        return max(0, self.capacity - self.outside.total - self.stats.current("reserved_bytes"))
 
     def allocate(self, allocation: Allocation, stream: int) -> None:
         if allocation.nbytes == 0:
@@ -101,15 +110,15 @@ class Allocator:
             text = "NPU out of memory. Tried to allocate more than 1EB memory."
             raise Failure(text, kind=torch.OutOfMemoryError, reason="out-of-memory")
         self._release_finished()
-        size = _block_size(allocation.nbytes)
+        size = self._block_size(allocation.nbytes)
         block = self._best_fit(size, stream)
         if block is not None:
             self._uncache(block)
         else:
-            if not self._has_room(_segment_size(size)):
+            if not self._has_room(size, stream):
                 self.stats.counts["num_alloc_retries"] += 1
                 self.empty_cache()
-                if not self._has_room(_segment_size(size)):
+                if not self._has_room(size, stream):
                     raise self.out_of_memory(allocation.nbytes)
             block = self._new_segment(size, stream)
         self._split(block, size)
@@ -119,10 +128,10 @@ class Allocator:
         self._count_active(block, 1)
 
     def fits(self, nbytes: int, stream: int) -> bool:
-        return self._has_room(_segment_size(_block_size(nbytes))) or self.has_cached(nbytes, stream)
+        return self._has_room(self._block_size(nbytes), stream) or self.has_cached(nbytes, stream)
 
     def has_cached(self, nbytes: int, stream: int) -> bool:
-        return self._best_fit(_block_size(nbytes), stream) is not None
+        return self._best_fit(self._block_size(nbytes), stream) is not None
 
     def free(self, allocation_id: int) -> None:
         block = self.live.pop(allocation_id, None)
@@ -160,7 +169,9 @@ class Allocator:
         self.stats.counts["num_sync_all_streams"] += 1
         self.drop_stream_events()
         for block in [block for pool in self._cache.values() for block in pool]:
-            if not block.is_split:
+            if self.config.expandable and block.stream != _WORKSPACE:
+                self._unmap(block)
+            elif not block.is_split:
                 self._uncache(block)
                 self.stats.change_blocks("segment", "reserved_bytes", block.small, -block.size)
                 self.stats.counts["num_device_free"] += 1
@@ -188,43 +199,113 @@ class Allocator:
             self.stats.current(f"{name}_bytes") for name in ("allocated", "active", "reserved")
         )
         allowed = "" if self.allowed is None else f"{format_size(self.allowed)} allowed; "
-        return Failure(
+        failure = Failure(
             "NPU out of memory. "
-            f"Tried to allocate {format_size(_segment_size(_block_size(nbytes)))} "
+            f"Tried to allocate {format_size(self._segment_size(self._block_size(nbytes)))} "
             f"(NPU {self.device_index}; {format_size(self.capacity)} total capacity; "
             f"{format_size(allocated)} already allocated; {format_size(active)} current active; "
-            f"{format_size(self.capacity - reserved)} free; {allowed}"
+            f"{format_size(self.free_bytes)} free; {allowed}"
             f"{format_size(reserved)} reserved in total by PyTorch)."
             "If reserved memory is >> allocated memory try setting max_split_size_mb "
             "to avoid fragmentation.",
             kind=torch.OutOfMemoryError,
             reason="out-of-memory",
         )
+        failure.memory = self.outside.holders()
+        return failure
 
-    def _has_room(self, segment_size: int) -> bool:
-        return self.stats.current("reserved_bytes") + segment_size <= self.limit
+    def _block_size(self, nbytes: int) -> int:
+        size = nbytes + _PADDING
+        divisions = next((count for below, count in self.config.divisions if size < below), 0)
+        if divisions > 1 and size > _BLOCK_STEP * divisions:
+            return _round_up(size, (1 << size.bit_length() - 1) // divisions)
+        return _round_up(size, _BLOCK_STEP)
+
+    def _page_size(self, small: bool) -> int:
+        return 2 * _MIB if small else self.config.large_segment
+
+    def _segment_size(self, block_size: int) -> int:
+        if block_size < 10 * _MIB:
+            return self._page_size(block_size <= _MIB)
+        return _round_up(block_size, 2 * _MIB)
+
+    def _growth(self, size: int, stream: int) -> int:
+        """What a block of this size adds to the reserved bytes, if no cached one fits."""
+        if not self.config.expandable:
+            return self._segment_size(size)
+        end = self._ends.get((stream, size <= _MIB))
+        return _round_up(
+            size - (end.size if end and end.cached else 0), self._page_size(size <= _MIB)
+        )
+
+    def _has_room(self, size: int, stream: int) -> bool:
+        return self.stats.current("reserved_bytes") + self._growth(size, stream) <= self.limit
 
     def _best_fit(self, size: int, stream: int) -> Block | None:
-        pool = self._cache.get((stream, size <= _MIB), [])
+        pool, config = self._cache.get((stream, size <= _MIB), []), self.config
         index = bisect.bisect_left(pool, (size, 0), key=_by_fit)
-        return pool[index] if index < len(pool) else None
+        too_large = config.max_split if size < config.max_split else size + config.max_rounding
+        return pool[index] if index < len(pool) and pool[index].size < too_large else None
 
     def _new_segment(self, size: int, stream: int) -> Block:
-        block = Block(self._next_address, _segment_size(size), stream, size <= _MIB)
-        self._next_address += block.size
-        self.stats.change_blocks("segment", "reserved_bytes", block.small, block.size)
+        block = Block(self._next_address, self._growth(size, stream), stream, size <= _MIB)
         self.stats.counts["num_device_alloc"] += 1
-        return block
+        if not self.config.expandable or stream == _WORKSPACE:
+            self._next_address += block.size
+            self.stats.change_blocks("segment", "reserved_bytes", block.small, block.size)
+            return block
+        self.stats.change("reserved_bytes", block.small, block.size)
+        end, self._ends[stream, block.small] = self._ends.get((stream, block.small)), block
+        if end is None:
+            self._next_address += _ADDRESS_SPACE
+            return block
+        block.address = end.address + end.size
+        if end.cached:
+            self._uncache(end)
+        block.previous, end.next = end, block
+        if end.allocation is not None:
+            return block
+        self._absorb_next(end)
+        return end
+
+    def _unmap(self, block: Block) -> None:
+        """Give back the whole pages of a free part of an expandable segment."""
+        page, stop = self._page_size(block.small), block.address + block.size
+        first, last = _round_up(block.address, page), stop // page * page
+        if block.previous is None:
+            first = block.address
+        if block.next is None:
+            last = stop
+        if first >= last:
+            return
+        self._uncache(block)
+        self.stats.change("reserved_bytes", block.small, first - last)
+        self.stats.counts["num_device_free"] += 1
+        before = Block(block.address, first - block.address, block.stream, block.small)
+        after = Block(last, stop - last, block.stream, block.small)
+        if block.previous is not None:
+            before.previous, block.previous.next = block.previous, before if before.size else None
+        if block.next is not None:
+            after.next, block.next.previous = block.next, after if after.size else None
+        if self._ends.get(key := (block.stream, block.small)) is block:
+            del self._ends[key]
+            if end := before if before.size else block.previous:
+                self._ends[key] = end
+        for rest in (before, after):
+            if rest.size:
+                self._put_in_cache(rest)
 
     def _split(self, block: Block, size: int) -> None:
-        spare = block.size - size
-        if spare < _BLOCK_STEP or (not block.small and spare <= _MIB):
+        spare, config = block.size - size, self.config
+        is_worth_keeping = spare > _MIB and size < config.max_split
+        if spare < _BLOCK_STEP or not (block.small or config.expandable or is_worth_keeping):
             return
         rest = Block(block.address + size, spare, block.stream, block.small)
         rest.previous, rest.next = block, block.next
         if block.next is not None:
             block.next.previous = rest
         block.size, block.next = size, rest
+        self._pass_end(block, rest)
         self._put_in_cache(rest)
 
     def _release_finished(self) -> None:
@@ -247,9 +328,13 @@ class Allocator:
             self._absorb_next(block)
         self._put_in_cache(block)
 
-    @staticmethod
-    def _absorb_next(block: Block) -> None:
+    def _pass_end(self, old: Block, new: Block) -> None:
+        if self._ends and self._ends.get((old.stream, old.small)) is old:
+            self._ends[old.stream, old.small] = new
+
+    def _absorb_next(self, block: Block) -> None:
         assert block.next is not None
+        self._pass_end(block.next, block)
         block.size += block.next.size
         block.next = block.next.next
         if block.next is not None:
@@ -272,6 +357,6 @@ class Allocator:
         self._count_inactive(block, -1)
 
     def _count_inactive(self, block: Block, sign: int) -> None:
-        if block.is_split:
+        if block.is_split and not self.config.expandable:
             nbytes = sign * block.size
             self.stats.change_blocks("inactive_split", "inactive_split_bytes", block.small, nbytes)

@@ -58,6 +58,7 @@ class Device(Actor):
         self.queue = TaskQueue(host.log, self.index, settings.task_queue)
         self.error: DriverError | None = None
         self.stopped: DriverError | None = None  # the stop flag
+        self.op_timeout: int | None = None
         self.streams: dict[int, Stream] = {}
         self.workers: list[StreamWorker] = []  # those that a rebuild has replaced too
         self.foreign_events: dict[Op, None] = {}
@@ -123,6 +124,7 @@ class Device(Actor):
         elif queue.launcher_alive:
             queue.status = Status.RUN
         op.worker, op.event_timeout = stream.worker, self.settings.event_timeout
+        op.op_timeout = self.op_timeout
         stream.last = op
         queue.add(op)
         self.send(op)

@@ -177,6 +177,8 @@ class Host(Actor):
             repeatable_text(error),
             failure.reason,
             failure.absent,
+            failure.memory,
+            failure.holder,
         )
         if failure.cause is None:
             self.log.emit(event, request)

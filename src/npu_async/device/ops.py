@@ -46,6 +46,7 @@ class Op(Signal):
         "launched",
         "log",
         "number",
+        "op_timeout",
         "request",
         "state",
         "unqueued",
@@ -62,6 +63,7 @@ class Op(Signal):
         self.number = 0  # among the rank's launches or its collectives, for fault triggers
         self.event_timeout: int | None = None  # how long it may wait for `after`
         self.exec_timeout: int | None = None  # and how long for its peers
+        self.op_timeout: int | None = None  # and how long it may compute, or hang
         self.unqueued = False
         self.launched = False
         self.has_run = False  # has had its effect, although its time may not be up

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from npu_async.device.driver_error import DriverError, Range
-from npu_async.device.ops import Op, State
+from npu_async.device.ops import Kernel, Op, State
 from npu_async.engine.actor import Actor
 from npu_async.engine.engine import Timer
 from npu_async.engine.queues import EMPTY, appended
-from npu_async.errors import EVENT_TIMEOUT, PEER_TIMEOUT, DriverCode
+from npu_async.errors import EVENT_TIMEOUT, OP_TIMEOUT, PEER_TIMEOUT, DriverCode
 from npu_async.events.base import Event
 
 _PEER_TIMEOUT_TEXT = "EI0002: The wait for a peer timed out; the limit is HCCL_EXEC_TIMEOUT."
@@ -38,6 +38,10 @@ class _Ready(Struct):
     op: Op
 
 
+class _Overdue(Struct):
+    op: Op
+
+
 class _Expired(Struct):
     op: Op
     code: DriverCode
@@ -57,6 +61,7 @@ class StreamWorker(Actor):
         self.current: Op | None = None
         self._waiting: deque[Op] = EMPTY
         self._timer: Timer | None = None
+        self._limit: Timer | None = None  # of `set_op_timeout_ms`
 
     def handle(self, message: object) -> None:
         match message:
@@ -71,6 +76,8 @@ class StreamWorker(Actor):
                 self._begin(op)
             case _Expired(op, code, text) if op is self.current:
                 self._device.send(Fail(code, text, op.log.chain or op.request))
+            case _Overdue(op) if op is self.current and (op.held_by or isinstance(op, Kernel)):
+                self._device.send(Fail(OP_TIMEOUT, "", op.log.chain or op.request))
             case Halt(state, error):
                 self._halt(state, error)
         while self.current is None and self._waiting:
@@ -95,6 +102,8 @@ class StreamWorker(Actor):
             self._timer = self.send_after(op.event_timeout, _Expired(op, EVENT_TIMEOUT, ""))
 
     def _begin(self, op: Op) -> None:
+        if op.op_timeout is not None:
+            self._limit = self.send_after(op.op_timeout, _Overdue(op))
         if op.doomed:
             self.finish("withdrawn")
         elif self._may_begin(op):
@@ -115,6 +124,9 @@ class StreamWorker(Actor):
     def _cancel_timer(self) -> None:
         self.engine.cancel(self._timer)
         self._timer = None
+        if self._limit is not None:
+            self.engine.cancel(self._limit)
+            self._limit = None
 
 
 class Stream:

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 
 from npu_async.device.device import Device
+from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Steps, Wait
 from npu_async.device.ops import Op
 from npu_async.device.stream import Stream
 from npu_async.device.task_queue import Status
-from npu_async.errors import ErrCode, Failure
+from npu_async.errors import SYNC_TIMEOUT, ErrCode, Failure
 
 SYNC_DEVICE = "AclrtSynchronizeDeviceWithTimeout"
 SYNC_STREAM = "AclrtSynchronizeStreamWithTimeout"
@@ -33,9 +34,17 @@ def wait_for(device: Device, ops: Iterable[Op | None], call: str, *, drain: bool
     """Block until the ops have ended. With `drain` the task queue's status counts too."""
     if drain:
         device.queue.check()
-    error = None
+    error, settings = None, device.settings
+    limit = {SYNC_DEVICE: settings.device_sync_timeout, SYNC_STREAM: settings.stream_sync_timeout}
+    until = None if (timeout := limit.get(call)) is None else device.engine.now() + timeout
     for op in [op for op in ops if op is not None and not op.done]:
-        yield Wait(op.describe, op)
+        yield Wait(op.describe, op, until)
+        if not op.done:
+            failure = DriverError(SYNC_TIMEOUT, "", device.log.chain or op.request).direct_form(
+                call
+            )
+            failure.reason = "device-sync-timeout" if call == SYNC_DEVICE else "stream-sync-timeout"
+            raise failure
         if op.state == "aborted" and op.error is not None:
             raise device.failure(op.error, call)
         error = error or op.error

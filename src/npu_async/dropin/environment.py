@@ -1,6 +1,7 @@
 """The variables by which a job's processes find it, and what they say before any is started."""
 
 import os
+import socket
 import sys
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -24,7 +25,6 @@ SHIM = Path(__file__).with_name("shim")
 
 def enter_job(address: str, settings: RunSettings, library: Path) -> None:
     """From now on this process and its children find `torch_npu`, and through it the job."""
-    autoload.release()
     own = [str(SHIM), str(set_up_machine(library.parent))]
     paths = [*own, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(paths))
@@ -32,6 +32,11 @@ def enter_job(address: str, settings: RunSettings, library: Path) -> None:
     os.environ.update({JOB: address, CHIP: settings.chip, DEVICES: str(settings.devices)})
     os.environ.setdefault(NODE, os.urandom(4).hex())
     sys.path[:0] = own
+
+
+def node() -> str:
+    """Each `run` is one, and so is each of its torchrun agents."""
+    return f"{os.environ.get(NODE) or socket.gethostname()}/{os.environ.get('GROUP_RANK', 0)}"
 
 
 def chip() -> Chip:

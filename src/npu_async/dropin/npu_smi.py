@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
 
@@ -20,7 +19,7 @@ def _survey() -> list[wire.DeviceUse]:
     """The coordinator passes the question on to each process, and says how many will answer."""
     uses: list[wire.DeviceUse] = []
     with contextlib.closing(Connection(Address.of_job())) as job, contextlib.suppress(TimeoutError):
-        for _ in range(job.ask(wire.AskUsage(os.environ.get(environment.NODE, "")), int)):
+        for _ in range(job.ask(wire.AskUsage(environment.node()), int)):
             uses += job.answer(list[wire.DeviceUse], _ANSWER_SECONDS)
     return uses
 

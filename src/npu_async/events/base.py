@@ -71,6 +71,18 @@ class Placement(msgspec.Struct, frozen=True):
     pods: tuple[int, ...]
 
 
+class MemoryHolders(msgspec.Struct, frozen=True):
+    """The bytes of a device that are outside one process's allocator."""
+
+    context: int
+    communicators: int  # how many it has
+    buffers: int  # theirs
+    others: tuple[tuple[int, int], ...]  # each other process's rank and bytes
+
+
+REVISION = 2
+
+
 class RunSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     ranks: int  # 0 if the program starts its own
     chip: str
@@ -81,7 +93,9 @@ class RunSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     rank_table_problem: str | None = None
     devices: int | None = None  # per server, if not the chip's usual number
     check_races: bool = False
-    nodes_are_servers: bool = False  # or else ranks fill one server after another
+    # Of the rules, so that a log replays under those that it ran with. Since 2, nodes are servers,
+    # contexts and communicators take memory, and a device's ports serve one process.
+    revision: int = 1
 
 
 class RunStart(Event, tag="run.start"):

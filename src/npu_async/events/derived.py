@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from npu_async.errors import Reason
-from npu_async.events.base import Event
+from npu_async.events.base import Event, MemoryHolders
 
 
 class Routine(Event):
@@ -50,12 +50,14 @@ class HostReturned(Routine, tag="host.returned"):
 
 
 class HostRaised(Event, tag="host.raised"):
-    _added_fields: ClassVar[tuple[str, ...]] = ("reason", "absent")
+    _added_fields: ClassVar[tuple[str, ...]] = ("reason", "absent", "memory")
 
     call: str
     error: str
     reason: Reason | None = None
     absent: tuple[int, ...] = ()  # ranks that did not connect; only the first to give up says
+    memory: MemoryHolders | None = None
+    holder: int | None = None  # the rank whose process has the port
 
 
 class KernelEnded(Routine, tag="kernel.ended"):

@@ -105,6 +105,12 @@ class FirstUse(Call, tag="call.first_use"):
     name: str
 
 
+class Note(Call, tag="call.note"):
+    """Is logged as a `notice`, by a call so that a replay gives it too."""
+
+    text: str
+
+
 class Mstx(Call, tag="call.mstx"):
     action: str  # "mark", or a range's "start" or "end"
     message: str
@@ -126,6 +132,21 @@ class EmptyCache(Call, tag="call.empty_cache"):
 
 class SetMemoryFraction(Call, tag="call.set_memory_fraction"):
     fraction: float
+
+
+class SetAllocatorSettings(Call, tag="call.set_allocator_settings"):
+    text: str
+
+
+class OthersHold(Call, tag="memory.others_hold"):
+    """A real process has heard how much of its device the others have."""
+
+    others: tuple[tuple[int, int], ...]  # each one's rank and bytes
+
+
+class SetOpTimeout(Call, tag="call.set_op_timeout"):
+    _routine: ClassVar[bool] = False
+    timeout_ns: int | None
 
 
 class FormatCast(Call, tag="call.format_cast"):
@@ -250,6 +271,7 @@ class KernelStep(Call, tag="kernel.step"):
 class KernelError(Call, tag="kernel.error"):
     _routine: ClassVar[bool] = False
     error: str
+    is_bad_index: bool = False  # which the device finds, and so is an error of the device
 
 
 class RecordEvent(Call, tag="call.record_event"):
@@ -304,6 +326,7 @@ class NewGroup(Call, tag="call.new_group"):
     rank_table: bool = False  # the process has a usable one
     exec_timeout_s: int | None = None  # these two are from `hccl_config`
     buffer_name: str | None = None
+    buffer_mib: int | None = None
 
 
 class SetEnvironment(Call, tag="call.set_environment"):

@@ -9,7 +9,7 @@ from structlog.typing import EventDict, Processor
 
 from npu_async.events.base import Event
 from npu_async.events.sinks import Sink
-from npu_async.settings.limits import MAX_PROCESSES
+from npu_async.settings.limits import MAX_PROCESS_IDS
 
 E = TypeVar("E", bound=Event)
 
@@ -71,7 +71,7 @@ class Journal:
 
     def number_as_process(self, process_id: int) -> None:
         """Number events so that they differ from every other process's, for a later merge."""
-        self._next_seq, self._stride = process_id, MAX_PROCESSES
+        self._next_seq, self._stride = process_id, MAX_PROCESS_IDS
 
     def set_wall_origin(self, monotonic_ns: int) -> None:
         self._wall_origin = monotonic_ns

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
@@ -45,6 +45,14 @@ class Meeting(Protocol):
         """Those that have not connected, or once all have, are in no call that could match."""
 
 
+class Refusal(msgspec.Struct, array_like=True):
+    """Why HCCL will not create a communicator."""
+
+    result: HcclResult
+    text: str
+    holder: int | None = None  # the rank whose process has the port
+
+
 class AsyncError(NamedTuple):
     code: int
     event: Event
@@ -67,7 +75,9 @@ class Comm:
         self.device = 0
         self.physical_device: PhysicalDevice | None = None
         self.found: Answer[Meeting] = Answer()  # it has the root info
-        self.connected: Answer[str] = Answer()  # with why HCCL would not create it, if so
+        self.connected: Answer[Refusal] = Answer()  # with why HCCL would not create it, if so
+        self.needs_fixed_port = False
+        self.free_buffers: Callable[[], object] = int
         self.in_use = False
         self.destroyed = False
         self.suspended = False
@@ -83,6 +93,7 @@ class Comm:
         if self.destroyed:
             return
         self.destroyed = True
+        self.free_buffers()
         self._fabric.send(Disconnect(self, forget_key))
         if self.in_use:
             self.log.emit(CommDestroyed(self.name, reason, group=self.group), cause)

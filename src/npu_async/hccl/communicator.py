@@ -7,9 +7,10 @@ from typing import Protocol
 
 from npu_async.engine.actor import Actor
 from npu_async.engine.engine import Engine, Timer
+from npu_async.errors import HcclResult
 from npu_async.events.base import Event
 from npu_async.hccl import cost, matching, work_update
-from npu_async.hccl.comm import Break, Comm, Disconnect, LinkDown, Resume, Suspend
+from npu_async.hccl.comm import Break, Comm, Disconnect, LinkDown, Refusal, Resume, Suspend
 from npu_async.hccl.topology import Ranks, Topology
 from npu_async.hccl.work import Join, Leave, Work
 from npu_async.settings.limits import MILLISECOND
@@ -25,8 +26,9 @@ class Interconnect(Protocol):
     dead_links: list[LinkDown]
 
     def levels(self, ranks: Ranks) -> list[cost.Level]: ...
+    def bind_ports(self, members: Sequence[Comm]) -> Refusal | None: ...
     def has_gone(self, work: Work) -> bool: ...
-    def welcome(self, comm: Comm, refusal: str | None, nodes: dict[int, str]) -> None: ...
+    def welcome(self, comm: Comm, refusal: Refusal | None, nodes: dict[int, str]) -> None: ...
     def tell(self, work: Work, update: work_update.WorkUpdate) -> None: ...
     def move(self, works: Sequence[Work], message: tuple[int, int] | None) -> None: ...
 
@@ -93,7 +95,9 @@ class Communicator(Actor):
                 self._arrive(message)
             case _Connected():
                 members = [self._members[rank] for rank in self.ranks if rank in self._members]
-                refusal = matching.shared_device(members)
+                clash = matching.shared_device(members)
+                invalid = Refusal(HcclResult.PARA, f"EI0004: The ranks are invalid: {clash}")
+                refusal = invalid if clash else self._fabric.bind_ports(members)
                 nodes = {m.log.rank: m.physical_device[0] for m in members if m.physical_device}
                 self._fabric.topology.place(nodes)
                 self._levels = self._fabric.levels(self.ranks)

@@ -16,6 +16,8 @@ def connect(
     """`index` and `timeout` are those of the rank's group."""
     engine, log, comm, ranks = backend.host.engine, backend.log, request.comm, request.comm.ranks
     comm.device, comm.physical_device = device.index, device.physical_device
+    is_shareable = device.physical_device is not None and device.allocator.outside.context > 0
+    comm.needs_fixed_port = is_shareable and len(ranks) > 1 and not backend.settings.has_port_range
     backend.to_release.append(comm)
     backend.fabric.send(request)
 
@@ -43,8 +45,25 @@ def connect(
         raise _timed_out(comm, cause)
     if refusal := comm.connected.value:
         comm.destroy("failed", cause)
-        raise _not_created(HcclResult.PARA, f"EI0004: The ranks are invalid: {refusal}", cause)
+        failure = _not_created(refusal.result, refusal.text, cause)
+        if refusal.holder is not None:
+            failure.reason, failure.holder = "port-in-use", refusal.holder
+        raise failure
     comm.in_use = True
+
+
+def take_buffers(comm: Comm, device: Device, size: int, name: str | None, cause: Event) -> None:
+    """One for sending and one for receiving. Communicators that have a `name` share theirs."""
+    allocator, key = device.allocator, name or comm
+    if not allocator.outside.context or key in allocator.outside.buffers:
+        return
+    if 2 * size > allocator.free_bytes:
+        comm.destroy("failed", cause)
+        failure = _not_created(HcclResult.MEMORY, "EL0004: Failed to allocate memory", cause)
+        failure.reason, failure.memory = "out-of-memory", allocator.outside.holders()
+        raise failure
+    allocator.outside.buffers[key] = 2 * size
+    comm.free_buffers = lambda: allocator.outside.buffers.pop(key)
 
 
 def _timed_out(comm: Comm, cause: Event) -> Failure:

@@ -39,7 +39,7 @@ def levels_of(spread: Spread, chip: Chip, algorithms: Mapping[int, str]) -> list
     def chosen(level: int, default: str) -> str:
         # AHC has no documented cost, and pairwise is for all-to-all only.
         name = algorithms.get(level, "NA")
-        return default if name in ("NA", "AHC", "pairwise") else name
+        return default if name in ("NA", "AHC", "pairwise", "fullmesh") else name
 
     across_servers = chosen(1, "H-D_R" if _is_power_of_two(servers) else "NHR")
     across_pods = chosen(2, "ring" if pods < 8 and not _is_power_of_two(pods) else "H-D_R")

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from npu_async.engine.actor import Actor
 from npu_async.engine.engine import Engine
+from npu_async.errors import HcclResult
 from npu_async.events.base import Event
 from npu_async.events.derived import LinkRestored
 from npu_async.events.journal import Journal
@@ -17,6 +18,7 @@ from npu_async.hccl.comm import (
     Disconnect,
     LinkDown,
     Message,
+    Refusal,
     StoreKey,
     ToCommunicator,
 )
@@ -74,17 +76,30 @@ class Fabric(BaseFabric):
         self._algorithms = algorithms
         self._store: dict[StoreKey, Communicator] = {}
         self._awaiting_root: defaultdict[StoreKey, dict[Comm, None]] = defaultdict(dict)
+        self._ports: defaultdict[object, set[Comm]] = defaultdict(set)  # by physical device
         self._keys: dict[Comm, StoreKey] = {}
         self._joined: defaultdict[int, dict[Comm, Communicator]] = defaultdict(dict)
 
     def levels(self, ranks: Ranks) -> list[Level]:
         return levels_of(self.topology.spread(ranks), self.topology.chip, self._algorithms)
 
+    def bind_ports(self, members: Sequence[Comm]) -> Refusal | None:
+        """Unless ranges are set, a device's ports serve the communicators of one process."""
+        binding = [member for member in members if member.needs_fixed_port]
+        for member in binding:
+            for other in self._ports[member.physical_device]:
+                if other.log is not member.log:
+                    text = "EJ0003: Failed to bind the IP port. Reason: it has been bound already"
+                    return Refusal(HcclResult.UNAVAIL, text, other.log.rank)
+        for member in binding:
+            self._ports[member.physical_device].add(member)
+        return None
+
     def has_gone(self, work: Work) -> bool:
         """Whether it has ended in this very instant, with its `Leave` next in the queue."""
         return work.done
 
-    def welcome(self, comm: Comm, refusal: str | None, nodes: dict[int, str]) -> None:
+    def welcome(self, comm: Comm, refusal: Refusal | None, nodes: dict[int, str]) -> None:
         comm.connected.give(refusal)
 
     def tell(self, work: Work, update: WorkUpdate) -> None:
@@ -101,6 +116,7 @@ class Fabric(BaseFabric):
                 self._connect(comm, key, by_root_info)
             case Disconnect(comm, forget_key):
                 key = self._keys.pop(comm)
+                self._ports[comm.physical_device].discard(comm)
                 self._awaiting_root.get(key, {}).pop(comm, None)
                 if communicator := self._joined[comm.log.rank].pop(comm, None):
                     communicator.send(message)

@@ -16,7 +16,7 @@ from npu_async.events.derived import CommCreated, Notice
 from npu_async.events.inputs import Collective
 from npu_async.hccl.backend import Backend
 from npu_async.hccl.comm import Comm, Connect, Method, position
-from npu_async.hccl.connect import connect
+from npu_async.hccl.connect import connect, take_buffers
 from npu_async.hccl.fabric import DeleteKeys
 from npu_async.hccl.flight_recorder import GroupRecord
 from npu_async.hccl.lowering import lower
@@ -62,6 +62,7 @@ class Group:
         self.watchdog = Watchdog(backend, name, index, self.record, self.comms.values())
         self.device: Device | None = None  # the first that it has used
         self.exec_timeout = backend.settings.exec_timeout
+        self.buffer_size = backend.settings.hccl_buffer
         self.buffer_name: str | None = None
         self._streams: dict[str, tuple[Device, Stream]] = {}  # by communicator key
         self._spread = backend.fabric.topology.spread(ranks)
@@ -126,10 +127,10 @@ class Group:
             backend.log.emit(Notice(text, group=self.name), failure.cause or cause)
         comm = comm or (yield from self._meet(device, key, ranks, "create_config", cause))
         self.comms[key] = comm
-        self._spread = backend.fabric.topology.spread(self.ranks)
+        if ranks is self.ranks:  # their nodes are now known
+            self._spread = backend.fabric.topology.spread(ranks)
         if is_global and backend.settings.zero_copy:
-            nearby = backend.fabric.topology.server_mates(backend.log.rank)
-            mates = tuple(rank for rank in nearby if rank in ranks)
+            mates = backend.fabric.topology.server_mates(backend.log.rank, ranks)
             yield from self._meet(device, "node", mates, "create", cause)
         return comm
 
@@ -144,6 +145,8 @@ class Group:
         store_key = self._store_key(key) if by_root_info else f"{method} {key}"
         request = Connect(comm, (self.identity, store_key), by_root_info)
         yield from connect(backend, device, request, self.index, self.timeout, cause)
+        size = self.buffer_size if ranks is self.ranks else backend.settings.p2p_buffer
+        take_buffers(comm, device, size, self.buffer_name, cause)
         backend.log.emit(CommCreated(name, method, len(ranks), group=self.name), cause)
         return comm
 

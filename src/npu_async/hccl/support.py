@@ -9,6 +9,12 @@ from npu_async.hccl.lowering import Plan, Primitive
 from npu_async.hccl.topology import Spread
 
 REDUCE_OPS = ("sum", "avg", "product", "max", "min", "premul_sum", "band", "bor", "bxor")
+# These average with a true division, and the others round an integer toward zero.
+_TRUE_DIVISION = (
+    "all_reduce_coalesced",
+    "reduce_scatter_tensor_coalesced",
+    "reduce_scatter_tensor_uneven",
+)
 
 
 def check_supported(call: Collective, plan: Plan) -> None:
@@ -24,7 +30,7 @@ def check_supported(call: Collective, plan: Plan) -> None:
         if call.reduce_op == "premul_sum" and not kind.is_float:
             text = "PreMulSum Data type must be half, float, bfloat16 or double"
             raise dist_failure(text, ErrCode.TYPE)
-        if call.reduce_op == "avg" and not kind.is_float:
+        if call.reduce_op == "avg" and not kind.is_float and call.name in _TRUE_DIVISION:
             name = scalar_type_name(call.inputs[0].dtype)
             raise Failure(f"result type Float can't be cast to the desired output type {name}")
 

@@ -1,8 +1,11 @@
 """Where ranks sit, and how a group of them is spread over servers and super pods."""
 
+import zlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+
+import msgspec
 
 from npu_async.errors import InputError
 from npu_async.events.base import Placement, RunSettings
@@ -39,27 +42,23 @@ class Topology:
         self.placement = table or self._fill_servers(ranks)
         self.follows_nodes = False
         self._spreads: dict[Ranks, Spread] = {}
-        self._servers: dict[str, int] = {}  # by node
 
     def place(self, nodes: Mapping[int, str]) -> None:
         """Real processes, by rank, have connected from these nodes. Each node is a server."""
-        if self.follows_nodes and nodes:
+        if self.follows_nodes:
             servers = list(self.placement.servers)
             for rank, node in nodes.items():
-                servers[rank] = self._servers.setdefault(node, len(self._servers))
-            if tuple(servers) != self.placement.servers:
-                self.placement = self._on_servers(self.placement.devices, tuple(servers))
-                self._spreads.clear()
+                servers[rank] = MAX_RANKS + zlib.crc32(node.encode())  # the same in every process
+            self.placement = msgspec.structs.replace(self.placement, servers=tuple(servers))
+            self._spreads.clear()
 
     def device_index(self, rank: int) -> int:
         """The logical index: a position among the visible devices."""
         return self.visible.index(self.placement.devices[rank])
 
-    def server_mates(self, rank: int) -> tuple[int, ...]:
+    def server_mates(self, rank: int, among: Ranks) -> tuple[int, ...]:
         servers = self.placement.servers
-        width = self.chip.devices_per_server
-        nearby = range(max(0, rank - width), min(len(servers), rank + width))
-        return tuple(other for other in nearby if servers[other] == servers[rank])
+        return tuple(other for other in among if servers[other] == servers[rank])
 
     def spread(self, ranks: Ranks) -> Spread:
         if ranks not in self._spreads:
@@ -77,13 +76,13 @@ class Topology:
 
     def _fill_servers(self, ranks: int) -> Placement:
         width = len(self.visible)
-        devices = tuple(self.visible[rank % width] for rank in range(ranks))
-        return self._on_servers(devices, tuple(rank // width for rank in range(ranks)))
-
-    def _on_servers(self, devices: tuple[int, ...], servers: tuple[int, ...]) -> Placement:
+        servers = tuple(rank // width for rank in range(ranks))
         has_pods = self.chip.family == "A3"
-        pods = tuple(each // _SERVERS_PER_POD for each in servers) if has_pods else None
-        return Placement(devices=devices, servers=servers, pods=pods or (0,) * len(servers))
+        return Placement(
+            devices=tuple(self.visible[rank % width] for rank in range(ranks)),
+            servers=servers,
+            pods=tuple(server // _SERVERS_PER_POD if has_pods else 0 for server in servers),
+        )
 
 
 def open_ended(run: RunSettings) -> Topology:
@@ -91,5 +90,5 @@ def open_ended(run: RunSettings) -> Topology:
     chip = find_chip(run.chip)
     chip = replace(chip, devices_per_server=run.devices or chip.devices_per_server)
     topology = Topology(MAX_RANKS, chip, None, None)
-    topology.follows_nodes = run.nodes_are_servers
+    topology.follows_nodes = run.revision >= 2
     return topology

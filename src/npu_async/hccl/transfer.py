@@ -91,7 +91,11 @@ def _reduced(primitive: Primitive, ranks: Sequence[Buffers], in_place: bool = Fa
     combine = _COMBINE.get(primitive.reduce_op)
     for term in terms[1:]:
         total.add_(term) if combine is None else combine(total, term, out=total)
-    return total.div_(len(ranks)) if primitive.reduce_op == "avg" else total
+    return _divided(total, len(ranks)) if primitive.reduce_op == "avg" else total
+
+
+def _divided(total: Tensor, count: int) -> Tensor:
+    return total.div_(count, rounding_mode=None if total.is_floating_point() else "trunc")
 
 
 def _allreduce(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
@@ -106,7 +110,7 @@ def _reduce(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan
         if index == primitive.root:
             _memory(rank.inputs[0]).copy_(total)
         elif primitive.reduce_op == "avg":  # torch_npu divides on every rank
-            _memory(rank.inputs[0]).div_(len(ranks))
+            _divided(_memory(rank.inputs[0]), len(ranks))
 
 
 def _broadcast(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:

@@ -6,10 +6,12 @@ from npu_async.device import stream_calls
 from npu_async.device.allocator import Allocation
 from npu_async.device.host import Interrupt, Pending, Steps, Wait
 from npu_async.device.ops import Halted, Kernel, Op
+from npu_async.device.stream import Fail
 from npu_async.device.stream_calls import SYNC_EVENT, SYNC_STREAM
 from npu_async.device.task_queue import Status
-from npu_async.errors import Failure, host_tensor_failure
+from npu_async.errors import VECTOR_CORE, Failure, host_tensor_failure
 from npu_async.events import inputs
+from npu_async.events.derived import Notice
 from npu_async.runtime.process import Handler, Process
 
 
@@ -55,6 +57,20 @@ def _empty_cache(process: Process, call: inputs.EmptyCache, _: None) -> Pending:
 def _set_memory_fraction(process: Process, call: inputs.SetMemoryFraction, _: None) -> None:
     allocator = process.device_at(call.device).allocator
     allocator.allowed = int(call.fraction * allocator.capacity)
+
+
+def _set_allocator_settings(process: Process, call: inputs.SetAllocatorSettings, _: None) -> None:
+    process.allocator_config = process.allocator_config.changed_by(call.text)
+    for device in process.devices.values():
+        device.allocator.config = process.allocator_config
+
+
+def _others_hold(process: Process, call: inputs.OthersHold, _: None) -> None:
+    process.device_at(call.device).allocator.outside.others = call.others
+
+
+def _set_op_timeout(process: Process, call: inputs.SetOpTimeout, _: None) -> None:
+    process.device_at(call.device).op_timeout = call.timeout_ns
 
 
 def _launch(process: Process, call: inputs.Launch, body: Callable[[], None]) -> Kernel:
@@ -114,7 +130,11 @@ def _kernel_step(process: Process, call: inputs.KernelStep, _: None) -> None:
 
 def _kernel_error(process: Process, call: inputs.KernelError, error: Exception | None) -> None:
     assert process.running is not None
-    process.device_at(process.running.request.device).queue.doom_from(process.running)
+    device = process.device_at(process.running.request.device)
+    if call.is_bad_index:
+        device.send(Fail(VECTOR_CORE, f"EZ9999: {call.error.partition(': ')[2]}", call))
+        raise Halted
+    device.queue.doom_from(process.running)
     raised = error or RuntimeError(call.error)
     process.host.send(Interrupt(lambda: process.host.raise_later(raised)))
 
@@ -210,6 +230,9 @@ HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.RecordStream: _record_stream,
     inputs.EmptyCache: _empty_cache,
     inputs.SetMemoryFraction: _set_memory_fraction,
+    inputs.SetAllocatorSettings: _set_allocator_settings,
+    inputs.OthersHold: _others_hold,
+    inputs.SetOpTimeout: _set_op_timeout,
     inputs.NewStream: lambda process, call, _: (
         process.device_at(call.device).draw_stream(call.pool).id
     ),
@@ -217,6 +240,7 @@ HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.Launches: _launches,
     inputs.Access: lambda *_: None,
     inputs.FirstUse: lambda *_: None,
+    inputs.Note: lambda process, call, _: process.log.emit(Notice(call.text), call),
     inputs.Mstx: lambda *_: None,
     inputs.KernelStep: _kernel_step,
     inputs.KernelError: _kernel_error,

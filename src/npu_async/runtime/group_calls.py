@@ -17,6 +17,7 @@ def _new_group(process: Process, call: inputs.NewGroup, _: None) -> None:
     process.backend.has_rank_table |= call.rank_table
     group = process.groups.new(call.group, call.ranks, call.timeout_ns, call.store)
     group.buffer_name = call.buffer_name
+    group.buffer_size = (call.buffer_mib or 0) << 20 or group.buffer_size
     if call.exec_timeout_s is not None:
         group.exec_timeout = call.exec_timeout_s * SECOND or None
 

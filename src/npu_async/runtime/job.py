@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 from structlog.typing import Processor
 
+from npu_async.device.allocator_config import read_config
 from npu_async.engine.actor import Actor
 from npu_async.engine.engine import HOST_LAG, Engine
-from npu_async.errors import InputError
+from npu_async.errors import Failure, InputError
 from npu_async.events.base import FORMAT, Event, RunSettings, RunStart
 from npu_async.events.derived import Notice, RunEnd
 from npu_async.events.inputs import FaultArmed, Input, ProcessStart, Respawn, RunAbort, RunClose
@@ -68,6 +69,10 @@ class Job(JobContext):
         """For the async API and its replay."""
         check_rank_count(run.ranks)
         settings = read_settings(run.env)
+        try:
+            read_config(*settings.allocator)
+        except Failure as failure:
+            raise InputError(f"PYTORCH_NPU_ALLOC_CONF: {failure.text}") from None
         mask = settings.visible_devices
         topology = Topology(run.ranks, find_chip(run.chip), mask, run.rank_table)
         engine = Engine()

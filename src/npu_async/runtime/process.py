@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from npu_async.device.allocator import Allocation, Allocator
+from npu_async.device.allocator_config import read_config
 from npu_async.device.device import Device, PhysicalDevice, Release
 from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Host, Interrupt
+from npu_async.device.occupancy import CONTEXT_BYTES, Occupancy
 from npu_async.device.ops import Kernel
 from npu_async.device.sharing import Sharing
 from npu_async.device.stream import Stream
@@ -60,6 +62,7 @@ class Process:
         # The program's tensors, from the front door that knows them.
         self.find_tensors: Callable[[], Iterable[Located]] = tuple
         self._physical_devices = physical_devices
+        self.allocator_config = read_config(*settings.allocator)
         self.force_stop = False
         self.running: Kernel | None = None
         self.last_guarded: Kernel | None = None
@@ -75,7 +78,9 @@ class Process:
     def device_at(self, index: int | None) -> Device:
         assert index is not None
         if index not in self.devices:
-            allocator = Allocator(index, self.job.topology.chip.total_memory)
+            outside = Occupancy(CONTEXT_BYTES if self.job.run.revision >= 2 else 0)
+            capacity = self.job.topology.chip.total_memory
+            allocator = Allocator(index, capacity, outside, self.allocator_config)
             device = Device(self.host, self.backend.settings, allocator, self.injector.may_begin)
             device.physical_device = (
                 self._physical_devices[index] if self._physical_devices else None

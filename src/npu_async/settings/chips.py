@@ -1,4 +1,4 @@
-"""Chip profiles: the numbers that differ between Atlas A2 and A3 devices."""
+"""Chip profiles: the numbers that differ between Atlas A2, A3 and 300I devices."""
 
 from dataclasses import dataclass
 
@@ -38,10 +38,11 @@ CHIPS = {
         _a2("Ascend910B3", 223),
         _a2("Ascend910B4", 224, 30_208),
         _a2("Ascend910B4-1", 225),
+        Chip("Ascend310P3", "310P", 202, 44_280 * _MIB, 8, 25e9, 8, l2_cache=16 * _MIB),
         *map(_a3, (9391, 9392, 9381, 9382, 9372, 9362, 9363), range(250, 257)),
     )
 }
-_FAMILY_DEFAULTS = {"A2": DEFAULT_CHIP, "A3": "Ascend910_9382"}
+_FAMILY_DEFAULTS = {"A2": DEFAULT_CHIP, "A3": "Ascend910_9382", "310P": "Ascend310P3"}
 
 
 def find_chip(name: str) -> Chip:

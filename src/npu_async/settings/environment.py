@@ -10,7 +10,24 @@ from npu_async.settings.limits import MAX_SECONDS, MILLISECOND, SECOND
 
 DEFAULT_EXEC_TIMEOUT = 1836
 DEFAULT_GROUP_TIMEOUT = 1800
-_ALGORITHMS = ("ring", "H-D_R", "NHR", "NHR_V1", "NB", "AHC", "pipeline", "pairwise", "NA")
+_ALGORITHMS = (
+    "ring",
+    "H-D_R",
+    "NHR",
+    "NHR_V1",
+    "NB",
+    "AHC",
+    "pipeline",
+    "pairwise",
+    "NA",
+    "fullmesh",
+)
+# They change what a program sees on hardware, and are not emulated.
+_IGNORED = """
+    ACL_DUMP_DATA ACL_OP_INIT_MODE CPU_AFFINITY_CONF MULTI_STREAM_MEMORY_REUSE NSLB_CP
+    OOM_SNAPSHOT_ENABLE PERF_DUMP_CONFIG PER_STREAM_QUEUE PYTORCH_NO_NPU_MEMORY_CACHING
+    RESUME_MODE_ENABLE TORCH_ACL_INIT_CONFIG_PATH TORCH_NPU_LEGACY_IMPL_LIST TORCH_NPU_LOGS
+""".split()
 
 
 class ErrorMode(IntEnum):
@@ -34,11 +51,18 @@ class Settings:
     streams_per_pool: int
     compact_errors: bool
     gelu_is_tanh: bool  # whatever form is asked for
+    refusals_only_warn: bool
     error_mode: ErrorMode
     blocking_wait: bool
     exec_timeout: int | None
     event_timeout: int | None
     connect_timeout: int
+    device_sync_timeout: int | None
+    stream_sync_timeout: int | None
+    allocator: tuple[str | None, str | None]  # torch_npu's variable, and torch's
+    hccl_buffer: int  # bytes; a communicator takes two
+    p2p_buffer: int
+    has_port_range: bool
     monitoring: bool
     dump_on_timeout: bool
     heartbeat_timeout: int
@@ -105,6 +129,11 @@ class _Reader:
             return False
         raise InputError(f"{name} should be 0 or 1, not {text!r}")
 
+    def choice(self, name: str, default: str, *others: str) -> str:
+        if (text := self.text(name) or default) not in (default, *others):
+            raise InputError(f"{name} should be {' or '.join((default, *others))}, not {text!r}")
+        return text
+
     def timeout(self, name: str, default: int) -> int:
         seconds = self.integer(name, default)
         return default if seconds < 0 else seconds
@@ -119,8 +148,13 @@ def _error_mode(read: _Reader, blocking_wait: bool) -> ErrorMode:
 
 
 def _algorithms(text: str | None) -> dict[int, str]:
-    chosen = {}
-    for item in filter(None, (text or "").replace(" ", "").split(";")):
+    """A form such as `allreduce=level0:NA;level1:ring/allgather=...` is only checked."""
+    chosen, text = {}, (text or "").replace(" ", "")
+    if "=" in text:
+        for part in text.split("/"):
+            _algorithms(part.rpartition("=")[2])
+        return {}
+    for item in filter(None, text.split(";")):
         match = re.fullmatch(r"level([0-2]):(.*)", item)
         if match is None or match[2] not in _ALGORITHMS:
             raise InputError(
@@ -136,6 +170,7 @@ def _read(read: _Reader) -> Settings:
     blocking_wait = read.flag(read.preferring_torch("HCCL_BLOCKING_WAIT"))
     exec_timeout = read.timeout("HCCL_EXEC_TIMEOUT", DEFAULT_EXEC_TIMEOUT)
     event_timeout = read.timeout("HCCL_EVENT_TIMEOUT", exec_timeout and exec_timeout + 30)
+    ranges = [read.text(f"HCCL_{side}_SOCKET_PORT_RANGE") for side in ("HOST", "NPU")]
     return Settings(
         visible_devices=read.text("ASCEND_RT_VISIBLE_DEVICES"),
         task_queue=read.integer("TASK_QUEUE_ENABLE", 1, 0, 2) != 0 and not launch_blocking,
@@ -143,12 +178,19 @@ def _read(read: _Reader) -> Settings:
         streams_per_pool=8 if read.text("STREAMS_PER_DEVICE") == "8" else 32,
         compact_errors=read.flag("TORCH_NPU_COMPACT_ERROR_OUTPUT"),
         gelu_is_tanh=read.text("TORCH_NPU_USE_COMPATIBLE_IMPL") != "1",
+        refusals_only_warn=read.choice("NPU_ASYNC_OPERATOR_REFUSALS", "raise", "warn") == "warn",
         error_mode=_error_mode(read, blocking_wait),
         blocking_wait=blocking_wait,
         exec_timeout=exec_timeout * SECOND or None,
         event_timeout=event_timeout * SECOND or None,
         # HCCL waits 20 s longer than it is told to.
         connect_timeout=(read.integer("HCCL_CONNECT_TIMEOUT", 120, 120, 7200) + 20) * SECOND,
+        device_sync_timeout=read.integer("ACL_DEVICE_SYNC_TIMEOUT", 0, 1) * SECOND or None,
+        stream_sync_timeout=max(0, read.integer("ACL_STREAM_TIMEOUT", 0)) * MILLISECOND or None,
+        allocator=(read.text("PYTORCH_NPU_ALLOC_CONF"), read.text("PYTORCH_ALLOC_CONF")),
+        hccl_buffer=read.integer("HCCL_BUFFSIZE", 200, 1) << 20,
+        p2p_buffer=(p2p_buffer := read.integer("P2P_HCCL_BUFFSIZE", 20, 0) << 20),
+        has_port_range=all(ranges),
         monitoring=read.flag("TORCH_HCCL_ENABLE_MONITORING"),
         dump_on_timeout=read.flag("TORCH_HCCL_DUMP_ON_TIMEOUT"),
         heartbeat_timeout=read.integer("TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC", 600, 0) * SECOND,
@@ -158,7 +200,7 @@ def _read(read: _Reader) -> Settings:
         rank_table_file=read.text("RANK_TABLE_FILE") or None,
         zero_copy=read.flag("TORCH_HCCL_ZERO_COPY"),
         root_info_subcomm=read.flag("ROOTINFO_SUBCOMM_ENABLE"),
-        p2p_communicators=read.integer("P2P_HCCL_BUFFSIZE", 20, 0) != 0,
+        p2p_communicators=p2p_buffer != 0,
         algorithms=_algorithms(read.text("HCCL_ALGO")),
         comm_names_supported=read.flag("NPU_ASYNC_HCCL_COMM_NAME", True),
     )
@@ -179,3 +221,7 @@ VARIABLES = _variables()
 
 def emulated_variables(env: Mapping[str, str]) -> dict[str, str]:
     return {name: env[name] for name in sorted(VARIABLES) if name in env}
+
+
+def ignored_variables(env: Mapping[str, str]) -> list[str]:
+    return [name for name in _IGNORED if env.get(name, "0") not in ("", "0")]

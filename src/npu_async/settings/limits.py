@@ -8,7 +8,7 @@ from npu_async.errors import InputError
 MAX_RANKS = 16_384
 MAX_DEVICES = 64
 MAX_PROCESSES = 256  # for --nproc
-MAX_PROCESSES = 1 << 20  # processes in one job, over all its restarts
+MAX_PROCESS_IDS = 1 << 20  # processes in one job, over all its restarts
 MAX_FAULTS = 10_000
 MAX_SPEC_CHARS = 1_000
 MAX_SECONDS = 2**31 - 1

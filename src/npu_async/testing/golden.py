@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from npu_async.analysis.explain import explain
+from npu_async.events.base import Event
 from npu_async.events.log import EventLog, read_log
 
 
@@ -30,9 +31,18 @@ def difference(log: EventLog, path: Path) -> str | None:
 
 
 def _comparable(log: EventLog) -> list[dict[str, Any]]:
-    """Real processes never repeat exactly, so of theirs only the outcome counts."""
+    """Real processes never repeat exactly, so of theirs only the outcome counts.
+
+    What a later release has added to the log is left out, so that a stored one still serves.
+    """
     if log.find("run.start")[0].settings.clock == "virtual":
-        return [event.to_dict(wall=False) | {"source": None} for event in log]
+        events = [each.to_dict(wall=False) | _left_out(each) for each in log]
+        events[0]["settings"]["revision"] = None
+        return events
     found = explain(log)
     outcome = {"verdict": found.verdict, "culprits": found.culprits, "recovered": found.recovered}
     return [{**outcome, "status": [event.status for event in log.find("run.close")]}]
+
+
+def _left_out(event: Event) -> dict[str, Any]:
+    return dict.fromkeys(("source", *event._added_fields))

@@ -11,6 +11,7 @@ from npu_async.analysis.explain.meetings import Meetings
 from npu_async.analysis.explain.old_logs import with_facts
 from npu_async.analysis.explain.ranks import MESSAGES, Issued, Process
 from npu_async.analysis.explain.recovery import ADVICE, RecoverySteps
+from npu_async.analysis.explain.resources import out_of_memory, port_in_use
 from npu_async.analysis.explain.result import Explanation, Finding, duration, ranks_named
 from npu_async.checks.races import Race, RaceDetector
 from npu_async.events import derived, inputs
@@ -195,7 +196,11 @@ class Explainer:
         elif isinstance(event, inputs.StopDevice):
             self._meetings.forget()
         elif isinstance(event, derived.HostRaised) and event.reason == "out-of-memory":
-            self._note(derived.Notice("ran out of device memory", rank=process.rank))
+            self._note(derived.Notice(out_of_memory(event.memory), rank=process.rank))
+        elif isinstance(event, derived.HostRaised) and event.reason == "port-in-use":
+            self._note(derived.Notice(port_in_use(event.holder), rank=process.rank))
+        elif isinstance(event, inputs.SetOpTimeout):
+            process.op_timeout_ns = event.timeout_ns
         self._incidents.see(process, event)
         process.recovery.see(event)
         if isinstance(event, inputs.ProgramEnd):

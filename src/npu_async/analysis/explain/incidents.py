@@ -157,6 +157,8 @@ class Incidents:
     def _raised(self, process: Process, raised: derived.HostRaised) -> None:
         if raised.reason in ("connect-timeout", "root-info-timeout"):
             self._not_connected(process, raised)
+        elif raised.reason in ("device-sync-timeout", "stream-sync-timeout"):
+            self._time_out(process, raised, _sync_timer(process, raised.reason))
         self._step(raised, "symptom", f"{raised.call} raised {first_words(raised.error)}")
 
     def _not_connected(self, process: Process, raised: derived.HostRaised) -> None:
@@ -238,9 +240,20 @@ def _seconds(nanoseconds: int | None) -> float | None:
 
 def _device_timer(process: Process, code: int) -> Timer:
     settings = read_settings(process.env)
+    if code == errors.OP_TIMEOUT.number:
+        return Timer(
+            "the op's timer", "torch.npu.set_op_timeout_ms", _seconds(process.op_timeout_ns)
+        )
     if code == errors.PEER_TIMEOUT.number:
         return Timer("HCCL's execution timer", "HCCL_EXEC_TIMEOUT", _seconds(settings.exec_timeout))
     return Timer("the stream's event timer", "HCCL_EVENT_TIMEOUT", _seconds(settings.event_timeout))
+
+
+def _sync_timer(process: Process, reason: errors.Reason) -> Timer:
+    settings, name = read_settings(process.env), "the host's sync timer"
+    if reason == "device-sync-timeout":
+        return Timer(name, "ACL_DEVICE_SYNC_TIMEOUT", _seconds(settings.device_sync_timeout))
+    return Timer(name, "ACL_STREAM_TIMEOUT", _seconds(settings.stream_sync_timeout))
 
 
 def _group_timer(process: Process, group: str | None) -> Timer:

@@ -48,6 +48,7 @@ class Process:
     pending: dict[int, Issued] = field(default_factory=dict)
     last_issued: Launch | Collective | None = None
     last_wait_seq: int = -1
+    op_timeout_ns: int | None = None
     returned: Event | None = None  # the end of its program
     death: Event | None = None
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event, RunStart
 from npu_async.events.reader import LogReader
-from npu_async.settings.limits import MAX_PROCESSES
+from npu_async.settings.limits import MAX_PROCESS_IDS
 
 MAX_ARROWS = 300_000
 _MAX_LANDMARKS = 100
@@ -39,7 +39,7 @@ class Survey:
         self._kinds: set[type[Event]] = set()
         reader = LogReader(path)
         for event in reader:
-            if event.t_ns >= 2**63 or not 0 <= (event.rank or 0) < MAX_PROCESSES:
+            if event.t_ns >= 2**63 or not 0 <= (event.rank or 0) < MAX_PROCESS_IDS:
                 raise reader.error("`t_ns` or `rank` is out of range")
             self._note(event)
             if observe is not None:

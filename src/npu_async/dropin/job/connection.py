@@ -60,11 +60,13 @@ def listen(address: Address) -> tuple[socket.socket, Address]:
             with _short(address.host) as path:
                 family, backlog = socket.AF_UNIX, socket.SOMAXCONN
                 return socket.create_server(path, family=family, backlog=backlog), address
+        if address.host in ("0.0.0.0", "::"):
+            raise InputError("--listen needs an address at which the other nodes reach this one")
         listener = socket.create_server(address, backlog=socket.SOMAXCONN)
     except OSError as error:
         raise InputError(f"cannot listen on {address}: {error.strerror}") from None
     host, port = listener.getsockname()
-    return listener, Address(LOOPBACK if host == "0.0.0.0" else host, port)
+    return listener, Address(host, port)
 
 
 def framed(message: object, is_answer: bool = False) -> bytes:
@@ -77,17 +79,17 @@ def length_in(header: bytes) -> int:
 
 
 class Connection:
-    """Blocking. One thread at a time may send and ask; `listen` reads on a thread of its own."""
+    """Blocking. One thread at a time may send and ask; another may read for it."""
 
-    def __init__(self, address: Address, patient: bool = False) -> None:
-        """A `patient` caller may have been started before the job."""
+    def __init__(self, address: Address, may_be_early: bool = False) -> None:
+        """With `may_be_early` it waits for the job to start listening."""
         self.address = address
         self._answers: queue.SimpleQueue[bytes] | None = None
         family = socket.AF_UNIX if address.port is None else socket.AF_INET
         self._socket = socket.socket(family)
         self._file = self._socket.makefile("rb")
         try:
-            self._connect(time.monotonic() + _CONNECT_SECONDS * patient)
+            self._connect(time.monotonic() + _CONNECT_SECONDS * may_be_early)
         except OSError as error:
             self.close()
             why = error.strerror or error
@@ -116,7 +118,9 @@ class Connection:
             raise ConnectionError(f"the job at {self.address} has ended")
         return msgspec.msgpack.decode(data, type=kind)
 
-    def listen(self, on_letter: Callable[[bytes], None], on_end: Callable[[], None]) -> None:
+    def read_in_background(
+        self, on_letter: Callable[[bytes], None], on_end: Callable[[], None]
+    ) -> None:
         """Its thread makes no object that could start the collector, and so run a finalizer."""
         answers = self._answers = queue.SimpleQueue()
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import os
 import socket
 import threading
 import time
@@ -11,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable
 
 import anyio
+import msgspec
 
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.fabric_server import FabricServer
@@ -80,6 +82,7 @@ class Coordinator:
             target=self._run, args=(listener,), name="npu_async coordinator", daemon=True
         )
         self._thread.start()
+        os.register_at_fork(after_in_child=self._server.disown)
 
     def wait_until_empty(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -160,7 +163,8 @@ class Coordinator:
 
     def _on_message(self, peer: Peer, message: wire.ToCoordinator | None) -> None:
         report = message.report if isinstance(message, wire.Goodbye) else message
-        not_before = report.t_ns + 1 if isinstance(report, wire.Report) else 0
+        is_member = peer in self.members.live  # no one else may move the clock
+        not_before = report.t_ns + 1 if isinstance(report, wire.Report) and is_member else 0
         self._loop.submit(lambda: self._guarded(self._take, peer, message), not_before)
 
     def _take(self, peer: Peer, message: wire.ToCoordinator | None) -> None:
@@ -169,13 +173,18 @@ class Coordinator:
             case None if member:
                 self._remove(member, lost=True)
             case wire.Report() if member:
-                self._read(member, message)
+                try:
+                    self._read(member, message)
+                except (msgspec.DecodeError, ValueError):
+                    peer.close()
             case wire.Goodbye(report) if member:
                 self._read(member, report)
                 self._remove(member, lost=False)
                 peer.send(None)
             case wire.Hello():
                 peer.send(self._welcome(peer, message))
+            case wire.AskOthers(device) if member:
+                peer.send(self.members.others(member, device))
             case wire.AskSettings():
                 peer.send(self._spec.settings)
             case wire.Note(rank, text):
@@ -186,7 +195,7 @@ class Coordinator:
                 if status and self.members.welcomed.get(rank, -math.inf) < now - lived_seconds:
                     self._journal.emit(FailedEarly(status, rank=rank))
                 peer.send(None)
-            case wire.EndJob(why):
+            case wire.EndJob(why) if member:
                 self._fail(InputError(why))
             case _:
                 self._questions.answer(peer, message)
@@ -207,7 +216,9 @@ class Coordinator:
                     member.status = message
                 case wire.Outage(rank, outage):
                     self._spread_outage(member, rank, outage)
-                case wire.Usage(uses):
+                case wire.Holds(nbytes):
+                    self.members.note_holds(member, nbytes)
+                case wire.Usage(uses) if member.usage_askers:
                     member.usage_askers.pop(0).send(uses)
                 case wire.Encoded() if type(self._fabric.take(member, message)) is DumpSignal:
                     for each in self.members:
@@ -255,7 +266,7 @@ class Coordinator:
             gone = self._journal.emit(ProcessLost(rank=rank, attempt=attempt))
             died = RankDied("lost", RankDied.LOST, rank=rank, attempt=attempt)
             outage = self._journal.emit(died, gone)._reference()
-            if not self.members.is_succeeded(member):
+            if not self.members.has_successor(member):
                 self._spread_outage(member, rank, outage)
 
     def _settled(self) -> None:

@@ -12,7 +12,7 @@ from npu_async.dropin.job.members import Member
 from npu_async.engine.engine import Engine
 from npu_async.events.journal import Journal
 from npu_async.hccl import transfer
-from npu_async.hccl.comm import Break, Comm, Connect, Disconnect, LinkDown, Resume, Suspend
+from npu_async.hccl.comm import Break, Comm, Connect, Disconnect, LinkDown, Refusal, Resume, Suspend
 from npu_async.hccl.fabric import DeleteKeys, DumpSignal, Fabric
 from npu_async.hccl.lowering import lower
 from npu_async.hccl.topology import Topology
@@ -78,7 +78,7 @@ class FabricServer(Fabric):
                     comm.told = meeting
                     comm.member.outbox.append(meeting)
 
-    def welcome(self, comm: Comm, refusal: str | None, nodes: dict[int, str]) -> None:
+    def welcome(self, comm: Comm, refusal: Refusal | None, nodes: dict[int, str]) -> None:
         assert isinstance(comm, _Comm)
         self._connecting.pop(comm, None)
         comm.member.outbox.append(wire.Meeting(comm.number, True, []))
@@ -123,6 +123,7 @@ class FabricServer(Fabric):
         named, known = msgspec.convert(fields, wire.CommId), self._comms[member]
         if named.number not in known:
             comm = known[named.number] = _Comm(self, member.log, "", named.name, named.ranks)
+            comm.needs_fixed_port = named.needs_fixed_port
             comm.member, comm.number = member, named.number
             comm.physical_device, self._connecting[comm] = named.physical_device, None
         return known[named.number]

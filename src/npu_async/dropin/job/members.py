@@ -31,6 +31,7 @@ class Member:
     letters: int = 0
     outbox: list[wire.FromCoordinator] = field(default_factory=list)
     usage_askers: list[Peer] = field(default_factory=list)
+    holds: dict[int, int] = field(default_factory=dict)  # bytes, by physical id
     status: wire.Status | None = None  # None once it has done something since
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
@@ -69,8 +70,24 @@ class Members:
     def remove(self, member: Member) -> None:
         member.left = self._last_left = time.monotonic()
         del self.live[member.peer]
+        self.note_holds(member, dict.fromkeys(member.holds, 0))
 
-    def is_succeeded(self, member: Member) -> bool:
+    def note_holds(self, member: Member, holds: dict[int, int]) -> None:
+        """Tells those who share a device with it."""
+        changed = [device for device in holds if holds[device] != member.holds.get(device)]
+        member.holds = holds
+        for other in self:
+            if other is not member and other.node == member.node:
+                other.outbox += [
+                    self.others(other, each) for each in changed if each in other.holds
+                ]
+
+    def others(self, member: Member, device: int) -> wire.OthersHold:
+        near = (each for each in self if each is not member and each.node == member.node)
+        held = ((each.log.rank, each.holds[device]) for each in near if device in each.holds)
+        return wire.OthersHold(device, tuple(held))
+
+    def has_successor(self, member: Member) -> bool:
         log = member.log
         later = (e for e in self if e.log.rank == log.rank and e.log.attempt > log.attempt)
         return any(each.groups for each in later)

@@ -11,7 +11,7 @@ from npu_async.events.base import Event
 from npu_async.events.derived import DeviceFailed, FaultInjected, RankRecovered, RunEnd, WorkEnded
 from npu_async.events.inputs import Abandon, StopDevice
 from npu_async.events.sinks import FileSink
-from npu_async.settings.limits import MAX_PROCESSES
+from npu_async.settings.limits import MAX_PROCESS_IDS
 
 _MAX_NOTABLE = 100_000
 
@@ -41,7 +41,7 @@ class Merger:
             self._file.flush()
 
     def _write(self, event: Event) -> None:
-        own, merged = self._numbers[event.seq % MAX_PROCESSES]
+        own, merged = self._numbers[event.seq % MAX_PROCESS_IDS]
         own.append(event.seq)
         merged.append(self._written)
         event.seq = self._written
@@ -70,6 +70,6 @@ class Merger:
             event.wall_latency_ns = event.wall_ns - error.wall_ns
 
     def _renumbered(self, seq: int) -> int | None:
-        own, merged = self._numbers[seq % MAX_PROCESSES]
+        own, merged = self._numbers[seq % MAX_PROCESS_IDS]
         index = bisect.bisect_left(own, seq)
         return merged[index] if index < len(own) and own[index] == seq else None

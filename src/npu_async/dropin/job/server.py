@@ -2,19 +2,20 @@
 
 import contextlib
 import math
+import os
 import socket
 from collections.abc import Callable
 
 import anyio
 import msgspec
-from anyio.abc import SocketListener, SocketStream
+from anyio.abc import SocketAttribute, SocketListener, SocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import GREETING, HEADER_BYTES, framed, length_in
 
 _GONE = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead, OSError)
-_MAX_SILENT = 256  # connections that have yet to greet; more could use up the descriptors
+_MAX_SILENT = 512  # connections that have yet to send a message; more could use up the descriptors
 
 
 class Peer:
@@ -46,28 +47,45 @@ class Server:
     def __init__(self, receive: Callable[[Peer, wire.ToCoordinator | None], None]) -> None:
         self.peers: set[Peer] = set()  # those that have greeted; any thread may look
         self._receive = receive
+        self._descriptors: set[int] = set()
         self._silent: dict[Peer, None] = {}
         self._decode = msgspec.msgpack.Decoder(wire.ToCoordinator).decode
 
     async def serve(self, listening: socket.socket) -> None:
-        async with await SocketListener.from_socket(listening) as listener:
-            await listener.serve(self._attend)
+        listener = await SocketListener.from_socket(listening)
+        async with listener, anyio.create_task_group() as tasks:
+            while True:
+                try:
+                    tasks.start_soon(self._attend, await listener.accept())
+                except OSError:  # out of descriptors, until a connection ends
+                    await anyio.sleep(0.1)
+
+    def disown(self) -> None:
+        """In a forked child, whose copies would hide the job's end from its processes."""
+        with open(os.devnull) as nothing:
+            for descriptor in self._descriptors:
+                os.dup2(nothing.fileno(), descriptor)
 
     async def _attend(self, stream: SocketStream) -> None:
         peer, reader = Peer(), BufferedByteReceiveStream(stream)
         self._silent[peer] = None
         if len(self._silent) > _MAX_SILENT:
             self._dismiss(next(iter(self._silent)))
+        self._descriptors.add(descriptor := stream.extra(SocketAttribute.raw_socket).fileno())
         async with stream, anyio.create_task_group() as tasks:
-            with peer.scope, contextlib.suppress(*_GONE, msgspec.DecodeError, RecursionError):
+            with (
+                peer.scope,
+                contextlib.suppress(*_GONE, msgspec.DecodeError, ValueError, RecursionError),
+            ):
                 if await reader.receive_exactly(len(GREETING)) == GREETING:
-                    self._silent.pop(peer, None)
                     self.peers.add(peer)
                     tasks.start_soon(peer.write, stream)
                     while True:
                         length = length_in(await reader.receive_exactly(HEADER_BYTES))
                         self._receive(peer, self._decode(await reader.receive_exactly(length)))
+                        self._silent.pop(peer, None)
             tasks.cancel_scope.cancel()
+            self._descriptors.remove(descriptor)
             self._dismiss(peer)
 
     def _dismiss(self, peer: Peer) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npu_async.errors import InputError
-from npu_async.events.base import RunSettings
+from npu_async.events.base import REVISION, RunSettings
 from npu_async.faults.fault import Fault
 from npu_async.faults.plan import FaultPlan, arming
 from npu_async.settings.chips import find_chip
@@ -56,6 +56,6 @@ def job_spec(
         env,
         devices=devices,
         check_races=check_races,
-        nodes_are_servers=True,
+        revision=REVISION,
     )
     return JobSpec(settings, seed, faults, log, skip_after)

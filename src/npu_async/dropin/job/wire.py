@@ -2,19 +2,24 @@
 
 import functools
 import operator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
 from npu_async.events.base import Event, RunSettings
 from npu_async.events.inputs import Collective
 from npu_async.events.schema import EVENT_TYPES
+from npu_async.hccl.comm import Refusal
 from npu_async.hccl.work_update import WorkUpdate
+from npu_async.settings.limits import MAX_RANKS
 
 if TYPE_CHECKING:
     AnyEvent = Event
 else:
     AnyEvent = functools.reduce(operator.or_, EVENT_TYPES.values())
+
+
+Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -27,7 +32,7 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
 class Hello(_Message):
     """Also sent again by a process that learns its true rank."""
 
-    rank: int
+    rank: Rank
     node: str
     clock: str  # the same for processes that share a monotonic clock
 
@@ -45,7 +50,7 @@ class Welcome(_Message):
 
 
 class Goodbye(_Message):
-    """With its last events, or a signal in between would log a second death."""
+    """It carries the last events too, so that no kill can fall between them and the goodbye."""
 
     report: "Report"
 
@@ -57,14 +62,14 @@ class AskSettings(_Message):
 class Note(_Message):
     """For the log, from a process that may not have started its runtime."""
 
-    rank: int
+    rank: Rank
     text: str
 
 
 class Exited(_Message):
     """From the launcher, which also knows of ranks that never used a device."""
 
-    rank: int
+    rank: Rank
     status: int
     lived_seconds: float
 
@@ -92,6 +97,12 @@ class AskUsage(_Message):
     node: str
 
 
+class AskOthers(_Message):
+    """Answered with `OthersHold`."""
+
+    device: int  # its physical id
+
+
 class EndJob(_Message):
     """Answered only by the end of the job."""
 
@@ -112,7 +123,7 @@ class Status(_Message):
 class Outage(_Message):
     """Passed on to every other process."""
 
-    rank: int
+    rank: Rank
     event: Event | None
 
 
@@ -123,6 +134,10 @@ class DeviceUse(msgspec.Struct, array_like=True):
     reserved: int
     utilization: int
     has_failed: bool
+
+
+class Holds(_Message):
+    nbytes: dict[int, int]  # by physical id
 
 
 class Usage(_Message):
@@ -142,6 +157,7 @@ class CommId(msgspec.Struct, array_like=True):
     name: str = ""
     ranks: tuple[int, ...] = ()
     physical_device: tuple[str, int] | None = None
+    needs_fixed_port: bool = False
 
 
 class Part(msgspec.Struct, array_like=True):
@@ -155,10 +171,13 @@ class Part(msgspec.Struct, array_like=True):
     data: list[bytes] | None  # its inputs, if its tensors are small
 
 
+FromProcess = Status | Outage | Holds | Usage | Encoded
+
+
 class Report(_Message):
     t_ns: int  # no later event of this process is older
     events: list[AnyEvent]
-    messages: list[Status | Outage | Usage | Encoded]
+    messages: list[FromProcess]
 
 
 # From the coordinator to a process, in batches.
@@ -166,6 +185,11 @@ class Report(_Message):
 
 class Skip(_Message):
     skipped: int
+
+
+class OthersHold(_Message):
+    device: int  # its physical id
+    others: tuple[tuple[int, int], ...]
 
 
 class Meeting(_Message):
@@ -178,7 +202,7 @@ class Meeting(_Message):
 
 class Connected(_Message):
     comm: int
-    refusal: str | None
+    refusal: Refusal | None
     nodes: dict[int, str]  # by rank
 
 
@@ -214,9 +238,9 @@ class Tell(_Message):
 
 
 FromFabric = Meeting | Connected | Write | Combine | Deliver | Tell | Encoded
-FromCoordinator = Skip | Outage | AskUsage | FromFabric
+FromCoordinator = Skip | Outage | AskUsage | OthersHold | FromFabric
 Question = Hello | Goodbye | AskSettings | Note | Exited | Claim | Put | Get | AskUsage | EndJob
-ToCoordinator = Report | Question
+ToCoordinator = Report | Question | AskOthers
 
 
 class Letter(msgspec.Struct, array_like=True):

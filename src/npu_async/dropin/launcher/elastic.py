@@ -24,6 +24,7 @@ from torch.distributed.elastic.agent.server.api import (
 from torch.distributed.elastic.rendezvous import RendezvousInfo
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
+from npu_async.compat import libuv_takes_a_socket
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import LOOPBACK, Address, ask_job, listen
 from npu_async.dropin.launcher import process_tree
@@ -47,7 +48,12 @@ class _Rendezvous(StaticTCPRendezvous):
         listener, address = listen(Address(LOOPBACK, 0))  # the store's own is on every interface
         self.master_port = port = address.port or 0
         self._store = TCPStore(
-            LOOPBACK, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+            LOOPBACK,
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+            use_libuv=libuv_takes_a_socket(),
         )
         # A worker that destroyed its copy would wait for a thread that it does not have.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))
@@ -61,6 +67,7 @@ class _Agent(SimpleElasticAgent):
         super().__init__(spec)
         self.status = 0  # of the attempt's first failure
         self._began = 0.0
+        self._host = os.getppid()
         self._program = program
         self._keep_survivors = keep_survivors
         self._running: dict[int, psutil.Process] = {}  # by rank
@@ -117,7 +124,8 @@ class _Agent(SimpleElasticAgent):
 
     def _shutdown(self, *_: Any, **__: Any) -> None:
         self._running.clear()
-        process_tree.end_descendants(spare=[])
+        is_watched = os.getppid() == self._host  # or else no one could cut the wait short
+        process_tree.end_descendants([], process_tree.RANKS_GRACE_SECONDS if is_watched else 1)
 
     def _record_worker_events(self, result: RunResult) -> None:
         """They go to a telemetry handler that nothing here reads."""

@@ -3,14 +3,17 @@
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import time
+from pathlib import Path
 
 import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 3.0
+RANKS_GRACE_SECONDS = 30.0  # after SIGTERM, as torchrun gives
 # They remove the others' shared memory once those are gone, and then leave by themselves.
 _JANITORS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 
@@ -36,26 +39,32 @@ def exit_status(wait_status: int) -> int:
     return code if code >= 0 else 128 - code
 
 
+def out_of_memory_kills() -> int:
+    """How many processes the kernel has killed for memory, in any cgroup, since it started."""
+    counted = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    return int(counted[1]) if counted else 0
+
+
 def descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 
 
-def end(processes: list[psutil.Process]) -> None:
+def end(processes: list[psutil.Process], grace: float = _GRACE_SECONDS) -> None:
     """Ask first, then insist."""
-    for number, seconds in ((signal.SIGTERM, _GRACE_SECONDS), (signal.SIGKILL, _GRACE_SECONDS)):
+    for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, _GRACE_SECONDS)):
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
         processes = _wait_for(processes, seconds)
 
 
-def end_descendants(spare: list[psutil.Process]) -> None:
+def end_descendants(spare: list[psutil.Process], grace: float = _GRACE_SECONDS) -> None:
     for _ in range(5):  # one may have been starting another
         others = [each for each in descendants() if each not in spare and _is_running(each)]
         if not others:
             break
         janitors = list(filter(_is_janitor, others))
-        end([each for each in others if each not in janitors])
+        end([each for each in others if each not in janitors], grace)
         end(_wait_for(janitors, _GRACE_SECONDS))
     for zombie in psutil.Process().children():
         if zombie not in spare:

@@ -17,6 +17,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
+
 from npu_async.dropin import environment
 from npu_async.dropin.job.connection import Address, Connection, listen
 from npu_async.dropin.job.coordinator import Coordinator
@@ -32,6 +34,10 @@ from npu_async.events.sinks import FileSink
 TIMED_OUT = 124
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _WAIT_FOR_OTHER_NODES = 60.0
+_HOST_OUT_OF_MEMORY = (
+    "this machine ran out of memory during the run, and its kernel killed a process. Device "
+    "tensors take the host's memory here, so use a smaller model or fewer ranks"
+)
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,7 @@ def host_job(
 
 def join_job(launch: Launch, address: Address) -> int:
     library = build()
-    with contextlib.closing(Connection(address, patient=True)) as job:
+    with contextlib.closing(Connection(address, may_be_early=True)) as job:
         environment.enter_job(str(address), job.ask(AskSettings(), RunSettings), library)
     with _private_folder() as folder:
         supervisor = _Supervisor(launch, folder)
@@ -116,6 +122,7 @@ class _Supervisor:
         self.why_stopped: str | None = None
         self._launch = launch
         self._status: int | None = None
+        self._has_ended = False
         self._stopping = threading.Event()
         self._strangers = process_tree.descendants()  # a shell can hand children down through exec
         self._parent = os.getpid()
@@ -135,10 +142,14 @@ class _Supervisor:
 
     def wait(self) -> int:
         began, timeout = time.monotonic(), self._launch.timeout
+        kills = process_tree.out_of_memory_kills()
         while not self._stopping.is_set():
             pid, wait_status = os.waitpid(self._pid, os.WNOHANG)
             if pid:
-                return self._status or process_tree.exit_status(wait_status)
+                self._has_ended, status = True, process_tree.exit_status(wait_status)
+                if status and process_tree.out_of_memory_kills() > kills:
+                    say(_HOST_OUT_OF_MEMORY)
+                return self._status or status
             if timeout is not None and time.monotonic() - began > timeout:
                 self._status, self.why_stopped = TIMED_OUT, f"it ran past --timeout {timeout:g}"
                 break
@@ -148,6 +159,8 @@ class _Supervisor:
         return self._status or 2
 
     def end_processes(self) -> None:
+        if self._status == 128 + signal.SIGTERM and self._launch.nproc and not self._has_ended:
+            process_tree.end([psutil.Process(self._pid)], process_tree.RANKS_GRACE_SECONDS + 5)
         process_tree.end_descendants(self._strangers)
 
     def _on_signal(self, number: int, _frame: object) -> None:

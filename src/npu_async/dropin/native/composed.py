@@ -1,12 +1,15 @@
 """Ops that the device has and the CPU's kernels cannot serve, composed of other ops."""
 
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from npu_async.dropin.process import rules
 from npu_async.errors import NotEmulatedError
 
+_aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL")
 _everything = torch.library.Library("_", "IMPL")
 
@@ -133,6 +136,22 @@ def _batch_norm_backward_elemt(
     return (own * _by_channel(invstd if weight is None else invstd * weight, input)).to(input.dtype)
 
 
+def _one_hot(input: Tensor, num_classes: int = -1) -> Any:
+    """The CPU takes only int64."""
+    return _aten.one_hot.default.decompose(input.long(), num_classes)
+
+
+def _repeat_interleave(op: Any, input: Tensor, *args: Any, **options: Any) -> Any:
+    """Here it is made of ops that take more dtypes than the device's own kernel."""
+    rules.check_dtype("repeat_interleave", input.dtype)
+    return op.decompose(input, *args, **options)
+
+
+def _to_out_dtype(function: Any, *args: Any, **options: Any) -> Any:
+    *tensors, dtype = args
+    return function(*(each.float() for each in tensors), **options).to(dtype)
+
+
 def _no_sparse_tensors(op: object, *_: object, **__: object) -> NoReturn:
     raise NotEmulatedError(f"{op} on a sparse tensor")
 
@@ -153,6 +172,15 @@ def register_composed() -> None:
     _library.impl("_efficientzerotensor", _zeros, "PrivateUse1")
     # TransformerEncoder then takes its ordinary path, which needs no nested tensors.
     _library.impl("_nested_tensor_from_mask_left_aligned", lambda *_: False, "PrivateUse1")
+    for name in ("mm", "bmm", "addmm", "baddbmm"):
+        if "dtype" in getattr(_aten, name).overloads():
+            _library.impl(
+                f"{name}.dtype", partial(_to_out_dtype, getattr(torch, name)), "PrivateUse1"
+            )
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        _library.impl("one_hot", _one_hot, key)
+        for op in (_aten.repeat_interleave.self_int, _aten.repeat_interleave.self_Tensor):
+            _library.impl(op, partial(_repeat_interleave, op), key)
     # torch calls these for any accelerator, but has only CUDA kernels for them.
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         _library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)

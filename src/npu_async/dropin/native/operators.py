@@ -2,8 +2,10 @@
 
 import torch
 
+from npu_async.dropin import environment
 from npu_async.dropin.native.composed import register_composed
 from npu_async.dropin.native.load import native
+from npu_async.ops.acceptance import rule_for
 from npu_async.ops.kernel import on_each_kernel
 
 _VIEWS = ("_reshape_alias", "unfold", "view", "view_as_complex", "view_as_real")
@@ -14,19 +16,18 @@ _RUN_WHOLE = (
     "_convolution",
     "convolution_backward",
     "constant_pad_nd",
+    "embedding",  # so that a bad index is logged under this name
     "mode.values",
 )
 # These use no kernel of the device, or get one elsewhere.
 _LEFT_OUT = ("_fused_sdp_choice", "from_file", "_nested_view_from_buffer")
 _KEEPING_THE_FORMAT = ("add.Tensor", "relu")  # of an input; what the others do is unknown
-# `index` waits only for a mask. The other would read out of bounds on a rehearsal's pivots.
-_BLOCKING = ("index", "linalg_ldl_solve")
 _NEEDING_THE_HOST = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 def register_operators() -> None:
     register_composed()
-    on_each_kernel(lambda name: native.register_launch(name, False, False, False, False))
+    on_each_kernel(lambda name: native.register_launch(name, native.Traits()))
     registered = torch._C._dispatch_get_registrations_for_dispatch_key
     names = set(registered("CPU")) - set(registered("PrivateUse1"))
     for name in registered("PrivateUse1"):
@@ -34,12 +35,22 @@ def register_operators() -> None:
             native.watch_collective(name)
     names = {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
     for name in sorted((names | set(_RUN_WHOLE)) - set(_LEFT_OUT)):
-        base, _, overload = name.partition(".")
-        if base in _WITHOUT_A_LAUNCH:
+        if name.partition(".")[0] in _WITHOUT_A_LAUNCH:
             native.register_view(name)
-            continue
-        tags = torch._C._get_operation_overload(f"aten::{base}", overload)[2]
-        blocking = base in _BLOCKING or not _NEEDING_THE_HOST.isdisjoint(tags)
-        tanh_form = base.startswith("gelu")
-        pointwise = torch.Tag.pointwise in tags
-        native.register_launch(name, blocking, pointwise, tanh_form, name in _KEEPING_THE_FORMAT)
+        else:
+            native.register_launch(name, _traits_of(name))
+
+
+def _traits_of(name: str) -> object:
+    base, _, overload = name.partition(".")
+    tags = torch._C._get_operation_overload(f"aten::{base}", overload)[2]
+    traits, rule = native.Traits(), rule_for(name, environment.chip().family)
+    traits.blocking = base == "index" or rule.falls_back or not _NEEDING_THE_HOST.isdisjoint(tags)
+    traits.contiguous = torch.Tag.pointwise in tags
+    traits.tanh_form = base.startswith("gelu")
+    traits.keeps_format = name in _KEEPING_THE_FORMAT
+    traits.limits_dimensions, traits.falls_back = rule.limits_dimensions, rule.falls_back
+    traits.indexes, traits.multiplies = rule.indexes, rule.multiplies
+    for dtype in rule.refused:
+        traits.refuse(dtype)
+    return traits

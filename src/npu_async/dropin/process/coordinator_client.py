@@ -1,6 +1,5 @@
 """A process's connection to the coordinator. Its events and messages are sent in batches."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Callable
@@ -26,11 +25,11 @@ class CoordinatorClient:
         self.connection = Connection(Address.of_job())
         self.heard = 0
         self._events: list[Event] = []
-        self._messages: list[wire.Status | wire.Outage | wire.Usage | wire.Encoded] = []
+        self._messages: list[wire.FromProcess] = []
         self._report_at = 0.0
 
     def hello(self, rank: int) -> wire.Welcome:
-        hello = wire.Hello(rank, os.environ.get(environment.NODE, ""), clock_identity())
+        hello = wire.Hello(rank, environment.node(), clock_identity())
         welcome: wire.Welcome = self.connection.ask(hello, wire.Welcome)
         return welcome
 
@@ -57,14 +56,14 @@ class CoordinatorClient:
             for message in letter.messages:
                 hear(message)
 
-        self.connection.listen(on_letter, on_end)
+        self.connection.read_in_background(on_letter, on_end)
 
     def info(self, event: Event, extra: object) -> None:
         self._events.append(event)
         if not event._routine:
             self.hurry()
 
-    def send(self, message: wire.Status | wire.Outage | wire.Usage | wire.Encoded) -> None:
+    def send(self, message: wire.FromProcess) -> None:
         self._messages.append(message)
         self.hurry()
 

@@ -20,9 +20,9 @@ _SMALL_BYTES = 1 << 18  # a call whose tensors have no more is computed by the c
 class _Meeting:
     """Stands for a communicator's task, which runs in the coordinator."""
 
-    def __init__(self, fabric: BaseFabric, news: wire.Meeting) -> None:
+    def __init__(self, fabric: BaseFabric, meeting: wire.Meeting) -> None:
         self.send = fabric.send
-        self.is_complete, self.missing = news.is_complete, news.absent
+        self.is_complete, self.missing = meeting.is_complete, meeting.absent
         self.has_timed_out = False
 
     def absent(self, ranks: Iterable[int]) -> Iterator[int]:
@@ -114,4 +114,5 @@ class FabricClient(BaseFabric):
             return wire.CommId(self._numbers[value])
         number = self._numbers[value] = len(self._comms)
         self._comms.append(value)
-        return wire.CommId(number, value.name, tuple(value.ranks), value.physical_device)
+        device = value.physical_device, value.needs_fixed_port
+        return wire.CommId(number, value.name, tuple(value.ranks), *device)

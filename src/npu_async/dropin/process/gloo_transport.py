@@ -42,7 +42,7 @@ class _JobStore(dist.Store):
         return ask_job(wire.Get(key), bytes, self._address)
 
     def wait(self, keys: list[str], *_: object) -> None:
-        """`get` does."""
+        """Returns at once, since `get` waits for its key."""
 
 
 class GlooTransport:

@@ -11,11 +11,12 @@ from torch import UntypedStorage
 
 from npu_async.device.sharing import OTHER_SERVER, Share, bad_handle
 from npu_async.dropin.native.load import native
+from npu_async.dropin.process import rules
 from npu_async.dropin.process import shared_memory as shared
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.shared_events import SharedEvent, SharedEvents
 from npu_async.dropin.process.shared_memory import COUNTERS, EVENT, SLOT_BYTES, STORAGE, Place
-from npu_async.errors import Failure, NotEmulatedError
+from npu_async.errors import Failure, NotEmulatedError, invalid_device_failure
 from npu_async.events import inputs
 from npu_async.runtime.storages import Held
 
@@ -68,6 +69,7 @@ class Ipc:
 
     def open(
         self,
+        index: int,
         handle: bytes,
         nbytes: int,
         offset: int,
@@ -78,6 +80,16 @@ class Ipc:
         with self._raising_failures():
             place = Place.parse(handle, STORAGE)
             device = self._index_of(place)
+            if index != device:  # upstream opens it on the device of that index
+                mine = ",".join(map(str, self._physical_ids))
+                rules.note(
+                    f"a tensor on physical device {place.device} was shared as npu:{index}, but "
+                    f"this process sees devices {mine}, so here that one is npu:{device}; put this "
+                    "index in the handle's arguments, or give both processes one mask"
+                )
+                if index >= len(self._physical_ids):
+                    raise invalid_device_failure()
+                raise bad_handle(f"it is not on npu:{index}")
             ready = None if event is None else self.open_event(event)[0]
             with place.opened() as file:
                 size, producer_block = shared.read_header(file, offset)

@@ -12,6 +12,7 @@ from npu_async.dropin.process.bridge import Bridge, Request
 from npu_async.errors import Failure, repeatable_text
 from npu_async.events import inputs
 from npu_async.events.base import TensorMeta
+from npu_async.ops.acceptance import is_bad_index
 from npu_async.runtime.free_run import free_launches, free_streams
 from npu_async.settings.limits import MILLISECOND
 
@@ -65,9 +66,9 @@ class Launches:
             try:
                 body()
             except Exception as error:
-                self._process.call(
-                    inputs.KernelError(repeatable_text(error), inside=call.op), error
-                )
+                text = repeatable_text(error)
+                failed = inputs.KernelError(text, is_bad_index(call.name, text), inside=call.op)
+                self._process.call(failed, error)
 
         kernel = self._bridge.call(call, run)
         with self._lock:

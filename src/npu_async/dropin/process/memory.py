@@ -12,11 +12,13 @@ import torch
 
 from npu_async.device import memory_snapshot
 from npu_async.device.allocator import Allocation, Allocator
+from npu_async.device.device import Device
 from npu_async.device.downloads import Downloads
 from npu_async.device.driver_error import Range
 from npu_async.dropin.job import wire
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
+from npu_async.dropin.process.coordinator_client import CoordinatorClient
 from npu_async.events import inputs
 
 T = TypeVar("T")
@@ -26,9 +28,13 @@ _FIRST_SEGMENTS = 22 << 20
 
 
 class Memory:
-    """`apply` and `usage` run on the core's thread. The program's threads call the rest."""
+    """The program's threads call it. The core's calls the methods that a session uses."""
 
-    def __init__(self, bridge: Bridge, downloads: Downloads) -> None:
+    def __init__(
+        self, bridge: Bridge, downloads: Downloads, coordinator: CoordinatorClient
+    ) -> None:
+        self._coordinator = coordinator
+        self._told: dict[int, int] = {}
         self._bridge = bridge
         self._process = bridge.process
         self._downloads = downloads
@@ -44,13 +50,35 @@ class Memory:
             with contextlib.suppress(torch.OutOfMemoryError):  # too late; the log has it
                 self._settle_in(self._process.call(call))
 
+    def hear(self, held: wire.OthersHold) -> None:
+        for index, device in self._process.devices.items():
+            is_new = device.allocator.outside.others != held.others and self._process.ended is None
+            if is_new and _physical_id(device) == held.device:
+                self._process.call(inputs.OthersHold(held.others, device=index))
+                self._set_margin(index)
+
+    def tell_of_change(self) -> None:
+        """Before the call that made it returns, so that the program's next word finds it known."""
+        holds = {
+            _physical_id(each): each.allocator.outside.own
+            + each.allocator.stats.current("reserved_bytes")
+            for each in self._process.devices.values()
+        }
+        if holds != self._told:
+            self._told = holds
+            self._coordinator.send(wire.Holds(holds))
+
+    def _ask_about_others(self, device: int) -> None:
+        question = wire.AskOthers(_physical_id(self._process.device_at(device)))
+        self.hear(self._coordinator.connection.ask(question, wire.OthersHold))
+
     def allocate(
         self, block: int, device: int, stream: int, nbytes: int, itemsize: int, padding: int = 0
     ) -> None:
         call = inputs.Allocate(
             block, nbytes, itemsize, padding=padding, device=device, stream=stream
         )
-        self._settle_in(self._bridge.call(call))
+        self._settle_in(self._bridge.call(call, None, lambda: self._ask_about_others(device)))
         self._set_margin(device)
 
     def explain_cpu_error(self, text: str, device: int, stream: int) -> None:
@@ -74,7 +102,7 @@ class Memory:
         self._set_margin(device)
 
     def fraction(self, device: int) -> float:
-        return self._with(device, lambda allocator: allocator.limit / allocator.capacity)
+        return self._with(device, lambda allocator: allocator.share / allocator.capacity)
 
     def stats(self, device: int) -> OrderedDict[str, int]:
         return self._with(device, lambda allocator: allocator.stats.flat())
@@ -90,7 +118,8 @@ class Memory:
         return self._with(device, lambda allocator: allocator.capacity)
 
     def free_memory(self, device: int) -> int:
-        return self._with(device, lambda each: each.capacity - each.stats.current("reserved_bytes"))
+        self._bridge.do(lambda: self._ask_about_others(device))
+        return self._with(device, lambda allocator: allocator.free_bytes)
 
     def segments(self) -> list[dict[str, Any]]:
         def read() -> list[dict[str, Any]]:
@@ -108,10 +137,9 @@ class Memory:
         """For `npu-smi`."""
         this, uses = psutil.Process(), []
         for device in self._process.devices.values():
-            assert device.physical_device is not None
             has_failed = device.error is not None and device.error is not device.stopped
             figures = device.allocator.stats.current("reserved_bytes"), device.utilization
-            who = device.physical_device[1], this.pid, this.name()
+            who = _physical_id(device), this.pid, this.name()
             uses.append(wire.DeviceUse(*who, *figures, has_failed))
         return wire.Usage(uses)
 
@@ -142,3 +170,8 @@ class Memory:
     @staticmethod
     def _settle_in(allocation: Allocation) -> None:
         allocation.storage = functools.partial(native.block_bytes, allocation.id)
+
+
+def _physical_id(device: Device) -> int:
+    assert device.physical_device is not None
+    return device.physical_device[1]

@@ -9,12 +9,13 @@ from typing import Any
 from npu_async.device import formats
 from npu_async.dropin import environment
 from npu_async.dropin.native.load import native
-from npu_async.errors import Failure
+from npu_async.errors import Failure, say
 from npu_async.hccl import support
-from npu_async.ops import device_rules
+from npu_async.ops import acceptance, device_rules
 from npu_async.settings.environment import Settings, read_settings
 
 _warned: set[str] = set()
+note: Callable[[str], None] = say  # logs a text once, from when `LazyInit.install` has set it
 
 
 def setting(name: str) -> Settings:
@@ -53,6 +54,15 @@ def fall_back(op: str, has_cpu_kernel: bool) -> None:
     device_rules.fall_back(op, has_cpu_kernel, is_allowed, warn_once)
 
 
+def _checker() -> acceptance.Checker:
+    only_warns = setting("NPU_ASYNC_OPERATOR_REFUSALS").refusals_only_warn
+    return acceptance.Checker(environment.chip().family, note if only_warns else None)
+
+
+check_dtype = _raising(lambda *call: _checker().dtype(*call))
+check_dimensions = _raising(lambda *call: _checker().dimensions(*call))
+check_second_factor = _raising(lambda *call: _checker().second_factor(*call))
+is_bad_index = acceptance.is_bad_index
 cast_dtype = functools.partial(device_rules.cast_dtype, warn=warn_once)
 view_needs_a_copy = functools.partial(formats.view_needs_a_copy, warn=warn_once)
 check_rng_offset = _raising(device_rules.check_rng_offset)

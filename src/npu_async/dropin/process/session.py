@@ -131,10 +131,10 @@ class Session:
         self.launches = Launches(bridge)
         self.accesses = Accesses(bridge)
         self.streams = Streams(bridge, self.downloads)
-        self.memory = Memory(bridge, self.downloads)
+        self.memory = Memory(bridge, self.downloads, coordinator)
         self.groups = Groups(bridge, self.streams.marks, self.downloads, self.be_rank)
         self.ipc = Ipc(bridge, start.node, physical_ids)
-        # Between these two the program's ops run unseen, so the core must not move.
+        # While the core sleeps, ops pass the gate. It counts them on waking, before all else.
         self._loop.on_settled = lambda: self._guarded(self._settled)
         self._loop.on_waking = lambda: self._guarded(self._catch_up)
 
@@ -163,6 +163,8 @@ class Session:
                 else:
                     self._job.journal.number_after(event)
                     self._job.outages[rank] = event
+            case wire.OthersHold():
+                self.memory.hear(message)
             case wire.AskUsage():
                 self._coordinator.send(self.memory.usage())
             case _:
@@ -186,6 +188,7 @@ class Session:
     def _report(self) -> None:
         coordinator, rank, loop = self._coordinator, self.process.log.rank, self._loop
         self._tell_of_outage()
+        self.memory.tell_of_change()
         if coordinator.is_due:
             blocked = None if self._transport.is_moving else self.bridge.blocked_for()
             waits = self.process.waits() if blocked and blocked > _BRIEF_SECONDS else []

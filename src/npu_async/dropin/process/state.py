@@ -8,7 +8,6 @@ import atexit
 import multiprocessing.process
 import multiprocessing.util
 import os
-import socket
 import sys
 import threading
 from collections.abc import Callable
@@ -20,14 +19,16 @@ from npu_async.dropin import environment
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process import rules
 from npu_async.dropin.process.training import TrainingWatch
-from npu_async.errors import invalid_device_failure
+from npu_async.errors import Failure, invalid_device_failure
 from npu_async.events.inputs import ProcessStart
 from npu_async.events.source import calling_line
-from npu_async.settings.environment import emulated_variables, read_settings
+from npu_async.settings.environment import emulated_variables, ignored_variables, read_settings
 from npu_async.settings.visible import Visible
 
 if TYPE_CHECKING:
     from npu_async.dropin.process.session import Session
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 class LazyInit:
@@ -40,6 +41,8 @@ class LazyInit:
         self.started: Session | None = None
         self._training = TrainingWatch()
         self._visible: Visible | None = None  # fixed once the runtime is initialised
+        self.first_use: str | None = None  # its source line
+        self._has_chosen = False
         self._mask: str | None = None
         self._named_rank: int | None = None
         self._deferred: list[Callable[[], object]] = []
@@ -48,6 +51,7 @@ class LazyInit:
         self._lock = threading.RLock()
 
     def install(self) -> None:
+        rules.note = self.note
         self._training.watch()
         os.register_at_fork(after_in_child=self._after_fork)
         atexit.register(self.exit)
@@ -96,11 +100,35 @@ class LazyInit:
             visible = self.visible()
             if not visible.physical_ids:
                 raise rules.to_exception(invalid_device_failure())
+            self._check_settings()
+            self.first_use = calling_line()
             self._visible, self._mask = visible, os.environ.get(environment.MASK)
             native.set_device_count(len(visible.physical_ids))
             native.set_gelu_is_tanh(rules.setting("TORCH_NPU_USE_COMPATIBLE_IMPL").gelu_is_tanh)
             while self._deferred:
                 self._deferred.pop(0)()
+
+    def _check_settings(self) -> None:
+        from npu_async.device.allocator_config import read_config
+
+        names = [name for name in _ALLOCATOR_VARIABLES if name in os.environ]
+        try:
+            read_config(*map(os.environ.get, _ALLOCATOR_VARIABLES))
+        except Failure as failure:
+            self.note(f"{names[0]}={os.environ[names[0]][:200]} is refused: {failure.text}")
+            raise rules.to_exception(failure) from None
+        for name in ignored_variables(os.environ):
+            self.note(f"{name} has an effect on hardware, and none here")
+
+    def note_chosen_device(self, index: int) -> None:
+        if index and not self._has_chosen and self.started and 0 in self.started.process.devices:
+            where = f" at {self.first_use}" if self.first_use else ""
+            self.note(
+                f"a device was used{where} before set_device, which leaves a context on npu:0 "
+                "that takes some of its memory; call set_device first"
+            )
+        self._has_chosen = True
+        native.note_chosen_device(index)
 
     def check_device(self, index: int) -> None:
         self.lazy_init()
@@ -128,9 +156,8 @@ class LazyInit:
         read_settings(env)  # a bad value is the caller's error, not the core thread's
         env.pop(environment.MASK, None)
         env |= {} if self._mask is None else {environment.MASK: self._mask}
-        node = os.environ.get(environment.NODE) or socket.gethostname()
-        node += f"/{os.environ.get('GROUP_RANK', 0)}"
-        start = ProcessStart(node, env, os.getpid(), rank=rank, device=native.current_device())
+        device = native.current_device()
+        start = ProcessStart(environment.node(), env, os.getpid(), rank=rank, device=device)
         session = Session(start, self.visible().physical_ids, self._training.tensors)
         self._training.count_step = session.launches.step
         return session

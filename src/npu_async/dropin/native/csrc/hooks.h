@@ -34,6 +34,10 @@ class Download;
   HOOK(state, is_initialized, bool())                                                            \
   HOOK(state, note_missing_backend, void(Text device_type))                                      \
   HOOK(state, note_default_device, void(int chosen))                                             \
+  HOOK(rules, check_dtype, void(Text op, at::ScalarType))                                        \
+  HOOK(rules, check_dimensions, void(Text op, int64_t count))                                    \
+  HOOK(rules, check_second_factor, void(Text op, int64_t format, const Ints& sizes))             \
+  HOOK(rules, is_bad_index, bool(Text op, Text error))                                           \
   HOOK(rules, cast_dtype, at::ScalarType(at::ScalarType wanted))                                 \
   HOOK(rules, check_rng_state, void(int64_t nbytes))                                             \
   HOOK(rules, check_rng_offset, void(uint64_t offset))                                           \

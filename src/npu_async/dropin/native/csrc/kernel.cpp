@@ -292,7 +292,7 @@ bool needs_the_host(const c10::OperatorHandle& op, Arguments arguments, const Tr
 struct Kernel final : c10::OperatorKernel {
   explicit Kernel(Traits traits) : traits(traits) {}
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
-    launch(op, stack, traits);
+    check_and_launch(op, stack, traits);
   }
   const Traits traits;
 };
@@ -312,16 +312,15 @@ void launch(const c10::OperatorHandle& op, Stack* stack, const Traits& traits,
   call.draw_randomness();
   const bool blocking = needs_the_host(op, arguments, traits);
   std::optional<Stack> outputs;
+  const auto queue = [&] {
+    if (!(outputs = call.rehearse())) return false;
+    auto body = call.deferred(*outputs, std::exchange(afterwards, nullptr));
+    core().queue(call.describe(), {std::move(body)}, call.deferred_bytes);
+    return true;
+  };
   if (!pass_gate(call.device, current_stream(call.device))) {
     const Launch described = call.describe();
-    if (!core().admit(described, blocking)) {
-      if ((outputs = call.rehearse())) {
-        auto body = call.deferred(*outputs, std::move(afterwards));
-        core().queue(described, {std::move(body)}, call.deferred_bytes);
-      } else {
-        core().admit(described, /*blocking=*/true);
-      }
-    }
+    if (!core().admit(described, blocking) && !queue()) core().admit(described, /*blocking=*/true);
   }
   if (!outputs) {
     const int64_t stream = current_stream(call.device);
@@ -329,8 +328,10 @@ void launch(const c10::OperatorHandle& op, Stack* stack, const Traits& traits,
     try {
       outputs = call.run_now();
     } catch (const c10::Error& error) {
-      core().explain_cpu_error(error.what_without_backtrace(), call.device, stream);
-      throw;
+      const std::string text = error.what_without_backtrace();
+      core().explain_cpu_error(text, call.device, stream);
+      // Queued, it meets the bad index again, and then that is an error of the device.
+      if (!traits.indexes || !early.is_bad_index(op.schema().name(), text) || !queue()) throw;
     }
     if (afterwards) afterwards();
   }

@@ -127,10 +127,16 @@ PYBIND11_MODULE(npu_async_native, module) {
   module.def("disown", disown);
   module.def("watch_collective", watch_collective);
   module.def("register_view", register_view);
-  module.def("register_launch",
-             [](const char* name, bool blocking, bool contiguous, bool tanh_form, bool keeps_format) {
-               register_launch(name, {blocking, contiguous, tanh_form, keeps_format});
-             });
+  py::class_<Traits>(module, "Traits")
+      .def(py::init())
+#define FIELD(name) .def_readwrite(#name, &Traits::name)
+      FIELD(blocking) FIELD(contiguous) FIELD(tanh_form) FIELD(keeps_format)
+      FIELD(limits_dimensions) FIELD(falls_back) FIELD(indexes) FIELD(multiplies)
+#undef FIELD
+      .def("refuse", [](Traits& self, at::ScalarType dtype) {
+        self.refused_dtypes |= uint64_t{1} << int(dtype);
+      });
+  module.def("register_launch", register_launch);
   module.def("set_device_count", set_device_count);
   module.def("current_device", current_device);
   module.def("current_stream", current_stream);

@@ -155,12 +155,22 @@ struct Traits {
   bool keeps_format = false;  // of its first input
   bool copies = false;
   bool reads_pinned_late = false;
+  // From ops/acceptance.py. They only say when to ask Python, which has the rules.
+  uint64_t refused_dtypes = 0;  // a bit for each ScalarType
+  bool limits_dimensions = false;
+  bool falls_back = false;
+  bool indexes = false;
+  bool multiplies = false;
 };
 inline std::atomic<bool> gelu_is_tanh{true};
 void launch(const c10::OperatorHandle& op, torch::jit::Stack* stack, const Traits& traits,
             std::function<void()> afterwards = nullptr);
 void register_launch(const std::string& name, Traits traits);
 void register_fallback();
+
+// acceptance.cpp
+constexpr int64_t kMaxDimensions = 8;
+void check_and_launch(const c10::OperatorHandle& op, torch::jit::Stack* stack, const Traits& traits);
 
 // structural.cpp: ops that make, move or relabel memory.
 inline std::atomic<bool> check_views{false};

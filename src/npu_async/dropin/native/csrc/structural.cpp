@@ -189,6 +189,9 @@ void copy(const c10::OperatorHandle& op, Stack* stack) {
   const at::Tensor to = arguments[0].toTensor(), from = arguments[1].toTensor();
   const bool non_blocking = arguments[2].toBool();
   if (to.is_privateuseone() && from.is_privateuseone()) {
+    if (to.dim() > kMaxDimensions && !(to.is_contiguous() && from.is_contiguous())) {
+      early.check_dimensions("copy_", to.dim());
+    }
     const bool crosses = to.device() != from.device();
     if (crosses) order(stream_of(to), stream_of(from));
     launch(op, stack, {.copies = true});

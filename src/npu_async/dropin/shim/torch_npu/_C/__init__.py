@@ -94,4 +94,4 @@ def _npu_getDevice() -> int:
 
 def _npu_setDevice(device: int) -> None:
     torch._C._accelerator_setDeviceIndex(device)
-    native.note_chosen_device(device)
+    state.note_chosen_device(device)

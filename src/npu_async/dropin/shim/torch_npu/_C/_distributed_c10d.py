@@ -65,6 +65,7 @@ class ProcessGroupHCCL(native.Backend):  # type: ignore[misc]
             identity,
             exec_timeout_s=limit if (limit := config.get("hccl_exec_timeout", -1)) >= 0 else None,
             buffer_name=config.get("hccl_buffer_name"),
+            buffer_mib=config.get("hccl_buffer_size"),
             group=options.group_id or identity,
         )
         self._groups = state.session(ranks[rank]).groups

@@ -47,11 +47,10 @@ def _share_npu_(storage: Storage) -> tuple[Any, ...]:
 
 
 def _new_shared_npu(*items: Any) -> UntypedStorage:
-    """The handle names the physical device, so the producer's index for it is not used."""
     _check("_new_shared_npu", items, (int, bytes, int, int, bytes, int, bytes, bool))
-    _, handle, nbytes, offset, counters, slot, event, has_event = items
+    device, handle, nbytes, offset, counters, slot, event, has_event = items
     ipc = state.session().ipc
-    return ipc.open(handle, nbytes, offset, counters, slot, event if has_event else None)
+    return ipc.open(device, handle, nbytes, offset, counters, slot, event if has_event else None)
 
 
 def _release_ipc_counter_npu(*items: Any) -> None:

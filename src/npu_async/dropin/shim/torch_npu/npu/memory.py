@@ -1,7 +1,6 @@
 """The caching allocator's statistics and controls."""
 
 import pickle
-import re
 import warnings
 from collections import OrderedDict
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from npu_async.dropin.process.rules import warn_once
 from npu_async.dropin.process.state import state
+from npu_async.events.inputs import SetAllocatorSettings
 from torch_npu._not_emulated import stand_ins
 from torch_npu.npu.utils import Device, _get_device_index
 from torch_npu.utils._error_code import ErrCode, pta_error
@@ -34,13 +34,6 @@ __all__ = [
     "set_per_process_memory_fraction",
 ]
 __getattr__ = stand_ins(__name__)
-_ALLOCATOR_OPTIONS = """
-    max_split_size_mb garbage_collection_threshold expandable_segments base_addr_aligned_kb
-    page_size segment_size_mb roundup_power2_divisions pin_memory_expandable_segments
-    pinned_mem_register multi_stream_lazy_reclaim pinned_reserve_segment_size_mb
-    per_process_memory_fraction release_lock_on_npumalloc throw_on_npumalloc_oom
-    max_non_split_rounding_mb large_segment_size_mb pinned_use_background_threads
-""".split()
 
 
 def _index(device: Device) -> int:
@@ -157,10 +150,7 @@ def _record_memory_history(enabled: object = "all", *args: object, **kwargs: obj
 
 
 def _set_allocator_settings(settings: str) -> None:
-    for option in filter(str.strip, re.split(r",(?![^\[]*\])", settings)):
-        if (name := option.partition(":")[0].strip()) not in _ALLOCATOR_OPTIONS:
-            text = f"Unrecognized key '{name}' in NPU allocator config"
-            raise ValueError(text + pta_error(ErrCode.VALUE))
+    state.session().call(SetAllocatorSettings(settings))
 
 
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:

@@ -1,6 +1,7 @@
 """The current device and stream, and waiting for them."""
 
 import math
+import operator
 import re
 from types import TracebackType
 from typing import Any
@@ -10,7 +11,8 @@ import torch
 from npu_async.dropin.machine import CANN_VERSION, DRIVER_VERSION
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.state import state
-from npu_async.events.inputs import IpcCollect
+from npu_async.events.inputs import IpcCollect, SetOpTimeout
+from npu_async.settings.limits import MILLISECOND
 from torch_npu import _C
 from torch_npu._not_emulated import stand_ins
 from torch_npu.npu._capture import refuse_in_capture
@@ -30,6 +32,7 @@ __all__ = [
     "is_bf16_supported",
     "npu_check_overflow",
     "set_device",
+    "set_op_timeout_ms",
     "set_stream",
     "stream",
     "synchronize",
@@ -80,6 +83,11 @@ def synchronize(device: Device = None) -> None:
     refuse_in_capture("synchronize")
     index = _checked_index(device)
     state.session().streams.synchronize_device(index)
+
+
+def set_op_timeout_ms(timeout: int) -> None:
+    limit = operator.index(timeout) * MILLISECOND
+    state.session().call(SetOpTimeout(limit if limit > 0 else None, device=current_device()))
 
 
 def ipc_collect() -> None:

@@ -1,0 +1,28 @@
+"""Words for who holds what a process could not get."""
+
+from npu_async.events.base import MemoryHolders
+
+_WORTH_NAMING = 1 << 30  # of its own communicators' buffers
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / (1 << 30):,.2f} GiB"
+
+
+def out_of_memory(holders: MemoryHolders | None) -> str:
+    parts = ["ran out of device memory"]
+    if holders is not None and holders.buffers >= _WORTH_NAMING:
+        parts.append(
+            f"its {holders.communicators} communicators hold {_size(holders.buffers)}, twice "
+            "HCCL_BUFFSIZE each, so share groups or lower that"
+        )
+    for rank, nbytes in holders.others if holders else ():
+        parts.append(f"another process, of rank {rank}, holds {_size(nbytes)} of the same device")
+    return "; ".join(parts)
+
+
+def port_in_use(holder: int | None) -> str:
+    return (
+        f"could not connect, since another process, of rank {holder}, has communicators on one of "
+        "the same devices; set HCCL_HOST_SOCKET_PORT_RANGE and HCCL_NPU_SOCKET_PORT_RANGE to auto"
+    )
