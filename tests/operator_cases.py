@@ -361,7 +361,7 @@ def attention_with_dropout(npu, query, key, value, dy):
         npu.npu_fusion_attention_grad_v3(*inputs, dy, 4, "BNSD", **saved, **tensors)[:3],
     ]
     packed = npu._npu_dropout_gen_mask(query, [count], 0.3, seed, offset)
-    kept = torch.stack([packed // 2**bit % 2 for bit in range(8)], 1).flatten()[:count]
+    kept = torch.stack([packed.int() // 2**bit % 2 for bit in range(8)], 1).flatten()[:count]
 
     def dropped(*inputs):
         return attended(*inputs, kept=kept.view(2, 4, 3, 5) / 0.7)

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 
 import pytest
@@ -175,3 +176,14 @@ async def test_chip_profiles(cluster, chip, name, mebibytes, last_index):
             mebibytes * MIB,
             last_index,
         )
+
+
+@pytest.mark.parametrize("expandable", [False, True])
+async def test_expandable_segments_cure_fragmentation(single, expandable):
+    options = f"expandable_segments:{expandable},per_process_memory_fraction:0.01"  # 624 MiB
+    async with single(env={"PYTORCH_NPU_ALLOC_CONF": options}) as (rank, _):
+        raw(rank, 400 * MIB)  # its segment stays cached
+        kept = raw(rank, 20 * MIB)
+        with contextlib.nullcontext() if expandable else pytest.raises(torch.OutOfMemoryError):
+            raw(rank, 500 * MIB)
+        assert rank.device.memory_allocated() >= kept.nbytes

@@ -23,6 +23,7 @@ def offline():
         yield {
             **dict.fromkeys(("HOME", "RAY_TMPDIR"), home),
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_worker_niceness": "0",  # or other tests would starve its workers
             "HF_HUB_OFFLINE": "1",

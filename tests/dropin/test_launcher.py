@@ -209,3 +209,11 @@ def test_an_unsupported_torch_and_a_failed_build_each_get_one_line(tmp_path):
     done = python(tool, "build", NPU_ASYNC_CACHE=str(tmp_path), CXX="g++ --no-such-flag")
     _, line = done.stderr.splitlines()
     assert "--no-such-flag" in Path(line.rpartition("see ")[2]).read_text()
+
+
+def test_a_rank_has_time_to_save_after_sigterm(tmp_path):
+    with start("--nproc", 1, *case("launched", "saves_slowly", tmp_path / "saved")) as run:
+        run.stdout.readline()
+        run.terminate()
+        run.communicate()
+    assert (run.returncode, (tmp_path / "saved").exists()) == (143, True)

@@ -249,7 +249,7 @@ def test_files_that_are_not_zips(capsys, monkeypatch):
     data = saved({"a": [(VALUES,), 1]}, _use_new_zipfile_serialization=False)
     [(tensor,), one] = loaded(data, "npu:1", weights_only=False)["a"]
     assert (str(tensor.device), one) == ("npu:1", 1)
-    assert loaded(data, {"cpu": "npu:0"}, weights_only=False)["a"][0][0].is_cpu
+    assert loaded(data, {"cpu": "npu:0"}, weights_only=False)["a"][0][0].is_npu
     first, second = capsys.readouterr().out.splitlines()
     assert first.startswith('Warning: torch.save with "_use_new_zipfile_serialization = False" is')
     assert second.startswith("Warning: since the loaded file is not a zipfile")

@@ -237,8 +237,8 @@ def test_autocast(low):
 
 
 @pytest.mark.filterwarnings("ignore:Device do not support double")
-@pytest.mark.parametrize(("dynamic", "scale"), [(True, 4), (False, 8)])
-def test_the_grad_scaler_skips_an_overflow(dynamic, scale):
+@pytest.mark.parametrize(("dynamic", "left", "scale"), [(True, 0.5, 4), (False, -torch.inf, 8)])
+def test_a_dynamic_grad_scaler_skips_an_overflow(dynamic, left, scale):
     weight = nn.Parameter(torch.ones(1).npu())
     optimizer, scaler = (
         torch.optim.SGD([weight], lr=1),
@@ -249,7 +249,7 @@ def test_the_grad_scaler_skips_an_overflow(dynamic, scale):
         scaler.scale(weight * factor).backward()
         scaler.step(optimizer)
         scaler.update()
-    assert (weight.item(), scaler.get_scale()) == (0.5, scale)
+    assert (weight.item(), scaler.get_scale()) == (left, scale)
     assert scaler.state_dict()["dynamic"] is dynamic
 
 

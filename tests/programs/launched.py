@@ -39,6 +39,17 @@ def large_then_uneven():
         say("gathered")
 
 
+def saves_slowly(path):
+    def save(*_):
+        time.sleep(5)
+        Path(path).touch()
+        sys.exit(0)
+
+    signal.signal(signal.SIGTERM, save)
+    say("ready")
+    time.sleep(100)
+
+
 def look_up_a_name():
     dist.init_process_group("hccl")
     with raises("", socket.gaierror):

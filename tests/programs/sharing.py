@@ -116,18 +116,18 @@ def consume(kept, first, count):
 def through_queues():
     global QUEUE
     QUEUE = mp.get_context("fork").Queue(16)
-    consumer, victim = Child(1, ASCEND_RT_VISIBLE_DEVICES="2,3"), Child(2)
+    consumer, victim = Child(1, ASCEND_RT_VISIBLE_DEVICES="0,1,2,3"), Child(2)
     producer, far = Child(3), Child(4, NPU_ASYNC_NODE="other")
     torch.npu.set_device(3)
 
     tensor = torch.nn.Parameter(torch.zeros(2, 4, device="npu"))
-    assert consumer(keep, tensor) == ("npu:1", "Parameter")
+    assert consumer(keep, tensor) == ("npu:3", "Parameter")
     consumer(keep, tensor.data[1])
     consumer(add_one)
     tensor.data[1, 0] = 5
     assert tensor.tolist() == [[0] * 4, consumer(read)] == [[0] * 4, [5, 1, 1, 1]]
-    hidden = torch.ones(1, device="npu:0").untyped_storage()._share_npu_()
-    assert "physical device 0, and ASCEND_RT_VISIBLE_DEVICES" in consumer(try_to_open, hidden)
+    hidden = torch.ones(1, device="npu:4").untyped_storage()._share_npu_()
+    assert "physical device 4, and ASCEND_RT_VISIBLE_DEVICES" in consumer(try_to_open, hidden)
     assert "another server" in far(try_to_open, hidden)
     torch.UntypedStorage._release_ipc_counter_npu(*hidden[4:6])
     del tensor

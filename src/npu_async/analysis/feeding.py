@@ -27,11 +27,15 @@ _MAKING_AN_OP = (
 )
 
 
-class Discard(DebugInfoWriter):
-    """A log must not be able to make a replay write files."""
-
+class _Discard(DebugInfoWriter):
     def write(self, trace: bytes) -> None:
         pass
+
+
+def write_no_files(process: Process) -> None:
+    """A log must not be able to make a replay write any."""
+    process.backend.recorder.register_writer(_Discard())
+    process.backend.status_file.folder = None
 
 
 class Caller:

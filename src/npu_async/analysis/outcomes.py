@@ -76,7 +76,7 @@ class _Driver:
                 renamed = None if was is None else self._processes[was]
                 self._processes[who] = self.job.start_process(feeding.unlinked(event), renamed)
                 if renamed is None:
-                    self._processes[who].backend.recorder.register_writer(feeding.Discard())
+                    feeding.write_no_files(self._processes[who])
             case inputs.ProcessLost() if who in self._processes:
                 lost = self.job.journal.emit(feeding.unlinked(event))
                 self._processes[who].die("lost", derived.RankDied.LOST, lost)

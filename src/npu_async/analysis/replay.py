@@ -14,11 +14,11 @@ import anyio
 from npu_async.analysis.feeding import (
     MALFORMED,
     Caller,
-    Discard,
     outside_inputs,
     recorded_faults,
     unlinked,
     unusable,
+    write_no_files,
 )
 from npu_async.analysis.outcomes import replay_outcomes
 from npu_async.engine.loop import VirtualLoop
@@ -117,7 +117,7 @@ class _Driver:
             raise self._unusable(error, start) from None
         job.recorded_faults = recorded_faults(self._events)
         for process in job.processes:
-            process.backend.recorder.register_writer(Discard())
+            write_no_files(process)
         try:
             await self._feed(job)
         finally:
@@ -149,7 +149,7 @@ class _Driver:
             return
         job.apply(unlinked(event))
         if isinstance(event, inputs.Respawn) and event.rank is not None:
-            job.latest[event.rank].backend.recorder.register_writer(Discard())
+            write_no_files(job.latest[event.rank])
 
     def _unusable(self, error: BaseException, event: Event | None = None) -> InputError:
         return unusable(self._comparison.place, error, event)

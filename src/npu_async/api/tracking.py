@@ -9,6 +9,8 @@ from torch.utils.hooks import RemovableHandle
 
 from npu_async.api.host_settings import HostSettings
 from npu_async.api.rank_client import RankClient
+from npu_async.checks.silent_corruption import SilentCheck
+from npu_async.errors import Failure
 from npu_async.events.inputs import KernelStep, MarkSafe
 from npu_async.runtime.training import Located, is_inner_step, named_tensors, optimizer_state
 
@@ -26,6 +28,8 @@ class Tracker:
         # Whose gradients, when backward makes them, are on the device too.
         self._leaves: dict[int, weakref.ref[torch.Tensor]] = {}
         self.settings = HostSettings(self._modules.keys(), self._optimizers.keys())
+        check = SilentCheck(*client.process.backend.settings.silent_check)
+        self._silent_check = check if check.is_on else None
         client.process.find_tensors = self._find_tensors
 
     @property
@@ -106,10 +110,15 @@ class Tracker:
         for each in optimizer_state(self._optimizers, {}):
             self._client.adopt(each.tensor, stream, each.label)
 
-    def _on_step(self, *_: Any) -> None:
+    def _on_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if self._client.process.running is None:
             raise RuntimeError(
                 "a tracked optimizer steps on its device: use rank.stream.launch(optimizer.step)"
             )
         if not is_inner_step():
             self._client.call_from_kernel(KernelStep())
+        try:
+            if self._silent_check is not None:
+                self._silent_check.inspect(optimizer, self._client.note_once)
+        except Failure as failure:
+            raise self._client.process.host.to_exception(failure) from None

@@ -11,6 +11,8 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import msgspec
+
 from npu_async.checks.overlap import overlap
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event, Span
@@ -19,6 +21,7 @@ from npu_async.settings.environment import read_settings
 _HOST = "the host"
 _MAX_USES = 256  # that are kept of one block
 _MAX_RACES = 100
+_BLOCK_STEP = 512
 Clock = dict[Hashable, int]
 
 
@@ -48,6 +51,13 @@ class _Use(NamedTuple):
     writes: bool
     name: str
     source: str | None
+    was_freed: bool = False  # its block has since gone to another tensor
+
+
+class _Block(NamedTuple):
+    lane: Hashable  # the stream that it was allocated on
+    size: int
+    recorded: set[Hashable]  # the streams that `record_stream` has named
 
 
 def _join(clock: Clock, other: Clock) -> None:
@@ -63,6 +73,8 @@ class _Process:
         self.ops: dict[int, _Place] = {}
         self.barriers: set[int] = set()
         self.uses: defaultdict[int, list[_Use]] = defaultdict(list)  # by block
+        self.blocks: dict[int, _Block] = {}
+        self.freed: dict[tuple[Hashable, int], list[_Use]] = {}  # by stream and size
         self.asked: Clock = {}  # what the latest query was about
         self._numbers = itertools.count()
 
@@ -108,7 +120,9 @@ class RaceDetector:
             derived.HostReturned: self._answer,
             inputs.EmptyCache: lambda process, _: process.drain(None),
             derived.DeviceStopped: lambda process, event: process.drain(event.device),
-            inputs.Free: lambda process, call: process.uses.pop(call.block, None),
+            inputs.Allocate: self._allocate,
+            inputs.RecordStream: self._record_stream,
+            inputs.Free: self._free,
             inputs.ProcessStart: self._start,
             inputs.SetEnvironment: self._set_environment,
         }
@@ -126,6 +140,29 @@ class RaceDetector:
         self._set_environment(process, start)
         if start.was is not None:
             self._processes[start.rank, start.attempt] = self._processes[start.was]
+
+    @staticmethod
+    def _allocate(process: _Process, call: inputs.Allocate) -> None:
+        """A block of the size of one that was just freed on its stream is that very block."""
+        block = _Block((call.device, call.stream or 0), -(-call.nbytes // _BLOCK_STEP), set())
+        process.blocks[call.block] = block
+        for use in process.freed.pop(block[:2], ()):
+            span = msgspec.structs.replace(use.span, block=call.block)
+            process.uses[call.block].append(use._replace(span=span, was_freed=True))
+
+    @staticmethod
+    def _record_stream(process: _Process, call: inputs.RecordStream) -> None:
+        if block := process.blocks.get(call.block):
+            block.recorded.add((call.device, call.stream or 0))
+
+    @staticmethod
+    def _free(process: _Process, call: inputs.Free) -> None:
+        """A collective records its own stream."""
+        uses, block = process.uses.pop(call.block, ()), process.blocks.pop(call.block, None)
+        if block is not None:
+            safe = {block.lane, *block.recorded}
+            on_streams = (use for use in uses if use.place.title.startswith("stream"))
+            process.freed[block[:2]] = [use for use in on_streams if use.place.lane not in safe]
 
     @staticmethod
     def _mark(process: _Process, call: inputs.Launch | inputs.RecordEvent) -> None:
@@ -222,6 +259,8 @@ def _doing(use: _Use) -> str:
 
 
 def _cure(first: _Use, second: _Use) -> str:
+    if first.was_freed:
+        return "the first tensor was freed and its memory reused, so call record_stream on it"
     if first.place.title.startswith("group"):
         return "call wait() on the work first"
     if second.place.lane is _HOST:

@@ -13,7 +13,7 @@ from rich.console import Console
 import npu_async as npu
 from npu_async import autoload
 from npu_async.analysis.latency import recovery_latencies
-from npu_async.cli import explore, render, run, views
+from npu_async.cli import explore, render, run, upstream, views
 from npu_async.cli.render import printable
 from npu_async.settings.limits import MAX_RANKS
 
@@ -129,6 +129,7 @@ def explain(
 
 app.command()(views.report)
 app.command()(views.trace)
+app.command()(upstream.upstream)
 
 
 def _own_warnings() -> None:

@@ -19,7 +19,15 @@ DEVICES = "NPU_ASYNC_DEVICES"
 TEMPORARY = "NPU_ASYNC_TEMPORARY"
 SHIM_PATH = "NPU_ASYNC_SITE"  # npu_async.pth reads it
 MASK = "ASCEND_RT_VISIBLE_DEVICES"
+UPSTREAM = "NPU_ASYNC_UPSTREAM"  # a checkout, whose test helpers the emulated package lends
 DEFAULT_DEVICES = 8
+# `npu-async` of this very Python, without the working directory on its path.
+COMMAND = (
+    sys.executable,
+    "-c",
+    "import sys; sys.path[:] = filter(None, sys.path); sys.argv[0] = 'npu-async'; "
+    "from npu_async.cli.main import main; main()",
+)
 SHIM = Path(__file__).with_name("shim")
 
 

@@ -12,6 +12,7 @@ from npu_async.hccl.comm import Comm
 from npu_async.hccl.fabric import BaseFabric
 from npu_async.hccl.flight_recorder import FlightRecorder
 from npu_async.hccl.monitor import Monitor
+from npu_async.hccl.status_file import StatusFile
 from npu_async.settings.environment import Settings
 
 
@@ -24,7 +25,9 @@ class Backend:
         settings: Settings,
         fabric: BaseFabric,
         tear_down: Callable[[str, Event], None],
+        revision: int,
     ) -> None:
+        self.revision = revision  # of the rules
         self.host = host
         self.fabric = fabric
         self.log = log = host.log
@@ -33,6 +36,7 @@ class Backend:
         self.shared_streams: dict[tuple[str, int], Stream] = {}  # by buffer name and device
         self.tear_down = tear_down
         self.recorder = FlightRecorder(settings.trace_buffer_size, settings.dump_prefix, log.rank)
+        self.status_file = StatusFile(settings.status_folder)
         self.to_release: list[Comm] = []  # each factory's release function holds its communicator
         if settings.monitoring and settings.dump_on_timeout and settings.trace_buffer_size:
             period = settings.dump_poll_period

@@ -116,6 +116,9 @@ class Comm:
         self._error = self._error or error
         self._tell(Break(self))
 
+    def report_desync(self, call: str) -> None:
+        self._tell(ReportDesync(self, call))
+
     def fail_polls(self, count: int, code: int, cause: Event) -> None:
         self._failing_polls = count
         self._poll_fault = AsyncError(code, cause)
@@ -178,8 +181,13 @@ class Break(ToCommunicator):
     pass
 
 
+class ReportDesync(ToCommunicator):
+    call: str  # that has timed out
+
+
 class LinkDown(Message):
     rank: int
     peer: int | None  # None is every link of `rank`
     duration: int | None
     event: Event
+    retry_after: int | None = None  # with HCCL's op retry

@@ -9,8 +9,18 @@ from npu_async.engine.actor import Actor
 from npu_async.engine.engine import Engine, Timer
 from npu_async.errors import HcclResult
 from npu_async.events.base import Event
+from npu_async.events.derived import Notice
 from npu_async.hccl import cost, matching, work_update
-from npu_async.hccl.comm import Break, Comm, Disconnect, LinkDown, Refusal, Resume, Suspend
+from npu_async.hccl.comm import (
+    Break,
+    Comm,
+    Disconnect,
+    LinkDown,
+    Refusal,
+    ReportDesync,
+    Resume,
+    Suspend,
+)
 from npu_async.hccl.topology import Ranks, Topology
 from npu_async.hccl.work import Join, Leave, Work
 from npu_async.settings.limits import MILLISECOND
@@ -41,11 +51,17 @@ class _Connected:
     pass
 
 
+@dataclass(slots=True)
+class _Retry:
+    work: Work
+
+
 @dataclass(slots=True, eq=False)
 class _Transfer:
     works: Sequence[Work]
     message: tuple[int, int] | None
     timer: Timer | None = None
+    is_due: bool = False  # and held up by a retry
 
 
 class Communicator(Actor):
@@ -67,6 +83,8 @@ class Communicator(Actor):
         self._present: dict[int, Work] = {}  # those that could complete
         self._gathered: dict[int, Work] = {}  # those of them in a collective that has not begun
         self._unexplained: dict[int, Work] = {}  # those with no `work.blocked` yet
+        self._retrying: dict[int, _Retry] = {}  # those that wait for a link to come back
+        self._retried: Work | None = None
         self._transfers_left: dict[int, int] = {}
         self._unmatched: defaultdict[tuple[int, int, str], deque[tuple[Work, int]]]
         self._unmatched = defaultdict(deque)  # by sender, receiver and kind
@@ -115,6 +133,14 @@ class Communicator(Actor):
                 self._withdraw(comm.log.rank)
             case _Review():
                 self._review()
+            case _Retry(work) if self._retrying.get(work.log.rank) is message:
+                self._retry(work)
+            case ReportDesync(comm, call):
+                text = (
+                    f"Timeout at collective: {call}. The lagging/dead/mismatched ranks that caused "
+                    f"the desync are: {list(self.absent(self.ranks))}"
+                )
+                comm.log.emit(Notice(text))
 
     def _review(self) -> None:
         """Every rank's outage brings one on, but only a new dead link needs all to be checked."""
@@ -227,6 +253,9 @@ class Communicator(Actor):
     def _finish(self, finished: _Transfer) -> None:
         if finished not in self._transfers:
             return
+        if self._retrying and any(work.log.rank in self._retrying for work in finished.works):
+            finished.is_due = True
+            return
         del self._transfers[finished]
         if any(map(self._fabric.has_gone, finished.works)):
             return
@@ -238,8 +267,16 @@ class Communicator(Actor):
                 self._unexplained.pop(work.log.rank, None)
                 self._fabric.tell(work, work_update.Transferred())
 
+    def _retry(self, work: Work) -> None:
+        del self._retrying[work.log.rank]
+        self._retried = work
+        if self._check_links(work):
+            for transfer in [each for each in self._transfers if each.is_due]:
+                self._finish(transfer)
+
     def _withdraw(self, rank: int) -> None:
         """Take a rank's call out of the matching, and leave its partners waiting."""
+        self._retrying.pop(rank, None)
         work = self._present.pop(rank, None)
         if work is None:
             return
@@ -265,7 +302,13 @@ class Communicator(Actor):
                 ends = (link.rank, link.peer)
                 hit = rank in ends and work.involves(sum(ends) - rank)
             if hit:
-                self._fabric.tell(work, work_update.LinkFailed(link.event))
+                if link.retry_after is not None and work is not self._retried:
+                    if rank not in self._retrying:
+                        self._retrying[rank] = _Retry(work)
+                        self.send_after(link.retry_after, self._retrying[rank])
+                    return True
+                was_retried = link.retry_after is not None
+                self._fabric.tell(work, work_update.LinkFailed(link.event, was_retried))
                 self._withdraw(rank)
                 return False
         return True

@@ -74,12 +74,13 @@ def _buffers(*tensors: TensorMeta) -> None:
             raise dist_failure("Tensors must be contiguous", ErrCode.TYPE)
 
 
-def _list(tensors: Sequence[TensorMeta], like: TensorMeta) -> None:
+def _list(tensors: Sequence[TensorMeta], like: TensorMeta, may_have_gaps: bool = False) -> None:
     """Tensors that are copied to or from a flat buffer."""
     for tensor in tensors:
         _on_device(tensor)
         _need(tensor.dtype == like.dtype, "Tensors must have identical type", ErrCode.TYPE)
-        _need(tensor.layout != "gapped", "Tensors must be non-overlapping and dense", ErrCode.TYPE)
+        is_dense = may_have_gaps or tensor.layout != "gapped"
+        _need(is_dense, "Tensors must be non-overlapping and dense", ErrCode.TYPE)
 
 
 def _one_per_rank(tensors: Sequence[TensorMeta], size: int) -> None:
@@ -271,7 +272,7 @@ def _scatter(call: Collective, size: int, me: int) -> Plan:
     output = call.outputs[0]
     _buffers(output)
     _list_on_root(call, call.inputs, size, me)
-    _list(call.inputs, output)
+    _list(call.inputs, output, may_have_gaps=True)
     _same_size(all(numel(tensor) == numel(output) for tensor in call.inputs))
     primitive = Primitive("scatter", output.dtype, numel(output), root=call.root)
     return Plan("SCATTER", "scatter", (primitive,))

@@ -111,7 +111,9 @@ class Watchdog(Actor):
             type(message) is Work and due is not None and due[0] - self.engine.now() <= POLL_PERIOD
         )
 
-    def close(self) -> None:
+    def close(self, error: str = "") -> None:
+        if not self._closed:
+            self._save_status(error, has_ended=True)
         self.engine.cancel(self._timer)
         super().close()
 
@@ -139,6 +141,7 @@ class Watchdog(Actor):
                     return
                 if isinstance(error.event, derived.CommPollFailed):
                     self._pass_at(0)
+        self._save_status()
         now = self.engine.now()
         listed = self._listed
         self._listed = [
@@ -148,6 +151,14 @@ class Watchdog(Actor):
         ]
         if retired := sum(each.work.retired_ns is not None for each in listed):
             self._log.emit(derived.WatchdogRetired(retired, group=self._group))
+
+    def _save_status(self, error: str = "", has_ended: bool = False) -> None:
+        status = self._backend.status_file
+        if status.folder is not None:
+            works = [each.work for each in self._listed]
+            if begun := [work for work in works if work.started is not None] or works[:1]:
+                status.note(begun[-1])
+            status.save(error, has_ended)
 
     def _stays_listed(self, listed: _Listed, now: int) -> bool:
         work, settings = listed.work, self._settings
@@ -172,6 +183,8 @@ class Watchdog(Actor):
             event = derived.WatchdogTimeout(work.call.op, work.timeout_text(now))
             event.group = self._group
             self._log.begin_outage(event, self._log.chain or work.request)
+            if settings.desync_debug and self._backend.revision >= 2:
+                work.comm.report_desync(f"{work.plan.op_type}, #{work.seq}")
             return self._on_work_error(_WorkError(listed, event.text, event))
         record = self._record
         if settings.monitoring and work.started is not None:
@@ -225,7 +238,7 @@ class Watchdog(Actor):
             self._log.emit(derived.WatchdogDropped(op, text, group=self._group), work_error.cause)
 
     def _tear_down(self, text: str, cause: Event) -> None:
-        self.close()
+        self.close(text)
         self._backend.tear_down(
             f"[Rank {self._index}] HCCL watchdog thread terminated with exception: {text}",
             cause,

@@ -6,7 +6,7 @@ from npu_async.device.device import Device, Refuse
 from npu_async.device.driver_error import DriverError
 from npu_async.device.ops import Op, Worker
 from npu_async.device.stream import Completed, Fail
-from npu_async.errors import LINK, DriverCode, HcclResult, hccl_call_text
+from npu_async.errors import LINK, RETRY_FAILED, DriverCode, HcclResult, hccl_call_text
 from npu_async.events.base import Event, TensorMeta
 from npu_async.events.derived import CommMismatch, Notice, WorkBlocked, WorkEnded, WorkStarted
 from npu_async.events.inputs import Collective
@@ -103,8 +103,9 @@ class Work(Op):
         match update:
             case work_update.Transferred():
                 self.worker.send(Completed(self))
-            case work_update.LinkFailed(cause):
-                self.device.send(Fail(LINK, f"reason=[{LINK.reason}]", cause))
+            case work_update.LinkFailed(cause, was_retried):
+                code = RETRY_FAILED if was_retried else LINK
+                self.device.send(Fail(code, f"reason=[{code.reason}]", cause))
             case work_update.Mismatched(text, detected):
                 event = self.log.begin_outage(
                     CommMismatch(detected, text, group=group), self.started

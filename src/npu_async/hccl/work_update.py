@@ -11,6 +11,7 @@ class Transferred(msgspec.Struct, tag=True):
 
 class LinkFailed(msgspec.Struct, tag=True):
     cause: Event
+    was_retried: bool
 
 
 class Mismatched(msgspec.Struct, tag=True):

@@ -30,6 +30,16 @@ def cast_dtype(wanted: torch.dtype, warn: Warn) -> torch.dtype:
     return torch.float32
 
 
+def keeps_inf_and_nan(family: str, is_enabled: bool, is_forced_off: bool) -> bool:
+    """Or else the device is in saturation mode."""
+    if family != "310P" and not is_enabled and not is_forced_off:
+        raise Failure(
+            "INF_NAN_MODE_ENABLE shouldn't be set to 0 on the current device. If you want to "
+            "disable inf-nan mode, please export INF_NAN_MODE_FORCE_DISABLE=1"
+        )
+    return family != "310P" and not is_forced_off
+
+
 def refuse_channels_last(op: str) -> None:
     """But not in a derivative, since it is unknown which of those upstream replaces."""
     if torch._C._current_graph_task_id() == -1:
@@ -76,6 +86,6 @@ def fall_back(op: str, has_cpu_kernel: bool, is_allowed: bool, warn: Warn) -> No
         raise NotEmulatedError(f"the operator '{op}', which has no CPU kernel,")
     text = f"The operator '{op}' is not currently supported on the NPU backend"
     if not is_allowed:
-        text += ", and the fallback to the CPU is disabled."
+        text += ", and TORCH_NPU_FALLBACK_CPU_DISABLE forbids the CPU."
         raise Failure(text, ErrCode.NOT_SUPPORT, Module.OPS)
     warn(f"CAUTION: {text} and will fall back to run on the CPU.")

@@ -57,7 +57,9 @@ class Process:
         self.unsafe: UnsafeMarks = UnsafeMarks()
         self.sharing: Sharing = Sharing(self.log)
         self.rpc: inputs.RpcInit | None = None
-        self.backend: Backend = Backend(self.host, settings, job.fabric, self._abort)
+        self.backend: Backend = Backend(
+            self.host, settings, job.fabric, self._abort, job.run.revision
+        )
         self.groups: Groups = Groups(self.backend)
         # The program's tensors, from the front door that knows them.
         self.find_tensors: Callable[[], Iterable[Located]] = tuple

@@ -26,7 +26,7 @@ _ALGORITHMS = (
 _IGNORED = """
     ACL_DUMP_DATA ACL_OP_INIT_MODE CPU_AFFINITY_CONF MULTI_STREAM_MEMORY_REUSE NSLB_CP
     OOM_SNAPSHOT_ENABLE PERF_DUMP_CONFIG PER_STREAM_QUEUE PYTORCH_NO_NPU_MEMORY_CACHING
-    RESUME_MODE_ENABLE TORCH_ACL_INIT_CONFIG_PATH TORCH_NPU_LEGACY_IMPL_LIST TORCH_NPU_LOGS
+    RESUME_MODE_ENABLE TORCH_NPU_LEGACY_IMPL_LIST TORCH_NPU_LOGS
 """.split()
 
 
@@ -63,6 +63,11 @@ class Settings:
     hccl_buffer: int  # bytes; a communicator takes two
     p2p_buffer: int
     has_port_range: bool
+    op_retry_after: int | None  # how long a dead link has to come back
+    desync_debug: bool
+    status_folder: str | None
+    inf_nan: tuple[bool, bool]  # whether the mode is asked for, and whether it is forced off
+    silent_check: tuple[int, str]  # NPU_ASD_ENABLE and NPU_ASD_CONFIG
     monitoring: bool
     dump_on_timeout: bool
     heartbeat_timeout: int
@@ -139,9 +144,8 @@ class _Reader:
         return default if seconds < 0 else seconds
 
 
-def _error_mode(read: _Reader, blocking_wait: bool) -> ErrorMode:
+def _error_mode(read: _Reader, blocking_wait: bool, desync_debug: bool) -> ErrorMode:
     mode = ErrorMode(read.integer(read.preferring_torch("HCCL_ASYNC_ERROR_HANDLING"), 1, 0, 3))
-    desync_debug = read.integer(read.preferring_torch("HCCL_DESYNC_DEBUG"), 0, 0, 1)
     if blocking_wait:
         return ErrorMode.NO_HANDLING
     return ErrorMode.TEAR_DOWN if desync_debug and mode is ErrorMode.NO_HANDLING else mode
@@ -165,12 +169,22 @@ def _algorithms(text: str | None) -> dict[int, str]:
     return chosen
 
 
+def _op_retry_after(read: _Reader) -> int | None:
+    given = dict(re.findall(r"(\w+) *: *(\d{1,9})", read.text("HCCL_OP_RETRY_PARAMS") or ""))
+    if not re.search(r"L\d *: *1", read.text("HCCL_OP_RETRY_ENABLE") or ""):
+        return None
+    later = (int(given.get("MaxCnt", 1)) - 1) * int(given.get("IntervalTime", 1000))
+    return (int(given.get("HoldTime", 5000)) + max(0, later)) * MILLISECOND
+
+
 def _read(read: _Reader) -> Settings:
     launch_blocking = read.integer("ASCEND_LAUNCH_BLOCKING", 0) != 0
     blocking_wait = read.flag(read.preferring_torch("HCCL_BLOCKING_WAIT"))
     exec_timeout = read.timeout("HCCL_EXEC_TIMEOUT", DEFAULT_EXEC_TIMEOUT)
     event_timeout = read.timeout("HCCL_EVENT_TIMEOUT", exec_timeout and exec_timeout + 30)
     ranges = [read.text(f"HCCL_{side}_SOCKET_PORT_RANGE") for side in ("HOST", "NPU")]
+    desync_debug = read.integer(read.preferring_torch("HCCL_DESYNC_DEBUG"), 0, 0, 1) != 0
+    folder = read.text("TORCH_HCCL_STATUS_SAVE_PATH") or "/tmp"
     return Settings(
         visible_devices=read.text("ASCEND_RT_VISIBLE_DEVICES"),
         task_queue=read.integer("TASK_QUEUE_ENABLE", 1, 0, 2) != 0 and not launch_blocking,
@@ -179,7 +193,7 @@ def _read(read: _Reader) -> Settings:
         compact_errors=read.flag("TORCH_NPU_COMPACT_ERROR_OUTPUT"),
         gelu_is_tanh=read.text("TORCH_NPU_USE_COMPATIBLE_IMPL") != "1",
         refusals_only_warn=read.choice("NPU_ASYNC_OPERATOR_REFUSALS", "raise", "warn") == "warn",
-        error_mode=_error_mode(read, blocking_wait),
+        error_mode=_error_mode(read, blocking_wait, desync_debug),
         blocking_wait=blocking_wait,
         exec_timeout=exec_timeout * SECOND or None,
         event_timeout=event_timeout * SECOND or None,
@@ -191,6 +205,11 @@ def _read(read: _Reader) -> Settings:
         hccl_buffer=read.integer("HCCL_BUFFSIZE", 200, 1) << 20,
         p2p_buffer=(p2p_buffer := read.integer("P2P_HCCL_BUFFSIZE", 20, 0) << 20),
         has_port_range=all(ranges),
+        op_retry_after=_op_retry_after(read),
+        desync_debug=desync_debug,
+        status_folder=folder if read.flag("TORCH_HCCL_STATUS_SAVE_ENABLE") else None,
+        inf_nan=(read.flag("INF_NAN_MODE_ENABLE", True), read.flag("INF_NAN_MODE_FORCE_DISABLE")),
+        silent_check=(read.integer("NPU_ASD_ENABLE", 0, 0, 3), read.text("NPU_ASD_CONFIG") or ""),
         monitoring=read.flag("TORCH_HCCL_ENABLE_MONITORING"),
         dump_on_timeout=read.flag("TORCH_HCCL_DUMP_ON_TIMEOUT"),
         heartbeat_timeout=read.integer("TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC", 600, 0) * SECOND,

@@ -2,20 +2,15 @@
 
 import functools
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import final
 
 from npu_async.analysis.explain import Explanation, explain
+from npu_async.dropin.environment import COMMAND
 from npu_async.errors import InputError
 from npu_async.events.log import EventLog, read_log
-
-_COMMAND = (
-    "import sys; sys.path[:] = filter(None, sys.path); sys.argv[0] = 'npu-async'; "
-    "from npu_async.cli.main import main; main()"
-)
 
 
 @final
@@ -36,7 +31,7 @@ class ScriptResult:
 
 
 def run_script(words: Sequence[object], log: Path, env: Mapping[str, str]) -> ScriptResult:
-    command = [sys.executable, "-c", _COMMAND, "run", f"--log={log}", *map(str, words)]
+    command = [*COMMAND, "run", f"--log={log}", *map(str, words)]
     done = subprocess.run(
         command, capture_output=True, text=True, errors="replace", env=env, check=False
     )

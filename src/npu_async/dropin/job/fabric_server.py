@@ -12,14 +12,24 @@ from npu_async.dropin.job.members import Member
 from npu_async.engine.engine import Engine
 from npu_async.events.journal import Journal
 from npu_async.hccl import transfer
-from npu_async.hccl.comm import Break, Comm, Connect, Disconnect, LinkDown, Refusal, Resume, Suspend
+from npu_async.hccl.comm import (
+    Break,
+    Comm,
+    Connect,
+    Disconnect,
+    LinkDown,
+    Refusal,
+    ReportDesync,
+    Resume,
+    Suspend,
+)
 from npu_async.hccl.fabric import DeleteKeys, DumpSignal, Fabric
 from npu_async.hccl.lowering import lower
 from npu_async.hccl.topology import Topology
 from npu_async.hccl.work import Join, Leave, Work
 from npu_async.hccl.work_update import WorkUpdate
 
-_ToCommunicator = Join | Leave | Suspend | Resume | Break
+_ToCommunicator = Join | Leave | Suspend | Resume | Break | ReportDesync
 _Message = Connect | Disconnect | DeleteKeys | LinkDown | DumpSignal | _ToCommunicator
 
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from npu_async.dropin.native.attention import attend
 from npu_async.dropin.process import rules
 from npu_async.errors import NotEmulatedError
 
@@ -179,6 +180,7 @@ def register_composed() -> None:
             )
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         _library.impl("one_hot", _one_hot, key)
+        _library.impl("scaled_dot_product_attention", attend, key)
         for op in (_aten.repeat_interleave.self_int, _aten.repeat_interleave.self_Tensor):
             _library.impl(op, partial(_repeat_interleave, op), key)
     # torch calls these for any accelerator, but has only CUDA kernels for them.

@@ -18,7 +18,8 @@ class Accesses:
         self._call = bridge.call
         if bridge.process.job.run.check_races:
             native.start_checking_races()
-            _watch_tolist()
+            for name in ("tolist", "numpy"):
+                _watch_method(name)
             torch.serialization.register_package(_BEFORE_ANY_DEVICE, _note_saved, lambda *_: None)
 
     def note_access(
@@ -41,13 +42,12 @@ def _note_saved(storage: Any) -> None:
         native.note_host_read("torch.save", whole)
 
 
-def _watch_tolist() -> None:
-    """It reads memory without any op."""
-    tensors: Any = torch.Tensor
-    plain = tensors.tolist
+def _watch_method(name: str) -> None:
+    """One that reads memory without any op."""
+    plain = getattr(torch.Tensor, name)
 
-    def tolist(self: torch.Tensor) -> Any:
-        native.note_host_read("tolist", self)
-        return plain(self)
+    def watched(self: torch.Tensor, **options: Any) -> Any:
+        native.note_host_read(name, self)
+        return plain(self, **options)
 
-    tensors.tolist = tolist
+    setattr(torch.Tensor, name, watched)

@@ -41,6 +41,7 @@ class Bridge:
         self.closed = False
         self.thread = threading.Thread(target=loop.run_forever, name="npu_async core", daemon=True)
         self.loop = loop
+        self.before_call: Callable[[inputs.Call], None] = lambda _: None  # on the core's thread
         self._open: list[Request] = []
         self._last_busy = 0.0
         self._window = (time.monotonic(), 0.0)
@@ -56,6 +57,7 @@ class Bridge:
         def begin(request: Request) -> None:
             if before is not None:
                 before()
+            self.before_call(call)
             host = self.process.host
             host.last_held = None
             request.value = self.process.call(call, payload)

@@ -9,6 +9,7 @@ from npu_async.device.ops import Op
 from npu_async.device.stream import Stream
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge, Request
+from npu_async.dropin.process.slow_streams import SlowStreams
 from npu_async.errors import Failure, repeatable_text
 from npu_async.events import inputs
 from npu_async.events.base import TensorMeta
@@ -30,6 +31,7 @@ class Launches:
     def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge
         self._process = bridge.process
+        self._slow = SlowStreams(bridge)
         self._given_up_on: dict[Stream, Op] = {}
         self._queued: deque[tuple[Op, int]] = deque()  # with the bytes of each one's outputs
         self._queued_bytes = 0
@@ -41,7 +43,7 @@ class Launches:
         if count := free_launches(process):
             devices = process.devices.items()
             free = [(index, stream) for index, each in devices for stream in free_streams(each)]
-            native.open_gate(free, count)
+            native.open_gate([each for each in free if not self._slow.is_due(each)], count)
 
     def count(self, passed: list[tuple[int, int, int]]) -> None:
         for device, stream, count in passed:
@@ -100,6 +102,8 @@ class Launches:
         process, loop = self._process, self._bridge.loop
         device = process.device_at(index)
         stream, blocks = _find_stream(device.streams, stream_id), [each[0] for each in tensors]
+        if not blocking and device.is_healthy and self._slow.holds((index, stream_id)):
+            return
         deadline = loop.now_ns + _GRACE
         alarm: list[Any] = []
 

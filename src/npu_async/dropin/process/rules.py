@@ -9,7 +9,7 @@ from typing import Any
 from npu_async.device import formats
 from npu_async.dropin import environment
 from npu_async.dropin.native.load import native
-from npu_async.errors import Failure, say
+from npu_async.errors import ErrCode, Failure, say
 from npu_async.hccl import support
 from npu_async.ops import acceptance, device_rules
 from npu_async.settings.environment import Settings, read_settings
@@ -18,9 +18,9 @@ _warned: set[str] = set()
 note: Callable[[str], None] = say  # logs a text once, from when `LazyInit.install` has set it
 
 
-def setting(name: str) -> Settings:
-    """As one variable has it now. A bad value in another is not this caller's error."""
-    return read_settings({name: os.environ.get(name, "")})
+def setting(*names: str) -> Settings:
+    """As these variables have it now. A bad value in another is not this caller's error."""
+    return read_settings({name: os.environ.get(name, "") for name in names})
 
 
 def errors_are_compact() -> bool:
@@ -52,6 +52,24 @@ def _raising(rule: Callable[..., Any]) -> Callable[..., Any]:
 def fall_back(op: str, has_cpu_kernel: bool) -> None:
     is_allowed = os.environ.get("TORCH_NPU_FALLBACK_CPU_DISABLE") != "1"
     device_rules.fall_back(op, has_cpu_kernel, is_allowed, warn_once)
+
+
+@_raising
+def keeps_inf_and_nan() -> bool:
+    modes = setting("INF_NAN_MODE_ENABLE", "INF_NAN_MODE_FORCE_DISABLE").inf_nan
+    return device_rules.keeps_inf_and_nan(environment.chip().family, *modes)
+
+
+sync_debug_mode = 0
+
+
+@_raising
+def report_sync() -> None:
+    text = "called a synchronizing NPU operation"
+    if sync_debug_mode == 2:
+        raise Failure(text, ErrCode.ACL)
+    if sync_debug_mode:
+        warnings.warn(text, stacklevel=3)
 
 
 def _checker() -> acceptance.Checker:

@@ -18,17 +18,16 @@ import torch
 from npu_async.dropin import environment
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process import rules
+from npu_async.dropin.process.start_up import check_variables
 from npu_async.dropin.process.training import TrainingWatch
-from npu_async.errors import Failure, invalid_device_failure
+from npu_async.errors import invalid_device_failure
 from npu_async.events.inputs import ProcessStart
 from npu_async.events.source import calling_line
-from npu_async.settings.environment import emulated_variables, ignored_variables, read_settings
+from npu_async.settings.environment import emulated_variables, read_settings
 from npu_async.settings.visible import Visible
 
 if TYPE_CHECKING:
     from npu_async.dropin.process.session import Session
-
-_ALLOCATOR_VARIABLES = ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 class LazyInit:
@@ -100,25 +99,13 @@ class LazyInit:
             visible = self.visible()
             if not visible.physical_ids:
                 raise rules.to_exception(invalid_device_failure())
-            self._check_settings()
+            check_variables()
             self.first_use = calling_line()
             self._visible, self._mask = visible, os.environ.get(environment.MASK)
             native.set_device_count(len(visible.physical_ids))
             native.set_gelu_is_tanh(rules.setting("TORCH_NPU_USE_COMPATIBLE_IMPL").gelu_is_tanh)
             while self._deferred:
                 self._deferred.pop(0)()
-
-    def _check_settings(self) -> None:
-        from npu_async.device.allocator_config import read_config
-
-        names = [name for name in _ALLOCATOR_VARIABLES if name in os.environ]
-        try:
-            read_config(*map(os.environ.get, _ALLOCATOR_VARIABLES))
-        except Failure as failure:
-            self.note(f"{names[0]}={os.environ[names[0]][:200]} is refused: {failure.text}")
-            raise rules.to_exception(failure) from None
-        for name in ignored_variables(os.environ):
-            self.note(f"{name} has an effect on hardware, and none here")
 
     def note_chosen_device(self, index: int) -> None:
         if index and not self._has_chosen and self.started and 0 in self.started.process.devices:

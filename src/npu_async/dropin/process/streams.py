@@ -5,6 +5,7 @@ from typing import NamedTuple
 from npu_async.device.downloads import Downloads, Position
 from npu_async.device.ops import Op
 from npu_async.dropin.native.load import native
+from npu_async.dropin.process import rules
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.events import inputs
 
@@ -42,6 +43,7 @@ class Streams:
         return is_over
 
     def synchronize_stream(self, device: int, stream: int) -> None:
+        rules.report_sync()
         self._call(inputs.Synchronize(device=device, stream=stream))
         self._downloads.land_stream(device, stream)
 

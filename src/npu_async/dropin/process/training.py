@@ -9,8 +9,11 @@ import torch
 from torch.nn.modules import module as modules
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from npu_async.checks.silent_corruption import SilentCheck
 from npu_async.dropin.native.load import native
+from npu_async.dropin.process import rules
 from npu_async.dropin.process.trained import TrainedParameters
+from npu_async.errors import Failure
 from npu_async.runtime.training import Located, is_inner_step, named_tensors
 
 
@@ -18,6 +21,7 @@ class TrainingWatch:
     """Models exist before the runtime does, so this watches from the import of torch_npu on."""
 
     def __init__(self) -> None:
+        self._silent_check: SilentCheck | None = None
         self.trained = TrainedParameters()
         self.count_step: Callable[[int | None], None] | None = None  # given a device, if it has one
         self._modules: weakref.WeakValueDictionary[int, torch.nn.Module]
@@ -43,6 +47,15 @@ class TrainingWatch:
             parameters = (each for group in optimizer.param_groups for each in group["params"])
             devices = (each.device.index for each in parameters if each.device.type == "npu")
             self.count_step(next(devices, None))
+        if self._silent_check is None:
+            self._silent_check = SilentCheck(
+                *rules.setting("NPU_ASD_ENABLE", "NPU_ASD_CONFIG").silent_check
+            )
+        if self._silent_check.is_on:
+            try:
+                self._silent_check.inspect(optimizer, rules.note)
+            except Failure as failure:
+                raise rules.to_exception(failure) from None
 
     def tensors(self) -> Iterator[Located]:
         """Each one's block, label and place in the block."""

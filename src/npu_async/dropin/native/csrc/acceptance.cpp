@@ -19,7 +19,7 @@ void launch_in_float32(const c10::OperatorHandle& op, torch::jit::Stack* stack,
 void check_and_launch(const c10::OperatorHandle& op, torch::jit::Stack* stack,
                       const Traits& traits) {
   const auto& schema = op.schema();
-  if (traits.falls_back) early.fall_back(schema.name(), true);
+  if (traits.falls_back) early.fall_back(toString(op.operator_name()), true);
   if (!traits.refused_dtypes && !traits.limits_dimensions) return launch(op, stack, traits);
   auto first = c10::ScalarType::Undefined;
   bool has_other_float = false;

@@ -38,6 +38,7 @@ class Download;
   HOOK(rules, check_dimensions, void(Text op, int64_t count))                                    \
   HOOK(rules, check_second_factor, void(Text op, int64_t format, const Ints& sizes))             \
   HOOK(rules, is_bad_index, bool(Text op, Text error))                                           \
+  HOOK(rules, report_sync, void())                                                               \
   HOOK(rules, cast_dtype, at::ScalarType(at::ScalarType wanted))                                 \
   HOOK(rules, check_rng_state, void(int64_t nbytes))                                             \
   HOOK(rules, check_rng_offset, void(uint64_t offset))                                           \

@@ -60,6 +60,7 @@ class Call {
     Stack stack = on_cpu([](const at::Tensor& tensor) { return on_host(tensor); });
     run_on_cpu(op_, stack);
     for (const auto& [alias, tensor] : aliases_) follow(alias, tensor);
+    has_run_ = true;
     return results(stack);
   }
 
@@ -109,6 +110,12 @@ class Call {
     }
     Stack stack = on_cpu([](const at::Tensor& tensor) { return on_host(tensor); },
                          /*copy_host_tensors=*/!traits_.reads_pinned_late);
+    for (const auto& [alias, tensor] : aliases_) {
+      Block* block = block_of(tensor.storage());
+      if (block && block->device == device && block->stream != current_stream(device)) {
+        block->is_queued_elsewhere = true;
+      }
+    }
     return [op = op_, stack, targets, afterwards]() mutable {
       run_on_cpu(op, stack);
       c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
@@ -242,7 +249,11 @@ class Call {
       c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
       fresh = result.clone(c10::MemoryFormat::Contiguous);
     }
-    const auto& bytes = fresh.storage();
+    auto bytes = fresh.storage();
+    if (auto reused = has_run_ ? take_reused_bytes(device, bytes.nbytes()) : c10::Storage()) {
+      std::memcpy(reused.mutable_data(), bytes.data(), bytes.nbytes());
+      bytes = std::move(reused);
+    }
     if (const Block* source = format_for(fresh)) {
       auto padded = empty_in_format_of(*source);
       std::memcpy(padded.mutable_data_ptr(), fresh.const_data_ptr(), fresh.nbytes());
@@ -276,6 +287,7 @@ class Call {
   const Traits& traits_;
   size_t generator_at_ = kNone, approximate_at_ = kNone;
   uint64_t seed_ = 0;
+  bool has_run_ = false;
   c10::SmallVector<std::pair<at::Tensor, at::Tensor>, 4> aliases_;  // with their originals
 };
 
@@ -298,7 +310,7 @@ struct Kernel final : c10::OperatorKernel {
 };
 
 void fall_back(const c10::OperatorHandle& op, Stack* stack) {
-  early.fall_back(op.schema().name(), op.hasKernelForDispatchKey(c10::DispatchKey::CPU));
+  early.fall_back(toString(op.operator_name()), op.hasKernelForDispatchKey(c10::DispatchKey::CPU));
   launch(op, stack, {.blocking = true});
 }
 
@@ -311,6 +323,7 @@ void launch(const c10::OperatorHandle& op, Stack* stack, const Traits& traits,
   Call call(op, arguments, traits);
   call.draw_randomness();
   const bool blocking = needs_the_host(op, arguments, traits);
+  if (blocking && reports_syncs) early.report_sync();
   std::optional<Stack> outputs;
   const auto queue = [&] {
     if (!(outputs = call.rehearse())) return false;

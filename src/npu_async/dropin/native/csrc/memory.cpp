@@ -2,8 +2,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
 
-#include <unordered_map>
-#include <unordered_set>
+#include <list>
 
 #include "runtime.h"
 
@@ -23,6 +22,8 @@ struct Ledger {
   Usage usage[kMaxDevices];
   std::vector<Note> notes;
   ska::flat_hash_map<int64_t, Block*> blocks;
+  std::list<Block> freed_early;
+  std::atomic<bool> has_freed_early{false};
 };
 
 std::mutex ledger_mutex;
@@ -40,6 +41,11 @@ void free_block(void* context) {
   ledger.blocks.erase(block->id);
   ledger.usage[block->device].live -= block->nbytes + kBlockOverhead;
   ledger.notes.emplace_back(block->id, block->device, block->stream, -block->nbytes, 1, 0);
+  if (block->is_queued_elsewhere && !block->is_recorded && block->bytes.use_count() > 1 &&
+      block->bytes.resizable() && !block->is_shared) {
+    ledger.freed_early.push_back(std::move(*block));
+    ledger.has_freed_early = true;
+  }
 }
 
 c10::Storage host_bytes(size_t nbytes) {
@@ -68,7 +74,9 @@ void fill_stats(c10::CachingAllocator::StatArray& stats, const std::string& name
 
 struct Allocator final : DeviceAllocator {
   c10::DataPtr allocate(size_t nbytes) override {
-    return new_block(checked_index(-1), static_cast<int64_t>(nbytes), 1, 0, [&] {
+    const auto device = checked_index(-1);
+    return new_block(device, static_cast<int64_t>(nbytes), 1, 0, [&] {
+      if (auto reused = take_reused_bytes(device, nbytes)) return reused;
       return nbytes < kHugeBytes ? host_bytes(nbytes) : zeroed_bytes(nbytes);
     });
   }
@@ -195,8 +203,9 @@ c10::Allocator* device_allocator() {
 }
 
 void record_on_stream(const c10::DataPtr& data, c10::Stream stream) {
-  const auto* block = data.cast_context<Block>(free_block);
+  auto* block = data.cast_context<Block>(free_block);
   if (block && block->device == stream.device_index() && block->stream != stream.id()) {
+    block->is_recorded = true;
     core().record_stream(block->id, block->device, stream.id());
   }
 }
@@ -210,6 +219,25 @@ c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize) 
   return new_block(device, nbytes, itemsize, 0, [&] { return std::move(bytes); });
 }
 
+c10::Storage take_reused_bytes(c10::DeviceIndex device, size_t nbytes) {
+  if (!ledger.has_freed_early) return {};
+  std::list<Block> done;  // destroyed after the lock is released
+  c10::Storage found;
+  std::lock_guard lock(ledger_mutex);
+  auto& blocks = ledger.freed_early;
+  for (auto each = blocks.begin(); each != blocks.end();) {
+    const bool is_needed = each->bytes.use_count() > 1;
+    const bool fits = each->device == device && each->stream == current_stream(device) &&
+                      each->bytes.nbytes() == nbytes;
+    const bool takes = is_needed && fits && !found;
+    if (takes) found = each->bytes;
+    if (takes || !is_needed) done.splice(done.end(), blocks, each++);
+    else ++each;
+  }
+  ledger.has_freed_early = !blocks.empty();
+  return found;
+}
+
 // Large ones cost no real memory until they are written.
 c10::Storage zeroed_bytes(size_t nbytes) {
   if (nbytes < kMappedBytes) {
@@ -219,6 +247,9 @@ c10::Storage zeroed_bytes(size_t nbytes) {
   }
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   void* data = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (data == MAP_FAILED) {  // `ulimit -d` counts only private mappings
+    data = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, flags ^ (MAP_PRIVATE | MAP_SHARED), -1, 0);
+  }
   TORCH_CHECK(data != MAP_FAILED, "npu_async: the host cannot map ", nbytes, " bytes");
   return host_bytes(nbytes, {data, new std::pair(data, nbytes), unmap, c10::kCPU});
 }

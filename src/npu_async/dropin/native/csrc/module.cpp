@@ -151,6 +151,8 @@ PYBIND11_MODULE(npu_async_native, module) {
   module.def("forget_peak", forget_peak);
   module.def("set_check_views", [](bool check) { check_views = check; });
   module.def("set_gelu_is_tanh", [](bool tanh) { gelu_is_tanh = tanh; });
+  module.def("set_reports_syncs", [](bool reports) { reports_syncs = reports; });
+  module.def("gelu_is_tanh", [] { return gelu_is_tanh.load(); });
   module.def("start_checking_races", start_checking_races);
   module.def("note_host_read", note_host_read);
   module.def("note_chosen_device", note_chosen_device);

@@ -71,6 +71,9 @@ struct Block {
   c10::Storage lender;
   int64_t lender_id = 0, lender_offset = 0;
   bool is_lent = false;
+  bool is_shared = false;
+  bool is_queued_elsewhere = false;  // an op on another stream than its own uses it
+  bool is_recorded = false;          // by `record_stream`
 };
 // Block, device, stream, bytes, item size and padding. Negative bytes are a free.
 using Note = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>;
@@ -85,6 +88,8 @@ c10::Allocator* device_allocator();
 void record_on_stream(const c10::DataPtr& data, c10::Stream stream);
 Block* block_of(const c10::Storage& storage);
 c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize);
+// The bytes of a freed block that an op on another stream still needs, and is not known to.
+c10::Storage take_reused_bytes(c10::DeviceIndex device, size_t nbytes);
 c10::Storage zeroed_bytes(size_t nbytes);
 c10::Storage bytes_of(const c10::Storage& storage);
 std::optional<c10::Storage> bytes_of_block(int64_t id);
@@ -163,6 +168,7 @@ struct Traits {
   bool multiplies = false;
 };
 inline std::atomic<bool> gelu_is_tanh{true};
+inline std::atomic<bool> reports_syncs{false};
 void launch(const c10::OperatorHandle& op, torch::jit::Stack* stack, const Traits& traits,
             std::function<void()> afterwards = nullptr);
 void register_launch(const std::string& name, Traits traits);

@@ -57,6 +57,7 @@ c10::Storage move_to_file(const c10::Storage& storage, int file, int64_t offset)
   // Only a reference, as a kernel that grows the block would end the mapping with it.
   auto former = block->bytes.set_data_ptr(reference_to(mapped));
   if (block->bytes.use_count() > 1) block->former = std::move(former);  // gloo may be reading it
+  block->is_shared = true;
   point_at(storage, data);
   return mapped;
 }

@@ -7,6 +7,7 @@ import functools
 import importlib
 import importlib.abc
 import importlib.machinery
+import os
 import sys
 from collections.abc import Callable, Container
 from pathlib import Path
@@ -16,8 +17,10 @@ from typing import Any, NoReturn
 import torch
 
 from npu_async.compat import tomllib
+from npu_async.dropin.environment import UPSTREAM
 from npu_async.errors import NotEmulatedError
 
+_TEST_HELPERS = ("torch_npu.testing", "torch_npu.utils._path_manager")
 _VENDORED_TORCHAIR = "torch_npu.dynamo.torchair"
 
 
@@ -66,10 +69,17 @@ def _defined_above(module: str, name: str) -> Any:
     return None
 
 
+def _test_helper(name: str, checkout: Path) -> Any:
+    folder = checkout.joinpath(*name.split(".")[:-1])
+    return importlib.machinery.PathFinder.find_spec(name, [str(folder)])
+
+
 class MissingPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, *_: object, **__: object) -> Any:
         if not name.startswith(("torch_npu.", "torchair.")):
             return None
+        if name in _TEST_HELPERS and (checkout := os.environ.get(UPSTREAM)):
+            return _test_helper(name, Path(checkout))
         if name.replace(_VENDORED_TORCHAIR, "torchair") not in _upstream():
             return None
         return importlib.machinery.ModuleSpec(name, self, is_package=True)

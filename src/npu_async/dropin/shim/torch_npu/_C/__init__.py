@@ -95,3 +95,19 @@ def _npu_getDevice() -> int:
 def _npu_setDevice(device: int) -> None:
     torch._C._accelerator_setDeviceIndex(device)
     state.note_chosen_device(device)
+
+
+def _npu_getCurrentRawStream(device: int) -> int:
+    return int(vars(torch)["npu"].current_stream(device).npu_stream)
+
+
+_npu_getCurrentRawStreamNoWait = _npu_getCurrentRawStream
+
+
+def _npu_hostEmptyCache() -> None:
+    """Pinned memory is not cached here."""
+
+
+def _weak_ref_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike upstream's, it keeps the memory allocated."""
+    return tensor.detach()

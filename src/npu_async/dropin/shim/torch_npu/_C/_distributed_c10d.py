@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process.rules import to_exception
+from npu_async.dropin.process.rules import setting, to_exception
 from npu_async.dropin.process.state import state
 from npu_async.errors import ErrCode, NotEmulatedError, dist_failure
 from npu_async.events import inputs
@@ -212,3 +212,7 @@ def _dump_hccl_trace_json(includeCollectives: bool = True, onlyActive: bool = Fa
     return state.session().groups.dump_trace(
         as_json=True, include_collectives=includeCollectives, only_active=onlyActive
     )
+
+
+def _is_support_hccl_comm_name() -> bool:
+    return setting("NPU_ASYNC_HCCL_COMM_NAME").comm_names_supported

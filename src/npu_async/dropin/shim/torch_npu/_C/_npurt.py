@@ -1,4 +1,8 @@
-"""The runtime's calls that pin a program's own host memory. Each returns an error code."""
+"""The runtime's calls on a program's own memory and streams. Each returns an error code."""
+
+import ctypes
+
+import torch
 
 from npu_async.dropin.native.load import native
 from torch_npu._not_emulated import stand_ins
@@ -13,4 +17,14 @@ def npuHostRegister(ptr: int, size: int, flags: int) -> int:
 
 def npuHostUnregister(ptr: int) -> int:
     native.set_pinned(ptr, 0)
+    return 0
+
+
+def npuStreamCreate(address: int) -> int:
+    ctypes.c_void_p.from_address(address).value = vars(torch)["npu"].Stream().npu_stream
+    return 0
+
+
+def npuStreamDestroy(stream: int) -> int:
+    """It came from a pool, and stays there."""
     return 0

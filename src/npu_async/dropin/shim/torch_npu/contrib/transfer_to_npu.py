@@ -4,16 +4,16 @@ import functools
 import importlib
 import pkgutil
 import re
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import wrapt
 
 from npu_async.dropin import environment
-from torch_npu import npu, profiler
+from torch_npu import _C, npu, profiler
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 from torch_npu.contrib._exempt_libraries import exempt_libraries
 
@@ -117,7 +117,7 @@ def _replace_cuda_module() -> None:
         vars(theirs).update({name: getattr(ours, name) for name in ours.__all__})
     vars(torch.cuda).update(CUDAGraph=npu.NPUGraph, DoubleTensor=npu.FloatTensor)
     vars(torch.cuda.amp).update(
-        autocast_mode=npu.amp.autocast_mode, grad_scaler=npu.amp.grad_scaler
+        common=npu.amp.common, autocast_mode=npu.amp.autocast_mode, grad_scaler=npu.amp.grad_scaler
     )
     for name in ("_record_memory_history", "_snapshot", "_dump_snapshot"):
         setattr(torch.cuda.memory, name, getattr(npu.memory, name))
@@ -138,10 +138,8 @@ def _rewrite_arguments() -> None:
             owner = pkgutil.resolve_name(path)
             for name in names.split():
                 setattr(owner, name, _redirected(getattr(owner, name), table is _TAKING_A_NUMBER))
-    wrapt.register_post_import_hook(
-        lambda module: vars(module).update(include_paths=_redirected(module.include_paths)),
-        "torch.utils.cpp_extension",
-    )
+    extension = importlib.import_module("torch.utils.cpp_extension")
+    vars(extension)["include_paths"] = _redirected(extension.include_paths)
     for name in ("Generator", "Event"):
         setattr(torch, name, _redirected_class(getattr(torch, name)))
     allowed: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
@@ -178,6 +176,8 @@ def _apply() -> None:
     # These must see torch's own functions, which they keep by identity.
     importlib.import_module("torch._dynamo")
     importlib.import_module("torch.utils._device")._device_constructors()
+    importlib.import_module("torch.utils.cpp_extension")  # it looks for CUDA as it loads
+    sys.modules.setdefault("triton", None)  # type: ignore[arg-type]  # it would start CUDA's driver
     exempt_libraries(torch.cuda.is_available)
     _replace_cuda_module()
     _rewrite_arguments()
@@ -186,7 +186,7 @@ def _apply() -> None:
     for name in ("profile", "schedule", "tensorboard_trace_handler"):
         setattr(torch.profiler, name, getattr(profiler, name))
     vars(torch._utils)["_get_available_device_type"] = lambda: "npu" if npu.is_available() else None
-    vars(torch._C)["_host_emptyCache"] = lambda: None  # pinned memory is not cached here
+    vars(torch._C)["_host_emptyCache"] = _C._npu_hostEmptyCache
     vars(torch.jit).update(script=lambda obj, *_, **__: obj, script_method=lambda method: method)
     vars(importlib.import_module("torch.utils._triton"))["has_triton"] = lambda **_: False
     warnings.warn("transfer_to_npu turns torch.jit.script off", RuntimeWarning, stacklevel=2)

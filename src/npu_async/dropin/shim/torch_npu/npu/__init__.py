@@ -6,25 +6,26 @@ from npu_async.dropin.native.load import native
 from npu_async.dropin.process.state import state
 from torch_npu._C import _npurt
 from torch_npu._not_emulated import stand_ins
-from torch_npu.npu import _recovery, amp, memory, npu_config, random, streams, utils  # noqa: F401
+from torch_npu.npu import _recovery, aclnn, amp, memory, npu_config, random, streams, utils  # noqa: F401
+from torch_npu.npu._core_limits import *  # noqa: F403
 from torch_npu.npu._properties import *  # noqa: F403
 from torch_npu.npu._recovery import restart_device, stop_device  # noqa: F401
-from torch_npu.npu._tensor_types import TENSOR_TYPES
+from torch_npu.npu._tensor_types import STORAGE_TYPES, TENSOR_TYPES
 from torch_npu.npu.autocast_utils import *  # noqa: F403
 from torch_npu.npu.graphs import *  # noqa: F403
 from torch_npu.npu.memory import *  # noqa: F403
 from torch_npu.npu.mstx import mstx  # noqa: F401
 from torch_npu.npu.npu_config import *  # noqa: F403
 from torch_npu.npu.random import *  # noqa: F403
-from torch_npu.npu.streams import Event, Stream, SyncLaunchStream  # noqa: F401
+from torch_npu.npu.streams import Event, ExternalStream, Stream, SyncLaunchStream  # noqa: F401
 from torch_npu.npu.utils import *  # noqa: F403
-from torch_npu.npu.utils import _get_device_index, _get_uce_addr  # noqa: F401
+from torch_npu.npu.utils import _get_device_index, _get_uce_addr, _sleep  # noqa: F401
 
 _utils = utils  # where torch.serialization looks for `_get_device_index`
 _lazy_init = init = state.lazy_init
 is_initialized = state.is_initialized
 device_count = state.device_count
-globals().update(TENSOR_TYPES)
+globals().update(TENSOR_TYPES, **STORAGE_TYPES)
 
 
 def is_available() -> bool:

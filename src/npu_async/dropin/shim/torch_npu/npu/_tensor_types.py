@@ -29,3 +29,22 @@ def _tensor_type(name: str) -> _TensorType:
 
 _KINDS = ("Bool", "Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double", "BFloat16")
 TENSOR_TYPES = {f"{kind}Tensor": _tensor_type(f"{kind}Tensor") for kind in _KINDS}
+
+
+class _StorageType(type):
+    dtype: torch.dtype
+
+    def __call__(cls, *args: Any) -> Any:
+        return TENSOR_TYPES[cls.__name__.replace("Storage", "Tensor")](*args)._typed_storage()
+
+    def __instancecheck__(cls, value: object) -> bool:
+        is_on_npu = isinstance(value, torch.TypedStorage) and value.device.type == "npu"
+        return is_on_npu and getattr(value, "dtype", None) is cls.dtype
+
+
+STORAGE_TYPES = {
+    f"{kind}Storage": _StorageType(
+        f"{kind}Storage", (), {"dtype": TENSOR_TYPES[f"{kind}Tensor"].dtype}
+    )
+    for kind in _KINDS
+}

@@ -6,15 +6,22 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from npu_async.device.allocator import format_size
 from npu_async.dropin.process.rules import warn_once
 from npu_async.dropin.process.state import state
 from npu_async.events.inputs import SetAllocatorSettings
 from torch_npu._not_emulated import stand_ins
-from torch_npu.npu.utils import Device, _get_device_index
+from torch_npu.npu.streams import ExternalStream
+from torch_npu.npu.utils import Device, StreamContext, _get_device_index
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 __all__ = [
+    "caching_allocator_alloc",
+    "caching_allocator_delete",
     "empty_cache",
+    "empty_virt_addr_cache",
     "get_allocator_backend",
     "get_per_process_memory_fraction",
     "max_memory_allocated",
@@ -34,6 +41,7 @@ __all__ = [
     "set_per_process_memory_fraction",
 ]
 __getattr__ = stand_ins(__name__)
+_raw_blocks: dict[int, torch.Tensor] = {}  # by address
 
 
 def _index(device: Device) -> int:
@@ -111,6 +119,26 @@ def empty_cache() -> None:
         state.session().memory.empty_cache()
 
 
+def empty_virt_addr_cache() -> None:
+    empty_cache()
+
+
+def caching_allocator_alloc(size: int, device: Device = None, stream: Any = None) -> int:
+    index = _index(
+        torch.device("npu", device.index) if isinstance(device, torch.device) else device
+    )
+    chosen = ExternalStream(stream, index) if isinstance(stream, int) else stream
+    with StreamContext(chosen):
+        memory = torch.empty(size, dtype=torch.uint8, device=torch.device("npu", index))
+    _raw_blocks[memory.data_ptr()] = memory
+    return memory.data_ptr()
+
+
+def caching_allocator_delete(mem_ptr: int) -> None:
+    if _raw_blocks.pop(mem_ptr, None) is None:
+        raise RuntimeError(f"invalid device pointer: {mem_ptr:#x}{pta_error(ErrCode.PTR)}")
+
+
 def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
     if not isinstance(fraction, float):
         text = "Invalid type for fraction argument, must be `float`"
@@ -155,12 +183,21 @@ def _set_allocator_settings(settings: str) -> None:
 
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
     stats, fields = memory_stats(device), ("current", "peak", "allocated", "freed")
-    names = [key.removesuffix(".peak") for key in stats if key.endswith(".peak")]
-    rows = [["", *fields]]
-    rows += [
-        [name, *(f"{stats[f'{name}.{field}']:,}" for field in fields)]
-        for name in names
-        if not abbreviated or name.endswith(".all")
+    ooms, retries = (stats.get(name, 0) for name in ("num_ooms", "num_alloc_retries"))
+    lines = [
+        "=" * 75,
+        f"{'':18}PyTorch NPU memory summary, device ID {_index(device):<19}",
+        "-" * 75,
+        f"{'':12}NPU OOMs: {ooms:<13} | {'':7}npuMalloc retries: {retries:<11}",
+        "=" * 75,
+        "        Metric         | Cur Usage  | Peak Usage | Tot Alloc  | Tot Freed  ",
+        "-" * 75,
     ]
-    lines = [f"{row[0]:32}" + "".join(f"{cell:>18}" for cell in row[1:]) for row in rows]
-    return "\n".join([f"PyTorch NPU memory summary, device ID {_index(device)}", *lines, ""])
+    for key in stats:
+        name, _, pool = key.removesuffix(".peak").partition(".")
+        if key.endswith(".peak") and (pool in ("", "all") or not abbreviated):
+            label = name if pool in ("", "all") else f"  from {pool}"
+            counts = (stats[key.replace("peak", field)] for field in fields)
+            cells = (format_size(n) if name.endswith("_bytes") else str(n) for n in counts)
+            lines.append(f" {label:22}" + "".join(f"|{cell:>11} " for cell in cells))
+    return "".join(f"|{line}|\n" for line in (*lines, "=" * 75))

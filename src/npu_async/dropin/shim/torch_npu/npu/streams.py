@@ -118,14 +118,35 @@ def _time_of(event: torch.Event) -> int:
     return state.session().streams.event_time(event.event_id)
 
 
-class Stream(torch.Stream):
-    def __new__(cls, device: Any = None, priority: int = 0, **known: int) -> Self:
-        if "stream_id" not in known:
-            from torch_npu.npu.utils import _checked_index
+def _checked_index(device: Any) -> int:
+    from torch_npu.npu import utils  # which imports this module
 
+    return utils._checked_index(device)
+
+
+def _exists(device: int, number: int) -> bool:
+    opened = state.started and state.started.process.devices.get(device)
+    return number == 0 or bool(opened and number in opened.streams)
+
+
+class Stream(torch.Stream):
+    def __new__(
+        cls, device: Any = None, priority: int = 0, is_sync_launch: bool = False, **known: int
+    ) -> Self:
+        if "stream_id" not in known:
             index = _checked_index(device)
-            known = {"stream_id": cls._draw(index, priority), "device_index": index}
-        stream: Self = super().__new__(cls, **{"device_type": _DEVICE_TYPE, **known})
+            kind = SyncLaunchStream if is_sync_launch else cls
+            return cls._known(index, kind._draw(index, priority))
+        index, number = known.get("device_index", 0), known["stream_id"]
+        is_npu = known.get("device_type", _DEVICE_TYPE) == _DEVICE_TYPE
+        if not is_npu or not 0 <= index < state.device_count() or not _exists(index, number):
+            raise RuntimeError(f"There is no such stream: {known}{pta_error(ErrCode.VALUE)}")
+        return cls._known(index, number)
+
+    @classmethod
+    def _known(cls, device: int, number: int) -> Self:
+        fields = {"stream_id": number, "device_index": device, "device_type": _DEVICE_TYPE}
+        stream: Self = super().__new__(cls, **fields)
         return stream
 
     def __init__(self, *_: object, **__: object) -> None:
@@ -177,3 +198,21 @@ class SyncLaunchStream(Stream):
     @staticmethod
     def _draw(device: int, priority: int) -> int:
         return state.session().streams.draw_stream(device, "sync")
+
+
+class ExternalStream(Stream):
+    """One that `npurt().npuStreamCreate` has made. The host cannot wait for it by itself."""
+
+    def __new__(cls, stream_ptr: int, device: Any = None) -> Self:
+        index, number = _checked_index(device), (stream_ptr - _FIRST_HANDLE) >> 8 & 0xFF
+        if cls._known(index, number).npu_stream != stream_ptr or not _exists(index, number):
+            text = f"{stream_ptr:#x} is no stream of npu:{index}"
+            raise RuntimeError(text + pta_error(ErrCode.PTR))
+        return cls._known(index, number)
+
+    def synchronize(self) -> NoReturn:
+        text = "External NPU stream is not supported in NPUStream::synchronize()."
+        raise RuntimeError(text + pta_error(ErrCode.NOT_SUPPORT))
+
+    def query(self) -> NoReturn:
+        raise RuntimeError(f"Cannot query an external NPU stream.{pta_error(ErrCode.NOT_SUPPORT)}")

@@ -3,15 +3,18 @@
 import math
 import operator
 import re
+import warnings
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from npu_async.dropin.machine import CANN_VERSION, DRIVER_VERSION
 from npu_async.dropin.native.load import native
+from npu_async.dropin.process import rules
 from npu_async.dropin.process.state import state
-from npu_async.events.inputs import IpcCollect, SetOpTimeout
+from npu_async.errors import NotEmulatedError
+from npu_async.events.inputs import IpcCollect, Launch, SetOpTimeout
 from npu_async.settings.limits import MILLISECOND
 from torch_npu import _C
 from torch_npu._not_emulated import stand_ins
@@ -22,24 +25,30 @@ from torch_npu.utils._error_code import ErrCode, pta_error
 __all__ = [
     "StreamContext",
     "check_uce_in_memory",
+    "clear_npu_overflow_flag",
+    "current_blas_handle",
     "current_device",
     "current_stream",
     "default_stream",
     "device",
     "device_of",
+    "get_npu_overflow_flag",
     "get_soc_version",
+    "get_sync_debug_mode",
     "ipc_collect",
     "is_bf16_supported",
     "npu_check_overflow",
     "set_device",
     "set_op_timeout_ms",
     "set_stream",
+    "set_sync_debug_mode",
     "stream",
     "synchronize",
 ]
 __getattr__ = stand_ins(__name__)
 Device = torch.device | str | int | None
 _FIRST_A2 = 220
+_NANOSECONDS_A_CYCLE = 1
 _CANN_MODULES = "CANN RUNTIME COMPILER HCCL TOOLKIT OPP OPP_KERNEL".split()
 get_soc_version = _C._npu_get_soc_version
 _get_uce_addr = _C._npu_get_uce_addr
@@ -86,8 +95,11 @@ def synchronize(device: Device = None) -> None:
 
 
 def set_op_timeout_ms(timeout: int) -> None:
-    limit = operator.index(timeout) * MILLISECOND
-    state.session().call(SetOpTimeout(limit if limit > 0 else None, device=current_device()))
+    if operator.index(timeout) < 0:
+        raise OverflowError("can't convert negative value to unsigned int")
+    if timeout >= 1 << 32:
+        raise RuntimeError("Overflow when unpacking unsigned int")
+    state.session().call(SetOpTimeout(timeout * MILLISECOND or None, device=current_device()))
 
 
 def ipc_collect() -> None:
@@ -99,13 +111,51 @@ def is_bf16_supported(including_emulation: bool = False) -> bool:
 
 
 def is_support_inf_nan() -> bool:
-    return get_soc_version() >= _FIRST_A2
+    return bool(rules.keeps_inf_and_nan())
 
 
 def npu_check_overflow(grad: torch.Tensor | float) -> bool:
     if not isinstance(grad, torch.Tensor | float):
         raise RuntimeError(f"Unsupported type.{pta_error(ErrCode.TYPE)}")
     return not math.isfinite(grad if isinstance(grad, float) else grad.float().sum())
+
+
+def get_npu_overflow_flag() -> NoReturn:
+    if not is_support_inf_nan():
+        raise NotEmulatedError("the overflow flag of saturation mode")
+    text = "Unsupported api when soc_version >= Ascend910B1, please use npu_check_overflow"
+    raise RuntimeError(text + pta_error(ErrCode.NOT_SUPPORT))
+
+
+def clear_npu_overflow_flag() -> None:
+    if is_support_inf_nan():
+        warnings.warn("clear_npu_overflow_flag is useless from Ascend910B1 on.", stacklevel=2)
+
+
+def current_blas_handle() -> None:
+    warnings.warn("NPU does not use blas handle.", stacklevel=2)
+
+
+def set_sync_debug_mode(debug_mode: int | str) -> None:
+    names = ("default", "warn", "error")
+    if debug_mode not in (*names, 0, 1, 2):
+        known = "`default`, `warn`, `error`" if isinstance(debug_mode, str) else "0,1,2"
+        text = f"invalid value of debug_mode, expected one of {known}"
+        raise RuntimeError(text + pta_error(ErrCode.VALUE))
+    rules.sync_debug_mode = names.index(debug_mode) if isinstance(debug_mode, str) else debug_mode
+    native.set_reports_syncs(rules.sync_debug_mode > 0)
+
+
+def get_sync_debug_mode() -> int:
+    return rules.sync_debug_mode
+
+
+def _sleep(cycles: int) -> None:
+    """Keeps the current stream busy."""
+    device, duration = current_device(), max(0, cycles) * _NANOSECONDS_A_CYCLE
+    stream = native.current_stream(device)
+    call = Launch(native.new_handle(), "sleep", (), duration, device=device, stream=stream)
+    state.session().call(call, lambda: None)
 
 
 def get_cann_version(module: str = "CANN") -> str:
@@ -151,11 +201,11 @@ class device_of(device):
 
 def current_stream(device: Device = None) -> Stream:
     index = _checked_index(device)
-    return Stream(stream_id=native.current_stream(index), device_index=index)
+    return Stream._known(index, native.current_stream(index))
 
 
 def default_stream(device: Device = None) -> Stream:
-    return Stream(stream_id=0, device_index=_checked_index(device))
+    return Stream._known(_checked_index(device), 0)
 
 
 def set_stream(stream: torch.Stream | None) -> None:

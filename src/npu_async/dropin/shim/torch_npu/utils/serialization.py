@@ -72,13 +72,14 @@ def _legacy_load(file: Any, map_location: Any, pickle_module: Any, **kwargs: Any
         if pickle_module is _torch._weights_only_unpickler:
             return _plain["_legacy_load"](file, map_location, pickle_module, **kwargs)
         _warn_legacy_serialization(
-            "Warning: since the loaded file is not a zipfile, map_location can only be a string "
-            "or a torch.device. With any other, its tensors stay on the CPU.",
+            "Warning: since the loaded file is not a zipfile, map_location should be a string "
+            "or a torch.device.",
             "load",
         )
+        if not isinstance(map_location, str | torch.device):
+            return _plain["_legacy_load"](file, map_location, pickle_module, **kwargs)
         value = _plain["_legacy_load"](file, "cpu", pickle_module, **kwargs)
-        is_named = isinstance(map_location, str | torch.device)
-        return _moved(value, map_location) if is_named and not _maps_to_cpu() else value
+        return value if _maps_to_cpu() else _moved(value, map_location)
 
 
 def _moved(value: Any, device: str | torch.device) -> Any:

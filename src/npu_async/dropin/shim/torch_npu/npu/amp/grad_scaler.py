@@ -2,9 +2,14 @@ from typing import Any
 
 import torch
 
+from torch_npu.npu.utils import is_support_inf_nan
+
 
 class GradScaler(torch.amp.GradScaler):
-    """Without `dynamic` the scale never changes."""
+    """An overflow in one optimizer skips the steps of all that come later in the iteration.
+
+    Without `dynamic` the scale never changes, and no step is skipped.
+    """
 
     def __init__(
         self,
@@ -17,11 +22,32 @@ class GradScaler(torch.amp.GradScaler):
     ) -> None:
         super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
         self._dynamic = dynamic
+        self._has_overflow = False
+
+    def _unscale_grads_(self, *args: Any, **kwargs: Any) -> Any:
+        found = super()._unscale_grads_(*args, **kwargs)
+        if self._dynamic and found:
+            flag = torch.stack([each.to(self._scale.device) for each in found.values()]).sum()  # type: ignore[union-attr]
+            if not is_support_inf_nan() and torch.distributed.is_initialized():
+                torch.distributed.all_reduce(flag)
+            self._has_overflow |= bool(flag)
+        for each in found.values():
+            each.fill_(self._has_overflow)
+        return found
+
+    def _maybe_opt_step(
+        self, optimizer: Any, optimizer_state: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._has_overflow:
+            print("Gradient overflow. Skipping step")
+            return None
+        return optimizer.step(*args, **kwargs)
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         if self._enabled and not self._dynamic and new_scale is None:
             new_scale = self.get_scale()
         super().update(new_scale)
+        self._has_overflow = False
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "dynamic": self._dynamic} if self._enabled else {}

@@ -1,0 +1,67 @@
+"""Ascend's check for silent data corruption: it looks for spikes in the gradients."""
+
+import logging
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+
+from npu_async.errors import ErrCode, Failure
+
+_LOGGER = logging.getLogger("torch_npu.silent_check")
+_DECAY = 0.99
+_STEPS_TO_LEARN = 10
+
+
+@dataclass
+class _History:
+    """Of the square of one gradient's largest magnitude."""
+
+    average: float = 0.0
+    previous: float = 0.0
+    steps: int = 0
+
+
+class SilentCheck:
+    """With NPU_ASD_CONFIG, or NPU_ASD_ENABLE=1, it logs. With 2 or 3 it raises as well."""
+
+    def __init__(self, level: int, config: str) -> None:
+        options = dict(re.findall(r"(\w+) *: *(\w+)", config))
+        self.is_on = options.get("enable") == "true" if config else level > 0
+        self._raises = level > 1 and not config
+        limits = (options.get(f"upper_thresh{number}", "") for number in (1, 2))
+        self._spike, self._usual = (
+            int(text) if text.isdecimal() else default
+            for text, default in zip(limits, (10**6, 100), strict=True)
+        )
+        self._histories: defaultdict[tuple[int, int], _History] = defaultdict(_History)
+
+    def inspect(self, optimizer: torch.optim.Optimizer, note: Callable[[str], object]) -> None:
+        parameters: Iterable[torch.Tensor]
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        for number, parameter in enumerate(parameters):
+            gradient = parameter.grad
+            if gradient is None or gradient.dtype not in (torch.float32, torch.bfloat16):
+                continue
+            local = getattr(gradient, "_local_tensor", gradient).detach()
+            value = local.abs().max().float().square().item() if local.numel() else 0
+            if value and self._is_spike(self._histories[id(optimizer), number], value):
+                text = f"A grad-norm spike may happen, in parameter {number} of its optimizer"
+                _LOGGER.warning("%s: abnormal value %s", text, value)
+                note(f"the silent check says: {text}")
+                if self._raises:
+                    raise Failure(f"aclnnSilentCheck: {text}", ErrCode.ACL)
+
+    def _is_spike(self, history: _History, value: float) -> bool:
+        previous, history.previous = history.previous, value
+        is_known = history.steps >= _STEPS_TO_LEARN
+        mean = history.average / (1 - _DECAY**history.steps) if is_known else math.inf
+        if not math.isfinite(value) or min(value, abs(value - previous)) > self._spike * mean:
+            return True
+        if value <= self._usual * mean:
+            history.average += (1 - _DECAY) * (value - history.average)
+            history.steps += 1
+        return False

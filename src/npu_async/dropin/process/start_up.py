@@ -1,0 +1,47 @@
+"""The checks that torch_npu makes of its variables when a process first uses a device."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+
+from npu_async.device.allocator_config import read_config
+from npu_async.dropin.process import rules
+from npu_async.errors import ErrCode, Failure
+from npu_async.settings.environment import ignored_variables
+
+_ALLOCATOR = ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_ACL_CONFIG = ("TORCH_ACL_INIT_CONFIG_PATH",)
+
+
+def check_variables() -> None:
+    for names, check in ((_ALLOCATOR, read_config), (_ACL_CONFIG, _check_acl_config)):
+        try:
+            check(*map(os.environ.get, names))
+        except Failure as failure:
+            name = next(filter(os.environ.__contains__, names))
+            rules.note(f"{name}={os.environ[name][:200]} is refused: {failure.text}")
+            raise rules.to_exception(failure) from None
+    if os.environ.get("ACL_OP_INIT_MODE", "0") not in ("0", "1", "2"):
+        warnings.warn("Get env ACL_OP_INIT_MODE not in [0, 1, 2], so it is 0.", stacklevel=2)
+    if not rules.keeps_inf_and_nan():
+        rules.note("in saturation mode hardware clamps an overflow, but here it still gives inf")
+    for name in ignored_variables(os.environ):
+        rules.note(f"{name} has an effect on hardware, and none here")
+
+
+def _check_acl_config(path: str | None) -> None:
+    if not path:
+        return
+    try:
+        config = json.loads(Path(path).read_bytes())
+    except OSError:
+        raise Failure(f"The path of the user acl json is invalid: {path}", ErrCode.PARAM) from None
+    except (ValueError, RecursionError):
+        raise Failure(f"Failed to parse user acl json: {path}", ErrCode.PARAM) from None
+    match config:
+        case {"defaultDevice": {"default_device": "0"}}:
+            return
+        case {"defaultDevice": {"default_device": _}}:
+            raise Failure('The user acl json requires a default_device of "0"', ErrCode.PARAM)
+    raise Failure("The user acl json lacks 'defaultDevice'", ErrCode.PARAM)

@@ -1,0 +1,7 @@
+from torch_npu._not_emulated import stand_ins
+
+__getattr__ = stand_ins(__name__)
+
+
+def version() -> None:
+    """Upstream has none to give either."""

@@ -1,0 +1,5 @@
+from npu_async.dropin.process.state import state
+
+
+def amp_definitely_not_available() -> bool:
+    return not state.device_count()
