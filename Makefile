@@ -62,31 +62,31 @@ bench-recovery: $(READY)
 
 # A plain `pip install torch` would fetch gigabytes of CUDA. uv knows where the CPU builds are.
 define cpu_torch
-	@echo "Installing torch $(TORCH_VERSION) for the CPU in $(1), about 200 MB"
-	$(PYTHON) -m venv $(1)
-	$(1)/bin/$(PIP) --quiet torch==$(TORCH_VERSION)+cpu 2>/dev/null || { $(1)/bin/$(PIP) --quiet uv && \
+	@echo "Installing torch $(TORCH_VERSION) for the CPU in $(1), which takes 1 GB and about a minute"
+	@$(PYTHON) -m venv $(1)
+	@$(1)/bin/$(PIP) --quiet torch==$(TORCH_VERSION)+cpu 2>/dev/null || { $(1)/bin/$(PIP) --quiet uv && \
 		$(1)/bin/uv pip install --python $(1)/bin/python --torch-backend cpu torch==$(TORCH_VERSION); }
 endef
 
 .venv/.torch:
 	$(call cpu_torch,.venv)
-	touch $@
+	@touch $@
 
 .matrix/%/.torch:
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
 		pip python=$(subst -, pytorch-cpu=,$(subst newest,*,$*)) $(if $(findstring 2.7,$*),pybind11=3.0)
-	touch $@
+	@touch $@
 
 $(INSTALLED): $(ENV)/.torch pyproject.toml
 	@echo "Installing npu_async"
 	$(BIN)/$(PIP) --quiet --editable .
-	touch $@
+	@touch $@
 
 $(READY): $(INSTALLED)
 	@echo "Installing what the tests need"
 	$(BIN)/$(PIP) --quiet $(TESTED) --editable ".[dev,ray,huggingface]"
 	$(BIN)/$(PIP) --quiet --upgrade --no-deps --target $(ENV)/real-torch-npu torch-npu==2.13.0
-	touch $@
+	@touch $@
 
 # No job needs torchvision or torchaudio's compiled part, which do not load beside a CPU-only torch.
 .clients/%/.ready: tests/clients/requirements/%.txt pyproject.toml
@@ -94,4 +94,4 @@ $(READY): $(INSTALLED)
 	$(@D)/bin/$(PIP) --quiet torch==$(TORCH_VERSION) -r $< --editable .
 	$(@D)/bin/pip uninstall --quiet --yes torchvision
 	rm -rf $(@D)/lib/*/site-packages/torchaudio/lib
-	touch $@
+	@touch $@

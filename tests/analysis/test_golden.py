@@ -18,7 +18,11 @@ def repeatable(log):
 async def test_the_scenario_gives_its_golden_log_and_the_log_replays(name, tmp_path, request):
     path = TESTS / "golden" / f"{name}.jsonl"
     fresh = path if request.config.getoption("--update-golden") else tmp_path / "run.jsonl"
+    before = path.read_bytes() if path.exists() else None
+    expected = before and repeatable(golden(name))
     await scenarios.GOLDEN[name](fresh)
+    if fresh is path and repeatable(golden(name)) == expected:
+        path.write_bytes(before)  # an update rewrites only the logs that have changed
     assert repeatable(npu.read_log(fresh)) == repeatable(golden(name))
     result = npu.replay(path)
     assert result.difference is None

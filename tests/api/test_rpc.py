@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 import torch
-from support import error_of
+from support import error_of, needs
 
 import npu_async as npu
 
@@ -165,6 +165,7 @@ async def test_a_callee_answers_while_its_streams_are_held_up(cluster):
         assert "set timeout (1000 ms)" in await error_of(slow.to_here())
 
 
+@needs("torch.UntypedStorage._swap_data_ptr_")
 async def test_a_share_handle_can_be_an_argument(cluster):
     def fill(rank, handle):
         return rank.stream.launch(rank.device.open_shared(handle).fill_, 3)

@@ -10,6 +10,7 @@ from npu_async.hccl.dtypes import HCCL_TYPES, scalar_type_name
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="this torch's gloo has no reduce_scatter")
 async def test_collectives_agree_with_gloo(run, tmp_path):
     async def program(rank):
         results = {}

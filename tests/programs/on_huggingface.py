@@ -1,9 +1,11 @@
 """Accelerate and the Transformers Trainer, on any number of ranks."""
 
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
+from packaging.version import Version
 from rank_kit import RANK, SIZE, main, say
 
 
@@ -34,7 +36,9 @@ def with_accelerate(folder):
             ones = torch.ones(1, 1, device=accelerator.device)
             assert (ones @ ones).dtype is dtype
         unbroken, halfway, resumed = map(weights, models)
-        torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+        # An older Accelerate saves no state of the NPU's generator, so its dropout differs.
+        is_exact = Version(version("accelerate")) >= Version("1.16")
+        assert all(map(torch.equal, resumed, unbroken)) == is_exact
         assert not torch.equal(halfway[0], unbroken[0])
         forget_state()
 

@@ -36,7 +36,7 @@ def _comparable(log: EventLog) -> list[dict[str, Any]]:
     What a later release has added to the log is left out, so that a stored one still serves.
     """
     if log.find("run.start")[0].settings.clock == "virtual":
-        events = [each.to_dict(wall=False) | _left_out(each) for each in log]
+        events = list(map(_fields, log))
         events[0]["settings"]["revision"] = None
         return events
     found = explain(log)
@@ -44,5 +44,7 @@ def _comparable(log: EventLog) -> list[dict[str, Any]]:
     return [{**outcome, "status": [event.status for event in log.find("run.close")]}]
 
 
-def _left_out(event: Event) -> dict[str, Any]:
-    return dict.fromkeys(("source", *event._added_fields))
+def _fields(event: Event) -> dict[str, Any]:
+    """An empty tuple that is a default is left out only on some versions of Python."""
+    left_out, fields = ("source", *event._added_fields), event.to_dict(wall=False)
+    return {key: value for key, value in fields.items() if key not in left_out and value != ()}
