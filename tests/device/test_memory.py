@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import nothing
 
-from npu_async.device.allocator import Allocation, Allocator, format_size
+from npu_async.device.allocator import Allocation, Allocator
 from npu_async.device.allocator_config import read_config
+from npu_async.device.memory_stats import format_size
 from npu_async.device.occupancy import Occupancy
 from npu_async.settings.visible import visible_devices
 

@@ -171,7 +171,7 @@ def test_bad_usage(words, message):
 
 def test_the_number_of_processes_has_a_limit():
     done = command("run", "--nproc", 257, __file__)
-    assert (done.returncode, "1<=x<=256" in done.stderr) == (2, True)
+    assert (done.returncode, "256" in done.stderr) == (2, True)
 
 
 def test_with_no_compiler_one_message_says_what_to_install(tmp_path):

@@ -9,11 +9,12 @@ from npu_async.events import derived
 from npu_async.events.base import Event, RunStart
 from npu_async.events.journal import Journal
 from npu_async.hccl import work_update
-from npu_async.hccl.comm import Comm, Connect, Disconnect, LinkDown, Refusal, ToCommunicator
+from npu_async.hccl.comm import Comm, Connect, Disconnect, LinkDown, ToCommunicator
 from npu_async.hccl.communicator import Communicator
 from npu_async.hccl.fabric import DeleteKeys, Fabric
 from npu_async.hccl.topology import open_ended
 from npu_async.hccl.work import Work
+from npu_async.hccl.work_update import Refusal
 from npu_async.settings.environment import read_settings
 from npu_async.settings.limits import SECOND
 

@@ -8,7 +8,7 @@ import torch
 
 from npu_async.device.allocator_config import AllocatorConfig
 from npu_async.device.driver_error import Range
-from npu_async.device.memory_stats import MemoryStats
+from npu_async.device.memory_stats import MemoryStats, format_size
 from npu_async.device.occupancy import Occupancy
 from npu_async.device.ops import Op
 from npu_async.device.stream import Stream
@@ -24,15 +24,6 @@ _WORKSPACE = -1  # a stream of its own, so that no tensor ever reuses the segmen
 
 def _round_up(size: int, step: int) -> int:
     return -(-size // step) * step
-
-
-def format_size(nbytes: int) -> str:
-    if nbytes <= 1024:
-        return f"{nbytes} bytes"
-    unit, shift = (
-        ("KiB", 10) if nbytes <= _MIB else ("MiB", 20) if nbytes <= 1 << 30 else ("GiB", 30)
-    )
-    return f"{nbytes / (1 << shift):.2f} {unit}"
 
 
 @dataclass(slots=True, eq=False)

@@ -77,3 +77,12 @@ class MemoryStats:
             values |= {f"{name}.{field}": 0 for field in _FIELDS}
         values |= {name: self.counts[name] for name in _SCALARS}
         return OrderedDict(sorted({**values, "max_split_size": -1}.items()))
+
+
+def format_size(nbytes: int) -> str:
+    if nbytes <= 1024:
+        return f"{nbytes} bytes"
+    unit, shift = (
+        ("KiB", 10) if nbytes <= 1 << 20 else ("MiB", 20) if nbytes <= 1 << 30 else ("GiB", 30)
+    )
+    return f"{nbytes / (1 << shift):.2f} {unit}"

@@ -16,6 +16,7 @@ from npu_async.events.base import Event
 from npu_async.events.derived import CommAsyncError, CommDestroyed, CommPollFailed, CommResumed
 from npu_async.events.rank_log import RankLog
 from npu_async.hccl.topology import Ranks
+from npu_async.hccl.work_update import Refusal
 
 Method = Literal["create", "create_config", "createGlobalHcclComm", "createSubHcclComm"]
 StoreKey = tuple[Any, str]  # a group's identity, and the key in its store
@@ -43,14 +44,6 @@ class Meeting(Protocol):
 
     def absent(self, ranks: Iterable[int]) -> Iterator[int]:
         """Those that have not connected, or once all have, are in no call that could match."""
-
-
-class Refusal(msgspec.Struct, array_like=True):
-    """Why HCCL will not create a communicator."""
-
-    result: HcclResult
-    text: str
-    holder: int | None = None  # the rank whose process has the port
 
 
 class AsyncError(NamedTuple):

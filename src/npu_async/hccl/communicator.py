@@ -16,13 +16,13 @@ from npu_async.hccl.comm import (
     Comm,
     Disconnect,
     LinkDown,
-    Refusal,
     ReportDesync,
     Resume,
     Suspend,
 )
 from npu_async.hccl.topology import Ranks, Topology
 from npu_async.hccl.work import Join, Leave, Work
+from npu_async.hccl.work_update import Refusal
 from npu_async.settings.limits import MILLISECOND
 
 CONNECT_TIME = 10 * MILLISECOND

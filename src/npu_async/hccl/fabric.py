@@ -18,7 +18,6 @@ from npu_async.hccl.comm import (
     Disconnect,
     LinkDown,
     Message,
-    Refusal,
     StoreKey,
     ToCommunicator,
 )
@@ -26,7 +25,7 @@ from npu_async.hccl.communicator import Communicator
 from npu_async.hccl.cost import Level, levels_of
 from npu_async.hccl.topology import Ranks, Topology
 from npu_async.hccl.work import Work
-from npu_async.hccl.work_update import WorkUpdate
+from npu_async.hccl.work_update import Refusal, WorkUpdate
 
 
 class DeleteKeys(Message):

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from npu_async.errors import HcclResult
 from npu_async.events.base import Event
 
 
@@ -31,3 +32,11 @@ class Suspended(msgspec.Struct, tag=True):
 
 
 WorkUpdate = Transferred | LinkFailed | Mismatched | Blocked | Suspended
+
+
+class Refusal(msgspec.Struct, array_like=True):
+    """Why HCCL will not create a communicator."""
+
+    result: HcclResult
+    text: str
+    holder: int | None = None  # the rank whose process has the port

@@ -18,7 +18,6 @@ from npu_async.hccl.comm import (
     Connect,
     Disconnect,
     LinkDown,
-    Refusal,
     ReportDesync,
     Resume,
     Suspend,
@@ -27,7 +26,7 @@ from npu_async.hccl.fabric import DeleteKeys, DumpSignal, Fabric
 from npu_async.hccl.lowering import lower
 from npu_async.hccl.topology import Topology
 from npu_async.hccl.work import Join, Leave, Work
-from npu_async.hccl.work_update import WorkUpdate
+from npu_async.hccl.work_update import Refusal, WorkUpdate
 
 _ToCommunicator = Join | Leave | Suspend | Resume | Break | ReportDesync
 _Message = Connect | Disconnect | DeleteKeys | LinkDown | DumpSignal | _ToCommunicator

@@ -9,8 +9,7 @@ import msgspec
 from npu_async.events.base import Event, RunSettings
 from npu_async.events.inputs import Collective
 from npu_async.events.schema import EVENT_TYPES
-from npu_async.hccl.comm import Refusal
-from npu_async.hccl.work_update import WorkUpdate
+from npu_async.hccl.work_update import Refusal, WorkUpdate
 from npu_async.settings.limits import MAX_RANKS
 
 if TYPE_CHECKING:

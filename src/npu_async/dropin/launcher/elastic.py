@@ -25,6 +25,7 @@ from torch.distributed.elastic.rendezvous import RendezvousInfo
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
 from npu_async.compat import libuv_takes_a_socket
+from npu_async.dropin import environment
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import LOOPBACK, Address, ask_job, listen
 from npu_async.dropin.launcher import process_tree
@@ -134,6 +135,10 @@ class _Agent(SimpleElasticAgent):
 def _preload() -> None:
     temporary = Path(tempfile.gettempdir())
     before = set(temporary.glob(_DYNAMO_CACHE))
+    # Older torch makes a folder as this loads, and removes it only on a clean exit.
+    tempfile.tempdir = os.environ[environment.TEMPORARY]
+    importlib.import_module("torch.distributed.nn.jit.instantiator")
+    tempfile.tempdir = None
     for module in _PRELOADED:
         importlib.import_module(module)
     for folder in set(temporary.glob(_DYNAMO_CACHE)) - before:
