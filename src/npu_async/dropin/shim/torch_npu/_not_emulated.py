@@ -70,8 +70,13 @@ def _defined_above(module: str, name: str) -> Any:
 
 
 def _test_helper(name: str, checkout: Path) -> Any:
-    folder = checkout.joinpath(*name.split(".")[:-1])
-    return importlib.machinery.PathFinder.find_spec(name, [str(folder)])
+    path = checkout.joinpath(*name.split("."))
+    if not path.is_dir():
+        return importlib.machinery.PathFinder.find_spec(name, [str(path.parent)])
+    # Its `__init__` is left out: that patches torch's test classes from a generated skip list.
+    package = importlib.machinery.ModuleSpec(name, None, is_package=True)
+    package.submodule_search_locations = [str(path)]
+    return package
 
 
 class MissingPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
