@@ -101,12 +101,28 @@ def error_suffix(module: Module, code: ErrCode, device: int = -1, rank: int = -1
 
 
 _TIME_AND_PID = re.compile(r"(?<=\[ERROR\] )[\d:-]{19} \(PID:\d+, ")
+_MAX_TEXT = 20_000
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
+
+def loggable(text: str) -> str:
+    """A program's text may be of any length, and may hold surrogates, which UTF-8 cannot."""
+    if len(text) > _MAX_TEXT:
+        half = _MAX_TEXT // 2
+        text = f"{text[:half]} [{len(text) - _MAX_TEXT:,} characters left out] {text[-half:]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return loggable(str(error))
+    except Exception:
+        return "<exception str() failed>"  # as Python's own traceback has it
 
 
 def repeatable_text(error: BaseException) -> str:
     """An exception's type and text, less what differs between two identical runs."""
-    return f"{type(error).__name__}: {_ADDRESS.sub('', _TIME_AND_PID.sub('(', str(error)))}"
+    return f"{type(error).__name__}: {_ADDRESS.sub('', _TIME_AND_PID.sub('(', message_of(error)))}"
 
 
 # Why a call failed, where a reader of the log needs to know.
@@ -117,6 +133,7 @@ Reason = Literal[
     "device-sync-timeout",
     "stream-sync-timeout",
     "port-in-use",
+    "same-device",
 ]
 
 
@@ -144,7 +161,7 @@ class Failure(Exception):
         self.reason = reason
         self.absent: tuple[int, ...] = ()  # the ranks that it waited for in vain
         self.memory: Any = None  # who held the device's, if it ran out
-        self.holder: int | None = None  # the rank whose process has the port
+        self.holder: int | None = None  # the rank that has the port, or another's device
 
     def as_raised(self, device: int, rank: int, compact: bool) -> Exception:
         if self.code is None or compact:

@@ -7,6 +7,7 @@ import anyio
 from typing_extensions import TypeVarTuple, Unpack
 
 from npu_async.engine.loop import new_event_loop
+from npu_async.events.tracebacks import with_users_frames
 from npu_async.faults.trial import Trial
 
 T = TypeVar("T")
@@ -17,7 +18,11 @@ def run(main: Callable[[Unpack[Ts]], Awaitable[T]], *args: Unpack[Ts]) -> T:
     """Like `anyio.run`, on virtual time."""
     trial = Trial.wanting_a_result()
     is_first = trial is not None and not trial.cluster_log.exists()
-    result = anyio.run(main, *args, backend_options={"loop_factory": new_event_loop})
+    try:
+        result = anyio.run(main, *args, backend_options={"loop_factory": new_event_loop})
+    except Exception as error:
+        with_users_frames(error)
+        raise
     if trial is not None and is_first and trial.cluster_log.exists():
         trial.record("main", result)
     return result

@@ -83,7 +83,9 @@ class RankClient:
 
     def check_reachable(self) -> None:
         if self.process.ended is not None:
-            raise asyncio.CancelledError if self.tasks.is_current() else self.process.death_error()
+            raise (
+                self.tasks.cancellation() if self.tasks.is_current() else self.process.death_error()
+            )
         if threading.get_ident() != self._thread or not self._loop.is_running():
             raise RuntimeError("call the runtime from its own event loop, not from another thread")
         if self.process.job.running is not None:
@@ -130,11 +132,12 @@ class RankClient:
     async def wait(self, call: Call, payload: Any = None) -> Any:
         pending = self.call(call, payload)
         try:
-            return await pending.result(self._loop)
+            await pending.finished(self._loop)
         except asyncio.CancelledError:
             if self.process.ended is None:
                 self.process.call(Abandon(call.seq), pending)
             raise
+        return pending.result()
 
     async def control(self, call: ControlCall) -> Any:
         held = _HELD.get({}).get(self)

@@ -12,6 +12,7 @@ from npu_async.engine.engine import wake
 from npu_async.errors import RankDeadError, RunError, repeatable_text
 from npu_async.events.inputs import ProcessExit, ProgramEnd, Synchronize
 from npu_async.events.source import raising_line
+from npu_async.events.tracebacks import with_users_frames
 from npu_async.hccl.comm import name_ranks
 
 _MAX_REPORT_LINES = 12
@@ -65,9 +66,11 @@ class Run:
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if not rank.alive:
                 raise asyncio.CancelledError from None
-            self._settle(rank, _as_reported(client, error), failed=True)
+            self._settle(rank, with_users_frames(_as_reported(client, error)), failed=True)
         except BaseException as error:  # such as pytest's outcomes: the caller's to deal with
-            client.process.job.engine.fail(error)
+            if rank.alive:
+                _as_reported(client, error)
+            client.process.job.engine.fail(with_users_frames(error))
             return
         else:
             client.call(ProgramEnd())

@@ -20,9 +20,9 @@ from npu_async.api.rank_client import RankClient
 from npu_async.api.torch_state import Modes, current_modes, running_with
 from npu_async.api.tracking import Tracker
 from npu_async.api.unsafe_guard import UnsafeGuard
-from npu_async.device.ops import Op
+from npu_async.device.ops import Halted, Op
 from npu_async.device.sharing import OTHER_SERVER, bad_handle
-from npu_async.errors import repeatable_text
+from npu_async.errors import loggable, repeatable_text
 from npu_async.events import inputs
 from npu_async.runtime.storage_calls import when_reached
 from npu_async.settings.limits import MICROSECOND, MILLISECOND, seconds_to_ns
@@ -150,7 +150,7 @@ class Stream:
         """
         if not callable(function) or inspect.iscoroutinefunction(function):
             raise TypeError(f"launch needs a plain function and its arguments, not {function!r}")
-        name = str(getattr(function, "__name__", type(function).__name__))
+        name = loggable(str(getattr(function, "__name__", type(function).__name__)))
         bound_to = getattr(function, "__self__", None)
         operands = (bound_to, *args) if isinstance(bound_to, torch.Tensor) else args
         everything = (*operands, *kwargs.values())
@@ -213,7 +213,9 @@ class Stream:
                         recorder.note(leaf, is_written=True)
             if recorder:
                 recorder.log(call)
-        except Exception as error:
+        except Halted:
+            raise
+        except BaseException as error:  # it is the program's, and must not end the stream's task
             is_bad_index = check is not None and check.bad_index is error
             client.call_from_kernel(inputs.KernelError(repeatable_text(error), is_bad_index), error)
         else:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import sys
 import types
 from collections.abc import Coroutine, Generator, Iterator
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from npu_async.api.torch_state import Modes, Rng, current_modes, switch_modes
+from npu_async.api.unwinding import Unwinding, frames_of
 
 T = TypeVar("T")
 _MAX_UNWIND_STEPS = 1_000
@@ -22,6 +24,8 @@ class RankTasks:
         self.rng = rng
         self.dead = False
         self.tasks: dict[asyncio.Future[Any], None] = {}
+        self.unwinding: Unwinding | None = None  # of the task that is running, once dead
+        self._refusals = 0
 
     def start(self, program: Coroutine[Any, Any, T], name: str) -> asyncio.Task[T]:
         context = contextvars.copy_context()
@@ -30,6 +34,13 @@ class RankTasks:
 
     def is_current(self) -> bool:
         return _OWNER.get(None) is self
+
+    def cancellation(self) -> asyncio.CancelledError:
+        """For a dead rank's call. A loop that retries it may never come to an await."""
+        self._refusals += 1
+        if self._refusals > _MAX_UNWIND_STEPS and self.unwinding is not None:
+            self.unwinding.begin_here()
+        return asyncio.CancelledError()
 
     def kill(self) -> None:
         self.dead = True
@@ -53,14 +64,17 @@ def _drive(owner: RankTasks, body: Coroutine[Any, Any, T], modes: Modes) -> Gene
                 _leave(guards)
                 switch_modes(outer, modes)
             try:
-                if unwind_steps > _MAX_UNWIND_STEPS:
-                    body.close()
-                    raise asyncio.CancelledError
+                if owner.dead:
+                    owner.unwinding = Unwinding(sys._getframe())
+                    if unwind_steps > _MAX_UNWIND_STEPS:
+                        owner.unwinding.begin(frames_of(body))
                 awaited = body.send(None) if thrown is None else body.throw(thrown)
             except StopIteration as returned:
                 return returned.value  # type: ignore[no-any-return]
             finally:
-                thrown = None
+                if owner.unwinding is not None:
+                    owner.unwinding.end()
+                thrown = owner.unwinding = None
                 owner.rng.swap_out(outer_rng)
                 del outer_rng  # 5 KiB for every waiting task
                 modes = current_modes()

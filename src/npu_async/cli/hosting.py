@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from npu_async.analysis.explain import Explainer
+from npu_async.analysis.explain.result import is_corrupted
 from npu_async.cli.render import printable
 from npu_async.cli.summary import Summary, summarise
 from npu_async.dropin.job.connection import Address
@@ -41,7 +42,8 @@ def host(
         result = trial.result()
     explanation = explainer.finish()
     is_wrong = not outcome.status and expected_result not in (None, result)
-    status = status or (RACE if explainer.has_races else WRONG_RESULT if is_wrong else 0)
+    status = status or RACE * explainer.has_races
+    status = status or WRONG_RESULT * (is_wrong or is_corrupted(explanation))
     summary = summarise(log, works, status, spec.log, explanation)
     told = [f"the result is {result}, but the scenario expects {expected_result}"] * is_wrong
     if status and (explanation.culprits or explanation.advice):

@@ -15,6 +15,7 @@ from npu_async import autoload
 from npu_async.analysis.latency import recovery_latencies
 from npu_async.cli import explore, render, run, upstream, views
 from npu_async.cli.render import printable
+from npu_async.errors import say
 from npu_async.settings.limits import MAX_RANKS
 
 app = typer.Typer(
@@ -142,5 +143,8 @@ def main() -> None:
     try:
         app()
     except npu.InputError as error:
-        print(f"npu-async: {error}", file=sys.stderr)
+        say(str(error))
+        sys.exit(2)
+    except OSError as error:  # such as a full disk
+        say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         sys.exit(2)

@@ -37,7 +37,7 @@ def run(
         list[str] | None, _option("SPEC", "Such as uce:rank=1,step=3,target=param. Repeatable.")
     ] = None,
     scenario: Annotated[Path | None, _option("FILE", "Faults in TOML.")] = None,
-    seed: Annotated[int, _option("S", "Chooses what a memory fault damages.")] = 0,
+    seed: Annotated[int, _option("S", "Chooses what a fault damages, and where a stop lands.")] = 0,
     log: Annotated[Path | None, _option("FILE", "Write the merged event log.")] = None,
     max_restarts: Annotated[int, _option("N", "Restart all ranks after a failure.", min=0)] = 0,
     keep_survivors: Annotated[
@@ -60,7 +60,7 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="End with a line of JSON.")] = False,
 ) -> None:
     """Run a torch_npu program, unmodified. Exit with its status, or 3 if a fault never fired."""
-    is_script = sys.argv[-len(words) - 1] != "--"
+    is_script = is_a_script(words)
     check_program(words[0], is_script)
     if nproc is None and (max_restarts or keep_survivors):
         raise npu.InputError("--max-restarts and --keep-survivors need --nproc")
@@ -104,6 +104,10 @@ def run(
     else:
         print("\n".join(f"npu-async: {line}" for line in summary.lines), file=sys.stderr)
     raise typer.Exit(summary.status)
+
+
+def is_a_script(words: list[str]) -> bool:
+    return sys.argv[-len(words) - 1] != "--"
 
 
 def prepare_environment(nproc: int | None) -> None:

@@ -58,12 +58,14 @@ class Pending(Struct, eq=False):
     value: Any = None
     error: Exception | None = None
 
-    async def result(self, loop: asyncio.AbstractEventLoop) -> Any:
+    async def finished(self, loop: asyncio.AbstractEventLoop) -> None:
         if self.done:
             await asyncio.sleep(0)
         else:
             self.future = asyncio.Future(loop=loop)
             await self.future
+
+    def result(self) -> Any:
         error, self.error = self.error, None
         if error is None:
             return self.value
@@ -146,6 +148,10 @@ class Host(Actor):
     def is_at_rest(self) -> bool:
         """Whether a call would go straight through."""
         return self._is_free() and not self._backlog and self._late_error is None
+
+    def wakes_before(self, when: int) -> bool:
+        waits = (call.wait for call in self._blocked if call.wait is not None)
+        return any(wait.until is not None and wait.until < when for wait in waits)
 
     def sleep(self, duration: int, what: str) -> Wait:
         return Wait(lambda: what, until=self.engine.now() + duration)

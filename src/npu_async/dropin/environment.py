@@ -17,6 +17,7 @@ NODE = "NPU_ASYNC_NODE"
 CHIP = "NPU_ASYNC_CHIP"
 DEVICES = "NPU_ASYNC_DEVICES"
 TEMPORARY = "NPU_ASYNC_TEMPORARY"
+HAS_FAULTS = "NPU_ASYNC_HAS_FAULTS"  # known before a process has joined the job
 SHIM_PATH = "NPU_ASYNC_SITE"  # npu_async.pth reads it
 MASK = "ASCEND_RT_VISIBLE_DEVICES"
 UPSTREAM = "NPU_ASYNC_UPSTREAM"  # a checkout, whose test helpers the emulated package lends
@@ -31,13 +32,14 @@ COMMAND = (
 SHIM = Path(__file__).with_name("shim")
 
 
-def enter_job(address: str, settings: RunSettings, library: Path) -> None:
+def enter_job(address: str, settings: RunSettings, library: Path, has_faults: bool) -> None:
     """From now on this process and its children find `torch_npu`, and through it the job."""
     own = [str(SHIM), str(set_up_machine(library.parent))]
     paths = [*own, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(paths))
     os.environ[SHIM_PATH] = os.pathsep.join(own)
     os.environ.update({JOB: address, CHIP: settings.chip, DEVICES: str(settings.devices)})
+    os.environ[HAS_FAULTS] = "1" * has_faults
     os.environ.setdefault(NODE, os.urandom(4).hex())
     sys.path[:0] = own
 

@@ -57,7 +57,7 @@ def install(
         )
     if environment.JOB not in os.environ:
         library = build()
-        environment.enter_job(_find_or_host(spec), spec.settings, library)
+        environment.enter_job(_find_or_host(spec), spec.settings, library, bool(spec.faults))
         os.environ[_INSTALLED] = _settings_of(spec)
     elif (spec.faults or spec.log) and os.environ.get(_INSTALLED) != _settings_of(spec):
         text = "this process is already part of a job, so install() leaves out its faults and log"

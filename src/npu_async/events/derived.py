@@ -21,7 +21,15 @@ class Notice(Event, tag="notice"):
 
 
 class FailedEarly(Event, tag="rank.failed_early"):
-    """The launcher saw a rank fail that had not used a device."""
+    """A rank has failed that had not used a device. Only the rank itself can give the `error`."""
+
+    status: int
+    error: str | None = None
+    source: str | None = None
+
+
+class RankFailed(Event, tag="rank.failed"):
+    """The launcher saw a rank fail that had used a device."""
 
     status: int
 
@@ -57,7 +65,7 @@ class HostRaised(Event, tag="host.raised"):
     reason: Reason | None = None
     absent: tuple[int, ...] = ()  # ranks that did not connect; only the first to give up says
     memory: MemoryHolders | None = None
-    holder: int | None = None  # the rank whose process has the port
+    holder: int | None = None  # the rank that has the port, or another's device
 
 
 class KernelEnded(Routine, tag="kernel.ended"):

@@ -111,6 +111,50 @@ class Note(Call, tag="call.note"):
     text: str
 
 
+class Landed(Call, tag="fault.landed"):
+    """Where a fault's error, or the stop that followed it, met a script's rank."""
+
+    _routine: ClassVar[bool] = False
+
+    fault: int
+    ops: int | None  # how many its host had issued past the fault's point; None if it was before
+
+
+class Phase(Call, tag="call.phase"):
+    """For `explore`: the part of a training step that a script enters."""
+
+    name: str
+
+
+class Threads(Call, tag="call.threads"):
+    """Where each of a script's threads was when the clock skipped, by its name."""
+
+    _routine: ClassVar[bool] = False
+
+    sources: dict[str, str]
+
+
+class Weights(Call, tag="call.weights"):
+    """Checksums of an optimizer's tensors. A key is "N", "N.grad" or "N.STATE", for parameter N."""
+
+    optimizer: str  # the same on each rank that has one like it
+    moment: str  # "step", "resumed" for the first step after a restart, or "end"
+    step: int
+    checksums: dict[str, int]  # 0 stands for all zeros
+    names: tuple[str, ...] = ()  # of the parameters, at its first step
+
+
+class DamageKept(Call, tag="call.damage_kept"):
+    """Bytes that a fault damaged, or what a step made of them, have reached a result."""
+
+    has_source: ClassVar[bool] = True
+    _routine: ClassVar[bool] = False
+
+    tensor: str
+    result: str  # "weights" or "checkpoint"
+    is_certain: bool  # or else a copy from a replica may have undone it
+
+
 class Mstx(Call, tag="call.mstx"):
     action: str  # "mark", or a range's "start" or "end"
     message: str
@@ -361,6 +405,7 @@ class Collective(Call, tag="call.collective"):
     output_splits: tuple[int, ...] = ()
     peers: tuple[int, ...] = ()  # one for each input (sent), then one for each output (received)
     spans_devices: bool = False
+    thread: str | None = None  # in a script, if it is neither the main one nor autograd's
 
 
 class WaitWork(CallOnOp, tag="call.wait_work"):

@@ -1,11 +1,15 @@
 """Reads a log file back into typed events."""
 
 import functools
+import gzip
 import io
 import operator
+import re
 import warnings
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -16,6 +20,9 @@ from npu_async.settings.encoding import encoding_of
 from npu_async.settings.limits import MAX_LOG_LINE_BYTES
 
 _DECODER = msgspec.json.Decoder(functools.reduce(operator.or_, EVENT_TYPES.values()))
+_GZIP = b"\x1f\x8b"
+_LONG_NUMBER = re.compile(r"\d{21}")
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 
 class _Header(msgspec.Struct):
@@ -47,11 +54,9 @@ class LogReader:
             try:
                 event = self._decode(text)
             except InputError:
-                message = f"{self.path}:{self.line}: the last line is cut short; read up to there"
                 if not _is_cut(text) or next(lines, None) is not None:
                     raise
-                self.cut_short = True
-                warnings.warn(message, stacklevel=2)
+                self._note_cut("the last line is cut short")
                 return
             if isinstance(event, RunStart):
                 raise self.error("a second run.start; a log holds one run")
@@ -59,19 +64,26 @@ class LogReader:
 
     def _lines(self) -> Iterator[str]:
         try:
-            with self.path.open("rb") as raw:
+            with self.path.open("rb") as stored:
+                raw: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == _GZIP else stored
                 # A cut can fall inside a character; bad bytes elsewhere fail as bad JSON.
-                encoding = encoding_of(raw.peek(2))
-                with io.TextIOWrapper(raw, encoding, errors="replace") as file:
+                with io.TextIOWrapper(raw, encoding_of(raw.peek(2)), errors="replace") as file:
                     while text := file.readline(MAX_LOG_LINE_BYTES + 1):
                         self.line += 1
+                        text = text.rstrip("\0")  # what a crash leaves of blocks not yet written
                         if len(text) > MAX_LOG_LINE_BYTES:
                             limit = MAX_LOG_LINE_BYTES >> 20
                             raise self.error(f"the line is longer than the limit of {limit} MiB")
-                        if not text.isspace():
+                        if text and not text.isspace():
                             yield text
-        except OSError as error:
-            raise InputError(f"{self.path}: {error.strerror}") from None
+        except EOFError:
+            self._note_cut("the compressed file is cut short")
+        except (OSError, zlib.error) as error:
+            raise InputError(f"{self.path}: {getattr(error, 'strerror', None) or error}") from None
+
+    def _note_cut(self, problem: str) -> None:
+        self.cut_short = True
+        warnings.warn(f"{self.path}:{self.line}: {problem}; read up to there", stacklevel=3)
 
     def _check_header(self, text: str) -> None:
         try:
@@ -92,13 +104,15 @@ class LogReader:
             raise self.error("the line is nested too deeply") from None
         if event.seq < 0 or event.t_ns < 0:
             raise self.error("every event needs `seq` and `t_ns`, of 0 or more")
+        if _LONG_NUMBER.search(text) and _LONG_NUMBER.search(_STRING.sub("", text)):
+            raise self.error("a number has more than the limit of 20 digits")
         return event
 
 
 def _is_cut(text: str) -> bool:
     """Whether it begins as an event does, but is not whole JSON."""
     try:
-        msgspec.json.decode(text)
+        msgspec.json.decode(text, type=msgspec.Raw)
     except (msgspec.DecodeError, RecursionError):
         return text.startswith("{")
     return False

@@ -1,5 +1,6 @@
 """Where logged events go: the loggers that structlog wraps."""
 
+import contextlib
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -58,9 +59,16 @@ class FileSink:
     def flush(self) -> None:
         if self._buffer:
             lines, self._buffer = self._buffer, bytearray()
-            self._file.write(lines)
-            self._file.flush()
+            try:
+                self._file.write(lines)
+                self._file.flush()
+            except OSError as error:
+                error.filename = str(self.path)
+                raise
 
     def close(self) -> None:
-        with self._file:
+        try:
             self.flush()
+        finally:
+            with contextlib.suppress(OSError):  # it tries a write again that has been reported
+                self._file.close()

@@ -62,3 +62,8 @@ def _waiting_in_backward() -> FrameType | None:
 
 def raising_line(error: BaseException) -> str | None:
     return _best(reversed(list(walk_tb(error.__traceback__))))
+
+
+def line_of(frame: FrameType | None) -> str | None:
+    """Where another thread is in the program."""
+    return _best(_outwards(frame))

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, get_args
 
 from npu_async.errors import InputError
+from npu_async.faults.landing import check_landing
 from npu_async.settings.limits import MAX_RANKS, MAX_SPEC_CHARS, seconds_to_ns
 
 Kind = Literal[
@@ -67,6 +68,7 @@ class Fault:
     seconds: float | None = None
     code: int | None = None
     failed_polls: int | None = None
+    landing: str | None = None
 
     def __post_init__(self) -> None:
         _choose("kind", self.kind, get_args(Kind))
@@ -86,6 +88,8 @@ class Fault:
             )
         if self.kind == "delay" and self.seconds is None:
             raise InputError("say how long a delay lasts, with seconds=S")
+        if self.landing is not None and triggers[0] in ("at", "call"):
+            raise InputError(f"a landing counts from an op, collective or step, not {triggers[0]}")
         if self.peer == self.rank:
             raise InputError("a link needs two ends, but peer equals rank")
         if self.kind == "bitflip" and self.target in ("temp", "outside"):
@@ -160,6 +164,8 @@ def _check_value(key: str, value: object) -> None:
         if type(value) is not int or not low <= value <= high:
             upto = "" if high == _MAX_COUNT else f" to {high}"
             raise InputError(f"{key} must be a whole number from {low}{upto}, not {value!r}")
+    elif key == "landing":
+        check_landing(value)
     else:
         _choose(key, value, get_args(Target if key == "target" else CallName))
 

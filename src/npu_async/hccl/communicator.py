@@ -7,7 +7,6 @@ from typing import Protocol
 
 from npu_async.engine.actor import Actor
 from npu_async.engine.engine import Engine, Timer
-from npu_async.errors import HcclResult
 from npu_async.events.base import Event
 from npu_async.events.derived import Notice
 from npu_async.hccl import cost, matching, work_update
@@ -113,9 +112,7 @@ class Communicator(Actor):
                 self._arrive(message)
             case _Connected():
                 members = [self._members[rank] for rank in self.ranks if rank in self._members]
-                clash = matching.shared_device(members)
-                invalid = Refusal(HcclResult.PARA, f"EI0004: The ranks are invalid: {clash}")
-                refusal = invalid if clash else self._fabric.bind_ports(members)
+                refusal = matching.shared_device(members) or self._fabric.bind_ports(members)
                 nodes = {m.log.rank: m.physical_device[0] for m in members if m.physical_device}
                 self._fabric.topology.place(nodes)
                 self._levels = self._fabric.levels(self.ranks)

@@ -46,8 +46,7 @@ def connect(
     if refusal := comm.connected.value:
         comm.destroy("failed", cause)
         failure = _not_created(refusal.result, refusal.text, cause)
-        if refusal.holder is not None:
-            failure.reason, failure.holder = "port-in-use", refusal.holder
+        failure.reason, failure.holder = refusal.reason, refusal.holder
         raise failure
     comm.in_use = True
 

@@ -89,7 +89,7 @@ class Fabric(BaseFabric):
             for other in self._ports[member.physical_device]:
                 if other.log is not member.log:
                     text = "EJ0003: Failed to bind the IP port. Reason: it has been bound already"
-                    return Refusal(HcclResult.UNAVAIL, text, other.log.rank)
+                    return Refusal(HcclResult.UNAVAIL, text, other.log.rank, "port-in-use")
         for member in binding:
             self._ports[member.physical_device].add(member)
         return None

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from npu_async.errors import HcclResult
 from npu_async.hccl.comm import Comm
 from npu_async.hccl.dtypes import hccl_type
 from npu_async.hccl.lowering import Primitive
 from npu_async.hccl.work import Work
+from npu_async.hccl.work_update import Refusal
 
 
 def _on_the_wire(primitive: Primitive) -> Primitive:
@@ -53,15 +55,16 @@ def message_mismatch(sender: Work, send: int, receiver: Work, receive: int) -> s
     return f"{_describe(sender, [sent])}, but {_describe(receiver, [wanted])}"
 
 
-def shared_device(members: Sequence[Comm]) -> str | None:
+def shared_device(members: Sequence[Comm]) -> Refusal | None:
     users: dict[object, Comm] = {}
     for member in members:
         if (
             member.physical_device
             and (first := users.setdefault(member.physical_device, member)) is not member
         ):
-            return (
-                f"ranks {first.log.rank} and {member.log.rank} have the same physical device ID "
-                f"{member.physical_device[1]}"
+            text = (
+                f"EI0004: The ranks are invalid: ranks {first.log.rank} and {member.log.rank} "
+                f"have the same physical device ID {member.physical_device[1]}"
             )
+            return Refusal(HcclResult.PARA, text, member.log.rank, "same-device")
     return None

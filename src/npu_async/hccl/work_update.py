@@ -2,7 +2,7 @@
 
 import msgspec
 
-from npu_async.errors import HcclResult
+from npu_async.errors import HcclResult, Reason
 from npu_async.events.base import Event
 
 
@@ -39,4 +39,5 @@ class Refusal(msgspec.Struct, array_like=True):
 
     result: HcclResult
     text: str
-    holder: int | None = None  # the rank whose process has the port
+    holder: int | None = None  # the rank that has the port, or another's device
+    reason: Reason | None = None

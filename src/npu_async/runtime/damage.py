@@ -1,6 +1,7 @@
 """What a memory fault does to the bytes."""
 
 import random
+from dataclasses import dataclass
 
 import torch
 
@@ -46,6 +47,34 @@ def flip_bit(allocator: Allocator, allocation: Allocation, rng: random.Random) -
     offset = min(nbytes, (rng.randrange(elements) + 1) * allocation.itemsize) - 1
     _xor(allocation, offset, [1 << rng.randrange(6)])
     return Range(address_of(allocator, allocation) + offset, 1)
+
+
+@dataclass(eq=False)
+class Damage:
+    """Damaged bytes, with those around them: one byte alone could come back by chance."""
+
+    tensor: str | None
+    address: int  # in the host's memory
+    window: torch.Tensor
+    pattern: bytes
+
+    @property
+    def is_unrepaired(self) -> bool:
+        return self.window.numpy().tobytes() == self.pattern
+
+    def lies_in(self, on_host: torch.Tensor) -> bool:
+        return 0 <= self.address - on_host.data_ptr() < on_host.nbytes
+
+
+def remember(
+    allocator: Allocator, allocation: Allocation, span: Range, tensor: str | None
+) -> list[Damage]:
+    """Nothing in a replay, which has no bytes."""
+    offset = span.address - address_of(allocator, allocation)
+    start = offset - offset % _BAD_BYTES
+    if (window := _bytes_of(allocation, start, _BAD_BYTES)) is None:
+        return []
+    return [Damage(tensor, window.data_ptr() + offset - start, window, window.numpy().tobytes())]
 
 
 def unoccupied(allocator: Allocator, target: str | None) -> Range:

@@ -223,6 +223,16 @@ def _set_unsafe_check(process: Process, call: inputs.SetUnsafeCheck, _: None) ->
     process.unsafe.check_enabled = call.enabled
 
 
+_ONLY_LOGGED = (
+    inputs.Access,
+    inputs.DamageKept,
+    inputs.FirstUse,
+    inputs.Landed,
+    inputs.Mstx,
+    inputs.Phase,
+    inputs.Threads,
+    inputs.Weights,
+)
 HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.Allocate: _allocate,
     inputs.Label: _label,
@@ -238,10 +248,8 @@ HANDLERS: dict[type[inputs.Call], Handler] = {
     ),
     inputs.Launch: _launch,
     inputs.Launches: _launches,
-    inputs.Access: lambda *_: None,
-    inputs.FirstUse: lambda *_: None,
+    **dict.fromkeys(_ONLY_LOGGED, lambda *_: None),
     inputs.Note: lambda process, call, _: process.log.emit(Notice(call.text), call),
-    inputs.Mstx: lambda *_: None,
     inputs.KernelStep: _kernel_step,
     inputs.KernelError: _kernel_error,
     inputs.RecordEvent: _record_event,

@@ -37,7 +37,7 @@ _DRIVER_CODES = {
     "aicore": errors.AICORE,
 }
 # These act when the host makes the call. The rest ride with the op until its stream reaches it.
-_HOST_KINDS = ("delay", "oom")
+HOST_KINDS = ("delay", "oom")
 _HALTING_KINDS = (*_DRIVER_CODES, "hang", "kill")
 
 
@@ -72,8 +72,9 @@ class Injector:
         self._process = process
         self._job = process.job
         self._log = process.log
-        self._counts = {Kernel: 0, Work: 0}
-        self._steps = 0
+        self.counts = {Kernel: 0, Work: 0}  # that the host has issued
+        self.steps = 0  # that the device has reached
+        self.damaged: list[damage.Damage] = []  # kept only for a script
         self._carriers: dict[Armed, Op] = {}
         self._awaiting_collective: set[Armed] = set()
         self._hang_next: Fault | None = None
@@ -81,24 +82,24 @@ class Injector:
         self._async_errors: list[tuple[Fault, Event]] = []  # waiting for a communicator
 
     def on_issue(self, op: Kernel | Work) -> Steps:
-        op.number = self._counts[type(op)] = self._counts[type(op)] + 1
+        op.number = self.counts[type(op)] = self.counts[type(op)] + 1
         for armed in tuple(self._job.plan.waiting.get(self._log.rank, ())):
             count = _count_for(armed.fault, op)
-            if count is not None and count <= op.number and armed.fault.kind in _HOST_KINDS:
+            if count is not None and count <= op.number and armed.fault.kind in HOST_KINDS:
                 yield from self._fire_on_host(self._claim(armed.__eq__), op.request)
             elif count == op.number:
                 self._carriers[armed] = op
         self.check_memory(1)
 
     def count_launches(self, count: int) -> None:
-        self._counts[Kernel] += count
+        self.counts[Kernel] += count
 
     def launches_before_fault(self) -> int:
         if self._hang_next is not None or self._oom is not None:
             return 0
         waiting = self._job.plan.waiting.get(self._log.rank, ())
         first = min((armed.fault.op for armed in waiting if armed.fault.op), default=sys.maxsize)
-        return max(0, first - 1 - self._counts[Kernel])
+        return max(0, first - 1 - self.counts[Kernel])
 
     def may_begin(self, op: Op) -> bool:
         if self._process.ended is not None:
@@ -116,8 +117,8 @@ class Injector:
         return not halted
 
     def on_step(self, kernel: Kernel, cause: Event) -> None:
-        self._steps += 1
-        due = self._claim(lambda armed: 0 < (armed.fault.step or 0) <= self._steps)
+        self.steps += 1
+        due = self._claim(lambda armed: 0 < (armed.fault.step or 0) <= self.steps)
         if sum(self._fire(armed, cause, kernel) for armed in due):
             raise Halted
 
@@ -150,7 +151,7 @@ class Injector:
     def _rides_on(self, armed: Armed, op: Op) -> bool:
         """If its own op was dropped unrun, a fault takes the next."""
         count = _count_for(armed.fault, op)
-        if count is None or count > op.number or armed.fault.kind in _HOST_KINDS:
+        if count is None or count > op.number or armed.fault.kind in HOST_KINDS:
             return False
         carrier = self._carriers.get(armed, op)
         return carrier is op or carrier.done
@@ -246,6 +247,8 @@ class Injector:
             self._job.engine.fail(InputError(f"fault '{fault}': {text}"))
             return None
         event.address, event.nbytes = span
+        if allocation is not None and self._process.host.threaded:
+            self.damaged += damage.remember(allocator, allocation, span, event.tensor)
         return span
 
     def _choose_allocation(

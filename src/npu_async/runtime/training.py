@@ -39,11 +39,7 @@ def named_tensors(
 ) -> Iterator[Named]:
     """May run beside the program's threads, so it only copies containers and reads attributes."""
     modules, optimizers = list(modules), list(optimizers)
-    names = _parameter_names(modules)
-    for optimizer in optimizers:
-        for index, group in enumerate(tuple(optimizer.param_groups)):
-            for place, parameter in enumerate(tuple(group["params"])):
-                names.setdefault(parameter, f"param_groups[{index}][{place}]")
+    names = parameter_names(modules, optimizers)
     for parameter, name in names.items():
         yield from _named(parameter, "param", name)
         if parameter.is_leaf:
@@ -54,6 +50,17 @@ def named_tensors(
         yield from _gradient_buffers(
             holder, "optimizer" if isinstance(holder, dict) else type(holder).__name__
         )
+
+
+def parameter_names(
+    modules: list[torch.nn.Module], optimizers: Iterable[torch.optim.Optimizer]
+) -> dict[torch.Tensor, str]:
+    names = _names_in(modules)
+    for optimizer in optimizers:
+        for index, group in enumerate(tuple(optimizer.param_groups)):
+            for place, parameter in enumerate(tuple(group["params"])):
+                names.setdefault(parameter, f"param_groups[{index}][{place}]")
+    return names
 
 
 def optimizer_state(
@@ -103,7 +110,7 @@ def _children(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
     return [(name, child) for name, child in items if child is not None]
 
 
-def _parameter_names(modules: list[torch.nn.Module]) -> dict[torch.Tensor, str]:
+def _names_in(modules: list[torch.nn.Module]) -> dict[torch.Tensor, str]:
     """As the outermost module's `named_parameters` gives them."""
     inner = {id(child) for module in modules for _, child in _children(module)}
     pending = [("", each) for each in sorted(modules, key=lambda each: id(each) in inner)][::-1]

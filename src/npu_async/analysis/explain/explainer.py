@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from npu_async.analysis.explain.ending import ending_of
 from npu_async.analysis.explain.incidents import Incidents
 from npu_async.analysis.explain.meetings import Meetings
 from npu_async.analysis.explain.old_logs import with_facts
@@ -13,6 +14,7 @@ from npu_async.analysis.explain.ranks import MESSAGES, Issued, Process
 from npu_async.analysis.explain.recovery import ADVICE, RecoverySteps
 from npu_async.analysis.explain.resources import out_of_memory, port_in_use
 from npu_async.analysis.explain.result import Explanation, Finding, duration, ranks_named
+from npu_async.analysis.explain.weights import WeightsCheck
 from npu_async.checks.races import Race, RaceDetector
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event, RunSettings, RunStart
@@ -24,7 +26,13 @@ _WORLD = "0"
 _MAX_NOTES = 100
 _UNFINISHED = "the log has no end, so a rank that is missing in it may have come a moment later"
 # These say what the emulator knows, and not what a rank did.
-_UNSEEN = (inputs.FaultArmed, derived.FaultInjected, derived.WorkBlocked, derived.RankRecovered)
+_UNSEEN = (
+    inputs.FaultArmed,
+    inputs.Landed,
+    derived.FaultInjected,
+    derived.WorkBlocked,
+    derived.RankRecovered,
+)
 _RARE_BUT_ROUTINE = (inputs.ProgramEnd, derived.CommCreated, derived.CommDestroyed)
 
 
@@ -43,6 +51,9 @@ class Explainer:
         self._processes: dict[tuple[int | None, int | None], Process] = {}
         self._meetings = Meetings()
         self._incidents = Incidents(self._latest, self._meetings)
+        self._incidents.notes_of = self._notes_of
+        self._weights = WeightsCheck()
+        self._abort: str | None = None
         self._races: RaceDetector | None = None
         self._notes: defaultdict[str, list[int]] = defaultdict(list)
         self._status = self._skipped_ns = self._now = 0
@@ -61,6 +72,8 @@ class Explainer:
             inputs.NewGroup: self._new_group,
             inputs.DestroyGroup: self._destroy_group,
             inputs.SetEnvironment: self._set_environment,
+            inputs.SetMemoryFraction: self._set_memory_fraction,
+            **dict.fromkeys((inputs.Weights, inputs.DamageKept), self._weighed),
         }
 
     @property
@@ -92,9 +105,13 @@ class Explainer:
         if not self._is_closed:
             incidents.unfinished(self._last)
             self._notes[_UNFINISHED] += []
-        findings = [incident.conclude() for incident in incidents.all]
+        real = (each for each in incidents.all if self._status or not each.is_own_word)
+        findings = [incident.conclude() for incident in real]
         has_failed = bool(self._status) or any(map(_has_failed, self._latest.values()))
-        recovered = bool(findings) and not has_failed and self._is_back_in_service()
+        is_back = bool(findings) and not has_failed and self._is_back_in_service()
+        corrupted = self._weights.findings({rank for each in findings for rank in each.culprits})
+        findings += corrupted
+        ending = ending_of(self._latest.values(), findings, self._abort, has_failed)
         findings += _race_findings(self._races.races if self._races else [])
         if not findings and self._status:
             text = f"the program failed (status {self._status}) over nothing that a device saw"
@@ -102,10 +119,11 @@ class Explainer:
         return Explanation(
             findings[0].verdict if findings else "ok",
             tuple(sorted({rank for finding in findings for rank in finding.culprits})),
-            recovered,
+            is_back and not corrupted,
             tuple(findings),
-            self._advice(has_failed=not recovered),
+            (*self._advice(has_failed=not is_back), *self._weights.advice),
             self._all_notes(),
+            ending,
         )
 
     def _is_back_in_service(self) -> bool:
@@ -158,9 +176,12 @@ class Explainer:
                 self._note(event)
             case derived.FailedEarly():
                 self._incidents.failed_early(event)
+            case derived.RankFailed(rank=int(rank)) if rank in self._latest:
+                self._incidents.failed(self._latest[rank], event)
             case derived.TimeSkipped():
                 self._skipped_ns += event.skipped_ns
             case inputs.RunAbort():
+                self._abort = event.reason
                 self._incidents.aborted(event)
             case inputs.RunClose():
                 self._status, self._is_closed = event.status, True
@@ -187,6 +208,17 @@ class Explainer:
         if len(self._notes) < _MAX_NOTES or notice.text in self._notes:
             self._notes[notice.text] += [] if notice.rank is None else [notice.rank]
 
+    def _notes_of(self, rank: int) -> list[str]:
+        """The last few, which may name a setting that its error comes from."""
+        return [text for text, ranks in self._notes.items() if rank in ranks][-2:]
+
+    def _weighed(self, process: Process, event: inputs.Weights | inputs.DamageKept) -> None:
+        self._weights.see(process.rank, event)
+
+    @staticmethod
+    def _set_memory_fraction(process: Process, call: inputs.SetMemoryFraction) -> None:
+        process.memory_fraction = call.fraction
+
     def _rare(self, process: Process, event: Event) -> None:
         self._now = event.t_ns
         if isinstance(event, derived.HostRaised):
@@ -196,9 +228,15 @@ class Explainer:
         elif isinstance(event, inputs.StopDevice):
             self._meetings.forget()
         elif isinstance(event, derived.HostRaised) and event.reason == "out-of-memory":
-            self._note(derived.Notice(out_of_memory(event.memory), rank=process.rank))
+            self._note(
+                derived.Notice(
+                    out_of_memory(event.memory, process.memory_fraction), rank=process.rank
+                )
+            )
         elif isinstance(event, derived.HostRaised) and event.reason == "port-in-use":
             self._note(derived.Notice(port_in_use(event.holder), rank=process.rank))
+        elif isinstance(event, inputs.Threads):
+            process.threads = event.sources
         elif isinstance(event, inputs.SetOpTimeout):
             process.op_timeout_ns = event.timeout_ns
         self._incidents.see(process, event)
@@ -221,6 +259,7 @@ class Explainer:
     def _issued(process: Process, call: inputs.Launch | inputs.Collective) -> None:
         process.pending[call.op] = Issued(call)
         process.last_issued = call
+        process.first_used.setdefault(call.group, call.seq)
         if process.recovery.is_watching:
             process.recovery.see(call)
 
@@ -239,6 +278,7 @@ class Explainer:
     @staticmethod
     def _new_group(process: Process, call: inputs.NewGroup) -> None:
         process.groups[call.group], process.timeouts_ns[call.group] = call.ranks, call.timeout_ns
+        process.made[call.group] = call.seq
 
     @staticmethod
     def _destroy_group(process: Process, call: inputs.DestroyGroup) -> None:

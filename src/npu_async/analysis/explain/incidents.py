@@ -1,10 +1,11 @@
 """Tells root causes from their consequences, event by event."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from npu_async import errors
+from npu_async.analysis.explain import timers
 from npu_async.analysis.explain.meetings import Meetings, mismatch
 from npu_async.analysis.explain.ranks import Process, at
 from npu_async.analysis.explain.result import (
@@ -18,13 +19,18 @@ from npu_async.analysis.explain.result import (
 from npu_async.analysis.explain.stalls import Stall
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event
-from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT, read_settings
+from npu_async.settings.environment import read_settings
 from npu_async.settings.limits import SECOND
 
 _MAX_INCIDENTS = 1000
 _MAX_STEPS = 64
 _LONG_WAIT = SECOND  # a stop or a kill that ends a shorter one is no sign of a hang
+_SIGNALLED = 128
 _CONNECT_SLACK = 5  # seconds
+_OWN_DEVICE = (
+    "call torch.npu.set_device with the local rank, or give each rank an "
+    "ASCEND_RT_VISIBLE_DEVICES of its own"
+)
 _CAN_RECUR = re.compile(r"(?<=time us=)\d+|(?<=ran for )\d+|\[Rank \d+\] ")
 
 
@@ -34,6 +40,8 @@ class Incident:
     finding: Finding
     stall: Stall | None = None  # gives the finding, once the log has been read
     is_only_lost: bool = False
+    lost_rank: int | None = None  # whose silent end was the first sign
+    is_own_word: bool = False  # of a process that may only be a rank's helper
     times: dict[str, dict[int, int]] = field(default_factory=dict)  # by step and rank
     stages: set[tuple[int, str]] = field(default_factory=set)
 
@@ -53,18 +61,19 @@ class Incidents:
         self.open: Incident | None = None
         self.timed_out: set[Process] = set()
         self.is_timer_the_last_word = False  # no restart has come since one fired
+        self.notes_of: Callable[[int], list[str]] = lambda _: []
         self._processes = processes
         self._meetings = meetings
 
     def see(self, process: Process, event: Event) -> None:
         match event:
             case derived.DeviceFailed(code=code) if code in errors.TIMEOUTS:
-                self._time_out(process, event, _device_timer(process, code))
+                self._time_out(process, event, timers.device_timer(process, code))
                 self._step(event, "timer", f"the device gave up waiting (error {code})")
             case derived.DeviceFailed():
                 self._device_fault(process, event)
             case derived.WatchdogTimeout():
-                self._time_out(process, event, _watchdog_timer(process, event.group))
+                self._time_out(process, event, timers.watchdog_timer(process, event.group))
                 self._step(event, "timer", "the watchdog timed out")
             case derived.CommMismatch() if self.open is None:
                 if found := mismatch(self._processes, process, event.group, self._meetings):
@@ -80,6 +89,7 @@ class Incidents:
                 finding = self._root(process, event, "error", f"raised {first_words(text)}")
                 finding.details[:] = [f"raised{at(event.source)}"] * bool(event.source)
                 finding.sources[:] = filter(None, [event.source])
+                finding.details += self.notes_of(process.rank)
             case inputs.StopDevice():
                 self._look_for_a_hang([process], event)
             case derived.DeviceStopped():
@@ -97,9 +107,32 @@ class Incidents:
             self._add(abort, Finding("error", [], abort.t_ns, first_words(abort.reason)))
 
     def failed_early(self, event: derived.FailedEarly) -> None:
+        rank = event.rank or 0
         if self.open is None:
-            text = f"rank {event.rank} exited with status {event.status} before it used a device"
-            self._add(event, Finding("error", [event.rank or 0], event.t_ns, text))
+            what = (
+                f"raised {first_words(event.error)}"
+                if event.error
+                else f"exited with status {event.status}"
+            )
+            finding = Finding(
+                "error", [rank], event.t_ns, f"rank {rank} {what} before it used a device"
+            )
+            finding.sources += filter(None, [event.source])
+            finding.details += [f"raised{at(each)}" for each in finding.sources] + self.notes_of(
+                rank
+            )
+            self._add(event, finding).is_own_word = event.error is not None
+        elif event.error is None and rank in self.open.finding.culprits:
+            self.open.is_own_word = False
+
+    def failed(self, process: Process, event: derived.RankFailed) -> None:
+        """A signal from outside has ended the first rank to fail, whatever it was waiting for."""
+        process.exit_status, incident = event.status, self.open
+        if incident and incident.lost_rank == process.rank and event.status > _SIGNALLED:
+            number = event.status - _SIGNALLED
+            text = f"rank {process.rank} was ended by signal {number}, from outside the job"
+            incident.stall, incident.is_only_lost = None, False
+            incident.finding = Finding("dead", [process.rank], incident.finding.t_ns, text)
 
     def unfinished(self, last: Event) -> None:
         """The job is still running, or was killed with its log."""
@@ -132,7 +165,8 @@ class Incidents:
     ) -> Finding:
         """With `merges`, another rank's report of the same fault is no new one."""
         same = self.open.finding if self.open and merges else None
-        if same is not None and same.verdict == verdict:
+        is_new_round = self.open is not None and (process.rank, "restart") in self.open.stages
+        if same is not None and same.verdict == verdict and not is_new_round:
             same.culprits = sorted({*same.culprits, process.rank})
             return same
         finding = Finding(verdict, [process.rank], event.t_ns, f"rank {process.rank} {text}")
@@ -158,13 +192,20 @@ class Incidents:
         if raised.reason in ("connect-timeout", "root-info-timeout"):
             self._not_connected(process, raised)
         elif raised.reason in ("device-sync-timeout", "stream-sync-timeout"):
-            self._time_out(process, raised, _sync_timer(process, raised.reason))
+            self._time_out(process, raised, timers.sync_timer(process, raised.reason))
+        elif raised.reason == "same-device" and self.open is None:
+            text = f"rank {raised.holder} uses the same device as another of its group"
+            finding = Finding("error", [raised.holder or 0], raised.t_ns, text, [_OWN_DEVICE])
+            self._add(raised, finding)
         self._step(raised, "symptom", f"{raised.call} raised {first_words(raised.error)}")
 
     def _not_connected(self, process: Process, raised: derived.HostRaised) -> None:
         op = next((e for e in process.pending.values() if e.call.group is not None), None)
         group = op.call.group if op else None
-        timer, absent = _group_timer(process, group), list(process.partners(op)[:1] if op else ())
+        timer, absent = (
+            timers.group_timer(process, group),
+            list(process.partners(op)[:1] if op else ()),
+        )
         limit = timer.seconds or 0
         if raised.reason == "connect-timeout":
             limit = read_settings(process.env).connect_timeout / SECOND
@@ -183,20 +224,29 @@ class Incidents:
         if died.reason == "killed":
             self._root(process, died, "dead", "was killed")
         elif died.reason == "lost" and self.open is None:
-            left = [each.rank for each in self._processes.values() if each.has_returned]
-            # A launcher ends the others at once when one rank exits with an error.
-            self._look_for_a_hang(self._processes.values(), died, 0 if left else _LONG_WAIT)
-            if self.open is None and process.groups and not process.has_returned:
-                finding = self._root(process, died, "dead", "ended without a word, as on a signal")
-                if left:
-                    text = "had exited before; if that was a failure, the launcher ended the rest"
-                    finding.details.append(f"{ranks_named(left)} {text}")
-                if unseen := process.unseen_partners(self._processes):
-                    text = "had not used a device; if one had failed, the launcher ended the rest"
-                    finding.details.append(f"{ranks_named(unseen)} {text}")
-                self.all[-1].is_only_lost = True
+            self._lost(process, died)
         if died.reason in ("watchdog", "lost", "exception"):
             self._step(died, "symptom", f"died ({died.reason})")
+
+    def _lost(self, process: Process, died: derived.RankDied) -> None:
+        """A launcher ends the others at once when one rank exits with an error."""
+        left = [each for each in self._processes.values() if each.has_returned]
+        waited = 0 if left else _LONG_WAIT
+        self._look_for_a_hang(self._processes.values(), died, waited, is_cut_short=bool(left))
+        failed = next((each for each in left if each.exit_status), None)
+        if self.open is None and failed is not None:
+            self._root(failed, died, "error", f"exited with status {failed.exit_status}")
+        elif self.open is None and process.groups and not process.has_returned:
+            finding = self._root(process, died, "dead", "ended without a word, as on a signal")
+            if left:
+                text = "had exited before; if that was a failure, the launcher ended the rest"
+                finding.details.append(f"{ranks_named(each.rank for each in left)} {text}")
+            if unseen := process.unseen_partners(self._processes):
+                text = "had not used a device; if one had failed, the launcher ended the rest"
+                finding.details.append(f"{ranks_named(unseen)} {text}")
+            self.all[-1].is_only_lost = True
+        if self.open is not None and failed is None:
+            self.open.lost_rank = process.rank
 
     def _time_out(self, process: Process, event: Event, timer: Timer) -> None:
         self._look_for_a_hang([process], event, at_least=0)
@@ -210,7 +260,11 @@ class Incidents:
             self.open.finding.timer = self.open.finding.timer or timer
 
     def _look_for_a_hang(
-        self, processes: Iterable[Process], event: Event, at_least: int = _LONG_WAIT
+        self,
+        processes: Iterable[Process],
+        event: Event,
+        at_least: int = _LONG_WAIT,
+        is_cut_short: bool = False,
     ) -> None:
         if self.open is not None:
             return
@@ -221,7 +275,7 @@ class Incidents:
             and any(event.t_ns - op.call.t_ns >= at_least for op in process.pending.values())
         ]
         if waiting:
-            stall = Stall(self._processes, self._meetings, waiting)
+            stall = Stall(self._processes, self._meetings, waiting, is_cut_short=is_cut_short)
             self._add(event, Finding("late", [], event.t_ns, ""), stall)
 
     def _step(self, event: Event, stage: str, what: str) -> None:
@@ -232,37 +286,3 @@ class Incidents:
             if what in incident.times or len(incident.times) < _MAX_STEPS:
                 incident.stages.add((rank, stage))
                 incident.times.setdefault(what, {})[rank] = event.t_ns
-
-
-def _seconds(nanoseconds: int | None) -> float | None:
-    return None if nanoseconds is None else nanoseconds / SECOND
-
-
-def _device_timer(process: Process, code: int) -> Timer:
-    settings = read_settings(process.env)
-    if code == errors.OP_TIMEOUT.number:
-        return Timer(
-            "the op's timer", "torch.npu.set_op_timeout_ms", _seconds(process.op_timeout_ns)
-        )
-    if code == errors.PEER_TIMEOUT.number:
-        return Timer("HCCL's execution timer", "HCCL_EXEC_TIMEOUT", _seconds(settings.exec_timeout))
-    return Timer("the stream's event timer", "HCCL_EVENT_TIMEOUT", _seconds(settings.event_timeout))
-
-
-def _sync_timer(process: Process, reason: errors.Reason) -> Timer:
-    settings, name = read_settings(process.env), "the host's sync timer"
-    if reason == "device-sync-timeout":
-        return Timer(name, "ACL_DEVICE_SYNC_TIMEOUT", _seconds(settings.device_sync_timeout))
-    return Timer(name, "ACL_STREAM_TIMEOUT", _seconds(settings.stream_sync_timeout))
-
-
-def _group_timer(process: Process, group: str | None) -> Timer:
-    timeout = process.timeouts_ns.get(group, DEFAULT_GROUP_TIMEOUT * SECOND)
-    return Timer("the store's timer", "the process group's timeout=", _seconds(timeout))
-
-
-def _watchdog_timer(process: Process, group: str | None) -> Timer:
-    given = process.timeouts_ns.get(group, DEFAULT_GROUP_TIMEOUT * SECOND)
-    used = read_settings(process.env).work_timeout(given)
-    setting = "the process group's timeout=" + (" plus HCCL_EXEC_TIMEOUT" if used != given else "")
-    return Timer("the watchdog's timer", setting, _seconds(used))

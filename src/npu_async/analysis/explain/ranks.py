@@ -4,8 +4,8 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from npu_async.analysis.explain.recovery import RecoverySteps
-from npu_async.events.base import Event
-from npu_async.events.inputs import Collective, Launch
+from npu_async.events.derived import RankDied
+from npu_async.events.inputs import Collective, Launch, ProgramEnd
 
 MESSAGES = ("send", "recv", "batch_isend_irecv")
 
@@ -30,7 +30,8 @@ class Issued:
         call = self.call
         number = "" if self.number is None or self.is_message else f" #{self.number}"
         group = "" if call.group is None else f" on group {call.group}"
-        return f"{call.name}{number}{group}{at(call.source)}"
+        thread = f" in thread {name}" if (name := getattr(call, "thread", None)) else ""
+        return f"{call.name}{number}{group}{at(call.source)}{thread}"
 
 
 def at(source: str | None) -> str:
@@ -49,8 +50,14 @@ class Process:
     last_issued: Launch | Collective | None = None
     last_wait_seq: int = -1
     op_timeout_ns: int | None = None
-    returned: Event | None = None  # the end of its program
-    death: Event | None = None
+    returned: ProgramEnd | None = None  # the end of its program
+    death: RankDied | None = None
+    exit_status: int = 0  # if the launcher saw it fail
+    memory_fraction: float | None = None
+    threads: dict[str, str] = field(default_factory=dict)  # where each was, at the last skip
+    # By group, the `seq` of its making and of its first collective.
+    made: dict[str | None, int] = field(default_factory=dict)
+    first_used: dict[str | None, int] = field(default_factory=dict)
 
     @property
     def oldest(self) -> Issued | None:

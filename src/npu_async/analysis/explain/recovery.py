@@ -33,7 +33,7 @@ class RecoverySteps:
     __slots__ = (
         "_checked", "_connected", "_damaged", "_has_new_data", "_has_uce", "_lifted",
         "_sees_all_ops", "_stop", "_suspended", "error", "in_progress", "is_watching", "mistakes",
-        "was_stopped",
+        "restarts", "was_stopped",
     )  # fmt: skip
 
     def __init__(self, sees_all_ops: bool) -> None:
@@ -41,6 +41,7 @@ class RecoverySteps:
         self.error: derived.DeviceFailed | None = None  # that no stop has cleared
         self.in_progress: inputs.ControlCall | None = None
         self.was_stopped = False
+        self.restarts = 0
         self.is_watching = False  # whether ordinary calls matter just now
         self._sees_all_ops = sees_all_ops
         self._stop: inputs.StopDevice | None = None
@@ -117,6 +118,7 @@ class RecoverySteps:
         elif self._has_uce and not self._checked and not call.rebuild_all_resources:
             self._note("no check", call)
         self._stop, self._has_uce = None, False
+        self.restarts += 1
 
     def _use(self, call: inputs.Call) -> None:
         match call:

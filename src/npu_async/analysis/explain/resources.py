@@ -9,8 +9,10 @@ def _size(nbytes: int) -> str:
     return f"{nbytes / (1 << 30):,.2f} GiB"
 
 
-def out_of_memory(holders: MemoryHolders | None) -> str:
+def out_of_memory(holders: MemoryHolders | None, fraction: float | None) -> str:
     parts = ["ran out of device memory"]
+    if fraction is not None and fraction < 1:
+        parts.append(f"torch.npu.set_per_process_memory_fraction allows it {fraction:g} of that")
     if holders is not None and holders.buffers >= _WORTH_NAMING:
         parts.append(
             f"its {holders.communicators} communicators hold {_size(holders.buffers)}, twice "

@@ -18,6 +18,7 @@ Verdict = Literal[
     "dead",
     "race",
     "error",
+    "corrupted",
 ]
 _MAX_SHOWN = 8
 
@@ -108,12 +109,14 @@ class Explanation:
     findings: tuple[Finding, ...]
     advice: tuple[str, ...]  # recovery steps that were left out or misordered
     notes: tuple[str, ...]
+    ending: str | None = None  # why the job ended as it did, if the first finding does not say
 
     def lines(self, short: bool = False) -> list[str]:
         """The text, line by line. `short` gives two findings, without their chains or the notes."""
         who = f", caused by {ranks_named(self.culprits)}" if self.culprits else ""
         outcome = "" if not self.findings or self.verdict == "race" else "; not recovered"
         lines = [f"verdict: {self.verdict}{who}{'; recovered' if self.recovered else outcome}"]
+        lines += [f"ended: {self.ending}"] * bool(self.ending)
         shown = self.findings[: 2 if short else 4 * _MAX_SHOWN]
         lines += [line for finding in shown for line in finding.lines(short)]
         if more := len(self.findings) - len(shown):
@@ -127,3 +130,7 @@ class Explanation:
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
+
+
+def is_corrupted(explanation: Explanation) -> bool:
+    return any(finding.verdict == "corrupted" for finding in explanation.findings)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from npu_async.analysis.explain.meetings import Meetings
+from npu_async.analysis.explain.odd_group import odd_group
 from npu_async.analysis.explain.ranks import Issued, Process, at
 from npu_async.analysis.explain.result import Finding, Verdict, ranks_named
 from npu_async.events.derived import RankDied
@@ -31,7 +32,10 @@ class Stall:
         meetings: Meetings,
         ranks: Iterable[int],
         waited_in: Issued | None = None,
+        is_cut_short: bool = False,
     ) -> None:
+        """With `is_cut_short` the launcher ended the wait, so a rank may have been on its way."""
+        self._is_cut_short = is_cut_short
         self._processes = processes
         self._meetings = meetings
         self._waited_in = waited_in
@@ -46,6 +50,8 @@ class Stall:
                 queue += [each for each in absent if each not in seen]
                 seen.update(absent)
         self.ranks = seen
+        self._odd = odd_group(processes, queue)
+        self._threads = {rank: processes[rank].threads for rank in seen if rank in processes}
 
     @property
     def is_anyone_missing(self) -> bool:
@@ -53,7 +59,12 @@ class Stall:
 
     def finding(self, now: int) -> Finding:
         op = self._waited_in or next((op for op, _ in self._waits.values()), None)
-        if self._reasons:
+        if self._odd is not None and not self._is_a_stream_stuck():
+            ranks, op, details, sources = self._odd
+            text = f"{ranks_named(ranks)} called on another group, and did not come to {op.title()}"
+            verdict: Verdict = "diverged" if self._reasons else "deadlock"
+            finding = Finding(verdict, ranks, now, text, details, sources=sources)
+        elif self._reasons:
             finding = self._blame(op, now)
         elif cycle := self._cycle():
             finding = Finding(
@@ -69,11 +80,19 @@ class Stall:
         if op is not None:
             finding.t_ns = op.call.t_ns if op.started_ns is None else op.started_ns
             finding.group, finding.sequence_number = op.call.group, op.number
+        for rank, threads in sorted(self._threads.items()):
+            places = (f"thread {name} was at {source}" for name, source in threads.items())
+            finding.details += [f"rank {rank}: {'; '.join(places)}"] * bool(threads)
         return finding
+
+    def _is_a_stream_stuck(self) -> bool:
+        return any(reason().verdict != "late" for reason in self._reasons.values())
 
     def _blame(self, op: Issued | None, now: int) -> Finding:
         by_reason: defaultdict[_Reason, list[int]] = defaultdict(list)
         reasons = {rank: reason() for rank, reason in self._reasons.items()}
+        if self._is_cut_short and any(each.verdict != "late" for each in reasons.values()):
+            reasons = {rank: each for rank, each in reasons.items() if each.verdict != "late"}
         culprits = sorted([rank for rank in reasons if not reasons[rank].only_waited] or reasons)
         for rank in culprits:
             by_reason[reasons[rank]].append(rank)
@@ -147,7 +166,9 @@ def _why_idle(process: Process | None) -> _Reason:
     last = process.last_issued
     source, after = (last.source, f" after {last.name}{at(last.source)}") if last else (None, "")
     if process.has_returned and not getattr(process.returned, "error", None):
-        return _Reason("diverged", f"had left the program{after}", source)
+        return _Reason(
+            "diverged", f"{'its main thread ' * process.is_real}had left the program{after}", source
+        )
     if isinstance(process.death, RankDied):
         return _Reason("dead", f"had died{after}", source)
     return _Reason("late", f"alive, and busy with something else{after}", source)

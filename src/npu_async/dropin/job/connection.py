@@ -169,3 +169,9 @@ def ask_job(question: object, kind: Any = None, address: Address | None = None) 
     """From any thread of any process of the job."""
     with contextlib.closing(Connection(address or Address.of_job())) as connection:
         return connection.ask(question, kind)
+
+
+def tell_job(message: object) -> None:
+    """Unless it has ended."""
+    with contextlib.suppress(InputError, ConnectionError):
+        ask_job(message)

@@ -19,6 +19,7 @@ from npu_async.dropin.job.fabric_server import FabricServer
 from npu_async.dropin.job.members import Member, Members
 from npu_async.dropin.job.merge import Merger
 from npu_async.dropin.job.questions import Questions
+from npu_async.dropin.job.rest import JobRest
 from npu_async.dropin.job.server import Peer, Server
 from npu_async.dropin.job.spec import JobSpec
 from npu_async.engine.engine import Engine
@@ -31,6 +32,7 @@ from npu_async.events.derived import (
     FaultInjected,
     Notice,
     RankDied,
+    RankFailed,
     RunEnd,
     TimeSkipped,
 )
@@ -47,6 +49,7 @@ from npu_async.settings.limits import SECOND
 
 _ROUND_SECONDS = 0.1
 _DRAIN_SECONDS = 1.0  # for the last messages of processes that have ended
+_SOON = SECOND // 20
 _NOT_YET = 1 << 62  # the clock starts when a device is first used
 
 
@@ -71,6 +74,7 @@ class Coordinator:
         self._file = file
         self._server = Server(self._on_message)
         self._questions = Questions(self.members)
+        self._rest = JobRest(self.members)
         self._process_ids = itertools.count(1)
         self._attempts: Counter[int] = Counter()
         self._outages: Outages = {}
@@ -177,10 +181,12 @@ class Coordinator:
                     self._read(member, message)
                 except (msgspec.DecodeError, ValueError):
                     peer.close()
-            case wire.Goodbye(report) if member:
+            case wire.Goodbye(report, awaits_rest) if member:
                 self._read(member, report)
                 self._remove(member, lost=False)
-                peer.send(None)
+                self._rest.let_leave_at_rest(peer) if awaits_rest and self._fired else peer.send(
+                    None
+                )
             case wire.Hello():
                 peer.send(self._welcome(peer, message))
             case wire.AskOthers(device) if member:
@@ -190,15 +196,24 @@ class Coordinator:
             case wire.Note(rank, text):
                 self._journal.emit(Notice(text, rank=rank))
                 peer.send(None)
-            case wire.Exited(rank, status, lived_seconds):
-                now = self.members.exited[rank] = time.monotonic()
-                if status and self.members.welcomed.get(rank, -math.inf) < now - lived_seconds:
-                    self._journal.emit(FailedEarly(status, rank=rank))
+            case wire.Exited():
+                self._note_exit(message)
                 peer.send(None)
             case wire.EndJob(why) if member:
                 self._fail(InputError(why))
             case _:
                 self._questions.answer(peer, message)
+
+    def _note_exit(self, exited: wire.Exited) -> None:
+        rank, now = exited.rank, time.monotonic()
+        if exited.error is not None:
+            if all(member.log.rank != rank for member in self.members):  # or it is a rank's child
+                self._journal.emit(FailedEarly(1, exited.error, exited.source, rank=rank))
+            return
+        self.members.exited[rank] = now
+        is_early = self.members.welcomed.get(rank, -math.inf) < now - exited.lived_seconds
+        if exited.status:
+            self._journal.emit((FailedEarly if is_early else RankFailed)(exited.status, rank=rank))
 
     def _read(self, member: Member, report: wire.Report) -> None:
         for event in report.events:
@@ -239,8 +254,19 @@ class Coordinator:
         )
         member.log = log
         origin = None if is_remote else loop.origin
-        job = spec.settings, spec.seed, list(map(str, spec.faults)), self._outages
-        return wire.Welcome(member.process_id, attempt, loop.now_ns, origin, loop.skipped, *job)
+        return wire.Welcome(
+            member.process_id,
+            attempt,
+            loop.now_ns,
+            origin,
+            loop.skipped,
+            spec.settings,
+            spec.seed,
+            list(map(str, spec.faults)),
+            self._outages,
+            list(self._questions.claimed),
+            spec.skip_after,
+        )
 
     def _spread_outage(self, sender: Member, rank: int, event: Event | None) -> None:
         if event is None:
@@ -273,6 +299,10 @@ class Coordinator:
         is_round = time.monotonic() >= self._next_round
         self._fabric.report_meetings(in_full=is_round)
         self._skip_if_blocked()
+        if self._spec.faults:
+            claimed, due = self._questions.claimed, self._loop.next_deadline()
+            is_busy = due is not None and due < self._loop.now_ns + _SOON
+            self._rest.answer(is_busy, bool(self._outages or claimed - self._fired), list(claimed))
         for member in self.members:
             if member.outbox:
                 letter, member.outbox = wire.Letter(self._loop.now_ns, member.outbox), []

@@ -43,9 +43,15 @@ class Member:
     def is_out_of_reach(self) -> bool:
         return self.is_remote and time.monotonic() - self.last_heard > _SILENCE_SECONDS
 
-    def is_blocked(self, seconds: float) -> bool:
+    @property
+    def current_status(self) -> wire.Status | None:
+        """None if it has yet to act on a letter."""
         status = self.status
-        if status is None or status.heard != self.letters or self.outbox or not self.is_fresh:
+        return status if status and status.heard == self.letters and not self.outbox else None
+
+    def is_blocked(self, seconds: float) -> bool:
+        status = self.current_status
+        if status is None or not self.is_fresh:
             return False
         return status.blocked_for is not None and status.blocked_for >= seconds
 

@@ -10,15 +10,15 @@ from npu_async.dropin.job.server import Peer
 class Questions:
     def __init__(self, members: Members) -> None:
         self._members = members
-        self._claimed: set[int] = set()
+        self.claimed: set[int] = set()
         self._values: dict[str, bytes] = {}
         self._awaiting: defaultdict[str, list[Peer]] = defaultdict(list)
 
     def answer(self, peer: Peer, question: object) -> None:
         match question:
             case wire.Claim(fault):
-                peer.send(fault not in self._claimed)
-                self._claimed.add(fault)
+                peer.send(fault not in self.claimed)
+                self.claimed.add(fault)
             case wire.Put(key, value):
                 self._values[key] = value
                 peer.send(None)

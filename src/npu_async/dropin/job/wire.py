@@ -18,6 +18,7 @@ else:
     AnyEvent = functools.reduce(operator.or_, EVENT_TYPES.values())
 
 
+LONGEST_WAIT_FOR_REST = 5.0  # seconds
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
 
 
@@ -46,12 +47,15 @@ class Welcome(_Message):
     seed: int
     faults: list[str]
     outages: dict[int, Event]
+    fired: list[int]
+    skip_after: float | None
 
 
 class Goodbye(_Message):
     """It carries the last events too, so that no kill can fall between them and the goodbye."""
 
     report: "Report"
+    awaits_rest: bool = False  # so that the launcher ends the others at the same place each time
 
 
 class AskSettings(_Message):
@@ -66,11 +70,13 @@ class Note(_Message):
 
 
 class Exited(_Message):
-    """From the launcher, which also knows of ranks that never used a device."""
+    """From the launcher, or from a rank that fails before it has used a device."""
 
     rank: Rank
     status: int
     lived_seconds: float
+    error: str | None = None  # if the rank itself tells
+    source: str | None = None
 
 
 class Claim(_Message):
@@ -117,6 +123,8 @@ class Status(_Message):
     deadline: int | None
     waits: list[str]
     may_end: bool  # if it ended now with no goodbye, that would be its normal end
+    is_at_rest: bool = False
+    awaits_rest: float | None = None  # of the whole job, for so many seconds
 
 
 class Outage(_Message):
@@ -186,6 +194,11 @@ class Skip(_Message):
     skipped: int
 
 
+class AtRest(_Message):
+    seconds: float
+    fired: list[int]
+
+
 class OthersHold(_Message):
     device: int  # its physical id
     others: tuple[tuple[int, int], ...]
@@ -237,7 +250,7 @@ class Tell(_Message):
 
 
 FromFabric = Meeting | Connected | Write | Combine | Deliver | Tell | Encoded
-FromCoordinator = Skip | Outage | AskUsage | OthersHold | FromFabric
+FromCoordinator = Skip | AtRest | Outage | AskUsage | OthersHold | FromFabric
 Question = Hello | Goodbye | AskSettings | Note | Exited | Claim | Put | Get | AskUsage | EndJob
 ToCoordinator = Report | Question | AskOthers
 

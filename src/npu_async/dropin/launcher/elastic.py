@@ -27,11 +27,11 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 from npu_async.compat import libuv_takes_a_socket
 from npu_async.dropin import environment
 from npu_async.dropin.job import wire
-from npu_async.dropin.job.connection import LOOPBACK, Address, ask_job, listen
+from npu_async.dropin.job.connection import LOOPBACK, Address, listen, tell_job
 from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.name_lookup import reach_without_dns, without_dns
 from npu_async.dropin.launcher.program import Program
-from npu_async.errors import InputError, say
+from npu_async.errors import say
 
 # Each would cost every rank seconds. No op is run before the fork.
 _PRELOADED = ("torch_npu", "torch._dynamo", "npu_async.dropin.process.session")
@@ -108,8 +108,7 @@ class _Agent(SimpleElasticAgent):
             if pid:
                 del self._running[rank]
                 status = process_tree.exit_status(wait_status)
-                with contextlib.suppress(InputError, ConnectionError):  # the job may have ended
-                    ask_job(wire.Exited(rank, status, time.monotonic() - self._began))
+                tell_job(wire.Exited(rank, status, time.monotonic() - self._began))
                 if status:
                     self.status = self.status or status
                     how = f"exited with status {status}"

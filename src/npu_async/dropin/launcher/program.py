@@ -73,7 +73,10 @@ def _run(path: Path, main: ModuleType) -> int:
         print(leaving.code, file=sys.stderr)
     except BaseException as error:
         trace = error.__traceback__ and error.__traceback__.tb_next
-        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        try:
+            sys.excepthook(type(error), error.with_traceback(trace), trace)
+        except Exception as in_the_hook:
+            sys.__excepthook__(type(in_the_hook), in_the_hook, in_the_hook.__traceback__)
         return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     else:
         return 0

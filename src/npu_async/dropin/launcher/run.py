@@ -69,7 +69,7 @@ def host_job(
     with _private_folder() as folder:
         listener, address = listen(public or Address(f"{folder}/job"))
         file = None if spec.log is None else FileSink(spec.log)
-        environment.enter_job(str(address), spec.settings, library)
+        environment.enter_job(str(address), spec.settings, library, bool(spec.faults))
         supervisor = _Supervisor(launch, folder)
         if supervisor.is_this_process:  # forked before the coordinator has any thread
             listener.close()
@@ -94,7 +94,9 @@ def host_job(
 def join_job(launch: Launch, address: Address) -> int:
     library = build()
     with contextlib.closing(Connection(address, may_be_early=True)) as job:
-        environment.enter_job(str(address), job.ask(AskSettings(), RunSettings), library)
+        environment.enter_job(
+            str(address), job.ask(AskSettings(), RunSettings), library, has_faults=True
+        )
     with _private_folder() as folder:
         supervisor = _Supervisor(launch, folder)
         if supervisor.is_this_process:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from npu_async.device.host import Pending
 from npu_async.engine.paced_loop import PacedLoop
@@ -25,8 +25,16 @@ class Request:
         self.error: BaseException | None = None
         # Asked each time that the core has settled, and may set the value or the error.
         self.is_over: Callable[[], bool] | None = None
+        self.is_a_wait = True  # of the program, for as long as it is not over
         self.over = threading.Lock()
         self.over.acquire()
+
+
+class Pacer(Protocol):
+    """May block a program's thread on either side of its call."""
+
+    def before(self, call: inputs.Call) -> None: ...
+    def after(self, call: inputs.Call, result: Any) -> None: ...
 
 
 class Bridge:
@@ -42,6 +50,7 @@ class Bridge:
         self.thread = threading.Thread(target=loop.run_forever, name="npu_async core", daemon=True)
         self.loop = loop
         self.before_call: Callable[[inputs.Call], None] = lambda _: None  # on the core's thread
+        self.pacer: Pacer | None = None
         self._open: list[Request] = []
         self._last_busy = 0.0
         self._window = (time.monotonic(), 0.0)
@@ -79,7 +88,12 @@ class Bridge:
             for pending in held:
                 self.process.call(inputs.Abandon(call.seq), pending)
 
-        return self.ask(begin, abandon)
+        if self.pacer is None:
+            return self.ask(begin, abandon)
+        self.pacer.before(call)
+        result = self.ask(begin, abandon)
+        self.pacer.after(call, result)
+        return result
 
     def ask(
         self, begin: Callable[[Request], None], on_interrupt: Callable[[], None] | None = None
@@ -117,15 +131,23 @@ class Bridge:
             self._open.remove(request)
         return finished
 
+    @property
+    def is_waited_in(self) -> bool:
+        return any(request.is_a_wait for request in self._open)
+
     def blocked_for(self) -> float | None:
         """How long a thread has waited here while none has been computing."""
+        last_busy = self.last_busy()
+        return time.monotonic() - max(self._open[0].began, last_busy) if self._open else None
+
+    def last_busy(self) -> float:
         now, spent = time.monotonic(), time.process_time() - time.thread_time()
         began, spent_before = self._window
         if spent - spent_before > _BUSY_SHARE * max(now - began, _WINDOW_SECONDS):
             self._last_busy = now
         if now - began > _WINDOW_SECONDS:
             self._window = (now, spent)
-        return now - max(self._open[0].began, self._last_busy) if self._open else None
+        return self._last_busy
 
     def _begin(self, request: Request, begin: Callable[[Request], None]) -> None:
         self._open.append(request)

@@ -82,7 +82,9 @@ class GlooTransport:
             finish()
             return
         self._threads = {each: what for each, what in self._threads.items() if each.is_alive()}
-        thread = threading.Thread(target=self._run, args=(work, pieces, finish), daemon=True)
+        thread = threading.Thread(
+            target=self._run, name="npu_async transfer", args=(work, pieces, finish), daemon=True
+        )
         self._threads[thread] = (work, time.monotonic())
         thread.start()
 

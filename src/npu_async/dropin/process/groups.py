@@ -1,6 +1,7 @@
 """Turns the native backend's calls into the core's collectives."""
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from npu_async.device.formats import Format
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.streams import Mark
-from npu_async.errors import InputError, NotEmulatedError
+from npu_async.errors import InputError, NotEmulatedError, loggable
 from npu_async.events import inputs
 from npu_async.events.base import TensorMeta
 from npu_async.events.derived import Notice
@@ -45,6 +46,21 @@ def _describe(tensor: torch.Tensor) -> TensorMeta:
 def _on_host(tensor: Any) -> Any:
     is_on_device = isinstance(tensor, torch.Tensor) and native.block_of(tensor) is not None
     return native.on_host(tensor) if is_on_device else tensor
+
+
+def _own_thread() -> str | None:
+    """The name of one that the program has started."""
+    ident = threading.get_ident()
+    if ident == threading.main_thread().ident:
+        return None
+    return next(
+        (
+            loggable(each.name)
+            for each in threading.enumerate()
+            if each.ident == ident and not each.name.startswith("Dummy-")
+        ),
+        None,
+    )
 
 
 class Groups:
@@ -187,6 +203,7 @@ class Groups:
         if reduction is not None:
             call.reduce_op, factor = reduction_of(reduction)
             buffers.factor = _on_host(factor)
+        call.thread = _own_thread()
         frames = caller_frames() if recorder.size else []
         work = self._bridge.call(call, buffers, lambda: setattr(recorder, "frames", frames.copy))
         if self._bridge.process.job.run.check_races:

@@ -3,12 +3,14 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from npu_async.device.ops import Op
 from npu_async.device.stream import Stream
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge, Request
+from npu_async.dropin.process.landings import STEP, Landings
 from npu_async.dropin.process.slow_streams import SlowStreams
 from npu_async.errors import Failure, repeatable_text
 from npu_async.events import inputs
@@ -28,10 +30,13 @@ Described = tuple[str, int, int, list[tuple[int, str, list[int]]], int]
 class Launches:
     """`open_gate` and `count` run on the core's thread, and the rest on the program's."""
 
-    def __init__(self, bridge: Bridge) -> None:
+    def __init__(self, bridge: Bridge, landings: Landings | None) -> None:
         self._bridge = bridge
         self._process = bridge.process
         self._slow = SlowStreams(bridge)
+        self._landings = landings
+        if landings is not None:
+            landings.on_hold = self._slow.release
         self._given_up_on: dict[Stream, Op] = {}
         self._queued: deque[tuple[Op, int]] = deque()  # with the bytes of each one's outputs
         self._queued_bytes = 0
@@ -40,7 +45,7 @@ class Launches:
     def open_gate(self) -> None:
         process = self._process
         native.set_check_views(process.unsafe.can_refuse())
-        if count := free_launches(process):
+        if count := self._free_launches():
             devices = process.devices.items()
             free = [(index, stream) for index, each in devices for stream in free_streams(each)]
             native.open_gate([each for each in free if not self._slow.is_due(each)], count)
@@ -77,19 +82,30 @@ class Launches:
             self._queued.append((kernel, new_bytes))
             self._queued_bytes += new_bytes
 
-    def step(self, device: int | None) -> None:
+    def step(
+        self, device: int | None, around: Callable[[int], AbstractContextManager[None]]
+    ) -> None:
         """As a launch, so that a fault which it triggers acts in the stream's order."""
         device = self._process.log.device if device is None else device  # as with offloading
         if device in self._process.devices and not self._process.devices[device].is_healthy:
             return  # only the step's own ops may raise
-        call = _as_call(("optimizer step", device, native.current_stream(device), [], 0))
-        self._bridge.call(call, lambda: self._process.call(inputs.KernelStep(inside=call.op)))
+        call = _as_call((STEP, device, native.current_stream(device), [], 0))
+
+        def begin_step() -> None:
+            with around(call.op):
+                self._process.call(inputs.KernelStep(inside=call.op))
+
+        self._bridge.call(call, begin_step)
 
     def check_safe(self, block: int) -> None:
         try:
             self._process.unsafe.check([block])
         except Failure as failure:
             raise self._process.host.to_exception(failure) from None
+
+    def _free_launches(self, blocks: list[int] | None = None) -> int:
+        count = free_launches(self._process, blocks)
+        return count if self._landings is None else min(count, self._landings.free_launches())
 
     def _holds_too_much(self) -> bool:
         with self._lock:
@@ -108,7 +124,7 @@ class Launches:
         alarm: list[Any] = []
 
         def is_over() -> bool:
-            may_run = device.is_healthy and free_launches(process, blocks) > 0
+            may_run = device.is_healthy and self._free_launches(blocks) > 0
             ahead = stream.unfinished()
             if may_run and ahead is None:
                 self.count([(index, stream_id, 1)])

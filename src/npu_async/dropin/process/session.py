@@ -22,8 +22,11 @@ from npu_async.dropin.process.fabric_client import FabricClient
 from npu_async.dropin.process.gloo_transport import GlooTransport
 from npu_async.dropin.process.groups import Groups
 from npu_async.dropin.process.ipc import Ipc
+from npu_async.dropin.process.landings import Landings
 from npu_async.dropin.process.launches import Launches
 from npu_async.dropin.process.memory import Memory
+from npu_async.dropin.process.rest import Rest
+from npu_async.dropin.process.status import StatusWatch
 from npu_async.dropin.process.streams import Streams
 from npu_async.engine.engine import Engine
 from npu_async.engine.paced_loop import GuestLoop
@@ -35,9 +38,6 @@ from npu_async.events.journal import Journal
 from npu_async.hccl.topology import open_ended
 from npu_async.runtime.job import Job
 from npu_async.runtime.training import Located
-
-_RAY_WORKER = "RAY_RAYLET_PID"
-_BRIEF_SECONDS = 0.1  # a wait that is not worth describing
 
 
 class Session:
@@ -82,13 +82,15 @@ class Session:
 
         self.bridge.do(rename)
 
-    def close(self, error: str | None, source: str | None) -> None:
+    def close(self, error: str | None, source: str | None, on_success: Callable[[], None]) -> None:
         """torch_npu's exit hook."""
         with contextlib.suppress(RuntimeError, KeyboardInterrupt):
             with contextlib.suppress(RuntimeError):
                 self.call(inputs.ProgramEnd(error, source=source))
             if error is None or not error.startswith("KeyboardInterrupt"):
                 self.call(inputs.Synchronize(at_exit=True))
+            if error is None:
+                on_success()
         self.bridge.do(lambda: setattr(self.process, "on_death", None))
         self.call(inputs.ProcessExit())
         self.bridge.do(self._say_goodbye)
@@ -128,7 +130,12 @@ class Session:
         self.process.host.rank_id = environment.rank_id()
         self.process.on_death = self._die
         self.downloads = Downloads()
-        self.launches = Launches(bridge)
+        self.has_faults = bool(welcome.faults)
+        self._rest = Rest(bridge) if self.has_faults else None
+        self._landings = Landings(bridge, self._rest, welcome.fired) if self._rest else None
+        bridge.pacer = self._landings
+        self._status = StatusWatch(bridge, self._transport, self._rest, welcome.skip_after)
+        self.launches = Launches(bridge, self._landings)
         self.accesses = Accesses(bridge)
         self.streams = Streams(bridge, self.downloads)
         self.memory = Memory(bridge, self.downloads, coordinator)
@@ -155,8 +162,12 @@ class Session:
     def _hear(self, message: wire.FromCoordinator) -> None:
         match message:
             case wire.Skip(skipped):
+                self._status.log_threads()
                 self._loop.skipped = skipped
                 self._coordinator.hurry()
+            case wire.AtRest():
+                assert self._rest is not None
+                self._rest.hear(message)
             case wire.Outage(rank, event):
                 if event is None:
                     self._job.outages.pop(rank, None)
@@ -172,6 +183,8 @@ class Session:
 
     def _settled(self) -> None:
         finished = self.bridge.take_finished()
+        if self._landings is not None:
+            self._landings.on_settled()
         if not self._has_left:
             self._report()
         self.launches.open_gate()
@@ -186,26 +199,20 @@ class Session:
             self._coordinator.send(wire.Outage(rank, outage and outage._reference()))
 
     def _report(self) -> None:
-        coordinator, rank, loop = self._coordinator, self.process.log.rank, self._loop
+        coordinator = self._coordinator
         self._tell_of_outage()
         self.memory.tell_of_change()
-        if coordinator.is_due:
-            blocked = None if self._transport.is_moving else self.bridge.blocked_for()
-            waits = self.process.waits() if blocked and blocked > _BRIEF_SECONDS else []
-            waits = [f"rank {rank}: {wait}" for wait in waits[:1]]
-            status = coordinator.heard, blocked, loop.next_deadline(), waits, self._may_end()
-            coordinator.send(wire.Status(*status))
-            coordinator.connection.send(coordinator.take_report(loop.now_ns))
-
-    def _may_end(self) -> bool:
-        """Ray ends the workers that it is done with by a signal, and runs no exit hook."""
-        return _RAY_WORKER in os.environ and not self.process.groups and not self.process.waits()
+        if coordinator.is_due or self._status.is_urgent(coordinator.heard):
+            coordinator.send(self._status.status(coordinator.heard))
+            coordinator.connection.send(coordinator.take_report(self._loop.now_ns))
 
     def _say_goodbye(self) -> None:
         self._tell_of_outage()
         self._has_left = True
         report = self._coordinator.take_report(self._loop.now_ns)
-        self._coordinator.connection.ask(wire.Goodbye(report))
+        # A program that is running would get on with its work while it should be dead.
+        awaits_rest = isinstance(self.process.ended, RankDied) and self.bridge.is_waited_in
+        self._coordinator.connection.ask(wire.Goodbye(report, awaits_rest))
 
     def _die(self) -> NoReturn:
         """Uncatchably, as on hardware."""

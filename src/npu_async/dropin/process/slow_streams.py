@@ -2,11 +2,9 @@
 
 import asyncio
 from collections import Counter
-from typing import NamedTuple
 
-from npu_async.device.ops import Op
-from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
+from npu_async.dropin.process.stream_hold import StreamHold
 from npu_async.events import inputs
 from npu_async.settings.limits import MILLISECOND
 
@@ -27,18 +25,12 @@ _NOT_WAITING = {
 Place = tuple[int, int]  # a device and a stream
 
 
-class _Hold(NamedTuple):
-    id: int
-    event: Op
-    timer: asyncio.TimerHandle
-
-
 class SlowStreams:
     """A stream is held at its first op, and at its first after each wait. On the core's thread."""
 
     def __init__(self, bridge: Bridge) -> None:
         self._loop, self._process = bridge.loop, bridge.process
-        self._holds: dict[Place, _Hold] = {}
+        self._holds: dict[Place, tuple[StreamHold, asyncio.TimerHandle]] = {}
         self._times_held: Counter[Place] = Counter()
         self._running: set[Place] = set()  # those that have been held since their last wait
         self._ops = 0
@@ -54,30 +46,25 @@ class SlowStreams:
         if place in self._holds:
             self._ops += 1
             if self._ops > _MOST_OPS:
-                self._release()
+                self.release()
         return place in self._holds
 
     def _hold(self, place: Place) -> None:
-        device, stream = place
-        watch = inputs.WatchEvent(native.new_handle(), device=device)
-        event = self._process.call(watch)
-        self._process.call(inputs.WaitEvent(target=watch.op, device=device, stream=stream), event)
-        timer = self._loop.call_at_ns(self._loop.now_ns + _LONGEST, self._release)
-        self._holds[place] = _Hold(watch.op, event, timer)
+        timer = self._loop.call_at_ns(self._loop.now_ns + _LONGEST, self.release)
+        self._holds[place] = StreamHold(self._process, *place), timer
         self._times_held[place] += 1
         self._running.add(place)
 
     def _before_call(self, call: inputs.Call) -> None:
         if self._holds and type(call) not in _NOT_WAITING:
-            self._release()
+            self.release()
         if type(call) is inputs.WaitEvent:
             place = call.device or 0, call.stream or 0
             if self._times_held[place] < _MOST_HOLDS:
                 self._running.discard(place)
 
-    def _release(self) -> None:
+    def release(self) -> None:
         holds, self._holds, self._ops = self._holds, {}, 0
-        for (device, _), hold in holds.items():
-            hold.timer.cancel()
-            if self._process.ended is None:
-                self._process.call(inputs.EventReached(target=hold.id, device=device), hold.event)
+        for hold, timer in holds.values():
+            timer.cancel()
+            hold.release()

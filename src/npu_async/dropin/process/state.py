@@ -20,9 +20,9 @@ from npu_async.dropin.native.load import native
 from npu_async.dropin.process import rules
 from npu_async.dropin.process.start_up import check_variables
 from npu_async.dropin.process.training import TrainingWatch
-from npu_async.errors import invalid_device_failure
+from npu_async.errors import invalid_device_failure, loggable, repeatable_text
 from npu_async.events.inputs import ProcessStart
-from npu_async.events.source import calling_line
+from npu_async.events.source import calling_line, raising_line
 from npu_async.settings.environment import emulated_variables, read_settings
 from npu_async.settings.visible import Visible
 
@@ -35,10 +35,10 @@ class LazyInit:
 
     def __init__(self) -> None:
         self.is_in_bad_fork = False
-        self.uncaught: tuple[str | None, str | None] = (None, None)  # its text, and where it arose
+        self._uncaught: tuple[str | None, str | None] = (None, None)  # its text, and where it arose
         self.after_exit: Callable[[], None] = lambda: None
         self.started: Session | None = None
-        self._training = TrainingWatch()
+        self.training = TrainingWatch()
         self._visible: Visible | None = None  # fixed once the runtime is initialised
         self.first_use: str | None = None  # its source line
         self._has_chosen = False
@@ -51,7 +51,7 @@ class LazyInit:
 
     def install(self) -> None:
         rules.note = self.note
-        self._training.watch()
+        self.training.watch()
         os.register_at_fork(after_in_child=self._after_fork)
         atexit.register(self.exit)
         # multiprocessing removes its own folder only on a clean exit.
@@ -120,7 +120,10 @@ class LazyInit:
     def check_device(self, index: int) -> None:
         self.lazy_init()
         if index >= self.device_count():
-            self.note(f"there is no npu:{index} (see --devices); it has {_mapping(self.visible())}")
+            why = (
+                "see --devices" if self._mask is None else f"{environment.MASK}={self._mask[:200]}"
+            )
+            self.note(f"there is no npu:{index} ({why}); it has {_mapping(self.visible())}")
             raise rules.to_exception(invalid_device_failure())
 
     def session(self, rank: int | None = None) -> "Session":
@@ -145,8 +148,8 @@ class LazyInit:
         env |= {} if self._mask is None else {environment.MASK: self._mask}
         device = native.current_device()
         start = ProcessStart(environment.node(), env, os.getpid(), rank=rank, device=device)
-        session = Session(start, self.visible().physical_ids, self._training.tensors)
-        self._training.count_step = session.launches.step
+        session = Session(start, self.visible().physical_ids, self.training.tensors)
+        self.training.use(session)
         return session
 
     def name_rank(self, rank: int) -> None:
@@ -179,7 +182,7 @@ class LazyInit:
             from npu_async.dropin.job.connection import ask_job
 
             self._noted.add(text)
-            ask_job(wire.Note(self._rank(), text))
+            ask_job(wire.Note(self._rank(), loggable(text)))
 
     def note_missing_backend(self, device_type: str) -> None:
         if device_type == "cpu":
@@ -199,10 +202,16 @@ class LazyInit:
             f", although another chose npu:{chosen}; the current device belongs to each thread"
         )
 
+    def note_uncaught(self, error: BaseException) -> None:
+        self._uncaught = repeatable_text(error), raising_line(error)
+        is_a_rank = environment.rank_id() >= 0 or multiprocessing.parent_process() is not None
+        if self.started is None and is_a_rank and not self.is_in_bad_fork:
+            tell_of_exit(self._rank(), 1, 0, *self._uncaught)
+
     def exit(self) -> None:
         if self.started is not None and not self.started.bridge.closed:
-            self.started.close(*self.uncaught)
-            self._training.trained.record(self.started.process.log.rank)
+            self.started.close(*self._uncaught, self.training.at_end)
+            self.training.record_result(self.started.process.log.rank)
         after, self.after_exit = self.after_exit, lambda: None
         after()
 
@@ -220,8 +229,22 @@ class LazyInit:
             if self.started is not None:
                 self.started.disown()
             self._inherited.append(self.started)  # its destructors would act on the parent's
-            self.started = self._training.count_step = None
+            self.started = None
+            self.training.use(None)
             native.disown()
+
+
+def tell_of_exit(
+    rank: int,
+    status: int,
+    lived_seconds: float,
+    error: str | None = None,
+    source: str | None = None,
+) -> None:
+    from npu_async.dropin.job import wire
+    from npu_async.dropin.job.connection import tell_job
+
+    tell_job(wire.Exited(rank, status, lived_seconds, error, source))
 
 
 def _mapping(visible: Visible) -> str:

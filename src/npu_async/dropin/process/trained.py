@@ -1,62 +1,114 @@
-"""For `explore`: a script's result, which is the parameters of its optimizers as they end."""
+"""A script's optimizers and their tensors, also once the program has let go of them."""
 
+import contextlib
 import functools
 import itertools
-from dataclasses import dataclass
+import weakref
+import zlib
 from typing import Any
 
 import torch
 
 from npu_async.dropin.native.load import native
-from npu_async.faults.trial import Trial
 
 _NOTE = "_npu_async_trained"
+Tensors = dict[str, torch.Tensor]  # by the keys of a `Weights` event
 
 
-@dataclass(eq=False)
-class _Trained:
-    groups: list[dict[str, Any]]
-    made: int
-    last_used: int
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bytes. Keeping it keeps none of the device's memory."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    alias: torch.Tensor = native.on_host(local) if local.device.type == "npu" else local.detach()
+    return alias
 
-    @property
-    def parameters(self) -> list[torch.Tensor]:
-        given = (each for group in self.groups for each in group["params"])
-        return [getattr(each, "_local_tensor", each) for each in given]
 
-    def replaces(self, other: "_Trained") -> bool:
+def _is_on_device(value: object) -> bool:
+    local = getattr(value, "_local_tensor", value)
+    return isinstance(local, torch.Tensor) and bool(native.block_of(local))
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def device_tensors(optimizer: torch.optim.Optimizer) -> Tensors:
+    found: dict[str, Any] = {}
+    for index, parameter in enumerate(parameters_of(optimizer)):
+        found[str(index)] = parameter
+        found[f"{index}.grad"] = parameter.grad if parameter.is_leaf else None
+        state = optimizer.state.get(parameter)
+        for key, value in state.items() if isinstance(state, dict) else ():
+            found[f"{index}.{key}"] = value
+    return {key: on_host(value) for key, value in found.items() if _is_on_device(value)}
+
+
+class Trained:
+    def __init__(self, optimizer: torch.optim.Optimizer, now: int) -> None:
+        self.made = self.last_used = now
+        self.steps = 0
+        self.name: str | None = None
+        self.shapes = [each.shape for each in parameters_of(optimizer)]
+        self._optimizer = weakref.ref(optimizer)
+        self._left: tuple[list[torch.Tensor], Tensors] = [], {}
+
+    def tensors(self) -> tuple[list[torch.Tensor], Tensors]:
+        """Its parameters wherever they are, and all that it has on a device."""
+        if (optimizer := self._optimizer()) is not None:
+            self.keep(optimizer)
+        return self._left
+
+    def keep(self, optimizer: torch.optim.Optimizer) -> None:
+        self._left = list(map(on_host, parameters_of(optimizer))), device_tensors(optimizer)
+
+    def replaces(self, other: "Trained") -> bool:
         """As when a recovery builds the model anew."""
-        mine, theirs = ([each.shape for each in one.parameters] for one in (self, other))
-        return self.made > other.last_used and mine == theirs
+        return self.made > other.last_used and self.shapes == other.shapes
 
 
-class TrainedParameters:
+class Optimizers:
+    """The program's threads call it."""
+
     def __init__(self) -> None:
-        self._all: list[_Trained] = []
+        self._all: list[Trained] = []
         self._tick = itertools.count().__next__
+        self._numbers = itertools.count()
 
-    def watch_optimizers(self) -> None:
-        if not Trial.wanting_a_result():
-            return
+    def watch(self) -> None:
         optimizers: Any = torch.optim.Optimizer
         make = optimizers.__init__
 
         @functools.wraps(make)
         def make_and_note(optimizer: torch.optim.Optimizer, *args: Any, **options: Any) -> None:
             make(optimizer, *args, **options)
-            now = self._tick()
-            self._all.append(_Trained(optimizer.param_groups, now, now))
-            setattr(optimizer, _NOTE, self._all[-1])
+            self._all.append(Trained(optimizer, self._tick()))
+            vars(optimizer)[_NOTE] = self._all[-1]
 
-        optimizers.__init__ = make_and_note
+        def keep_tensors(optimizer: torch.optim.Optimizer) -> None:
+            if trained := vars(optimizer).get(_NOTE):
+                with contextlib.suppress(Exception):  # a subclass may have emptied itself
+                    trained.keep(optimizer)
 
-    def note_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if trained := vars(optimizer).get(_NOTE):
-            trained.groups, trained.last_used = optimizer.param_groups, self._tick()
+        optimizers.__init__, optimizers.__del__ = make_and_note, keep_tensors
 
-    def record(self, rank: int) -> None:
-        """Whatever state the device is in."""
+    def note_step(self, optimizer: torch.optim.Optimizer) -> Trained | None:
+        trained: Trained | None = vars(optimizer).get(_NOTE)
+        if trained is not None:
+            trained.shapes = [each.shape for each in parameters_of(optimizer)]
+            self._name(trained)
+            trained.last_used, trained.steps = self._tick(), trained.steps + 1
+        return trained
+
+    def final(self) -> list[Trained]:
         final = [each for each in self._all if not any(new.replaces(each) for new in self._all)]
-        if final and (trial := Trial.wanting_a_result()):
-            tensors = (tensor for each in final for tensor in each.parameters)
-            trial.record(f"rank {rank}", list(map(native.on_host, tensors)))
+        for each in final:
+            self._name(each)
+        return final
+
+    def _name(self, trained: Trained) -> None:
+        if trained.name is None:
+            old = (each for each in self._all if each.steps and trained.replaces(each))
+            if (replaced := next(old, None)) is not None:
+                trained.name, trained.steps = replaced.name, replaced.steps
+            else:
+                shapes = zlib.crc32(repr(trained.shapes).encode())
+                trained.name = f"{next(self._numbers)}:{shapes:08x}"

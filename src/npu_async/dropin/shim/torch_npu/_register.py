@@ -24,6 +24,7 @@ from npu_async.errors import NotEmulatedError
 from torch_npu import distributed, npu
 from torch_npu._C._distributed_c10d import create_backend
 from torch_npu._extensions import serve_extensions
+from torch_npu._launchers import watch_launchers
 from torch_npu._not_emulated import MissingPackages
 from torch_npu._torch_patches import patch_torch
 from torch_npu.distributed import distributed_c10d
@@ -53,6 +54,7 @@ def register_with_torch() -> None:
     _print_other_formats_from_the_host()
     _compile_to_eager_ops()
     patch_torch()
+    watch_launchers()
     serve_extensions()
     for name in ("_scatter", "_gather", "_broadcast_coalesced"):  # CUDA builds have them
         vars(torch._C).setdefault(name, _no_data_parallel)

@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 
 from npu_async.dropin.process.state import state
+from npu_async.errors import loggable
 from npu_async.events.inputs import Mstx
 
 _ids = itertools.count(1)
@@ -14,6 +15,7 @@ _messages: dict[int, str] = {}  # of the open ranges
 
 def _log(event: Mstx) -> None:
     """Marks do not start the runtime, so early ones wait for the first use of a device."""
+    event.message, event.domain = loggable(event.message), loggable(event.domain)
     state.lazy_call(lambda: state.session().call(event))
 
 

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.rules import errors_are_compact
 from npu_async.dropin.process.state import state
-from npu_async.errors import FORCE_STOP, error_suffix, repeatable_text
+from npu_async.errors import FORCE_STOP, error_suffix, message_of
 from npu_async.errors import ErrCode as ErrCode
 from npu_async.errors import Module as _SubModuleID
 from npu_async.events.inputs import SetForceStop
-from npu_async.events.source import raising_line
+from npu_async.events.tracebacks import with_users_frames
 
 
 def _format_error_msg(submodule: _SubModuleID, error_code: ErrCode) -> str:
@@ -64,10 +64,12 @@ class _NPUExceptionHandler:
     def _excepthook(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        state.uncaught = (repeatable_text(error), raising_line(error))
+        state.note_uncaught(error)
+        if trace is error.__traceback__:
+            trace = with_users_frames(error).__traceback__
         if self.force_stop_flag:
             kind, error = RuntimeError, _force_stop().with_traceback(trace)
-        self.exception = str(error)
+        self.exception = message_of(error)
         self._previous_hook(kind, error, trace)
 
 

@@ -1,0 +1,1 @@
+"""How `explore` runs its trials, keeps their outcomes and reports on them."""

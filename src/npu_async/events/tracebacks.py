@@ -1,0 +1,42 @@
+"""Leaves the emulator's own frames out of the traceback of a user's error."""
+
+import os
+from types import TracebackType
+from typing import TypeVar
+
+from npu_async.errors import NotEmulatedError
+
+E = TypeVar("E", bound=BaseException)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LOOPS = ("anyio", "asyncio")
+_SIGNS_OF_A_BUG = (AssertionError, AttributeError, LookupError, NameError, ArithmeticError)
+
+
+def with_users_frames(error: E) -> E:
+    """Trims it and the errors that led to it. One that may be the emulator's bug stays whole."""
+    chain: list[BaseException] = [error]
+    for each in chain:
+        each.__traceback__ = _trimmed(each)
+        links = (each.__cause__, each.__context__)
+        chain += [e for e in links if e is not None and all(e is not seen for seen in chain)]
+    return error
+
+
+def _trimmed(error: BaseException) -> TracebackType | None:
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    may_be_a_bug = isinstance(error, _SIGNS_OF_A_BUG) and not isinstance(error, NotEmulatedError)
+    if all(map(_is_ours, entries)) or (may_be_a_bug and _is_ours(entries[-1])):
+        return error.__traceback__
+    trimmed = None
+    for entry in reversed(entries):
+        package = entry.tb_frame.f_globals.get("__name__", "").partition(".")[0]
+        if not _is_ours(entry) and (trimmed is None or package not in _LOOPS):
+            trimmed = TracebackType(trimmed, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return trimmed
+
+
+def _is_ours(entry: TracebackType) -> bool:
+    return entry.tb_frame.f_code.co_filename.startswith(_PACKAGE)
