@@ -176,21 +176,39 @@ class Training:
                 incident.replaced.add(rank.index)
                 self._cluster.respawn(rank.index)
         survivors = [rank for rank in self._cluster.ranks if rank.index not in incident.replaced]
-        if any(await _on_each(survivors, npu.Rank.stop_device)):
+        if any(await _on_each(survivors, _stop)):
             raise RuntimeError("a device could not be stopped")
         while len(incident.parked) < len(self._cluster.ranks):
             await anyio.sleep(0.01)
-        verdicts = await _on_each(survivors, npu.Rank.check_uce_in_memory)
+        verdicts = await _on_each(survivors, _check)
         incident.damaged |= {r.index for r, v in zip(survivors, verdicts, strict=True) if v == 3}
         # A new process has no communicator to resume, so then all must connect afresh.
         rebuild = bool(incident.replaced)
-        await _on_each(survivors, lambda rank: rank.reinit_process_group(rebuild_link=rebuild))
-        await _on_each(survivors, npu.Rank.restart_device)
+        await _on_each(survivors, lambda rank: _reinit(rank, rebuild))
+        await _on_each(survivors, _restart)
         intact = [incident.parked[r.index] for r in survivors if r.index not in incident.damaged]
         if not intact:
             raise GaveUpError("no rank has intact weights to repair the others from")
         furthest = max(intact, key=lambda replica: replica.steps_done)
         incident.donor = Donor(furthest.rank.index, furthest.steps_done)
+
+
+# A coroutine of the API that is given straight to `gather` runs with no frame of the program.
+# These give each call a source line in the log.
+async def _stop(rank: npu.Rank) -> int:
+    return await rank.stop_device()
+
+
+async def _check(rank: npu.Rank) -> int:
+    return await rank.check_uce_in_memory()
+
+
+async def _reinit(rank: npu.Rank, rebuild_link: bool) -> None:
+    await rank.reinit_process_group(rebuild_link=rebuild_link)
+
+
+async def _restart(rank: npu.Rank) -> None:
+    await rank.restart_device()
 
 
 async def _on_each(ranks: list[npu.Rank], call: Callable[[npu.Rank], Awaitable[Any]]) -> list[Any]:

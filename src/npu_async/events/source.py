@@ -1,6 +1,7 @@
 """Finds the line of the user's program that a call comes from."""
 
 import functools
+import itertools
 import os
 import sys
 import sysconfig
@@ -10,12 +11,17 @@ from types import FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
+_EVENT_LOOP = tuple(
+    os.path.join(_STANDARD, "asyncio", name) for name in ("events.py", "runners.py")
+)
 _PLUMBING = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch", "anyio", "_pytest", "pluggy"))
 
 
 @functools.cache
 def _origin(path: str) -> tuple[int, str]:
-    """How likely a file is to be the user's own, and its name for the log."""
+    """How likely a file is to be the user's own, and its name for the log. -1 is the event loop."""
+    if path in _EVENT_LOOP:
+        return -1, ""
     is_installed = "site-packages" in path or "dist-packages" in path
     if path.startswith(_PACKAGE):
         return (2, os.path.basename(path)) if path.endswith("demo_job.py") else (0, "")
@@ -33,7 +39,7 @@ def _best(places: Iterable[tuple[FrameType, int]]) -> str | None:
         likelihood, name = _origin(frame.f_code.co_filename)
         if likelihood == 2:
             return f"{name}:{line}"
-        if likelihood and fallback is None:
+        if likelihood > 0 and fallback is None:
             fallback = f"{name}:{line}"
     return fallback
 
@@ -51,8 +57,11 @@ def calling_line() -> str | None:
         likelihood, name = _origin(frame.f_code.co_filename)
         if likelihood == 2:
             return sys.intern(f"{name}:{frame.f_lineno}")
+        if likelihood < 0:  # the frames beyond started the loop, and did not make this call
+            break
         frame = frame.f_back
-    return _best(_outwards(sys._getframe(1))) or _best(_outwards(_waiting_in_backward()))
+    within = itertools.takewhile(lambda place: place[0] is not frame, _outwards(sys._getframe(1)))
+    return _best(within) or _best(_outwards(_waiting_in_backward()))
 
 
 def _waiting_in_backward() -> FrameType | None:
