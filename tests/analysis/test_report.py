@@ -1,169 +1,34 @@
-"""`report` and `trace`. The browser tests need `chromium` on PATH."""
+"""What `report` puts on the page, and what it and `trace` refuse."""
 
-import io
+import asyncio
 import json
 import os
-import re
-import shutil
 import tracemalloc
-from collections import Counter, defaultdict
-from dataclasses import dataclass
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from support import ROOT, TESTS, command, python
+from support import ROOT, command, python
+from test_report_logs import (
+    LINK,
+    UCE,
+    Said,
+    event,
+    fault,
+    flapping_link,
+    reported,
+    training,
+    write_log,
+)
 
 import npu_async as npu
 from npu_async.analysis.latency import recovery_latencies
 from npu_async.analysis.report import timeline
 from npu_async.analysis.report.latencies import Histogram, Latencies
-from npu_async.analysis.report.page import write_report
 from npu_async.analysis.report.tracks import Tracks
 from npu_async.analysis.trace import write_trace
 from npu_async.cli import views
 from npu_async.events import derived, inputs
 
-GOLDEN = TESTS / "golden"
-LINK = GOLDEN / "link_then_device_timeout.jsonl"
-UCE = GOLDEN / "uce_recovery.jsonl"
-HOSTILE = "</script><img src=x onerror=window.hacked=1><!--<script>$data&amp;\"'\u2028"
 both_commands = pytest.mark.parametrize("view", [views.report, views.trace])
-
-
-@dataclass
-class Said:
-    verdict: str = "device-fault"
-    culprits: tuple = ()
-    recovered: bool = False
-
-    def lines(self):
-        return [self.verdict]
-
-
-def write_log(path, events):
-    start = json.loads(LINK.read_text().partition("\n")[0])
-    with path.open("w") as file:
-        for seq, event in enumerate([start, *events]):
-            print(json.dumps({**event, "seq": seq}), file=file)
-    return path
-
-
-def event(name, t_ns, rank=0, /, **fields):
-    return {"event": name, "t_ns": t_ns, "rank": rank, "attempt": 0, "device": 0, **fields}
-
-
-def launch(t_ns, op, rank=0, **fields):
-    fields = {"name": f"k{op}", "tensors": [], "duration_ns": 1001, "stream": 0, **fields}
-    return event("call.launch", t_ns, rank, op=op, **fields)
-
-
-def ended(t_ns, op, rank=0, state="completed"):
-    latencies = {"latency_ns": 1001, "wall_latency_ns": 7}
-    return event("kernel.ended", t_ns, rank, op=op, state=state, stream=0, **latencies)
-
-
-def fault(t_ns, rank=0, spec="uce"):
-    return event("fault.injected", t_ns, rank, fault=0, kind="uce", spec=spec)
-
-
-def training(ranks, steps, faulty=0):
-    """Back-to-back kernels, with a fault halfway."""
-    for step in range(steps):
-        if step == steps // 2:
-            yield fault(step * 1001, faulty)
-        yield from (launch(step * 1001, step, rank) for rank in range(ranks))
-        yield from (ended((step + 1) * 1001, step, rank) for rank in range(ranks))
-
-
-def reported(log, explanation=None):
-    """The page, its items by the rank that owns them, and the summary."""
-    summary = write_report(log, explanation or Said(), file := io.StringIO())
-    page = file.getvalue()
-    data = json.loads(re.search(r'application/json">(.*?)</script>', page, re.DOTALL)[1])
-    owners = {lane["id"]: lane["owner"] for lane in data["lanes"]}
-    items = defaultdict(list)
-    for lane, *item in data["items"]:
-        items[owners[lane]].append(item)
-    return page, items, summary
-
-
-def imported(log):
-    """The trace's slices and arrows, under the rules of Perfetto's JSON importer."""
-    write_trace(log, file := io.StringIO())
-    records = json.loads(file.getvalue())["traceEvents"]
-    names = {(r["pid"], r.get("tid")): r["args"]["name"] for r in records if r["ph"] == "M"}
-    tids = [tid for _, tid in names if tid is not None]
-    assert len(set(tids)) == len(tids)
-    assert not set(tids) & {0, *(pid for pid, _ in names)}
-    timed = [record for record in records if record["ph"] != "M"]
-    for record in timed:
-        record["ts"], record["dur"] = int(record["ts"] * 1000), int(record.get("dur", 0) * 1000)
-    stacks, starts, slices, arrows = defaultdict(list), {}, [], []
-    for record in sorted(timed, key=lambda record: (record["ts"], -record["dur"])):
-        stack = stacks[record["tid"]]
-        if record["ph"] == "s":
-            assert starts.setdefault(record["id"], stack[-1]) is stack[-1]
-        elif record["ph"] == "f":
-            assert record["bp"] == "e"
-            arrows.append((starts.pop(record["id"])["args"]["seq"], stack[-1]["args"]["seq"]))
-        else:
-            record["end"] = record["ts"] + record["dur"]
-            record["track"] = names[record["pid"], None], names[record["pid"], record["tid"]]
-            while stack and stack[-1]["end"] <= record["ts"] and stack[-1]["ts"] != record["end"]:
-                stack.pop()
-            assert not stack or record["end"] <= stack[-1]["end"], "slices must nest"
-            stack.append(record)
-            assert len(stack) < 255
-            slices.append(record)
-    assert not starts
-    return slices, arrows
-
-
-def check_trace(log):
-    slices, arrows = imported(log)
-    events = npu.read_log(log)
-    caused = [(e.cause, e.seq) for e in events if not e._routine and e.cause is not None]
-    assert sorted(arrows) == sorted(caused)
-    ends = {each["args"].get("seq"): each["end"] for each in slices}
-    assert all(ends[e.seq] == e.t_ns for e in events.find("kernel.ended", "work.ended"))
-    return slices
-
-
-@pytest.mark.parametrize("log", sorted(GOLDEN.glob("*.jsonl")), ids=lambda path: path.stem)
-def test_a_trace_nests_its_slices_and_binds_each_arrow_to_its_two_events(log):
-    check_trace(log)
-
-
-def test_a_hang_is_one_long_slice_on_the_waiting_stream():
-    [hang] = [each for each in check_trace(LINK) if each["cat"] == "work" and each["dur"] > 1e9]
-    assert (hang["name"], hang["dur"]) == ("all_reduce (failed)", 1836 * 10**9)
-    assert hang["track"] == ("rank 2", "npu:2 stream 1")
-
-
-def test_adjacent_slices_and_a_pile_of_failures_survive_the_import(tmp_path):
-    calls = [launch(10**7, op) for op in range(2000, 2600)]
-    failures = [ended(10**7, op, state="failed") for op in range(2000, 2600)]
-    log = write_log(tmp_path / "log", [*training(1, 2000), *calls, *failures])
-    assert Counter(each["dur"] for each in check_trace(log)) == {1001: 2000, 0: 602}
-
-
-def test_what_a_killed_run_left_running_is_drawn_to_the_end(tmp_path):
-    events = [launch(0, 1), launch(0, 2), launch(0, 3), launch(0, 4), ended(1001, 2), fault(9000)]
-    slices, _ = imported(write_log(tmp_path / "log", events))
-    spans = [(each["name"], each["ts"], each["end"]) for each in slices if each["dur"]]
-    assert spans == [("k2", 0, 1001), ("k3 (unfinished)", 1001, 9000)]
-
-
-@pytest.mark.slow
-def test_both_show_a_job_of_real_processes(job, tmp_path):
-    spec = "uce:rank=1,step=3,target=param"
-    job("--nproc", 2, "--fault", spec, ROOT / "docs/examples/train.py")
-    [log] = tmp_path.glob("*.jsonl")
-    assert any(re.fullmatch(r"\d+ ops", each["name"]) for each in check_trace(log))
-    views.report(log, tmp_path / "page.html")
-    assert "<h1>device-fault, rank 1: recovered</h1>" in (tmp_path / "page.html").read_text()
-    fields = [item[-1] for item in reported(log)[1]["rank 1"]]
-    assert any("train.py:" in each.get("source", "") for each in fields)
 
 
 def test_percentiles_are_by_nearest_rank():
@@ -178,7 +43,7 @@ def test_the_recovery_stages_agree_with_the_demos_table():
     log, latencies = npu.read_log(UCE), Latencies()
     for each in log:
         latencies.observe(each)
-    [(_, stages)] = latencies.faults
+    [stages] = latencies.rounds.values()
     rows = recovery_latencies(log)
     assert len(rows) == len(stages) == 5
     for row in rows:
@@ -277,125 +142,59 @@ def test_the_command_needs_no_torch_and_exits_with_2_on_bad_input(name, tmp_path
     assert "not an npu_async log" in done.stderr
 
 
-@pytest.fixture(scope="class")  # no wider: Playwright keeps an event loop running meanwhile
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if path is None:
-        (pytest.fail if "CI" in os.environ else pytest.skip)("there is no chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
-
-
-@pytest.fixture
-def opened(browser, tmp_path):
-    """Opens a log's page, which must ask for nothing and complain of nothing."""
-    page = browser.new_page(viewport={"width": 1300, "height": 1000}, offline=True)
-    requests, complaints = [], []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("pageerror", lambda error: complaints.append(str(error)))
-    path = tmp_path / "page.html"
-
-    def open_page(log, explanation=None):
-        path.write_text(reported(log, explanation)[0], encoding="utf-8")
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    page.close()
-    assert (set(requests), complaints) == ({path.as_uri()}, [])
-
-
-def painted(page, row, colour):
-    """The first and last x on the page at which a lane has the colour, or None."""
-    script = """async ([row, colour]) => {
-        await new Promise(requestAnimationFrame);
-        const chart = document.getElementById("chart");
-        // From a copy, as Chromium warns of a canvas that is read often.
-        const copy = new OffscreenCanvas(chart.width, chart.height).getContext("2d");
-        copy.drawImage(chart, 0, 0);
-        const pixels = copy.getImageData(0, row * 20 + 4, chart.width, 1).data;
-        const xs = [...Array(chart.width).keys()]
-            .filter((x) => colour.every((part, i) => pixels[4 * x + i] === part))
-            .map((x) => x + chart.getBoundingClientRect().left);
-        return xs.length ? [xs[0], xs.at(-1)] : null;
-    }"""
-    return page.evaluate(script, [row, colour])
-
-
-def middle_of(page, row):
-    return page.locator("#chart").bounding_box()["y"] + row * 20 + 10
-
-
-COLLECTIVE, BROKEN, KERNEL = [127, 208, 192], [240, 160, 140], [141, 184, 234]
-RANK_2_STREAM = 6  # in LINK: after the job's lane and two for each other rank
-
-
-@pytest.mark.slow
-class TestInChromium:
-    def test_microseconds_and_a_hang_show_at_once(self, opened):
-        page = opened(LINK)
-        for colour in (COLLECTIVE, BROKEN):
-            left, right = painted(page, RANK_2_STREAM, colour)
-            assert right - left > 40
-        page.mouse.click(left + 20, middle_of(page, RANK_2_STREAM))
-        expect(page.locator("#details")).to_contain_text("lasted1,836 s")
-        expect(page.locator("#details button").last).to_contain_text("call.collective · rank 0")
-        page.uncheck("#squeeze")
-        assert painted(page, RANK_2_STREAM, COLLECTIVE) is None
-
-    def test_buttons_keys_and_the_mouse_zoom_and_pan(self, opened):
-        page = opened(LINK)
-
-        def hang():
-            return painted(page, RANK_2_STREAM, BROKEN)
-
-        whole = left, right = hang()
-        page.mouse.move(right, y := middle_of(page, RANK_2_STREAM))
-        page.keyboard.down("Control")
-        page.mouse.wheel(0, -150)
-        page.keyboard.up("Control")
-        expect(page.locator("#range")).not_to_contain_text("0 to")
-        assert hang() == pytest.approx([2 * left - right, right], abs=4)
-        page.mouse.down()
-        page.mouse.move(right - 50, y)
-        page.mouse.up()
-        assert hang()[1] == pytest.approx(right - 50, abs=4)
-        page.keyboard.press("0")
-        assert hang() == whole
-        page.click("#zoom-in")
-        page.keyboard.press("ArrowRight")
-        assert hang()[1] - hang()[0] == pytest.approx(2 * (right - left), abs=4)
-        page.keyboard.press("-")
-        assert hang() == whole
-
-    def test_a_jump_makes_the_ops_at_a_fault_readable(self, opened, tmp_path):
-        page = opened(write_log(tmp_path / "log", training(1, 200)))
-        page.click("#jumps button")
-        expect(page.locator("#range")).to_have_text(re.compile(r"^9\d\S* µs to 10\d\S* µs"))
-        expect(page.locator("#details h3").first).to_have_text("fault.injected")
-
-    def test_text_from_the_log_stays_text(self, opened, tmp_path):
-        events = [launch(0, 1, name=HOSTILE, source=HOSTILE), ended(1001, 1)]
-        events += [fault(2000, spec=HOSTILE), event("rank.died", 3000, reason="", text=HOSTILE)]
-        events[-1] |= {"cause": 3, "latency_ns": 1000}
-        events += [ended(3000, 2, rank, "<img src=x>") for rank in range(20)]
-        page = opened(write_log(tmp_path / "<img src=x>", events), Said(HOSTILE))
-        page.mouse.click(painted(page, 2, KERNEL)[0] + 20, middle_of(page, 2))
-        page.mouse.move(painted(page, 2, KERNEL)[0] + 30, middle_of(page, 2))
-        for selector in ("#tooltip", "#details"):
-            assert page.locator(selector).text_content().count(HOSTILE) == 2  # name and source
-        for selector in ("h1", "#explanation", "#jumps", ".latency caption"):
-            assert HOSTILE in page.locator(selector).first.text_content()
-        assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
-        assert page.evaluate("window.hacked") is None
-
-
 def test_a_death_that_is_noticed_late_does_not_mark_the_successor_dead():
     events = [
         inputs.Launch(1, "step", (), 10, rank=0, attempt=0, stream=0, seq=0, t_ns=0),
         inputs.ProcessStart("node", {}, 1, rank=0, attempt=1, seq=1, t_ns=20),
         derived.RankDied("lost", "", rank=0, attempt=0, seq=2, t_ns=30),
     ]
-    spans = [item for item in Tracks(()).all_of(events, 1000) if item.kind != "mark"]
+    spans = [item for item in Tracks((), {}).all_of(events, 1000) if item.kind != "mark"]
     assert [(item.name, item.end_ns) for item in spans] == [("step", 30)]
+
+
+def test_each_round_is_measured_from_its_own_error(tmp_path):
+    log = npu.read_log(flapping_link(tmp_path / "log"))
+    rows = recovery_latencies(log)
+    stops = [(row.round, row.ranks, row.emulated_ns) for row in rows if row.stage == "stop"]
+    assert stops == [(n, 3, pytest.approx(1.01e9, rel=0.02)) for n in (1, 2, 3)]
+    assert [row.round for row in rows if row.stage == "detection"] == [1, 2, 3]
+
+
+def test_a_late_restart_stays_in_its_round_and_an_unaware_rank_joins_the_next(tmp_path):
+    events = [
+        fault(0),
+        event("call.stop_device", 10, 0, cause=1),
+        event("call.stop_device", 10, 1, cause=1),
+        event("device.restarted", 20, 0, cause=2, repaired_ranges=0),
+        event("device.error", 100, 0, cause=1, code=507056, text=""),
+        event("device.restarted", 110, 1, cause=3, repaired_ranges=0),
+        event("call.stop_device", 120, 1, cause=6),
+        event("device.stopped", 130, 1, cause=7, result=0),
+    ]
+    rows = recovery_latencies(npu.read_log(write_log(tmp_path / "log", events)))
+    found = [(row.round, row.stage, row.ranks, row.emulated_ns) for row in rows]
+    assert found == [(1, "restart", 2, 110), (2, "stop", 1, 30)]
+
+
+def test_a_call_that_is_a_task_of_its_own_is_not_given_the_line_that_started_the_loop(tmp_path):
+    async def main():
+        async with npu.Cluster(1, log=tmp_path / "log") as job:
+            await asyncio.gather(job.ranks[0].stop_device())
+            await job.ranks[0].restart_device()
+
+    npu.run(main)
+    stop, restart = npu.read_log(tmp_path / "log").find("call.stop_device", "call.restart_device")
+    assert stop.source is None
+    assert restart.source.endswith(f"test_report.py:{main.__code__.co_firstlineno + 3}")
+
+
+@pytest.mark.slow
+def test_each_recovery_call_of_the_demo_has_its_own_line(tmp_path):
+    assert command("demo", "--ranks", 2, "--log", tmp_path / "log").returncode == 0
+    lines = (ROOT / "src/npu_async/cli/demo_job.py").read_text().splitlines()
+    calls = [e for e in npu.read_log(tmp_path / "log") if isinstance(e, inputs.ControlCall)]
+    assert len(calls) == 8
+    for call in calls:
+        name, _, number = call.source.partition(":")
+        assert name == "demo_job.py"
+        assert call.event.removeprefix("call.") in lines[int(number) - 1]

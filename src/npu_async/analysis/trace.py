@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 import msgspec
 
-from npu_async.analysis.report.survey import Survey, has_arrow
+from npu_async.analysis.report.survey import Survey
 from npu_async.analysis.report.tracks import Item, Lane, Tracks
 from npu_async.settings.limits import MAX_PROCESS_IDS, MICROSECOND
 
@@ -34,7 +34,7 @@ def write_trace(log: Path, file: TextIO) -> TraceSummary:
     slices = 0
     file.write('{"traceEvents":[')
     separator = "\n"
-    for item in Tracks(survey.effects).all_of(survey.again(), survey.end_ns):
+    for item in Tracks(survey.effects, survey.blamed).all_of(survey.again(), survey.end_ns):
         slices += 1
         for record in converter.records(item):
             file.write(separator + msgspec.json.encode(record).decode())
@@ -53,7 +53,7 @@ def _microseconds(ns: int) -> float:
 class _Converter:
     def __init__(self, survey: Survey) -> None:
         self.arrows = 0
-        self._effects = survey.effects
+        self._survey = survey
         self._pids: set[int] = set()
         self._tids: dict[tuple[Lane, bool, int], int] = {}
         self._stacked: dict[Lane, tuple[int, int]] = {}  # the latest instant, and how many it has
@@ -94,12 +94,13 @@ class _Converter:
         if (event := item.event) is None:
             return
         flow = {"name": "cause", "cat": "cause", **at}
-        if has_arrow(event) and (ids := self._flows.pop(event.cause, None)):
+        origin = self._survey.arrow_from(event)
+        if ids := self._flows.pop(origin, None):
             self.arrows += 1
             yield {"ph": "f", "bp": "e", "id": ids[0], **flow}
             if ids[1:]:
-                self._flows[event.cause] = ids[1:]
-        if count := self._effects.get(event.seq):
+                self._flows[origin] = ids[1:]
+        if count := self._survey.effects.get(event.seq):
             ids = self._flows[event.seq] = range(self._next_flow, self._next_flow + count)
             self._next_flow += count
             yield from ({"ph": "s", "id": number, **flow} for number in ids)

@@ -3,6 +3,7 @@
 const byId = (id) => document.getElementById(id);
 const ROW = 20; // as in page.css
 const AXIS = 34;
+const PITCH = 15; // between marks that would hide each other
 const FONT = "11px system-ui, sans-serif";
 
 // From the least important to the most, which is the order of drawing.
@@ -10,11 +11,13 @@ const STYLES = {
   error_state: { color: "#fbdcdc", legend: "device in error" },
   stopped_state: { color: "#fdeec2", legend: "stopped" },
   dead_state: { color: "#d9dce1", legend: "dead" },
+  exited_state: { color: "#e9e4f5", legend: "exited" },
   merged: { color: "#c4d3e6" },
   kernel: { color: "#8db8ea", legend: "kernel" },
   work: { color: "#7fd0c0", legend: "collective" },
   broken: { color: "#f0a08c", legend: "did not complete" },
   note: { color: "#7b8694", glyph: "•", legend: "other event" },
+  exit: { color: "#3b4a5e", glyph: "▼", legend: "end of program" },
   blocked: { color: "#8a4fc7", glyph: "●", legend: "blocked" },
   restart: { color: "#1a7f4b", glyph: "▶", legend: "restart, recovery" },
   stop: { color: "#c77c00", glyph: "■", legend: "stop" },
@@ -28,6 +31,8 @@ const STYLE_OF = new Map(
     error_state: ["device in error"],
     stopped_state: ["device stopped"],
     dead_state: ["process dead"],
+    exited_state: ["process exited"],
+    exit: ["program.end", "program.exit"],
     blocked: ["work.blocked"],
     restart: ["device.restarted", "rank.respawn", "rank.recovered", "link.restored"],
     stop: ["device.stopped"],
@@ -45,15 +50,16 @@ function styleOf(kind, name, fields) {
 const data = JSON.parse(byId("data").textContent);
 const lanes = new Map(data.lanes.map((lane, row) => [lane.id, { ...lane, row }]));
 const items = data.items.map(([lane, start, end, kind, name, fields]) => ({
-  lane: lanes.get(lane), start, end, kind, name, fields, style: styleOf(kind, name, fields),
+  lane: lanes.get(lane), start, end, kind, name, fields, style: styleOf(kind, name, fields), shift: 0,
 }));
 items.sort((a, b) => a.style.weight - b.style.weight);
 const marks = items.filter((item) => item.kind === "mark");
 marks.sort((a, b) => a.start - b.start || a.fields.seq - b.fields.seq);
 const markBySeq = new Map(marks.map((mark) => [mark.fields.seq, mark]));
 for (const item of items) {
+  const origin = item.fields.waited_for ?? item.fields.cause;
   // Only a cause that came earlier, so that a damaged log cannot make a chain endless.
-  if (item.fields.cause < item.fields.seq) item.cause = markBySeq.get(item.fields.cause);
+  if (origin < item.fields.seq) item.cause = markBySeq.get(origin);
 }
 const times = [...new Set([0, data.end, ...items.flatMap((item) => [item.start, item.end])])];
 times.sort((a, b) => a - b);
@@ -62,6 +68,8 @@ const view = { scale: null, from: 0, to: 1, width: 1, selected: null };
 const toX = (position) => ((position - view.from) * view.width) / (view.to - view.from);
 const fromX = (x) => view.from + (x * (view.to - view.from)) / view.width;
 const middleOf = (item) => (item.lane.row + 0.5) * ROW;
+const isInView = (item) => item.to >= view.from && item.from <= view.to;
+const markX = (item) => toX(item.to) + item.shift;
 const onCanvas = (x) => Math.min(Math.max(x, -10), view.width + 10);
 
 function causesOf(item) {
@@ -140,15 +148,49 @@ function drawSpan(pen, item) {
 const SHAPES = {
   "◆": new Path2D("M0-9 8 0 0 9-8 0z"),
   "▲": new Path2D("M0-6 6 5H-6z"),
-  "■": new Path2D("M-7-7H7V7H-7z"), // shows round the error that a stop raises
+  "■": new Path2D("M-5-5H5V5H-5z"),
+  "▼": new Path2D("M0 6 6-5H-6z"),
   "▶": new Path2D("M-4-6 7 0-4 6z"),
   "●": new Path2D("M-4.5 0a4.5 4.5 0 1 0 9 0a4.5 4.5 0 1 0-9 0"),
   "•": new Path2D("M-2.5 0a2.5 2.5 0 1 0 5 0a2.5 2.5 0 1 0-5 0"),
 };
 
+// Moves marks of different styles apart, in their order, so that none hides another.
+function spread(lane) {
+  const slots = [];
+  const latest = new Map(); // by style
+  for (const mark of lane) {
+    const x = toX(mark.from);
+    const [last, alike] = [slots.at(-1), latest.get(mark.style)];
+    const free = last ? last.x + (last.style === mark.style ? 0 : PITCH) : -Infinity;
+    if (x < free && alike?.x > x - PITCH) {
+      alike.marks.push(mark);
+      continue;
+    }
+    slots.push({ x: Math.max(x, free), style: mark.style, marks: [mark] });
+    latest.set(mark.style, slots.at(-1));
+  }
+  let next = null;
+  for (const slot of slots.reverse()) {
+    const edge = Math.max(view.width - PITCH / 2, toX(slot.marks[0].from));
+    slot.x = Math.min(slot.x, next ? next.x - (next.style === slot.style ? 0 : PITCH) : edge);
+    for (const mark of slot.marks) mark.shift = slot.x - toX(mark.from);
+    next = slot;
+  }
+}
+
+function spreadMarks() {
+  const byLane = new Map([...lanes.values()].map((lane) => [lane, []]));
+  for (const mark of marks) {
+    mark.shift = 0;
+    if (isInView(mark) && mark.style !== STYLES.note) byLane.get(mark.lane).push(mark);
+  }
+  byLane.forEach(spread);
+}
+
 function drawMark(pen, item, isSelected) {
   pen.save();
-  pen.translate(toX(item.from), middleOf(item));
+  pen.translate(markX(item), middleOf(item));
   pen.fillStyle = item.style.color;
   pen.strokeStyle = isSelected ? "#000" : "#fff";
   pen.lineWidth = isSelected ? 4 : 2;
@@ -158,7 +200,7 @@ function drawMark(pen, item, isSelected) {
 }
 
 function drawArrow(pen, item, color) {
-  const [from, to] = [toX(item.cause.from), toX(item.to)];
+  const [from, to] = [markX(item.cause), markX(item)];
   const [y0, y1] = [middleOf(item.cause), middleOf(item)];
   if (to < 0 || from > view.width || Math.hypot(to - from, y1 - y0) < 14) return;
   // A canvas loses precision on a curve that is millions of pixels long.
@@ -185,6 +227,7 @@ function draw() {
   data.lanes.forEach((lane, row) => {
     if (row && lane.owner !== data.lanes[row - 1].owner) pen.fillRect(0, row * ROW, view.width, 1);
   });
+  spreadMarks();
   const visible = items.filter((item) => toX(item.to) > -10 && toX(item.from) < view.width + 10);
   for (const item of visible) if (item.kind !== "mark") drawSpan(pen, item);
   if (byId("arrows").checked) {
@@ -206,7 +249,14 @@ function itemsAt(x, y) {
   const row = Math.floor(y / ROW);
   const isHit = (item) => {
     const slack = item.kind === "mark" ? 7 : 2;
-    return item.lane.row === row && toX(item.from) - slack <= x && x <= toX(item.to) + slack;
+    const at = x - item.shift;
+    return item.lane.row === row && toX(item.from) - slack <= at && at <= toX(item.to) + slack;
   };
   return items.filter(isHit).reverse();
+}
+
+function neighboursOf(item) {
+  const x = toX(item.from);
+  const isNear = (each) => toX(each.from) - 7 <= x && x <= toX(each.to) + 7;
+  return items.filter((each) => each.lane === item.lane && isNear(each)).reverse();
 }

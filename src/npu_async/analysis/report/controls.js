@@ -38,7 +38,8 @@ const fit = () => show(0, Infinity);
 function rescale() {
   const old = view.scale && [view.from, view.to].map((position) => view.scale.time(position));
   const wasWhole = !old || view.to - view.from >= view.scale.length;
-  view.scale = new Scale(times, byId("squeeze").checked);
+  const kernels = items.filter((item) => [STYLES.kernel, STYLES.merged].includes(item.style));
+  view.scale = new Scale(times, byId("squeeze").checked ? longWaits(times, kernels) : []);
   for (const item of items) {
     item.from = view.scale.position(item.start);
     item.to = view.scale.position(item.end);
@@ -48,18 +49,35 @@ function rescale() {
   show(from, to - from);
 }
 
+// In a narrow window the details lie over the foot of the timeline.
+function scrollToLane(item) {
+  const [panel, plot] = [byId("details"), chart].map((each) => each.getBoundingClientRect());
+  const isBelow = panel.left < plot.right;
+  const [top, bottom] = [byId("top").offsetHeight, innerHeight - (isBelow ? panel.height : 0)];
+  const y = plot.top + middleOf(item);
+  if (y < top + ROW / 2 || y > bottom - ROW / 2) scrollBy(0, y - (top + bottom) / 2);
+  const overhang = byId("details").getBoundingClientRect().bottom - innerHeight;
+  const room = chart.getBoundingClientRect().top + middleOf(item) - top - ROW;
+  if (overhang > 1 && room > 0 && panel.top > innerHeight / 2) scrollBy(0, Math.min(overhang, room));
+}
+
 function select(item) {
   view.selected = item;
-  showDetails(item, itemsAt(toX(item.from), middleOf(item)), reveal);
+  showDetails(item, neighboursOf(item), reveal, deselect);
+  scrollToLane(item);
+  redraw();
+}
+
+function deselect() {
+  view.selected = null;
+  showHelp();
   redraw();
 }
 
 function reveal(item) {
   const span = view.to - view.from;
-  if (item.to < view.from || item.from > view.to) show(item.from - span / 2, span);
+  if (!isInView(item)) show(item.from - span / 2, span);
   select(item);
-  const y = chart.getBoundingClientRect().top + middleOf(item);
-  if (y < byId("top").offsetHeight || y > innerHeight) scrollBy(0, y - innerHeight / 2);
 }
 
 // Close enough to tell apart the few moments on either side, however long the run is.
@@ -74,41 +92,32 @@ function jumpTo(item) {
   reveal(item);
 }
 
-// Each fault, and the first of each burst of one kind of consequence.
+const beginsRound = (mark) => mark.style === STYLES.fault || "round" in mark.fields;
+
+// What begins a round or keeps others waiting, and the first of each burst of one consequence.
 function keyEvents() {
+  const awaited = new Set(marks.map((mark) => mark.fields.waited_for));
   const latest = new Map();
   return marks.filter((mark) => {
-    if (mark.style === STYLES.fault) latest.clear();
+    if (beginsRound(mark)) latest.clear();
     const quiet = mark.start - (latest.get(mark.name) ?? -Infinity);
     latest.set(mark.name, mark.start);
-    return mark.style !== STYLES.note && quiet > BURST_GAP;
+    const isMinor = mark.style === STYLES.note || mark.style === STYLES.exit;
+    return awaited.has(mark.fields.seq) || (!isMinor && quiet > BURST_GAP);
   });
 }
 
 const jumps = keyEvents();
 
-function step(direction) {
-  const current = jumps.indexOf(view.selected);
-  const next = current < 0 ? jumps.at(direction > 0 ? 0 : -1) : jumps[current + direction];
-  if (next) jumpTo(next);
+// A row for each round.
+function fillJumps() {
+  const rows = byId("jumps");
+  for (const mark of jumps) {
+    if (beginsRound(mark) || !rows.lastChild) rows.append(element("div"));
+    rows.lastChild.append(buttonFor(mark, jumpTo));
+  }
+  rows.classList.toggle("many", rows.children.length > 3);
 }
-
-const ACTIONS = [
-  ["zoom-in", ["+", "="], () => zoom(2)],
-  ["zoom-out", ["-"], () => zoom(0.5)],
-  ["left", ["ArrowLeft"], () => pan(-0.25)],
-  ["right", ["ArrowRight"], () => pan(0.25)],
-  ["fit", ["0"], fit],
-  [null, ["n"], () => step(1)],
-  [null, ["p"], () => step(-1)],
-];
-for (const [id, , action] of ACTIONS) if (id) byId(id).addEventListener("click", action);
-addEventListener("keydown", (event) => {
-  const found = ACTIONS.find(([, keys]) => keys.includes(event.key));
-  if (!found || event.ctrlKey || event.metaKey || event.altKey) return;
-  event.preventDefault();
-  found[2]();
-});
 
 let drag = null;
 chart.addEventListener("pointerdown", (event) => {
@@ -147,6 +156,6 @@ byId("arrows").addEventListener("change", redraw);
 addEventListener("resize", redraw);
 
 fillLabels();
-byId("jumps").append(...jumps.map((mark) => buttonFor(mark, jumpTo)));
+fillJumps();
 rescale();
 draw();

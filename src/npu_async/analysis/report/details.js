@@ -5,6 +5,7 @@ const FIELD_TITLES = new Map([
   ["latency_ns", "emulated latency"],
   ["wall_latency_ns", "emulator's own latency"],
   ["called_ns", "called at"],
+  ["waited_for", "waited for seq"],
   ["last_ns", "the last at"],
 ]);
 
@@ -16,11 +17,13 @@ function element(tag, text = "") {
 
 function summaryOf(item) {
   const what = item.name === "fault.injected" ? item.fields.spec : item.name;
-  return `${what} · ${item.lane.owner} · ${formatTime(item.start)}`;
+  const round = item.fields.round ? `round ${item.fields.round}: ` : "";
+  return `${round}${what} · ${item.lane.owner} · ${formatTime(item.start)}`;
 }
 
 function buttonFor(item, action) {
   const button = element("button", summaryOf(item));
+  button.title = button.textContent;
   button.style.borderLeftColor = item.style.color;
   button.addEventListener("click", () => action(item));
   return button;
@@ -38,7 +41,14 @@ function fieldList(item) {
   return list;
 }
 
-function showDetails(item, neighbours, go) {
+const help = [...byId("details").children];
+
+function showHelp() {
+  byId("details").classList.remove("open");
+  byId("details").replaceChildren(...help);
+}
+
+function showDetails(item, neighbours, go, close) {
   const section = (title, listed) => {
     if (!listed.length) return [];
     const more = listed.length - MAX_LISTED;
@@ -48,7 +58,13 @@ function showDetails(item, neighbours, go) {
       ...(more > 0 ? [element("p", `and ${more} more`)] : []),
     ];
   };
+  const closer = element("button", "Close");
+  closer.id = "close";
+  closer.addEventListener("click", close);
+  byId("details").classList.add("open");
+  byId("details").scrollTop = 0;
   byId("details").replaceChildren(
+    closer,
     element("h3", item.name),
     fieldList(item),
     ...section("Caused by", causesOf(item)),

@@ -4,14 +4,12 @@ import itertools
 import math
 from collections import Counter, defaultdict
 
-from npu_async.analysis.latency import STAGES
+from npu_async.analysis.latency import STAGE_OF, Round, Rounds
 from npu_async.events.base import Event
-from npu_async.events.derived import FaultInjected, KernelEnded, WorkEnded
+from npu_async.events.derived import KernelEnded, WorkEnded
 
-MAX_FAULTS = 20
+MAX_ROUNDS = 100
 _DIGITS = 4
-_GENERATION = 200_000  # several times what one step of a recovery logs on the largest cluster
-_STAGE_OF = {name: stage for stage, names in STAGES.items() for name in names}
 
 
 class Histogram:
@@ -53,11 +51,10 @@ class Clocks:
 class Latencies:
     def __init__(self) -> None:
         self.since_cause: defaultdict[str, Clocks] = defaultdict(Clocks)
-        self.faults: list[tuple[FaultInjected, defaultdict[str, Clocks]]] = []
-        self.faults_left_out = 0
-        # By `seq`, the index of the fault that led to it. The older half is forgotten in one go.
-        self._roots: dict[int | None, int] = {}
-        self._older_roots: dict[int | None, int] = {}
+        self.rounds: dict[Round, defaultdict[str, Clocks]] = {}
+        self.rounds_left_out = 0
+        self.later_rounds: dict[int, int] = {}  # their numbers, by the `seq` that begins each
+        self._rounds = Rounds()
 
     def observe(self, event: Event) -> None:
         if event.latency_ns is not None:
@@ -66,24 +63,21 @@ class Latencies:
             if name not in self.since_cause and len(self.since_cause) > 200:
                 name = event.event  # only a damaged log has so many states
             self.since_cause[name].add(event.latency_ns, event.wall_latency_ns)
-        if isinstance(event, FaultInjected):
-            self._begin(event)
-        elif (root := self._roots.get(event.cause, self._older_roots.get(event.cause))) is not None:
-            self._follow(event, root)
+        if found := self._rounds.place(event):
+            if found.start is event:
+                self._begin(found)
+            if found in self.rounds and (stage := STAGE_OF.get(event.event)):
+                self._reach(found, stage, event)
 
-    def _begin(self, fault: FaultInjected) -> None:
-        if len(self.faults) == MAX_FAULTS:
-            self.faults_left_out += 1
-            return
-        self._roots[fault.seq] = len(self.faults)
-        self.faults.append((fault, defaultdict(Clocks)))
+    def _begin(self, new: Round) -> None:
+        if new.number > 1:
+            self.later_rounds[new.start.seq] = new.number
+        if len(self.rounds) < MAX_ROUNDS:
+            self.rounds[new] = defaultdict(Clocks)
+        else:
+            self.rounds_left_out += 1
 
-    def _follow(self, event: Event, root: int) -> None:
-        if len(self._roots) >= _GENERATION:
-            self._older_roots, self._roots = self._roots, {}
-        self._roots[event.seq] = root
-        if stage := _STAGE_OF.get(event.event):
-            fault, stages = self.faults[root]
-            is_timed = min(event.wall_ns, fault.wall_ns) >= 0
-            measured = event.wall_ns - fault.wall_ns if is_timed else None
-            stages[stage].add(event.t_ns - fault.t_ns, measured)
+    def _reach(self, of: Round, stage: str, event: Event) -> None:
+        is_timed = min(event.wall_ns, of.start.wall_ns) >= 0
+        measured = event.wall_ns - of.start.wall_ns if is_timed else None
+        self.rounds[of][stage].add(event.t_ns - of.start.t_ns, measured)

@@ -18,8 +18,9 @@ from npu_async.analysis.report.tables import duration, folded_table, latency_tab
 from npu_async.analysis.report.timeline import FOLDED, Timeline, script_json
 from npu_async.analysis.report.tracks import Lane, clip
 
-_SCRIPTS = ("scale.js", "chart.js", "details.js", "controls.js")
-_MAX_LINES = 200
+_SCRIPTS = ("scale.js", "chart.js", "details.js", "controls.js", "keys.js")
+_MAX_LINES = 400
+_OPEN_LINES = 16
 
 
 class Explained(Protocol):
@@ -44,11 +45,9 @@ class ReportSummary:
 def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSummary:
     latencies = Latencies()
     survey = Survey(log, latencies.observe)
-    timeline = Timeline(survey, explanation.culprits)
+    timeline = Timeline(survey, explanation.culprits, latencies.later_rounds)
     style = _asset("page.css")
     script = '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))
-    lines = explanation.lines()
-    lines = lines[:_MAX_LINES] + ["…"] * (len(lines) > _MAX_LINES)
     is_ok = explanation.verdict == "ok"
     page = Template(_asset("page.html")).substitute(
         # A second line of defence: the browser runs and loads nothing but these two texts.
@@ -58,9 +57,9 @@ def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSumma
         script=script,
         name=escape(log.name),
         facts=escape(_facts(survey)),
-        tone="good" if is_ok else "mended" if explanation.recovered else "bad",
+        tone="good" if is_ok else "mended" if _is_mended(explanation) else "bad",
         headline=escape(_headline(explanation)),
-        explanation=escape("\n".join(clip(line) for line in lines)),
+        explanation=_explanation(explanation.lines()),
         omissions=_omissions(survey, timeline),
         folded=_folded(timeline),
         latencies=latency_tables(latencies),
@@ -89,11 +88,35 @@ def _ranks(ranks: Sequence[int]) -> str:
     return f"rank{'' if len(ranks) == 1 else 's'} {clip(rank_spans(ranks), 200)}"
 
 
+def _is_mended(explanation: Explained) -> bool:
+    """A job that went on with wrong data must not look like good news."""
+    return explanation.recovered and explanation.verdict != "corrupted"
+
+
+def _explanation(lines: list[str]) -> str:
+    """The first findings show, and the rest open on request, so that the timeline stays near."""
+
+    def block(part: list[str]) -> str:
+        return "<pre>" + "".join(f"<span>{escape(clip(line))}\n</span>" for line in part) + "</pre>"
+
+    if len(lines) <= _OPEN_LINES:
+        return block(lines)
+    between_findings = (n for n in range(_OPEN_LINES, 4, -1) if not lines[n].startswith(" "))
+    cut = next(between_findings, _OPEN_LINES)
+    rest = lines[cut:_MAX_LINES]
+    if len(lines) > _MAX_LINES:
+        rest.append(
+            f"… `npu-async explain` prints {_counted(len(lines) - _MAX_LINES, 'line')} more"
+        )
+    summary = f"<summary>{_counted(len(lines) - cut, 'more line')}</summary>"
+    return f"{block(lines[:cut])}<details>{summary}{block(rest)}</details>"
+
+
 def _headline(explanation: Explained) -> str:
     if explanation.verdict == "ok":
         return "ok"
     who = f", {_ranks(explanation.culprits)}" if explanation.culprits else ""
-    return f"{explanation.verdict}{who}{': recovered' if explanation.recovered else ''}"
+    return f"{explanation.verdict}{who}{': recovered' if _is_mended(explanation) else ''}"
 
 
 def _facts(survey: Survey) -> str:
@@ -128,7 +151,9 @@ def _omissions(survey: Survey, timeline: Timeline) -> str:
 def _folded(timeline: Timeline) -> str:
     if not timeline.folded:
         return ""
-    return "<h2>Folded ranks</h2>" + folded_table(_ranks(timeline.folded), timeline.folded_events)
+    return "<h2>Folded ranks</h2>" + folded_table(
+        _ranks(timeline.folded), timeline.folded_events.values()
+    )
 
 
 def _data(survey: Survey, timeline: Timeline) -> str:

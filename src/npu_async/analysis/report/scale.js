@@ -2,6 +2,7 @@
 
 const UNITS = [["s", 1e9], ["ms", 1e6], ["µs", 1e3], ["ns", 1]];
 const MAX_SQUEEZED = 200;
+const LONG_IDLE = 1e9;
 
 // `step` is the smallest difference that has to show; by default, four digits do.
 function formatTime(ns, step = Math.abs(ns) / 1000) {
@@ -11,30 +12,39 @@ function formatTime(ns, step = Math.abs(ns) / 1000) {
   return `${(ns / size).toLocaleString("en-US", { maximumFractionDigits: digits })} ${unit}`;
 }
 
-// The gaps between `times` that dwarf the rest, and the width that each should get.
-function longWaits(times) {
-  const gaps = times.slice(1).map((end, i) => ({ start: times[i], end, length: end - times[i] }));
-  gaps.sort((a, b) => b.length - a.length);
-  let rest = times.at(-1) - times[0];
-  let found = { waits: [], width: 0 };
+// How many of `gaps`, the longest first, dwarf the rest.
+function countDwarfing(gaps, total) {
   // Only the exceptional few: the run's ordinary ops keep their proportions.
   const most = Math.min(Math.max(8, gaps.length / 8), MAX_SQUEEZED, gaps.length - 1);
+  let [rest, found] = [total, 0];
   for (let count = 1; count <= most; count++) {
     const { length } = gaps[count - 1];
     rest -= length;
-    if (length > rest / 5 && length > 4 * gaps[count].length) {
-      const width = Math.min(length, rest / Math.max(Math.min(10, gaps.length - count), count));
-      found = { waits: gaps.slice(0, count), width };
-    }
+    if (length > rest / 5 && length > 4 * gaps[count].length) found = count;
   }
-  found.waits.sort((a, b) => a.start - b.start);
   return found;
+}
+
+// The gaps between `times` to squeeze, each with its width. Waits of many lengths, as in a
+// back-off, do not dwarf each other, so any long gap in which none of `kernels` runs counts too.
+function longWaits(times, kernels) {
+  const gaps = times.slice(1).map((end, i) => ({ start: times[i], end, length: end - times[i] }));
+  gaps.sort((a, b) => b.length - a.length);
+  const total = times.at(-1) - times[0];
+  const slow = kernels.filter((each) => each.end - each.start >= LONG_IDLE);
+  const isIdle = (gap) => !slow.some((each) => each.start <= gap.start && gap.end <= each.end);
+  const idle = gaps.filter((gap) => gap.length >= LONG_IDLE && isIdle(gap));
+  const dwarfing = gaps.slice(0, countDwarfing(gaps, total));
+  const waits = [...new Set([...dwarfing, ...(idle.length <= MAX_SQUEEZED ? idle : [])])];
+  const rest = waits.reduce((left, wait) => left - wait.length, total) || total;
+  const width = rest / Math.max(Math.min(10, gaps.length - waits.length), waits.length);
+  waits.sort((a, b) => a.start - b.start);
+  return waits.map((wait) => ({ ...wait, width: Math.min(width, wait.length / 4) }));
 }
 
 // Piecewise linear: a unit of position is a nanosecond, except within a squeezed wait.
 class Scale {
-  constructor(times, squeeze) {
-    const { waits, width } = squeeze ? longWaits(times) : { waits: [] };
+  constructor(times, waits) {
     this.pieces = [];
     this.length = 0;
     let now = 0;
@@ -45,7 +55,7 @@ class Scale {
     };
     for (const wait of waits) {
       add(wait.start, wait.start - now, false);
-      add(wait.end, width, true);
+      add(wait.end, wait.width, true);
     }
     const end = Math.max(times.at(-1), 1);
     add(end, end - now, false);

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from npu_async.analysis.report.blame import Blame
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event, RunStart
 from npu_async.events.reader import LogReader
@@ -16,7 +17,7 @@ _OPS = derived.KernelEnded | derived.WorkEnded | inputs.Launches
 _SYMPTOMS = derived.DeviceFailed | derived.RankDied | derived.CommMismatch | derived.WatchdogTimeout
 
 
-def has_arrow(event: Event) -> bool:
+def _has_arrow(event: Event) -> bool:
     """Healthy events have none: an arrow from every call to its op would hide the others."""
     if event._routine or event.cause is None:
         return False
@@ -36,7 +37,9 @@ class Survey:
         self.landmarks: list[int] = []  # the positions of faults and of each first of a kind
         self.effects: Counter[int] = Counter()  # how many arrows leave each `seq`
         self.arrows = 0  # including those past the limit
+        self.blamed: dict[int, int] = {}  # by `seq`: where its arrow starts, if not at its cause
         self._kinds: set[type[Event]] = set()
+        self._blame = Blame()
         reader = LogReader(path)
         for event in reader:
             if event.t_ns >= 2**63 or not 0 <= (event.rank or 0) < MAX_PROCESS_IDS:
@@ -49,10 +52,16 @@ class Survey:
         """The same events once more, even if the run has written others since."""
         return itertools.islice(LogReader(self.path), self.events)
 
+    def arrow_from(self, event: Event) -> int | None:
+        """The `seq` at which the arrow to this event starts, if it has one."""
+        return self.blamed.get(event.seq, event.cause if _has_arrow(event) else None)
+
     def _note(self, event: Event) -> None:
         self.end_ns = max(self.end_ns, event.t_ns)
         if event.rank is not None:
             self.ops[event.rank] += isinstance(event, _OPS)
+        if (act := self._blame.see(event)) and len(self.blamed) < MAX_ARROWS:
+            self.blamed[event.seq] = act.seq
         if not event._routine:
             self._note_rare(event)
         self.events += 1
@@ -68,7 +77,7 @@ class Survey:
         if (is_fault and len(self.landmarks) < _MAX_LANDMARKS) or type(event) not in self._kinds:
             self._kinds.add(type(event))
             self.landmarks.append(self.events)
-        if event.cause is not None and has_arrow(event):
+        if (origin := self.arrow_from(event)) is not None:
             self.arrows += 1
             if self.arrows <= MAX_ARROWS:
-                self.effects[event.cause] += 1
+                self.effects[origin] += 1

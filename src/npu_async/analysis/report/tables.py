@@ -1,9 +1,9 @@
 """The page's tables. Every cell is escaped here."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 
-from npu_async.analysis.latency import STAGES
+from npu_async.analysis.latency import STAGES, Round
 from npu_async.analysis.report.latencies import Clocks, Histogram, Latencies
 from npu_async.analysis.report.timeline import Tally
 from npu_async.analysis.report.tracks import clip
@@ -54,27 +54,34 @@ def _percentiles(caption: str, what: str, rows: Iterable[tuple[str, Clocks]]) ->
     return _table("latency", caption, head, cells)
 
 
+def _caption(of: Round) -> str:
+    spec, when = clip(of.fault.spec), duration(of.start.t_ns)
+    if of.number == 1:
+        return f"From the fault {spec} at {when}"
+    return f"Round {of.number} of {spec}: from rank {of.start.rank}'s {of.start.event} at {when}"
+
+
 def latency_tables(latencies: Latencies) -> str:
     tables = [
         _percentiles(
-            f"From the fault {clip(fault.spec)} at {duration(fault.t_ns)}",
+            _caption(each),
             "to",
             ((stage, stages[stage]) for stage in STAGES if stage in stages),
         )
-        for fault, stages in latencies.faults
+        for each, stages in latencies.rounds.items()
         if stages
     ]
-    if latencies.faults_left_out:
-        tables.append(f"<p>{latencies.faults_left_out:,} later faults have no table.</p>")
+    if latencies.rounds_left_out:
+        tables.append(f"<p>{latencies.rounds_left_out:,} later faults or rounds have no table.</p>")
     if latencies.since_cause:
         rows = sorted(latencies.since_cause.items())
         tables.append(_percentiles("From each event's direct cause", "to", rows))
     return "\n".join(tables) or "<p>No event of this log has a latency.</p>"
 
 
-def folded_table(caption: str, tallies: Mapping[str, Tally]) -> str:
+def folded_table(caption: str, tallies: Iterable[Tally]) -> str:
     rows = (
-        [name, f"{tally.count:,}", duration(tally.first_ns, 7), duration(tally.last_ns, 7)]
-        for name, tally in tallies.items()
+        [tally.title, f"{tally.count:,}", duration(tally.first_ns, 7), duration(tally.last_ns, 7)]
+        for tally in tallies
     )
     return _table("folded", caption, _row("th", ("event", "count", "first", "last")), rows)

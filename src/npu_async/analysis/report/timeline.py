@@ -3,12 +3,14 @@
 import bisect
 import itertools
 import json
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from npu_async.analysis.explain.result import first_words
 from npu_async.analysis.report.survey import Survey
-from npu_async.analysis.report.tracks import Item, Lane, Tracks
+from npu_async.analysis.report.tracks import EXITS, Item, Lane, Tracks, clip
 from npu_async.events.base import Event
 from npu_async.events.derived import FaultInjected, WorkEnded
 
@@ -21,6 +23,9 @@ _MAX_FOLDED_MARKS = 500
 # Separate, so that no flood of one sort can crowd out a fault.
 _BUDGET_BYTES = {"faults": 500_000, "marks": 2_000_000, "unhealthy": 500_000, "healthy": 3_000_000}
 FOLDED = Lane(-1)
+_OUTCOME_FIELDS = ("kind", "code", "reason", "result", "status")
+# Ranks, times and addresses differ between reports of one error. Error codes have six digits.
+_INCIDENTAL = re.compile(r"\b(?:0x[0-9a-f]+|(?!\d{6}\b)\d+)\b")
 
 
 def script_json(value: object) -> str:
@@ -37,31 +42,52 @@ def _ranks_to_show(survey: Survey, culprits: Sequence[int]) -> set[int]:
     return {*itertools.islice(unhealthy, MAX_RANKS - len(healthy)), *healthy}
 
 
+def _text(event: Event) -> str:
+    return getattr(event, "error", None) or getattr(event, "text", "")
+
+
+def _likeness(event: Event) -> tuple[object, ...]:
+    """Equal for events that say the same thing of different ranks."""
+    outcome = (getattr(event, name, None) for name in _OUTCOME_FIELDS)
+    return event.event, *outcome, _INCIDENTAL.sub("", clip(_text(event)))
+
+
+def _title(event: Event) -> str:
+    outcome = (f"{name} {value}" for name in _OUTCOME_FIELDS if (value := getattr(event, name, 0)))
+    words = first_words(text) if (text := _text(event)) else ""
+    return clip(", ".join(filter(None, (event.event, *outcome, words))), 120)
+
+
 @dataclass(slots=True)
 class Tally:
     """How often the folded ranks logged one kind of event."""
 
+    title: str
     count: int
     first_ns: int
     last_ns: int
 
 
 class Timeline:
-    def __init__(self, survey: Survey, culprits: Sequence[int]) -> None:
+    def __init__(
+        self, survey: Survey, culprits: Sequence[int], later_rounds: Mapping[int, int]
+    ) -> None:
         self.shown = _ranks_to_show(survey, culprits)
         self.folded = sorted(survey.ops.keys() - self.shown)
-        self.folded_events: dict[str, Tally] = {}
+        self.folded_events: dict[object, Tally] = {}
         self.lanes: dict[Lane, int] = {}
         self.rows: list[str] = []  # the items, as JSON
         self.merged_ops = 0
         self.left_out = 0
         self._survey = survey
+        self._later_rounds = later_rounds
+        self._tracks = Tracks(survey.effects, survey.blamed)
         self._spent: Counter[str] = Counter()
         self._runs: dict[
             Lane, tuple[Item, int]
         ] = {}  # a growing bar, and where in the log it began
-        self._folded_marks: dict[tuple[int, str], Item] = {}
-        self._faults = 0
+        self._folded_marks: dict[tuple[int, object], Item] = {}
+        self._rounds = 0
         self._position = 0
         self._landmarks = [*survey.landmarks, survey.events]
         ops = max(sum(survey.ops[rank] for rank in self.shown), 1)
@@ -70,25 +96,27 @@ class Timeline:
         self._read()
 
     def _read(self) -> None:
-        tracks = Tracks(self._survey.effects)
         for position, event in enumerate(self._survey.again()):
             self._position = position
-            self._faults += isinstance(event, FaultInjected)
+            self._rounds += isinstance(event, FaultInjected) or event.seq in self._later_rounds
             if event.rank is None or event.rank in self.shown:
-                for item in tracks.feed(event):
+                for item in self._tracks.feed(event):
                     self._add(item)
             else:
                 self._fold(event)
-        for item in tracks.finish(self._survey.end_ns):
+        for item in self._tracks.finish(self._survey.end_ns):
             self._add(item)
         for lane in list(self._runs):
             self._end_run(lane)
         for item in self._folded_marks.values():
-            self._keep(item, "faults" if item.name == "fault.injected" else "marks")
+            self._add(item)
 
     def _add(self, item: Item) -> None:
         if item.kind in ("mark", "state"):
-            self._keep(item, "faults" if item.name == "fault.injected" else "marks")
+            if item.event and (number := self._later_rounds.get(item.event.seq)):
+                item.fields["round"] = number
+            begins_a_round = item.name == "fault.injected" or "round" in item.fields
+            self._keep(item, "faults" if begins_a_round else "marks")
         elif item.state == "completed" and not self._is_near_a_landmark():
             self._merge(item)
         else:
@@ -124,25 +152,33 @@ class Timeline:
     def _fold(self, event: Event) -> None:
         if isinstance(event, WorkEnded):
             name = f"work.ended, {'completed' if event.state == 'completed' else 'not completed'}"
-        elif event._routine:
-            return
-        else:
-            name = event.event
-            self._fold_mark(event)
-        tally = self.folded_events.setdefault(name, Tally(0, event.t_ns, event.t_ns))
+            self._tally(name, name, event)
+        elif not event._routine or type(event) in EXITS:
+            likeness = _likeness(event)
+            self._fold_mark(likeness, event)
+            if likeness in self.folded_events or len(self.folded_events) < _MAX_FOLDED_MARKS:
+                self._tally(likeness, None, event)
+            else:
+                self._tally(event.event, f"{event.event}, others", event)
+
+    def _tally(self, key: object, title: str | None, event: Event) -> None:
+        if (tally := self.folded_events.get(key)) is None:
+            tally = self.folded_events[key] = Tally(title or _title(event), 0, event.t_ns, 0)
         tally.count += 1
         tally.last_ns = event.t_ns
 
-    def _fold_mark(self, event: Event) -> None:
-        """One mark for all events of a name between two faults."""
-        key = self._faults, event.event
+    def _fold_mark(self, likeness: object, event: Event) -> None:
+        """One mark for all the events of a round that are alike."""
+        key = self._rounds, likeness
         if mark := self._folded_marks.get(key):
             mark.fields["events like it"] += 1
             mark.fields["last_ns"] = event.t_ns
         elif len(self._folded_marks) < _MAX_FOLDED_MARKS:
-            mark = self._folded_marks[key] = Item.of(event)
+            mark = self._folded_marks[key] = self._tracks.mark(event)
             mark.lane = FOLDED
             mark.fields |= {"first on rank": event.rank, "events like it": 1}
+        else:
+            self.left_out += 1
 
     def _has_lane(self, lane: Lane) -> bool:
         if lane.stream is None or lane in self.lanes or len(self.lanes) < _MAX_LANES:

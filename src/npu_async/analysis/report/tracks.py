@@ -1,6 +1,6 @@
 """The second pass: turns events into spans and marks, each on a lane."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,10 +11,13 @@ from npu_async.events.base import Event
 _MAX_TEXT = 600
 _MAX_PENDING = 200_000
 _PLACED = frozenset(("event", "t_ns", "rank", "wall_ns"))  # the item's place says these already
+EXITS = inputs.ProgramEnd, inputs.ProcessExit
+_EXITED = "process exited"
 _STATES: dict[type[Event], str | None] = {
     derived.DeviceFailed: "device in error",
     derived.DeviceStopped: "device stopped",
     derived.RankDied: "process dead",
+    inputs.ProcessExit: _EXITED,
     derived.DeviceRestarted: None,
     inputs.Respawn: None,
     inputs.ProcessStart: None,
@@ -91,8 +94,9 @@ def _stream(event: Event) -> Lane:
 class Tracks:
     """An item comes out when it has ended. The spans of one stream never overlap."""
 
-    def __init__(self, causes: Container[int]) -> None:
+    def __init__(self, causes: Container[int], blamed: Mapping[int, int]) -> None:
         self._causes = causes  # a healthy event is marked too if an arrow leaves it
+        self._blamed = blamed
         self._pending: dict[tuple[int | None, int | None, int], _Call] = {}
         self._free_at: dict[Lane, int] = {}
         self._last_call: dict[Lane, int] = {}
@@ -101,8 +105,8 @@ class Tracks:
         self._states: dict[int | None, tuple[str, int]] = {}
 
     def feed(self, event: Event) -> Iterator[Item]:
-        if not event._routine or event.seq in self._causes:
-            yield Item.of(event)
+        if not event._routine or event.seq in self._causes or type(event) in EXITS:
+            yield self.mark(event)
         if isinstance(event, inputs.Launch | inputs.Collective):
             self._issue(event)
         elif isinstance(event, derived.WorkStarted):
@@ -125,6 +129,12 @@ class Tracks:
             if (event.attempt or 0) >= self._attempts.get(event.rank, 0):
                 self._attempts[event.rank] = event.attempt or 0
                 yield from self._change_state(event.rank, _STATES[type(event)], event.t_ns)
+
+    def mark(self, event: Event) -> Item:
+        item = Item.of(event)
+        if event.seq in self._blamed:
+            item.fields["waited_for"] = self._blamed[event.seq]
+        return item
 
     def finish(self, end_ns: int) -> Iterator[Item]:
         """What was still going on when the log ended."""
@@ -189,6 +199,7 @@ class Tracks:
         if old is not None:
             del self._states[rank]
             t_ns = max(t_ns, since)
-            yield Item(Lane(rank), "state", old, since, t_ns, {})
+            if t_ns > since or old != _EXITED:  # an exit on an exception is also a death
+                yield Item(Lane(rank), "state", old, since, t_ns, {})
         if state is not None:
             self._states[rank] = state, t_ns

@@ -1,0 +1,122 @@
+"""Logs and helpers that the tests of `report` and `trace` share."""
+
+import asyncio
+import io
+import json
+import re
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import anyio
+from support import TESTS, error_of, one_all_reduce, recover
+
+import npu_async as npu
+from npu_async.analysis.report.page import write_report
+
+GOLDEN = TESTS / "golden"
+LINK = GOLDEN / "link_then_device_timeout.jsonl"
+UCE = GOLDEN / "uce_recovery.jsonl"
+HOSTILE = "</script><img src=x onerror=window.hacked=1><!--<script>$data&amp;\"'\u2028"
+
+
+@dataclass
+class Said:
+    verdict: str = "device-fault"
+    culprits: tuple = ()
+    recovered: bool = False
+    more: tuple = ()
+
+    def lines(self):
+        return [self.verdict, *self.more]
+
+
+def write_log(path, events):
+    start = json.loads(LINK.read_text().partition("\n")[0])
+    with path.open("w") as file:
+        for seq, event in enumerate([start, *events]):
+            print(json.dumps({**event, "seq": seq}), file=file)
+    return path
+
+
+def event(name, t_ns, rank=0, /, **fields):
+    return {"event": name, "t_ns": t_ns, "rank": rank, "attempt": 0, "device": 0, **fields}
+
+
+def launch(t_ns, op, rank=0, **fields):
+    fields = {"name": f"k{op}", "tensors": [], "duration_ns": 1001, "stream": 0, **fields}
+    return event("call.launch", t_ns, rank, op=op, **fields)
+
+
+def ended(t_ns, op, rank=0, state="completed"):
+    latencies = {"latency_ns": 1001, "wall_latency_ns": 7}
+    return event("kernel.ended", t_ns, rank, op=op, state=state, stream=0, **latencies)
+
+
+def fault(t_ns, rank=0, spec="uce"):
+    return event("fault.injected", t_ns, rank, fault=0, kind="uce", spec=spec)
+
+
+def training(ranks, steps, faulty=0):
+    """Back-to-back kernels, with a fault halfway."""
+    for step in range(steps):
+        if step == steps // 2:
+            yield fault(step * 1001, faulty)
+        yield from (launch(step * 1001, step, rank) for rank in range(ranks))
+        yield from (ended((step + 1) * 1001, step, rank) for rank in range(ranks))
+
+
+def reported(log, explanation=None):
+    """The page, its items by the rank that owns them, and the summary."""
+    summary = write_report(log, explanation or Said(), file := io.StringIO())
+    page = file.getvalue()
+    data = json.loads(re.search(r'application/json">(.*?)</script>', page, re.DOTALL)[1])
+    owners = {lane["id"]: lane["owner"] for lane in data["lanes"]}
+    items = defaultdict(list)
+    for lane, *item in data["items"]:
+        items[owners[lane]].append(item)
+    return page, items, summary
+
+
+def run_apart(main):
+    """In a thread, as Playwright keeps an event loop running in this one."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(npu.run, main).result()
+
+
+def absent_rank(log, leaves=True, ranks=4):
+    """Rank 1 skips the second all_reduce, to which the others come one after another."""
+
+    async def program(rank):
+        await one_all_reduce(rank)
+        await anyio.sleep(rank.index)
+        if rank.index != 1:
+            await one_all_reduce(rank)
+        elif not leaves:
+            await anyio.sleep(3000)
+
+    async def main():
+        async with npu.Cluster(ranks, log=log) as job:
+            await job.run(program, return_exceptions=True)
+
+    run_apart(main)
+    return log
+
+
+def flapping_link(log, pauses=(3, 7, 13), ranks=3):
+    """A link that stays down, and a recovery 1 s after each error, with a pause after it."""
+
+    async def main():
+        async with npu.Cluster(ranks, log=log, faults=["link:rank=1,collective=2"]) as job:
+            await job.run(one_all_reduce)
+            for pause in pauses:
+                step = job.run(lambda rank: error_of(one_all_reduce(rank)))
+                await asyncio.gather(step, recover_soon(job))
+                await anyio.sleep(pause)
+
+    async def recover_soon(job):
+        await anyio.sleep(1)
+        await recover(job.ranks)
+
+    run_apart(main)
+    return log

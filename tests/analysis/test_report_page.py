@@ -1,0 +1,242 @@
+"""The page of `report` in a real browser. These tests need `chromium` on PATH."""
+
+import os
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from test_report_logs import (
+    HOSTILE,
+    LINK,
+    UCE,
+    Said,
+    absent_rank,
+    ended,
+    event,
+    fault,
+    flapping_link,
+    launch,
+    reported,
+    training,
+    write_log,
+)
+
+
+@pytest.fixture(scope="class")  # no wider: Playwright keeps an event loop running meanwhile
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        (pytest.fail if "CI" in os.environ else pytest.skip)("there is no chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
+
+
+@pytest.fixture
+def opened(browser, tmp_path):
+    """Opens a log's page, which must ask for nothing and complain of nothing."""
+    page = browser.new_page(offline=True)
+    requests, complaints = [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("pageerror", lambda error: complaints.append(str(error)))
+    path = tmp_path / "page.html"
+
+    def open_page(log, explanation=None, width=1300, height=1000):
+        page.set_viewport_size({"width": width, "height": height})
+        path.write_text(reported(log, explanation)[0], encoding="utf-8")
+        page.goto(path.as_uri())
+        return page
+
+    yield open_page
+    page.close()
+    assert (set(requests), complaints) == ({path.as_uri()}, [])
+
+
+def painted(page, row, colour, y=4):
+    """The first and last x on the page at which a lane has the colour, or None."""
+    script = """async ([row, colour, y]) => {
+        await new Promise(requestAnimationFrame);
+        const chart = document.getElementById("chart");
+        // From a copy, as Chromium warns of a canvas that is read often.
+        const copy = new OffscreenCanvas(chart.width, chart.height).getContext("2d");
+        copy.drawImage(chart, 0, 0);
+        const pixels = copy.getImageData(0, row * 20 + y, chart.width, 1).data;
+        const xs = [...Array(chart.width).keys()]
+            .filter((x) => colour.every((part, i) => pixels[4 * x + i] === part))
+            .map((x) => x + chart.getBoundingClientRect().left);
+        return xs.length ? [xs[0], xs.at(-1)] : null;
+    }"""
+    return page.evaluate(script, [row, colour, y])
+
+
+def middle_of(page, row):
+    return page.locator("#chart").bounding_box()["y"] + row * 20 + 10
+
+
+COLLECTIVE, BROKEN, KERNEL = [127, 208, 192], [240, 160, 140], [141, 184, 234]
+FAULT, ERROR, EXIT = [196, 0, 26], [217, 72, 15], [59, 74, 94]
+RANK_2_STREAM = 6  # in LINK: after the job's lane and two for each other rank
+
+
+@pytest.mark.slow
+class TestInChromium:
+    def test_microseconds_and_a_hang_show_at_once(self, opened):
+        page = opened(LINK)
+        for colour in (COLLECTIVE, BROKEN):
+            left, right = painted(page, RANK_2_STREAM, colour)
+            assert right - left > 40
+        page.mouse.click(left + 20, middle_of(page, RANK_2_STREAM))
+        expect(page.locator("#details")).to_contain_text("lasted1,836 s")
+        expect(page.locator("#details button").last).to_contain_text("call.collective · rank 0")
+        page.uncheck("#squeeze")
+        assert painted(page, RANK_2_STREAM, COLLECTIVE) is None
+
+    def test_buttons_keys_and_the_mouse_zoom_and_pan(self, opened):
+        page = opened(LINK)
+
+        def hang():
+            return painted(page, RANK_2_STREAM, BROKEN)
+
+        whole = left, right = hang()
+        page.mouse.move(right, y := middle_of(page, RANK_2_STREAM))
+        page.keyboard.down("Control")
+        page.mouse.wheel(0, -150)
+        page.keyboard.up("Control")
+        expect(page.locator("#range")).not_to_contain_text("0 to")
+        assert hang() == pytest.approx([2 * left - right, right], abs=4)
+        page.mouse.down()
+        page.mouse.move(right - 50, y)
+        page.mouse.up()
+        assert hang()[1] == pytest.approx(right - 50, abs=4)
+        page.keyboard.press("0")
+        assert hang() == whole
+        page.click("#zoom-in")
+        page.keyboard.press("ArrowRight")
+        assert hang()[1] - hang()[0] == pytest.approx(2 * (right - left), abs=4)
+        page.keyboard.press("-")
+        assert hang() == whole
+
+    def test_a_jump_makes_the_ops_at_a_fault_readable(self, opened, tmp_path):
+        page = opened(write_log(tmp_path / "log", training(1, 200)))
+        page.click("#jumps button")
+        expect(page.locator("#range")).to_have_text(re.compile(r"^9\d\S* µs to 10\d\S* µs"))
+        expect(page.locator("#details h3").first).to_have_text("fault.injected")
+
+    def test_text_from_the_log_stays_text(self, opened, tmp_path):
+        events = [launch(0, 1, name=HOSTILE, source=HOSTILE), ended(1001, 1)]
+        events += [fault(2000, spec=HOSTILE), event("rank.died", 3000, reason="", text=HOSTILE)]
+        events[-1] |= {"cause": 3, "latency_ns": 1000}
+        events += [ended(3000, 2, rank, "<img src=x>") for rank in range(20)]
+        page = opened(write_log(tmp_path / "<img src=x>", events), Said(HOSTILE))
+        page.mouse.click(painted(page, 2, KERNEL)[0] + 20, middle_of(page, 2))
+        page.mouse.move(painted(page, 2, KERNEL)[0] + 30, middle_of(page, 2))
+        for selector in ("#tooltip", "#details"):
+            assert page.locator(selector).text_content().count(HOSTILE) == 2  # name and source
+        for selector in ("h1", "#explanation", "#jumps", ".latency caption"):
+            assert HOSTILE in page.locator(selector).first.text_content()
+        assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
+        assert page.evaluate("window.hacked") is None
+
+    def test_a_waiters_error_leads_back_to_the_exit_of_the_culprit(self, opened, tmp_path):
+        page = opened(absent_rank(tmp_path / "log"))
+        assert painted(page, 3, EXIT, y=10)
+        expect(page.locator("#jumps button").first).to_contain_text("program.end · rank 1")
+        page.mouse.click(painted(page, 7, ERROR, y=10)[0] + 2, middle_of(page, 7))
+        causes = page.locator("#details h3:text('Caused by') ~ button")
+        expect(causes.filter(has_text="program.end · rank 1")).to_have_count(1)
+        expect(causes.filter(has_text="rank 0")).to_have_count(0)
+
+    def test_the_folded_lane_keeps_different_errors_apart(self, opened, tmp_path):
+        def raised(rank):
+            error = f"[Rank {rank}] error code is {507048 if rank % 2 else 507056}"
+            return event("host.raised", 9000, rank, call="launch", error=error)
+
+        page = opened(write_log(tmp_path / "log", [*training(40, 2), *map(raised, range(3, 40))]))
+        rows = page.locator(".folded tbody tr")
+        expect(rows).to_have_text([re.compile("507048" + "19"), re.compile("507056" + "18")])
+        row = page.locator("#labels div").count() - 1
+        page.mouse.click(painted(page, row, ERROR, y=10)[0] + 2, middle_of(page, row))
+        expect(page.locator("#details")).to_contain_text("events like it18")
+        page.click("#details h3:text('Also here') + button")
+        expect(page.locator("#details")).to_contain_text("events like it19")
+
+    @pytest.mark.parametrize("end_ns", [1000, 2000])
+    def test_marks_of_one_moment_all_show_and_take_their_own_clicks(self, opened, tmp_path, end_ns):
+        error = event("device.error", 1000, code=507054, text="")
+        events = [fault(1000), error, event("device.stopped", 1000, result=0)]
+        page = opened(write_log(tmp_path / "log", [*events, event("notice", end_ns, 1, text="")]))
+        colours = {"fault.injected": FAULT, "device.error": ERROR, "device.stopped": [199, 124, 0]}
+        for name, colour in colours.items():
+            left, right = painted(page, 1, colour, y=12)
+            assert right - left >= 5
+            page.mouse.click((left + right) / 2, middle_of(page, 1))
+            expect(page.locator("#details h3").first).to_have_text(name)
+
+    @pytest.mark.parametrize("width", [500, 800, 1300])
+    def test_the_details_open_on_screen_and_leave_the_lane_in_sight(self, opened, tmp_path, width):
+        page = opened(write_log(tmp_path / "log", training(16, 4, faulty=9)), None, width, 600)
+        page.click("#jumps button")
+        expect(page.locator("#details h3").first).to_be_in_viewport(ratio=1)
+        x = sum(painted(page, 10, FAULT, y=10)) / 2
+        under = "([x, y]) => document.elementFromPoint(x, y).id"
+        assert page.evaluate(under, [x, middle_of(page, 10)]) == "chart"
+        page.keyboard.press("Escape")
+        expect(page.locator("#details h3")).to_have_count(0)
+
+    def test_the_keyboard_selects_ops(self, opened, tmp_path):
+        page = opened(write_log(tmp_path / "log", training(2, 4)))
+        page.focus("#chart")
+        for key, name, rank in [(".", 0, 0), (".", 1, 0), ("ArrowDown", 1, 1), (",", 0, 1)]:
+            page.keyboard.press(key)
+            expect(page.locator("#details")).to_contain_text(f"k{name}whererank {rank}")
+
+    @pytest.mark.parametrize(("key", "spec"), [("n", "third"), ("p", "second")])
+    def test_n_and_p_go_on_from_the_view(self, opened, tmp_path, key, spec):
+        faults = zip((1000, 3000, 7000, 9000), ("first", "second", "third", "fourth"), strict=True)
+        events = [*(fault(t, spec=name) for t, name in faults), event("notice", 10000, text="")]
+        page = opened(write_log(tmp_path / "log", events))
+        for each in f"n0{'+' * 4}":
+            page.keyboard.press(each)
+        for _ in range(25):  # away from the selected first fault, to the middle of the run
+            page.keyboard.press("ArrowRight")
+        page.keyboard.press(key)
+        expect(page.locator("#details")).to_contain_text(f"spec{spec}")
+
+    def test_waits_of_many_lengths_are_squeezed(self, opened, tmp_path):
+        events, now = [], 0
+        for op, seconds in enumerate([0, 0.001, 0.001, *range(3, 14)]):
+            now += int(seconds * 1e9) + 10**7
+            events += [launch(now - 10**7, op, duration_ns=10**7), ended(now, op)]
+        page = opened(write_log(tmp_path / "log", events))
+        left, _ = painted(page, 1, KERNEL)
+        page.mouse.click(left + 35, middle_of(page, 1))
+        expect(page.locator("#details h3").first).to_have_text("k1")
+
+    def test_slow_kernels_keep_their_proportions(self, opened, tmp_path):
+        events = [launch(0, 1, duration_ns=3 * 10**9), launch(0, 2, duration_ns=6 * 10**9)]
+        events += [ended(3 * 10**9, 1), ended(9 * 10**9, 2)]
+        page = opened(write_log(tmp_path / "log", events))
+        left, right = painted(page, 1, KERNEL)
+        page.mouse.click(left + 0.37 * (right - left), middle_of(page, 1))
+        expect(page.locator("#details h3").first).to_have_text("k2")
+
+    def test_every_round_has_its_buttons_and_its_table(self, opened, tmp_path):
+        page = opened(flapping_link(tmp_path / "log", pauses=(0.1, 0.2, 0.4)))
+        firsts = page.locator("#jumps button:first-child")
+        expect(firsts).to_contain_text(["link:rank=1", "round 2: device.error", "round 3: device"])
+        expect(page.locator("#jumps button", has_text="device.restarted")).to_have_count(3)
+        captions = page.locator(".latency caption")
+        expect(captions).to_contain_text(["From the fault link", "Round 2 of link", "Round 3 of"])
+        stops = page.locator(".latency tr:has(td:text-is('stop')) td:nth-child(7)")
+        expect(stops).to_have_text([re.compile(r"^1(\.0\d*)? s$")] * 3)
+
+    def test_a_long_explanation_shows_its_start_and_opens_whole(self, opened):
+        lines = [line for n in range(30) for line in (f"round {n}", *["  a step"] * 6)]
+        page = opened(UCE, Said("corrupted", (1,), True, ("ended: badly", *lines)), 800, 600)
+        expect(page.locator("header.bad h1")).to_have_text("corrupted, rank 1")
+        expect(page.get_by_text("ended: badly")).to_be_in_viewport()
+        expect(page.get_by_role("heading", name="Timeline")).to_be_in_viewport()
+        expect(page.get_by_text("round 29")).to_be_hidden()
+        page.click("#explanation summary")
+        expect(page.get_by_text("round 29")).to_be_visible()
