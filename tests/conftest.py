@@ -1,7 +1,10 @@
 import contextlib
 import itertools
 import os
+import secrets
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch  # noqa: F401  # first: within a job it imports parts of the package
@@ -88,3 +91,19 @@ def job(tmp_path):
         return finished_job(tmp_path / f"job{next(numbers)}.jsonl", words, status, env)
 
     return run_job
+
+
+@pytest.fixture
+def offline():
+    """Ray probes cloud metadata unless HOME has this file. Its sockets need a short path."""
+    with tempfile.TemporaryDirectory(prefix="ray") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield {
+            **dict.fromkeys(("HOME", "RAY_TMPDIR"), home),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_worker_niceness": "0",  # or other tests would starve its workers
+            "HF_HUB_OFFLINE": "1",
+            "OMP_NUM_THREADS": "1",
+        }

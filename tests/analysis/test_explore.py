@@ -1,12 +1,18 @@
 """Recovery bugs planted in the examples, which explore has to find."""
 
+import contextlib
 import json
+import os
 import re
 import shlex
+import signal
+import subprocess
+import time
 
 import pytest
 import torch
-from jobs import run_forked
+from jobs import NPU_ASYNC, run_forked
+from nodes import can_make_namespaces, two_nodes
 from support import ROOT
 
 from npu_async.faults.digest import digest_of
@@ -115,6 +121,88 @@ def test_each_run_can_have_a_new_folder(tmp_path):
     words = ("--nproc", 2, "--max-restarts", 1, "--kinds", "kill", "--budget", 1)
     report = explore(tmp_path, *words, TRAIN.with_name("checkpoint.py"), "{tmp}")
     assert (report["runs"], report["failures"]) == (1, [])
+
+
+def test_jobs_side_by_side_find_the_same_and_cover_each_phase(tmp_path):
+    script = edited(RECOVER, *BUGS["no handling of a second fault"][:2], tmp_path)
+    one, two = (explore(tmp_path, "--budget", 15, "--jobs", jobs, script) for jobs in (1, 3))
+    assert one["coverage"] == two["coverage"]
+    assert [each["faults"] for each in one["failures"]] == [e["faults"] for e in two["failures"]]
+    assert sum(each["runs"] for each in one["coverage"]) == 15 - one["void_runs"]
+    assert {each["phase"] for each in one["coverage"] if each["failed"]} == {"recovery"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_sweep_leaves_nothing_behind_and_goes_on(tmp_path, number):
+    (temporary := tmp_path / "tmp").mkdir()
+    words = ["--nproc", "2", "--jobs", "2", "--budget", "6", "--kinds", "ecc", TRAIN]
+    command = [NPU_ASYNC, "explore", "--out", tmp_path / "out", *words]
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(temporary)}) as sweep:
+        while not list(tmp_path.glob("out/*")) and sweep.poll() is None:
+            time.sleep(0.05)
+        sweep.send_signal(number)
+    assert sweep.returncode == (130 if number == signal.SIGINT else -number)
+    deadline = time.monotonic() + 20
+    while list(temporary.iterdir()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert list(temporary.iterdir()) == []
+    status, out, _ = run_forked((*command[1:4], "--resume", *words), tmp_path / "output")
+    assert (status, "6 runs (2 with two faults" in out) == (0, True)
+    assert re.search(r"forward +backward +optimizer +recovery\necc( +\d){3} +2\n", out)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_command_is_explored_and_its_scenario_repeats(tmp_path):
+    script = tmp_path / "alone.py"
+    script.write_text("import torch\nassert (torch.ones(2).npu() * 2).sum().item() == 4\n")
+    [failure] = explore(tmp_path, "--kinds", "kill", "--budget", 1, "--", "python", script)[
+        "failures"
+    ]
+    assert (failure["how"], failure["repeats"]) == ("crash", True)
+    assert failure["faults"] == ["kill:rank=0,op=1,landing=0/late"]
+    assert status_of(failure, tmp_path) == 137
+
+
+@pytest.mark.skipif(not can_make_namespaces(), reason="it needs two machines")
+@pytest.mark.timeout(400)
+def test_trials_run_on_both_nodes_of_a_ray_cluster(tmp_path, offline):
+    pytest.importorskip("ray")
+    note = f"open('{tmp_path}/node ' + __import__('os').environ['NODE'], 'w').close()"
+    script = edited(
+        RECOVER, "import npu_async as npu", f"import npu_async as npu; {note}", tmp_path
+    )
+    with two_nodes() as (first, second), contextlib.ExitStack() as cluster:
+        address = f"{first.address}:6379"
+        env = os.environ | offline | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+        head = "--head", "--port=6379", "--include-dashboard=false"
+        for node, role in ((first, head), (second, [f"--address={address}"])):
+            small = "--num-cpus=1", f"--object-store-memory={100 << 20}", "--disable-usage-stats"
+            own = (
+                NPU_ASYNC.with_name("ray"),
+                "start",
+                "--block",
+                f"--node-ip-address={node.address}",
+            )
+            ray = subprocess.Popen(
+                [
+                    *node.enter,
+                    "unshare",
+                    "--pid",
+                    "--kill-child",
+                    "--mount-proc",
+                    *own,
+                    *small,
+                    *role,
+                ],
+                env=env | {"NODE": node.address, "PYTHONUNBUFFERED": "1"},
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            cluster.callback(cluster.enter_context(ray).kill)
+            assert any("Ray runtime started" in line for line in ray.stdout)
+        command = [NPU_ASYNC, "explore", "--json", "--ray", address, "--budget", "6", script]
+        out = subprocess.check_output([*first.enter, *command], cwd=tmp_path, env=env)
+    assert (json.loads(out)["runs"], len(list(tmp_path.glob("node *")))) == (6, 2)
 
 
 def test_the_digest_that_scenario_files_hold_never_changes():

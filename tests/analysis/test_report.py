@@ -6,8 +6,7 @@ import os
 import tracemalloc
 
 import pytest
-from support import ROOT, command, python
-from test_report_logs import (
+from report_logs import (
     LINK,
     UCE,
     Said,
@@ -18,6 +17,7 @@ from test_report_logs import (
     training,
     write_log,
 )
+from support import ROOT, command, python
 
 import npu_async as npu
 from npu_async.analysis.latency import recovery_latencies

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from test_report_logs import (
+from report_logs import (
     HOSTILE,
     LINK,
     UCE,

@@ -7,8 +7,7 @@ from collections import Counter, defaultdict
 
 import pytest
 import torch
-from support import ROOT
-from test_report_logs import (
+from report_logs import (
     GOLDEN,
     LINK,
     absent_rank,
@@ -20,6 +19,7 @@ from test_report_logs import (
     training,
     write_log,
 )
+from support import ROOT
 
 import npu_async as npu
 from npu_async.analysis.trace import write_trace

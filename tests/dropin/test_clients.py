@@ -1,9 +1,5 @@
 """Ray, Accelerate and Transformers as released, and jobs on two nodes."""
 
-import secrets
-import tempfile
-from pathlib import Path
-
 import pytest
 from jobs import case, faults, finished_job, replayed, start
 from nodes import free_port, one_node, two_nodes
@@ -13,22 +9,6 @@ import npu_async as npu
 
 pytestmark = pytest.mark.slow
 EXAMPLES = ROOT / "docs/examples"
-
-
-@pytest.fixture
-def offline():
-    """Ray probes cloud metadata unless HOME has this file. Its sockets need a short path."""
-    with tempfile.TemporaryDirectory(prefix="ray") as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        yield {
-            **dict.fromkeys(("HOME", "RAY_TMPDIR"), home),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(16),
-            "RAY_worker_niceness": "0",  # or other tests would starve its workers
-            "HF_HUB_OFFLINE": "1",
-            "OMP_NUM_THREADS": "1",
-        }
 
 
 @pytest.mark.timeout(700)

@@ -59,7 +59,7 @@ def explore(
     ] = DEFAULT_SKIP_AFTER,
     timeout: Annotated[
         float | None,
-        typer.Option(metavar="SECONDS", help="A longer run hangs. Default: 30 s + 5 healthy runs."),
+        typer.Option(metavar="SECONDS", help="A longer run hangs. Default: from a healthy run."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
@@ -76,7 +76,9 @@ def explore(
     if out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is not a folder")
     devices = max(DEFAULT_DEVICES, min(nproc or 0, MAX_DEVICES)) if devices is None else devices
-    job_spec(ranks=nproc, devices=devices, chip=chip, seed=0, faults=[], log=None, skip_after=skip_after)
+    job_spec(
+        ranks=nproc, devices=devices, chip=chip, seed=0, faults=[], log=None, skip_after=skip_after
+    )
     target = Target(
         tuple(words), is_script, nproc, devices, chip, max_restarts, keep_survivors, skip_after
     )

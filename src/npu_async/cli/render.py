@@ -62,8 +62,9 @@ def timeline(log: EventLog) -> Table:
 
 
 def latency_tables(rows: Sequence[Latency]) -> Iterator[Table]:
-    for fault, stages in itertools.groupby(rows, lambda row: row.fault):
-        table = _table(f"Latency from {fault}", "to", "ranks", "emulated ms", "measured ms")
+    for (fault, number), stages in itertools.groupby(rows, lambda row: (row.fault, row.round)):
+        start = fault if number == 1 else f"the error of round {number} of {fault}"
+        table = _table(f"Latency from {start}", "to", "ranks", "emulated ms", "measured ms")
         for row in stages:
             times = (f"{ns / MILLISECOND:.3f}" for ns in (row.emulated_ns, row.wall_ns))
             table.add_row(row.stage, str(row.ranks), *times)

@@ -76,7 +76,8 @@ def summarise(
     lines += _by_text([(rank, back) for rank in recovered])
     for row in recovery_latencies(log):
         if row.stage == "first good collective" and len(fired) == 1:
-            lines[-1] += f", {row.emulated_ns / SECOND:,.2f} s after the fault"
+            since = "the fault" if row.round == 1 else f"the error of round {row.round}"
+            lines[-1] += f", {row.emulated_ns / SECOND:,.2f} s after {since}"
     lines += [f"never fired: {spec}{_hint(spec)}" for spec in unfired[:_MAX_LINES]]
     total = "no process used an NPU"
     if ranks:

@@ -66,9 +66,14 @@ def report(search: Search, rate: float, saved: list[dict[str, Any]], as_json: bo
     for each in saved:
         error = f": {each['error']}" if each["error"] else ""
         print(printable(f"{each['how']}{error} (in {each['count']} of the runs)"))
-        lines = [f"smallest: {' and '.join(each['faults'])}", *each["explanation"].lines(short=True)]
+        lines = [
+            f"smallest: {' and '.join(each['faults'])}",
+            *each["explanation"].lines(short=True),
+        ]
         if not each["repeats"]:
-            lines.append(f"it did not fail so in each of {RERUNS} reruns, as real time has a part in it")
+            lines.append(
+                f"it did not fail so in each of {RERUNS} reruns, as real time has a part in it"
+            )
         print(printable("".join(f"  {line}\n" for line in (*lines, each["command"]))))
     void = f", {search.void_runs} with nothing to damage" if search.void_runs else ""
     print(
@@ -84,6 +89,8 @@ def _coverage(search: Search) -> Iterator[str]:
     rows = [["runs (failed)", *phases]]
     for kind in search.kinds:
         counts = ((search.covered[kind, phase], search.failed[kind, phase]) for phase in phases)
-        rows.append([kind, *(f"{runs} ({failed})" if failed else str(runs) for runs, failed in counts)])
+        rows.append(
+            [kind, *(f"{runs} ({failed})" if failed else str(runs) for runs, failed in counts)]
+        )
     for kind, *cells in rows:
         yield f"{kind:<15}" + "".join(f"{cell:>11}" for cell in cells)

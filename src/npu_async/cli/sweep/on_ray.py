@@ -1,6 +1,7 @@
 """Runs trials on a Ray cluster. Each of its actors keeps a process that forks them."""
 
 import contextlib
+import logging
 import os
 import socket
 import subprocess
@@ -60,7 +61,7 @@ class RayTrials:
         self.timeout: float | None = None
         self._ray, self._target = ray, target
         try:
-            ray.init(address=address, log_to_driver=False, logging_level="ERROR")
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise InputError(f"no Ray cluster answers at {address}: {error}") from None
         cpus = int(ray.cluster_resources().get("CPU", 0))
@@ -87,7 +88,9 @@ class RayTrials:
                     raise InputError(f"a trial cannot run on the Ray node {host}: {ran}")
                 yield schedules[number], ran
         except self._ray.exceptions.RayError as error:
-            raise InputError(f"the Ray cluster failed; --resume goes on from here: {error}") from None
+            raise InputError(
+                f"the Ray cluster failed; --resume goes on from here: {error}"
+            ) from None
 
 
 def _submit(worker: Any, order: tuple[int, bytes]) -> Any:

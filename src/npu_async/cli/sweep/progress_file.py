@@ -25,7 +25,7 @@ class ProgressFile:
         self.known: dict[str, Ran] = {}
         if resume and not self.path.exists():
             raise InputError(
-                f"{out} has no unfinished sweep of this program, as it is now and with these options"
+                f"{out} has no unfinished sweep of this very program with these options"
             )
         for line in self.path.read_bytes().splitlines() if resume else ():
             with contextlib.suppress(msgspec.DecodeError):  # cut short, and so it is run again

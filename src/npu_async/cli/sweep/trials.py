@@ -64,7 +64,9 @@ class Trials:
         try:
             while waiting or running:
                 while waiting and len(running) < self._jobs:
-                    running.add(_Run(self._target, waiting.pop(), self._opens_a_cluster, self.timeout))
+                    running.add(
+                        _Run(self._target, waiting.pop(), self._opens_a_cluster, self.timeout)
+                    )
                 for run in tuple(running):
                     if run.poll() is not None:
                         with contextlib.closing(run):

@@ -1,0 +1,70 @@
+"""A fault's error and the stop after it land at the same place on every run."""
+
+import re
+
+import pytest
+from jobs import faults
+from support import ROOT
+
+import npu_async as npu
+
+TRAIN = ROOT / "docs/examples/train.py"
+
+
+@pytest.fixture
+def running_ahead(tmp_path):
+    """Without its syncs and its lock, a stop can land anywhere in a step."""
+    text = re.sub(r" +torch.npu.synchronize\(\).*\n", "", TRAIN.read_text())
+    (script := tmp_path / "ahead.py").write_text(text.replace("with self.trainer.updating", "if 1"))
+    return script
+
+
+def landed(done):
+    return {event.rank: event.ops for event in done.log.find("fault.landed")}
+
+
+def seen(done):
+    return sorted(re.findall(r"^rank \d, step .*", done.err, re.MULTILINE)), landed(done)
+
+
+@pytest.mark.slow
+@pytest.mark.faults_between_processes
+@pytest.mark.parametrize(
+    ("spec", "status", "ops", "steps"),
+    [
+        ("uce:rank=1,step=3,target=temp", 1, {1: 0}, "434"),
+        ("ecc:rank=1,step=3,target=param,landing=2/25/4", 0, {0: 25, 1: 2, 2: 4}, "433"),
+        ("link:rank=2,collective=7,seconds=0.005,landing=0/0", 0, {0: 0, 1: 0, 2: 0}, "444"),
+    ],
+)
+def test_a_script_that_runs_ahead_repeats(job, running_ahead, spec, status, ops, steps):
+    first, again = (job("--nproc", 3, *faults(spec), running_ahead, status=status) for _ in "12")
+    assert seen(first) == seen(again)
+    assert ops.items() <= landed(first).items()
+    assert "".join(line[13] for line in seen(first)[0]) == steps
+
+
+@pytest.mark.slow
+def test_the_seed_chooses_the_landing(job):
+    words = "--nproc", 2, *faults("uce:rank=1,collective=5,target=temp"), TRAIN
+    assert landed(job("--seed", 0, *words)) != landed(job("--seed", 2, *words))
+
+
+@pytest.mark.slow
+def test_a_host_that_holds_a_lock_which_the_stop_needs_is_let_go_with_a_note(job):
+    done = job("--nproc", 2, *faults("uce:rank=1,step=3,target=temp,landing=0/2"), TRAIN)
+    assert "rank 0 noted: this run may not repeat: its host was not held" in done.err
+    assert landed(done) == {1: 0}
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        ("step=1,landing=3", "for the faulty rank and then for the others"),
+        ("step=1,landing=0/soon", "landing must be"),
+        ("at=1,landing=0/late", "counts from an op, collective or step, not at"),
+    ],
+)
+def test_a_landing_that_cannot_be_held_is_refused(rest, message):
+    with pytest.raises(npu.InputError, match=message):
+        npu.Fault.parse(f"uce:rank=0,{rest}")

@@ -1,0 +1,166 @@
+"""Programs whose failure is easily blamed on the wrong rank, or on the clock."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+from rank_kit import RANK, SIZE, join, main, ones, raises, recover, summed
+
+
+def helper_receives(how):
+    """Each rank's helper waits for what the other's main thread sends after a pause."""
+    join()
+    summed()
+    pairs = [dist.new_group([0, 1]) for _ in range(2)]
+    for sender, group in enumerate(pairs):  # a pair's first message waits for both ends
+        (dist.send if sender == RANK else dist.recv)(ones(), 1 - RANK, group)
+    received, sent = ones(), ones() * 7
+
+    def receive():
+        torch.npu.set_device(RANK)
+        with torch.npu.stream(torch.npu.Stream()):
+            dist.recv(received, 1 - RANK, pairs[1 - RANK])
+            assert received[0].item() == 7
+
+    helper = threading.Thread(target=receive, name="receiver")
+    helper.start()
+    if how == "sleeps":
+        time.sleep(8)
+    elif how == "polls":
+        for _ in range(20):
+            time.sleep(0.1)
+    elif how == "waits":
+        threading.Event().wait(5)
+    if how != "never sends":
+        dist.send(sent, 1 - RANK, pairs[RANK])
+    helper.join()
+
+
+def sets_an_unseen_device(offset):
+    torch.npu.set_device(RANK * (1 + int(offset)))
+    dist.init_process_group("hccl")
+    summed()
+
+
+def fails_early(how):
+    if RANK == 1:
+        sys.exit(3) if how == "exits" else {}["config"]
+    join()
+    summed()
+
+
+def _spawned(index, port):
+    if index == 1:
+        raise KeyError("config")
+    torch.npu.set_device(index)
+    dist.init_process_group("hccl", f"tcp://127.0.0.1:{port}", rank=index, world_size=2)
+
+
+def spawned_rank_fails_early(port):
+    torch.multiprocessing.start_processes(_spawned, (port,), 2, start_method="fork")
+
+
+def forgets_set_device():
+    dist.init_process_group("hccl")
+    summed()
+
+
+def exits_with_an_error():
+    join()
+    summed()
+    sys.exit(3) if RANK == 1 else time.sleep(60)
+
+
+def is_killed_from_outside(pause):
+    """The killed rank has been waiting for the other, which is slow but innocent."""
+    join()
+    summed()
+    if RANK == 1:
+        threading.Timer(float(pause), os.kill, (os.getpid(), signal.SIGKILL)).start()
+    while True:
+        time.sleep(2 * float(pause) * (RANK == 0))
+        summed()
+
+
+def calls_on_another_group(which):
+    join()
+    summed()
+    new = dist.new_group()
+    if which == "used":
+        summed(group=new)
+    summed(group=None if RANK == SIZE - 1 else new)
+
+
+def repairs(what, folder=""):
+    """Replicas, or with `what` = "shards" ranks that start alike and then go their own ways."""
+    hosts = join()
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.LayerNorm(16)).npu()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    state = []
+
+    def step(number):
+        optimizer.zero_grad()
+        model(torch.randn(4, 16, generator=torch.manual_seed(9 * number + RANK)).npu()).pow(
+            3
+        ).sum().backward()
+        for each in model.parameters():
+            dist.all_reduce(each.grad.clone() if "shards" in what else each.grad)
+        torch.npu.synchronize()
+        state[:] = [*model.parameters(), *(s["momentum_buffer"] for s in optimizer.state.values())]
+        copies[:] = [each.detach().cpu() for each in state]
+        optimizer.step()
+        torch.npu.synchronize()
+
+    copies = []
+    step(0), step(1)
+    if RANK == 1:
+        with raises("UCE ERROR"):
+            step(2)
+    else:
+        step(2)
+    dist.barrier(hosts)
+    recover(hosts)
+    if what == "shards" and RANK == 1:
+        torch._foreach_copy_([each.data for each in state], [each.npu() for each in copies])
+    for each in {"all": state, "weights": state[:4], "from the damaged": state}.get(what, ()):
+        dist.broadcast(each.data, int(what == "from the damaged"))
+    if folder and RANK == 1:
+        torch.save({key: each.cpu() for key, each in model.state_dict().items()}, f"{folder}/saved")
+    step(3), step(4)
+
+
+def rolls_back():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(16, 16).npu()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    saved = {key: each.cpu() for key, each in model.state_dict().items()}
+    for _ in range(2):
+        model.load_state_dict(saved)
+        for _ in range(3):
+            model(ones(16)).sum().backward()
+            optimizer.step()
+    del model, optimizer
+    assert torch.npu.memory_allocated() == 0
+
+
+def raises_oddly(how):
+    class UnprintableError(Exception):
+        def __str__(self):
+            raise TypeError
+
+    ones().sum().item()
+    errors = {"surrogate": OSError("\udcff"), "huge": ValueError("x" * 20_000_000)}
+    raise errors.get(how, UnprintableError())
+
+
+def meets_a_device_error():
+    (ones() * 2).sum().item()
+
+
+if __name__ == "__main__":
+    main(globals())
