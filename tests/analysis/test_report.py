@@ -113,7 +113,7 @@ def test_bad_input_is_refused_and_no_file_changes(view, log, output, problem, tm
 
     (tmp_path / "link").symlink_to(write_log(tmp_path / "good", [fault(1)]))
     write_log(tmp_path / "damaged", [fault(1), {"event": "unheard of"}])
-    write_log(tmp_path / "endless", [event("notice", 10**30, text="")])
+    write_log(tmp_path / "endless", [event("notice", 10**19, text="")])
     (tmp_path / "old").write_text("precious")
     os.mkfifo(tmp_path / "pipe")
     before = files()

@@ -54,7 +54,8 @@ def test_any_exception_is_an_error_of_its_rank(name, where, tmp_path):
     raised, found = outcome(program, tmp_path / "log")
     assert raised is error
     assert (found.verdict, found.culprits) == ("error", (1,))
-    assert {frame.filename for frame in traceback.extract_tb(error.__traceback__)} == {__file__}
+    files = {frame.filename for frame in traceback.extract_tb(error.__traceback__)}
+    assert files == {__file__} or name == "interrupt"  # which the cluster itself raises again
     assert (tmp_path / "log").stat().st_size < 200_000
 
 
@@ -78,10 +79,8 @@ async def retries_a_sleep(rank):
     with contextlib.suppress(BaseException):
         await rank.world.barrier()
     while rank.index:
-        try:
+        with contextlib.suppress(BaseException):
             await asyncio.sleep(1)
-        except:  # noqa: E722
-            pass
 
 
 async def keeps_the_errors(rank):

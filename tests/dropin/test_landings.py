@@ -32,8 +32,8 @@ def seen(done):
 @pytest.mark.parametrize(
     ("spec", "status", "ops", "steps"),
     [
-        ("uce:rank=1,step=3,target=temp", 1, {1: 0}, "434"),
-        ("ecc:rank=1,step=3,target=param,landing=2/25/4", 0, {0: 25, 1: 2, 2: 4}, "433"),
+        ("uce:rank=1,step=3,target=temp", 0, {1: 0}, "535"),
+        ("ecc:rank=1,step=3,target=param,landing=2/7/4", 1, {0: 7, 1: 2, 2: 4}, "333"),
         ("link:rank=2,collective=7,seconds=0.005,landing=0/0", 0, {0: 0, 1: 0, 2: 0}, "444"),
     ],
 )

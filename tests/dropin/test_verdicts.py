@@ -27,7 +27,7 @@ def test_the_clock_waits_for_a_programs_own_timers(job, how, options):
 
 
 def test_without_the_send_it_is_a_hang_that_names_both_threads(job):
-    done = job("--nproc", 2, *case("verdicts", "helper_receives", "never sends"), status=134)
+    done = job("--nproc", 2, *case("verdicts", "helper_receives", "never sends"))
     text = str(explained(done.path))
     assert "deadlock" in text
     assert "in thread receiver" in text

@@ -10,6 +10,17 @@ from npu_async.hccl.dtypes import HCCL_TYPES, scalar_type_name
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("count", "second"), [(1, [0, 0]), (3, [4, 6])])
+async def test_a_reduce_scatter_list_is_cut_or_padded_to_fit(run, count, second):
+    async def program(rank):
+        share = rank.device.tensor([9.0, 9.0])
+        listed = [rank.device.tensor([2.0 * n, 2.0 * n + 1]) for n in range(count)]
+        await rank.world.reduce_scatter(share, listed)
+        return share.tolist()
+
+    assert (await run(program)).results == [[0, 2], second]
+
+
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="this torch's gloo has no reduce_scatter")
 async def test_collectives_agree_with_gloo(run, tmp_path):
     async def program(rank):

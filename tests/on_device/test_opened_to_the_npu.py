@@ -89,3 +89,12 @@ def test_one_overflow_skips_the_steps_of_later_optimizers_too(capsys):
     scaler.update()
     assert [each.item() for each in weights] == [1, 1]
     assert (scaler.get_scale(), capsys.readouterr().out.count("Gradient overflow")) == (32768, 2)
+
+
+def test_class_targets_and_indices_may_be_int32():
+    scores, picks = torch.randn(4, 3), torch.tensor([0, 2, 1, 1])
+    on_device = scores.npu().requires_grad_()
+    loss = torch.nn.functional.cross_entropy(on_device, picks.int().npu())
+    loss.backward()
+    torch.testing.assert_close(loss.cpu(), torch.nn.functional.cross_entropy(scores, picks))
+    assert on_device.take(picks.int().npu()).cpu().equal(scores.take(picks))

@@ -54,9 +54,10 @@ class LogReader:
             try:
                 event = self._decode(text)
             except InputError:
+                line = self.line
                 if not _is_cut(text) or next(lines, None) is not None:
                     raise
-                self._note_cut("the last line is cut short")
+                self._note_cut(line, "the last line is cut short")
                 return
             if isinstance(event, RunStart):
                 raise self.error("a second run.start; a log holds one run")
@@ -77,13 +78,13 @@ class LogReader:
                         if text and not text.isspace():
                             yield text
         except EOFError:
-            self._note_cut("the compressed file is cut short")
+            self._note_cut(self.line, "the compressed file is cut short")
         except (OSError, zlib.error) as error:
             raise InputError(f"{self.path}: {getattr(error, 'strerror', None) or error}") from None
 
-    def _note_cut(self, problem: str) -> None:
+    def _note_cut(self, line: int, problem: str) -> None:
         self.cut_short = True
-        warnings.warn(f"{self.path}:{self.line}: {problem}; read up to there", stacklevel=3)
+        warnings.warn(f"{self.path}:{line}: {problem}; read up to there", stacklevel=3)
 
     def _check_header(self, text: str) -> None:
         try:

@@ -1,7 +1,6 @@
 """Finds the line of the user's program that a call comes from."""
 
 import functools
-import itertools
 import os
 import sys
 import sysconfig
@@ -44,8 +43,10 @@ def _best(places: Iterable[tuple[FrameType, int]]) -> str | None:
     return fallback
 
 
-def _outwards(frame: FrameType | None) -> Iterable[tuple[FrameType, int]]:
-    while frame is not None:
+def _outwards(
+    frame: FrameType | None, end: FrameType | None = None
+) -> Iterable[tuple[FrameType, int]]:
+    while frame is not None and frame is not end:
         yield frame, frame.f_lineno
         frame = frame.f_back
 
@@ -60,8 +61,7 @@ def calling_line() -> str | None:
         if likelihood < 0:  # the frames beyond started the loop, and did not make this call
             break
         frame = frame.f_back
-    within = itertools.takewhile(lambda place: place[0] is not frame, _outwards(sys._getframe(1)))
-    return _best(within) or _best(_outwards(_waiting_in_backward()))
+    return _best(_outwards(sys._getframe(1), frame)) or _best(_outwards(_waiting_in_backward()))
 
 
 def _waiting_in_backward() -> FrameType | None:

@@ -212,11 +212,11 @@ def _reduce_scatter_v(call: Collective, shares: tuple[int, ...], me: int) -> Pla
 def _reduce_scatter(call: Collective, size: int, me: int) -> Plan:
     inputs, output = call.inputs, call.outputs[0]
     _buffers(output)
-    _one_per_rank(inputs, size)
+    _need(bool(inputs), "Tensor list operands to reduce_scatter must be non-empty")
     _list(inputs, output)
     if any(tensor.shape != inputs[0].shape for tensor in inputs):
+        _one_per_rank(inputs, size)
         return _reduce_scatter_v(call, tuple(map(numel, inputs)), me)
-    _same_size(numel(inputs[0]) == numel(output))
     primitive = Primitive("reduce_scatter", output.dtype, numel(output), call.reduce_op)
     return Plan("REDUCE_SCATTER", "reduce_scatter", (primitive,), reduces_as="reduce_scatter")
 
@@ -336,5 +336,8 @@ _LOWERINGS: dict[str, Callable[[Collective, int, int], Plan]] = {
 def lower(call: Collective, size: int, me: int) -> Plan:
     if call.name == "all_to_all":
         _need(not call.spans_devices, "tensors must be on the same device")
+    if call.name == "reduce_scatter":
+        text = "Corresponding input/output tensors to reduce_scatter must all reside on the same"
+        _need(not call.spans_devices, f"{text} device")
     _need(not call.spans_devices, "Tensors must be on same NPU device", ErrCode.TYPE)
     return _LOWERINGS[call.name](call, size, me)

@@ -75,11 +75,15 @@ def _memory(tensor: Tensor) -> Tensor:
     return data if data.dim() == 1 else data.as_strided((data.numel(),), (1,))
 
 
-def _reduced(primitive: Primitive, ranks: Sequence[Buffers], in_place: bool = False) -> Tensor:
+def _reduced(
+    primitive: Primitive, ranks: Sequence[Buffers], in_place: bool = False, length: int = 0
+) -> Tensor:
     """Always in rank order, so that floating-point results repeat. `in_place` is in the first."""
     terms = []
     for rank in ranks:
         term = rank.read() if rank.inputs else torch.zeros(1, dtype=torch.float32)
+        if length and len(term) != length:
+            term = torch.nn.functional.pad(term, (0, length - len(term)))
         if primitive.reduce_op == "premul_sum":
             term = (
                 term.mul_(rank.factor)
@@ -136,7 +140,9 @@ def _deal_out(flat: Tensor, primitive: Primitive, ranks: Sequence[Buffers]) -> N
 
 
 def _reduce_scatter(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
-    _deal_out(_reduced(primitive, ranks), primitive, ranks)
+    """A list is laid end to end whatever its length, and cut or padded to fit."""
+    length = sum(primitive.shares) or primitive.numel * len(ranks)
+    _deal_out(_reduced(primitive, ranks, length=length), primitive, ranks)
 
 
 def _scatter(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:

@@ -33,6 +33,7 @@ class Rule(NamedTuple):
     falls_back: bool = False
     indexes: bool = False
     multiplies: bool = False
+    takes_int32_indices: bool = False
 
 
 @functools.cache
@@ -49,7 +50,13 @@ def _rules(family: str) -> dict[str, Rule]:
         for accepted, names in table["dtypes"].items()
         for name in names.split()
     }
-    keys = "limit_dimensions", "fall_back", "index_on_device", "multiply_matrices"
+    keys = (
+        "limit_dimensions",
+        "fall_back",
+        "index_on_device",
+        "multiply_matrices",
+        "take_int32_indices",
+    )
     lists = [set(table[key].split()) for key in keys]
     return {
         name: Rule(refused.get(name, frozenset()), *(name in each for each in lists))

@@ -51,6 +51,7 @@ def _traits_of(name: str) -> object:
     traits.keeps_format = name in _KEEPING_THE_FORMAT
     traits.limits_dimensions, traits.falls_back = rule.limits_dimensions, rule.falls_back
     traits.indexes, traits.multiplies = rule.indexes, rule.multiplies
+    traits.takes_int32_indices = rule.takes_int32_indices
     for dtype in rule.refused:
         traits.refuse(dtype)
     return traits

@@ -6,6 +6,7 @@ import ctypes
 import os
 import resource
 import signal
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable
@@ -88,7 +89,7 @@ class Session:
             with contextlib.suppress(RuntimeError):
                 self.call(inputs.ProgramEnd(error, source=source))
             if error is None or not error.startswith("KeyboardInterrupt"):
-                self.call(inputs.Synchronize(at_exit=True))
+                self._synchronize_at_exit()
             if error is None:
                 on_success()
         self.bridge.do(lambda: setattr(self.process, "on_death", None))
@@ -101,6 +102,11 @@ class Session:
         self._coordinator.connection.close()
         self._transport.close()
         self._loop.close()
+
+    def _synchronize_at_exit(self) -> None:
+        if unseen := self.call(inputs.Synchronize(at_exit=True)):
+            error = self.process.device.error
+            print(f"NPU warning: {unseen}\n{error.cann_text if error else ''}", file=sys.stderr)
 
     def disown(self) -> None:
         """In a forked child."""

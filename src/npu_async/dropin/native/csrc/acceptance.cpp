@@ -14,12 +14,25 @@ void launch_in_float32(const c10::OperatorHandle& op, torch::jit::Stack* stack,
   stack->back() = stack->back().toTensor().to(result);
 }
 
+void widen_indices(const c10::FunctionSchema& schema, torch::jit::Stack* stack) {
+  const auto& formal = schema.arguments();
+  for (size_t at = 0; at < formal.size(); ++at) {
+    auto& argument = torch::jit::peek(*stack, at, formal.size());
+    if (!argument.isTensor() || (formal[at].name() != "target" && formal[at].name() != "index")) {
+      continue;
+    }
+    const auto& indices = argument.toTensor();
+    if (indices.defined() && indices.scalar_type() == c10::kInt) argument = indices.to(c10::kLong);
+  }
+}
+
 }  // namespace
 
 void check_and_launch(const c10::OperatorHandle& op, torch::jit::Stack* stack,
                       const Traits& traits) {
   const auto& schema = op.schema();
   if (traits.falls_back) early.fall_back(toString(op.operator_name()), true);
+  if (traits.takes_int32_indices) widen_indices(schema, stack);
   if (!traits.refused_dtypes && !traits.limits_dimensions) return launch(op, stack, traits);
   auto first = c10::ScalarType::Undefined;
   bool has_other_float = false;

@@ -132,6 +132,7 @@ PYBIND11_MODULE(npu_async_native, module) {
 #define FIELD(name) .def_readwrite(#name, &Traits::name)
       FIELD(blocking) FIELD(contiguous) FIELD(tanh_form) FIELD(keeps_format)
       FIELD(limits_dimensions) FIELD(falls_back) FIELD(indexes) FIELD(multiplies)
+      FIELD(takes_int32_indices)
 #undef FIELD
       .def("refuse", [](Traits& self, at::ScalarType dtype) {
         self.refused_dtypes |= uint64_t{1} << int(dtype);

@@ -166,6 +166,7 @@ struct Traits {
   bool falls_back = false;
   bool indexes = false;
   bool multiplies = false;
+  bool takes_int32_indices = false;
 };
 inline std::atomic<bool> gelu_is_tanh{true};
 inline std::atomic<bool> reports_syncs{false};

@@ -184,6 +184,9 @@ class ProcessGroupHCCL(native.Backend):  # type: ignore[misc]
                 raise to_exception(
                     dist_failure(f"Value type of {key} should be {kind}.", ErrCode.TYPE)
                 )
+            if key == "hccl_exec_timeout" and isinstance(value, int) and value >= 2**31:
+                text = f"Value type of {key} exceeds INT32_MAX(2147483647)."
+                raise to_exception(dist_failure(text, ErrCode.TYPE))
 
     def __getattr__(self, name: str) -> Any:
         raise NotEmulatedError(f"ProcessGroupHCCL.{name}")

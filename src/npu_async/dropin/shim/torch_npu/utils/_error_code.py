@@ -3,6 +3,8 @@
 import functools
 import re
 import sys
+import threading
+from collections.abc import Callable
 from types import TracebackType
 
 import torch.distributed as dist
@@ -36,6 +38,12 @@ def _force_stop() -> RuntimeError:
     return RuntimeError(f"{FORCE_STOP.tag}.{pta_error(ErrCode.ACL)}")
 
 
+def _in_a_thread(hook: Callable[..., object], failure: threading.ExceptHookArgs) -> None:
+    kind, error, trace, thread = failure
+    trace = trace if error is None else with_users_frames(error).__traceback__
+    hook(threading.ExceptHookArgs((kind, error, trace, thread)))
+
+
 class _NPUExceptionHandler:
     def __init__(self) -> None:
         self.exception: str | None = None
@@ -51,6 +59,7 @@ class _NPUExceptionHandler:
     def patch_excepthook(self) -> None:
         if sys.excepthook != self._excepthook:
             self._previous_hook, sys.excepthook = sys.excepthook, self._excepthook
+            threading.excepthook = functools.partial(_in_a_thread, threading.excepthook)
 
     def handle_exception(self) -> None:
         """At exit."""

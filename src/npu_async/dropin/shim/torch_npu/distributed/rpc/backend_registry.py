@@ -13,6 +13,7 @@ from npu_async.events import inputs
 from npu_async.runtime import device_maps as rules
 from npu_async.runtime.device_maps import Worker
 from torch_npu._C._distributed_rpc import TensorPipeAgent
+from torch_npu._not_emulated import stand_ins
 from torch_npu.distributed.rpc.options import (
     NPUTensorPipeRpcBackendOptions,
     _by_name,
@@ -20,6 +21,7 @@ from torch_npu.distributed.rpc.options import (
 )
 from torch_npu.utils._error_code import ErrCode, dist_error
 
+__getattr__ = stand_ins(__name__)
 _OPTIONS = ("num_worker_threads", "device_maps", "devices", "_transports", "_channels")
 _agents: list[TensorPipeAgent] = []  # the latest; torch keeps only its native half
 
@@ -61,7 +63,9 @@ def _describe(options: Any = None) -> Worker:
     return _worker(_get_device_count_info(), options.device_maps, options.devices)
 
 
-def _construct_options(rpc_timeout: float, init_method: str, **given: Any) -> Any:
+def _npu_tensorpipe_construct_rpc_backend_options_handler(
+    rpc_timeout: float, init_method: str, **given: Any
+) -> Any:
     known = {name: value for name, value in given.items() if name in _OPTIONS}
     return NPUTensorPipeRpcBackendOptions(rpc_timeout=rpc_timeout, init_method=init_method, **known)
 
@@ -85,7 +89,9 @@ def _new_agent(*args: Any) -> TensorPipeAgent:
     return _agents[0]
 
 
-def _start_agent(store: Any, name: str, rank: int, world_size: int | None, options: Any) -> Any:
+def _npu_tensorpipe_init_backend_handler(
+    store: Any, name: str, rank: int, world_size: int | None, options: Any
+) -> Any:
     if world_size:
         group = rpc.backend_registry._init_process_group(store, rank, world_size)
         gathered: list[Any] = [None] * world_size
@@ -121,9 +127,11 @@ def _init_backend(
             "`rpc_backend_options` must be a `NPUTensorPipeRpcBackendOptions`. "
             f"{rpc_backend_options}{dist_error(ErrCode.TYPE)}"
         )
-    return _start_agent(store, name, rank, world_size, rpc_backend_options)
+    return _npu_tensorpipe_init_backend_handler(store, name, rank, world_size, rpc_backend_options)
 
 
 def _rpc_backend_registry() -> None:
-    rpc.backend_registry.register_backend("NPU_TENSORPIPE", _construct_options, _init_backend)
+    rpc.backend_registry.register_backend(
+        "NPU_TENSORPIPE", _npu_tensorpipe_construct_rpc_backend_options_handler, _init_backend
+    )
     vars(rpc)["BackendType"] = rpc.backend_registry.BackendType  # it is a new enum now
