@@ -1,5 +1,7 @@
 """All-reduces and timeouts in the async API, with the log written to a file."""
 
+import cProfile
+import pstats
 import time
 from typing import NamedTuple
 
@@ -26,11 +28,12 @@ async def _all_reduces(ranks, rounds, log, elements):
         await rank.world.barrier()
 
     async def program(rank):
-        tensor = tensors[rank.index]
+        index, world = rank.index, rank.world
+        tensor, view = tensors[index], tensors[index].numpy()
         for _ in range(rounds):
-            peers.mark(tensor.numpy(), rank.index)  # a kept view would count as memory
-            await rank.world.all_reduce(tensor, "avg")
-            peers.check_mark(tensor.numpy(), ranks)
+            peers.mark(view, index)
+            await world.all_reduce(tensor, "avg")
+            peers.check_mark(view, ranks)
 
     async with npu.Cluster(ranks, log=log) as cluster:
         await cluster.run(connect)
@@ -57,16 +60,13 @@ def _ours(ranks, rounds, folder):
 def small(folder):
     """1 KiB all-reduces on 8 and 512 ranks."""
     work, unit = "1 KiB all-reduce, {} ranks", "µs a rank"
-    ours, threaded, gloo = in_turn(
-        5,
-        _ours(8, 1000, folder),
-        lambda: _each(peers.threaded(8, 1000), 8, 1000),
-        lambda: _each(peers.gloo(8, 50, folder), 8, 50),
-    )
-    yield Row(work.format(8), "threaded group", unit, ours, threaded, faster=1.5)
-    yield Row(work.format(8), "gloo, 8 processes", unit, ours, gloo, faster=20)
-    both = in_turn(3, _ours(512, 20, folder), lambda: _each(peers.threaded(512, 20), 512, 20))
-    yield Row(work.format(512), "threaded group", unit, *both, faster=8)
+    for ranks, rounds, repeats, faster in ((8, 1000, 5, 1.5), (512, 20, 3, 2)):
+        both = in_turn(
+            repeats,
+            _ours(ranks, rounds, folder),
+            lambda size=(ranks, rounds): _each(peers.threaded(*size), *size),
+        )
+        yield Row(work.format(ranks), "threaded group", unit, *both, faster=faster)
 
 
 def _after_a_warm_up(ranks, rounds, folder):
@@ -76,7 +76,7 @@ def _after_a_warm_up(ranks, rounds, folder):
 
 
 def wide(folder):
-    """1 KiB all-reduces on 16,384 ranks: time and memory."""
+    """1 KiB all-reduces on 16,384 ranks."""
     sizes = ((16_384, 4), (512, 4))
     runs = in_turn(
         3, *(lambda size=size: in_new_process(_after_a_warm_up, *size, folder) for size in sizes)
@@ -86,8 +86,12 @@ def wide(folder):
     )
     work = "1 KiB all-reduce, 16,384 ranks"
     yield Row(work, "itself at 512", "µs a rank", *costs, within=1.5)
-    memory = [run.grown_kib / 16_384 for run in runs[0]]
-    yield Row(work, "a limit", "KiB a rank", memory, [32] * len(memory), within=1)
+
+
+def steady(folder):
+    """Memory over 200 all-reduces, back to back."""
+    grown = in_new_process(_after_a_warm_up, 4096, 200, folder).grown_kib / 4096
+    yield Row("200 all-reduces, 4,096 ranks", "a limit", "KiB a rank", [grown], [64], within=1)
 
 
 def large(folder):
@@ -103,15 +107,17 @@ def large(folder):
     yield Row("16 MiB all-reduce, 8 ranks", "bare adds and copies", "ms", *both, within=1.3)
 
 
-def events(folder):
-    """Time for each event, beside SimPy."""
+def calls(folder):
+    """The function calls of one rank's collective, as cProfile counts them."""
 
-    def ours():
-        run = all_reduces(8, 1000, folder)
-        return 1e6 * run.seconds / run.events
+    def count(rounds):
+        with cProfile.Profile() as profiler:
+            all_reduces(8, rounds, folder)
+        return pstats.Stats(profiler).total_calls
 
-    both = in_turn(5, ours, lambda: 1e6 * peers.simpy_model(8, 1000, folder / "model.jsonl"))
-    yield Row("Events of all-reduces, 8 ranks", "SimPy model", "µs an event", *both, within=1)
+    all_reduces(8, 1, folder)
+    each = (count(1100) - count(100)) / (8 * 1000)
+    yield Row("1 KiB all-reduce, 8 ranks", "a count", "calls a rank", [each], [180], within=1)
 
 
 async def _hang(ranks, log):

@@ -24,9 +24,16 @@ from rich.table import Table
 BENCHMARKS = {
     function.__name__: function
     for function in (
-        *(collectives.small, collectives.wide, collectives.large, collectives.events),
-        *(collectives.hang, collectives.long, scripts.ops, scripts.hccl, scripts.start),
-        *(tools.explain, tools.explore),
+        *(collectives.small, collectives.wide, collectives.large, collectives.calls),
+        *(
+            collectives.steady,
+            collectives.hang,
+            collectives.long,
+            scripts.ops,
+            scripts.hccl,
+            scripts.many,
+        ),
+        *(scripts.steps, scripts.start, tools.explain, tools.explore),
     )
 }
 

@@ -17,12 +17,44 @@ def ops(folder):
         yield Row(f"Script: {name}", "CPU torch", "µs", *results[name], within=target)
 
 
+def _all_reduces(folder, ranks, *words):
+    options = "--nproc", ranks, "--devices", max(ranks, 8)
+    return json.loads(output_of(*_run(folder), *options, PROGRAMS / "all_reduce.py", *words))
+
+
 def hccl(folder):
-    """All-reduces between two processes."""
-    results = json.loads(output_of(*_run(folder), "--nproc", 2, PROGRAMS / "all_reduce.py"))
-    for size, target in (("1 KiB", 1), ("16 MiB", 1.15)):
-        work = f"Script: {size} all-reduce, 2 processes"
-        yield Row(work, "gloo", "µs", *results[size], within=target)
+    """All-reduces between 2 and 8 processes."""
+    two = _all_reduces(folder, 2, "small:200", "read back:200", "large:5")
+    eight = _all_reduces(folder, 8, "small:40", "large:2")
+    for size, ranks, both, faster in (
+        ("16 MiB all-reduce", 2, two["large"], 1.5),
+        ("16 MiB all-reduce", 8, eight["large"], 1.5),
+        ("1 KiB all-reduce", 2, two["small"], 1),
+        ("1 KiB all-reduce", 8, eight["small"], 1.5),
+        ("1 KiB all-reduce read back", 2, two["read back"], 1),
+    ):
+        yield Row(f"Script: {size}, {ranks} processes", "gloo", "µs", *both, faster=faster)
+
+
+def many(folder):
+    """A small all-reduce on 64 processes."""
+    costs = (
+        [
+            each / ranks
+            for each in _all_reduces(folder, ranks, f"small:{repeats}", "alone")["small"][0]
+        ]
+        for ranks, repeats in ((64, 20), (8, 160))
+    )
+    yield Row(
+        "Script: 1 KiB all-reduce, 64 processes", "itself at 8", "µs a rank", *costs, within=1.5
+    )
+
+
+def steps(folder):
+    """Whole steps of DDP and FSDP2."""
+    results = json.loads(output_of(*_run(folder), "--nproc", 4, PROGRAMS / "parallel_step.py"))
+    for kind, both in results.items():
+        yield Row(f"Script: {kind} step, 4 ranks", "CPU torch with gloo", "ms", *both, faster=1)
 
 
 def start(folder):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from measure import BIN, Row, check, in_new_process, in_turn, output_of, seconds_of
@@ -12,7 +13,7 @@ import npu_async as npu
 
 EVENTS = int(os.environ.get("EXPLAIN_EVENTS", 1_000_000))
 RANKS, EVENTS_PER_ROUND = 8, 6
-EXAMPLE = Path(__file__).parents[1] / "docs/examples/recover.py"
+EXAMPLE = Path(__file__).parents[1] / "docs/examples/train.py"
 
 
 async def _write_log(path, rounds):
@@ -57,10 +58,22 @@ def explain(folder):
 
 
 def explore(folder):
-    """Schedules a second."""
+    """A sweep of train.py on 2 ranks, two runs at a time."""
 
-    def rate():
-        words = "explore", "--json", "--budget", 30, "--out", folder, EXAMPLE
-        return json.loads(output_of(BIN / "npu-async", *words))["runs_per_second"]
+    def in_a_sweep():
+        words = "explore", "--json", "--budget", 24, "--jobs", 2, "--nproc", 2, "--out", folder
+        return 1 / json.loads(output_of(BIN / "npu-async", *words, EXAMPLE))["runs_per_second"]
 
-    yield Row("explore on recover.py", "", "schedules a second", *in_turn(2, rate))
+    def with_torchrun(_):
+        run = BIN / "npu-async", "run", "--fault", "uce:rank=1,step=3,target=param", "--"
+        torchrun = "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+        output_of(*run, *torchrun, EXAMPLE)
+
+    def started_afresh():
+        with ThreadPoolExecutor(2) as pool:
+            return seconds_of(lambda: list(pool.map(with_torchrun, range(2)))) / 2
+
+    both = in_turn(2, in_a_sweep, started_afresh)
+    yield Row(
+        "explore on train.py, --jobs 2", "each run with torchrun", "s a run", *both, faster=10
+    )

@@ -207,11 +207,9 @@ def killed_in_mid_transfer():
     assert summed(1 << 20) == SIZE
     dist.barrier(hosts)
     if RANK == 1:
-        from npu_async.dropin.process.gloo_transport import GlooTransport
+        from npu_async.hccl import transfer
 
-        GlooTransport._side_of = lambda *_: os.kill(
-            os.getpid(), signal.SIGKILL
-        )  # once both have met
+        transfer.reduced = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)  # both have met
     thread = stop_when(go := threading.Event())
     dist.all_reduce(ones(1 << 22))
     time.sleep(1)

@@ -79,7 +79,7 @@ class FlightRecorder:
         return len(self._entries)
 
     def record(self, group: GroupRecord, work: Work, frames: list[dict[str, Any]]) -> None:
-        if self.size and not work.name.endswith("coalesced"):
+        if not work.name.endswith("coalesced"):
             entry = _Entry(self._recorded, group, group.collectives, group.p2p_calls, work, frames)
             self._entries.append(entry)
             self._recorded += 1

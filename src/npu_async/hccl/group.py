@@ -20,7 +20,7 @@ from npu_async.hccl.connect import connect, take_buffers
 from npu_async.hccl.fabric import DeleteKeys
 from npu_async.hccl.flight_recorder import GroupRecord
 from npu_async.hccl.lowering import lower
-from npu_async.hccl.support import check_supported, hccl_limit
+from npu_async.hccl.support import Checked, arguments_of
 from npu_async.hccl.topology import Ranks
 from npu_async.hccl.transfer import Buffers
 from npu_async.hccl.watchdog import Poke, SetStatus, Status, Watchdog
@@ -32,6 +32,7 @@ WORLD = "0"  # c10d's name for the default group
 COLLECTIVE = "collective"
 Connecting = Generator[Wait, None, Comm]
 _MAX_COMM_NAME = 127
+_MAX_CHECKED = 64
 
 
 class Group:
@@ -69,6 +70,7 @@ class Group:
         self._work_timeout = backend.settings.work_timeout(timeout)
         self._extension = 0  # of the work timeout
         self._extended: list[tuple[Work, int]] = []  # the first work that got each part of it
+        self._checked: dict[object, Checked] = {}
         self._own_comm_name: str | None = None
         self._key_counter = 0
         self._used_keys: list[str] = []
@@ -176,8 +178,6 @@ class Group:
         return self._streams[key][1]
 
     def _timeout_for(self, work: Work) -> int | None:
-        if not self._extension:
-            return self._work_timeout
         for first, part in tuple(self._extended):
             if first.state == "completed":
                 self._extension -= part
@@ -197,7 +197,18 @@ class Group:
         return key
 
     def prepare(self, call: Collective, device: Device, buffers: Buffers | None) -> Work:
-        """The argument checks, which raise at the call."""
+        """The argument checks, which raise at the call. A call that is repeated has passed them."""
+        key = arguments_of(call)
+        if (checked := self._checked.get(key)) is None:
+            if len(self._checked) >= _MAX_CHECKED:
+                self._checked.clear()
+            checked = self._checked[key] = self._check(call)
+        work = Work(self.backend.log, call, checked.plan, buffers, self.index)
+        work.checked, work.peers = checked, checked.peers
+        work.device, work.group_size = device, len(self.ranks)
+        return work
+
+    def _check(self, call: Collective) -> Checked:
         for rank in (*call.peers, call.root or 0):
             if not 0 <= rank < len(self.ranks):
                 raise Failure(
@@ -207,11 +218,7 @@ class Group:
             text = f"rank {self.backend.log.rank} cannot be its own peer in {call.name}"
             raise Failure(text, kind=ValueError)
         plan = lower(call, len(self.ranks), self.index)
-        work = Work(self.backend.log, call, plan, buffers, self.index)
-        if call.peers:
-            work.peers = tuple(self.ranks[peer] for peer in call.peers)
-        work.device, work.group_size = device, len(self.ranks)
-        return work
+        return Checked(plan, tuple(self.ranks[peer] for peer in call.peers))
 
     def enqueue(self, work: Work, current: Stream, frames: list[dict[str, Any]]) -> Steps:
         backend, call, record = self.backend, work.call, self.record
@@ -227,13 +234,13 @@ class Group:
         work.seq = record.collectives
         work.comm = self.comms.get(key) or (yield from self._connect(device, key, ranks, call))
         work.created_ns = device.engine.now()
-        work.timeout = self._timeout_for(work)
+        work.timeout = self._timeout_for(work) if self._extension else self._work_timeout
         work.exec_timeout = self.exec_timeout
-        backend.recorder.record(record, work, frames)
-        check_supported(call, work.plan)
-        family = backend.fabric.topology.chip.family
-        for primitive in work.plan.primitives:
-            work.hccl_limit = work.hccl_limit or hccl_limit(primitive, self._spread, family)
+        if backend.recorder.size:
+            backend.recorder.record(record, work, frames)
+        if (checked := work.checked).spread is not self._spread:
+            checked.check_against(call, self._spread, backend.fabric.topology.chip.family)
+        work.hccl_limit = checked.hccl_limit
         work.after = current.unfinished()
         yield from stream_calls.enqueue(device, work, self._stream(device, key))
         if backend.settings.error_mode or call.name == "batch_isend_irecv":

@@ -1,5 +1,7 @@
 """Which dtypes and reductions are supported: torch_npu's late checks, and HCCL's own limits."""
 
+import operator
+from dataclasses import dataclass
 from typing import NoReturn
 
 from npu_async.errors import ErrCode, Failure, dist_failure
@@ -17,7 +19,28 @@ _TRUE_DIVISION = (
 )
 
 
-def check_supported(call: Collective, plan: Plan) -> None:
+# All of a call that its checks depend on.
+arguments_of = operator.attrgetter(
+    *"name inputs outputs reduce_op root input_splits output_splits peers spans_devices".split()
+)
+
+
+@dataclass(slots=True)
+class Checked:
+    """What the checks made of one rank's call, kept for its repeats."""
+
+    plan: Plan
+    peers: tuple[int, ...]  # as global ranks
+    spread: Spread | None = None  # for which the late checks have passed
+    hccl_limit: str | None = None
+
+    def check_against(self, call: Collective, spread: Spread, family: str) -> None:
+        _check_supported(call, self.plan)
+        limits = (_hccl_limit(each, spread, family) for each in self.plan.primitives)
+        self.spread, self.hccl_limit = spread, next(filter(None, limits), None)
+
+
+def _check_supported(call: Collective, plan: Plan) -> None:
     """These run only once the communicator exists and the sequence number has advanced."""
     for primitive in plan.primitives:
         kind = hccl_type(primitive.dtype)
@@ -40,7 +63,7 @@ def refuse_collective(name: str) -> NoReturn:
     raise dist_failure(f"ProcessGroupHCCL does not support {name}", ErrCode.NOT_SUPPORT)
 
 
-def hccl_limit(primitive: Primitive, spread: Spread, family: str) -> str | None:
+def _hccl_limit(primitive: Primitive, spread: Spread, family: str) -> str | None:
     """What HCCL refuses at launch, because torch_npu has not checked it."""
     dtype, product = primitive.dtype, primitive.reduce_op == "product"
     if dtype.startswith("float8"):

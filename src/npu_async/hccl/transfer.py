@@ -16,6 +16,7 @@ _COMBINE: dict[str | None, Callable[..., Tensor]] = {
 }
 
 
+_WHOLE = slice(None)
 # torch_npu copies these calls' tensors to and from flat buffers; HCCL takes the others' memory.
 _COPYING_CALLS = ("all_gather", "reduce_scatter", "all_to_all", "scatter", "gather")
 
@@ -45,7 +46,7 @@ class Buffers:
         tensor = self.nth_tensor(index)
         target = tensor.data if self.call in _COPYING_CALLS else _memory(tensor)
         with torch.inference_mode():
-            target.copy_(_over(data, tensor.dtype).view(target.shape))
+            target.copy_(over(data, tensor.dtype).view(target.shape))
 
     def read(self) -> Tensor:
         if self.call in _COPYING_CALLS:
@@ -65,7 +66,7 @@ class Buffers:
             tensor.data.copy_(share[: tensor.numel()].view(tensor.shape))
 
 
-def _over(data: bytearray, dtype: torch.dtype) -> Tensor:
+def over(data: bytearray, dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
 
 
@@ -75,26 +76,35 @@ def _memory(tensor: Tensor) -> Tensor:
     return data if data.dim() == 1 else data.as_strided((data.numel(),), (1,))
 
 
-def _reduced(
-    primitive: Primitive, ranks: Sequence[Buffers], in_place: bool = False, length: int = 0
+def _term(primitive: Primitive, rank: Buffers, length: int, part: slice) -> Tensor:
+    term = rank.read() if rank.inputs else torch.zeros(1, dtype=torch.float32)
+    if length and len(term) != length:
+        term = torch.nn.functional.pad(term, (0, length - len(term)))
+    if primitive.reduce_op != "premul_sum":
+        return term if part is _WHOLE else term[part]
+    if rank.call == "reduce_scatter_tensor" and rank.is_here:
+        return term.mul_(rank.factor)[part]
+    return term[part] * rank.factor
+
+
+def reduced(
+    primitive: Primitive,
+    ranks: Sequence[Buffers],
+    *,
+    length: int = 0,
+    part: slice = _WHOLE,
+    out: Tensor | None = None,
+    in_place: bool = False,
 ) -> Tensor:
     """Always in rank order, so that floating-point results repeat. `in_place` is in the first."""
-    terms = []
-    for rank in ranks:
-        term = rank.read() if rank.inputs else torch.zeros(1, dtype=torch.float32)
-        if length and len(term) != length:
-            term = torch.nn.functional.pad(term, (0, length - len(term)))
-        if primitive.reduce_op == "premul_sum":
-            term = (
-                term.mul_(rank.factor)
-                if rank.call == "reduce_scatter_tensor"
-                else term * rank.factor
-            )
-        terms.append(term)
-    total = terms[0].to(getattr(torch, primitive.dtype), copy=not in_place)
-    combine = _COMBINE.get(primitive.reduce_op)
-    for term in terms[1:]:
-        total.add_(term) if combine is None else combine(total, term, out=total)
+    first, *terms = (_term(primitive, rank, length, part) for rank in ranks)
+    combine = _COMBINE.get(primitive.reduce_op, torch.add)
+    if out is not None and terms:
+        total = combine(first, terms.pop(0), out=out)
+    else:
+        total = first.to(getattr(torch, primitive.dtype), copy=not in_place)
+    for term in terms:
+        combine(total, term, out=total)
     return _divided(total, len(ranks)) if primitive.reduce_op == "avg" else total
 
 
@@ -103,17 +113,16 @@ def _divided(total: Tensor, count: int) -> Tensor:
 
 
 def _allreduce(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
-    total = _reduced(primitive, ranks, in_place=True)
+    total = reduced(primitive, ranks, in_place=ranks[0].is_here)
     if results := [_memory(rank.inputs[0]) for rank in ranks if rank.is_here and rank.inputs]:
         torch._foreach_copy_(results, [total] * len(results))  # it skips a copy onto itself
 
 
 def _reduce(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
-    total = _reduced(primitive, ranks)
-    for index, rank in enumerate(ranks):
-        if index == primitive.root:
-            _memory(rank.inputs[0]).copy_(total)
-        elif primitive.reduce_op == "avg":  # torch_npu divides on every rank
+    if (root := ranks[primitive.root or 0]).is_here:
+        _memory(root.inputs[0]).copy_(reduced(primitive, ranks))
+    for rank in ranks:
+        if rank.is_here and rank is not root and primitive.reduce_op == "avg":  # as torch_npu does
             _divided(_memory(rank.inputs[0]), len(ranks))
 
 
@@ -141,8 +150,13 @@ def _deal_out(flat: Tensor, primitive: Primitive, ranks: Sequence[Buffers]) -> N
 
 def _reduce_scatter(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
     """A list is laid end to end whatever its length, and cut or padded to fit."""
-    length = sum(primitive.shares) or primitive.numel * len(ranks)
-    _deal_out(_reduced(primitive, ranks, length=length), primitive, ranks)
+    shares = primitive.shares or (primitive.numel,) * len(ranks)
+    here = [index for index, rank in enumerate(ranks) if rank.is_here]
+    if len(here) > 1:
+        _deal_out(reduced(primitive, ranks, length=sum(shares)), primitive, ranks)
+        return
+    part = slice(sum(shares[: here[0]]), sum(shares[: here[0] + 1]))
+    ranks[here[0]].write(reduced(primitive, ranks, length=sum(shares), part=part))
 
 
 def _scatter(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
@@ -158,9 +172,10 @@ def _gather(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan
 def _alltoall(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
     sent = [rank.read().split(list(plan.sends)) for rank, plan in zip(ranks, plans, strict=True)]
     # Read everything before writing anything: an output may be its rank's input.
-    received = [torch.cat(column) for column in zip(*sent, strict=True)]
-    for flat, rank, plan in zip(received, ranks, plans, strict=True):
-        rank.write(flat, plan.receives)
+    here = (index for index, rank in enumerate(ranks) if rank.is_here)
+    received = {index: torch.cat([row[index] for row in sent]) for index in here}
+    for index, flat in received.items():
+        ranks[index].write(flat, plans[index].receives)
 
 
 _MOVES = {
@@ -198,7 +213,7 @@ def move_bytes(
         outputs = zip(call.outputs, dtypes[len(inputs) :], strict=True)
         lengths = (numel(meta) * dtype.itemsize for meta, dtype in outputs)
         memory.append([*map(bytearray, inputs), *map(bytearray, lengths)])
-        tensors = list(map(_over, memory[-1], dtypes))
+        tensors = list(map(over, memory[-1], dtypes))
         buffers.append(Buffers(call.name, tensors[: len(inputs)], tensors[len(inputs) :], factor))
     move(plans, buffers, None)
     return [

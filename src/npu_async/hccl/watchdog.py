@@ -19,6 +19,7 @@ from npu_async.hccl.work import Work
 from npu_async.settings.limits import SECOND
 
 POLL_PERIOD = SECOND
+_FOLD_EVERY = 8  # works
 
 
 class Status(IntEnum):
@@ -49,6 +50,9 @@ class _Listed(Struct):
     followed: bool = False
     warned: bool = False
     signalled: bool = False
+    # The completed works after it that are only counted, and the last one's sequence number.
+    folded: int = 0
+    last_seq: int = 0
 
 
 class _WorkError(Struct):
@@ -75,6 +79,7 @@ class Watchdog(Actor):
         self._settings = backend.settings
         self._log = backend.log
         self._listed: list[_Listed] = []
+        self._fold_at = _FOLD_EVERY
         self._origin = self.engine.now()
         self._timer: Timer | None = None
         self._waiting_for_dump = False
@@ -84,8 +89,11 @@ class Watchdog(Actor):
             return
         match message:
             case Work() if self.status is not Status.STOP:
-                self._listed.append(_Listed(message))
-                self._pass_at(0)
+                self._listed.append(_Listed(message, last_seq=message.seq))
+                if len(self._listed) >= self._fold_at:
+                    self._fold()
+                if not self._is_due_within_a_tick():
+                    self._pass_at(0)
             case Poke():
                 self._pass_at(0)
             case _Pass():
@@ -106,10 +114,33 @@ class Watchdog(Actor):
 
     def can_wait(self, message: object) -> bool:
         """New work does not wake it, if it will wake at the next tick anyway."""
-        due = self._timer
-        return (
-            type(message) is Work and due is not None and due[0] - self.engine.now() <= POLL_PERIOD
+        is_few = len(self._inbox or ()) < _FOLD_EVERY
+        return type(message) is Work and is_few and self._is_due_within_a_tick()
+
+    def _is_due_within_a_tick(self) -> bool:
+        return self._timer is not None and self._timer[0] - self.engine.now() <= POLL_PERIOD
+
+    def _fold(self) -> None:
+        """The first of a run of completed works stands for the rest, where nothing can tell.
+
+        It meets any timeout or error before they do, and in a fatal mode that ends the process.
+        """
+        settings, backend = self._settings, self._backend
+        is_recorded = (
+            backend.recorder.size or backend.status_file.folder or settings.dump_on_timeout
         )
+        if settings.error_mode.is_fatal and not is_recorded:
+            kept = self._listed[:1]
+            for each in self._listed[1:]:
+                first, work = kept[-1].work, each.work
+                is_alike = work.comm is first.comm and work.timeout == first.timeout
+                if is_alike and work.state == first.state == "completed":
+                    kept[-1].folded += 1 + each.folded
+                    kept[-1].last_seq = each.last_seq
+                else:
+                    kept.append(each)
+            self._listed = kept
+        self._fold_at = max(_FOLD_EVERY, 2 * len(self._listed))
 
     def close(self, error: str = "") -> None:
         if not self._closed:
@@ -127,8 +158,9 @@ class Watchdog(Actor):
 
     def _clear(self, cause: Event) -> None:
         works = [listed.work for listed in self._listed]
+        count = sum(1 + listed.folded for listed in self._listed)
         pending = tuple(work.call.op for work in works if work.state != "completed")
-        self._log.emit(derived.WorkmetaCleared(len(works), pending, group=self._group), cause)
+        self._log.emit(derived.WorkmetaCleared(count, pending, group=self._group), cause)
         self._listed = []
 
     def _run_pass(self) -> None:
@@ -142,6 +174,7 @@ class Watchdog(Actor):
                 if isinstance(error.event, derived.CommPollFailed):
                     self._pass_at(0)
         self._save_status()
+        self._fold_at = _FOLD_EVERY
         now = self.engine.now()
         listed = self._listed
         self._listed = [
@@ -149,7 +182,7 @@ class Watchdog(Actor):
             for each in listed
             if self._closed or self._waiting_for_dump or self._stays_listed(each, now)
         ]
-        if retired := sum(each.work.retired_ns is not None for each in listed):
+        if retired := sum(1 + each.folded for each in listed if each.work.retired_ns is not None):
             self._log.emit(derived.WatchdogRetired(retired, group=self._group))
 
     def _save_status(self, error: str = "", has_ended: bool = False) -> None:
@@ -188,10 +221,10 @@ class Watchdog(Actor):
             return self._on_work_error(_WorkError(listed, event.text, event))
         record = self._record
         if settings.monitoring and work.started is not None:
-            record.last_started = max(record.last_started, work.seq)
+            record.last_started = max(record.last_started, listed.last_seq)
         if work.state == "completed":
             work.retired_ns = now
-            record.last_completed = work.seq
+            record.last_completed = listed.last_seq
             return False
         if (fault := work.device.error) is not None:
             self._on_failed_query(work, fault)

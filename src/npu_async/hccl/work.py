@@ -14,6 +14,7 @@ from npu_async.events.rank_log import RankLog
 from npu_async.hccl import work_update
 from npu_async.hccl.comm import Comm, ToCommunicator, name_ranks, position
 from npu_async.hccl.lowering import Plan, numel
+from npu_async.hccl.support import Checked
 from npu_async.hccl.transfer import Buffers
 from npu_async.settings.limits import MILLISECOND
 
@@ -31,6 +32,7 @@ class Work(Op):
     __slots__ = (
         "buffers",
         "call",
+        "checked",
         "comm",
         "created_ns",
         "device",
@@ -45,6 +47,7 @@ class Work(Op):
         "started",
         "timeout",
     )
+    checked: Checked
     device: Device
     group_size: int
     comm: Comm  # from when the host has connected

@@ -15,7 +15,7 @@ from npu_async.dropin import environment
 from npu_async.errors import InputError
 
 LOOPBACK = "127.0.0.1"
-GREETING = b"npu_async job 2\n"  # each side's first bytes; the number is the protocol's version
+GREETING = b"npu_async job 3\n"  # each side's first bytes; the number is the protocol's version
 HEADER_BYTES = 5  # a length, and whether the message answers a question
 _CONNECT_SECONDS = 30
 
@@ -74,7 +74,7 @@ def framed(message: object, is_answer: bool = False) -> bytes:
     return (len(data) << 8 | is_answer).to_bytes(HEADER_BYTES, "big") + data
 
 
-def length_in(header: bytes) -> int:
+def length_in(header: bytes | bytearray) -> int:
     return int.from_bytes(header, "big") >> 8
 
 

@@ -80,6 +80,7 @@ class Coordinator:
         self._outages: Outages = {}
         self._fired: set[int] = set()
         self._next_round = 0.0
+        self._may_skip = False
         self._told_of: str | None = None
         self._loop = PacedLoop(_NOT_YET)
         self._thread = threading.Thread(
@@ -229,6 +230,9 @@ class Coordinator:
             match message:
                 case wire.Status():
                     member.status = message
+                    self._may_skip |= (message.blocked_for or -1) >= (self._spec.skip_after or 0)
+                case wire.Arrived():
+                    self._fabric.note_arrival(member, message)
                 case wire.Outage(rank, outage):
                     self._spread_outage(member, rank, outage)
                 case wire.Holds(nbytes):
@@ -250,7 +254,13 @@ class Coordinator:
         log = RankLog(self._journal, self._outages, hello.rank, attempt, 0, lambda _: None)
         is_remote = hello.clock != clock_identity()
         member = self.members.live[peer] = self.members.live.get(peer) or Member(
-            peer, next(self._process_ids), log, is_remote, hello.node, t_ns=loop.now_ns
+            peer,
+            next(self._process_ids),
+            log,
+            is_remote,
+            hello.node,
+            hello.machine,
+            t_ns=loop.now_ns,
         )
         member.log = log
         origin = None if is_remote else loop.origin
@@ -298,7 +308,9 @@ class Coordinator:
     def _settled(self) -> None:
         is_round = time.monotonic() >= self._next_round
         self._fabric.report_meetings(in_full=is_round)
-        self._skip_if_blocked()
+        if self._may_skip:
+            self._may_skip = False
+            self._skip_if_blocked()
         if self._spec.faults:
             claimed, due = self._questions.claimed, self._loop.next_deadline()
             is_busy = due is not None and due < self._loop.now_ns + _SOON

@@ -56,6 +56,7 @@ class FabricServer(Fabric):
         self._comms: defaultdict[Member, dict[int, _Comm]] = defaultdict(dict)
         self._connecting: dict[_Comm, None] = {}
         self._transfers = itertools.count(1)
+        self._arrivals: defaultdict[int, list[tuple[Member, int]]] = defaultdict(list)
         self._decode = msgspec.msgpack.Decoder(_Message, dec_hook=self._stand_in).decode
 
     def take(self, member: Member, encoded: wire.Encoded) -> Any:
@@ -107,10 +108,18 @@ class FabricServer(Fabric):
             for side, tensors in zip(sides, results, strict=True):
                 side.member.outbox.append(wire.Write(side.call.op, tensors))
         else:
-            number, replace = next(self._transfers), msgspec.structs.replace
-            parts = {side.member.process_id: replace(side.part, data=None) for side in sides}
+            is_on_one_machine = len({side.member.machine for side in sides}) == 1
+            number, parts = next(self._transfers), {e.member.process_id: e.part for e in sides}
             for side in sides:
-                side.member.outbox.append(wire.Combine(side.call.op, number, parts))
+                order = wire.Combine(side.call.op, number, parts, is_on_one_machine)
+                side.member.outbox.append(order)
+
+    def note_arrival(self, member: Member, arrived: wire.Arrived) -> None:
+        waiting = self._arrivals[arrived.transfer]
+        waiting.append((member, arrived.op))
+        if len(waiting) == arrived.ranks:
+            for each, op in self._arrivals.pop(arrived.transfer):
+                each.outbox.append(wire.AllArrived(op))
 
     def _move_message(self, sender: _Work, receiver: _Work, sent: int, received: int) -> None:
         if sender.part.data is not None:

@@ -24,6 +24,7 @@ class Member:
     log: RankLog
     is_remote: bool
     node: str
+    machine: str
     started: float = field(default_factory=time.monotonic)
     last_heard: float = field(default_factory=time.monotonic)
     left: float | None = None

@@ -1,44 +1,68 @@
-"""Accepts the job's connections, on the coordinator's loop."""
+"""Accepts the job's connections, on the coordinator's loop.
 
-import contextlib
-import math
+It uses asyncio's protocols and not anyio's streams, which cost each message several task switches.
+"""
+
+import asyncio
 import os
 import socket
 from collections.abc import Callable
+from typing import Any
 
 import anyio
 import msgspec
-from anyio.abc import SocketAttribute, SocketListener, SocketStream
-from anyio.streams.buffered import BufferedByteReceiveStream
 
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import GREETING, HEADER_BYTES, framed, length_in
 
-_GONE = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead, OSError)
 _MAX_SILENT = 512  # connections that have yet to send a message; more could use up the descriptors
+_decode = msgspec.msgpack.Decoder(wire.ToCoordinator).decode
 
 
-class Peer:
+class Peer(asyncio.Protocol):
     """One connection. Sending never waits, so a process that is stopped holds up no other."""
 
-    def __init__(self) -> None:
-        self.scope = anyio.CancelScope()
-        self._outbox, self._unsent = anyio.create_memory_object_stream[bytes](math.inf)
+    _transport: asyncio.Transport
+
+    def __init__(self, server: "Server") -> None:
+        self.descriptor = -1
+        self._server = server
+        self._unread = bytearray()
 
     def send(self, message: object, is_answer: bool = True) -> None:
-        with contextlib.suppress(*_GONE):
-            self._outbox.send_nowait(framed(message, is_answer))
-
-    async def write(self, stream: SocketStream) -> None:
-        with self._outbox, self._unsent, contextlib.suppress(*_GONE):
-            await stream.send(GREETING)
-            async for data in self._unsent:
-                await stream.send(data)
+        if not self._transport.is_closing():
+            self._transport.write(framed(message, is_answer))
 
     def close(self) -> None:
-        self.scope.cancel()
-        self._outbox.close()
-        self._unsent.close()
+        self._transport.abort()
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport, self.descriptor = transport, transport.get_extra_info("socket").fileno()
+        self._server.admit(self)
+
+    def data_received(self, data: bytes) -> None:
+        unread, server = self._unread, self._server
+        unread += data
+        if self not in server.peers:
+            if len(unread) < len(GREETING):
+                return
+            if not unread.startswith(GREETING):
+                self.close()
+                return
+            del unread[: len(GREETING)]
+            server.peers.add(self)
+            self._transport.write(GREETING)
+        while len(unread) >= (end := HEADER_BYTES + length_in(unread[:HEADER_BYTES])):
+            try:
+                message = _decode(unread[HEADER_BYTES:end])
+            except (msgspec.DecodeError, ValueError, RecursionError):
+                self.close()
+                return
+            del unread[:end]
+            server.take(self, message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.dismiss(self)
 
 
 class Server:
@@ -47,49 +71,42 @@ class Server:
     def __init__(self, receive: Callable[[Peer, wire.ToCoordinator | None], None]) -> None:
         self.peers: set[Peer] = set()  # those that have greeted; any thread may look
         self._receive = receive
-        self._descriptors: set[int] = set()
+        self._connected: set[Peer] = set()
         self._silent: dict[Peer, None] = {}
-        self._decode = msgspec.msgpack.Decoder(wire.ToCoordinator).decode
 
     async def serve(self, listening: socket.socket) -> None:
-        listener = await SocketListener.from_socket(listening)
-        async with listener, anyio.create_task_group() as tasks:
-            while True:
-                try:
-                    tasks.start_soon(self._attend, await listener.accept())
-                except OSError:  # out of descriptors, until a connection ends
-                    await anyio.sleep(0.1)
+        loop = asyncio.get_running_loop()
+        server = await loop.create_server(
+            lambda: Peer(self), sock=listening, backlog=socket.SOMAXCONN
+        )
+        try:
+            await loop.create_future()
+        finally:
+            server.close()
+            for peer in tuple(self._connected):
+                peer.close()
+            with anyio.CancelScope(shield=True):
+                await asyncio.sleep(0)  # in which they are closed
 
     def disown(self) -> None:
         """In a forked child, whose copies would hide the job's end from its processes."""
         with open(os.devnull) as nothing:
-            for descriptor in self._descriptors:
-                os.dup2(nothing.fileno(), descriptor)
+            for peer in self._connected:
+                os.dup2(nothing.fileno(), peer.descriptor)
 
-    async def _attend(self, stream: SocketStream) -> None:
-        peer, reader = Peer(), BufferedByteReceiveStream(stream)
+    def admit(self, peer: Peer) -> None:
+        self._connected.add(peer)
         self._silent[peer] = None
         if len(self._silent) > _MAX_SILENT:
-            self._dismiss(next(iter(self._silent)))
-        self._descriptors.add(descriptor := stream.extra(SocketAttribute.raw_socket).fileno())
-        async with stream, anyio.create_task_group() as tasks:
-            with (
-                peer.scope,
-                contextlib.suppress(*_GONE, msgspec.DecodeError, ValueError, RecursionError),
-            ):
-                if await reader.receive_exactly(len(GREETING)) == GREETING:
-                    self.peers.add(peer)
-                    tasks.start_soon(peer.write, stream)
-                    while True:
-                        length = length_in(await reader.receive_exactly(HEADER_BYTES))
-                        self._receive(peer, self._decode(await reader.receive_exactly(length)))
-                        self._silent.pop(peer, None)
-            tasks.cancel_scope.cancel()
-            self._descriptors.remove(descriptor)
-            self._dismiss(peer)
+            del self._silent[oldest := next(iter(self._silent))]
+            oldest.close()
 
-    def _dismiss(self, peer: Peer) -> None:
-        peer.close()
+    def take(self, peer: Peer, message: wire.ToCoordinator) -> None:
+        self._silent.pop(peer, None)
+        self._receive(peer, message)
+
+    def dismiss(self, peer: Peer) -> None:
+        self._connected.discard(peer)
         self._silent.pop(peer, None)
         if peer in self.peers:
             self._receive(peer, None)

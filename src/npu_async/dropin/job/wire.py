@@ -35,6 +35,7 @@ class Hello(_Message):
     rank: Rank
     node: str
     clock: str  # the same for processes that share a monotonic clock
+    machine: str = ""  # and for those that can share memory
 
 
 class Welcome(_Message):
@@ -167,6 +168,25 @@ class CommId(msgspec.Struct, array_like=True):
     needs_fixed_port: bool = False
 
 
+class Stage(msgspec.Struct, array_like=True):
+    """Where a rank has put its inputs, for the others on its machine."""
+
+    token: bytes
+    pid: int
+    file: int
+    nbytes: int
+    turn: int  # which of its two
+    is_new: bool
+
+
+class Arrived(_Message):
+    """Answered with `AllArrived` once so many ranks have sent it for the transfer."""
+
+    transfer: int
+    ranks: int
+    op: int
+
+
 class Part(msgspec.Struct, array_like=True):
     """One rank's side of a transfer."""
 
@@ -176,9 +196,10 @@ class Part(msgspec.Struct, array_like=True):
     peers: tuple[int, ...]
     factor: float
     data: list[bytes] | None  # its inputs, if its tensors are small
+    stage: Stage | None = None
 
 
-FromProcess = Status | Outage | Holds | Usage | Encoded
+FromProcess = Status | Outage | Holds | Usage | Encoded | Arrived
 
 
 class Report(_Message):
@@ -231,6 +252,11 @@ class Combine(_Message):
     op: int
     transfer: int
     parts: dict[int, Part]  # by process id, in the order of their ranks
+    is_on_one_machine: bool
+
+
+class AllArrived(_Message):
+    op: int
 
 
 class Deliver(_Message):
@@ -249,7 +275,7 @@ class Tell(_Message):
     update: WorkUpdate
 
 
-FromFabric = Meeting | Connected | Write | Combine | Deliver | Tell | Encoded
+FromFabric = Meeting | Connected | Write | Combine | AllArrived | Deliver | Tell | Encoded
 FromCoordinator = Skip | AtRest | Outage | AskUsage | OthersHold | FromFabric
 Question = Hello | Goodbye | AskSettings | Note | Exited | Claim | Put | Get | AskUsage | EndJob
 ToCoordinator = Report | Question | AskOthers

@@ -9,6 +9,7 @@ import msgspec
 from npu_async.dropin import environment
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import Address, Connection
+from npu_async.dropin.process.memory_transport import machine_identity
 from npu_async.engine.paced_loop import PacedLoop, clock_identity
 from npu_async.events.base import Event
 from npu_async.faults.fault import Fault
@@ -29,7 +30,7 @@ class CoordinatorClient:
         self._report_at = 0.0
 
     def hello(self, rank: int) -> wire.Welcome:
-        hello = wire.Hello(rank, environment.node(), clock_identity())
+        hello = wire.Hello(rank, environment.node(), clock_identity(), machine_identity())
         welcome: wire.Welcome = self.connection.ask(hello, wire.Welcome)
         return welcome
 

@@ -7,14 +7,17 @@ import msgspec
 
 from npu_async.dropin.job import wire
 from npu_async.dropin.process.gloo_transport import GlooTransport
+from npu_async.dropin.process.memory_transport import MemoryTransport
 from npu_async.engine.engine import Engine
-from npu_async.hccl.comm import Comm, Message
+from npu_async.hccl.comm import Comm, Disconnect, Message
 from npu_async.hccl.fabric import BaseFabric, DumpSignal
 from npu_async.hccl.topology import Topology
 from npu_async.hccl.work import Join, Leave, Work
 from npu_async.hccl.work_update import Transferred
 
-_SMALL_BYTES = 1 << 18  # a call whose tensors have no more is computed by the coordinator
+# Up to so many bytes of a rank's tensors travel with its call, through the coordinator.
+_SMALL_COLLECTIVE = 1 << 15
+_SMALL_MESSAGE = 1 << 18
 
 
 class _Meeting:
@@ -37,10 +40,12 @@ class FabricClient(BaseFabric):
         engine: Engine,
         topology: Topology,
         transport: GlooTransport,
-        to_coordinator: Callable[[wire.Encoded], None],
+        process_id: int,
+        to_coordinator: Callable[[wire.FromProcess], None],
     ) -> None:
         super().__init__(engine, topology)
         self._transport = transport
+        self._memory = MemoryTransport(process_id, to_coordinator)
         self._to_coordinator = to_coordinator
         self._encode = msgspec.msgpack.Encoder(enc_hook=self._for_the_wire).encode
         self._numbers: dict[Comm, int] = {}
@@ -57,6 +62,8 @@ class FabricClient(BaseFabric):
                 self._works[work.call.op] = work
             case Leave(_, op):
                 self._forget(op)
+            case Disconnect(comm):
+                self._memory.release(comm)
         if isinstance(message, Message):
             self._to_coordinator(wire.Encoded(self._encode(message)))
 
@@ -82,6 +89,11 @@ class FabricClient(BaseFabric):
             case wire.Write(_, tensors):
                 for index, data in tensors.items():
                     work.buffers.overwrite(index, data)
+            case wire.Combine(op, is_on_one_machine=True):
+                self._moving[op] += 1
+                self._memory.move(work, message, lambda: self._moved(op, 1))
+            case wire.AllArrived(op):
+                self._memory.all_have_arrived(op)
             case wire.Combine(op) | wire.Deliver(op):
                 self._moving[op] += 1
                 self._transport.move(work, message, lambda: self._moved(op, 1))
@@ -100,16 +112,20 @@ class FabricClient(BaseFabric):
     def _forget(self, op: int) -> None:
         self._works.pop(op, None)
         self._moving.pop(op, None)
+        self._memory.forget(op)
         self._transferred.discard(op)
 
     def _for_the_wire(self, value: Comm | Work) -> wire.CommId | wire.Part:
         if isinstance(value, Work):
-            buffers, data = value.buffers, None
+            buffers, data, stage = value.buffers, None, None
             assert buffers is not None
-            if sum(each.nbytes for each in (*buffers.inputs, *buffers.outputs)) <= _SMALL_BYTES:
+            nbytes = sum(each.nbytes for each in (*buffers.inputs, *buffers.outputs))
+            if nbytes <= (_SMALL_MESSAGE if value.peers else _SMALL_COLLECTIVE):
                 data = [buffers.packed(n).numpy().tobytes() for n in range(len(buffers.inputs))]
+            elif not value.peers:
+                stage = self._memory.stage(value)
             place = value.group_rank, value.group_size, value.peers
-            return wire.Part(value.call, *place, float(buffers.factor), data)
+            return wire.Part(value.call, *place, float(buffers.factor), data, stage)
         if value in self._numbers:
             return wire.CommId(self._numbers[value])
         number = self._numbers[value] = len(self._comms)

@@ -1,4 +1,4 @@
-"""Moves the large tensors of a matched call between processes."""
+"""Moves large tensors between machines, and those of a send anywhere."""
 
 import contextlib
 import threading

@@ -120,6 +120,8 @@ class Launches:
         stream, blocks = _find_stream(device.streams, stream_id), [each[0] for each in tensors]
         if not blocking and device.is_healthy and self._slow.holds((index, stream_id)):
             return
+        if blocking and stream.unfinished() is not None:
+            self._slow.release()
         deadline = loop.now_ns + _GRACE
         alarm: list[Any] = []
 
@@ -129,7 +131,7 @@ class Launches:
             if may_run and ahead is None:
                 self.count([(index, stream_id, 1)])
                 request.value = True
-            elif may_run and ahead is not None and not blocking and self._is_worth_a_wait(stream):
+            elif may_run and ahead is not None and self._is_worth_a_wait(stream):
                 if loop.now_ns < deadline:
                     alarm[:] = alarm or [loop.call_at_ns(deadline, int)]
                     return False

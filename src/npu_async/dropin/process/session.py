@@ -124,7 +124,9 @@ class Session:
         journal.number_as_process(welcome.process_id)
         journal.set_wall_origin(self._loop.origin)
         topology = open_ended(welcome.settings)
-        self._fabric = FabricClient(engine, topology, self._transport, coordinator.send)
+        self._fabric = FabricClient(
+            engine, topology, self._transport, welcome.process_id, coordinator.send
+        )
         plan = SharedPlan(welcome.faults, coordinator.connection)
         self._job = Job(welcome.settings, welcome.seed, journal, self._fabric, plan)
         for rank, event in welcome.outages.items():

@@ -60,21 +60,33 @@ class Place(NamedTuple):
                 return place
         raise bad_handle(f"the {kind.name} handle is malformed: {repr(handle)[:60]}")
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[int]:
-        path = f"/proc/{self.pid}/fd/{self.file}"
-        try:
-            if _name(self.token) not in os.readlink(path):  # the pid has been used again
-                raise FileNotFoundError
-            file = os.open(path, os.O_RDWR)
-        except (FileNotFoundError, ProcessLookupError):
-            raise bad_handle(PRODUCER_GONE) from None
-        except OSError as error:
-            raise bad_handle(f"{path}: {error.strerror}") from None
-        try:
-            yield file
-        finally:
-            os.close(file)
+    def opened(self) -> contextlib.AbstractContextManager[int]:
+        return opened_file(self.token, self.pid, self.file)
+
+
+def new_file() -> tuple[bytes, int]:
+    """Its token and descriptor."""
+    token = os.urandom(16)
+    file = native.memfd_create(_name(token))
+    os.fchmod(file, 0o600)
+    return token, file
+
+
+@contextlib.contextmanager
+def opened_file(token: bytes, pid: int, descriptor: int) -> Iterator[int]:
+    path = f"/proc/{pid}/fd/{descriptor}"
+    try:
+        if _name(token) not in os.readlink(path):  # the pid has been used again
+            raise FileNotFoundError
+        file = os.open(path, os.O_RDWR)
+    except (FileNotFoundError, ProcessLookupError):
+        raise bad_handle(PRODUCER_GONE) from None
+    except OSError as error:
+        raise bad_handle(f"{path}: {error.strerror}") from None
+    try:
+        yield file
+    finally:
+        os.close(file)
 
 
 def _name(token: bytes) -> str:
@@ -106,9 +118,7 @@ class SharedFile:
     """Grows for ever, so that a stale handle finds nothing. Freed parts take no memory."""
 
     def __init__(self) -> None:
-        self.token = os.urandom(16)
-        self.file = native.memfd_create(_name(self.token))
-        os.fchmod(self.file, 0o600)
+        self.token, self.file = new_file()
         self._size = 0
         self._counters: Slots | None = None
         self._events: Slots | None = None
