@@ -62,7 +62,10 @@ def explore(folder):
 
     def in_a_sweep():
         words = "explore", "--json", "--budget", 24, "--jobs", 2, "--nproc", 2, "--out", folder
-        return 1 / json.loads(output_of(BIN / "npu-async", *words, EXAMPLE))["runs_per_second"]
+        command = list(map(str, (BIN / "npu-async", *words, EXAMPLE)))
+        # With 2 ranks, two faults can leave no replica, and so the status may be 1.
+        done = subprocess.run(command, capture_output=True, check=False)
+        return 1 / json.loads(done.stdout)["runs_per_second"]
 
     def with_torchrun(_):
         run = BIN / "npu-async", "run", "--fault", "uce:rank=1,step=3,target=param", "--"

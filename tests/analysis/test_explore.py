@@ -135,7 +135,7 @@ def test_jobs_side_by_side_find_the_same_and_cover_each_phase(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_sweep_leaves_nothing_behind_and_goes_on(tmp_path, number):
     (temporary := tmp_path / "tmp").mkdir()
-    words = ["--nproc", "2", "--jobs", "2", "--budget", "6", "--kinds", "ecc", TRAIN]
+    words = ["--nproc", "3", "--jobs", "2", "--budget", "6", "--kinds", "ecc", TRAIN]
     command = [NPU_ASYNC, "explore", "--out", tmp_path / "out", *words]
     with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(temporary)}) as sweep:
         while not list(tmp_path.glob("out/*")) and sweep.poll() is None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import sys
 import time
@@ -217,3 +218,19 @@ def test_a_rank_has_time_to_save_after_sigterm(tmp_path):
         run.terminate()
         run.communicate()
     assert (run.returncode, (tmp_path / "saved").exists()) == (143, True)
+
+
+@pytest.mark.faults_between_processes
+@pytest.mark.parametrize("seed", range(int(os.environ.get("KILLS", 2))))
+def test_a_kill_amid_large_collectives_leaves_no_process_and_no_memory(seed, tmp_path):
+    rng, before = random.Random(seed), set(os.listdir("/dev/shm"))
+    with start("--nproc", 3, *case("hosts", "reduces_for_ever"), TMPDIR=str(tmp_path)) as run:
+        assert run.stdout.readline() == "running\n"
+        family = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
+        time.sleep(rng.random() / 2)
+        rng.choice(family).kill()
+        run.communicate()
+    # The memory is in files with no name, which last only as long as a process has them.
+    _, alive = psutil.wait_procs(family, timeout=40)
+    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+    assert not any("npu" in name for name in set(os.listdir("/dev/shm")) - before)

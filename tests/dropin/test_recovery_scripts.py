@@ -60,7 +60,7 @@ def test_with_a_step_left_out_it_does_not(job, healthy, tmp_path, spec, line):
         go_on = "trainer.step = max(monitor.exchange(trainer.step))"
         unchecked = "torch_npu.npu._recovery.set_npu_tensor_unsafe_check_flag(False)"
         script.write_text(script.read_text().replace("pass", f"{go_on}; {unchecked}"))
-    done = job(*FOUR, *faults(spec), script)
+    done = job(*FOUR, *faults(spec), script, status=5 if "repair" in line else 0)
     assert done.out.startswith("weights by rank")
     assert done.out != healthy.out
 

@@ -220,6 +220,15 @@ def killed_in_mid_transfer():
     say("stopped")
 
 
+def reduces_for_ever():
+    join()
+    assert summed(1 << 20) == SIZE
+    if RANK == 0:
+        say("running")
+    while True:
+        assert summed(1 << 20) == SIZE
+
+
 def backend_methods():
     options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
     options.hccl_config = {"group_name": "mine", "hccl_buffer_size": 10, "unknown": 1.5}

@@ -56,7 +56,7 @@ def with_trainer(folder):
 
     steady = make("steady", dropout=0)
     assert (steady.args.optim, steady.args.device) == (
-        "adamw_torch_fused",
+        "adamw_torch_fused" if torch.__version__ >= "2.8" else "adamw_torch",
         torch.device("npu", RANK),
     )
     found = losses(steady)

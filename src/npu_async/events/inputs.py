@@ -147,7 +147,6 @@ class Weights(Call, tag="call.weights"):
 class DamageKept(Call, tag="call.damage_kept"):
     """Bytes that a fault damaged, or what a step made of them, have reached a result."""
 
-    has_source: ClassVar[bool] = True
     _routine: ClassVar[bool] = False
 
     tensor: str

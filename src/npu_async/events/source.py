@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterable
 from traceback import walk_tb
 from types import FrameType
@@ -64,8 +65,15 @@ def calling_line() -> str | None:
     return _best(_outwards(sys._getframe(1), frame)) or _best(_outwards(_waiting_in_backward()))
 
 
+def other_threads_frames() -> dict[int, FrameType]:
+    """This thread's own would make a cycle, which keeps all of them and their tensors alive."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames
+
+
 def _waiting_in_backward() -> FrameType | None:
-    frames = sys._current_frames().values()
+    frames = other_threads_frames().values()
     return next((each for each in frames if each.f_code.co_name == "_engine_run_backward"), None)
 
 

@@ -1,5 +1,6 @@
 """Moves and reduces the data of calls that have been matched."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -41,9 +42,18 @@ class Buffers:
         flat = tensor.data.reshape(-1) if self.call in _COPYING_CALLS else _memory(tensor)
         return flat.contiguous().as_strided((len(flat),), (1,)).view(torch.uint8)
 
+    def packed_bytes(self, index: int) -> bytes:
+        tensor = self.inputs[index]
+        if _is_plain(tensor):
+            return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+        return self.packed(index).numpy().tobytes()
+
     def overwrite(self, index: int, data: bytearray) -> None:
         """The inverse of `packed`, counting as `nth_tensor` does."""
         tensor = self.nth_tensor(index)
+        if _is_plain(tensor) and len(data) == tensor.nbytes:
+            ctypes.memmove(tensor.data_ptr(), bytes(data), len(data))
+            return
         target = tensor.data if self.call in _COPYING_CALLS else _memory(tensor)
         with torch.inference_mode():
             target.copy_(over(data, tensor.dtype).view(target.shape))
@@ -64,6 +74,13 @@ class Buffers:
             flat.split(list(shares or [len(flat)])), self.outputs, strict=True
         ):
             tensor.data.copy_(share[: tensor.numel()].view(tensor.shape))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Then its bytes can be copied with no torch op, each of which would hand the GIL over."""
+    return (
+        tensor.is_contiguous() and tensor.nbytes > 0 and not (tensor.is_conj() or tensor.is_neg())
+    )
 
 
 def over(data: bytearray, dtype: torch.dtype) -> Tensor:

@@ -22,8 +22,9 @@ from npu_async.analysis.explore.ran import Ran, Schedule
 from npu_async.analysis.explore.search import FREE_PORT, NEW_FOLDER
 from npu_async.cli.hosting import has_own_cluster
 from npu_async.cli.sweep.target import Target
+from npu_async.dropin.environment import enter_job
 from npu_async.dropin.job.connection import LOOPBACK
-from npu_async.dropin.job.spec import job_spec
+from npu_async.dropin.job.spec import JobSpec, job_spec
 from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.launcher.run import TIMED_OUT, Launch, host_job
@@ -57,6 +58,11 @@ class Trials:
         )
         for module in _PRELOADED if target.is_script else ():
             importlib.import_module(module)
+        if target.is_script and target.nproc is not None:  # each run then gives its own address
+            enter_job("", _spec_for(target, None).settings, build(), has_faults=True)
+            importlib.import_module("torch_npu")
+            importlib.import_module("npu_async.dropin.process.session")
+            importlib.import_module("npu_async.dropin.process.weights")
         gc.freeze()
 
     def run(self, schedules: Sequence[Schedule]) -> Iterator[tuple[Schedule, Ran]]:
@@ -183,19 +189,23 @@ class _Run:
         program = Program(tuple(words), target.is_script)
         if self.is_in_process:
             return program.run_as_main()
-        spec = job_spec(
-            ranks=target.nproc,
-            devices=target.devices,
-            chip=target.chip,
-            seed=0,
-            faults=[],
-            log=self._log,
-            skip_after=target.skip_after,
-        )
         launch = Launch(
             program, target.nproc, target.max_restarts, target.keep_survivors, self._timeout
         )
-        return host_job(launch, replace(spec, faults=self.faults), None, lambda _: None).status
+        spec = replace(_spec_for(target, self._log), faults=self.faults)
+        return host_job(launch, spec, None, lambda _: None).status
+
+
+def _spec_for(target: Target, log: Path | None) -> JobSpec:
+    return job_spec(
+        ranks=target.nproc,
+        devices=target.devices,
+        chip=target.chip,
+        seed=0,
+        faults=[],
+        log=log,
+        skip_after=target.skip_after,
+    )
 
 
 def _tail(path: Path) -> str:

@@ -9,6 +9,7 @@ import os
 import signal
 import tempfile
 import time
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.rendezvous import RendezvousInfo
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+from torch.library import Library
 
 from npu_async.compat import libuv_takes_a_socket
 from npu_async.dropin import environment
@@ -143,6 +145,10 @@ def _preload() -> None:
     for folder in set(temporary.glob(_DYNAMO_CACHE)) - before:
         with contextlib.suppress(OSError):  # only if empty; torch makes it again when needed
             folder.rmdir()
+    finalizers: Any = weakref.finalize
+    for finalizer in tuple(finalizers._registry):  # or each rank would unregister every kernel
+        if (call := finalizer.peek()) and isinstance(call[0], Library):
+            finalizer.atexit = False
     gc.freeze()  # so that the ranks' collections touch none of the shared pages
 
 

@@ -42,6 +42,7 @@ class CoordinatorClient:
     ) -> None:
         """A letter is decoded on the core's thread, where that cannot start the collector."""
         unread: deque[bytes] = deque()
+        waiting: deque[wire.Letter] = deque()  # for this clock to reach their times
         decode = msgspec.msgpack.Decoder(wire.Letter).decode
 
         def on_letter(data: bytes) -> None:
@@ -50,7 +51,11 @@ class CoordinatorClient:
 
         def open_next() -> None:
             letter = decode(unread.popleft())
-            loop.submit(lambda: read(letter), letter.t_ns + 1)
+            if letter.t_ns < loop.now_ns and not waiting:
+                read(letter)
+            else:
+                waiting.append(letter)
+                loop.submit(lambda: read(waiting.popleft()), letter.t_ns + 1)
 
         def read(letter: wire.Letter) -> None:
             self.heard += 1

@@ -121,7 +121,7 @@ class FabricClient(BaseFabric):
             assert buffers is not None
             nbytes = sum(each.nbytes for each in (*buffers.inputs, *buffers.outputs))
             if nbytes <= (_SMALL_MESSAGE if value.peers else _SMALL_COLLECTIVE):
-                data = [buffers.packed(n).numpy().tobytes() for n in range(len(buffers.inputs))]
+                data = list(map(buffers.packed_bytes, range(len(buffers.inputs))))
             elif not value.peers:
                 stage = self._memory.stage(value)
             place = value.group_rank, value.group_size, value.peers

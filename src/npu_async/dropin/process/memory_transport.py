@@ -85,8 +85,15 @@ class MemoryTransport:
         if is_new := stage is None or len(stage.bytes) < end:
             stage = stages.own[stages.turn] = _Stage(max(end, _ALIGNMENT))
         assert stage is not None
-        for start, data in zip(starts, inputs, strict=True):
-            stage.bytes[start : start + len(data)].copy_(data)
+        if _is_worth_slicing(work.plan, work.buffers, work.group_size):
+            elements = work.buffers.read()
+            staged = stage.bytes[: elements.nbytes].view(elements.dtype)
+            own = _slices(len(elements), work.group_size)[work.group_rank]
+            for part in (slice(own.start), slice(own.stop, None)):  # its own is read in place
+                staged[part].copy_(elements[part])
+        else:
+            for start, data in zip(starts, inputs, strict=True):
+                stage.bytes[start : start + len(data)].copy_(data)
         place = stage.token, os.getpid(), stage.file, len(stage.bytes)
         return wire.Stage(*place, stages.turn, is_new)
 
@@ -163,13 +170,17 @@ def _is_worth_slicing(plan: Plan, own: Buffers, ranks: int) -> bool:
     )
 
 
+def _slices(length: int, ranks: int) -> list[slice]:
+    bounds = (length * n // ranks for n in range(ranks + 1))
+    return list(itertools.starmap(slice, itertools.pairwise(bounds)))
+
+
 def _reduce_own_slice(
     plan: Plan, ranks: list[Buffers], staged: list[Buffers], me: int
 ) -> Callable[[], None]:
     """Into its stage, where no one else reads that slice. Returns what gathers all the slices."""
     result = ranks[me].read()
-    bounds = [len(result) * n // len(ranks) for n in range(len(ranks) + 1)]
-    parts = list(itertools.starmap(slice, itertools.pairwise(bounds)))
+    parts = _slices(len(result), len(ranks))
     slices = [each.inputs[0][part] for each, part in zip(staged, parts, strict=True)]
     transfer.reduced(plan.primitives[0], ranks, part=parts[me], out=slices[me])
 

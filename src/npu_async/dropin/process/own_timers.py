@@ -17,6 +17,7 @@ _FOR_POLLING = 3
 _HORIZON = 12  # a longer timeout guards against a hang, and nothing is planned for its end
 _TO_ACT = 0.5  # seconds, for a thread that has woken
 _NOT_THE_PROGRAMS = ("gloo_tcp_loop", "pt_", "TP_")  # torch's
+_GLOO_LOOP = [64, 10]  # its thread has no name in older torch, but always waits with these
 _MILLISECONDS, _TIMESPEC, _SLEEP, _FUTEX = range(4)
 # By system call: the form of its timeout, and which argument has it.
 _CALLS = {
@@ -65,6 +66,8 @@ def _timeouts() -> Iterator[tuple[float, bool]]:
                 yield 0, False
             elif (call := _CALLS.get(int(number))) is not None:
                 values = [int(each, 16) for each in arguments]
+                if call == (_MILLISECONDS, 3) and values[2:4] == _GLOO_LOOP:
+                    continue
                 # Python 3.10 sleeps in a `select` of no files.
                 is_asleep = call[0] == _SLEEP or (call == (_TIMESPEC, 4) and not values[0])
                 if (seconds := _seconds_left(*call, values)) is not None:

@@ -161,7 +161,7 @@ class Session:
 
     def _catch_up(self) -> None:
         passed, notes, dropped = native.harvest()
-        if self.process.ended is None:
+        if (notes or passed) and self.process.ended is None:
             self.memory.apply(notes)
             self.launches.count(passed)
         for handle in dropped:
@@ -194,8 +194,9 @@ class Session:
         if self._landings is not None:
             self._landings.on_settled()
         if not self._has_left:
-            self._report()
-        self.launches.open_gate()
+            self._report(is_before_a_return=bool(finished))
+        if finished or not self.bridge.is_waited_in:  # or else another thread's op will ask
+            self.launches.open_gate()
         for request in finished:
             request.over.release()
 
@@ -206,10 +207,11 @@ class Session:
             self._told_outage = outage
             self._coordinator.send(wire.Outage(rank, outage and outage._reference()))
 
-    def _report(self) -> None:
+    def _report(self, is_before_a_return: bool) -> None:
         coordinator = self._coordinator
         self._tell_of_outage()
-        self.memory.tell_of_change()
+        if is_before_a_return or coordinator.is_due:
+            self.memory.tell_of_change()
         if coordinator.is_due or self._status.is_urgent(coordinator.heard):
             coordinator.send(self._status.status(coordinator.heard))
             coordinator.connection.send(coordinator.take_report(self._loop.now_ns))

@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 import threading
 import time
 
@@ -13,7 +12,7 @@ from npu_async.dropin.process.own_timers import extra_patience
 from npu_async.dropin.process.rest import Rest
 from npu_async.errors import loggable
 from npu_async.events.inputs import Threads
-from npu_async.events.source import line_of
+from npu_async.events.source import line_of, other_threads_frames
 from npu_async.settings.limits import SECOND
 
 _RAY_WORKER = "RAY_RAYLET_PID"
@@ -52,7 +51,7 @@ class StatusWatch:
         return wire.Status(heard, blocked, deadline, waits, self._may_end(), is_at_rest, wanted)
 
     def log_threads(self) -> None:
-        frames = sys._current_frames()
+        frames = other_threads_frames()
         lines = ((each, line_of(frames.get(each.ident or 0))) for each in threading.enumerate())
         sources = {loggable(thread.name): line for thread, line in lines if line}
         is_new = sources != self._told_threads and self._process.ended is None

@@ -51,15 +51,15 @@ class TrainingWatch:
         modules.register_module_parameter_registration_hook(note)
         modules.register_module_module_registration_hook(note)  # a copy registers no parameter
         register_optimizer_step_pre_hook(self._before_step)
-        self._trial = Trial.wanting_a_result()
-        if self._trial or os.environ.get(environment.HAS_FAULTS):
+        if os.environ.get(environment.HAS_FAULTS) or Trial.wanting_a_result():
             self._trained.watch()
             register_optimizer_step_post_hook(self._after_step)
-        if self._trial:
-            self._watch_backward()
 
     def use(self, session: "Session | None") -> None:
         self._session, self.weights = session, None
+        if session is not None and (trial := Trial.wanting_a_result()):
+            self._trial = trial
+            self._watch_backward()
         if session is not None and session.has_faults:
             from npu_async.dropin.process.weights import WeightsWatch
 

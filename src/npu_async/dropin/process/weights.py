@@ -19,6 +19,7 @@ from npu_async.dropin.process.trained import (
     on_host,
 )
 from npu_async.events.inputs import Weights
+from npu_async.events.source import calling_line
 from npu_async.faults.fault import ALWAYS_DAMAGING
 
 _FIRST_STEPS = 4  # are logged, and then each power of two
@@ -77,6 +78,7 @@ class WeightsWatch:
             for each in self._optimizers.final():
                 self._note_state(each.name or "", each.tensors()[1])
             for kept in self._trail.kept_in("checkpoint", saved):
+                kept.source = calling_line()
                 self._bridge.call(kept)
 
     def at_end(self) -> None:
