@@ -167,6 +167,8 @@ def main():
         except RuntimeError as error:
             tags = [tag for tag in DEVICE_ERRORS if tag in str(error)]
             if not tags or monitor.round >= MAX_RECOVERIES:
+                monitor.finished.set()
+                monitor.join(1)  # Python aborts if it exits while a thread is in the store
                 raise
             sys.stderr.write(f"rank {RANK}, step {trainer.step + 1}: {tags[0]}\n")
             source = monitor.recover()

@@ -81,14 +81,16 @@ def test_the_rank_on_another_group_is_the_odd_one_out(job, ranks, which):
     assert blamed(done)[1] == (ranks - 1,)
 
 
-def test_every_round_is_shown_after_why_the_job_ended(job):
-    words = "--nproc", 2, *faults("link:rank=1,collective=6"), ROOT / "docs/examples/train.py"
+def test_every_round_is_shown_after_why_the_job_ended(job, tmp_path):
+    text = (ROOT / "docs/examples/train.py").read_text()
+    (script := tmp_path / "train.py").write_text(text.replace("8, 16, 8", "8, 16, 3"))
+    words = "--nproc", 2, *faults("link:rank=1,collective=6"), script
     found = explained(job(*words, status=1).path)
-    assert [each.verdict for each in found.findings] == ["link-fault"] * 9
-    assert all(any(e.what == "restarted" for e in each.chain) for each in found.findings[:8])
+    assert [each.verdict for each in found.findings] == ["link-fault"] * 4
+    assert all(any(e.what == "restarted" for e in each.chain) for each in found.findings[:3])
     ending = found.lines()[1]
     assert ending.startswith("ended: rank 1 raised HCCS LINK ERROR")
-    assert ending.endswith("after 8 recoveries; each time the same fault came back")
+    assert ending.endswith("after 3 recoveries; each time the same fault came back")
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from rank_kit import RANK, join, raises
 
 SIZE = collective_cases.SIZE
-LARGE = 100_000  # elements; too many to ride in the store
+LARGE = 150_001  # elements; enough for each rank to reduce a slice, and those are uneven
 
 
 class Scenario(NamedTuple):
