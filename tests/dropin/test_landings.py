@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from jobs import faults
+from jobs import case, faults
 from support import ROOT
 
 import npu_async as npu
@@ -42,6 +42,12 @@ def test_a_script_that_runs_ahead_repeats(job, running_ahead, spec, status, ops,
     assert seen(first) == seen(again)
     assert ops.items() <= landed(first).items()
     assert "".join(line[13] for line in seen(first)[0]) == steps
+
+
+@pytest.mark.slow
+def test_a_blocked_helper_thread_does_not_hasten_the_stop(job):
+    words = "--nproc", 2, *faults("ecc:rank=0,op=30,landing=0/200")
+    assert landed(job(*words, *case("verdicts", "goes_on_beside_a_helper"))) == {0: 0, 1: 200}
 
 
 @pytest.mark.slow

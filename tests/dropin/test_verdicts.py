@@ -19,7 +19,13 @@ def blamed(done):
 
 
 @pytest.mark.parametrize(
-    ("how", "options"), [("sleeps", ()), ("polls", ("--skip-after", 1)), ("waits", QUICK_SKIP)]
+    ("how", "options"),
+    [
+        ("sleeps", ()),
+        ("polls", ("--skip-after", 1)),
+        ("waits", QUICK_SKIP),
+        ("runs a child", QUICK_SKIP),
+    ],
 )
 def test_the_clock_waits_for_a_programs_own_timers(job, how, options):
     done = job("--nproc", 2, *options, *case("verdicts", "helper_receives", how))

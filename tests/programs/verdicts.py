@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -33,11 +34,41 @@ def helper_receives(how):
     elif how == "polls":
         for _ in range(20):
             time.sleep(0.1)
+    elif how == "runs a child":
+        subprocess.run(["sleep", "3"], check=True)
     elif how == "waits":
         threading.Event().wait(5)
     if how != "never sends":
         dist.send(sent, 1 - RANK, pairs[RANK])
     helper.join()
+
+
+def goes_on_beside_a_helper():
+    os.environ["TORCH_HCCL_ASYNC_ERROR_HANDLING"] = "0"
+    hosts, tensor = join(), ones()
+    summed()
+
+    def wait_in_vain():
+        torch.npu.set_device(RANK)
+        with raises("FORCE STOP"), torch.npu.stream(torch.npu.Stream()):
+            summed()
+
+    def stop():
+        dist.barrier(hosts)
+        torch.npu.stop_device(RANK)
+
+    threads = [threading.Thread(target=each) for each in (wait_in_vain, stop) * RANK]
+    for thread in threads:
+        thread.start()
+    time.sleep(0.2)
+    with raises("FORCE STOP" if RANK else "ECC"):
+        while True:
+            tensor.add_(1)
+            time.sleep(0.002)
+    for thread in threads:
+        thread.join()
+    if not RANK:
+        stop()
 
 
 def sets_an_unseen_device(offset):
@@ -132,6 +163,8 @@ def repairs(what, folder=""):
     if folder and RANK == 1:
         torch.save({key: each.cpu() for key, each in model.state_dict().items()}, f"{folder}/saved")
     step(3), step(4)
+    if what == "all" and RANK == 0:  # as a program may that keeps its best weights
+        model.load_state_dict({key: each * 2 for key, each in model.state_dict().items()})
 
 
 def rolls_back():
@@ -139,11 +172,15 @@ def rolls_back():
     model = torch.nn.Linear(16, 16).npu()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     saved = {key: each.cpu() for key, each in model.state_dict().items()}
+    unused = torch.nn.LazyLinear(4).npu()
+    torch.optim.SGD(unused.parameters())
     for _ in range(2):
         model.load_state_dict(saved)
         for _ in range(3):
             model(ones(16)).sum().backward()
             optimizer.step()
+    odd = torch.ones(1, 3)[:, 0], torch.ones(2, device="meta"), torch.ones(2).cfloat().conj()
+    torch.save(odd, os.devnull)
     del model, optimizer
     assert torch.npu.memory_allocated() == 0
 

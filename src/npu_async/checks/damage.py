@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from npu_async.events.inputs import DamageKept
+from npu_async.hccl.transfer import as_bytes
 
 Tensors = Mapping[str, torch.Tensor]  # in host memory, by the keys of a `Weights` event
 
@@ -30,7 +31,7 @@ class Used(NamedTuple):
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data
+    return as_bytes(tensor.detach().resolve_conj().resolve_neg().reshape(-1)).numpy().data
 
 
 def checksums(tensors: Tensors) -> dict[str, int]:

@@ -1,6 +1,8 @@
 """The options of `npu-async explore`, and the course of a sweep."""
 
 import contextlib
+import math
+import os
 import signal
 import time
 from collections.abc import Iterator
@@ -87,7 +89,9 @@ def explore(
     search = Search(progress.run, chosen, seed)
     with _interruptible(progress):
         trials.timeout = timeout
-        trials.timeout = timeout = _run_without_faults(trials.run, search, timeout, skip_after)
+        trials.timeout = timeout = _run_without_faults(
+            trials.run, search, timeout, skip_after, jobs or 1
+        )
         rate, failures = _sweep(search, budget, progress, trials.run)
     saved = [
         findings.save(
@@ -129,7 +133,7 @@ def _interruptible(progress: ProgressFile) -> Iterator[None]:
 
 
 def _run_without_faults(
-    run: Runner, search: Search, timeout: float | None, skip_after: float
+    run: Runner, search: Search, timeout: float | None, skip_after: float, jobs: int
 ) -> float:
     """Returns the time limit of the other runs."""
     runs = []
@@ -143,7 +147,9 @@ def _run_without_faults(
     if search.expected_result is None:
         say("the program has no result that can be compared, so only crashes and hangs count")
     is_a_job = any(points.is_a_script for points in ran.points.values())
-    return timeout or 15 + 3 * skip_after * is_a_job + 5 * ran.seconds
+    return timeout or 15 + 3 * skip_after * is_a_job + 5 * ran.seconds * math.ceil(
+        jobs / (os.cpu_count() or 1)
+    )
 
 
 def _sweep(

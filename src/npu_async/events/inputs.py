@@ -138,7 +138,7 @@ class Weights(Call, tag="call.weights"):
     """Checksums of an optimizer's tensors. A key is "N", "N.grad" or "N.STATE", for parameter N."""
 
     optimizer: str  # the same on each rank that has one like it
-    moment: str  # "step", "resumed" for the first step after a restart, or "end"
+    moment: str  # "step"; "resumed" for the first step after a restart, and "last"; or "end"
     step: int
     checksums: dict[str, int]  # 0 stands for all zeros
     names: tuple[str, ...] = ()  # of the parameters, at its first step

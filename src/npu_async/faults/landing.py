@@ -15,8 +15,8 @@ _SEEDED_OPS = 256
 def check_landing(text: object) -> None:
     if not isinstance(text, str) or not _FORM.fullmatch(text):
         raise InputError(
-            "landing must be counts below 100,000 or `late`, for the faulty rank and then for "
-            f"the others, as in {DEFAULT} or 3/12/late; not {text!r}"
+            "landing must be two or more parts, for the faulty rank and then for the others, each "
+            f"`late` or a count below 100,000, as in {DEFAULT} or 3/12/late; not {text!r}"
         )
 
 

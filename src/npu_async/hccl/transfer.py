@@ -40,7 +40,7 @@ class Buffers:
         """An input's bytes, for another process. Flat, they read the same as it does."""
         tensor = self.inputs[index]
         flat = tensor.data.reshape(-1) if self.call in _COPYING_CALLS else _memory(tensor)
-        return flat.contiguous().as_strided((len(flat),), (1,)).view(torch.uint8)
+        return as_bytes(flat)
 
     def packed_bytes(self, index: int) -> bytes:
         tensor = self.inputs[index]
@@ -74,6 +74,11 @@ class Buffers:
             flat.split(list(shares or [len(flat)])), self.outputs, strict=True
         ):
             tensor.data.copy_(share[: tensor.numel()].view(tensor.shape))
+
+
+def as_bytes(flat: Tensor) -> Tensor:
+    """One element counts as contiguous whatever its stride, which a view of bytes would refuse."""
+    return flat.contiguous().as_strided((len(flat),), (1,)).view(torch.uint8)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -24,7 +24,9 @@ _CANN_DTYPES = {
         for name in "int8 uint8 int16 int32 int64 bool complex64 complex128".split()
     },
 }
-_BAD_INDEX = re.compile(r"index out of range in self|index -?\d+ is out of (bounds|range)")
+_BAD_INDEX = re.compile(
+    r"index out of range in self|index -?\d+ is out of (bounds|range)|out of DATA bounds"
+)
 
 
 class Rule(NamedTuple):

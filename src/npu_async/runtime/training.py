@@ -129,5 +129,5 @@ def _names_in(modules: list[torch.nn.Module]) -> dict[torch.Tensor, str]:
 
 def _named(value: Any, label: str, name: str) -> Iterator[Named]:
     local = getattr(value, "_local_tensor", value)  # of a DTensor
-    if isinstance(local, torch.Tensor):
+    if isinstance(local, torch.Tensor) and not torch.nn.parameter.is_lazy(local):
         yield Named(local, label, name)

@@ -109,8 +109,10 @@ class Explainer:
         findings = [incident.conclude() for incident in real]
         has_failed = bool(self._status) or any(map(_has_failed, self._latest.values()))
         is_back = bool(findings) and not has_failed and self._is_back_in_service()
-        corrupted = self._weights.findings({rank for each in findings for rank in each.culprits})
-        findings += corrupted
+        corrupted = self._weights.findings(findings)
+        for each in corrupted:  # a checkpoint may have gone wrong before all else
+            is_first = bool(findings) and each.t_ns < findings[0].t_ns
+            findings.insert(0 if is_first else len(findings), each)
         ending = ending_of(self._latest.values(), findings, self._abort, has_failed)
         findings += _race_findings(self._races.races if self._races else [])
         if not findings and self._status:

@@ -69,7 +69,8 @@ class RecoverySteps:
     def finish(self, failed: bool) -> None:
         if failed and self._stop is not None and self.in_progress is None:
             self._note("no restart", self._stop)
-        if failed and self.error is not None and not self.was_stopped and not self.mistakes:
+        can_recover = self.error is not None and self.error.code != errors.VECTOR_CORE.number
+        if failed and can_recover and not self.was_stopped and not self.mistakes:
             self.mistakes["nothing"] = None
         if self._damaged and self._lifted and self._sees_all_ops and not self._has_new_data:
             self._note("no repair", self._lifted)

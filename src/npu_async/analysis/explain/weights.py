@@ -25,6 +25,7 @@ class WeightsCheck:
         self._before = defaultdict(dict)
         self._names: dict[tuple[str, int], tuple[str, ...]] = {}
         self._resumed: dict[tuple[str, int], Weights] = {}
+        self._lasts: dict[tuple[str, int], Weights] = {}
         self._ends: dict[tuple[str, int], Weights] = {}
         self._kept: dict[tuple[int, str, str], DamageKept] = {}
 
@@ -37,14 +38,16 @@ class WeightsCheck:
         self._names[place] = self._names.get(place) or event.names
         if event.moment == "end":
             self._ends[place] = event
+        elif event.moment == "last":
+            self._lasts[place] = event
         elif event.moment == "step" and all(e.attempt == event.attempt for e in steps.values()):
             steps[event.step] = event
         elif event.moment == "resumed" or event.step == 1:
             self._resumed[place] = event
 
-    def findings(self, faulty: Container[int]) -> list[Finding]:
-        """Of replicas that split evenly, the `faulty` ranks' are taken to be the wrong ones."""
-        found = []
+    def findings(self, incidents: list[Finding]) -> list[Finding]:
+        """Of replicas that split evenly, those of the incidents' culprits count as wrong."""
+        found, faulty = [], {rank for each in incidents for rank in each.culprits}
         for (rank, *_), kept in self._kept.items():
             if kept.is_certain or not self._has_twin(rank):
                 where = _RESULTS.get(kept.result, kept.result) + at(kept.source)
@@ -53,7 +56,8 @@ class WeightsCheck:
                 found.append(Finding("corrupted", [rank], kept.t_ns, text, sources=sources))
                 advice = f"on rank {rank}, {kept.tensor} was not overwritten with good data"
                 self.advice += [advice] * (advice not in self.advice)
-        if splits := list(self._splits(self._ends, faulty)):
+        at_end = self._splits(self._ends, faulty) if incidents else ()
+        if splits := [each for each in at_end if not self._trained_alike(each)]:
             first = splits[0]
             more = f", as do {len(splits) - 1} more tensors" * (len(splits) > 1)
             text = f"replicas that agreed before the fault do not at the end: {self._words(first)}"
@@ -62,12 +66,22 @@ class WeightsCheck:
             self.advice = self.advice or [self._missed_repair(first, faulty)]
         return found
 
+    def _trained_alike(self, split: _Split) -> bool:
+        """Then the program itself changed them afterwards, as by loading its best weights."""
+        lasts = [self._lasts.get((split.optimizer, rank)) for rank in (*split.odd, *split.others)]
+        index = split.key.partition(".")[0]
+        own = [
+            last and {key: n for key, n in last.checksums.items() if key.partition(".")[0] == index}
+            for last in lasts
+        ]
+        return all(each and each == own[0] for each in own)
+
     def _missed_repair(self, final: _Split, faulty: Container[int]) -> str:
         splits = list(self._splits(self._resumed, faulty, with_all_state=True))
         if not splits:
             return (
-                f"on {ranks_named(final.odd)}, the weights came apart with no step in between or "
-                "after training had resumed; copy them from one replica, and reduce every gradient"
+                f"on {ranks_named(final.odd)}, a repair was missed: restore the weights and the "
+                "optimizer's state from one replica, and go on reducing every gradient"
             )
         split = next((each for each in splits if "." not in each.key), splits[0])
         what = "the optimizer's state was" if "." in split.key else "the weights were"

@@ -30,7 +30,8 @@ class ProgressFile:
         for line in self.path.read_bytes().splitlines() if resume else ():
             with contextlib.suppress(msgspec.DecodeError):  # cut short, and so it is run again
                 name, ran = msgspec.json.decode(line, type=tuple[str, Ran])
-                self.known[name] = ran
+                if not ran.is_timed_out:  # the limit may be another one now
+                    self.known[name] = ran
         self._mode = "ab" if resume else "wb"
 
     def run(self, schedules: Sequence[Schedule]) -> Iterator[tuple[Schedule, Ran]]:

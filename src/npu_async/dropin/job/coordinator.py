@@ -156,7 +156,7 @@ class Coordinator:
     def _fail(self, error: BaseException | None) -> None:
         if self.problem is not None:
             return
-        if isinstance(error, OSError):
+        if isinstance(error, OSError) and error.filename is not None:
             self.problem = f"cannot write the log {self._spec.log}: {error.strerror}"
         elif isinstance(error, InputError):
             self.problem = str(error)
@@ -185,9 +185,10 @@ class Coordinator:
             case wire.Goodbye(report, awaits_rest) if member:
                 self._read(member, report)
                 self._remove(member, lost=False)
-                self._rest.let_leave_at_rest(peer) if awaits_rest and self._fired else peer.send(
-                    None
-                )
+                if awaits_rest and self._fired:
+                    self._rest.let_leave_at_rest(peer)
+                else:
+                    peer.send(None)
             case wire.Hello():
                 peer.send(self._welcome(peer, message))
             case wire.AskOthers(device) if member:

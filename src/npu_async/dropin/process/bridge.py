@@ -25,6 +25,7 @@ class Request:
         self.error: BaseException | None = None
         # Asked each time that the core has settled, and may set the value or the error.
         self.is_over: Callable[[], bool] | None = None
+        self.ops = 0  # that the process had issued once it was made
         self.is_a_wait = True  # of the program, for as long as it is not over
         self.over = threading.Lock()
         self.over.acquire()
@@ -133,7 +134,12 @@ class Bridge:
 
     @property
     def is_waited_in(self) -> bool:
-        return any(request.is_a_wait for request in self._open)
+        """By the thread that was the last to issue an op, since another may be going on."""
+        return any(each.is_a_wait and each.ops == self.ops for each in self._open)
+
+    @property
+    def ops(self) -> int:
+        return sum(self.process.injector.counts.values())
 
     def blocked_for(self) -> float | None:
         """How long a thread has waited here while none has been computing."""
@@ -155,6 +161,7 @@ class Bridge:
             begin(request)
         except Exception as error:
             request.error = error
+        request.ops = self.ops
 
     def _withdraw(self, request: Request, on_interrupt: Callable[[], None] | None) -> None:
         if request in self._open:

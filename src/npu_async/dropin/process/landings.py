@@ -103,7 +103,7 @@ class Landings:
     def _ops_left(self, landing: _Landing) -> int:
         assert landing.point is not None
         wanted = ops_until_landing(landing.counts, self._process.log.rank, landing.armed.fault.rank)
-        return landing.point + wanted - self._rest.ops
+        return landing.point + wanted - self._bridge.ops
 
     def _is_its_point(self, landing: _Landing, call: inputs.Call) -> bool:
         fault, injector = landing.armed.fault, self._process.injector
@@ -121,7 +121,7 @@ class Landings:
         for landing in self._in_play() if is_healthy else ():
             if landing.point is None:
                 if self._is_its_point(landing, call):
-                    landing.point = self._rest.ops + 1
+                    landing.point = self._bridge.ops + 1
                     if self._is_own(landing) and self._ops_left(landing) > 1:
                         landing.hold = StreamHold(self._process, call.device, call.stream)
             elif not self._is_own(landing) and self._ops_left(landing) <= 0:
@@ -197,7 +197,7 @@ class Landings:
 
     def _finish(self, landing: _Landing) -> None:
         if landing in self._in_play() and self._process.ended is None:
-            ops = None if landing.point is None else self._rest.ops - landing.point
+            ops = None if landing.point is None else self._bridge.ops - landing.point
             self._process.call(inputs.Landed(landing.armed.number, ops))
         self._drop(landing)
 

@@ -31,6 +31,8 @@ _SLICED_BYTES = 1 << 20  # above this, an all-reduce gains more than a second me
 
 def machine_identity() -> str:
     """The same for processes that can open each other's files through /proc."""
+    if os.stat("/proc/self/fd").st_uid != os.getuid():  # it is not dumpable, so no other can
+        return os.urandom(8).hex()
     return f"{clock_identity()} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
 
 

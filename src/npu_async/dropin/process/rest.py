@@ -23,10 +23,6 @@ class Rest:
         self._progress = (0, time.monotonic())
 
     @property
-    def ops(self) -> int:
-        return sum(self._process.injector.counts.values())
-
-    @property
     def wanted(self) -> float | None:
         """The shortest rest of the job that someone here waits for, in seconds."""
         waiting = (seconds for who, (seconds, _) in self._asked.items() if who not in self._granted)
@@ -35,7 +31,9 @@ class Rest:
     @property
     def program_waits(self) -> bool:
         devices = self._process.devices.values()
-        polls = self._polled_at == self.ops and any(each.queue.unfinished() for each in devices)
+        polls = self._polled_at == self._bridge.ops and any(
+            each.queue.unfinished() for each in devices
+        )
         return polls or self._bridge.is_waited_in
 
     @property
@@ -44,12 +42,12 @@ class Rest:
         if process.host.wakes_before(self._bridge.loop.now_ns + _SOON):
             return False
         is_blocked = self.program_waits or any(map(self._is_out, process.devices.values()))
-        if is_blocked or self.ops != self._progress[0]:
-            self._progress = (self.ops, now)
+        if is_blocked or self._bridge.ops != self._progress[0]:
+            self._progress = (self._bridge.ops, now)
         return is_blocked or now - max(self._progress[1], self._bridge.last_busy()) > _IDLE_SECONDS
 
     def note_poll(self) -> None:
-        self._polled_at = self.ops
+        self._polled_at = self._bridge.ops
 
     def ask(self, who: object, seconds: float | None) -> None:
         """None withdraws the question."""

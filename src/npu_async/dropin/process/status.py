@@ -28,7 +28,7 @@ class StatusWatch:
         self._bridge, self._transport, self._rest = bridge, transport, rest
         self._process = bridge.process
         self._skip_after = math.inf if skip_after is None else skip_after
-        self._patient_until: float | None = None  # settled once in each wait
+        self._patient_until: float | None = None  # 0 once it has run out
         self._told_rest: tuple[bool, float | None] = (False, None)
         self._told_heard = 0
         self._told_threads: dict[str, str] = {}
@@ -69,10 +69,12 @@ class StatusWatch:
         if blocked is None or blocked < self._skip_after:
             self._patient_until = None
             return blocked
-        if self._patient_until is None:
+        now, is_first = time.monotonic(), self._patient_until is None
+        if self._patient_until is None or 0 < self._patient_until < now:
             left = math.inf if deadline is None else (deadline - self._bridge.loop.now_ns) / SECOND
-            self._patient_until = time.monotonic() + extra_patience(self._skip_after, left)
-        return None if time.monotonic() < self._patient_until else blocked
+            more = extra_patience(self._skip_after, left, blocked, is_first)
+            self._patient_until = now + more if more else 0
+        return None if self._patient_until else blocked
 
     def _may_end(self) -> bool:
         """Ray ends the workers that it is done with by a signal, and runs no exit hook."""

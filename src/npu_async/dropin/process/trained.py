@@ -8,6 +8,7 @@ import zlib
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from npu_async.dropin.native.load import native
 
@@ -22,9 +23,20 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     return alias
 
 
+def has_bytes(tensor: torch.Tensor) -> bool:
+    local = getattr(tensor, "_local_tensor", tensor)
+    is_a_wrapper = type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_lazy(local) or is_a_wrapper or local.layout is not torch.strided or local.is_quantized:
+        return False
+    return not (local.is_meta or local.is_nested) and local.untyped_storage().nbytes() > 0
+
+
 def _is_on_device(value: object) -> bool:
-    local = getattr(value, "_local_tensor", value)
-    return isinstance(local, torch.Tensor) and bool(native.block_of(local))
+    return isinstance(value, torch.Tensor) and value.device.type == "npu" and has_bytes(value)
+
+
+def _shapes_of(optimizer: torch.optim.Optimizer) -> list[torch.Size | None]:
+    return [None if is_lazy(each) else each.shape for each in parameters_of(optimizer)]
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -47,9 +59,13 @@ class Trained:
         self.made = self.last_used = now
         self.steps = 0
         self.name: str | None = None
-        self.shapes = [each.shape for each in parameters_of(optimizer)]
+        self.shapes = _shapes_of(optimizer)
         self._optimizer = weakref.ref(optimizer)
         self._left: tuple[list[torch.Tensor], Tensors] = [], {}
+
+    @property
+    def is_alive(self) -> bool:
+        return self._optimizer() is not None
 
     def tensors(self) -> tuple[list[torch.Tensor], Tensors]:
         """Its parameters wherever they are, and all that it has on a device."""
@@ -58,7 +74,8 @@ class Trained:
         return self._left
 
     def keep(self, optimizer: torch.optim.Optimizer) -> None:
-        self._left = list(map(on_host, parameters_of(optimizer))), device_tensors(optimizer)
+        parameters = (each for each in parameters_of(optimizer) if not is_lazy(each))
+        self._left = list(map(on_host, parameters)), device_tensors(optimizer)
 
     def replaces(self, other: "Trained") -> bool:
         """As when a recovery builds the model anew."""
@@ -93,7 +110,7 @@ class Optimizers:
     def note_step(self, optimizer: torch.optim.Optimizer) -> Trained | None:
         trained: Trained | None = vars(optimizer).get(_NOTE)
         if trained is not None:
-            trained.shapes = [each.shape for each in parameters_of(optimizer)]
+            trained.shapes = _shapes_of(optimizer)
             self._name(trained)
             trained.last_used, trained.steps = self._tick(), trained.steps + 1
         return trained
@@ -109,6 +126,7 @@ class Optimizers:
             old = (each for each in self._all if each.steps and trained.replaces(each))
             if (replaced := next(old, None)) is not None:
                 trained.name, trained.steps = replaced.name, replaced.steps
+                self._all = [each for each in self._all if each is not replaced or each.is_alive]
             else:
                 shapes = zlib.crc32(repr(trained.shapes).encode())
                 trained.name = f"{next(self._numbers)}:{shapes:08x}"

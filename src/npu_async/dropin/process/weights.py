@@ -16,6 +16,7 @@ from npu_async.dropin.process.trained import (
     Tensors,
     Trained,
     device_tensors,
+    has_bytes,
     on_host,
 )
 from npu_async.events.inputs import Weights
@@ -33,6 +34,7 @@ class WeightsWatch:
         self._optimizers = optimizers
         self._trail = DamageTrail(self._process.injector.damaged)
         self._restarts_seen: dict[str, int] = {}
+        self._lasts: dict[str, tuple[int, Weights]] = {}  # with the restarts before each
         self._lock = threading.Lock()
         self._in_step: list[Used] = []
         self._unconfirmed: list[tuple[list[Used], Op | None]] = []  # with each step's last op
@@ -49,7 +51,7 @@ class WeightsWatch:
             self._restarts_seen[name] = restarts
         else:
             is_logged = step <= _FIRST_STEPS or step.bit_count() == 1
-        tensors = device_tensors(optimizer) if is_logged or self._may_be_damaged else {}
+        tensors = device_tensors(optimizer)
         event = Weights(name, "resumed" if restarts else "step", step, {})
         event.names = tuple(names()) if step == 1 else ()
         used = self._in_step = []
@@ -57,6 +59,7 @@ class WeightsWatch:
         @contextlib.contextmanager
         def around(op: int) -> Iterator[None]:
             event.checksums, event.inside = self._note_state(name, tensors), op
+            self._lasts[name] = restarts, Weights(name, "last", step, event.checksums)
             if is_logged and tensors:
                 self._process.call(event)
             yield
@@ -74,7 +77,7 @@ class WeightsWatch:
     def check_checkpoint(self, value: object) -> None:
         if self._process.injector.damaged:
             leaves = (each for each in tree_leaves(value) if isinstance(each, torch.Tensor))
-            saved = [on_host(each) for each in leaves if each.layout is torch.strided]
+            saved = list(map(on_host, filter(has_bytes, leaves)))
             for each in self._optimizers.final():
                 self._note_state(each.name or "", each.tensors()[1])
             for kept in self._trail.kept_in("checkpoint", saved):
@@ -84,6 +87,9 @@ class WeightsWatch:
     def at_end(self) -> None:
         if not all(device.is_healthy for device in self._process.devices.values()):
             return  # the log shows that already
+        for restarts, last in tuple(self._lasts.values()):
+            if restarts == self._process.restarts:
+                self._bridge.call(last)
         parameters: list[torch.Tensor] = []
         for each in self._optimizers.final():
             own, tensors = each.tensors()
