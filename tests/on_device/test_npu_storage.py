@@ -23,7 +23,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import npu_async as npu
 import torch_npu
-from npu_async.dropin.process import rules
+from npu_async.dropin.native import rules
 from torch_npu import Format, get_npu_format, npu_format_cast
 from torch_npu.npu import _recovery
 from torch_npu.utils import serialization

@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from npu_async.dropin.process import rules
+from npu_async.dropin.native import rules
 
 
 def test_attention_holds_no_score_matrix(either_way):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_npu
-from npu_async.dropin.process import rules
+from npu_async.dropin.native import rules
 
 
 @pytest.fixture(autouse=True)

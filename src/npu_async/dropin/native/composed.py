@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from npu_async.dropin.native import rules
 from npu_async.dropin.native.attention import attend
-from npu_async.dropin.process import rules
 from npu_async.errors import NotEmulatedError
 
 _aten = torch.ops.aten

@@ -10,8 +10,8 @@ from typing import Any
 from torch import UntypedStorage
 
 from npu_async.device.sharing import OTHER_SERVER, Share, bad_handle
+from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process import rules
 from npu_async.dropin.process import shared_memory as shared
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.shared_events import SharedEvent, SharedEvents

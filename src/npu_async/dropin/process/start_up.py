@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 from npu_async.device.allocator_config import read_config
-from npu_async.dropin.process import rules
+from npu_async.dropin.native import rules
 from npu_async.errors import ErrCode, Failure
 from npu_async.settings.environment import ignored_variables
 

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from npu_async.dropin import environment
+from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process import rules
 from npu_async.dropin.process.start_up import check_variables
 from npu_async.dropin.process.training import TrainingWatch
 from npu_async.errors import invalid_device_failure, loggable, repeatable_text

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from npu_async.device.formats import Descriptor, Format, default_format
+from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process import rules
 from npu_async.dropin.process.state import state
 from npu_async.errors import Failure
 from npu_async.events import inputs

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from npu_async.device.downloads import Downloads, Position
 from npu_async.device.ops import Op
+from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process import rules
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.events import inputs
 

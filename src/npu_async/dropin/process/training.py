@@ -17,8 +17,8 @@ from torch.optim.optimizer import (
 
 from npu_async.checks.silent_corruption import SilentCheck
 from npu_async.dropin import environment
+from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process import rules
 from npu_async.dropin.process.trained import Optimizers, parameters_of
 from npu_async.errors import Failure, loggable
 from npu_async.events.inputs import Phase

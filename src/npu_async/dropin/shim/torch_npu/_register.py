@@ -14,10 +14,10 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from npu_async.device.formats import Format
 from npu_async.dropin.machine import CANN_VERSION
+from npu_async.dropin.native import rules
 from npu_async.dropin.native.autocast import register_autocast
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.operators import register_operators
-from npu_async.dropin.process import rules
 from npu_async.dropin.process.state import state
 from npu_async.dropin.process.storages import storages
 from npu_async.errors import NotEmulatedError

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process.rules import setting, to_exception
+from npu_async.dropin.native.rules import setting, to_exception
 from npu_async.dropin.process.state import state
 from npu_async.errors import ErrCode, NotEmulatedError, dist_failure
 from npu_async.events import inputs

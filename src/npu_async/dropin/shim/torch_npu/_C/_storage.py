@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, TypedStorage, UntypedStorage
 
-from npu_async.dropin.process.rules import to_exception
+from npu_async.dropin.native.rules import to_exception
 from npu_async.dropin.process.state import state
 from npu_async.dropin.process.storages import storages
 from npu_async.errors import ErrCode, Failure

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from npu_async.dropin.process.rules import warn_once
+from npu_async.dropin.native.rules import warn_once
 from torch_npu._not_emulated import stand_ins
 
 __getattr__ = stand_ins(__name__)

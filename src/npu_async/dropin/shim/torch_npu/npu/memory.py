@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from npu_async.device.memory_stats import format_size
-from npu_async.dropin.process.rules import warn_once
+from npu_async.dropin.native.rules import warn_once
 from npu_async.dropin.process.state import state
 from npu_async.events.inputs import SetAllocatorSettings
 from torch_npu._not_emulated import stand_ins

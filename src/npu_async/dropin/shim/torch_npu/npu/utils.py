@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import torch
 
 from npu_async.dropin.machine import CANN_VERSION, DRIVER_VERSION
+from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process import rules
 from npu_async.dropin.process.state import state
 from npu_async.errors import NotEmulatedError
 from npu_async.events.inputs import IpcCollect, Launch, SetOpTimeout

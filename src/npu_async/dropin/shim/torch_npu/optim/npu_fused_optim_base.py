@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_async.dropin.process.rules import warn_once
+from npu_async.dropin.native.rules import warn_once
 from torch_npu.utils._error_code import ErrCode, pta_error
 from torch_npu.utils.combine_tensors import (
     get_part_combined_tensor,

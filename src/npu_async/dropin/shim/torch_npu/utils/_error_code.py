@@ -10,7 +10,7 @@ from types import TracebackType
 import torch.distributed as dist
 
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process.rules import errors_are_compact
+from npu_async.dropin.native.rules import errors_are_compact
 from npu_async.dropin.process.state import state
 from npu_async.errors import FORCE_STOP, error_suffix, message_of
 from npu_async.errors import ErrCode as ErrCode

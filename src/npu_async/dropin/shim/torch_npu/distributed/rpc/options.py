@@ -8,7 +8,7 @@ import torch
 from torch._C._distributed_rpc import _TensorPipeRpcBackendOptionsBase
 from torch.distributed.rpc import constants
 
-from npu_async.dropin.process.rules import to_exception
+from npu_async.dropin.native.rules import to_exception
 from npu_async.errors import Failure
 from npu_async.runtime import device_maps as rules
 from npu_async.runtime.device_maps import DeviceLike, DeviceMap
