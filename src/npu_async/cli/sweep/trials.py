@@ -27,7 +27,7 @@ from npu_async.dropin.job.connection import LOOPBACK
 from npu_async.dropin.job.spec import JobSpec, job_spec
 from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.program import Program
-from npu_async.dropin.launcher.run import TIMED_OUT, Launch, host_job
+from npu_async.dropin.launcher.run import STOP_SIGNALS, TIMED_OUT, Launch, host_job
 from npu_async.dropin.native.build import build
 from npu_async.errors import InputError, say
 from npu_async.faults.trial import Trial
@@ -70,9 +70,12 @@ class Trials:
         try:
             while waiting or running:
                 while waiting and len(running) < self._jobs:
-                    running.add(
-                        _Run(self._target, waiting.pop(), self._opens_a_cluster, self.timeout)
-                    )
+                    if not self._opens_a_cluster:
+                        build()
+                    with _interrupts_deferred():
+                        running.add(
+                            _Run(self._target, waiting.pop(), self._opens_a_cluster, self.timeout)
+                        )
                 for run in tuple(running):
                     if run.poll() is not None:
                         with contextlib.closing(run):
@@ -106,8 +109,6 @@ class _Run:
         self.faults, self.is_in_process = faults, is_in_process
         self._target, self._timeout = target, timeout
         self._status: int | None = None
-        if not is_in_process:
-            build()
         self.trial = Trial(Path(tempfile.mkdtemp(prefix="npu-")))
         self._log = self.trial.folder / "job.jsonl"
         self._began, parent = time.monotonic(), os.getpid()
@@ -134,7 +135,8 @@ class _Run:
     def close(self) -> None:
         if self._status is None:
             os.waitpid(self._pid, 0)
-        shutil.rmtree(self.trial.folder, ignore_errors=True)
+        with _interrupts_deferred():
+            shutil.rmtree(self.trial.folder, ignore_errors=True)
 
     def outcome(self) -> Ran:
         status, output = self._status or 0, _tail(self.trial.folder / "output")
@@ -194,6 +196,22 @@ class _Run:
         )
         spec = replace(_spec_for(target, self._log), faults=self.faults)
         return host_job(launch, spec, None, lambda _: None).status
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Python drops an exception in a fork's hooks, and one beside them would leave a folder."""
+    caught: list[int] = []
+    raising = [each for each in STOP_SIGNALS if signal.getsignal(each) is signal.default_int_handler]
+    for number in raising:
+        signal.signal(number, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        for number in raising:
+            signal.signal(number, signal.default_int_handler)
+    if caught:
+        raise KeyboardInterrupt
 
 
 def _spec_for(target: Target, log: Path | None) -> JobSpec:

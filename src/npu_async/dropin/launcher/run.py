@@ -32,7 +32,7 @@ from npu_async.events.base import Event, RunSettings
 from npu_async.events.sinks import FileSink
 
 TIMED_OUT = 124
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _WAIT_FOR_OTHER_NODES = 60.0
 _HOST_OUT_OF_MEMORY = (
     "this machine ran out of memory during the run, and its kernel killed a process. Device "
@@ -130,7 +130,7 @@ class _Supervisor:
         self._parent = os.getpid()
         self._folder = folder
         process_tree.adopt_orphans()
-        for number in _STOP_SIGNALS:
+        for number in STOP_SIGNALS:
             if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._on_signal)
         sys.stdout.flush()
