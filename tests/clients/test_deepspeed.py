@@ -25,9 +25,12 @@ def test_a_killed_rank_and_a_resume_give_the_fault_free_weights(client, stage):
         assert sorted(digests(job)) == sorted(digests(healthy))
 
 
-@pytest.mark.parametrize(("stage", "trigger"), [(2, "step=2"), (3, "collective=150")])
-def test_a_fault_finds_the_partitioned_gradients(client, stage, trigger):
+# Stage 2 steps with the damaged gradient itself. Stage 3 copies it first, which is not followed.
+@pytest.mark.parametrize(
+    ("stage", "trigger", "status"), [(2, "step=2", 5), (3, "collective=150", 0)]
+)
+def test_a_fault_finds_the_partitioned_gradients(client, stage, trigger, status):
     fault = ("--fault", f"bitflip:rank=1,{trigger},target=grad")
-    job = client.on_npu(*fault, "--nproc", 2, PROGRAM, stage, f"flipped{stage}")
+    job = client.on_npu(*fault, "--nproc", 2, PROGRAM, stage, f"flipped{stage}", status=status)
     [hit] = job.log.find("fault.injected")
     assert (hit.label, "grad" in hit.tensor) == ("grad", True)
