@@ -137,7 +137,9 @@ def test_an_interrupted_sweep_leaves_nothing_behind_and_goes_on(tmp_path, number
     (temporary := tmp_path / "tmp").mkdir()
     words = ["--nproc", "3", "--jobs", "2", "--budget", "6", "--kinds", "ecc", TRAIN]
     command = [NPU_ASYNC, "explore", "--out", tmp_path / "out", *words]
-    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(temporary)}) as sweep:
+    env = os.environ | {"TMPDIR": str(temporary)}
+    env.pop("TORCHINDUCTOR_CACHE_DIR", None)  # torch sets it if an earlier test loaded its compiler
+    with subprocess.Popen(command, env=env) as sweep:
         while not list(tmp_path.glob("out/*")) and sweep.poll() is None:
             time.sleep(0.05)
         sweep.send_signal(number)

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib
 import os
 import re
 import shutil
@@ -26,6 +25,7 @@ from npu_async.dropin.environment import enter_job
 from npu_async.dropin.job.connection import LOOPBACK
 from npu_async.dropin.job.spec import JobSpec, job_spec
 from npu_async.dropin.launcher import process_tree
+from npu_async.dropin.launcher.preload import preload
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.launcher.run import STOP_SIGNALS, TIMED_OUT, Launch, host_job
 from npu_async.dropin.native.build import build
@@ -37,6 +37,11 @@ _PRELOADED = (
     "npu_async.api.cluster",
     "npu_async.dropin.launcher.elastic",
     "anyio._backends._asyncio",
+)
+_PRELOADED_FOR_RANKS = (
+    "torch_npu",
+    "npu_async.dropin.process.session",
+    "npu_async.dropin.process.weights",
 )
 _EXCEPTION = re.compile(
     r"^(?:\[rank\d+\]: |[ |]+)?((?:\w+\.)*\w*(?:Error|Exception)\b.*)", re.MULTILINE
@@ -56,13 +61,11 @@ class Trials:
         self._opens_a_cluster = (
             self._may_open_a_cluster and b"Cluster(" in Path(target.words[0]).read_bytes()
         )
-        for module in _PRELOADED if target.is_script else ():
-            importlib.import_module(module)
+        if target.is_script:
+            preload(_PRELOADED)
         if target.is_script and target.nproc is not None:  # each run then gives its own address
             enter_job("", _spec_for(target, None).settings, build(), has_faults=True)
-            importlib.import_module("torch_npu")
-            importlib.import_module("npu_async.dropin.process.session")
-            importlib.import_module("npu_async.dropin.process.weights")
+            preload(_PRELOADED_FOR_RANKS)
         gc.freeze()
 
     def run(self, schedules: Sequence[Schedule]) -> Iterator[tuple[Schedule, Ran]]:
@@ -202,7 +205,9 @@ class _Run:
 def _interrupts_deferred() -> Iterator[None]:
     """Python drops an exception in a fork's hooks, and one beside them would leave a folder."""
     caught: list[int] = []
-    raising = [each for each in STOP_SIGNALS if signal.getsignal(each) is signal.default_int_handler]
+    raising = [
+        each for each in STOP_SIGNALS if signal.getsignal(each) is signal.default_int_handler
+    ]
     for number in raising:
         signal.signal(number, lambda number, _: caught.append(number))
     try:

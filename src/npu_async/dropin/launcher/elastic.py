@@ -1,6 +1,5 @@
 """`--nproc`: torch's elastic agent, with workers that are forked once torch is imported."""
 
-import contextlib
 import ctypes
 import gc
 import importlib
@@ -10,7 +9,6 @@ import signal
 import tempfile
 import time
 import weakref
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -32,12 +30,12 @@ from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import LOOPBACK, Address, listen, tell_job
 from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.name_lookup import reach_without_dns, without_dns
+from npu_async.dropin.launcher.preload import preload
 from npu_async.dropin.launcher.program import Program
 from npu_async.errors import say
 
 # Each would cost every rank seconds. No op is run before the fork.
 _PRELOADED = ("torch_npu", "torch._dynamo", "npu_async.dropin.process.session")
-_DYNAMO_CACHE = "torchinductor_*"
 
 
 class _Rendezvous(StaticTCPRendezvous):
@@ -134,17 +132,11 @@ class _Agent(SimpleElasticAgent):
 
 
 def _preload() -> None:
-    temporary = Path(tempfile.gettempdir())
-    before = set(temporary.glob(_DYNAMO_CACHE))
     # Older torch makes a folder as this loads, and removes it only on a clean exit.
     tempfile.tempdir = os.environ[environment.TEMPORARY]
     importlib.import_module("torch.distributed.nn.jit.instantiator")
     tempfile.tempdir = None
-    for module in _PRELOADED:
-        importlib.import_module(module)
-    for folder in set(temporary.glob(_DYNAMO_CACHE)) - before:
-        with contextlib.suppress(OSError):  # only if empty; torch makes it again when needed
-            folder.rmdir()
+    preload(_PRELOADED)
     finalizers: Any = weakref.finalize
     for finalizer in tuple(finalizers._registry):  # or each rank would unregister every kernel
         if (call := finalizer.peek()) and isinstance(call[0], Library):
