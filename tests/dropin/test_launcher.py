@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import resource
 import signal
 import sys
 import time
@@ -234,3 +235,40 @@ def test_a_kill_amid_large_collectives_leaves_no_process_and_no_memory(seed, tmp
     _, alive = psutil.wait_procs(family, timeout=40)
     assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
     assert not any("npu" in name for name in set(os.listdir("/dev/shm")) - before)
+
+
+AT_EXIT = """
+import atexit, ctypes, sys, threading, time, torch
+
+class Last:
+    def __del__(self, write=sys.stdout.write):
+        write("finalizer\\n")
+
+kept = Last()
+atexit.register(lambda: print("hook", __import__("torch") is torch))
+threading.Thread(target=lambda: (time.sleep(0.2), print("thread"))).start()
+libc = ctypes.CDLL(None)
+libc.strdup.restype = ctypes.c_void_p
+libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"C hook")), None)
+sys.exit(7)
+"""
+
+
+def test_a_forked_rank_exits_as_python_does(tmp_path):
+    (script := tmp_path / "leave.py").write_text(AT_EXIT)
+    with start("--nproc", 1, script) as run:
+        lines = run.communicate()[0].splitlines()
+    assert (run.returncode, lines) == (7, ["thread", "hook True", "finalizer", "C hook"])
+
+
+def test_a_forked_rank_copies_little_of_torch_as_it_exits(tmp_path):
+    (script := tmp_path / "empty.py").write_text("")
+
+    def pages_touched(ranks):
+        before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+        with start("--nproc", ranks, script) as run:
+            run.communicate()
+        return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt - before
+
+    few, many = pages_touched(1), pages_touched(5)
+    assert 0 < (many - few) / 4 * resource.getpagesize() < 100 << 20

@@ -1,8 +1,14 @@
-"""Imports what forked processes would each take seconds to import."""
+"""Imports modules once for many forks, and spares each fork their teardown."""
 
+import atexit
 import contextlib
+import ctypes
+import functools
 import importlib
+import itertools
+import sys
 import tempfile
+from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -18,3 +24,23 @@ def preload(modules: Iterable[str]) -> None:
     for folder in set(temporary.glob(_DYNAMO_CACHE)) - before:
         with contextlib.suppress(OSError):  # only if empty; torch makes it again when needed
             folder.rmdir()
+
+
+def skip_teardown_of_preloaded() -> None:
+    """In a fork, before its program starts. What the program loads and makes is still torn down.
+
+    Freeing torch would write to its pages, and so copy about 180 MiB in each fork.
+    """
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)  # handlers run last to first, so this cuts off the parent's
+    libc.__cxa_atexit(libc.fflush, None, None)
+    own = {"__main__", *sys.stdlib_module_names}
+    modules = {name: each for name, each in sys.modules.items() if name.split(".")[0] not in own}
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(modules))
+    removals = map(sys.modules.pop, modules, itertools.repeat(None))
+
+    class AfterExitHooks:
+        # No Python code, in which a daemon thread could wake and import torch a second time.
+        __del__: object = staticmethod(functools.partial(deque, removals, 0))
+
+    atexit.register(id, AfterExitHooks())  # which lets go of it once every hook has run

@@ -14,6 +14,7 @@ from typing import NoReturn
 import numpy
 import torch
 
+from npu_async.dropin.launcher.preload import skip_teardown_of_preloaded
 from npu_async.errors import say
 
 _NOT_RUNNABLE = 126
@@ -36,6 +37,7 @@ class Program:
         os._exit(_NOT_RUNNABLE)
 
     def run_here(self) -> NoReturn:
+        skip_teardown_of_preloaded()
         # The interpreter's own exit: it joins threads, runs atexit and flushes open files.
         ctypes.pythonapi.Py_Exit(self.run_as_main())
         raise AssertionError("Py_Exit has returned")

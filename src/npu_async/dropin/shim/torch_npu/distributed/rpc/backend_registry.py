@@ -51,7 +51,7 @@ def _validate_device_maps(
     is_static_group: bool = True,
 ) -> None:
     workers = {
-        name: _worker(all_device_counts[name], all_device_maps[name], all_devices[name])
+        name: _worker(all_device_counts[name], all_device_maps.get(name, {}), all_devices[name])
         for name in all_names
     }
     with _raising_failures():
