@@ -1,6 +1,7 @@
 """The caching allocator's bookkeeping. The bytes themselves live in CPU tensors."""
 
 import bisect
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -59,8 +60,7 @@ class Block:
         return self.address < span.address + span.nbytes and span.address < self.address + self.size
 
 
-def _by_fit(block: Block) -> tuple[int, int]:
-    return block.size, block.address
+_by_fit = operator.attrgetter("size", "address")
 
 
 class Allocator:

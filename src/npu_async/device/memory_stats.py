@@ -31,6 +31,11 @@ _CURRENT, _PEAK, _ALLOCATED, _FREED = range(len(_FIELDS))
 _PLACES = {
     key: len(_FIELDS) * number for number, key in enumerate(itertools.product(_POOLED, _POOLS))
 }
+# Where a change counts: by name, for a large block and for a small one.
+_CHANGED = {
+    name: [(_PLACES[name, "all"], _PLACES[name, pool]) for pool in ("large_pool", "small_pool")]
+    for name in _POOLED
+}
 
 
 class MemoryStats:
@@ -40,14 +45,14 @@ class MemoryStats:
 
     def change(self, name: str, small: bool, amount: int) -> None:
         values = self._values
-        for pool in ("all", "small_pool" if small else "large_pool"):
-            at = _PLACES[name, pool]
-            values[at + _CURRENT] += amount
-            if amount > 0:
-                values[at + _ALLOCATED] += amount
-                values[at + _PEAK] = max(values[at + _PEAK], values[at + _CURRENT])
-            else:
+        for at in _CHANGED[name][small]:
+            current = values[at + _CURRENT] = values[at + _CURRENT] + amount
+            if amount < 0:
                 values[at + _FREED] -= amount
+                continue
+            values[at + _ALLOCATED] += amount
+            if current > values[at + _PEAK]:
+                values[at + _PEAK] = current
 
     def change_blocks(self, name: str, bytes_name: str, small: bool, nbytes: int) -> None:
         """One block more, or with a negative size one fewer."""
