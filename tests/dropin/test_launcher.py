@@ -238,13 +238,21 @@ def test_a_kill_amid_large_collectives_leaves_no_process_and_no_memory(seed, tmp
 
 
 AT_EXIT = """
-import atexit, ctypes, sys, threading, time, torch
+import atexit, ctypes, gc, sys, threading, time, torch
 
 class Last:
     def __del__(self, write=sys.stdout.write):
         write("finalizer\\n")
 
-kept = Last()
+class InACycle:
+    def __del__(self):
+        print("cycle", __import__("torch") is torch)
+
+kept, garbage = Last(), InACycle()
+gc.disable()
+garbage.itself = garbage
+del garbage
+atexit.register(lambda: (gc.set_threshold(0), gc.enable()))
 atexit.register(lambda: print("hook", __import__("torch") is torch))
 threading.Thread(target=lambda: (time.sleep(0.2), print("thread"))).start()
 libc = ctypes.CDLL(None)
@@ -258,7 +266,8 @@ def test_a_forked_rank_exits_as_python_does(tmp_path):
     (script := tmp_path / "leave.py").write_text(AT_EXIT)
     with start("--nproc", 1, script) as run:
         lines = run.communicate()[0].splitlines()
-    assert (run.returncode, lines) == (7, ["thread", "hook True", "finalizer", "C hook"])
+    assert lines == ["thread", "hook True", "cycle True", "finalizer", "C hook"]
+    assert run.returncode == 7
 
 
 def test_a_forked_rank_copies_little_of_torch_as_it_exits(tmp_path):

@@ -96,6 +96,23 @@ async def every_collective(door):
             door.batch(sends, list(zip(received, (behind, behind, door.index), strict=True)))
         )
         results[f"batch {count}"] = [await door.read(each) for each in received]
+    half = torch.randn(2 * LARGE, generator=generator).bfloat16()
+    for name, data, op in (
+        (
+            "zeros of both signs",
+            torch.full((LARGE,), (-0.0, 0.0)[door.index % 2]),
+            dist.ReduceOp.MAX,
+        ),
+        ("a wider factor", half, dist._make_nccl_premul_sum(door.tensor([0.3]))),
+        (
+            "int32 with uint8",
+            torch.ones(LARGE, dtype=(torch.int32, torch.uint8)[door.index % 2]),
+            dist.ReduceOp.SUM,
+        ),
+    ):
+        tensor = door.tensor(data)
+        await door.finish(door.issue("all_reduce", tensor, op))
+        results[name] = [(await door.read(tensor)).view(torch.uint8)]
     if (pair := door.new_group([0, 2])) is not None:
         tensor = noise(7)
         await door.finish(door.issue("broadcast", tensor, 2, group=pair))

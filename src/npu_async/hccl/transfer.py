@@ -104,9 +104,10 @@ def _term(primitive: Primitive, rank: Buffers, length: int, part: slice) -> Tens
         term = torch.nn.functional.pad(term, (0, length - len(term)))
     if primitive.reduce_op != "premul_sum":
         return term if part is _WHOLE else term[part]
+    factor = float(rank.factor)  # as other processes get it; a tensor could change the dtype
     if rank.call == "reduce_scatter_tensor" and rank.is_here:
-        return term.mul_(rank.factor)[part]
-    return term[part] * rank.factor
+        return term.mul_(factor)[part]
+    return term[part] * factor
 
 
 def reduced(
@@ -187,8 +188,8 @@ def _scatter(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Pla
 
 def _gather(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
     root = primitive.root or 0
-    gathered = torch.cat([rank.read() for rank in ranks])
-    ranks[root].write(gathered, plans[root].receives)
+    if ranks[root].is_here:
+        ranks[root].write(torch.cat([rank.read() for rank in ranks]), plans[root].receives)
 
 
 def _alltoall(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:

@@ -1,14 +1,10 @@
 """Imports modules once for many forks, and spares each fork their teardown."""
 
-import atexit
 import contextlib
 import ctypes
-import functools
 import importlib
-import itertools
 import sys
 import tempfile
-from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -37,10 +33,11 @@ def skip_teardown_of_preloaded() -> None:
     own = {"__main__", *sys.stdlib_module_names}
     modules = {name: each for name, each in sys.modules.items() if name.split(".")[0] not in own}
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(modules))
-    removals = map(sys.modules.pop, modules, itertools.repeat(None))
 
-    class AfterExitHooks:
-        # No Python code, in which a daemon thread could wake and import torch a second time.
-        __del__: object = staticmethod(functools.partial(deque, removals, 0))
+    class Removal:
+        def __del__(self) -> None:
+            for name in modules:
+                sys.modules.pop(name, None)
 
-    atexit.register(id, AfterExitHooks())  # which lets go of it once every hook has run
+    # Python drops this name when imports stop working, just before it tears its modules down.
+    sys.__interactivehook__ = Removal()  # type: ignore[assignment]

@@ -26,6 +26,7 @@ from npu_async.hccl.transfer import Buffers
 from npu_async.hccl.work import Work
 
 _ALIGNMENT = 64
+_VECTOR_ELEMENTS = 256  # torch's loop over a shorter rest treats -0.0 and NaN in another way
 _SLICED_BYTES = 1 << 20  # above this, an all-reduce gains more than a second meeting costs
 
 
@@ -75,8 +76,12 @@ class MemoryTransport:
         self._stages: defaultdict[Comm, _Stages] = defaultdict(_Stages)
         self._after_meeting: dict[int, Callable[[], None]] = {}  # by op
 
-    def stage(self, work: Work) -> wire.Stage:
+    def stage(self, work: Work) -> wire.Stage | None:
+        """None if no other rank reads its inputs."""
         assert work.buffers is not None
+        pairs = itertools.product(work.plan.primitives, range(work.group_size))
+        if not any(transfer.flows(each, work.group_rank, target) for each, target in pairs):
+            return None
         stages = self._stages[work.comm]
         if stages.last is not None and stages.last.state != "completed":
             stages.own = [None, None]  # then nothing says that the others are done with them
@@ -87,7 +92,7 @@ class MemoryTransport:
         if is_new := stage is None or len(stage.bytes) < end:
             stage = stages.own[stages.turn] = _Stage(max(end, _ALIGNMENT))
         assert stage is not None
-        if _is_worth_slicing(work.plan, work.buffers, work.group_size):
+        if _is_worth_slicing(work.plan, work.group_size):
             elements = work.buffers.read()
             staged = stage.bytes[: elements.nbytes].view(elements.dtype)
             own = _slices(len(elements), work.group_size)[work.group_rank]
@@ -112,7 +117,7 @@ class MemoryTransport:
             return
         me = list(parts).index(self._process_id)
         ranks = [own if n == me else each for n, each in enumerate(staged)]
-        if is_sliced := _is_worth_slicing(work.plan, own, len(ranks)):
+        if is_sliced := _is_worth_slicing(work.plan, len(ranks)):
             finish = _reduce_own_slice(work.plan, ranks, staged, me)
         else:
             plans = [lower(part.call, part.size, part.index) for part in parts.values()]
@@ -161,20 +166,18 @@ class MemoryTransport:
         return others[key][1]
 
 
-def _is_worth_slicing(plan: Plan, own: Buffers, ranks: int) -> bool:
-    """The same on every rank of the call."""
+def _is_worth_slicing(plan: Plan, ranks: int) -> bool:
+    """The same on every rank of the call. An int32 one may have uint8 on some of them."""
     [primitive, *others] = plan.primitives
-    if primitive.kind != "allreduce" or others or ranks == 1 or not own.inputs:
+    if primitive.kind != "allreduce" or others or primitive.dtype == "int32":
         return False
-    tensor = own.inputs[0]
-    return tensor.nbytes * (ranks - 1) > _SLICED_BYTES and tensor.dtype is getattr(
-        torch, primitive.dtype
-    )
+    nbytes: int = primitive.numel * getattr(torch, primitive.dtype).itemsize
+    return nbytes * (ranks - 1) > _SLICED_BYTES
 
 
 def _slices(length: int, ranks: int) -> list[slice]:
-    bounds = (length * n // ranks for n in range(ranks + 1))
-    return list(itertools.starmap(slice, itertools.pairwise(bounds)))
+    starts = [length * n // ranks // _VECTOR_ELEMENTS * _VECTOR_ELEMENTS for n in range(ranks)]
+    return list(itertools.starmap(slice, itertools.pairwise([*starts, length])))
 
 
 def _reduce_own_slice(
