@@ -45,6 +45,18 @@ def test_a_script_that_runs_ahead_repeats(job, running_ahead, spec, status, ops,
 
 
 @pytest.mark.slow
+@pytest.mark.faults_between_processes
+def test_word_of_an_error_does_not_overtake_a_slow_peer(job, tmp_path):
+    """Its monitor would take the lock first, and stop it a step sooner."""
+    text = re.sub(r" +torch.npu.synchronize\(\).*\n", "", TRAIN.read_text())
+    update = "            with self.updating:  # no stop"
+    delay = "            [n for n in range(5_000_000 * (RANK == 0 and self.step == 1)) if n < 0]\n"
+    (script := tmp_path / "slow_peer.py").write_text(text.replace(update, delay + update))
+    done = job("--nproc", 3, *faults("ecc:rank=1,collective=5,target=temp"), script)
+    assert "".join(line[13] for line in seen(done)[0]) == "323"
+
+
+@pytest.mark.slow
 def test_a_blocked_helper_thread_does_not_hasten_the_stop(job):
     words = "--nproc", 2, *faults("ecc:rank=0,op=30,landing=0/200")
     assert landed(job(*words, *case("verdicts", "goes_on_beside_a_helper"))) == {0: 0, 1: 200}

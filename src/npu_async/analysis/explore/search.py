@@ -103,9 +103,9 @@ class Search:
         """To the fewest faults, and then the earliest point, that fail for the same cause."""
         best = failure
 
-        def holds(faults: Schedule, run: Runner = self.run) -> bool:
+        def holds(faults: Schedule) -> bool:
             nonlocal best
-            [(_, ran)] = run([faults])
+            [(_, ran)] = self.run([faults])
             found = self._judge(faults, ran)
             if found is None or found.cause != failure.cause:
                 return False
@@ -120,8 +120,9 @@ class Search:
                 holds((dataclasses.replace(first, landing=DEFAULT), *rest))
             any(holds((moved, *rest)) for moved in self._earlier(best.faults[0]))
         if any(points.is_a_script for points in self._points.values()):
-            repeats = all(holds(best.faults, rerun) for _ in range(RERUNS))
-            best.repeats = repeats
+            # Not by its cause: of several ranks that fail, any may print its error first.
+            reruns = (self._judge(*each) for _ in range(RERUNS) for each in rerun([best.faults]))
+            best.repeats = all(found and found.how == best.how for found in reruns)
         return best
 
     def _earlier(self, fault: Fault) -> Iterator[Fault]:

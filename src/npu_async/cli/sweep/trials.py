@@ -44,7 +44,8 @@ _PRELOADED_FOR_RANKS = (
     "npu_async.dropin.process.weights",
 )
 _EXCEPTION = re.compile(
-    r"^(?:\[rank\d+\]: |[ |]+)?((?:\w+\.)*\w*(?:Error|Exception)\b.*)", re.MULTILINE
+    r"^(?:\[rank\d+\]: |[ |]+)?((?:\w+\.)*\w*(?:Error|Exception)\b(?! in thread| ignored).*)",
+    re.MULTILINE,
 )
 _TAIL_BYTES = 1 << 20
 _OUTPUT_LINES = 15

@@ -36,6 +36,7 @@ class Pacer(Protocol):
 
     def before(self, call: inputs.Call) -> None: ...
     def after(self, call: inputs.Call, result: Any) -> None: ...
+    def before_raising(self) -> None: ...
 
 
 class Bridge:
@@ -92,7 +93,11 @@ class Bridge:
         if self.pacer is None:
             return self.ask(begin, abandon)
         self.pacer.before(call)
-        result = self.ask(begin, abandon)
+        try:
+            result = self.ask(begin, abandon)
+        except RuntimeError:
+            self.pacer.before_raising()
+            raise
         self.pacer.after(call, result)
         return result
 

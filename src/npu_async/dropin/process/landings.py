@@ -2,8 +2,9 @@
 
 Each rank counts its ops from the fault's point as its own counts give it. The faulty rank's stream
 is held until its host has issued enough of them, and then its host until the fault has struck.
-Every other host is held after its own number of ops, unless it blocks before. A stop waits until
-the whole job is at rest, and so finds each rank at a place that real time has no part in.
+Every other host is held after its own number of ops, unless it blocks before. The error is raised,
+and a stop begins, only once the whole job is at rest. So whatever the program does about the fault
+finds each rank at a place that real time has no part in.
 """
 
 import threading
@@ -40,7 +41,7 @@ class _Landing:
 
 
 class Landings:
-    """The program's threads call `before` and `after`. The rest runs on the core's thread."""
+    """The program's threads call the methods of a `Pacer`. The rest runs on the core's thread."""
 
     def __init__(self, bridge: Bridge, rest: Rest, fired: Container[int]) -> None:
         self._bridge, self._rest = bridge, rest
@@ -52,6 +53,8 @@ class Landings:
             for armed in waiting
             if armed.number not in fired and armed.fault.at is None and armed.fault.call is None
         ]
+        self._has_schedule = bool(self._landings)
+        self._raised: set[int] = set()  # the device errors that the program has got, by event
         self.on_hold: Callable[[], None] = lambda: None
 
     def before(self, call: inputs.Call) -> None:
@@ -66,6 +69,10 @@ class Landings:
             self._rest.note_poll()
         elif self._landings and call.is_an_op:
             self._bridge.ask(lambda request: self._after_op(request, result))
+
+    def before_raising(self) -> None:
+        if self._has_schedule and self._unraised_errors():
+            self._bridge.ask(self._before_error)
 
     def free_launches(self) -> int:
         """How many may run before this has to see one."""
@@ -168,20 +175,34 @@ class Landings:
         self._rest.ask(request, _PATIENCE)
         request.is_over = is_over
 
+    def _unraised_errors(self) -> set[int]:
+        devices = tuple(self._process.devices.values())
+        errors = (each.error for each in devices if each.stopped is None)
+        return {error.event.seq for error in errors if error is not None} - self._raised
+
+    def _before_error(self, request: Request) -> None:
+        self._await_rest(request, "error", lambda: self._raised.update(self._unraised_errors()))
+
     def _before_stop(self, request: Request, is_main_thread: bool) -> None:
+        def finish_fired() -> None:
+            for landing in tuple(self._landings):
+                if landing.armed.number in self._rest.fired:
+                    self._finish(landing)
+
+        request.is_a_wait = is_main_thread  # or else the program runs on beside it
+        self._await_rest(request, "stop", finish_fired)
+
+    def _await_rest(self, request: Request, what: str, then: Callable[[], None]) -> None:
         def is_over() -> bool:
             is_at_rest = self._rest.has_waited(request)
             if not is_at_rest and time.monotonic() - request.began < wire.LONGEST_WAIT_FOR_REST:
                 return False
             if not is_at_rest:
-                self._note("a rank kept computing, so where the stop lands depends on real time")
-            for landing in tuple(self._landings):
-                if landing.armed.number in self._rest.fired:
-                    self._finish(landing)
+                self._note(f"a rank kept computing, so where the {what} lands depends on real time")
+            then()
             self._rest.ask(request, None)
             return True
 
-        request.is_a_wait = is_main_thread  # or else the program runs on beside it
         self._rest.ask(request, 0)
         request.is_over = is_over
 
