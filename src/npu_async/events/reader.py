@@ -21,7 +21,7 @@ from npu_async.settings.limits import MAX_LOG_LINE_BYTES
 
 _DECODER = msgspec.json.Decoder(functools.reduce(operator.or_, EVENT_TYPES.values()))
 _GZIP = b"\x1f\x8b"
-_LONG_NUMBER = re.compile(r"\d{21}")
+_DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 
@@ -105,9 +105,14 @@ class LogReader:
             raise self.error("the line is nested too deeply") from None
         if event.seq < 0 or event.t_ns < 0:
             raise self.error("every event needs `seq` and `t_ns`, of 0 or more")
-        if _LONG_NUMBER.search(text) and _LONG_NUMBER.search(_STRING.sub("", text)):
+        if _has_21_digits(text) and _has_21_digits(_STRING.sub("", text)):
             raise self.error("a number has more than the limit of 20 digits")
         return event
+
+
+def _has_21_digits(text: str) -> bool:
+    """A regular expression for this would take longer than decoding the line."""
+    return b"0" * 21 in text.encode().translate(_DIGITS_TO_ZEROS)
 
 
 def _is_cut(text: str) -> bool:
