@@ -2,7 +2,10 @@
 
 import cProfile
 import pstats
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import peers
@@ -79,7 +82,7 @@ def wide(folder):
     """1 KiB all-reduces on 16,384 ranks."""
     sizes = ((16_384, 4), (512, 4))
     runs = in_turn(
-        3, *(lambda size=size: in_new_process(_after_a_warm_up, *size, folder) for size in sizes)
+        2, *(lambda size=size: in_new_process(_after_a_warm_up, *size, folder) for size in sizes)
     )
     costs = (
         [_each(run.seconds, *size) for run in each] for size, each in zip(sizes, runs, strict=True)
@@ -88,10 +91,22 @@ def wide(folder):
     yield Row(work, "itself at 512", "µs a rank", *costs, within=1.5)
 
 
-def steady(folder):
-    """Memory over 200 all-reduces, back to back."""
-    grown = in_new_process(_after_a_warm_up, 4096, 200, folder).grown_kib / 4096
+def _peak_mib(calls, folder):
+    all_reduces(8, calls // 8, folder)
+    return peak_kib() / 1024
+
+
+def long(folder):
+    """Memory over 200 all-reduces on 4,096 ranks, and over a million calls."""
+    other, third = (Path(tempfile.mkdtemp(dir=folder)) for _ in range(2))
+    with ThreadPoolExecutor() as pool:  # side by side, since none of them is timed
+        many_ranks = pool.submit(in_new_process, _after_a_warm_up, 4096, 200, other)
+        few_calls = pool.submit(in_new_process, _peak_mib, 100_000, third)
+        late = in_new_process(_peak_mib, 1_000_000, folder)
+    grown, early = many_ranks.result().grown_kib / 4096, few_calls.result()
     yield Row("200 all-reduces, 4,096 ranks", "a limit", "KiB a rank", [grown], [64], within=1)
+    work = "A million collective calls, 8 ranks"
+    yield Row(work, "itself at 100,000", "peak MiB", [late], [early], within=1.05)
 
 
 def large(folder):
@@ -142,16 +157,3 @@ def hang(folder):
         [ours] = in_turn(repeats, lambda n=ranks: time_out(n, folder))
         work, theirs = f"A hang to its timeout, {ranks:,} ranks", [DEFAULT_TIMEOUT] * repeats
         yield Row(work, "the time it emulates", "s", ours, theirs, faster=target)
-
-
-def _peak_mib(calls, folder):
-    all_reduces(2, calls // 2, folder)
-    return peak_kib() / 1024
-
-
-def long(folder):
-    """Memory over a million calls."""
-    sizes = (1_000_000, 100_000)
-    both = in_turn(1, *(lambda n=calls: in_new_process(_peak_mib, n, folder) for calls in sizes))
-    work = "A million collective calls, 2 ranks"
-    yield Row(work, "itself at 100,000", "peak MiB", *both, within=1.05)

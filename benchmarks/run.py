@@ -25,14 +25,7 @@ BENCHMARKS = {
     function.__name__: function
     for function in (
         *(collectives.small, collectives.wide, collectives.large, collectives.calls),
-        *(
-            collectives.steady,
-            collectives.hang,
-            collectives.long,
-            scripts.ops,
-            scripts.hccl,
-            scripts.many,
-        ),
+        *(collectives.long, collectives.hang, scripts.ops, scripts.hccl, scripts.many),
         *(scripts.steps, scripts.start, tools.explain, tools.explore),
     )
 }

@@ -68,6 +68,6 @@ def start(folder):
 
     torchrun = (BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=8")
     both = in_turn(
-        3, lambda: seconds("hccl", *_run(folder), "--nproc", 8), lambda: seconds("gloo", *torchrun)
+        2, lambda: seconds("hccl", *_run(folder), "--nproc", 8), lambda: seconds("gloo", *torchrun)
     )
     yield Row("Script: 8 ranks to a first collective", "torchrun, gloo", "s", *both, faster=2)

@@ -61,7 +61,7 @@ def explore(folder):
     """A sweep of train.py on 2 ranks, two runs at a time."""
 
     def in_a_sweep():
-        words = "explore", "--json", "--budget", 24, "--jobs", 2, "--nproc", 2, "--out", folder
+        words = "explore", "--json", "--budget", 16, "--jobs", 2, "--nproc", 2, "--out", folder
         command = list(map(str, (BIN / "npu-async", *words, EXAMPLE)))
         # With 2 ranks, two faults can leave no replica, and so the status may be 1.
         done = subprocess.run(command, capture_output=True, check=False)
