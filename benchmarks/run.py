@@ -25,8 +25,9 @@ BENCHMARKS = {
     function.__name__: function
     for function in (
         *(collectives.small, collectives.wide, collectives.large, collectives.calls),
-        *(collectives.long, collectives.hang, scripts.ops, scripts.hccl, scripts.many),
-        *(scripts.steps, scripts.start, tools.explain, tools.explore),
+        *(collectives.hang, scripts.ops, scripts.hccl, scripts.many),
+        *(scripts.steps, scripts.start, tools.explore, tools.explain),
+        collectives.long,  # last, since the disk stays busy with its logs
     )
 }
 
