@@ -67,3 +67,25 @@ def libuv_takes_a_socket() -> bool:
     from torch.torch_version import __version__ as version
 
     return bool(version >= "2.10")
+
+
+def open_fsdp2(state_module: Any) -> None:
+    """torch 2.7's FSDP2 knows only the devices that it lists, so there torch_npu adds its own."""
+    import torch
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives as copies
+    from torch.distributed.utils import _to_kwargs
+
+    if torch._C._dispatch_has_kernel_for_dispatch_key("fsdp::chunk_cat", "PrivateUse1"):
+        return
+    for kernel in ("all_gather_copy_in_cuda", "split_with_sizes_copy", "chunk_cat"):
+        copies.lib.impl(kernel.removesuffix("_cuda"), getattr(copies, kernel), "PrivateUse1")
+    plain = state_module.FSDPState._root_pre_forward
+
+    def with_inputs_on_device(state: Any, module: Any, args: Any, kwargs: Any) -> Any:
+        is_root = state._state_ctx.iter_forward_root is None
+        args, kwargs = plain(state, module, args, kwargs)
+        if is_root and state._device.type == "npu" and (args or kwargs):
+            [args], [kwargs] = _to_kwargs(args, kwargs, state._device, False)
+        return args, kwargs
+
+    state_module.FSDPState._root_pre_forward = with_inputs_on_device

@@ -63,7 +63,8 @@ def fsdp2(device, group):
     model, mesh = mlp(), DeviceMesh.from_group(group, device.type)
     for part in (model[0], model[2], model):
         fully_shard(part, mesh=mesh)
-    return trained(model, lambda step: model(batch(step, device)).square().mean().backward())
+    # The root moves its inputs to the device itself.
+    return trained(model, lambda step: model(batch(step, "cpu")).square().mean().backward())
 
 
 def dtensor(device, group):
@@ -104,7 +105,8 @@ def compare():
     hosts = join()
     untrained = [each.detach() for each in mlp().parameters()]
     for program in (ddp, ddp_with_a_hook, tied, fsdp2, dtensor, pipeline):
-        expected = program(torch.device("cpu"), hosts)
+        # FSDP2 computes what DDP does, and on the CPU torch 2.7's gets other weights.
+        expected = (ddp if program is fsdp2 else program)(torch.device("cpu"), hosts)
         torch.testing.assert_close(program(torch.device("npu", RANK), dist.group.WORLD), expected)
         assert not any(torch.equal(new, old) for new in expected for old in untrained)
         say(program.__name__)

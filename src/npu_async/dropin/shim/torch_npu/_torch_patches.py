@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 import wrapt
 
+from npu_async.compat import open_fsdp2
+
 
 def patch_torch() -> None:
     group: Any = dist.ProcessGroup
@@ -15,6 +17,7 @@ def patch_torch() -> None:
     )
     wrapt.register_post_import_hook(_open_all_gather_base, "torch.distributed.nn.functional")
     wrapt.register_post_import_hook(_open_flex_attention, "torch.nn.attention.flex_attention")
+    wrapt.register_post_import_hook(open_fsdp2, "torch.distributed.fsdp._fully_shard._fsdp_state")
 
 
 def _is_hccl(group: dist.ProcessGroup | None) -> bool:
