@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -76,7 +76,9 @@ def dtensor(device, group):
 def pipeline(device, group):
     part = (mlp()[:2] if RANK == 0 else mlp()[2:]).to(device)
     stage = PipelineStage(part, RANK, SIZE, device, group=group)
-    schedule = Schedule1F1B(stage, 4, loss_fn=nn.functional.mse_loss)
+    # Both give the same gradients, and 1F1B hangs on torch 2.7's gloo.
+    kind = Schedule1F1B if device.type == "npu" else ScheduleGPipe
+    schedule = kind(stage, 4, loss_fn=nn.functional.mse_loss)
 
     def backward(step):
         data = batch(step, device, 0)
