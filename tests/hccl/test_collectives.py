@@ -21,7 +21,7 @@ async def test_a_reduce_scatter_list_is_cut_or_padded_to_fit(run, count, second)
     assert (await run(program)).results == [[0, 2], second]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="this torch's gloo has no reduce_scatter")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older gloo lacks all_to_all of lists")
 async def test_collectives_agree_with_gloo(run, tmp_path):
     async def program(rank):
         results = {}

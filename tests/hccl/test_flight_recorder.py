@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 import torch
-from support import SECOND, error_of, mode, needs, one_all_reduce, python
+from support import SECOND, error_of, mode, one_all_reduce, python
 from torch.distributed import DistBackendError
 
 import npu_async as npu
@@ -112,7 +112,7 @@ async def test_a_writer_can_be_registered_once_and_a_failing_one_only_logs(clust
 @pytest.mark.parametrize(
     ("bug", "finding"), [("skips", "missing ranks: {1}"), ("size", "SIZE_OR_SYNTAX_MISMATCH")]
 )
-@needs("torch.distributed.flight_recorder")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older fr_trace has no hccl backend")
 async def test_pytorchs_analyser_reads_the_dumps_and_finds_the_bug(run, tmp_path, bug, finding):
     async def program(rank):
         world, zeros = rank.world, rank.device.zeros

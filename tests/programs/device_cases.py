@@ -6,7 +6,7 @@ import sys
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from rank_kit import RANK, join, main, ones, raises, say, summed
+from rank_kit import RANK, join, main, no_stdout, ones, raises, say, summed
 
 import torch_npu
 
@@ -117,7 +117,8 @@ def actor_and_reference(fixed):
     for side in ("HOST", "NPU") if fixed else ():
         os.environ[f"HCCL_{side}_SOCKET_PORT_RANGE"] = "auto"
     torch.npu.set_device(RANK % 2)
-    dist.init_process_group("gloo")
+    with no_stdout():
+        dist.init_process_group("gloo")
     for ranks in ([0, 1], [2, 3]):
         group = dist.new_group(ranks, backend="hccl")
         if RANK in ranks:

@@ -18,7 +18,21 @@ def join(**options):
     warnings.filterwarnings("ignore", "barrier|.*is deprecated")
     torch.npu.set_device(RANK)
     dist.init_process_group("hccl", **options)
-    return dist.new_group(backend="gloo")
+    with no_stdout():
+        return dist.new_group(backend="gloo")
+
+
+@contextlib.contextmanager
+def no_stdout():
+    """Some versions of gloo print a line for every group that they connect."""
+    kept = os.dup(1)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def ones(count=4, **options):

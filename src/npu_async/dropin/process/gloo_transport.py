@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import Address, Connection, ask_job
+from npu_async.dropin.native.load import native
 from npu_async.errors import InputError
 from npu_async.events.derived import Notice
 from npu_async.hccl import transfer
@@ -176,6 +177,7 @@ class GlooTransport:
     def _pair(self, peer: int) -> Any:
         with self._locks[peer]:
             if peer not in self._pairs:
+                native.mute_this_thread()
                 gloo: Any = dist.ProcessGroupGloo
                 options = gloo._Options()
                 options._devices = [gloo.create_device(hostname=self._host)]

@@ -6,6 +6,8 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/version.h>
 
+#include <iostream>
+
 // Marks a method that older versions do not declare, and so never call.
 #define NPU_OVERRIDE_IF_DECLARED
 
@@ -31,6 +33,19 @@ inline void ensure_autograd_fallback() {
   if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(key)) return;
   (new torch::Library(torch::Library::IMPL, "_", key, __FILE__, __LINE__))
       ->fallback(torch::autograd::basicAutogradNotImplementedFallback());
+}
+
+// From 2.8 to at least 2.10, gloo prints a line for every group that it connects.
+// Drops what the calling thread writes to std::cout from now on, and passes on the rest.
+inline void mute_this_thread() {
+  static thread_local bool is_muted = false;
+  struct Filter : std::streambuf {
+    std::streambuf* const target = std::cout.rdbuf();
+    int overflow(int byte) override { return is_muted || byte == EOF ? 0 : target->sputc(byte); }
+    int sync() override { return target->pubsync(); }
+  };
+  [[maybe_unused]] static const auto* const replaced = std::cout.rdbuf(new Filter);
+  is_muted = true;
 }
 
 }  // namespace npu

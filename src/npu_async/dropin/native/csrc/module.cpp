@@ -125,6 +125,7 @@ PYBIND11_MODULE(npu_async_native, module) {
   module.def("install", install);
   module.def("connect", npu::connect);
   module.def("disown", disown);
+  module.def("mute_this_thread", mute_this_thread);
   module.def("watch_collective", watch_collective);
   module.def("register_view", register_view);
   py::class_<Traits>(module, "Traits")
