@@ -73,6 +73,25 @@ def test_the_rank_that_failed_is_to_blame(job, words, status, phrase):
     assert phrase in str(explained(done.path))
 
 
+@pytest.mark.parametrize("is_status_known", [True, False], ids=["nproc", "another launcher"])
+def test_a_rank_that_came_is_not_missed_when_a_signal_takes_its_peers_events(job, is_status_known):
+    done = job(*TWO, *case("verdicts", "exits_with_an_error"), status=3)
+    events = [
+        each
+        for each in done.log
+        if (each.event, each.rank) != ("work.ended", 0)
+        and (is_status_known or each.event != "rank.failed")
+    ]
+    text = str(npu.explain(events))
+    assert ("rank 1 exited with status 3" if is_status_known else "rank 1 had exited") in text
+    assert "did not come" not in text
+
+
+def test_a_rank_that_exits_with_an_error_while_others_wait_has_failed(job):
+    done = job(*TWO, *case("verdicts", "exits_while_its_peer_waits"), status=3)
+    assert blamed(done) == ("error", (1,))
+
+
 @pytest.mark.faults_between_processes
 @pytest.mark.parametrize("pause", [0.01, 1.5])
 def test_a_signal_from_outside_is_blamed_on_the_rank_that_got_it(job, pause):

@@ -262,6 +262,8 @@ class Explainer:
         process.pending[call.op] = Issued(call)
         process.last_issued = call
         process.first_used.setdefault(call.group, call.seq)
+        if call.group is not None and call.name not in MESSAGES:
+            process.issued[call.group] += 1
         if process.recovery.is_watching:
             process.recovery.see(call)
 

@@ -1,5 +1,6 @@
 """What is known of each process while its log is read: only what has not ended yet."""
 
+from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
@@ -58,6 +59,7 @@ class Process:
     # By group, the `seq` of its making and of its first collective.
     made: dict[str | None, int] = field(default_factory=dict)
     first_used: dict[str | None, int] = field(default_factory=dict)
+    issued: Counter[str | None] = field(default_factory=Counter)  # collectives, by group
 
     @property
     def oldest(self) -> Issued | None:
@@ -75,6 +77,14 @@ class Process:
         call, members = op.call, self.groups.get(op.call.group, ())
         assert isinstance(call, Collective)
         return [members[n] for n in call.peers if n < len(members)] if call.peers else members
+
+    def may_wait_for(self, other: "Process") -> bool:
+        """A pending call is no proof: a signal takes the last events, and with them its end."""
+        return any(
+            op.is_message or self.issued[op.call.group] > other.issued[op.call.group]
+            for op in self.pending.values()
+            if isinstance(op.call, Collective) and other.rank in self.partners(op)
+        )
 
     def unseen_partners(self, seen: Container[int]) -> list[int]:
         """Those that its oldest pending call needs, and of which the log has nothing."""
