@@ -29,6 +29,8 @@ def test_importing_torch_brings_up_the_device():
     assert torch.get_device_module() is torch.npu
 
 
+# torch 2.10 warns of any gradient that comes from another device's stream.
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
 @pytest.mark.parametrize("index", [0, 7])
 def test_backward_on_any_device(index, either_way):
     weight = torch.tensor([1.0, 2.0], device=f"npu:{index}", requires_grad=True)

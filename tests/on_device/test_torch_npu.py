@@ -134,14 +134,14 @@ def test_finalizers_may_use_the_device():
             torch.npu.synchronize()
             finished.append(None)
 
-    for _ in range(1500):
+    for _ in range(4500):  # Python 3.13 collects once in 2,000 objects
         cycle = Cycle()
         cycle.itself = cycle
         torch.npu.synchronize()
-    assert len(finished) > 500
+    assert len(finished) > 1500
     del cycle
     gc.collect()
-    assert len(finished) == 1500
+    assert len(finished) == 4500
 
 
 def test_the_device_sees_its_own_download(either_way):
