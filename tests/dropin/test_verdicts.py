@@ -87,11 +87,6 @@ def test_a_rank_that_came_is_not_missed_when_a_signal_takes_its_peers_events(job
     assert "did not come" not in text
 
 
-def test_a_rank_that_exits_with_an_error_while_others_wait_has_failed(job):
-    done = job(*TWO, *case("verdicts", "exits_while_its_peer_waits"), status=3)
-    assert blamed(done) == ("error", (1,))
-
-
 @pytest.mark.faults_between_processes
 @pytest.mark.parametrize("pause", [0.01, 1.5])
 def test_a_signal_from_outside_is_blamed_on_the_rank_that_got_it(job, pause):

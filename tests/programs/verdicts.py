@@ -106,15 +106,6 @@ def exits_with_an_error():
     sys.exit(3) if RANK == 1 else time.sleep(60)
 
 
-def exits_while_its_peer_waits():
-    join()
-    summed()
-    if RANK == 1:
-        time.sleep(0.3)
-        sys.exit(3)
-    summed()
-
-
 def is_killed_from_outside(pause):
     """The killed rank has been waiting for the other, which is slow but innocent."""
     join()

@@ -232,11 +232,10 @@ class Incidents:
         """A launcher ends the others at once when one rank exits with an error."""
         everyone = self._processes.values()
         left = [each for each in everyone if each.has_returned]
+        is_missed = any(each.may_wait_for(gone) for each in everyone for gone in left)
+        waited = 0 if is_missed else _LONG_WAIT
+        self._look_for_a_hang(everyone, died, waited, is_cut_short=bool(left))
         failed = next((each for each in left if each.exit_status), None)
-        if failed is None or failed.pending:  # or else the others only wait because it failed
-            is_missed = any(each.may_wait_for(gone) for each in everyone for gone in left)
-            waited = 0 if is_missed else _LONG_WAIT
-            self._look_for_a_hang(everyone, died, waited, is_cut_short=bool(left))
         if self.open is None and failed is not None:
             self._root(failed, died, "error", f"exited with status {failed.exit_status}")
         elif self.open is None and process.groups and not process.has_returned:
