@@ -87,6 +87,12 @@ def test_a_rank_that_came_is_not_missed_when_a_signal_takes_its_peers_events(job
     assert "did not come" not in text
 
 
+@pytest.mark.parametrize(("how", "deaths"), [("returns", []), ("raises", ["exception"])])
+def test_a_process_that_has_ended_is_not_lost_as_well(job, how, deaths):
+    done = job("--nproc", 1, *case("verdicts", "is_killed_in_the_exit_hook", how), status=137)
+    assert [each.reason for each in done.log.find("rank.died")] == deaths
+
+
 @pytest.mark.faults_between_processes
 @pytest.mark.parametrize("pause", [0.01, 1.5])
 def test_a_signal_from_outside_is_blamed_on_the_rank_that_got_it(job, pause):

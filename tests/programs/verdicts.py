@@ -106,6 +106,21 @@ def exits_with_an_error():
     sys.exit(3) if RANK == 1 else time.sleep(60)
 
 
+def is_killed_in_the_exit_hook(how):
+    """As by a launcher: after the log has the process's end, and before its goodbye."""
+    from npu_async.dropin.process.state import state
+
+    def report_and_die():
+        coordinator = session._coordinator
+        coordinator.connection.send(coordinator.take_report(session._loop.now_ns))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    ones().tolist()
+    session = state.session()
+    session._say_goodbye = report_and_die
+    assert how == "returns"
+
+
 def is_killed_from_outside(pause):
     """The killed rank has been waiting for the other, which is slow but innocent."""
     join()

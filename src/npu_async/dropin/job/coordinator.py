@@ -224,6 +224,8 @@ class Coordinator:
                 self._fired.add(event.fault)
             elif type(event) is NewGroup:
                 self.members.join_group(member, event)
+            elif type(event) in (DeviceReleased, RankDied):
+                member.has_ended = True
         member.t_ns, member.last_heard, member.status = report.t_ns, time.monotonic(), None
         if any(type(message) is wire.Encoded for message in report.messages):
             self._heard(member, report.t_ns)
@@ -297,9 +299,11 @@ class Coordinator:
         self._heard(member, self._loop.now_ns + WIND_DOWN)  # its last messages are implied
         self._fabric.hang_up(member)
         rank, attempt = member.log.rank, member.log.attempt
-        if lost and member.status is not None and member.status.may_end:
+        if not lost or member.has_ended:
+            return
+        if member.status is not None and member.status.may_end:
             self._journal.emit(DeviceReleased(rank=rank, attempt=attempt))
-        elif lost:
+        else:
             gone = self._journal.emit(ProcessLost(rank=rank, attempt=attempt))
             died = RankDied("lost", RankDied.LOST, rank=rank, attempt=attempt)
             outage = self._journal.emit(died, gone)._reference()
