@@ -142,7 +142,7 @@ class Coordinator:
         if abort is not None:
             self._journal.emit(RunAbort(abort))
         for member in self.members:
-            self._remove(member, lost=True)
+            self._remove(member)
         self._journal.emit(RunClose(status))
         self._journal.emit(RunEnd(self.unfired()))
         self.merger.write_until(math.inf)
@@ -176,7 +176,7 @@ class Coordinator:
         member = self.members.live.get(peer)
         match message:
             case None if member:
-                self._remove(member, lost=True)
+                self._remove(member)
             case wire.Report() if member:
                 try:
                     self._read(member, message)
@@ -184,7 +184,8 @@ class Coordinator:
                     peer.close()
             case wire.Goodbye(report, awaits_rest) if member:
                 self._read(member, report)
-                self._remove(member, lost=False)
+                member.has_ended = True
+                self._remove(member)
                 if awaits_rest and self._fired:
                     self._rest.let_leave_at_rest(peer)
                 else:
@@ -294,12 +295,12 @@ class Coordinator:
     def _heard(self, member: Member, sent_ns: int) -> None:
         self._journal.emit(FabricHeard(sent_ns, rank=member.log.rank, attempt=member.log.attempt))
 
-    def _remove(self, member: Member, lost: bool) -> None:
+    def _remove(self, member: Member) -> None:
         self.members.remove(member)
         self._heard(member, self._loop.now_ns + WIND_DOWN)  # its last messages are implied
         self._fabric.hang_up(member)
         rank, attempt = member.log.rank, member.log.attempt
-        if not lost or member.has_ended:
+        if member.has_ended:
             return
         if member.status is not None and member.status.may_end:
             self._journal.emit(DeviceReleased(rank=rank, attempt=attempt))

@@ -28,7 +28,7 @@ class Member:
     started: float = field(default_factory=time.monotonic)
     last_heard: float = field(default_factory=time.monotonic)
     left: float | None = None
-    has_ended: bool = False  # by its own events; a signal may still come before its goodbye
+    has_ended: bool = False  # by its goodbye, or by its events if a signal comes between the two
     t_ns: int = 0
     letters: int = 0
     outbox: list[wire.FromCoordinator] = field(default_factory=list)
