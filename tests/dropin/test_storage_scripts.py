@@ -64,6 +64,6 @@ def test_the_examples_of_the_manual(job, tmp_path):
     script, with_async_api = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert with_async_api == (ROOT / "docs/examples/remote_call.py").read_text()
     (tmp_path / "script.py").write_text(script)
-    printed = job("--nproc", 2, tmp_path / "script.py").out.splitlines()
-    # On some versions torch's own RPC start-up prints gloo's connection lines.
-    assert [line for line in printed if "tensor" in line] == ["tensor([2., 2.], device='npu:0')"]
+    out = job("--nproc", 2, tmp_path / "script.py").out
+    # On some versions torch's own RPC start-up first prints a line of gloo's for each rank.
+    assert out.split("\n", out.count("[Gloo]"))[-1] == "tensor([2., 2.], device='npu:0')\n"
