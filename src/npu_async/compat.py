@@ -34,6 +34,18 @@ else:
             super().__init__(body, **options)
 
 
+def require_private(owner: Any, *names: str) -> None:
+    """Raises unless a library still has the private parts that we override or replace.
+
+    Reading a part that has gone raises by itself, but overriding one would silently do nothing.
+    """
+    for name in names:
+        if not hasattr(owner, name):
+            raise RuntimeError(
+                f"npu_async relies on {owner.__name__}.{name}, which this version no longer has"
+            )
+
+
 def check_torch() -> None:
     from torch.torch_version import __version__ as version
 

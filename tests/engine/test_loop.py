@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 import npu_async as npu
+from npu_async.compat import require_private
 from npu_async.engine import loop as loop_module
 
 
@@ -52,6 +53,24 @@ async def test_time_does_not_jump_past_a_worker_thread(in_thread):
     with anyio.fail_after(0.001):
         await in_thread(time.sleep, 0.05)
     assert anyio.current_time() == start
+
+
+async def test_time_jumps_again_once_a_worker_thread_has_raised():
+    with pytest.raises(ZeroDivisionError):
+        await anyio.to_thread.run_sync(divmod, 1, 0)
+    began = time.monotonic()
+    await anyio.sleep(3600)
+    assert time.monotonic() - began < 4
+
+
+def test_anyio_threads_still_work_on_an_ordinary_loop():
+    npu.new_event_loop().close()
+    assert anyio.run(anyio.to_thread.run_sync, divmod, 7, 2) == (3, 1)
+
+
+def test_a_private_part_that_a_library_has_dropped_is_named():
+    with pytest.raises(RuntimeError, match=r"BaseEventLoop\._run_twice"):
+        require_private(asyncio.BaseEventLoop, "_run_once", "_run_twice")
 
 
 async def test_a_worker_thread_that_waits_for_a_timer_is_not_starved(monkeypatch):

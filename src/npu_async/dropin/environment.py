@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from multiprocessing import context
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -30,6 +31,7 @@ COMMAND = (
     "from npu_async.cli.main import main; main()",
 )
 SHIM = Path(__file__).with_name("shim")
+_STARTED_PROCESSES = (context.SpawnProcess, context.ForkProcess, context.ForkServerProcess)
 
 
 def enter_job(address: str, settings: RunSettings, library: Path, has_faults: bool) -> None:
@@ -71,8 +73,10 @@ def likely_rank(process: BaseProcess) -> int:
     """`init_process_group` has the last word, but a device may be used before it."""
     if rank_id() >= 0:
         return rank_id()
+    if not isinstance(process, _STARTED_PROCESSES):
+        return 0
     fields = vars(process)
-    if getattr(fields.get("_target"), "__module__", "") == "torch.multiprocessing.spawn":
+    if getattr(fields["_target"], "__module__", "") == "torch.multiprocessing.spawn":
         return int(fields["_args"][1])
     return 0
 

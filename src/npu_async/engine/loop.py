@@ -9,11 +9,18 @@ import selectors
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from typing_extensions import TypeVarTuple, Unpack
 
-from npu_async.engine.threads import anyio_worker_is_busy, foreign_threads
+from npu_async.compat import require_private
+from npu_async.engine.threads import (
+    POOL_PREFIX,
+    CountingThreadCalls,
+    count_anyio_calls,
+    foreign_threads,
+)
 from npu_async.engine.waiting_tasks import waiting_tasks
 from npu_async.errors import StuckError
 from npu_async.settings.limits import MICROSECOND, SECOND
@@ -27,13 +34,16 @@ _POLL_IO_EVERY = 64
 _FROZEN_FOR_THREADS = 5.0
 _WAIT_FOR_OUTSIDERS = 1.0
 
+# If asyncio renamed these, our overrides would never be called, and the clock would stand still.
+require_private(asyncio.BaseEventLoop, "_run_once", "_timer_handle_cancelled")
+
 
 def _fire(timer: Any) -> None:
     if not timer.cancelled():
         timer._callback(*timer._args)
 
 
-class VirtualLoop(asyncio.SelectorEventLoop):
+class VirtualLoop(CountingThreadCalls, asyncio.SelectorEventLoop):
     """A loop whose clock, in whole nanoseconds, jumps to the next timer when nothing can run.
 
     Timers that are due together fire in the order they were set. Callbacks in `runtime_context`
@@ -62,7 +72,6 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._cancelled_timers = 0
         self._turns = 0
         self._turns_without_timer = 0
-        self._executor_jobs = 0
         self._threads_busy_since: float | None = None
         super().__init__()
         # Only futures waking the runtime's tasks get this, and they never cancel it.
@@ -124,20 +133,17 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self, executor: Any, func: Callable[[Unpack[Ts]], T], *args: Unpack[Ts]
     ) -> asyncio.Future[T]:
         future = super().run_in_executor(executor, func, *args)
-        self._executor_jobs += 1
+        self.thread_calls += 1
         future.add_done_callback(self._executor_job_done)
         return future
 
     def _executor_job_done(self, _future: object) -> None:
-        self._executor_jobs -= 1
+        self.thread_calls -= 1
 
     async def shutdown_default_executor(self, *timeout: Any) -> None:
         # It waits for a plain thread, under a timeout that the clock must not jump to.
-        self._executor_jobs += 1
-        try:
+        with self.calling_a_thread():
             await super().shutdown_default_executor(*timeout)
-        finally:
-            self._executor_jobs -= 1
 
     def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
         self._cancelled_timers += 1
@@ -185,7 +191,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._turns_without_timer += 1
         if self._turns_without_timer <= _FREE_TURNS:
             return
-        if self._threads_are_busy():
+        if self.thread_calls:
             self._turns_without_timer = 0
             return
         next_timer = self._timers[0][0] if self._timers else math.inf
@@ -203,7 +209,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         timers = self._timers
         while timers and timers[0][-1].cancelled():
             heapq.heappop(timers)
-        if self._threads_are_busy():
+        if self.thread_calls:
             self._wait_for_threads()
             return
         self._threads_busy_since = None
@@ -216,7 +222,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             self.now_ns = max(self.now_ns, timers[0][0])
             return
         self._turns_without_timer = 0
-        threads = foreign_threads(self)
+        threads = foreign_threads()
         self._poll_io(0)  # empties the wake-up pipe, which would cut the wait short
         if (has_sockets or threads) and not self._ready:
             self._poll_io(_WAIT_FOR_OUTSIDERS)
@@ -226,9 +232,6 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         # With no rank waiting, the loop may simply be serving a socket or another thread.
         if not has_sockets and all(thread.daemon for thread in threads):
             raise StuckError(reason + waiting_tasks(self))
-
-    def _threads_are_busy(self) -> bool:
-        return self._executor_jobs > 0 or anyio_worker_is_busy(self)
 
     def _wait_for_threads(self) -> None:
         self._turns_without_timer = 0
@@ -249,4 +252,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
     """A virtual-time loop, for `asyncio.Runner`, `anyio.run` or pytest-asyncio."""
-    return VirtualLoop()
+    count_anyio_calls()
+    loop = VirtualLoop()
+    loop.set_default_executor(ThreadPoolExecutor(thread_name_prefix=POOL_PREFIX))
+    return loop

@@ -1,30 +1,71 @@
 """What other threads mean for a clock that jumps."""
 
 import asyncio
+import contextlib
+import functools
 import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import anyio.from_thread
+import anyio.lowlevel
+import wrapt
+
+POOL_PREFIX = "npu_async pool"
+# anyio shares its workers between loops, so they are noted for the whole process.
+_anyio_workers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
-def _is_anyio_worker(thread: threading.Thread, loop: asyncio.AbstractEventLoop) -> bool:
-    return getattr(thread, "loop", None) is loop and hasattr(thread, "queue")
+class CountingThreadCalls:
+    """A base for a loop that knows how many of its calls are running in worker threads."""
+
+    thread_calls = 0
+
+    @contextlib.contextmanager
+    def calling_a_thread(self) -> Iterator[None]:
+        self.thread_calls += 1
+        try:
+            yield
+        finally:
+            self.thread_calls -= 1
 
 
-def anyio_worker_is_busy(loop: asyncio.AbstractEventLoop) -> bool:
-    """Whether `anyio.to_thread` is running something for this loop.
+@functools.cache
+def count_anyio_calls() -> None:
+    """Makes `anyio.to_thread` report to a loop that counts thread calls.
 
-    anyio has no public way to ask: its limiter misses calls that bring their own.
+    anyio goes round `run_in_executor`, and its default limiter misses calls that bring their own.
+    So this wraps the method of its public `AsyncBackend` interface that they all pass through.
     """
-    return threading.active_count() > 1 and any(
-        _is_anyio_worker(thread, loop) and vars(thread)["queue"].unfinished_tasks
-        for thread in threading.enumerate()
-    )
+    # Only a running task can ask for its backend, and this thread may have a loop already.
+    with anyio.from_thread.start_blocking_portal() as portal:
+        backend = portal.call(anyio.lowlevel.current_token).backend_class
+    wrapt.wrap_function_wrapper(backend, "run_sync_in_worker_thread", _counted)
 
 
-def foreign_threads(loop: asyncio.AbstractEventLoop) -> list[threading.Thread]:
-    """Those that might wake the loop unannounced: all but its own and its pools' workers."""
+async def _counted(
+    run_in_worker: Callable[..., Any], _backend: object, args: Any, options: dict[str, Any]
+) -> Any:
+    loop = asyncio.get_running_loop()
+    if not isinstance(loop, CountingThreadCalls):
+        return await run_in_worker(*args, **options)
+    function, *rest = args
+    with loop.calling_a_thread():
+        return await run_in_worker(functools.partial(_in_worker, function), *rest, **options)
+
+
+def _in_worker(function: Callable[..., Any], *args: Any) -> Any:
+    _anyio_workers.add(threading.current_thread())
+    return function(*args)
+
+
+def foreign_threads() -> list[threading.Thread]:
+    """Lists the threads that might wake the loop unannounced: all but its own and pool workers."""
     return [
         thread
         for thread in threading.enumerate()
         if thread is not threading.current_thread()
-        and not _is_anyio_worker(thread, loop)
-        and not thread.name.startswith("asyncio_")
+        and thread not in _anyio_workers
+        and not thread.name.startswith(POOL_PREFIX)
     ]
