@@ -22,9 +22,9 @@ from npu_async.errors import say
 from npu_async.events.sinks import FileSink
 from npu_async.faults.fault import Fault, as_faults
 from npu_async.settings.chips import DEFAULT_CHIP
+from npu_async.settings.real_time import LIMITS
 
 _INSTALLED = "NPU_ASYNC_INSTALLED"
-_WAIT_FOR_OTHER_RANKS = 60.0
 
 
 def install(
@@ -76,7 +76,7 @@ def _find_or_host(spec: JobSpec) -> str:
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     key = f"npu_async job/{os.environ['TORCHELASTIC_RESTART_COUNT']}"
     if environment.rank_id() == 0:
-        store.set(key, _host(spec, wait=_WAIT_FOR_OTHER_RANKS))
+        store.set(key, _host(spec, wait=LIMITS.others_end))
     os.environ[environment.NODE] = "torchrun"
     return store.get(key).decode()
 

@@ -4,6 +4,8 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from npu_async.settings.real_time import RealTimeLimits
+
 FORMAT = 1
 
 
@@ -102,3 +104,4 @@ class RunStart(Event, tag="run.start"):
     format: int
     seed: int
     settings: RunSettings
+    limits: RealTimeLimits | None = None  # only a job of real processes has them

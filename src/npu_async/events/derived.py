@@ -34,6 +34,32 @@ class RankFailed(Event, tag="rank.failed"):
     status: int
 
 
+class ProcessRaised(Event, tag="process.raised"):
+    """An exception has ended a process of the job that is not a rank, such as a loader's worker.
+
+    `rank` is that of the rank that the process belongs to, if known.
+    """
+
+    process: str
+    error: str
+    source: str | None = None
+
+
+class Stacks(Event, tag="process.stacks"):
+    """Where a rank's threads stood when `--timeout` ended the run."""
+
+    threads: dict[str, tuple[str, ...]]  # by name: "file:line in function", innermost first
+    idle_seconds: float | None = None  # since its last device call, if it has made one
+
+
+class LimitReached(Event, tag="limit.reached"):
+    """A limit in real time has decided something, so the run may not repeat."""
+
+    limit: str  # a field of `RealTimeLimits`
+    seconds: float
+    decided: str  # what happened because of it, in plain words
+
+
 class TimeSkipped(Event, tag="time.skipped"):
     skipped_ns: int
 

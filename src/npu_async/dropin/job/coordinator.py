@@ -30,6 +30,7 @@ from npu_async.events.derived import (
     DeviceReleased,
     FailedEarly,
     FaultInjected,
+    LimitReached,
     Notice,
     RankDied,
     RankFailed,
@@ -48,7 +49,6 @@ from npu_async.settings.environment import read_settings
 from npu_async.settings.limits import SECOND
 
 _ROUND_SECONDS = 0.1
-_DRAIN_SECONDS = 1.0  # for the last messages of processes that have ended
 _SOON = SECOND // 20
 _NOT_YET = 1 << 62  # the clock starts when a device is first used
 
@@ -100,7 +100,7 @@ class Coordinator:
 
     def close(self, abort: str | None = None, status: int = 0) -> None:
         """Take in what has been sent, and end the log."""
-        deadline = time.monotonic() + _DRAIN_SECONDS
+        deadline = time.monotonic() + self._spec.limits.last_messages
         while self._server.peers and time.monotonic() < deadline:
             time.sleep(0.005)
         self._loop.submit(lambda: self._guarded(self._finish, abort or self.problem, status))
@@ -132,7 +132,7 @@ class Coordinator:
         self._journal.number_as_process(0)
         algorithms = read_settings(spec.settings.env).algorithms
         self._fabric = FabricServer(engine, self._journal, open_ended(spec.settings), algorithms)
-        self._journal.emit(RunStart(FORMAT, spec.seed, spec.settings))
+        self._journal.emit(RunStart(FORMAT, spec.seed, spec.settings, spec.limits))
         for fault in spec.faults:
             self._journal.emit(arming(fault))
         self._loop.on_settled = lambda: self._guarded(self._settled)
@@ -235,6 +235,8 @@ class Coordinator:
                 case wire.Status():
                     member.status = message
                     self._may_skip |= (message.blocked_for or -1) >= (self._spec.skip_after or 0)
+                case wire.Reached(limit, decided):
+                    self._note_limit(limit, decided, member.log.rank)
                 case wire.Arrived():
                     self._fabric.note_arrival(member, message)
                 case wire.Outage(rank, outage):
@@ -246,6 +248,10 @@ class Coordinator:
                 case wire.Encoded() if type(self._fabric.take(member, message)) is DumpSignal:
                     for each in self.members:
                         each.outbox.append(message)
+
+    def _note_limit(self, limit: str, decided: str, rank: int | None = None) -> None:
+        seconds = getattr(self._spec.limits, limit)
+        self._journal.emit(LimitReached(limit, seconds, decided, rank=rank))
 
     def _welcome(self, peer: Peer, hello: wire.Hello) -> wire.Welcome:
         loop, spec = self._loop, self._spec

@@ -10,9 +10,9 @@ from npu_async.dropin.job import wire
 from npu_async.dropin.job.server import Peer
 from npu_async.events.inputs import NewGroup
 from npu_async.events.rank_log import RankLog
+from npu_async.settings.real_time import LIMITS
 
 _FRESH_SECONDS = 1.0
-_SILENCE_SECONDS = 60.0  # after which a process counts as lost, with its machine
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class Member:
 
     @property
     def is_out_of_reach(self) -> bool:
-        return self.is_remote and time.monotonic() - self.last_heard > _SILENCE_SECONDS
+        return self.is_remote and time.monotonic() - self.last_heard > LIMITS.node_silence
 
     @property
     def current_status(self) -> wire.Status | None:

@@ -5,6 +5,7 @@ import time
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.members import Members
 from npu_async.dropin.job.server import Peer
+from npu_async.settings.real_time import LIMITS
 
 
 class JobRest:
@@ -30,6 +31,6 @@ class JobRest:
             if wanted is not None and wanted <= seconds and (is_at_rest or not is_disturbed):
                 member.outbox.append(wire.AtRest(seconds, fired))
         for peer, since in tuple(self._leaving.items()):
-            if is_at_rest or now - since > wire.LONGEST_WAIT_FOR_REST:
+            if is_at_rest or now - since > LIMITS.landing_wait:
                 del self._leaving[peer]
                 peer.send(None)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from npu_async.errors import InputError
 from npu_async.events.base import REVISION, RunSettings
 from npu_async.faults.fault import Fault
@@ -12,8 +14,8 @@ from npu_async.faults.plan import FaultPlan, arming
 from npu_async.settings.chips import find_chip
 from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT, emulated_variables, read_settings
 from npu_async.settings.limits import MAX_DEVICES, MAX_RANKS, SECOND, check_seed, seconds_to_ns
-
-DEFAULT_SKIP_AFTER = 5.0
+from npu_async.settings.real_time import DEFAULT_SKIP_AFTER as DEFAULT_SKIP_AFTER
+from npu_async.settings.real_time import LIMITS, RealTimeLimits
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class JobSpec:
     faults: Sequence[Fault]
     log: Path | None
     skip_after: float | None  # None is never
+
+    @property
+    def limits(self) -> RealTimeLimits:
+        return msgspec.structs.replace(LIMITS, skip_after=self.skip_after)
 
 
 def job_spec(

@@ -18,7 +18,6 @@ else:
     AnyEvent = functools.reduce(operator.or_, EVENT_TYPES.values())
 
 
-LONGEST_WAIT_FOR_REST = 5.0  # seconds
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
 
 
@@ -135,6 +134,13 @@ class Outage(_Message):
     event: Event | None
 
 
+class Reached(_Message):
+    """A limit in real time has decided something in the process."""
+
+    limit: str
+    decided: str
+
+
 class DeviceUse(msgspec.Struct, array_like=True):
     device: int  # its physical id
     pid: int
@@ -199,7 +205,7 @@ class Part(msgspec.Struct, array_like=True):
     stage: Stage | None = None
 
 
-FromProcess = Status | Outage | Holds | Usage | Encoded | Arrived
+FromProcess = Status | Reached | Outage | Holds | Usage | Encoded | Arrived
 
 
 class Report(_Message):

@@ -33,6 +33,7 @@ from npu_async.dropin.launcher.name_lookup import reach_without_dns, without_dns
 from npu_async.dropin.launcher.preload import preload
 from npu_async.dropin.launcher.program import Program
 from npu_async.errors import say
+from npu_async.settings.real_time import LIMITS
 
 # Each would cost every rank seconds. No op is run before the fork.
 _PRELOADED = ("torch_npu", "torch._dynamo", "npu_async.dropin.process.session")
@@ -125,7 +126,7 @@ class _Agent(SimpleElasticAgent):
     def _shutdown(self, *_: Any, **__: Any) -> None:
         self._running.clear()
         is_watched = os.getppid() == self._host  # or else no one could cut the wait short
-        process_tree.end_descendants([], process_tree.RANKS_GRACE_SECONDS if is_watched else 1)
+        process_tree.end_descendants([], LIMITS.rank_exit if is_watched else 1)
 
     def _record_worker_events(self, result: RunResult) -> None:
         """They go to a telemetry handler that nothing here reads."""

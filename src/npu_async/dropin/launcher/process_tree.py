@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 
+from npu_async.settings.real_time import LIMITS
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_GRACE_SECONDS = 3.0
-RANKS_GRACE_SECONDS = 30.0  # after SIGTERM, as torchrun gives
 # They remove the others' shared memory once those are gone, and then leave by themselves.
 _JANITORS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 
@@ -49,23 +49,23 @@ def descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 
 
-def end(processes: list[psutil.Process], grace: float = _GRACE_SECONDS) -> None:
+def end(processes: list[psutil.Process], grace: float = LIMITS.process_exit) -> None:
     """Ask first, then insist."""
-    for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, _GRACE_SECONDS)):
+    for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, LIMITS.process_exit)):
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
         processes = _wait_for(processes, seconds)
 
 
-def end_descendants(spare: list[psutil.Process], grace: float = _GRACE_SECONDS) -> None:
+def end_descendants(spare: list[psutil.Process], grace: float = LIMITS.process_exit) -> None:
     for _ in range(5):  # one may have been starting another
         others = [each for each in descendants() if each not in spare and _is_running(each)]
         if not others:
             break
         janitors = list(filter(_is_janitor, others))
         end([each for each in others if each not in janitors], grace)
-        end(_wait_for(janitors, _GRACE_SECONDS))
+        end(_wait_for(janitors, LIMITS.process_exit))
     for zombie in psutil.Process().children():
         if zombie not in spare:
             with contextlib.suppress(ChildProcessError):

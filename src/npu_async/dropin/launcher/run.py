@@ -30,10 +30,10 @@ from npu_async.dropin.native.build import build
 from npu_async.errors import InputError, say
 from npu_async.events.base import Event, RunSettings
 from npu_async.events.sinks import FileSink
+from npu_async.settings.real_time import LIMITS
 
 TIMED_OUT = 124
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_WAIT_FOR_OTHER_NODES = 60.0
 _HOST_OUT_OF_MEMORY = (
     "this machine ran out of memory during the run, and its kernel killed a process. Device "
     "tensors take the host's memory here, so use a smaller model or fewer ranks"
@@ -81,7 +81,7 @@ def host_job(
             if public:
                 say(f"other nodes join with --join {address}")
             status = supervisor.wait()
-            coordinator.wait_until_empty(_WAIT_FOR_OTHER_NODES if public and not status else 0)
+            coordinator.wait_until_empty(LIMITS.others_end if public and not status else 0)
         finally:
             supervisor.end_processes()
             if coordinator is not None:
@@ -162,7 +162,7 @@ class _Supervisor:
 
     def end_processes(self) -> None:
         if self._status == 128 + signal.SIGTERM and self._launch.nproc and not self._has_ended:
-            process_tree.end([psutil.Process(self._pid)], process_tree.RANKS_GRACE_SECONDS + 5)
+            process_tree.end([psutil.Process(self._pid)], LIMITS.rank_exit + 5)
         process_tree.end_descendants(self._strangers)
 
     def _on_signal(self, number: int, _frame: object) -> None:

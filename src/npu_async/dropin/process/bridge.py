@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from npu_async.device.host import Pending
+from npu_async.dropin.job import wire
 from npu_async.engine.paced_loop import PacedLoop
 from npu_async.events import inputs
 from npu_async.events.source import calling_line
@@ -47,7 +48,8 @@ class Bridge:
 
     process: Process
 
-    def __init__(self, loop: PacedLoop) -> None:
+    def __init__(self, loop: PacedLoop, send: Callable[[wire.FromProcess], None]) -> None:
+        self._send = send
         self.closed = False
         self.thread = threading.Thread(target=loop.run_forever, name="npu_async core", daemon=True)
         self.loop = loop
@@ -129,6 +131,10 @@ class Bridge:
 
         value: T = self.ask(begin)
         return value
+
+    def note_limit(self, limit: str, decided: str) -> None:
+        """Log what a field of `RealTimeLimits` has decided. Only the core's thread may call it."""
+        self._send(wire.Reached(limit, decided))
 
     def take_finished(self) -> list[Request]:
         finished = [each for each in self._open if each.is_over is None or each.is_over()]

@@ -20,10 +20,10 @@ from npu_async.hccl import transfer
 from npu_async.hccl.lowering import lower, numel
 from npu_async.hccl.transfer import Buffers
 from npu_async.hccl.work import Work
+from npu_async.settings.real_time import LIMITS
 
 _FOREVER = timedelta(days=20)  # as long as fits poll's milliseconds
 _SPARE_BYTES = 1 << 27
-_GIVEN_UP_SECONDS = 60  # its peer may have been stopped before it began
 _TAGS = 1 << 30
 _TENSORS_PER_TRANSFER = 1 << 12
 _Piece = tuple[int, bool, int, torch.Tensor]  # the peer, whether to send, the tag, the bytes
@@ -93,7 +93,7 @@ class GlooTransport:
     def is_moving(self) -> bool:
         """Whether a transfer may yet release a rank that looks blocked."""
         return any(
-            thread.is_alive() and not work.done and time.monotonic() - began < _GIVEN_UP_SECONDS
+            thread.is_alive() and not work.done and time.monotonic() - began < LIMITS.transfer
             for thread, (work, began) in self._threads.items()
         )
 

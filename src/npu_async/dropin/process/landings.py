@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from npu_async.device.ops import Kernel, Op
-from npu_async.dropin.job import wire
 from npu_async.dropin.process.bridge import Bridge, Request
 from npu_async.dropin.process.rest import Rest
 from npu_async.dropin.process.stream_hold import StreamHold
@@ -23,9 +22,9 @@ from npu_async.faults.landing import LATE, ops_until_landing, seeded_landing
 from npu_async.faults.plan import Armed
 from npu_async.hccl.work import Work
 from npu_async.runtime.injector import HOST_KINDS
+from npu_async.settings.real_time import LIMITS
 
 STEP = "optimizer step"
-_PATIENCE = 1.0  # seconds of a job at rest, after which a host is waiting in vain
 _SILENT_KINDS = ("bitflip", "delay")  # no stop follows them
 _QUERIES = (inputs.QueryEvent, inputs.QueryStream, inputs.QueryWork)
 
@@ -92,7 +91,7 @@ class Landings:
             if self._has_fired(landing) and not (is_failing and landing.carrier is None):
                 self._finish(landing)
         is_holding = any(landing.hold for landing in self._landings)
-        self._rest.ask(self, _PATIENCE if is_holding else None)
+        self._rest.ask(self, LIMITS.landing_hold if is_holding else None)
 
     def _in_play(self) -> list[_Landing]:
         return [
@@ -172,7 +171,7 @@ class Landings:
             return True
 
         self.on_hold()
-        self._rest.ask(request, _PATIENCE)
+        self._rest.ask(request, LIMITS.landing_hold)
         request.is_over = is_over
 
     def _unraised_errors(self) -> set[int]:
@@ -195,7 +194,7 @@ class Landings:
     def _await_rest(self, request: Request, what: str, then: Callable[[], None]) -> None:
         def is_over() -> bool:
             is_at_rest = self._rest.has_waited(request)
-            if not is_at_rest and time.monotonic() - request.began < wire.LONGEST_WAIT_FOR_REST:
+            if not is_at_rest and time.monotonic() - request.began < LIMITS.landing_wait:
                 return False
             if not is_at_rest:
                 self._note(f"a rank kept computing, so where the {what} lands depends on real time")

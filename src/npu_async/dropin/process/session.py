@@ -62,7 +62,7 @@ class Session:
         loop.skipped = welcome.skipped
         loop.set_exception_handler(lambda _, context: self._crash(context.get("exception")))
         self._transport = GlooTransport(coordinator.connection, welcome.process_id, loop.submit)
-        self.bridge = Bridge(loop)
+        self.bridge = Bridge(loop, coordinator.send)
         self.call = self.bridge.call
         loop.submit(lambda: self._begin(welcome, physical_ids))
         coordinator.listen(loop, self._hear, self._on_job_end)

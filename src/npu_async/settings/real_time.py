@@ -1,0 +1,42 @@
+"""Every limit in real time that a script's job has, since a run that reaches one may not repeat."""
+
+import msgspec
+
+DEFAULT_SKIP_AFTER = 5.0
+
+
+class RealTimeLimits(msgspec.Struct, frozen=True):
+    """Holds each limit, in seconds. The log's first line records them.
+
+    A `limit.reached` event names the field whenever one decides something that can change the
+    outcome. How often a thread wakes to look or to report decides nothing, and is not here.
+    """
+
+    # The clock skips once the job has been stuck for this long, since something outside the job
+    # may be about to act. `--skip-after` sets it, and None is never.
+    skip_after: float | None = DEFAULT_SKIP_AFTER
+    # An error or a stop waits this long for the other ranks, since one may compute for ever.
+    landing_wait: float = 5.0
+    # A host that is held for a landing is let go when nothing else has moved for this long, since
+    # it may hold a lock that the stop needs.
+    landing_hold: float = 1.0
+    # An op waits this long for a healthy collective ahead of it, since queueing doubles its cost.
+    launch_grace: float = 0.05
+    # A side stream starts at most this late, since the program may wait for it in a way that the
+    # emulator does not see.
+    stream_hold: float = 0.2
+    # A transfer by gloo stops holding the clock, since its peer may have been stopped before it.
+    transfer: float = 60.0
+    # A process on another node that is silent for this long is lost, as its machine may be.
+    node_silence: float = 60.0
+    # The job waits this long for its other nodes or ranks once its host's own program has ended.
+    others_end: float = 60.0
+    # The log waits this long for the last messages of processes that have ended.
+    last_messages: float = 1.0
+    # Ranks have this long between SIGTERM and SIGKILL, as under torchrun.
+    rank_exit: float = 30.0
+    # Any other process has this long, since it has nothing to save.
+    process_exit: float = 3.0
+
+
+LIMITS = RealTimeLimits()
