@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import anyio
-from support import TESTS, error_of, one_all_reduce, recover
+from support import TESTS, error_of, mode, one_all_reduce, recover, two_all_reduces
 
 import npu_async as npu
 from npu_async.analysis.report.page import write_report
@@ -29,6 +29,13 @@ class Said:
 
     def lines(self):
         return [self.verdict, *self.more]
+
+
+@dataclass
+class StageRow:
+    ranks: str
+    least: str
+    greatest: str
 
 
 def write_log(path, events):
@@ -101,6 +108,41 @@ def absent_rank(log, leaves=True, ranks=4):
 
     run_apart(main)
     return log
+
+
+def run_program(log, program, ranks=2, faults=()):
+    async def main():
+        async with npu.Cluster(ranks, log=log, faults=faults) as job:
+            await job.run(program, return_exceptions=True)
+
+    run_apart(main)
+    return log
+
+
+def recovered_late(log, spec="hang:rank=1,collective=2", ranks=3):
+    """The recovery begins only once rank 0 has timed out, after 1,836 s."""
+
+    async def main():
+        async with npu.Cluster(ranks, log=log, faults=[spec], env=mode(0)) as job:
+            steps = job.run(lambda rank: error_of(two_all_reduces(rank)))
+            await asyncio.gather(steps, recover_after_timeout(job))
+            await job.run(one_all_reduce)
+
+    async def recover_after_timeout(job):
+        with job.subscribe("host.raised") as errors:
+            while (await errors.receive()).rank != 0:
+                pass
+        await recover(job.ranks)
+
+    run_apart(main)
+    return log
+
+
+def stage_rows(page):
+    """The first round's table: by stage, its ranks and its least and greatest emulated time."""
+    table = re.search(r'<table class="latency">.*?</table>', page, re.DOTALL)[0]
+    rows = (re.findall(r"<td>(.+?)</td>", row) for row in table.partition("<tbody>")[2].split("\n"))
+    return {row[0]: StageRow(row[1], row[2], row[6]) for row in rows if row}
 
 
 def flapping_link(log, pauses=(3, 7, 13), ranks=3):

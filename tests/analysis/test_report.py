@@ -5,19 +5,27 @@ import json
 import os
 import tracemalloc
 
+import anyio
 import pytest
+import torch
+from jobs import QUICK_SKIP
 from report_logs import (
+    GOLDEN,
     LINK,
     UCE,
     Said,
     event,
     fault,
     flapping_link,
+    launch,
+    recovered_late,
     reported,
+    run_program,
+    stage_rows,
     training,
     write_log,
 )
-from support import ROOT, command, python
+from support import ROOT, SECOND, command, error_of, nothing, python
 
 import npu_async as npu
 from npu_async.analysis.latency import recovery_latencies
@@ -41,15 +49,133 @@ def test_percentiles_are_by_nearest_rank():
 
 def test_the_recovery_stages_agree_with_the_demos_table():
     log, latencies = npu.read_log(UCE), Latencies()
-    for each in log:
-        latencies.observe(each)
+    for logged in log:
+        latencies.observe(logged)
     [stages] = latencies.rounds.values()
     rows = recovery_latencies(log)
     assert len(rows) == len(stages) == 5
-    for row in rows:
-        bound = "least" if row.stage == "detection" else "greatest"
-        assert getattr(stages[row.stage].emulated, bound) == row.emulated_ns
-        assert getattr(stages[row.stage].measured, bound) == row.wall_ns
+    detection, *later = rows
+    assert stages["detection"].emulated.least == detection.emulated_ns
+    assert stages["detection"].measured.least == detection.wall_ns
+    for row in later:
+        assert stages[row.stage].emulated.greatest == row.emulated_ns - detection.emulated_ns
+        assert stages[row.stage].measured.greatest == row.wall_ns - detection.wall_ns
+
+
+def test_the_stages_after_a_hang_are_timed_from_its_detection(tmp_path):
+    rows = stage_rows(reported(recovered_late(tmp_path / "log"))[0])
+    assert rows["detection"].least == "1,836 s"
+    assert rows["stop"].greatest == "10.01 ms"
+    assert rows["restart"].greatest == "12.02 ms"
+
+
+def test_stages_that_wait_for_a_peers_timeout_keep_their_milliseconds(tmp_path):
+    rows = stage_rows(reported(recovered_late(tmp_path / "log", "uce:rank=1,collective=2"))[0])
+    assert rows["stop"].greatest == "1,836.01 s"
+    assert rows["restart"].greatest == "1,836.021 s"
+
+
+def test_a_monitors_stop_is_the_detection_if_no_error_came_before_it(tmp_path):
+    events = [fault(0), event("call.stop_device", 9000, cause=1)]
+    events += [event("device.stopped", 9500, cause=2, result=0)]
+    page, _, _ = reported(write_log(tmp_path / "log", events))
+    assert stage_rows(page)["stop"].least == "500 ns"
+
+
+@pytest.mark.slow
+def test_a_restart_of_all_ranks_has_its_survivors_its_stages_and_the_hung_collective(job, tmp_path):
+    options = ("--nproc", 2, "--max-restarts", 1, "--fault", "hang:rank=1,collective=9")
+    done = job(*options, *QUICK_SKIP, ROOT / "docs/examples/checkpoint.py", tmp_path / "saved")
+    page, items, _ = reported(done.path)
+    rows = stage_rows(page)
+    assert rows["detection"].ranks == "0"
+    assert rows["stop"].ranks == "1"
+    assert rows["restart"].ranks == "0-1"
+    assert rows["first good collective"].ranks == "0-1"
+    assert max(collective_seconds(items["rank 1"])) > 1800
+    assert "checkpoint.py:" in error_fields(items["rank 0"])["source"]
+
+
+def test_a_death_after_the_job_has_got_over_a_fault_is_not_part_of_its_round(tmp_path):
+    events = [
+        fault(0),
+        event("work.blocked", 10, 1, cause=1, op=1, on_rank=0),
+        event("work.ended", 20, 1, op=1, state="completed"),
+        event("rank.died", 30, 1, reason="lost", text=""),
+    ]
+    assert recovery_latencies(npu.read_log(write_log(tmp_path / "log", events))) == []
+
+
+def collective_seconds(items):
+    return [(end - start) / SECOND for start, end, kind, _, _ in items if kind == "work"]
+
+
+@pytest.mark.parametrize("trigger", ["collective=1", "collective=2", "at=0.01002"])
+def test_the_collective_that_hung_has_a_bar_on_the_culprits_lane(trigger, tmp_path):
+    _, items, _ = reported(recovered_late(tmp_path / "log", f"hang:rank=1,{trigger}"))
+    assert max(collective_seconds(items["rank 1"])) == pytest.approx(1836, abs=0.001)
+
+
+def test_a_collective_that_never_connects_has_a_bar():
+    _, items, _ = reported(GOLDEN / "connect_timeout.jsonl")
+    assert collective_seconds(items["rank 0"]) == [pytest.approx(140)]
+
+
+def test_a_collective_that_was_refused_has_no_bar(tmp_path):
+    async def program(rank):
+        with pytest.raises(RuntimeError):
+            await rank.world.all_reduce(torch.ones(1))
+        await anyio.sleep(5)
+
+    log = run_program(tmp_path / "log", program)
+    assert npu.read_log(log).find("call.collective", rank=0)
+    assert collective_seconds(reported(log)[1]["rank 0"]) == []
+
+
+def error_fields(items, name="host.raised"):
+    return next(fields for _, _, _, found, fields in items if found == name)
+
+
+def line_in(program, offset):
+    return f"test_report.py:{program.__code__.co_firstlineno + offset}"
+
+
+def test_an_uncaught_error_has_the_line_of_its_traceback(tmp_path):
+    async def program(rank):
+        rank.stream.launch(nothing)
+        await rank.device.synchronize()
+
+    _, items, _ = reported(run_program(tmp_path / "log", program, 1, ["uce:rank=0,op=1"]))
+    assert error_fields(items["rank 0"])["source"].endswith(line_in(program, 2))
+
+
+def test_an_error_has_the_line_of_its_own_call_and_not_of_one_that_waited_behind_it(tmp_path):
+    async def program(rank):
+        if rank.index == 0:
+            rank.world.all_reduce(rank.device.tensor([1.0]))
+            rank.world.all_reduce(rank.device.tensor([2.0]))
+            await error_of(rank.device.synchronize())
+
+    _, items, _ = reported(run_program(tmp_path / "log", program))
+    assert error_fields(items["rank 0"])["source"].endswith(line_in(program, 2))
+
+
+def test_an_error_of_a_launched_function_has_the_line_of_its_launch(tmp_path):
+    async def program(rank):
+        rank.stream.launch(divmod, 1, 0)
+        rank.stream.launch(nothing)
+        await anyio.sleep(1)
+
+    _, items, _ = reported(run_program(tmp_path / "log", program, 1))
+    assert error_fields(items["rank 0"], "kernel.error")["source"].endswith(line_in(program, 1))
+
+
+def test_a_wait_that_was_logged_with_no_line_gives_that_of_the_op_before_it(tmp_path):
+    events = [launch(0, 1, source="train.py:7"), event("call.synchronize", 1)]
+    events += [event("host.raised", 9, call="synchronize", error="")]
+    fields = error_fields(reported(write_log(tmp_path / "log", events))[1]["rank 0"])
+    assert fields["after_source"] == "train.py:7"
+    assert "source" not in fields
 
 
 def test_many_ranks_are_folded_but_for_the_faulty_and_the_culprits(tmp_path):
@@ -148,7 +274,7 @@ def test_a_death_that_is_noticed_late_does_not_mark_the_successor_dead():
         inputs.ProcessStart("node", {}, 1, rank=0, attempt=1, seq=1, t_ns=20),
         derived.RankDied("lost", "", rank=0, attempt=0, seq=2, t_ns=30),
     ]
-    spans = [item for item in Tracks((), {}).all_of(events, 1000) if item.kind != "mark"]
+    spans = [item for item in Tracks((), {}, {}).all_of(events, 1000) if item.kind != "mark"]
     assert [(item.name, item.end_ns) for item in spans] == [("step", 30)]
 
 

@@ -7,6 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from report_logs import (
+    GOLDEN,
     HOSTILE,
     LINK,
     UCE,
@@ -17,10 +18,15 @@ from report_logs import (
     fault,
     flapping_link,
     launch,
+    recovered_late,
     reported,
+    run_program,
     training,
     write_log,
 )
+from support import command, one_all_reduce, two_all_reduces
+
+import npu_async as npu
 
 
 @pytest.fixture(scope="class")  # no wider: Playwright keeps an event loop running meanwhile
@@ -34,7 +40,7 @@ def browser():
 
 @pytest.fixture
 def opened(browser, tmp_path):
-    """Opens a log's page, which must ask for nothing and complain of nothing."""
+    """Opens a log's page by `file://`. It must ask for nothing and complain of nothing."""
     page = browser.new_page(offline=True)
     requests, complaints = [], []
     page.on("request", lambda request: requests.append(request.url))
@@ -135,6 +141,7 @@ class TestInChromium:
             assert page.locator(selector).text_content().count(HOSTILE) == 2  # name and source
         for selector in ("h1", "#explanation", "#jumps", ".latency caption"):
             assert HOSTILE in page.locator(selector).first.text_content()
+        assert HOSTILE in page.locator(".scroll:has(.latency)").first.get_attribute("aria-label")
         assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
         assert page.evaluate("window.hacked") is None
 
@@ -196,8 +203,8 @@ class TestInChromium:
         faults = zip((1000, 3000, 7000, 9000), ("first", "second", "third", "fourth"), strict=True)
         events = [*(fault(t, spec=name) for t, name in faults), event("notice", 10000, text="")]
         page = opened(write_log(tmp_path / "log", events))
-        for each in f"n0{'+' * 4}":
-            page.keyboard.press(each)
+        for first_key in f"n0{'+' * 4}":
+            page.keyboard.press(first_key)
         for _ in range(25):  # away from the selected first fault, to the middle of the run
             page.keyboard.press("ArrowRight")
         page.keyboard.press(key)
@@ -230,6 +237,68 @@ class TestInChromium:
         expect(captions).to_contain_text(["From the fault link", "Round 2 of link", "Round 3 of"])
         stops = page.locator(".latency tr:has(td:text-is('stop')) td:nth-child(7)")
         expect(stops).to_have_text([re.compile(r"^1(\.0\d*)? s$")] * 3)
+
+    def test_the_commands_own_file_opens(self, browser, tmp_path):
+        path = tmp_path / "a report #1 é.html"
+        assert command("report", LINK, "-o", path).returncode == 0
+        with browser.new_page(offline=True) as page:
+            page.goto(path.as_uri())
+            expect(page.locator("h1")).to_contain_text("link-fault")
+            assert painted(page, RANK_2_STREAM, BROKEN)
+
+    def test_the_culprit_among_many_ranks_and_its_hang_are_on_the_first_screen(
+        self, opened, tmp_path
+    ):
+        log = run_program(tmp_path / "log", two_all_reduces, 256, ["hang:rank=200,collective=2"])
+        page = opened(log, npu.explain(log), 1300, 700)
+        expect(page.locator("#labels b", has_text="rank 200")).to_be_in_viewport(ratio=1)
+        left, right = painted(page, 2, BROKEN)
+        page.mouse.click((left + right) / 2, middle_of(page, 2))
+        expect(page.locator("#details h3").first).to_have_text("all_reduce")
+        expect(page.locator("#details")).to_contain_text("whererank 200")
+
+    def test_an_errors_line_shows_without_scrolling_the_details(self, opened, tmp_path):
+        page = opened(recovered_late(tmp_path / "log"), None, 800, 600)
+        page.click("#jumps button:has-text('host.raised')")
+        line = f"support.py:{one_all_reduce.__code__.co_firstlineno + 2}"
+        expect(page.locator("#details dd", has_text=line)).to_be_in_viewport(ratio=1)
+
+    def test_the_arrow_keys_scroll_a_table_that_has_the_focus(self, opened):
+        page = opened(UCE, None, 800, 600)
+        page.click("#zoom-in")
+        page.evaluate("new Promise(requestAnimationFrame)")
+        zoomed = page.text_content("#range")
+        row = page.locator(".latency tbody tr").first
+        row.locator("td").first.click()
+        expect(row.locator("td").last).not_to_be_in_viewport()
+        for _ in range(12):
+            page.keyboard.press("ArrowRight")
+        expect(row.locator("td").last).to_be_in_viewport(ratio=0.9)
+        expect(row.locator("td").first).to_be_in_viewport(ratio=0.9)
+        expect(page.locator("#range")).to_have_text(zoomed)
+
+    @pytest.mark.parametrize("width", [800, 1300])
+    def test_a_double_click_zooms_even_where_the_details_open(self, opened, tmp_path, width):
+        page = opened(write_log(tmp_path / "log", training(16, 4)), None, width, 600)
+        row = int((560 - middle_of(page, 0)) // 20)  # at the foot of the window
+        left, right = painted(page, row, KERNEL)
+        page.mouse.dblclick(left + 0.6 * (right - left), middle_of(page, row), delay=50)
+        expect(page.locator("#range")).to_have_text(re.compile(r"^1\.[78]\d* µs to 2\.[78]\d* µs"))
+        rank = row - 2  # after the events of the job and of rank 0, each rank has one lane
+        expect(page.locator("#details")).to_contain_text(f"k2whererank {rank},")
+
+    @pytest.mark.parametrize("width", [500, 800])
+    def test_no_label_is_cut_in_a_narrow_window(self, opened, tmp_path, width):
+        is_cut = """(labels) => labels
+            .filter((label) => label.scrollWidth > label.clientWidth)
+            .map((label) => label.textContent)"""
+        page = opened(flapping_link(tmp_path / "log", pauses=(0.1,) * 4), None, width)
+        assert page.locator("#jumps button").evaluate_all(is_cut) == []
+        page = opened(GOLDEN / "kill_and_respawn.jsonl", None, width)
+        expect(page.locator("#labels")).to_contain_text("stream 1, attempt 1")
+        assert page.locator("#labels span").evaluate_all(is_cut) == []
+        labels, chart = (page.locator(part).bounding_box() for part in ("#labels", "#chart"))
+        assert labels["x"] + labels["width"] < chart["x"] + 1
 
     def test_a_long_explanation_shows_its_start_and_opens_whole(self, opened):
         lines = [line for n in range(30) for line in (f"round {n}", *["  a step"] * 6)]

@@ -7,14 +7,19 @@ from npu_async.events import derived, inputs
 from npu_async.events.base import Event
 from npu_async.events.log import EventLog
 
-STAGES = {
-    "detection": ("host.raised", "watchdog.timeout", "rank.died"),
-    "stop": ("device.stopped",),
-    "work-meta cleared": ("workmeta.cleared",),
-    "restart": ("device.restarted",),
-    "first good collective": ("rank.recovered",),
+STAGES = ("detection", "stop", "work-meta cleared", "restart", "first good collective")
+_STAGE_OF: dict[type[Event], str] = {
+    derived.HostRaised: "detection",
+    derived.WatchdogTimeout: "detection",
+    derived.RankDied: "detection",
+    derived.DeviceStopped: "stop",
+    derived.WorkmetaCleared: "work-meta cleared",
+    derived.DeviceRestarted: "restart",
+    inputs.Respawn: "restart",
+    inputs.ProcessStart: "restart",
+    derived.RankRecovered: "first good collective",
 }
-STAGE_OF = {name: stage for stage, names in STAGES.items() for name in names}
+_ENDED_FROM_OUTSIDE = ("lost", "replaced")
 _GENERATION = 200_000  # several times what one step of a recovery logs on the largest cluster
 _ERRORS = (
     derived.DeviceFailed | derived.CommAsyncError | derived.CommPollFailed | derived.WatchdogTimeout
@@ -28,7 +33,15 @@ class Round:
     fault: derived.FaultInjected
     number: int
     start: Event  # the fault in the first round, and then the error with which it came back
+    detected: Event | None = None  # the first sign that the job knew: an error, or a recovery call
     restarted: set[int | None] = field(default_factory=set)
+
+    def stage_of(self, event: Event) -> str | None:
+        """The stage that one of its events reaches. A launcher stops survivors by ending them."""
+        is_ended = isinstance(event, derived.RankDied) and event.reason in _ENDED_FROM_OUTSIDE
+        if is_ended and event is not self.detected:
+            return "stop"
+        return _STAGE_OF.get(type(event))
 
     def is_followed_by(self, event: Event) -> bool:
         """The next round begins when the fault gives an error to a rank that this one restarted."""
@@ -36,6 +49,13 @@ class Round:
             isinstance(event, derived.HostRaised) and event.reason == "connect-timeout"
         )
         return is_error and event.rank in self.restarted
+
+
+def _replaces_a_process(event: Event) -> bool:
+    """Whether it is the end of a process, or the start of its successor."""
+    if type(event) is inputs.ProcessStart:
+        return bool(event.attempt)
+    return type(event) is derived.RankDied or type(event) is inputs.Respawn
 
 
 class Rounds:
@@ -46,19 +66,38 @@ class Rounds:
         # By `seq`. The older half is forgotten in one go.
         self._rounds: dict[int | None, Round] = {}
         self._older_rounds: dict[int | None, Round] = {}
+        # By rank, from when a round reaches it until its next good collective; the newest is last.
+        self._outages: dict[int | None, Round] = {}
 
     def place(self, event: Event) -> Round | None:
         """The round of each event in turn, or None if no fault led to it."""
+        if type(event) is derived.WorkEnded and event.state == "completed":
+            self._outages.pop(event.rank, None)
         if isinstance(event, derived.FaultInjected):
             found = self._begin(Round(event, 1, event))
         elif inherited := self._rounds.get(event.cause) or self._older_rounds.get(event.cause):
             found = self._follow(event, inherited)
+        elif self._outages and _replaces_a_process(event):
+            # A launcher replaces the survivors too, and logs no cause for that.
+            found = next(reversed(self._outages.values()))
         else:
             return None
+        self._note(found, event)
         if len(self._rounds) >= _GENERATION:
             self._older_rounds, self._rounds = self._rounds, {}
         self._rounds[event.seq] = found
         return found
+
+    def _note(self, of: Round, event: Event) -> None:
+        stage = _STAGE_OF.get(type(event))
+        if of.detected is None and (stage or isinstance(event, inputs.RecoveryCall)):
+            of.detected = event
+        if stage == "restart":
+            of.restarted.add(event.rank)
+        # A fault alone is no outage, since it may be silent.
+        if not event._routine and event is not of.fault and stage != "first good collective":
+            self._outages.pop(event.rank, None)
+            self._outages[event.rank] = of
 
     def _begin(self, new: Round) -> Round:
         self._latest.pop(new.fault.seq, None)
@@ -74,8 +113,6 @@ class Rounds:
         if isinstance(event, inputs.StopDevice) and event.rank in inherited.restarted:
             # A rank that has seen nothing of the new error names its last restart as the cause.
             return next(reversed(self._latest.values()))
-        if isinstance(event, derived.DeviceRestarted | inputs.Respawn):
-            inherited.restarted.add(event.rank)
         return inherited
 
 
@@ -95,11 +132,11 @@ def recovery_latencies(log: EventLog) -> list[Latency]:
     for event in log:
         if found := rounds.place(event):
             stages = reached.setdefault(found, {})
-            if stage := STAGE_OF.get(event.event):
+            if stage := found.stage_of(event):
                 stages.setdefault(stage, []).append(event)
     return [
-        _latency(each, stage, stages[stage][:1] if stage == "detection" else stages[stage])
-        for each, stages in reached.items()
+        _latency(of, stage, stages[stage][:1] if stage == "detection" else stages[stage])
+        for of, stages in reached.items()
         for stage in STAGES
         if stage in stages
     ]

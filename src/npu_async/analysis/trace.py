@@ -9,7 +9,7 @@ from typing import Any, TextIO
 import msgspec
 
 from npu_async.analysis.report.survey import Survey
-from npu_async.analysis.report.tracks import Item, Lane, Tracks
+from npu_async.analysis.report.tracks import Item, Lane
 from npu_async.settings.limits import MAX_PROCESS_IDS, MICROSECOND
 
 _JOB_PID = MAX_PROCESS_IDS + 1  # a rank's is its number plus 1: Perfetto reserves 0
@@ -34,7 +34,7 @@ def write_trace(log: Path, file: TextIO) -> TraceSummary:
     slices = 0
     file.write('{"traceEvents":[')
     separator = "\n"
-    for item in Tracks(survey.effects, survey.blamed).all_of(survey.again(), survey.end_ns):
+    for item in survey.tracks().all_of(survey.again(), survey.end_ns):
         slices += 1
         for record in converter.records(item):
             file.write(separator + msgspec.json.encode(record).decode())
@@ -73,7 +73,8 @@ class _Converter:
         # Thread ids are global, and one that equalled a pid would be taken for its main thread.
         place = {"pid": pid, "tid": self._tids.setdefault(key, _JOB_PID + 1 + len(self._tids))}
         if is_new:
-            name = ("state" if is_state else item.lane.title()) + " (more)" * bool(overflow)
+            title = "state" if is_state else item.lane.title()
+            name = f"{title} (more)" if overflow else title
             yield {"ph": "M", "name": "thread_name", **place, "args": {"name": name}}
         at = {**place, "ts": _microseconds(item.start_ns)}
         name = item.name if item.state == "completed" else f"{item.name} ({item.state})"

@@ -43,6 +43,7 @@ const STYLE_OF = new Map(
 );
 
 function styleOf(kind, name, fields) {
+  if (kind === "mark" && name === "process.start" && fields.attempt > 0) return STYLES.restart;
   if (kind === "mark" || kind === "state") return STYLE_OF.get(name) ?? STYLES.note;
   return (fields.state ?? "completed") === "completed" ? STYLES[kind] : STYLES.broken;
 }
@@ -257,6 +258,6 @@ function itemsAt(x, y) {
 
 function neighboursOf(item) {
   const x = toX(item.from);
-  const isNear = (each) => toX(each.from) - 7 <= x && x <= toX(each.to) + 7;
-  return items.filter((each) => each.lane === item.lane && isNear(each)).reverse();
+  const isNear = (other) => toX(other.from) - 7 <= x && x <= toX(other.to) + 7;
+  return items.filter((other) => other.lane === item.lane && isNear(other)).reverse();
 }

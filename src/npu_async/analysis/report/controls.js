@@ -51,7 +51,7 @@ function rescale() {
 
 // In a narrow window the details lie over the foot of the timeline.
 function scrollToLane(item) {
-  const [panel, plot] = [byId("details"), chart].map((each) => each.getBoundingClientRect());
+  const [panel, plot] = [byId("details"), chart].map((box) => box.getBoundingClientRect());
   const isBelow = panel.left < plot.right;
   const [top, bottom] = [byId("top").offsetHeight, innerHeight - (isBelow ? panel.height : 0)];
   const y = plot.top + middleOf(item);
@@ -116,7 +116,6 @@ function fillJumps() {
     if (beginsRound(mark) || !rows.lastChild) rows.append(element("div"));
     rows.lastChild.append(buttonFor(mark, jumpTo));
   }
-  rows.classList.toggle("many", rows.children.length > 3);
 }
 
 let drag = null;
@@ -132,14 +131,34 @@ chart.addEventListener("pointermove", (event) => {
   drag.hasMoved ||= Math.abs(event.clientX - drag.x) > 3;
   if (drag.hasMoved) show(drag.from - ((event.clientX - drag.x) * span) / view.width, span);
 });
-chart.addEventListener("pointerup", (event) => {
-  const [hit] = drag && !drag.hasMoved ? itemsAt(event.offsetX, event.offsetY) : [];
+let hasDragged = false;
+chart.addEventListener("pointerup", () => {
+  hasDragged = drag?.hasMoved ?? false;
   drag = null;
+});
+chart.addEventListener("click", (event) => {
+  const [hit] = hasDragged ? [] : itemsAt(event.offsetX, event.offsetY);
   if (hit) select(hit);
 });
 chart.addEventListener("pointercancel", () => (drag = null));
 chart.addEventListener("pointerleave", () => showTooltip([]));
-chart.addEventListener("dblclick", (event) => zoom(4, fromX(event.offsetX)));
+
+// The first click of a double click selects, which may open the details or scroll the page under
+// the pointer. So the rest of it is caught wherever it lands, and only zooms.
+let firstClick = null; // its position on the axis, or null if it was not on the chart
+function followClicks(event) {
+  if (event.type === "mousedown" && event.detail === 1) {
+    firstClick = event.target === chart ? fromX(event.offsetX) : null;
+  }
+  if (event.detail < 2 || firstClick === null) return;
+  event.preventDefault();
+  event.stopPropagation();
+  if (event.type === "dblclick") zoom(4, firstClick);
+}
+for (const type of ["mousedown", "click", "dblclick"]) {
+  addEventListener(type, followClicks, { capture: true });
+}
+
 chart.addEventListener(
   "wheel",
   (event) => {

@@ -7,7 +7,10 @@ const FIELD_TITLES = new Map([
   ["called_ns", "called at"],
   ["waited_for", "waited for seq"],
   ["last_ns", "the last at"],
+  ["after_source", "after the op at"],
 ]);
+const LINE_FIELDS = ["source", "after_source"];
+const LONG_VALUE = 30; // characters; a longer one gets the panel's whole width
 
 function element(tag, text = "") {
   const made = document.createElement(tag);
@@ -23,7 +26,6 @@ function summaryOf(item) {
 
 function buttonFor(item, action) {
   const button = element("button", summaryOf(item));
-  button.title = button.textContent;
   button.style.borderLeftColor = item.style.color;
   button.addEventListener("click", () => action(item));
   return button;
@@ -32,12 +34,18 @@ function buttonFor(item, action) {
 function fieldList(item) {
   const rows = [["where", `${item.lane.owner}, ${item.lane.title}`], ["at", formatTime(item.start, 1)]];
   if (item.end > item.start) rows.push(["lasted", formatTime(item.end - item.start, 1)]);
-  for (const [key, value] of Object.entries(item.fields)) {
+  const fields = Object.entries(item.fields);
+  // The program's line comes first, since an error's text can fill the panel.
+  fields.sort(([a], [b]) => LINE_FIELDS.includes(b) - LINE_FIELDS.includes(a));
+  for (const [key, value] of fields) {
     const isTime = key.endsWith("_ns") && typeof value === "number";
     rows.push([FIELD_TITLES.get(key) ?? key, isTime ? formatTime(value, 1) : String(value)]);
   }
   const list = element("dl");
-  for (const [key, value] of rows) list.append(element("dt", key), element("dd", value));
+  for (const [key, value] of rows) {
+    list.append(element("dt", key), element("dd", value));
+    list.lastChild.classList.toggle("long", value.length > LONG_VALUE);
+  }
   return list;
 }
 
@@ -54,7 +62,7 @@ function showDetails(item, neighbours, go, close) {
     const more = listed.length - MAX_LISTED;
     return [
       element("h3", title),
-      ...listed.slice(0, MAX_LISTED).map((each) => buttonFor(each, go)),
+      ...listed.slice(0, MAX_LISTED).map((other) => buttonFor(other, go)),
       ...(more > 0 ? [element("p", `and ${more} more`)] : []),
     ];
   };
@@ -68,8 +76,8 @@ function showDetails(item, neighbours, go, close) {
     element("h3", item.name),
     fieldList(item),
     ...section("Caused by", causesOf(item)),
-    ...section("Led to", items.filter((each) => each.cause === item).reverse()),
-    ...section("Also here", neighbours.filter((each) => each !== item)),
+    ...section("Led to", items.filter((other) => other.cause === item).reverse()),
+    ...section("Also here", neighbours.filter((other) => other !== item)),
   );
 }
 
@@ -82,6 +90,7 @@ function showTooltip(hits, x, y) {
     summaryOf(hits[0]),
     end > start && `lasted ${formatTime(end - start)}`,
     fields.source,
+    fields.after_source && `after the op at ${fields.after_source}`,
     (fields.text ?? fields.error)?.split("\n")[0],
     hits.length > 1 && `and ${hits.length - 1} more here`,
   ];
@@ -95,11 +104,14 @@ function fillLabels() {
     const isFirst = lane.owner !== data.lanes[row - 1]?.owner;
     const label = element("div");
     label.classList.toggle("first", isFirst);
-    label.title = `${lane.owner}, ${lane.title}`;
+    label.classList.toggle("culprit", lane.isCulprit);
+    label.title = `${lane.owner}${lane.isCulprit ? " (a culprit)" : ""}, ${lane.title}`;
     label.append(element("b", isFirst ? lane.owner : ""), element("span", lane.title));
     byId("labels").append(label);
   });
-  for (const style of Object.values(STYLES).reverse().filter((each) => each.legend)) {
+  // The labels take the room that they need, since cut ones would read alike.
+  byId("timeline").style.setProperty("--gutter", `${byId("labels").offsetWidth}px`);
+  for (const style of Object.values(STYLES).reverse().filter(({ legend }) => legend)) {
     const [entry, sample] = [element("span"), element("b", style.glyph ?? "██")];
     sample.style.color = style.color;
     entry.append(sample, style.legend);

@@ -13,8 +13,8 @@ function following(sorted, direction) {
   const here = anchor();
   const index = sorted.indexOf(here);
   if (index >= 0) return sorted[index + direction];
-  if (direction > 0) return sorted.find((each) => (here ? compare(each, here) > 0 : each.to >= view.from));
-  return sorted.findLast((each) => (here ? compare(each, here) < 0 : each.from <= view.to));
+  if (direction > 0) return sorted.find((item) => (here ? compare(item, here) > 0 : item.to >= view.from));
+  return sorted.findLast((item) => (here ? compare(item, here) < 0 : item.from <= view.to));
 }
 
 function jump(direction) {
@@ -32,7 +32,7 @@ function stepAlongLane(direction) {
 function changeLane(direction) {
   const from = view.selected?.lane.row ?? (direction > 0 ? -1 : rows.length);
   const ahead = direction > 0 ? rows.slice(from + 1) : rows.slice(0, from).reverse();
-  const row = ahead.find((each) => each.some(isInView)) ?? ahead.find((each) => each.length);
+  const row = ahead.find((lane) => lane.some(isInView)) ?? ahead.find((lane) => lane.length);
   if (!row) return;
   const position = anchor() ? Math.max(anchor().from, view.from) : (view.from + view.to) / 2;
   const distance = (item) => Math.max(item.from - position, position - item.to, 0);
@@ -55,11 +55,16 @@ const ACTIONS = [
   [null, ["Escape"], deselect],
 ];
 for (const [id, , action] of ACTIONS) if (id) byId(id).addEventListener("click", action);
+
+// The arrow keys keep their usual work: scrolling the page, or the table that has the focus.
+function isForScrolling({ key, target }) {
+  if (key === "ArrowUp" || key === "ArrowDown") return target !== chart;
+  return (key === "ArrowLeft" || key === "ArrowRight") && target.matches(".scroll");
+}
+
 addEventListener("keydown", (event) => {
   const found = ACTIONS.find(([, keys]) => keys.includes(event.key));
-  if (!found || event.ctrlKey || event.metaKey || event.altKey) return;
-  const scrollsThePage = ["ArrowUp", "ArrowDown"].includes(event.key) && event.target !== chart;
-  if (scrollsThePage) return;
+  if (!found || event.ctrlKey || event.metaKey || event.altKey || isForScrolling(event)) return;
   event.preventDefault();
   found[2]();
 });

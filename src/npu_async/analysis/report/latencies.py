@@ -4,18 +4,20 @@ import itertools
 import math
 from collections import Counter, defaultdict
 
-from npu_async.analysis.latency import STAGE_OF, Round, Rounds
+from npu_async.analysis.latency import Round, Rounds
 from npu_async.events.base import Event
 from npu_async.events.derived import KernelEnded, WorkEnded
 
 MAX_ROUNDS = 100
 _DIGITS = 4
+_MILLISECOND_PLACES = -6  # as `round` counts them, for nanoseconds
 
 
 class Histogram:
     """Rounds to four significant digits, but for the least and the greatest value."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_milliseconds: bool = False) -> None:
+        self._keeps_milliseconds = keeps_milliseconds
         self.count = 0
         self.least = self.greatest = 0
         self._buckets: Counter[int] = Counter()
@@ -26,7 +28,10 @@ class Histogram:
         if value > self.greatest or not self.count:
             self.greatest = value
         self.count += 1
-        self._buckets[round(value, _DIGITS - len(str(abs(value))))] += 1
+        places = _DIGITS - len(str(abs(value)))
+        if self._keeps_milliseconds:
+            places = max(places, _MILLISECOND_PLACES)
+        self._buckets[round(value, places)] += 1
 
     def percentile(self, percent: int) -> int:
         """By nearest rank."""
@@ -38,9 +43,9 @@ class Histogram:
 
 
 class Clocks:
-    def __init__(self) -> None:
-        self.emulated = Histogram()
-        self.measured = Histogram()
+    def __init__(self, keeps_milliseconds: bool = False) -> None:
+        self.emulated = Histogram(keeps_milliseconds)
+        self.measured = Histogram(keeps_milliseconds)
 
     def add(self, emulated_ns: int, measured_ns: int | None) -> None:
         self.emulated.add(emulated_ns)
@@ -48,10 +53,29 @@ class Clocks:
             self.measured.add(measured_ns)
 
 
+class Stage(Clocks):
+    """The ranks that reached one stage of a round, and when.
+
+    It keeps milliseconds, since a recovery may have to wait for a peer's 1,836 s timeout.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(keeps_milliseconds=True)
+        self.ranks: set[int] = set()
+
+    def reach(self, event: Event, since: Event) -> None:
+        is_timed = min(event.wall_ns, since.wall_ns) >= 0
+        self.add(event.t_ns - since.t_ns, event.wall_ns - since.wall_ns if is_timed else None)
+        if event.rank is not None:
+            self.ranks.add(event.rank)
+
+
 class Latencies:
+    """Times a round's detection from its start, and its later stages from the first detection."""
+
     def __init__(self) -> None:
         self.since_cause: defaultdict[str, Clocks] = defaultdict(Clocks)
-        self.rounds: dict[Round, defaultdict[str, Clocks]] = {}
+        self.rounds: dict[Round, defaultdict[str, Stage]] = {}
         self.rounds_left_out = 0
         self.later_rounds: dict[int, int] = {}  # their numbers, by the `seq` that begins each
         self._rounds = Rounds()
@@ -66,18 +90,14 @@ class Latencies:
         if found := self._rounds.place(event):
             if found.start is event:
                 self._begin(found)
-            if found in self.rounds and (stage := STAGE_OF.get(event.event)):
-                self._reach(found, stage, event)
+            if found in self.rounds and found.detected and (stage := found.stage_of(event)):
+                since = found.start if stage == "detection" else found.detected
+                self.rounds[found][stage].reach(event, since)
 
     def _begin(self, new: Round) -> None:
         if new.number > 1:
             self.later_rounds[new.start.seq] = new.number
         if len(self.rounds) < MAX_ROUNDS:
-            self.rounds[new] = defaultdict(Clocks)
+            self.rounds[new] = defaultdict(Stage)
         else:
             self.rounds_left_out += 1
-
-    def _reach(self, of: Round, stage: str, event: Event) -> None:
-        is_timed = min(event.wall_ns, of.start.wall_ns) >= 0
-        measured = event.wall_ns - of.start.wall_ns if is_timed else None
-        self.rounds[of][stage].add(event.t_ns - of.start.t_ns, measured)

@@ -63,7 +63,7 @@ def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSumma
         omissions=_omissions(survey, timeline),
         folded=_folded(timeline),
         latencies=latency_tables(latencies),
-        data=_data(survey, timeline),
+        data=_data(survey, timeline, set(explanation.culprits)),
     )
     file.write(page)
     folded = len(timeline.folded)
@@ -128,7 +128,9 @@ def _facts(survey: Survey) -> str:
         _counted(survey.events, "event"),
         f"{duration(survey.end_ns)} of emulated time",
     ]
-    return " · ".join(facts + ["the log stops before the run's end"] * (not survey.is_whole))
+    if not survey.is_whole:
+        facts.append("the log stops before the run's end")
+    return " · ".join(facts)
 
 
 def _omissions(survey: Survey, timeline: Timeline) -> str:
@@ -156,18 +158,26 @@ def _folded(timeline: Timeline) -> str:
     )
 
 
-def _data(survey: Survey, timeline: Timeline) -> str:
+def _data(survey: Survey, timeline: Timeline, culprits: set[int]) -> str:
+    """The lanes and items as JSON. Culprits come first, so that they are on the first screen."""
+
     def owner(lane: Lane) -> str:
         if lane == FOLDED:
             return f"{len(timeline.folded):,} more"
         return "job" if lane.rank is None else f"rank {lane.rank}"
 
     def order(lane: Lane) -> tuple[int, ...]:
-        rank = -1 if lane.rank is None else lane.rank
-        return lane == FOLDED, rank, lane.stream is not None, *lane[1:3], lane.stream or 0
+        section = lane == FOLDED, lane.rank is not None, lane.rank not in culprits
+        within_rank = lane.stream is not None, lane.attempt, lane.device, lane.stream or 0
+        return *section, lane.rank or 0, *within_rank
 
     lanes = [
-        {"id": timeline.lanes[lane], "owner": owner(lane), "title": lane.title()}
+        {
+            "id": timeline.lanes[lane],
+            "owner": owner(lane),
+            "title": lane.title(),
+            "isCulprit": lane.rank in culprits,
+        }
         for lane in sorted(timeline.lanes, key=order)
     ]
     items = ",\n".join(timeline.rows)

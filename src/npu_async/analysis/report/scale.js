@@ -4,8 +4,9 @@ const UNITS = [["s", 1e9], ["ms", 1e6], ["µs", 1e3], ["ns", 1]];
 const MAX_SQUEEZED = 200;
 const LONG_IDLE = 1e9;
 
-// `step` is the smallest difference that has to show; by default, four digits do.
-function formatTime(ns, step = Math.abs(ns) / 1000) {
+// `step` is the smallest difference that has to show; by default, four digits do, but at least
+// milliseconds, so that the times after a hang differ.
+function formatTime(ns, step = Math.min(Math.abs(ns) / 1000, 1e6)) {
   if (ns === 0) return "0";
   const [unit, size] = UNITS.find(([, size]) => Math.abs(ns) >= size) ?? UNITS.at(-1);
   const digits = Math.max(0, Math.ceil(Math.log10(size / Math.max(step, 1)) - 1e-9));
@@ -31,8 +32,8 @@ function longWaits(times, kernels) {
   const gaps = times.slice(1).map((end, i) => ({ start: times[i], end, length: end - times[i] }));
   gaps.sort((a, b) => b.length - a.length);
   const total = times.at(-1) - times[0];
-  const slow = kernels.filter((each) => each.end - each.start >= LONG_IDLE);
-  const isIdle = (gap) => !slow.some((each) => each.start <= gap.start && gap.end <= each.end);
+  const slow = kernels.filter((kernel) => kernel.end - kernel.start >= LONG_IDLE);
+  const isIdle = (gap) => !slow.some(({ start, end }) => start <= gap.start && gap.end <= end);
   const idle = gaps.filter((gap) => gap.length >= LONG_IDLE && isIdle(gap));
   const dwarfing = gaps.slice(0, countDwarfing(gaps, total));
   const waits = [...new Set([...dwarfing, ...(idle.length <= MAX_SQUEEZED ? idle : [])])];
@@ -62,13 +63,13 @@ class Scale {
   }
 
   position(time) {
-    const piece = this.pieces.findLast((each) => each.start <= time) ?? this.pieces[0];
+    const piece = this.pieces.findLast(({ start }) => start <= time) ?? this.pieces[0];
     return piece.at + ((time - piece.start) * piece.size) / (piece.end - piece.start);
   }
 
   time(position) {
     const inside = Math.min(Math.max(position, 0), this.length);
-    const piece = this.pieces.findLast((each) => each.at <= inside);
+    const piece = this.pieces.findLast(({ at }) => at <= inside);
     return piece.start + ((inside - piece.at) * (piece.end - piece.start)) / piece.size;
   }
 }

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from npu_async.analysis.report.blame import Blame
+from npu_async.analysis.report.error_lines import ErrorLines
+from npu_async.analysis.report.tracks import Tracks
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event, RunStart
 from npu_async.events.reader import LogReader
@@ -38,6 +40,7 @@ class Survey:
         self.effects: Counter[int] = Counter()  # how many arrows leave each `seq`
         self.arrows = 0  # including those past the limit
         self.blamed: dict[int, int] = {}  # by `seq`: where its arrow starts, if not at its cause
+        self.error_lines = ErrorLines()
         self._kinds: set[type[Event]] = set()
         self._blame = Blame()
         reader = LogReader(path)
@@ -56,12 +59,17 @@ class Survey:
         """The `seq` at which the arrow to this event starts, if it has one."""
         return self.blamed.get(event.seq, event.cause if _has_arrow(event) else None)
 
+    def tracks(self) -> Tracks:
+        """What turns the events of the second pass into items."""
+        return Tracks(self.effects, self.blamed, self.error_lines.by_seq)
+
     def _note(self, event: Event) -> None:
         self.end_ns = max(self.end_ns, event.t_ns)
         if event.rank is not None:
             self.ops[event.rank] += isinstance(event, _OPS)
         if (act := self._blame.see(event)) and len(self.blamed) < MAX_ARROWS:
             self.blamed[event.seq] = act.seq
+        self.error_lines.see(event)
         if not event._routine:
             self._note_rare(event)
         self.events += 1

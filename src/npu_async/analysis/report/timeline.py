@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from npu_async.analysis.explain.result import first_words
 from npu_async.analysis.report.survey import Survey
-from npu_async.analysis.report.tracks import EXITS, Item, Lane, Tracks, clip
+from npu_async.analysis.report.tracks import EXITS, Item, Lane, clip
 from npu_async.events.base import Event
 from npu_async.events.derived import FaultInjected, WorkEnded
 
@@ -81,7 +81,7 @@ class Timeline:
         self.left_out = 0
         self._survey = survey
         self._later_rounds = later_rounds
-        self._tracks = Tracks(survey.effects, survey.blamed)
+        self._tracks = survey.tracks()
         self._spent: Counter[str] = Counter()
         self._runs: dict[
             Lane, tuple[Item, int]

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from npu_async.analysis.report.error_lines import Line
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event
 
 _MAX_TEXT = 600
 _MAX_PENDING = 200_000
+_UNKNOWN_STREAM = -1  # a communicator's, until one of its collectives has started
 _PLACED = frozenset(("event", "t_ns", "rank", "wall_ns"))  # the item's place says these already
 EXITS = inputs.ProgramEnd, inputs.ProcessExit
 _EXITED = "process exited"
@@ -36,7 +38,8 @@ class Lane(NamedTuple):
         if self.stream is None:
             return "events"
         attempt = f", attempt {self.attempt}" if self.attempt else ""
-        return clip(f"npu:{self.device} stream {self.stream}{attempt}")
+        stream = "collectives" if self.stream == _UNKNOWN_STREAM else f"stream {self.stream}"
+        return clip(f"npu:{self.device} {stream}{attempt}")
 
 
 class Item(msgspec.Struct, gc=False):
@@ -63,6 +66,8 @@ class _Call(NamedTuple):
     name: str
     source: str | None
     duration_ns: int | None  # None for a collective
+    group: str | None = None
+    peers: tuple[int, ...] = ()
     started: derived.WorkStarted | None = None
 
 
@@ -91,12 +96,23 @@ def _stream(event: Event) -> Lane:
     return Lane(event.rank, event.attempt or 0, event.device or 0, event.stream)
 
 
+def _communicator(call: _Call) -> object:
+    """Equal for the collectives that share a stream. Messages have one for each peer."""
+    return call.lane.rank, call.lane.attempt, call.lane.device, call.group, call.peers
+
+
 class Tracks:
     """An item comes out when it has ended. The spans of one stream never overlap."""
 
-    def __init__(self, causes: Container[int], blamed: Mapping[int, int]) -> None:
+    def __init__(
+        self, causes: Container[int], blamed: Mapping[int, int], error_lines: Mapping[int, Line]
+    ) -> None:
         self._causes = causes  # a healthy event is marked too if an arrow leaves it
         self._blamed = blamed
+        self._error_lines = error_lines
+        self._comm_lanes: dict[object, Lane] = {}
+        self._struck_at: dict[int | None, int] = {}  # by the `seq` of the call that a fault rode on
+        self._refused: set[int | None] = set()  # the `seq` of each call that raised by itself
         self._pending: dict[tuple[int | None, int | None, int], _Call] = {}
         self._free_at: dict[Lane, int] = {}
         self._last_call: dict[Lane, int] = {}
@@ -112,7 +128,8 @@ class Tracks:
         elif isinstance(event, derived.WorkStarted):
             key = event.rank, event.attempt, event.op
             if call := self._pending.get(key):
-                self._pending[key] = call._replace(lane=_stream(event), started=event)
+                lane = self._comm_lanes[_communicator(call)] = _stream(event)
+                self._pending[key] = call._replace(lane=lane, started=event)
         elif isinstance(event, derived.KernelEnded | derived.WorkEnded):
             yield self._ended(event)
         elif isinstance(event, inputs.Launches):
@@ -120,6 +137,11 @@ class Tracks:
             name = clip(f"{event.count} op{'' if event.count == 1 else 's'}")
             t_ns = event.t_ns
             yield Item(_stream(event), "kernel", name, t_ns, t_ns, fields, ops=event.count)
+        elif isinstance(event, derived.FaultInjected):
+            self._struck_at[event.cause] = event.t_ns
+        elif isinstance(event, derived.HostRaised):
+            if len(self._refused) < _MAX_PENDING:
+                self._refused.add(event.cause)
         elif type(event) in _STATES:
             if isinstance(event, inputs.ProcessStart) and event.was is not None:
                 self._rename(event.was, event)
@@ -134,16 +156,19 @@ class Tracks:
         item = Item.of(event)
         if event.seq in self._blamed:
             item.fields["waited_for"] = self._blamed[event.seq]
+        if line := self._error_lines.get(event.seq):
+            item.fields |= _fields(line.as_field())
         return item
 
     def finish(self, end_ns: int) -> Iterator[Item]:
         """What was still going on when the log ended."""
         for (rank, attempt, op), call in self._pending.items():
             until = self._died_at.get((rank, attempt), end_ns)
+            lane = self._lane_of(call)
             # A call that its argument checks refused has no end either, but later ones overtake it.
-            is_next = call.duration_ns is not None and call.seq > self._last_call.get(call.lane, -1)
-            if (call.started or is_next) and self._free_at.get(call.lane, -1) < until:
-                yield self._span(call, call.lane, "unfinished", until, {"op": op})
+            is_next = call.seq > self._last_call.get(lane, -1) and call.seq not in self._refused
+            if (call.started or is_next) and self._free_at.get(lane, -1) < until:
+                yield self._span(call, lane, "unfinished", until, {"op": op})
         for rank in list(self._states):
             yield from self._change_state(rank, None, end_ns)
 
@@ -154,11 +179,19 @@ class Tracks:
 
     def _issue(self, call: inputs.Launch | inputs.Collective) -> None:
         if len(self._pending) < _MAX_PENDING:
-            duration = call.duration_ns if isinstance(call, inputs.Launch) else None
-            source = getattr(call, "source", None)
-            self._pending[call.rank, call.attempt, call.op] = _Call(
-                _stream(call), call.seq, call.t_ns, clip(call.name), source, duration
-            )
+            common = _stream(call), call.seq, call.t_ns, clip(call.name), call.source
+            if isinstance(call, inputs.Launch):
+                pending = _Call(*common, call.duration_ns)
+            else:
+                pending = _Call(*common, None, call.group, call.peers)
+            self._pending[call.rank, call.attempt, call.op] = pending
+
+    def _lane_of(self, call: _Call) -> Lane:
+        """A collective is called on one stream and runs on another, which only its start names."""
+        if call.duration_ns is not None or call.started:
+            return call.lane
+        unknown = call.lane._replace(stream=_UNKNOWN_STREAM)
+        return self._comm_lanes.get(_communicator(call), unknown)
 
     def _rename(self, was: tuple[int, int], start: Event) -> None:
         self._attempts.pop(was[0], None)
@@ -171,14 +204,20 @@ class Tracks:
         if call is None:
             duration = 0 if isinstance(end, derived.KernelEnded) else None
             call = _Call(lane, -1, end.t_ns, clip(f"op {end.op}"), None, duration)
+        elif call.duration_ns is None and end.stream is None and end.t_ns > call.t_ns:
+            # It waited without reaching a stream, as the first one does while it connects.
+            lane = call.lane._replace(stream=_UNKNOWN_STREAM)
         fields = {"op": end.op, "group": end.group, "seq": end.seq}
         if end.state != "completed":
             fields["cause"] = end.cause
         return self._span(call, lane, clip(end.state), end.t_ns, fields)
 
     def _span(self, call: _Call, lane: Lane, state: str, end_ns: int, more: dict[str, Any]) -> Item:
-        if call.duration_ns is None:
-            start_ns = call.started.t_ns if call.started else end_ns
+        if call.started:
+            start_ns = call.started.t_ns
+        elif call.duration_ns is None:
+            # A fault strikes a collective as its stream reaches it, and a hang keeps it there.
+            start_ns = self._struck_at.get(call.seq, call.t_ns)
         elif state == "completed":
             start_ns = end_ns - call.duration_ns  # a kernel's start is not logged
         else:
@@ -189,6 +228,8 @@ class Tracks:
         fields = {"state": state, "source": call.source, "called_ns": call.t_ns, **more}
         if call.started:
             fields |= {"group": call.started.group, "work_seq": call.started.work_seq}
+        elif call.duration_ns is None and state != "completed":
+            fields |= {"group": call.group, "started": "never"}
         kind = "work" if call.duration_ns is None else "kernel"
         return Item(lane, kind, call.name, start_ns, end_ns, _fields(fields), state)
 
