@@ -1,5 +1,6 @@
 """Reported faults that come from the device's rules. Nothing is caught; `fixed` is the twin."""
 
+import math
 import os
 import sys
 
@@ -94,7 +95,7 @@ def freed_too_early(fixed):
     del tensor
     kept = torch.full((4,), 7.0, device="npu")  # freed_too_early
     torch.npu.synchronize()
-    assert (doubled.tolist(), kept.tolist()) == ([2 if fixed else 14] * 4, [7] * 4)
+    assert (doubled.tolist(), kept.tolist()) == ([2] * 4, [7] * 4)
 
 
 def missing_wait(fixed):
@@ -104,7 +105,8 @@ def missing_wait(fixed):
         tensor.mul_(2)  # missing_wait
     if fixed:
         torch.npu.current_stream().wait_stream(side)
-    assert tensor.tolist() == [2 if fixed else 1] * 4  # missing_wait
+    values = tensor.tolist()  # missing_wait
+    assert values == [2] * 4 if fixed else all(map(math.isnan, values))
 
 
 def read_through_numpy(fixed):

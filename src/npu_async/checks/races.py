@@ -1,28 +1,26 @@
-"""Finds accesses to the same memory that nothing orders, from a log's calls.
+"""Says which two accesses to the same memory are a race, and collects the races of a log.
 
-Each stream, each communicator and the host has a vector clock: how many of each stream's ops are
-sure to be over before its next one.
+A script's process finds its own races and logs them. Those of the async API, and of a script in a
+log of an earlier release, are found here, from the logged accesses.
 """
 
-import itertools
-import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
+from npu_async.checks.order import HOST, Lane, Order, Place, lane_of
 from npu_async.checks.overlap import overlap
-from npu_async.events import derived, inputs
+from npu_async.events import inputs
 from npu_async.events.base import Event, Span
-from npu_async.settings.environment import read_settings
+from npu_async.events.inputs import RaceFound, RacingAccess
+from npu_async.settings.environment import Settings, read_settings
 
-_HOST = "the host"
+MAX_RACES = 100
 _MAX_USES = 256  # that are kept of one block
-_MAX_RACES = 100
 _BLOCK_STEP = 512
-Clock = dict[Hashable, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,236 +31,194 @@ class Race:
     sources: tuple[str | None, str | None]
 
 
-class _Place(NamedTuple):
-    """An op's place in the order."""
+class Use(NamedTuple):
+    """One op's access to one span."""
 
-    lane: Hashable
-    title: str
-    clock: Clock
-    number: float = math.inf  # in the order of issue
-
-    def is_before(self, other: "_Place") -> bool:
-        return self.lane is not _HOST and self.clock[self.lane] <= other.clock.get(self.lane, 0)
-
-
-class _Use(NamedTuple):
-    place: _Place
-    span: Span
-    writes: bool
     name: str
     source: str | None
+    lane: Lane
+    span: Span
+    writes: bool
     was_freed: bool = False  # its block has since gone to another tensor
+    op: int | None = None  # the launch or the collective, if it is known
+
+
+def race_between(first: Use, second: Use, order: Order) -> RaceFound | None:
+    """Judge two uses of a block that nothing orders."""
+    if not (first.writes or second.writes) or not overlap(first.span, second.span):
+        return None
+    accesses = _racing_access(first, order), _racing_access(second, order)
+    return RaceFound(*accesses, is_pinned=first.span.block < 0, was_freed=first.was_freed)
+
+
+def _racing_access(use: Use, order: Order) -> RacingAccess:
+    stream = use.lane[1] if use.lane[1] >= 0 else None
+    return RacingAccess(use.name, use.writes, use.source, stream, order.groups.get(use.lane))
 
 
 class _Block(NamedTuple):
-    lane: Hashable  # the stream that it was allocated on
+    lane: Lane  # the stream that it was allocated on
     size: int
-    recorded: set[Hashable]  # the streams that `record_stream` has named
+    recorded: set[Lane]  # the streams that `record_stream` has named
 
 
-def _join(clock: Clock, other: Clock) -> None:
-    for lane, count in other.items():
-        if count > clock.get(lane, 0):
-            clock[lane] = count
+class _Freed(NamedTuple):
+    tick: int
+    uses: list[tuple[Place, Use]]  # those that its stream's next tensor may race with
 
 
-class _Process:
-    def __init__(self) -> None:
-        self.host: Clock = {}
-        self.lanes: defaultdict[Hashable, Clock] = defaultdict(dict)
-        self.ops: dict[int, _Place] = {}
-        self.barriers: set[int] = set()
-        self.uses: defaultdict[int, list[_Use]] = defaultdict(list)  # by block
-        self.blocks: dict[int, _Block] = {}
-        self.freed: dict[tuple[Hashable, int], list[_Use]] = {}  # by stream and size
-        self.asked: Clock = {}  # what the latest query was about
-        self._numbers = itertools.count()
+class AccessCheck:
+    """Finds the races among one process's accesses. `counts` may rule out a pair of uses."""
 
-    def next_on(self, lane: Hashable, title: str, *after: Clock) -> _Place:
-        clock = self.lanes[lane]
-        for other in (self.host, *after):
-            _join(clock, other)
-        clock[lane] = clock.get(lane, 0) + 1
-        return _Place(lane, title, dict(clock), next(self._numbers))
+    def __init__(
+        self, settings: Settings, counts: Callable[[Use, Use], bool] = lambda *_: True
+    ) -> None:
+        self.order = Order(settings)
+        self._counts = counts
+        self._uses: defaultdict[int, list[tuple[Place, Use]]] = defaultdict(list)  # by block
+        self._blocks: dict[int, _Block] = {}
+        self._freed: dict[tuple[Lane, int], _Freed] = {}  # by stream and size
 
-    def next_on_stream(self, call: Event, *after: Clock) -> _Place:
-        return self.next_on((call.device, call.stream or 0), f"stream {call.stream or 0}", *after)
+    def feed(self, event: Event) -> list[RaceFound]:
+        match event:
+            case inputs.Access() if not event.is_checked:
+                return self._access(event)
+            case inputs.Allocate():
+                self._allocate(event)
+            case inputs.RecordStream() if event.block in self._blocks:
+                self._blocks[event.block].recorded.add(lane_of(event))
+            case inputs.Free():
+                self._free(event)
+            case _:
+                self.order.feed(event)
+        return []
 
-    def clock_of(self, op: int) -> Clock:
-        return self.ops[op].clock if op in self.ops else {}
+    def assume_read(self, launch: inputs.Launch, span: Span) -> None:
+        """Note a read by a launch that has yet to run."""
+        if place := self.order.places.get(launch.op):
+            use = Use(launch.name, launch.source, place.lane, span, writes=False, op=launch.op)
+            self._uses[span.block].append((place, use))
 
-    def drain(self, device: int | None) -> None:
-        for lane, clock in self.lanes.items():
-            if device is None or (isinstance(lane, tuple) and lane[0] == device):
-                _join(self.host, clock)
+    def check_fill(self, call: inputs.Allocate, source: str | None) -> list[RaceFound]:
+        """Check the write that fills a new tensor, which is over when the call returns."""
+        uses = self._uses.pop(call.block, ())
+        clock = self.order.next_on(lane_of(call)).clock
+        span = Span(call.block, 0, call.nbytes, ())
+        fill = Use(call.written_by or "", source, lane_of(call), span, writes=True)
+        races = (self._judge(old, fill) for place, old in uses if not place.is_before(clock))
+        return [race for race in races if race is not None]
+
+    def _judge(self, first: Use, second: Use) -> RaceFound | None:
+        return race_between(first, second, self.order) if self._counts(first, second) else None
+
+    def _allocate(self, call: inputs.Allocate) -> None:
+        """A block of the size of one that was just freed on its stream is that very block."""
+        block = _Block(lane_of(call), -(-call.nbytes // _BLOCK_STEP), set())
+        self._blocks[call.block] = block
+        freed, launch = self._freed.get(block[:2]), self.order.places.get(call.inside or 0)
+        # On hardware a launch's results are allocated when it is issued.
+        if freed is None or (launch is not None and launch.tick < freed.tick):
+            return
+        for place, use in self._freed.pop(block[:2]).uses:
+            span = msgspec.structs.replace(use.span, block=call.block)
+            self._uses[call.block].append((place, use._replace(span=span, was_freed=True)))
+
+    def _free(self, call: inputs.Free) -> None:
+        uses, block = self._uses.pop(call.block, ()), self._blocks.pop(call.block, None)
+        if block is not None:
+            safe = {block.lane, *block.recorded, *self.order.groups}  # a work records its stream
+            unsafe = [(place, use) for place, use in uses if place.lane not in safe]
+            if unsafe:
+                self._freed[block[:2]] = _Freed(self.order.now(), unsafe)
+
+    def _access(self, call: inputs.Access) -> list[RaceFound]:
+        order = self.order
+        op = call.inside if call.op is None else call.op
+        if op in order.places:
+            place = order.places[op]
+        elif call.stream is None:
+            place = Place(HOST, order.host)
+        else:
+            place = order.next_on(lane_of(call))
+        races = []
+        for spans, writes in ((call.reads, False), (call.writes, True)):
+            for span in spans:
+                use = Use(call.name, call.source, place.lane, span, writes, op=op)
+                races += self._check(place, use)
+        if call.blocks:
+            order.advance_host(place.clock)
+        return races
+
+    def _check(self, place: Place, use: Use) -> list[RaceFound]:
+        uses, kept, races = self._uses[use.span.block], [], []
+        for old_place, old in uses:
+            is_before = old_place.is_before(place.clock)
+            if not is_before and not place.is_before(old_place.clock):
+                # What a launched function touches is known only once it has run, and so after
+                # collectives that were issued later.
+                is_earlier = place.lane != HOST and place.tick < old_place.tick
+                first, second = (use, old) if is_earlier else (old, use)
+                if race := self._judge(first, second):
+                    races.append(race)
+            is_covered = is_before and old.span == use.span and (use.writes or not old.writes)
+            is_over = is_before and old_place.is_before(self.order.host)
+            if not (is_covered or is_over):
+                kept.append((old_place, old))
+        if place.lane != HOST:  # whatever the host does is over before the next op is issued
+            uses[:] = [*kept[-_MAX_USES:], (place, use)]
+        return races
 
 
 class RaceDetector:
-    def __init__(self, env: Mapping[str, str]) -> None:
-        self._wait_blocks = read_settings(env).blocking_wait
+    """Is fed a log's events. Without `has_accesses` it only collects the races that are logged."""
+
+    def __init__(self, env: Mapping[str, str], has_accesses: bool = True) -> None:
         self.races: list[Race] = []
-        self._processes: defaultdict[object, _Process] = defaultdict(_Process)
+        self._has_accesses = has_accesses
+        settings = read_settings(env)
+        self._processes = defaultdict[object, AccessCheck](lambda: AccessCheck(settings))
         self._reported: set[object] = set()
-        self._handlers: dict[type, Callable[[_Process, Any], object]] = {
-            inputs.Access: self._access,
-            inputs.Launch: self._mark,
-            inputs.RecordEvent: self._mark,
-            inputs.ShareStorage: self._mark,
-            inputs.Collective: self._collective,
-            inputs.WaitEvent: self._wait,
-            inputs.WaitWork: self._wait_work,
-            inputs.AwaitLaunch: self._host_waits,
-            inputs.SynchronizeEvent: self._host_waits,
-            inputs.Synchronize: self._synchronize,
-            inputs.QueryEvent: self._query,
-            inputs.QueryWork: self._query,
-            inputs.QueryStream: self._query,
-            derived.HostReturned: self._answer,
-            inputs.EmptyCache: lambda process, _: process.drain(None),
-            derived.DeviceStopped: lambda process, event: process.drain(event.device),
-            inputs.Allocate: self._allocate,
-            inputs.RecordStream: self._record_stream,
-            inputs.Free: self._free,
-            inputs.ProcessStart: self._start,
-            inputs.SetEnvironment: self._set_environment,
-        }
 
     def feed(self, event: Event) -> None:
-        if handler := self._handlers.get(type(event)):
-            handler(self._processes[event.rank, event.attempt], event)
+        if type(event) is RaceFound:
+            self._report(event, event)
+        elif self._has_accesses and event.rank is not None:
+            key = event.rank, event.attempt
+            if type(event) is inputs.ProcessStart and event.was is not None:
+                self._processes[key] = self._processes[event.was]
+            for race in self._processes[key].feed(event):
+                self._report(race, event)
 
-    def _set_environment(
-        self, _: _Process, call: inputs.SetEnvironment | inputs.ProcessStart
-    ) -> None:
-        self._wait_blocks = read_settings(call.env).blocking_wait
-
-    def _start(self, process: _Process, start: inputs.ProcessStart) -> None:
-        self._set_environment(process, start)
-        if start.was is not None:
-            self._processes[start.rank, start.attempt] = self._processes[start.was]
-
-    @staticmethod
-    def _allocate(process: _Process, call: inputs.Allocate) -> None:
-        """A block of the size of one that was just freed on its stream is that very block."""
-        block = _Block((call.device, call.stream or 0), -(-call.nbytes // _BLOCK_STEP), set())
-        process.blocks[call.block] = block
-        for use in process.freed.pop(block[:2], ()):
-            span = msgspec.structs.replace(use.span, block=call.block)
-            process.uses[call.block].append(use._replace(span=span, was_freed=True))
-
-    @staticmethod
-    def _record_stream(process: _Process, call: inputs.RecordStream) -> None:
-        if block := process.blocks.get(call.block):
-            block.recorded.add((call.device, call.stream or 0))
-
-    @staticmethod
-    def _free(process: _Process, call: inputs.Free) -> None:
-        """A collective records its own stream."""
-        uses, block = process.uses.pop(call.block, ()), process.blocks.pop(call.block, None)
-        if block is not None:
-            safe = {block.lane, *block.recorded}
-            on_streams = (use for use in uses if use.place.title.startswith("stream"))
-            process.freed[block[:2]] = [use for use in on_streams if use.place.lane not in safe]
-
-    @staticmethod
-    def _mark(process: _Process, call: inputs.Launch | inputs.RecordEvent) -> None:
-        process.ops[call.op] = process.next_on_stream(call)
-
-    @staticmethod
-    def _collective(process: _Process, call: inputs.Collective) -> None:
-        peers = call.peers if call.name in ("send", "recv") else ()  # a pair has its own stream
-        lane, title = (call.device, call.group, peers), f"group {call.group}"
-        process.ops[call.op] = process.next_on(lane, title, process.next_on_stream(call).clock)
-        if call.name == "barrier":
-            process.barriers.add(call.op)
-
-    @staticmethod
-    def _wait(process: _Process, call: inputs.CallOnOp) -> None:
-        process.next_on_stream(call, process.clock_of(call.target))
-
-    def _wait_work(self, process: _Process, call: inputs.WaitWork) -> None:
-        self._wait(process, call)
-        if call.target in process.barriers:
-            process.drain(call.device)
-        elif call.host or self._wait_blocks:
-            self._host_waits(process, call)
-
-    @staticmethod
-    def _host_waits(process: _Process, call: inputs.CallOnOp) -> None:
-        _join(process.host, process.clock_of(call.target))
-
-    @staticmethod
-    def _synchronize(process: _Process, call: inputs.Synchronize) -> None:
-        if call.stream is None:
-            process.drain(call.device)
-        else:
-            _join(process.host, process.lanes[call.device, call.stream])
-
-    @staticmethod
-    def _query(process: _Process, call: inputs.Call) -> None:
-        if isinstance(call, inputs.CallOnOp):
-            process.asked = process.clock_of(call.target)
-        else:
-            process.asked = dict(process.lanes[call.device, call.stream or 0])
-
-    @staticmethod
-    def _answer(process: _Process, returned: derived.HostReturned) -> None:
-        if returned.value is True:
-            _join(process.host, process.asked)
-        process.asked = {}
-
-    def _access(self, process: _Process, call: inputs.Access) -> None:
-        op = call.inside if call.op is None else call.op
-        if op in process.ops:
-            place = process.ops[op]
-        elif call.stream is None:
-            place = _Place(_HOST, _HOST, process.host)
-        else:
-            place = process.next_on_stream(call)
-        spans = [(span, False) for span in call.reads] + [(span, True) for span in call.writes]
-        for span, writes in spans:
-            use = _Use(place, span, writes, call.name, call.source)
-            self._check(process.uses[span.block], use, process.host, call)
-        if call.blocks:
-            _join(process.host, place.clock)
-
-    def _check(self, uses: list[_Use], new: _Use, host: Clock, call: Event) -> None:
-        kept = []
-        for old in uses:
-            # What a launched function touches is known only once it has run, and so after
-            # collectives that were issued later.
-            is_before = old.place.is_before(new.place)
-            is_ordered = is_before or new.place.is_before(old.place)
-            if not is_ordered and (old.writes or new.writes) and overlap(old.span, new.span):
-                first, second = sorted((old, new), key=lambda use: use.place.number)
-                self._report(first, second, call)
-            is_covered = is_before and old.span == new.span and (new.writes or not old.writes)
-            is_over = is_before and old.place.is_before(_Place(_HOST, _HOST, host))
-            if new.place.lane is _HOST or not (is_covered or is_over):
-                kept.append(old)
-        # Whatever the host does is over before the next op is issued.
-        uses[:] = kept[-_MAX_USES:] + [new] * (new.place.lane is not _HOST)
-
-    def _report(self, first: _Use, second: _Use, call: Event) -> None:
-        key = (call.rank, first.source, second.source)
-        if key not in self._reported and len(self.races) < _MAX_RACES:
-            self._reported.add(key)
-            memory = "pinned host memory" if first.span.block < 0 else "a tensor"
-            text = f"{_doing(first)} {memory}, and {_doing(second)} it with no wait in between; "
-            sources = (first.source, second.source)
-            self.races.append(Race(call.rank or 0, call.t_ns, text + _cure(first, second), sources))
+    def _report(self, race: RaceFound, call: Event) -> None:
+        sources = race.first.source, race.second.source
+        if (call.rank, sources) not in self._reported and len(self.races) < MAX_RACES:
+            self._reported.add((call.rank, sources))
+            self.races.append(Race(call.rank or 0, call.t_ns, _text_of(race), sources))
 
 
-def _doing(use: _Use) -> str:
-    where = f" at {use.source}" if use.source else ""
-    return f"{use.name} on {use.place.title}{where} {'writes' if use.writes else 'reads'}"
+def _text_of(race: RaceFound) -> str:
+    memory = "pinned host memory" if race.is_pinned else "a tensor"
+    first, second = _doing(race.first), _doing(race.second)
+    return f"{first} {memory}, and {second} it with no wait in between; {_cure(race)}"
 
 
-def _cure(first: _Use, second: _Use) -> str:
-    if first.was_freed:
+def _where(access: RacingAccess) -> str:
+    if access.group is not None:
+        return f"group {access.group}"
+    return "the host" if access.stream is None else f"stream {access.stream}"
+
+
+def _doing(access: RacingAccess) -> str:
+    who = f"{access.name} on {_where(access)}" if access.name else _where(access)
+    line = f" at {access.source}" if access.source else ""
+    return f"{who}{line} {'writes' if access.writes else 'reads'}"
+
+
+def _cure(race: RaceFound) -> str:
+    if race.was_freed:
         return "the first tensor was freed and its memory reused, so call record_stream on it"
-    if first.place.title.startswith("group"):
+    if race.first.group is not None:
         return "call wait() on the work first"
-    if second.place.lane is _HOST:
+    if race.second.stream is None and race.second.group is None:
         return "synchronize the stream, or an event recorded after the copy"
-    return f"make the second wait for {first.place.title}, with wait_stream or wait_event"
+    return f"make the second wait for {_where(race.first)}, with wait_stream or wait_event"

@@ -5,6 +5,8 @@ The core takes them as its commands, so whatever changes its state is in the log
 
 from typing import ClassVar
 
+import msgspec
+
 from npu_async.events.base import Event, Span, TensorMeta
 
 
@@ -305,6 +307,28 @@ class Access(Call, tag="call.access"):
     writes: tuple[Span, ...]
     op: int | None = None  # the collective that makes it
     blocks: bool = False  # the host waits for it
+    is_checked: bool = False  # by its process, which logs any race itself
+
+
+class RacingAccess(msgspec.Struct, omit_defaults=True, gc=False, frozen=True):
+    """One side of a race. With no `stream` and no `group`, it is the host's."""
+
+    name: str  # empty for a write that no op made
+    writes: bool
+    source: str | None = None
+    stream: int | None = None
+    group: str | None = None
+
+
+class RaceFound(Call, tag="call.race"):
+    """Two accesses to the same bytes that nothing orders, in the order of their calls."""
+
+    _routine: ClassVar[bool] = False
+
+    first: RacingAccess
+    second: RacingAccess
+    is_pinned: bool = False  # the bytes are the host's
+    was_freed: bool = False  # the first's tensor was, and the second's has taken its memory
 
 
 class KernelStep(Call, tag="kernel.step"):
@@ -347,6 +371,7 @@ class Synchronize(Call, tag="call.synchronize"):
     reads: TensorMeta | None = None
     at_exit: bool = False  # torch_npu's exit hook, which ignores device errors
     copy: bool = False  # within a blocking copy, which has its own text for an untagged error
+    within_op: bool = False  # a script's op waits to run at once, as it may only by chance
 
 
 class MarkAllUnsafe(RecoveryCall, tag="call.mark_all_unsafe"):

@@ -49,14 +49,12 @@ def reduction_of(op: Any) -> tuple[str, Any]:
 
 
 def span_of(tensor: torch.Tensor, block: int) -> Span:
-    start = int(tensor.storage_offset()) * tensor.itemsize
-    return span_of_view(block, start, tensor.itemsize, tensor.shape, tensor.stride())
-
-
-def span_of_view(
-    block: int, start: int, itemsize: int, sizes: Sequence[int], strides: Sequence[int]
-) -> Span:
-    dimensions = [*zip(sizes, (itemsize * n for n in strides), strict=True), (itemsize, 1)]
+    itemsize, sizes = tensor.itemsize, tensor.shape
+    start = int(tensor.storage_offset()) * itemsize
+    if tensor.is_contiguous():
+        return Span(block, start, start + tensor.nbytes, ())
+    strides = (itemsize * stride for stride in tensor.stride())
+    dimensions = [*zip(sizes, strides, strict=True), (itemsize, 1)]
     length = 1 + sum((size - 1) * step for size, step in dimensions) if all(sizes) else 0
     steps = sum(dimensions, ()) if length > math.prod(sizes) * itemsize else ()
     return Span(block, start, start + length, steps)
@@ -67,15 +65,22 @@ def touches_data(op: str) -> bool:
     return not (op.startswith("new_") or op.endswith("_like") or op in ("set_", "resize_"))
 
 
+def overwrites_inputs(call: Collective, me: int) -> bool:
+    """Whether a collective works in place. `me` is the caller's position in its group."""
+    if call.name == "broadcast":
+        return call.root != me
+    if call.name == "reduce":
+        return call.root == me
+    return call.name.startswith("all_reduce")
+
+
 def access_of(
     call: Collective, me: int, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor]
 ) -> Access:
-    """`me` is the caller's position in its group."""
     reads, writes = (
         tuple(span_of(t, meta.block) for t, meta in zip(*side, strict=True) if meta.block)
         for side in ((sent, call.inputs), (received, call.outputs))
     )
-    overwrites = {"broadcast": call.root != me, "reduce": call.root == me}
-    if overwrites.get(call.name, call.name.startswith("all_reduce")):
+    if overwrites_inputs(call, me):
         reads, writes = (), reads
     return Access(call.name, reads, writes, call.op, device=call.device, source=call.source)

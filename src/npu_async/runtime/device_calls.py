@@ -230,6 +230,7 @@ _ONLY_LOGGED = (
     inputs.Landed,
     inputs.Mstx,
     inputs.Phase,
+    inputs.RaceFound,
     inputs.Threads,
     inputs.Weights,
 )

@@ -1,38 +1,118 @@
-"""With --check-races: logs what each op reads and writes."""
+"""Judges the accesses that the native side suspects of a race, and logs the races.
 
+With --check-races it also logs what each op reads and writes, and watches the host's own accesses.
+"""
+
+import sys
+import threading
 from typing import Any
 
 import torch
 
+from npu_async.checks.order import HOST, Lane
+from npu_async.checks.races import MAX_RACES, Use, race_between
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
+from npu_async.dropin.process.native_order import NativeOrder
+from npu_async.dropin.process.writer_search import search_for_writer
 from npu_async.events import inputs
-from npu_async.runtime.describe import span_of_view, touches_data
+from npu_async.events.base import Span
+from npu_async.events.source import calling_line
+from npu_async.runtime.describe import touches_data
 
 _BEFORE_ANY_DEVICE = 1
-Views = list[tuple[int, int, int, list[int], list[int]]]
+# Finding an op's line costs about as much as a small op, and with one stream no race needs it.
+# A short program gets its lines all the same, as it may make a second stream only later.
+_FIRST_OPS_WITH_LINES = 5_000
+# From C++: the fields of a `Span`, and those of a `Use`.
+NativeSpan = tuple[int, int, int, list[int]]
+NativeUse = tuple[str, str | None, Lane, NativeSpan, bool, bool]
+
+
+def find_every_line() -> None:
+    """From now on, note the line of each op, since any may be the first of a race."""
+    native.find_lines_of(sys.maxsize)
 
 
 class Accesses:
+    """The program's threads call it. `note_changed_upload` also runs on the core's."""
+
     def __init__(self, bridge: Bridge) -> None:
-        self._call = bridge.call
-        if bridge.process.job.run.check_races:
-            native.start_checking_races()
+        self._bridge = bridge
+        self._logged: set[tuple[str | None, str | None]] = set()
+        process = bridge.process
+        self._is_asked_for = process.job.run.check_races
+        self._order = NativeOrder(process.backend.settings)
+        assert process.job.journal.listener is None
+        process.job.journal.listener = self._order.feed
+        native.find_lines_of(_FIRST_OPS_WITH_LINES)
+        if process.job.run.check_races:
+            find_every_line()
+            native.start_logging_accesses()
             for name in ("tolist", "numpy"):
                 _watch_method(name)
             torch.serialization.register_package(_BEFORE_ANY_DEVICE, _note_saved, lambda *_: None)
 
-    def note_access(
-        self, op: str, device: int, stream: int, blocks: bool, reads: Views, writes: Views
+    def current_line(self) -> str | None:
+        return calling_line()
+
+    def judge_uses(self, earlier: NativeUse, current: NativeUse) -> bool:
+        """Log their race, if they have one. Return whether the current op reads undefined data."""
+        first, second = _use_of(earlier), _use_of(current)
+        if second.lane == HOST and not touches_data(second.name):
+            return False
+        second = second._replace(source=second.source or calling_line())
+        if (race := race_between(first, second, self._order)) is None:
+            return False
+        self._log(race)
+        return self._is_asked_for and not (second.writes or first.was_freed)
+
+    def note_changed_upload(self, upload: NativeUse, writer: str | None) -> None:
+        read = _use_of(upload)
+        race = race_between(read, Use("", writer, HOST, read.span, writes=True), self._order)
+        if race is not None:
+            self._log(race)
+
+    def log_access(
+        self, op: str, lane: Lane, blocks: bool, reads: list[NativeSpan], writes: list[NativeSpan]
     ) -> None:
-        """A stream of -1 is the host."""
-        name = op.rpartition(":")[2]
-        read, written = (tuple(span_of_view(*view) for view in each) for each in (reads, writes))
-        call = inputs.Access(name, read, tuple(dict.fromkeys(written)), blocks=blocks)
-        if stream >= 0:
-            call.device, call.stream = device, stream
-        if stream >= 0 or touches_data(name):
-            self._call(call)
+        read, written = tuple(map(_span_of, reads)), tuple(dict.fromkeys(map(_span_of, writes)))
+        call = inputs.Access(_short_name(op), read, written, is_checked=True)
+        if lane != HOST:
+            (call.device, call.stream), call.blocks = lane, blocks
+        if lane != HOST or touches_data(call.name):
+            self._bridge.call(call)
+        if lane != HOST and any(span.block < 0 for span in read):
+            search_for_writer()
+
+    def _log(self, race: inputs.RaceFound) -> None:
+        bridge, sources = self._bridge, (race.first.source, race.second.source)
+        if sources in self._logged or len(self._logged) >= MAX_RACES or bridge.closed:
+            return
+        self._logged.add(sources)
+
+        def log() -> None:
+            if self._is_asked_for and bridge.process.ended is None:
+                bridge.process.call(race)
+
+        if threading.current_thread() is bridge.thread:
+            bridge.loop.submit(log)  # the core is in the midst of another call
+        else:
+            bridge.do(log)
+
+
+def _short_name(op: str) -> str:
+    return op.rpartition(":")[2]
+
+
+def _span_of(fields: NativeSpan) -> Span:
+    block, start, end, steps = fields
+    return Span(block, start, end, tuple(steps))
+
+
+def _use_of(fields: NativeUse) -> Use:
+    op, source, lane, span, writes, was_freed = fields
+    return Use(_short_name(op), source, lane, _span_of(span), writes, was_freed)
 
 
 def _note_saved(storage: Any) -> None:

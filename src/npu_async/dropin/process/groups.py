@@ -23,7 +23,7 @@ from npu_async.hccl.group import Group
 from npu_async.hccl.rank_table import read_rank_table
 from npu_async.hccl.transfer import Buffers
 from npu_async.hccl.work import Work
-from npu_async.runtime.describe import access_of, reduction_of, tensor_meta
+from npu_async.runtime.describe import access_of, overwrites_inputs, reduction_of, tensor_meta
 from npu_async.settings.environment import emulated_variables, read_settings
 from npu_async.settings.limits import MILLISECOND
 
@@ -158,9 +158,7 @@ class Groups:
             stream = native.current_stream(mark.device)
             call = inputs.WaitWork(target=mark.id, device=mark.device, stream=stream)
             self._bridge.call(call, mark.op)
-            self._downloads.note_wait(mark.device, stream)
-            if self._backend.settings.blocking_wait or mark.op.name == "barrier":
-                self._downloads.land_all()
+        self._downloads.land_arrived()
 
     def work_is_completed(self, work: int) -> bool:
         completed = all(
@@ -168,7 +166,7 @@ class Groups:
             for mark in self._marks[work]
         )
         if completed:
-            self._downloads.land_all()
+            self._downloads.land_arrived()
         return completed
 
     def work_seq(self, work: int) -> int:
@@ -206,8 +204,12 @@ class Groups:
         call.thread = _own_thread()
         frames = caller_frames() if recorder.size else []
         work = self._bridge.call(call, buffers, lambda: setattr(recorder, "frames", frames.copy))
+        reads, writes = ((), sent) if overwrites_inputs(call, group.index) else (sent, received)
+        native.note_work(call.op, call.name, call.source, reads, writes)
         if self._bridge.process.job.run.check_races:
-            self._bridge.call(access_of(call, group.index, sent, received))
+            access = access_of(call, group.index, sent, received)
+            access.is_checked = True
+            self._bridge.call(access)
         return Mark(call.op, work, call.device)
 
     def _has_usable_rank_table(self, ranks: int) -> bool:

@@ -11,16 +11,15 @@ from npu_async.device.stream import Stream
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge, Request
 from npu_async.dropin.process.landings import STEP, Landings
-from npu_async.dropin.process.slow_streams import SlowStreams
 from npu_async.errors import Failure, repeatable_text
 from npu_async.events import inputs
 from npu_async.events.base import TensorMeta
 from npu_async.ops.acceptance import is_bad_index
 from npu_async.runtime.free_run import free_launches, free_streams
-from npu_async.settings.limits import MILLISECOND
+from npu_async.settings.limits import SECOND
+from npu_async.settings.real_time import LIMITS
 
-# Queueing costs an op twice its time, so it first waits a little for a healthy collective.
-_GRACE = 50 * MILLISECOND
+_GRACE = int(LIMITS.launch_grace * SECOND)
 # A queued op's outputs take real memory until it has run, where hardware would reuse blocks.
 _MAX_QUEUED_BYTES = 1 << 30
 # From C++: the name, device and stream; each tensor's block, dtype and shape; destinations.
@@ -33,10 +32,7 @@ class Launches:
     def __init__(self, bridge: Bridge, landings: Landings | None) -> None:
         self._bridge = bridge
         self._process = bridge.process
-        self._slow = SlowStreams(bridge)
         self._landings = landings
-        if landings is not None:
-            landings.on_hold = self._slow.release
         self._given_up_on: dict[Stream, Op] = {}
         self._queued: deque[tuple[Op, int]] = deque()  # with the bytes of each one's outputs
         self._queued_bytes = 0
@@ -48,7 +44,7 @@ class Launches:
         if count := self._free_launches():
             devices = process.devices.items()
             free = [(index, stream) for index, each in devices for stream in free_streams(each)]
-            native.open_gate([each for each in free if not self._slow.is_due(each)], count)
+            native.open_gate(free, count)
 
     def count(self, passed: list[tuple[int, int, int]]) -> None:
         for device, stream, count in passed:
@@ -57,13 +53,13 @@ class Launches:
     def admit(self, launch: Described, blocking: bool) -> bool:
         name, device, stream, *_ = launch
         blocking = blocking or self._holds_too_much()
-        if self._bridge.ask(lambda request: self._try(request, launch, blocking)):
+        if self._bridge.ask(lambda request: self._try(request, launch)):
             return True
         if blocking:
             self._bridge.call(_as_call(launch), lambda: None)
-            self._bridge.call(
-                inputs.Synchronize(copy=name == "copy_", device=device, stream=stream)
-            )
+            wait = inputs.Synchronize(copy=name == "copy_", within_op=True)
+            wait.device, wait.stream = device, stream
+            self._bridge.call(wait)
         return blocking
 
     def queue(self, launch: Described, body: Callable[[], None], new_bytes: int) -> None:
@@ -113,15 +109,11 @@ class Launches:
                 self._queued_bytes -= self._queued.popleft()[1]
             return self._queued_bytes > _MAX_QUEUED_BYTES
 
-    def _try(self, request: Request, launch: Described, blocking: bool) -> None:
+    def _try(self, request: Request, launch: Described) -> None:
         _, index, stream_id, tensors, _ = launch
         process, loop = self._process, self._bridge.loop
         device = process.device_at(index)
         stream, blocks = _find_stream(device.streams, stream_id), [each[0] for each in tensors]
-        if not blocking and device.is_healthy and self._slow.holds((index, stream_id)):
-            return
-        if blocking and stream.unfinished() is not None:
-            self._slow.release()
         deadline = loop.now_ns + _GRACE
         alarm: list[Any] = []
 

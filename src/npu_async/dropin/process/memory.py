@@ -93,7 +93,7 @@ class Memory:
 
     def empty_cache(self) -> None:
         self._bridge.call(inputs.EmptyCache())
-        self._downloads.land_all()
+        self._downloads.land_arrived()
         for device in tuple(self._process.devices):
             native.forget_peak(device)
 

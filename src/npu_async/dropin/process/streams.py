@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from npu_async.device.downloads import Downloads, Position
+from npu_async.device.downloads import Downloads
 from npu_async.device.ops import Op
 from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
+from npu_async.dropin.process.accesses import find_every_line
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.events import inputs
 
@@ -25,31 +26,30 @@ class Streams:
         self.marks: dict[int, list[Mark]] = {}  # by the handle of an event or a work
         self._call = bridge.call
         self._downloads = downloads
-        self._positions: dict[int, Position] = {}
 
     def forget(self, handle: int) -> None:
         self.marks.pop(handle, None)
-        self._positions.pop(handle, None)
 
     def new_stream(self, device: int, priority: int) -> int:
         return self.draw_stream(device, "high" if priority < 0 else "normal")
 
     def draw_stream(self, device: int, pool: str) -> int:
+        find_every_line()
         return int(self._call(inputs.NewStream(pool, device=device)))
 
     def query_stream(self, device: int, stream: int) -> bool:
         if is_over := bool(self._call(inputs.QueryStream(device=device, stream=stream))):
-            self._downloads.land_stream(device, stream)
+            self._downloads.land_arrived()
         return is_over
 
     def synchronize_stream(self, device: int, stream: int) -> None:
         rules.report_sync()
         self._call(inputs.Synchronize(device=device, stream=stream))
-        self._downloads.land_stream(device, stream)
+        self._downloads.land_arrived()
 
     def synchronize_device(self, device: int) -> None:
         self._call(inputs.Synchronize(device=device))
-        self._downloads.land_all()
+        self._downloads.land_arrived()
 
     def record_event(self, handle: int, device: int, stream: int, work: int) -> None:
         if work:
@@ -57,25 +57,23 @@ class Streams:
         else:
             call = inputs.RecordEvent(native.new_handle(), device=device, stream=stream)
             self.marks[handle] = [Mark(call.op, self._call(call), device)]
-        self._positions[handle] = self._downloads.position(device, stream, follows_any=bool(work))
 
     def wait_event(self, handle: int, device: int, stream: int) -> None:
         for mark in self.marks[handle]:
             self._call(inputs.WaitEvent(target=mark.id, device=device, stream=stream), mark.op)
-        self._downloads.note_wait(device, stream)
 
     def query_event(self, handle: int) -> bool:
         if is_over := all(
             self._call(inputs.QueryEvent(target=mark.id, device=mark.device), mark.op)
             for mark in self.marks[handle]
         ):
-            self._downloads.land_before(self._positions[handle])
+            self._downloads.land_arrived()
         return is_over
 
     def synchronize_event(self, handle: int, timed: bool = False) -> None:
         for mark in self.marks[handle]:
             self._call(inputs.SynchronizeEvent(timed, target=mark.id, device=mark.device), mark.op)
-        self._downloads.land_before(self._positions[handle])
+        self._downloads.land_arrived()
 
     def event_time(self, handle: int) -> int:
         self.synchronize_event(handle, timed=True)

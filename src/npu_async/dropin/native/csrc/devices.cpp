@@ -9,6 +9,7 @@ namespace {
 
 thread_local c10::DeviceIndex thread_device = 0;
 thread_local int64_t thread_streams[kMaxDevices] = {};
+thread_local std::vector<Lane> callback_lanes;  // of the futures' callbacks that it is within
 std::atomic<int> started_devices{0};
 thread_local bool thread_has_chosen = false;
 std::atomic<int> chosen_device{0};
@@ -58,12 +59,17 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     const auto index = checked_index(device.index());
     return stream_on(index, core().new_stream(index, priority));
   }
+  // A future draws one of these for each callback, and makes it current for just that long.
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool high_priority) const override {
-    return getNewStream(device, high_priority ? -1 : 0);
+    const auto stream = getNewStream(device, high_priority ? -1 : 0);
+    callback_lanes.emplace_back(stream.device_index(), stream.id());
+    return stream;
   }
   c10::Stream exchangeStream(c10::Stream stream) const override {
     const auto index = checked_index(stream.device_index());
-    return stream_on(index, std::exchange(thread_streams[index], stream.id()));
+    const int64_t former = std::exchange(thread_streams[index], stream.id());
+    if (former != stream.id() && is_of_a_callback({index, former})) callback_lanes.pop_back();
+    return stream_on(index, former);
   }
   bool queryStream(const c10::Stream& stream) const override {
     return core().query_stream(stream.device_index(), stream.id());
@@ -156,6 +162,8 @@ c10::DeviceIndex checked_index(c10::DeviceIndex index) {
 c10::DeviceIndex current_device() { return thread_device; }
 
 int64_t current_stream(c10::DeviceIndex device) { return thread_streams[device]; }
+
+bool is_of_a_callback(Lane lane) { return !callback_lanes.empty() && callback_lanes.back() == lane; }
 
 void note_chosen_device(c10::DeviceIndex device) {
   thread_has_chosen = true;

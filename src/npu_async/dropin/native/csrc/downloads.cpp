@@ -2,8 +2,8 @@
 
 namespace npu {
 
-Download::Download(at::Tensor destination, at::Tensor data)
-    : destination(std::move(destination)), data_(std::move(data)) {
+Download::Download(at::Tensor destination, at::Tensor data, Moment issued)
+    : destination(std::move(destination)), issued(issued), data_(std::move(data)) {
   ++held_downloads;
 }
 
@@ -15,8 +15,12 @@ void Download::land() {
   static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
   c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
   torch::jit::Stack stack{destination, std::move(data_), false};
-  copy.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
-  --held_downloads;
+  const auto write = [&] {
+    copy.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    --held_downloads;
+  };
+  const auto use = use_of_pinned(destination);
+  use ? write_past_uploads(*use, write) : write();
 }
 
 }  // namespace npu

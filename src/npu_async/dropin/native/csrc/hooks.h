@@ -19,8 +19,13 @@ using Stats = std::map<std::string, int64_t>;
 using TensorMeta = std::tuple<int64_t, std::string, Ints>;  // block, dtype and shape
 // Its name, device and stream; its tensors on the device; how many of those a copy writes to.
 using Launch = std::tuple<std::string, int, int64_t, std::vector<TensorMeta>, int64_t>;
-// Block, first byte, item size, sizes and strides.
-using Views = std::vector<std::tuple<int64_t, int64_t, int64_t, Ints, Ints>>;
+// A device and one of its streams. A negative stream stands for that of a communicator.
+using Lane = std::pair<int64_t, int64_t>;
+using Source = std::optional<std::string>;  // a line of the program
+using Span = std::tuple<int64_t, int64_t, int64_t, Ints>;  // as in events/base.py
+using Spans = std::vector<Span>;
+// The op's name, line and lane; the bytes; whether it writes them, and whether they were freed.
+using DescribedUse = std::tuple<std::string, Source, Lane, Span, bool, bool>;
 struct Deferred {
   std::function<void()> body;
 };
@@ -56,11 +61,12 @@ class Download;
   HOOK(launches, admit, bool(const Launch&, bool blocking))                                      \
   HOOK(launches, queue, void(const Launch&, Deferred, int64_t new_bytes))                        \
   HOOK(launches, check_safe, void(int64_t block))                                                \
-  HOOK(accesses, note_access,                                                                    \
-       void(Text op, int device, int64_t stream, bool blocks, Views reads, Views writes))        \
-  HOOK(downloads, next_tick, int64_t())                                                          \
-  HOOK(downloads, hold, void(int device, int64_t stream, int64_t tick, std::shared_ptr<Download>)) \
-  HOOK(downloads, land_stream, void(int device, int64_t stream))                                 \
+  HOOK(accesses, current_line, Source())                                                         \
+  HOOK(accesses, judge_uses, bool(DescribedUse first, DescribedUse second))                      \
+  HOOK(accesses, note_changed_upload, void(DescribedUse upload, Source writer))                  \
+  HOOK(accesses, log_access, void(Text op, Lane, bool blocks, Spans reads, Spans writes))        \
+  HOOK(downloads, hold, void(std::shared_ptr<Download>))                                         \
+  HOOK(downloads, land_arrived, void())                                                          \
   HOOK(downloads, land_into, void(uintptr_t storage))                                            \
   HOOK(streams, new_stream, int64_t(int device, int priority))                                   \
   HOOK(streams, query_stream, bool(int device, int64_t stream))                                  \

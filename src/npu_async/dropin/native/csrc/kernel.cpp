@@ -35,6 +35,7 @@ class Call {
 
   c10::DeviceIndex device = -1;
   int64_t deferred_bytes = 0;
+  bool is_undefined = false;  // it reads what a racing op writes
 
   void draw_randomness() {
     if (generator_at_ == kNone) return;
@@ -59,8 +60,8 @@ class Call {
   Stack run_now() {
     Stack stack = on_cpu([](const at::Tensor& tensor) { return on_host(tensor); });
     run_on_cpu(op_, stack);
+    if (is_undefined) make_undefined(stack);
     for (const auto& [alias, tensor] : aliases_) follow(alias, tensor);
-    has_run_ = true;
     return results(stack);
   }
 
@@ -110,14 +111,9 @@ class Call {
     }
     Stack stack = on_cpu([](const at::Tensor& tensor) { return on_host(tensor); },
                          /*copy_host_tensors=*/!traits_.reads_pinned_late);
-    for (const auto& [alias, tensor] : aliases_) {
-      Block* block = block_of(tensor.storage());
-      if (block && block->device == device && block->stream != current_stream(device)) {
-        block->is_queued_elsewhere = true;
-      }
-    }
-    return [op = op_, stack, targets, afterwards]() mutable {
+    return [op = op_, stack, targets, afterwards, is_undefined = is_undefined]() mutable {
       run_on_cpu(op, stack);
+      if (is_undefined) make_undefined(stack);
       c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
       size_t next = 0;
       for (const auto& result : stack) {
@@ -250,10 +246,6 @@ class Call {
       fresh = result.clone(c10::MemoryFormat::Contiguous);
     }
     auto bytes = fresh.storage();
-    if (auto reused = has_run_ ? take_reused_bytes(device, bytes.nbytes()) : c10::Storage()) {
-      std::memcpy(reused.mutable_data(), bytes.data(), bytes.nbytes());
-      bytes = std::move(reused);
-    }
     if (const Block* source = format_for(fresh)) {
       auto padded = empty_in_format_of(*source);
       std::memcpy(padded.mutable_data_ptr(), fresh.const_data_ptr(), fresh.nbytes());
@@ -287,7 +279,6 @@ class Call {
   const Traits& traits_;
   size_t generator_at_ = kNone, approximate_at_ = kNone;
   uint64_t seed_ = 0;
-  bool has_run_ = false;
   c10::SmallVector<std::pair<at::Tensor, at::Tensor>, 4> aliases_;  // with their originals
 };
 
@@ -324,6 +315,9 @@ void launch(const c10::OperatorHandle& op, Stack* stack, const Traits& traits,
   call.draw_randomness();
   const bool blocking = needs_the_host(op, arguments, traits);
   if (blocking && reports_syncs) early.report_sync();
+  const Lane lane{call.device, current_stream(call.device)};
+  Accesses accesses(op.operator_name().name, lane, blocking, traits.reads_pinned_late);
+  call.is_undefined = accesses.add_arguments(op.schema(), arguments);
   std::optional<Stack> outputs;
   const auto queue = [&] {
     if (!(outputs = call.rehearse())) return false;
@@ -337,7 +331,7 @@ void launch(const c10::OperatorHandle& op, Stack* stack, const Traits& traits,
   }
   if (!outputs) {
     const int64_t stream = current_stream(call.device);
-    if (blocking && held_downloads) core().land_stream(call.device, stream);
+    if (blocking) note_host_waited(lane);
     try {
       outputs = call.run_now();
     } catch (const c10::Error& error) {
@@ -348,9 +342,8 @@ void launch(const c10::OperatorHandle& op, Stack* stack, const Traits& traits,
     }
     if (afterwards) afterwards();
   }
-  if (check_races) {
-    note_accesses(op, arguments, *outputs, call.device, blocking, traits.reads_pinned_late);
-  }
+  accesses.add_results(*outputs);
+  accesses.finish();
   torch::jit::drop(*stack, count);
   for (auto& output : *outputs) stack->push_back(std::move(output));
 }

@@ -2,8 +2,6 @@
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
 
-#include <list>
-
 #include "runtime.h"
 
 namespace npu {
@@ -22,14 +20,11 @@ struct Ledger {
   Usage usage[kMaxDevices];
   std::vector<Note> notes;
   ska::flat_hash_map<int64_t, Block*> blocks;
-  std::list<Block> freed_early;
-  std::atomic<bool> has_freed_early{false};
 };
 
 std::mutex ledger_mutex;
 const bool ledger_fork_safe = guard_against_fork<ledger_mutex>();
 Ledger& ledger = *new Ledger;  // never destroyed: storage is freed during exit too
-std::atomic<int64_t> last_block{0};
 thread_local Block* block_that_stays = nullptr;
 
 // Runs on any thread, so it takes no GIL.
@@ -37,15 +32,11 @@ void free_block(void* context) {
   if (context == block_that_stays) return;
   std::unique_ptr<Block> block(static_cast<Block*>(context));
   if (block->lender) return;
+  keep_uses_of_freed(*block);
   std::lock_guard lock(ledger_mutex);
   ledger.blocks.erase(block->id);
   ledger.usage[block->device].live -= block->nbytes + kBlockOverhead;
   ledger.notes.emplace_back(block->id, block->device, block->stream, -block->nbytes, 1, 0);
-  if (block->is_queued_elsewhere && !block->is_recorded && block->bytes.use_count() > 1 &&
-      block->bytes.resizable() && !block->is_shared) {
-    ledger.freed_early.push_back(std::move(*block));
-    ledger.has_freed_early = true;
-  }
 }
 
 c10::Storage host_bytes(size_t nbytes) {
@@ -76,7 +67,6 @@ struct Allocator final : DeviceAllocator {
   c10::DataPtr allocate(size_t nbytes) override {
     const auto device = checked_index(-1);
     return new_block(device, static_cast<int64_t>(nbytes), 1, 0, [&] {
-      if (auto reused = take_reused_bytes(device, nbytes)) return reused;
       return nbytes < kHugeBytes ? host_bytes(nbytes) : zeroed_bytes(nbytes);
     });
   }
@@ -140,6 +130,7 @@ c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize
   }
   lock.unlock();
   std::unique_ptr<void, c10::DeleterFnPtr> owner(block, free_block);
+  inherit_uses(*block);
   c10::Storage bytes = make_bytes();
   void* data = bytes.mutable_data();
   lock.lock();
@@ -204,8 +195,12 @@ c10::Allocator* device_allocator() {
 
 void record_on_stream(const c10::DataPtr& data, c10::Stream stream) {
   auto* block = data.cast_context<Block>(free_block);
-  if (block && block->device == stream.device_index() && block->stream != stream.id()) {
-    block->is_recorded = true;
+  if (!block) return;
+  if (Block* owner = block->lender ? block_of(block->lender) : block) {
+    std::lock_guard lock(uses_mutex);
+    note_recorded(*owner, {stream.device_index(), stream.id()});
+  }
+  if (block->device == stream.device_index() && block->stream != stream.id()) {
     core().record_stream(block->id, block->device, stream.id());
   }
 }
@@ -217,25 +212,6 @@ Block* block_of(const c10::Storage& storage) {
 c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize) {
   const auto nbytes = static_cast<int64_t>(bytes.nbytes());
   return new_block(device, nbytes, itemsize, 0, [&] { return std::move(bytes); });
-}
-
-c10::Storage take_reused_bytes(c10::DeviceIndex device, size_t nbytes) {
-  if (!ledger.has_freed_early) return {};
-  std::list<Block> done;  // destroyed after the lock is released
-  c10::Storage found;
-  std::lock_guard lock(ledger_mutex);
-  auto& blocks = ledger.freed_early;
-  for (auto each = blocks.begin(); each != blocks.end();) {
-    const bool is_needed = each->bytes.use_count() > 1;
-    const bool fits = each->device == device && each->stream == current_stream(device) &&
-                      each->bytes.nbytes() == nbytes;
-    const bool takes = is_needed && fits && !found;
-    if (takes) found = each->bytes;
-    if (takes || !is_needed) done.splice(done.end(), blocks, each++);
-    else ++each;
-  }
-  ledger.has_freed_early = !blocks.empty();
-  return found;
 }
 
 // Large ones cost no real memory until they are written.

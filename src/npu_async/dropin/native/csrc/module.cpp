@@ -101,6 +101,19 @@ void bind_storage(py::module_& module) {
   module.def("open_shared", open_shared);
 }
 
+void bind_races(py::module_& module) {
+  module.def("next_tick", next_tick);
+  module.def("set_clock", set_clock);
+  module.def("advance_host", advance_host);
+  module.def("place_work", place_work);
+  module.def("note_work", note_work);
+  module.def("note_host_read", note_host_read);
+  module.def("blame_changed_uploads", blame_changed_uploads);
+  module.def("find_lines_of", find_lines_of);
+  module.def("start_logging_accesses", start_logging_accesses);
+  module.def("ignore_accesses", [](bool ignore) { ignores_accesses += ignore ? 1 : -1; });
+}
+
 // In a forked child every use of the device has to reach Python, which refuses it.
 void disown() {
   core_hooks = nullptr;
@@ -119,6 +132,7 @@ PYBIND11_MODULE(npu_async_native, module) {
       .def("__call__", torch::wrap_pybind_function_no_gil([](Deferred& self) { self.body(); }));
   py::class_<Download, std::shared_ptr<Download>>(module, "Download")
       .def("land", &Download::land)
+      .def("has_arrived", [](Download& self) { return is_before(self.issued, kHost); })
       .def("storage", [](Download& self) { return uintptr_t(self.destination.storage().data()); })
       .def("address", [](Download& self) { return uintptr_t(self.destination.const_data_ptr()); })
       .def("is_unread", [](Download& self) { return self.destination.storage().unique(); });
@@ -155,8 +169,6 @@ PYBIND11_MODULE(npu_async_native, module) {
   module.def("set_gelu_is_tanh", [](bool tanh) { gelu_is_tanh = tanh; });
   module.def("set_reports_syncs", [](bool reports) { reports_syncs = reports; });
   module.def("gelu_is_tanh", [] { return gelu_is_tanh.load(); });
-  module.def("start_checking_races", start_checking_races);
-  module.def("note_host_read", note_host_read);
   module.def("note_chosen_device", note_chosen_device);
   module.def("block_of_storage", block_id);
   module.def("block_of", [](const at::Tensor& tensor) {
@@ -169,5 +181,6 @@ PYBIND11_MODULE(npu_async_native, module) {
     return at::autocast::cached_cast(to, from, kNpu);
   }));
   bind_storage(module);
+  bind_races(module);
   bind_backend(module);
 }

@@ -13,11 +13,15 @@ const bool pinned_fork_safe = guard_against_fork<pinned_mutex>();
 auto& pinned_spans = *new std::map<const char*, std::pair<size_t, int64_t>>;  // size and id
 int64_t last_pinned = 0;
 
+void unpin(const void* data) {
+  std::unique_lock lock(pinned_mutex);
+  const auto span = pinned_spans.extract(static_cast<const char*>(data));
+  lock.unlock();
+  if (span) forget_pinned_uses(span.mapped().second);
+}
+
 void free_pinned(void* data) {
-  {
-    std::lock_guard lock(pinned_mutex);
-    pinned_spans.erase(static_cast<const char*>(data));
-  }
+  unpin(data);
   c10::free_cpu(data);
 }
 
@@ -44,22 +48,20 @@ c10::Allocator* pinned_allocator() {
 
 void set_pinned(uintptr_t address, size_t nbytes) {
   const auto* data = reinterpret_cast<const char*>(address);
+  if (!nbytes) return unpin(data);
   std::lock_guard lock(pinned_mutex);
-  if (nbytes) {
-    pinned_spans[data] = {nbytes, ++last_pinned};
-  } else {
-    pinned_spans.erase(data);
-  }
+  pinned_spans[data] = {nbytes, ++last_pinned};
 }
 
-int64_t pinned_id(const void* data) {
+std::pair<int64_t, int64_t> pinned_place(const void* data) {
   const auto* byte = static_cast<const char*>(data);
   std::lock_guard lock(pinned_mutex);
   auto span = pinned_spans.upper_bound(byte);
-  if (span == pinned_spans.begin()) return 0;
+  if (span == pinned_spans.begin()) return {0, 0};
   --span;
   const auto& [nbytes, id] = span->second;
-  return byte < span->first + nbytes ? id : 0;
+  if (byte >= span->first + nbytes) return {0, 0};
+  return {id, byte - span->first};
 }
 
 }  // namespace npu

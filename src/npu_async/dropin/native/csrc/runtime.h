@@ -7,6 +7,7 @@
 
 #include "compat.h"
 #include "hooks.h"
+#include "races.h"
 
 namespace npu {
 
@@ -29,6 +30,7 @@ void set_device_count(int count);
 c10::DeviceIndex checked_index(c10::DeviceIndex index);
 c10::DeviceIndex current_device();
 int64_t current_stream(c10::DeviceIndex device);
+bool is_of_a_callback(Lane lane);  // the stream on which this thread runs a future's callback
 void note_chosen_device(c10::DeviceIndex device);
 void note_allocation_on(c10::DeviceIndex device);
 // Events and works are numbers on this side, so that dropping one needs no GIL.
@@ -72,8 +74,8 @@ struct Block {
   int64_t lender_id = 0, lender_offset = 0;
   bool is_lent = false;
   bool is_shared = false;
-  bool is_queued_elsewhere = false;  // an op on another stream than its own uses it
-  bool is_recorded = false;          // by `record_stream`
+  Uses uses;
+  std::vector<Lane> recorded_on;  // by `record_stream`, or by a collective
 };
 // Block, device, stream, bytes, item size and padding. Negative bytes are a free.
 using Note = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>;
@@ -88,8 +90,6 @@ c10::Allocator* device_allocator();
 void record_on_stream(const c10::DataPtr& data, c10::Stream stream);
 Block* block_of(const c10::Storage& storage);
 c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize);
-// The bytes of a freed block that an op on another stream still needs, and is not known to.
-c10::Storage take_reused_bytes(c10::DeviceIndex device, size_t nbytes);
 c10::Storage zeroed_bytes(size_t nbytes);
 c10::Storage bytes_of(const c10::Storage& storage);
 std::optional<c10::Storage> bytes_of_block(int64_t id);
@@ -118,26 +118,18 @@ c10::Storage open_shared(int file, int64_t offset, int64_t nbytes, int64_t count
 // pinned.cpp
 c10::Allocator* pinned_allocator();
 void set_pinned(uintptr_t address, size_t nbytes);  // the program's own memory; 0 bytes undoes it
-int64_t pinned_id(const void* data);  // 0 if it is not pinned
-inline bool is_pinned(const void* data) { return pinned_id(data); }
-
-// accesses.cpp
-inline std::atomic<bool> check_races{false};
-void start_checking_races();
-void note_accesses(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
-                   c10::ArrayRef<c10::IValue> outputs, c10::DeviceIndex device, bool blocking,
-                   bool with_pinned);
-void note_download(const at::Tensor& destination, c10::DeviceIndex device);
-void note_host_read(const std::string& name, const at::Tensor& tensor);
+std::pair<int64_t, int64_t> pinned_place(const void* data);  // its buffer's id or 0, and offset
+inline bool is_pinned(const void* data) { return pinned_place(data).first; }
 
 // downloads.cpp: bytes that have left the device, and reach the host's tensor when Python says so.
 inline std::atomic<int> held_downloads{0};
 class Download {
  public:
-  Download(at::Tensor destination, at::Tensor data);
+  Download(at::Tensor destination, at::Tensor data, Moment issued);
   ~Download();
   void land();
   const at::Tensor destination;
+  const Moment issued;
 
  private:
   at::Tensor data_;

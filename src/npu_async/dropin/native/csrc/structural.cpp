@@ -209,14 +209,15 @@ void copy(const c10::OperatorHandle& op, Stack* stack) {
   } else {
     const at::Tensor staged = at::detail::empty_cpu(to.sizes(), to.scalar_type());
     const at::Tensor destination = over(to.storage(), to);
-    const auto stream = stream_of(from);
-    const int64_t tick = core().next_tick();
+    const Lane lane{from.device().index(), stream_of(from).id()};
+    const Moment issued{lane, next_tick()};
     torch::jit::peek(*stack, 0, 3) = staged;
     launch(op, stack, {.copies = true, .reads_pinned_late = true}, [=] {
-      auto download = std::make_shared<Download>(destination, staged);
-      core().hold(stream.device_index(), stream.id(), tick, std::move(download));
+      core().hold(std::make_shared<Download>(destination, staged, issued));
     });
-    if (check_races) note_download(to, from.device().index());
+    Accesses accesses(op.operator_name().name, lane, /*blocking=*/false, /*with_pinned=*/true);
+    accesses.add(to, /*writes=*/true);
+    accesses.finish();
     stack->back() = to;
   }
 }

@@ -89,6 +89,16 @@ class _Capture(TorchDispatchMode):
                 output.data.fill_(math.nan)
 
 
+@contextlib.contextmanager
+def _unchecked_for_races() -> Iterator[None]:
+    """Leave ops out of the check for races, since on hardware a capture runs none."""
+    native.ignore_accesses(True)
+    try:
+        yield
+    finally:
+        native.ignore_accesses(False)
+
+
 def graph_pool_handle() -> tuple[int, int]:
     return 0, int(native.new_handle())
 
@@ -104,13 +114,15 @@ class NPUGraph:
             text = "NPU graphs must be captured on a non-default stream."
             raise RuntimeError(text + pta_error(ErrCode.PARAM))
         self._pool, self._rng_state = pool or self._pool, random.get_rng_state()
+        self._capturing.enter_context(_unchecked_for_races())
         self._capture = self._capturing.enter_context(_Capture())
 
     def capture_end(self) -> None:
         self._capturing.close()
         random.set_rng_state(self._rng_state)
         self._nodes = self._capture.nodes
-        self._capture.undo()
+        with _unchecked_for_races():
+            self._capture.undo()
 
     @torch.no_grad()
     def replay(self) -> None:
