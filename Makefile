@@ -6,11 +6,11 @@ INSTALLED := $(ENV)/.installed
 READY := $(ENV)/.ready
 NO_DNS := RES_OPTIONS=attempts:0 TORCH_CPP_LOG_LEVEL=ERROR # as tests/conftest.py sets
 TORCH_VERSION := 2.13.0
-TESTED := ray==2.61.0 accelerate==1.16.0 transformers==5.27.1
+LOCK := constraints.txt
 MATRIX ?= 3.10-2.7.1 3.11-2.10 3.13-newest # Python and torch
 PIP := pip install --disable-pip-version-check
 CLIENTS ?= huggingface deepspeed llamafactory swift
-.PHONY: demo built test quick matrix oldest clients stress lint golden bench bench-recovery
+.PHONY: demo built test quick lock matrix oldest clients stress lint golden bench bench-recovery
 
 demo: $(INSTALLED)
 	$(BIN)/npu-async demo
@@ -32,11 +32,21 @@ quick: $(READY)
 	$(BIN)/pytest -q -m "not slow"
 	$(NO_DNS) $(BIN)/npu-async run -- pytest -q tests/on_device --ignore tests/on_device/test_opinfo.py
 
+# PyPI's torch stands in for the CPU build, which needs the same packages less those for CUDA.
+lock: .venv/.torch
+	.venv/bin/$(PIP) --quiet uv
+	echo torch==$(TORCH_VERSION) | .venv/bin/uv pip compile --quiet pyproject.toml - --all-extras \
+		--universal --python-version 3.10 --no-header --no-annotate > .venv/resolved.txt
+	{ echo '# The versions that `make test` installs. `make lock` renews them.'; \
+		grep -vE '^(cuda-|nvidia-|triton=)' .venv/resolved.txt; } > $(LOCK)
+
+# Afresh and unlocked, so that it tries the newest release of every dependency.
 matrix:
-	for each in $(MATRIX); do $(MAKE) test ENV=.matrix/$$each TESTED= || exit; done
+	for pair in $(MATRIX); do \
+		rm -rf .matrix/$$pair && $(MAKE) test ENV=.matrix/$$pair LOCK= || exit; done
 
 oldest:
-	$(MAKE) quick demo ENV=.matrix/$(firstword $(MATRIX)) TESTED=
+	$(MAKE) quick demo ENV=.matrix/$(firstword $(MATRIX)) LOCK=
 
 clients: built $(CLIENTS:%=.clients/%/.ready)
 	$(BIN)/pytest -q -n 2 --dist worksteal --timeout 900 $(CLIENTS:%=tests/clients/test_%.py)
@@ -77,14 +87,14 @@ endef
 		pip python=$(subst -, pytorch-cpu=,$(subst newest,*,$*)) $(if $(findstring 2.7,$*),pybind11=3.0)
 	@touch $@
 
-$(INSTALLED): $(ENV)/.torch pyproject.toml
+$(INSTALLED): $(ENV)/.torch pyproject.toml $(LOCK)
 	@echo "Installing npu_async"
-	$(BIN)/$(PIP) --quiet --editable .
+	$(BIN)/$(PIP) --quiet $(LOCK:%=--constraint %) --editable .
 	@touch $@
 
 $(READY): $(INSTALLED)
 	@echo "Installing what the tests need"
-	$(BIN)/$(PIP) --quiet $(TESTED) --editable ".[dev,ray,huggingface]"
+	$(BIN)/$(PIP) --quiet $(LOCK:%=--constraint %) --editable ".[dev,ray,huggingface]"
 	$(BIN)/$(PIP) --quiet --upgrade --no-deps --target $(ENV)/real-torch-npu torch-npu==2.13.0
 	@touch $@
 
