@@ -193,6 +193,7 @@ class Stream:
         check = OperatorCheck(client) if needs_checking(call.tensors) else None
         try:
             with (
+                self._tracker.gradients.hiding_unset() if call.opaque else contextlib.nullcontext(),
                 running_with(client.tasks.rng, modes),
                 self._tracker.settings.as_of(call.op),
                 applying_rules(client),

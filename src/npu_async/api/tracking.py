@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from npu_async.api.gradients import Gradients
 from npu_async.api.host_settings import HostSettings
 from npu_async.api.rank_client import RankClient
 from npu_async.checks.silent_corruption import SilentCheck
 from npu_async.errors import Failure
-from npu_async.events.inputs import KernelStep, MarkSafe
+from npu_async.events.inputs import KernelStep
 from npu_async.runtime.training import Located, is_inner_step, named_tensors, optimizer_state
 
 
@@ -20,9 +21,7 @@ class Tracker:
 
     def __init__(self, client: RankClient) -> None:
         self._client = client
-        # The host names a gradient in a collective before backward has run, so each parameter
-        # keeps one gradient tensor for good, like a DDP bucket.
-        self._gradients: dict[torch.Tensor, torch.Tensor] = {}
+        self.gradients = Gradients(client)
         self._optimizers: dict[torch.optim.Optimizer, RemovableHandle] = {}
         self._modules: dict[torch.nn.Module, None] = {}
         # Whose gradients, when backward makes them, are on the device too.
@@ -38,7 +37,7 @@ class Tracker:
 
     @property
     def parameters(self) -> list[torch.Tensor]:
-        return list(self._gradients)
+        return self.gradients.parameters
 
     def track(
         self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None, stream: int
@@ -48,10 +47,7 @@ class Tracker:
             self._client.adopt(parameter, stream, "param")
             self._note_leaf(parameter)
             if parameter.requires_grad:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                self._client.adopt(parameter.grad, stream, "grad")
-                self._gradients[parameter] = parameter.grad
+                self.gradients.track(parameter, stream)
         self._modules.update(dict.fromkeys(model.modules()))
         for buffer in model.buffers():
             self._client.adopt(buffer, stream, "buffer")
@@ -70,13 +66,11 @@ class Tracker:
                 self._note_leaf(tensor)
 
     def after_launch(self, stream: int) -> None:
-        for parameter, gradient in self._gradients.items():
-            if parameter.grad is not gradient:
-                self._restore(parameter, gradient)
+        self.gradients.restore()
         for key, reference in tuple(self._leaves.items()):
             if (leaf := reference()) is None:
                 del self._leaves[key]
-            elif leaf.grad is not None and leaf not in self._gradients:
+            elif leaf.grad is not None and leaf not in self.gradients:
                 self._client.adopt(leaf.grad, stream, "grad")
         self._adopt_optimizer_state(stream)
 
@@ -95,16 +89,6 @@ class Tracker:
         if known is None or known() is not tensor:
             self._leaves.pop(id(tensor), None)  # or a reused address would decide the order
             self._leaves[id(tensor)] = weakref.ref(tensor)
-
-    def _restore(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
-        if parameter.grad is None:
-            gradient.data.zero_()
-        else:
-            gradient.data.copy_(parameter.grad.data.to_dense())
-        parameter.grad = gradient
-        block = self._client.block_of(gradient)
-        if block is not None and not self._client.process.unsafe.is_safe(block):
-            self._client.call_from_kernel(MarkSafe(block))  # on hardware it is a new allocation
 
     def _adopt_optimizer_state(self, stream: int) -> None:
         for each in optimizer_state(self._optimizers, {}):
