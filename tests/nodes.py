@@ -2,10 +2,15 @@
 
 import contextlib
 import functools
+import os
+import secrets
 import shutil
 import socket
 import subprocess
 from dataclasses import dataclass, replace
+
+# Every node of a test inherits it.
+os.environ.setdefault("NPU_ASYNC_SECRET", secrets.token_hex(16))
 
 
 @dataclass

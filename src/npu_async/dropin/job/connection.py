@@ -1,6 +1,7 @@
 """Where a job listens, and a process's connection to it: MessagePack, each with its length."""
 
 import contextlib
+import hmac
 import os
 import queue
 import socket
@@ -12,10 +13,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from npu_async.dropin import environment
+from npu_async.dropin.job import handshake
+from npu_async.dropin.job.handshake import GREETING
 from npu_async.errors import InputError
 
 LOOPBACK = "127.0.0.1"
-GREETING = b"npu_async job 3\n"  # each side's first bytes; the number is the protocol's version
 HEADER_BYTES = 5  # a length, and whether the message answers a question
 _CONNECT_SECONDS = 30
 
@@ -86,14 +88,19 @@ class Connection:
         self.address = address
         self._answers: queue.SimpleQueue[bytes] | None = None
         family = socket.AF_UNIX if address.port is None else socket.AF_INET
+        secret = handshake.secret_for(family)
         self._socket = socket.socket(family)
         self._file = self._socket.makefile("rb")
         try:
             self._connect(time.monotonic() + _CONNECT_SECONDS * may_be_early)
+            is_admitted = self._shake_hands(secret)
         except OSError as error:
             self.close()
             why = error.strerror or error
             raise InputError(f"no npu-async job answers at {address}: {why}") from None
+        if not is_admitted:
+            self.close()
+            raise InputError(f"the job at {address} has another secret in {handshake.SECRET}")
 
     @property
     def own_host(self) -> str:
@@ -159,10 +166,20 @@ class Connection:
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(0.1)
-        self._socket.sendall(GREETING, socket.MSG_NOSIGNAL)
+
+    def _shake_hands(self, secret: bytes) -> bool:
+        """Returns whether both sides have the same secret."""
+        openings = handshake.new_opening()
+        self._socket.sendall(openings, socket.MSG_NOSIGNAL)
         if self._file.read(len(GREETING)) != GREETING:
             raise ConnectionError("what listens there is something else, or another version")
+        openings += GREETING + self._file.read(handshake.OPENING_BYTES - len(GREETING))
+        self._socket.sendall(handshake.proof(secret, "peer", openings), socket.MSG_NOSIGNAL)
+        answer = self._file.read(handshake.PROOF_BYTES)
+        if len(answer) < handshake.PROOF_BYTES:
+            raise ConnectionError("it closed the connection")
         self._socket.settimeout(None)
+        return hmac.compare_digest(answer, handshake.proof(secret, "job", openings))
 
 
 def ask_job(question: object, kind: Any = None, address: Address | None = None) -> Any:

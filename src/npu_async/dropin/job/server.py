@@ -4,6 +4,7 @@ It uses asyncio's protocols and not anyio's streams, which cost each message sev
 """
 
 import asyncio
+import hmac
 import os
 import socket
 from collections.abc import Callable
@@ -12,8 +13,8 @@ from typing import Any
 import anyio
 import msgspec
 
-from npu_async.dropin.job import wire
-from npu_async.dropin.job.connection import GREETING, HEADER_BYTES, framed, length_in
+from npu_async.dropin.job import handshake, wire
+from npu_async.dropin.job.connection import HEADER_BYTES, framed, length_in
 
 _MAX_SILENT = 512  # connections that have yet to send a message; more could use up the descriptors
 _decode = msgspec.msgpack.Decoder(wire.ToCoordinator).decode
@@ -24,9 +25,11 @@ class Peer(asyncio.Protocol):
 
     _transport: asyncio.Transport
 
-    def __init__(self, server: "Server") -> None:
+    def __init__(self, server: "Server", secret: bytes) -> None:
         self.descriptor = -1
         self._server = server
+        self._secret = secret
+        self._openings: bytes | None = None
         self._unread = bytearray()
 
     def send(self, message: object, is_answer: bool = True) -> None:
@@ -44,14 +47,9 @@ class Peer(asyncio.Protocol):
         unread, server = self._unread, self._server
         unread += data
         if self not in server.peers:
-            if len(unread) < len(GREETING):
+            self._shake_hands()
+            if self not in server.peers:
                 return
-            if not unread.startswith(GREETING):
-                self.close()
-                return
-            del unread[: len(GREETING)]
-            server.peers.add(self)
-            self._transport.write(GREETING)
         while len(unread) >= (end := HEADER_BYTES + length_in(unread[:HEADER_BYTES])):
             try:
                 message = _decode(unread[HEADER_BYTES:end])
@@ -64,20 +62,44 @@ class Peer(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.dismiss(self)
 
+    def _shake_hands(self) -> None:
+        """Takes each step once its few bytes have come, so a stranger's never pile up."""
+        unread = self._unread
+        if self._openings is None:
+            if not handshake.GREETING.startswith(unread[: len(handshake.GREETING)]):
+                self.close()
+                return
+            if len(unread) < handshake.OPENING_BYTES:
+                return
+            own_opening = handshake.new_opening()
+            self._openings = bytes(unread[: handshake.OPENING_BYTES]) + own_opening
+            del unread[: handshake.OPENING_BYTES]
+            self._transport.write(own_opening)
+        if len(unread) < handshake.PROOF_BYTES:
+            return
+        expected = handshake.proof(self._secret, "peer", self._openings)
+        if not hmac.compare_digest(unread[: handshake.PROOF_BYTES], expected):
+            self._transport.write(handshake.REFUSAL)
+            self.close()
+            return
+        del unread[: handshake.PROOF_BYTES]
+        self._server.peers.add(self)
+        self._transport.write(handshake.proof(self._secret, "job", self._openings))
+
 
 class Server:
     """`receive` gets each message of a peer, and then None. One that sends nonsense is closed."""
 
     def __init__(self, receive: Callable[[Peer, wire.ToCoordinator | None], None]) -> None:
-        self.peers: set[Peer] = set()  # those that have greeted; any thread may look
+        self.peers: set[Peer] = set()  # those that have the secret; any thread may look
         self._receive = receive
         self._connected: set[Peer] = set()
         self._silent: dict[Peer, None] = {}
 
     async def serve(self, listening: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
+        loop, secret = asyncio.get_running_loop(), handshake.secret_for(listening.family)
         server = await loop.create_server(
-            lambda: Peer(self), sock=listening, backlog=socket.SOMAXCONN
+            lambda: Peer(self, secret), sock=listening, backlog=socket.SOMAXCONN
         )
         try:
             await loop.create_future()
