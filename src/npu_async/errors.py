@@ -40,8 +40,13 @@ class NotEmulatedError(NotImplementedError, AttributeError):
         super().__init__(f"{what} is not emulated by npu_async")
 
 
+def printable(text: str) -> str:
+    """Replaces control characters, so that text from a program or a log cannot drive a terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
+
+
 def say(text: str) -> None:
-    print(f"npu-async: {text}", file=sys.stderr, flush=True)
+    print(f"npu-async: {printable(text)}", file=sys.stderr, flush=True)
 
 
 class Module(IntEnum):

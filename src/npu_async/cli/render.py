@@ -9,6 +9,7 @@ from rich.text import Text
 
 from npu_async.analysis.explain.result import first_words, rank_spans
 from npu_async.analysis.latency import Latency
+from npu_async.errors import printable as printable
 from npu_async.events.base import Event
 from npu_async.events.log import EventLog
 from npu_async.settings.limits import MILLISECOND
@@ -33,15 +34,10 @@ _TIMELINE = {
 }
 
 
-def printable(text: str) -> str:
-    """Text from a log must not drive the terminal."""
-    return "".join(each if each.isprintable() or each == "\n" else "?" for each in text)
-
-
 def _detail(event: Event) -> str:
     fields = event.to_dict()
     text = _TIMELINE[event.event].format(**fields, pending_count=len(fields.get("pending", ())))
-    return first_words(text)
+    return printable(first_words(text))
 
 
 def _table(title: str, *columns: str) -> Table:
