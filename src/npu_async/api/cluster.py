@@ -34,7 +34,8 @@ from npu_async.events.base import Event
 from npu_async.events.inputs import Respawn, RunAbort, RunClose
 from npu_async.events.log import EventLog, read_log
 from npu_async.events.schema import EVENT_TYPES, types_named
-from npu_async.events.sinks import Both, FileSink, MemorySink, Sink
+from npu_async.events.scratch import ScratchSink
+from npu_async.events.sinks import Both, FileSink, Sink
 from npu_async.faults.fault import Fault, as_fault, as_faults
 from npu_async.faults.plan import FaultPlan, arming
 from npu_async.faults.trial import Trial
@@ -52,7 +53,7 @@ class Cluster:
     """A job of emulated ranks in this process. Use it with `async with`.
 
     `env` overrides the torch_npu and HCCL variables of the real environment. `timeout` is the world
-    group's, in seconds. Without `log`, a file to write, events are kept in memory. With
+    group's, in seconds. Without `log`, a file to write, events are kept up to a limit. With
     `check_races`, unordered accesses to a tensor raise `RunError`.
     """
 
@@ -82,7 +83,7 @@ class Cluster:
         self._trial: Trial | None = None
         self._log_path = None if log is None else Path(log)
         self._processors = tuple(processors)
-        self._sink: FileSink | MemorySink = MemorySink()
+        self._sink: FileSink | ScratchSink = ScratchSink()
         self._subscribers: dict[MemoryObjectSendStream[Any], frozenset[type[Event]]] = {}
         self._storage_records: dict[int, StorageRecord] = {}
         self._pacer = GarbagePacer(ranks)
@@ -159,8 +160,8 @@ class Cluster:
     @property
     def log(self) -> EventLog:
         """The events so far. With a log file, this reads the file."""
-        if isinstance(self._sink, MemorySink):
-            return EventLog(self._sink.events)
+        if isinstance(self._sink, ScratchSink):
+            return self._sink.log()
         self._sink.flush()
         return read_log(self._sink.path)
 

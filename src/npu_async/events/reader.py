@@ -1,5 +1,6 @@
 """Reads a log file back into typed events."""
 
+import contextlib
 import functools
 import gzip
 import io
@@ -7,7 +8,7 @@ import operator
 import re
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from npu_async.events.schema import EVENT_TYPES
 from npu_async.settings.encoding import encoding_of
 from npu_async.settings.limits import MAX_LOG_LINE_BYTES
 
-_DECODER = msgspec.json.Decoder(functools.reduce(operator.or_, EVENT_TYPES.values()))
+ANY_EVENT: Any = functools.reduce(operator.or_, EVENT_TYPES.values())
+_DECODER = msgspec.json.Decoder(ANY_EVENT)
 _GZIP = b"\x1f\x8b"
 _DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
@@ -63,7 +65,7 @@ class LogReader:
                 raise self.error("a second run.start; a log holds one run")
             yield event
 
-    def _lines(self) -> Iterator[str]:
+    def _lines(self) -> Generator[str, None, None]:
         try:
             with self.path.open("rb") as stored:
                 raw: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == _GZIP else stored
@@ -87,11 +89,8 @@ class LogReader:
         warnings.warn(f"{self.path}:{line}: {problem}; read up to there", stacklevel=3)
 
     def _check_header(self, text: str) -> None:
-        try:
-            header = msgspec.json.decode(text, type=_Header)
-        except (msgspec.DecodeError, RecursionError):
-            header = None
-        if header is None or header.event != "run.start":
+        header = _header_in(text)
+        if header is None:
             raise self.error("not an npu_async log: it must begin with a whole run.start line")
         if header.format != FORMAT:
             raise self.error(f"the log has format {header.format}; this version reads {FORMAT}")
@@ -108,6 +107,23 @@ class LogReader:
         if _has_21_digits(text) and _has_21_digits(_STRING.sub("", text)):
             raise self.error("a number has more than the limit of 20 digits")
         return event
+
+
+def is_log(path: Path) -> bool:
+    """Whether the file begins as a log does, in any version's format."""
+    try:
+        with contextlib.closing(LogReader(path)._lines()) as lines:
+            return _header_in(next(lines, "")) is not None
+    except InputError:
+        return False
+
+
+def _header_in(text: str) -> _Header | None:
+    try:
+        header = msgspec.json.decode(text, type=_Header)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return header if header.event == "run.start" else None
 
 
 def _has_21_digits(text: str) -> bool:

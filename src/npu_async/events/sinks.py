@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import msgspec
 
-from npu_async.errors import InputError
 from npu_async.events.base import Event
+from npu_async.events.files import writing_log
 
 _BUFFER_BYTES = 1 << 16
 _FLUSH_EVERY_NS = 100_000_000
@@ -39,10 +39,8 @@ class FileSink:
     """Writes whole lines only, so a killed run leaves a log that reads."""
 
     def __init__(self, path: Path) -> None:
-        try:
-            self._file = path.open("wb")
-        except OSError as error:
-            raise InputError(f"cannot write the log {path}: {error.strerror}") from None
+        self._cleanup = contextlib.ExitStack()
+        self._file = self._cleanup.enter_context(writing_log(path))
         self.path = path.absolute()
         self._buffer = bytearray()
         self._encoder = msgspec.json.Encoder(enc_hook=str)
@@ -71,4 +69,4 @@ class FileSink:
             self.flush()
         finally:
             with contextlib.suppress(OSError):  # it tries a write again that has been reported
-                self._file.close()
+                self._cleanup.close()

@@ -6,13 +6,15 @@ from typing import Any
 
 from npu_async.analysis.explain import explain
 from npu_async.events.base import Event
+from npu_async.events.files import writing_log
 from npu_async.events.log import EventLog, read_log
 
 
 def write(log: EventLog, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     lines = (json.dumps(event.to_dict(wall=False), separators=(",", ":")) for event in log)
-    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    with writing_log(path) as file:
+        file.writelines(f"{line}\n".encode() for line in lines)
 
 
 def difference(log: EventLog, path: Path) -> str | None:
