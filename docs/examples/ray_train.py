@@ -1,7 +1,12 @@
 """Ray Train on two NPU workers, which resumes from its last checkpoint after a fault."""
 
+import os
+import site
 import tempfile
 from pathlib import Path
+
+# Ray reads this on import. With 0 it takes 127.0.0.1, and looks for no route to the internet.
+os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "1" if os.getenv("RAY_ADDRESS") else "0")
 
 import ray.train
 import torch
@@ -55,6 +60,17 @@ def fit(folder: str, epochs: int, **scaling: str) -> ray.train.Result:
     ).fit()
 
 
+def start_ray_offline(home: str) -> None:
+    """Even with statistics off, Ray asks cloud metadata addresses unless HOME has this file."""
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ["PYTHONUSERBASE"] = site.getuserbase()  # packages in the real HOME are still found
+    os.environ.update(HOME=home, RAY_USAGE_STATS_ENABLED="0")
+    ray.init(address="local", include_dashboard=False)
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as results:
-        print(f"final loss {fit(results, epochs=2).metrics['loss']:.6f}")
+    with tempfile.TemporaryDirectory() as scratch:
+        if not os.getenv("RAY_ADDRESS"):
+            start_ray_offline(scratch)
+        print(f"final loss {fit(scratch, epochs=2).metrics['loss']:.6f}")
+        ray.shutdown()

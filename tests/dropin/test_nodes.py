@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 from jobs import NPU_ASYNC, case, replayed, start
-from nodes import can_make_namespaces, free_port, two_nodes
+from nodes import can_make_namespaces, free_port, one_node, two_nodes
 from support import ROOT
 
 from npu_async.events.base import RunSettings
@@ -66,3 +66,15 @@ def test_the_emulator_sends_nothing_outside_loopback(tmp_path, monkeypatch):
         assert packets_after(*tool, ROOT / "docs/examples/train.py") == 0
         assert packets_after(*tool, *case("launched", "large_then_uneven")) == 0
         assert packets_after(*tool, *case("launched", "look_up_a_name")) > 0  # its own still go out
+
+
+@pytest.mark.skipif(not can_make_namespaces(), reason="it needs network namespaces")
+def test_the_ray_example_tries_no_address_outside_loopback():
+    example = ROOT / "docs/examples/ray_train.py"
+    with one_node() as node:
+        with start("--timeout", 200, example, node=node, RAY_worker_niceness="0") as run:
+            out, err = run.communicate()
+        lines = subprocess.check_output([*node.enter, "cat", "/proc/net/snmp"], text=True)
+    assert "final loss" in out, err
+    names, counts = (line.split() for line in lines.splitlines()[:2])
+    assert int(counts[names.index("OutNoRoutes")]) == 0  # the node has no route but loopback's

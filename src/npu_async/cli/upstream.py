@@ -12,11 +12,10 @@ from xml.etree import ElementTree
 
 import typer
 
+from npu_async.cli import isolation
 from npu_async.dropin.environment import COMMAND, UPSTREAM
-from npu_async.errors import InputError, say
+from npu_async.errors import InputError, printable, say
 
-# Some of those tests end every process whose name matches a pattern.
-_ISOLATED = ("unshare", "--map-current-user", "--pid", "--kill-child", "--mount-proc")
 _PYTEST = ("-m", "pytest", "-q", "--noconftest", "-c", os.devnull, "-p", "no:cacheprovider")
 
 
@@ -35,7 +34,13 @@ def upstream(
     """Run files of torch_npu's own test suite, unmodified. Exit 1 unless every test passes."""
     roots = [each.resolve() for each in (src, ops) if each is not None]
     files = {name: _find(name, roots) for given in names for name in _listed(given)}
-    can_isolate = _can_isolate()
+    # Some of those tests listen on every interface, and one ends processes by their name.
+    can_isolate = isolation.can_isolate()
+    if not can_isolate and not isolation.has_only_loopback():
+        raise InputError(
+            "these tests must be kept off the network, and `unshare` cannot make a namespace here. "
+            "Allow user namespaces, or use a container with no network (docker run --network none)"
+        )
     results: dict[str, Counter[str]] = {}
     for name, file in files.items():
         if not can_isolate and b"kill" in file.read_bytes():
@@ -46,7 +51,7 @@ def upstream(
             keep.mkdir(parents=True, exist_ok=True)
             (keep / f"{name.replace('/', '-')}.txt").write_bytes(output)
         if not as_json:
-            print(f"{name}: {_words(results[name])}", flush=True)
+            print(printable(f"{name}: {_words(results[name])}"), flush=True)
     total = sum(results.values(), Counter[str]())
     print(json.dumps({"files": results, "total": total}) if as_json else f"all: {_words(total)}")
     raise typer.Exit(int(bool(total["failed"] or total["unfinished"])))
@@ -68,17 +73,13 @@ def _find(name: str, roots: list[Path]) -> Path:
     raise InputError(f"there is no test/{name}.py in {' or '.join(map(str, roots))}")
 
 
-def _can_isolate() -> bool:
-    trial = ["env", *_ISOLATED, "true"]
-    return subprocess.run(trial, capture_output=True, check=False).returncode == 0
-
-
 def _run(file: Path, src: Path, timeout: int, isolated: bool) -> tuple[Counter[str], bytes]:
+    prefix = isolation.ISOLATED if isolated else ()
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         pytest = (sys.executable, *_PYTEST, "--tb=short", f"--junitxml={report}", str(file))
         done = subprocess.run(
-            [*_ISOLATED * isolated, *COMMAND, "run", f"--timeout={timeout}", "--", *pytest],
+            [*prefix, *COMMAND, "run", f"--timeout={timeout}", "--", *pytest],
             cwd=folder,
             env=os.environ | {UPSTREAM: str(src)},
             stdout=subprocess.PIPE,
