@@ -1,7 +1,9 @@
 """The commands. Each imports torch only when it runs, so that `--help` is quick."""
 
 import dataclasses
+import io
 import json
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -11,11 +13,11 @@ import typer
 from rich.console import Console
 
 import npu_async as npu
+from _npu_async_command import importing
 from npu_async import autoload
 from npu_async.analysis.latency import recovery_latencies
 from npu_async.cli import explore, render, run, upstream, views
-from npu_async.cli.render import printable
-from npu_async.errors import say
+from npu_async.errors import printable, say
 from npu_async.settings.limits import MAX_RANKS
 
 app = typer.Typer(
@@ -38,11 +40,14 @@ def _print_version(is_asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    # A log may hold any character, whatever the locale. The ranks of `run` inherit this stream.
+    if context.invoked_subcommand != "run" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @app.command()
@@ -64,7 +69,8 @@ def demo(
         *map(npu.Fault.parse, fault or ()),
         *(npu.load_scenario(scenario) if scenario else ()),
     ]
-    from npu_async.cli import demo as demo_module
+    with importing():
+        from npu_async.cli import demo as demo_module
 
     result = npu.run(demo_module.demo, ranks, seed, faults, log, repair)
     specs = list(map(str, result.faults))
@@ -79,7 +85,7 @@ def demo(
         console.print(render.timeline(result.log), *render.latency_tables(latencies))
         console.print("Emulated times come from a model; measured times are the emulator's own.")
         good = "Final weights equal the fault-free run's, bit for bit."
-        console.print(result.problem or good, style="red" if result.problem else "green")
+        console.print(printable(result.problem or good), style="red" if result.problem else "green")
     raise typer.Exit(1 if result.problem else 3 if result.log.find("run.end")[0].unfired else 0)
 
 
@@ -92,7 +98,8 @@ app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help
 @app.command()
 def build(as_json: AsJson = False) -> None:
     """Build the native backend that `run` needs, if it is not built, and print where it is."""
-    from npu_async.dropin.native import build as builder
+    with importing():
+        from npu_async.dropin.native import build as builder
 
     library = str(builder.build())
     print(json.dumps({"library": library}) if as_json else library)
@@ -105,15 +112,17 @@ def replay(
 ) -> None:
     """Run a log's inputs through a fresh runtime. Exit 1 and the first difference if any."""
     _own_warnings()
-    result = npu.replay(log)
+    with importing():
+        replay_log = npu.replay
+    result = replay_log(log)
     if as_json:
         print(json.dumps({"matches": result.matches, **dataclasses.asdict(result)}))
     elif result.matches:
         derived = result.events - result.inputs
         what = "outcomes" if result.outcomes_only else "derived events"
-        print(f"{log}: replayed {result.inputs} inputs; all {derived} {what} match")
+        print(printable(f"{log}: replayed {result.inputs} inputs; all {derived} {what} match"))
     else:
-        print(result.difference)
+        print(printable(str(result.difference)))
     raise typer.Exit(0 if result.matches else 1)
 
 
@@ -135,13 +144,15 @@ app.command()(upstream.upstream)
 
 def _own_warnings() -> None:
     """Not for `run`, whose ranks are forked from this process."""
-    warnings.formatwarning = lambda message, *_, **__: f"npu-async: warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: printable(f"npu-async: warning: {message}\n")
 
 
 def main() -> None:
     autoload.hold_back()
     try:
         app()
+    except KeyboardInterrupt:  # Typer catches only those that come once a command runs
+        sys.exit(128 + signal.SIGINT)
     except npu.InputError as error:
         say(str(error))
         sys.exit(2)

@@ -10,8 +10,12 @@ from typing import Annotated, Any
 import typer
 
 import npu_async as npu
+from _npu_async_command import importing
 from npu_async.dropin.environment import DEFAULT_DEVICES, NODE
+from npu_async.dropin.job.handshake import SECRET, network_secret
 from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER, job_spec
+from npu_async.errors import say
+from npu_async.events.files import check_log_replaceable
 from npu_async.faults import trial
 from npu_async.faults.scenario import Scenario, read_scenario
 from npu_async.settings.chips import DEFAULT_CHIP
@@ -54,7 +58,7 @@ def run(
         bool, typer.Option("--check-races", help="Exit 4 if two streams use a tensor unordered.")
     ] = False,
     listen: Annotated[
-        str | None, _option("HOST:PORT", "Let other nodes join the job here.")
+        str | None, _option("HOST:PORT", f"Let nodes that have the same {SECRET} join here.")
     ] = None,
     join: Annotated[str | None, _option("HOST:PORT", "Be another node of that job.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="End with a line of JSON.")] = False,
@@ -83,15 +87,17 @@ def run(
         skip_after=None if real_time else skip_after,
         check_races=check_races,
     )
-    if log is not None and log.exists():
-        for given in (scenario, Path(words[0]) if is_script else None):
-            if given is not None and log.samefile(given):
-                raise npu.InputError(f"--log {log} would overwrite an input of the run")
+    # These are checked again when they are used, but by then the backend has been built.
+    if log is not None:
+        check_log_replaceable(log)
+    if listen or join:
+        network_secret()
     prepare_environment(nproc)
-    from npu_async.cli.hosting import host
-    from npu_async.dropin.job.connection import Address
-    from npu_async.dropin.launcher.program import Program
-    from npu_async.dropin.launcher.run import Launch, join_job
+    with importing():
+        from npu_async.cli.hosting import host
+        from npu_async.dropin.job.connection import Address
+        from npu_async.dropin.launcher.program import Program
+        from npu_async.dropin.launcher.run import Launch, join_job
 
     launch = Launch(Program(tuple(words), is_script), nproc, max_restarts, keep_survivors, timeout)
     if join:
@@ -102,7 +108,8 @@ def run(
     if as_json:
         print(json.dumps(summary.fields))
     else:
-        print("\n".join(f"npu-async: {line}" for line in summary.lines), file=sys.stderr)
+        for line in summary.lines:
+            say(line)
     raise typer.Exit(summary.status)
 
 

@@ -28,7 +28,7 @@ COMMAND = (
     sys.executable,
     "-c",
     "import sys; sys.path[:] = filter(None, sys.path); sys.argv[0] = 'npu-async'; "
-    "from npu_async.cli.main import main; main()",
+    "from _npu_async_command import main; main()",
 )
 SHIM = Path(__file__).with_name("shim")
 _STARTED_PROCESSES = (context.SpawnProcess, context.ForkProcess, context.ForkServerProcess)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+import zlib
 from pathlib import Path
 
 import torch
@@ -20,6 +21,7 @@ from npu_async.errors import InputError, say
 
 MODULE = "npu_async_native"
 _CACHE = "NPU_ASYNC_CACHE"
+_CHECKSUM = "crc32"
 _SOURCES = Path(__file__).with_name("csrc")
 # Headers take most of the time, so the files are compiled as two units, side by side.
 _BINDINGS = ("backend.cpp", "module.cpp")
@@ -39,11 +41,11 @@ def library_path() -> Path:
 
 
 def build() -> Path:
-    """Return the library, after building it if no one has."""
+    """Return the library, after building it if no one has or the cached one is damaged."""
     compat.check_torch()
     library = library_path()
     os.environ[_CACHE] = str(library.parents[1])  # children find it, even with another HOME
-    if library.exists():
+    if _is_intact(library):
         return library
     compiler = _compiler()
     try:
@@ -55,7 +57,7 @@ def build() -> Path:
             say("waiting for another process to build the native backend")
             lock.acquire()
         try:
-            if not library.exists():
+            if not _is_intact(library):
                 _build(compiler, library)
         finally:
             lock.release()
@@ -65,6 +67,19 @@ def build() -> Path:
             "set NPU_ASYNC_CACHE to a folder that you can write to"
         ) from None
     return library
+
+
+def _is_intact(library: Path) -> bool:
+    """Whether it is as it was built. Loading one that is cut short would end in SIGBUS."""
+    try:
+        return library.with_name(_CHECKSUM).read_bytes() == _checksum(library)
+    except OSError:
+        return False
+
+
+def _checksum(library: Path) -> bytes:
+    """A CRC is enough against accidents, and quick enough for every process of a job to check."""
+    return b"%08x\n" % zlib.crc32(library.read_bytes())
 
 
 def _compiler() -> list[str]:
@@ -86,6 +101,8 @@ def _compiler() -> list[str]:
 
 
 def _build(compiler: list[str], library: Path) -> None:
+    if library.exists():
+        say(f"{library} is damaged")
     say(f"building the native backend for torch {torch.__version__}; once, in a minute or two")
     began = time.monotonic()
     for abandoned in library.parent.glob("work-*"):
@@ -110,6 +127,7 @@ def _build(compiler: list[str], library: Path) -> None:
         _run_together(commands, work)
         _run_together([link], work)
         _check_pybind11(work / library.name, home / "lib/libtorch_python.so")
+        library.with_name(_CHECKSUM).write_bytes(_checksum(work / library.name))
         (work / library.name).replace(library)  # so no one ever sees half a library
     finally:
         shutil.rmtree(work, ignore_errors=True)
