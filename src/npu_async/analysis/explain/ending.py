@@ -1,40 +1,69 @@
-"""Why a job ended as it did, when more happened than its first finding."""
+"""How a job ended: whether it failed or was back in service, and the line that says why."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from npu_async.analysis.explain.ranks import Process, at
+from npu_async.analysis.explain.history import History
+from npu_async.analysis.explain.ranks import at
 from npu_async.analysis.explain.result import Finding, first_words
 
 
-def ending_of(
-    processes: Collection[Process], findings: Sequence[Finding], abort: str | None, has_failed: bool
-) -> str | None:
-    rounds = max((each.recovery.restarts for each in processes), default=0)
+class Failure(NamedTuple):
+    t_ns: int
+    rank: int
+    text: str
+
+
+def has_failed(history: History) -> bool:
+    """A lost process does not count, as Ray ends even one that has done its work with a signal."""
+    return bool(history.status) or any(
+        (process.death and process.death.reason != "lost")
+        or (process.returned and process.returned.error)
+        for process in history.end.processes.values()
+    )
+
+
+def failures(history: History) -> Iterator[Failure]:
+    """The end of each rank that ended badly, and was not replaced."""
+    for rank, process in history.end.processes.items():
+        if (end := process.returned) is not None and end.error:
+            yield Failure(end.t_ns, rank, f"raised {first_words(end.error)}{at(end.source)}")
+        elif process.death is not None:
+            yield Failure(process.death.t_ns, rank, f"died ({process.death.reason})")
+        elif end is not None and process.exit_status:
+            yield Failure(end.t_ns, rank, f"exited with status {process.exit_status}")
+
+
+def has_mended(history: History, last: Finding) -> bool:
+    """Whether a job got over a finding that no collective followed. It may have had none left."""
+    processes = history.end.processes.values()
+    is_clear = all(process.recovery.is_back and not process.pending for process in processes)
+    was_restarted = any(
+        process.recovery.was_stopped or process.is_replacement for process in processes
+    )
+    was_handled = was_restarted or last.verdict == "error"
+    return is_clear and was_handled and not history.is_timer_the_last_word
+
+
+def ending_of(history: History, findings: Sequence[Finding]) -> str | None:
+    """Says why the job ended as it did, unless the first finding does."""
+    rounds = max((one.recovery.restarts for one in history.end.processes.values()), default=0)
     after = f", after {rounds} recover{'y' if rounds == 1 else 'ies'}" if rounds else ""
-    if not has_failed:
-        wrong = next((each for each in findings if each.verdict == "corrupted"), None)
+    if not has_failed(history):
+        wrong = next((finding for finding in findings if finding.verdict == "corrupted"), None)
         if wrong is None or wrong is findings[0]:
             return None
         return f"with no error{after}, but {wrong.summary}"
-    if not rounds and len(findings) < 2:
+    troubles = [finding for finding in findings if finding.verdict != "race"]
+    if not rounds and (len(findings) < 2 or not troubles):
         return None
-    recurs = "; each time the same fault came back" * (
-        rounds > 1
-        and len(findings) > rounds
-        and len({each.verdict for each in findings}) == 1
-        and len({tuple(each.culprits) for each in findings}) == 1
-    )
-    return f"{first_words(abort) if abort else _first_failure(processes)}{after}{recurs}"
-
-
-def _first_failure(processes: Collection[Process]) -> str:
-    failures = []
-    for each in processes:
-        if (end := each.returned) is not None and end.error:
-            text = f"raised {first_words(end.error)}{at(end.source)}"
-            failures.append((end.t_ns, each.rank, text))
-        elif each.death is not None:
-            failures.append((each.death.t_ns, each.rank, f"died ({each.death.reason})"))
-        elif end is not None and each.exit_status:
-            failures.append((end.t_ns, each.rank, f"exited with status {each.exit_status}"))
-    return "rank {1} {2}".format(*min(failures)) if failures else "the program failed"
+    if history.abort is not None:
+        why = first_words(history.abort.reason)
+    elif first := min(failures(history), default=None):
+        why = f"rank {first.rank} {first.text}"
+    else:
+        why = "the program failed"
+    kinds = {(finding.verdict, *finding.culprits) for finding in troubles}
+    if 1 < rounds < len(troubles) and len(kinds) == 1:
+        return f"{why}{after}; each time the same fault came back"
+    return why + after

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from npu_async.analysis.explain.ranks import Issued, Process, at
-from npu_async.analysis.explain.result import ranks_named
+from npu_async.analysis.explain.result import distinct, ranks_named
 
 
 class OddGroup(NamedTuple):
@@ -24,9 +24,9 @@ def odd_group(processes: Mapping[int, Process], suspects: Iterable[int]) -> OddG
         process = processes.get(rank)
         if rank in calls:
             continue
-        if process is None or process.death is not None or process.oldest is None:
+        if process is None or process.death is not None or process.current is None:
             return None
-        op = calls[rank] = (process.started() or [process.oldest])[0]
+        op = calls[rank] = process.current
         if op.call.group is None or op.is_message:
             return None
         if op.call.group not in sides:
@@ -37,7 +37,7 @@ def odd_group(processes: Mapping[int, Process], suspects: Iterable[int]) -> OddG
 
     def weight(group: str | None) -> tuple[int, bool]:
         own = (processes[rank] for rank in sides[group])
-        return len(sides[group]), not all(_is_stale(each, group, sides) for each in own)
+        return len(sides[group]), not all(_is_stale(process, group, sides) for process in own)
 
     right, second = sorted(sides, key=weight, reverse=True)[:2]
     expected = calls[sides[right][0]]
@@ -50,15 +50,16 @@ def odd_group(processes: Mapping[int, Process], suspects: Iterable[int]) -> OddG
         f"{ranks_named(sides[group])}: {call.name} on group {group}{at(call.source)}"
         for group, call in shown.items()
     ]
-    sources = [call.source for call in shown.values() if call.source]
-    return OddGroup(sorted(odd), expected, details, list(dict.fromkeys(sources)))
+    sources = distinct(call.source for call in shown.values())
+    return OddGroup(sorted(odd), expected, details, sources)
 
 
 def _is_stale(process: Process, group: str | None, others: Iterable[str | None]) -> bool:
     """Whether it has since made a group of the same ranks, which it has never used."""
     return any(
-        tuple(process.groups.get(other, ())) == tuple(process.groups.get(group, ()))
-        and process.made.get(other, -1) > process.first_used[group]
+        other in process.groups
+        and tuple(process.members(other)) == tuple(process.members(group))
+        and process.groups[other].made_seq > process.first_used[group]
         and other not in process.first_used
         for other in others
     )

@@ -1,4 +1,4 @@
-"""Recovers from an error's text the facts that the first release did not log as fields."""
+"""Recovers from an error's text the facts that a log does not have as fields."""
 
 import re
 
@@ -6,6 +6,7 @@ import msgspec
 
 from npu_async.errors import Reason
 from npu_async.events.derived import HostRaised
+from npu_async.events.inputs import KernelError
 
 _REASONS: dict[str, Reason] = {
     "EI0006": "connect-timeout",
@@ -22,3 +23,7 @@ def with_facts(raised: HostRaised) -> HostRaised:
     named = _ABSENT.search(raised.error)
     absent = tuple(map(int, re.findall(r"\d+", named[1]))) if named else ()
     return msgspec.structs.replace(raised, reason=reason, absent=absent)
+
+
+def is_refusal_of_unsafe_data(failed: HostRaised | KernelError) -> bool:
+    return "There is unsafe data" in failed.error

@@ -1,27 +1,31 @@
-"""What is known of each process while its log is read: only what has not ended yet."""
+"""What is known of a process, and of the whole job, at one moment. Nothing here changes."""
 
-from collections import Counter
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
 
-from npu_async.analysis.explain.recovery import RecoverySteps
+from msgspec import Struct
+
+from npu_async.analysis.explain.recovery import Recovery
 from npu_async.events.derived import RankDied
 from npu_async.events.inputs import Collective, Launch, ProgramEnd
 
 MESSAGES = ("send", "recv", "batch_isend_irecv")
 
 
-class Issued:
-    """A launch or a collective."""
+def at(source: str | None) -> str:
+    return f" at {source}" if source else ""
 
-    __slots__ = ("call", "number", "started_ns", "state", "was_connecting")
 
-    def __init__(self, call: Launch | Collective) -> None:
-        self.call = call
-        self.started_ns: int | None = None
-        self.number: int | None = None  # in its group
-        self.state: str | None = None
-        self.was_connecting = False  # from its call until a timer fired
+class Issued(Struct, frozen=True, gc=False):
+    """A launch or a collective that has not ended. A Struct is the quickest to make."""
+
+    call: Launch | Collective
+    started_ns: int | None = None
+    number: int | None = None  # in its group
+
+    @property
+    def rank(self) -> int:
+        return self.call.rank or 0
 
     @property
     def is_message(self) -> bool:
@@ -35,66 +39,84 @@ class Issued:
         return f"{call.name}{number}{group}{at(call.source)}{thread}"
 
 
-def at(source: str | None) -> str:
-    return f" at {source}" if source else ""
+class Group(NamedTuple):
+    ranks: Sequence[int]
+    timeout_ns: int
+    made_seq: int = -1
 
 
-@dataclass(slots=True, eq=False)
-class Process:
+class Process(Struct, frozen=True):
     rank: int
-    env: dict[str, str]
-    is_real: bool  # its calls block its thread, so a later call shows that an earlier returned
-    recovery: RecoverySteps
-    groups: dict[str | None, Sequence[int]] = field(default_factory=dict)
-    timeouts_ns: dict[str | None, int] = field(default_factory=dict)
-    pending: dict[int, Issued] = field(default_factory=dict)
-    last_issued: Launch | Collective | None = None
-    last_wait_seq: int = -1
-    op_timeout_ns: int | None = None
-    returned: ProgramEnd | None = None  # the end of its program
-    death: RankDied | None = None
-    exit_status: int = 0  # if the launcher saw it fail
-    memory_fraction: float | None = None
-    threads: dict[str, str] = field(default_factory=dict)  # where each was, at the last skip
-    # By group, the `seq` of its making and of its first collective.
-    made: dict[str | None, int] = field(default_factory=dict)
-    first_used: dict[str | None, int] = field(default_factory=dict)
-    issued: Counter[str | None] = field(default_factory=Counter)  # collectives, by group
-
-    @property
-    def oldest(self) -> Issued | None:
-        return next(iter(self.pending.values()), None)
-
-    def started(self) -> list[Issued]:
-        return [op for op in self.pending.values() if op.started_ns is not None]
-
-    def waiting_in(self) -> list[Issued]:
-        """A pair's first message waits in the host, to connect, and so has not started."""
-        first = self.oldest
-        return self.started() or ([first] if first and first.is_message else [])
-
-    def partners(self, op: Issued) -> Sequence[int]:
-        call, members = op.call, self.groups.get(op.call.group, ())
-        assert isinstance(call, Collective)
-        return [members[n] for n in call.peers if n < len(members)] if call.peers else members
-
-    def may_wait_for(self, other: "Process") -> bool:
-        """A pending call is no proof: a signal takes the last events, and with them its end."""
-        return any(
-            op.is_message or self.issued[op.call.group] > other.issued[op.call.group]
-            for op in self.pending.values()
-            if isinstance(op.call, Collective) and other.rank in self.partners(op)
-        )
-
-    def unseen_partners(self, seen: Container[int]) -> list[int]:
-        """Those that its oldest pending call needs, and of which the log has nothing."""
-        first = self.oldest
-        if not self.is_real or first is None or not isinstance(first.call, Collective):
-            return []
-        return [rank for rank in self.partners(first) if rank not in seen]
+    is_real: bool  # Its calls block its thread, so a later call shows that an earlier returned.
+    is_replacement: bool
+    env: Mapping[str, str]
+    op_timeout_ns: int | None
+    groups: Mapping[str | None, Group]
+    first_used: Mapping[str | None, int]  # the `seq` of each group's first call
+    collectives: Mapping[str | None, int]  # how many it has issued on each group
+    pending: tuple[Issued, ...]  # the oldest first
+    last_issued: Launch | Collective | None
+    last_wait_seq: int
+    threads: Mapping[str, str]  # where each was when the clock last skipped
+    has_timed_out: bool
+    recovery: Recovery
+    returned: ProgramEnd | None
+    death: RankDied | None
+    exit_status: int  # 0 unless the launcher saw it fail
 
     @property
     def has_returned(self) -> bool:
-        """With the async API it may be given another program."""
+        """Whether its program is over. With the async API it may have been given another."""
         issued = self.last_issued
         return self.returned is not None and (issued is None or issued.seq < self.returned.seq)
+
+    @property
+    def started(self) -> list[Issued]:
+        return [op for op in self.pending if op.started_ns is not None]
+
+    @property
+    def current(self) -> Issued | None:
+        """The op that it is in, or else the one that is next."""
+        return next(iter(self.started or self.pending), None)
+
+    def members(self, group: str | None) -> Sequence[int]:
+        return self.groups[group].ranks if group in self.groups else ()
+
+    def partners(self, op: Issued) -> Sequence[int]:
+        """The ranks that an op needs, which for a collective include this one."""
+        members = self.members(op.call.group)
+        if peers := getattr(op.call, "peers", ()):
+            return [members[peer] for peer in peers if peer < len(members)]
+        return members
+
+    def unseen_partners(self, seen: Container[int]) -> list[int]:
+        """The ranks that its oldest op needs, and of which the log has nothing."""
+        if not self.is_real or not self.pending:
+            return []
+        return [rank for rank in self.partners(self.pending[0]) if rank not in seen]
+
+
+class Slip(NamedTuple):
+    """Two ranks' calls that met as one collective, although they come from different lines."""
+
+    first: Issued
+    second: Issued
+
+    def lines(self) -> list[str]:
+        sides = (f"  rank {op.rank}: {op.call.name}{at(op.call.source)}" for op in self)
+        first = self.first
+        return [f"the calls first differ at #{first.number} on group {first.call.group}:", *sides]
+
+
+class Snapshot(NamedTuple):
+    processes: Mapping[int, Process]  # each rank's latest
+    slips: Mapping[str | None, Slip]  # each group's first
+
+    @property
+    def returned(self) -> list[Process]:
+        return [process for process in self.processes.values() if process.has_returned]
+
+    @property
+    def failed_exit(self) -> Process | None:
+        """A process that ended its program with a failing status, for which a launcher ends all."""
+        return next((process for process in self.returned if process.exit_status), None)

@@ -1,6 +1,10 @@
 """Checks one process's recovery calls against the order that hardware needs."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 from npu_async import errors
+from npu_async.analysis.explain.old_logs import is_refusal_of_unsafe_data
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event
 
@@ -21,71 +25,94 @@ ADVICE = {
     "collective until a timer fired",
     "nothing": "stop_device was never called after the device's error",
 }
-_RETURNS = {
-    inputs.StopDevice: derived.DeviceStopped,
-    inputs.RestartDevice: derived.DeviceRestarted,
-    inputs.CheckUce: derived.UceChecked,
-}
 _RECEIVING = ("broadcast", "recv", "batch_isend_irecv", "scatter")
 
 
+class Recovery(NamedTuple):
+    """How far a process has come in its recovery."""
+
+    error: derived.DeviceFailed | None  # that no stop has cleared
+    stop: inputs.StopDevice | None  # that no restart has followed
+    in_progress: inputs.ControlCall | None
+    unrepaired: inputs.Call | None  # lifted the check of a tensor that is still damaged
+    was_stopped: bool
+    restarts: int
+    mistakes: Mapping[str, str | None]  # so far, with the line of each
+
+    @property
+    def is_back(self) -> bool:
+        return self.error is None and self.stop is None
+
+
+def call_name(call: inputs.Call) -> str:
+    return call.event.removeprefix("call.")
+
+
+def mistakes_of(recovery: Recovery, has_failed: bool) -> dict[str, str | None]:
+    """Adds the steps that had not come when the job ended to the mistakes made on the way."""
+    mistakes = dict(recovery.mistakes)
+    if has_failed and recovery.stop is not None and recovery.in_progress is None:
+        mistakes["no restart"] = recovery.stop.source
+    can_recover = recovery.error is not None and recovery.error.code != errors.VECTOR_CORE.number
+    if has_failed and can_recover and not recovery.was_stopped and not mistakes:
+        mistakes["nothing"] = None
+    if recovery.unrepaired is not None:
+        mistakes["no repair"] = recovery.unrepaired.source
+    return mistakes
+
+
 class RecoverySteps:
-    __slots__ = (
-        "_checked", "_connected", "_damaged", "_has_new_data", "_has_uce", "_lifted",
-        "_sees_all_ops", "_stop", "_suspended", "error", "in_progress", "is_watching", "mistakes",
-        "restarts", "was_stopped",
-    )  # fmt: skip
+    """Folds a process's events into its `Recovery`."""
 
     def __init__(self, sees_all_ops: bool) -> None:
-        self.mistakes: dict[str, str | None] = {}  # with the line of each
-        self.error: derived.DeviceFailed | None = None  # that no stop has cleared
-        self.in_progress: inputs.ControlCall | None = None
-        self.was_stopped = False
-        self.restarts = 0
         self.is_watching = False  # whether ordinary calls matter just now
         self._sees_all_ops = sees_all_ops
+        self._mistakes: dict[str, str | None] = {}
+        self._error: derived.DeviceFailed | None = None
         self._stop: inputs.StopDevice | None = None
-        self._has_uce = self._checked = False
+        self._in_progress: inputs.ControlCall | None = None
+        self._restarts = 0
+        self._was_stopped = self._has_uce = self._checked = False
         self._connected: set[str | None] = set()
         self._suspended: set[str | None] = set()
         self._damaged: set[int | None] = set()
         self._lifted: inputs.Call | None = None
         self._has_new_data = False  # which a launched function may have put anywhere
 
-    @property
-    def is_back(self) -> bool:
-        return self.error is None and self._stop is None
+    def snapshot(self) -> Recovery:
+        is_damaged = self._damaged and self._sees_all_ops and not self._has_new_data
+        return Recovery(
+            self._error,
+            self._stop,
+            self._in_progress,
+            self._lifted if is_damaged else None,
+            self._was_stopped,
+            self._restarts,
+            dict(self._mistakes),
+        )
 
     def see(self, event: Event) -> None:
-        if type(event) in _RETURNS:
-            assert isinstance(event, inputs.ControlCall)
-            self.in_progress = event
-        elif isinstance(event, (*_RETURNS.values(), derived.HostRaised)):
-            is_other_call = getattr(event, "call", None) not in (None, *_NAMES)
-            self.in_progress = self.in_progress if is_other_call else None
+        match event:
+            case inputs.StopDevice() | inputs.RestartDevice() | inputs.CheckUce():
+                self._in_progress = event
+            case derived.DeviceStopped() | derived.DeviceRestarted() | derived.UceChecked():
+                self._in_progress = None
+            case derived.HostRaised(call="stop_device" | "restart_device" | "check_uce_in_memory"):
+                self._in_progress = None
         self._follow(event)
         self.is_watching = bool(self._suspended or self._damaged)
-
-    def finish(self, failed: bool) -> None:
-        if failed and self._stop is not None and self.in_progress is None:
-            self._note("no restart", self._stop)
-        can_recover = self.error is not None and self.error.code != errors.VECTOR_CORE.number
-        if failed and can_recover and not self.was_stopped and not self.mistakes:
-            self.mistakes["nothing"] = None
-        if self._damaged and self._lifted and self._sees_all_ops and not self._has_new_data:
-            self._note("no repair", self._lifted)
 
     def _follow(self, event: Event) -> None:
         match event:
             case derived.DeviceFailed(code=code) if code not in errors.TIMEOUTS:
-                self.error = event
+                self._error = event
                 self._has_uce |= code == errors.UCE.number
                 self._checked = False
             case inputs.StopDevice():
-                self._stop, self.was_stopped = event, True
+                self._stop, self._was_stopped = event, True
                 self._suspended |= self._connected
             case derived.DeviceStopped(result=0):
-                self.error = None
+                self._error = None
             case inputs.CheckUce():
                 self._check(event)
             case derived.UceChecked(unsafe_blocks=blocks):
@@ -100,26 +127,27 @@ class RecoverySteps:
             case derived.CommDestroyed():
                 self._suspended.discard(event.group)
                 self._connected.discard(event.group)
-            case derived.HostRaised(error=text) | inputs.KernelError(error=text):
-                if "There is unsafe data" in text and self._damaged:
-                    self.mistakes.setdefault("unsafe", None)
+            case derived.HostRaised() | inputs.KernelError():
+                if self._damaged and is_refusal_of_unsafe_data(event):
+                    self._mistakes.setdefault("unsafe", None)
             case inputs.Call():
                 self._use(event)
 
     def _check(self, call: inputs.CheckUce) -> None:
-        if self.error is not None and self._stop is None and self._has_uce:
+        if self._error is not None and self._stop is None and self._has_uce:
             self._note("early check", call)
-        elif self._stop is None and self.mistakes.pop("no check", False) is not False:
+        elif self._stop is None and "no check" in self._mistakes:
+            del self._mistakes["no check"]
             self._note("late check", call)
         self._checked = True
 
     def _restart(self, call: inputs.RestartDevice) -> None:
-        if self.error is not None and self._stop is None:
+        if self._error is not None and self._stop is None:
             self._note("no stop", call)
         elif self._has_uce and not self._checked and not call.rebuild_all_resources:
             self._note("no check", call)
         self._stop, self._has_uce = None, False
-        self.restarts += 1
+        self._restarts += 1
 
     def _use(self, call: inputs.Call) -> None:
         match call:
@@ -130,7 +158,7 @@ class RecoverySteps:
             case inputs.LoadStorage():
                 self._has_new_data = True
             case inputs.Launch():
-                self._damaged -= {each.block for each in call.tensors[: call.copies]}
+                self._damaged -= {tensor.block for tensor in call.tensors[: call.copies]}
             case inputs.Free() | inputs.MarkSafe(inside=int()):
                 self._damaged.discard(call.block)
             case inputs.MarkSafe() if call.block in self._damaged:
@@ -139,7 +167,4 @@ class RecoverySteps:
                 self._lifted = call
 
     def _note(self, mistake: str, call: inputs.Call) -> None:
-        self.mistakes.setdefault(mistake, call.source)
-
-
-_NAMES = tuple(str(kind.__struct_config__.tag).removeprefix("call.") for kind in _RETURNS)
+        self._mistakes.setdefault(mistake, call.source)

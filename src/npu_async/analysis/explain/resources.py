@@ -1,6 +1,7 @@
 """Words for who holds what a process could not get."""
 
 from npu_async.events.base import MemoryHolders
+from npu_async.events.derived import HostRaised
 
 _WORTH_NAMING = 1 << 30  # of its own communicators' buffers
 
@@ -9,7 +10,13 @@ def _size(nbytes: int) -> str:
     return f"{nbytes / (1 << 30):,.2f} GiB"
 
 
-def out_of_memory(holders: MemoryHolders | None, fraction: float | None) -> str:
+def shortage(raised: HostRaised, memory_fraction: float | None) -> str | None:
+    if raised.reason == "out-of-memory":
+        return _out_of_memory(raised.memory, memory_fraction)
+    return _port_in_use(raised.holder) if raised.reason == "port-in-use" else None
+
+
+def _out_of_memory(holders: MemoryHolders | None, fraction: float | None) -> str:
     parts = ["ran out of device memory"]
     if fraction is not None and fraction < 1:
         parts.append(f"torch.npu.set_per_process_memory_fraction allows it {fraction:g} of that")
@@ -23,7 +30,7 @@ def out_of_memory(holders: MemoryHolders | None, fraction: float | None) -> str:
     return "; ".join(parts)
 
 
-def port_in_use(holder: int | None) -> str:
+def _port_in_use(holder: int | None) -> str:
     return (
         f"could not connect, since another process, of rank {holder}, has communicators on one of "
         "the same devices; set HCCL_HOST_SOCKET_PORT_RANGE and HCCL_NPU_SOCKET_PORT_RANGE to auto"

@@ -1,6 +1,7 @@
 """An explanation, and how it reads."""
 
 import dataclasses
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, final
@@ -21,6 +22,7 @@ Verdict = Literal[
     "corrupted",
 ]
 _MAX_SHOWN = 8
+_PARTICULARS = re.compile(r"(?<=time us=)\d+|(?<=ran for )\d+|\[Rank \d+\] ")
 
 
 def rank_spans(ranks: Iterable[int]) -> str:
@@ -42,6 +44,15 @@ def ranks_named(ranks: Iterable[int]) -> str:
 def first_words(error: str) -> str:
     line = error.partition("\n")[0].rpartition(" function error: ")[2]
     return line.removeprefix("RuntimeError: ").rstrip(",. ")
+
+
+def common_words(error: str) -> str:
+    """Quotes an error without what differs between ranks, so that they can share a line."""
+    return _PARTICULARS.sub("", first_words(error))
+
+
+def distinct(sources: Iterable[str | None]) -> list[str]:
+    return [source for source in dict.fromkeys(sources) if source]
 
 
 def duration(nanoseconds: int) -> str:
@@ -95,13 +106,13 @@ class Finding:
 
 
 def _few(lines: list[str], limit: int = _MAX_SHOWN) -> list[str]:
-    return lines[:limit] + [f"and {len(lines) - limit} more"] * (len(lines) > limit)
+    return lines if len(lines) <= limit else [*lines[:limit], f"and {len(lines) - limit} more"]
 
 
 @final
 @dataclass(frozen=True)
 class Explanation:
-    """What `explain` finds. The verdict is that of the first finding; `culprits` are of all."""
+    """What `explain` finds. The verdict is that of the earliest finding; `culprits` are of all."""
 
     verdict: Verdict
     culprits: tuple[int, ...]
@@ -110,17 +121,22 @@ class Explanation:
     advice: tuple[str, ...]  # recovery steps that were left out or misordered
     notes: tuple[str, ...]
     ending: str | None = None  # why the job ended as it did, if the first finding does not say
+    stacks: tuple[str, ...] = ()  # where the ranks stood, if `--timeout` ended the run
 
     def lines(self, short: bool = False) -> list[str]:
         """The text, line by line. `short` gives two findings, without their chains or the notes."""
         who = f", caused by {ranks_named(self.culprits)}" if self.culprits else ""
-        outcome = "" if not self.findings or self.verdict == "race" else "; not recovered"
-        lines = [f"verdict: {self.verdict}{who}{'; recovered' if self.recovered else outcome}"]
-        lines += [f"ended: {self.ending}"] * bool(self.ending)
+        lines = [f"verdict: {self.verdict}{who}"]
+        if self.verdict not in ("ok", "race"):  # No recovery mends a missing wait.
+            lines[0] += "; recovered" if self.recovered else "; not recovered"
+        if self.ending:
+            lines.append(f"ended: {self.ending}")
         shown = self.findings[: 2 if short else 4 * _MAX_SHOWN]
         lines += [line for finding in shown for line in finding.lines(short)]
         if more := len(self.findings) - len(shown):
             lines.append(f"and {more} more finding{'s' if more > 1 else ''}")
+        if self.stacks:
+            lines += [self.stacks[0], *(f"  {line}" for line in _few(list(self.stacks[1:])))]
         lines += _few([f"recovery: {text}" for text in self.advice])
         return lines + ([] if short else _few([f"note: {text}" for text in self.notes]))
 

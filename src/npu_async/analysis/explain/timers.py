@@ -1,41 +1,80 @@
-"""Which timer fired, and the setting that it comes from."""
+"""Which events say that a timer has fired, which timer it was, and the setting behind it."""
 
 from npu_async import errors
-from npu_async.analysis.explain.ranks import Process
+from npu_async.analysis.explain.ranks import Issued, Process
 from npu_async.analysis.explain.result import Timer
+from npu_async.events import derived
+from npu_async.events.base import Event
 from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT, read_settings
 from npu_async.settings.limits import SECOND
 
+_CONNECT_GRACE = 20 * SECOND
+_CONNECT_SLACK = 5 * SECOND
+_GROUP_SETTING = "the process group's timeout="
 
-def _seconds(nanoseconds: int | None) -> float | None:
-    return None if nanoseconds is None else nanoseconds / SECOND
+
+def is_connect_timeout(event: Event) -> bool:
+    reasons = ("connect-timeout", "root-info-timeout")
+    return isinstance(event, derived.HostRaised) and event.reason in reasons
 
 
-def device_timer(process: Process, code: int) -> Timer:
+def is_timeout(event: Event) -> bool:
+    match event:
+        case derived.DeviceFailed():
+            return event.code in errors.TIMEOUTS
+        case derived.HostRaised(reason="device-sync-timeout" | "stream-sync-timeout"):
+            return True
+    return isinstance(event, derived.WatchdogTimeout) or is_connect_timeout(event)
+
+
+def connecting_op(process: Process) -> Issued | None:
+    return next((op for op in process.pending if op.call.group is not None), None)
+
+
+def was_only_connecting(process: Process, timeout: Event, op: Issued) -> bool:
+    """Whether the op spent all the time from its call until this timeout in trying to connect."""
+    connecting = connecting_op(process)
+    if not is_connect_timeout(timeout) or connecting is None or connecting.call is not op.call:
+        return False
+    if getattr(timeout, "reason", None) == "connect-timeout":
+        limit = read_settings(process.env).connect_timeout
+    else:
+        limit = _group_timeout(process, op.call.group)
+    return timeout.t_ns - op.call.t_ns <= limit + _CONNECT_SLACK
+
+
+def timer_of(process: Process, timeout: Event) -> Timer:
     settings = read_settings(process.env)
-    if code == errors.OP_TIMEOUT.number:
-        return Timer(
-            "the op's timer", "torch.npu.set_op_timeout_ms", _seconds(process.op_timeout_ns)
-        )
-    if code == errors.PEER_TIMEOUT.number:
-        return Timer("HCCL's execution timer", "HCCL_EXEC_TIMEOUT", _seconds(settings.exec_timeout))
-    return Timer("the stream's event timer", "HCCL_EVENT_TIMEOUT", _seconds(settings.event_timeout))
+    match timeout:
+        case derived.DeviceFailed(code=errors.OP_TIMEOUT.number):
+            return _timer("the op's timer", "torch.npu.set_op_timeout_ms", process.op_timeout_ns)
+        case derived.DeviceFailed(code=errors.PEER_TIMEOUT.number):
+            return _timer("HCCL's execution timer", "HCCL_EXEC_TIMEOUT", settings.exec_timeout)
+        case derived.DeviceFailed():
+            return _timer("the stream's event timer", "HCCL_EVENT_TIMEOUT", settings.event_timeout)
+        case derived.HostRaised(reason="device-sync-timeout"):
+            limit = settings.device_sync_timeout
+            return _timer("the host's sync timer", "ACL_DEVICE_SYNC_TIMEOUT", limit)
+        case derived.HostRaised(reason="stream-sync-timeout"):
+            limit = settings.stream_sync_timeout
+            return _timer("the host's sync timer", "ACL_STREAM_TIMEOUT", limit)
+        case derived.HostRaised(reason="connect-timeout"):
+            name = "HCCL's connect timer, with its 20 s of grace,"
+            return _timer(name, "HCCL_CONNECT_TIMEOUT", settings.connect_timeout - _CONNECT_GRACE)
+        case derived.HostRaised():
+            op = connecting_op(process)
+            limit = _group_timeout(process, op.call.group if op else None)
+            return _timer("the store's timer", _GROUP_SETTING, limit)
+    given = _group_timeout(process, timeout.group)
+    used = settings.work_timeout(given)
+    setting = _GROUP_SETTING if used == given else f"{_GROUP_SETTING} plus HCCL_EXEC_TIMEOUT"
+    return _timer("the watchdog's timer", setting, used)
 
 
-def sync_timer(process: Process, reason: errors.Reason) -> Timer:
-    settings, name = read_settings(process.env), "the host's sync timer"
-    if reason == "device-sync-timeout":
-        return Timer(name, "ACL_DEVICE_SYNC_TIMEOUT", _seconds(settings.device_sync_timeout))
-    return Timer(name, "ACL_STREAM_TIMEOUT", _seconds(settings.stream_sync_timeout))
+def _timer(name: str, setting: str, nanoseconds: int | None) -> Timer:
+    return Timer(name, setting, None if nanoseconds is None else nanoseconds / SECOND)
 
 
-def group_timer(process: Process, group: str | None) -> Timer:
-    timeout = process.timeouts_ns.get(group, DEFAULT_GROUP_TIMEOUT * SECOND)
-    return Timer("the store's timer", "the process group's timeout=", _seconds(timeout))
-
-
-def watchdog_timer(process: Process, group: str | None) -> Timer:
-    given = process.timeouts_ns.get(group, DEFAULT_GROUP_TIMEOUT * SECOND)
-    used = read_settings(process.env).work_timeout(given)
-    setting = "the process group's timeout=" + (" plus HCCL_EXEC_TIMEOUT" if used != given else "")
-    return Timer("the watchdog's timer", setting, _seconds(used))
+def _group_timeout(process: Process, name: str | None) -> int:
+    group = process.groups.get(name)
+    return group.timeout_ns if group else DEFAULT_GROUP_TIMEOUT * SECOND

@@ -1,0 +1,97 @@
+"""The graph of who waits for whom at one moment."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from npu_async.analysis.explain.ranks import Issued, Process
+
+_ANSWERS = {"send": "recv", "recv": "send"}
+
+
+class Wait(NamedTuple):
+    op: Issued
+    absent: tuple[int, ...]  # the ranks that it needs, and that have not come
+
+
+class WaitGraph(NamedTuple):
+    waits: Mapping[int, Wait]  # by rank, the nearest first
+    ends: tuple[int, ...]  # the ranks that were reached, and that wait for no one
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return (*self.waits, *self.ends)
+
+    def cycle(self) -> list[int]:
+        """The ranks that wait for each other in a ring, each for the next, if there are such."""
+        path: dict[int, int] = {}
+        rank = next(iter(self.waits), None)
+        while rank is not None and rank in self.waits and rank not in path:
+            path[rank] = len(path)
+            rank = next(iter(self.waits[rank].absent), None)
+        return list(path)[path[rank] :] if rank is not None and rank in path else []
+
+
+def wait_graph(processes: Mapping[int, Process], ranks: Iterable[int]) -> WaitGraph:
+    """Follows the waits of these ranks through other ranks and groups, as far as they go."""
+    waits: dict[int, Wait] = {}
+    ends = []
+    # A collective's ranks share its absentees, and finding them for each would take square time.
+    absentees: dict[str | None, tuple[int, ...]] = {}
+    queue = list(ranks)
+    seen = set(queue)
+    for rank in queue:
+        process = processes.get(rank)
+        op = next(iter(_waiting_in(process)), None)
+        if op is not None and not op.is_message and op.call.group in absentees:
+            waits[rank] = Wait(op, absentees[op.call.group])
+        elif process is not None and (wait := _wait_of(processes, process, op)):
+            waits[rank] = wait
+            if op is not None and not op.is_message:
+                absentees[op.call.group] = wait.absent
+            queue += [other for other in wait.absent if other not in seen]
+            seen.update(wait.absent)
+        else:
+            ends.append(rank)
+    return WaitGraph(waits, tuple(ends))
+
+
+def may_wait_for(process: Process, other: Process) -> bool:
+    """Whether `other` lacks a call that `process` has pending.
+
+    A pending call alone is no proof: a signal takes the last events, and with them the call's end.
+    """
+    return any(
+        op.is_message
+        or process.collectives[op.call.group] > other.collectives.get(op.call.group, 0)
+        for op in process.pending
+        if other.rank in process.partners(op)
+    )
+
+
+def _waiting_in(process: Process | None) -> list[Issued]:
+    """The works that it has come to. A pair's first message waits to connect before it starts."""
+    if process is None or process.death is not None:
+        return []
+    return process.started or [op for op in process.pending[:1] if op.is_message]
+
+
+def _wait_of(processes: Mapping[int, Process], process: Process, op: Issued | None) -> Wait | None:
+    if op is not None:
+        partners = dict.fromkeys(process.partners(op))
+        absent = tuple(rank for rank in partners if not _has_come(processes.get(rank), process, op))
+        if absent or op.started_ns is not None:
+            return Wait(op, absent)
+    if process.death is None and (unseen := process.unseen_partners(processes)):
+        return Wait(process.pending[0], tuple(unseen))  # Without them it cannot connect.
+    return None
+
+
+def _has_come(other: Process | None, caller: Process, op: Issued) -> bool:
+    for theirs in _waiting_in(other):
+        if op.started_ns is not None and theirs.started_ns is None:
+            continue  # The pair has connected, so something else holds that one up.
+        if theirs.call.group == op.call.group and theirs.is_message == op.is_message:
+            fits = _ANSWERS.get(op.call.name) in (None, theirs.call.name)
+            if not op.is_message or (fits and other and caller.rank in other.partners(theirs)):
+                return True
+    return False
