@@ -224,3 +224,9 @@ def test_a_wait_is_followed_through_another_group_to_the_rank_that_waits_for_no_
     graph = wait_graph(history_of(script_log(*made, *waits, status=1, ranks=3)).end.processes, [0])
     assert {rank: wait.absent for rank, wait in graph.waits.items()} == {0: (1,), 1: (2,)}
     assert graph.ends == (2,)
+
+
+def test_the_programs_own_frame_is_shown_below_any_number_of_a_librarys():
+    frames = (*["library.py:1 in wait"] * 8, "train.py:50 in main")
+    log = script_log(derived.Stacks({"MainThread": frames}, rank=0), TIMED_OUT, status=124)
+    assert short_form(log)[-1].endswith("from train.py:50 in main")

@@ -10,7 +10,6 @@ from npu_async.analysis.explain.result import duration, first_words, ranks_named
 from npu_async.events import derived
 from npu_async.events.base import Event
 
-_MAX_FRAMES = 4
 _UNFINISHED = "the log has no end, so a rank that is missing in it may have come a moment later"
 
 
@@ -72,7 +71,7 @@ def stacks_of(history: History) -> list[str]:
     for stacks in history.stacks:
         for name, frames in stacks.threads.items():
             if frames:
-                place = ", from ".join(frames[:_MAX_FRAMES])
+                place = ", from ".join(frames)
                 ranks[f"thread {name} was at {place}"].append(stacks.rank or 0)
     heard = {stacks.rank or 0 for stacks in history.stacks}
     is_everyone = all(
