@@ -88,6 +88,21 @@ Accesses::Accesses(const std::string& name, Lane lane, bool blocking, bool with_
 Accesses::Accesses(const std::string& name, Moment at, const Source& source)
     : name_(interned(name)), source_(interned(source)), at_(at), is_work_(true) {}
 
+Accesses::~Accesses() {
+  const auto is_its_own = [&](const Use& use) { return use.at.tick == at_.tick; };
+  for (const auto& argument : unfinished_arguments_) {
+    each_tensor(argument, [&](const at::Tensor& tensor) {
+      if (!has_bytes(tensor)) return;
+      Block* block = tensor.is_privateuseone() ? owner_of(tensor).first : nullptr;
+      const auto pinned = with_pinned_ ? use_of_pinned(tensor) : std::nullopt;
+      if (!block && !pinned) return;
+      std::lock_guard lock(uses_mutex);
+      Uses& uses = block ? block->uses : pinned_uses[-pinned->block];
+      uses.erase(std::remove_if(uses.begin(), uses.end(), is_its_own), uses.end());
+    });
+  }
+}
+
 void Accesses::add(const at::Tensor& tensor, bool writes) {
   if (ignores_accesses || !has_bytes(tensor)) return;
   Use use;
@@ -123,6 +138,7 @@ void Accesses::add(const at::Tensor& tensor, bool writes) {
 
 bool Accesses::add_arguments(const c10::FunctionSchema& schema,
                              c10::ArrayRef<c10::IValue> arguments) {
+  unfinished_arguments_ = arguments;
   for (size_t at = 0; at < arguments.size(); ++at) {
     each_tensor(arguments[at],
                 [&](const at::Tensor& tensor) { add(tensor, is_written(schema.arguments()[at])); });
@@ -150,6 +166,7 @@ bool Accesses::judge() {
 }
 
 void Accesses::finish() {
+  unfinished_arguments_ = {};
   judge();
   for (const auto& [tensor, use] : uploaded_) watch_upload(tensor, use);
   if (!logs_accesses || is_work_ || (reads_.empty() && writes_.empty())) return;

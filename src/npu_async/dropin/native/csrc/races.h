@@ -58,6 +58,7 @@ class Accesses {
   // Unless it is blocking, the name must last as long as the process does.
   Accesses(const std::string& name, Lane lane, bool blocking, bool with_pinned);
   Accesses(const std::string& name, Moment at, const Source& source);
+  ~Accesses();  // an op that raises has used nothing
   void add(const at::Tensor& tensor, bool writes);
   // Returns whether the op's results are undefined, since it reads what a racing op writes.
   bool add_arguments(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments);
@@ -71,6 +72,7 @@ class Accesses {
   Moment at_;
   const int64_t last_block_before_ = last_block;
   bool blocking_ = false, with_pinned_ = false, is_work_ = false;
+  c10::ArrayRef<c10::IValue> unfinished_arguments_;
   Suspects suspects_;
   std::vector<std::pair<at::Tensor, Use>> uploaded_;
   std::vector<Span> reads_, writes_;  // for the log

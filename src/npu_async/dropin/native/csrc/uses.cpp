@@ -36,14 +36,16 @@ void make_room(Uses& uses, Lane lane) {
 
 void add_use(Uses& uses, Use&& use, bool outlasts_the_call, Suspects& suspects) {
   for (auto old = uses.begin(); old != uses.end();) {
-    const bool meets = old->start < use.end && use.start < old->end;
-    if (meets && old->at.lane != use.at.lane && !is_before(old->at, use.at.lane)) {
-      if (old->writes || use.writes) suspects.emplace_back(*old, use);
-    } else if (meets && outlasts_the_call && supersedes(use, *old)) {
-      old = uses.erase(old);
-      continue;
+    bool is_spent = false;
+    if (old->start < use.end && use.start < old->end) {
+      if (old->at.lane == use.at.lane || is_before(old->at, use.at.lane)) {
+        is_spent = outlasts_the_call && supersedes(use, *old);
+      } else if (old->writes || use.writes) {
+        suspects.emplace_back(*old, use);
+        is_spent = old->was_freed;  // or each later use of the new tensor would be reported too
+      }
     }
-    ++old;
+    old = is_spent ? uses.erase(old) : old + 1;
   }
   if (!outlasts_the_call) return;
   if (uses.size() == kMaxUses) make_room(uses, use.at.lane);
