@@ -54,17 +54,25 @@ def test_a_peer_that_dies_in_mid_transfer_leaves_the_survivor_stoppable(job):
     assert [event.reason for event in done.log.find("rank.died")] == ["lost"]
 
 
-def test_a_hang_ends_within_ten_seconds_but_a_busy_rank_is_waited_for():
-    runs = [
-        start(*TWO, *case("hosts", "hung", busy, 30), **NO_WATCHDOG)
+def test_a_hang_ends_within_ten_seconds_but_a_busy_rank_is_waited_for(tmp_path):
+    runs = {
+        tmp_path / busy: start(
+            *TWO, "--log", tmp_path / busy, *case("hosts", "hung", busy, 30), **NO_WATCHDOG
+        )
         for busy in ("sleeps", "computes")
-    ]
-    for run in runs:
+    }
+    for path, run in runs.items():
         with run:
             out, err = run.communicate()
         assert run.returncode == 0, err
-        assert [5 <= float(seconds) < 10 for seconds in out.split()] == [True, True]
         assert "--skip-after" in err
+        log = npu.read_log(path)
+        for rank in (0, 1):
+            hung = log.find("call.collective", rank=rank)[-1]
+            [raised] = log.find("host.raised", rank=rank)
+            assert 5 <= (raised.wall_ns - hung.wall_ns) / 1e9 < 10
+        by_the_programs_clock = list(map(float, out.split()))
+        assert by_the_programs_clock == pytest.approx([1836, 1836], abs=5)
 
 
 def test_the_launcher_acts_on_a_death_before_the_clock_skips_again(job):

@@ -71,7 +71,9 @@ def test_the_seed_chooses_the_landing(job):
 @pytest.mark.slow
 def test_a_host_that_holds_a_lock_which_the_stop_needs_is_let_go_with_a_note(job):
     done = job("--nproc", 2, *faults("uce:rank=1,step=3,target=temp,landing=0/2"), TRAIN)
-    assert "rank 0 noted: this run may not repeat: its host was not held" in done.err
+    [reached] = done.log.find("limit.reached", limit="landing_hold")
+    assert reached.rank == 0
+    assert reached.decided.startswith("its host was not held")
     assert landed(done) == {1: 0}
 
 

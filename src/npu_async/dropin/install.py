@@ -14,10 +14,14 @@ from pathlib import Path
 import torch.distributed as dist
 
 from npu_async.dropin import environment
+from npu_async.dropin.clock.joining import join_clock
+from npu_async.dropin.clock.library import real_time
 from npu_async.dropin.job.connection import Address, listen
 from npu_async.dropin.job.coordinator import Coordinator
 from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER, JobSpec, job_spec
+from npu_async.dropin.launcher.timekeeper import Timekeeper, set_up_node, use_node
 from npu_async.dropin.native.build import build
+from npu_async.dropin.witness import witness
 from npu_async.errors import say
 from npu_async.events.sinks import FileSink
 from npu_async.faults.fault import Fault, as_faults
@@ -57,11 +61,14 @@ def install(
         )
     if environment.JOB not in os.environ:
         library = build()
-        environment.enter_job(_find_or_host(spec), spec.settings, library, bool(spec.faults))
+        address = _find_or_host(spec, library.parent)
+        environment.enter_job(address, spec.settings, library, bool(spec.faults))
         os.environ[_INSTALLED] = _settings_of(spec)
     elif (spec.faults or spec.log) and os.environ.get(_INSTALLED) != _settings_of(spec):
         text = "this process is already part of a job, so install() leaves out its faults and log"
         warnings.warn(text, stacklevel=2)
+    join_clock()
+    witness.watch_unless_watching()
     importlib.import_module("torch_npu")
 
 
@@ -69,29 +76,36 @@ def _settings_of(spec: JobSpec) -> str:
     return repr((spec.faults, spec.log))[:1000]
 
 
-def _find_or_host(spec: JobSpec) -> str:
+def _find_or_host(spec: JobSpec, cache: Path) -> str:
     """torchrun's ranks have no parent in the job, so rank 0 hosts it."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        return _host(spec, wait=0)
+        return _host(spec, cache, wait=0)
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     key = f"npu_async job/{os.environ['TORCHELASTIC_RESTART_COUNT']}"
-    if environment.rank_id() == 0:
-        store.set(key, _host(spec, wait=LIMITS.others_end))
     os.environ[environment.NODE] = "torchrun"
-    return store.get(key).decode()
+    if environment.rank_id() == 0:
+        store.set(key, _host(spec, cache, wait=LIMITS.others_end))
+    address = store.get(key).decode()
+    use_node(Path(address).parent, cache)
+    return address
 
 
-def _host(spec: JobSpec, wait: float) -> str:
+def _host(spec: JobSpec, cache: Path, wait: float) -> str:
     folder = tempfile.mkdtemp(prefix="npu-")
+    set_up_node(Path(folder), cache)
+    join_clock()  # before the emulator's threads start, so that they can say which they are
     listener, address = listen(Address(f"{folder}/job"))
     coordinator = Coordinator(spec, listener, None if spec.log is None else FileSink(spec.log))
+    os.environ.setdefault(environment.NODE, "install")
+    timekeeper = Timekeeper(address, Path(folder), os.getpid())
     owner, closing = os.getpid(), threading.Lock()
 
     def close() -> None:
         if os.getpid() != owner:
             return
-        with closing:
+        with closing, real_time():
             coordinator.wait_until_empty(0 if coordinator.problem else wait)
+            timekeeper.close()
             coordinator.close()
             shutil.rmtree(folder, ignore_errors=True)
             if coordinator.problem is not None:

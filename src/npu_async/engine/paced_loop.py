@@ -83,10 +83,16 @@ class GuestLoop(PacedLoop):
     The garbage collector is off while it is awake, as the program's finalizers may call into it.
     """
 
-    def __init__(self, origin: int) -> None:
+    def __init__(self, origin: int, skipped_on_node: Callable[[], int]) -> None:
+        self._skipped_on_node = skipped_on_node
         super().__init__(origin)
         self._wakeup = threading.Lock()  # unlocked to wake the loop
         self._threshold = 0  # the collector's own, while it is off
+
+    def wall_ns(self) -> int:
+        """Follow the program's own clock, which moves in steps that this loop is not told of."""
+        self.skipped = max(self.skipped, self._skipped_on_node())
+        return super().wall_ns()
 
     def resume_collector(self) -> None:
         threshold, self._threshold = self._threshold, 0

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterable
 from traceback import walk_tb
 from types import FrameType
+from typing import NamedTuple
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
@@ -15,6 +16,13 @@ _EVENT_LOOP = tuple(
     os.path.join(_STANDARD, "asyncio", name) for name in ("events.py", "runners.py")
 )
 _PLUMBING = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch", "anyio", "_pytest", "pluggy"))
+_OUTLINED_FRAMES = 4
+
+
+class Place(NamedTuple):
+    path: str
+    line: int
+    function: str
 
 
 @functools.cache
@@ -77,7 +85,23 @@ def _waiting_in_backward() -> FrameType | None:
     return next((each for each in frames if each.f_code.co_name == "_engine_run_backward"), None)
 
 
+def outline(places: list[Place]) -> tuple[str, ...]:
+    """Describe a stack by its innermost frames outside the emulator, and the program's own."""
+    outside = [place for place in places if not place.path.startswith(_PACKAGE)]
+    own = [place for place in places if _origin(place.path)[0] == 2]
+    shown = outside[:_OUTLINED_FRAMES]
+    if own and own[0] not in shown:
+        shown.append(own[0])
+    return tuple(f"{_short(place.path)}:{place.line} in {place.function}" for place in shown)
+
+
+def _short(path: str) -> str:
+    return _origin(path)[1] or path.removeprefix(_STANDARD)
+
+
 def raising_line(error: BaseException) -> str | None:
+    if isinstance(error, SyntaxError) and error.filename and _origin(error.filename)[0] == 2:
+        return f"{_short(error.filename)}:{error.lineno}"  # no frame has run that line
     return _best(reversed(list(walk_tb(error.__traceback__))))
 
 

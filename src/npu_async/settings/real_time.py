@@ -15,6 +15,22 @@ class RealTimeLimits(msgspec.Struct, frozen=True):
     # The clock skips once the job has been stuck for this long, since something outside the job
     # may be about to act. `--skip-after` sets it, and None is never.
     skip_after: float | None = DEFAULT_SKIP_AFTER
+    # It waits this long if a rank's main thread waits outside the emulator while another thread is
+    # blocked in it, since the main thread may be waiting for something like a download.
+    main_thread: float = 10.0
+    # It waits this long if native code polls, since native timers do not move with a skip.
+    native_poll: float = 15.0
+    # It waits for a native timer that ends within this time. A longer one only guards against a
+    # hang. This limit and the last are in proportion to `skip_after`.
+    native_timer: float = 60.0
+    # A skip stops at every poll of the program for this long, and then at fewer and fewer, since
+    # half an hour of a quick poll would take minutes.
+    every_poll: float = 2.0
+    # It stops for this long at every poll with a period of a second or more, as those are few.
+    every_slow_poll: float = 4.0
+    # A rank that has been idle outside the emulator for this long is met there by a fault, since
+    # it may be waiting for word of that very fault.
+    landing_idle: float = 0.3
     # An error or a stop waits this long for the other ranks, since one may compute for ever.
     landing_wait: float = 5.0
     # A host that is held for a landing is let go when nothing else has moved for this long, since
@@ -33,6 +49,8 @@ class RealTimeLimits(msgspec.Struct, frozen=True):
     others_end: float = 60.0
     # The log waits this long for the last messages of processes that have ended.
     last_messages: float = 1.0
+    # A process has this long to write where its threads stand, since it may be stopped.
+    stacks: float = 2.0
     # Ranks have this long between SIGTERM and SIGKILL, as under torchrun.
     rank_exit: float = 30.0
     # Any other process has this long, since it has nothing to save.

@@ -14,30 +14,39 @@ from collections.abc import Callable
 import anyio
 import msgspec
 
+from npu_async.dropin.clock.library import keep_real_time
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.fabric_server import FabricServer
+from npu_async.dropin.job.failures import Failures
 from npu_async.dropin.job.members import Member, Members
 from npu_async.dropin.job.merge import Merger
+from npu_async.dropin.job.nodes import Nodes
 from npu_async.dropin.job.questions import Questions
 from npu_async.dropin.job.rest import JobRest
 from npu_async.dropin.job.server import Peer, Server
+from npu_async.dropin.job.skipping import Skipping
 from npu_async.dropin.job.spec import JobSpec
 from npu_async.engine.engine import Engine
 from npu_async.engine.paced_loop import PacedLoop, clock_identity
-from npu_async.errors import InputError, say
+from npu_async.errors import InputError
 from npu_async.events.base import FORMAT, Event, RunStart
 from npu_async.events.derived import (
     DeviceReleased,
-    FailedEarly,
     FaultInjected,
     LimitReached,
     Notice,
     RankDied,
-    RankFailed,
     RunEnd,
-    TimeSkipped,
 )
-from npu_async.events.inputs import FabricHeard, NewGroup, ProcessLost, RunAbort, RunClose
+from npu_async.events.inputs import (
+    Call,
+    FabricHeard,
+    NewGroup,
+    ProcessLost,
+    RunAbort,
+    RunClose,
+    Threads,
+)
 from npu_async.events.journal import Journal
 from npu_async.events.rank_log import Outages, RankLog
 from npu_async.events.sinks import FileSink
@@ -46,10 +55,8 @@ from npu_async.hccl.fabric import DumpSignal, OutageBegan
 from npu_async.hccl.topology import open_ended
 from npu_async.runtime.job import WIND_DOWN
 from npu_async.settings.environment import read_settings
-from npu_async.settings.limits import SECOND
 
 _ROUND_SECONDS = 0.1
-_SOON = SECOND // 20
 _NOT_YET = 1 << 62  # the clock starts when a device is first used
 
 
@@ -74,14 +81,13 @@ class Coordinator:
         self._file = file
         self._server = Server(self._on_message)
         self._questions = Questions(self.members)
-        self._rest = JobRest(self.members)
+        self._nodes = Nodes()
+        self._awaiting_stacks: list[Peer] = []
         self._process_ids = itertools.count(1)
         self._attempts: Counter[int] = Counter()
         self._outages: Outages = {}
         self._fired: set[int] = set()
         self._next_round = 0.0
-        self._may_skip = False
-        self._told_of: str | None = None
         self._loop = PacedLoop(_NOT_YET)
         self._thread = threading.Thread(
             target=self._run, args=(listener,), name="npu_async coordinator", daemon=True
@@ -93,6 +99,9 @@ class Coordinator:
         deadline = time.monotonic() + seconds
         while self.members.live and self.problem is None and time.monotonic() < deadline:
             time.sleep(0.02)
+        if seconds and self.members.live and self.problem is None:
+            decided = "the job ended while some of its processes still ran"
+            self._loop.submit(lambda: self._guarded(self._note_limit, "others_end", decided))
 
     def unfired(self) -> tuple[str, ...]:
         faults = enumerate(self._spec.faults)
@@ -121,6 +130,7 @@ class Coordinator:
                     await anyio.sleep_forever()
             await self._engine.close()
 
+        keep_real_time()
         with contextlib.closing(self._loop):
             self._loop.run_until_complete(serve())
 
@@ -130,6 +140,12 @@ class Coordinator:
         self._engine = engine
         self._journal = Journal(engine.now, self.merger, (), engine.fail)
         self._journal.number_as_process(0)
+        loop, members, nodes = self._loop, self.members, self._nodes
+        self._failures = Failures(self._journal, members)
+        self._skipping = Skipping(
+            spec.limits, loop, self._journal, members, nodes, self._note_limit
+        )
+        self._rest = JobRest(loop, members, nodes, self._skipping, self._note_limit)
         algorithms = read_settings(spec.settings.env).algorithms
         self._fabric = FabricServer(engine, self._journal, open_ended(spec.settings), algorithms)
         self._journal.emit(RunStart(FORMAT, spec.seed, spec.settings, spec.limits))
@@ -139,6 +155,7 @@ class Coordinator:
 
     def _finish(self, abort: str | None, status: int) -> None:
         self._loop.on_settled = lambda: None
+        self._skipping.end_skip()
         if abort is not None:
             self._journal.emit(RunAbort(abort))
         for member in self.members:
@@ -187,7 +204,7 @@ class Coordinator:
                 member.has_ended = True
                 self._remove(member)
                 if awaits_rest and self._fired:
-                    self._rest.let_leave_at_rest(peer)
+                    self._rest.let_leave_at_rest(peer, member.log.rank)
                 else:
                     peer.send(None)
             case wire.Hello():
@@ -200,41 +217,51 @@ class Coordinator:
                 self._journal.emit(Notice(text, rank=rank))
                 peer.send(None)
             case wire.Exited():
-                self._note_exit(message)
+                self._failures.note_exit(message)
                 peer.send(None)
-            case wire.EndJob(why) if member:
+            case wire.Raised():
+                self._failures.note_exception(message)
+                peer.send(None)
+            case wire.TimedOut():
+                self._nodes.ask_for_stacks()
+                self._awaiting_stacks.append(peer)
+            case wire.KeepsTime(node):
+                self._nodes.admit(peer, node, self._loop.skipped)
+            case wire.EndJob(why) if member or peer in self._nodes:
                 self._fail(InputError(why))
+            case _ if peer in self._nodes:
+                self._hear_timekeeper(peer, message)
             case _:
                 self._questions.answer(peer, message)
 
-    def _note_exit(self, exited: wire.Exited) -> None:
-        rank, now = exited.rank, time.monotonic()
-        if exited.error is not None:
-            if all(member.log.rank != rank for member in self.members):  # or it is a rank's child
-                self._journal.emit(FailedEarly(1, exited.error, exited.source, rank=rank))
-            return
-        self.members.exited[rank] = now
-        is_early = self.members.welcomed.get(rank, -math.inf) < now - exited.lived_seconds
-        if exited.status:
-            self._journal.emit((FailedEarly if is_early else RankFailed)(exited.status, rank=rank))
+    def _hear_timekeeper(self, peer: Peer, message: wire.ToCoordinator | None) -> None:
+        if isinstance(message, wire.Stood):
+            near = (member for member in self.members if member.host == self._nodes.host(peer))
+            self._failures.note_stacks(near, message.processes)
+        if isinstance(message, wire.Look | wire.Stood):
+            self._nodes.hear(peer, message)
+        elif message is None:
+            self._nodes.remove(peer)
 
     def _read(self, member: Member, report: wire.Report) -> None:
+        now = time.monotonic()
         for event in report.events:
             self.merger.info(event)
+            if isinstance(event, Call) and type(event) is not Threads:
+                member.last_call = now
             if type(event) is FaultInjected:
                 self._fired.add(event.fault)
             elif type(event) is NewGroup:
                 self.members.join_group(member, event)
             elif type(event) in (DeviceReleased, RankDied):
                 member.has_ended = True
-        member.t_ns, member.last_heard, member.status = report.t_ns, time.monotonic(), None
+        member.t_ns, member.last_heard, member.status = report.t_ns, now, None
         if any(type(message) is wire.Encoded for message in report.messages):
             self._heard(member, report.t_ns)
         for message in report.messages:
             match message:
                 case wire.Status():
                     member.status = message
-                    self._may_skip |= (message.blocked_for or -1) >= (self._spec.skip_after or 0)
                 case wire.Reached(limit, decided):
                     self._note_limit(limit, decided, member.log.rank)
                 case wire.Arrived():
@@ -270,6 +297,7 @@ class Coordinator:
             is_remote,
             hello.node,
             hello.machine,
+            hello.pid,
             t_ns=loop.now_ns,
         )
         member.log = log
@@ -285,7 +313,6 @@ class Coordinator:
             list(map(str, spec.faults)),
             self._outages,
             list(self._questions.claimed),
-            spec.skip_after,
         )
 
     def _spread_outage(self, sender: Member, rank: int, event: Event | None) -> None:
@@ -320,44 +347,22 @@ class Coordinator:
     def _settled(self) -> None:
         is_round = time.monotonic() >= self._next_round
         self._fabric.report_meetings(in_full=is_round)
-        if self._may_skip:
-            self._may_skip = False
-            self._skip_if_blocked()
-        if self._spec.faults:
-            claimed, due = self._questions.claimed, self._loop.next_deadline()
-            is_busy = due is not None and due < self._loop.now_ns + _SOON
-            self._rest.answer(is_busy, bool(self._outages or claimed - self._fired), list(claimed))
+        if self._awaiting_stacks and not self._nodes.are_busy:
+            self._awaiting_stacks.pop().send(None)
+        if not self._awaiting_stacks:
+            claimed = self._questions.claimed
+            self._rest.update(bool(self._outages or claimed - self._fired), list(claimed))
         for member in self.members:
             if member.outbox:
                 letter, member.outbox = wire.Letter(self._loop.now_ns, member.outbox), []
                 member.letters += 1
                 member.peer.send(letter, is_answer=False)
             if is_round and member.is_out_of_reach:
+                self._note_limit("node_silence", "it counts as lost", member.log.rank)
+                self._nodes.give_up_on(member)
                 member.peer.close()
         if is_round:
             self._next_round = time.monotonic() + _ROUND_SECONDS
             clocks = (member.t_ns for member in self.members if member.is_fresh)
-            self.merger.write_until(min((self._loop.now_ns, *clocks)))
-
-    def _skip_if_blocked(self) -> None:
-        loop, seconds = self._loop, self._spec.skip_after
-        blocked = None if seconds is None else self.members.all_blocked(seconds)
-        if blocked is None:
-            return
-        deadlines = (loop.next_deadline(), *(status.deadline for status in blocked))
-        due = min((deadline for deadline in deadlines if deadline is not None), default=None)
-        if due is None:
-            waits = "; ".join(dict.fromkeys(wait for status in blocked for wait in status.waits))
-            if waits and waits != self._told_of:
-                self._told_of = waits
-                say(f"every rank is blocked and no timer is set, so this may never end: {waits}")
-        elif (gap := due - loop.wall_ns()) > 0:
-            self._journal.emit(TimeSkipped(gap))
-            loop.skipped += gap
-            for member in self.members:
-                member.outbox.append(wire.Skip(loop.skipped))
-            if gap > SECOND:
-                say(
-                    f"every rank was blocked for {seconds:g} s, so the clock skips "
-                    f"{gap / SECOND:,.0f} s to the next timer (see --skip-after and --real-time)"
-                )
+            skip = self._skipping.skip
+            self.merger.write_until(min((skip.t_ns if skip else self._loop.now_ns, *clocks)))

@@ -15,6 +15,11 @@ from npu_async.settings.real_time import LIMITS
 _FRESH_SECONDS = 1.0
 
 
+def host_of(node: str) -> str:
+    """Name the `run` that a node belongs to, which may have started several torchrun agents."""
+    return node.rpartition("/")[0]
+
+
 @dataclass(eq=False)
 class Member:
     """A process that uses a device."""
@@ -25,8 +30,10 @@ class Member:
     is_remote: bool
     node: str
     machine: str
+    pid: int
     started: float = field(default_factory=time.monotonic)
     last_heard: float = field(default_factory=time.monotonic)
+    last_call: float = field(default_factory=time.monotonic)
     left: float | None = None
     has_ended: bool = False  # by its goodbye, or by its events if a signal comes between the two
     t_ns: int = 0
@@ -36,6 +43,10 @@ class Member:
     holds: dict[int, int] = field(default_factory=dict)  # bytes, by physical id
     status: wire.Status | None = None  # None once it has done something since
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def host(self) -> str:
+        return host_of(self.node)
 
     @property
     def is_fresh(self) -> bool:
@@ -52,7 +63,7 @@ class Member:
         return status if status and status.heard == self.letters and not self.outbox else None
 
     def is_blocked(self, seconds: float) -> bool:
-        status = self.current_status
+        status = self.status
         if status is None or not self.is_fresh:
             return False
         return status.blocked_for is not None and status.blocked_for >= seconds
@@ -104,7 +115,9 @@ class Members:
         """The blocked processes' states, if no one is left who could release them."""
         if time.monotonic() - self._last_left < seconds:
             return None  # a launcher or a monitor may be about to act on that
-        blocked = [member for member in self if member.is_blocked(seconds)]
+        blocked = {member for member in self if member.is_blocked(seconds)}
+        if not blocked:
+            return None
         for member in self:
             if member in blocked:
                 if not all(
@@ -113,13 +126,13 @@ class Members:
                     return None
             elif member.status is None or member.status.deadline is not None:
                 return None  # it is no one's partner, but a skip would fire its timers
-        return [member.status for member in blocked if member.status] or None
+        return [member.status for member in self if member in blocked and member.status]
 
     @staticmethod
     def _partners(member: Member) -> Iterator[tuple[str, int]]:
         return ((store, rank) for store, ranks in member.groups.items() for rank in ranks)
 
-    def _is_out(self, waiter: Member, store: str, rank: int, blocked: list[Member]) -> bool:
+    def _is_out(self, waiter: Member, store: str, rank: int, blocked: set[Member]) -> bool:
         """A rank that has yet to arrive is waited for, also in a later attempt."""
         partner = self._by_group[store].get(rank)
         if partner is not None and partner.left is None:

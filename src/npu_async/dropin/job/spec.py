@@ -28,7 +28,14 @@ class JobSpec:
 
     @property
     def limits(self) -> RealTimeLimits:
-        return msgspec.structs.replace(LIMITS, skip_after=self.skip_after)
+        """Return the job's limits. Those for native code grow and shrink with `skip_after`."""
+        scale = (self.skip_after or 0) / DEFAULT_SKIP_AFTER
+        return msgspec.structs.replace(
+            LIMITS,
+            skip_after=self.skip_after,
+            native_poll=LIMITS.native_poll * scale,
+            native_timer=LIMITS.native_timer * scale,
+        )
 
 
 def job_spec(

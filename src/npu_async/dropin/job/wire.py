@@ -1,5 +1,6 @@
 """The messages between a process and the coordinator, beyond those of `hccl/`. None is pickled."""
 
+import enum
 import functools
 import operator
 from typing import TYPE_CHECKING, Annotated
@@ -35,6 +36,7 @@ class Hello(_Message):
     node: str
     clock: str  # the same for processes that share a monotonic clock
     machine: str = ""  # and for those that can share memory
+    pid: int = 0
 
 
 class Welcome(_Message):
@@ -48,7 +50,6 @@ class Welcome(_Message):
     faults: list[str]
     outages: dict[int, Event]
     fired: list[int]
-    skip_after: float | None
 
 
 class Goodbye(_Message):
@@ -70,13 +71,25 @@ class Note(_Message):
 
 
 class Exited(_Message):
-    """From the launcher, or from a rank that fails before it has used a device."""
+    """From the launcher."""
 
     rank: Rank
     status: int
     lived_seconds: float
-    error: str | None = None  # if the rank itself tells
-    source: str | None = None
+
+
+class Raised(_Message):
+    """An uncaught exception in a process that has not used a device."""
+
+    rank: Rank | None  # its own, or that of the rank that it belongs to
+    is_a_rank: bool  # with no `rank`, unless the job has other ranks
+    process: str
+    error: str
+    source: str | None
+
+
+class TimedOut(_Message):
+    """Answered once the log has where each rank's threads stand."""
 
 
 class Claim(_Message):
@@ -114,16 +127,60 @@ class EndJob(_Message):
     why: str
 
 
+# Between the coordinator and a node's timekeeper, whose messages are answered with its next order.
+
+
+class KeepsTime(_Message):
+    node: str  # of the timekeeper's own process
+
+
+class Order(_Message):
+    """Answered with `Look`, once the node's clock has skipped so much in all."""
+
+    skipped: int
+    ranks: list[int] | None = None  # their pids, if their main threads and native code matter
+
+
+class Look(_Message):
+    is_quiet: bool  # no thread is running or due to wake
+    timer: int | None = None  # nanoseconds until the program's next timer that is no poll
+    poll: int | None = None  # until its next poll with a period of under a second
+    slow_poll: int | None = None  # and until its next other poll
+    native_timers: list[float] = []  # the seconds that each has left, at most
+    is_a_main_thread_away: bool = False  # it waits for a timer, a file or a child
+
+
+class AskStacks(_Message):
+    """Answered with `Stood`."""
+
+
+class ProcessStacks(msgspec.Struct, array_like=True):
+    pid: int
+    rank: Rank | None
+    is_a_rank: bool  # with no `rank`, unless the job has other ranks
+    threads: dict[str, tuple[str, ...]]
+
+
+class Stood(_Message):
+    processes: list[ProcessStacks]
+
+
 # From a process to the coordinator, in batches. `op` numbers a process's works.
+
+
+class Activity(enum.Enum):
+    WORKING = 0  # it has just issued an op, or the emulator is about to let it go on
+    IDLE = 1  # it is outside the emulator, so only a look at its threads can say more
+    WAITING = 2  # it waits for its device, or knows that the device takes no more ops
 
 
 class Status(_Message):
     heard: int  # letters from the coordinator
-    blocked_for: float | None  # real seconds
+    activity: Activity
+    blocked_for: float | None  # real seconds in which a thread has waited and none issued an op
     deadline: int | None
     waits: list[str]
     may_end: bool  # if it ended now with no goodbye, that would be its normal end
-    is_at_rest: bool = False
     awaits_rest: float | None = None  # of the whole job, for so many seconds
 
 
@@ -217,7 +274,13 @@ class Report(_Message):
 # From the coordinator to a process, in batches.
 
 
+class Skipping(_Message):
+    """The clock is about to skip."""
+
+
 class Skip(_Message):
+    """The clock has skipped."""
+
     skipped: int
 
 
@@ -282,9 +345,10 @@ class Tell(_Message):
 
 
 FromFabric = Meeting | Connected | Write | Combine | AllArrived | Deliver | Tell | Encoded
-FromCoordinator = Skip | AtRest | Outage | AskUsage | OthersHold | FromFabric
+FromCoordinator = Skipping | Skip | AtRest | Outage | AskUsage | OthersHold | FromFabric
 Question = Hello | Goodbye | AskSettings | Note | Exited | Claim | Put | Get | AskUsage | EndJob
-ToCoordinator = Report | Question | AskOthers
+FromTimekeeper = KeepsTime | Look | Stood
+ToCoordinator = Report | Question | AskOthers | Raised | TimedOut | FromTimekeeper
 
 
 class Letter(msgspec.Struct, array_like=True):

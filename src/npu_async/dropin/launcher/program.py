@@ -14,7 +14,9 @@ from typing import NoReturn
 import numpy
 import torch
 
+from npu_async.dropin.clock.joining import join_clock
 from npu_async.dropin.launcher.preload import skip_teardown_of_preloaded
+from npu_async.dropin.witness import witness
 from npu_async.errors import say
 
 _NOT_RUNNABLE = 126
@@ -37,6 +39,8 @@ class Program:
         os._exit(_NOT_RUNNABLE)
 
     def run_here(self) -> NoReturn:
+        join_clock()
+        witness.watch()
         skip_teardown_of_preloaded()
         # The interpreter's own exit: it joins threads, runs atexit and flushes open files.
         ctypes.pythonapi.Py_Exit(self.run_as_main())
@@ -75,6 +79,7 @@ def _run(path: Path, main: ModuleType) -> int:
         print(leaving.code, file=sys.stderr)
     except BaseException as error:
         trace = error.__traceback__ and error.__traceback__.tb_next
+        sys.last_value, sys.last_traceback = error, trace
         try:
             sys.excepthook(type(error), error.with_traceback(trace), trace)
         except Exception as in_the_hook:

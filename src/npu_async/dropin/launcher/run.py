@@ -23,9 +23,10 @@ from npu_async.dropin import environment
 from npu_async.dropin.job.connection import Address, Connection, listen
 from npu_async.dropin.job.coordinator import Coordinator
 from npu_async.dropin.job.spec import JobSpec
-from npu_async.dropin.job.wire import AskSettings
+from npu_async.dropin.job.wire import AskSettings, TimedOut
 from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.program import Program
+from npu_async.dropin.launcher.timekeeper import Timekeeper, set_up_node
 from npu_async.dropin.native.build import build
 from npu_async.errors import InputError, say
 from npu_async.events.base import Event, RunSettings
@@ -70,6 +71,7 @@ def host_job(
         listener, address = listen(public or Address(f"{folder}/job"))
         file = None if spec.log is None else FileSink(spec.log)
         environment.enter_job(str(address), spec.settings, library, bool(spec.faults))
+        set_up_node(Path(folder), library.parent)
         supervisor = _Supervisor(launch, folder)
         if supervisor.is_this_process:  # forked before the coordinator has any thread
             listener.close()
@@ -80,8 +82,9 @@ def host_job(
             coordinator.on_problem = supervisor.stop
             if public:
                 say(f"other nodes join with --join {address}")
-            status = supervisor.wait()
-            coordinator.wait_until_empty(LIMITS.others_end if public and not status else 0)
+            with supervisor.keeping_time():
+                status = supervisor.wait()
+                coordinator.wait_until_empty(LIMITS.others_end if public and not status else 0)
         finally:
             supervisor.end_processes()
             if coordinator is not None:
@@ -98,11 +101,13 @@ def join_job(launch: Launch, address: Address) -> int:
             str(address), job.ask(AskSettings(), RunSettings), library, has_faults=True
         )
     with _private_folder() as folder:
+        set_up_node(Path(folder), library.parent)
         supervisor = _Supervisor(launch, folder)
         if supervisor.is_this_process:
             supervisor.supervise()
         try:
-            return supervisor.wait()
+            with supervisor.keeping_time():
+                return supervisor.wait()
         finally:
             supervisor.end_processes()
 
@@ -142,6 +147,9 @@ class _Supervisor:
     def stop(self) -> None:
         self._stopping.set()
 
+    def keeping_time(self) -> contextlib.closing[Timekeeper]:
+        return contextlib.closing(Timekeeper(Address.of_job(), Path(self._folder), self._pid))
+
     def wait(self) -> int:
         began, timeout = time.monotonic(), self._launch.timeout
         kills = process_tree.out_of_memory_kills()
@@ -154,6 +162,7 @@ class _Supervisor:
                 return self._status or status
             if timeout is not None and time.monotonic() - began > timeout:
                 self._status, self.why_stopped = TIMED_OUT, f"it ran past --timeout {timeout:g}"
+                self._log_stacks()
                 break
             time.sleep(0.02)
         if self.why_stopped is not None:
@@ -164,6 +173,16 @@ class _Supervisor:
         if self._status == 128 + signal.SIGTERM and self._launch.nproc and not self._has_ended:
             process_tree.end([psutil.Process(self._pid)], LIMITS.rank_exit + 5)
         process_tree.end_descendants(self._strangers)
+
+    @staticmethod
+    def _log_stacks() -> None:
+        """Do not wait for ever for the answer, since a node may have fallen silent."""
+        with (
+            contextlib.suppress(InputError, OSError),
+            contextlib.closing(Connection(Address.of_job())) as job,
+        ):
+            job.send(TimedOut())
+            job.answer(None, 2 * LIMITS.stacks)
 
     def _on_signal(self, number: int, _frame: object) -> None:
         self._status, self.why_stopped = 128 + number, f"got {signal.Signals(number).name}"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from npu_async.device.host import Pending
+from npu_async.dropin.clock.library import keep_real_time
 from npu_async.dropin.job import wire
 from npu_async.engine.paced_loop import PacedLoop
 from npu_async.events import inputs
@@ -13,15 +14,13 @@ from npu_async.events.source import calling_line
 from npu_async.runtime.process import Process
 
 T = TypeVar("T")
-_BUSY_SHARE = 0.1  # of one core; a thread that polls now and then stays below it
-_WINDOW_SECONDS = 0.5
 
 
 class Request:
     """Filled in on the core's thread. Its caller reads it only once `over` has been released."""
 
     def __init__(self) -> None:
-        self.began = time.monotonic()
+        self.began = 0.0  # on the real clock, which only the core's thread reads
         self.value: Any = None
         self.error: BaseException | None = None
         # Asked each time that the core has settled, and may set the value or the error.
@@ -51,13 +50,11 @@ class Bridge:
     def __init__(self, loop: PacedLoop, send: Callable[[wire.FromProcess], None]) -> None:
         self._send = send
         self.closed = False
-        self.thread = threading.Thread(target=loop.run_forever, name="npu_async core", daemon=True)
+        self.thread = threading.Thread(target=self._run, name="npu_async core", daemon=True)
         self.loop = loop
         self.before_call: Callable[[inputs.Call], None] = lambda _: None  # on the core's thread
         self.pacer: Pacer | None = None
         self._open: list[Request] = []
-        self._last_busy = 0.0
-        self._window = (time.monotonic(), 0.0)
 
     def call(
         self, call: inputs.Call, payload: Any = None, before: Callable[[], None] | None = None
@@ -152,21 +149,17 @@ class Bridge:
     def ops(self) -> int:
         return sum(self.process.injector.counts.values())
 
-    def blocked_for(self) -> float | None:
-        """How long a thread has waited here while none has been computing."""
-        last_busy = self.last_busy()
-        return time.monotonic() - max(self._open[0].began, last_busy) if self._open else None
+    @property
+    def waited_in_since(self) -> float | None:
+        """When the oldest open request began, on the real clock."""
+        return self._open[0].began if self._open else None
 
-    def last_busy(self) -> float:
-        now, spent = time.monotonic(), time.process_time() - time.thread_time()
-        began, spent_before = self._window
-        if spent - spent_before > _BUSY_SHARE * max(now - began, _WINDOW_SECONDS):
-            self._last_busy = now
-        if now - began > _WINDOW_SECONDS:
-            self._window = (now, spent)
-        return self._last_busy
+    def _run(self) -> None:
+        keep_real_time()
+        self.loop.run_forever()
 
     def _begin(self, request: Request, begin: Callable[[Request], None]) -> None:
+        request.began = time.monotonic()
         self._open.append(request)
         try:
             begin(request)

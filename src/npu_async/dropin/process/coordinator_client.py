@@ -1,5 +1,6 @@
 """A process's connection to the coordinator. Its events and messages are sent in batches."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable
@@ -11,12 +12,15 @@ from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import Address, Connection
 from npu_async.dropin.process.memory_transport import machine_identity
 from npu_async.engine.paced_loop import PacedLoop, clock_identity
+from npu_async.events import inputs
 from npu_async.events.base import Event
 from npu_async.faults.fault import Fault
 from npu_async.faults.plan import Armed, FaultPlan, arming
 from npu_async.settings.limits import MAX_RANKS
 
 _REPORT_SECONDS = 0.09  # a little under the loop's longest sleep
+# These are routine, but without them a rank that is killed next seems not to have come.
+_NEEDED_AFTER_A_KILL = (inputs.NewGroup, inputs.Collective, inputs.ProgramEnd)
 
 
 class CoordinatorClient:
@@ -30,7 +34,9 @@ class CoordinatorClient:
         self._report_at = 0.0
 
     def hello(self, rank: int) -> wire.Welcome:
-        hello = wire.Hello(rank, environment.node(), clock_identity(), machine_identity())
+        hello = wire.Hello(
+            rank, environment.node(), clock_identity(), machine_identity(), os.getpid()
+        )
         welcome: wire.Welcome = self.connection.ask(hello, wire.Welcome)
         return welcome
 
@@ -66,7 +72,7 @@ class CoordinatorClient:
 
     def info(self, event: Event, extra: object) -> None:
         self._events.append(event)
-        if not event._routine:
+        if not event._routine or type(event) in _NEEDED_AFTER_A_KILL:
             self.hurry()
 
     def send(self, message: wire.FromProcess) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from npu_async.dropin.clock.library import keep_real_time
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import Address, Connection, ask_job
 from npu_async.dropin.native.load import native
@@ -54,7 +55,10 @@ class GlooTransport:
         connection: Connection,
         process_id: int,
         submit: Callable[[Callable[[], object]], None],
+        send: Callable[[wire.FromProcess], None],
     ) -> None:
+        self._send = send
+        self._given_up: set[Work] = set()
         self._store = _JobStore(connection.address)
         self._host = connection.own_host
         self._process_id = process_id
@@ -92,10 +96,13 @@ class GlooTransport:
     @property
     def is_moving(self) -> bool:
         """Whether a transfer may yet release a rank that looks blocked."""
-        return any(
-            thread.is_alive() and not work.done and time.monotonic() - began < LIMITS.transfer
-            for thread, (work, began) in self._threads.items()
-        )
+        for thread, (work, began) in self._threads.items():
+            if thread.is_alive() and not work.done and work not in self._given_up:
+                if time.monotonic() - began < LIMITS.transfer:
+                    return True
+                self._given_up.add(work)
+                self._send(wire.Reached("transfer", f"the data of {work.name} was given up on"))
+        return False
 
     def close(self) -> None:
         """A timeout breaks a pair, which is the only way to release those who wait on it."""
@@ -154,6 +161,7 @@ class GlooTransport:
         return receives, lambda: transfer.move([], [sender, own], (0, order.received))
 
     def _run(self, work: Work, pieces: list[_Piece], finish: Callable[[], None]) -> None:
+        keep_real_time()
         try:
             # In one order everywhere, since making a pair waits for the other end.
             pairs = {peer: self._pair(peer) for peer in sorted({piece[0] for piece in pieces})}

@@ -85,6 +85,9 @@ class Landings:
 
     def on_settled(self) -> None:
         for landing in tuple(filter(self._is_own, self._landings)):
+            if landing.hold and self._rest.has_waited(self) and not self._rest.program_waits:
+                decided = f"{landing.armed.fault} struck before its host had issued enough ops"
+                self._note("landing_hold", decided)
             if self._rest.program_waits or self._rest.has_waited(self):
                 self._release(landing)
             is_failing = landing.armed.fault.kind == "link" and self._process.device.is_healthy
@@ -163,7 +166,8 @@ class Landings:
                     landing.is_reached, landing.point, landing.carrier = False, None, None
             elif self._rest.has_waited(request):
                 if not (self._is_own(landing) and self._has_fired(landing)):
-                    self._note(f"its host was not held for {landing.armed.fault}, as {why_not}")
+                    decided = f"its host was not held for {landing.armed.fault}, as {why_not}"
+                    self._note("landing_hold", decided)
                 self._drop(landing)
             else:
                 return False
@@ -197,7 +201,8 @@ class Landings:
             if not is_at_rest and time.monotonic() - request.began < LIMITS.landing_wait:
                 return False
             if not is_at_rest:
-                self._note(f"a rank kept computing, so where the {what} lands depends on real time")
+                decided = f"a rank kept computing, so where the {what} lands depends on real time"
+                self._note("landing_wait", decided)
             then()
             self._rest.ask(request, None)
             return True
@@ -221,6 +226,6 @@ class Landings:
             self._process.call(inputs.Landed(landing.armed.number, ops))
         self._drop(landing)
 
-    def _note(self, text: str) -> None:
+    def _note(self, limit: str, decided: str) -> None:
         if self._process.ended is None:
-            self._process.call(inputs.Note(f"this run may not repeat: {text}"))
+            self._bridge.note_limit(limit, decided)

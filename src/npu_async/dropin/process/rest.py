@@ -1,14 +1,9 @@
-"""Whether a process can do nothing more by itself, and its waits for the whole job to be so."""
+"""A process's waits for the whole job to be at rest."""
 
 import time
 
-from npu_async.device.device import Device
 from npu_async.dropin.job import wire
 from npu_async.dropin.process.bridge import Bridge
-from npu_async.settings.limits import MILLISECOND
-
-_IDLE_SECONDS = 0.3  # for a program that waits outside the emulator, where that cannot be seen
-_SOON = 20 * MILLISECOND
 
 
 class Rest:
@@ -20,7 +15,6 @@ class Rest:
         self._asked: dict[object, tuple[float, float]] = {}  # for how long, and since when
         self._granted: set[object] = set()
         self._polled_at = -1
-        self._progress = (0, time.monotonic())
 
     @property
     def wanted(self) -> float | None:
@@ -35,16 +29,6 @@ class Rest:
             each.queue.unfinished() for each in devices
         )
         return polls or self._bridge.is_waited_in
-
-    @property
-    def is_at_rest(self) -> bool:
-        process, now = self._process, time.monotonic()
-        if process.host.wakes_before(self._bridge.loop.now_ns + _SOON):
-            return False
-        is_blocked = self.program_waits or any(map(self._is_out, process.devices.values()))
-        if is_blocked or self._bridge.ops != self._progress[0]:
-            self._progress = (self._bridge.ops, now)
-        return is_blocked or now - max(self._progress[1], self._bridge.last_busy()) > _IDLE_SECONDS
 
     def note_poll(self) -> None:
         self._polled_at = self._bridge.ops
@@ -65,9 +49,3 @@ class Rest:
         for who, (seconds, since) in self._asked.items():
             if seconds <= min(rest.seconds, now - since):
                 self._granted.add(who)
-
-    def _is_out(self, device: Device) -> bool:
-        """Whether it takes no more ops, and the program knows."""
-        error = device.error
-        is_seen = error is not None and error.event.seq < self._process.host.last_raised
-        return is_seen or device.stopped is not None

@@ -14,9 +14,12 @@ from typing import NoReturn
 
 from npu_async.device.downloads import Downloads
 from npu_async.dropin import environment
+from npu_async.dropin.clock.library import real_time
+from npu_async.dropin.clock.shared import SharedClock
 from npu_async.dropin.job import wire
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.accesses import Accesses
+from npu_async.dropin.process.activity import ActivityWatch
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.coordinator_client import CoordinatorClient, SharedPlan
 from npu_async.dropin.process.fabric_client import FabricClient
@@ -55,13 +58,18 @@ class Session:
     ) -> None:
         self._start = start
         self._has_left = False
+        self._end: inputs.ProgramEnd | None = None
         self._coordinator = coordinator = CoordinatorClient()
         welcome = coordinator.hello(start.rank or 0)
-        origin = welcome.origin or time.monotonic_ns() - (welcome.t_ns - welcome.skipped)
-        self._loop = loop = GuestLoop(origin)
+        self._clock = clock = SharedClock.of_this_node()
+        with real_time():
+            origin = welcome.origin or time.monotonic_ns() - (welcome.t_ns - welcome.skipped)
+            self._loop = loop = GuestLoop(origin, lambda: clock.skipped if clock else 0)
         loop.skipped = welcome.skipped
         loop.set_exception_handler(lambda _, context: self._crash(context.get("exception")))
-        self._transport = GlooTransport(coordinator.connection, welcome.process_id, loop.submit)
+        self._transport = GlooTransport(
+            coordinator.connection, welcome.process_id, loop.submit, coordinator.send
+        )
         self.bridge = Bridge(loop, coordinator.send)
         self.call = self.bridge.call
         loop.submit(lambda: self._begin(welcome, physical_ids))
@@ -83,11 +91,18 @@ class Session:
 
         self.bridge.do(rename)
 
-    def close(self, error: str | None, source: str | None, on_success: Callable[[], None]) -> None:
+    def end_program(self, error: str | None, source: str | None) -> None:
+        """Log how the program's main thread has ended, unless that has been logged."""
+        if self._end is None:
+            self._end = inputs.ProgramEnd(error, source=source)
+            with contextlib.suppress(RuntimeError, KeyboardInterrupt):
+                self.call(self._end)
+
+    def close(self, on_success: Callable[[], None]) -> None:
         """torch_npu's exit hook."""
+        self.end_program(None, None)
+        error = self._end.error if self._end else None
         with contextlib.suppress(RuntimeError, KeyboardInterrupt):
-            with contextlib.suppress(RuntimeError):
-                self.call(inputs.ProgramEnd(error, source=source))
             if error is None or not error.startswith("KeyboardInterrupt"):
                 self._synchronize_at_exit()
             if error is None:
@@ -139,10 +154,11 @@ class Session:
         self.process.on_death = self._die
         self.downloads = Downloads()
         self.has_faults = bool(welcome.faults)
-        self._rest = Rest(bridge) if self.has_faults else None
-        self._landings = Landings(bridge, self._rest, welcome.fired) if self._rest else None
+        self._rest = Rest(bridge)
+        self._landings = Landings(bridge, self._rest, welcome.fired) if self.has_faults else None
         bridge.pacer = self._landings
-        self._status = StatusWatch(bridge, self._transport, self._rest, welcome.skip_after)
+        activity = ActivityWatch(bridge, self._transport, self._rest, self._clock)
+        self._status = StatusWatch(bridge, activity, self._rest)
         self.launches = Launches(bridge, self._landings)
         self.accesses = Accesses(bridge)
         self.streams = Streams(bridge, self.downloads)
@@ -169,12 +185,13 @@ class Session:
 
     def _hear(self, message: wire.FromCoordinator) -> None:
         match message:
-            case wire.Skip(skipped):
+            case wire.Skipping():
                 self._status.log_threads()
+                self._coordinator.hurry()
+            case wire.Skip(skipped):
                 self._loop.skipped = skipped
                 self._coordinator.hurry()
             case wire.AtRest():
-                assert self._rest is not None
                 self._rest.hear(message)
             case wire.Outage(rank, event):
                 if event is None:

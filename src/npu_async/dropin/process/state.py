@@ -16,10 +16,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from npu_async.dropin import environment
+from npu_async.dropin.clock.joining import join_clock, keep_torchrun_in_real_time
 from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.start_up import check_variables
 from npu_async.dropin.process.training import TrainingWatch
+from npu_async.dropin.process.workers import watch_workers
+from npu_async.dropin.witness import witness
 from npu_async.errors import invalid_device_failure, loggable, repeatable_text
 from npu_async.events.inputs import ProcessStart
 from npu_async.events.source import calling_line, raising_line
@@ -35,7 +38,7 @@ class LazyInit:
 
     def __init__(self) -> None:
         self.is_in_bad_fork = False
-        self._uncaught: tuple[str | None, str | None] = (None, None)  # its text, and where it arose
+        self._has_raised = False
         self.after_exit: Callable[[], None] = lambda: None
         self.started: Session | None = None
         self.training = TrainingWatch()
@@ -52,6 +55,9 @@ class LazyInit:
     def install(self) -> None:
         rules.note = self.note
         self.training.watch()
+        witness.tells_of_exceptions = False
+        watch_workers(self.note_uncaught)
+        keep_torchrun_in_real_time()
         os.register_at_fork(after_in_child=self._after_fork)
         atexit.register(self.exit)
         # multiprocessing removes its own folder only on a clean exit.
@@ -68,7 +74,9 @@ class LazyInit:
                 )
             return self._visible
         visible = environment.visible()
-        if visible.problem and mask:
+        if mask == "":
+            self.note(f"{environment.MASK} is set but empty, which gives no device; unset it")
+        elif visible.problem and mask:
             self.note(
                 f"{environment.MASK}={mask[:200]} gives {_mapping(visible)}: {visible.problem}"
             )
@@ -142,6 +150,8 @@ class LazyInit:
     def _start(self, rank: int) -> "Session":
         from npu_async.dropin.process.session import Session
 
+        join_clock()
+        witness.watch_unless_watching()
         env = emulated_variables(os.environ)
         read_settings(env)  # a bad value is the caller's error, not the core thread's
         env.pop(environment.MASK, None)
@@ -202,15 +212,23 @@ class LazyInit:
             f", although another chose npu:{chosen}; the current device belongs to each thread"
         )
 
-    def note_uncaught(self, error: BaseException) -> None:
-        self._uncaught = repeatable_text(error), raising_line(error)
-        is_a_rank = environment.rank_id() >= 0 or multiprocessing.parent_process() is not None
-        if self.started is None and is_a_rank and not self.is_in_bad_fork:
-            tell_of_exit(self._rank(), 1, 0, *self._uncaught)
+    def note_uncaught(self, error: BaseException, worker: str | None = None) -> None:
+        """Log it at once, since the launcher may end this process before its exit hook runs."""
+        from npu_async.dropin.process import uncaught
+
+        self._has_raised = True
+        if self.started is not None and not self.started.bridge.closed and worker is None:
+            self.started.end_program(repeatable_text(error), raising_line(error))
+            return
+        is_spawned = witness.is_a_rank and multiprocessing.parent_process() is not None
+        is_known = is_spawned or self._named_rank is not None or torch.distributed.is_initialized()
+        uncaught.tell_of(error, witness.is_a_rank, self._rank() if is_known else None, worker)
 
     def exit(self) -> None:
+        if not self._has_raised and (error := _ended_by()) is not None:
+            self.note_uncaught(error)
         if self.started is not None and not self.started.bridge.closed:
-            self.started.close(*self._uncaught, self.training.at_end)
+            self.started.close(self.training.at_end)
             self.training.record_result(self.started.process.log.rank)
         after, self.after_exit = self.after_exit, lambda: None
         after()
@@ -223,28 +241,31 @@ class LazyInit:
         return environment.likely_rank(multiprocessing.current_process())
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock, self._has_raised = threading.RLock(), False
         if self._visible is not None:
             self.is_in_bad_fork = True
             if self.started is not None:
                 self.started.disown()
+                self._named_rank = self.started.process.log.rank
             self._inherited.append(self.started)  # its destructors would act on the parent's
             self.started = None
             self.training.use(None)
             native.disown()
 
 
-def tell_of_exit(
-    rank: int,
-    status: int,
-    lived_seconds: float,
-    error: str | None = None,
-    source: str | None = None,
-) -> None:
+def _ended_by() -> BaseException | None:
+    """Return the exception that ended the program, even if a hook of the program's own took it."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    trace = getattr(sys, "last_traceback", None)  # pytest sets both for a test that has failed
+    is_from_the_top = trace and trace.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
+    return error if is_from_the_top else None
+
+
+def tell_of_exit(rank: int, status: int, lived_seconds: float) -> None:
     from npu_async.dropin.job import wire
     from npu_async.dropin.job.connection import tell_job
 
-    tell_job(wire.Exited(rank, status, lived_seconds, error, source))
+    tell_job(wire.Exited(rank, status, lived_seconds))
 
 
 def _mapping(visible: Visible) -> str:

@@ -1,5 +1,6 @@
 """The suffix of torch_npu's errors, and its hook for uncaught exceptions."""
 
+import contextlib
 import functools
 import re
 import sys
@@ -12,10 +13,11 @@ import torch.distributed as dist
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.rules import errors_are_compact
 from npu_async.dropin.process.state import state
-from npu_async.errors import FORCE_STOP, error_suffix, message_of
+from npu_async.errors import FORCE_STOP, InputError, error_suffix, message_of, repeatable_text
 from npu_async.errors import ErrCode as ErrCode
 from npu_async.errors import Module as _SubModuleID
 from npu_async.events.inputs import SetForceStop
+from npu_async.events.source import raising_line
 from npu_async.events.tracebacks import with_users_frames
 
 
@@ -41,6 +43,12 @@ def _force_stop() -> RuntimeError:
 def _in_a_thread(hook: Callable[..., object], failure: threading.ExceptHookArgs) -> None:
     kind, error, trace, thread = failure
     trace = trace if error is None else with_users_frames(error).__traceback__
+    if isinstance(error, Exception):
+        where = f" at {line}" if (line := raising_line(error)) else ""
+        with contextlib.suppress(InputError, ConnectionError):  # the job has ended
+            state.note(
+                f"thread {getattr(thread, 'name', '')} raised {repeatable_text(error)}{where}"
+            )
     hook(threading.ExceptHookArgs((kind, error, trace, thread)))
 
 

@@ -1,0 +1,89 @@
+"""Builds and calls `shift.c`, which puts a process on the job's clock."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from npu_async.errors import InputError
+
+CLOCK = "NPU_ASYNC_CLOCK"  # the node's shared file; `shift.c` reads it too
+_LIBRARY = "NPU_ASYNC_CLOCK_LIBRARY"
+_SOURCE = Path(__file__).with_name("shift.c")
+# It is plain C, since a preloaded libstdc++ would take the place of the program's own.
+_FLAGS = "-x c -std=gnu11 -O2 -shared -fPIC -fvisibility=hidden -Wl,--as-needed".split()
+
+
+def build_clock(cache: Path) -> Path:
+    """Return the library, after building it if the folder has no sound one."""
+    sources = sorted(_SOURCE.parent.glob("*.[ch]"))
+    prefix = f"clock-{_digest(b''.join(source.read_bytes() for source in sources))}"
+    for library in cache.glob(f"{prefix}-*.so"):
+        if library.stem == f"{prefix}-{_digest(library.read_bytes())}":
+            return library
+    compiler = shlex.split(os.environ.get("CXX", ""))
+    compiler = compiler or [next(filter(shutil.which, ("c++", "g++", "clang++")), "c++")]
+    try:
+        with tempfile.TemporaryDirectory(dir=cache) as work:
+            built = Path(work, "clock.so")
+            command = [*compiler, *_FLAGS, str(_SOURCE), "-o", str(built), "-ldl", "-lpthread"]
+            subprocess.run(command, check=True, capture_output=True, text=True)
+            return built.replace(cache / f"{prefix}-{_digest(built.read_bytes())}.so")
+    except OSError as error:
+        raise InputError(f"cannot build the job's clock in {cache}: {error}") from None
+    except subprocess.CalledProcessError as error:
+        raise InputError(f"{compiler[0]} cannot build the job's clock:\n{error.stderr}") from None
+
+
+def offer_clock(library: Path, shared_file: Path) -> None:
+    """Put the programs that this process starts on the clock of that file."""
+    os.environ.update({CLOCK: str(shared_file), _LIBRARY: str(library)})
+    preloaded = os.environ.get("LD_PRELOAD", "")
+    if str(library) not in preloaded and not re.search(r"[ :]", str(library)):  # they separate
+        os.environ["LD_PRELOAD"] = f"{preloaded} {library}".strip()
+
+
+def attach(shared_file: str) -> None:
+    """Put this process on the clock of that file, also if it was not started with the library."""
+    if os.path.exists(shared_file) and not _loaded().npu_async_attach(os.fsencode(shared_file)):
+        raise RuntimeError("npu_async cannot put this build of Python on the job's clock")
+
+
+def keep_real_time(is_real: bool = True) -> bool:
+    """Take the calling thread off the job's clock, or put it back. Return whether it was off."""
+    has_library = os.path.exists(os.environ.get(_LIBRARY, ""))
+    return has_library and bool(_loaded().npu_async_keep_real_time(is_real))
+
+
+@contextlib.contextmanager
+def real_time() -> Iterator[None]:
+    """Keep the calling thread off the job's clock meanwhile."""
+    was_real = keep_real_time()
+    try:
+        yield
+    finally:
+        keep_real_time(was_real)
+
+
+def nudge(process: int, thread: int) -> None:
+    """Interrupt a thread's timed wait, so that it looks at the job's clock."""
+    _loaded().npu_async_nudge(process, thread)
+
+
+@functools.cache
+def _loaded() -> ctypes.PyDLL:
+    library = ctypes.PyDLL(os.environ[_LIBRARY])
+    library.npu_async_attach.restype = library.npu_async_keep_real_time.restype = ctypes.c_bool
+    return library
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]

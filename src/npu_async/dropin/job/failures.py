@@ -1,0 +1,64 @@
+"""Logs how the job's processes failed, and where they stood when the run was cut short."""
+
+import math
+import time
+from collections.abc import Iterable
+
+from npu_async.dropin.job import wire
+from npu_async.dropin.job.members import Member, Members
+from npu_async.events.derived import FailedEarly, ProcessRaised, RankFailed, Stacks
+from npu_async.events.journal import Journal
+
+
+class Failures:
+    """Only the coordinator's thread may call it."""
+
+    def __init__(self, journal: Journal, members: Members) -> None:
+        self._journal, self._members = journal, members
+        self._has_failed_early = False
+
+    def note_exit(self, exited: wire.Exited) -> None:
+        rank, now = exited.rank, time.monotonic()
+        self._members.exited[rank] = now
+        is_early = self._members.welcomed.get(rank, -math.inf) < now - exited.lived_seconds
+        if exited.status:
+            self._journal.emit((FailedEarly if is_early else RankFailed)(exited.status, rank=rank))
+
+    def note_exception(self, raised: wire.Raised) -> None:
+        rank = self._rank_of(raised)
+        if rank is not None:
+            self._has_failed_early = True
+            self._journal.emit(FailedEarly(1, raised.error, raised.source, rank=rank))
+        else:
+            event = ProcessRaised(raised.process, raised.error, raised.source, rank=raised.rank)
+            self._journal.emit(event)
+
+    def note_stacks(self, members: Iterable[Member], processes: list[wire.ProcessStacks]) -> None:
+        """Log those of one node's ranks, be they among its `members` or yet to use a device."""
+        by_pid = {member.pid: member for member in members}
+        if any(process.rank is not None for process in processes):
+            processes = [
+                process
+                for process in processes
+                if process.rank is not None or process.pid in by_pid
+            ]
+        events = []
+        for process in processes:
+            if (member := by_pid.get(process.pid)) is not None:
+                idle, log = round(time.monotonic() - member.last_call, 1), member.log
+                events.append(Stacks(process.threads, idle, rank=log.rank, attempt=log.attempt))
+            elif (rank := self._rank_of(process)) is not None:
+                events.append(Stacks(process.threads, rank=rank))
+        for event in sorted(events, key=lambda event: event.rank or 0):
+            self._journal.emit(event)
+
+    def _rank_of(self, process: wire.Raised | wire.ProcessStacks) -> int | None:
+        """Return which rank a process is that has not used a device, or None if it is none."""
+        members = self._members
+        if not process.is_a_rank or any(member.log.rank == process.rank for member in members):
+            return None
+        if process.rank is None and not (
+            members.welcomed or members.exited or self._has_failed_early
+        ):
+            return 0
+        return process.rank

@@ -1,0 +1,63 @@
+"""What a process is doing, as far as the emulator can see it."""
+
+import os
+import time
+
+from npu_async.device.device import Device
+from npu_async.dropin.clock.shared import Kind, SharedClock
+from npu_async.dropin.job.wire import Activity
+from npu_async.dropin.process.bridge import Bridge
+from npu_async.dropin.process.gloo_transport import GlooTransport
+from npu_async.dropin.process.rest import Rest
+from npu_async.settings.limits import MILLISECOND, SECOND
+from npu_async.settings.real_time import LIMITS
+
+_SOON = 20 * MILLISECOND
+
+
+class ActivityWatch:
+    """Gives the process's one state. Only the core's thread may call it."""
+
+    def __init__(
+        self, bridge: Bridge, transport: GlooTransport, rest: Rest, clock: SharedClock | None
+    ) -> None:
+        self._bridge, self._transport, self._rest, self._clock = bridge, transport, rest, clock
+        self._process = bridge.process
+        self._ops = 0
+        self._last_op = self._last_active = time.monotonic()
+        self._has_slept = False  # since the last op
+
+    def activity(self) -> Activity:
+        process, now = self._process, time.monotonic()
+        if self._bridge.ops != self._ops:
+            self._ops, self._has_slept = self._bridge.ops, False
+            self._last_op = self._last_active = now
+        if process.host.wakes_before(self._bridge.loop.now_ns + _SOON) or self._transport.is_moving:
+            return Activity.WORKING
+        if self._rest.program_waits or any(map(self._is_out, process.devices.values())):
+            self._last_active = now
+            return Activity.WAITING
+        if now - self._last_active > LIMITS.landing_idle and not self._has_slept:
+            self._wait_for_sleep(now)
+        return Activity.IDLE if now - self._last_active > LIMITS.landing_idle else Activity.WORKING
+
+    def blocked_for(self) -> float | None:
+        """Return how long a thread has waited in the emulator while no other has issued an op."""
+        began = self._bridge.waited_in_since
+        return None if began is None else time.monotonic() - max(began, self._last_op)
+
+    def _wait_for_sleep(self, now: float) -> None:
+        """Count the main thread's first sleep after an op as work, since a second may be a poll."""
+        self._has_slept = True
+        if self._clock is None:
+            return
+        for wait in self._clock.waiters():
+            left = (wait.deadline - self._clock.now()) / SECOND
+            if (wait.thread, wait.kind) == (os.getpid(), Kind.SLEEP) and left < LIMITS.landing_wait:
+                self._last_active = max(self._last_active, now + left)
+
+    def _is_out(self, device: Device) -> bool:
+        """Return whether it takes no more ops, and the program knows."""
+        error = device.error
+        is_seen = error is not None and error.event.seq < self._process.host.last_raised
+        return is_seen or device.stopped is not None
