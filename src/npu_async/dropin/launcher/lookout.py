@@ -83,7 +83,11 @@ class Lookout:
 
     def _timers(self, waits: list[Waiter]) -> wire.Look:
         now = self._clock.now()
-        timer = min((wait.deadline for wait in waits if not _is_a_poll(wait)), default=None)
+        timers = [wait.deadline for wait in waits if not wait.timeouts]
+        if repeated := _next_poll(
+            [wait for wait in waits if wait.timeouts and not _is_a_poll(wait)]
+        ):
+            timers.append(repeated)
         polls = list(filter(_is_a_poll, waits))
         quick = _next_poll([poll for poll in polls if poll.length < SECOND])
         slow = _next_poll([poll for poll in polls if poll.length >= SECOND])
@@ -91,7 +95,7 @@ class Lookout:
         def until(deadline: int | None) -> int | None:
             return None if deadline is None else max(0, deadline - now)
 
-        return wire.Look(True, until(timer), until(quick), until(slow))
+        return wire.Look(True, until(min(timers, default=None)), until(quick), until(slow))
 
     def _native_timers(self, threads: list[Thread]) -> list[float]:
         def timers(threads: Collection[Thread]) -> dict[Thread, float]:
@@ -133,7 +137,7 @@ def _is_a_poll(wait: Waiter) -> bool:
 
 def _next_poll(polls: list[Waiter]) -> int | None:
     """Let polls that are due within a tenth of their periods share a step, which saves many."""
-    latest = min((poll.deadline + poll.length // 10 for poll in polls), default=0)
+    latest = min((poll.deadline + min(poll.length // 10, SECOND) for poll in polls), default=0)
     return max((poll.deadline for poll in polls if poll.deadline <= latest), default=None)
 
 
