@@ -1,5 +1,7 @@
-"""How often `explain` is right about scripts: `verdicts.py [FAULTY RUNS] [CORRECT RUNS]`."""
+"""How often the verdict on a script is right: who is to blame, and whether it has recovered."""
 
+import argparse
+import contextlib
 import multiprocessing
 import os
 import random
@@ -7,6 +9,8 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from recovery_cases import BROKEN, CORRECT
 
 import npu_async as npu
 from npu_async.analysis.feeding import unlinked
@@ -56,6 +60,13 @@ def be_the_run(words, output):
     main()
 
 
+def status_of_run(words, output):
+    run = CONTEXT.Process(target=be_the_run, args=(words, output))
+    run.start()
+    run.join()
+    return run.exitcode
+
+
 def miss(seed, is_faulty):
     """What explain said, if it is wrong. It sees no fault's event and no link to a cause."""
     program, ranks, fault = draw(seed, is_faulty)
@@ -63,9 +74,7 @@ def miss(seed, is_faulty):
         log = Path(folder, "run.jsonl")
         options = ["--skip-after", 0.3, "--timeout", 60, "--log", log, "--fault", fault]
         words = ["--nproc", ranks, *options, *program]
-        run = CONTEXT.Process(target=be_the_run, args=(words, Path(folder, "output")))
-        run.start()
-        run.join()
+        status_of_run(words, Path(folder, "output"))
         hidden = ("fault.", "work.blocked")
         found = npu.explain(
             unlinked(e) for e in npu.read_log(log) if not e.event.startswith(hidden)
@@ -81,16 +90,76 @@ def miss(seed, is_faulty):
     return seed
 
 
-CONTEXT = multiprocessing.get_context("forkserver")
+def is_misjudged(case, seed):
+    """With default options. A seed moves the damage, and where the stop lands."""
+    with tempfile.TemporaryDirectory() as folder:
+        output, log = Path(folder, "output"), Path(folder, "run.jsonl")
+        words = ["--timeout", 300, "--seed", seed, "--log", log, *case.words(folder)]
+        status = status_of_run(words, output)
+        if status == case.status and (case.phrase or "") in str(npu.explain(log)):
+            return False
+        print(f"{case.name}, seed {seed}: status {status}\n{output.read_text()}", flush=True)
+    return True
 
-if __name__ == "__main__":
-    os.environ["OMP_NUM_THREADS"] = "1"
-    CONTEXT.set_forkserver_preload(PRELOADED)
-    faulty, correct = map(int, sys.argv[1:] or (300, 100))
-    with ThreadPoolExecutor(2) as pool:
-        wrong = sum(each is not None for each in pool.map(miss, range(faulty), [True] * faulty))
-        seeds = range(faulty, faulty + correct)
-        flagged = sum(each is not None for each in pool.map(miss, seeds, [False] * correct))
+
+def spin():
+    while True:
+        pass
+
+
+@contextlib.contextmanager
+def every_core_busy():
+    spinners = [CONTEXT.Process(target=spin, daemon=True) for _ in range(os.cpu_count())]
+    for spinner in spinners:
+        spinner.start()
+    try:
+        yield
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+
+
+def judge_culprits(pool, faulty, correct):
+    wrong = sum(seed is not None for seed in pool.map(miss, range(faulty), [True] * faulty))
+    seeds = range(faulty, faulty + correct)
+    flagged = sum(seed is not None for seed in pool.map(miss, seeds, [False] * correct))
     print(
         f"right in {faulty - wrong} of {faulty} faulty runs; flagged {flagged} of {correct} correct"
     )
+
+
+def judge_recoveries(pool, names, seeds, machine):
+    """Whether a broken recovery shows may depend on where the damage lies, so it has one seed."""
+    broken = [(case, 0) for case in BROKEN if not names or case.name in names]
+    correct = [
+        (case, seed) for case in CORRECT if not names or case.name in names for seed in seeds
+    ]
+    missed, flagged = (
+        sum(pool.map(lambda run: is_misjudged(*run), runs)) for runs in (broken, correct)
+    )
+    print(
+        f"{machine}: caught {len(broken) - missed} of {len(broken)} broken recoveries; "
+        f"flagged {flagged} of {len(correct)} runs of correct ones"
+    )
+
+
+CONTEXT = multiprocessing.get_context("forkserver")
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("faulty", type=int, nargs="?", default=300, help="runs with a random fault")
+    parser.add_argument(
+        "correct", type=int, nargs="?", default=100, help="runs with a harmless one"
+    )
+    parser.add_argument("--seeds", type=int, default=1, help="for each correct recovery")
+    parser.add_argument("--only", nargs="+", metavar="CLASS", help="these recoveries")
+    parser.add_argument("--idle", action="store_true", help="leave out the pass with busy cores")
+    options = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    CONTEXT.set_forkserver_preload(PRELOADED)
+    with ThreadPoolExecutor(2) as pool:
+        judge_culprits(pool, options.faulty, options.correct)
+        judge_recoveries(pool, options.only, range(options.seeds), "idle")
+        if not options.idle:
+            with every_core_busy():
+                judge_recoveries(pool, options.only, range(options.seeds), "every core busy")

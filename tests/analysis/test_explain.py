@@ -124,7 +124,8 @@ STEPS = {
     ],
 )
 async def test_recovery_steps_that_are_left_out_or_misordered(cluster, steps, advice):
-    async with cluster(2, faults=["uce:rank=1,collective=2,target=param"], env=mode(0)) as opened:
+    faults = ["uce:rank=1,collective=2,target=param"]
+    async with cluster(2, faults=faults, env=mode(0), unchecked=["damage"]) as opened:
         kept = list(map(tracked_model, opened.ranks))
         await opened.run(one_all_reduce)
         assert "UCE ERROR" in await error_of(one_all_reduce(opened.ranks[1]))

@@ -230,3 +230,13 @@ def test_the_programs_own_frame_is_shown_below_any_number_of_a_librarys():
     frames = (*["library.py:1 in wait"] * 8, "train.py:50 in main")
     log = script_log(derived.Stacks({"MainThread": frames}, rank=0), TIMED_OUT, status=124)
     assert short_form(log)[-1].endswith("from train.py:50 in main")
+
+
+def test_a_restart_in_a_job_that_fails_is_not_called_a_recovery():
+    killed = of_rank(1, derived.RankDied("killed", "SIGKILL"))
+    restart = inputs.RestartDevice(False, False), derived.DeviceRestarted(0)
+    lines = short_form(script_log(killed, *(of_rank(0, event) for event in restart), status=137))
+    assert lines[:2] == [
+        "verdict: dead, caused by rank 1; not recovered",
+        "ended: rank 1 died (killed), after 1 device restart",
+    ]

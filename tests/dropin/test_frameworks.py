@@ -77,6 +77,7 @@ async def train(rank):
     rank.track(model, optimizer)
     for step in range(3):
         try:
+            rank.stream.launch(lambda: model[0].weight.sum().backward())
             await rank.world.all_reduce(model[0].weight.grad)
             await rank.stream.launch(optimizer.step)
         except RuntimeError as error:
@@ -99,5 +100,7 @@ async def test_a_fault_of_hccl_waits_for_the_collective_after_its_step(run, kind
     [("param", "0.weight"), ("grad", "0.weight.grad"), ("optimizer", "0.weight.exp_avg")],
 )
 async def test_a_fault_names_the_tensor_that_it_hit(run, target, name):
-    done = await run(train, ranks=1, faults=[f"bitflip:rank=0,step=2,target={target}"])
+    done = await run(
+        train, ranks=1, faults=[f"bitflip:rank=0,step=2,target={target}"], unchecked=["damage"]
+    )
     assert done.log.find("fault.injected")[0].tensor.removesuffix("_sq") == name

@@ -116,17 +116,17 @@ def test_every_round_is_shown_after_why_the_job_ended(job, tmp_path):
     assert all(any(e.what == "restarted" for e in each.chain) for each in found.findings[:3])
     ending = found.lines()[1]
     assert ending.startswith("ended: rank 1 raised HCCS LINK ERROR")
-    assert ending.endswith("after 3 recoveries; each time the same fault came back")
+    assert ending.endswith("after 3 device restarts; each time the same fault came back")
 
 
 @pytest.mark.parametrize(
     ("repair", "target", "phrases"),
     [
-        ("nothing", "param", ["on rank 1 reached the final weights", "was not overwritten"]),
-        ("nothing", "temp", ["on rank 1 differs", "the weights were not restored"]),
-        ("weights", "temp", ["momentum_buffer on rank 1", "optimizer's state was not restored"]),
-        ("from the damaged", "param", ["on rank 1 reached the final weights"]),
-        ("no shards", "optimizer", ["momentum_buffer on rank 1 reached the final weights"]),
+        ("nothing", "param", ["on rank 1 reached the final state", "was not overwritten"]),
+        ("nothing", "temp", ["different steps: rank 1 from step 2, rank 0 from step 3"]),
+        ("weights", "temp", ["(momentum_buffer) came from step 2", "state was not restored"]),
+        ("from the damaged", "param", ["on rank 1 reached the final state", "broadcast"]),
+        ("no shards", "optimizer", ["momentum_buffer on rank 1 reached the final state"]),
     ],
 )
 def test_a_recovery_with_wrong_weights_is_none(job, repair, target, phrases):
@@ -135,7 +135,7 @@ def test_a_recovery_with_wrong_weights_is_none(job, repair, target, phrases):
     found = explained(done.path)
     assert (found.verdict, found.culprits, found.recovered) == ("device-fault", (1,), False)
     assert [each for each in phrases if each not in str(found)] == []
-    assert "ended: with no error, after 1 recovery, but" in done.err
+    assert "ended: with no error, after 1 device restart, but" in done.err
 
 
 def test_damage_in_a_checkpoint_is_found(job, tmp_path):

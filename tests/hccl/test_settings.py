@@ -49,7 +49,10 @@ async def test_the_silent_check_catches_a_large_flip_in_a_gradient(single, flips
     caught = []
     for seed in range(24 if flips else 1):
         faults = ["bitflip:rank=0,step=12,target=grad"] * flips
-        async with single(*faults, seed=seed, env={"NPU_ASD_ENABLE": 2}) as (rank, _):
+        async with single(*faults, seed=seed, env={"NPU_ASD_ENABLE": 2}, unchecked=["damage"]) as (
+            rank,
+            _,
+        ):
             model, optimizer = tracked_model(rank)
             model.bias.data += 100  # a flip can only shrink a gradient below 2
             errors = [await error_of(launch_step(rank, model, optimizer)) for _ in range(12)]

@@ -195,6 +195,7 @@ async def faults_that_leave_the_device_working(door):
     for _ in range(2):
         await door.finish(door.issue("broadcast", tensor, 2))
     assert (await door.read(tensor)).tolist().count(1) == 3
+    tensor.fill_(1)  # or the run would end with the damage
     if door.index == 0:
         with raises("NPU out of memory", torch.OutOfMemoryError):
             await door.finish(door.issue("all_reduce", tensor))

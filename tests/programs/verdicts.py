@@ -173,6 +173,7 @@ def repairs(what, folder=""):
     recover(hosts)
     if what == "shards" and RANK == 1:
         torch._foreach_copy_([each.data for each in state], [each.npu() for each in copies])
+        optimizer.step()  # the one that its peer has taken
     for each in {"all": state, "weights": state[:4], "from the damaged": state}.get(what, ()):
         dist.broadcast(each.data, int(what == "from the damaged"))
     if folder and RANK == 1:

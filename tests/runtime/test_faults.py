@@ -51,7 +51,7 @@ async def test_every_kind_fires_once_on_every_trigger_and_has_an_effect(cluster,
     outcomes = []
     for faults in ([], [f"{kind}:rank=1,{trigger}{extra}"]):
         start = anyio.current_time()
-        async with cluster(2, faults=faults) as job:
+        async with cluster(2, faults=faults, unchecked=["damage"]) as job:
             try:
                 outcomes.append((await job.run(program, return_exceptions=True))[1])
             except npu.StuckError as stuck:

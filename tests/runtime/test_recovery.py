@@ -132,7 +132,7 @@ async def test_what_still_works_on_a_stopped_device(single):
     ],
 )
 async def test_check_uce_in_memory(single, fault, result, again, addresses, flag, marked):
-    async with single(f"{fault},rank=0,op=1") as (rank, job):
+    async with single(f"{fault},rank=0,op=1", unchecked=["damage"]) as (rank, job):
         model, _ = tracked_model(rank)
         await hit(rank, "ERROR")
         assert len(rank.uce_addresses()) == fault.startswith("uce")
@@ -319,7 +319,7 @@ class TestStepsOmittedOrOutOfOrder:
             assert await rank.check_uce_in_memory() == 0
 
     async def test_check_skipped(self, single):
-        async with single("uce:rank=0,op=1") as (rank, _):
+        async with single("uce:rank=0,op=1", unchecked=["damage"]) as (rank, _):
             tensor = rank.device.zeros(8, dtype=torch.uint8)
             await hit(rank)
             await recover([rank])

@@ -180,7 +180,7 @@ async def test_an_old_checkpoint_loads(device, info, format, weights_only):
 
 
 async def test_saving_an_unsafe_tensor_raises(single):
-    async with single("uce:rank=0,op=1") as (rank, _):
+    async with single("uce:rank=0,op=1", unchecked=["damage"]) as (rank, _):
         tensor = rank.device.zeros(4)
         assert "UCE ERROR" in await error_of(rank.stream.launch(tensor.add_, 1))
         assert "UCE ERROR" in await error_of(saved(rank.device, tensor))

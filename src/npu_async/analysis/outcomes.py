@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from npu_async.analysis import feeding
 from npu_async.analysis.logged_pace import LoggedPace
+from npu_async.checks.damage.flow import DamageFlow
 from npu_async.engine.engine import Engine
 from npu_async.errors import InputError
 from npu_async.events import derived, inputs
@@ -58,7 +59,9 @@ class _Driver:
         engine = Engine()
         journal = Journal(engine.now, self.sink, (), engine.fail)
         self._fabric = LoggedPace(engine, journal, start, events)
-        self.job = Job(start.settings, start.seed, journal, self._fabric, FaultPlan(MAX_RANKS))
+        self.job = Job(
+            start.settings, start.seed, journal, self._fabric, FaultPlan(MAX_RANKS), DamageFlow()
+        )
         self.job.recorded_faults = feeding.recorded_faults(events)
         self._caller = feeding.Caller(events)
         self._processes: dict[Who, Process] = {}

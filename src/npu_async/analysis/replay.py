@@ -25,6 +25,7 @@ from npu_async.engine.loop import VirtualLoop
 from npu_async.errors import InputError
 from npu_async.events import inputs
 from npu_async.events.base import Event, RunStart
+from npu_async.events.checks import Compared
 from npu_async.events.reader import LogReader
 from npu_async.runtime.job import Job
 
@@ -173,7 +174,7 @@ def replay(path: str | os.PathLike[str]) -> ReplayResult:
     Raises `InputError` for a log that cannot be read.
     """
     reader = LogReader(Path(path))
-    recorded = [(reader.line, event) for event in reader]
+    recorded = [(reader.line, event) for event in reader if not isinstance(event, Compared)]
     events = [event for _, event in recorded]
     start = events[0]
     assert isinstance(start, RunStart)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import hashlib
 import math
@@ -18,6 +19,7 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from structlog.typing import Processor
 from typing_extensions import Self
 
+from npu_async.api.checks import ClusterChecks, raise_corruption
 from npu_async.api.garbage import GarbagePacer
 from npu_async.api.rank import Rank
 from npu_async.api.rank_client import RankClient, StorageRecord
@@ -31,6 +33,7 @@ from npu_async.checks.races import RaceDetector
 from npu_async.engine.loop import VirtualLoop
 from npu_async.errors import InputError, RunError, StuckError, repeatable_text
 from npu_async.events.base import Event
+from npu_async.events.checks import known_checks
 from npu_async.events.inputs import Respawn, RunAbort, RunClose
 from npu_async.events.log import EventLog, read_log
 from npu_async.events.schema import EVENT_TYPES, types_named
@@ -69,6 +72,7 @@ class Cluster:
         timeout: float | timedelta = DEFAULT_GROUP_TIMEOUT,
         processors: Sequence[Processor] = (),
         check_races: bool = False,
+        unchecked: Iterable[str] = (),
     ) -> None:
         check_seed(seed)
         self._settings = run_settings(ranks, chip, timeout, env or {})
@@ -77,6 +81,8 @@ class Cluster:
         for fault in self._faults:
             trial.arm(arming(fault))
         self._seed = seed
+        self._unchecked = known_checks(unchecked)
+        self._checks: ClusterChecks | None = None
         self._checks_races = bool(check_races)
         self._detector: RaceDetector | None = None
         self._races_raised = 0
@@ -117,8 +123,13 @@ class Cluster:
             job.engine.on_crash = lambda: loop.call_soon(self._abort_on_crash)
             cleanup.enter_context(job.engine.watching(self._on_stuck))
             self._ranks = [self._wrap(process) for process in job.processes]
+            self._checks = ClusterChecks(
+                job, self._ranks, self._unchecked, self._trial_wanting_a_result
+            )
+            cleanup.callback(self._checks.close)
             for fault in self._faults:
-                self.inject(fault)
+                job.apply(arming(fault))
+                self._checks.prepare_for(fault)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -128,7 +139,9 @@ class Cluster:
         with self._cleanup, anyio.CancelScope(shield=True):
             self._closed = True
             is_unexplained = kind is not None and job.engine.crash is None
-            job.apply(RunClose(status=int(is_unexplained)))
+            assert self._checks is not None
+            checks = self._checks.conclude(has_ended_well=kind is None and job.engine.crash is None)
+            job.apply(RunClose(int(is_unexplained), checks))
             for rank in everyone:
                 rank._client.tasks.kill()
                 rank._tracker.release()
@@ -144,6 +157,7 @@ class Cluster:
                 self._trial.record(f"rank {rank.index}", rank._tracker.parameters)
         if kind is None and job.engine.crash is None:
             self._raise_races(())
+            raise_corruption(checks)
             self._report_unfired(job, everyone)
 
     @property
@@ -178,7 +192,11 @@ class Cluster:
 
     def inject(self, fault: Fault | str) -> None:
         """Add a fault while the cluster runs. With `at=0` it strikes now."""
-        self._open_job().apply(arming(as_fault(fault)))
+        job, checked = self._open_job(), as_fault(fault)
+        job.apply(arming(checked))
+        assert self._checks is not None
+        # From the bare loop, since a rank's task would take torch's modes away again as it yields.
+        job.engine.loop.call_soon(self._checks.prepare_for, checked, context=contextvars.Context())
 
     async def run(
         self,
@@ -233,6 +251,10 @@ class Cluster:
             self._run.start(new)
         return new
 
+    @property
+    def _trial_wanting_a_result(self) -> Trial | None:
+        return self._trial and self._trial.wanting_a_result()
+
     def _join_trial(self, cleanup: contextlib.ExitStack) -> Sink:
         """Under `npu-async run` or `explore`, a script's first cluster takes their faults."""
         trial = Trial.current()
@@ -240,6 +262,7 @@ class Cluster:
         if trial is None or (faults := trial.claim(self._settings.ranks)) is None:
             return self._sink
         self._trial = trial
+        self._unchecked += trial.plan().unchecked
         self._faults = [*self._faults, *faults]
         copy = cleanup.enter_context(contextlib.closing(FileSink(trial.cluster_log)))
         return Both(self._sink, copy)

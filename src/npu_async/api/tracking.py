@@ -11,6 +11,7 @@ from npu_async.api.gradients import Gradients
 from npu_async.api.host_settings import HostSettings
 from npu_async.api.rank_client import RankClient
 from npu_async.checks.silent_corruption import SilentCheck
+from npu_async.checks.state.registry import Registry
 from npu_async.errors import Failure
 from npu_async.events.inputs import KernelStep
 from npu_async.runtime.training import Located, is_inner_step, named_tensors, optimizer_state
@@ -26,6 +27,7 @@ class Tracker:
         self._modules: dict[torch.nn.Module, None] = {}
         # Whose gradients, when backward makes them, are on the device too.
         self._leaves: dict[int, weakref.ref[torch.Tensor]] = {}
+        self.registry = Registry()
         self.settings = HostSettings(self._modules.keys(), self._optimizers.keys())
         check = SilentCheck(*client.process.backend.settings.silent_check)
         self._silent_check = check if check.is_on else None
@@ -49,6 +51,9 @@ class Tracker:
             if parameter.requires_grad:
                 self.gradients.track(parameter, stream)
         self._modules.update(dict.fromkeys(model.modules()))
+        self.registry.add_module(model)
+        if optimizer is not None:
+            self.registry.add_optimizer(optimizer)
         for buffer in model.buffers():
             self._client.adopt(buffer, stream, "buffer")
         if optimizer is not None and optimizer not in self._optimizers:

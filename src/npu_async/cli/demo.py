@@ -30,11 +30,14 @@ async def demo(
     # The fault-free run goes first, and takes torch's one-off start-up costs out of the latencies.
     async with npu.Cluster(ranks, seed=seed) as healthy:
         expected = await Training(healthy, seed).run()
+    weights = None
     try:
         async with faulty:
             weights = await Training(faulty, seed, repair).run()
     except (GaveUpError, npu.RunError, npu.StuckError) as error:
-        return DemoResult(faults, faulty.log, f"The job failed: {error}")
+        if weights is None:
+            return DemoResult(faults, faulty.log, f"The job failed: {error}")
+        # Otherwise the cluster has found the state corrupted, which the comparison shows too.
     differing = ranks - sum(map(_same_bits, weights, expected))
     problem = f"Final weights differ from the fault-free run's on {differing} of {ranks} ranks."
     return DemoResult(faults, faulty.log, problem if differing else None)

@@ -13,15 +13,17 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from _npu_async_command import importing
 from npu_async.analysis.explore.search import Failure, Runner, Search
+from npu_async.cli.programs import check_program, is_a_script, prepare_environment
 from npu_async.cli.render import printable
-from npu_async.cli.run import check_program, is_a_script, prepare_environment
 from npu_async.cli.sweep import findings
 from npu_async.cli.sweep.progress_file import ProgressFile
 from npu_async.cli.sweep.target import Target
 from npu_async.dropin.environment import DEFAULT_DEVICES
 from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER, job_spec
 from npu_async.errors import InputError, say
+from npu_async.events.checks import known_checks
 from npu_async.faults.fault import Kind
 from npu_async.settings.chips import DEFAULT_CHIP
 from npu_async.settings.limits import MAX_DEVICES, MAX_PROCESSES, seconds_to_ns
@@ -56,6 +58,7 @@ def explore(
     chip: Annotated[str, typer.Option(metavar="NAME", help="As for run.")] = DEFAULT_CHIP,
     max_restarts: Annotated[int, typer.Option(metavar="N", help="As for run.", min=0)] = 0,
     keep_survivors: Annotated[bool, typer.Option("--keep-survivors", help="As for run.")] = False,
+    unchecked: Annotated[str | None, typer.Option(metavar="PART,...", help="As for run.")] = None,
     skip_after: Annotated[
         float, typer.Option(metavar="SECONDS", help="As for run.")
     ] = DEFAULT_SKIP_AFTER,
@@ -82,7 +85,15 @@ def explore(
         ranks=nproc, devices=devices, chip=chip, seed=0, faults=[], log=None, skip_after=skip_after
     )
     target = Target(
-        tuple(words), is_script, nproc, devices, chip, max_restarts, keep_survivors, skip_after
+        tuple(words),
+        is_script,
+        nproc,
+        devices,
+        chip,
+        max_restarts,
+        keep_survivors,
+        skip_after,
+        known_checks(unchecked or ()),
     )
     trials = _trials(target, jobs, ray)
     progress = ProgressFile(out, target, trials.run, resume)
@@ -92,6 +103,7 @@ def explore(
         trials.timeout = timeout = _run_without_faults(
             trials.run, search, timeout, skip_after, jobs or 1
         )
+        trials.expected = search.expected_result
         rate, failures = _sweep(search, budget, progress, trials.run)
     saved = [
         findings.save(
@@ -110,11 +122,13 @@ def explore(
 
 def _trials(target: Target, jobs: int | None, ray: str | None) -> Any:
     if ray is not None:
-        from npu_async.cli.sweep.on_ray import RayTrials
+        with importing():
+            from npu_async.cli.sweep.on_ray import RayTrials
 
         return RayTrials(target, jobs, ray)
     prepare_environment(target.nproc)
-    from npu_async.cli.sweep.trials import Trials
+    with importing():
+        from npu_async.cli.sweep.trials import Trials
 
     return Trials(target, jobs or 1)
 
@@ -184,6 +198,7 @@ def _options_of(target: Target, timeout: int | None) -> list[str]:
         "devices": (target.devices, DEFAULT_DEVICES),
         "chip": (target.chip, DEFAULT_CHIP),
         "skip-after": (target.skip_after, DEFAULT_SKIP_AFTER),
+        "unchecked": (",".join(target.unchecked), ""),
         "timeout": (timeout, None),
     }
     options = [f"--{name}={value}" for name, (value, default) in given.items() if value != default]

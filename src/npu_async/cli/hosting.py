@@ -4,56 +4,85 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from npu_async.analysis.explain import Explainer
 from npu_async.analysis.explain.result import is_corrupted
-from npu_async.cli.render import printable
+from npu_async.analysis.explain.state import comparison_of
+from npu_async.analysis.explore.ran import own_status
+from npu_async.analysis.explore.search import NEW_FOLDER
 from npu_async.cli.summary import Summary, summarise
+from npu_async.cli.sweep.placeholders import filled_in
 from npu_async.dropin.job.connection import Address
 from npu_async.dropin.job.spec import JobSpec
+from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.launcher.run import Launch, host_job
+from npu_async.errors import InputError
 from npu_async.events.derived import WorkEnded
+from npu_async.events.files import writing_log
 from npu_async.events.inputs import RunClose
 from npu_async.events.log import EventLog
 from npu_async.events.reader import LogReader
+from npu_async.faults.result import Result
 from npu_async.faults.trial import Trial
 
 WRONG_RESULT = 5
 RACE = 4
+_DOES_NOT_REPEAT = (
+    "the run cannot be compared, as its weights differed from the fault-free run's before any "
+    f"fault; seed the program, and if it resumes from a folder, pass {NEW_FOLDER} for that"
+)
 
 
 def host(
-    launch: Launch, spec: JobSpec, address: Address | None, expected_result: str | None
+    launch: Launch,
+    spec: JobSpec,
+    address: Address | None,
+    expected: str | None,
+    fault_free: Result | None,
 ) -> Summary:
+    """`expected` is a scenario's result, or that of the `fault_free` run if one was made."""
     explainer = Explainer()
     with Trial.temporary() as trial:
         # A command such as pytest may open many clusters, none of which the faults are meant for.
-        faults = spec.faults if launch.program.is_script or expected_result else None
-        trial.begin(faults, spec.settings.check_races, bool(expected_result))
+        faults = spec.faults if launch.program.is_script or expected else None
+        trial.begin(faults, spec.settings.check_races, bool(expected), spec.unchecked)
+        if fault_free is not None:
+            words = filled_in(launch.program.words, trial.folder)
+            launch = replace(launch, program=Program(words, launch.program.is_script))
         outcome = host_job(replace(launch, scratch=trial.folder), spec, address, explainer.feed)
         log, works = EventLog(outcome.events), outcome.completed_works
         status = outcome.status
-        if has_own_cluster(trial) and not log.find("process.start"):
+        if trial.has_a_cluster and not log.find("process.start"):
             explainer = Explainer()
             log, works = _read(trial.cluster_log, explainer)
-            explainer.feed(RunClose(status, t_ns=log[-1].t_ns))
-            status = 0 if status == 1 and explainer.has_races else status  # the cluster raised them
+            status = _status_of_cluster(status, log, explainer)
             if spec.log is not None:
-                shutil.copyfile(trial.cluster_log, spec.log)
+                with trial.cluster_log.open("rb") as source, writing_log(spec.log) as file:
+                    shutil.copyfileobj(source, file)
         result = trial.result()
+    if fault_free is not None and not result.starts_as(fault_free):
+        raise InputError(_DOES_NOT_REPEAT)
+    if expected is not None and not status:
+        compared = comparison_of(result, expected, after=log[-1])
+        if spec.log is not None and spec.log.is_file():
+            with spec.log.open("ab") as file:
+                file.write(msgspec.json.encode(compared) + b"\n")
+        explainer.feed(compared)
     explanation = explainer.finish()
-    is_wrong = not outcome.status and expected_result not in (None, result)
-    status = status or RACE * explainer.has_races
-    status = status or WRONG_RESULT * (is_wrong or is_corrupted(explanation))
-    summary = summarise(log, works, status, spec.log, explanation)
-    told = [f"the result is {result}, but the scenario expects {expected_result}"] * is_wrong
-    if status and (explanation.culprits or explanation.advice):
-        told += map(printable, explanation.lines(short=True))
-    summary.lines[-1:-1] = told
-    return summary
+    if not status and explainer.has_races:
+        status = RACE
+    elif not status and is_corrupted(explanation):
+        status = WRONG_RESULT
+    return summarise(log, works, status, spec.log, explanation)
 
 
-def has_own_cluster(trial: Trial) -> bool:
-    return trial.cluster_log.exists() and trial.cluster_log.stat().st_size > 0
+def _status_of_cluster(status: int, log: EventLog, explainer: Explainer) -> int:
+    """The cluster's own log does not know how its process went on to end."""
+    status = 0 if status == 1 and explainer.has_races else own_status(status, log)
+    checks = next((close.checks for close in log.find("run.close")), None)
+    explainer.feed(RunClose(status, checks, t_ns=log[-1].t_ns))
+    return status
 
 
 def _read(path: Path, explainer: Explainer) -> tuple[EventLog, int]:

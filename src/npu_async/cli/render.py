@@ -7,11 +7,12 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from npu_async.analysis.explain.result import first_words, rank_spans
+from npu_async.analysis.explain.result import first_words
 from npu_async.analysis.latency import Latency
 from npu_async.errors import printable as printable
 from npu_async.events.base import Event
 from npu_async.events.log import EventLog
+from npu_async.events.ranks import rank_spans
 from npu_async.settings.limits import MILLISECOND
 
 # What is worth a row, and what to say of it.

@@ -1,9 +1,6 @@
 """The options of `npu-async run`, and the lines that it ends with."""
 
 import json
-import os
-import shutil
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,18 +8,19 @@ import typer
 
 import npu_async as npu
 from _npu_async_command import importing
-from npu_async.dropin.environment import DEFAULT_DEVICES, NODE
+from npu_async.cli.programs import check_program, is_a_script, prepare_environment
+from npu_async.cli.sweep.target import Target
+from npu_async.dropin.environment import DEFAULT_DEVICES
 from npu_async.dropin.job.handshake import SECRET, network_secret
 from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER, job_spec
 from npu_async.errors import say
 from npu_async.events.files import check_log_replaceable
-from npu_async.faults import trial
 from npu_async.faults.scenario import Scenario, read_scenario
 from npu_async.settings.chips import DEFAULT_CHIP
 from npu_async.settings.limits import MAX_PROCESSES, seconds_to_ns
 
 _JOB_OPTIONS = ("devices", "chip", "fault", "scenario", "seed", "log", "skip_after", "real_time")
-_HOSTS_OPTIONS = (*_JOB_OPTIONS, "check_races", "listen", "as_json")
+_HOSTS_OPTIONS = (*_JOB_OPTIONS, "check_races", "compare", "unchecked", "listen", "as_json")
 
 
 def _option(metavar: str, text: str, **more: Any) -> object:
@@ -57,6 +55,13 @@ def run(
     check_races: Annotated[
         bool, typer.Option("--check-races", help="Exit 4 if two streams use a tensor unordered.")
     ] = False,
+    compare: Annotated[
+        bool,
+        typer.Option("--compare", help="Run it with no fault first; exit 5 unless both end alike."),
+    ] = False,
+    unchecked: Annotated[
+        str | None, _option("PART,...", "Lost on purpose: optimizer, lr, buffers, damage.")
+    ] = None,
     listen: Annotated[
         str | None, _option("HOST:PORT", f"Let nodes that have the same {SECRET} join here.")
     ] = None,
@@ -86,7 +91,10 @@ def run(
         log=log,
         skip_after=None if real_time else skip_after,
         check_races=check_races,
+        unchecked=unchecked or (),
     )
+    if compare and (listen or not faults):
+        raise npu.InputError("--compare needs a fault, and a job on one machine")
     # These are checked again when they are used, but by then the backend has been built.
     if log is not None:
         check_log_replaceable(log)
@@ -94,6 +102,7 @@ def run(
         network_secret()
     prepare_environment(nproc)
     with importing():
+        from npu_async.cli.comparison import fault_free_result
         from npu_async.cli.hosting import host
         from npu_async.dropin.job.connection import Address
         from npu_async.dropin.launcher.program import Program
@@ -102,37 +111,25 @@ def run(
     launch = Launch(Program(tuple(words), is_script), nproc, max_restarts, keep_survivors, timeout)
     if join:
         raise typer.Exit(join_job(launch, Address.parse(join)))
-    summary = host(
-        launch, spec, Address.parse(listen) if listen else None, from_file.expected_result
-    )
+    expected, fault_free = from_file.expected_result, None
+    if compare:
+        target = Target(
+            tuple(words),
+            is_script,
+            nproc,
+            devices,
+            chip,
+            max_restarts,
+            keep_survivors,
+            spec.skip_after,
+            spec.unchecked,
+        )
+        fault_free = fault_free_result(target, timeout)
+        expected = fault_free.expected
+    summary = host(launch, spec, Address.parse(listen) if listen else None, expected, fault_free)
     if as_json:
         print(json.dumps(summary.fields))
     else:
         for line in summary.lines:
             say(line)
     raise typer.Exit(summary.status)
-
-
-def is_a_script(words: list[str]) -> bool:
-    return sys.argv[-len(words) - 1] != "--"
-
-
-def prepare_environment(nproc: int | None) -> None:
-    """Before torch is imported."""
-    for name in (NODE, trial.VARIABLE):
-        os.environ.pop(name, None)
-    if nproc is not None and nproc > 1:
-        os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
-
-
-def check_program(word: str, is_script: bool) -> None:
-    # So that `python`, `torchrun` and `pytest` are those of an environment that has npu_async.
-    own = str(Path(sys.executable).parent)
-    os.environ["PATH"] = os.pathsep.join((own, os.environ.get("PATH", os.defpath)))
-    if not is_script:
-        if shutil.which(word) is None:
-            hint = "; a script needs no --" if word.endswith(".py") else ""
-            raise npu.InputError(f"{word}: no such command{hint}")
-    elif not os.path.isfile(word):
-        hint = f"; to run a command, put -- before it: run -- {word}" if shutil.which(word) else ""
-        raise npu.InputError(f"{word}: no such script{hint}")

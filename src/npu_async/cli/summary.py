@@ -4,9 +4,11 @@ import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from npu_async.analysis.explain.result import Explanation, first_words, ranks_named
+from npu_async.analysis.explain import why_it_may_not_repeat
+from npu_async.analysis.explain.result import Explanation, first_words
 from npu_async.analysis.latency import recovery_latencies
 from npu_async.events.log import EventLog
+from npu_async.events.ranks import ranks_named
 from npu_async.faults.fault import Fault
 from npu_async.faults.plan import arming
 from npu_async.settings.limits import SECOND
@@ -72,13 +74,21 @@ def summarise(
     lines += _by_text([(event.rank, f"noted: {event.text}") for event in log.find("notice")])
     lines += _by_text(errors)
     lines += _by_text([(rank, f"died: {first_words(text)}") for rank, text in deaths])
-    back = "recovered" if explanation.recovered else "completed a collective after a restart"
+    back = (
+        explanation.outcome if explanation.recovered else "completed a collective after a restart"
+    )
     lines += _by_text([(rank, back) for rank in recovered])
     for row in recovery_latencies(log):
         if row.stage == "first good collective" and len(fired) == 1:
             since = "the fault" if row.round == 1 else f"the error of round {row.round}"
             lines[-1] += f", {row.emulated_ns / SECOND:,.2f} s after {since}"
     lines += [f"never fired: {spec}{_hint(spec)}" for spec in unfired[:_MAX_LINES]]
+    has_details = any(finding.details for finding in explanation.findings)
+    if status and (explanation.culprits or explanation.advice or explanation.stacks or has_details):
+        lines += explanation.lines(short=True)
+    else:
+        lines += explanation.scope()
+    lines += why_it_may_not_repeat(log)
     total = "no process used an NPU"
     if ranks:
         total = (
@@ -100,5 +110,8 @@ def summarise(
         "job_recovered": explanation.recovered,
         "verdict": explanation.verdict,
         "culprits": explanation.culprits,
+        "checked": explanation.checked,
+        "unchecked": explanation.unchecked,
+        "same_as_fault_free": explanation.same_as_fault_free,
     }
     return Summary(status, lines, fields)

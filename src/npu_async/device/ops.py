@@ -46,6 +46,7 @@ class Op(Signal):
         "launched",
         "log",
         "number",
+        "on_completion",
         "op_timeout",
         "request",
         "state",
@@ -72,6 +73,7 @@ class Op(Signal):
         self.state: State = "pending"
         self.error: DriverError | None = None
         self.ended_ns = 0
+        self.on_completion: tuple[Callable[[], None], ...] = ()  # before the next op begins
 
     def launch_problem(self) -> str | None:
         """Why the library refuses to launch it, if it does."""
@@ -97,6 +99,10 @@ class Op(Signal):
         self.ended_ns = now
         self.after = None
         self.on_end(error.event if error else self.request)
+        if self.on_completion:
+            observers, self.on_completion = self.on_completion, ()
+            for observe in observers if state == "completed" else ():
+                observe()
         self.set()
 
     def on_end(self, cause: Event) -> None:

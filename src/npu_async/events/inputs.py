@@ -8,6 +8,7 @@ from typing import ClassVar
 import msgspec
 
 from npu_async.events.base import Event, Span, TensorMeta
+from npu_async.events.checks import Checks
 
 
 class Input(Event):
@@ -28,7 +29,10 @@ class RunAbort(Input, tag="run.abort"):
 
 
 class RunClose(Input, tag="run.close"):
+    _added_fields: ClassVar[tuple[str, ...]] = ("checks",)
+
     status: int = 0  # a script's exit status, or 1 if the program's exception closed the cluster
+    checks: Checks | None = None  # in a job that had faults
 
 
 class ProcessStart(Input, tag="process.start"):
@@ -137,7 +141,7 @@ class Threads(Call, tag="call.threads"):
 
 
 class Weights(Call, tag="call.weights"):
-    """Checksums of an optimizer's tensors. A key is "N", "N.grad" or "N.STATE", for parameter N."""
+    """Only in the logs of an earlier release: checksums of an optimizer's tensors."""
 
     optimizer: str  # the same on each rank that has one like it
     moment: str  # "step"; "resumed" for the first step after a restart, and "last"; or "end"
@@ -147,7 +151,7 @@ class Weights(Call, tag="call.weights"):
 
 
 class DamageKept(Call, tag="call.damage_kept"):
-    """Bytes that a fault damaged, or what a step made of them, have reached a result."""
+    """Only in the logs of an earlier release: damage has reached a result."""
 
     _routine: ClassVar[bool] = False
 
@@ -350,10 +354,11 @@ class WaitEvent(CallOnOp, tag="call.wait_event"):
 
 
 class AwaitLaunch(CallOnOp, tag="call.await_launch"):
-    pass
+    has_source: ClassVar[bool] = True
 
 
 class SynchronizeEvent(CallOnOp, tag="call.synchronize_event"):
+    has_source: ClassVar[bool] = True
     timed: bool = False  # reads the time too, which drains the task queue first
 
 
@@ -368,6 +373,7 @@ class QueryStream(Call, tag="call.query_stream"):
 class Synchronize(Call, tag="call.synchronize"):
     """Of `stream`, or with none of the whole device."""
 
+    has_source: ClassVar[bool] = True
     reads: TensorMeta | None = None
     at_exit: bool = False  # torch_npu's exit hook, which ignores device errors
     copy: bool = False  # within a blocking copy, which has its own text for an untagged error
@@ -433,6 +439,7 @@ class Collective(Call, tag="call.collective"):
 
 
 class WaitWork(CallOnOp, tag="call.wait_work"):
+    has_source: ClassVar[bool] = True
     host: bool = False  # awaited, rather than waited for by the current stream
 
 

@@ -105,6 +105,10 @@ class Fault:
         except InputError as error:
             raise InputError(f"fault {spec!r}: {error}") from None
 
+    @property
+    def does_damage(self) -> bool:
+        return self.target is not None or self.kind in ALWAYS_DAMAGING
+
     def __str__(self) -> str:
         items = (f"{key}={value}".removesuffix(".0") for key, value in self._given().items())
         return f"{self.kind}:{','.join(items)}"

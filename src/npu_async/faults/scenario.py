@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from npu_async.compat import tomllib
 from npu_async.errors import InputError
-from npu_async.faults.digest import VERSION
 from npu_async.faults.fault import Fault, fault_from_fields
+from npu_async.faults.result import VERSION, VERSIONS
 from npu_async.settings.encoding import encoding_of
 from npu_async.settings.limits import MAX_FAULTS, MAX_SCENARIO_BYTES, read_bounded
 
@@ -49,7 +49,7 @@ def read_scenario(path: str | os.PathLike[str]) -> Scenario:
             known = "a scenario has only [[fault]] tables and an expected_result"
             raise InputError(f"{path}: unknown key {key!r}; {known}")
     expected = document.get("expected_result")
-    if expected is not None and not (isinstance(expected, str) and expected.startswith(VERSION)):
+    if expected is not None and not (isinstance(expected, str) and expected.startswith(VERSIONS)):
         raise InputError(f"{path}: expected_result begins with {VERSION}, as explore writes it")
     tables = document.get("fault")
     if not tables or not isinstance(tables, list) or not all(type(t) is dict for t in tables):

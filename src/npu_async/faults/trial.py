@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from npu_async.faults.digest import digest_of
+from npu_async.faults.digest import VERSION, digest_of
 from npu_async.faults.fault import Fault
+from npu_async.faults.result import FinalPart, Result
 
 VARIABLE = "NPU_ASYNC_TRIAL"
 
@@ -23,6 +24,7 @@ class Plan(msgspec.Struct):
     faults: list[str] | None  # None if no cluster is to take them, or to log here
     check_races: bool
     wants_result: bool
+    unchecked: tuple[str, ...]
 
 
 class Trial(NamedTuple):
@@ -52,8 +54,19 @@ class Trial(NamedTuple):
     def cluster_log(self) -> Path:
         return self.folder / "cluster.jsonl"
 
-    def begin(self, faults: Sequence[Fault] | None, check_races: bool, wants_result: bool) -> None:
-        plan = Plan(None if faults is None else list(map(str, faults)), check_races, wants_result)
+    @property
+    def has_a_cluster(self) -> bool:
+        return self.cluster_log.exists() and self.cluster_log.stat().st_size > 0
+
+    def begin(
+        self,
+        faults: Sequence[Fault] | None,
+        check_races: bool,
+        wants_result: bool,
+        unchecked: tuple[str, ...],
+    ) -> None:
+        specs = None if faults is None else list(map(str, faults))
+        plan = Plan(specs, check_races, wants_result, unchecked)
         (self.folder / "plan").write_bytes(msgspec.json.encode(plan))
         os.environ[VARIABLE] = str(self.folder)
 
@@ -77,9 +90,22 @@ class Trial(NamedTuple):
         else:
             file.write_text(digest)
 
-    def result(self) -> str | None:
-        """Of the main function; or else of the cluster's last run, or of each rank's parameters."""
-        for name in ("main", "ranks", "rank *"):
-            if files := sorted(self.folder.glob(f"result of {name}")):
-                return digest_of(list(map(Path.read_text, files)))
-        return None
+    def record_parts(self, rank: int, parts: Sequence[FinalPart]) -> None:
+        (self.folder / f"state of {rank}").write_bytes(msgspec.json.encode(parts))
+
+    def result(self) -> Result:
+        """Each rank's final state, and what a program of the async API has returned."""
+        states = (file.read_bytes() for file in sorted(self.folder.glob("state of *")))
+        parts = [
+            part for data in states for part in msgspec.json.decode(data, type=list[FinalPart])
+        ]
+        returned = self._digest_of("main") or self._digest_of("ranks")
+        if returned is not None:
+            digest = returned.removeprefix(VERSION)
+            parts.append(FinalPart(None, digest, "what the program returned", is_needed=True))
+        openings = {file.name: file.read_text() for file in self.folder.glob("result of opening *")}
+        return Result(tuple(parts), returned or self._digest_of("rank *"), openings)
+
+    def _digest_of(self, name: str) -> str | None:
+        files = sorted(self.folder.glob(f"result of {name}"))
+        return digest_of(list(map(Path.read_text, files))) if files else None

@@ -36,6 +36,11 @@ class Buffers:
         """Counting over the inputs, then the outputs."""
         return (*self.inputs, *self.outputs)[index]
 
+    def as_moved(self) -> list[Tensor]:
+        """The inputs and then the outputs, each with its elements in the order that they move."""
+        tensors = [*self.inputs, *self.outputs]
+        return tensors if self.call in _COPYING_CALLS else list(map(_memory, tensors))
+
     def packed(self, index: int) -> Tensor:
         """An input's bytes, for another process. Flat, they read the same as it does."""
         tensor = self.inputs[index]

@@ -1,7 +1,6 @@
 """What a memory fault does to the bytes."""
 
 import random
-from dataclasses import dataclass
 
 import torch
 
@@ -49,32 +48,9 @@ def flip_bit(allocator: Allocator, allocation: Allocation, rng: random.Random) -
     return Range(address_of(allocator, allocation) + offset, 1)
 
 
-@dataclass(eq=False)
-class Damage:
-    """Damaged bytes, with those around them: one byte alone could come back by chance."""
-
-    tensor: str | None
-    address: int  # in the host's memory
-    window: torch.Tensor
-    pattern: bytes
-
-    @property
-    def is_unrepaired(self) -> bool:
-        return self.window.numpy().tobytes() == self.pattern
-
-    def lies_in(self, on_host: torch.Tensor) -> bool:
-        return 0 <= self.address - on_host.data_ptr() < on_host.nbytes
-
-
-def remember(
-    allocator: Allocator, allocation: Allocation, span: Range, tensor: str | None
-) -> list[Damage]:
-    """Nothing in a replay, which has no bytes."""
-    offset = span.address - address_of(allocator, allocation)
-    start = offset - offset % _BAD_BYTES
-    if (window := _bytes_of(allocation, start, _BAD_BYTES)) is None:
-        return []
-    return [Damage(tensor, window.data_ptr() + offset - start, window, window.numpy().tobytes())]
+def bytes_in(allocator: Allocator, allocation: Allocation, span: Range) -> torch.Tensor | None:
+    """None in a replay, which has no bytes."""
+    return _bytes_of(allocation, span.address - address_of(allocator, allocation), span.nbytes)
 
 
 def unoccupied(allocator: Allocator, target: str | None) -> Range:

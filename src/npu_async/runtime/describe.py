@@ -60,11 +60,6 @@ def span_of(tensor: torch.Tensor, block: int) -> Span:
     return Span(block, start, start + length, steps)
 
 
-def touches_data(op: str) -> bool:
-    """Whether an op that is no view reads or writes the elements of its arguments."""
-    return not (op.startswith("new_") or op.endswith("_like") or op in ("set_", "resize_"))
-
-
 def overwrites_inputs(call: Collective, me: int) -> bool:
     """Whether a collective works in place. `me` is the caller's position in its group."""
     if call.name == "broadcast":

@@ -15,9 +15,10 @@ from npu_async.device.sharing import Sharing
 from npu_async.device.stream import Fail
 from npu_async.errors import HcclResult, InputError
 from npu_async.events.base import Event
+from npu_async.events.checks import Hop
 from npu_async.events.derived import FaultInjected
 from npu_async.events.rank_log import RankLog
-from npu_async.faults.fault import ALWAYS_DAMAGING, NOTHING_TO_DAMAGE, Fault
+from npu_async.faults.fault import NOTHING_TO_DAMAGE, Fault
 from npu_async.faults.plan import Armed
 from npu_async.hccl.comm import Comm, LinkDown
 from npu_async.hccl.groups import Groups
@@ -74,7 +75,6 @@ class Injector:
         self._log = process.log
         self.counts = {Kernel: 0, Work: 0}  # that the host has issued
         self.steps = 0  # that the device has reached
-        self.damaged: list[damage.Damage] = []  # kept only for a script
         self._carriers: dict[Armed, Op] = {}
         self._awaiting_collective: set[Armed] = set()
         self._hang_next: Fault | None = None
@@ -146,7 +146,10 @@ class Injector:
                 self._awaiting_collective.add(armed)
             return isinstance(op, Work) and armed in self._awaiting_collective
 
-        return self._job.plan.claim(self._log.rank, may_fire)
+        due = self._job.plan.claim(self._log.rank, may_fire)
+        if due:
+            self._job.on_fault()
+        return due
 
     def _rides_on(self, armed: Armed, op: Op) -> bool:
         """If its own op was dropped unrun, a fault takes the next."""
@@ -179,7 +182,7 @@ class Injector:
         fault, process = armed.fault, self._process
         event, span = self._describe(armed), None
         device = process.device_at(cause.device if cause else self._log.device)
-        if fault.target or fault.kind in ALWAYS_DAMAGING:
+        if fault.does_damage:
             span = self._damage(armed, event, device.allocator)
             if span is None:
                 return True
@@ -224,7 +227,8 @@ class Injector:
         allocation = self._choose_allocation(armed, allocator, rng.random())
         if allocation is not None:
             harm = damage.flip_bit if fault.kind == "bitflip" else damage.scramble
-            span = harm(allocator, allocation, rng)
+            with self._job.damage.paused():
+                span = harm(allocator, allocation, rng)
             event.block, event.label = allocation.id, allocation.label
             offset = span.address - damage.address_of(allocator, allocation)
             extents = [extent for block, _, extent in tensors if block == allocation.id]
@@ -247,8 +251,9 @@ class Injector:
             self._job.engine.fail(InputError(f"fault '{fault}': {text}"))
             return None
         event.address, event.nbytes = span
-        if allocation is not None and self._process.host.threaded:
-            self.damaged += damage.remember(allocator, allocation, span, event.tensor)
+        if allocation and (data := damage.bytes_in(allocator, allocation, span)) is not None:
+            origin = Hop(fault.rank, fault.kind, event.tensor)
+            self._job.damage.strike(data, origin, is_shared=allocation.id in self._shared_blocks())
         return span
 
     def _choose_allocation(
@@ -257,8 +262,7 @@ class Injector:
         if (recorded := self._job.recorded_faults) is not None:
             hit = recorded.get(armed.number)
             return self._process.allocation(hit.block if hit else None)
-        target, sharing = armed.fault.target, self._process.sharing
-        shared = sharing.exports.keys() | sharing.received.keys()
+        target, sharing, shared = armed.fault.target, self._process.sharing, self._shared_blocks()
         candidates = [
             allocation
             for allocation in (
@@ -273,6 +277,10 @@ class Injector:
             and allocation.storage() is not None
         ]
         return candidates[int(draw * len(candidates))] if candidates else None
+
+    def _shared_blocks(self) -> set[int]:
+        sharing = self._process.sharing
+        return sharing.exports.keys() | sharing.received.keys()
 
     def _fail_comms(self, comms: list[Comm], fault: Fault, cause: Event) -> None:
         if not comms:

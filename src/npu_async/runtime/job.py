@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from structlog.typing import Processor
 
+from npu_async.checks.damage.flow import DamageFlow
 from npu_async.device.allocator_config import read_config
 from npu_async.engine.actor import Actor
 from npu_async.engine.engine import HOST_LAG, Engine
@@ -14,11 +15,12 @@ from npu_async.events.inputs import FaultArmed, Input, ProcessStart, Respawn, Ru
 from npu_async.events.journal import Journal
 from npu_async.events.sinks import Sink
 from npu_async.faults.plan import Armed, FaultPlan
-from npu_async.hccl.fabric import BaseFabric, Fabric
+from npu_async.hccl.fabric import BaseFabric
 from npu_async.hccl.group import WORLD
 from npu_async.hccl.topology import Topology
 from npu_async.runtime.calls import HANDLERS
 from npu_async.runtime.job_context import JobContext
+from npu_async.runtime.marking_fabric import MarkingFabric
 from npu_async.runtime.process import Process
 from npu_async.settings.chips import find_chip
 from npu_async.settings.environment import read_settings
@@ -50,9 +52,15 @@ class Job(JobContext):
     """Starts and holds the processes that share a loop: every rank, or a real process's own."""
 
     def __init__(
-        self, run: RunSettings, seed: int, journal: Journal, fabric: BaseFabric, plan: FaultPlan
+        self,
+        run: RunSettings,
+        seed: int,
+        journal: Journal,
+        fabric: BaseFabric,
+        plan: FaultPlan,
+        damage: DamageFlow,
     ) -> None:
-        super().__init__(run, seed, journal, fabric, plan)
+        super().__init__(run, seed, journal, fabric, plan, damage)
         self.latest: dict[int, Process] = {}  # by rank
         self._settings = read_settings(run.env)
         self._fault_timer = _FaultTimer(self.engine, self.latest.get)
@@ -78,8 +86,8 @@ class Job(JobContext):
         engine = Engine()
         journal = Journal(engine.now, sink, processors, engine.fail)
         journal.listener = listener
-        fabric = Fabric(engine, journal, topology, settings.algorithms)
-        job = cls(run, seed, journal, fabric, FaultPlan(run.ranks))
+        fabric = MarkingFabric(engine, journal, topology, settings.algorithms)
+        job = cls(run, seed, journal, fabric, FaultPlan(run.ranks), fabric.damage)
         job._note_surprises(journal.emit(RunStart(FORMAT, seed, run)))
         for rank in range(run.ranks):
             job._spawn(rank, 0)

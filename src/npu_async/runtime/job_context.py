@@ -1,5 +1,8 @@
 """What a job's processes share."""
 
+from collections.abc import Callable
+
+from npu_async.checks.damage.flow import DamageFlow
 from npu_async.device.ops import Kernel
 from npu_async.events.base import RunSettings
 from npu_async.events.derived import FaultInjected
@@ -13,7 +16,13 @@ class JobContext:
     """A job as each of its processes sees it: without the other processes."""
 
     def __init__(
-        self, run: RunSettings, seed: int, journal: Journal, fabric: BaseFabric, plan: FaultPlan
+        self,
+        run: RunSettings,
+        seed: int,
+        journal: Journal,
+        fabric: BaseFabric,
+        plan: FaultPlan,
+        damage: DamageFlow,
     ) -> None:
         self.run = run
         self.seed = seed
@@ -23,6 +32,8 @@ class JobContext:
         self.engine = fabric.engine
         self.topology = fabric.topology
         self.outages: Outages = {}
+        self.damage = damage
+        self.on_fault: Callable[[], None] = lambda: None
         self.running: Kernel | None = None
         # In a replay, by fault: what it hit. Only a live run knows which tensors are alive.
         self.recorded_faults: dict[int, FaultInjected] | None = None

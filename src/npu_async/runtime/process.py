@@ -66,7 +66,7 @@ class Process:
         self._physical_devices = physical_devices
         self.allocator_config = read_config(*settings.allocator)
         self.force_stop = False
-        self.restarts = 0
+        self.on_restart: Callable[[], None] = lambda: None
         self.running: Kernel | None = None
         self.last_guarded: Kernel | None = None
         self.failure: inputs.ProgramEnd | None = None  # its program's uncaught exception

@@ -64,7 +64,7 @@ def restart_device(process: Process, call: RestartDevice) -> Steps:
     noticed.uce_ranges, noticed.ecc = [], False
     device.queue.reopen(call)
     device.stopped = None
-    process.restarts += 1
+    process.on_restart()
     for each in process.devices.values():
         each.allocator.drop_stream_events()
     if not call.device_only:

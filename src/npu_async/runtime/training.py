@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from npu_async.checks.state.names import own_shard, parameter_names, roots_of
+
 _CONTAINER_DEPTH = 2  # by parameter group, then by partition
 
 
@@ -39,7 +41,7 @@ def named_tensors(
 ) -> Iterator[Named]:
     """May run beside the program's threads, so it only copies containers and reads attributes."""
     modules, optimizers = list(modules), list(optimizers)
-    names = parameter_names(modules, optimizers)
+    names = parameter_names(roots_of(modules), optimizers)
     for parameter, name in names.items():
         yield from _named(parameter, "param", name)
         if parameter.is_leaf:
@@ -50,17 +52,6 @@ def named_tensors(
         yield from _gradient_buffers(
             holder, "optimizer" if isinstance(holder, dict) else type(holder).__name__
         )
-
-
-def parameter_names(
-    modules: list[torch.nn.Module], optimizers: Iterable[torch.optim.Optimizer]
-) -> dict[torch.Tensor, str]:
-    names = _names_in(modules)
-    for optimizer in optimizers:
-        for index, group in enumerate(tuple(optimizer.param_groups)):
-            for place, parameter in enumerate(tuple(group["params"])):
-                names.setdefault(parameter, f"param_groups[{index}][{place}]")
-    return names
 
 
 def optimizer_state(
@@ -105,29 +96,7 @@ def _gradient_buffers(holder: object, name: str) -> Iterator[Named]:
             pending += [(f"{path}[{index}]", item, depth + 1) for index, item in items]
 
 
-def _children(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
-    items = tuple(vars(module).get("_modules", {}).items())
-    return [(name, child) for name, child in items if child is not None]
-
-
-def _names_in(modules: list[torch.nn.Module]) -> dict[torch.Tensor, str]:
-    """As the outermost module's `named_parameters` gives them."""
-    inner = {id(child) for module in modules for _, child in _children(module)}
-    pending = [("", each) for each in sorted(modules, key=lambda each: id(each) in inner)][::-1]
-    names: dict[torch.Tensor, str] = {}
-    seen = set()
-    while pending:
-        prefix, module = pending.pop()
-        if id(module) not in seen:
-            seen.add(id(module))
-            pending += [(f"{prefix}{name}.", child) for name, child in _children(module)[::-1]]
-            for name, parameter in tuple(vars(module).get("_parameters", {}).items()):
-                if parameter is not None:
-                    names.setdefault(parameter, prefix + name)
-    return names
-
-
 def _named(value: Any, label: str, name: str) -> Iterator[Named]:
-    local = getattr(value, "_local_tensor", value)  # of a DTensor
+    local = own_shard(value)
     if isinstance(local, torch.Tensor) and not torch.nn.parameter.is_lazy(local):
         yield Named(local, label, name)

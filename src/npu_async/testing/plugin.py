@@ -106,10 +106,12 @@ if _HAS_LOOP_FACTORIES:
         options["faults"] = [*options.get("faults", ()), *_faults(request.node)]
         async with Cluster(**options) as cluster:
             request.node.stash.setdefault(_LOGS, []).append(lambda: cluster.log)
+            ends = cluster.subscribe("run.end")
             yield cluster
-        for end in cluster.log.find("run.end"):
-            if end.unfired:
-                pytest.fail(f"faults that never fired: {'; '.join(end.unfired)}", pytrace=False)
+        with ends:
+            unfired = ends.receive_nowait().unfired
+        if unfired:
+            pytest.fail(f"faults that never fired: {'; '.join(unfired)}", pytrace=False)
 
 
 @pytest.fixture

@@ -14,12 +14,12 @@ from npu_async.analysis.explain.result import (
     common_words,
     distinct,
     first_words,
-    ranks_named,
 )
 from npu_async.analysis.explain.stalls import stall_finding
 from npu_async.analysis.explain.timers import timer_of
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event
+from npu_async.events.ranks import ranks_named
 
 _MAX_STEPS = 64
 _OWN_DEVICE = (

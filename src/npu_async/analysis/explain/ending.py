@@ -48,7 +48,8 @@ def has_mended(history: History, last: Finding) -> bool:
 def ending_of(history: History, findings: Sequence[Finding]) -> str | None:
     """Says why the job ended as it did, unless the first finding does."""
     rounds = max((one.recovery.restarts for one in history.end.processes.values()), default=0)
-    after = f", after {rounds} recover{'y' if rounds == 1 else 'ies'}" if rounds else ""
+    # Only a job that has not recovered gets this line, so its restarts were no recoveries.
+    after = f", after {rounds} device restart{'s' if rounds > 1 else ''}" if rounds else ""
     if not has_failed(history):
         wrong = next((finding for finding in findings if finding.verdict == "corrupted"), None)
         if wrong is None or wrong is findings[0]:

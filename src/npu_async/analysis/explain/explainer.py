@@ -7,14 +7,16 @@ from pathlib import Path
 
 from npu_async.analysis.explain.history import HistoryReader
 from npu_async.analysis.explain.judgement import diagnose, explanation_of
-from npu_async.analysis.explain.result import Explanation, Finding, ranks_named
-from npu_async.analysis.explain.weights import WeightsCheck
+from npu_async.analysis.explain.result import Explanation, Finding
+from npu_async.analysis.explain.state import old_finding, report_on
 from npu_async.checks.races import Race, RaceDetector
 from npu_async.events import inputs
 from npu_async.events.base import Event, RunStart
+from npu_async.events.checks import Checks, Compared
+from npu_async.events.ranks import ranks_named
 from npu_async.events.reader import LogReader
 
-_FOR_CHECKS = frozenset({RunStart, inputs.Weights, inputs.DamageKept})
+_FOR_CHECKS = frozenset({RunStart, inputs.RunClose, Compared, inputs.DamageKept})
 
 
 def explain(log: str | os.PathLike[str] | Iterable[Event]) -> Explanation:
@@ -28,7 +30,9 @@ def explain(log: str | os.PathLike[str] | Iterable[Event]) -> Explanation:
 class Explainer:
     def __init__(self) -> None:
         self._reader = HistoryReader()
-        self._weights = WeightsCheck()
+        self._checks: Checks | None = None
+        self._compared: Compared | None = None
+        self._old_findings: dict[str, Finding] = {}
         self._races: RaceDetector | None = None
 
     @property
@@ -46,18 +50,20 @@ class Explainer:
         match event:
             case RunStart(settings=settings) if settings.check_races:
                 self._races = RaceDetector(settings.env)
-            case inputs.Weights() | inputs.DamageKept():
-                self._weights.see(event.rank or 0, event)
+            case inputs.RunClose():
+                self._checks = event.checks
+            case Compared():
+                self._compared = event
+            case inputs.DamageKept(is_certain=True):
+                finding = old_finding(event)
+                self._old_findings.setdefault(finding.summary, finding)
 
     def finish(self) -> Explanation:
         history = self._reader.history()
-        diagnosis = diagnose(history)
-        # The findings of checks, and their advice, come in here. Each is placed by its `t_ns`.
-        checked = [
-            *_race_findings(self._races.races if self._races else []),
-            *self._weights.findings([cause.finding for cause in diagnosis.causes]),
-        ]
-        return explanation_of(history, diagnosis, checked, self._weights.advice)
+        races = _race_findings(self._races.races if self._races else [])
+        state = report_on(self._checks, self._compared)
+        checked = [*races, *self._old_findings.values(), *state.findings]
+        return explanation_of(history, diagnose(history), checked, state)
 
 
 def _race_findings(races: list[Race]) -> Iterator[Finding]:

@@ -9,6 +9,7 @@ from npu_async.analysis.explain.causes import exception_details, finding_of
 from npu_async.analysis.explain.episodes import Episode, Sign, stall_sign
 from npu_async.analysis.explain.history import History
 from npu_async.analysis.explain.result import Explanation, Finding, distinct
+from npu_async.analysis.explain.state import StateReport
 from npu_async.events import derived, inputs
 from npu_async.settings.limits import SECOND
 
@@ -37,9 +38,9 @@ def diagnose(history: History) -> Diagnosis:
 
 
 def explanation_of(
-    history: History, diagnosis: Diagnosis, checked: Sequence[Finding], advice: Sequence[str]
+    history: History, diagnosis: Diagnosis, checked: Sequence[Finding], state: StateReport
 ) -> Explanation:
-    """Puts the diagnosis together with what checks have found, and the advice that they give."""
+    """Puts the diagnosis together with what the checks have found."""
     is_back = diagnosis.is_back_in_service
     fatal = _fatal_exceptions(history, diagnosis)
     # At the same instant a race comes first, as it may lead to an error but cannot follow from one.
@@ -62,10 +63,14 @@ def explanation_of(
         culprits=tuple(sorted({rank for finding in findings for rank in finding.culprits})),
         recovered=is_back and all(finding.verdict != "corrupted" for finding in findings),
         findings=tuple(findings),
-        advice=(*remarks.advice_of(history, has_failed=not is_back), *advice),
+        advice=(*remarks.advice_of(history, has_failed=not is_back), *state.advice),
         notes=tuple(remarks.notes_of(history, harmless)),
         ending=why_ended,
         stacks=tuple(remarks.stacks_of(history)),
+        checked=state.checked,
+        unchecked=state.unchecked if is_back or state.checked else (),
+        not_restored=state.random_states,
+        same_as_fault_free=state.same_as_fault_free,
     )
 
 

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from npu_async.analysis.explain.ranks import Process, Snapshot, at
-from npu_async.analysis.explain.result import Finding, ranks_named
+from npu_async.analysis.explain.result import Finding
 from npu_async.events.base import TensorMeta
 from npu_async.events.inputs import Collective
+from npu_async.events.ranks import ranks_named
 
 
 def mismatch(job: Snapshot, witness: Process, group: str | None) -> Finding | None:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from npu_async.analysis.explain.ranks import Issued, Process, at
-from npu_async.analysis.explain.result import distinct, ranks_named
+from npu_async.analysis.explain.result import distinct
+from npu_async.events.ranks import ranks_named
 
 
 class OddGroup(NamedTuple):

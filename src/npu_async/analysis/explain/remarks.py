@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from npu_async.analysis.explain.history import History
 from npu_async.analysis.explain.ranks import at
 from npu_async.analysis.explain.recovery import ADVICE, mistakes_of
-from npu_async.analysis.explain.result import duration, first_words, ranks_named
+from npu_async.analysis.explain.result import duration, first_words
 from npu_async.events import derived
 from npu_async.events.base import Event
+from npu_async.events.ranks import ranks_named
 
 _UNFINISHED = "the log has no end, so a rank that is missing in it may have come a moment later"
 

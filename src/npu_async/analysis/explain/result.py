@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, final
 
+from npu_async.events.ranks import ranks_named
 from npu_async.settings.limits import MILLISECOND, SECOND
 
 Verdict = Literal[
@@ -23,22 +24,6 @@ Verdict = Literal[
 ]
 _MAX_SHOWN = 8
 _PARTICULARS = re.compile(r"(?<=time us=)\d+|(?<=ran for )\d+|\[Rank \d+\] ")
-
-
-def rank_spans(ranks: Iterable[int]) -> str:
-    """Such as "0-2,4-7"."""
-    spans: list[list[int]] = []
-    for rank in sorted(set(ranks)):
-        if spans and spans[-1][-1] == rank - 1:
-            spans[-1][1:] = [rank]
-        else:
-            spans.append([rank])
-    return ",".join("-".join(map(str, span)) for span in spans)
-
-
-def ranks_named(ranks: Iterable[int]) -> str:
-    distinct = set(ranks)
-    return f"rank{'s' if len(distinct) > 1 else ''} {rank_spans(distinct)}"
 
 
 def first_words(error: str) -> str:
@@ -122,13 +107,31 @@ class Explanation:
     notes: tuple[str, ...]
     ending: str | None = None  # why the job ended as it did, if the first finding does not say
     stacks: tuple[str, ...] = ()  # where the ranks stood, if `--timeout` ended the run
+    checked: tuple[str, ...] = ()  # what held, in a run that had faults
+    unchecked: tuple[str, ...] = ()  # what could still be wrong with its result
+    not_restored: tuple[str, ...] = ()  # random states, which fail only a comparison
+    same_as_fault_free: bool | None = None  # None if the final states were not compared
+
+    @property
+    def outcome(self) -> str:
+        """In words. Only a run whose result was compared is called recovered."""
+        if self.recovered:
+            return "recovered" if self.same_as_fault_free else "back in service"
+        is_only_a_cause = is_corrupted(self) and self.verdict != "corrupted"
+        return "corrupted, not recovered" if is_only_a_cause else "not recovered"
+
+    def scope(self) -> list[str]:
+        """The lines on what was checked, and what was not."""
+        lines = [f"not restored: {text}" for text in self.not_restored]
+        lines += [f"checked: {text}" for text in self.checked]
+        return lines + _few([f"not checked: {text}" for text in self.unchecked])
 
     def lines(self, short: bool = False) -> list[str]:
         """The text, line by line. `short` gives two findings, without their chains or the notes."""
         who = f", caused by {ranks_named(self.culprits)}" if self.culprits else ""
         lines = [f"verdict: {self.verdict}{who}"]
         if self.verdict not in ("ok", "race"):  # No recovery mends a missing wait.
-            lines[0] += "; recovered" if self.recovered else "; not recovered"
+            lines[0] += f"; {self.outcome}"
         if self.ending:
             lines.append(f"ended: {self.ending}")
         shown = self.findings[: 2 if short else 4 * _MAX_SHOWN]
@@ -138,6 +141,7 @@ class Explanation:
         if self.stacks:
             lines += [self.stacks[0], *(f"  {line}" for line in _few(list(self.stacks[1:])))]
         lines += _few([f"recovery: {text}" for text in self.advice])
+        lines += self.scope()
         return lines + ([] if short else _few([f"note: {text}" for text in self.notes]))
 
     def to_dict(self) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from npu_async.analysis.explain.episodes import Episode, Sign, is_loss
 from npu_async.analysis.explain.odd_group import odd_group
 from npu_async.analysis.explain.ranks import Issued, Process, at
-from npu_async.analysis.explain.result import Finding, Verdict, distinct, ranks_named
+from npu_async.analysis.explain.result import Finding, Verdict, distinct
 from npu_async.analysis.explain.timers import was_only_connecting
 from npu_async.analysis.explain.waits import WaitGraph
+from npu_async.events.ranks import ranks_named
 from npu_async.settings.limits import SECOND
 
 _SEVERITY: tuple[Verdict, ...] = ("dead", "device-fault", "diverged", "late")

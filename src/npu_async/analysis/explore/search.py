@@ -41,7 +41,7 @@ class Failure:
     @property
     def cause(self) -> tuple[str, ...]:
         """Mistakes in recovery say more than the error that they happen to end in."""
-        if self.how == "wrong-result" and is_corrupted(self.explanation):
+        if self.how == "wrong-result":
             return (self.how, "")  # its advice names a tensor, which differs from fault to fault
         mistakes = sorted({text.partition(", ")[2] for text in self.explanation.advice})
         return tuple(mistakes) or (self.how, _NUMBERS.sub("", self.error))
@@ -67,12 +67,12 @@ class Search:
 
     def learn(self, healthy: Ran, again: Ran) -> None:
         """From two fault-free runs."""
-        if healthy.result != again.result:
+        if healthy.result.expected != again.result.expected:
             raise InputError(
                 "two fault-free runs end with different results, so none can be called wrong; "
                 f"seed the program, and if it resumes from a folder, pass {NEW_FOLDER} for that"
             )
-        self.expected_result = healthy.result
+        self.expected_result = healthy.result.expected
         self._points = again.points
         if not any(points.ranges() for points in self._points.values()):
             raise InputError(
@@ -157,7 +157,7 @@ class Search:
 
     def _judge(self, faults: Schedule, ran: Ran) -> Failure | None:
         explanation = ran.explanation or Explanation("error", (), False, (), (), ())
-        is_right = ran.result == self.expected_result and not is_corrupted(explanation)
+        is_right = not is_corrupted(explanation)
         if (not ran.status and is_right) or ran.is_void:
             return None
         has_waited = any(finding.timer for finding in explanation.findings)

@@ -11,12 +11,12 @@ from pathlib import Path
 from string import Template
 from typing import Protocol, TextIO
 
-from npu_async.analysis.explain.result import rank_spans
 from npu_async.analysis.report.latencies import Latencies
 from npu_async.analysis.report.survey import Survey
 from npu_async.analysis.report.tables import duration, folded_table, latency_tables
 from npu_async.analysis.report.timeline import FOLDED, Timeline, script_json
 from npu_async.analysis.report.tracks import Lane, clip
+from npu_async.events.ranks import rank_spans
 
 _SCRIPTS = ("scale.js", "chart.js", "details.js", "controls.js", "keys.js")
 _MAX_LINES = 400
@@ -30,6 +30,9 @@ class Explained(Protocol):
     def culprits(self) -> Sequence[int]: ...
     @property
     def recovered(self) -> bool: ...
+    @property
+    def outcome(self) -> str: ...
+    def scope(self) -> list[str]: ...
     def lines(self) -> list[str]: ...
 
 
@@ -59,7 +62,7 @@ def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSumma
         facts=escape(_facts(survey)),
         tone="good" if is_ok else "mended" if _is_mended(explanation) else "bad",
         headline=escape(_headline(explanation)),
-        explanation=_explanation(explanation.lines()),
+        explanation=_explanation(explanation.lines(), explanation.scope()),
         omissions=_omissions(survey, timeline),
         folded=_folded(timeline),
         latencies=latency_tables(latencies),
@@ -93,14 +96,15 @@ def _is_mended(explanation: Explained) -> bool:
     return explanation.recovered and explanation.verdict != "corrupted"
 
 
-def _explanation(lines: list[str]) -> str:
+def _explanation(lines: list[str], scope: list[str]) -> str:
     """The first findings show, and the rest open on request, so that the timeline stays near."""
 
     def block(part: list[str]) -> str:
         return "<pre>" + "".join(f"<span>{escape(clip(line))}\n</span>" for line in part) + "</pre>"
 
+    lines = [line for line in lines if line not in scope]
     if len(lines) <= _OPEN_LINES:
-        return block(lines)
+        return block(lines + scope)
     between_findings = (n for n in range(_OPEN_LINES, 4, -1) if not lines[n].startswith(" "))
     cut = next(between_findings, _OPEN_LINES)
     rest = lines[cut:_MAX_LINES]
@@ -109,14 +113,15 @@ def _explanation(lines: list[str]) -> str:
             f"… `npu-async explain` prints {_counted(len(lines) - _MAX_LINES, 'line')} more"
         )
     summary = f"<summary>{_counted(len(lines) - cut, 'more line')}</summary>"
-    return f"{block(lines[:cut])}<details>{summary}{block(rest)}</details>"
+    return f"{block(lines[:cut] + scope)}<details>{summary}{block(rest)}</details>"
 
 
 def _headline(explanation: Explained) -> str:
     if explanation.verdict == "ok":
         return "ok"
     who = f", {_ranks(explanation.culprits)}" if explanation.culprits else ""
-    return f"{explanation.verdict}{who}{': recovered' if _is_mended(explanation) else ''}"
+    outcome = "" if explanation.outcome == "not recovered" else f": {explanation.outcome}"
+    return f"{explanation.verdict}{who}{outcome}"
 
 
 def _facts(survey: Survey) -> str:

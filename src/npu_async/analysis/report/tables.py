@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping
 from html import escape
 
-from npu_async.analysis.explain.result import rank_spans
 from npu_async.analysis.latency import STAGES, Round
 from npu_async.analysis.report.latencies import Clocks, Histogram, Latencies, Stage
 from npu_async.analysis.report.timeline import Tally
 from npu_async.analysis.report.tracks import clip
 from npu_async.events.base import Event
+from npu_async.events.ranks import rank_spans
 from npu_async.settings.limits import MICROSECOND, MILLISECOND, SECOND
 
 _PERCENTS = (50, 90, 99)

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from npu_async.analysis.explore.ran import Ran, Schedule
-from npu_async.cli.run import check_program, prepare_environment
+from npu_async.cli.programs import check_program, prepare_environment
 from npu_async.cli.sweep.target import Target
 from npu_async.errors import InputError
 from npu_async.faults.fault import Fault
@@ -27,6 +27,7 @@ class _Order(msgspec.Struct):
     folder: str
     faults: list[str]
     timeout: float | None
+    expected: str | None
 
 
 class _Worker:
@@ -59,6 +60,7 @@ class RayTrials:
         except ImportError:
             raise InputError("--ray needs Ray: pip install ray") from None
         self.timeout: float | None = None
+        self.expected: str | None = None
         self._ray, self._target = ray, target
         try:
             ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
@@ -77,7 +79,7 @@ class RayTrials:
 
     def run(self, schedules: Sequence[Schedule]) -> Iterator[tuple[Schedule, Ran]]:
         orders = (
-            _Order(self._target, os.getcwd(), list(map(str, faults)), self.timeout)
+            _Order(self._target, os.getcwd(), list(map(str, faults)), self.timeout, self.expected)
             for faults in schedules
         )
         encoded = list(enumerate(map(msgspec.json.encode, orders)))
@@ -108,7 +110,7 @@ def serve() -> None:
             answer: Ran | str
             try:
                 trials = trials or _trials_for(order)
-                trials.timeout = order.timeout
+                trials.timeout, trials.expected = order.timeout, order.expected
                 [(_, answer)] = trials.run([tuple(map(Fault.parse, order.faults))])
             except (InputError, OSError) as error:
                 answer = str(error)

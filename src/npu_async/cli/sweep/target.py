@@ -11,4 +11,5 @@ class Target(msgspec.Struct, frozen=True):
     chip: str
     max_restarts: int
     keep_survivors: bool
-    skip_after: float
+    skip_after: float | None
+    unchecked: tuple[str, ...]

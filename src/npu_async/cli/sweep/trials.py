@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -18,11 +17,9 @@ from pathlib import Path
 
 from npu_async.analysis.explain.result import first_words
 from npu_async.analysis.explore.ran import Ran, Schedule
-from npu_async.analysis.explore.search import FREE_PORT, NEW_FOLDER
-from npu_async.cli.hosting import has_own_cluster
+from npu_async.cli.sweep.placeholders import filled_in
 from npu_async.cli.sweep.target import Target
 from npu_async.dropin.environment import enter_job
-from npu_async.dropin.job.connection import LOOPBACK
 from npu_async.dropin.job.spec import JobSpec, job_spec
 from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.preload import preload
@@ -41,7 +38,7 @@ _PRELOADED = (
 _PRELOADED_FOR_RANKS = (
     "torch_npu",
     "npu_async.dropin.process.session",
-    "npu_async.dropin.process.weights",
+    "npu_async.dropin.process.observer",
 )
 _EXCEPTION = re.compile(
     r"^(?:\[rank\d+\]: |[ |]+)?((?:\w+\.)*\w*(?:Error|Exception)\b(?! in thread| ignored).*)",
@@ -56,6 +53,7 @@ class Trials:
 
     def __init__(self, target: Target, jobs: int) -> None:
         self.timeout: float | None = None
+        self.expected: str | None = None  # the fault-free result, once that is known
         self._target, self._jobs = target, jobs
         # Then it needs no coordinator or compiler. The first run shows if the guess is right.
         self._may_open_a_cluster = target.is_script and target.nproc is None
@@ -84,7 +82,9 @@ class Trials:
                     if run.poll() is not None:
                         with contextlib.closing(run):
                             running.remove(run)
-                            ran = None if self._has_guessed_wrong(run) else run.outcome()
+                            ran = (
+                                None if self._has_guessed_wrong(run) else run.outcome(self.expected)
+                            )
                         if ran is None:
                             waiting.append(run.faults)
                         else:
@@ -100,7 +100,7 @@ class Trials:
         """Whether the run has to be made again, with a coordinator."""
         if run.faults or not self._may_open_a_cluster:
             return False
-        self._opens_a_cluster = has_own_cluster(run.trial)
+        self._opens_a_cluster = run.trial.has_a_cluster
         return run.is_in_process and not self._opens_a_cluster
 
 
@@ -142,7 +142,7 @@ class _Run:
         with _interrupts_deferred():
             shutil.rmtree(self.trial.folder, ignore_errors=True)
 
-    def outcome(self) -> Ran:
+    def outcome(self, expected: str | None) -> Ran:
         status, output = self._status or 0, _tail(self.trial.folder / "output")
         errors = _EXCEPTION.findall(output)
         error = errors[-1 if self.is_in_process else 0] if errors else f"status {status}"
@@ -154,11 +154,11 @@ class _Run:
             self.trial.result(),
             time.monotonic() - self._began,
         )
-        log = self.trial.cluster_log if has_own_cluster(self.trial) else self._log
+        log = self.trial.cluster_log if self.trial.has_a_cluster else self._log
         if log.exists() and log.stat().st_size:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # a run that was killed has its log cut short
-                ran.read(log)
+                ran.read(log, expected)
         return ran
 
     def _be_the_run(self, parent: int) -> None:
@@ -173,7 +173,9 @@ class _Run:
                 os.dup2(file, number)
             sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
             os.environ["TMPDIR"], tempfile.tempdir = str(folder), None
-            self.trial.begin(self.faults, check_races=False, wants_result=True)
+            self.trial.begin(
+                self.faults, check_races=False, wants_result=True, unchecked=self._target.unchecked
+            )
             status = self._run_program()
         except InputError as error:
             say(str(error))
@@ -187,12 +189,8 @@ class _Run:
             os._exit(status)
 
     def _run_program(self) -> int:
-        target, empty = self._target, self.trial.folder / "tmp"
-        empty.mkdir()
-        with socket.create_server((LOOPBACK, 0)) as listener:
-            port = str(listener.getsockname()[1])
-        words = (w.replace(NEW_FOLDER, str(empty)).replace(FREE_PORT, port) for w in target.words)
-        program = Program(tuple(words), target.is_script)
+        target = self._target
+        program = Program(filled_in(target.words, self.trial.folder), target.is_script)
         if self.is_in_process:
             return program.run_as_main()
         launch = Launch(
@@ -229,6 +227,7 @@ def _spec_for(target: Target, log: Path | None) -> JobSpec:
         faults=[],
         log=log,
         skip_after=target.skip_after,
+        unchecked=target.unchecked,
     )
 
 

@@ -15,6 +15,7 @@ import anyio
 import msgspec
 
 from npu_async.dropin.clock.library import keep_real_time
+from npu_async.checks.state.restores import StateCheck
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.fabric_server import FabricServer
 from npu_async.dropin.job.failures import Failures
@@ -86,6 +87,7 @@ class Coordinator:
         self._process_ids = itertools.count(1)
         self._attempts: Counter[int] = Counter()
         self._outages: Outages = {}
+        self._state_check = StateCheck(spec.unchecked)
         self._fired: set[int] = set()
         self._next_round = 0.0
         self._loop = PacedLoop(_NOT_YET)
@@ -160,7 +162,8 @@ class Coordinator:
             self._journal.emit(RunAbort(abort))
         for member in self.members:
             self._remove(member)
-        self._journal.emit(RunClose(status))
+        checks = self._state_check.conclude(not status) if self._spec.faults else None
+        self._journal.emit(RunClose(status, checks))
         self._journal.emit(RunEnd(self.unfired()))
         self.merger.write_until(math.inf)
 
@@ -251,6 +254,7 @@ class Coordinator:
                 member.last_call = now
             if type(event) is FaultInjected:
                 self._fired.add(event.fault)
+                self._state_check.note_fault()
             elif type(event) is NewGroup:
                 self.members.join_group(member, event)
             elif type(event) in (DeviceReleased, RankDied):
@@ -264,6 +268,8 @@ class Coordinator:
                     member.status = message
                 case wire.Reached(limit, decided):
                     self._note_limit(limit, decided, member.log.rank)
+                case wire.StateNews(news):
+                    self._state_check.see(member.log.rank, member.log.attempt, news)
                 case wire.Arrived():
                     self._fabric.note_arrival(member, message)
                 case wire.Outage(rank, outage):

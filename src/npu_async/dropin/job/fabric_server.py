@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from npu_async.checks.damage.collectives import spread
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.members import Member
 from npu_async.engine.engine import Engine
@@ -100,6 +101,8 @@ class FabricServer(Fabric):
 
     def move(self, works: Sequence[Work], message: tuple[int, int] | None) -> None:
         sides = [work for work in works if isinstance(work, _Work)]
+        if any(side.part.marks for side in sides):
+            self._move_marks(sides, message)
         if message is not None:
             self._move_message(sides[0], sides[1], *message)
         elif all(side.part.data is not None for side in sides):
@@ -120,6 +123,13 @@ class FabricServer(Fabric):
         if len(waiting) == arrived.ranks:
             for each, op in self._arrivals.pop(arrived.transfer):
                 each.outbox.append(wire.AllArrived(op))
+
+    @staticmethod
+    def _move_marks(sides: list[_Work], message: tuple[int, int] | None) -> None:
+        calls, plans = [side.call for side in sides], [side.plan for side in sides]
+        results = spread(calls, plans, [side.part.marks for side in sides], message)
+        for side, marks in zip(sides, results, strict=True):
+            side.member.outbox.append(wire.Marks(side.call.op, marks))
 
     def _move_message(self, sender: _Work, receiver: _Work, sent: int, received: int) -> None:
         if sender.part.data is not None:

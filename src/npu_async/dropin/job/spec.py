@@ -1,7 +1,7 @@
 """What a job of real processes is asked to be. Checking it needs no torch."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import msgspec
 
 from npu_async.errors import InputError
 from npu_async.events.base import REVISION, RunSettings
+from npu_async.events.checks import known_checks
 from npu_async.faults.fault import Fault
 from npu_async.faults.plan import FaultPlan, arming
 from npu_async.settings.chips import find_chip
@@ -25,6 +26,7 @@ class JobSpec:
     faults: Sequence[Fault]
     log: Path | None
     skip_after: float | None  # None is never
+    unchecked: tuple[str, ...] = ()
 
     @property
     def limits(self) -> RealTimeLimits:
@@ -48,6 +50,7 @@ def job_spec(
     log: Path | None,
     skip_after: float | None,
     check_races: bool = False,
+    unchecked: Iterable[str] = (),
 ) -> JobSpec:
     """`ranks` is None if the program starts its own."""
     if type(devices) is not int or not 1 <= devices <= MAX_DEVICES:
@@ -71,4 +74,4 @@ def job_spec(
         check_races=check_races,
         revision=REVISION,
     )
-    return JobSpec(settings, seed, faults, log, skip_after)
+    return JobSpec(settings, seed, faults, log, skip_after, known_checks(unchecked))

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
+from npu_async.checks.damage.messages import CallMarks, DamageLeft
+from npu_async.checks.state.observations import Observation
 from npu_async.events.base import Event, RunSettings
 from npu_async.events.inputs import Collective
 from npu_async.events.schema import EVENT_TYPES
@@ -260,9 +262,14 @@ class Part(msgspec.Struct, array_like=True):
     factor: float
     data: list[bytes] | None  # its inputs, if its tensors are small
     stage: Stage | None = None
+    marks: CallMarks = {}
 
 
-FromProcess = Status | Reached | Outage | Holds | Usage | Encoded | Arrived
+class StateNews(_Message):
+    news: Observation | DamageLeft
+
+
+FromProcess = Status | Reached | Outage | Holds | Usage | Encoded | Arrived | StateNews
 
 
 class Report(_Message):
@@ -315,6 +322,13 @@ class Write(_Message):
     tensors: dict[int, bytearray]
 
 
+class Marks(_Message):
+    """Which elements of a call's tensors its transfer leaves damaged."""
+
+    op: int
+    marks: CallMarks
+
+
 class Combine(_Message):
     """A large collective, whose data the ranks exchange themselves."""
 
@@ -344,7 +358,7 @@ class Tell(_Message):
     update: WorkUpdate
 
 
-FromFabric = Meeting | Connected | Write | Combine | AllArrived | Deliver | Tell | Encoded
+FromFabric = Meeting | Connected | Write | Marks | Combine | AllArrived | Deliver | Tell | Encoded
 FromCoordinator = Skipping | Skip | AtRest | Outage | AskUsage | OthersHold | FromFabric
 Question = Hello | Goodbye | AskSettings | Note | Exited | Claim | Put | Get | AskUsage | EndJob
 FromTimekeeper = KeepsTime | Look | Stood

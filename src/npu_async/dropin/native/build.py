@@ -112,6 +112,7 @@ def _build(compiler: list[str], library: Path) -> None:
     work.mkdir()
     home = Path(torch.__file__).parent
     flags = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-w", "-pipe", f"-I{_SOURCES}"]
+    flags += ["-DNDEBUG"]  # as torch's own build has it; some of its classes differ without it
     headers = (home / "lib/libc10.so").resolve().parents[1] / "include"  # conda's are elsewhere
     flags += [f"-I{headers}", f"-I{headers / 'torch/csrc/api/include'}"]
     flags += [f"-I{sysconfig.get_path('include')}", *compat.pybind11_flags()]

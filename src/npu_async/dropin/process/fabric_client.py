@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
+from npu_async.checks.damage.flow import DamageFlow
 from npu_async.dropin.job import wire
 from npu_async.dropin.process.gloo_transport import GlooTransport
 from npu_async.dropin.process.memory_transport import MemoryTransport
@@ -44,6 +45,7 @@ class FabricClient(BaseFabric):
         to_coordinator: Callable[[wire.FromProcess], None],
     ) -> None:
         super().__init__(engine, topology)
+        self.damage = DamageFlow()
         self._transport = transport
         self._memory = MemoryTransport(process_id, to_coordinator)
         self._to_coordinator = to_coordinator
@@ -89,6 +91,8 @@ class FabricClient(BaseFabric):
             case wire.Write(_, tensors):
                 for index, data in tensors.items():
                     work.buffers.overwrite(index, data)
+            case wire.Marks(_, marks):
+                self.damage.deliver(work.buffers, marks, work.log.rank)
             case wire.Combine(op, is_on_one_machine=True):
                 self._moving[op] += 1
                 self._memory.move(work, message, lambda: self._moved(op, 1))
@@ -125,7 +129,8 @@ class FabricClient(BaseFabric):
             elif not value.peers:
                 stage = self._memory.stage(value)
             place = value.group_rank, value.group_size, value.peers
-            return wire.Part(value.call, *place, float(buffers.factor), data, stage)
+            marks = self.damage.carried_by(buffers)
+            return wire.Part(value.call, *place, float(buffers.factor), data, stage, marks)
         if value in self._numbers:
             return wire.CommId(self._numbers[value])
         number = self._numbers[value] = len(self._comms)

@@ -3,7 +3,6 @@
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 from npu_async.device.ops import Op
@@ -78,20 +77,14 @@ class Launches:
             self._queued.append((kernel, new_bytes))
             self._queued_bytes += new_bytes
 
-    def step(
-        self, device: int | None, around: Callable[[int], AbstractContextManager[None]]
-    ) -> None:
+    def step(self, device: int | None) -> None:
         """As a launch, so that a fault which it triggers acts in the stream's order."""
         device = self._process.log.device if device is None else device  # as with offloading
         if device in self._process.devices and not self._process.devices[device].is_healthy:
             return  # only the step's own ops may raise
         call = _as_call((STEP, device, native.current_stream(device), [], 0))
 
-        def begin_step() -> None:
-            with around(call.op):
-                self._process.call(inputs.KernelStep(inside=call.op))
-
-        self._bridge.call(call, begin_step)
+        self._bridge.call(call, lambda: self._process.call(inputs.KernelStep(inside=call.op)))
 
     def check_safe(self, block: int) -> None:
         try:

@@ -72,6 +72,7 @@ class Session:
         )
         self.bridge = Bridge(loop, coordinator.send)
         self.call = self.bridge.call
+        self.send = coordinator.send  # on the core's thread
         loop.submit(lambda: self._begin(welcome, physical_ids))
         coordinator.listen(loop, self._hear, self._on_job_end)
         self.bridge.thread.start()
@@ -143,7 +144,9 @@ class Session:
             engine, topology, self._transport, welcome.process_id, coordinator.send
         )
         plan = SharedPlan(welcome.faults, coordinator.connection)
-        self._job = Job(welcome.settings, welcome.seed, journal, self._fabric, plan)
+        self._job = Job(
+            welcome.settings, welcome.seed, journal, self._fabric, plan, self._fabric.damage
+        )
         for rank, event in welcome.outages.items():
             self._hear(wire.Outage(rank, event))
         self._told_outage: Event | None = self._job.outages.get(self._start.rank or 0)

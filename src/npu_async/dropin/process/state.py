@@ -229,7 +229,7 @@ class LazyInit:
             self.note_uncaught(error)
         if self.started is not None and not self.started.bridge.closed:
             self.started.close(self.training.at_end)
-            self.training.record_result(self.started.process.log.rank)
+            self.training.close()
         after, self.after_exit = self.after_exit, lambda: None
         after()
 

@@ -1,113 +1,160 @@
-"""Watches a script's modules and optimizers: for `target=` and `step=`, and for its result."""
+"""Watches a script's modules and optimizers: for `target=` and `step=`, and to check its state."""
 
 import contextlib
 import functools
 import gc
 import os
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.modules import module as modules
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
 from npu_async.checks.silent_corruption import SilentCheck
+from npu_async.checks.state.registry import Registry
 from npu_async.dropin import environment
 from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process.trained import Optimizers, parameters_of
-from npu_async.errors import Failure, loggable
+from npu_async.errors import Failure
 from npu_async.events.inputs import Phase
 from npu_async.faults.trial import Trial
-from npu_async.runtime.training import Located, is_inner_step, named_tensors, parameter_names
+from npu_async.runtime.training import Located, Named, is_inner_step, named_tensors
 
 if TYPE_CHECKING:
+    from npu_async.checks.state.holders import Holders
+    from npu_async.dropin.process.observer import ScriptObserver
     from npu_async.dropin.process.session import Session
-    from npu_async.dropin.process.weights import WeightsWatch
 
 
 class TrainingWatch:
     """Models exist before the runtime does, so this watches from the import of torch_npu on."""
 
     def __init__(self) -> None:
-        self.weights: WeightsWatch | None = None  # in a job with faults
         self._session: Session | None = None
         self._silent_check: SilentCheck | None = None
-        self._trained = Optimizers()
+        self._registry = Registry()
         self._trial: Trial | None = None
-        self._modules: weakref.WeakValueDictionary[int, torch.nn.Module]
-        self._modules = weakref.WeakValueDictionary()
-        self._optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer]
-        self._optimizers = weakref.WeakValueDictionary()
+        # Only in a job that has faults, or whose result is wanted.
+        self._holders: Holders | None = None
+        self._observer: ScriptObserver | None = None
+        self._patches = contextlib.ExitStack()
+        self._is_checked = False
 
     def watch(self) -> None:
         def note(module: torch.nn.Module, *_: object) -> None:
-            self._modules[id(module)] = module
+            self._registry.add_module(module)
 
         modules.register_module_parameter_registration_hook(note)
         modules.register_module_module_registration_hook(note)  # a copy registers no parameter
         register_optimizer_step_pre_hook(self._before_step)
-        if os.environ.get(environment.HAS_FAULTS) or Trial.wanting_a_result():
-            self._trained.watch()
-            register_optimizer_step_post_hook(self._after_step)
+        self._is_checked = bool(os.environ.get(environment.HAS_FAULTS) or Trial.wanting_a_result())
+        if self._is_checked:
+            modules.register_module_buffer_registration_hook(note)
+            self._watch_lifetimes()
 
     def use(self, session: "Session | None") -> None:
-        self._session, self.weights = session, None
-        if session is not None and (trial := Trial.wanting_a_result()):
-            self._trial = trial
-            self._watch_backward()
-        if session is not None and session.has_faults:
-            from npu_async.dropin.process.weights import WeightsWatch
-
-            self.weights = WeightsWatch(session.bridge, self._trained)
+        """None is for a forked child, which has no part in the job."""
+        self._session, self._holders, self._observer = session, None, None
+        native.follow_damage(False)
+        self._patches.close()
+        self._trial = Trial.wanting_a_result()
+        if session is not None and self._is_checked and (session.has_faults or self._trial):
+            self._begin_checks(session)
 
     def at_end(self) -> None:
-        if self.weights is not None:
-            self.weights.at_end()
+        """The program has ended with no exception."""
+        if self._session is not None and self._observer is not None:
+            self._session.bridge.do(self._observer.end)
+            if self._trial is not None and self._holders is not None:
+                with self._session.process.job.damage.paused():
+                    parameters = self._holders.final_parameters()
+                    self._trial.record(f"rank {self._observer.rank}", parameters)
 
-    def record_result(self, rank: int) -> None:
-        """For `explore`, whatever state the device is in."""
-        if self._trial and (final := self._trained.final()):
-            parameters = [tensor for each in final for tensor in each.tensors()[0]]
-            self._trial.record(f"rank {rank}", parameters)
+    def close(self) -> None:
+        """No op may call into Python while that shuts down."""
+        self._holders = self._observer = None
+        native.follow_damage(False)
 
     def tensors(self) -> Iterator[Located]:
         """Each one's block, label and place in the block."""
-        optimizers = _alive(self._optimizers)
+        for found in self._named_tensors():
+            if native.block_of(found.tensor) is not None:
+                block, start = native.place_of(found.tensor.untyped_storage())
+                yield block, found.label, found.extent(start)
+
+    def _named_tensors(self, with_wrappers: bool = True) -> Iterator[Named]:
+        optimizers = self._registry.optimizers
         # Sharding optimizers wrap torch's, and keep the gradients. No hook tells of them.
-        wrappers = gc.get_referrers(*optimizers) if optimizers else []
-        for each in named_tensors(_alive(self._modules), optimizers, wrappers):
-            if native.block_of(each.tensor) is not None:
-                block, start = native.place_of(each.tensor.untyped_storage())
-                yield block, each.label, each.extent(start)
+        wrappers = gc.get_referrers(*optimizers) if optimizers and with_wrappers else []
+        return named_tensors(self._registry.modules, optimizers, wrappers)
+
+    def _begin_checks(self, session: "Session") -> None:
+        from npu_async.checks.state.holders import Holders
+        from npu_async.checks.state.saves import watching_saves
+        from npu_async.dropin.process.damage import on_host
+        from npu_async.dropin.process.observer import ScriptObserver
+
+        self._holders = Holders(self._registry, on_host)
+        named = functools.partial(self._named_tensors, with_wrappers=False)
+        observer = ScriptObserver(session.bridge, session.send, self._holders, named, self._trial)
+        self._observer, flow = observer, session.process.job.damage
+        saves = watching_saves(flow, observer.exits, on_host, observer.watch.after_save)
+        self._patches.enter_context(saves)
+        self._patches.enter_context(modules.register_module_forward_pre_hook(self._before_forward))
+        self._patches.enter_context(register_optimizer_step_post_hook(self._after_step))
+        _before_each_call(torch.autograd, "backward", self._before_backward)
+
+    def _watch_lifetimes(self) -> None:
+        """torch has no hook for a copy of a module, a new optimizer or scheduler, or their ends."""
+        registry = self._registry
+
+        def new_scheduler(kind: type[LRScheduler], *_: object, **__: object) -> LRScheduler:
+            scheduler = object.__new__(kind)
+            registry.add_scheduler(scheduler)
+            return scheduler
+
+        def note_death(dying: Any) -> None:
+            if self._holders is not None and self._session is not None:
+                with self._session.process.job.damage.paused():
+                    self._holders.note_death(dying)
+
+        _before_each_call(torch.nn.Module, "__setstate__", registry.add_module)
+        _before_each_call(torch.optim.Optimizer, "__init__", registry.add_optimizer)
+        for kind, name, function in (
+            (LRScheduler, "__new__", staticmethod(new_scheduler)),
+            (torch.nn.Module, "__del__", note_death),
+            (torch.optim.Optimizer, "__del__", note_death),
+        ):
+            setattr(kind, name, function)
+
+    def _before_forward(self, module: torch.nn.Module, _: object) -> None:
+        if self._observer and not (torch.compiler.is_compiling() or torch._C._is_tracing()):
+            self._observer.watch.before_forward(module)
+
+    def _before_backward(self, _: object) -> None:
+        if self._observer is not None and not torch.compiler.is_compiling():
+            self._observer.watch.before_backward()
+            self._enter("backward")
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._session is None or torch.compiler.is_compiling():
             return
-        self._optimizers[id(optimizer)] = optimizer
-        trained = self._trained.note_step(optimizer)
+        self._registry.add_optimizer(optimizer)
         if not is_inner_step():
-            around: Any = contextlib.nullcontext
-            if self.weights is not None and trained is not None:
-                around = self.weights.around_step(
-                    optimizer, trained, lambda: self._names(optimizer)
-                )
-            self._session.launches.step(_device_of(optimizer), around)
+            if self._observer is not None:
+                self._observer.watch.before_step(optimizer)
+            self._session.launches.step(_device_of(optimizer))
         self._check_silently(optimizer)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if self._session is not None and not torch.compiler.is_compiling() and not is_inner_step():
-            if self.weights is not None:
-                self.weights.after_step(_device_of(optimizer))
+        if self._observer is not None and not torch.compiler.is_compiling() and not is_inner_step():
+            self._observer.watch.after_step()
             self._enter("forward")
-
-    def _names(self, optimizer: torch.optim.Optimizer) -> list[str]:
-        names = parameter_names(_alive(self._modules), [optimizer])
-        return [loggable(names[each]) for each in parameters_of(optimizer)]
 
     def _check_silently(self, optimizer: torch.optim.Optimizer) -> None:
         if self._silent_check is None:
@@ -120,25 +167,23 @@ class TrainingWatch:
             except Failure as failure:
                 raise rules.to_exception(failure) from None
 
-    def _watch_backward(self) -> None:
-        backward = torch.autograd.backward
-
-        @functools.wraps(backward)
-        def enter_and_run(*args: Any, **options: Any) -> None:
-            self._enter("backward")
-            backward(*args, **options)
-
-        vars(torch.autograd)["backward"] = enter_and_run
-
     def _enter(self, phase: str) -> None:
         if self._trial and self._session is not None:
             self._session.call(Phase(phase))
 
 
+def _before_each_call(owner: object, name: str, note: Callable[[Any], None]) -> None:
+    """`note` gets the first argument."""
+    plain = getattr(owner, name)
+
+    @functools.wraps(plain)
+    def note_and_call(*args: Any, **options: Any) -> Any:
+        note(args[0] if args else None)
+        return plain(*args, **options)
+
+    setattr(owner, name, note_and_call)
+
+
 def _device_of(optimizer: torch.optim.Optimizer) -> int | None:
-    devices = (each.device for each in parameters_of(optimizer))
-    return next((each.index for each in devices if each.type == "npu"), None)
-
-
-def _alive(objects: weakref.WeakValueDictionary[int, Any]) -> list[Any]:
-    return [each for reference in objects.valuerefs() if (each := reference()) is not None]
+    devices = (tensor.device for group in optimizer.param_groups for tensor in group["params"])
+    return next((device.index for device in devices if device.type == "npu"), None)

@@ -37,6 +37,20 @@ torch::jit::Stack run_widened(const c10::OperatorHandle& op, const torch::jit::S
   return stack;
 }
 
+void run_kernel(const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                std::optional<c10::ScalarType> half) {
+  c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
+  std::shared_lock bytes_stay(bytes_mutex);
+  if (!half) return op.redispatchBoxed(kCpu, &stack);
+  const torch::jit::Stack given = stack;
+  try {
+    op.redispatchBoxed(kCpu, &stack);
+  } catch (const c10::Error& error) {
+    if (!lacks_the_dtype(error)) throw;
+    stack = run_widened(op, given, *half);
+  }
+}
+
 }  // namespace
 
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
@@ -49,16 +63,10 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
       if (is_half(tensor)) half = tensor.scalar_type();
     });
   }
-  c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
-  std::shared_lock bytes_stay(bytes_mutex);
-  if (!half) return op.redispatchBoxed(kCpu, &stack);
-  const torch::jit::Stack given = stack;
-  try {
-    op.redispatchBoxed(kCpu, &stack);
-  } catch (const c10::Error& error) {
-    if (!lacks_the_dtype(error)) throw;
-    stack = run_widened(op, given, *half);
-  }
+  if (!follows_damage) return run_kernel(op, stack, half);
+  FollowedOp followed(op, stack);
+  run_kernel(op, stack, half);
+  followed.finish(stack);
 }
 
 }  // namespace npu

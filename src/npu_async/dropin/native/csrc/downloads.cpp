@@ -14,13 +14,16 @@ void Download::land() {
   if (!data_.defined()) return;
   static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
   c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
-  torch::jit::Stack stack{destination, std::move(data_), false};
+  const at::Tensor data = std::move(data_);
+  torch::jit::Stack stack{destination, data, false};
   const auto write = [&] {
     copy.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
     --held_downloads;
   };
   const auto use = use_of_pinned(destination);
   use ? write_past_uploads(*use, write) : write();
+  const Launching launching(Writing::kHostFromDevice);
+  follow_copy(destination, data);
 }
 
 }  // namespace npu

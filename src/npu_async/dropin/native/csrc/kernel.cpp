@@ -57,7 +57,13 @@ class Call {
     return {name.substr(name.rfind(':') + 1), device, current_stream(device), tensors, copies};
   }
 
+  Writing writing() const {
+    const bool downloads = traits_.copies && !is_on_npu(arguments_[0].toTensor());
+    return downloads ? Writing::kHostFromDevice : Writing::kDevice;
+  }
+
   Stack run_now() {
+    const Launching launching(writing());
     Stack stack = on_cpu([](const at::Tensor& tensor) { return on_host(tensor); });
     run_on_cpu(op_, stack);
     if (is_undefined) make_undefined(stack);
@@ -111,7 +117,9 @@ class Call {
     }
     Stack stack = on_cpu([](const at::Tensor& tensor) { return on_host(tensor); },
                          /*copy_host_tensors=*/!traits_.reads_pinned_late);
-    return [op = op_, stack, targets, afterwards, is_undefined = is_undefined]() mutable {
+    return [op = op_, stack, targets, afterwards, is_undefined = is_undefined,
+            place = writing()]() mutable {
+      const Launching launching(place);
       run_on_cpu(op, stack);
       if (is_undefined) make_undefined(stack);
       c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
@@ -249,6 +257,7 @@ class Call {
     if (const Block* source = format_for(fresh)) {
       auto padded = empty_in_format_of(*source);
       std::memcpy(padded.mutable_data_ptr(), fresh.const_data_ptr(), fresh.nbytes());
+      follow_copy(on_host(padded), fresh);
       return padded;
     }
     auto made = over({c10::Storage::use_byte_size_t(), bytes.nbytes(),

@@ -47,6 +47,8 @@ c10::Storage host_bytes(size_t nbytes, c10::DataPtr data) {
   return {c10::Storage::use_byte_size_t(), nbytes, std::move(data), c10::GetCPUAllocator(), true};
 }
 
+void release_reference(void* kept) { delete static_cast<c10::Storage*>(kept); }
+
 void unmap(void* context) {
   std::unique_ptr<std::pair<void*, size_t>> span(static_cast<std::pair<void*, size_t>*>(context));
   munmap(span->first, span->second);
@@ -184,8 +186,19 @@ std::pair<int64_t, int64_t> place_of(const c10::Storage& storage) {
 }
 
 c10::DataPtr reference_to(const c10::Storage& storage) {
-  const auto release = [](void* kept) { delete static_cast<c10::Storage*>(kept); };
-  return {storage.mutable_data(), new c10::Storage(storage), release, c10::kCPU};
+  return {storage.mutable_data(), new c10::Storage(storage), release_reference, c10::kCPU};
+}
+
+at::Tensor in_owner(const at::Tensor& on_host) {
+  const bool is_wrapper = on_host.key_set().has_any(c10::functorch_transforms_ks);
+  if (is_wrapper || !on_host.has_storage() || !on_host.is_cpu()) return on_host;
+  const auto* owner = on_host.storage().data_ptr().cast_context<c10::Storage>(release_reference);
+  if (!owner || owner->device_type() != c10::kCPU) return on_host;
+  const auto offset =
+      static_cast<const char*>(on_host.const_data_ptr()) - static_cast<const char*>(owner->data());
+  const auto alias = over(*owner, on_host);
+  alias.unsafeGetTensorImpl()->set_storage_offset(offset / on_host.itemsize());
+  return in_owner(alias);
 }
 
 c10::Allocator* device_allocator() {

@@ -4,12 +4,16 @@
 #include <torch/csrc/utils/device_lazy_init.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "runtime.h"
+#include "boxed.h"
 
 namespace at::autocast {
 // Declared here because its header takes half a minute to compile.
 TORCH_API Tensor cached_cast(at::ScalarType to_type, const Tensor& arg, c10::DeviceType device);
 }  // namespace at::autocast
+
+namespace torch::jit {
+TORCH_PYTHON_API py::object toPyObject(c10::IValue value);  // its header is as slow
+}  // namespace torch::jit
 
 namespace npu {
 void bind_backend(py::module_& module);
@@ -38,6 +42,34 @@ void connect(py::object session) {
 #define NPU_BIND_CORE(object, name, signature) bind_hook(hooks->name, session.attr(#object), #name);
   NPU_CORE_HOOKS(NPU_BIND_CORE)
   core_hooks = hooks;
+}
+
+py::list for_python(c10::ArrayRef<c10::IValue> values) {
+  py::list list;
+  for (const auto& value : values) {
+    const bool is_opaque = value.isObject() || value.isCapsule() || value.isStorage();
+    list.append(is_opaque ? py::none() : torch::jit::toPyObject(converted(value, in_owner)));
+  }
+  return list;
+}
+
+void connect_damage(py::object before_op) {
+  before_followed_op = [kept = before_op.release()](const c10::OperatorHandle& op,
+                                                    c10::ArrayRef<c10::IValue> arguments,
+                                                    Writing place) -> AfterOp {
+    py::gil_scoped_acquire gil;
+    py::object after = kept(op.schema().name(), op.schema().overload_name(), for_python(arguments),
+                            place != Writing::kHostByItself, place != Writing::kDevice);
+    if (after.is_none()) return nullptr;
+    const std::shared_ptr<py::object> held(new py::object(std::move(after)), [](py::object* old) {
+      py::gil_scoped_acquire gil;
+      delete old;
+    });
+    return [held](c10::ArrayRef<c10::IValue> results) {
+      py::gil_scoped_acquire gil;
+      (*held)(for_python(results));
+    };
+  };
 }
 
 std::optional<int64_t> block_id(const c10::Storage& storage) {
@@ -177,6 +209,9 @@ PYBIND11_MODULE(npu_async_native, module) {
   });
   module.def("block_bytes", bytes_of_block);
   module.def("on_host", on_host);
+  module.def("in_owner", in_owner);
+  module.def("connect_damage", connect_damage);
+  module.def("follow_damage", follow_damage);
   module.def("cached_cast", torch::wrap_pybind_function([](at::ScalarType to, at::Tensor from) {
     return at::autocast::cached_cast(to, from, kNpu);
   }));

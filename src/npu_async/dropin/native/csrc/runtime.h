@@ -86,6 +86,7 @@ void point_at(const c10::Storage& storage, void* data);
 void point_into(const c10::Storage& storage, const c10::Storage& lender, int64_t offset);
 std::pair<int64_t, int64_t> place_of(const c10::Storage& storage);  // its owner's id, and offset
 c10::DataPtr reference_to(const c10::Storage& storage);
+at::Tensor in_owner(const at::Tensor& on_host);  // over the lender's bytes, if they are lent
 c10::Allocator* device_allocator();
 void record_on_stream(const c10::DataPtr& data, c10::Stream stream);
 Block* block_of(const c10::Storage& storage);
@@ -120,6 +121,36 @@ c10::Allocator* pinned_allocator();
 void set_pinned(uintptr_t address, size_t nbytes);  // the program's own memory; 0 bytes undoes it
 std::pair<int64_t, int64_t> pinned_place(const void* data);  // its buffer's id or 0, and offset
 inline bool is_pinned(const void* data) { return pinned_place(data).first; }
+
+// damage.cpp
+enum class Writing { kHostByItself, kDevice, kHostFromDevice };
+using AfterOp = std::function<void(c10::ArrayRef<c10::IValue> results)>;
+inline auto& before_followed_op =
+    *new std::function<AfterOp(const c10::OperatorHandle&, c10::ArrayRef<c10::IValue>, Writing)>;
+inline std::atomic<bool> follows_damage{false};
+void follow_damage(bool follows);
+void follow_copy(const at::Tensor& to, const at::Tensor& from);  // one that was made with no op
+// While it lives, what this thread runs is a part of a launch.
+class Launching {
+ public:
+  explicit Launching(Writing place);
+  ~Launching();
+
+ private:
+  const Writing outer_;
+};
+// Made before an op runs on host tensors, and finished with its results.
+class FollowedOp {
+ public:
+  FollowedOp(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+  ~FollowedOp() { abandon(); }
+  void finish(c10::ArrayRef<c10::IValue> results);
+  void abandon();
+
+ private:
+  AfterOp after_;
+  bool is_outermost_ = false;
+};
 
 // downloads.cpp: bytes that have left the device, and reach the host's tensor when Python says so.
 inline std::atomic<int> held_downloads{0};

@@ -1,7 +1,6 @@
 """What torch_npu adds to `torch.save` and `torch.load`."""
 
 import contextlib
-import io
 import pickle
 import threading
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from npu_async.dropin import environment
-from npu_async.dropin.process.state import state
 from npu_async.dropin.process.storages import storages
 from npu_async.runtime import checkpoints
 from npu_async.runtime.storages import Held
@@ -24,10 +22,9 @@ load, save = torch.load, torch.save  # the additions are in what these call
 
 _torch: Any = torch.serialization
 _plain = {
-    name: getattr(_torch, name)
-    for name in ("_save", "_legacy_save", "_load", "_legacy_load", "_open_zipfile_writer")
+    name: getattr(_torch, name) for name in ("_save", "_legacy_save", "_load", "_legacy_load")
 }
-_loading, _saving = threading.local(), threading.local()
+_loading = threading.local()
 _warned: set[str] = set()
 
 
@@ -102,13 +99,6 @@ def _save(value: object, file: Any, pickle_module: Any, *args: Any, **kwargs: An
 
     with checkpoints.saving_pickler(storages, pickle_module, without_padding) as pickler:
         _plain["_save"](value, file, pickler, *args, **kwargs)
-    if state.training.weights is not None and getattr(_saving, "is_to_a_file", False):
-        state.training.weights.check_checkpoint(value)
-
-
-def _open_zipfile_writer(target: Any) -> Any:
-    _saving.is_to_a_file = not isinstance(target, io.BytesIO)
-    return _plain["_open_zipfile_writer"](target)
 
 
 def _legacy_save(value: object, file: Any, pickle_module: Any, *args: Any, **kwargs: Any) -> None:

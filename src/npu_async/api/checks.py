@@ -1,0 +1,144 @@
+"""The async API's side of the checks of damage and of what a recovery restores."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from npu_async.api.following import following_ops
+from npu_async.api.rank import Rank
+from npu_async.checks.damage.exits import Exits
+from npu_async.checks.damage.messages import DamageLeft
+from npu_async.checks.flaws import flaws_in
+from npu_async.checks.state.holders import Holders
+from npu_async.checks.state.observations import Observation
+from npu_async.checks.state.restores import StateCheck
+from npu_async.checks.state.saves import watching_saves
+from npu_async.checks.state.watch import StateWatch
+from npu_async.errors import RunError
+from npu_async.events.checks import Checks
+from npu_async.faults.fault import Fault
+from npu_async.faults.trial import Trial
+from npu_async.runtime.job import Job
+from npu_async.runtime.observed import ObservedProcess
+from npu_async.runtime.training import is_inner_step, named_tensors
+
+
+class _RankObserver(ObservedProcess):
+    """Its hooks run within the rank's launches, and so are in stream order already."""
+
+    def __init__(self, rank: Rank, check: StateCheck, exits: Exits, trial: Trial | None) -> None:
+        self._check, self._registry = check, rank._tracker.registry
+        super().__init__(rank._client.process, Holders(self._registry, self.on_host), exits, trial)
+        if steps := self.process.injector.steps:
+            check.begin_late(self.rank, self.process.log.attempt, steps)
+
+    def on_host(self, tensor: Tensor) -> Tensor:
+        return tensor.data
+
+    def gradients(self) -> Iterable[tuple[str, Tensor]]:
+        named = named_tensors(self._registry.modules, self._registry.optimizers)
+        return [(found.name, found.tensor) for found in named if found.label == "grad"]
+
+    def random_states(self) -> Mapping[str, object]:
+        is_in_a_launch = self.process.running is not None
+        state = torch.get_rng_state().numpy().tobytes()
+        return {"the random state of torch": state} if is_in_a_launch else {}
+
+    def send(self, news: Observation | DamageLeft) -> None:
+        self._check.see(self.rank, self.process.log.attempt, news)
+
+    def in_stream_order(self, action: Callable[[], None]) -> None:
+        action()
+
+
+class ClusterChecks:
+    """Watches nothing until the cluster has a fault, or its result is wanted."""
+
+    def __init__(
+        self,
+        job: Job,
+        ranks: Sequence[Rank],
+        unchecked: tuple[str, ...],
+        trial: Trial | None,
+    ) -> None:
+        """`ranks` has each rank's latest process, also after a respawn."""
+        self._job, self._ranks = job, ranks
+        self._cleanup = contextlib.ExitStack()
+        self._trial = trial
+        self._check = StateCheck(unchecked)
+        self._exits = Exits(job.damage)
+        self._observers: dict[Rank, _RankObserver] = {}
+        self._is_watching = self._follows_ops = self._is_closed = False
+        job.on_fault = self._check.note_fault
+        if trial is not None:
+            self._watch_steps()
+
+    def prepare_for(self, fault: Fault) -> None:
+        """Ops are followed from now on if it damages memory, since it may fire within any."""
+        if self._is_closed:
+            return
+        self._watch_steps()
+        if fault.does_damage and not self._follows_ops:
+            self._follows_ops, flow = True, self._job.damage
+            self._cleanup.enter_context(following_ops(self._job, self._exits))
+            saves = watching_saves(flow, self._exits, lambda tensor: tensor, lambda _: None)
+            self._cleanup.enter_context(saves)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._cleanup.close()
+
+    def conclude(self, has_ended_well: bool) -> Checks | None:
+        if not self._is_watching:
+            return None
+        has_damage = self._job.damage.is_active
+        for rank in self._ranks if has_ended_well else ():
+            if rank.alive and (has_damage or rank._tracker.registry.modules):
+                self._observer_of(rank).end()
+            elif not rank.alive:
+                self._check.forget(rank.index)
+        if news := self._exits.take_news(self._job.engine.now()):
+            self._check.see(0, 0, news)
+        return self._check.conclude(has_ended_well)
+
+    def _watch_steps(self) -> None:
+        if not self._is_watching:
+            self._is_watching = True
+            self._cleanup.enter_context(register_module_forward_pre_hook(self._before_forward))
+            self._cleanup.enter_context(register_optimizer_step_pre_hook(self._before_step))
+            self._cleanup.enter_context(register_optimizer_step_post_hook(self._after_step))
+
+    def _running(self) -> StateWatch | None:
+        """That of the rank whose launch is running."""
+        kernel = self._job.running
+        return None if kernel is None else self._observer_of(self._ranks[kernel.log.rank]).watch
+
+    def _observer_of(self, rank: Rank) -> _RankObserver:
+        if rank not in self._observers:
+            self._observers[rank] = _RankObserver(rank, self._check, self._exits, self._trial)
+        return self._observers[rank]
+
+    def _before_forward(self, module: torch.nn.Module, _: object) -> None:
+        if not torch.compiler.is_compiling() and (watch := self._running()):
+            watch.before_forward(module)
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if (watch := self._running()) and not is_inner_step():
+            watch.before_step(optimizer)
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if (watch := self._running()) and not is_inner_step():
+            watch.after_step()
+
+
+def raise_corruption(checks: Checks | None) -> None:
+    if checks is not None and (flaws := flaws_in(checks)):
+        lines = (line for flaw in flaws for line in (flaw.summary, *flaw.details))
+        raise RunError("the state is corrupted: " + "\n  ".join(lines))

@@ -1,0 +1,173 @@
+"""Follows damage where it leaves torch: into files, and into bytes that may come back.
+
+Past NumPy or pickle no mark can be carried. There the damaged bytes themselves are remembered, and
+looked for in the files that the process writes and in what it uploads.
+"""
+
+import contextlib
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+from npu_async.checks.damage import ways
+from npu_async.checks.damage.flow import DamageFlow, Site
+from npu_async.checks.damage.marks import has_bytes, memory_of, span_of
+from npu_async.checks.damage.messages import DamageLeft
+from npu_async.checks.damage.op_rules import Arguments, tensors_of
+from npu_async.checks.damage.ranges import Ranges
+from npu_async.errors import loggable
+from npu_async.events.checks import Damaged, Hop, Way
+from npu_async.events.source import calling_line
+
+_COPIES = {"copy_": "src", "clone": "self", "_to_copy": "self"}  # with the argument that they read
+_SHORTEST_SAMPLE = 32
+_LONGEST_SAMPLE = 1 << 16
+_MAX_SAMPLES = 1024
+_VARIED = 8  # different bytes, without which sound data could have the same by chance
+_WRITING = os.O_WRONLY | os.O_RDWR
+
+
+class _Sample(NamedTuple):
+    way: Way
+    nbytes: int  # of the damage that it is the start of
+    source: str
+
+
+class Exits:
+    """Any thread may call it."""
+
+    def __init__(self, flow: DamageFlow) -> None:
+        self._unfollowed: dict[str, None] = {}  # the source lines where damage has left
+        self._flow = flow
+        self._samples: dict[bytes, _Sample] = {}
+        self._in_files: dict[str, Damaged] = {}
+        self._reported: set[str] = set()
+        self._written: dict[str, tuple[int, int] | None] = {}  # as each was when last searched
+        flow.on_first_mark.append(self._watch_files)
+
+    @property
+    def has_samples(self) -> bool:
+        return bool(self._samples)
+
+    def before_op(
+        self, op: OpOverload, arguments: Arguments, site: Site
+    ) -> Callable[[object], None] | None:
+        """As `DamageFlow.before_op`, but it also notes damage that leaves by the op, or returns."""
+        name = op.overloadpacket.__name__
+        if op.namespace == "c10d":
+            self._note_gloo(name, tensors_of(tree_leaves(list(arguments.values()))))
+            return None
+        if name in _COPIES:
+            for source in tensors_of(arguments[_COPIES[name]]):
+                self._recognise(source)
+        return self._flow.before_op(op, arguments, site)
+
+    def note_saved(
+        self, tensors: Iterable[tuple[str | None, Tensor]], file: str, source: str | None
+    ) -> None:
+        """Notes that these tensors have been written to a file."""
+        found = ((name, self._flow.way_to(tensor)) for name, tensor in tensors)
+        if damaged := [(name, way) for name, way in found if way]:
+            name, way = min(damaged, key=lambda pair: len(pair[1]))
+            self._note_file(file, name, way, len(damaged) - 1, source)
+
+    def note_leaving(self, tensors: Iterable[Tensor], how: str, source: str) -> None:
+        """Notes that the program has got these tensors' bytes, with no tensor around them."""
+        with self._flow.paused():
+            for tensor in tensors:
+                if way := self._flow.way_to(tensor):
+                    self._unfollowed[source] = None
+                    hop = Hop(way[-1].rank, how, is_on_host=True, is_a_move=True)
+                    self._remember(tensor, ways.continued(way, hop), source)
+
+    def _recognise(self, tensor: Tensor) -> None:
+        """Marks a tensor that is about to be copied, if it holds damage that had left."""
+        if not self._samples or not has_bytes(tensor) or not tensor.is_contiguous():
+            return
+        with self._flow.paused():
+            if self._flow.marks.find(tensor) is not None:
+                return
+            start, end = span_of(tensor)
+            data = memory_of(tensor)[start:end].tobytes()
+            for pattern, sample in self._samples.items():
+                if (place := data.find(pattern)) >= 0:
+                    found = Ranges.between(place, min(place + sample.nbytes, len(data)))
+                    elements = found.as_elements(0, tensor.itemsize) | self._flow.marks.read(tensor)
+                    self._flow.put(tensor, elements, sample.way, is_exposed=True)
+
+    def take_news(self, now: int) -> DamageLeft | None:
+        """Where damage has gone since the last call."""
+        with self._flow.paused():
+            for path in tuple(self._written) if self._samples else ():
+                if path not in self._in_files:
+                    with contextlib.suppress(OSError, ValueError):  # it is gone, or empty
+                        self._search(path)
+            paths = [path for path in self._in_files if path not in self._reported]
+            lines = [line for line in self._unfollowed if line not in self._reported]
+            self._reported.update(paths, lines)
+        files = [replace(self._in_files[path], t_ns=now) for path in paths]
+        return DamageLeft(files, lines) if files or lines else None
+
+    def _note_file(
+        self, path: str, tensor: str | None, way: Way, others: int, source: str | None
+    ) -> None:
+        name = tensor and loggable(tensor)
+        found = Damaged(way[-1].rank, 0, name, way, others, loggable(path), source)
+        self._in_files.setdefault(path, found)
+
+    def _note_gloo(self, name: str, tensors: list[Tensor]) -> None:
+        """gloo writes later and with no op. A sum stays damaged, and a receive overwrites."""
+        self.note_leaving(tensors, name, calling_line() or name)
+        for marked in filter(None, map(self._flow.marks.find, tensors)):
+            if name.startswith(("allreduce", "reduce_")):
+                marked.last_seen = None
+
+    def _remember(self, tensor: Tensor, way: Way, source: str) -> None:
+        marked, (start, end) = self._flow.marks.find(tensor), span_of(tensor)
+        assert marked is not None
+        edges = (marked.bytes & Ranges.between(start, end)).edges
+        first = max(start, min(int(edges[0]), end - _SHORTEST_SAMPLE))
+        last = min(end, max(int(edges[-1]), first + _SHORTEST_SAMPLE))
+        pattern = memory_of(tensor)[first : min(last, first + _LONGEST_SAMPLE)].tobytes()
+        has_nan = tensor.is_floating_point() and bool(tensor.isnan().any())
+        if len(set(pattern)) >= _VARIED or (has_nan and len(pattern) >= _SHORTEST_SAMPLE):
+            self._samples[pattern] = _Sample(way, last - first, source)
+            if len(self._samples) > _MAX_SAMPLES:
+                del self._samples[next(iter(self._samples))]
+
+    def _search(self, path: str) -> None:
+        status = os.stat(path)
+        version = status.st_size, status.st_mtime_ns
+        if version == self._written[path] or not os.path.isfile(path):
+            return
+        self._written[path] = version
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            for pattern, sample in self._samples.items():
+                if data.find(pattern) >= 0:
+                    self._note_file(path, None, sample.way, 0, sample.source)
+                    return
+
+    def _watch_files(self) -> None:
+        """An audit hook cannot be removed, so it must not keep this object alive."""
+        reference = weakref.ref(self)
+
+        def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in ("open", "os.rename") and (exits := reference()) is not None:
+                for path in _written_in(event, arguments):
+                    exits._written.setdefault(path, None)
+
+        sys.addaudithook(on_event)
+
+
+def _written_in(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
+    path = arguments[0] if event == "open" else arguments[1]
+    if not isinstance(path, int) and (event != "open" or arguments[2] & _WRITING):
+        yield os.path.abspath(os.fsdecode(path))

@@ -1,0 +1,245 @@
+"""Passes the marks of damage on through ops and collectives, and clears them on an overwrite."""
+
+import contextlib
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from npu_async.checks.damage import op_rules, ways
+from npu_async.checks.damage.marks import Marked, Marks, has_bytes, memory_of, span_of
+from npu_async.checks.damage.messages import CallMarks, Carried
+from npu_async.checks.damage.op_rules import Arguments, Effect, tensors_of
+from npu_async.checks.damage.ranges import NOTHING, Ranges
+from npu_async.events.checks import Hop, Way
+from npu_async.hccl.transfer import Buffers
+from npu_async.ops.device_rules import without_rules
+
+# A nameless tensor that has held damage for so many steps running is state, and no leftover.
+_STEPS_OF_STATE = 3
+
+
+class Site(NamedTuple):
+    """Where an op writes its results."""
+
+    rank: int | None  # None if it is the rank that the damage is already on
+    is_on_host: bool
+
+
+class DamageFlow:
+    """One for all the ranks that share a process. Any thread may call it.
+
+    Its tensors are in host memory: a script's device tensors come as aliases of their bytes.
+    """
+
+    def __init__(self) -> None:
+        self.marks = Marks(self._note_freed)
+        self.on_first_mark: list[Callable[[], None]] = []
+        self.step = 0
+        # A program's state often dies with its main function, so what is freed counts for a while:
+        # by rank until its next op, or if it has lasted over steps until the next step.
+        self._just_freed: defaultdict[int, list[Marked]] = defaultdict(list)
+        self._freed_in_step: list[Marked] = []
+        self._lock = threading.RLock()
+        self._thread = threading.local()
+
+    @property
+    def is_active(self) -> bool:
+        return bool(self.marks.by_storage or self._just_freed or self._freed_in_step)
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(vars(self._thread).get("is_paused"))
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within it, this thread's ops are the emulator's own, and the marks stand still."""
+        was_paused, self._thread.is_paused = self.is_paused, True
+        try:
+            with self._lock, _without_the_programs_modes():
+                yield
+        finally:
+            self._thread.is_paused = was_paused
+
+    def strike(self, damaged: Tensor, fault: Hop, is_shared: bool) -> None:
+        """Marks the bytes that a fault has hit."""
+        with self.paused():
+            elements = Ranges.between(0, damaged.numel())
+            if marked := self.put(damaged, elements, (fault,), is_exposed=is_shared):
+                marked.step, marked.name = self.step, fault.tensor
+
+    def put(self, tensor: Tensor, elements: Ranges, way: Way, is_exposed: bool) -> Marked | None:
+        """Marks these elements and clears the others. Exposed memory may change with no op."""
+        marked = self.marks.write(tensor, elements, way)
+        if marked is not None and is_exposed and marked.last_seen is None:
+            marked.last_seen = memory_of(tensor).copy()
+        while marked is not None and self.on_first_mark:
+            self.on_first_mark.pop()()
+        return marked
+
+    def before_op(
+        self, op: OpOverload, arguments: Arguments, site: Site
+    ) -> Callable[[object], None] | None:
+        """Returns what to call with the op's results, or None if it touches no damage."""
+        rule = op_rules.rule_for(op)
+        if rule is None or self.is_paused:
+            return None
+        if site.rank is not None and not site.is_on_host:
+            self._just_freed.pop(site.rank, None)
+        tensors = [tensor for value in arguments.values() for tensor in tensors_of(value)]
+        if not any(map(self.marks.find, tensors)):
+            return None
+        with self.paused():
+            before = {id(tensor): self.marks.read(tensor) for tensor in tensors}
+            updated = set(op_rules.written_by(rule, arguments)) & set(rule.reads)
+            former_bytes = {
+                id(tensor): _bytes_in(tensor)
+                for name in updated
+                for tensor in tensors_of(arguments[name])
+                if has_bytes(tensor) and not before[id(tensor)].is_all_of(tensor.numel())
+            }
+
+        def marks_of(tensor: Tensor) -> Ranges:
+            return before.get(id(tensor), NOTHING)
+
+        def after_op(results: object) -> None:
+            with self.paused(), torch.no_grad():
+                hop = op.overloadpacket.__name__.removeprefix("_foreach_")
+                for effect in list(op_rules.effects_of(op, rule, arguments, results, marks_of)):
+                    former = former_bytes.get(id(effect.result))
+                    if former is not None and former == _bytes_in(effect.result):
+                        # The op changed nothing, as in a step that the scaler made it skip.
+                        effect = effect._replace(elements=effect.elements & marks_of(effect.result))
+                    self._apply(effect, hop, site)
+
+        return after_op
+
+    def carried_by(self, buffers: Buffers) -> CallMarks:
+        """The marks of a call's tensors."""
+        found: CallMarks = {}
+        if self.marks.by_storage:
+            with self.paused():
+                for position, tensor in enumerate(buffers.as_moved()):
+                    if (marked := self.marks.find(tensor)) and (part := self.marks.read(tensor)):
+                        found[position] = Carried(part.edges.tolist(), marked.way)
+        return found
+
+    def deliver(self, buffers: Buffers, marks: CallMarks, rank: int) -> None:
+        """Gives a call's tensors the marks that its transfer leaves them with."""
+        with self.paused():
+            tensors, hop = buffers.as_moved(), Hop(rank, buffers.call, is_a_move=True)
+            for position, carried in marks.items():
+                tensor, way = tensors[position], ways.continued(carried.way, hop)
+                own = self.marks.find(tensor)
+                if own is not None:
+                    own.last_seen = None
+                    if position < len(buffers.inputs) and self._stays(
+                        own, tensor, carried, buffers
+                    ):
+                        way = own.way
+                if marked := self.put(tensor, Ranges.of(carried.edges), way, is_exposed=False):
+                    marked.is_in_use, marked.elements = True, tensor.numel()
+
+    def way_to(self, tensor: Tensor) -> Way | None:
+        """How damage came into the tensor; None if it has none."""
+        with self.paused():
+            marked = self.marks.find(tensor)
+            return marked.way if marked is not None and self.marks.read(tensor) else None
+
+    def name(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Gives damaged tensors the names that the program has for them."""
+        with self.paused():
+            for name, tensor in tensors:
+                if marked := self.marks.find(tensor):
+                    marked.name = name  # also of a flat buffer whose damage lies beside the tensor
+                    if marked.way[-1].tensor is None and self.marks.read(tensor):
+                        marked.way = ways.ending_in(marked.way, name)
+
+    def begin_step(self, step: int) -> None:
+        if step > self.step:
+            self.step, self._freed_in_step = step, []
+
+    def restart(self, rank: int) -> None:
+        for marked in self._of_rank(rank):
+            marked.is_in_use = False
+
+    def nameless_state(self, rank: int, has_a_model: bool) -> list[Way]:
+        """The ways to damaged state that is in no module and no optimizer, such as a plain EMA."""
+        is_state = self._outlasts_steps if has_a_model else _is_kept
+        nameless = (marked for marked in self._of_rank(rank) if marked.name is None)
+        return [marked.way for marked in nameless if marked.bytes and is_state(marked)]
+
+    def _of_rank(self, rank: int) -> list[Marked]:
+        everything = (*self.marks.by_storage.values(), *self._freed_in_step)
+        own = [marked for marked in everything if marked.way[-1].rank == rank]
+        return own + self._just_freed.get(rank, [])
+
+    def _note_freed(self, marked: Marked) -> None:
+        marked.last_seen = None
+        if self._outlasts_steps(marked):
+            self._freed_in_step.append(marked)
+        elif _is_kept(marked):
+            self._just_freed[marked.way[-1].rank].append(marked)
+
+    def _outlasts_steps(self, marked: Marked) -> bool:
+        """Scalars are left out, since those that last are statistics such as a running loss."""
+        is_carried = marked.steps_carried >= _STEPS_OF_STATE and marked.step >= self.step - 1
+        return marked.elements > 1 and (is_carried or marked.is_accumulated)
+
+    def _stays(self, own: Marked, tensor: Tensor, carried: Carried, buffers: Buffers) -> bool:
+        """Whether a call adds nothing to an input's way: it only read it, or has been named."""
+        if any(hop.op == buffers.call and hop.rank == own.way[-1].rank for hop in own.way):
+            return True
+        is_the_same = self.marks.read(tensor).edges.tolist() == carried.edges
+        return is_the_same and not buffers.call.startswith("all_reduce")
+
+    def _apply(self, effect: Effect, op: str, site: Site) -> None:
+        own = self.marks.find(effect.result)
+        sources = list(filter(None, map(self.marks.find, effect.sources)))
+        for source in sources:
+            source.is_in_use = True
+        if not effect.elements or not sources:
+            self.put(effect.result, NOTHING, (), is_exposed=False)
+            return
+        is_update = own is not None and own in sources
+        way = own.way if own and is_update else ways.shortest(source.way for source in sources)
+        if not is_update:
+            rank = way[-1].rank if site.rank is None else site.rank
+            is_a_move = site.is_on_host != way[-1].is_on_host
+            way = ways.continued(way, Hop(rank, op, None, site.is_on_host, is_a_move))
+        steps_carried = max(map(self._steps_carried_on, sources))
+        if marked := self.put(effect.result, effect.elements, way, is_exposed=site.is_on_host):
+            marked.is_accumulated |= is_update and marked.step < self.step
+            marked.step, marked.steps_carried = self.step, steps_carried
+            marked.is_in_use, marked.elements = True, effect.result.numel()
+
+    def _steps_carried_on(self, source: Marked) -> int:
+        if source.name is not None or source.elements == 1 or source.step < self.step - 1:
+            return 0
+        return source.steps_carried + self.step - source.step
+
+
+@contextlib.contextmanager
+def _without_the_programs_modes() -> Iterator[None]:
+    """A program's modes and transforms must neither see nor change the emulator's own ops."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+        without_rules(),
+    ):
+        yield
+
+
+def _is_kept(marked: Marked) -> bool:
+    """In a program with no model, any device tensor that it goes on using may be its state."""
+    return marked.is_in_use and not marked.way[-1].is_on_host
+
+
+def _bytes_in(tensor: Tensor) -> bytes:
+    start, end = span_of(tensor)
+    return memory_of(tensor)[start:end].tobytes()

@@ -1,0 +1,199 @@
+"""Which elements of an op's results depend on which elements of its arguments.
+
+An op that is in no table here is taken to spread any damage that it reads over all its results.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from npu_async.checks.damage.marks import everything_in
+from npu_async.checks.damage.ranges import NOTHING, Ranges
+
+Arguments = Mapping[str, Any]
+MarksOf = Callable[[Tensor], Ranges]
+
+# In place, these do not read what they write over.
+_OVERWRITING = frozenset(
+    "copy fill zero uniform normal random bernoulli exponential geometric cauchy log_normal".split()
+)
+# A program finds NaN with these. What it then decides, such as to skip a step, is not damage.
+_TESTS = frozenset("eq ne isnan isinf isposinf isneginf any all".split())
+_CONDITIONS = ("condition", "mask", "found_inf", "inv_scale", "grad_scale")
+_UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
+_FUSED_OPTIMIZERS = ("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad")
+_ELEMENTWISE = frozenset(("copy", "_to_copy", "clone", _UNSCALE, *_FUSED_OPTIMIZERS))
+# These move or add up the elements of the named arguments, and so can be run on masks.
+_MOVING = {
+    **dict.fromkeys(("cat", "stack", "_chunk_cat"), ("tensors",)),
+    **dict.fromkeys(
+        "index index_select gather take masked_select masked_fill index_fill flip roll repeat tril "
+        "triu constant_pad_nd split_with_sizes_copy".split(),
+        ("self",),
+    ),
+    **dict.fromkeys(("scatter", "scatter_add", "slice_scatter", "select_scatter"), ("self", "src")),
+    **dict.fromkeys(("index_copy", "index_add", "masked_scatter"), ("self", "source")),
+    **dict.fromkeys(("index_put", "_index_put_impl"), ("self", "values")),
+    **dict.fromkeys(("slice_backward", "select_backward"), ("grad_output",)),
+    "embedding": ("weight",),
+    "where": ("self", "other"),
+}
+_STATISTICS = ("running_mean", "running_var")
+
+
+class Rule(NamedTuple):
+    name: str  # without the underscore of an in-place form
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    is_elementwise: bool
+    is_by_list: bool  # the n-th result comes from the n-th tensor of each list
+
+
+class Effect(NamedTuple):
+    """What an op has made of the marks, for one tensor that it wrote."""
+
+    result: Tensor
+    elements: Ranges
+    sources: list[Tensor]
+
+
+def touches_data(op: str) -> bool:
+    """Whether an op that is no view reads or writes the elements of its arguments."""
+    return not (op.startswith("new_") or op.endswith("_like") or op in ("set_", "resize_"))
+
+
+@functools.cache
+def rule_for(op: OpOverload) -> Rule | None:
+    """None for an op that touches no elements."""
+    full_name = op.overloadpacket.__name__
+    if op.is_view or torch.Tag.inplace_view in op.tags or not touches_data(full_name):
+        return None
+    name = full_name.removesuffix("_").removeprefix("_foreach_")
+    reads, writes = [], []
+    for formal in op._schema.arguments:
+        is_written = bool(formal.alias_info and formal.alias_info.is_write)
+        if is_written and formal.name not in _CONDITIONS:
+            writes.append(formal.name)
+        is_overwritten = is_written and (formal.is_out or name in _OVERWRITING)
+        if not is_overwritten and formal.name not in _CONDITIONS and name not in _TESTS:
+            reads.append(formal.name)
+    is_by_list = full_name.startswith("_foreach_") or name in (_UNSCALE, *_FUSED_OPTIMIZERS)
+    return Rule(name, tuple(reads), tuple(writes), _is_elementwise(name), is_by_list)
+
+
+def _is_elementwise(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    forms = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return name in _ELEMENTWISE or any(torch.Tag.pointwise in form.tags for form in forms)
+
+
+def tensors_of(value: object) -> list[Tensor]:
+    items = value if isinstance(value, list | tuple) else (value,)
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+def written_by(rule: Rule, arguments: Arguments) -> tuple[str, ...]:
+    """The arguments that it changes. A batch norm's schema does not declare its statistics."""
+    if arguments.get("training") or rule.name.startswith("batch_norm_"):
+        statistics = (name for name in _STATISTICS if name in arguments)
+        return tuple(dict.fromkeys((*rule.writes, *statistics)))
+    return rule.writes
+
+
+def effects_of(
+    op: OpOverload, rule: Rule, arguments: Arguments, results: object, marks_of: MarksOf
+) -> Iterator[Effect]:
+    """`marks_of` gives the arguments' marks as they were before the op."""
+    targets = {name: tensors_of(arguments[name]) for name in written_by(rule, arguments)}
+    given = {_storage_of(tensor) for tensor in tensors_of(tree_leaves(list(arguments.values())))}
+    new = [item for item in tensors_of(tree_leaves(results)) if _storage_of(item) not in given]
+    targets[""] = new
+    moved = _moved(op, rule, arguments, marks_of) if rule.name in _MOVING else None
+    for target, tensors in targets.items():
+        for position, result in enumerate(tensors):
+            sources = _sources(rule, arguments, target, position)
+            damaged = [source for source in sources if marks_of(source)]
+            if not damaged or _is_zeroed(rule, arguments, result, marks_of):
+                elements = NOTHING
+            elif moved is not None:
+                elements = Ranges.where(moved[position].ne(0).reshape(-1).numpy())
+            elif rule.is_elementwise and rule.name not in _MOVING:
+                spread = (_broadcast(marks_of(source), source, result) for source in damaged)
+                elements = functools.reduce(Ranges.__or__, spread)
+            else:
+                elements = everything_in(result)
+            yield Effect(result, elements, damaged)
+
+
+def _storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
+def _sources(rule: Rule, arguments: Arguments, target: str, position: int) -> list[Tensor]:
+    """The tensors that the result at this position of the argument `target` is computed from."""
+    names = list(rule.reads)
+    if target in _STATISTICS:
+        names = ["input", target]
+    elif arguments.get("training") or arguments.get("train"):
+        names = [name for name in names if name not in _STATISTICS]
+    elif rule.name in _FUSED_OPTIMIZERS and target != "self":
+        decays = arguments["weight_decay"] and rule.name != "_fused_adamw" and target != "grads"
+        names = ["grads", target, "self"] if decays else ["grads", target]
+    sources = []
+    for name in names:
+        tensors = tensors_of(arguments[name])
+        is_a_list = rule.is_by_list and isinstance(arguments[name], list | tuple)
+        sources += tensors[position : position + 1] if is_a_list else tensors
+    return sources
+
+
+def _broadcast(elements: Ranges, source: Tensor, result: Tensor) -> Ranges:
+    if source.numel() == result.numel():
+        return elements
+    if elements.is_all_of(source.numel()) or source.numel() > result.numel():
+        return everything_in(result)
+    mask = elements.mask(source.numel()).reshape(tuple(source.shape))
+    return Ranges.where(numpy.broadcast_to(mask, tuple(result.shape)).ravel())
+
+
+def _is_zeroed(rule: Rule, arguments: Arguments, result: Tensor, marks_of: MarksOf) -> bool:
+    """Whether a sound zero has multiplied the damage away, which it cannot do to a NaN."""
+    if rule.name != "mul" or result.any():
+        return False
+    factors = (arguments.get(name) for name in ("self", "other", "scalar"))
+    return any(
+        not marks_of(factor) and not factor.any() if isinstance(factor, Tensor) else factor == 0
+        for factor in factors
+    )
+
+
+def _moved(
+    op: OpOverload, rule: Rule, arguments: Arguments, marks_of: MarksOf
+) -> list[Tensor] | None:
+    """The op's results for masks in the place of its data. None if an index is damaged."""
+    data = (*_MOVING[rule.name], *rule.writes)
+    indices = (arguments[name] for name in rule.reads if name not in data)
+    if "reduce" in arguments or any(map(marks_of, tensors_of(tree_leaves(list(indices))))):
+        return None
+
+    def mask_of(tensor: Tensor) -> Tensor:
+        mask = marks_of(tensor).mask(tensor.numel())
+        return torch.from_numpy(mask).view(tensor.shape).float()
+
+    changed = {"value": 0, "alpha": 1}
+    for name in data:
+        if name in arguments:
+            value = arguments[name]
+            is_a_number = isinstance(value, int | float)
+            changed[name] = 0 if is_a_number else tree_map_only(Tensor, mask_of, value)
+    given = {name: changed.get(name, value) for name, value in arguments.items()}
+    keywords = [formal.name for formal in op._schema.arguments if formal.kwarg_only]
+    positional = [value for name, value in given.items() if name not in keywords]
+    results = op(*positional, **{name: given[name] for name in keywords})
+    return tensors_of(changed[rule.writes[0]] if rule.writes else results)

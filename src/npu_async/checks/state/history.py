@@ -1,0 +1,126 @@
+"""The states that a job's ranks have had, by the number of steps behind each."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from npu_async.checks.state.observations import Observation, Progress, Reading
+from npu_async.events.checks import Resume
+
+Key = tuple[str, int]
+_KEPT_STEPS = 2000  # beside the first state, and those that were saved
+
+
+@dataclass(eq=False)
+class State:
+    """All that one rank held from the end of one step until it began the next."""
+
+    rank: int
+    step: int
+    run: int  # how many recoveries had gone before
+    resumes: tuple["Resumed", ...]  # that it descends from
+    values: dict[Key, dict[int, set[int]]] = field(default_factory=dict)  # by part, then holder
+    rates: dict[Key, int] = field(default_factory=dict)  # that the next step began with
+    early_rates: dict[Key, int] = field(default_factory=dict)  # as last seen before that step
+    moments: set[str] = field(default_factory=set)
+    first: Progress | None = None
+    last: Progress | None = None
+    next: "State | None" = None
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it was seen after the program had done all that follows a step."""
+        return bool(self.moments - {"stepped", "restart"})
+
+    def is_in(self, key: Key, values: set[int]) -> bool:
+        """Whether each of its holders of that part is among the values."""
+        return key in self.values and all(own & values for own in self.values[key].values())
+
+
+@dataclass(eq=False)
+class Resumed:
+    """A resume while the job runs, since what follows it may still add to it."""
+
+    resume: Resume
+    states: list[State]  # any of which it may have gone on from
+
+
+class History:
+    def __init__(self) -> None:
+        self.has_forgotten = False
+        self._states: defaultdict[int, defaultdict[int, list[State]]]  # by step, then rank
+        self._states = defaultdict(lambda: defaultdict(list))
+        # Where each value of a part has been seen: by step, the first state that had it.
+        self._seen: defaultdict[tuple[Key, int], dict[int, State]] = defaultdict(dict)
+
+    def add(self, state: State) -> State:
+        self._states[state.step][state.rank].append(state)
+        old = state.step - _KEPT_STEPS
+        if old > 0 and old in self._states:
+            self._forget(old)
+        return state
+
+    def record(self, state: State, observation: Observation) -> None:
+        state.moments.add(observation.moment)
+        state.first, state.last = state.first or observation.progress, observation.progress
+        for reading in observation.readings:
+            if reading.value is None or not reading.is_needed:
+                continue
+            holders = state.values.setdefault(reading.key, {})
+            holders.setdefault(reading.holder, set()).add(reading.value)
+            if reading.kind != "random":
+                self._seen[reading.key, reading.value].setdefault(state.step, state)
+            if reading.kind == "lr" and reading.shapes == observation.stepping:
+                state.rates[reading.key] = reading.value
+            elif reading.kind == "lr":
+                state.early_rates[reading.key] = reading.value
+
+    def of_rank(self, rank: int, step: int) -> list[State]:
+        return self._states[step].get(rank, []) if step in self._states else []
+
+    def at_step(self, step: int) -> Iterator[State]:
+        for states in self._states.get(step, {}).values():
+            yield from states
+
+    def that_had(self, key: Key, values: Iterable[int]) -> Iterator[State]:
+        for value in values:
+            yield from self._seen.get((key, value), {}).values()
+
+    def steps_with(self, readings: Iterable[Reading]) -> set[int]:
+        return {
+            state.step
+            for reading in readings
+            if reading.value is not None
+            for state in self.that_had(reading.key, [reading.value])
+        }
+
+    def own_steps_with(self, rank: int, reading: Reading) -> set[int]:
+        steps = self.steps_with([reading])
+        return {step for step in steps if reading.value in self._values(rank, step, reading.key)}
+
+    def were_replicas(self, rank: int, other: int, key: Key, step: int) -> bool:
+        """Whether the part was the same on both, when both last had it sound."""
+        for earlier in range(step, -1, -1):
+            own, theirs = (self._values(who, earlier, key) for who in (rank, other))
+            if own and theirs:
+                return bool(own & theirs)
+        return True
+
+    def _values(self, rank: int, step: int, key: Key) -> set[int]:
+        holders = (state.values.get(key, {}) for state in self.of_rank(rank, step))
+        return {value for holder in holders for values in holder.values() for value in values}
+
+    def _forget(self, step: int) -> None:
+        states = list(self.at_step(step))
+        for state in states:
+            state.next = None
+        if any("saved" in state.moments for state in states):
+            return
+        self.has_forgotten = True
+        del self._states[step]
+        for state in states:
+            for key, holders in state.values.items():
+                for value in set().union(*holders.values()):
+                    self._seen[key, value].pop(step, None)
+                    if not self._seen[key, value]:
+                        del self._seen[key, value]

@@ -1,0 +1,180 @@
+"""A process's models and optimizers, and which of them are its state."""
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from npu_async.checks.state import parts
+from npu_async.checks.state.names import (
+    modules_in,
+    own_tensors,
+    parameter_names,
+    parameters_of,
+    roots_of,
+)
+from npu_async.checks.state.parts import OnHost, Part
+from npu_async.checks.state.registry import Registry
+from npu_async.checks.state.schedules import outlook_of
+
+_REMEMBERED_WEIGHTS = 256
+
+
+@dataclass(eq=False)
+class Holder:
+    """A model, whatever wraps it, or an optimizer. It outlives the object until the next step."""
+
+    number: int  # also says when it was first seen
+    anchor: weakref.ref[Any]  # the optimizer, or the model's first module that has tensors
+    is_a_model: bool
+    parts: list[Part] = field(default_factory=list)  # as they were when the object died
+    shapes: list[int] = field(default_factory=list)
+    last_use: int | None = None  # a forward pass, a step or an update
+    values: dict[tuple[str | None, int], int] = field(default_factory=dict)  # by part, as last read
+    size: int = 0  # of a model, in modules
+
+
+class Holders:
+    """It keeps none of the program's objects alive. Any thread may read it."""
+
+    def __init__(self, registry: Registry, on_host: OnHost) -> None:
+        self.registry = registry
+        self._on_host = on_host
+        # With the scheduler's step and rates that each is for.
+        self._outlooks: weakref.WeakKeyDictionary[LRScheduler, tuple[object, str]]
+        self._outlooks = weakref.WeakKeyDictionary()
+        self._holders: dict[int, Holder] = {}  # by the id of the anchor
+        self._forwarded: set[int] = set()  # modules, since the last reading
+        self._trained: set[int] = set()  # parameters, as of the last reading
+        self._names: dict[int, str] = {}  # of those parameters, as their model may die first
+        self._weights: deque[int] = deque(maxlen=_REMEMBERED_WEIGHTS)
+        self._tick = itertools.count(1).__next__
+
+    def note_forward(self, module: Module) -> None:
+        self._forwarded.add(id(module))
+
+    def note_step(self, optimizer: Optimizer | None) -> None:
+        """Training goes on, so what has died by now is no part of the final state."""
+        holders = tuple(self._holders.items())
+        self._holders = {key: holder for key, holder in holders if holder.anchor() is not None}
+        if optimizer is not None:
+            self._holder_of(optimizer).last_use = self._tick()
+
+    def note_death(self, dying: Module | Optimizer) -> None:
+        """Keeps its tensors, since a program's state often dies with its main function."""
+        anchor = _anchor_of(dying) if isinstance(dying, Module) else dying
+        holder = self._holders.get(id(anchor))
+        if holder is None or holder.anchor() not in (anchor, None):
+            return
+        if isinstance(dying, Optimizer):
+            names = parameter_names(roots_of(self.registry.modules), [dying])
+            names |= {key: self._names[id(key)] for key in names if id(key) in self._names}
+            holder.parts = parts.parts_of_optimizer(dying, names, self._on_host)
+        elif _size_of(dying) >= holder.size:
+            holder.parts = parts.parts_of_model(dying, self._trained, self._on_host)
+
+    def read(self, with_the_dead: bool = False) -> list[tuple[Holder, Part]]:
+        """Every part as it is now. Those of the dead are as they were last."""
+        roots, optimizers = roots_of(self.registry.modules), self.registry.optimizers
+        names = parameter_names(roots, optimizers)
+        if optimizers or not with_the_dead:
+            self._names = {id(parameter): name for parameter, name in names.items()}
+            listed = (parameters_of(optimizer) for optimizer in optimizers)
+            self._trained = set(map(id, itertools.chain.from_iterable(listed)))
+        found: dict[Holder, list[Part]] = {}
+        forwarded, self._forwarded = self._forwarded, set()
+        for root in roots:
+            if (anchor := _anchor_of(root)) is not None:
+                holder = self._holder_of(anchor)
+                found.setdefault(holder, []).extend(self._read_model(holder, root, forwarded))
+        for optimizer in optimizers:
+            own = parts.parts_of_optimizer(optimizer, names, self._on_host)
+            found[self._holder_of(optimizer)] = own + self._schedules(optimizer, own)
+        for holder, own in found.items():
+            holder.shapes = sorted({part.shapes for part in own if part.kind != "schedule"})
+        if with_the_dead:
+            found = {holder: holder.parts for holder in self._holders.values()} | found
+        return [(holder, part) for holder, own in found.items() for part in own]
+
+    def final_parameters(self) -> list[Tensor]:
+        """Those of the optimizers, which are all that a result of version 1 stands for."""
+        found = self.read(with_the_dead=True)
+        trained = (pair for pair in found if pair[1].kind == "weights" and not pair[0].is_a_model)
+        in_order = sorted(trained, key=lambda pair: pair[0].number)
+        kept = (part for holder, part in in_order if self.is_needed(holder))
+        return [tensor for part in kept for tensor in part.tensors.values()]
+
+    def note_value(self, holder: Holder, part: Part, contents: int) -> None:
+        """A model that changes is in use, as an average is, unless it only copies another."""
+        former = holder.values.get((part.kind, part.shapes), contents)
+        holder.values[part.kind, part.shapes] = contents
+        if part.kind != "weights" or contents in self._weights:
+            return
+        if holder.is_a_model and former != contents:
+            holder.last_use = self._tick()
+        if holder.last_use is not None or not holder.is_a_model:
+            self._weights.append(contents)
+
+    def is_needed(self, holder: Holder) -> bool:
+        """Whether it is state, and not a spare copy or one that a recovery has built anew."""
+        if holder.last_use is None and holder.is_a_model:
+            return all(other.last_use is None for other in tuple(self._holders.values()))
+        return not any(
+            other.shapes == holder.shapes
+            and other.is_a_model == holder.is_a_model
+            and other.last_use is not None
+            and other.number > (holder.last_use or holder.number)
+            for other in tuple(self._holders.values())
+        )
+
+    def _read_model(self, holder: Holder, root: Module, forwarded: set[int]) -> list[Part]:
+        modules = [module for _, module in modules_in(root)]
+        holder.size = _size_of(root)
+        if any(id(module) in forwarded for module in modules):
+            holder.last_use = self._tick()
+        return parts.parts_of_model(root, self._trained, self._on_host)
+
+    def _schedules(self, optimizer: Optimizer, own: list[Part]) -> list[Part]:
+        schedules = []
+        for scheduler in self.registry.schedulers if own else ():
+            if vars(scheduler).get("optimizer") is optimizer and "last_epoch" in vars(scheduler):
+                name = type(scheduler).__name__
+                shapes, label = parts.digest((name, own[-1].shapes)), f"the schedule of {name}"
+                outlook = self._outlook(scheduler, rates=own[-1].settings)
+                schedules.append(Part("schedule", shapes, label, settings=outlook))
+        return schedules
+
+    def _outlook(self, scheduler: LRScheduler, rates: str) -> str:
+        """Looks ahead only once for each of a scheduler's steps."""
+        position, known = (scheduler.last_epoch, rates), self._outlooks.get(scheduler)
+        if known is None or known[0] != position:
+            known = self._outlooks[scheduler] = position, repr(outlook_of(scheduler))
+        return known[1]
+
+    def _holder_of(self, anchor: Module | Optimizer) -> Holder:
+        holder = self._holders.get(id(anchor))
+        if holder is None or holder.anchor() is not anchor:
+            holder = Holder(self._tick(), weakref.ref(anchor), isinstance(anchor, Module))
+            self._holders[id(anchor)] = holder
+        return holder
+
+
+def _with_tensors(root: Module) -> Iterator[Module]:
+    for _, module in modules_in(root):
+        if own_tensors(module, "_parameters") or own_tensors(module, "_buffers"):
+            yield module
+
+
+def _anchor_of(root: Module) -> Module | None:
+    return next(_with_tensors(root), None)
+
+
+def _size_of(root: Module) -> int:
+    return sum(1 for _ in _with_tensors(root))

@@ -1,0 +1,42 @@
+"""What a rank tells of its state. Reading it needs no torch."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from npu_async.events.checks import Damaged, PartKind
+
+# "step" is just before an optimizer's step, and "stepped" just after it. In a program with no
+# optimizer, "backward" stands for both. "restart" is before anything has been repaired.
+Moment = Literal["forward", "step", "stepped", "backward", "saved", "restart", "end"]
+
+
+class Reading(Struct, array_like=True, frozen=True):
+    """One part of the state, such as an optimizer's tensors or a model's buffers."""
+
+    kind: PartKind
+    shapes: int  # a digest of them, by which the part is known in other processes too
+    holder: int  # tells a model from its copies, within the process
+    value: int | None  # a digest; None if the part is damaged
+    label: str
+    is_needed: bool  # or else it is a copy that the program only keeps
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.kind, self.shapes
+
+
+class Progress(Struct, array_like=True, frozen=True):
+    """How far a process has come since its last restart."""
+
+    collectives: dict[str, int]  # by group
+    has_messages: bool
+
+
+class Observation(Struct, array_like=True, frozen=True, tag=True):
+    moment: Moment
+    t_ns: int
+    readings: list[Reading]
+    progress: Progress
+    stepping: int | None = None  # the `shapes` of the optimizer that is about to step
+    damaged: Damaged | None = None  # in the state, were the job to end now

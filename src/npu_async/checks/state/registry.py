@@ -1,0 +1,45 @@
+"""The modules, optimizers and schedulers that a program has made and still holds."""
+
+import weakref
+from typing import Any
+
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+_Objects = weakref.WeakValueDictionary[int, Any]
+
+
+class Registry:
+    """It keeps none of them alive. Any thread may read it."""
+
+    def __init__(self) -> None:
+        self.has_had_an_optimizer = False
+        self._modules, self._optimizers, self._schedulers = _Objects(), _Objects(), _Objects()
+
+    @property
+    def modules(self) -> list[Module]:
+        return _alive(self._modules)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """Leaves out one whose constructor is still running."""
+        return [found for found in _alive(self._optimizers) if "param_groups" in vars(found)]
+
+    @property
+    def schedulers(self) -> list[LRScheduler]:
+        return _alive(self._schedulers)
+
+    def add_module(self, module: Module) -> None:
+        self._modules[id(module)] = module
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self._optimizers[id(optimizer)] = optimizer
+        self.has_had_an_optimizer = True
+
+    def add_scheduler(self, scheduler: LRScheduler) -> None:
+        self._schedulers[id(scheduler)] = scheduler
+
+
+def _alive(objects: _Objects) -> list[Any]:
+    return [found for reference in objects.valuerefs() if (found := reference()) is not None]

@@ -1,0 +1,234 @@
+"""Checks that after each restart or rollback the ranks go on from one state that the job had."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from npu_async.checks.damage.messages import DamageLeft
+from npu_async.checks.state.history import History, Key, Resumed, State
+from npu_async.checks.state.matching import Match, Resuming, are_one_point
+from npu_async.checks.state.observations import Observation, Reading
+from npu_async.events.checks import Checks, Damaged, Lost, Resume
+
+# A program may take a step or two, to warm up, before it loads its checkpoint.
+_WARM_UP_STEPS = 3
+_MAX_REPORTED = 100
+
+
+@dataclass
+class _Rank:
+    attempt: int
+    state: State
+    faults_met: int  # how many had fired when it last resumed, or began
+    is_resuming: bool = False
+    is_new_process: bool = False
+    has_ended: bool = False
+    steps_since_resume: int | None = None
+    step_at_fault: int = 0
+    since_step: list[Observation] = field(default_factory=list)
+    # Losses that count only once the optimizer steps, or the generator is drawn from.
+    dormant: dict[Key, tuple[Reading, Lost]] = field(default_factory=dict)
+    former: State | None = None  # the same step, as the job took it before the rollback
+    damaged: Damaged | None = None
+
+
+class StateCheck:
+    """Hears all of a job's ranks, each in the order of its own observations."""
+
+    def __init__(self, unchecked: tuple[str, ...]) -> None:
+        self._unchecked = unchecked
+        self._history = History()
+        self._ranks: dict[int, _Rank] = {}
+        self._faults = 0
+        self._files: list[Damaged] = []
+        self._unfollowed: dict[str, None] = {}
+
+    def note_fault(self) -> None:
+        self._faults += 1
+        for rank in self._ranks.values():
+            rank.step_at_fault = rank.state.step
+
+    def begin_late(self, number: int, attempt: int, step: int) -> None:
+        """For a rank that was not watched until this step, and may roll back to an unseen one."""
+        self._history.has_forgotten = True
+        state = self._history.add(State(number, step, self._faults, ()))
+        self._ranks[number] = _Rank(attempt, state, self._faults)
+
+    def forget(self, number: int) -> None:
+        """For a rank that has died, and so has no final state."""
+        self._ranks.pop(number, None)
+
+    def see(self, number: int, attempt: int, news: Observation | DamageLeft) -> None:
+        if isinstance(news, DamageLeft):
+            self._files = (self._files + news.files)[:_MAX_REPORTED]
+            self._unfollowed |= dict.fromkeys(news.unfollowed)
+        elif (rank := self._rank(number, attempt)).attempt == attempt:
+            self._observe(rank, news)
+
+    def conclude(self, has_ended_well: bool) -> Checks:
+        """A job that has failed has no final state, but its files stay."""
+        ranks = [self._ranks[number] for number in sorted(self._ranks)] if has_ended_well else []
+        final = [rank.damaged for rank in ranks if rank.damaged is not None]
+        resumed = [resumed for rank in ranks for resumed in rank.state.resumes]
+        return Checks(
+            len(ranks),
+            () if "damage" in self._unchecked else (*self._files, *final),
+            tuple(_with_ranks_apart(resumed)),
+            tuple(self._unfollowed)[:_MAX_REPORTED],
+            self._unchecked,
+        )
+
+    def _rank(self, number: int, attempt: int) -> _Rank:
+        rank = self._ranks.get(number)
+        if rank is not None and attempt <= rank.attempt:
+            return rank
+        if rank is None or rank.has_ended or not self._faults:  # it begins a job of its own
+            first = self._history.add(State(number, 0, self._faults, ()))
+            new = _Rank(attempt, first, self._faults)
+            new.is_resuming = new.is_new_process = rank is None and attempt > 0 < self._faults
+        else:
+            for other in self._ranks.values():  # one may have saved a step that this one lacks
+                self._record_interval(other)
+            new = _Rank(attempt, rank.state, rank.faults_met, is_resuming=True, is_new_process=True)
+        self._ranks[number] = new
+        return new
+
+    def _observe(self, rank: _Rank, observation: Observation) -> None:
+        moment = observation.moment
+        if moment in ("step", "stepped", "backward", "end"):
+            rank.damaged = observation.damaged
+        if moment == "stepped":
+            self._history.record(self._advance(rank), observation)
+            return
+        rank.since_step.append(observation)
+        if moment == "restart":
+            self._record_interval(rank)
+            rank.is_resuming, rank.since_step = True, []
+        elif moment in ("step", "backward", "end"):
+            if rank.is_resuming or self._has_rolled_back(rank, observation):
+                self._resume(rank)
+            else:
+                self._compare_rates(rank, observation)
+            self._wake_losses(rank, observation)
+            self._record_interval(rank)
+            rank.has_ended = moment == "end"
+            if moment == "backward":
+                self._advance(rank)
+
+    def _record_interval(self, rank: _Rank) -> None:
+        """What a rank holds in the middle of a recovery is no state of the job."""
+        if not rank.is_resuming:
+            for observation in rank.since_step:
+                self._history.record(rank.state, observation)
+            rank.since_step = []
+
+    def _advance(self, rank: _Rank) -> State:
+        old = rank.state
+        new = self._history.add(State(old.rank, old.step + 1, rank.faults_met, old.resumes))
+        rank.state = old.next = new
+        rank.former = rank.former and rank.former.next
+        if rank.steps_since_resume is not None:
+            rank.steps_since_resume += 1
+        return new
+
+    def _has_rolled_back(self, rank: _Rank, observation: Observation) -> bool:
+        """Whether, after a fault, the weights have become those of another step."""
+        steps = rank.steps_since_resume
+        is_warming_up = steps is not None and steps <= _WARM_UP_STEPS
+        if observation.moment == "end" or not (is_warming_up or rank.faults_met < self._faults):
+            return False
+        for reading in observation.readings:
+            held = rank.state.values.get(reading.key, {}).values()
+            is_changed = not any(reading.value in values for values in held)
+            if reading.kind == "weights" and reading.is_needed and is_changed:
+                steps_with_it = self._history.own_steps_with(rank.state.rank, reading)
+                is_from_before = (
+                    is_warming_up or min(steps_with_it, default=0) <= rank.step_at_fault
+                )
+                is_later = rank.state.step in steps_with_it or observation.moment == "backward"
+                if steps_with_it and is_from_before and not is_later:
+                    return True
+        return False
+
+    def _resume(self, rank: _Rank) -> None:
+        number = rank.state.rank
+        resuming = Resuming(self._history, number, rank.since_step)
+        matches = resuming.best_matches(rank.state.step)
+        best = matches[0]
+        is_afresh = rank.is_new_process and resuming.has_new_weights() and best.step == 0
+        if is_afresh:  # from other random weights, which is as good a start as the first was
+            best = Match(0, best.own)
+        is_placed = is_afresh or any(reading.kind != "random" for reading in best.restored)
+        lost = [(reading, loss) for reading, loss in best.lost if not self._is_meant(loss)]
+        rank.dormant = {
+            pair[0].key: pair for pair in lost if pair[1].kind in ("optimizer", "random")
+        }
+        resume = Resume(
+            number,
+            resuming.last.t_ns,
+            best.step if is_placed or lost else None,
+            tuple(loss for reading, loss in lost if reading.key not in rank.dormant),
+            tuple(reading.label for reading in best.unknown),
+            recovery=self._faults,
+        )
+        origins = [state for match in matches if (state := _origin_of(match))] if is_placed else []
+        origin = best.own or next(iter(origins), rank.state)
+        earlier = origin.resumes if origin.rank == number else rank.state.resumes
+        resumes = (*earlier, Resumed(resume, origins))
+        rank.state = self._history.add(State(number, best.step, self._faults, resumes))
+        rank.former, rank.faults_met, rank.steps_since_resume = best.own, self._faults, 0
+        rank.is_resuming = rank.is_new_process = False
+        rank.since_step = [seen for seen in rank.since_step if seen.moment != "saved"]
+
+    def _is_meant(self, loss: Lost) -> bool:
+        return ("lr" if loss.kind == "schedule" else loss.kind) in self._unchecked
+
+    def _wake_losses(self, rank: _Rank, observation: Observation) -> None:
+        values = {reading.key: reading.value for reading in observation.readings}
+        for key, (reading, loss) in tuple(rank.dormant.items()):
+            is_drawn = loss.kind == "random" and values.get(key, reading.value) != reading.value
+            if is_drawn or key == ("optimizer", observation.stepping):
+                del rank.dormant[key]
+                self._add_loss(rank, loss)
+
+    def _compare_rates(self, rank: _Rank, observation: Observation) -> None:
+        """A step that is taken again has the rate that it had, whatever computes it."""
+        rates = rank.former.rates if rank.former else {}
+        for reading in observation.readings:
+            is_stepping = reading.shapes == observation.stepping and reading.is_needed
+            if is_stepping and rates.get(reading.key, reading.value) != reading.value:
+                rank.former = None
+                losses = rank.state.resumes[-1].resume.lost
+                loss = Lost("schedule", f"the schedule of {reading.label}")
+                if not self._is_meant(loss) and all(
+                    old.kind not in ("lr", "schedule") for old in losses
+                ):
+                    self._add_loss(rank, loss)
+
+    @staticmethod
+    def _add_loss(rank: _Rank, loss: Lost) -> None:
+        resumed = rank.state.resumes[-1]
+        resumed.resume = replace(resumed.resume, lost=(*resumed.resume.lost, loss))
+
+
+def _origin_of(match: Match) -> State | None:
+    return match.own or next((state for state in match.donors if state.step == match.step), None)
+
+
+def _with_ranks_apart(resumed: list[Resumed]) -> list[Resume]:
+    """Compares each rank with one of each other step that its recovery went on from."""
+    recoveries: defaultdict[int, dict[int, Resumed]] = defaultdict(dict)
+    for entry in resumed:
+        recoveries[entry.resume.recovery][entry.resume.rank] = entry
+    apart: defaultdict[Resumed, list[int]] = defaultdict(list)
+    for ranks in recoveries.values():
+        placed = [entry for entry in ranks.values() if entry.states]
+        by_step = {entry.resume.step: entry for entry in reversed(placed)}
+        for entry, other in itertools.product(placed, by_step.values()):
+            if not any(
+                itertools.starmap(are_one_point, itertools.product(entry.states, other.states))
+            ):
+                apart[entry].append(other.resume.rank)
+    return [replace(entry.resume, apart_from=tuple(apart[entry])) for entry in resumed]

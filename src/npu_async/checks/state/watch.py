@@ -1,0 +1,208 @@
+"""Observes one rank's state around each step, and says where damage lies in it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
+
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from npu_async.checks.damage import ways
+from npu_async.checks.damage.exits import Exits
+from npu_async.checks.damage.flow import DamageFlow
+from npu_async.checks.damage.messages import DamageLeft
+from npu_async.checks.state import parts
+from npu_async.checks.state.holders import Holder, Holders
+from npu_async.checks.state.names import parameters_of
+from npu_async.checks.state.observations import Moment, Observation, Progress, Reading
+from npu_async.checks.state.parts import Part
+from npu_async.errors import loggable
+from npu_async.events.checks import Damaged, Way
+
+_MAX_FORWARDS = 8  # that are observed between two steps
+
+
+class FrontDoor(Protocol):
+    """What differs between a script's rank and one of the async API."""
+
+    @property
+    def rank(self) -> int: ...
+    def now(self) -> int: ...
+    def progress(self) -> Progress: ...
+    def on_host(self, tensor: Tensor) -> Tensor: ...
+    def gradients(self) -> Iterable[tuple[str, Tensor]]: ...
+    def random_states(self) -> Mapping[str, object]: ...
+    def tell(self, news: Observation | DamageLeft) -> None: ...
+
+    def in_stream_order(self, action: Callable[[], None]) -> None:
+        """Runs it once the ops issued so far have run, and never if a fault drops any."""
+
+
+class StateWatch:
+    """The front door calls it as the program gets to each point."""
+
+    def __init__(self, door: FrontDoor, holders: Holders, flow: DamageFlow, exits: Exits) -> None:
+        self._door, self._holders, self._flow, self._exits = door, holders, flow, exits
+        self._steps = 0
+        self._is_in_a_step = False  # as far as the device has come
+        self._entry: int | None = None  # the module that the forward passes of this step begin in
+        self._forwards = 0
+        self._saves: set[str | None] = set()  # the lines that have saved since the last step
+
+    def before_forward(self, module: Module) -> None:
+        self._holders.note_forward(module)
+        if self._entry in (None, id(module)) and self._forwards < _MAX_FORWARDS:
+            is_first = self._entry is None
+            self._entry, self._forwards = id(module), self._forwards + 1
+            found = self._read()
+            buffers = [(holder, part) for holder, part in found if part.kind == "buffers"]
+            if is_first or buffers:
+                self._observe("forward", found if is_first else buffers)
+
+    def before_backward(self) -> None:
+        if not self._holders.registry.has_had_an_optimizer:
+            self._holders.note_step(None)
+            self._observe("backward", self._read())
+            self._begin_interval()
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        self._holders.note_step(optimizer)
+        found = self._read()
+        states = (part for holder, part in found if holder.anchor() is optimizer)
+        stepping = next((part.shapes for part in states if part.kind == "optimizer"), None)
+        with self._flow.paused():
+            shards = (parts.local(t.grad) for t in parameters_of(optimizer) if t.is_leaf)
+            gradients = [self._door.on_host(shard) for shard in shards if shard is not None]
+        self._observe("step", found, stepping, gradients)
+
+    def after_step(self) -> None:
+        self._observe("stepped", self._read())
+        self._begin_interval()
+
+    def after_save(self, source: str | None) -> None:
+        """A checkpoint holds a state that the job had, even if no step or forward pass saw it."""
+        if source not in self._saves:
+            self._saves.add(source)
+            self._observe("saved", self._read())
+        self._door.in_stream_order(self._tell_of_exits)
+
+    def at_restart(self) -> None:
+        """A step that the stop has cut in two leaves weights that belong to no step."""
+        found = self._read()
+        if self._is_in_a_step:
+            found = [(holder, part) for holder, part in found if part.kind == "buffers"]
+        self._is_in_a_step = False
+        self._begin_interval()
+        self._flow.restart(self._door.rank)
+        self._observer("restart", found)()
+
+    def at_end(self, is_sound: bool) -> list[Reading]:
+        """Returns the final state. A device that is not sound has an error that the log shows."""
+        found = self._read(with_the_dead=True)
+        self._observer("end", found if is_sound else None)()
+        with self._flow.paused():
+            return self._readings(found, skips_damage=False)
+
+    def _tell_of_exits(self) -> None:
+        if news := self._exits.take_news(self._door.now()):
+            self._door.tell(news)
+
+    def _begin_interval(self) -> None:
+        self._entry, self._forwards, self._saves = None, 0, set()
+
+    def _read(self, with_the_dead: bool = False) -> list[tuple[Holder, Part]]:
+        with self._flow.paused():
+            return self._holders.read(with_the_dead)
+
+    def _observe(
+        self,
+        moment: Moment,
+        found: list[tuple[Holder, Part]],
+        stepping: int | None = None,
+        gradients: list[Tensor] | None = None,
+    ) -> None:
+        observe = self._observer(moment, found, stepping)
+
+        def unless_void() -> None:
+            if moment == "step":
+                # A step with no gradient only makes the optimizer create its state, for a load.
+                with self._flow.paused():
+                    self._is_in_a_step = not gradients or not parts.is_all_zeros(gradients)
+            is_due = self._is_in_a_step == (moment in ("step", "stepped"))
+            if moment == "stepped":
+                self._is_in_a_step = False
+            if is_due:
+                observe()
+
+        self._door.in_stream_order(unless_void)
+
+    def _observer(
+        self, moment: Moment, found: list[tuple[Holder, Part]] | None, stepping: int | None = None
+    ) -> Callable[[], None]:
+        """Reads what the host has now. Returns what reads the tensors and tells of it all."""
+        progress = self._door.progress()
+        with self._flow.paused():
+            gradients = list(self._door.gradients()) if self._flow.marks.by_storage else []
+            states = {} if moment == "restart" else self._door.random_states()
+        random = [
+            Reading("random", parts.digest(label), 0, parts.digest(state), label, is_needed=True)
+            for label, state in states.items()
+        ]
+
+        def observe() -> None:
+            with self._flow.paused():
+                self._flow.name(gradients)
+                readings = self._readings(found or [], skips_damage=True)
+                damaged = None if found is None else self._damage_in(found, moment == "end")
+            now = self._door.now()
+            self._door.tell(
+                Observation(moment, now, readings + random, progress, stepping, damaged)
+            )
+            if moment in ("step", "backward"):
+                self._steps += 1
+                self._flow.begin_step(self._steps)
+            self._tell_of_exits()
+
+        return observe
+
+    def _readings(self, found: list[tuple[Holder, Part]], skips_damage: bool) -> list[Reading]:
+        values = []
+        for holder, part in sorted(found, key=lambda pair: pair[0].is_a_model):
+            if part.kind is not None:
+                digests = {name: parts.digest_of_tensor(t) for name, t in part.tensors.items()}
+                self._holders.note_value(holder, part, contents=sum(digests.values()))
+                is_damaged = skips_damage and any(map(self._flow.way_to, part.tensors.values()))
+                values.append((holder, part, None if is_damaged else parts.value_of(part, digests)))
+        return [
+            Reading(
+                part.kind,
+                part.shapes,
+                holder.number,
+                value,
+                loggable(part.label),
+                self._holders.is_needed(holder),
+            )
+            for holder, part, value in values
+            if part.kind is not None
+        ]
+
+    def _damage_in(self, found: list[tuple[Holder, Part]], is_the_end: bool) -> Damaged | None:
+        if not self._flow.is_active:
+            return None
+        flow, rank = self._flow, self._door.rank
+        hit: dict[str | None, Way] = {}
+        for holder, part in sorted(found, key=lambda pair: pair[1].kind != "weights"):
+            flow.name((loggable(name), tensor) for name, tensor in part.tensors.items())
+            for name, tensor in part.tensors.items() if self._holders.is_needed(holder) else ():
+                if way := flow.way_to(tensor):
+                    hit[loggable(name)] = way
+        if (
+            is_the_end
+            and not hit
+            and (nameless := flow.nameless_state(rank, has_a_model=bool(found)))
+        ):
+            hit[None] = ways.shortest(nameless)
+        if not hit:
+            return None
+        first, way = next(iter(hit.items()))
+        return Damaged(rank, self._door.now(), first, way, others=len(hit) - 1)

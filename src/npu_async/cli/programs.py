@@ -1,0 +1,35 @@
+"""Checks the program that a command is given, and sets up its environment."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import npu_async as npu
+from npu_async.dropin.environment import NODE
+from npu_async.faults import trial
+
+
+def is_a_script(words: list[str]) -> bool:
+    return sys.argv[-len(words) - 1] != "--"
+
+
+def prepare_environment(nproc: int | None) -> None:
+    """Before torch is imported."""
+    for name in (NODE, trial.VARIABLE):
+        os.environ.pop(name, None)
+    if nproc is not None and nproc > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
+
+
+def check_program(word: str, is_script: bool) -> None:
+    # So that `python`, `torchrun` and `pytest` are those of an environment that has npu_async.
+    own = str(Path(sys.executable).parent)
+    os.environ["PATH"] = os.pathsep.join((own, os.environ.get("PATH", os.defpath)))
+    if not is_script:
+        if shutil.which(word) is None:
+            hint = "; a script needs no --" if word.endswith(".py") else ""
+            raise npu.InputError(f"{word}: no such command{hint}")
+    elif not os.path.isfile(word):
+        hint = f"; to run a command, put -- before it: run -- {word}" if shutil.which(word) else ""
+        raise npu.InputError(f"{word}: no such script{hint}")

@@ -1,0 +1,67 @@
+"""Shows the flow of damage each op of a script, for as long as the process holds any."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_async.checks.damage.exits import Exits
+from npu_async.checks.damage.flow import Site
+from npu_async.dropin.native.load import native
+from npu_async.dropin.process.bridge import Bridge
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """The same bytes. Keeping it keeps none of the device's memory."""
+    alias: Tensor = native.in_owner(
+        native.on_host(tensor) if tensor.device.type == "npu" else tensor.data
+    )
+    return alias
+
+
+class DamageHooks:
+    """The native backend calls `before_op` on the thread that runs the op."""
+
+    def __init__(self, bridge: Bridge, exits: Exits) -> None:
+        self._bridge, self._exits = bridge, exits
+        self._flow = bridge.process.job.damage
+        native.connect_damage(self.before_op)
+        self._flow.on_first_mark.append(self._begin)
+
+    def rest_if_clean(self) -> None:
+        """Lets ops run at full speed again, once a recovery has overwritten all damage."""
+        with self._flow.paused():
+            is_clean = not (self._flow.is_active or self._exits.has_samples)
+            if is_clean and self._begin not in self._flow.on_first_mark:
+                native.follow_damage(False)
+                self._flow.on_first_mark.append(self._begin)
+
+    def before_op(
+        self, name: str, overload: str, values: list[Any], is_launched: bool, is_on_host: bool
+    ) -> Callable[[object], None] | None:
+        is_a_transfer = not is_launched and threading.current_thread() is self._bridge.thread
+        if is_a_transfer or self._flow.is_paused:
+            return None
+        namespace, _, base = name.partition("::")
+        op = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
+        names = (formal.name for formal in op._schema.arguments)
+        arguments = dict(zip(names, values, strict=True))
+        site = Site(self._bridge.process.log.rank, is_on_host)
+        after = self._guarded(self._exits.before_op, op, arguments, site)
+        return after and (lambda results: self._guarded(after, results))
+
+    def _guarded(self, action: Callable[..., Any], *args: object) -> Any:
+        """torch drops an error from its op observers, and a lost mark would pass a broken run."""
+        try:
+            return action(*args)
+        except Exception as error:
+            engine = self._bridge.process.job.engine
+            self._bridge.loop.submit(functools.partial(engine.fail, error))
+            return None
+
+    @staticmethod
+    def _begin() -> None:
+        native.follow_damage(True)

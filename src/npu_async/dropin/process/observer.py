@@ -1,0 +1,75 @@
+"""A script's side of the checks of its state: stream order, and the way to the coordinator."""
+
+import random
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy
+import torch
+from torch import Tensor
+
+from npu_async.checks.damage.exits import Exits
+from npu_async.checks.damage.marks import has_bytes
+from npu_async.checks.damage.messages import DamageLeft
+from npu_async.checks.state.holders import Holders
+from npu_async.checks.state.observations import Observation
+from npu_async.dropin.job import wire
+from npu_async.dropin.native.load import native
+from npu_async.dropin.process.bridge import Bridge
+from npu_async.dropin.process.damage import DamageHooks, on_host
+from npu_async.faults.trial import Trial
+from npu_async.runtime.observed import ObservedProcess
+from npu_async.runtime.training import Named
+
+
+class ScriptObserver(ObservedProcess):
+    """The program's threads call it. Tensors are read on the core's."""
+
+    def __init__(
+        self,
+        bridge: Bridge,
+        send: Callable[[wire.FromProcess], None],
+        holders: Holders,
+        named_tensors: Callable[[], Iterable[Named]],
+        trial: Trial | None,
+    ) -> None:
+        self.exits = Exits(bridge.process.job.damage)
+        super().__init__(bridge.process, holders, self.exits, trial)
+        self._bridge, self._send, self._named_tensors = bridge, send, named_tensors
+        self._hooks = DamageHooks(bridge, self.exits)
+
+    def gradients(self) -> Iterable[tuple[str, Tensor]]:
+        named = (found for found in self._named_tensors() if found.label == "grad")
+        return [(found.name, on_host(found.tensor)) for found in named if has_bytes(found.tensor)]
+
+    def on_host(self, tensor: Tensor) -> Tensor:
+        return on_host(tensor)
+
+    def random_states(self) -> Mapping[str, object]:
+        device = native.default_generator(self.process.log.device)
+        _, numbers, position, *_ = numpy.random.get_state()
+        return {
+            "the random state of the NPU": device.get_state().tolist(),
+            "the random state of torch on the CPU": torch.get_rng_state().numpy().tobytes(),
+            "the random state of NumPy": (bytes(numbers), position),  # type: ignore[arg-type]
+            "the random state of Python": hash(random.getstate()[1]),
+        }
+
+    def send(self, news: Observation | DamageLeft) -> None:
+        self._send(wire.StateNews(news))
+        self._hooks.rest_if_clean()
+
+    def in_stream_order(self, action: Callable[[], None]) -> None:
+        """It is no op of its own, which would move the faults that count ops."""
+        index = self.process.log.device
+        stream = native.current_stream(index)
+
+        def run_or_attach() -> None:
+            device = self.process.devices.get(index)
+            last = device.streams[stream].last if device else None
+            if last is not None and not last.done:
+                last.on_completion += (action,)
+            elif last is None or last.state == "completed" or (device and device.is_healthy):
+                action()
+
+        if not self._bridge.closed:
+            self._bridge.do(run_or_attach)

@@ -1,0 +1,42 @@
+"""A run's final state as digests, and how it differs from a fault-free run's."""
+
+from msgspec import Struct
+
+from npu_async.faults import digest
+
+VERSION = "v2-"
+VERSIONS = (digest.VERSION, VERSION)
+
+
+class FinalPart(Struct, array_like=True, frozen=True):
+    rank: int | None
+    digest: str
+    label: str
+    is_needed: bool  # or else another run may well end without it, as with a spare copy
+
+
+class Result(Struct, frozen=True):
+    parts: tuple[FinalPart, ...] = ()
+    first_version: str | None = None  # what a scenario file of version 1 expects
+    openings: dict[str, str] = {}  # each rank's weights at its first steps, before any fault
+
+    @property
+    def expected(self) -> str | None:
+        """What a run with faults has to end with, as a scenario file has it."""
+        needed = sorted({part.digest for part in self.parts if part.is_needed})
+        return VERSION + ".".join(needed) if needed else None
+
+    def differences(self, expected: str) -> list[FinalPart]:
+        """The parts that are not the expected ones. It may have more than those."""
+        if expected.startswith(digest.VERSION):
+            is_right = expected == self.first_version
+            return [] if is_right else [FinalPart(None, "", "the result", is_needed=True)]
+        wanted = set(expected.removeprefix(VERSION).split("."))
+        if wanted <= {part.digest for part in self.parts}:
+            return []
+        odd = [part for part in self.parts if part.is_needed and part.digest not in wanted]
+        return odd or [FinalPart(None, "", "a part of the state that is missing", is_needed=True)]
+
+    def starts_as(self, other: "Result") -> bool:
+        common = self.openings.keys() & other.openings.keys()
+        return all(self.openings[key] == other.openings[key] for key in common)

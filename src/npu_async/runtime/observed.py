@@ -1,0 +1,78 @@
+"""What the checks of a rank's state need of its process, behind either front door."""
+
+import abc
+
+from npu_async.checks.damage.exits import Exits
+from npu_async.checks.damage.messages import DamageLeft
+from npu_async.checks.state.holders import Holders
+from npu_async.checks.state.observations import Observation, Progress
+from npu_async.checks.state.parts import digest
+from npu_async.checks.state.watch import FrontDoor, StateWatch
+from npu_async.faults.result import FinalPart
+from npu_async.faults.trial import Trial
+from npu_async.hccl.group import Group
+from npu_async.runtime.process import Process
+
+_OPENING_STEPS = 2  # by then the first weights, the data and dropout have all had an effect
+
+
+class ObservedProcess(FrontDoor):
+    """With a `trial`, the rank's result is wanted."""
+
+    def __init__(
+        self, process: Process, holders: Holders, exits: Exits, trial: Trial | None
+    ) -> None:
+        self.process = process
+        self.watch = StateWatch(self, holders, process.job.damage, exits)
+        self._trial = trial
+        self._openings_left = 0 if process.log.attempt else _OPENING_STEPS
+        self._before_restart: dict[Group, int] = {}
+        process.on_restart = self._on_restart
+
+    @abc.abstractmethod
+    def send(self, news: Observation | DamageLeft) -> None:
+        """To the job's `StateCheck`."""
+
+    @property
+    def rank(self) -> int:
+        return self.process.log.rank
+
+    def now(self) -> int:
+        return self.process.job.engine.now()
+
+    def progress(self) -> Progress:
+        """Counts from the last restart, since a stop finds the ranks at different calls."""
+        groups = [group for group in tuple(self.process.groups.values()) if len(group.ranks) > 1]
+        collectives = {
+            group.name: group.record.collectives - self._before_restart.get(group, 0)
+            for group in groups
+        }
+        return Progress(collectives, any(group.record.p2p_calls for group in groups))
+
+    def tell(self, news: Observation | DamageLeft) -> None:
+        self.send(news)
+        is_a_step = isinstance(news, Observation) and news.moment in ("step", "backward")
+        if self._trial is not None and self._openings_left and is_a_step:
+            assert isinstance(news, Observation)
+            self._openings_left -= 1
+            weights = [r.value for r in news.readings if r.kind == "weights" and r.is_needed]
+            if None not in weights:
+                self._trial.record(f"opening {self.rank} {self._openings_left}", weights)
+
+    def end(self) -> None:
+        """The program has ended with no exception."""
+        is_sound = all(device.is_healthy for device in self.process.devices.values())
+        final = self.watch.at_end(is_sound)
+        if self._trial is not None:
+            digests = (digest((self.rank, reading.key, reading.value)) for reading in final)
+            parts = [
+                FinalPart(self.rank, f"{value:08x}", reading.label, reading.is_needed)
+                for reading, value in zip(final, digests, strict=True)
+            ]
+            self._trial.record_parts(self.rank, parts)
+
+    def _on_restart(self) -> None:
+        self.watch.at_restart()
+        self._openings_left = 0
+        groups = self.process.groups.values()
+        self._before_restart = {group: group.record.collectives for group in groups}
