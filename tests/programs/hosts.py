@@ -43,9 +43,10 @@ def run_ahead():
 
     if RANK == 1:
         dist.barrier(hosts)
-    work = dist.all_reduce(tensor := ones(), async_op=True)
+    work = dist.all_reduce(ones(), async_op=True)
     if RANK == 0:
-        assert tensor[0].item() == 1  # with no wait(), stale
+        assert ones().sum().item() == 4  # the default stream does not wait for it
+        assert not work.is_completed()
         dist.barrier(hosts)
     assert work.get_future().then(lambda done: done.value()[0] * 2).wait()[0].item() == 4
 

@@ -20,6 +20,7 @@ def helper_receives(how):
     for sender, group in enumerate(pairs):  # a pair's first message waits for both ends
         (dist.send if sender == RANK else dist.recv)(ones(), 1 - RANK, group)
     received, sent = ones(), ones() * 7
+    torch.npu.synchronize()  # the helper's stream does not wait for this one
 
     def receive():
         torch.npu.set_device(RANK)

@@ -1,4 +1,4 @@
-"""With `check_races`: finds what each op of a launched function reads and writes."""
+"""For the check for races: finds what each op of a launched function reads and writes."""
 
 from typing import Any
 
@@ -35,4 +35,7 @@ class AccessRecorder(TorchDispatchMode):
 
     def log(self, launch: Launch) -> None:
         access = Access(launch.name, tuple(self._reads), tuple(self._writes), source=launch.source)
-        self._client.call_from_kernel(access)
+        access.inside = launch.op
+        if self._client.checks_races:
+            self._client.call_from_kernel(access)
+        self._client.race_watch.note_access(access)

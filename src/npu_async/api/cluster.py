@@ -57,7 +57,7 @@ class Cluster:
 
     `env` overrides the torch_npu and HCCL variables of the real environment. `timeout` is the world
     group's, in seconds. Without `log`, a file to write, events are kept up to a limit. With
-    `check_races`, unordered accesses to a tensor raise `RunError`.
+    `check_races`, a race raises `RunError` even if it has shown as stale data.
     """
 
     def __init__(
@@ -114,7 +114,7 @@ class Cluster:
             settings = msgspec.structs.replace(
                 self._settings, clock=clock, check_races=self._checks_races
             )
-            self._detector = RaceDetector(settings.env) if self._checks_races else None
+            self._detector = RaceDetector(settings.env, self._checks_races)
             cleanup.enter_context(self._pacer.in_charge())
             cleanup.enter_context(owning_tasks(loop))
             job = self._job = Job.with_every_rank(
@@ -268,7 +268,11 @@ class Cluster:
         return Both(self._sink, copy)
 
     def _raise_races(self, results: Sequence[Any]) -> None:
-        races = self._detector.races[self._races_raised :] if self._detector else []
+        assert self._detector is not None
+        for rank in (*self._replaced, *self._ranks):
+            for race in rank._client.race_watch.take_races():
+                self._detector.feed(race)
+        races = self._detector.races[self._races_raised :]
         self._races_raised += len(races)
         if races:
             lines = summarise([(race.rank, race.text) for race in races])
@@ -298,10 +302,10 @@ class Cluster:
         )
 
     def _listener(self) -> Callable[[Event], None] | None:
-        return self._publish if self._subscribers or self._detector else None
+        return self._publish if self._subscribers or self._checks_races else None
 
     def _publish(self, event: Event) -> None:
-        if self._detector is not None:
+        if self._checks_races and self._detector is not None:
             self._detector.feed(event)
         for subscriber, kinds in tuple(self._subscribers.items()) if self._subscribers else ():
             if type(event) in kinds:

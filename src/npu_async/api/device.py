@@ -106,16 +106,15 @@ class Device:
     async def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor.cpu()`: waits for the current stream, then copies."""
         reads = self._client.describe(tensor)
-        stream, source = (
-            current_stream_id(self._client),
-            self._client.checks_races and calling_line(),
-        )
-        await self._client.wait(inputs.Synchronize(reads, stream=stream))
-        if source and reads.block is not None:
+        client, stream = self._client, current_stream_id(self._client)
+        await client.wait(inputs.Synchronize(reads, stream=stream))
+        if reads.block is not None and (client.checks_races or client.race_watch.is_checking):
             spans = (span_of(tensor, reads.block),)
-            self._client.call(
-                inputs.Access("to_host", spans, (), None, True, stream=stream, source=source)
-            )
+            access = inputs.Access("to_host", spans, (), None, True, stream=stream)
+            access.source = calling_line()
+            if client.checks_races:
+                client.call(access)
+            client.race_watch.note_access(access)
         return tensor.detach().clone()
 
     async def synchronize(self) -> None:

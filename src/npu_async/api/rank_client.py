@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from npu_async.api.garbage import GarbagePacer
+from npu_async.api.race_watch import RaceWatch
 from npu_async.api.tasks import RankTasks
 from npu_async.device.allocator import Allocation
 from npu_async.device.formats import Descriptor
@@ -62,6 +63,7 @@ class RankClient:
     ) -> None:
         self.checks_races = process.job.run.check_races
         self.process = process
+        self.race_watch = RaceWatch(process)
         self.tasks = tasks
         self.next_id = itertools.count(1).__next__
         self._loop, self._thread = process.job.engine.loop, threading.get_ident()
@@ -104,6 +106,7 @@ class RankClient:
         host = self.process.host
         held = host.last_held
         result = self.process.call(call, payload)
+        self.race_watch.note(call, payload, result)
         if host.last_held is not held and host.last_held is not None:
             others = {client: each for client, each in _HELD.get({}).items() if not each.done}
             _HELD.set({**others, self: host.last_held})
@@ -149,7 +152,10 @@ class RankClient:
         if (kernel := self.process.running) is not None:
             assert isinstance(kernel.request, LaunchCall)
             call.inside = kernel.request.op
-        return self.process.call(call, payload)
+        result = self.process.call(call, payload)
+        if self.race_watch.is_checking:
+            self.race_watch.note(call, payload, result)
+        return result
 
     def report_frees(self) -> None:
         """Storage dies at any moment; the allocator hears of it at the program's next call."""

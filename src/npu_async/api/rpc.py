@@ -12,7 +12,7 @@ import torch
 from npu_async.api.arguments import ByReference
 from npu_async.api.device import Device
 from npu_async.api.rpc_message import Message
-from npu_async.runtime.rpc_calls import must_wait_for
+from npu_async.runtime.storages import may_hold_tensors
 from npu_async.settings.limits import seconds_to_ns
 
 _LATENCY = 100e-6
@@ -112,7 +112,7 @@ class Rpc:
             args, kwargs = request.open(self._client)
             result = function(self._rank, *args, **kwargs)
             result = await result if inspect.isawaitable(result) else result
-        if must_wait_for(self._client.process, self._device.index, stream.id, result):
+        if may_hold_tensors(result):  # even if the stream is idle, since only a wait orders
             await stream.synchronize()
         return result
 

@@ -16,6 +16,7 @@ from npu_async.api.acceptance import OperatorCheck, needs_checking
 from npu_async.api.accesses import AccessRecorder
 from npu_async.api.arguments import COPIES, ByReference, converted, items_in, tensors_in
 from npu_async.api.device_rules import applying_rules
+from npu_async.api.loans import Loan
 from npu_async.api.rank_client import RankClient
 from npu_async.api.torch_state import Modes, current_modes, running_with
 from npu_async.api.tracking import Tracker
@@ -123,6 +124,8 @@ class Launch(Generic[T]):
 
 
 def _resolved(argument: Any) -> Any:
+    if isinstance(argument, Loan):
+        return argument.tensor()
     return argument._result() if isinstance(argument, Launch) else argument
 
 
@@ -168,6 +171,8 @@ class Stream:
             written = int(bool(call.copies) and operands is args)
             args = (*args[:written], *(converted(arg, self._as_of_now) for arg in args[written:]))
             kwargs = {key: converted(value, self._as_of_now) for key, value in kwargs.items()}
+        if self._client.race_watch.is_checking:
+            function, args = self._on_loan(call, function, args)
 
         def run() -> T:
             keywords = {key: converted(value, _resolved) for key, value in kwargs.items()}
@@ -179,6 +184,20 @@ class Stream:
         launch._kernel = self._client.call(call, body)
         return launch
 
+    def _on_loan(
+        self, call: inputs.Launch, function: Any, args: tuple[Any, ...]
+    ) -> tuple[Any, tuple[Any, ...]]:
+        """Hold other streams' tensors loosely, so that it shows when the program drops one."""
+        if isinstance(function, _TORCH_OPS) and Loan.is_possible(getattr(function, "__self__", 0)):
+            function, args = getattr(torch.Tensor, call.name), (function.__self__, *args)
+        client = self._client
+        return function, tuple(
+            client.race_watch.lend(call, arg, client.block_of(arg))
+            if Loan.is_possible(arg)
+            else arg
+            for arg in args
+        )
+
     def _as_of_now(self, argument: Any) -> Any:
         """Hardware has read a host tensor by the time that the call returns."""
         on_host = isinstance(argument, torch.Tensor) and self._client.block_of(argument) is None
@@ -189,7 +208,8 @@ class Stream:
     ) -> None:
         client, kernel = self._client, self._client.process.running
         guard = UnsafeGuard(client) if kernel and kernel.guarded else contextlib.nullcontext()
-        recorder = AccessRecorder(client) if client.checks_races else None
+        may_race = client.checks_races or client.race_watch.may_race(call)
+        recorder = AccessRecorder(client) if may_race else None
         check = OperatorCheck(client) if needs_checking(call.tensors) else None
         try:
             with (

@@ -14,7 +14,7 @@ import msgspec
 from npu_async.checks.order import HOST, Lane, Order, Place, lane_of
 from npu_async.checks.overlap import overlap
 from npu_async.events import inputs
-from npu_async.events.base import Event, Span
+from npu_async.events.base import Event, RunSettings, Span
 from npu_async.events.inputs import RaceFound, RacingAccess
 from npu_async.settings.environment import Settings, read_settings
 
@@ -49,6 +49,14 @@ def race_between(first: Use, second: Use, order: Order) -> RaceFound | None:
         return None
     accesses = _racing_access(first, order), _racing_access(second, order)
     return RaceFound(*accesses, is_pinned=first.span.block < 0, was_freed=first.was_freed)
+
+
+def only_warns(settings: Settings, run: RunSettings) -> bool:
+    return settings.races_only_warn and not run.check_races
+
+
+def warning_of(race: RaceFound) -> inputs.Note:
+    return inputs.Note(f"there is a race: {_text_of(race)}")
 
 
 def _racing_access(use: Use, order: Order) -> RacingAccess:

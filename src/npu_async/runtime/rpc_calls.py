@@ -4,7 +4,6 @@ from npu_async.device.stream_calls import SYNC_STREAM
 from npu_async.events import inputs
 from npu_async.runtime.device_maps import CPU, index_of, inverse, route
 from npu_async.runtime.process import Handler, Process
-from npu_async.runtime.storages import may_hold_tensors
 
 
 def _init(process: Process, call: inputs.RpcInit, _: None) -> None:
@@ -41,13 +40,6 @@ def _receive(process: Process, call: inputs.RpcReceive, _: None) -> tuple[str, .
         targets = route(targets, backwards, call.worker, is_request=False)
     _need_working(process, targets)
     return targets
-
-
-def must_wait_for(process: Process, device: int, stream: int, result: object) -> bool:
-    """Whether a served function's stream may still be writing its result."""
-    is_busy = process.devices[device].streams[stream].unfinished() is not None
-    # The race check has to see the wait even if the work happens to be over.
-    return (is_busy or process.job.run.check_races) and may_hold_tensors(result)
 
 
 HANDLERS: dict[type[inputs.Call], Handler] = {

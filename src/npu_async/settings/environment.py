@@ -51,6 +51,7 @@ class Settings:
     streams_per_pool: int
     compact_errors: bool
     gelu_is_tanh: bool  # whatever form is asked for
+    races_only_warn: bool
     refusals_only_warn: bool
     error_mode: ErrorMode
     blocking_wait: bool
@@ -192,6 +193,7 @@ def _read(read: _Reader) -> Settings:
         streams_per_pool=8 if read.text("STREAMS_PER_DEVICE") == "8" else 32,
         compact_errors=read.flag("TORCH_NPU_COMPACT_ERROR_OUTPUT"),
         gelu_is_tanh=read.text("TORCH_NPU_USE_COMPATIBLE_IMPL") != "1",
+        races_only_warn=read.choice("NPU_ASYNC_RACES", "fail", "warn") == "warn",
         refusals_only_warn=read.choice("NPU_ASYNC_OPERATOR_REFUSALS", "raise", "warn") == "warn",
         error_mode=_error_mode(read, blocking_wait, desync_debug),
         blocking_wait=blocking_wait,

@@ -38,9 +38,6 @@ class RealTimeLimits(msgspec.Struct, frozen=True):
     landing_hold: float = 1.0
     # An op waits this long for a healthy collective ahead of it, since queueing doubles its cost.
     launch_grace: float = 0.05
-    # A side stream starts at most this late, since the program may wait for it in a way that the
-    # emulator does not see.
-    stream_hold: float = 0.2
     # A transfer by gloo stops holding the clock, since its peer may have been stopped before it.
     transfer: float = 60.0
     # A process on another node that is silent for this long is lost, as its machine may be.

@@ -48,8 +48,8 @@ class Explainer:
 
     def _check(self, event: Event) -> None:
         match event:
-            case RunStart(settings=settings) if settings.check_races:
-                self._races = RaceDetector(settings.env)
+            case RunStart(settings=settings):
+                self._races = RaceDetector(settings.env, settings.check_races)
             case inputs.RunClose():
                 self._checks = event.checks
             case Compared():

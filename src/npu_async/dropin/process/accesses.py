@@ -11,7 +11,7 @@ import torch
 
 from npu_async.checks.damage.op_rules import touches_data
 from npu_async.checks.order import HOST, Lane
-from npu_async.checks.races import MAX_RACES, Use, race_between
+from npu_async.checks.races import MAX_RACES, Use, only_warns, race_between, warning_of
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.native_order import NativeOrder
@@ -41,7 +41,7 @@ class Accesses:
         self._bridge = bridge
         self._logged: set[tuple[str | None, str | None]] = set()
         process = bridge.process
-        self._is_asked_for = process.job.run.check_races
+        self._only_warns = only_warns(process.backend.settings, process.job.run)
         self._order = NativeOrder(process.backend.settings)
         assert process.job.journal.listener is None
         process.job.journal.listener = self._order.feed
@@ -65,7 +65,7 @@ class Accesses:
         if (race := race_between(first, second, self._order)) is None:
             return False
         self._log(race)
-        return self._is_asked_for and not (second.writes or first.was_freed)
+        return not (second.writes or first.was_freed or self._only_warns)
 
     def note_changed_upload(self, upload: NativeUse, writer: str | None) -> None:
         read = _use_of(upload)
@@ -92,8 +92,8 @@ class Accesses:
         self._logged.add(sources)
 
         def log() -> None:
-            if self._is_asked_for and bridge.process.ended is None:
-                bridge.process.call(race)
+            if bridge.process.ended is None:
+                bridge.process.call(warning_of(race) if self._only_warns else race)
 
         if threading.current_thread() is bridge.thread:
             bridge.loop.submit(log)  # the core is in the midst of another call

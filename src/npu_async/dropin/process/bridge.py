@@ -52,7 +52,6 @@ class Bridge:
         self.closed = False
         self.thread = threading.Thread(target=self._run, name="npu_async core", daemon=True)
         self.loop = loop
-        self.before_call: Callable[[inputs.Call], None] = lambda _: None  # on the core's thread
         self.pacer: Pacer | None = None
         self._open: list[Request] = []
 
@@ -67,7 +66,6 @@ class Bridge:
         def begin(request: Request) -> None:
             if before is not None:
                 before()
-            self.before_call(call)
             host = self.process.host
             host.last_held = None
             request.value = self.process.call(call, payload)

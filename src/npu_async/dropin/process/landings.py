@@ -54,7 +54,6 @@ class Landings:
         ]
         self._has_schedule = bool(self._landings)
         self._raised: set[int] = set()  # the device errors that the program has got, by event
-        self.on_hold: Callable[[], None] = lambda: None
 
     def before(self, call: inputs.Call) -> None:
         if type(call) is inputs.StopDevice:
@@ -174,7 +173,6 @@ class Landings:
             self._rest.ask(request, None)
             return True
 
-        self.on_hold()
         self._rest.ask(request, LIMITS.landing_hold)
         request.is_over = is_over
 

@@ -17,8 +17,7 @@ from npu_async.dropin.process.storages import storages
 from npu_async.errors import NotEmulatedError
 from npu_async.events import inputs
 from npu_async.runtime.device_maps import CPU, DeviceMap, index_of
-from npu_async.runtime.rpc_calls import must_wait_for
-from npu_async.runtime.storages import viewed_like
+from npu_async.runtime.storages import may_hold_tensors, viewed_like
 
 _MARK = b"npu_async"  # begins no pickle
 
@@ -93,10 +92,8 @@ class RpcTensorCodec:
             result = function(*args, **kwargs)
         finally:
             _make_current(outer)
-        for stream in streams:
-            if must_wait_for(
-                state.session().process, stream.device_index, stream.stream_id, result
-            ):
+        if may_hold_tensors(result):  # even if the streams are idle, since only a wait orders
+            for stream in streams:
                 stream.synchronize()
         return result
 

@@ -129,6 +129,7 @@ def save_async(
         text = 'save_async cannot be used with "_use_new_zipfile_serialization = False"'
         raise RuntimeError(text + pta_error(ErrCode.PARAM))
     stream = torch.Stream("npu")
+    stream.wait_stream(torch.accelerator.current_stream())
 
     def write() -> None:
         with stream:

@@ -1,0 +1,187 @@
+"""Finds the races of a rank that its timing hides.
+
+A missing wait gives stale data while the first op has yet to run. Once it has run the data is right
+by luck, and so the race has to fail the run. A rank that has one stream, and waits for each
+collective before its next op, can have no race, and is spared the check.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+
+from npu_async.api.loans import Loan, dropped_loans
+from npu_async.checks.races import MAX_RACES, AccessCheck, Use, only_warns, warning_of
+from npu_async.device.ops import Op
+from npu_async.events import inputs
+from npu_async.events.derived import HostReturned
+from npu_async.events.source import calling_line
+from npu_async.runtime.describe import access_of, span_of
+from npu_async.runtime.process import Process
+
+_FEW_OPS = 256
+_ON_MEMORY = (inputs.Allocate, inputs.Free, inputs.Label)
+
+
+class RaceWatch:
+    """Hears each call of one rank's program, once the core has taken it."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._unwaited: tuple[inputs.Collective, Op, inputs.Access] | None = None
+        self._check: _Check | None = None
+
+    @property
+    def is_checking(self) -> bool:
+        return self._check is not None
+
+    def take_races(self) -> list[inputs.RaceFound]:
+        if self._check is None:
+            return []
+        races, self._check.races = self._check.races, []
+        return races
+
+    def note(self, call: inputs.Call, payload: Any, result: Any) -> None:
+        if self._check is None and self._is_plainly_ordered(call):
+            if type(call) is inputs.Collective:
+                self._unwaited = call, result, _access_of(call, payload, result)
+            return
+        check = self._check or self._start_check(call)
+        check.note(call, result)
+        if type(call) is inputs.Collective:
+            check.note_access(_access_of(call, payload, result))
+
+    def note_access(self, access: inputs.Access) -> None:
+        if self._check is not None:
+            self._check.note_access(access)
+
+    def may_race(self, launch: inputs.Launch) -> bool:
+        """Whether what the launch touches has to be found out."""
+        return self._check is not None and self._check.may_race(launch)
+
+    def lend(self, launch: inputs.Launch, argument: Any, block: int | None) -> Any:
+        """Return what a launch should hold in place of its argument."""
+        if self._check is None or block is None:
+            return argument
+        return self._check.lend(launch, argument, block)
+
+    def _is_plainly_ordered(self, call: inputs.Call) -> bool:
+        if self._unwaited is None:
+            return type(call) is not inputs.NewStream
+        waits_for_it = type(call) is inputs.WaitWork and call.target == self._unwaited[0].op
+        if waits_for_it or (type(call) is inputs.Synchronize and call.stream is None):
+            self._unwaited = None
+            return True
+        return type(call) in _ON_MEMORY
+
+    def _start_check(self, before: inputs.Call) -> "_Check":
+        check = self._check = _Check(self._process, before)
+        if self._unwaited is not None:
+            (call, work, access), self._unwaited = self._unwaited, None
+            check.note(call, work)
+            check.note_access(access)
+        return check
+
+
+def _access_of(call: inputs.Collective, buffers: Any, work: Any) -> inputs.Access:
+    return access_of(call, work.group_rank, buffers.inputs, buffers.outputs)
+
+
+class _Check:
+    """Starts from what the rank has allocated, and from its launches that are still queued."""
+
+    def __init__(self, process: Process, before: inputs.Call) -> None:
+        self.races: list[inputs.RaceFound] = []
+        self._process = process
+        self._accesses = AccessCheck(process.backend.settings, self._is_hidden)
+        self._ops: dict[int, Op] = {}
+        self._most_ops = _FEW_OPS
+        self._has_side_streams = False
+        self._loans: list[weakref.ref[Loan]] = []
+        self._logged: set[tuple[str | None, str | None]] = set()
+        device = process.device
+        for block in device.allocator.live.values():
+            if (allocation := block.allocation) is not None:
+                call = inputs.Allocate(allocation.id, allocation.nbytes, allocation.itemsize)
+                call.device, call.stream = device.index, block.stream
+                self._accesses.feed(call)
+        for op in device.queue.unfinished():
+            if isinstance(op.request, inputs.Launch) and op.request.seq < before.seq:
+                self.note(op.request, op)
+
+    def note(self, call: inputs.Call, result: Any) -> None:
+        accesses = self._accesses
+        if self._loans and self._process.running is None:
+            self._free_dropped()
+        if type(call) is not inputs.Access:
+            accesses.feed(call)
+        match call:
+            case inputs.Launch() | inputs.Collective():
+                self._ops[call.op] = result
+            case inputs.NewStream():
+                self._has_side_streams = True
+            case inputs.Allocate() if call.written_by is not None:
+                self._log(accesses.check_fill(call, calling_line()))
+            case _ if isinstance(result, bool):
+                accesses.feed(HostReturned(result, cause=call.seq))
+        if len(accesses.order.places) > self._most_ops:
+            self._forget_finished()
+
+    def note_access(self, access: inputs.Access) -> None:
+        access.device = self._process.log.device
+        self._log(self._accesses.feed(access))
+
+    def may_race(self, launch: inputs.Launch) -> bool:
+        if launch.op not in self._ops:
+            return False
+        return self._has_side_streams or not self._accesses.order.follows_all(launch.op)
+
+    def lend(self, launch: inputs.Launch, tensor: torch.Tensor, block: int) -> Any:
+        held = self._process.device.allocator.live.get(block)
+        if held is None or held.stream == launch.stream:
+            return tensor
+        loan = Loan(tensor, block, launch)
+        self._loans.append(weakref.ref(loan))
+        return loan
+
+    def _free_dropped(self) -> None:
+        """Free the blocks that only queued launches hold, as hardware has done by now."""
+        loans = [loan for reference in self._loans if (loan := reference()) is not None]
+        dropped = dropped_loans(loans)
+        self._loans = [weakref.ref(loan) for loan in loans if loan not in dropped]
+        for loan in dropped:
+            self._accesses.assume_read(loan.launch, span_of(loan.alias, loan.block))
+        for block in dict.fromkeys(loan.block for loan in dropped):
+            self._accesses.feed(inputs.Free(block))
+
+    def _is_hidden(self, first: Use, second: Use) -> bool:
+        earlier, later = (self._ops.get(use.op or 0) for use in (first, second))
+        if any(op and op.done and op.state != "completed" for op in (earlier, later)):
+            return False  # it never touched the bytes
+        if first.was_freed or earlier is None:
+            return True
+        has_first_run = earlier.has_run and earlier is not self._process.running
+        return has_first_run or (later is not None and not later.has_run)
+
+    def _forget_finished(self) -> None:
+        order = self._accesses.order
+        order.forget_reached(but={number for number, op in self._ops.items() if not op.done})
+        self._ops = {number: op for number, op in self._ops.items() if number in order.places}
+        self._most_ops = _FEW_OPS + 2 * len(order.places)
+
+    def _log(self, races: list[inputs.RaceFound]) -> None:
+        for race in races:
+            sources = race.first.source, race.second.source
+            if sources not in self._logged and len(self._logged) < MAX_RACES:
+                self._logged.add(sources)
+                self._report(race)
+
+    def _report(self, race: inputs.RaceFound) -> None:
+        process = self._process
+        call = warning_of(race) if only_warns(process.backend.settings, process.job.run) else race
+        if process.running is not None:
+            assert isinstance(process.running.request, inputs.Launch)
+            call.inside = process.running.request.op
+        process.call(call)
+        if call is race:
+            self.races.append(race)
