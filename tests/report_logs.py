@@ -27,6 +27,13 @@ class Said:
     recovered: bool = False
     more: tuple = ()
 
+    @property
+    def outcome(self):
+        return "back in service" if self.recovered else "not recovered"
+
+    def scope(self):
+        return []
+
     def lines(self):
         return [self.verdict, *self.more]
 

@@ -41,8 +41,9 @@ def require_private(owner: Any, *names: str) -> None:
     """
     for name in names:
         if not hasattr(owner, name):
+            kind = getattr(owner, "__name__", type(owner).__name__)
             raise RuntimeError(
-                f"npu_async relies on {owner.__name__}.{name}, which this version no longer has"
+                f"npu_async relies on {kind}.{name}, which this version no longer has"
             )
 
 

@@ -100,7 +100,7 @@ def test_both_show_a_job_of_real_processes(job, tmp_path):
     [log] = tmp_path.glob("*.jsonl")
     assert any(re.fullmatch(r"\d+ ops", each["name"]) for each in check_trace(log))
     views.report(log, tmp_path / "page.html")
-    assert "<h1>device-fault, rank 1: recovered</h1>" in (tmp_path / "page.html").read_text()
+    assert "<h1>device-fault, rank 1: back in service</h1>" in (tmp_path / "page.html").read_text()
     fields = [item[-1] for item in reported(log)[1]["rank 1"]]
     assert any("train.py:" in each.get("source", "") for each in fields)
 

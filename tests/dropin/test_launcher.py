@@ -200,7 +200,7 @@ def test_a_killed_build_and_builds_at_once_end_in_one_library(tmp_path):
     assert "".join(errors).count("built it in") == 1
     [folder] = tmp_path.iterdir()
     left = {path.name.partition("-")[0] for path in folder.iterdir()} - {"lock"}
-    assert left == {"npu_async_native.so", "machine"}
+    assert left == {"npu_async_native.so", "crc32", "clock", "machine"}
 
 
 def test_an_unsupported_torch_and_a_failed_build_each_get_one_line(tmp_path):

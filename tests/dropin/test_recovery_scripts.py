@@ -43,7 +43,7 @@ def without(script, line, folder):
 def test_training_ends_with_the_fault_free_weights(job, healthy, specs):
     done = job(*FOUR, *faults(*specs), TRAIN)
     assert done.out == healthy.out
-    assert "ranks 0-3 recovered" in done.err
+    assert "ranks 0-3 back in service" in done.err
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from npu_async.checks.state.saves import watching_saves
 from npu_async.checks.state.watch import StateWatch
 from npu_async.errors import RunError
 from npu_async.events.checks import Checks
-from npu_async.faults.fault import Fault
+from npu_async.faults.fault import Fault, does_damage
 from npu_async.faults.trial import Trial
 from npu_async.runtime.job import Job
 from npu_async.runtime.observed import ObservedProcess
@@ -85,7 +85,7 @@ class ClusterChecks:
         if self._is_closed:
             return
         self._watch_steps()
-        if fault.does_damage and not self._follows_ops:
+        if does_damage(fault) and not self._follows_ops:
             self._follows_ops, flow = True, self._job.damage
             self._cleanup.enter_context(following_ops(self._job, self._exits))
             saves = watching_saves(flow, self._exits, lambda tensor: tensor, lambda _: None)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from npu_async.events.checks import Checks, Damaged, Hop, Lost, Resume, Way
 from npu_async.events.ranks import ranks_named
 
+WRONG_RESULT = 5  # the exit status
 _NOT_RESTORED = {
     "weights": "the weights were not restored",
     "buffers": "the buffers were not restored",

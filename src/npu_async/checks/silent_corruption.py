@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from npu_async.checks.state.names import own_shard
 from npu_async.errors import ErrCode, Failure
 
 _LOGGER = logging.getLogger("torch_npu.silent_check")
@@ -46,7 +47,7 @@ class SilentCheck:
             gradient = parameter.grad
             if gradient is None or gradient.dtype not in (torch.float32, torch.bfloat16):
                 continue
-            local = getattr(gradient, "_local_tensor", gradient).detach()
+            local = own_shard(gradient).detach()
             value = local.abs().max().float().square().item() if local.numel() else 0
             if value and self._is_spike(self._histories[id(optimizer), number], value):
                 text = f"A grad-norm spike may happen, in parameter {number} of its optimizer"

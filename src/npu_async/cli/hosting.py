@@ -11,6 +11,7 @@ from npu_async.analysis.explain.result import is_corrupted
 from npu_async.analysis.explain.state import comparison_of
 from npu_async.analysis.explore.ran import own_status
 from npu_async.analysis.explore.search import NEW_FOLDER
+from npu_async.checks.flaws import WRONG_RESULT
 from npu_async.cli.summary import Summary, summarise
 from npu_async.cli.sweep.placeholders import filled_in
 from npu_async.dropin.job.connection import Address
@@ -26,7 +27,6 @@ from npu_async.events.reader import LogReader
 from npu_async.faults.result import Result
 from npu_async.faults.trial import Trial
 
-WRONG_RESULT = 5
 RACE = 4
 _DOES_NOT_REPEAT = (
     "the run cannot be compared, as its weights differed from the fault-free run's before any "

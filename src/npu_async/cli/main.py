@@ -99,9 +99,11 @@ app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help
 def build(as_json: AsJson = False) -> None:
     """Build the native backend that `run` needs, if it is not built, and print where it is."""
     with importing():
+        from npu_async.dropin.clock.library import build_clock
         from npu_async.dropin.native import build as builder
 
     library = str(builder.build())
+    build_clock(Path(library).parent)
     print(json.dumps({"library": library}) if as_json else library)
 
 

@@ -53,7 +53,7 @@ def run(
     ] = DEFAULT_SKIP_AFTER,
     real_time: Annotated[bool, typer.Option("--real-time", help="Never skip ahead.")] = False,
     check_races: Annotated[
-        bool, typer.Option("--check-races", help="Exit 4 if two streams use a tensor unordered.")
+        bool, typer.Option("--check-races", help="Log every access, to name more lines of a race.")
     ] = False,
     compare: Annotated[
         bool,

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from npu_async.checks.flaws import WRONG_RESULT, flaws_in
 from npu_async.dropin import environment
 from npu_async.dropin.clock.joining import join_clock
 from npu_async.dropin.clock.library import real_time
@@ -23,6 +24,8 @@ from npu_async.dropin.launcher.timekeeper import Timekeeper, set_up_node, use_no
 from npu_async.dropin.native.build import build
 from npu_async.dropin.witness import witness
 from npu_async.errors import say
+from npu_async.events.base import Event
+from npu_async.events.inputs import RunClose
 from npu_async.events.sinks import FileSink
 from npu_async.faults.fault import Fault, as_faults
 from npu_async.settings.chips import DEFAULT_CHIP
@@ -39,6 +42,7 @@ def install(
     devices: int = environment.DEFAULT_DEVICES,
     chip: str = DEFAULT_CHIP,
     skip_after: float | None = DEFAULT_SKIP_AFTER,
+    unchecked: Iterable[str] = (),
 ) -> None:
     """Make `torch_npu` and `torch.npu` the emulator's, here and in the processes started from here.
 
@@ -52,6 +56,7 @@ def install(
         faults=as_faults(faults),
         log=None if log is None else Path(log),
         skip_after=skip_after,
+        unchecked=unchecked,
     )
     present = getattr(sys.modules.get("torch_npu"), "__file__", None)
     if present and not Path(present).is_relative_to(environment.SHIM):
@@ -113,7 +118,19 @@ def _host(spec: JobSpec, cache: Path, wait: float) -> str:
                 os._exit(2)
         if unfired := coordinator.unfired():
             say(f"faults that never fired: {'; '.join(unfired)}")
+        _exit_if_wrong(coordinator.merger.notable)
 
     coordinator.on_problem = lambda: threading.Thread(target=close, daemon=True).start()
     atexit.register(close)  # before torch_npu's hook is, so that it runs after it
     return str(address)
+
+
+def _exit_if_wrong(events: list[Event]) -> None:
+    """With the status that `run` would give, since an exit hook cannot return one."""
+    closes = (event for event in events if isinstance(event, RunClose))
+    flaws = [flaw for close in closes if close.checks for flaw in flaws_in(close.checks)]
+    for flaw in flaws:
+        say("\n  ".join((f"corrupted: {flaw.summary}", *flaw.details)))
+    if flaws:
+        sys.stdout.flush()
+        os._exit(WRONG_RESULT)

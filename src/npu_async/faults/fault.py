@@ -105,10 +105,6 @@ class Fault:
         except InputError as error:
             raise InputError(f"fault {spec!r}: {error}") from None
 
-    @property
-    def does_damage(self) -> bool:
-        return self.target is not None or self.kind in ALWAYS_DAMAGING
-
     def __str__(self) -> str:
         items = (f"{key}={value}".removesuffix(".0") for key, value in self._given().items())
         return f"{self.kind}:{','.join(items)}"
@@ -179,3 +175,7 @@ def _choose(what: str, value: object, choices: Collection[str]) -> None:
         close = difflib.get_close_matches(str(value).lower(), choices, 1)
         hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
         raise InputError(f"unknown {what} {value!r}; {hint}")
+
+
+def does_damage(fault: Fault) -> bool:
+    return fault.target is not None or fault.kind in ALWAYS_DAMAGING

@@ -18,7 +18,7 @@ from npu_async.events.base import Event
 from npu_async.events.checks import Hop
 from npu_async.events.derived import FaultInjected
 from npu_async.events.rank_log import RankLog
-from npu_async.faults.fault import NOTHING_TO_DAMAGE, Fault
+from npu_async.faults.fault import NOTHING_TO_DAMAGE, Fault, does_damage
 from npu_async.faults.plan import Armed
 from npu_async.hccl.comm import Comm, LinkDown
 from npu_async.hccl.groups import Groups
@@ -182,7 +182,7 @@ class Injector:
         fault, process = armed.fault, self._process
         event, span = self._describe(armed), None
         device = process.device_at(cause.device if cause else self._log.device)
-        if fault.does_damage:
+        if does_damage(fault):
             span = self._damage(armed, event, device.allocator)
             if span is None:
                 return True

@@ -40,7 +40,7 @@ def notes_of(history: History, harmless: Iterable[derived.ProcessRaised]) -> Ite
     if history.skipped_ns:
         yield (
             f"the clock skipped {duration(history.skipped_ns)} while every rank was blocked; "
-            "if something of yours was about to act, raise --skip-after"
+            "if something outside the job was about to act, raise --skip-after"
         )
     if history.slowest is not None:
         op, waited_ns = history.slowest

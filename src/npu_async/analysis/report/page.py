@@ -120,7 +120,8 @@ def _headline(explanation: Explained) -> str:
     if explanation.verdict == "ok":
         return "ok"
     who = f", {_ranks(explanation.culprits)}" if explanation.culprits else ""
-    outcome = "" if explanation.outcome == "not recovered" else f": {explanation.outcome}"
+    is_plain = explanation.verdict == "corrupted" or explanation.outcome == "not recovered"
+    outcome = "" if is_plain else f": {explanation.outcome}"
     return f"{explanation.verdict}{who}{outcome}"
 
 

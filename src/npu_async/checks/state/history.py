@@ -43,6 +43,7 @@ class Resumed:
 
     resume: Resume
     states: list[State]  # any of which it may have gone on from
+    progress: Progress  # at its first step
 
 
 class History:

@@ -80,6 +80,10 @@ class Resuming:
                 match.lost.append((reading, self._loss(reading, step)))
             else:
                 match.unknown.append(reading)
+        if self.last.moment == "end":
+            # No training follows, and a program may end with any weights, such as its best.
+            match.unknown += [reading for reading, loss in match.lost if loss.kind != "random"]
+            match.lost = []
         return match
 
     def _holder_of(self, key: Key, reading: Reading, step: int, own: State | None) -> State | None:
@@ -115,7 +119,7 @@ class Resuming:
         """Whether the right value was seen. A program may change it at any time between steps."""
         if reading.kind == "lr":
             return reading.shapes == self.last.stepping and self._is_rate_known(reference, reading)
-        if self.last.moment == "end" or self._history.has_forgotten:
+        if self._history.has_forgotten:
             return self._has_been_seen(reading)
         return reference.is_complete or reading.kind == "optimizer" or self._has_been_seen(reading)
 
@@ -168,7 +172,7 @@ class Resuming:
 def are_one_point(first: State, second: State) -> bool:
     """Whether two ranks' states can go together, as those of uneven inputs do at an epoch's end."""
     if first.step == second.step or not (
-        first.last and first.first and second.last and second.first
+        first.first and first.last and second.first and second.last
     ):
         return True
     shared = first.last.collectives.keys() & second.last.collectives.keys()
@@ -180,12 +184,17 @@ def are_one_point(first: State, second: State) -> bool:
     )
 
 
+def catches_up(behind: Progress, ahead: Progress) -> bool:
+    """Whether a rank that lacks a step takes it by itself, before it joins the others again."""
+    shared = behind.collectives.keys() & ahead.collectives.keys()
+    return any(behind.collectives[group] < ahead.collectives[group] for group in shared)
+
+
 def _calls(first: Progress, last: Progress, group: str) -> range:
     return range(first.collectives.get(group, 0), last.collectives[group])
 
 
 def _meet(first: range, second: range) -> bool:
-    """Both took part in one collective, or one made none and stood where the other passed."""
-    if first and second:
-        return first.start < second.stop and second.start < first.stop
-    return first.start <= second.stop and second.start <= first.stop
+    """Whether both took part in one collective, or were between the same two."""
+    is_one_place = (first.start, first.stop) == (second.start, second.stop)
+    return is_one_place or (first.start < second.stop and second.start < first.stop)

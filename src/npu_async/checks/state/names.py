@@ -1,7 +1,6 @@
 """Walks a program's modules, and finds the names that it has for its parameters."""
 
 from collections.abc import Iterable, Iterator, Sequence
-
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +8,6 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from npu_async.compat import require_private
-
 
 # These are read with defaults, for a module that is half built, so a new name would go unnoticed.
 require_private(Module(), "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")

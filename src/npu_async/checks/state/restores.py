@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from npu_async.checks.damage.messages import DamageLeft
 from npu_async.checks.state.history import History, Key, Resumed, State
-from npu_async.checks.state.matching import Match, Resuming, are_one_point
+from npu_async.checks.state.matching import Match, Resuming, are_one_point, catches_up
 from npu_async.checks.state.observations import Observation, Reading
 from npu_async.events.checks import Checks, Damaged, Lost, Resume
 
@@ -161,6 +161,7 @@ class StateCheck:
         if is_afresh:  # from other random weights, which is as good a start as the first was
             best = Match(0, best.own)
         is_placed = is_afresh or any(reading.kind != "random" for reading in best.restored)
+        is_placed &= not (resuming.last.moment == "end" and best.unknown)
         lost = [(reading, loss) for reading, loss in best.lost if not self._is_meant(loss)]
         rank.dormant = {
             pair[0].key: pair for pair in lost if pair[1].kind in ("optimizer", "random")
@@ -176,7 +177,7 @@ class StateCheck:
         origins = [state for match in matches if (state := _origin_of(match))] if is_placed else []
         origin = best.own or next(iter(origins), rank.state)
         earlier = origin.resumes if origin.rank == number else rank.state.resumes
-        resumes = (*earlier, Resumed(resume, origins))
+        resumes = (*earlier, Resumed(resume, origins, resuming.last.progress))
         rank.state = self._history.add(State(number, best.step, self._faults, resumes))
         rank.former, rank.faults_met, rank.steps_since_resume = best.own, self._faults, 0
         rank.is_resuming = rank.is_new_process = False
@@ -227,8 +228,14 @@ def _with_ranks_apart(resumed: list[Resumed]) -> list[Resume]:
         placed = [entry for entry in ranks.values() if entry.states]
         by_step = {entry.resume.step: entry for entry in reversed(placed)}
         for entry, other in itertools.product(placed, by_step.values()):
-            if not any(
-                itertools.starmap(are_one_point, itertools.product(entry.states, other.states))
-            ):
+            if not _go_together(entry, other):
                 apart[entry].append(other.resume.rank)
     return [replace(entry.resume, apart_from=tuple(apart[entry])) for entry in resumed]
+
+
+def _go_together(first: Resumed, second: Resumed) -> bool:
+    if any(are_one_point(one, other) for one in first.states for other in second.states):
+        return True
+    behind, ahead = sorted((first, second), key=lambda entry: entry.states[0].step)
+    is_one_step_behind = behind.states[0].step + 1 == ahead.states[0].step
+    return is_one_step_behind and catches_up(behind.progress, ahead.progress)

@@ -190,19 +190,15 @@ class StateWatch:
         if not self._flow.is_active:
             return None
         flow, rank = self._flow, self._door.rank
-        hit: dict[str | None, Way] = {}
-        for holder, part in sorted(found, key=lambda pair: pair[1].kind != "weights"):
+        hit: list[tuple[Part, str, Way]] = []
+        for holder, part in found:
             flow.name((loggable(name), tensor) for name, tensor in part.tensors.items())
             for name, tensor in part.tensors.items() if self._holders.is_needed(holder) else ():
                 if way := flow.way_to(tensor):
-                    hit[loggable(name)] = way
-        if (
-            is_the_end
-            and not hit
-            and (nameless := flow.nameless_state(rank, has_a_model=bool(found)))
-        ):
-            hit[None] = ways.shortest(nameless)
-        if not hit:
-            return None
-        first, way = next(iter(hit.items()))
-        return Damaged(rank, self._door.now(), first, way, others=len(hit) - 1)
+                    hit.append((part, loggable(name), way))
+        if hit:
+            _, name, way = min(hit, key=lambda entry: (entry[0].kind != "weights", len(entry[2])))
+            others = len({entry[1] for entry in hit}) - 1
+            return Damaged(rank, self._door.now(), name, way, others)
+        nameless = flow.nameless_state(rank, has_a_model=bool(found)) if is_the_end else []
+        return Damaged(rank, self._door.now(), None, ways.shortest(nameless)) if nameless else None

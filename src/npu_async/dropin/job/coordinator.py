@@ -14,8 +14,8 @@ from collections.abc import Callable
 import anyio
 import msgspec
 
-from npu_async.dropin.clock.library import keep_real_time
 from npu_async.checks.state.restores import StateCheck
+from npu_async.dropin.clock.library import keep_real_time
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.fabric_server import FabricServer
 from npu_async.dropin.job.failures import Failures

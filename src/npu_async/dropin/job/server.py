@@ -4,6 +4,7 @@ It uses asyncio's protocols and not anyio's streams, which cost each message sev
 """
 
 import asyncio
+import contextlib
 import hmac
 import os
 import socket
@@ -60,6 +61,11 @@ class Peer(asyncio.Protocol):
             server.take(self, message)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        """A write that fails must not drop the last report of a process that was killed."""
+        if exc is not None and self in self._server.peers:
+            with contextlib.suppress(OSError):
+                while data := os.read(self.descriptor, 1 << 16):
+                    self.data_received(data)
         self._server.dismiss(self)
 
     def _shake_hands(self) -> None:

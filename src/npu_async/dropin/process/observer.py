@@ -47,12 +47,14 @@ class ScriptObserver(ObservedProcess):
     def random_states(self) -> Mapping[str, object]:
         device = native.default_generator(self.process.log.device)
         _, numbers, position, *_ = numpy.random.get_state()
-        return {
-            "the random state of the NPU": device.get_state().tolist(),
+        states: dict[str, object] = {
             "the random state of torch on the CPU": torch.get_rng_state().numpy().tobytes(),
             "the random state of NumPy": (bytes(numbers), position),  # type: ignore[arg-type]
             "the random state of Python": hash(random.getstate()[1]),
         }
+        if device.get_offset():  # or else it has only been seeded
+            states["the random state of the NPU"] = device.get_state().tolist()
+        return states
 
     def send(self, news: Observation | DamageLeft) -> None:
         self._send(wire.StateNews(news))

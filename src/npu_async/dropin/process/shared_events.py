@@ -6,6 +6,7 @@ import time
 from typing import NamedTuple
 
 from npu_async.device.ops import Op
+from npu_async.dropin.clock.library import keep_real_time
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.shared_memory import Slots
@@ -73,6 +74,7 @@ class SharedEvents:
         return call.op, foreign
 
     def _poll(self) -> None:
+        keep_real_time()
         while True:
             time.sleep(_POLL_SECONDS)
             with self._lock:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from npu_async.compat import require_private
 from npu_async.dropin import environment
 from torch_npu import _C, npu, profiler
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
@@ -185,6 +186,7 @@ def _apply() -> None:
     _redirect_distributed()
     for name in ("profile", "schedule", "tensorboard_trace_handler"):
         setattr(torch.profiler, name, getattr(profiler, name))
+    require_private(torch._utils, "_get_available_device_type")
     vars(torch._utils)["_get_available_device_type"] = lambda: "npu" if npu.is_available() else None
     vars(torch._C)["_host_emptyCache"] = _C._npu_hostEmptyCache
     vars(torch.jit).update(script=lambda obj, *_, **__: obj, script_method=lambda method: method)
