@@ -37,7 +37,7 @@ BROKEN = [
     Case("ForgetsSchedule", KILL, "without the schedule of LambdaLR"),
     Case("ForgetsWhenTheRateDrops", KILL_IN_REDUCE, "without the schedule of StepLR"),
     Case("ForgetsRateSetByHand", KILL, "without the learning rate of Adam"),
-    Case("ForgetsBuffers", KILL, "without the buffers of Sequential (1.running_mean"),
+    Case("ForgetsBuffers", KILL, "on ranks 0-1, the buffers of Sequential (1.running_mean"),
     Case("ForgetsAverage", KILL, "without the weights of Sequential"),
     Case("ForgetsOuterOptimizer", KILL, "without the state of the optimizer SGD"),
     Case("ForgetsSecondModel", KILL, "without the weights (weight and 1 more)"),

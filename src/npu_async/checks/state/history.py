@@ -19,6 +19,7 @@ class State:
     step: int
     run: int  # how many recoveries had gone before
     resumes: tuple["Resumed", ...]  # that it descends from
+    is_resumed: bool = False  # a recovery has made it, and not a step
     values: dict[Key, dict[int, set[int]]] = field(default_factory=dict)  # by part, then holder
     rates: dict[Key, int] = field(default_factory=dict)  # that the next step began with
     early_rates: dict[Key, int] = field(default_factory=dict)  # as last seen before that step
@@ -87,16 +88,8 @@ class History:
         for value in values:
             yield from self._seen.get((key, value), {}).values()
 
-    def steps_with(self, readings: Iterable[Reading]) -> set[int]:
-        return {
-            state.step
-            for reading in readings
-            if reading.value is not None
-            for state in self.that_had(reading.key, [reading.value])
-        }
-
     def own_steps_with(self, rank: int, reading: Reading) -> set[int]:
-        steps = self.steps_with([reading])
+        steps = (state.step for state in self.that_had(reading.key, [reading.value or 0]))
         return {step for step in steps if reading.value in self._values(rank, step, reading.key)}
 
     def were_replicas(self, rank: int, other: int, key: Key, step: int) -> bool:

@@ -1,7 +1,7 @@
 """Finds the step that a rank has resumed from, and what it lacks of that step's state."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from npu_async.checks.state.history import History, Key, State
@@ -32,8 +32,10 @@ class Match:
 class Resuming:
     """What a rank holds from its recovery up to its first step, which `last` is just before."""
 
-    def __init__(self, history: History, rank: int, observations: list[Observation]) -> None:
-        self._history, self._rank = history, rank
+    def __init__(
+        self, history: History, rank: int, recovery: int, observations: list[Observation]
+    ) -> None:
+        self._history, self._rank, self._recovery = history, rank, recovery
         self.last = observations[-1]
         self._values: defaultdict[Key, set[int]] = defaultdict(set)
         for observation in observations:
@@ -48,7 +50,7 @@ class Resuming:
 
     def best_matches(self, latest_step: int) -> list[Match]:
         """Those that fit equally well, the latest first."""
-        steps = self._history.steps_with(self.parts.values()) | {latest_step}
+        steps = {state.step for key in self.parts for state in self._that_had(key)} | {latest_step}
         matches = [
             self._match(step, own)
             for step in sorted(steps, reverse=True)
@@ -59,11 +61,19 @@ class Resuming:
 
     def has_new_weights(self) -> bool:
         weights = (reading for reading in self.parts.values() if reading.kind == "weights")
-        return not self._history.steps_with(weights)
+        return not any(map(self._has_been_seen, weights))
+
+    def _that_had(self, key: Key) -> list[State]:
+        """The states that had a value which the rank now has."""
+        return self._older(self._history.that_had(key, self._values[key]))
+
+    def _older(self, states: Iterable[State]) -> list[State]:
+        """What another rank has made of this same recovery proves nothing."""
+        return [state for state in states if not (state.is_resumed and state.run == self._recovery)]
 
     def _own_states(self, step: int) -> Sequence[State | None]:
         """Several if the rank has taken that step more than once."""
-        states: Sequence[State | None] = self._history.of_rank(self._rank, step)[::-1]
+        states: Sequence[State | None] = self._older(self._history.of_rank(self._rank, step))[::-1]
         return states or [None]
 
     def _match(self, step: int, own: State | None) -> Match:
@@ -89,7 +99,7 @@ class Resuming:
     def _holder_of(self, key: Key, reading: Reading, step: int, own: State | None) -> State | None:
         """The state at that step whose part the rank now has, if it may stand for its own."""
         values = self._values[key]
-        others = (state for state in self._history.that_had(key, values) if state.step == step)
+        others = (state for state in self._that_had(key) if state.step == step)
         candidates = [own, *others] if own else list(others)
         if reading.kind == "buffers" and own is None:  # its own forward pass has updated them
             candidates += self._history.of_rank(self._rank, step - 1)
@@ -111,7 +121,9 @@ class Resuming:
         """The state that says what the part should be."""
         if own is not None and key in own.values:
             return own
-        having = (state for state in self._history.at_step(step) if key in state.values)
+        having = (
+            state for state in self._older(self._history.at_step(step)) if key in state.values
+        )
         replicas = self._history.were_replicas
         return next((s for s in having if replicas(self._rank, s.rank, key, step)), None)
 
@@ -134,13 +146,15 @@ class Resuming:
         return sets_it_early and reference.is_complete and self._has_been_seen(reading)
 
     def _has_been_seen(self, reading: Reading) -> bool:
-        return any(self._history.that_had(reading.key, self._values[reading.key]))
+        return bool(self._that_had(reading.key))
 
     def _judge_foreign(self, match: Match, reading: Reading) -> None:
         """For a part that this rank had at other steps, and only others had at this one."""
         if reading.kind == "lr" or not reading.is_needed:
             return
-        has_it = any(reading.key in state.values for state in self._history.at_step(match.step))
+        has_it = any(
+            reading.key in state.values for state in self._older(self._history.at_step(match.step))
+        )
         if has_it and self._has_been_seen(reading):
             match.lost.append((reading, self._loss(reading, match.step)))
         elif has_it or reading.kind == "weights":
@@ -158,7 +172,7 @@ class Resuming:
     def _loss(self, reading: Reading, step: int) -> Lost:
         """Says where the part has come from instead."""
         values = self._values[reading.key]
-        had = list(self._history.that_had(reading.key, values))
+        had = self._that_had(reading.key)
         if other := next((s for s in had if s.step == step and s.is_in(reading.key, values)), None):
             return Lost(
                 reading.kind, reading.label, step, None if other.rank == self._rank else other.rank

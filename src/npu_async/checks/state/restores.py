@@ -154,7 +154,7 @@ class StateCheck:
 
     def _resume(self, rank: _Rank) -> None:
         number = rank.state.rank
-        resuming = Resuming(self._history, number, rank.since_step)
+        resuming = Resuming(self._history, number, self._faults, rank.since_step)
         matches = resuming.best_matches(rank.state.step)
         best = matches[0]
         is_afresh = rank.is_new_process and resuming.has_new_weights() and best.step == 0
@@ -178,7 +178,9 @@ class StateCheck:
         origin = best.own or next(iter(origins), rank.state)
         earlier = origin.resumes if origin.rank == number else rank.state.resumes
         resumes = (*earlier, Resumed(resume, origins, resuming.last.progress))
-        rank.state = self._history.add(State(number, best.step, self._faults, resumes))
+        rank.state = self._history.add(
+            State(number, best.step, self._faults, resumes, is_resumed=True)
+        )
         rank.former, rank.faults_met, rank.steps_since_resume = best.own, self._faults, 0
         rank.is_resuming = rank.is_new_process = False
         rank.since_step = [seen for seen in rank.since_step if seen.moment != "saved"]
