@@ -1,5 +1,6 @@
 """Programs that end well after a wrong recovery: `broken_recoveries.py CLASS FOLDER`."""
 
+import multiprocessing
 import pickle
 
 import correct_recoveries as correct
@@ -193,6 +194,31 @@ class SavesArrays(SavesBeforeRestoring):
 class SavesPickle(SavesBeforeRestoring):
     def write(self, weights, path):
         path.write_bytes(pickle.dumps(on_host(weights)))
+
+
+class SavesInAChild(SavesBeforeRestoring):
+    def write(self, weights, path):
+        arguments = on_host(weights), path
+        child = multiprocessing.get_context("fork").Process(target=torch.save, args=arguments)
+        child.start()
+        child.join()
+
+
+class RestoresThroughLists(InPlace):
+    def restore(self, snapshot):
+        weights = {name: tensor.tolist() for name, tensor in self.model.state_dict().items()}
+        super().restore({**snapshot, "model": {key: torch.tensor(weights[key]) for key in weights}})
+
+
+class LoadsOneLayer(Restarted):
+    def load(self, state):
+        self.model.load_state_dict({"0.weight": state["model"]["0.weight"]}, strict=False)
+
+
+class RollsBackInHalfPrecision(RolledBack):
+    def restore(self, snapshot):
+        weights = {name: tensor.half() for name, tensor in snapshot["model"].items()}
+        super().restore({**snapshot, "model": weights})
 
 
 # Only a comparison with a fault-free run can show the rest.

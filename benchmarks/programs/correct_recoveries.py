@@ -154,6 +154,15 @@ class Stepwise(Restarted):
         return lr_scheduler.StepLR(self.optimizer, step_size=6)
 
 
+class StrictSchedule(Restarted):
+    def make_scheduler(self):
+        def factor(step):
+            assert step <= 7
+            return 1 - step / 8
+
+        return lr_scheduler.LambdaLR(self.optimizer, factor)
+
+
 class ShiftedSchedule(Restarted):
     """The scheduler is not saved, but made anew with the steps that have gone before."""
 

@@ -72,7 +72,10 @@ async def rolling_back(rank, with_optimizer):
 async def test_a_rollback_clears_the_damage_and_the_result_is_not_called_right(tmp_path):
     error, found = await corruption_in(lambda r: rolling_back(r, True), FLIPPED_GRADIENT, tmp_path)
     assert error is None
-    assert "training resumed from a state that the job had, after step 2" in found.checked
+    assert (
+        "the modules and optimizers resumed from a state that the job had, after step 2"
+        in found.checked
+    )
     assert "whether the result is the fault-free one" in found.unchecked[0]
 
 
@@ -135,6 +138,7 @@ async def test_a_fault_that_is_injected_late_raises_no_alarm_over_an_earlier_sna
 
 
 async def test_a_cluster_is_still_followed_after_an_earlier_one_has_closed():
+    save = torch.save
     first = await npu.Cluster(1, faults=["bitflip:rank=0,op=1"], unchecked=["damage"]).__aenter__()
     await Replica(first.ranks[0]).train(range(1))
     second = await npu.Cluster(2, faults=[FLIPPED_GRADIENT]).__aenter__()
@@ -142,6 +146,7 @@ async def test_a_cluster_is_still_followed_after_an_earlier_one_has_closed():
     await second.run(lambda rank: Replica(rank).train(range(4)))
     with pytest.raises(npu.RunError, match="ranks 0-1 ended with it"):
         await second.__aexit__(None, None, None)
+    assert torch.save is save
 
 
 def test_only_the_known_checks_can_be_left_out():

@@ -15,7 +15,7 @@ SAMPLE = """
 ForgetsSchedule ForgetsBuffers ForgetsAverage SavesOnlyFirstExperts RestoresOnlyTrainable
 StepsWithOldGradients RestoresFromDamagedCopy RepairsFromDamagedReplica SavesSafetensors SavesPickle
 RollsBackAllButPlainAverage UnevenInputs LocalSteps ShiftedSchedule FullySharded Rebuilding
-ThroughNumpy FlatGradients SkipsWithinTheKernel Unseeded
+ThroughNumpy FlatGradients SkipsWithinTheKernel Unseeded SavesInAChild LoadsOneLayer StrictSchedule
 """.split()
 
 

@@ -19,7 +19,7 @@ from npu_async.checks.flaws import flaws_in
 from npu_async.checks.state.holders import Holders
 from npu_async.checks.state.observations import Observation
 from npu_async.checks.state.restores import StateCheck
-from npu_async.checks.state.saves import watching_saves
+from npu_async.checks.state.saves import SaveWatch
 from npu_async.checks.state.watch import StateWatch
 from npu_async.errors import RunError
 from npu_async.events.checks import Checks
@@ -88,8 +88,8 @@ class ClusterChecks:
         if does_damage(fault) and not self._follows_ops:
             self._follows_ops, flow = True, self._job.damage
             self._cleanup.enter_context(following_ops(self._job, self._exits))
-            saves = watching_saves(flow, self._exits, lambda tensor: tensor, lambda _: None)
-            self._cleanup.enter_context(saves)
+            saves = SaveWatch(flow, self._exits, lambda tensor: tensor, lambda _: None)
+            self._cleanup.enter_context(saves.watching())
 
     def close(self) -> None:
         self._is_closed = True
@@ -105,7 +105,7 @@ class ClusterChecks:
             elif not rank.alive:
                 self._check.forget(rank.index)
         if news := self._exits.take_news(self._job.engine.now()):
-            self._check.see(0, 0, news)
+            self._check.note_exits(news)
         return self._check.conclude(has_ended_well)
 
     def _watch_steps(self) -> None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from npu_async.events.checks import Checks, Damaged, Hop, Lost, Resume, Way
+from npu_async.events.checks import Checks, Damaged, Hop, Lost, Resume, Way, check_of
 from npu_async.events.ranks import ranks_named
 
 WRONG_RESULT = 5  # the exit status
@@ -34,7 +34,7 @@ def advice_on(checks: Checks) -> Iterator[str]:
         yield f"on rank {origin.rank}, {tensor} was not overwritten with good data before its use"
     ranks: defaultdict[str, list[int]] = defaultdict(list)
     for (_, lost), who in _losses(checks.resumes).items():
-        ranks["lr" if lost.kind == "schedule" else lost.kind] += who
+        ranks[check_of(lost.kind)] += who
     for kind, who in ranks.items():
         on_purpose = "" if kind == "weights" else f"; if that is meant, say --unchecked {kind}"
         yield f"on {ranks_named(who)}, {_NOT_RESTORED[kind]}{on_purpose}"

@@ -1,5 +1,6 @@
 """Hosts one run of a program, of either front door, and judges it."""
 
+import math
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -61,7 +62,8 @@ def host(
                 with trial.cluster_log.open("rb") as source, writing_log(spec.log) as file:
                     shutil.copyfileobj(source, file)
         result = trial.result()
-    if fault_free is not None and not result.starts_as(fault_free):
+    first_fault_ns = min((fault.t_ns for fault in log.find("fault.injected")), default=math.inf)
+    if fault_free is not None and not result.starts_as(fault_free, first_fault_ns):
         raise InputError(_DOES_NOT_REPEAT)
     if expected is not None and not status:
         compared = comparison_of(result, expected, after=log[-1])

@@ -12,6 +12,11 @@ PartKind = Literal["weights", "buffers", "optimizer", "lr", "schedule", "random"
 _OPTIONAL_CHECKS = ("optimizer", "lr", "buffers", "damage")
 
 
+def check_of(kind: PartKind) -> str:
+    """The name by which a job leaves that part unchecked."""
+    return "lr" if kind == "schedule" else kind
+
+
 def known_checks(names: Iterable[str]) -> tuple[str, ...]:
     """What a job loses on purpose, and so leaves unchecked. A text has commas between them."""
     checks = tuple(dict.fromkeys(names.split(",") if isinstance(names, str) else names))
@@ -44,6 +49,7 @@ class Damaged(Struct, frozen=True, omit_defaults=True):
     others: int = 0  # how many more tensors have it
     file: str | None = None
     source: str | None = None
+    is_compared: bool = False  # a comparison with a fault-free run covers the tensor
 
 
 class Lost(Struct, frozen=True, omit_defaults=True):

@@ -15,10 +15,19 @@ class FinalPart(Struct, array_like=True, frozen=True):
     is_needed: bool  # or else another run may well end without it, as with a spare copy
 
 
+class Opening(Struct, array_like=True, frozen=True):
+    """A digest of a rank's weights at one of its first steps."""
+
+    rank: int
+    step: int  # tells the rank's openings apart
+    t_ns: int
+    digest: int
+
+
 class Result(Struct, frozen=True):
     parts: tuple[FinalPart, ...] = ()
     first_version: str | None = None  # what a scenario file of version 1 expects
-    openings: dict[str, str] = {}  # each rank's weights at its first steps, before any fault
+    openings: tuple[Opening, ...] = ()
 
     @property
     def expected(self) -> str | None:
@@ -37,6 +46,7 @@ class Result(Struct, frozen=True):
         odd = [part for part in self.parts if part.is_needed and part.digest not in wanted]
         return odd or [FinalPart(None, "", "a part of the state that is missing", is_needed=True)]
 
-    def starts_as(self, other: "Result") -> bool:
-        common = self.openings.keys() & other.openings.keys()
-        return all(self.openings[key] == other.openings[key] for key in common)
+    def starts_as(self, other: "Result", until_ns: float) -> bool:
+        theirs = {(opening.rank, opening.step): opening.digest for opening in other.openings}
+        early = (opening for opening in self.openings if opening.t_ns < until_ns)
+        return all(theirs.get((own.rank, own.step), own.digest) == own.digest for own in early)

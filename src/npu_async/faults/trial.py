@@ -15,7 +15,7 @@ import msgspec
 
 from npu_async.faults.digest import VERSION, digest_of
 from npu_async.faults.fault import Fault
-from npu_async.faults.result import FinalPart, Result
+from npu_async.faults.result import FinalPart, Opening, Result
 
 VARIABLE = "NPU_ASYNC_TRIAL"
 
@@ -93,6 +93,10 @@ class Trial(NamedTuple):
     def record_parts(self, rank: int, parts: Sequence[FinalPart]) -> None:
         (self.folder / f"state of {rank}").write_bytes(msgspec.json.encode(parts))
 
+    def record_opening(self, opening: Opening) -> None:
+        file = self.folder / f"opening {opening.step} of {opening.rank}"
+        file.write_bytes(msgspec.json.encode(opening))
+
     def result(self) -> Result:
         """Each rank's final state, and what a program of the async API has returned."""
         states = (file.read_bytes() for file in sorted(self.folder.glob("state of *")))
@@ -103,7 +107,8 @@ class Trial(NamedTuple):
         if returned is not None:
             digest = returned.removeprefix(VERSION)
             parts.append(FinalPart(None, digest, "what the program returned", is_needed=True))
-        openings = {file.name: file.read_text() for file in self.folder.glob("result of opening *")}
+        written = filter(None, map(Path.read_bytes, self.folder.glob("opening *")))
+        openings = tuple(msgspec.json.decode(data, type=Opening) for data in written)
         return Result(tuple(parts), returned or self._digest_of("rank *"), openings)
 
     def _digest_of(self, name: str) -> str | None:

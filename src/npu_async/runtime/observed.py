@@ -2,13 +2,15 @@
 
 import abc
 
+import torch
+
 from npu_async.checks.damage.exits import Exits
 from npu_async.checks.damage.messages import DamageLeft
 from npu_async.checks.state.holders import Holders
 from npu_async.checks.state.observations import Observation, Progress
 from npu_async.checks.state.parts import digest
 from npu_async.checks.state.watch import FrontDoor, StateWatch
-from npu_async.faults.result import FinalPart
+from npu_async.faults.result import FinalPart, Opening
 from npu_async.faults.trial import Trial
 from npu_async.hccl.group import Group
 from npu_async.runtime.process import Process
@@ -47,7 +49,8 @@ class ObservedProcess(FrontDoor):
             group.name: group.record.collectives - self._before_restart.get(group, 0)
             for group in groups
         }
-        return Progress(collectives, any(group.record.p2p_calls for group in groups))
+        has_messages = any(group.record.p2p_calls for group in groups)
+        return Progress(collectives, has_messages, torch.initial_seed())
 
     def tell(self, news: Observation | DamageLeft) -> None:
         self.send(news)
@@ -57,7 +60,8 @@ class ObservedProcess(FrontDoor):
             self._openings_left -= 1
             weights = [r.value for r in news.readings if r.kind == "weights" and r.is_needed]
             if None not in weights:
-                self._trial.record(f"opening {self.rank} {self._openings_left}", weights)
+                opening = Opening(self.rank, self._openings_left, news.t_ns, digest(weights))
+                self._trial.record_opening(opening)
 
     def end(self) -> None:
         """The program has ended with no exception."""
@@ -73,6 +77,5 @@ class ObservedProcess(FrontDoor):
 
     def _on_restart(self) -> None:
         self.watch.at_restart()
-        self._openings_left = 0
         groups = self.process.groups.values()
         self._before_restart = {group: group.record.collectives for group in groups}

@@ -44,7 +44,9 @@ def report_on(checks: Checks | None, compared: Compared | None) -> StateReport:
     advice: list[str] = []
     if checks is not None:
         # Damage has changed nothing in a state that is the fault-free one, bit for bit.
-        damaged = tuple(where for where in checks.damaged if where.file or not is_the_same)
+        damaged = tuple(
+            where for where in checks.damaged if not (is_the_same and where.is_compared)
+        )
         checks = replace(checks, damaged=damaged)
         findings += map(_as_finding, flaws_in(checks))
         advice += advice_on(checks)
@@ -90,7 +92,7 @@ def _random_states(resumes: Sequence[Resume]) -> Iterator[str]:
 def _checked(checks: Checks | None, is_the_same: bool | None, is_right: bool) -> Iterator[str]:
     """Only what held. What did not is a finding."""
     if is_the_same:
-        yield "the final state is the fault-free run's, bit for bit"
+        yield "the modules and optimizers end as in the fault-free run, bit for bit"
     if checks is None or not checks.ranks:
         return
     if not checks.damaged and "damage" not in checks.unchecked:
@@ -99,7 +101,7 @@ def _checked(checks: Checks | None, is_the_same: bool | None, is_right: bool) ->
     is_known = all(resume.step is not None and not resume.unknown for resume in checks.resumes)
     if steps and is_known and is_right:
         after = f"step{'s' if len(steps) > 1 else ''} {', '.join(map(str, steps))}"
-        yield f"training resumed from a state that the job had, after {after}"
+        yield f"the modules and optimizers resumed from a state that the job had, after {after}"
 
 
 def _unchecked(checks: Checks | None, is_the_same: bool | None) -> Iterator[str]:

@@ -5,7 +5,6 @@ looked for in the files that the process writes and in what it uploads.
 """
 
 import contextlib
-import mmap
 import os
 import sys
 import weakref
@@ -30,6 +29,7 @@ from npu_async.events.source import calling_line
 _COPIES = {"copy_": "src", "clone": "self", "_to_copy": "self"}  # with the argument that they read
 _SHORTEST_SAMPLE = 32
 _LONGEST_SAMPLE = 1 << 16
+_CHUNK = 1 << 24
 _MAX_SAMPLES = 1024
 _VARIED = 8  # different bytes, without which sound data could have the same by chance
 _WRITING = os.O_WRONLY | os.O_RDWR
@@ -108,7 +108,7 @@ class Exits:
         with self._flow.paused():
             for path in tuple(self._written) if self._samples else ():
                 if path not in self._in_files:
-                    with contextlib.suppress(OSError, ValueError):  # it is gone, or empty
+                    with contextlib.suppress(OSError):  # it is gone
                         self._search(path)
             paths = [path for path in self._in_files if path not in self._reported]
             lines = [line for line in self._unfollowed if line not in self._reported]
@@ -149,11 +149,14 @@ class Exits:
         if version == self._written[path] or not os.path.isfile(path):
             return
         self._written[path] = version
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-            for pattern, sample in self._samples.items():
-                if data.find(pattern) >= 0:
-                    self._note_file(path, None, sample.way, 0, sample.source)
-                    return
+        with open(path, "rb") as file:
+            data = b""
+            while chunk := file.read(_CHUNK):
+                data = data[-_LONGEST_SAMPLE:] + chunk
+                for pattern, sample in self._samples.items():
+                    if pattern in data:
+                        self._note_file(path, None, sample.way, 0, sample.source)
+                        return
 
     def _watch_files(self) -> None:
         """An audit hook cannot be removed, so it must not keep this object alive."""

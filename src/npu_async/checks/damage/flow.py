@@ -65,6 +65,10 @@ class DamageFlow:
         finally:
             self._thread.is_paused = was_paused
 
+    def after_fork(self) -> None:
+        """The thread that may have held the lock is not in the child."""
+        self._lock = threading.RLock()
+
     def strike(self, damaged: Tensor, fault: Hop, is_shared: bool) -> None:
         """Marks the bytes that a fault has hit."""
         with self.paused():

@@ -25,7 +25,7 @@ _OVERWRITING = frozenset(
 )
 # A program finds NaN with these. What it then decides, such as to skip a step, is not damage.
 _TESTS = frozenset("eq ne isnan isinf isposinf isneginf any all".split())
-_CONDITIONS = ("condition", "mask", "found_inf", "inv_scale", "grad_scale")
+_OF_THE_SCALER = ("found_inf", "inv_scale", "grad_scale")
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
 _FUSED_OPTIMIZERS = ("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad")
 _ELEMENTWISE = frozenset(("copy", "_to_copy", "clone", _UNSCALE, *_FUSED_OPTIMIZERS))
@@ -78,10 +78,10 @@ def rule_for(op: OpOverload) -> Rule | None:
     reads, writes = [], []
     for formal in op._schema.arguments:
         is_written = bool(formal.alias_info and formal.alias_info.is_write)
-        if is_written and formal.name not in _CONDITIONS:
+        if is_written and formal.name not in _OF_THE_SCALER:
             writes.append(formal.name)
         is_overwritten = is_written and (formal.is_out or name in _OVERWRITING)
-        if not is_overwritten and formal.name not in _CONDITIONS and name not in _TESTS:
+        if not is_overwritten and formal.name not in _OF_THE_SCALER and name not in _TESTS:
             reads.append(formal.name)
     is_by_list = full_name.startswith("_foreach_") or name in (_UNSCALE, *_FUSED_OPTIMIZERS)
     return Rule(name, tuple(reads), tuple(writes), _is_elementwise(name), is_by_list)
@@ -119,7 +119,8 @@ def effects_of(
         for position, result in enumerate(tensors):
             sources = _sources(rule, arguments, target, position)
             damaged = [source for source in sources if marks_of(source)]
-            if not damaged or _is_zeroed(rule, arguments, result, marks_of):
+            is_a_decision = result.dtype is torch.bool and result.numel() == 1
+            if not damaged or is_a_decision or _is_zeroed(rule, arguments, result, marks_of):
                 elements = NOTHING
             elif moved is not None:
                 elements = Ranges.where(moved[position].ne(0).reshape(-1).numpy())

@@ -31,6 +31,7 @@ class Progress(Struct, array_like=True, frozen=True):
 
     collectives: dict[str, int]  # by group
     has_messages: bool
+    seed: int  # of torch, which is the same after a restart only in a program that sets it
 
 
 class Observation(Struct, array_like=True, frozen=True, tag=True):

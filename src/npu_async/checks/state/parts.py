@@ -30,13 +30,28 @@ class Part:
     settings: str = ""  # all that is not a tensor
     # Each parameter's share of an optimizer's state: its counters, and the names of its tensors.
     entries: list[tuple[str, list[str]]] = field(default_factory=list)
+    # The digests of the tensors that are the host's own; None until they have been read.
+    of_the_host: dict[str, int | None] = field(default_factory=dict)
+
+    def add(self, name: str, shard: Tensor, on_host: OnHost) -> None:
+        self.tensors[name] = on_host(shard)
+        if shard.is_cpu:
+            self.of_the_host[name] = None
+
+    def digest_host_tensors(self) -> None:
+        """At once, since the host goes on changing them while the device catches up."""
+        self.of_the_host = {name: _digest_of(self.tensors[name]) for name in self.of_the_host}
+
+    def digests(self) -> dict[str, int]:
+        tensors = self.tensors.items()
+        return {name: self.of_the_host.get(name) or _digest_of(tensor) for name, tensor in tensors}
 
 
 def digest(value: object) -> int:
     return zlib.crc32(repr(value).encode())
 
 
-def digest_of_tensor(tensor: Tensor) -> int:
+def _digest_of(tensor: Tensor) -> int:
     return zlib.crc32(as_bytes(tensor.resolve_conj().resolve_neg().reshape(-1)).numpy().data)
 
 
@@ -60,7 +75,8 @@ def local(value: object) -> Tensor | None:
 
 def parts_of_model(root: Module, trained: set[int], on_host: OnHost) -> list[Part]:
     """Leaves out the parameters whose ids are `trained`, as their optimizer answers for them."""
-    found: dict[PartKind | None, dict[str, Tensor]] = {"weights": {}, "buffers": {}, None: {}}
+    kinds: tuple[PartKind | None, ...] = ("weights", "buffers", None)
+    found = {kind: Part(kind, 0, "") for kind in kinds}
     seen = set(trained)
     for prefix, module in modules_in(root):
         caches = vars(module).get("_non_persistent_buffers_set", ())
@@ -69,19 +85,17 @@ def parts_of_model(root: Module, trained: set[int], on_host: OnHost) -> list[Par
                 if id(tensor) not in seen and (shard := local(tensor)) is not None:
                     seen.add(id(tensor))
                     kind: PartKind = "weights" if field_name == "_parameters" else "buffers"
-                    found[None if name in caches else kind][prefix + name] = on_host(shard)
-    owner = type(root).__name__
-    return [
-        Part(kind, _shapes_of(tensors.values()), f"the {kind} of {owner} {_some(tensors)}", tensors)
-        for kind, tensors in found.items()
-        if tensors
-    ]
+                    found[None if name in caches else kind].add(prefix + name, shard, on_host)
+    held = [part for part in found.values() if part.tensors]
+    for part in held:
+        part.shapes = _shapes_of(part.tensors.values())
+        part.label = f"the {part.kind} of {type(root).__name__} {_some(part.tensors)}"
+    return held
 
 
 def parts_of_optimizer(optimizer: Optimizer, names: Names, on_host: OnHost) -> list[Part]:
     """Its parameters, its state and its learning rates."""
-    weights: dict[str, Tensor] = {}
-    state = Part("optimizer", 0, "")
+    weights, state = Part("weights", 0, ""), Part("optimizer", 0, "")
     keys: dict[str, None] = {}
     # ZeRO takes its parameters out of the groups between steps, but they still key the state.
     listed = parameters_of(optimizer) or list(optimizer.state)
@@ -89,24 +103,25 @@ def parts_of_optimizer(optimizer: Optimizer, names: Names, on_host: OnHost) -> l
         if (shard := local(parameter)) is None:
             continue
         name = names.get(parameter, f"parameter {position}")
-        name += f" ({position})" if name in weights else ""
-        weights[name] = on_host(shard)
+        name += f" ({position})" if name in weights.tensors else ""
+        weights.add(name, shard, on_host)
         entry = optimizer.state.get(parameter)
         items = (
             sorted(entry.items(), key=lambda item: str(item[0])) if isinstance(entry, dict) else []
         )
         keys |= dict.fromkeys(str(key) for key, _ in items)
         _add_entry(state, name, items, on_host)
-    if not weights:
+    if not weights.tensors:
         return []
     owner = type(optimizer).__name__
-    shapes = _shapes_of(weights.values())
-    state.shapes = digest((owner, shapes))
+    weights.shapes = _shapes_of(weights.tensors.values())
+    weights.label = f"the weights {_some(weights.tensors)}"
+    state.shapes = digest((owner, weights.shapes))
     state.label = f"the state of the optimizer {owner}" + (f" ({', '.join(keys)})" if keys else "")
     state.settings = repr(rounded(group.get("step") for group in optimizer.param_groups))
     rates = repr(rounded(group.get("lr") for group in optimizer.param_groups))
     return [
-        Part("weights", shapes, f"the weights {_some(weights)}", weights),
+        weights,
         state,
         Part("lr", state.shapes, f"the learning rate of {owner}", settings=rates),
     ]
@@ -122,7 +137,7 @@ def _add_entry(state: Part, name: str, items: list[tuple[Any, Any]], on_host: On
         ):
             counters.append((key, float(value)))
         elif shard is not None:
-            state.tensors[f"{name}.{key}"] = on_host(shard)
+            state.add(f"{name}.{key}", shard, on_host)
             tensors.append(f"{name}.{key}")
     state.entries.append((repr(counters) if counters else "", tensors))
 

@@ -10,7 +10,7 @@ from npu_async.checks.damage.messages import DamageLeft
 from npu_async.checks.state.history import History, Key, Resumed, State
 from npu_async.checks.state.matching import Match, Resuming, are_one_point, catches_up
 from npu_async.checks.state.observations import Observation, Reading
-from npu_async.events.checks import Checks, Damaged, Lost, Resume
+from npu_async.events.checks import Checks, Damaged, Lost, Resume, check_of
 
 # A program may take a step or two, to warm up, before it loads its checkpoint.
 _WARM_UP_STEPS = 3
@@ -60,10 +60,13 @@ class StateCheck:
         """For a rank that has died, and so has no final state."""
         self._ranks.pop(number, None)
 
+    def note_exits(self, news: DamageLeft) -> None:
+        self._files = (self._files + news.files)[:_MAX_REPORTED]
+        self._unfollowed |= dict.fromkeys(news.unfollowed)
+
     def see(self, number: int, attempt: int, news: Observation | DamageLeft) -> None:
         if isinstance(news, DamageLeft):
-            self._files = (self._files + news.files)[:_MAX_REPORTED]
-            self._unfollowed |= dict.fromkeys(news.unfollowed)
+            self.note_exits(news)
         elif (rank := self._rank(number, attempt)).attempt == attempt:
             self._observe(rank, news)
 
@@ -97,6 +100,8 @@ class StateCheck:
 
     def _observe(self, rank: _Rank, observation: Observation) -> None:
         moment = observation.moment
+        # Damage leaves the state only by a recovery, whatever that has put in its place.
+        is_repaired = moment == "step" and rank.damaged is not None and observation.damaged is None
         if moment in ("step", "stepped", "backward", "end"):
             rank.damaged = observation.damaged
         if moment == "stepped":
@@ -107,7 +112,7 @@ class StateCheck:
             self._record_interval(rank)
             rank.is_resuming, rank.since_step = True, []
         elif moment in ("step", "backward", "end"):
-            if rank.is_resuming or self._has_rolled_back(rank, observation):
+            if rank.is_resuming or is_repaired or self._has_rolled_back(rank, observation):
                 self._resume(rank)
             else:
                 self._compare_rates(rank, observation)
@@ -157,9 +162,12 @@ class StateCheck:
         resuming = Resuming(self._history, number, self._faults, rank.since_step)
         matches = resuming.best_matches(rank.state.step)
         best = matches[0]
-        is_afresh = rank.is_new_process and resuming.has_new_weights() and best.step == 0
+        seeds = {state.last.seed for state in self._history.of_rank(number, 0) if state.last}
+        is_unseeded = rank.is_new_process and resuming.last.progress.seed not in seeds
+        is_afresh = is_unseeded and resuming.has_new_weights() and best.step == 0
         if is_afresh:  # from other random weights, which is as good a start as the first was
-            best = Match(0, best.own)
+            weights = [part for part in resuming.parts.values() if part.kind == "weights"]
+            best = Match(0, best.own, unknown=weights)
         is_placed = is_afresh or any(reading.kind != "random" for reading in best.restored)
         is_placed &= not (resuming.last.moment == "end" and best.unknown)
         lost = [(reading, loss) for reading, loss in best.lost if not self._is_meant(loss)]
@@ -186,7 +194,7 @@ class StateCheck:
         rank.since_step = [seen for seen in rank.since_step if seen.moment != "saved"]
 
     def _is_meant(self, loss: Lost) -> bool:
-        return ("lr" if loss.kind == "schedule" else loss.kind) in self._unchecked
+        return check_of(loss.kind) in self._unchecked
 
     def _wake_losses(self, rank: _Rank, observation: Observation) -> None:
         values = {reading.key: reading.value for reading in observation.readings}

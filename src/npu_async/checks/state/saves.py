@@ -9,10 +9,11 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from npu_async.checks.damage.exits import Exits
 from npu_async.checks.damage.flow import DamageFlow
@@ -25,58 +26,94 @@ _SAVERS = {
     ("safetensors.torch", "save_file"): ("tensors", "filename"),
     ("safetensors.torch", "save"): ("tensors", None),
 }
+# These give the program, or another process, the elements of the object that they are called on.
+_READERS = (
+    (Tensor, "numpy"),
+    (Tensor, "tolist"),
+    (UntypedStorage, "_share_fd_cpu_"),
+    (UntypedStorage, "_share_filename_cpu_"),
+)
 _MAX_DEPTH = 12
 
 
-@contextlib.contextmanager
-def watching_saves(
-    flow: DamageFlow, exits: Exits, on_host: OnHost, after_save: Callable[[str | None], None]
-) -> Iterator[None]:
-    """`after_save` gets the program's source line."""
+@dataclass(eq=False)
+class SaveWatch:
+    flow: DamageFlow
+    exits: Exits
+    on_host: OnHost
+    after_save: Callable[[str | None], None]  # gets the program's source line
 
-    def note(how: str, value: object, file: object) -> None:
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Several can watch at once, and end in any order."""
+        if not _watches:
+            _patch()
+        _watches.append(self)
+        try:
+            yield
+        finally:
+            _watches.remove(self)
+            if not _watches:
+                _patches.close()
+
+    def note_save(self, how: str, value: object, file: object) -> None:
         source = calling_line()
-        if flow.marks.by_storage:
-            with flow.paused():
-                tensors = [(name, on_host(tensor)) for name, tensor in _tensors_in(value)]
-            if file is None or isinstance(file, io.BytesIO):
-                exits.note_leaving((tensor for _, tensor in tensors), how, source or how)
-            else:
-                exits.note_saved(tensors, _name_of(file), source)
-        after_save(source)
+        if file is None or isinstance(file, io.BytesIO):
+            self.note_read(how, value)
+        elif self.flow.marks.by_storage:
+            self.exits.note_saved(self._tensors_in(value), _name_of(file), source)
+        self.after_save(source)
 
-    def watched_saver(save: Callable[..., Any], what: str, where: str | None) -> Callable[..., Any]:
-        signature = inspect.signature(save)
+    def note_read(self, how: str, value: object) -> None:
+        """A read with no line of the program behind it is the emulator's own."""
+        if self.flow.marks.by_storage and not self.flow.is_paused and (source := calling_line()):
+            self.exits.note_leaving((tensor for _, tensor in self._tensors_in(value)), how, source)
 
-        @functools.wraps(save)
-        def save_and_note(*args: Any, **options: Any) -> Any:
-            result = save(*args, **options)
-            given = signature.bind(*args, **options).arguments
-            note(save.__name__, given[what], given[where] if where else None)
-            return result
+    def _tensors_in(self, value: object) -> list[tuple[str | None, Tensor]]:
+        with self.flow.paused():
+            return [(name, self.on_host(tensor)) for name, tensor in _tensors_in(value)]
 
-        return save_and_note
 
-    def watched_method(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def call_and_note(tensor: Tensor, **options: Any) -> Any:
-            result = method(tensor, **options)
-            if flow.marks.by_storage and not flow.is_paused and (source := calling_line()):
-                exits.note_leaving([on_host(tensor)], method.__name__, source)
-            return result
+# The patches are the whole process's, and so these two are.
+_watches: list[SaveWatch] = []
+_patches = contextlib.ExitStack()
 
-        return call_and_note
 
-    with contextlib.ExitStack() as undo:
-        for (module, name), parameters in _SAVERS.items():
-            if importlib.util.find_spec(module.partition(".")[0]):
-                save = getattr(importlib.import_module(module), name)
-                watched = watched_saver(save, *parameters)
-                _replace_everywhere(name, save, watched)
-                undo.callback(_replace_everywhere, name, watched, save)
-        undo.callback(setattr, Tensor, "numpy", Tensor.numpy)
-        Tensor.numpy = watched_method(Tensor.numpy)  # type: ignore[method-assign]
-        yield
+def _patch() -> None:
+    for (module, name), parameters in _SAVERS.items():
+        if importlib.util.find_spec(module.partition(".")[0]):
+            save = getattr(importlib.import_module(module), name)
+            watched = _watched_saver(save, *parameters)
+            _replace_everywhere(name, save, watched)
+            _patches.callback(_replace_everywhere, name, watched, save)
+    for kind, name in _READERS:
+        _patches.callback(setattr, kind, name, getattr(kind, name))
+        setattr(kind, name, _watched_reader(getattr(kind, name)))
+
+
+def _watched_saver(save: Callable[..., Any], what: str, where: str | None) -> Callable[..., Any]:
+    signature = inspect.signature(save)
+
+    @functools.wraps(save)
+    def save_and_note(*args: Any, **options: Any) -> Any:
+        result = save(*args, **options)
+        given = signature.bind(*args, **options).arguments
+        for watch in tuple(_watches):
+            watch.note_save(save.__name__, given[what], given[where] if where else None)
+        return result
+
+    return save_and_note
+
+
+def _watched_reader(read: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(read)
+    def read_and_note(value: object, *args: Any, **options: Any) -> Any:
+        result = read(value, *args, **options)
+        for watch in () if torch.compiler.is_compiling() else tuple(_watches):
+            watch.note_read(read.__name__, value)
+        return result
+
+    return read_and_note
 
 
 def _replace_everywhere(name: str, old: object, new: object) -> None:

@@ -34,15 +34,16 @@ def outlook_of(scheduler: LRScheduler) -> object:
         return {name: value for name, value in counters.items() if isinstance(value, int | float)}
     rates = (group["lr"] for group in scheduler.optimizer.param_groups)
     is_on_a_device = any(isinstance(rate, torch.Tensor) and not rate.is_cpu for rate in rates)
+    functions = (*fields.get("lr_lambdas", ()), fields.get("_scale_fn_custom"))
     is_torchs = type(scheduler).get_lr.__module__ == LRScheduler.__module__
-    if is_on_a_device or not (is_torchs and all(map(_is_pure, fields.get("lr_lambdas", ())))):
+    if is_on_a_device or not (is_torchs and all(map(_is_pure, functions))):
         return rounded(fields.get("_last_lr", ()))
     twin: Any = copy.copy(scheduler)
     groups = [dict(group) for group in scheduler.optimizer.param_groups]
     twin.optimizer = types.SimpleNamespace(param_groups=groups)
     twin._get_lr_called_within_step = True  # or it would warn
     ahead = []
-    with contextlib.suppress(ArithmeticError, LookupError, TypeError, ValueError):  # past its end
+    with contextlib.suppress(Exception):  # a schedule may refuse a step past its end in any way
         for steps in _STEPS_AHEAD:
             twin.last_epoch = scheduler.last_epoch + steps
             ahead.append(rounded(twin.get_lr()))

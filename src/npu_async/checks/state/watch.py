@@ -143,6 +143,8 @@ class StateWatch:
         progress = self._door.progress()
         with self._flow.paused():
             gradients = list(self._door.gradients()) if self._flow.marks.by_storage else []
+            for _, part in found or ():
+                part.digest_host_tensors()
             states = {} if moment == "restart" else self._door.random_states()
         random = [
             Reading("random", parts.digest(label), 0, parts.digest(state), label, is_needed=True)
@@ -169,7 +171,7 @@ class StateWatch:
         values = []
         for holder, part in sorted(found, key=lambda pair: pair[0].is_a_model):
             if part.kind is not None:
-                digests = {name: parts.digest_of_tensor(t) for name, t in part.tensors.items()}
+                digests = part.digests()
                 self._holders.note_value(holder, part, contents=sum(digests.values()))
                 is_damaged = skips_damage and any(map(self._flow.way_to, part.tensors.values()))
                 values.append((holder, part, None if is_damaged else parts.value_of(part, digests)))
@@ -197,8 +199,12 @@ class StateWatch:
                 if way := flow.way_to(tensor):
                     hit.append((part, loggable(name), way))
         if hit:
-            _, name, way = min(hit, key=lambda entry: (entry[0].kind != "weights", len(entry[2])))
+            part, name, way = min(
+                hit, key=lambda entry: (entry[0].kind != "weights", len(entry[2]))
+            )
             others = len({entry[1] for entry in hit}) - 1
-            return Damaged(rank, self._door.now(), name, way, others)
+            return Damaged(
+                rank, self._door.now(), name, way, others, is_compared=part.kind is not None
+            )
         nameless = flow.nameless_state(rank, has_a_model=bool(found)) if is_the_end else []
         return Damaged(rank, self._door.now(), None, ways.shortest(nameless)) if nameless else None

@@ -14,6 +14,7 @@ from collections.abc import Callable
 import anyio
 import msgspec
 
+from npu_async.checks.damage.messages import DamageLeft
 from npu_async.checks.state.restores import StateCheck
 from npu_async.dropin.clock.library import keep_real_time
 from npu_async.dropin.job import wire
@@ -214,6 +215,9 @@ class Coordinator:
                 peer.send(self._welcome(peer, message))
             case wire.AskOthers(device) if member:
                 peer.send(self.members.others(member, device))
+            case wire.StateNews(DamageLeft() as news):  # from a forked child
+                self._state_check.note_exits(news)
+                peer.send(None)
             case wire.AskSettings():
                 peer.send(self._spec.settings)
             case wire.Note(rank, text):

@@ -362,7 +362,7 @@ FromFabric = Meeting | Connected | Write | Marks | Combine | AllArrived | Delive
 FromCoordinator = Skipping | Skip | AtRest | Outage | AskUsage | OthersHold | FromFabric
 Question = Hello | Goodbye | AskSettings | Note | Exited | Claim | Put | Get | AskUsage | EndJob
 FromTimekeeper = KeepsTime | Look | Stood
-ToCoordinator = Report | Question | AskOthers | Raised | TimedOut | FromTimekeeper
+ToCoordinator = Report | StateNews | Question | AskOthers | Raised | TimedOut | FromTimekeeper
 
 
 class Letter(msgspec.Struct, array_like=True):

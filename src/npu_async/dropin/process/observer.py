@@ -13,6 +13,7 @@ from npu_async.checks.damage.messages import DamageLeft
 from npu_async.checks.state.holders import Holders
 from npu_async.checks.state.observations import Observation
 from npu_async.dropin.job import wire
+from npu_async.dropin.job.connection import tell_job
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.damage import DamageHooks, on_host
@@ -59,6 +60,10 @@ class ScriptObserver(ObservedProcess):
     def send(self, news: Observation | DamageLeft) -> None:
         self._send(wire.StateNews(news))
         self._hooks.rest_if_clean()
+
+    def tell_of_saves_in_a_child(self, _source: str | None) -> None:
+        if news := self.exits.take_news(self.now()):
+            tell_job(wire.StateNews(news))
 
     def in_stream_order(self, action: Callable[[], None]) -> None:
         """It is no op of its own, which would move the faults that count ops."""

@@ -249,7 +249,7 @@ class LazyInit:
                 self._named_rank = self.started.process.log.rank
             self._inherited.append(self.started)  # its destructors would act on the parent's
             self.started = None
-            self.training.use(None)
+            self.training.after_fork()
             native.disown()
 
 

@@ -27,6 +27,7 @@ from npu_async.runtime.training import Located, Named, is_inner_step, named_tens
 
 if TYPE_CHECKING:
     from npu_async.checks.state.holders import Holders
+    from npu_async.checks.state.saves import SaveWatch
     from npu_async.dropin.process.observer import ScriptObserver
     from npu_async.dropin.process.session import Session
 
@@ -42,6 +43,7 @@ class TrainingWatch:
         # Only in a job that has faults, or whose result is wanted.
         self._holders: Holders | None = None
         self._observer: ScriptObserver | None = None
+        self._saves: SaveWatch | None = None
         self._patches = contextlib.ExitStack()
         self._is_checked = False
 
@@ -57,14 +59,18 @@ class TrainingWatch:
             modules.register_module_buffer_registration_hook(note)
             self._watch_lifetimes()
 
-    def use(self, session: "Session | None") -> None:
-        """None is for a forked child, which has no part in the job."""
-        self._session, self._holders, self._observer = session, None, None
-        native.follow_damage(False)
-        self._patches.close()
-        self._trial = Trial.wanting_a_result()
-        if session is not None and self._is_checked and (session.has_faults or self._trial):
+    def use(self, session: "Session") -> None:
+        self._session, self._trial = session, Trial.wanting_a_result()
+        if self._is_checked and (session.has_faults or self._trial):
             self._begin_checks(session)
+
+    def after_fork(self) -> None:
+        """A child has no part in the job, but may write a checkpoint of the host's tensors."""
+        if self._observer is not None and self._saves is not None:
+            self._saves.flow.after_fork()
+            self._saves.after_save = self._observer.tell_of_saves_in_a_child
+        self._session = None
+        self.close()
 
     def at_end(self) -> None:
         """The program has ended with no exception."""
@@ -95,7 +101,7 @@ class TrainingWatch:
 
     def _begin_checks(self, session: "Session") -> None:
         from npu_async.checks.state.holders import Holders
-        from npu_async.checks.state.saves import watching_saves
+        from npu_async.checks.state.saves import SaveWatch
         from npu_async.dropin.process.damage import on_host
         from npu_async.dropin.process.observer import ScriptObserver
 
@@ -103,8 +109,8 @@ class TrainingWatch:
         named = functools.partial(self._named_tensors, with_wrappers=False)
         observer = ScriptObserver(session.bridge, session.send, self._holders, named, self._trial)
         self._observer, flow = observer, session.process.job.damage
-        saves = watching_saves(flow, observer.exits, on_host, observer.watch.after_save)
-        self._patches.enter_context(saves)
+        self._saves = SaveWatch(flow, observer.exits, on_host, observer.watch.after_save)
+        self._patches.enter_context(self._saves.watching())
         self._patches.enter_context(modules.register_module_forward_pre_hook(self._before_forward))
         self._patches.enter_context(register_optimizer_step_post_hook(self._after_step))
         _before_each_call(torch.autograd, "backward", self._before_backward)
