@@ -25,12 +25,10 @@ def test_a_killed_rank_and_a_resume_give_the_fault_free_weights(client, stage):
         assert sorted(digests(job)) == sorted(digests(healthy))
 
 
-# Stage 2 steps with the damaged gradient itself. Stage 3 copies it first, which is not followed.
-@pytest.mark.parametrize(
-    ("stage", "trigger", "status"), [(2, "step=2", 5), (3, "collective=150", 0)]
-)
-def test_a_fault_finds_the_partitioned_gradients(client, stage, trigger, status):
+# Stage 2 steps with the damaged gradient itself, and stage 3 copies it first.
+@pytest.mark.parametrize(("stage", "trigger"), [(2, "step=2"), (3, "collective=150")])
+def test_a_flipped_gradient_among_the_partitioned_ones_is_caught(client, stage, trigger):
     fault = ("--fault", f"bitflip:rank=1,{trigger},target=grad")
-    job = client.on_npu(*fault, "--nproc", 2, PROGRAM, stage, f"flipped{stage}", status=status)
+    job = client.on_npu(*fault, "--nproc", 2, PROGRAM, stage, f"flipped{stage}", status=5)
     [hit] = job.log.find("fault.injected")
     assert (hit.label, "grad" in hit.tensor) == ("grad", True)

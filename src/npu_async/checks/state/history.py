@@ -88,9 +88,14 @@ class History:
         for value in values:
             yield from self._seen.get((key, value), {}).values()
 
-    def own_steps_with(self, rank: int, reading: Reading) -> set[int]:
-        steps = (state.step for state in self.that_had(reading.key, [reading.value or 0]))
-        return {step for step in steps if reading.value in self._values(rank, step, reading.key)}
+    def steps_open_to(self, now: State, reading: Reading) -> set[int]:
+        """Those that the rank can have taken the value from: its own, and an earlier checkpoint."""
+        return {
+            state.step
+            for state in self.that_had(reading.key, [reading.value or 0])
+            if reading.value in self._values(now.rank, state.step, reading.key)
+            or ("saved" in state.moments and state.run < now.run)
+        }
 
     def were_replicas(self, rank: int, other: int, key: Key, step: int) -> bool:
         """Whether the part was the same on both, when both last had it sound."""

@@ -148,7 +148,7 @@ class StateCheck:
             held = rank.state.values.get(reading.key, {}).values()
             is_changed = not any(reading.value in values for values in held)
             if reading.kind == "weights" and reading.is_needed and is_changed:
-                steps_with_it = self._history.own_steps_with(rank.state.rank, reading)
+                steps_with_it = self._history.steps_open_to(rank.state, reading)
                 is_from_before = (
                     is_warming_up or min(steps_with_it, default=0) <= rank.step_at_fault
                 )
