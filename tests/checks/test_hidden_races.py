@@ -33,6 +33,16 @@ async def stream_made_later(rank, fixed):
     await side.launch(tensor.sum)  # stream_made_later
 
 
+async def stream_made_after_it_ran(rank, fixed):
+    tensor = rank.device.zeros(4)
+    rank.stream.launch(lambda: tensor.add_(1))  # stream_made_after_it_ran
+    await asyncio.sleep(1)
+    side = rank.device.new_stream()
+    if fixed:
+        side.wait_stream(rank.stream)
+    await side.launch(tensor.sum)  # stream_made_after_it_ran
+
+
 async def finished_collective(rank, fixed):
     tensor = rank.device.zeros(4)
     work = rank.world.all_reduce(tensor)  # finished_collective
@@ -73,6 +83,7 @@ async def freed_after_its_use(rank, fixed):
 PROGRAMS = [
     finished_stream,
     stream_made_later,
+    stream_made_after_it_ran,
     finished_collective,
     polled_collective,
     freed_while_queued,

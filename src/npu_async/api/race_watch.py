@@ -1,8 +1,9 @@
 """Finds the races of a rank that its timing hides.
 
 A missing wait gives stale data while the first op has yet to run. Once it has run the data is right
-by luck, and so the race has to fail the run. A rank that has one stream, and waits for each
-collective before its next op, can have no race, and is spared the check.
+by luck, and so the race has to fail the run. A rank is spared the check for as long as it can have
+no race: it has one stream, waits for each collective before its next op, and is waiting for each
+launch by the time that it runs.
 """
 
 import weakref
@@ -30,6 +31,8 @@ class RaceWatch:
         self._process = process
         self._unwaited: tuple[inputs.Collective, Op, inputs.Access] | None = None
         self._check: _Check | None = None
+        self._last_op = 0
+        self._last_awaited_op = 0
 
     @property
     def is_checking(self) -> bool:
@@ -43,10 +46,9 @@ class RaceWatch:
 
     def note(self, call: inputs.Call, payload: Any, result: Any) -> None:
         if self._check is None and self._is_plainly_ordered(call):
-            if type(call) is inputs.Collective:
-                self._unwaited = call, result, _access_of(call, payload, result)
+            self._note_ordered(call, payload, result)
             return
-        check = self._check or self._start_check(call)
+        check = self._check or self._start_check(before=call)
         check.note(call, result)
         if type(call) is inputs.Collective:
             check.note_access(_access_of(call, payload, result))
@@ -56,7 +58,9 @@ class RaceWatch:
             self._check.note_access(access)
 
     def may_race(self, launch: inputs.Launch) -> bool:
-        """Whether what the launch touches has to be found out."""
+        """Return whether what a launch touches has to be found out, now that it starts to run."""
+        if self._check is None and launch.op > self._last_awaited_op:
+            self._start_check(before=None)
         return self._check is not None and self._check.may_race(launch)
 
     def lend(self, launch: inputs.Launch, argument: Any, block: int | None) -> Any:
@@ -74,7 +78,18 @@ class RaceWatch:
             return True
         return type(call) in _ON_MEMORY
 
-    def _start_check(self, before: inputs.Call) -> "_Check":
+    def _note_ordered(self, call: inputs.Call, payload: Any, result: Any) -> None:
+        match call:
+            case inputs.Launch():
+                self._last_op = call.op
+            case inputs.Collective():
+                self._unwaited = call, result, _access_of(call, payload, result)
+            case inputs.Synchronize():
+                self._last_awaited_op = self._last_op
+            case inputs.AwaitLaunch() | inputs.SynchronizeEvent() | inputs.WaitWork(host=True):
+                self._last_awaited_op = max(self._last_awaited_op, call.target)
+
+    def _start_check(self, before: inputs.Call | None) -> "_Check":
         check = self._check = _Check(self._process, before)
         if self._unwaited is not None:
             (call, work, access), self._unwaited = self._unwaited, None
@@ -90,7 +105,7 @@ def _access_of(call: inputs.Collective, buffers: Any, work: Any) -> inputs.Acces
 class _Check:
     """Starts from what the rank has allocated, and from its launches that are still queued."""
 
-    def __init__(self, process: Process, before: inputs.Call) -> None:
+    def __init__(self, process: Process, before: inputs.Call | None) -> None:
         self.races: list[inputs.RaceFound] = []
         self._process = process
         self._accesses = AccessCheck(process.backend.settings, self._is_hidden)
@@ -106,7 +121,7 @@ class _Check:
                 call.device, call.stream = device.index, block.stream
                 self._accesses.feed(call)
         for op in device.queue.unfinished():
-            if isinstance(op.request, inputs.Launch) and op.request.seq < before.seq:
+            if isinstance(op.request, inputs.Launch) and op.request is not before:
                 self.note(op.request, op)
 
     def note(self, call: inputs.Call, result: Any) -> None:
@@ -134,7 +149,9 @@ class _Check:
     def may_race(self, launch: inputs.Launch) -> bool:
         if launch.op not in self._ops:
             return False
-        return self._has_side_streams or not self._accesses.order.follows_all(launch.op)
+        order = self._accesses.order
+        is_awaited = order.places[launch.op].is_before(order.host)
+        return self._has_side_streams or not is_awaited or not order.follows_all(launch.op)
 
     def lend(self, launch: inputs.Launch, tensor: torch.Tensor, block: int) -> Any:
         held = self._process.device.allocator.live.get(block)
