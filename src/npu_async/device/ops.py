@@ -28,6 +28,7 @@ class Worker(Protocol):
 
     def send(self, message: object) -> None: ...
     def complete_after(self, duration: int) -> None: ...
+    def complete_when(self, signal: Signal) -> None: ...
     def finish(self, state: State = "completed") -> None: ...
 
 
@@ -88,6 +89,9 @@ class Op(Signal):
 
     def complete(self, worker: Worker) -> None:
         worker.finish()
+
+    def hear(self, update: object, worker: Worker) -> None:
+        """Act, in its worker's turn, on what another task has told it since it began."""
 
     def interrupt(self) -> None:
         """It has begun and will not complete."""

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from npu_async.device.driver_error import DriverError, Range
 from npu_async.device.ops import Kernel, Op, State
-from npu_async.engine.actor import Actor
+from npu_async.engine.actor import Actor, Signal
 from npu_async.engine.engine import Timer
 from npu_async.engine.queues import EMPTY, appended
 from npu_async.errors import EVENT_TIMEOUT, OP_TIMEOUT, PEER_TIMEOUT, DriverCode
@@ -27,6 +27,13 @@ class Fail(Struct):
 
 class Completed(Struct):
     op: Op
+
+
+class Told(Struct):
+    """Carries an update for an op that has begun. It is dropped if the op has ended since."""
+
+    op: Op
+    update: object
 
 
 class Halt(Struct):
@@ -69,6 +76,8 @@ class StreamWorker(Actor):
                 self._take(message)
             case Op():
                 self._waiting = appended(self._waiting, message)
+            case Told(op, update) if op is self.current:
+                op.hear(update, self)
             case Completed(op) if op is self.current:
                 op.complete(self)
             case _Ready(op) if op is self.current:
@@ -86,6 +95,10 @@ class StreamWorker(Actor):
     def complete_after(self, duration: int) -> None:
         assert self.current is not None
         self._timer = self.send_after(duration, Completed(self.current))
+
+    def complete_when(self, signal: Signal) -> None:
+        assert self.current is not None
+        signal.subscribe(self, Completed(self.current))
 
     def finish(self, state: State = "completed") -> None:
         op, self.current = self.current, None
