@@ -98,7 +98,8 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
         importlib.import_module("torch")  # first: within a job it imports parts of this package
         _compat.check_torch()
         module = importlib.import_module(f"{__name__}.{_NEEDING_TORCH[name]}")
-        value = globals()[name] = module if name == "ops" else getattr(module, name)
+        value = module if name == "ops" else getattr(module, name)
+        globals()[name] = value  # later uses then find it without this function
         return value
 
     def __dir__() -> list[str]:

@@ -35,7 +35,7 @@ else:
 
 
 def require_private(owner: Any, *names: str) -> None:
-    """Raises unless a library still has the private parts that we override or replace.
+    """Raise unless a library still has the private parts that we override or replace.
 
     Reading a part that has gone raises by itself, but overriding one would silently do nothing.
     """
@@ -48,6 +48,7 @@ def require_private(owner: Any, *names: str) -> None:
 
 
 def check_torch() -> None:
+    """Raise if the installed torch is too old."""
     from torch.torch_version import __version__ as version
 
     if version < f"{OLDEST_TORCH}a0":  # as a build from source is numbered
@@ -55,7 +56,10 @@ def check_torch() -> None:
 
 
 def pybind11_flags() -> list[str]:
-    """Up to 2.8, torch shares its bound classes only with a module that names the same ABI."""
+    """Return the compiler flags that name torch's own pybind11 ABI.
+
+    Up to 2.8, torch shares its bound classes only with a module that names the same ABI.
+    """
     import torch
 
     names = ("PYBIND11_COMPILER_TYPE", "PYBIND11_STDLIB", "PYBIND11_BUILD_ABI")
@@ -66,7 +70,7 @@ def pybind11_flags() -> list[str]:
 
 
 def split_off_bytes(storage: Any) -> Any:
-    """Another CPU storage over the same bytes, which does not keep `storage` alive."""
+    """Return another CPU storage over the same bytes, which does not keep `storage` alive."""
     if not hasattr(storage, "_swap_data_ptr_"):  # the bytes move, as in `share_memory_`
         return storage._new_shared_fd_cpu(*storage._share_fd_cpu_())
     memory = type(storage)(storage.nbytes())
@@ -76,7 +80,7 @@ def split_off_bytes(storage: Any) -> Any:
 
 
 def libuv_takes_a_socket() -> bool:
-    """Whether c10d's default store can serve on a socket that it is given."""
+    """Return whether c10d's default store can serve on a socket that it is given."""
     from torch.torch_version import __version__ as version
 
     return bool(version >= "2.10")

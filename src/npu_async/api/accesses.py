@@ -1,4 +1,4 @@
-"""For the check for races: finds what each op of a launched function reads and writes."""
+"""Finds what each op of a launched function reads and writes, for the check for races."""
 
 from typing import Any
 
@@ -14,6 +14,8 @@ from npu_async.runtime.describe import span_of
 
 
 class AccessRecorder(TorchDispatchMode):
+    """Collects the ranges of device memory that ops touch while it is active."""
+
     def __init__(self, client: RankClient) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._client = client
@@ -30,10 +32,12 @@ class AccessRecorder(TorchDispatchMode):
         return func(*args, **kwargs)
 
     def note(self, tensor: torch.Tensor, is_written: bool) -> None:
+        """Record a read or a write of a tensor, if it is on the device."""
         if (block := self._client.block_of(tensor)) is not None:
             (self._writes if is_written else self._reads)[span_of(tensor, block)] = None
 
     def log(self, launch: Launch) -> None:
+        """Hand all that was recorded to the check, as the accesses of this launch."""
         access = Access(launch.name, tuple(self._reads), tuple(self._writes), source=launch.source)
         access.inside = launch.op
         if self._client.checks_races:

@@ -9,11 +9,11 @@ COPIES = ("copy_", "_foreach_copy_")
 
 
 class ByReference:
-    """As an argument or a result of RPC it travels as it is, and is not copied."""
+    """A base for objects that RPC passes as they are, without a copy."""
 
 
 def items_in(*values: object) -> Iterator[object]:
-    """The arguments themselves, and the items of those that are lists."""
+    """Yield the arguments themselves, and the items of those that are lists."""
     for value in values:
         yield from value if isinstance(value, list | tuple) else (value,)
 
@@ -23,7 +23,10 @@ def tensors_in(*values: object) -> Iterator[torch.Tensor]:
 
 
 def converted(value: Any, convert: Callable[[Any], Any]) -> Any:
-    """A list is rebuilt only if an item changes: the function may be meant to append to it."""
+    """Apply `convert` to an argument, or to its items if it is a list or a tuple.
+
+    A list is rebuilt only if an item changes, since the function may be meant to append to it.
+    """
     if not isinstance(value, list | tuple):
         return convert(value)
     items = list(map(convert, value))

@@ -18,7 +18,10 @@ from npu_async.runtime.storages import Held, viewed_like
 
 @contextlib.contextmanager
 def _replacing(name: str, wrap: Callable[..., Any]) -> Iterator[None]:
-    """torch has no hook for a CPU tensor's metadata. No other rank runs meanwhile."""
+    """Wrap a function of `torch._utils` while this lasts.
+
+    torch has no hook for a CPU tensor's metadata. No other rank runs meanwhile.
+    """
     original = getattr(torch._utils, name)
     setattr(torch._utils, name, lambda *args: wrap(original, *args))
     try:
@@ -28,6 +31,8 @@ def _replacing(name: str, wrap: Callable[..., Any]) -> Iterator[None]:
 
 
 def save(storages: RankStorages, value: object, file: FileLike) -> None:
+    """Write a checkpoint in which the rank's device tensors are saved as an NPU's."""
+
     def without_padding(storage: UntypedStorage, held: Held) -> UntypedStorage:
         count = held.descriptor.data_bytes
         part: UntypedStorage = storage[:count] if count else UntypedStorage()
@@ -44,7 +49,10 @@ def save(storages: RankStorages, value: object, file: FileLike) -> None:
 
 
 def load(storages: RankStorages, file: FileLike, weights_only: bool) -> Any:
+    """Read a checkpoint, and put what was saved from any NPU on the rank's device."""
+
     def place(storage: Any, location: str) -> Any:
+        """Upload a storage that was saved from an NPU. None leaves any other to torch."""
         return storages.upload(storage) if location.startswith("npu") else None
 
     def set_metadata(original: Any, tensor: Tensor, metadata: checkpoints.Metadata) -> None:
@@ -57,6 +65,7 @@ def load(storages: RankStorages, file: FileLike, weights_only: bool) -> Any:
         return viewed_like(tensor, storage)
 
     def rebuild(*args: Any) -> Tensor:
+        """Stand in for `_rebuild_npu_tensor`, which torch_npu's older checkpoints name."""
         *view, requires_grad, _, info = args
         tensor = torch._utils._rebuild_tensor(*view)
         tensor = checkpoints.rebuild_old_layout(storages, tensor, info, to_device)
@@ -76,10 +85,11 @@ def load(storages: RankStorages, file: FileLike, weights_only: bool) -> Any:
     module = SimpleNamespace(Unpickler=Unpickler, load=pickle.load, __name__="pickle")
     with (
         _replacing("set_tensor_metadata", set_metadata),
-        torch.serialization.safe_globals([(each, name) for name, each in known.items()]),
+        torch.serialization.safe_globals([(stand_in, name) for name, stand_in in known.items()]),
     ):
         return torch.load(file, place, None if weights_only else module, weights_only=weights_only)
 
 
 def _format(number: int) -> int:
+    """Stand in for torch_npu's `Format` in a checkpoint, and keep its number."""
     return number

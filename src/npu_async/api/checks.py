@@ -31,7 +31,10 @@ from npu_async.runtime.training import is_inner_step, named_tensors
 
 
 class _RankObserver(ObservedProcess):
-    """Its hooks run within the rank's launches, and so are in stream order already."""
+    """Shows one rank's state to the checks.
+
+    Its hooks run within the rank's launches, and so are in stream order already.
+    """
 
     def __init__(self, rank: Rank, check: StateCheck, exits: Exits, trial: Trial | None) -> None:
         self._check, self._registry = check, rank._tracker.registry
@@ -59,7 +62,10 @@ class _RankObserver(ObservedProcess):
 
 
 class ClusterChecks:
-    """Watches nothing until the cluster has a fault, or its result is wanted."""
+    """Runs the checks of one cluster.
+
+    It watches nothing until the cluster has a fault, or its result is wanted.
+    """
 
     def __init__(
         self,
@@ -68,7 +74,7 @@ class ClusterChecks:
         unchecked: tuple[str, ...],
         trial: Trial | None,
     ) -> None:
-        """`ranks` has each rank's latest process, also after a respawn."""
+        """Keep `ranks`, which has each rank's latest process, also after a respawn."""
         self._job, self._ranks = job, ranks
         self._cleanup = contextlib.ExitStack()
         self._trial = trial
@@ -81,7 +87,10 @@ class ClusterChecks:
             self._watch_steps()
 
     def prepare_for(self, fault: Fault) -> None:
-        """Ops are followed from now on if it damages memory, since it may fire within any."""
+        """Start the checks that a fault calls for.
+
+        If it damages memory, ops are followed from now on, since it may fire within any of them.
+        """
         if self._is_closed:
             return
         self._watch_steps()
@@ -96,27 +105,30 @@ class ClusterChecks:
         self._cleanup.close()
 
     def conclude(self, has_ended_well: bool) -> Checks | None:
+        """Check each rank's final state. Return the outcome, or None if nothing was watched."""
         if not self._is_watching:
             return None
         has_damage = self._job.damage.is_active
-        for rank in self._ranks if has_ended_well else ():
-            if rank.alive and (has_damage or rank._tracker.registry.modules):
-                self._observer_of(rank).end()
-            elif not rank.alive:
-                self._check.forget(rank.index)
+        if has_ended_well:
+            for rank in self._ranks:
+                if not rank.alive:
+                    self._check.forget(rank.index)
+                elif has_damage or rank._tracker.registry.modules:
+                    self._observer_of(rank).end()
         if news := self._exits.take_news(self._job.engine.now()):
             self._check.note_exits(news)
         return self._check.conclude(has_ended_well)
 
     def _watch_steps(self) -> None:
+        """Hook every module's forward and every optimizer's step, unless that has been done."""
         if not self._is_watching:
             self._is_watching = True
             self._cleanup.enter_context(register_module_forward_pre_hook(self._before_forward))
             self._cleanup.enter_context(register_optimizer_step_pre_hook(self._before_step))
             self._cleanup.enter_context(register_optimizer_step_post_hook(self._after_step))
 
-    def _running(self) -> StateWatch | None:
-        """That of the rank whose launch is running."""
+    def _running_watch(self) -> StateWatch | None:
+        """Return the watch of the rank whose launch is running, or None between launches."""
         kernel = self._job.running
         return None if kernel is None else self._observer_of(self._ranks[kernel.log.rank]).watch
 
@@ -126,19 +138,20 @@ class ClusterChecks:
         return self._observers[rank]
 
     def _before_forward(self, module: torch.nn.Module, _: object) -> None:
-        if not torch.compiler.is_compiling() and (watch := self._running()):
+        if not torch.compiler.is_compiling() and (watch := self._running_watch()):
             watch.before_forward(module)
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if (watch := self._running()) and not is_inner_step():
+        if (watch := self._running_watch()) and not is_inner_step():
             watch.before_step(optimizer)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if (watch := self._running()) and not is_inner_step():
+        if (watch := self._running_watch()) and not is_inner_step():
             watch.after_step()
 
 
 def raise_corruption(checks: Checks | None) -> None:
+    """Raise `RunError` if the checks have found a flaw in the job's state."""
     if checks is not None and (flaws := flaws_in(checks)):
         lines = (line for flaw in flaws for line in (flaw.summary, *flaw.details))
         raise RunError("the state is corrupted: " + "\n  ".join(lines))

@@ -122,7 +122,7 @@ class Cluster:
             )
             job.engine.on_crash = lambda: loop.call_soon(self._abort_on_crash)
             cleanup.enter_context(job.engine.watching(self._on_stuck))
-            self._ranks = [self._wrap(process) for process in job.processes]
+            self._ranks = [self._new_rank(process) for process in job.processes]
             self._checks = ClusterChecks(
                 job, self._ranks, self._unchecked, self._trial_wanting_a_result
             )
@@ -180,7 +180,10 @@ class Cluster:
         return read_log(self._sink.path)
 
     def subscribe(self, *names: str) -> MemoryObjectReceiveStream[Any]:
-        """Events with these names (all, given none) from now on: `with ... as events`."""
+        """Return a stream of the events with these names from now on, or of all if none is named.
+
+        Use it as `with cluster.subscribe(...) as events`.
+        """
         kinds = types_named(names or EVENT_TYPES)
         send, receive = anyio.create_memory_object_stream[Any](math.inf)
         self._subscribers[send] = kinds
@@ -246,7 +249,7 @@ class Cluster:
             raise ValueError(f"no rank {rank!r} among ranks 0 to {len(self._ranks) - 1}")
         job.apply(Respawn(rank=rank))
         self._replaced.append(self._ranks[rank])
-        new = self._ranks[rank] = self._wrap(job.latest[rank])
+        new = self._ranks[rank] = self._new_rank(job.latest[rank])
         if self._run is not None:
             self._run.start(new)
         return new
@@ -256,7 +259,10 @@ class Cluster:
         return self._trial and self._trial.wanting_a_result()
 
     def _join_trial(self, cleanup: contextlib.ExitStack) -> Sink:
-        """Under `npu-async run` or `explore`, a script's first cluster takes their faults."""
+        """Take the faults of `npu-async run` or `explore`, if this is a script's first cluster.
+
+        Return the sink to log to, which then also writes the trial's copy of the log.
+        """
         trial = Trial.current()
         self._checks_races |= trial is not None and trial.plan().check_races
         if trial is None or (faults := trial.claim(self._settings.ranks)) is None:
@@ -268,6 +274,7 @@ class Cluster:
         return Both(self._sink, copy)
 
     def _raise_races(self, results: Sequence[Any]) -> None:
+        """Raise `RunError` for the races that have been found since the last call."""
         assert self._detector is not None
         for rank in (*self._replaced, *self._ranks):
             for race in rank._client.race_watch.take_races():
@@ -284,6 +291,7 @@ class Cluster:
         return self._job
 
     def _open_job(self) -> Job:
+        """Return the job, or raise if the cluster cannot be called now."""
         job = self._started_job()
         if self._closed:
             raise RuntimeError("the cluster is closed")
@@ -291,7 +299,8 @@ class Cluster:
             raise RuntimeError("a launched function cannot call the cluster")
         return job
 
-    def _wrap(self, process: Process) -> Rank:
+    def _new_rank(self, process: Process) -> Rank:
+        """Return the `Rank` of a process, with a seed of its own for each rank and attempt."""
         identity = f"{self._seed}:{process.log.rank}:{process.log.attempt}".encode()
         digest = hashlib.blake2b(identity, digest_size=7).digest()
         tasks = RankTasks(Rng(int.from_bytes(digest, "big")))
@@ -302,12 +311,16 @@ class Cluster:
         )
 
     def _listener(self) -> Callable[[Event], None] | None:
+        """Return what the journal should call with each event, or None if no one listens."""
         return self._publish if self._subscribers or self._checks_races else None
 
     def _publish(self, event: Event) -> None:
+        """Pass an event to the race detector and to the subscribers that want it."""
         if self._checks_races and self._detector is not None:
             self._detector.feed(event)
-        for subscriber, kinds in tuple(self._subscribers.items()) if self._subscribers else ():
+        if not self._subscribers:
+            return
+        for subscriber, kinds in tuple(self._subscribers.items()):
             if type(event) in kinds:
                 try:
                     subscriber.send_nowait(event)
@@ -316,6 +329,7 @@ class Cluster:
                     subscriber.close()
 
     def _on_stuck(self, reason: str) -> bool:
+        """End the run as stuck if any of this cluster's ranks waits, and return whether one did."""
         job = self._started_job()
         running = self._run.running if self._run else {}
         if not running and not any(process.host.waits() for process in job.processes):
@@ -325,13 +339,14 @@ class Cluster:
         return True
 
     def _abort_on_crash(self) -> None:
+        """End every rank, after an error that belongs to none of them."""
         job = self._started_job()
         if not self._closed and any(rank.alive for rank in self._ranks):
             crash = job.engine.crash
             job.apply(RunAbort(repeatable_text(crash or StuckError())))
 
     def _raise_fatal(self) -> None:
-        """An error that belongs to no rank is raised once: by `run`, or else on leaving."""
+        """Raise the error that belongs to no rank, once: from `run`, or else on leaving."""
         crash = self._started_job().engine.crash
         if crash is not None and not self._fatal_raised:
             self._fatal_raised = True
@@ -339,6 +354,7 @@ class Cluster:
 
     @staticmethod
     def _report_unfired(job: Job, everyone: Sequence[Rank]) -> None:
+        """Warn of faults that never fired, or raise if one counted steps that no one tracks."""
         stepping = {rank.index for rank in everyone if rank._tracker.counts_steps}
         unfired = job.plan.unfired()
         for fault in unfired:

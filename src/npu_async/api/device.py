@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 
 def _whole_numbers(shape: Sequence[Any]) -> tuple[int, ...]:
+    """Return a shape as a tuple of ints, whether it came as several sizes or as one sequence."""
     if len(shape) == 1 and isinstance(shape[0], Sequence):
         shape = shape[0]
     if not all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in shape):
@@ -33,7 +34,7 @@ def _whole_numbers(shape: Sequence[Any]) -> tuple[int, ...]:
 
 @final
 class Device:
-    """Its tensors are CPU tensors whose storage it has allocated."""
+    """A rank's NPU. Its tensors are CPU tensors whose storage it has allocated."""
 
     def __init__(self, client: RankClient, tracker: Tracker) -> None:
         self._client = client
@@ -53,12 +54,12 @@ class Device:
 
     @property
     def name(self) -> str:
-        """The chip's, such as Ascend910B3."""
+        """The chip's name, such as Ascend910B3."""
         return self._process.job.topology.chip.name
 
     @property
     def total_memory(self) -> int:
-        """In bytes."""
+        """The device's memory, in bytes."""
         return self._process.device.allocator.capacity
 
     @property
@@ -67,18 +68,18 @@ class Device:
         return self._process.device.queue.status.name
 
     def tensor(self, data: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """A contiguous copy of a tensor, or of anything that `torch.tensor` takes."""
+        """Return a contiguous copy on the device of a tensor, or of what `torch.tensor` takes."""
         source = torch.as_tensor(data, dtype=dtype).detach()
         return self._new(source.shape, source.dtype, source, "copy")
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """A new tensor on the device."""
+        """Return a new tensor of zeros on the device."""
         return self._new(shape, dtype, torch.zeros((), dtype=dtype), "fill")
 
     def empty(
         self, *shape: int, dtype: torch.dtype | None = None, format: int | str | None = None
     ) -> torch.Tensor:
-        """Filled with 0xFF bytes, which are NaN or -1, so that reading it unwritten shows."""
+        """Return a new tensor of 0xFF bytes (NaN or -1), so that reading it unwritten shows."""
         if format is None:
             return self._new(shape, dtype, None, None)
         self._client.check_reachable()
@@ -91,6 +92,7 @@ class Device:
         source: torch.Tensor | None,
         written_by: str | None,
     ) -> torch.Tensor:
+        """Allocate a tensor, and fill it from `source` or else with 0xFF bytes."""
         self._client.check_reachable()
         shape = _whole_numbers(shape)
         itemsize = (dtype or torch.get_default_dtype()).itemsize
@@ -104,7 +106,7 @@ class Device:
         return self._client.allocate(nbytes, itemsize, stream, make, written_by)
 
     async def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        """`tensor.cpu()`: waits for the current stream, then copies."""
+        """Wait for the current stream and return a copy on the host, as `tensor.cpu()` does."""
         reads = self._client.describe(tensor)
         client, stream = self._client, current_stream_id(self._client)
         await client.wait(inputs.Synchronize(reads, stream=stream))
@@ -123,47 +125,56 @@ class Device:
 
     @property
     def allow_internal_format(self) -> bool:
-        """While this is False, as at first, casts and copies give base formats."""
+        """Whether casts and copies may give internal formats. It is False at first."""
         return self._storages.allows_internal_format
 
     @allow_internal_format.setter
     def allow_internal_format(self, allowed: bool) -> None:
-        """As `torch.npu.config.allow_internal_format`."""
+        """Allow or forbid them, as `torch.npu.config.allow_internal_format` does."""
         self._storages.allows_internal_format = bool(allowed)
 
     def format_of(self, tensor: torch.Tensor) -> Format:
-        """The format of the tensor's storage."""
+        """Return the format of the tensor's storage."""
         return self._storages.held(tensor).descriptor.format
 
     def format_cast(
         self, tensor: torch.Tensor, format: int | str | torch.Tensor, *, in_place: bool = False
     ) -> torch.Tensor:
-        """`npu_format_cast`. Any copy that it needs is queued on the current stream."""
+        """Cast as `npu_format_cast` does.
+
+        Any copy that it needs is queued on the current stream.
+        """
         return (self._storages.cast_in_place if in_place else self._storages.cast)(tensor, format)
 
     async def deepcopy(self, value: T) -> T:
-        """`copy.deepcopy`, after the current stream. Device tensors' copies are on the device."""
+        """Wait for the current stream, then `copy.deepcopy`.
+
+        Device tensors' copies are on the device.
+        """
         await self._storages.stream.synchronize()
         return self._storages.deepcopy(value)
 
     async def save(self, value: object, file: FileLike) -> None:
-        """`torch.save`, after the current stream. It writes what hardware writes."""
+        """Wait for the current stream, then `torch.save`. It writes what hardware writes."""
         await self._storages.stream.synchronize()
         checkpoints.save(self._storages, value, file)
 
     async def load(self, file: FileLike, *, weights_only: bool = True) -> Any:
-        """`torch.load`. What was saved from any NPU comes to this one."""
+        """Load as `torch.load` does. What was saved from any NPU comes to this one."""
         await self._storages.stream.synchronize()
         value = checkpoints.load(self._storages, file, weights_only)
         await self._storages.stream.synchronize()
         return value
 
     def share(self, tensor: torch.Tensor) -> ShareHandle:
-        """A handle with which one rank on this server can open the same memory."""
+        """Return a handle with which one rank on this server can open the same memory."""
         return share(self._storages, tensor)
 
     def open_shared(self, handle: ShareHandle) -> torch.Tensor:
-        """The current stream waits for what the producer's had queued when it shared the tensor."""
+        """Return the tensor that another rank has shared.
+
+        The current stream waits for what the producer's had queued when it shared the tensor.
+        """
         return open_shared(self._storages, handle)
 
     def ipc_collect(self) -> None:
@@ -172,13 +183,19 @@ class Device:
 
     @property
     def default_stream(self) -> Stream:
-        """Stream 0."""
+        """The stream that calls go to at first, whose id is 0."""
         return Stream(self._client, self._tracker, 0)
 
     def new_stream(self, priority: int = 0, *, sync_launch: bool = False) -> Stream:
-        """The next of a pool of 32. A `sync_launch` stream bypasses the task queue and a stop."""
-        pool = "sync" if sync_launch else "high" if priority < 0 else "normal"
-        return Stream(self._client, self._tracker, self._client.call(inputs.NewStream(pool)))
+        """Return the next stream of a pool of 32.
+
+        A `sync_launch` stream bypasses the task queue and a stop.
+        """
+        if sync_launch:
+            call = inputs.NewStream("sync")
+        else:
+            call = inputs.NewStream("high" if priority < 0 else "normal")
+        return Stream(self._client, self._tracker, self._client.call(call))
 
     def record_stream(self, tensor: torch.Tensor, stream: Stream) -> None:
         """Once the tensor is freed, keep its block until `stream` has caught up."""
@@ -186,17 +203,17 @@ class Device:
             self._client.call(inputs.RecordStream(block, stream=stream.id))
 
     def memory_stats(self) -> dict[str, int]:
-        """The keys of `torch.npu.memory_stats`."""
+        """Return the allocator's figures, under the keys of `torch.npu.memory_stats`."""
         self._client.check_reachable()
         self._client.report_frees()
         return self._process.device.allocator.stats.flat()
 
     def memory_allocated(self) -> int:
-        """The bytes of the blocks that hold tensors."""
+        """Return the bytes of the blocks that hold tensors."""
         return self.memory_stats()["allocated_bytes.all.current"]
 
     def memory_reserved(self) -> int:
-        """The bytes that the allocator holds, cached blocks included."""
+        """Return the bytes that the allocator holds, cached blocks included."""
         return self.memory_stats()["reserved_bytes.all.current"]
 
     def reset_peak_memory_stats(self) -> None:
@@ -216,11 +233,11 @@ class Device:
         await self._client.wait(inputs.EmptyCache())
 
     def is_safe(self, data: torch.Tensor | torch.UntypedStorage) -> bool:
-        """Whether its block lacks the unsafe mark, whatever `unsafe_check` is."""
+        """Return whether the data's block lacks the unsafe mark, whatever `unsafe_check` is."""
         return self._process.unsafe.is_safe(self._block(data))
 
     def mark_safe(self, data: torch.Tensor | torch.UntypedStorage) -> None:
-        """Clear the mark. The data stays as damaged as it was."""
+        """Clear the block's unsafe mark. The data stays as damaged as it was."""
         if (block := self._block(data)) is not None:
             self._client.call(inputs.MarkSafe(block))
 
@@ -239,6 +256,7 @@ class Device:
         self._client.call(inputs.SetUnsafeCheck(bool(enabled)))
 
     def _block(self, data: object) -> int | None:
+        """Return the block of a tensor or a storage, or None if it is on the host."""
         if isinstance(data, torch.Tensor):
             return self._client.block_of(data)
         if isinstance(data, torch.UntypedStorage):

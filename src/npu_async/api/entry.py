@@ -15,7 +15,7 @@ Ts = TypeVarTuple("Ts")
 
 
 def run(main: Callable[[Unpack[Ts]], Awaitable[T]], *args: Unpack[Ts]) -> T:
-    """Like `anyio.run`, on virtual time."""
+    """Run `main(*args)` on virtual time and return its result, as `anyio.run` does on real time."""
     trial = Trial.wanting_a_result()
     is_first = trial is not None and not trial.cluster_log.exists()
     try:

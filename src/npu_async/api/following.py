@@ -1,4 +1,4 @@
-"""Shows the flow of damage each op on a cluster's thread, within launches and between them."""
+"""Passes each op on a cluster's thread to the flow of damage, within launches and between them."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -40,7 +40,10 @@ class _FollowingOps(TorchDispatchMode):
 
 @contextlib.contextmanager
 def following_ops(job: Job, exits: Exits) -> Iterator[None]:
-    """Its mode goes under all others, since clusters need not close in the order that they open."""
+    """Follow damage through every op while this lasts.
+
+    The mode goes under all others, since clusters need not close in the order that they open.
+    """
     own = _FollowingOps(job, exits)
     _restack(lambda others: [own, *others])
     try:
@@ -50,6 +53,7 @@ def following_ops(job: Job, exits: Exits) -> Iterator[None]:
 
 
 def _restack(change: Callable[[list[Any]], list[Any]]) -> None:
+    """Replace torch's stack of dispatch modes with what `change` makes of it."""
     stack = modes._get_current_dispatch_mode_stack()
     for _ in stack:
         modes._pop_mode()

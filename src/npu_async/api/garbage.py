@@ -14,6 +14,8 @@ _YOUNG_PER_FULL = 64
 
 
 class GarbagePacer:
+    """Counts a cluster's calls and allocations, and collects garbage after so many."""
+
     def __init__(self, ranks: int) -> None:
         self._period = max(_CALLS_PER_COLLECTION, 16 * ranks)
         self._count = 0
@@ -21,6 +23,7 @@ class GarbagePacer:
 
     @contextmanager
     def in_charge(self) -> Iterator[None]:
+        """Turn Python's own collector off while this lasts."""
         was_enabled = gc.isenabled()
         gc.disable()
         gc.collect(1)  # whatever exists already starts out in the oldest generation
@@ -31,6 +34,7 @@ class GarbagePacer:
                 gc.enable()
 
     def count(self, nbytes: int = 0) -> None:
+        """Count one call, which allocates `nbytes`, and collect if it is time to."""
         self._count += 1 + nbytes // _BYTES_PER_CALL
         if self._count >= self._period:
             self._count = 0

@@ -10,7 +10,9 @@ from npu_async.events.inputs import MarkSafe
 
 
 class Gradients:
-    """The host always sees a tensor, since it names one in a collective before backward has run.
+    """Holds the lasting gradient tensors of a rank's tracked parameters.
+
+    The host always sees a tensor, since it names one in a collective before backward has run.
 
     A launched function sees None where torch would have None. Such a gradient's tensor is filled
     with negative zeros, which a sum keeps only if every term has them. So after an all-reduce,
@@ -31,6 +33,7 @@ class Gradients:
         return list(self._tensors)
 
     def track(self, parameter: torch.Tensor, stream: int) -> None:
+        """Give a parameter its lasting gradient on the device."""
         if parameter.grad is None:
             parameter.grad = torch.empty_like(parameter)
             _blank(parameter.grad)
@@ -40,7 +43,7 @@ class Gradients:
 
     @contextlib.contextmanager
     def hiding_unset(self) -> Iterator[None]:
-        """While this lasts, a gradient that nothing has written is None."""
+        """Set each gradient that nothing has written to None while this lasts."""
         self._unset = {
             parameter for parameter in self._unset if _is_blank(self._tensors[parameter])
         }
@@ -57,7 +60,7 @@ class Gradients:
                     parameter.grad = self._tensors[parameter]
 
     def restore(self) -> None:
-        """Moves the gradients that a launch has made or dropped into the lasting tensors."""
+        """Move the gradients that a launch has made or dropped into the lasting tensors."""
         for parameter, gradient in self._tensors.items():
             if parameter.grad is gradient:
                 if parameter in self._unset:
@@ -74,20 +77,23 @@ class Gradients:
             self._mark_safe(gradient)
 
     def _mark_safe(self, gradient: torch.Tensor) -> None:
-        """On hardware, a gradient that has been None is a new allocation."""
+        """Clear a gradient's unsafe mark, as hardware allocates anew one that has been None."""
         block = self._client.block_of(gradient)
         if block is not None and not self._client.process.unsafe.is_safe(block):
             self._client.call_from_kernel(MarkSafe(block))
 
 
 def _real_view(gradient: torch.Tensor) -> torch.Tensor:
+    """Return a gradient's data as real numbers, two for each complex one."""
     return torch.view_as_real(gradient.data) if gradient.is_complex() else gradient.data
 
 
 def _blank(gradient: torch.Tensor) -> None:
+    """Fill a gradient with negative zeros, which stand for None."""
     _real_view(gradient).fill_(-0.0)
 
 
 def _is_blank(gradient: torch.Tensor) -> bool:
+    """Return whether a gradient holds only negative zeros, and so stands for None."""
     values = _real_view(gradient)
     return not values.any() and bool(values.signbit().all())

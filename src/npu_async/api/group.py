@@ -22,6 +22,10 @@ Tensors = Sequence[Tensor]
 Splits = Sequence[int] | None
 
 
+def _as_sizes(splits: Splits) -> tuple[int, ...]:
+    return () if splits is None else tuple(map(operator.index, splits))
+
+
 @final
 class Work:
     """A queued collective. Awaiting it blocks until it ends, and raises what the device raised."""
@@ -38,10 +42,11 @@ class Work:
         self._client.call(self._wait_call(host=False), self._work)
 
     def is_completed(self) -> bool:
-        """Also true if its communicator has an asynchronous error."""
+        """Return whether it has ended, or its communicator has an asynchronous error."""
         return bool(self._client.poll(inputs.QueryWork(target=self._work.call.op), self._work))
 
     def _wait_call(self, host: bool) -> inputs.WaitWork:
+        """Return the input event by which the host, or else the current stream, waits for it."""
         stream = current_stream_id(self._client)
         return inputs.WaitWork(host, target=self._work.call.op, stream=stream)
 
@@ -60,7 +65,7 @@ class Group:
 
     @property
     def name(self) -> str:
-        """As in the log's `group` field."""
+        """The group's name, as in the log's `group` field."""
         return self._core.name
 
     @property
@@ -83,19 +88,19 @@ class Group:
         return self._queue("all_reduce", [tensor], op=op)
 
     def all_reduce_coalesced(self, tensors: Tensors, op: Reduction = "sum") -> Work:
-        """`all_reduce` of several tensors, as one call."""
+        """Do an `all_reduce` of several tensors, as one call."""
         return self._queue("all_reduce_coalesced", tensors, op=op)
 
     def reduce(self, tensor: Tensor, dst: int, op: Reduction = "sum") -> Work:
         """Leave the reduction of all members' tensors in that of `dst`."""
-        return self._queue("reduce", [tensor], op=op, root=self._member(dst))
+        return self._queue("reduce", [tensor], op=op, root=self._index_of(dst))
 
     def broadcast(self, tensor: Tensor, src: int) -> Work:
         """Copy the tensor of `src` to every member."""
-        return self._queue("broadcast", [tensor], root=self._member(src))
+        return self._queue("broadcast", [tensor], root=self._index_of(src))
 
     def barrier(self) -> Work:
-        """Completes once every member has called it."""
+        """Return a work that completes once every member has called this."""
         return self._queue("barrier", [])
 
     def all_gather(self, outputs: Tensors, input: Tensor) -> Work:
@@ -107,13 +112,13 @@ class Group:
         return self._queue("all_gather_into_tensor", [input], [output])
 
     def all_gather_into_tensor_coalesced(self, outputs: Tensors, inputs: Tensors) -> Work:
-        """`all_gather_into_tensor` of several pairs, as one call."""
+        """Do an `all_gather_into_tensor` of several pairs, as one call."""
         return self._queue("all_gather_into_tensor_coalesced", inputs, outputs)
 
     def all_gather_into_tensor_uneven(
         self, output: Tensor, input: Tensor, output_split_sizes: Splits = None
     ) -> Work:
-        """`all_gather_into_tensor`, where the inputs differ in their first size."""
+        """Do an `all_gather_into_tensor` whose inputs differ in their first size."""
         splits = (None, output_split_sizes)
         return self._queue("all_gather_into_tensor_uneven", [input], [output], splits=splits)
 
@@ -128,13 +133,13 @@ class Group:
     def reduce_scatter_tensor_coalesced(
         self, outputs: Tensors, inputs: Tensors, op: Reduction = "sum"
     ) -> Work:
-        """`reduce_scatter_tensor` of several pairs, as one call."""
+        """Do a `reduce_scatter_tensor` of several pairs, as one call."""
         return self._queue("reduce_scatter_tensor_coalesced", inputs, outputs, op=op)
 
     def reduce_scatter_tensor_uneven(
         self, output: Tensor, input: Tensor, input_split_sizes: Splits = None, op: Reduction = "sum"
     ) -> Work:
-        """`reduce_scatter_tensor`, where the slices differ in their first size."""
+        """Do a `reduce_scatter_tensor` whose slices differ in their first size."""
         splits = (input_split_sizes, None)
         return self._queue("reduce_scatter_tensor_uneven", [input], [output], op=op, splits=splits)
 
@@ -149,22 +154,22 @@ class Group:
         output_split_sizes: Splits = None,
         input_split_sizes: Splits = None,
     ) -> Work:
-        """`all_to_all` on slices of the first dimension, which are equal by default."""
+        """Do an `all_to_all` on slices of the first dimension, which are equal by default."""
         splits = (input_split_sizes, output_split_sizes)
         return self._queue("all_to_all_single", [input], [output], splits=splits)
 
     def scatter(self, output: Tensor, inputs: Tensors | None = None, src: int = 0) -> Work:
         """Give member N input N of `src`."""
         sent = () if inputs is None else inputs
-        return self._queue("scatter", sent, [output], root=self._member(src))
+        return self._queue("scatter", sent, [output], root=self._index_of(src))
 
     def gather(self, input: Tensor, outputs: Tensors | None = None, dst: int = 0) -> Work:
         """Fill the `outputs` of `dst` with each member's input."""
         received = () if outputs is None else outputs
-        return self._queue("gather", [input], received, root=self._member(dst))
+        return self._queue("gather", [input], received, root=self._index_of(dst))
 
     def send(self, tensor: Tensor, dst: int) -> Work:
-        """Completes only against its receive."""
+        """Send the tensor to `dst`. The work completes only once `dst` receives it."""
         return self._queue("send", [tensor], peers=[dst])
 
     def recv(self, tensor: Tensor, src: int) -> Work:
@@ -174,17 +179,17 @@ class Group:
     def batch_isend_irecv(
         self, sends: Sequence[tuple[Tensor, int]] = (), recvs: Sequence[tuple[Tensor, int]] = ()
     ) -> Work:
-        """Each is a list of (tensor, peer). They go on together, so their order cannot deadlock."""
+        """Send and receive lists of (tensor, peer) together, so that no order can deadlock."""
         sent, received = ([tensor for tensor, _ in pairs] for pairs in (sends, recvs))
         peers = [peer for _, peer in (*sends, *recvs)]
         return self._queue("batch_isend_irecv", sent, received, peers=peers)
 
     def async_error(self) -> int:
-        """Poll the communicators: an `HcclResult`, 0 if all is well."""
+        """Poll the communicators, and return an `HcclResult`, which is 0 if all is well."""
         return int(self._client.poll(inputs.PollAsyncError(group=self._live_name())))
 
     async def comm_name(self, init_comm: bool = True) -> str:
-        """With `init_comm=False`, "" until there is a communicator."""
+        """Return the communicator's name. With `init_comm=False`, it is "" until there is one."""
         return str(await self._client.wait(inputs.GetCommName(init_comm, group=self._live_name())))
 
     def set_comm_name(self, name: str) -> None:
@@ -192,7 +197,7 @@ class Group:
         self._client.call(inputs.SetCommName(str(name), group=self._live_name()))
 
     def set_watchdog_status(self, status: Literal["RUN", "STOP"] | int) -> None:
-        """By name, or torch_npu's 1 for RUN and 2 for STOP."""
+        """Run or stop the group's watchdog, by name or by torch_npu's 1 for RUN and 2 for STOP."""
         known = Status.__members__.get(status) if isinstance(status, str) else status
         if known not in tuple(Status):
             raise ValueError(f"status must be 'RUN' (1) or 'STOP' (2), not {status!r}")
@@ -208,12 +213,14 @@ class Group:
             await self._client.wait(inputs.DestroyGroup(group=self.name))
 
     def _live_name(self) -> str:
+        """Return the group's name, or raise if it has been destroyed."""
         if self._core.destroyed:
             self._client.check_reachable()
             raise ValueError(f"group {self.name} has been destroyed")
         return self._core.name
 
-    def _member(self, rank: int) -> int:
+    def _index_of(self, rank: int) -> int:
+        """Return a global rank's position in the group."""
         index = position(self._core.ranks, operator.index(rank))
         if index is None:
             raise ValueError(f"rank {rank} is not in group {self.name}")
@@ -230,6 +237,7 @@ class Group:
         splits: tuple[Splits, Splits] | None = None,
         peers: Sequence[int] = (),
     ) -> Work:
+        """Queue the named collective behind the current stream, and return its work."""
         client = self._client
         if isinstance(sent, Tensor) or isinstance(received, Tensor):
             raise TypeError(f"{name} takes a list of tensors where it was given one tensor")
@@ -246,10 +254,9 @@ class Group:
         if "reduce" in name:
             call.reduce_op, buffers.factor = reduction_of(op)
         if splits:
-            sizes = (() if split is None else split for split in splits)
-            call.input_splits, call.output_splits = (tuple(map(operator.index, s)) for s in sizes)
+            call.input_splits, call.output_splits = map(_as_sizes, splits)
         if peers:
-            call.peers = tuple(map(self._member, peers))
+            call.peers = tuple(map(self._index_of, peers))
         work = client.call(call, buffers)
         if client.checks_races:
             client.call(access_of(call, self.index, buffers.inputs, buffers.outputs))

@@ -14,14 +14,18 @@ from torch.optim import Optimizer
 
 from npu_async.engine.queues import EMPTY, appended
 
+_ABSENT = object()
+# Each module's training flag, and each optimizer's settings by group and name.
 _Values = dict[Module | tuple[Optimizer, int, str], Any]
 
 
 def _changed(now: _Values, before: _Values) -> _Values:
-    return {key: value for key, value in now.items() if before.get(key, before) is not value}
+    """Return the values of `now` that are new, or are other objects than they were `before`."""
+    return {key: value for key, value in now.items() if before.get(key, _ABSENT) is not value}
 
 
 def _write(values: _Values) -> None:
+    """Set the values in their modules and optimizers."""
     for key, value in values.items():
         if isinstance(key, Module):
             key.training = value
@@ -31,6 +35,8 @@ def _write(values: _Values) -> None:
 
 
 class HostSettings:
+    """Keeps the host's edits to the settings, and replays them as the device catches up."""
+
     def __init__(self, modules: Iterable[Module], optimizers: Iterable[Optimizer]) -> None:
         self._modules = modules  # both are live views
         self._optimizers = optimizers
@@ -39,6 +45,7 @@ class HostSettings:
         self._edits: deque[tuple[int, _Values]] = EMPTY  # by the launch that they came before
 
     def note_launch(self, op: int) -> None:
+        """Record what the host has changed since its previous launch."""
         values = self._read()
         if edits := _changed(values, self._on_host):
             self._on_host = values
@@ -46,6 +53,7 @@ class HostSettings:
 
     @contextmanager
     def as_of(self, op: int) -> Iterator[None]:
+        """Put back the settings of launch `op` while it runs, and keep the edits that it makes."""
         while self._edits and self._edits[0][0] <= op:
             self._on_device |= self._edits.popleft()[1]
         on_host = self._read()
@@ -60,8 +68,11 @@ class HostSettings:
             _write({key: on_host[key] for key in behind if key not in edits})
 
     def _read(self) -> _Values:
+        """Return the values that the modules and optimizers have now."""
         values: _Values = {module: module.training for module in self._modules}
         for optimizer in self._optimizers:
             for index, group in enumerate(optimizer.param_groups):
-                values |= {(optimizer, index, k): v for k, v in group.items() if k != "params"}
+                for name, value in group.items():
+                    if name != "params":
+                        values[optimizer, index, name] = value
         return values

@@ -23,12 +23,13 @@ class Loan:
 
     @staticmethod
     def is_possible(argument: object) -> bool:
-        """Whether an alias can stand in for the argument."""
+        """Return whether an alias can stand in for the argument."""
         if type(argument) is not torch.Tensor:
             return False
         return not argument.requires_grad and not vars(argument)
 
     def tensor(self) -> torch.Tensor:
+        """Return the program's own tensor, or the alias if the program has dropped it."""
         original = self._original()
         return self.alias if original is None else original
 
@@ -40,10 +41,12 @@ def dropped_loans(loans: list[Loan]) -> list[Loan]:
 
 
 def _tensors_on(tensor: torch.Tensor) -> int:
+    """Return how many tensors share this tensor's storage."""
     return _use_count(tensor) - _uses_by_no_tensor()
 
 
 def _use_count(tensor: torch.Tensor) -> int:
+    """Return torch's count of the references to a tensor's storage."""
     storage = tensor.untyped_storage()
     return int(torch._C._storage_Use_Count(storage._cdata))
 

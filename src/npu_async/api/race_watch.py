@@ -7,7 +7,7 @@ launch by the time that it runs.
 """
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,12 +24,20 @@ _FEW_OPS = 256
 _ON_MEMORY = (inputs.Allocate, inputs.Free, inputs.Label)
 
 
+class _Unwaited(NamedTuple):
+    """A collective that the rank has queued and not yet waited for."""
+
+    call: inputs.Collective
+    work: Op
+    access: inputs.Access
+
+
 class RaceWatch:
     """Hears each call of one rank's program, once the core has taken it."""
 
     def __init__(self, process: Process) -> None:
         self._process = process
-        self._unwaited: tuple[inputs.Collective, Op, inputs.Access] | None = None
+        self._unwaited: _Unwaited | None = None
         self._check: _Check | None = None
         self._last_op = 0
         self._last_awaited_op = 0
@@ -39,12 +47,14 @@ class RaceWatch:
         return self._check is not None
 
     def take_races(self) -> list[inputs.RaceFound]:
+        """Return the races that have been found since the last call."""
         if self._check is None:
             return []
         races, self._check.races = self._check.races, []
         return races
 
     def note(self, call: inputs.Call, payload: Any, result: Any) -> None:
+        """Follow one call, and start the check if the call makes a race possible."""
         if self._check is None and self._is_plainly_ordered(call):
             self._note_ordered(call, payload, result)
             return
@@ -54,6 +64,7 @@ class RaceWatch:
             check.note_access(_access_of(call, payload, result))
 
     def note_access(self, access: inputs.Access) -> None:
+        """Check the memory that an op has touched, if the check has started."""
         if self._check is not None:
             self._check.note_access(access)
 
@@ -70,40 +81,47 @@ class RaceWatch:
         return self._check.lend(launch, argument, block)
 
     def _is_plainly_ordered(self, call: inputs.Call) -> bool:
+        """Return whether the rank can still have no race after this call, and note a wait in it."""
         if self._unwaited is None:
             return type(call) is not inputs.NewStream
-        waits_for_it = type(call) is inputs.WaitWork and call.target == self._unwaited[0].op
+        waits_for_it = type(call) is inputs.WaitWork and call.target == self._unwaited.call.op
         if waits_for_it or (type(call) is inputs.Synchronize and call.stream is None):
             self._unwaited = None
             return True
         return type(call) in _ON_MEMORY
 
     def _note_ordered(self, call: inputs.Call, payload: Any, result: Any) -> None:
+        """Keep what the check would need to know of a call, should it start later."""
         match call:
             case inputs.Launch():
                 self._last_op = call.op
             case inputs.Collective():
-                self._unwaited = call, result, _access_of(call, payload, result)
+                self._unwaited = _Unwaited(call, result, _access_of(call, payload, result))
             case inputs.Synchronize():
                 self._last_awaited_op = self._last_op
             case inputs.AwaitLaunch() | inputs.SynchronizeEvent() | inputs.WaitWork(host=True):
                 self._last_awaited_op = max(self._last_awaited_op, call.target)
 
     def _start_check(self, before: inputs.Call | None) -> "_Check":
+        """Start the check from the rank's state just before the given call."""
         check = self._check = _Check(self._process, before)
         if self._unwaited is not None:
-            (call, work, access), self._unwaited = self._unwaited, None
-            check.note(call, work)
-            check.note_access(access)
+            unwaited, self._unwaited = self._unwaited, None
+            check.note(unwaited.call, unwaited.work)
+            check.note_access(unwaited.access)
         return check
 
 
 def _access_of(call: inputs.Collective, buffers: Any, work: Any) -> inputs.Access:
+    """Return the memory that a collective reads and writes on this rank."""
     return access_of(call, work.group_rank, buffers.inputs, buffers.outputs)
 
 
 class _Check:
-    """Starts from what the rank has allocated, and from its launches that are still queued."""
+    """Checks each call of a rank for races.
+
+    It starts from what the rank has allocated, and from its launches that are still queued.
+    """
 
     def __init__(self, process: Process, before: inputs.Call | None) -> None:
         self.races: list[inputs.RaceFound] = []
@@ -125,6 +143,7 @@ class _Check:
                 self.note(op.request, op)
 
     def note(self, call: inputs.Call, result: Any) -> None:
+        """Add a call to the order of the rank's ops."""
         accesses = self._accesses
         if self._loans and self._process.running is None:
             self._free_dropped()
@@ -143,10 +162,12 @@ class _Check:
             self._forget_finished()
 
     def note_access(self, access: inputs.Access) -> None:
+        """Compare an op's use of memory with earlier uses, and log any race."""
         access.device = self._process.log.device
         self._log(self._accesses.feed(access))
 
     def may_race(self, launch: inputs.Launch) -> bool:
+        """Return whether some other op may be unordered with this launch."""
         if launch.op not in self._ops:
             return False
         order = self._accesses.order
@@ -154,6 +175,7 @@ class _Check:
         return self._has_side_streams or not is_awaited or not order.follows_all(launch.op)
 
     def lend(self, launch: inputs.Launch, tensor: torch.Tensor, block: int) -> Any:
+        """Return a loan in place of a tensor whose block belongs to another stream."""
         held = self._process.device.allocator.live.get(block)
         if held is None or held.stream == launch.stream:
             return tensor
@@ -172,6 +194,7 @@ class _Check:
             self._accesses.feed(inputs.Free(block))
 
     def _is_hidden(self, first: Use, second: Use) -> bool:
+        """Return whether two unordered uses gave the right data by luck, so that nothing showed."""
         earlier, later = (self._ops.get(use.op or 0) for use in (first, second))
         if any(op and op.done and op.state != "completed" for op in (earlier, later)):
             return False  # it never touched the bytes
@@ -181,12 +204,14 @@ class _Check:
         return has_first_run or (later is not None and not later.has_run)
 
     def _forget_finished(self) -> None:
+        """Drop the ops that have ended and can race no more, so that memory stays bounded."""
         order = self._accesses.order
         order.forget_reached(but={number for number, op in self._ops.items() if not op.done})
         self._ops = {number: op for number, op in self._ops.items() if number in order.places}
         self._most_ops = _FEW_OPS + 2 * len(order.places)
 
     def _log(self, races: list[inputs.RaceFound]) -> None:
+        """Report each pair of racing lines once, up to a limit."""
         for race in races:
             sources = race.first.source, race.second.source
             if sources not in self._logged and len(self._logged) < MAX_RACES:
@@ -194,6 +219,7 @@ class _Check:
                 self._report(race)
 
     def _report(self, race: inputs.RaceFound) -> None:
+        """Log a race or, where the settings only ask for that, a warning of it."""
         process = self._process
         call = warning_of(race) if only_warns(process.backend.settings, process.job.run) else race
         if process.running is not None:

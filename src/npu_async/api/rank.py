@@ -74,7 +74,10 @@ class Rank:
         name: str | None = None,
         timeout: float | timedelta = DEFAULT_GROUP_TIMEOUT,
     ) -> Group | None:
-        """A subgroup, or None if this rank is not in it. Only its members need to call this."""
+        """Return a subgroup, or None if this rank is not in it.
+
+        Only its members need to call this.
+        """
         members = tuple(sorted(map(operator.index, ranks)))
         size = self._world.size
         if (
@@ -90,7 +93,10 @@ class Rank:
         return Group(self._client, self._process.groups[name])
 
     def _free_name(self, members: tuple[int, ...]) -> str:
-        """From the members alone, so that a respawned rank comes to the same name."""
+        """Return an unused name for a group.
+
+        It depends on the members alone, so that a respawned rank comes to the same name.
+        """
         listed = ",".join(map(str, members))
         if len(members) > 8:
             listed = f"{members[0]}..{members[-1]}:{zlib.crc32(listed.encode()):08x}"
@@ -106,7 +112,10 @@ class Rank:
         self._tracker.track(model, optimizer, current_stream_id(self._client))
 
     def device_manager(self, assigned: Iterable[int | str] | None = None) -> DeviceManager:
-        """`assigned` are the physical ids that a scheduler gave this rank; by default its own."""
+        """Return the operations of Ray Train's device manager for this rank.
+
+        `assigned` are the physical ids that a scheduler gave this rank; by default its own.
+        """
         return DeviceManager(self._device, assigned)
 
     async def init_rpc(
@@ -124,7 +133,10 @@ class Rank:
         return rpc
 
     async def stop_device(self) -> int:
-        """Abort all that is queued or running; calls then raise FORCE STOP. 0 if that worked."""
+        """Abort all that is queued or running, and return 0 if that worked.
+
+        Calls then raise FORCE STOP.
+        """
         return int(await self._client.control(inputs.StopDevice()))
 
     async def restart_device(
@@ -135,11 +147,14 @@ class Rank:
         await self._client.control(inputs.RestartDevice(*flags))
 
     async def check_uce_in_memory(self) -> int:
-        """0: no UCE is known. 1: outside the allocator. 2: temporary memory. 3: a live tensor."""
+        """Return where an uncorrectable memory error lies.
+
+        0: no UCE is known. 1: outside the allocator. 2: temporary memory. 3: a live tensor.
+        """
         return int(await self._client.control(inputs.CheckUce()))
 
     def uce_addresses(self) -> list[dict[str, int]]:
-        """The `ptr` and `size` of each damaged range that the process has noticed."""
+        """Return the `ptr` and `size` of each damaged range that the process has noticed."""
         ranges = self._process.host.noticed.uce_ranges
         return [{"ptr": span.address, "size": span.nbytes} for span in ranges]
 
@@ -156,7 +171,7 @@ class Rank:
 
     @property
     def force_stopped(self) -> bool:
-        """From a stop until the restart, any uncaught exception is reported as FORCE STOP."""
+        """True from a stop until the restart. Uncaught exceptions then become FORCE STOP."""
         return self._process.force_stop
 
     def dump_trace(
@@ -167,7 +182,10 @@ class Rank:
         include_stack_traces: bool = True,
         only_active: bool = False,
     ) -> bytes:
-        """The flight recorder, pickled or as JSON. TORCH_HCCL_TRACE_BUFFER_SIZE turns it on."""
+        """Return the flight recorder, pickled or as JSON.
+
+        TORCH_HCCL_TRACE_BUFFER_SIZE turns it on.
+        """
         return self._process.backend.recorder.dump(
             self._process.job.engine.now(),
             as_json=as_json,

@@ -43,6 +43,8 @@ class Exported:
 
 @dataclass(slots=True)
 class StorageRecord:
+    """Says whose device a CPU storage stands on, in which block and in which format."""
+
     client: "RankClient"
     block: int
     storage: weakref.ref[torch.UntypedStorage]
@@ -52,7 +54,10 @@ class StorageRecord:
 
 
 class RankClient:
-    """Shared by one rank's public objects. It refuses calls from outside the event loop."""
+    """Makes the calls of one rank's public objects.
+
+    It refuses those from outside the event loop.
+    """
 
     def __init__(
         self,
@@ -74,16 +79,19 @@ class RankClient:
         self._warned: tuple[str, ...] = ()
 
     def warn_once(self, text: str) -> None:
+        """Warn the program, unless this rank has had the same warning."""
         if text not in self._warned:
             self._warned += (text,)
             warnings.warn(text, stacklevel=6)
 
     def note_once(self, text: str) -> None:
+        """Put a note in the log, unless this rank has had the same one."""
         if text not in self._warned:
             self._warned += (text,)
             self.call_from_kernel(Note(text))
 
     def check_reachable(self) -> None:
+        """Raise if the rank is dead, or the caller is another thread or a launched function."""
         if self.process.ended is not None:
             raise (
                 self.tasks.cancellation() if self.tasks.is_current() else self.process.death_error()
@@ -97,6 +105,7 @@ class RankClient:
             )
 
     def call(self, call: Call, payload: Any = None) -> Any:
+        """Pass a call of the program to the core, and return its result without waiting."""
         self.check_reachable()
         self._pacer.count()
         if self._freed:
@@ -108,7 +117,9 @@ class RankClient:
         result = self.process.call(call, payload)
         self.race_watch.note(call, payload, result)
         if host.last_held is not held and host.last_held is not None:
-            others = {client: each for client, each in _HELD.get({}).items() if not each.done}
+            others = {
+                client: pending for client, pending in _HELD.get({}).items() if not pending.done
+            }
             _HELD.set({**others, self: host.last_held})
         return result
 
@@ -118,7 +129,10 @@ class RankClient:
         return same_job and len({servers[client.process.log.rank] for client in ranks}) == 1
 
     def poll(self, call: Call, payload: Any = None) -> Any:
-        """A query. The device shares the program's thread, so it cannot move while that spins."""
+        """Make a query, and raise if the program spins on queries.
+
+        The device shares the program's thread, so it cannot move meanwhile.
+        """
         if not self._polls:
             self._loop.call_soon(self._forget_polls)
         self._polls += 1
@@ -133,6 +147,7 @@ class RankClient:
         self._polls = 0
 
     async def wait(self, call: Call, payload: Any = None) -> Any:
+        """Make a call that blocks, and return its result. Cancelling this abandons the call."""
         pending = self.call(call, payload)
         try:
             await pending.finished(self._loop)
@@ -143,12 +158,16 @@ class RankClient:
         return pending.result()
 
     async def control(self, call: ControlCall) -> Any:
+        """Make a recovery call.
+
+        It goes ahead of blocked calls, unless this very task has one held back.
+        """
         held = _HELD.get({}).get(self)
         call.in_turn = held is not None and not held.done
         return await self.wait(call)
 
     def call_from_kernel(self, call: Call, payload: Any = None) -> Any:
-        """For the emulator's own bookkeeping, which may happen within a launch too."""
+        """Make a call for the emulator's own bookkeeping, which may happen within a launch too."""
         if (kernel := self.process.running) is not None:
             assert isinstance(kernel.request, LaunchCall)
             call.inside = kernel.request.op
@@ -158,22 +177,25 @@ class RankClient:
         return result
 
     def report_frees(self) -> None:
-        """Storage dies at any moment; the allocator hears of it at the program's next call."""
+        """Tell the allocator of the storages that have died since the program's last call."""
         freed = sorted(self._freed)
         del self._freed[: len(freed)]
-        for block in freed if self.process.ended is None else ():
-            self.call_from_kernel(Free(block))
+        if self.process.ended is None:
+            for block in freed:
+                self.call_from_kernel(Free(block))
 
     def storage_record(self, tensor: torch.Tensor) -> StorageRecord | None:
+        """Return the record of a tensor that is on any rank's device, or else None."""
         if tensor.layout is not torch.strided:
             return None
         return self._storage_records.get(id(tensor.untyped_storage()))
 
     def block_of(self, tensor: torch.Tensor) -> int | None:
-        """None for a tensor in host memory."""
+        """Return a tensor's block on this rank's device, or None if it is in host memory."""
         return self._own_block(self.storage_record(tensor))
 
     def own_storage_record(self, storage: torch.UntypedStorage) -> StorageRecord | None:
+        """Return a storage's record, or None on the host. Raise if it is another rank's."""
         record = self._storage_records.get(id(storage))
         self._own_block(record)
         return record
@@ -182,6 +204,7 @@ class RankClient:
         return self._own_block(self._storage_records.get(id(storage)))
 
     def _own_block(self, record: StorageRecord | None) -> int | None:
+        """Return a record's block, or raise if it is on another rank's device."""
         if record is None or record.client is self:
             return record.block if record else None
         log, owner = self.process.log, record.client.process.log
@@ -192,6 +215,7 @@ class RankClient:
         )
 
     def describe(self, tensor: torch.Tensor) -> TensorMeta:
+        """Return what the log says of a tensor: its dtype, shape, block and format."""
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
         record = self.storage_record(tensor)
@@ -213,7 +237,7 @@ class RankClient:
         written_by: str | None = None,
         padding: int = 0,
     ) -> torch.Tensor:
-        """`make` runs only once the device has found room."""
+        """Allocate a block, and return the tensor that `make` builds once there is room."""
         self._pacer.count(nbytes)
         self.report_frees()
         if not self.process.device.allocator.fits(nbytes, stream):
@@ -232,7 +256,7 @@ class RankClient:
         return tensor
 
     def settle(self, tensor: torch.Tensor, block: int) -> StorageRecord:
-        """From now on its storage is that block."""
+        """Record that the tensor's storage is that block, which is to be freed with it."""
         storage = tensor.untyped_storage()
         key, storage_records, freed = id(storage), self._storage_records, self._freed
 

@@ -40,7 +40,7 @@ class Rpc:
 
     @property
     def name(self) -> str:
-        """This worker's."""
+        """This worker's name."""
         return self._name
 
     async def rpc_sync(
@@ -51,7 +51,7 @@ class Rpc:
         kwargs: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> Any:
-        """`rpc_async`, awaited."""
+        """Call the function on another worker, and wait for its result."""
         return await self.rpc_async(to, function, args, kwargs, timeout)
 
     def rpc_async(
@@ -62,7 +62,7 @@ class Rpc:
         kwargs: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> asyncio.Future[Any]:
-        """Sends at once. The future gives the result."""
+        """Send the call at once, and return a future of its result."""
         seconds = self._seconds(timeout)
         return self._start(self._fetch(self.remote(to, function, args, kwargs, 0), seconds))
 
@@ -74,7 +74,10 @@ class Rpc:
         kwargs: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> RRef:
-        """Sends at once. The result stays with the callee, which has `timeout` to make it."""
+        """Send the call at once, and return a reference to its result.
+
+        The result stays with the callee, which has `timeout` to make it.
+        """
         self._client.check_reachable()
         seconds = self._seconds(timeout)
         if not callable(function):
@@ -90,10 +93,12 @@ class Rpc:
         return RRef(self, callee, value)
 
     def _seconds(self, timeout: float | None) -> float:
+        """Check a call's timeout and return it, or the agent's own if it has none."""
         seconds_to_ns("timeout", timeout or 0)
         return self._timeout if timeout is None else timeout
 
     def _start(self, body: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Start a task that belongs to this worker's rank."""
         task = self._client.tasks.start(body, f"npu_async rank {self._client.process.log.rank} rpc")
         # A result that no one fetches is no error, even if it is an exception.
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -102,6 +107,7 @@ class Rpc:
     async def _serve(
         self, function: Callable[..., Any], request: Message, sent: asyncio.Task[None]
     ) -> Any:
+        """Run a request's function on this worker, on a stream of its own, once it has arrived."""
         await _outcome(sent, "the caller")
         with (
             self._device.new_stream() as stream,
@@ -117,6 +123,7 @@ class Rpc:
         return result
 
     async def _respond(self, value: asyncio.Task[Any], caller: str) -> Message:
+        """Wait for a result on this worker, and send a copy of it to `caller`."""
         result = await _outcome(value, self.name)
         with self._device.new_stream():
             response = Message(self._client, self.name, caller, False, result)
@@ -124,6 +131,7 @@ class Rpc:
         return response
 
     async def _fetch(self, reference: RRef, seconds: float) -> Any:
+        """Have a value's owner send it to this worker, and return the copy."""
         owner = reference._owner
         response = owner._start(owner._respond(reference._value, self.name))
         await _wait(response, seconds)
@@ -151,7 +159,7 @@ class RRef(ByReference):
         return self._owner.name
 
     async def to_here(self, timeout: float | None = None) -> Any:
-        """A copy, by the inverse of this rank's map for the owner; on the owner, the value.
+        """Return a copy, by the inverse of this rank's map for the owner; on the owner, the value.
 
         Outside any rank's task, it is fetched to the rank that made the call.
         """
@@ -166,12 +174,15 @@ class RRef(ByReference):
 
 
 async def _carry(message: Message) -> None:
+    """Wait for as long as a message takes to be copied from the device and to travel."""
     await message.ready()
     await asyncio.sleep(_LATENCY + message.nbytes / _BYTES_PER_SECOND)
 
 
 async def _wait(task: asyncio.Task[Any], seconds: float) -> None:
-    if not (await asyncio.wait([task], timeout=seconds or None))[0]:
+    """Wait for a task, or raise RPC's timeout error after `seconds`, unless that is 0."""
+    done, _ = await asyncio.wait([task], timeout=seconds or None)
+    if not done:
         raise RuntimeError(
             f"RPC ran for more than set timeout ({round(seconds * 1000)} ms) "
             "and will now be marked with an error"
@@ -179,7 +190,7 @@ async def _wait(task: asyncio.Task[Any], seconds: float) -> None:
 
 
 async def _outcome(task: asyncio.Task[Any], whose: str, seconds: float = 0) -> Any:
-    """Of another rank's task, which ends by being cancelled if that rank dies."""
+    """Return the result of another rank's task, which is cancelled if that rank dies."""
     await _wait(task, seconds)
     if task.cancelled():
         raise RuntimeError(f"EOF: end of file; the connection to {whose} has closed")
@@ -187,6 +198,7 @@ async def _outcome(task: asyncio.Task[Any], whose: str, seconds: float = 0) -> A
 
 
 def _as_remote(error: BaseException, worker: str) -> BaseException:
+    """Return the exception that a caller sees for one that was raised on `worker`."""
     text = f"On {worker}:\n{type(error).__name__}: {error}"
     try:
         return type(error)(text)

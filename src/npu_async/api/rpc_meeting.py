@@ -12,6 +12,8 @@ from npu_async.runtime.device_maps import DeviceLike, Worker
 
 
 class _Round:
+    """The ranks that have come to one `init_rpc`, and what came of it."""
+
     def __init__(self) -> None:
         self.present: dict[int, tuple[Rpc, Worker]] = {}  # by rank
         self.is_complete = asyncio.Event()
@@ -19,6 +21,7 @@ class _Round:
         self.problem: Failure | None = None
 
     def complete(self) -> None:
+        """Check all workers' names and maps, and let the ranks go on."""
         workers: dict[str, Worker] = {}
         try:
             for index, (rpc, worker) in sorted(self.present.items()):
@@ -33,6 +36,7 @@ class _Round:
         self.is_complete.set()
 
     def _check_reach(self, workers: dict[str, Worker]) -> None:
+        """Refuse a map that names a device other than its worker's one."""
         for caller, worker in workers.items():
             for callee, device_map in worker.maps.items():
                 for name, used in ((caller, device_map.keys()), (callee, device_map.values())):
@@ -56,27 +60,30 @@ class Meeting:
         maps: Mapping[str, Mapping[DeviceLike, DeviceLike]],
         devices: Iterable[DeviceLike],
     ) -> None:
+        """Wait until all ranks have come, and give `rpc` its peers. Raise what the checks found."""
         client = rpc._client
         process, rank = client.process, client.process.log.rank
         try:
-            own_maps = {name: device_maps.to_device_map(each) for name, each in maps.items()}
+            own_maps = {name: device_maps.to_device_map(given) for name, given in maps.items()}
             listed = device_maps.to_device_list(devices, "devices")
         except Failure as failure:
             raise process.host.to_exception(failure) from None
-        this = self._round = self._round or _Round()
-        this.present[rank] = (rpc, Worker(len(process.job.topology.visible), own_maps, listed))
-        if len(this.present) == self._ranks:
+        current = self._round = self._round or _Round()
+        current.present[rank] = (rpc, Worker(len(process.job.topology.visible), own_maps, listed))
+        if len(current.present) == self._ranks:
             self._round = None
-            this.complete()
+            current.complete()
         try:
-            await asyncio.wait_for(this.is_complete.wait(), rpc._timeout or None)
+            await asyncio.wait_for(current.is_complete.wait(), rpc._timeout or None)
         except asyncio.TimeoutError:
-            absent = name_ranks([n for n in range(self._ranks) if n not in this.present])
+            absent = name_ranks(
+                [peer for peer in range(self._ranks) if peer not in current.present]
+            )
             raise RuntimeError(f"init_rpc waited {rpc._timeout} s in vain for {absent}") from None
         finally:
-            if not this.is_complete.is_set() and this.present[rank][0] is rpc:
-                asyncio.get_running_loop().call_soon(this.present.pop, rank, None)
-        if this.problem is not None:
-            raise process.host.to_exception(this.problem)
-        rpc._peers = this.peers
+            if not current.is_complete.is_set() and current.present[rank][0] is rpc:
+                asyncio.get_running_loop().call_soon(current.present.pop, rank, None)
+        if current.problem is not None:
+            raise process.host.to_exception(current.problem)
+        rpc._peers = current.peers
         client.call(inputs.RpcInit(rpc.name, own_maps))

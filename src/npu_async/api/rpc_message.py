@@ -20,45 +20,50 @@ _COPY_TIME = 10 * MICROSECOND
 
 
 class Message:
+    """A request or a response on its way from one worker to another."""
+
     def __init__(
         self, client: RankClient, sender: str, receiver: str, is_request: bool, value: Any
     ) -> None:
-        """Takes the value now, and its device tensors when the current stream comes to them."""
+        """Take the value now, and its device tensors when the current stream comes to them."""
         self._client = client
         self._names = (sender, receiver)
         self._is_request = is_request
         self._carried: list[Any] = []
         self._pickled = self._pickle(value)
-        tensors = [each for each in self._carried if isinstance(each, Tensor)]
+        tensors = [item for item in self._carried if isinstance(item, Tensor)]
         own = f"npu:{client.process.log.device}"
-        devices = tuple(CPU if client.block_of(each) is None else own for each in tensors)
-        self.nbytes = sum(each.nbytes for each in tensors)
+        devices = tuple(CPU if client.block_of(tensor) is None else own for tensor in tensors)
+        self.nbytes = sum(tensor.nbytes for tensor in tensors)
         self._devices = client.call(inputs.RpcSend(*self._names, is_request, devices, self.nbytes))
         self._copies: dict[int, UntypedStorage] = {}
         self._copying: tuple[int, Op] | None = None
-        self._copy([each for each in tensors if client.block_of(each) is None])
-        if on_device := [each for each in tensors if client.block_of(each) is not None]:
+        self._copy([tensor for tensor in tensors if client.block_of(tensor) is None])
+        if on_device := [tensor for tensor in tensors if client.block_of(tensor) is not None]:
             stream = current_stream_id(client)
             launch = inputs.Launch(client.next_id(), "rpc copy", (), _COPY_TIME, stream=stream)
             self._copying = launch.op, client.call(launch, lambda: self._copy(on_device))
 
     async def ready(self) -> None:
+        """Wait until the device tensors have been copied."""
         if self._copying is not None:
             op, kernel = self._copying
             await self._client.wait(inputs.AwaitLaunch(target=op), kernel)
 
     def open(self, client: RankClient) -> Any:
+        """Return the value as the receiver gets it, with its tensors on their mapped devices."""
         sender, receiver = self._names
         call = inputs.RpcReceive(receiver, sender, self._is_request, self._devices, self.nbytes)
         targets = iter(client.call(call))
         arrived = []
-        for each in self._carried:
-            if isinstance(each, Tensor):
-                tensor = viewed_like(each, self._copies[id(each.untyped_storage())])
+        for item in self._carried:
+            if isinstance(item, Tensor):
+                tensor = viewed_like(item, self._copies[id(item.untyped_storage())])
                 if next(targets) != CPU:
                     client.adopt(tensor, current_stream_id(client))
-                each = tensor.requires_grad_(each.requires_grad)
-            arrived.append(each)
+                arrived.append(tensor.requires_grad_(item.requires_grad))
+            else:
+                arrived.append(item)
         self._carried, self._copies = [], {}  # or the sender's memory would stay allocated
 
         class Unpickler(pickle.Unpickler):
@@ -76,12 +81,15 @@ class Message:
         return file.getvalue()
 
     def _copy(self, tensors: list[Tensor]) -> None:
+        """Copy the tensors' storages, each once, so that views still share theirs on arrival."""
         for storage in map(Tensor.untyped_storage, tensors):
             if id(storage) not in self._copies:
                 self._copies[id(storage)] = storage.clone()
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles a value, but moves its tensors and `ByReference` objects to the list `carried`."""
+
     def __init__(self, file: io.BytesIO, carried: list[Any]) -> None:
         super().__init__(file)
         self._carried = carried

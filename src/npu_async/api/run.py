@@ -19,6 +19,8 @@ _MAX_REPORT_LINES = 12
 
 
 class Run:
+    """Starts the program on each rank, and collects what each returns or raises."""
+
     def __init__(self, program: Callable[[Rank], Awaitable[Any]], size: int) -> None:
         self.results: list[Any] = [None] * size
         self.failed = [False] * size
@@ -29,20 +31,23 @@ class Run:
         self._idle: asyncio.Future[None] | None = None
 
     def start(self, rank: Rank) -> None:
+        """Start the program on a rank. That of a dead rank fails at once."""
         self._attempts[rank.index] = rank.attempt
         if not rank.alive:
-            self._settle(rank, rank._process.death_error(), failed=True)
+            self._record_outcome(rank, rank._process.death_error(), failed=True)
             return
         task = rank._client.tasks.start(self._main(rank), f"npu_async rank {rank.index} program")
         self.running[task] = rank
         task.add_done_callback(self._task_done)
 
     async def wait(self) -> None:
+        """Wait until no rank's program is running, including those that start meanwhile."""
         while self.running:
             self._idle = asyncio.get_running_loop().create_future()
             await self._idle
 
     def error(self) -> RunError | None:
+        """Return the error that sums up the failed ranks, or None if none has failed."""
         failures = [(rank, self.results[rank]) for rank, bad in enumerate(self.failed) if bad]
         if not failures:
             return None
@@ -55,6 +60,7 @@ class Run:
         return error
 
     async def _main(self, rank: Rank) -> None:
+        """Run the program on one rank, and end it as torch_npu ends a process."""
         client = rank._client
         try:
             body = self._program(rank)
@@ -66,7 +72,7 @@ class Run:
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if not rank.alive:
                 raise asyncio.CancelledError from None
-            self._settle(rank, with_users_frames(_as_reported(client, error)), failed=True)
+            self._record_outcome(rank, with_users_frames(_as_reported(client, error)), failed=True)
         except BaseException as error:  # such as pytest's outcomes: the caller's to deal with
             if rank.alive:
                 _as_reported(client, error)
@@ -74,11 +80,12 @@ class Run:
             return
         else:
             client.call(ProgramEnd())
-            self._settle(rank, value, failed=False)
+            self._record_outcome(rank, value, failed=False)
             return
         await _exit(client)
 
-    def _settle(self, rank: Rank, outcome: Any, failed: bool) -> None:
+    def _record_outcome(self, rank: Rank, outcome: Any, failed: bool) -> None:
+        """Keep what a rank has returned or raised, unless it has been respawned since."""
         if self._attempts[rank.index] == rank.attempt:
             self.results[rank.index] = outcome
             self.failed[rank.index] = failed
@@ -86,7 +93,7 @@ class Run:
     def _task_done(self, task: asyncio.Task[None]) -> None:
         rank = self.running.pop(task)
         if task.cancelled() and rank._process.failure is None:
-            self._settle(rank, rank._process.death_error(), failed=True)
+            self._record_outcome(rank, rank._process.death_error(), failed=True)
         elif not task.cancelled() and (error := task.exception()) is not None:
             rank._process.job.engine.fail(error)
         if not self.running:
@@ -94,6 +101,7 @@ class Run:
 
 
 def _as_reported(client: RankClient, error: BaseException) -> BaseException:
+    """Log an uncaught exception, and return it, or the FORCE STOP that takes its place."""
     try:
         client.call(ProgramEnd(repeatable_text(error), source=raising_line(error)))
     except RuntimeError as force_stop:
@@ -103,7 +111,7 @@ def _as_reported(client: RankClient, error: BaseException) -> BaseException:
 
 
 async def _exit(client: RankClient) -> None:
-    """An uncaught exception ends the process, after torch_npu's exit hook has synchronised."""
+    """End a process after an uncaught exception, once torch_npu's exit hook has synchronised."""
     with contextlib.suppress(Exception):
         await client.wait(Synchronize(at_exit=True))
     client.call(ProcessExit())
@@ -114,7 +122,7 @@ def _first_line(rank: int, error: BaseException) -> str:
 
 
 def summarise(lines: list[tuple[int, str]]) -> str:
-    """One line for all the ranks that have the same to say, the rarest first."""
+    """Return one line for all the ranks that have the same text, the rarest first."""
     ranks_by_text: dict[str, list[int]] = {}
     for rank, text in lines:
         ranks_by_text.setdefault(text, []).append(rank)

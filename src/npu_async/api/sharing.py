@@ -18,7 +18,10 @@ from npu_async.runtime.storages import check_can_be_sent, viewed_like
 
 @final
 class ShareHandle(ByReference):
-    """From `Device.share`. It holds its producer's memory until it is opened and dropped."""
+    """What `Device.share` returns.
+
+    It holds its producer's memory until it is opened and dropped.
+    """
 
     _ready: Event | None = None
 
@@ -42,12 +45,14 @@ class ShareHandle(ByReference):
 
 
 def share(storages: RankStorages, tensor: Tensor) -> ShareHandle:
+    """Export a tensor's block, and return the handle with which another rank can open it."""
     client, held = storages.client, storages.held(tensor)
     check_can_be_sent(tensor)
     storage, handle = tensor.untyped_storage(), ShareHandle(client, tensor, held.block)
     record = client.own_storage_record(storage)
 
     def export() -> Share:
+        """Move the bytes out, and return the core's means to ask after them and release them."""
         assert record is not None
         exported = handle._exported = record.exported or _move_out(record, storage)
         return Share(
@@ -62,7 +67,10 @@ def share(storages: RankStorages, tensor: Tensor) -> ShareHandle:
 
 
 def _move_out(record: StorageRecord, storage: Any) -> Exported:
-    """The storage becomes one view among others, so that its end can still be seen."""
+    """Give a storage's bytes an owner of their own, which can outlive it.
+
+    The storage becomes one view among others, so that its end can still be seen.
+    """
     exported = record.exported = Exported(split_off_bytes(storage))
     if allocation := record.client.process.device.allocator.allocation(record.block):
         allocation.storage = lambda: exported.memory
@@ -70,6 +78,7 @@ def _move_out(record: StorageRecord, storage: Any) -> Exported:
 
 
 def open_shared(storages: RankStorages, handle: ShareHandle) -> Tensor:
+    """Return a tensor over the memory of a handle, or raise if this rank cannot reach it."""
     client = storages.client
     client.check_reachable()
     if not isinstance(handle, ShareHandle):
@@ -95,5 +104,9 @@ def open_shared(storages: RankStorages, handle: ShareHandle) -> Tensor:
 
 
 def _count_down(consumer: RankClient, handle: ShareHandle) -> None:
+    """Release a handle whose tensor the consumer has dropped.
+
+    A killed consumer releases nothing.
+    """
     if consumer.process.ended is None or consumer.process.failure is not None:  # not if killed
         handle.release()

@@ -19,12 +19,15 @@ _MAX_POISONED_BYTES = 1 << 26  # beyond this, touching every page would cost rea
 
 
 def poisoned(tensor: Tensor) -> Tensor:
+    """Fill a new tensor with bytes that show if it is read unwritten, and return it."""
     if 0 < tensor.nbytes <= _MAX_POISONED_BYTES:
         tensor.view(-1).view(torch.uint8).fill_(1 if tensor.dtype is torch.bool else 0xFF)
     return tensor
 
 
 class RankStorages(Storages):
+    """Allocates, labels and copies storages for the casts and checkpoints of the async API."""
+
     def __init__(self, client: RankClient, tracker: Tracker) -> None:
         self.client = client
         self._tracker = tracker
@@ -50,7 +53,10 @@ class RankStorages(Storages):
         return Held(record.block, self.client.process.log.device, descriptor)
 
     def held(self, tensor: Tensor) -> Held:
-        """A launch may have resized it into the padding, which leaves a base format."""
+        """Return a tensor's block and descriptor.
+
+        A launch may have resized the tensor into the padding, which leaves it in a base format.
+        """
         held, view = super().held(tensor), Descriptor.of(tensor)
         reach = view.data_bytes + tensor.storage_offset() * tensor.itemsize
         if view.data_bytes and reach > held.descriptor.data_bytes:
@@ -66,22 +72,25 @@ class RankStorages(Storages):
     def allocate(self, descriptor: Descriptor, device: int) -> UntypedStorage:
         dtype = descriptor.dtype
         count = descriptor.nbytes // dtype.itemsize
-        return self._settle(descriptor, lambda: poisoned(torch.empty(count, dtype=dtype)))
+        return self._allocate_with(descriptor, lambda: poisoned(torch.empty(count, dtype=dtype)))
 
     def launch_copy(self, destination: Tensor, source: Tensor) -> None:
         self.stream.launch(Tensor.copy_, destination, source)
 
     def upload(self, storage: UntypedStorage) -> UntypedStorage:
-        """A copy on the device of a storage on the host."""
+        """Return a copy on the device of a storage on the host."""
         data = leading_bytes(storage, storage.nbytes()).view(torch.int8)
         fresh = self.client.allocate(data.nbytes, 1, self.stream.id, data.clone, "copy")
         return fresh.untyped_storage()
 
     def deepcopy(self, value: T) -> T:
-        """torch copies the bytes. Its memo then tells which storages have come from which."""
+        """Copy a value, and put the copies of its device tensors on the device.
+
+        torch copies the bytes. Its memo then tells which storages have come from which.
+        """
         memo: dict[Any, Any] = {}
         result = copy.deepcopy(value, memo)
-        originals = [each for each in memo.get(id(memo), ()) if isinstance(each, Tensor)]
+        originals = [item for item in memo.get(id(memo), ()) if isinstance(item, Tensor)]
         for original in originals:
             self._adopt_copy(original, memo[id(original)])
             if original.grad is not None and memo[id(original)].grad is not None:
@@ -89,6 +98,7 @@ class RankStorages(Storages):
         return result
 
     def _adopt_copy(self, original: Tensor, made: Tensor) -> None:
+        """Put a deep copy on the device, in its original's format, if the original is there."""
         if self.client.block_of(original) is None or self.client.block_of(made) is not None:
             return
         held, storage = self.held(original), made.untyped_storage()
@@ -97,9 +107,12 @@ class RankStorages(Storages):
         is_cloned = isinstance(made, torch.nn.Parameter)  # and so has a storage of its own size
         if is_cloned and Descriptor.of(made)[:3] != descriptor[:3]:
             descriptor = Descriptor.of(made)
-        self._settle(descriptor, lambda: leading_bytes(storage.resize_(descriptor.nbytes), 0))
+        self._allocate_with(
+            descriptor, lambda: leading_bytes(storage.resize_(descriptor.nbytes), 0)
+        )
 
-    def _settle(self, descriptor: Descriptor, make: Any) -> UntypedStorage:
+    def _allocate_with(self, descriptor: Descriptor, make: Any) -> UntypedStorage:
+        """Allocate a block for a descriptor, and return the storage of the tensor from `make`."""
         nbytes, itemsize = descriptor.nbytes, descriptor.dtype.itemsize
         padding = nbytes - descriptor.data_bytes
         tensor = self.client.allocate(nbytes, itemsize, self.stream.id, make, padding=padding)

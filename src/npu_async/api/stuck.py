@@ -9,6 +9,7 @@ from npu_async.settings.limits import SECOND
 
 
 def stuck_report(reason: str, ranks: Sequence[Rank], running: Mapping[Any, Rank]) -> str:
+    """Return the text of a `StuckError`: why nothing can happen, and each rank's state."""
     at_work = {rank.index for rank in running.values()}
     lines = []
     for rank in ranks:

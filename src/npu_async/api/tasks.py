@@ -28,21 +28,28 @@ class RankTasks:
         self._refusals = 0
 
     def start(self, program: Coroutine[Any, Any, T], name: str) -> asyncio.Task[T]:
+        """Start a task that belongs to this rank, as will those that it starts."""
         context = contextvars.copy_context()
         context.run(_OWNER.set, self)
         return context.run(asyncio.create_task, program, name=name)
 
     def is_current(self) -> bool:
+        """Return whether the running task belongs to this rank."""
         return _OWNER.get(None) is self
 
     def cancellation(self) -> asyncio.CancelledError:
-        """For a dead rank's call. A loop that retries it may never come to an await."""
+        """Return the error for a dead rank's call.
+
+        A loop that retries the call may never come to an await, so in the end it is unwound by
+        force.
+        """
         self._refusals += 1
         if self._refusals > _MAX_UNWIND_STEPS and self.unwinding is not None:
             self.unwinding.begin_here()
         return asyncio.CancelledError()
 
     def kill(self) -> None:
+        """Mark the rank as dead, and cancel all its tasks."""
         self.dead = True
         for task in self.tasks:
             task.cancel()
@@ -98,15 +105,19 @@ def _drive(owner: RankTasks, body: Coroutine[Any, Any, T], modes: Modes) -> Gene
 
 
 def _leave(guards: list[torch.inference_mode]) -> None:
+    """Exit the guards that have switched inference mode, the latest first."""
     while guards:
         guards.pop().__exit__(None, None, None)
 
 
 async def _owned(owner: RankTasks, body: Coroutine[Any, Any, T], modes: Modes) -> T:
+    """Wrap `_drive` in a native coroutine, which is what a task takes."""
     return await _drive(owner, body, modes)
 
 
 class _TaskFactory:
+    """Creates a loop's tasks, and gives each to the rank whose task has started it."""
+
     def __init__(self, previous: Any) -> None:
         self.previous = previous
         self.users = 0
@@ -133,7 +144,7 @@ class _TaskFactory:
 
 @contextlib.contextmanager
 def owning_tasks(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
-    """While this lasts, a task that a rank starts belongs to that rank."""
+    """Make each task that a rank starts belong to that rank, while this lasts."""
     factory = loop.get_task_factory()
     if not isinstance(factory, _TaskFactory):
         factory = _TaskFactory(factory)

@@ -10,6 +10,8 @@ import torch
 
 
 class Modes(NamedTuple):
+    """The modes of autograd and autocast, and the default dtype, that a task runs with."""
+
     grad: bool
     inference: bool
     autocast: bool
@@ -23,6 +25,7 @@ _shared_modes = functools.cache(Modes)  # or every waiting task would hold copie
 
 
 def current_modes() -> Modes:
+    """Return this thread's modes. torch tells the depth of autocast only when that is changed."""
     torch.autocast_increment_nesting()
     return _shared_modes(
         torch.is_grad_enabled(),
@@ -36,7 +39,7 @@ def current_modes() -> Modes:
 
 
 def switch_modes(old: Modes, new: Modes) -> None:
-    """All but inference mode, which torch can only change with a guard."""
+    """Set all modes but inference mode, which torch can only change with a guard."""
     torch.set_grad_enabled(new.grad)
     torch.set_autocast_enabled("cpu", new.autocast)
     torch.set_autocast_dtype("cpu", new.autocast_dtype)
@@ -51,7 +54,7 @@ def switch_modes(old: Modes, new: Modes) -> None:
 
 
 def _position(state: torch.Tensor) -> bytes:
-    """After its seed, the state says how many numbers have been drawn."""
+    """Return the part of a generator's state, after its seed, that says how much it has drawn."""
     return ctypes.string_at(state.data_ptr() + 8, 16)
 
 
@@ -68,6 +71,7 @@ class Rng:
         self._state: torch.Tensor | None = None
 
     def swap_in(self) -> torch.Tensor:
+        """Give the default generator this rank's state, and return the state that it had."""
         generator = torch.default_generator
         outer = generator.get_state()
         if self._state is None:
@@ -77,6 +81,7 @@ class Rng:
         return outer
 
     def swap_out(self, outer: torch.Tensor) -> None:
+        """Keep the default generator's state as this rank's, and give it `outer` back."""
         generator = torch.default_generator
         self._state = generator.get_state()
         if _position(self._state) == _NOTHING_DRAWN:
@@ -86,6 +91,7 @@ class Rng:
 
 @contextmanager
 def running_with(rng: Rng, modes: Modes) -> Iterator[None]:
+    """Use a rank's random state and the given modes while this lasts."""
     outer, outer_rng = current_modes(), rng.swap_in()
     try:
         with torch.inference_mode(modes.inference):

@@ -18,7 +18,7 @@ from npu_async.runtime.training import Located, is_inner_step, named_tensors, op
 
 
 class Tracker:
-    """What `Rank.track` was given. Its rank's launches call it before and after they run."""
+    """Holds what `Rank.track` was given. Its rank's launches call it before and after they run."""
 
     def __init__(self, client: RankClient) -> None:
         self._client = client
@@ -44,8 +44,12 @@ class Tracker:
     def track(
         self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None, stream: int
     ) -> None:
+        """Put a model's and an optimizer's tensors on the device, and hook the optimizer's step."""
         groups = optimizer.param_groups if optimizer else []
-        for parameter in (*model.parameters(), *(p for group in groups for p in group["params"])):
+        for parameter in (
+            *model.parameters(),
+            *(tensor for group in groups for tensor in group["params"]),
+        ):
             self._client.adopt(parameter, stream, "param")
             self._note_leaf(parameter)
             if parameter.requires_grad:
@@ -61,6 +65,7 @@ class Tracker:
         self._adopt_optimizer_state(stream)
 
     def before_launch(self, op: int, arguments: Iterable[torch.Tensor]) -> None:
+        """Note the settings that a launch is made with, and which arguments may get gradients."""
         self.settings.note_launch(op)
         for tensor in arguments:
             if (
@@ -71,6 +76,7 @@ class Tracker:
                 self._note_leaf(tensor)
 
     def after_launch(self, stream: int) -> None:
+        """Put the gradients and the optimizer state that a launch has made on the device."""
         self.gradients.restore()
         for key, reference in tuple(self._leaves.items()):
             if (leaf := reference()) is None:
@@ -85,21 +91,24 @@ class Tracker:
             hook.remove()
 
     def _find_tensors(self) -> Iterator[Located]:
-        for each in named_tensors(self._modules, self._optimizers):
-            if (block := self._client.block_of(each.tensor)) is not None:
-                yield block, each.label, each.extent()
+        """Yield the block, label and extent of each tracked tensor, for faults to aim at."""
+        for named in named_tensors(self._modules, self._optimizers):
+            if (block := self._client.block_of(named.tensor)) is not None:
+                yield block, named.label, named.extent()
 
     def _note_leaf(self, tensor: torch.Tensor) -> None:
+        """Remember a tensor whose gradient belongs on the device, without keeping it alive."""
         known = self._leaves.get(id(tensor))
         if known is None or known() is not tensor:
             self._leaves.pop(id(tensor), None)  # or a reused address would decide the order
             self._leaves[id(tensor)] = weakref.ref(tensor)
 
     def _adopt_optimizer_state(self, stream: int) -> None:
-        for each in optimizer_state(self._optimizers, {}):
-            self._client.adopt(each.tensor, stream, each.label)
+        for state in optimizer_state(self._optimizers, {}):
+            self._client.adopt(state.tensor, stream, state.label)
 
     def _on_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """Count an optimizer's step, and run the check for silent corruption."""
         if self._client.process.running is None:
             raise RuntimeError(
                 "a tracked optimizer steps on its device: use rank.stream.launch(optimizer.step)"

@@ -14,6 +14,8 @@ _WITHOUT_A_KERNEL = ("detach", "alias")
 
 
 class UnsafeGuard(TorchDispatchMode):
+    """Refuses ops on blocks that are marked unsafe, and clears the mark of a copy's destination."""
+
     def __init__(self, client: RankClient) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._client = client

@@ -9,7 +9,7 @@ from typing import Any
 
 
 class Unwinding:
-    """While it lasts, each line of the task's own frames raises, also within an `except`."""
+    """Makes each line of a task's own frames raise while it lasts, also within an `except`."""
 
     def __init__(self, task_frame: FrameType) -> None:
         self._task_frame = task_frame
@@ -17,17 +17,20 @@ class Unwinding:
         self._is_over = False
 
     def begin(self, frames: Iterable[FrameType]) -> None:
+        """Make the next line raise in each of these frames that runs the user's code."""
         sys.settrace(lambda *_: None)  # Python turns tracing off each time that a tracer raises
         for frame in frames:
             if not frame.f_globals.get("__name__", "").startswith(("npu_async.", "asyncio.")):
                 frame.f_trace = self._raise_at_line
 
     def begin_here(self) -> None:
+        """Begin with the frames between the caller and the task, if the task is what is running."""
         frames = [frame for frame, _ in walk_stack(sys._getframe(1))]
         if not self._is_over and self._task_frame in frames:
             self.begin(frames[: frames.index(self._task_frame)])
 
     def end(self) -> None:
+        """Stop raising, and put the earlier tracer back."""
         self._is_over = True
         sys.settrace(self._tracer)
 
@@ -43,11 +46,12 @@ class _Killed(asyncio.CancelledError):
         self._unwinding = unwinding
 
     def __del__(self) -> None:
-        """An outer handler has swallowed it."""
+        """Begin again, since a handler has swallowed this exception."""
         self._unwinding.begin_here()
 
 
 def frames_of(coroutine: Any) -> Iterable[FrameType]:
+    """Yield the frames of a suspended coroutine and of those that it awaits."""
     while (frame := getattr(coroutine, "cr_frame", None)) is not None:
         yield frame
         coroutine = coroutine.cr_await

@@ -17,6 +17,8 @@ _NOT_RESTORED = {
 
 
 class Flaw(NamedTuple):
+    """One thing that is wrong with a job's state, and the ranks that it began on."""
+
     culprits: list[int]
     t_ns: int
     summary: str
@@ -25,10 +27,12 @@ class Flaw(NamedTuple):
 
 
 def flaws_in(checks: Checks) -> list[Flaw]:
+    """Return the flaws that the checks found: first damage, then wrong resumes."""
     return [*_damage_flaws(checks.damaged), *_resume_flaws(checks.resumes)]
 
 
 def advice_on(checks: Checks) -> Iterator[str]:
+    """Yield a sentence for each thing that the recovery left undone."""
     for origin in dict.fromkeys(where.way[0] for where in checks.damaged):
         tensor = origin.tensor or "the damaged tensor"
         yield f"on rank {origin.rank}, {tensor} was not overwritten with good data before its use"
@@ -41,21 +45,23 @@ def advice_on(checks: Checks) -> Iterator[str]:
 
 
 def _damage_flaws(damaged: Sequence[Damaged]) -> Iterator[Flaw]:
-    """One for each fault's damage to the final state, and one for that to checkpoints."""
+    """Yield a flaw for each fault's damage to the final state, and one for that to checkpoints."""
     alike: defaultdict[tuple[Hop, bool], list[Damaged]] = defaultdict(list)
     for where in damaged:
         alike[where.way[0], where.file is not None].append(where)
     for (origin, is_in_a_file), places in alike.items():
         first = places[0]
         tensor = first.tensor or "a tensor that the program keeps"
-        tensor += f" and {first.others} more" if first.others else ""
+        if first.others:
+            tensor += f" and {first.others} more"
         ranks = ranks_named(where.rank for where in places)
         if is_in_a_file:
             source = f" at {first.source}" if first.source else ""
             held = f" in {tensor}" if first.tensor else ""
             text = f"reached a checkpoint{source}"
             detail = f"{first.file}, which rank {first.rank} wrote, has it{held}"
-            detail += f"; so do {len(places) - 1} more files" if len(places) > 1 else ""
+            if len(places) > 1:
+                detail += f"; so do {len(places) - 1} more files"
         else:
             text, detail = "reached the final state", f"{ranks} ended with it in {tensor}"
         longest = max(places, key=lambda where: len(where.way))
@@ -72,6 +78,7 @@ def _damage_flaws(damaged: Sequence[Damaged]) -> Iterator[Flaw]:
 
 
 def _way_taken(way: Way, last_tensor: str | None) -> str:
+    """Describe the ops that carried damage, as a chain of arrows that ends at `last_tensor`."""
     words, former = [], None
     for hop in way:
         text = f"{hop.op} in {hop.tensor}" if hop.tensor else hop.op
@@ -87,6 +94,7 @@ def _way_taken(way: Way, last_tensor: str | None) -> str:
 
 
 def _resume_flaws(resumes: Sequence[Resume]) -> Iterator[Flaw]:
+    """Yield a flaw for each recovery whose ranks resumed from different steps or lost state."""
     recoveries: defaultdict[int, list[Resume]] = defaultdict(list)
     for resume in resumes:
         recoveries[resume.recovery].append(resume)
@@ -100,12 +108,15 @@ def _resume_flaws(resumes: Sequence[Resume]) -> Iterator[Flaw]:
             labels = dict.fromkeys(lost.label for _, lost in losses)
             more = f", nor {' nor '.join(list(labels)[1:])}" if len(labels) > 1 else ""
             summary = f"{ranks_named(ranks)} resumed from step {step} without {first.label}{more}"
-            details = [f"on {ranks_named(who)}, {_loss(lost)}" for (_, lost), who in losses.items()]
+            details = [
+                f"on {ranks_named(who)}, {_describe_loss(lost)}"
+                for (_, lost), who in losses.items()
+            ]
             yield Flaw(ranks, t_ns, summary, details)
 
 
 def _losses(resumes: Sequence[Resume]) -> dict[tuple[int | None, Lost], list[int]]:
-    """The ranks that have each loss, with the step that they resumed from."""
+    """Return the ranks that have each loss, by the step that they resumed from and the loss."""
     ranks: defaultdict[tuple[int | None, Lost], list[int]] = defaultdict(list)
     for resume in resumes:
         for lost in resume.lost:
@@ -114,7 +125,7 @@ def _losses(resumes: Sequence[Resume]) -> dict[tuple[int | None, Lost], list[int
     return ranks
 
 
-def _loss(lost: Lost) -> str:
+def _describe_loss(lost: Lost) -> str:
     if lost.is_from_rank is not None:
         return f"{lost.label} came from rank {lost.is_from_rank}, which is no replica in that"
     if lost.is_from_step == 0:
@@ -125,6 +136,10 @@ def _loss(lost: Lost) -> str:
 
 
 def _different_steps(resumes: Sequence[Resume], t_ns: int) -> Flaw:
+    """Return the flaw of ranks that resumed from different steps.
+
+    It blames all but the largest group.
+    """
     ranks: defaultdict[int, list[int]] = defaultdict(list)
     for resume in resumes:
         if resume.step is not None:

@@ -19,30 +19,37 @@ _STEPS_TO_LEARN = 10
 
 @dataclass
 class _History:
-    """Of the square of one gradient's largest magnitude."""
+    """The running average, and the last value, of the square of a gradient's largest magnitude."""
 
     average: float = 0.0
     previous: float = 0.0
     steps: int = 0
 
 
+def _threshold(options: dict[str, str], name: str, default: int) -> int:
+    """Return an option of NPU_ASD_CONFIG, or the default if it is not a whole number."""
+    text = options.get(name, "")
+    return int(text) if text.isdecimal() else default
+
+
 class SilentCheck:
-    """With NPU_ASD_CONFIG, or NPU_ASD_ENABLE=1, it logs. With 2 or 3 it raises as well."""
+    """Looks for spikes before each optimizer step.
+
+    With NPU_ASD_CONFIG, or NPU_ASD_ENABLE=1, it logs them. With 2 or 3 it raises as well.
+    """
 
     def __init__(self, level: int, config: str) -> None:
         options = dict(re.findall(r"(\w+) *: *(\w+)", config))
         self.is_on = options.get("enable") == "true" if config else level > 0
         self._raises = level > 1 and not config
-        limits = (options.get(f"upper_thresh{number}", "") for number in (1, 2))
-        self._spike, self._usual = (
-            int(text) if text.isdecimal() else default
-            for text, default in zip(limits, (10**6, 100), strict=True)
-        )
+        self._spike = _threshold(options, "upper_thresh1", default=10**6)
+        self._usual = _threshold(options, "upper_thresh2", default=100)
         self._histories: defaultdict[tuple[int, int], _History] = defaultdict(_History)
 
     def inspect(self, optimizer: torch.optim.Optimizer, note: Callable[[str], object]) -> None:
+        """Check each gradient of an optimizer. Pass the text of any spike to `note`."""
         parameters: Iterable[torch.Tensor]
-        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        parameters = (tensor for group in optimizer.param_groups for tensor in group["params"])
         for number, parameter in enumerate(parameters):
             gradient = parameter.grad
             if gradient is None or gradient.dtype not in (torch.float32, torch.bfloat16):
@@ -57,6 +64,7 @@ class SilentCheck:
                     raise Failure(f"aclnnSilentCheck: {text}", ErrCode.ACL)
 
     def _is_spike(self, history: _History, value: float) -> bool:
+        """Return whether a value is a spike. If it is a usual one, add it to the history."""
         previous, history.previous = history.previous, value
         is_known = history.steps >= _STEPS_TO_LEARN
         mean = history.average / (1 - _DECAY**history.steps) if is_known else math.inf

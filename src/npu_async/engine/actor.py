@@ -9,7 +9,10 @@ T = TypeVar("T")
 
 
 class Actor:
-    """Handles its messages one at a time, in order. The task starts with the first message."""
+    """A task that handles its messages one at a time, in order.
+
+    It starts with the first message.
+    """
 
     lag = 0  # how long its own messages take
     sleeps_on = False  # whether to ask `can_wait`
@@ -22,9 +25,11 @@ class Actor:
         self._closed = False
 
     def handle(self, message: object) -> None:
+        """Act on one message. Each kind of actor defines this."""
         raise NotImplementedError
 
     def send(self, message: object) -> None:
+        """Send a message to this actor. It arrives after the sender's lag."""
         engine = self.engine
         if engine.lag:
             engine.send_at(engine.now() + engine.lag, self, message)
@@ -35,10 +40,11 @@ class Actor:
         return self.engine.send_at(when, self, message)
 
     def send_after(self, delay: int | None, message: object) -> Timer | None:
-        """A delay of None is never."""
+        """Send a message that arrives after `delay`, or never if that is None."""
         return None if delay is None else self.send_at(self.engine.now() + delay, message)
 
     def deliver(self, message: object) -> None:
+        """Put a message in the queue now, and start or wake the task."""
         if self._closed:
             return
         if self._inbox is None:
@@ -50,7 +56,7 @@ class Actor:
             wake(asleep)
 
     def can_wait(self, message: object) -> bool:
-        """Whether the message may lie in the queue until something else wakes the task."""
+        """Return whether the message may lie in the queue until something else wakes the task."""
         return False
 
     def close(self) -> None:
@@ -60,6 +66,7 @@ class Actor:
         self._wake = None
 
     async def _serve(self, inbox: list[object]) -> None:
+        """Handle the queued messages and sleep until more come, until the actor is closed."""
         engine = self.engine
         while True:
             engine.lag = self.lag
@@ -77,7 +84,7 @@ class Actor:
 
 
 class Signal:
-    """Happens once, and then sends each subscriber the message that it left."""
+    """Something that happens once, and then sends each subscriber the message that it left."""
 
     __slots__ = ("_subscribers", "done")
 
@@ -86,6 +93,7 @@ class Signal:
         self._subscribers: tuple[tuple[Actor, object], ...] = ()
 
     def subscribe(self, actor: Actor, message: object) -> None:
+        """Have `message` sent to `actor` when the signal is set."""
         self._subscribers += ((actor, message),)
 
     def set(self) -> None:
@@ -105,10 +113,12 @@ class Answer(Signal, Generic[T]):
         self.value: T | None = None
 
     def give(self, value: T | None) -> None:
+        """Store the reply, and tell the subscribers."""
         self.value = value
         self.set()
 
 
 def next_tick(origin: int, period: int, earliest: int) -> int:
-    """The first of `origin + period`, `origin + 2 * period`, ... that is not before `earliest`."""
-    return origin + max(1, -((origin - earliest) // period)) * period
+    """Return the first `origin + n * period`, with n of 1 or more, from `earliest` on."""
+    periods_rounded_up = (earliest - origin + period - 1) // period
+    return origin + max(1, periods_rounded_up) * period

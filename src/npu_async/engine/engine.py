@@ -25,15 +25,19 @@ Timer = tuple[int, int]  # when it is due, and its number
 
 
 def wake(future: asyncio.Future[None] | None) -> None:
+    """Complete a future, if there is one that is still pending."""
     if future is not None and not future.done():  # its waiter may have been cancelled
         future.set_result(None)
 
 
 class Engine:
-    """Used only on its loop's thread."""
+    """Keeps a job's time, delivers its messages and owns its tasks.
+
+    Use it only on its loop's thread.
+    """
 
     def __init__(self, origin: int | None = None) -> None:
-        """`origin` is the loop's time that counts as 0; by default, now."""
+        """Count time from `origin` on the running loop's clock, or by default from now."""
         self.loop = asyncio.get_running_loop()
         self._virtual = self.loop if isinstance(self.loop, VirtualLoop) else None
         self._context = self._virtual.runtime_context if self._virtual else contextvars.Context()
@@ -51,11 +55,15 @@ class Engine:
         self._tasks: dict[asyncio.Task[None], Callable[[], None]] = {}
 
     def now(self) -> int:
+        """Return the job's time in nanoseconds."""
         now = self._virtual.now_ns if self._virtual else time.monotonic_ns()
         return now - self._origin if self._origin else now  # which makes no new object
 
     def send_at(self, when: int, receiver: Receiver, message: object) -> Timer:
-        """Messages that are due together arrive in the order they were sent."""
+        """Deliver a message at `when`.
+
+        Messages that are due together arrive in the order they were sent.
+        """
         if when <= (now := self.now()):  # this instant's user code may already have begun
             when = now + 1
         self._sent += 1
@@ -69,6 +77,7 @@ class Engine:
         return when, self._sent
 
     def cancel(self, timer: Timer | None) -> None:
+        """Withdraw a message that `send_at` has scheduled, unless it has arrived."""
         if timer is None or (batch := self._due.get(timer[0])) is None:
             return
         batch.pop(timer[1], None)
@@ -80,6 +89,7 @@ class Engine:
                 self._set_alarm()
 
     def _set_alarm(self) -> None:
+        """Set the loop's one timer for the earliest message that is in flight."""
         if self._alarm is not None:
             self._alarm.cancel()
             self._alarm = None
@@ -92,6 +102,7 @@ class Engine:
     def _call_at(
         self, when: int, callback: Callable[[], object], context: contextvars.Context | None
     ) -> asyncio.Handle:
+        """Schedule a callback at a time of the job, on a virtual loop or a stock one."""
         if self._virtual:
             return self._virtual.call_at_ns(self._origin + when, callback, (), context)
         delay = when - self.now()
@@ -108,7 +119,7 @@ class Engine:
         self._set_alarm()
 
     async def sleep_until(self, when: int) -> None:
-        """Returns once the runtime has settled at that time."""
+        """Wait until that time has come and the runtime has settled."""
         future = self.loop.create_future()
         timer = self._call_at(when, lambda: wake(future), None)
         try:
@@ -127,12 +138,13 @@ class Engine:
             handlers.remove(on_stuck)
 
     def call_at_limit(self, limit: int, callback: Callable[[], object]) -> asyncio.Handle:
-        """A timer that does not hide a stuck run."""
+        """Call back after `limit` nanoseconds, by a timer that does not hide a stuck run."""
         if self._virtual:
             return self._virtual.call_at_ns(self._virtual.now_ns + limit, callback, daemon=True)
         return self.loop.call_later(limit / SECOND, callback)
 
     def spawn(self, body: Coroutine[Any, Any, None], name: str, stop: Callable[[], None]) -> None:
+        """Start one of the runtime's tasks. `close` calls `stop` to end it."""
         # Not an anyio task group: that cancels in an order which differs from run to run.
         task = TaskInContext(body, loop=self.loop, name=name, context=self._context)
         self._tasks[task] = stop

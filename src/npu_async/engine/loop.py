@@ -39,6 +39,7 @@ require_private(asyncio.BaseEventLoop, "_run_once", "_timer_handle_cancelled")
 
 
 def _fire(timer: Any) -> None:
+    """Run a timer's callback in the current context, unless it has been cancelled."""
     if not timer.cancelled():
         timer._callback(*timer._args)
 
@@ -75,7 +76,7 @@ class VirtualLoop(CountingThreadCalls, asyncio.SelectorEventLoop):
         self._threads_busy_since: float | None = None
         super().__init__()
         # Only futures waking the runtime's tasks get this, and they never cancel it.
-        self._shared_handle = asyncio.Handle(int, (), self)
+        self._shared_handle = asyncio.Handle(lambda: None, (), self)
 
     def time(self) -> float:
         return self.now_ns / SECOND
@@ -122,7 +123,10 @@ class VirtualLoop(CountingThreadCalls, asyncio.SelectorEventLoop):
         *,
         daemon: bool = False,
     ) -> asyncio.TimerHandle:
-        """None is never. A loop that has only daemon timers left counts as stuck."""
+        """Set a timer in nanoseconds, or one that never fires if `when` is None.
+
+        A loop that has only daemon timers left counts as stuck.
+        """
         seconds = math.inf if when is None else when / SECOND
         timer = asyncio.TimerHandle(seconds, callback, args, self, context)
         if when is not None:
@@ -146,6 +150,7 @@ class VirtualLoop(CountingThreadCalls, asyncio.SelectorEventLoop):
             await super().shutdown_default_executor(*timeout)
 
     def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
+        """Drop the cancelled timers once they make up much of the heap."""
         self._cancelled_timers += 1
         if self._cancelled_timers > 64 + len(self._timers) // 2:
             self._timers[:] = [entry for entry in self._timers if not entry[-1].cancelled()]
@@ -153,6 +158,7 @@ class VirtualLoop(CountingThreadCalls, asyncio.SelectorEventLoop):
             self._cancelled_timers = 0
 
     def _run_once(self) -> None:
+        """Take one turn of the loop. The runtime settles before each callback of the user's."""
         ready, urgent = self._ready, self._urgent
         self._turns += 1
         if self._turns % _POLL_IO_EVERY == 0:
@@ -171,12 +177,14 @@ class VirtualLoop(CountingThreadCalls, asyncio.SelectorEventLoop):
         self.runtime_context.run(self._run_urgent)
 
     def _run_urgent(self) -> None:
+        """Run the runtime's callbacks until none is left."""
         urgent = self._urgent
         while urgent:
             callback, args = urgent.popleft()
             callback(*args)
 
     def _release_due_timers(self) -> None:
+        """Move each timer that is due to the runtime's queue or the user's."""
         timers = self._timers
         while timers and timers[0][0] <= self.now_ns:
             timer = heapq.heappop(timers)[-1]
@@ -188,6 +196,7 @@ class VirtualLoop(CountingThreadCalls, asyncio.SelectorEventLoop):
                     self._ready.append(timer)
 
     def _charge_for_turn(self) -> None:
+        """Let time pass for a task that polls, and report the run as stuck if it never stops."""
         self._turns_without_timer += 1
         if self._turns_without_timer <= _FREE_TURNS:
             return
@@ -206,6 +215,7 @@ class VirtualLoop(CountingThreadCalls, asyncio.SelectorEventLoop):
                 raise StuckError(reason + waiting_tasks(self))
 
     def _idle(self) -> None:
+        """Jump to the next timer, or wait for threads and sockets, or report the run as stuck."""
         timers = self._timers
         while timers and timers[0][-1].cancelled():
             heapq.heappop(timers)
@@ -234,6 +244,7 @@ class VirtualLoop(CountingThreadCalls, asyncio.SelectorEventLoop):
             raise StuckError(reason + waiting_tasks(self))
 
     def _wait_for_threads(self) -> None:
+        """Wait a millisecond for the worker threads. If they take long, follow real time."""
         self._turns_without_timer = 0
         before = time.monotonic()
         if self._threads_busy_since is None:
@@ -247,11 +258,12 @@ class VirtualLoop(CountingThreadCalls, asyncio.SelectorEventLoop):
         self._process_events(self._selector.select(timeout))  # type: ignore[attr-defined]
 
     def _report_stuck(self, reason: str) -> bool:
+        """Tell the handlers that nothing can happen, and return whether one woke a task."""
         return any(handler(reason) for handler in tuple(self.stuck_handlers))
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
-    """A virtual-time loop, for `asyncio.Runner`, `anyio.run` or pytest-asyncio."""
+    """Return a virtual-time loop, for `asyncio.Runner`, `anyio.run` or pytest-asyncio."""
     count_anyio_calls()
     loop = VirtualLoop()
     loop.set_default_executor(ThreadPoolExecutor(thread_name_prefix=POOL_PREFIX))

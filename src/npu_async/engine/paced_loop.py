@@ -17,7 +17,7 @@ _LONGEST_SLEEP = SECOND // 10
 
 
 class PacedLoop(VirtualLoop):
-    """Its time is wall time plus skipped time.
+    """A virtual loop whose time is wall time plus skipped time.
 
     Timers still fire at their exact times and in order, however late the thread wakes. What other
     threads submit runs one piece at a time, each once the runtime has settled. So this is the same
@@ -34,10 +34,14 @@ class PacedLoop(VirtualLoop):
         self._submitted: deque[tuple[int, Callable[[], object]]] = deque()
 
     def wall_ns(self) -> int:
+        """Return the time that the loop should have reached by now."""
         return max(0, time.monotonic_ns() - self.origin) + self.skipped
 
     def submit(self, action: Callable[[], object], not_before: int = 0) -> None:
-        """From any thread."""
+        """Queue an action to run on the loop, no earlier than `not_before`.
+
+        Any thread may call this.
+        """
         self._submitted.append((not_before, action))
         self._wake()
 
@@ -46,15 +50,17 @@ class PacedLoop(VirtualLoop):
             self._write_to_self()  # type: ignore[attr-defined]
 
     def next_deadline(self) -> int | None:
+        """Return when the next timer is due, or None if none is set."""
         timers = self._timers
         while timers and timers[0][-1].cancelled():
             heapq.heappop(timers)
         return timers[0][0] if timers else None
 
     def _charge_for_turn(self) -> None:
-        pass
+        """Charge nothing, since this loop's time passes by itself."""
 
     def _idle(self) -> None:
+        """Move on to a timer that is due, or else take one submitted action, or else sleep."""
         submitted = self._submitted[0] if self._submitted else None
         now = max(self.wall_ns(), self.now_ns + 1, submitted[0] if submitted else 0)
         due = self.next_deadline()
@@ -78,7 +84,7 @@ class PacedLoop(VirtualLoop):
 
 
 class GuestLoop(PacedLoop):
-    """For a thread in the program's own process. It has no sockets.
+    """A paced loop for a thread in the program's own process. It has no sockets.
 
     The garbage collector is off while it is awake, as the program's finalizers may call into it.
     """
@@ -95,6 +101,7 @@ class GuestLoop(PacedLoop):
         return super().wall_ns()
 
     def resume_collector(self) -> None:
+        """Turn the garbage collector back on, if this loop has turned it off."""
         threshold, self._threshold = self._threshold, 0
         if threshold:
             gc.set_threshold(threshold)
@@ -106,7 +113,10 @@ class GuestLoop(PacedLoop):
             return
 
     def _sleep(self, seconds: float) -> None:
-        """Allocates no container while the collector is on, since that is what starts it."""
+        """Sleep with the garbage collector on, until woken or until `seconds` have passed.
+
+        This allocates no container while the collector is on, since that is what starts it.
+        """
         if gc.get_threshold()[0]:  # the program has set its own meanwhile
             self._threshold = 0
         self.resume_collector()
@@ -115,9 +125,9 @@ class GuestLoop(PacedLoop):
         gc.set_threshold(0)
 
     def _poll_io(self, timeout: float) -> None:
-        pass
+        """Do nothing, since this loop has no sockets."""
 
 
 def clock_identity() -> str:
-    """The same for processes that share a monotonic clock."""
+    """Return a text that is the same for all processes that share a monotonic clock."""
     return Path("/proc/sys/kernel/random/boot_id").read_text()

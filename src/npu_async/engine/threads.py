@@ -1,4 +1,4 @@
-"""What other threads mean for a clock that jumps."""
+"""Keeps track of other threads, so that the virtual clock does not jump past their work."""
 
 import asyncio
 import contextlib
@@ -24,6 +24,7 @@ class CountingThreadCalls:
 
     @contextlib.contextmanager
     def calling_a_thread(self) -> Iterator[None]:
+        """Count one call as running in a worker thread while this lasts."""
         self.thread_calls += 1
         try:
             yield
@@ -33,7 +34,7 @@ class CountingThreadCalls:
 
 @functools.cache
 def count_anyio_calls() -> None:
-    """Makes `anyio.to_thread` report to a loop that counts thread calls.
+    """Make `anyio.to_thread` report to a loop that counts thread calls.
 
     anyio goes round `run_in_executor`, and its default limiter misses calls that bring their own.
     So this wraps the method of its public `AsyncBackend` interface that they all pass through.
@@ -47,6 +48,7 @@ def count_anyio_calls() -> None:
 async def _counted(
     run_in_worker: Callable[..., Any], _backend: object, args: Any, options: dict[str, Any]
 ) -> Any:
+    """Run one of anyio's thread calls, and count it if the running loop keeps a count."""
     loop = asyncio.get_running_loop()
     if not isinstance(loop, CountingThreadCalls):
         return await run_in_worker(*args, **options)
@@ -56,12 +58,13 @@ async def _counted(
 
 
 def _in_worker(function: Callable[..., Any], *args: Any) -> Any:
+    """Note the current thread as one of anyio's workers, and call the function."""
     _anyio_workers.add(threading.current_thread())
     return function(*args)
 
 
 def foreign_threads() -> list[threading.Thread]:
-    """Lists the threads that might wake the loop unannounced: all but its own and pool workers."""
+    """List the threads that might wake the loop unannounced: all but its own and pool workers."""
     return [
         thread
         for thread in threading.enumerate()

@@ -13,19 +13,23 @@ _SIGMOID_GELU_SLOPE = 1.702
 
 
 def _halves(x: Tensor, dim: int) -> tuple[Tensor, ...]:
+    """Split a tensor in two along `dim`, in float32."""
     need_floats(x)
     need(x.size(dim) % 2 == 0, f"dimension {dim} should have an even size, not {x.size(dim)}")
     return wide(x).chunk(2, dim)
 
 
 def _swiglu(self: Tensor, dim: int) -> Tensor:
+    """Return the SiLU of the first half, times the second half."""
     gate, value = _halves(self, dim)
     return (F.silu(gate) * value).to(self.dtype)
 
 
 def _geglu(self: Tensor, dim: int, approximate: int, activate_left: bool) -> tuple[Tensor, Tensor]:
+    """Return the GELU of one half times the other half, and that GELU by itself."""
     need(approximate in (0, 1), f"approximate should be 0 (none) or 1 (tanh), not {approximate}")
-    gate, value = _halves(self, dim)[:: 1 if activate_left else -1]
+    left, right = _halves(self, dim)
+    gate, value = (left, right) if activate_left else (right, left)
     activated = F.gelu(gate, approximate="tanh" if approximate else "none")
     return (activated * value).to(self.dtype), activated.to(self.dtype)
 
@@ -38,6 +42,7 @@ def _gelu(self: Tensor, approximate: str) -> Tensor:
 
 
 def _fast_gelu(self: Tensor) -> Tensor:
+    """Return the GELU as a sigmoid approximates it."""
     need_floats(self)
     return (wide(self) * torch.sigmoid(_SIGMOID_GELU_SLOPE * wide(self))).to(self.dtype)
 
@@ -85,6 +90,7 @@ def npu_silu(self: Tensor) -> Tensor:
 
 @operator("npu_gelu_mul(Tensor input, *, str approximate='none') -> Tensor")
 def npu_gelu_mul(input: Tensor, approximate: str) -> Tensor:
+    """Return the GELU of the last dimension's first half, times its second half."""
     gate, value = _halves(input, -1)
     return (_gelu(gate, approximate) * value).to(input.dtype)
 
@@ -96,6 +102,7 @@ def npu_gelu_mul(input: Tensor, approximate: str) -> Tensor:
 def npu_clipped_swiglu(
     x: Tensor, dim: int, alpha: float, limit: float, bias: float, interleaved: bool
 ) -> Tensor:
+    """Return a SwiGLU of a gate and a value clamped to `limit`, with `bias` added to the value."""
     gate, value = _halves(x, dim)
     if interleaved:
         gate, value = wide(x).unflatten(dim, (-1, 2)).unbind(dim % x.dim() + 1)

@@ -22,7 +22,7 @@ Results = tuple[Tensor, Tensor, Tensor]  # the output, and each row's softmax ma
 
 @dataclass(frozen=True)
 class Options:
-    """Under upstream's names."""
+    """The arguments of attention other than query, key and value, under upstream's names."""
 
     head_num: int
     input_layout: str
@@ -47,6 +47,7 @@ class Options:
 
 
 def check(query: Tensor, key: Tensor, value: Tensor, options: Options) -> None:
+    """Refuse the inputs and options that the operator does not take."""
     layout = options.input_layout
     need_floats(query)
     need(query.dtype == key.dtype == value.dtype, "the inputs' dtypes differ")
@@ -67,11 +68,12 @@ def check(query: Tensor, key: Tensor, value: Tensor, options: Options) -> None:
 
 
 def score_count(query: Tensor, key: Tensor, options: Options) -> int:
-    """How many attention weights there are, and so how long a dropout mask is."""
+    """Return how many attention weights there are, and so how long a dropout mask is."""
     layout = options.input_layout
     if layout == "TND":
         sizes = (
-            (r.stop - r.start) * (c.stop - c.start) for r, c in _sequences(query, key, options)
+            (rows.stop - rows.start) * (columns.stop - columns.start)
+            for rows, columns in _sequences(query, key, options)
         )
         return options.head_num * sum(sizes)
     batch, sequence = layout.index("B"), layout.index("S")
@@ -81,25 +83,27 @@ def score_count(query: Tensor, key: Tensor, options: Options) -> int:
 def attend(
     query: Tensor, key: Tensor, value: Tensor, options: Options, given: Results | None = None
 ) -> Results:
-    """With `given`, the output serves only for its gradient, which is that of the given results.
+    """Compute attention in any layout.
 
-    Ring attention needs that: it passes results that were merged over more keys than these.
+    With `given`, the output serves only for its gradient, which is that of the given results. Ring
+    attention needs that: it passes results that were merged over more keys than these.
     """
-    layout, kept = options.input_layout, _kept(query, key, options)
+    layout, kept = options.input_layout, _kept_by_dropout(query, key, options)
     if layout == "TND":
-        return _packed(query, key, value, options, kept, given)
+        return _attend_packed(query, key, value, options, kept, given)
     if layout in ("BSH", "SBH"):
         query, key, value = _split_heads(query, key, value, options.head_num)
     order = {"BNSD": (0, 1, 2, 3), "SBH": (1, 2, 0, 3)}.get(layout, (0, 2, 1, 3))
     if given is not None:
         given = (given[0].reshape(*query.shape[:3], -1).permute(order), *given[1:])
     query, key, value = (tensor.permute(order) for tensor in (query, key, value))
-    output, largest, total = _batched(query, key, value, options, kept, given)
+    output, largest, total = _attend_batched(query, key, value, options, kept, given)
     output = output.permute([order.index(dim) for dim in range(4)])
     return output.flatten(2) if layout.endswith("H") else output, largest, total
 
 
-def _kept(query: Tensor, key: Tensor, options: Options) -> Tensor | None:
+def _kept_by_dropout(query: Tensor, key: Tensor, options: Options) -> Tensor | None:
+    """Return a flag for each attention weight that dropout keeps, or None without dropout."""
     if options.keep_prob == 1 or not has_values(query):
         return None
     count, mask = score_count(query, key, options), options.dropout_mask
@@ -110,6 +114,7 @@ def _kept(query: Tensor, key: Tensor, options: Options) -> Tensor | None:
 
 
 def _split_heads(query: Tensor, key: Tensor, value: Tensor, heads: int) -> list[Tensor]:
+    """Split the hidden dimension of each input into its heads and their width."""
     width = query.shape[-1] // heads
     fits = width and query.shape[-1] % heads == 0 and key.shape[-1] % width == 0
     need(fits, f"the hidden sizes do not divide into {heads} heads")
@@ -120,6 +125,7 @@ def _split_heads(query: Tensor, key: Tensor, value: Tensor, heads: int) -> list[
 
 
 def spans(ends: Sequence[int], length: int) -> list[slice]:
+    """Return the slice of each packed sequence, given where each ends."""
     starts = [0, *ends]
     while len(starts) > 2 and starts[-1] == 0:  # a list may be padded with zeros
         starts.pop()
@@ -129,17 +135,21 @@ def spans(ends: Sequence[int], length: int) -> list[slice]:
 
 
 def _sequences(query: Tensor, key: Tensor, options: Options) -> list[tuple[slice, slice]]:
+    """Return each packed sequence's slice of the queries and its slice of the keys."""
     rows = spans(options.actual_seq_qlen or (), len(query))
     return list(zip(rows, spans(options.actual_seq_kvlen or (), len(key)), strict=True))
 
 
 def statistic_by_head(statistic: Tensor, softmax_layout: str) -> Tensor:
-    """One packed sequence's, as [N, S, 8]. Unless asked for TND, its memory is in that order."""
+    """Return one packed sequence's softmax maximum or sum as [N, S, 8].
+
+    Unless TND was asked for, its memory is in that order already.
+    """
     rows, heads, width = statistic.shape
     return statistic.transpose(0, 1) if softmax_layout else statistic.reshape(heads, rows, width)
 
 
-def _packed(
+def _attend_packed(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -147,6 +157,7 @@ def _packed(
     kept: Tensor | None,
     given: Results | None,
 ) -> Results:
+    """Compute attention in the layout TND, one sequence at a time."""
     if options.pse is not None and options.pse_type < _ALIBI:
         raise not_emulated("pse in the layout TND")
     parts, scores_before, heads = [], 0, query.shape[1]
@@ -158,16 +169,21 @@ def _packed(
         if given is not None:
             by_head = [statistic_by_head(t[rows], options.softmax_layout)[None] for t in given[1:]]
             own_given = (given[0][rows].transpose(0, 1)[None], by_head[0], by_head[1])
-        output, *statistics = (each[0] for each in _batched(q, k, v, own, own_kept, own_given))
+        output, *statistics = (
+            result[0] for result in _attend_batched(q, k, v, own, own_kept, own_given)
+        )
         if options.softmax_layout:
-            statistics = [each.transpose(0, 1) for each in statistics]
+            statistics = [statistic.transpose(0, 1) for statistic in statistics]
         shape = (q.shape[2], heads, STATISTIC_WIDTH)
-        parts.append([output.transpose(0, 1), *(each.reshape(shape) for each in statistics)])
+        parts.append(
+            [output.transpose(0, 1), *(statistic.reshape(shape) for statistic in statistics)]
+        )
     output, largest, total = (torch.cat(column) for column in zip(*parts, strict=True))
     return output, largest, total
 
 
 def _for_sequence(options: Options, index: int, rows: int, columns: int) -> Options:
+    """Return the options with the mask, bias and prefix of one packed sequence."""
     mask, pse = options.atten_mask, options.pse
     if mask is not None and attention_masks.is_whole(options.sparse_mode):
         mask = mask[..., :rows, :columns]  # it fits the longest sequence
@@ -178,6 +194,7 @@ def _for_sequence(options: Options, index: int, rows: int, columns: int) -> Opti
 
 
 def _biased(scores: Tensor, options: Options) -> Tensor:
+    """Scale the scores and add the positional bias, `pse`, in the way that `pse_type` says."""
     pse, (rows, columns) = options.pse, scores.shape[2:]
     if pse is None:
         return scores * options.scale
@@ -193,7 +210,7 @@ def _biased(scores: Tensor, options: Options) -> Tensor:
     return scores * options.scale - pse[..., None, None] * distance
 
 
-def _batched(
+def _attend_batched(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -201,7 +218,7 @@ def _batched(
     kept: Tensor | None,
     given: Results | None,
 ) -> Results:
-    """In the layout BNSD."""
+    """Compute attention in the layout BNSD."""
     batch, heads, rows, width = query.shape
     need(heads == options.head_num, f"head_num is {options.head_num}, but query has {heads} heads")
     fits = key.shape[:3] == value.shape[:3] and (key.shape[0], key.shape[3]) == (batch, width)

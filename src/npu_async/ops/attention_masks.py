@@ -12,6 +12,7 @@ _BAND, _PREFIX, _COMPRESSED_PREFIX = 4, 5, 6
 
 
 def check_mode(mode: int, is_packed: bool) -> None:
+    """Refuse a `sparse_mode` that the layout does not allow, or that is not emulated."""
     allowed = (0, 1, 2, 3, 4, 6, 7, 8) if is_packed else (0, 1, 2, 3, 4, 5, 6)
     need(mode in allowed, f"The sparse_mode value must be in {list(allowed)}, but got {mode}")
     if mode > _COMPRESSED_PREFIX:
@@ -19,14 +20,14 @@ def check_mode(mode: int, is_packed: bool) -> None:
 
 
 def is_whole(mode: int) -> bool:
-    """Whether the mask has a value for each score. Otherwise it is a pattern of fixed size."""
+    """Return whether the mask has a value for each score, and is not a pattern of fixed size."""
     return mode in (0, 1, _PREFIX)
 
 
 def excluded(
     mask: Tensor, mode: int, window: Sequence[int], prefix: Sequence[int] | None, shape: torch.Size
 ) -> Tensor:
-    """True where a score of this shape is left out."""
+    """Return a mask that is true where a score of this shape is left out."""
     batch, heads, rows, columns = shape
     need(mask.dtype in (torch.bool, torch.uint8), "atten_mask should be bool or uint8")
     row, column = (torch.arange(count, device=mask.device) for count in (rows, columns))
@@ -47,7 +48,9 @@ def excluded(
     diagonals = torch.cat([mask[1:_PATTERN_SIZE, 0].flip(0), mask[0]]).bool()
     last = _PATTERN_SIZE - 1
     distances = (ahead - after, -before - ahead) if mode == _BAND else (ahead,)
-    found = torch.stack([diagonals[each.clamp(-last, last) + last] for each in distances]).any(0)
+    found = torch.stack(
+        [diagonals[distance.clamp(-last, last) + last] for distance in distances]
+    ).any(0)
     if mode != _COMPRESSED_PREFIX:
         return found
     need(prefix is not None and len(prefix) == batch, "prefix needs a length for each sequence")

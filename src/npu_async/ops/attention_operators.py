@@ -46,13 +46,14 @@ def _attend(
     given: Results | None = None,
     **options: Any,
 ) -> Outputs:
+    """Compute attention, after joining any rotary parts to the query and the key."""
     if query_rope is not None and key_rope is not None:
         query, key = torch.cat([query, query_rope], -1), torch.cat([key, key_rope], -1)
     return [*attention.attend(query, key, value, Options(**options), given), query.new_empty(0)]
 
 
 def _differentiate(dy: Tensor, outputs: list[str], **arguments: Any) -> Outputs:
-    """What has no gradient gets an empty one."""
+    """Return the gradient of each input in `outputs`, or an empty one if it was not given."""
     names = [name for name in outputs if arguments.get(name) is not None]
     found = dict(zip(names, gradients(_attend, names, [dy], **arguments), strict=True))
     return [found.get(name, dy.new_empty(0)) for name in outputs]
@@ -63,7 +64,7 @@ _backward = kernel("npu_fusion_attention_grad", _differentiate)
 
 
 def _checked(given: Arguments) -> tuple[Arguments, int]:
-    """The arguments under one set of names, and the number of scores."""
+    """Check a call. Return its arguments under one set of names, and the number of scores."""
     arguments = {_RENAMED.get(name, name): value for name, value in given.items()}
     need(arguments.pop("padding_mask") is None, "padding_mask is not supported")
     arguments["input_layout"] = arguments["input_layout"].upper()
@@ -81,7 +82,11 @@ def _checked(given: Arguments) -> tuple[Arguments, int]:
 
 
 def fusion_attention(**given: Any) -> tuple[Any, ...]:
-    """The output, each row's softmax maximum and sum, an empty tensor, and what dropout used."""
+    """Compute attention, with a new seed for dropout if no mask is given.
+
+    Return the output, each row's softmax maximum and sum, an empty tensor, and the seed, offset and
+    number of scores that dropout used.
+    """
     arguments, scores = _checked(given)
     query, seed, offset = arguments["query"], arguments["seed"], arguments["offset"]
     if arguments["keep_prob"] < 1 and arguments["dropout_mask"] is None:
@@ -89,11 +94,12 @@ def fusion_attention(**given: Any) -> tuple[Any, ...]:
             seed, offset = arguments["seed"], arguments["offset"] = dropout.draw_seed(query.device)
         else:
             drawn = torch.ops.npu_async.draw_seed(query.detach())
-            arguments["seed"], arguments["offset"] = (each.reshape(()) for each in drawn)
+            arguments["seed"], arguments["offset"] = (number.reshape(()) for number in drawn)
     return *_forward(**arguments), seed, offset, scores
 
 
 def _fusion_attention_v3(**given: Any) -> tuple[Any, ...]:
+    """Compute attention, with dropout's seed and offset as tensors so that graphs can hold them."""
     if given["keep_prob"] < 1:
         seed, offset = torch.ops.npu_async.draw_seed(given["query"].detach())
     else:
@@ -107,9 +113,10 @@ def _fusion_attention_grad(
     attention_in: Tensor | None,
     **given: Any,
 ) -> tuple[Tensor, ...]:
+    """Return the gradients of attention's inputs, from the results that its forward gave."""
     saved = [attention_in, softmax_max, softmax_sum]
     text = "it needs the forward's softmax_max, softmax_sum and attention_in"
-    need(all(each is not None for each in saved), text)
+    need(all(tensor is not None for tensor in saved), text)
     ropes = ["query_rope", "key_rope"] if "query_rope" in given else []
     outputs = ["query", "key", "value", "pse", *ropes, "sink"]
     return tuple(_backward(**_checked(given)[0], given=saved, outputs=outputs))
@@ -140,6 +147,7 @@ operator(
 
 
 def _declare_gradient(version: str, options: str, results: int) -> Any:
+    """Declare one version of `npu_fusion_attention_grad`, which returns `results` tensors."""
     schema = (
         f"npu_fusion_attention_grad{version}({_INPUTS}, Tensor dy, {_LAYOUT}, *, {_MASKS}, "
         f"{_SAVED}, {options}, {_SINK}) -> ({', '.join(['Tensor'] * results)})"
@@ -176,7 +184,7 @@ def npu_ring_attention_update(
     cur_softmax_sum: Tensor,
     input_layout: str,
 ) -> Results:
-    """Merges the results of attending to two sets of keys."""
+    """Merge the results of attending to two sets of keys."""
     need_floats(prev_attn_out, cur_attn_out)
     need(input_layout in ("SBH", "TND"), f"input_layout should be SBH or TND, not {input_layout!r}")
     largest = torch.maximum(prev_softmax_max, cur_softmax_max)

@@ -28,6 +28,7 @@ for _schema in (
 def npu_confusion_transpose(
     self: Tensor, perm: list[int], shape: list[int], transpose_first: bool
 ) -> Tensor:
+    """Permute and reshape a tensor, in the order that `transpose_first` gives."""
     if transpose_first:
         return self.permute(perm).reshape(shape)
     return self.reshape(shape).permute(perm)

@@ -21,7 +21,10 @@ _WITH_EXPERTS = (
 
 
 class Communicator(Protocol):
-    """Each call is ordered on the caller's stream, and sums if it reduces."""
+    """The collectives of one group.
+
+    Each is ordered on the caller's stream, and sums if it reduces.
+    """
 
     size: int
 
@@ -37,7 +40,10 @@ class Communicator(Protocol):
 
 
 def _matmul(x1: Tensor, x2: Tensor, bias: Tensor | None) -> Tensor:
-    """As on hardware, it has the very bits of `torch.matmul`."""
+    """Multiply two matrices and add the bias.
+
+    As on hardware, it has the very bits of `torch.matmul`.
+    """
     check_product(x1, x2, bias)
     return x1 @ x2 if bias is None else (x1 @ x2 + bias).to(x1.dtype)
 
@@ -50,8 +56,8 @@ def launch_matmul(x1: Tensor, x2: Tensor, bias: Tensor | None) -> Tensor:
     return result
 
 
-def _check(x1: Tensor, x2: Tensor, reduce_op: str = "sum") -> None:
-    """Before the collective, so that a bad call reaches no peer."""
+def _check_matmul(x1: Tensor, x2: Tensor, reduce_op: str = "sum") -> None:
+    """Refuse bad matrices before the collective, so that a bad call reaches no peer."""
     if not (x1.is_floating_point() and x2.is_floating_point()):
         raise not_emulated("quantized inputs")
     need_dtypes(HALF, x1, x2)
@@ -62,6 +68,7 @@ def _check(x1: Tensor, x2: Tensor, reduce_op: str = "sum") -> None:
 
 
 def _check_split(x1: Tensor, hcom: Communicator, world_size: int) -> None:
+    """Refuse a world size or an input that cannot be split among the communicator's ranks."""
     text = f"world_size should be in {list(_WORLD_SIZES)}, but the actual value is {world_size}"
     need(world_size in _WORLD_SIZES, text)
     need(world_size == hcom.size, f"world_size is {world_size}, but hcom has {hcom.size} ranks")
@@ -83,8 +90,9 @@ def npu_all_gather_base_mm(
     bias: Tensor | None,
     gather_output: bool,
 ) -> tuple[Tensor, Tensor]:
+    """Gather all ranks' rows and multiply them. Return the product and, if wanted, the rows."""
     _check_split(self, hcom, world_size)
-    _check(self, x2)
+    _check_matmul(self, x2)
     gathered = self.new_empty(world_size * len(self), self.shape[1])
     hcom.all_gather(gathered, self.detach().contiguous())
     return launch_matmul(gathered, x2, bias), gathered if gather_output else self.new_empty(0)
@@ -105,8 +113,9 @@ def npu_mm_reduce_scatter_base(
     reduce_op: str,
     bias: Tensor | None,
 ) -> Tensor:
+    """Multiply, and return this rank's rows of the sum of all ranks' products."""
     _check_split(self, hcom, world_size)
-    _check(self, x2, reduce_op)
+    _check_matmul(self, x2, reduce_op)
     text = f"The M-axis in input of Matmul should be divisible by world_size, but is {len(self)}"
     need(len(self) % world_size == 0, text)
     output = self.new_empty(len(self) // world_size, x2.shape[1])
@@ -133,28 +142,30 @@ def npu_mm_all_reduce_base(
     bias: Tensor | None,
     x3: Tensor | None,
 ) -> Tensor:
+    """Multiply, add `x3`, and return the sum of that over all ranks."""
     need(x1.dim() in (2, 3), f"x1 should have 2 or 3 dimensions, not {x1.dim()}")
-    _check(x1, x2, reduce_op)
+    _check_matmul(x1, x2, reduce_op)
     output = launch_matmul(x1, x2, bias).detach()
     hcom.all_reduce(output if x3 is None else output.add_(x3.detach()))
     return output
 
 
 def _counts(counts: list[int], ranks: int, weights: Tensor) -> Tensor:
-    """Rows by rank, and by that rank's or this one's experts."""
+    """Return the counts of tokens, with a row for each rank and a column for each expert."""
     text = f"{len(counts)} counts do not fit {ranks} ranks of {len(weights)} experts"
     need(weights.dim() == 3 and len(counts) == ranks * len(weights), text)
     return torch.tensor(counts, device="cpu").view(ranks, -1)
 
 
 def _transposed(rows: Tensor, counts: Tensor) -> Tensor:
-    """From the order of `counts`' rows to that of its columns."""
+    """Reorder groups of tokens from the order of `counts`' rows to that of its columns."""
     parts = rows.split(counts.flatten().tolist())
     order = torch.arange(counts.numel(), device="cpu").view(counts.shape).T.flatten().tolist()
     return torch.cat([parts[index] for index in order])
 
 
 def _exchanged(rows: Tensor, hcom: Communicator, sent: Tensor, received: Tensor) -> Tensor:
+    """Send each rank its tokens, and return those that this rank receives."""
     need(len(sent) == hcom.size, f"ep_world_size is {len(sent)}, but hcom has {hcom.size} ranks")
     need(sent.sum() == len(rows), f"send_counts add up to {sent.sum()}, not to {len(rows)} rows")
     output = rows.new_empty(int(received.sum()), rows.shape[1])
@@ -163,6 +174,7 @@ def _exchanged(rows: Tensor, hcom: Communicator, sent: Tensor, received: Tensor)
 
 
 def _by_expert(rows: Tensor, weights: Tensor, transpose: bool, counts: Tensor) -> Tensor:
+    """Multiply each expert's tokens by its weights."""
     options = {"split_item": 3, "group_type": SPLIT_ROWS, "group_list_type": 1}
     weights, sizes = weights.mT if transpose else weights, counts.sum(0).to(rows.device)
     output: Tensor = npu_grouped_matmul([rows], [weights.detach()], group_list=sizes, **options)[0]
@@ -170,6 +182,7 @@ def _by_expert(rows: Tensor, weights: Tensor, transpose: bool, counts: Tensor) -
 
 
 def _shared_expert(x: Tensor | None, weight: Tensor | None, transpose: bool) -> Tensor | None:
+    """Return the product of the expert that all tokens share, or None if there is none."""
     if x is None or weight is None:
         return None
     return launch_matmul(x, weight.T if transpose else weight, None)
@@ -194,10 +207,10 @@ def npu_alltoallv_gmm(
     trans_mm_weight: bool,
     permute_out_flag: bool,
 ) -> tuple[Any, ...]:
-    """Sends tokens to their experts' ranks, and applies the experts."""
+    """Send tokens to their experts' ranks, and apply the experts."""
     need_dtypes(HALF, gmm_x, gmm_weight)
     sent, received = (
-        _counts(each, ep_world_size, gmm_weight) for each in (send_counts, recv_counts)
+        _counts(counts, ep_world_size, gmm_weight) for counts in (send_counts, recv_counts)
     )
     rows = _transposed(_exchanged(gmm_x.detach(), hcom, sent, received), received)
     output = _by_expert(rows, gmm_weight, trans_gmm_weight, received)
@@ -222,10 +235,10 @@ def npu_gmm_alltoallv(
     trans_gmm_weight: bool,
     trans_mm_weight: bool,
 ) -> tuple[Any, ...]:
-    """Applies the experts, and sends the tokens back."""
+    """Apply the experts, and send the tokens back."""
     need_dtypes(HALF, gmm_x, gmm_weight)
     sent, received = (
-        _counts(each, ep_world_size, gmm_weight) for each in (send_counts, recv_counts)
+        _counts(counts, ep_world_size, gmm_weight) for counts in (send_counts, recv_counts)
     )
     rows = _transposed(_by_expert(gmm_x.detach(), gmm_weight, trans_gmm_weight, sent), sent.T)
     return _exchanged(rows, hcom, sent, received), _shared_expert(mm_x, mm_weight, trans_mm_weight)

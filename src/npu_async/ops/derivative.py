@@ -30,7 +30,10 @@ def gradients(
     /,
     **arguments: Any,
 ) -> list[Tensor]:
-    """Of the named arguments. For use within a kernel, where autograd is switched off."""
+    """Run `function` under autograd, and return the gradients of the named arguments.
+
+    This is for use within a kernel, where autograd is switched off.
+    """
     if not has_values(arguments[names[0]]):
         return [torch.empty_like(arguments[name]) for name in names]
     # The program's hooks, such as activation checkpointing's, must not see these steps.
@@ -50,12 +53,15 @@ def gradients(
 
 
 class DifferentiableKernel(Kernel):
+    """A kernel that autograd records, with a second kernel for its backward."""
+
     def __init__(self, name: str, function: Callable[..., Any], derivative: Derivative) -> None:
         super().__init__(name, function)
         self.derivative = derivative
         self.backward = Kernel(f"{name}_backward.derived", self._differentiate)
 
     def record(self, arguments: Arguments) -> Outputs:
+        """Launch the kernel, as a node of autograd's graph if any input needs a gradient."""
         names = [
             name
             for name in self.derivative.inputs.split()
@@ -74,6 +80,8 @@ class DifferentiableKernel(Kernel):
 
 
 class _Recorded(torch.autograd.Function):
+    """The node that stands for one launch of a kernel in autograd's graph."""
+
     @staticmethod
     def forward(
         ctx: Any, kernel: DifferentiableKernel, arguments: Arguments, names: list[str], *_: Tensor
@@ -84,15 +92,15 @@ class _Recorded(torch.autograd.Function):
         ctx.kernel, ctx.names = kernel, names
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
-        others = [each for at, each in enumerate(outputs) if at not in derivative.outputs]
-        ctx.mark_non_differentiable(*(each for each in others if each is not None))
+        others = [output for index, output in enumerate(outputs) if index not in derivative.outputs]
+        ctx.mark_non_differentiable(*(output for output in others if output is not None))
         return tuple(outputs)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Any, ...]:
-        if all(each is None for each in given):
-            return (None,) * (3 + len(ctx.names))
+        if all(gradient is None for gradient in given):
+            return None, None, None, *(None for _ in ctx.names)
         arguments = unpack(ctx.call, ctx.saved_tensors)
         found = ctx.kernel.backward(names=ctx.names, given=given, arguments=arguments)
         return None, None, None, *found

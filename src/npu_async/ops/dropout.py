@@ -16,7 +16,7 @@ _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
 def draw_seed(device: torch.device) -> tuple[int, int]:
-    """A seed and an offset from the device's default generator, which moves on."""
+    """Return a seed and an offset from the device's default generator, and move it on."""
     if device.type == "cpu":
         return int(torch.randint(2**62, (), device="cpu")), 0
     generator = torch.get_device_module(device).default_generators[device.index]
@@ -26,7 +26,7 @@ def draw_seed(device: torch.device) -> tuple[int, int]:
 
 
 def _draw_seed_tensors(like: Tensor) -> tuple[Tensor, ...]:
-    return tuple(torch.tensor([each], device="cpu") for each in draw_seed(like.device))
+    return tuple(torch.tensor([number], device="cpu") for number in draw_seed(like.device))
 
 
 # As an op, so that a captured or compiled graph draws anew each time it runs.
@@ -42,7 +42,8 @@ torch.library.register_fake(
 
 
 def packed_mask(count: int, keep_prob: float, seed: int, offset: int, like: Tensor) -> Tensor:
-    bits = -(-count // _MASK_ALIGNMENT) * _MASK_ALIGNMENT
+    """Return the mask of `count` values, as bytes whose set bits mark those that are kept."""
+    bits = (count + _MASK_ALIGNMENT - 1) // _MASK_ALIGNMENT * _MASK_ALIGNMENT
     if not has_values(like):
         return like.new_empty(bits // 8, dtype=torch.uint8)
     generator = numpy.random.default_rng([seed % 2**64, offset % 2**64])
@@ -51,6 +52,7 @@ def packed_mask(count: int, keep_prob: float, seed: int, offset: int, like: Tens
 
 
 def unpacked(mask: Tensor, count: int) -> Tensor:
+    """Return the first `count` bits of a packed mask, as bools."""
     need(mask.dtype == torch.uint8, f"dropout_mask should be uint8, not {mask.dtype}")
     need(8 * mask.numel() >= count, f"dropout_mask has {8 * mask.numel()} bits, not {count}")
     places = torch.arange(8, dtype=torch.uint8, device=mask.device)

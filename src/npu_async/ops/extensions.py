@@ -43,17 +43,19 @@ class Device(Protocol):
     """What some extensions need beyond arithmetic."""
 
     def neighbours(self, size: int) -> Communicator:
-        """Of the `size` consecutive ranks that include this one."""
+        """Return the communicator of the `size` consecutive ranks that include this one."""
 
     def point_into(self, tensor: Tensor, lender: Tensor, offset: int) -> None:
-        """Makes `tensor`'s storage a part of `lender`'s, from this many of its own elements on."""
+        """Make `tensor`'s storage a part of `lender`'s, from this many of its own elements on."""
 
 
 def _positional(function: Callable[..., Any], names: str, results: int) -> Callable[..., Any]:
+    """Wrap an operator to take the named arguments by position, and to return its first results."""
     return lambda *args: function(**dict(zip(names.split(), args, strict=False)))[:results]
 
 
 def _rotary(x: Tensor, cos: Tensor, sin: Tensor, mode: int) -> Any:
+    """Apply the rotary embedding, with its mode given as a number."""
     need(x.dim() == 4, f"x should have 4 dimensions, not {x.dim()}")
     need(mode in (0, 1), f"mode should be 0 (half) or 1 (interleave), not {mode}")
     return npu_rotary_mul(x, cos, sin, "interleave" if mode else "half")
@@ -63,25 +65,26 @@ _grouped = kernel("npu_gmm", matmul.grouped_matmul)
 
 
 def _gmm(x: Any, weight: Any, bias: Any, groups: Any, group_type: Any, list_type: Any) -> Any:
+    """Launch a grouped matmul whose results are joined into one tensor."""
     options = {"group_list": groups, "group_type": group_type, "group_list_type": list_type}
     return _grouped(x=x, weight=weight, bias=bias, split_item=3, **options)
 
 
 def _gmm_backward_fusion(grad: Any, weight: Any, groups: Any, list_type: Any) -> Any:
-    return (
-        _gmm(grad, [each.mT for each in weight], None, groups, matmul.SPLIT_ROWS, list_type),
-        [],
-        [],
-    )
+    """Return the gradient of a grouped matmul's input, and none for its weight or bias."""
+    transposed = [matrix.mT for matrix in weight]
+    return _gmm(grad, transposed, None, groups, matmul.SPLIT_ROWS, list_type), [], []
 
 
 def _gmm_backward(grad: Any, x: Any, weight: Any, groups: Any, list_type: Any) -> Any:
-    of_weight = _gmm([each.mT for each in x], grad, None, groups, matmul.SPLIT_INNER, list_type)
+    """Return the gradients of a grouped matmul's input and weight, and none for its bias."""
+    of_weight = _gmm([part.mT for part in x], grad, None, groups, matmul.SPLIT_INNER, list_type)
     of_x = _gmm_backward_fusion(grad, weight, groups, list_type)[0]
     return of_x, [of_weight[0].view(weight[0].shape)], []
 
 
 def _add_product(x: Tensor, weight: Tensor, total: Tensor) -> Tensor:
+    """Add `x.T @ weight` to a float32 total, in place."""
     need_dtypes((torch.float32,), total)
     return total.add_(matmul.product(x.T, weight))
 
@@ -90,6 +93,7 @@ _matmul_add = kernel("npu_matmul_add_fp32", _add_product, writes=["total"])
 
 
 def _adam_w_at_step(step: Tensor, beta1: float, beta2: float, **arguments: Any) -> None:
+    """Take an AdamW step given by its number, and keep AMSGrad's largest variance up to date."""
     powers: dict[str, Any] = {
         "beta1_power": beta1 ** (step - 1),
         "beta2_power": beta2 ** (step - 1),
@@ -103,6 +107,7 @@ _adam_w = kernel("npu_apply_fused_adamw_v2", _adam_w_at_step, writes=["out", "ma
 
 
 def _fused_adam_w(param: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, *rest: Any) -> None:
+    """Launch an AdamW step from the extension's positional arguments."""
     largest, step, *values = rest
     names = "lr beta1 beta2 weight_decay epsilon amsgrad maximize".split()
     options = dict(zip(names, values, strict=True))
@@ -111,34 +116,43 @@ def _fused_adam_w(param: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, *
 
 
 def _overlapped_matmuls(device: Device) -> Functions:
-    """Each writes to `output`. The second matrix is transposed if only then it fits."""
+    """Return the matmuls that overlap with a collective, each of which writes to `output`."""
 
     def multiplied(x1: Tensor, x2: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Multiply two matrices. The second is transposed if only then it fits."""
         return launch_matmul(x1, x2 if x1.shape[1] == len(x2) else x2.T, bias).detach()
 
-    def finish(output: Tensor, result: Tensor, bias: Tensor | None) -> None:
+    def write_result(output: Tensor, result: Tensor, bias: Tensor | None) -> None:
+        """Write the result, plus any bias, to `output`."""
         output.detach().copy_((result if bias is None else result + bias.detach()).view_as(output))
 
     def pure(x1: Tensor, x2: Tensor, bias: Any, output: Tensor, *_: object) -> None:
-        finish(output, multiplied(x1, x2), bias)
+        write_result(output, multiplied(x1, x2), bias)
 
-    def all_reduce(x1: Tensor, x2: Tensor, bias: Any, output: Tensor, *ranks: Any) -> None:
+    def all_reduce(
+        x1: Tensor, x2: Tensor, bias: Any, output: Tensor, _rank: int, size: int, *_: object
+    ) -> None:
         result = multiplied(x1, x2)
-        device.neighbours(ranks[1]).all_reduce(result)
-        finish(output, result, bias)
+        device.neighbours(size).all_reduce(result)
+        write_result(output, result, bias)
 
-    def reduce_scatter(x1: Tensor, x2: Tensor, bias: Any, output: Tensor, *ranks: Any) -> None:
+    def reduce_scatter(
+        x1: Tensor, x2: Tensor, bias: Any, output: Tensor, _rank: int, size: int, *_: object
+    ) -> None:
         result = torch.empty_like(output)
-        device.neighbours(ranks[1]).reduce_scatter(result, multiplied(x1, x2))
-        finish(output, result, bias)
+        device.neighbours(size).reduce_scatter(result, multiplied(x1, x2))
+        write_result(output, result, bias)
 
     def all_gather_v2(x1: Tensor, x2: Tensor, bias: Any, output: Tensor, *rest: Any) -> None:
         gathered, _, size, _ = rest
         device.neighbours(size).all_gather(gathered.detach(), x1.detach().contiguous())
         pure(gathered.view(-1, x1.shape[1]), x2, bias, output)
 
-    def all_gather(x1: Tensor, x2: Tensor, bias: Any, output: Tensor, *ranks: Any) -> None:
-        all_gather_v2(x1, x2, bias, output, x1.new_empty(ranks[1] * len(x1), x1.shape[1]), *ranks)
+    def all_gather(
+        x1: Tensor, x2: Tensor, bias: Any, output: Tensor, rank: int, size: int, domain: object
+    ) -> None:
+        gathered = x1.new_empty(size * len(x1), x1.shape[1])
+        all_gather_v2(x1, x2, bias, output, gathered, rank, size, domain)
 
     return {
         "pure_matmul": pure,
@@ -150,6 +164,7 @@ def _overlapped_matmuls(device: Device) -> Functions:
 
 
 def extensions(device: Device) -> dict[str, Functions]:
+    """Return the functions of each extension, by the extension's name and their own."""
     grouped: Functions = {
         "npu_gmm": _gmm,
         "npu_gmm_backward": _gmm_backward,

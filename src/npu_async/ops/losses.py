@@ -42,6 +42,7 @@ def _cross_entropy(
     ignore_index: int,
     label_smoothing: float,
 ) -> tuple[Tensor, ...]:
+    """Return the loss, the log probabilities, and two empty tensors in place of the z-loss."""
     need_floats(input)
     need_dtypes((torch.int64,), target)
     shapes = f"{list(input.shape)} and {list(target.shape)}"

@@ -30,6 +30,7 @@ GroupList = Tensor | Sequence[int]
 
 
 def check_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+    """Refuse matrices whose dtypes or shapes do not let them be multiplied."""
     need_floats(x, weight, bias)
     need(x.dtype == weight.dtype, f"the matrices are of {x.dtype} and {weight.dtype}")
     text = f"the k-axes of the shapes {list(x.shape)} and {list(weight.shape)} should be the same"
@@ -37,14 +38,17 @@ def check_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """In float32."""
+    """Return `x @ weight + bias`, in float32."""
     check_product(x, weight, bias)
     result = wide(x) @ wide(weight)
     return result if bias is None else result + bias
 
 
 def group_rows(group_list: GroupList, kind: int | None, rows: int) -> list[slice]:
-    """`kind` is group_list_type: 0 for each group's end, 1 for its size."""
+    """Return each group's slice of the rows.
+
+    `kind` is group_list_type: 0 if the list has each group's end, and 1 if it has each one's size.
+    """
     if kind not in (None, 0, 1):
         raise not_emulated(f"group_list_type={kind}")
     if isinstance(group_list, Tensor):
@@ -60,24 +64,26 @@ def group_rows(group_list: GroupList, kind: int | None, rows: int) -> list[slice
 def by_rows(
     x: Tensor, weights: Sequence[Tensor], groups: list[slice], biases: Sequence[Tensor] = ()
 ) -> list[Tensor]:
+    """Multiply each group of `x`'s rows by that group's weight."""
     need(len(groups) == len(weights), f"there are {len(groups)} groups, and {len(weights)} weights")
     triples = itertools.zip_longest(groups, weights, biases)
     return [product(x[rows], weight, bias) for rows, weight, bias in triples]
 
 
 def by_inner(x: Tensor, weight: Tensor, groups: list[slice]) -> Tensor:
-    """One matrix for each group, as a weight's gradient is."""
+    """Return one product for each group of the inner dimension, as a weight's gradient needs."""
     check_product(x, weight)
     return torch.stack([product(x[:, inner], weight[inner]) for inner in groups])
 
 
 def joined(parts: Sequence[Tensor], rows: int) -> Tensor:
-    """Rows that are in no group are zero."""
+    """Concatenate the groups' results, with zeros for the rows that are in no group."""
     result = torch.cat(list(parts))
     return torch.cat([result, result.new_zeros(rows - len(result), *result.shape[1:])])
 
 
 def _unstacked(tensors: Sequence[Tensor], stacked_dim: int) -> list[Tensor]:
+    """Return one tensor for each group, whether they came as a list or stacked in one."""
     is_stacked = len(tensors) == 1 and tensors[0].dim() == stacked_dim
     return list(tensors[0] if is_stacked else tensors)
 
@@ -92,13 +98,14 @@ def grouped_matmul(
     group_list_type: int | None,
     output_dtype: Any = None,
 ) -> list[Tensor]:
+    """Multiply each group of `x` by its own weight, with groups split as `group_type` says."""
     need(x and weight, "Invalid inputs: neither x nor weight could be empty.")
     need(group_type is not None, "Requires manual passing group_type, current is None.")
     text = f"The group type must be -1, 0 or 2, but now is [{group_type}]"
     need(group_type in (NO_SPLIT, SPLIT_ROWS, SPLIT_INNER), text)
     text = f"Invalid value of split_item [{split_item}], which should only be one of 0/1/2/3."
     need(split_item in (None, 0, 1, 2, 3), text)
-    if any(each.dtype not in (*FLOATS, torch.float64) for each in (*x, *weight)):
+    if any(tensor.dtype not in (*FLOATS, torch.float64) for tensor in (*x, *weight)):
         raise not_emulated("quantized inputs")
     weights, biases = _unstacked(weight, 3), _unstacked(bias or [], 2)
     if group_type == SPLIT_INNER:
@@ -142,6 +149,7 @@ def npu_grouped_matmul_add_(
 def _grouped_matmul_add(
     self: Tensor, x: Tensor, weight: Tensor, group_list: Tensor, group_list_type: int | None
 ) -> Tensor:
+    """Return `self` plus each group's `x.T @ weight`."""
     need_dtypes((torch.float32,), self)
     added = by_inner(x.T, weight, group_rows(group_list, group_list_type, len(x)))
     need(added.numel() == self.numel(), f"self should hold {list(added.shape)} values")

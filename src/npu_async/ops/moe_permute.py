@@ -1,6 +1,6 @@
 """Sorting tokens by expert, and merging the experts' outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,10 +18,12 @@ _UNPERMUTE_BY_MAP = (
 
 
 def _without_tokens(arguments: Arguments, _: Outputs) -> Arguments:
+    """Keep only the tokens' shape for the backward, as hardware does."""
     return {"tokens": ShapeOnly.of(arguments["tokens"])}
 
 
 def _tokens_only_for_probs(arguments: Arguments, _: Outputs) -> Arguments:
+    """Keep the tokens' values for the backward only with `probs`, whose gradient needs them."""
     if arguments["probs"] is not None:
         return {}
     return {"permuted_tokens": ShapeOnly.of(arguments["permuted_tokens"])}
@@ -31,11 +33,15 @@ _OF_UNPERMUTE = Derivative("permuted_tokens probs", saved=_tokens_only_for_probs
 
 
 def stable_order(values: Tensor, descending: bool = False) -> Tensor:
+    """Return the indices that sort the last dimension, with ties left in order."""
     return values.argsort(stable=True, dim=-1, descending=descending)
 
 
 def rows_at(rows: Tensor, index: Tensor) -> Tensor:
-    """An index that is out of range is a dropped token's, and gives zeros."""
+    """Return the rows at `index`.
+
+    An index that is out of range is a dropped token's, and gives zeros.
+    """
     padded = torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])
     return padded[torch.where((index < 0) | (index > len(rows)), len(rows), index).long()]
 
@@ -46,6 +52,7 @@ def _check_tokens(tokens: Tensor) -> None:
 
 
 def _permute(tokens: Tensor, indices: Tensor, num_out_tokens: int | None) -> tuple[Tensor, Tensor]:
+    """Return a row for each choice of each token, sorted by expert, and where each choice went."""
     _check_tokens(tokens)
     need_dtypes(INDICES, indices)
     need(indices.dim() in (1, 2), f"indices should have 1 or 2 dimensions, not {indices.dim()}")
@@ -57,6 +64,7 @@ def _permute(tokens: Tensor, indices: Tensor, num_out_tokens: int | None) -> tup
 
 
 def _unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None) -> Tensor:
+    """Put the rows back in token order. With `probs`, merge each token's rows by those weights."""
     _check_tokens(permuted_tokens)
     need_dtypes((torch.int32,), sorted_indices)
     rows = rows_at(permuted_tokens, sorted_indices)
@@ -82,6 +90,7 @@ npu_moe_token_unpermute = operator(
 
 
 def _summed_by_token(gradient: Tensor, sorted_indices: Tensor, tokens: int) -> Tensor:
+    """Return each token's gradient: the sum over the rows that were copied from it."""
     rows = wide(rows_at(gradient, sorted_indices))
     return rows.view(tokens, len(rows) // max(tokens, 1), rows.shape[1]).sum(1).to(gradient.dtype)
 
@@ -97,10 +106,13 @@ def npu_moe_token_permute_grad(
     return _summed_by_token(grad_permuted_tokens, sorted_indices, len(indices))
 
 
-def _unpermute_gradients(function: object, gradient: Tensor, **arguments: object) -> Outputs:
-    assert callable(function)
-    names = [name for name in ("permuted_tokens", "probs") if arguments[name] is not None]
-    return [*gradients(function, names, [gradient], **arguments), None][:2]
+def _unpermute_gradients(
+    function: Callable[..., object], gradient: Tensor, **arguments: object
+) -> Outputs:
+    """Return the gradients of an unpermute's tokens and of its `probs`, or None without those."""
+    if arguments["probs"] is None:
+        return [*gradients(function, ["permuted_tokens"], [gradient], **arguments), None]
+    return [*gradients(function, ["permuted_tokens", "probs"], [gradient], **arguments)]
 
 
 @operator(
@@ -120,7 +132,7 @@ def npu_moe_token_unpermute_grad(
 
 
 def _routed_pairs(routing_map: Tensor, rows: int, drop_and_pad: bool) -> tuple[Tensor, Tensor]:
-    """The token and the expert of each permuted row."""
+    """Return the token and the expert of each permuted row."""
     tokens, experts = routing_map.shape
     by_expert = routing_map.T.to(torch.int8)
     if not drop_and_pad:
@@ -131,6 +143,7 @@ def _routed_pairs(routing_map: Tensor, rows: int, drop_and_pad: bool) -> tuple[T
 
 
 def _expert_of_padded(rows: int, experts: int, device: torch.device) -> Tensor:
+    """Return each row's expert, where all experts have the same number of rows."""
     return torch.arange(rows, device=device) // max(rows // experts, 1)
 
 
@@ -184,6 +197,7 @@ def npu_moe_token_permute_with_routing_map_grad(
 
 
 def _added_by_token(rows: Tensor, token: Tensor, tokens: int) -> Tensor:
+    """Add up the rows that belong to each token, in float32."""
     return wide(rows.new_zeros(tokens, rows.shape[1])).index_add(0, token.long(), wide(rows))
 
 
@@ -195,7 +209,10 @@ def _unpermute_by_map(
     routing_map: Tensor | None,
     drop_and_pad: bool,
 ) -> Outputs:
-    """The tokens, then for the backward the rows in token order, their tokens, and their probs."""
+    """Merge the experts' rows into tokens, by a routing map.
+
+    Return the tokens and, for the backward, the rows in token order, their tokens and their probs.
+    """
     _check_tokens(permuted_tokens)
     need(len(restore_shape) == 2, f"restore_shape should have 2 sizes, not {list(restore_shape)}")
     tokens, rows = restore_shape[0], len(sorted_indices)

@@ -12,7 +12,7 @@ from npu_async.ops.moe_permute import rows_at, stable_order
 
 
 def _top(scores: Tensor, count: int) -> Tensor:
-    """Ties go to the lower index."""
+    """Return the indices of the `count` highest scores. Ties go to the lower index."""
     need(0 < count <= scores.shape[-1], f"k should be 1 to {scores.shape[-1]}, not {count}")
     return stable_order(scores, descending=True)[..., :count]
 
@@ -37,6 +37,10 @@ def npu_moe_gating_top_k(
     routed_scaling_factor: float,
     eps: float,
 ) -> tuple[Tensor, ...]:
+    """Choose each token's `k` experts from its best groups.
+
+    Return their weights, their indices and all scores.
+    """
     need_floats(x, bias)
     need(x.dim() == 2, f"x should have 2 dimensions, not {x.dim()}")
     fits = 0 < k_group <= group_count and x.shape[1] % group_count == 0
@@ -59,6 +63,10 @@ def npu_moe_gating_top_k(
     "-> (Tensor, Tensor, Tensor)"
 )
 def npu_moe_gating_top_k_softmax(x: Tensor, finished: Tensor | None, k: int) -> tuple[Tensor, ...]:
+    """Choose each token's `k` experts by softmax.
+
+    Return their weights, their indices and each choice's row.
+    """
     need_floats(x)
     need(x.dim() in (2, 3), f"The x should be 2D or 3D, not {x.dim()}D")
     scores = wide(x).softmax(-1)
@@ -84,6 +92,7 @@ def _check_routing(x: Tensor, expert_idx: Tensor) -> None:
 def npu_moe_init_routing(
     x: Tensor, row_idx: Tensor, expert_idx: Tensor, active_num: int
 ) -> tuple[Tensor, ...]:
+    """Return the rows sorted by expert, where each choice went, and each row's expert."""
     _check_routing(x, expert_idx)
     need(row_idx.shape == expert_idx.shape, "row_idx and expert_idx differ in shape")
     order = stable_order(expert_idx.flatten())
@@ -111,7 +120,7 @@ def npu_moe_init_routing_v2(
     active_expert_range: list[int],
     row_idx_type: int,
 ) -> tuple[Tensor, ...]:
-    """The rows by expert, where each choice went, each expert's count, and an unused scale."""
+    """Return the rows by expert, where each choice went, the counts, and an unused scale."""
     _check_routing(x, expert_idx)
     if expert_tokens_num_type not in (0, 1):
         raise not_emulated(f"expert_tokens_num_type={expert_tokens_num_type}")
@@ -144,6 +153,7 @@ def npu_moe_init_routing_v2(
     "npu_moe_compute_expert_tokens(Tensor sorted_expert_for_source_row, int num_expert) -> Tensor"
 )
 def npu_moe_compute_expert_tokens(sorted_expert_for_source_row: Tensor, num_expert: int) -> Tensor:
+    """Return where each expert's rows end."""
     rows = sorted_expert_for_source_row
     need_dtypes((torch.int32,), rows)
     need(rows.dim() == 1, f"the experts should have 1 dimension, not {rows.dim()}")
@@ -167,15 +177,19 @@ def npu_moe_finalize_routing(
     drop_pad_mode: int | None,
     k: int | None,
 ) -> Tensor:
-    """Modes 0 and 1 list all first choices first. Modes 2 and 3 go token by token."""
+    """Merge each token's rows by their scales, and add the skip connections.
+
+    Modes 0 and 1 list all first choices first. Modes 2 and 3 go token by token.
+    """
     need_floats(expanded_permuted_rows, skip1, skip2, bias, scales)
     need(drop_pad_mode in (None, 0, 1, 2, 3), f"drop_pad_mode should be 0 to 3: {drop_pad_mode}")
-    choices, places = (k or 1) if scales is None else scales.shape[1], expanded_src_to_dst_row
+    choices = (k or 1) if scales is None else scales.shape[1]
+    places = expanded_src_to_dst_row
     places = places.view(-1, choices) if drop_pad_mode in (2, 3) else places.view(choices, -1).T
     rows = wide(rows_at(expanded_permuted_rows.flatten(0, -2), places))
     if bias is not None:
         need(export_for_source_row is not None, "bias needs export_for_source_row")
         rows = rows + bias[export_for_source_row] * (places >= 0)[..., None]
     merged = (rows if scales is None else rows * scales[..., None]).sum(1)
-    skips = (wide(each) for each in (skip1, skip2) if each is not None)
+    skips = (wide(skip) for skip in (skip1, skip2) if skip is not None)
     return sum(skips, merged).to(expanded_permuted_rows.dtype)

@@ -8,6 +8,7 @@ from npu_async.ops.dtypes import need_floats, wide
 
 
 def _normalized_dims(x: Tensor, gamma: Tensor) -> tuple[int, ...]:
+    """Return the last dimensions of `x`, which `gamma` covers and the norm is taken over."""
     need_floats(x, gamma)
     fits = gamma.dim() > 0 and x.shape[-gamma.dim() :] == gamma.shape
     need(fits, f"gamma's shape {list(gamma.shape)} is not the end of the input's, {list(x.shape)}")
@@ -19,7 +20,7 @@ def _rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]
     return (wide(x) * rstd * gamma).to(x.dtype), rstd.detach()
 
 
-def _sum(x1: Tensor, x2: Tensor) -> Tensor:
+def _checked_sum(x1: Tensor, x2: Tensor) -> Tensor:
     need_floats(x1, x2)
     need(x1.shape == x2.shape, f"x1 has the shape {list(x1.shape)}, and x2 {list(x2.shape)}")
     return wide(x1) + x2
@@ -30,7 +31,7 @@ def _sum(x1: Tensor, x2: Tensor) -> Tensor:
     Derivative("self gamma"),
 )
 def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """The normalized input, and the reciprocal of its root mean square."""
+    """Return the normalized input, and the reciprocal of its root mean square."""
     return _rms_norm(self, gamma, epsilon)
 
 
@@ -49,6 +50,7 @@ def npu_rms_norm_backward(
 
 @operator("npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)")
 def npu_gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Return what `npu_rms_norm` does, with a scale of `1 + gamma`."""
     return _rms_norm(self, 1 + wide(gamma), epsilon)
 
 
@@ -57,7 +59,8 @@ def npu_gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Ten
     "-> (Tensor, Tensor, Tensor)"
 )
 def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, ...]:
-    total = _sum(x1, x2)
+    """Return the RMS norm of `x1 + x2`, its reciprocal root mean square, and the sum itself."""
+    total = _checked_sum(x1, x2)
     y, rstd = _rms_norm(total, gamma, epsilon)
     return y.to(x1.dtype), rstd, total.to(x1.dtype)
 
@@ -71,7 +74,8 @@ def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> t
 def npu_add_layer_norm(
     x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float
 ) -> tuple[Tensor, ...]:
-    total = _sum(x1, x2)
+    """Return the layer norm of `x1 + x2`, its mean, its reciprocal deviation, and the sum."""
+    total = _checked_sum(x1, x2)
     dims = _normalized_dims(total, gamma)
     mean = total.mean(dims, keepdim=True)
     rstd = ((total - mean).square().mean(dims, keepdim=True) + epsilon).rsqrt()

@@ -17,6 +17,7 @@ _ADAM_W = (
 
 @operator(f"npu_apply_adam_w({_ADAM_W}) -> (Tensor, Tensor, Tensor)", on_host=True)
 def _without_out(**_: object) -> NoReturn:
+    """Refuse the overload that has no `out`, as torch_npu does."""
     raise RuntimeError("npu_apply_adam_w is not implemented for Tensor")
 
 
@@ -34,10 +35,13 @@ def adam_w(
     maximize: bool | None,
     out: list[Tensor],
 ) -> list[Tensor]:
-    """The powers are those of the step before. `max_grad_norm` is AMSGrad's largest variance."""
+    """Take one AdamW step on the weights, mean and variance in `out`.
+
+    The powers are those of the step before. `max_grad_norm` is AMSGrad's largest variance.
+    """
     need(len(out) == 3, f"out should hold var, m and v, not {len(out)} tensors")
     need_floats(grad, *out)
-    need(all(each.shape == grad.shape for each in out), "var, m, v and grad differ in shape")
+    need(all(tensor.shape == grad.shape for tensor in out), "var, m, v and grad differ in shape")
     need(max_grad_norm is not None or not amsgrad, "if amsgrad is true, max_grad_norm is needed")
     weights, mean, variance = map(wide, out)
     gradient = -wide(grad) if maximize else wide(grad)

@@ -13,6 +13,7 @@ _DERIVATIVE = Derivative("x r1 r2")
 
 
 def _rotary_mul(x: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Tensor | None) -> Tensor:
+    """Compute the embedding, rotating by halves, by pairs, or by the matrix `rotate`."""
     need_floats(x, r1, r2)
     text = f"The rotary_mode of npu_rotary_mul should be half or interleave, but got {mode}"
     need(mode in ("half", "interleave"), text)
@@ -46,7 +47,7 @@ def _refuse_backward(_: Any) -> NoReturn:
 def npu_rotary_mul(
     self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, rotate: Tensor | None
 ) -> Tensor:
-    """`self * r1 + rotated(self) * r2`."""
+    """Return `self * r1 + rotated(self) * r2`."""
     result: Tensor = _launch(x=self, r1=r1, r2=r2, mode=rotary_mode, rotate=rotate)[0]
     if rotate is not None and result.grad_fn is not None:
         result.grad_fn.register_prehook(_refuse_backward)
