@@ -9,10 +9,18 @@ import npu_async as npu
 RELEASED = TESTS / "released"
 
 
-@pytest.mark.parametrize("path", sorted(RELEASED.glob("*.jsonl")), ids=lambda p: p.stem)
-def test_logs_of_a_release_replay_as_they_ran(path):
+@pytest.mark.parametrize("name", ["connect_timeout", "uce_recovery"])
+def test_a_log_replays_if_no_rule_that_it_needs_has_changed(name):
+    path = RELEASED / f"{name}.jsonl"
     result = npu.replay(path)
     assert (result.difference, result.events) == (None, len(npu.read_log(path)))
+
+
+def test_a_log_that_a_corrected_rule_makes_differ_says_how_to_record_it_anew():
+    difference = npu.replay(RELEASED / "retry_failed_in_a_step.jsonl").difference
+    assert "the log has fault.injected where the replay gives kernel.ended" in difference
+    assert "from an earlier release, 0.1.0" in difference
+    assert "To record it anew, run the same program" in difference
 
 
 def test_a_scenario_of_a_release_loads():

@@ -139,7 +139,15 @@ Reason = Literal[
     "stream-sync-timeout",
     "port-in-use",
     "same-device",
+    "unsafe-data",
 ]
+_REASON_ATTRIBUTE = "_npu_async_reason"
+
+
+def reason_of(error: BaseException) -> Reason | None:
+    """Return the reason of the `Failure` that this exception was made from, if it had one."""
+    reason: Reason | None = vars(error).get(_REASON_ATTRIBUTE)
+    return reason
 
 
 class Failure(Exception):
@@ -169,9 +177,14 @@ class Failure(Exception):
         self.holder: int | None = None  # the rank that has the port, or another's device
 
     def as_raised(self, device: int, rank: int, compact: bool) -> Exception:
-        if self.code is None or compact:
-            return self.kind(self.text + self.tail)
-        return self.kind(self.text + error_suffix(self.module, self.code, device, rank) + self.tail)
+        """Return the exception that the program sees, with torch_npu's type and text."""
+        suffix = ""
+        if self.code is not None and not compact:
+            suffix = error_suffix(self.module, self.code, device, rank)
+        error = self.kind(self.text + suffix + self.tail)
+        if self.reason is not None:
+            setattr(error, _REASON_ATTRIBUTE, self.reason)
+        return error
 
 
 def dist_failure(text: str, code: ErrCode) -> Failure:

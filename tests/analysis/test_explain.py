@@ -174,7 +174,8 @@ async def test_every_late_rank_is_named_although_the_error_has_room_for_eight(ru
 
 def test_a_log_without_those_fields_is_explained_as_one_with_them():
     old, new = (TESTS / each / "connect_timeout.jsonl" for each in ("released", "golden"))
-    assert npu.read_log(old).find("host.raised")[0].reason is None
+    assert '"reason":"connect-timeout"' not in old.read_text()
+    assert npu.read_log(old).find("host.raised")[0].reason == "connect-timeout"
     found, expected = (npu.explain(npu.read_log(each)).findings[0] for each in (old, new))
     assert (found.culprits, found.timer) == ([1], expected.timer)
     assert expected.summary.startswith(found.summary)  # the newer log also has source lines

@@ -123,7 +123,7 @@ def test_each_unit_includes_its_limit(nbytes, text):
     ["", "expandable_segments:True", "max_split_size_mb:24", "roundup_power2_divisions:4"],
 )
 def test_blocks_never_overlap_and_all_memory_comes_back(options, steps):
-    allocator = Allocator(0, 1 << 40, Occupancy(0), read_config(options, None))
+    allocator = Allocator(0, 1 << 40, Occupancy(), read_config(options, None))
     for number, (frees, size) in enumerate(steps):
         if frees and allocator.live:
             allocator.free(list(allocator.live)[size % len(allocator.live)])

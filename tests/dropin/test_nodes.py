@@ -36,7 +36,7 @@ def test_ranks_on_other_nodes_have_the_limits_of_other_servers(tmp_path, job):
 
 
 def test_a_collective_between_nodes_takes_the_time_of_their_network():
-    topology = open_ended(RunSettings(0, "A2", 0, "paced", {}, revision=2))
+    topology = open_ended(RunSettings(0, "A2", 0, "paced", {}))
     topology.place({0: "a", 1: "a", 2: "b"})
 
     def seconds(*ranks):

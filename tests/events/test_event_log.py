@@ -19,7 +19,7 @@ def read(tmp_path, data):
 
 def test_lines_follow_the_contract():
     lines = [json.loads(line) for line in CLEAN.splitlines()]
-    assert (lines[0]["event"], lines[0]["format"], lines[0]["seed"]) == ("run.start", 1, 1)
+    assert (lines[0]["event"], lines[0]["format"], lines[0]["seed"]) == ("run.start", 2, 1)
     assert lines[-1]["event"] == "run.end"
     assert [line["seq"] for line in lines] == list(range(len(lines)))
     caused = [line for line in lines if "cause" in line]
@@ -146,8 +146,8 @@ def test_a_cut_last_line_is_left_out_with_a_warning(tmp_path, ending):
         ("", "the log is empty"),
         ("step,loss\n1,0.5\n", ":1: not an npu_async log"),
         (
-            CLEAN.replace('"format":1', '"format":2'),
-            ":1: the log has format 2; this version reads 1",
+            CLEAN.replace('"format":2', '"format":3'),
+            ":1: the log has format 3; this version reads 1 to 2",
         ),
         (CLEAN.replace("\n", "\n{oops\n", 1), ":2: JSON is malformed"),
         (CLEAN.replace("fault.armed", "fault.harmed"), ":2: Invalid value 'fault.harmed'"),

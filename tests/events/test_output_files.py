@@ -38,7 +38,7 @@ async def test_a_log_replaces_no_other_kind_of_file(tmp_path, data):
 
 @pytest.mark.parametrize(
     "data",
-    [b"", LOG.read_bytes() * 9, LOG.read_bytes()[:-9], b'{"event":"run.start","format":2}\n'],
+    [b"", LOG.read_bytes() * 9, LOG.read_bytes()[:-9], b'{"event":"run.start","format":3}\n'],
     ids=["empty", "longer", "cut short", "newer"],
 )
 async def test_a_log_replaces_a_log_or_an_empty_file(tmp_path, data):

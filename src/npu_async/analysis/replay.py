@@ -5,7 +5,7 @@ import concurrent.futures
 import json
 import os
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,10 +26,15 @@ from npu_async.errors import InputError
 from npu_async.events import inputs
 from npu_async.events.base import Event, RunStart
 from npu_async.events.checks import Compared
+from npu_async.events.migration import earlier_release_of
 from npu_async.events.reader import LogReader
 from npu_async.runtime.job import Job
 
 T = TypeVar("T")
+_RECORD_ANEW = (
+    "To record it anew, run the same program with the same faults and seed, and with --log or "
+    "Cluster(log=...); for a golden log, run pytest --npu-update-golden."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,9 +86,7 @@ class _Comparison:
             if self._is_whole:
                 self._differ(f"the log ends without {event.event}\n  replay: {_show(event)}")
             return
-        logged, replayed = expected.to_dict(wall=False), event.to_dict(wall=False)
-        if logged.keys().isdisjoint(event._added_fields):
-            replayed = {key: replayed[key] for key in replayed if key not in event._added_fields}
+        logged, replayed = expected._comparable_fields(), event._comparable_fields()
         if logged == replayed:
             self.matched += 1
             return
@@ -171,22 +174,42 @@ def replay(path: str | os.PathLike[str]) -> ReplayResult:
 
     Compares every event but for its `wall_*` fields, or for a job of real processes each rank's
     outcomes. The log of a killed run is compared as far as it goes.
+    A log of an earlier release runs under today's rules, and a difference then says so.
     Raises `InputError` for a log that cannot be read.
     """
     reader = LogReader(Path(path))
     recorded = [(reader.line, event) for event in reader if not isinstance(event, Compared)]
-    events = [event for _, event in recorded]
-    start = events[0]
+    start = recorded[0][1]
     assert isinstance(start, RunStart)
-    if start.settings.clock == "paced":
-        return ReplayResult(*_on_own_loop(lambda: replay_outcomes(Path(path), recorded)), True)
-    if start.settings.clock != "virtual":
+    if start.settings.clock not in ("paced", "virtual"):
         raise InputError(
             f"{path}: the run was in real time, so its timing cannot be repeated; "
             "record it on npu_async's loop"
         )
-    is_whole = not reader.cut_short and any(isinstance(e, inputs.RunClose) for e in events)
-    comparison = _Comparison(Path(path), recorded, is_whole)
+    try:
+        result = _replay_recorded(reader, start, recorded)
+    except InputError as error:
+        raise InputError(_with_advice_on_age(str(error), start)) from None
+    if result.difference is None:
+        return result
+    return replace(result, difference=_with_advice_on_age(result.difference, start))
+
+
+def _with_advice_on_age(problem: str, start: RunStart) -> str:
+    """Add how to record the log anew, if it is from an earlier release."""
+    age = earlier_release_of(start)
+    return problem if age is None else f"{problem}\n{age} {_RECORD_ANEW}"
+
+
+def _replay_recorded(
+    reader: LogReader, start: RunStart, recorded: list[tuple[int, Event]]
+) -> ReplayResult:
+    """Replay the events that `reader` has given, each of which comes with its line number."""
+    if start.settings.clock == "paced":
+        return ReplayResult(*_on_own_loop(lambda: replay_outcomes(reader.path, recorded)), True)
+    events = [event for _, event in recorded]
+    is_closed = any(isinstance(event, inputs.RunClose) for event in events)
+    comparison = _Comparison(reader.path, recorded, is_whole=is_closed and not reader.cut_short)
     driver = _Driver(events, comparison)
     _on_own_loop(lambda: driver.drive(start))
     matched = events[: comparison.matched]

@@ -6,7 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from npu_async.errors import InputError
-from npu_async.events.base import REVISION, RunSettings
+from npu_async.events.base import RunSettings
 from npu_async.hccl.rank_table import read_rank_table
 from npu_async.hccl.topology import Topology
 from npu_async.runtime.job import check_rank_count
@@ -33,6 +33,4 @@ def run_settings(
         except InputError as error:
             problem = str(error)
     timeout_ns = seconds_to_ns("timeout", timeout)
-    return RunSettings(
-        ranks, profile.name, timeout_ns, "virtual", variables, table, problem, revision=REVISION
-    )
+    return RunSettings(ranks, profile.name, timeout_ns, "virtual", variables, table, problem)

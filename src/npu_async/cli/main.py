@@ -19,6 +19,7 @@ from npu_async.analysis.latency import recovery_latencies
 from npu_async.cli import explore, render, run, upstream, views
 from npu_async.errors import printable, say
 from npu_async.settings.limits import MAX_RANKS
+from npu_async.settings.version import VERSION
 
 app = typer.Typer(
     help="An emulator of the Ascend NPU runtime, for testing fault-tolerant training.",
@@ -32,9 +33,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
-        from importlib import metadata
-
-        print(f"npu-async {metadata.version('npu-async')}")
+        print(f"npu-async {VERSION}")
         raise typer.Exit
 
 

@@ -26,4 +26,5 @@ class UnsafeMarks:
 
     def check(self, blocks: Iterable[int | None]) -> None:
         if self.check_enabled and not all(map(self.is_safe, blocks)):
-            raise Failure("There is unsafe data in the input tensor.", ErrCode.VALUE)
+            text = "There is unsafe data in the input tensor."
+            raise Failure(text, ErrCode.VALUE, reason="unsafe-data")

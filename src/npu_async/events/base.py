@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 import msgspec
 
 from npu_async.settings.real_time import RealTimeLimits
+from npu_async.settings.version import VERSION
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Event(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_field="event"):
@@ -14,8 +15,6 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_fiel
 
     # Healthy, frequent events may wait in the write buffer. Any other is flushed at once.
     _routine: ClassVar[bool] = False
-    # Fields that the logs of an earlier release lack, although a run now gives them.
-    _added_fields: ClassVar[tuple[str, ...]] = ()
 
     seq: int = -1
     t_ns: int = -1
@@ -43,6 +42,10 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_fiel
         if wall:
             return fields
         return {key: value for key, value in fields.items() if not key.startswith("wall_")}
+
+    def _comparable_fields(self) -> dict[str, Any]:
+        """Return the fields that identical runs share, whichever release made them."""
+        return self.to_dict(wall=False)
 
 
 class TensorMeta(msgspec.Struct, omit_defaults=True, gc=False, frozen=True):
@@ -82,9 +85,6 @@ class MemoryHolders(msgspec.Struct, frozen=True):
     others: tuple[tuple[int, int], ...]  # each other process's rank and bytes
 
 
-REVISION = 2
-
-
 class RunSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     ranks: int  # 0 if the program starts its own
     chip: str
@@ -95,9 +95,6 @@ class RunSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     rank_table_problem: str | None = None
     devices: int | None = None  # per server, if not the chip's usual number
     check_races: bool = False
-    # Of the rules, so that a log replays under those that it ran with. Since 2, nodes are servers,
-    # contexts and communicators take memory, and a device's ports serve one process.
-    revision: int = 1
 
 
 class RunStart(Event, tag="run.start"):
@@ -105,3 +102,13 @@ class RunStart(Event, tag="run.start"):
     seed: int
     settings: RunSettings
     limits: RealTimeLimits | None = None  # only a job of real processes has them
+    version: str = ""  # of the package that wrote the log
+
+    def _comparable_fields(self) -> dict[str, Any]:
+        fields = self.to_dict(wall=False)
+        return {key: value for key, value in fields.items() if key not in ("format", "version")}
+
+
+def run_start(seed: int, settings: RunSettings, limits: RealTimeLimits | None = None) -> RunStart:
+    """Return the first event of a log that this release writes."""
+    return RunStart(FORMAT, seed, settings, limits, VERSION)

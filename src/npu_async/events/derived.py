@@ -84,8 +84,6 @@ class HostReturned(Routine, tag="host.returned"):
 
 
 class HostRaised(Event, tag="host.raised"):
-    _added_fields: ClassVar[tuple[str, ...]] = ("reason", "absent", "memory")
-
     call: str
     error: str
     reason: Reason | None = None

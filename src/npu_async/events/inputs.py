@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import msgspec
 
+from npu_async.errors import Reason
 from npu_async.events.base import Event, Span, TensorMeta
 from npu_async.events.checks import Checks
 
@@ -17,7 +18,7 @@ class Input(Event):
 
 class FaultArmed(Input, tag="fault.armed"):
     spec: str
-    waits_for_collective: bool = False  # logged, since a replay must fire it as the run did
+    waits_for_collective: bool = False  # it can strike nothing else
 
 
 class Respawn(Input, tag="rank.respawn"):
@@ -29,8 +30,6 @@ class RunAbort(Input, tag="run.abort"):
 
 
 class RunClose(Input, tag="run.close"):
-    _added_fields: ClassVar[tuple[str, ...]] = ("checks",)
-
     status: int = 0  # a script's exit status, or 1 if the program's exception closed the cluster
     checks: Checks | None = None  # in a job that had faults
 
@@ -138,26 +137,6 @@ class Threads(Call, tag="call.threads"):
     _routine: ClassVar[bool] = False
 
     sources: dict[str, str]
-
-
-class Weights(Call, tag="call.weights"):
-    """Only in the logs of an earlier release: checksums of an optimizer's tensors."""
-
-    optimizer: str  # the same on each rank that has one like it
-    moment: str  # "step"; "resumed" for the first step after a restart, and "last"; or "end"
-    step: int
-    checksums: dict[str, int]  # 0 stands for all zeros
-    names: tuple[str, ...] = ()  # of the parameters, at its first step
-
-
-class DamageKept(Call, tag="call.damage_kept"):
-    """Only in the logs of an earlier release: damage has reached a result."""
-
-    _routine: ClassVar[bool] = False
-
-    tensor: str
-    result: str  # "weights" or "checkpoint"
-    is_certain: bool  # or else a copy from a replica may have undone it
 
 
 class Mstx(Call, tag="call.mstx"):
@@ -343,6 +322,7 @@ class KernelError(Call, tag="kernel.error"):
     _routine: ClassVar[bool] = False
     error: str
     is_bad_index: bool = False  # which the device finds, and so is an error of the device
+    reason: Reason | None = None
 
 
 class RecordEvent(Call, tag="call.record_event"):

@@ -16,6 +16,7 @@ import msgspec
 
 from npu_async.errors import InputError
 from npu_async.events.base import FORMAT, Event, RunStart
+from npu_async.events.migration import OLDEST_FORMAT, Migration
 from npu_async.events.schema import EVENT_TYPES
 from npu_async.settings.encoding import encoding_of
 from npu_async.settings.limits import MAX_LOG_LINE_BYTES
@@ -50,7 +51,13 @@ class LogReader:
         first = next(lines, None)
         if first is None:
             raise InputError(f"{self.path}: the log is empty")
-        self._check_header(first)
+        if self._format_of(first) == FORMAT:
+            yield from self._events(first, lines)
+        else:
+            yield from map(Migration().upgrade, self._events(first, lines))
+
+    def _events(self, first: str, lines: Iterator[str]) -> Iterator[Event]:
+        """Decode the lines as they stand in the file."""
         yield self._decode(first)
         for text in lines:
             try:
@@ -88,12 +95,15 @@ class LogReader:
         self.cut_short = True
         warnings.warn(f"{self.path}:{line}: {problem}; read up to there", stacklevel=3)
 
-    def _check_header(self, text: str) -> None:
+    def _format_of(self, text: str) -> int:
+        """Return the format that the first line names, and refuse one that cannot be read."""
         header = _header_in(text)
         if header is None:
             raise self.error("not an npu_async log: it must begin with a whole run.start line")
-        if header.format != FORMAT:
-            raise self.error(f"the log has format {header.format}; this version reads {FORMAT}")
+        if not OLDEST_FORMAT <= header.format <= FORMAT:
+            known = f"{OLDEST_FORMAT} to {FORMAT}"
+            raise self.error(f"the log has format {header.format}; this version reads {known}")
+        return header.format
 
     def _decode(self, text: str) -> Event:
         try:

@@ -13,14 +13,25 @@ from npu_async.settings.limits import MAX_FAULTS
 class Armed:
     number: int
     fault: Fault
-    waits_for_collective: bool
+
+    @property
+    def waits_for_collective(self) -> bool:
+        return waits_for_collective(self.fault)
+
+
+def waits_for_collective(fault: Fault) -> bool:
+    """Return whether a fault that is due has to wait for its rank's next collective to fire.
+
+    A link that goes down at a given time need not, since only a collective notices it anyway.
+    """
+    at_a_step = fault.step is not None and fault.kind in ("link", "retry-failed")
+    at_a_time = fault.at is not None and fault.kind == "retry-failed"
+    return at_a_step or at_a_time
 
 
 def arming(fault: Fault) -> FaultArmed:
-    """A link that goes down at a time is only noticed by a collective anyway."""
-    at_a_step = fault.step is not None and fault.kind in ("link", "retry-failed")
-    at_a_time = fault.at is not None and fault.kind == "retry-failed"
-    return FaultArmed(str(fault), waits_for_collective=at_a_step or at_a_time)
+    """Return the input event that arms a fault."""
+    return FaultArmed(str(fault), waits_for_collective(fault))
 
 
 class FaultPlan:
@@ -39,7 +50,7 @@ class FaultPlan:
                 raise InputError(f"fault '{fault}': no rank {rank} among ranks 0 to {last}")
         if self._count >= MAX_FAULTS:
             raise InputError(f"more than the limit of {MAX_FAULTS} faults")
-        armed = Armed(self._count, fault, event.waits_for_collective)
+        armed = Armed(self._count, fault)
         self._count += 1
         self.waiting.setdefault(fault.rank, []).append(armed)
         return armed

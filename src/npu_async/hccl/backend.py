@@ -25,9 +25,7 @@ class Backend:
         settings: Settings,
         fabric: BaseFabric,
         tear_down: Callable[[str, Event], None],
-        revision: int,
     ) -> None:
-        self.revision = revision  # of the rules
         self.host = host
         self.fabric = fabric
         self.log = log = host.log

@@ -16,7 +16,7 @@ def connect(
     """`index` and `timeout` are those of the rank's group."""
     engine, log, comm, ranks = backend.host.engine, backend.log, request.comm, request.comm.ranks
     comm.device, comm.physical_device = device.index, device.physical_device
-    is_shareable = device.physical_device is not None and device.allocator.outside.context > 0
+    is_shareable = device.physical_device is not None
     comm.needs_fixed_port = is_shareable and len(ranks) > 1 and not backend.settings.has_port_range
     backend.to_release.append(comm)
     backend.fabric.send(request)
@@ -54,7 +54,7 @@ def connect(
 def take_buffers(comm: Comm, device: Device, size: int, name: str | None, cause: Event) -> None:
     """One for sending and one for receiving. Communicators that have a `name` share theirs."""
     allocator, key = device.allocator, name or comm
-    if not allocator.outside.context or key in allocator.outside.buffers:
+    if key in allocator.outside.buffers:
         return
     if 2 * size > allocator.free_bytes:
         comm.destroy("failed", cause)

@@ -40,12 +40,11 @@ class Topology:
         ):
             raise InputError("the rank table does not fit the ranks and the visible devices")
         self.placement = table or self._fill_servers(ranks)
-        self.follows_nodes = False
         self._spreads: dict[Ranks, Spread] = {}
 
     def place(self, nodes: Mapping[int, str]) -> None:
         """Real processes, by rank, have connected from these nodes. Each node is a server."""
-        if self.follows_nodes:
+        if nodes:
             servers = list(self.placement.servers)
             for rank, node in nodes.items():
                 servers[rank] = MAX_RANKS + zlib.crc32(node.encode())  # the same in every process
@@ -89,6 +88,4 @@ def open_ended(run: RunSettings) -> Topology:
     """For a job of real processes, whose size is known only as they arrive."""
     chip = find_chip(run.chip)
     chip = replace(chip, devices_per_server=run.devices or chip.devices_per_server)
-    topology = Topology(MAX_RANKS, chip, None, None)
-    topology.follows_nodes = run.revision >= 2
-    return topology
+    return Topology(MAX_RANKS, chip, None, None)

@@ -216,7 +216,7 @@ class Watchdog(Actor):
             event = derived.WatchdogTimeout(work.call.op, work.timeout_text(now))
             event.group = self._group
             self._log.begin_outage(event, self._log.chain or work.request)
-            if settings.desync_debug and self._backend.revision >= 2:
+            if settings.desync_debug:
                 work.comm.report_desync(f"{work.plan.op_type}, #{work.seq}")
             return self._on_work_error(_WorkError(listed, event.text, event))
         record = self._record

@@ -225,14 +225,12 @@ def _set_unsafe_check(process: Process, call: inputs.SetUnsafeCheck, _: None) ->
 
 _ONLY_LOGGED = (
     inputs.Access,
-    inputs.DamageKept,
     inputs.FirstUse,
     inputs.Landed,
     inputs.Mstx,
     inputs.Phase,
     inputs.RaceFound,
     inputs.Threads,
-    inputs.Weights,
 )
 HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.Allocate: _allocate,

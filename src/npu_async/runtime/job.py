@@ -9,7 +9,7 @@ from npu_async.device.allocator_config import read_config
 from npu_async.engine.actor import Actor
 from npu_async.engine.engine import HOST_LAG, Engine
 from npu_async.errors import Failure, InputError
-from npu_async.events.base import FORMAT, Event, RunSettings, RunStart
+from npu_async.events.base import Event, RunSettings, run_start
 from npu_async.events.derived import Notice, RunEnd
 from npu_async.events.inputs import FaultArmed, Input, ProcessStart, Respawn, RunAbort, RunClose
 from npu_async.events.journal import Journal
@@ -88,7 +88,7 @@ class Job(JobContext):
         journal.listener = listener
         fabric = MarkingFabric(engine, journal, topology, settings.algorithms)
         job = cls(run, seed, journal, fabric, FaultPlan(run.ranks), fabric.damage)
-        job._note_surprises(journal.emit(RunStart(FORMAT, seed, run)))
+        job._note_surprises(journal.emit(run_start(seed, run)))
         for rank in range(run.ranks):
             job._spawn(rank, 0)
         return job

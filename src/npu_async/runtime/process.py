@@ -8,7 +8,7 @@ from npu_async.device.allocator_config import read_config
 from npu_async.device.device import Device, PhysicalDevice, Release
 from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Host, Interrupt
-from npu_async.device.occupancy import CONTEXT_BYTES, Occupancy
+from npu_async.device.occupancy import Occupancy
 from npu_async.device.ops import Kernel
 from npu_async.device.sharing import Sharing
 from npu_async.device.stream import Stream
@@ -57,9 +57,7 @@ class Process:
         self.unsafe: UnsafeMarks = UnsafeMarks()
         self.sharing: Sharing = Sharing(self.log)
         self.rpc: inputs.RpcInit | None = None
-        self.backend: Backend = Backend(
-            self.host, settings, job.fabric, self._abort, job.run.revision
-        )
+        self.backend: Backend = Backend(self.host, settings, job.fabric, self._abort)
         self.groups: Groups = Groups(self.backend)
         # The program's tensors, from the front door that knows them.
         self.find_tensors: Callable[[], Iterable[Located]] = tuple
@@ -81,9 +79,8 @@ class Process:
     def device_at(self, index: int | None) -> Device:
         assert index is not None
         if index not in self.devices:
-            outside = Occupancy(CONTEXT_BYTES if self.job.run.revision >= 2 else 0)
             capacity = self.job.topology.chip.total_memory
-            allocator = Allocator(index, capacity, outside, self.allocator_config)
+            allocator = Allocator(index, capacity, Occupancy(), self.allocator_config)
             device = Device(self.host, self.backend.settings, allocator, self.injector.may_begin)
             device.physical_device = (
                 self._physical_devices[index] if self._physical_devices else None

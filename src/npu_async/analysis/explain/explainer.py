@@ -8,7 +8,7 @@ from pathlib import Path
 from npu_async.analysis.explain.history import HistoryReader
 from npu_async.analysis.explain.judgement import diagnose, explanation_of
 from npu_async.analysis.explain.result import Explanation, Finding
-from npu_async.analysis.explain.state import old_finding, report_on
+from npu_async.analysis.explain.state import report_on
 from npu_async.checks.races import Race, RaceDetector
 from npu_async.events import inputs
 from npu_async.events.base import Event, RunStart
@@ -16,7 +16,7 @@ from npu_async.events.checks import Checks, Compared
 from npu_async.events.ranks import ranks_named
 from npu_async.events.reader import LogReader
 
-_FOR_CHECKS = frozenset({RunStart, inputs.RunClose, Compared, inputs.DamageKept})
+_FOR_CHECKS = frozenset({RunStart, inputs.RunClose, Compared})
 
 
 def explain(log: str | os.PathLike[str] | Iterable[Event]) -> Explanation:
@@ -32,7 +32,6 @@ class Explainer:
         self._reader = HistoryReader()
         self._checks: Checks | None = None
         self._compared: Compared | None = None
-        self._old_findings: dict[str, Finding] = {}
         self._races: RaceDetector | None = None
 
     @property
@@ -54,15 +53,12 @@ class Explainer:
                 self._checks = event.checks
             case Compared():
                 self._compared = event
-            case inputs.DamageKept(is_certain=True):
-                finding = old_finding(event)
-                self._old_findings.setdefault(finding.summary, finding)
 
     def finish(self) -> Explanation:
         history = self._reader.history()
         races = _race_findings(self._races.races if self._races else [])
         state = report_on(self._checks, self._compared)
-        checked = [*races, *self._old_findings.values(), *state.findings]
+        checked = [*races, *state.findings]
         return explanation_of(history, diagnose(history), checked, state)
 
 

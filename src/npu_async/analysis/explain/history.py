@@ -7,7 +7,6 @@ from typing import Any
 from npu_async.analysis.explain import episodes
 from npu_async.analysis.explain.episodes import Episode, Sign, Timeout
 from npu_async.analysis.explain.meetings import Latecomer
-from npu_async.analysis.explain.old_logs import with_facts
 from npu_async.analysis.explain.ranks import Issued, Process, Snapshot
 from npu_async.analysis.explain.resources import shortage
 from npu_async.analysis.explain.timers import is_timeout
@@ -152,7 +151,6 @@ class HistoryReader:
 
     def _of_a_process(self, tracker: ProcessTracker, event: Event) -> None:
         if isinstance(event, derived.HostRaised):
-            event = with_facts(event)
             if text := shortage(event, tracker.memory_fraction):
                 self._note(text, event)
         elif isinstance(event, derived.Notice):

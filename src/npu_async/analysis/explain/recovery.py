@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from npu_async import errors
-from npu_async.analysis.explain.old_logs import is_refusal_of_unsafe_data
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event
 
@@ -128,7 +127,7 @@ class RecoverySteps:
                 self._suspended.discard(event.group)
                 self._connected.discard(event.group)
             case derived.HostRaised() | inputs.KernelError():
-                if self._damaged and is_refusal_of_unsafe_data(event):
+                if self._damaged and event.reason == "unsafe-data":
                     self._mistakes.setdefault("unsafe", None)
             case inputs.Call():
                 self._use(event)

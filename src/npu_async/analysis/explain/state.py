@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from npu_async.analysis.explain.result import Finding, distinct
+from npu_async.analysis.explain.result import Finding
 from npu_async.checks.flaws import Flaw, advice_on, flaws_in
 from npu_async.events.base import Event
 from npu_async.events.checks import Checks, Compared, Resume
-from npu_async.events.inputs import DamageKept
 from npu_async.events.ranks import ranks_named
 from npu_async.faults.result import Result
 
@@ -60,13 +59,6 @@ def report_on(checks: Checks | None, compared: Compared | None) -> StateReport:
         is_the_same,
         tuple(_random_states(checks.resumes if checks else ())),
     )
-
-
-def old_finding(kept: DamageKept) -> Finding:
-    """For the log of an earlier release, which has no way that the damage took."""
-    where = "a checkpoint" if kept.result == "checkpoint" else "the final weights"
-    text = f"the damage to {kept.tensor} on rank {kept.rank} reached {where}"
-    return Finding("corrupted", [kept.rank or 0], kept.t_ns, text, sources=distinct([kept.source]))
 
 
 def _as_finding(flaw: Flaw) -> Finding:

@@ -31,7 +31,7 @@ from npu_async.dropin.job.spec import JobSpec
 from npu_async.engine.engine import Engine
 from npu_async.engine.paced_loop import PacedLoop, clock_identity
 from npu_async.errors import InputError
-from npu_async.events.base import FORMAT, Event, RunStart
+from npu_async.events.base import Event, run_start
 from npu_async.events.derived import (
     DeviceReleased,
     FaultInjected,
@@ -151,7 +151,7 @@ class Coordinator:
         self._rest = JobRest(loop, members, nodes, self._skipping, self._note_limit)
         algorithms = read_settings(spec.settings.env).algorithms
         self._fabric = FabricServer(engine, self._journal, open_ended(spec.settings), algorithms)
-        self._journal.emit(RunStart(FORMAT, spec.seed, spec.settings, spec.limits))
+        self._journal.emit(run_start(spec.seed, spec.settings, spec.limits))
         for fault in spec.faults:
             self._journal.emit(arming(fault))
         self._loop.on_settled = lambda: self._guarded(self._settled)

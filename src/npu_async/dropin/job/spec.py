@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from npu_async.errors import InputError
-from npu_async.events.base import REVISION, RunSettings
+from npu_async.events.base import RunSettings
 from npu_async.events.checks import known_checks
 from npu_async.faults.fault import Fault
 from npu_async.faults.plan import FaultPlan, arming
@@ -72,6 +72,5 @@ def job_spec(
         env,
         devices=devices,
         check_races=check_races,
-        revision=REVISION,
     )
     return JobSpec(settings, seed, faults, log, skip_after, known_checks(unchecked))
