@@ -23,7 +23,7 @@ from npu_async.api.checks import ClusterChecks, raise_corruption
 from npu_async.api.garbage import GarbagePacer
 from npu_async.api.rank import Rank
 from npu_async.api.rank_client import RankClient, StorageRecord
-from npu_async.api.rpc_meeting import Meeting
+from npu_async.api.rpc_meeting import RpcMeeting
 from npu_async.api.run import Run, summarise
 from npu_async.api.setup import run_settings
 from npu_async.api.stuck import stuck_report
@@ -93,7 +93,7 @@ class Cluster:
         self._subscribers: dict[MemoryObjectSendStream[Any], frozenset[type[Event]]] = {}
         self._storage_records: dict[int, StorageRecord] = {}
         self._pacer = GarbagePacer(ranks)
-        self._rpc_meeting = Meeting(ranks)
+        self._rpc_meeting = RpcMeeting(ranks)
         self._cleanup = contextlib.ExitStack()
         self._job: Job | None = None
         self._closed = False

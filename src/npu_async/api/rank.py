@@ -14,7 +14,7 @@ from npu_async.api.device_manager import DeviceManager
 from npu_async.api.group import Group
 from npu_async.api.rank_client import RankClient
 from npu_async.api.rpc import Rpc
-from npu_async.api.rpc_meeting import Meeting
+from npu_async.api.rpc_meeting import RpcMeeting
 from npu_async.api.stream import Stream, current_stream_id
 from npu_async.api.tracking import Tracker
 from npu_async.events import inputs
@@ -29,7 +29,7 @@ from npu_async.settings.limits import seconds_to_ns
 class Rank:
     """One process of the job, with one device. A respawned rank is a new `Rank`."""
 
-    def __init__(self, client: RankClient, rpc_meeting: Meeting) -> None:
+    def __init__(self, client: RankClient, rpc_meeting: RpcMeeting) -> None:
         self._client = client
         self._rpc_meeting = rpc_meeting
         self._process = client.process

@@ -49,7 +49,9 @@ class _Round:
                         raise Failure(text, kind=InputError)
 
 
-class Meeting:
+class RpcMeeting:
+    """The place where a cluster's ranks wait for each other in `init_rpc`."""
+
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
         self._round: _Round | None = None

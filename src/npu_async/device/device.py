@@ -22,19 +22,23 @@ PhysicalDevice = tuple[str, int]  # a node and a physical id, where ranks choose
 
 
 class Abort(Struct):
+    """Tells a device to drop all its ops, for `stop_device`. `over` is set when it has."""
+
     error: DriverError
     over: Signal
     fails: bool
 
 
 class Refuse(Struct):
-    """An op that was launched turns out to be one that the library refuses."""
+    """Tells a device that the library refuses an op which has been launched already."""
 
     op: Op
     error: DriverError
 
 
 class Release(Struct):
+    """Tells a device that its process has ended."""
+
     error: DriverError
 
 
@@ -70,23 +74,28 @@ class Device(Actor):
 
     @property
     def is_healthy(self) -> bool:
+        """Whether the device has no error, is not stopped, and can launch what is queued."""
         queue = self.queue
         return not (self.error or self.stopped) and queue.is_open and queue.launcher_alive
 
     @property
     def utilization(self) -> int:
-        """In percent, at this instant: a stream either has work or it has none."""
-        return 100 * any(stream.unfinished() for stream in self.streams.values())
+        """The load in percent, at this instant: a stream either has work or it has none."""
+        has_work = any(stream.unfinished() for stream in self.streams.values())
+        return 100 if has_work else 0
 
     def draw_stream(self, pool: str) -> Stream:
-        """Pools are drawn round-robin, so a stream may be one that was handed out before."""
+        """Return a pool's next stream. Pools go round, so it may have been handed out before."""
         size = self.settings.streams_per_pool
         stream_id = 1 + _POOLS.index(pool) * size + self._drawn[pool] % size
         self._drawn[pool] += 1
         return self.streams.get(stream_id) or self._add_stream(stream_id, pool == "sync")
 
     def rebuild_streams(self) -> int:
-        """The old workers keep running whatever they still hold."""
+        """Give each stream that uses the task queue a new worker, and return their number.
+
+        The old workers keep running whatever they still hold.
+        """
         streams = [stream for stream in self.streams.values() if not stream.sync_launch]
         for stream in streams:
             stream.worker = self._add_worker(stream.id)
@@ -99,11 +108,12 @@ class Device(Actor):
             raise self.failure(self.error, call)
 
     def failure(self, error: DriverError, call: str) -> Failure:
+        """Return what a call raises over a driver error, and note that the process has seen it."""
         self._host.noticed.note(error)
         return error.direct_form(call)
 
     def admit(self, stream: Stream, name: str) -> bool:
-        """Raise what a launch on this stream raises. Returns whether it would be queued."""
+        """Raise what a launch on this stream raises, or return whether it would be queued."""
         if self.queue.enabled and not stream.sync_launch:
             self.queue.check()
             return True
@@ -113,6 +123,7 @@ class Device(Actor):
         return False
 
     def enqueue(self, op: Op, stream: Stream) -> None:
+        """Issue an op on a stream, through the task queue unless the stream bypasses it."""
         queue = self.queue
         if not self.admit(stream, op.name):
             if problem := op.launch_problem():
@@ -150,7 +161,8 @@ class Device(Actor):
             case Refuse(op, error) if not op.done:
                 self._refuse(op, error)
             case Abort(error, _, fails):
-                self.error = self.error if fails else error
+                if not fails:
+                    self.error = error
                 self._halt("aborted", error)
                 self.send_after(ABORT_TIME, _AbortOver(message))
             case _AbortOver(abort):
@@ -163,6 +175,7 @@ class Device(Actor):
                     actor.close()
 
     def _launch(self, op: Op) -> None:
+        """Hand an op to its stream's worker, or drop it and close the queue if it cannot run."""
         queue, error = self.queue, self.error
         if not op.unqueued and not (queue.is_open and queue.launcher_alive):
             self._drop(op, queue.error)
@@ -184,6 +197,7 @@ class Device(Actor):
         op.end("dropped", self.engine.now(), error)
 
     def _fail(self, failure: Fail) -> None:
+        """Enter the error state and halt every stream, unless an earlier error has done so."""
         code = failure.code
         text = " ".join(filter(None, (code.tag or code.reason, failure.cann_text)))
         event = self.log.begin_outage(
@@ -196,6 +210,7 @@ class Device(Actor):
             self.error.ranges += failure.ranges
 
     def _refuse(self, op: Op, error: DriverError) -> None:
+        """Fail the device over an op that the library has refused after its launch."""
         if op.unqueued:
             self.error = error
         else:
@@ -203,7 +218,9 @@ class Device(Actor):
         self._halt("failed", error)
 
     def _halt(self, state: State, error: DriverError) -> None:
+        """End every op on every stream, and each wait for another process, in that state."""
         for worker in self.workers:
             worker.send(Halt(state, error))
         while self.foreign_events:
-            self.foreign_events.popitem()[0].end(state, self.engine.now(), error)
+            event, _ = self.foreign_events.popitem()
+            event.end(state, self.engine.now(), error)

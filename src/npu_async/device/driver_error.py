@@ -14,13 +14,15 @@ class Range(NamedTuple):
 
 @dataclass(slots=True)
 class DriverError:
+    """A device's error, with the event that logged it and any memory that it has damaged."""
+
     code: DriverCode
     cann_text: str
     event: Event
     ranges: tuple[Range, ...] = ()
 
     def direct_form(self, call: str) -> Failure:
-        """As raised by a runtime call on the caller's thread."""
+        """Return the failure that a runtime call raises on the caller's thread."""
         code = self.code
         what = code.tag or call
         tail = f"\n{self.cann_text}" if self.cann_text else ""
@@ -35,7 +37,7 @@ class DriverError:
         return Failure(text, ErrCode.ACL, tail=tail, cause=self.event)
 
     def queue_text(self) -> str:
-        """What the task queue says after a launch has failed over this error."""
+        """Return what the task queue says after a launch has failed over this error."""
         if not self.code.tag:
             return f"error code is {self.code.number}\n{self.code.reason}\n{self.cann_text}"
         return f"{self.code.tag}, {'' if self.code in (UCE, FORCE_STOP) else self.cann_text}"
@@ -43,16 +45,18 @@ class DriverError:
 
 @dataclass(slots=True)
 class Noticed:
-    """torch_npu knows of a fault only once one of its own calls has failed over it."""
+    """The faults that torch_npu knows of, since one of its own calls has failed over them."""
 
     uce_ranges: list[Range] = field(default_factory=list)
     ecc: bool = False
     stashed: DriverError | None = None  # swallowed by a work query, for a later collective
 
     def note(self, error: DriverError) -> None:
+        """Record that a call has failed over this error."""
         self.ecc |= error.code is ECC
         self.uce_ranges += [span for span in error.ranges if span not in self.uce_ranges]
 
     def stash(self, error: DriverError) -> None:
+        """Note an error that a query has swallowed, and keep it for a later collective to raise."""
         self.note(error)
         self.stashed = error

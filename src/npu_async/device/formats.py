@@ -62,20 +62,21 @@ _BASES = {
     **{base: base for base in (Format.NCHW, Format.NHWC, Format.ND, Format.NCDHW)},
     **dict.fromkeys((Format.NC1HWC0, Format.FRACTAL_Z), Format.NCHW),
     **dict.fromkeys((Format.NDHWC, Format.NDC1HWC0, Format.FRACTAL_Z_3D), Format.NCDHW),
-    **{each: Format.ND for each in Format if each.name.startswith("FRACTAL_NZ")},
+    **{format: Format.ND for format in Format if format.name.startswith("FRACTAL_NZ")},
 }
 
 
 def find_format(wanted: object) -> Format:
-    """By id or by name. Some members of the enum are not formats that a storage can have."""
-    for each in _BASES:
-        if isinstance(wanted, int | str) and wanted in (each.value, each.name):
-            return each
+    """Return the format with that id or name. Not all members of the enum can be a storage's."""
+    for format in _BASES:
+        if isinstance(wanted, int | str) and wanted in (format.value, format.name):
+            return format
     shown = int(wanted) if isinstance(wanted, int) else wanted
     raise Failure(f"unknown format type:{shown}", ErrCode.PARAM, Module.OPS)
 
 
 def default_format(dims: int) -> Format:
+    """Return the base format of a new tensor with that many dimensions."""
     return {4: Format.NCHW, 5: Format.NCDHW}.get(dims, Format.ND)
 
 
@@ -89,23 +90,29 @@ class Descriptor(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Descriptor":
+        """Return the descriptor of a storage that holds just this tensor, in its base format."""
         sizes = tuple(tensor.shape)
         return cls(sizes, tensor.stride(), tensor.dtype, default_format(len(sizes)))
 
     @property
     def data_bytes(self) -> int:
+        """The bytes that the elements span, without padding."""
         last = sum((size - 1) * step for size, step in zip(self.sizes, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize if all(self.sizes) else 0
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the storage takes, with its format's padding."""
         if not self.format.is_internal:
             return self.data_bytes
         itemsize = self.dtype.itemsize
         return max(self.data_bytes, _padded_numel(self.format, self.sizes, itemsize) * itemsize)
 
     def covering(self, nbytes: int) -> "Descriptor":
-        """Flattened, if it was taken from a tensor that views only part of the storage."""
+        """Return a descriptor of all `nbytes`, which is flat if this one has another size.
+
+        That happens when it was taken from a tensor that views only part of the storage.
+        """
         if self.nbytes == nbytes:
             return self
         dtype = torch.int8 if nbytes % self.dtype.itemsize else self.dtype
@@ -113,10 +120,12 @@ class Descriptor(NamedTuple):
 
 
 def _blocks(length: int, step: int = _BLOCK) -> int:
-    return -(-length // step)
+    """Return how many blocks of `step` elements it takes to hold `length`."""
+    return (length + step - 1) // step
 
 
 def _padded_numel(format: Format, sizes: Sequence[int], itemsize: int) -> int:
+    """Return the number of elements with padding, or raise if the shape does not fit."""
     if format.base is Format.ND:
         if format is Format.FRACTAL_NZ_C0_8:
             raise Failure(f"unsupport InferShape with format {format.name}", ErrCode.NOT_SUPPORT)
@@ -137,7 +146,7 @@ def _padded_numel(format: Format, sizes: Sequence[int], itemsize: int) -> int:
 
 
 def format_for_new(wanted: Format, sizes: Sequence[int], dtype: torch.dtype) -> Format:
-    """What a new storage of that shape has, if it is asked to have `wanted`."""
+    """Return the format that a new storage of that shape gets, if `wanted` is asked for."""
     dims = len(sizes)
     if wanted.is_internal and dtype is not torch.float64:
         if wanted.base is Format.ND and dims < 2:
@@ -150,12 +159,14 @@ def format_for_new(wanted: Format, sizes: Sequence[int], dtype: torch.dtype) -> 
 
 
 def only_relabels(source: Format, wanted: Format) -> bool:
+    """Return whether a cast between these formats moves no data."""
     return source is wanted or not (source.is_internal or wanted.is_internal)
 
 
 def format_after_cast(
     source: Format, wanted: Format, sizes: Sequence[int], dtype: torch.dtype, allowed: bool
 ) -> Format:
+    """Return the format that a cast gives. `allowed` says whether it may be internal."""
     if only_relabels(source, wanted):
         return wanted
     result = format_for_new(wanted if allowed else wanted.base, sizes, dtype)
@@ -166,11 +177,14 @@ def format_after_cast(
 
 
 def _can_be_viewed_with(format: Format, dims: int) -> bool:
-    """Of an internal format."""
-    return dims == 5 if format.base is Format.NCDHW else format.base is Format.ND or dims < 5
+    """Return whether a tensor in an internal format can have a view of that many dimensions."""
+    if format.base is Format.NCDHW:
+        return dims == 5
+    return format.base is Format.ND or dims < 5
 
 
 def view_needs_a_copy(format: int, dims: int, warn: Callable[[str], None]) -> bool:
+    """Return whether `as_strided` must copy a tensor in this internal format, and warn if so."""
     if _can_be_viewed_with(Format(format), dims):
         return False
     warn(

@@ -32,7 +32,10 @@ from npu_async.events.rank_log import RankLog
 
 
 class Wait(Struct):
-    """Ends with the signal or at `until`; if `polling`, also at any `nudge`."""
+    """What a blocked call waits for.
+
+    It ends with the signal or at `until`, and if it is `polling`, also at any `nudge`.
+    """
 
     what: Callable[[], str]
     signal: Signal | None = None
@@ -59,6 +62,7 @@ class Pending(Struct, eq=False):
     error: Exception | None = None
 
     async def finished(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Wait until the call has returned or raised. It always yields to the loop once."""
         if self.done:
             await asyncio.sleep(0)
         else:
@@ -66,6 +70,7 @@ class Pending(Struct, eq=False):
             await self.future
 
     def result(self) -> Any:
+        """Return the call's value, or raise its error."""
         error, self.error = self.error, None
         if error is None:
             return self.value
@@ -87,7 +92,7 @@ class _Resume(Struct):
 
 
 class Host(Actor):
-    """One for each process. `Process.call` gives it calls, and other tasks send it messages."""
+    """Runs one process's calls. `Process.call` gives it those, and other tasks send it messages."""
 
     lag = HOST_LAG
 
@@ -109,6 +114,7 @@ class Host(Actor):
         self.last_raised = -1  # the `seq` of the latest error
 
     def issue(self, request: Event, steps: Steps, op: Op | None = None) -> None:
+        """Start a call that returns at once. If it blocks after all, later calls are held back."""
         call = Pending(request, steps, "block" if self.threaded else "issue", op)
         self._take_turn(call)
         if call.error is not None:
@@ -118,23 +124,29 @@ class Host(Actor):
             self.last_held = call
 
     def block(self, request: Event, steps: Steps) -> Pending:
+        """Start a call that the program awaits, once the calls before it have gone through."""
         call = Pending(request, steps, "block")
         self._take_turn(call)
         return call
 
     def control(self, request: Event, steps: Steps, in_turn: bool) -> Pending:
+        """Start a recovery call: at once, or with `in_turn` behind the calls that are held back."""
         call = Pending(request, steps, "control")
-        (self._take_turn if in_turn else self._resume)(call)
+        if in_turn:
+            self._take_turn(call)
+        else:
+            self._resume(call)
         return call
 
     def abandon(self, call: Pending) -> None:
-        """The program has stopped waiting. A recovery call goes on regardless."""
+        """Cancel a call that the program has stopped waiting for. A recovery call goes on."""
         if call.took_late_error and call.error is not None:
             self.raise_later(self._take_error(call))
         elif not call.done and call.mode == "block":
             self._cancel(call, None)
 
     def raise_late_error(self) -> None:
+        """Raise the error of an earlier call that had already returned, if there is one."""
         error, self._late_error = self._late_error, None
         if error is not None:
             raise error
@@ -145,34 +157,40 @@ class Host(Actor):
         return self._holder is not None or any(call.mode == "issue" for call in self._backlog)
 
     @property
-    def is_at_rest(self) -> bool:
+    def is_clear(self) -> bool:
         """Whether a call would go straight through."""
         return self._is_free() and not self._backlog and self._late_error is None
 
     def wakes_before(self, when: int) -> bool:
+        """Return whether a blocked call has a timeout that ends before that time."""
         waits = (call.wait for call in self._blocked if call.wait is not None)
         return any(wait.until is not None and wait.until < when for wait in waits)
 
     def sleep(self, duration: int, what: str) -> Wait:
+        """Return a wait of that duration, which a report on a stuck run calls `what`."""
         return Wait(lambda: what, until=self.engine.now() + duration)
 
     def hold_gil(self, request: Event) -> None:
-        """No other call goes on until this one has returned."""
+        """Let no other call go on until this one has returned."""
         self._exclusive = request
 
     def delay(self, duration: int) -> None:
+        """Hold back all calls but those of recovery for that long."""
         self._delays += 1
         self.send_after(duration, Interrupt(self._end_delay))
 
     def nudge(self) -> None:
+        """Have each blocked call that polls look again."""
         for call in self._blocked:
             if call.wait is not None and call.wait.polling:
                 self.send(_Resume(call, call.wait))
 
     def raise_later(self, error: Exception) -> None:
+        """Keep an error for the program's next call to raise, unless one is kept already."""
         self._late_error = self._late_error or error
 
     def to_exception(self, failure: Failure) -> Exception:
+        """Return the exception for a failure, with this process's device and rank in its text."""
         return failure.as_raised(self.log.device, self.rank_id, self._compact_errors)
 
     def raised(self, failure: Failure, request: Event) -> Exception:
@@ -193,6 +211,7 @@ class Host(Actor):
         return error
 
     def shut_down(self, error: Callable[[], Exception]) -> None:
+        """Fail every unfinished call with a new `error()`, and take no more messages."""
         for call in (*self._blocked, *self._parked, *self._backlog):
             if not call.done:
                 self._cancel(call, error())
@@ -201,6 +220,7 @@ class Host(Actor):
         self.close()
 
     def waits(self) -> list[str]:
+        """Describe what each blocked call waits for."""
         return [
             f"{call.request.event.removeprefix('call.')} waits for {call.wait.what()}"
             for call in self._blocked
@@ -208,6 +228,7 @@ class Host(Actor):
         ]
 
     def handle(self, message: object) -> None:
+        """Resume a call or run an interrupt, and then go on with the calls that were held back."""
         match message:
             case _Resume(call, wait) if call.wait is wait:
                 call.wait = None
@@ -234,9 +255,11 @@ class Host(Actor):
         self._delays -= 1
 
     def _is_free(self) -> bool:
+        """Return whether no blocked call and no delay holds back the next call."""
         return self._holder is None and self._exclusive is None and not self._delays
 
     def _take_turn(self, call: Pending) -> None:
+        """Run a new call, or queue it if others are being held back."""
         if self._backlog or not self._is_free():
             self._backlog = appended(self._backlog, call)
         elif self._late_error is None:
@@ -245,6 +268,7 @@ class Host(Actor):
             self._start(call)
 
     def _start(self, call: Pending) -> None:
+        """Begin a call whose turn has come, or end it with an earlier call's error."""
         if call.done or self._late_error is None:
             self._resume(call)
         elif call.mode == "issue":
@@ -253,6 +277,7 @@ class Host(Actor):
             self._give_late_error(call)
 
     def _resume(self, call: Pending) -> None:
+        """Go on with a call, or park it while another holds the GIL or a delay lasts."""
         if call.done:
             return
         held_out = self._exclusive is not None and self._exclusive is not call.request
@@ -264,11 +289,13 @@ class Host(Actor):
             self._step(call)
 
     def _give_late_error(self, call: Pending) -> None:
+        """End a call with the error of an earlier one."""
         error, self._late_error = self._late_error, None
         call.took_late_error = True
         self._finish(call, error)
 
     def _step(self, call: Pending) -> None:
+        """Run a call until it returns, raises or blocks."""
         try:
             wait = next(call.steps)
             while wait.signal is not None and wait.signal.done:
@@ -291,6 +318,7 @@ class Host(Actor):
             call.timer = None if wait.until is None else self.send_at(wait.until, resume)
 
     def _finish(self, call: Pending, error: Exception | None) -> None:
+        """Mark a call as over, let go of what it held back, and wake whoever awaits it."""
         call.done = True
         call.error = error
         self._blocked.pop(call, None)
@@ -300,13 +328,9 @@ class Host(Actor):
             self._exclusive = None
         if error is not None and call.mode == "issue":
             self.raise_later(error)
-        if (
-            error is not None
-            and call.op is not None
-            and call.op.worker is None
-            and not call.op.done
-        ):
-            call.op.end("withdrawn", self.engine.now())
+        op = call.op
+        if error is not None and op is not None and op.worker is None and not op.done:
+            op.end("withdrawn", self.engine.now())
         if call.future is not None:
             wake(call.future)
 

@@ -6,15 +6,18 @@ from npu_async.device.allocator import Allocator, Block
 
 
 def segments(allocator: Allocator) -> list[dict[str, Any]]:
+    """Describe each of the allocator's segments, in order of address."""
     firsts = (block for block in allocator.blocks() if block.previous is None)
-    return [_segment(allocator, first) for first in sorted(firsts, key=lambda each: each.address)]
+    in_order = sorted(firsts, key=lambda block: block.address)
+    return [_describe_segment(allocator, first) for first in in_order]
 
 
-def _segment(allocator: Allocator, first: Block) -> dict[str, Any]:
+def _describe_segment(allocator: Allocator, first: Block) -> dict[str, Any]:
+    """Describe the segment that begins with this block."""
     chain = [first]
     while chain[-1].next is not None:
         chain.append(chain[-1].next)
-    blocks = [_block(allocator, block) for block in chain]
+    blocks = [_describe_block(allocator, block) for block in chain]
     return {
         "device": allocator.device_index,
         "address": first.address,
@@ -23,15 +26,17 @@ def _segment(allocator: Allocator, first: Block) -> dict[str, Any]:
         "segment_pool_id": (0, 0),
         "is_expandable": False,
         "total_size": sum(block.size for block in chain),
-        "allocated_size": sum(b["size"] for b in blocks if b["state"] == "active_allocated"),
-        "active_size": sum(b["size"] for b in blocks if b["state"] != "inactive"),
-        "requested_size": sum(b["requested_size"] for b in blocks),
+        "allocated_size": sum(
+            entry["size"] for entry in blocks if entry["state"] == "active_allocated"
+        ),
+        "active_size": sum(entry["size"] for entry in blocks if entry["state"] != "inactive"),
+        "requested_size": sum(entry["requested_size"] for entry in blocks),
         "frames": [],
         "blocks": blocks,
     }
 
 
-def _block(allocator: Allocator, block: Block) -> dict[str, Any]:
+def _describe_block(allocator: Allocator, block: Block) -> dict[str, Any]:
     allocation, state = block.allocation, "inactive"
     if allocation is not None:
         state = "active_allocated" if allocation.id in allocator.live else "active_pending_free"

@@ -39,11 +39,14 @@ _CHANGED = {
 
 
 class MemoryStats:
+    """Keeps the current value, peak and totals of each of an allocator's figures, by pool."""
+
     def __init__(self) -> None:
         self._values = array("q", [0]) * (len(_FIELDS) * len(_PLACES))
         self.counts: Counter[str] = Counter()
 
     def change(self, name: str, small: bool, amount: int) -> None:
+        """Add `amount` to a figure, both in its pool and in the sum over all pools."""
         values = self._values
         for at in _CHANGED[name][small]:
             current = values[at + _CURRENT] = values[at + _CURRENT] + amount
@@ -55,7 +58,7 @@ class MemoryStats:
                 values[at + _PEAK] = current
 
     def change_blocks(self, name: str, bytes_name: str, small: bool, nbytes: int) -> None:
-        """One block more, or with a negative size one fewer."""
+        """Count one block more and its bytes, or with a negative size one fewer."""
         self.change(name, small, 1 if nbytes > 0 else -1)
         self.change(bytes_name, small, nbytes)
 
@@ -72,6 +75,7 @@ class MemoryStats:
         self.counts.clear()
 
     def flat(self) -> OrderedDict[str, int]:
+        """Return all figures under the dotted keys of `torch.npu.memory_stats`."""
         values = {
             f"{name}.{pool}.{field}": self._values[at + number]
             for (name, pool), at in _PLACES.items()
@@ -85,9 +89,11 @@ class MemoryStats:
 
 
 def format_size(nbytes: int) -> str:
+    """Write a number of bytes as the allocator's error texts do."""
     if nbytes <= 1024:
         return f"{nbytes} bytes"
-    unit, shift = (
-        ("KiB", 10) if nbytes <= 1 << 20 else ("MiB", 20) if nbytes <= 1 << 30 else ("GiB", 30)
-    )
-    return f"{nbytes / (1 << shift):.2f} {unit}"
+    if nbytes <= 1024**2:
+        return f"{nbytes / 1024:.2f} KiB"
+    if nbytes <= 1024**3:
+        return f"{nbytes / 1024**2:.2f} MiB"
+    return f"{nbytes / 1024**3:.2f} GiB"

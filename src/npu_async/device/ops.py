@@ -33,7 +33,10 @@ class Worker(Protocol):
 
 
 class Op(Signal):
-    """By itself a marker, which completes when its stream reaches it and `after` is done."""
+    """Something that is queued on a stream.
+
+    By itself it is a marker, which completes when its stream reaches it and `after` is done.
+    """
 
     __slots__ = (
         "after",
@@ -77,26 +80,29 @@ class Op(Signal):
         self.on_completion: tuple[Callable[[], None], ...] = ()  # before the next op begins
 
     def launch_problem(self) -> str | None:
-        """Why the library refuses to launch it, if it does."""
+        """Return why the library refuses to launch this op, or None if it does not."""
         return None
 
     def blocks(self) -> set[int | None] | None:
-        """The memory that it touches; None if that could be any."""
+        """Return the blocks that this op touches, or None if those could be any."""
         return set()
 
     def begin(self, worker: Worker) -> None:
+        """Start to run, now that the stream has reached this op."""
         worker.finish()
 
     def complete(self, worker: Worker) -> None:
+        """Finish, now that the time that `begin` asked for is up."""
         worker.finish()
 
     def hear(self, update: object, worker: Worker) -> None:
         """Act, in its worker's turn, on what another task has told it since it began."""
 
     def interrupt(self) -> None:
-        """It has begun and will not complete."""
+        """Undo what `begin` has set going, since this op will not complete."""
 
     def end(self, state: State, now: int, error: DriverError | None = None) -> None:
+        """Record how this op has ended, and wake all that waits for it."""
         self.state = state
         self.has_run = True
         self.error = error
@@ -105,15 +111,16 @@ class Op(Signal):
         self.on_end(error.event if error else self.request)
         if self.on_completion:
             observers, self.on_completion = self.on_completion, ()
-            for observe in observers if state == "completed" else ():
-                observe()
+            if state == "completed":
+                for observe in observers:
+                    observe()
         self.set()
 
     def on_end(self, cause: Event) -> None:
-        pass
+        """Log the end of this op. A marker logs nothing."""
 
     def describe(self) -> str:
-        """For the report on a stuck run."""
+        """Name this op and what holds it up, for the report on a stuck run."""
         if self.held_by is not None:
             return f"{self.title()}, held by the fault {self.held_by}"
         if self.after is not None and not self.after.done:
@@ -121,11 +128,12 @@ class Op(Signal):
         return self.title()
 
     def title(self) -> str:
+        """Name this op in a few words."""
         return "an event"
 
 
 class ForeignEvent(Op):
-    """Is on no stream of this process, and ends when word comes from another."""
+    """An event on no stream of this process, which ends when word comes from another."""
 
     __slots__ = ()
 
@@ -170,12 +178,14 @@ class Kernel(Op):
         return None if self._call.opaque else {tensor.block for tensor in self._call.tensors}
 
     def _may_share_data(self, other: Op) -> bool:
+        """Return whether this kernel and another op may touch the same block."""
         mine, theirs = self.blocks(), other.blocks()
         if mine is None or theirs is None:
             return set() not in (mine, theirs)
         return not mine.isdisjoint(theirs)
 
     def _run(self) -> bool:
+        """Run the function unless it has run, and return False if a fault has stopped it."""
         body, self._body = self._body, None
         self.has_run = True
         try:

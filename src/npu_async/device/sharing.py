@@ -16,6 +16,7 @@ _CROWDED_LIMBO = 1000
 
 
 def bad_handle(why: str) -> Failure:
+    """Return the failure of opening a handle to shared memory."""
     return Failure(f"Cannot open the NPU IPC handle: {why}", ErrCode.PARAM)
 
 
@@ -25,7 +26,7 @@ OTHER_SERVER = "its producer is on another server"
 
 
 class Share(NamedTuple):
-    """The real side of one share. A replay has none."""
+    """The callbacks by which one share reaches real memory. A replay has none."""
 
     is_released: Callable[[], bool]  # reads its counter
     on_ready: Callable[[], None]  # the producer's stream has written the data
@@ -34,12 +35,16 @@ class Share(NamedTuple):
 
 @dataclass(slots=True)
 class _Export:
+    """A block that this process has shared, and the shares that still hold it."""
+
     allocator: Allocator
     held_by: dict[int, Share | None] = field(default_factory=dict)  # by the share's `op`
     on_freed: Callable[[], None] = lambda: None
 
 
 class Sharing:
+    """Keeps a process's shared blocks alive for as long as another process holds them."""
+
     def __init__(self, log: RankLog) -> None:
         self.exports: dict[int, _Export] = {}  # by block
         self.limbo: dict[int, None] = {}  # those of them that the program has dropped
@@ -56,6 +61,7 @@ class Sharing:
         return self._shares_made < _SHARES_WITH_AN_EVENT
 
     def add(self, allocator: Allocator, block: int, op: int, share: Share | None) -> None:
+        """Record one more share of a block."""
         export = self.exports.setdefault(block, _Export(allocator))
         export.held_by[op] = share
         if share is not None:
@@ -63,17 +69,21 @@ class Sharing:
         self._shares_made += 1
 
     def received_on(self, device: int) -> list[Allocation]:
+        """Return the allocations of other processes that this one has opened on a device."""
         return [allocation for index, allocation in self.received.values() if index == device]
 
     def releases_before(self, call: inputs.Call, sweeps: bool) -> Iterator[inputs.ShareReleased]:
-        """Other processes write the counters, so what a call would read in them is an input too."""
+        """Yield an input for each released share whose counter this call would read.
+
+        Other processes write the counters, so what a call finds in them has to be logged too.
+        """
         match call:
             case inputs.ShareStorage(block=block) if block in self.exports:
                 released = self._released_of(block)
             case inputs.Free(block) if block in self.exports:
                 released = self._released_in_limbo() + self._released_of(block)
             case inputs.ProcessExit():
-                released = [each for block in self.exports for each in self._released_of(block)]
+                released = [share for block in self.exports for share in self._released_of(block)]
             case _:
                 is_read = sweeps or isinstance(call, inputs.IpcCollect)
                 released = self._released_in_limbo() if is_read else []
@@ -82,14 +92,16 @@ class Sharing:
             yield inputs.ShareReleased(held, op, inside=call.inside, device=device)
 
     def _released_of(self, block: int) -> list[tuple[int, int]]:
-        """Block and `op` of each of its shares whose counter is down."""
+        """Return the block and `op` of each of its shares whose counter is down."""
         shares = self.exports[block].held_by.items()
         return [(block, op) for op, share in shares if share is not None and share.is_released()]
 
     def _released_in_limbo(self) -> list[tuple[int, int]]:
+        """Return the block and `op` of each share in limbo whose counter is down."""
         return [key for key, is_released in self._awaited.items() if is_released()]
 
     def release(self, block: int, op: int) -> None:
+        """Forget a share. A block in limbo that no one holds is then freed by the next sweep."""
         held_by = self.exports[block].held_by
         del held_by[op]
         self._awaited.pop((block, op), None)
@@ -97,7 +109,10 @@ class Sharing:
             self._due.append(block)
 
     def take_over(self, block: int, cause: Event) -> bool:
-        """The program has dropped a storage. False if it is the allocator's to free."""
+        """Deal with a storage that the program has dropped, if it is shared.
+
+        Return False if it is not, and so is the allocator's to free.
+        """
         if block in self.received:
             del self.received[block]
             self._log.emit(SharedClosed(block), cause)
@@ -107,7 +122,9 @@ class Sharing:
         self.sweep(cause)
         if held_by := self.exports[block].held_by:
             self.limbo[block] = None
-            self._awaited |= {(block, op): each.is_released for op, each in held_by.items() if each}
+            self._awaited |= {
+                (block, op): share.is_released for op, share in held_by.items() if share
+            }
             self._log.emit(LimboEntered(block, len(held_by)), cause)
         else:
             self._free(block)
@@ -121,6 +138,7 @@ class Sharing:
         return True
 
     def sweep(self, cause: Event) -> None:
+        """Free the blocks in limbo that no one holds any more."""
         due, self._due = self._due, []
         for block in due:
             del self.limbo[block]
@@ -128,6 +146,7 @@ class Sharing:
             self._free(block)
 
     def at_exit(self, cause: Event) -> None:
+        """Sweep, and log torch's warning if another process still holds a block."""
         self.sweep(cause)
         if any(export.held_by for export in self.exports.values()):
             text = "Producer process has been terminated before all shared NPU tensors released."

@@ -17,7 +17,7 @@ _PEER_TIMEOUT_TEXT = "EI0002: The wait for a peer timed out; the limit is HCCL_E
 
 
 class Fail(Struct):
-    """To a device: enter the error state."""
+    """Tells a device to enter the error state."""
 
     code: DriverCode
     cann_text: str
@@ -26,6 +26,8 @@ class Fail(Struct):
 
 
 class Completed(Struct):
+    """Tells a worker that its current op's time is up."""
+
     op: Op
 
 
@@ -37,26 +39,34 @@ class Told(Struct):
 
 
 class Halt(Struct):
+    """Tells a worker to end all its ops in this state."""
+
     state: State
     error: DriverError
 
 
 class _Ready(Struct):
+    """Says that the op which this one waits for has ended."""
+
     op: Op
 
 
 class _Overdue(Struct):
+    """Says that an op has run for as long as `set_op_timeout_ms` allows."""
+
     op: Op
 
 
 class _Expired(Struct):
+    """Says that an op has waited too long for an event or for its peers."""
+
     op: Op
     code: DriverCode
     cann_text: str
 
 
 class StreamWorker(Actor):
-    """A driver stream: runs its ops one at a time, in order."""
+    """The driver's stream, which runs its ops one at a time, in order."""
 
     def __init__(
         self, device: Actor, rank: int, stream_id: int, may_begin: Callable[[Op], bool]
@@ -93,6 +103,7 @@ class StreamWorker(Actor):
             self._take(self._waiting.popleft())
 
     def complete_after(self, duration: int) -> None:
+        """Complete the current op once that much time has passed."""
         assert self.current is not None
         self._timer = self.send_after(duration, Completed(self.current))
 
@@ -101,12 +112,14 @@ class StreamWorker(Actor):
         signal.subscribe(self, Completed(self.current))
 
     def finish(self, state: State = "completed") -> None:
+        """End the current op now, in that state."""
         op, self.current = self.current, None
         assert op is not None
         self._cancel_timer()
         op.end(state, self.engine.now())
 
     def _take(self, op: Op) -> None:
+        """Make an op the current one, and begin it once what it waits for has ended."""
         self.current = op
         if op.after is None or op.after.done:
             self._begin(op)
@@ -115,6 +128,7 @@ class StreamWorker(Actor):
             self._timer = self.send_after(op.event_timeout, _Expired(op, EVENT_TIMEOUT, ""))
 
     def _begin(self, op: Op) -> None:
+        """Start an op and its time limits, unless it is withdrawn or a fault holds it."""
         if op.op_timeout is not None:
             self._limit = self.send_after(op.op_timeout, _Overdue(op))
         if op.doomed:
@@ -126,6 +140,7 @@ class StreamWorker(Actor):
             op.begin(self)
 
     def _halt(self, state: State, error: DriverError) -> None:
+        """End the current op and all that are waiting, with this error."""
         self._cancel_timer()
         if self.current is not None:
             self.current.interrupt()
@@ -143,7 +158,7 @@ class StreamWorker(Actor):
 
 
 class Stream:
-    """The host's handle. A rebuild gives it a new worker and keeps its id."""
+    """The host's handle to a stream. A rebuild gives it a new worker and keeps its id."""
 
     __slots__ = ("id", "last", "sync_launch", "worker")
 
@@ -154,5 +169,5 @@ class Stream:
         self.last: Op | None = None
 
     def unfinished(self) -> Op | None:
-        """The op whose end means that everything issued so far has ended."""
+        """Return the last op that was issued, or None if everything has ended."""
         return None if self.last is None or self.last.done else self.last

@@ -16,6 +16,7 @@ SYNC_EVENT = "aclrtSynchronizeEvent"
 
 
 def enqueue(device: Device, op: Op, stream: Stream) -> Steps:
+    """Issue an op, or block for ever if the queue's launch thread has gone."""
     queue = device.queue
     if queue.status is Status.INIT and not queue.launcher_alive and not stream.sync_launch:
         # In INIT an enqueue waits until its op is launched.
@@ -24,6 +25,7 @@ def enqueue(device: Device, op: Op, stream: Stream) -> Steps:
 
 
 def record(device: Device, marker: Op, stream: Stream) -> Steps:
+    """Issue an event's marker. A closed task queue drops it without an error."""
     if device.queue.is_open or stream.sync_launch:
         yield from enqueue(device, marker, stream)
     else:
@@ -40,9 +42,8 @@ def wait_for(device: Device, ops: Iterable[Op | None], call: str, *, drain: bool
     for op in [op for op in ops if op is not None and not op.done]:
         yield Wait(op.describe, op, until)
         if not op.done:
-            failure = DriverError(SYNC_TIMEOUT, "", device.log.chain or op.request).direct_form(
-                call
-            )
+            timed_out = DriverError(SYNC_TIMEOUT, "", device.log.chain or op.request)
+            failure = timed_out.direct_form(call)
             failure.reason = "device-sync-timeout" if call == SYNC_DEVICE else "stream-sync-timeout"
             raise failure
         if op.state == "aborted" and op.error is not None:
@@ -60,6 +61,7 @@ def synchronize_stream(device: Device, stream: Stream) -> Steps:
 
 
 def synchronize_for_copy(device: Device, stream: Stream) -> Steps:
+    """Wait for a stream as a blocking copy does, which words an untagged error in its own way."""
     try:
         yield from synchronize_stream(device, stream)
     except Failure as failure:

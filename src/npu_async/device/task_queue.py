@@ -42,6 +42,8 @@ _STATUS_AFTER = {
 
 
 class TaskQueue:
+    """Holds the queue's status, the error that has closed it, and the ops that are in flight."""
+
     def __init__(self, log: RankLog, device: int, enabled: bool) -> None:
         self.enabled = enabled
         self.status = Status.INIT
@@ -76,6 +78,7 @@ class TaskQueue:
         )
 
     def close_over(self, error: DriverError, op_name: str = "") -> None:
+        """Close the queue over a driver error, in the status that belongs to its code."""
         if error.code in _STATUS_AFTER:
             self.error = error
             self._set(_STATUS_AFTER[error.code], error.event)
@@ -83,12 +86,14 @@ class TaskQueue:
             self.close_untagged(op_name, error.queue_text(), error.event)
 
     def close_untagged(self, op_name: str, text: str, cause: Event) -> None:
+        """Close the queue over an error that has no status of its own, and end its thread."""
         if self.is_open:
             self.launcher_alive = False  # for good: no restart brings it back
             self._untagged = (op_name, text)
             self._set(Status.ERROR_EXIT, cause)
 
     def reopen(self, cause: Event) -> None:
+        """Put the queue back in its first status, as `restart_device` does."""
         self.error = None
         self._set(Status.INIT, cause)
 
@@ -103,6 +108,7 @@ class TaskQueue:
         self._issued.append(op)
 
     def unrun_before(self, op: Op) -> Iterator[Op]:
+        """Yield the ops that were issued before this one and have not had their effect yet."""
         self._forget_finished()
         earlier = itertools.takewhile(lambda issued: issued is not op, self._issued)
         return (issued for issued in earlier if not issued.has_run)
@@ -113,6 +119,7 @@ class TaskQueue:
             del issued[0]
 
     def oldest_if_full(self) -> Op | None:
+        """Return the op that a launch must wait for if the queue is full, or else None."""
         if len(self._issued) >= _CAPACITY:
             self._issued = self.unfinished()
         return self._issued[0] if len(self._issued) >= _CAPACITY else None
@@ -121,7 +128,10 @@ class TaskQueue:
         return [op for op in self._issued if not op.done]
 
     def doom_from(self, raised: Op) -> None:
-        """On hardware a bad op raises at its call, so nothing after it would have been issued."""
+        """Withdraw an op that has raised, and all that were issued after it.
+
+        On hardware a bad op raises at its call, so nothing after it would have been issued.
+        """
         for op in reversed(self._issued):
             op.doomed = True
             if op is raised:

@@ -13,6 +13,7 @@ from npu_async.settings.environment import read_settings
 
 
 def _program_end(process: Process, call: inputs.ProgramEnd, _: None) -> None:
+    """Record a program's uncaught exception, if it has ended with one."""
     if call.error:
         process.failure = call
         if process.force_stop:  # the except handler replaces any uncaught exception
@@ -20,7 +21,10 @@ def _program_end(process: Process, call: inputs.ProgramEnd, _: None) -> None:
 
 
 def _set_environment(process: Process, call: inputs.SetEnvironment, _: None) -> None:
-    """HCCL's variables may be set until a group is made. The device's are read only once."""
+    """Take new settings from the environment.
+
+    HCCL's variables may be set until a group is made. The device's are read only once.
+    """
     old = process.backend.settings
     process.backend.settings = replace(
         read_settings(call.env), task_queue=old.task_queue, launch_blocking=old.launch_blocking
@@ -39,6 +43,7 @@ def _exit(process: Process, call: inputs.ProcessExit, _: None) -> None:
 
 
 def _control(steps: Callable[[Process, Any], Steps]) -> Handler:
+    """Return a handler that runs these steps as a recovery call."""
     return lambda process, call, _: process.host.control(call, steps(process, call), call.in_turn)
 
 

@@ -18,12 +18,17 @@ _NUMBERS = re.compile(r"(\d{1,18}/)*", re.ASCII)
 
 
 def metadata_of(storages: Storages, tensor: Tensor) -> Metadata:
-    """The storage's descriptor. It is all in the keys, as PyTorch allows only bools for values."""
+    """Return the descriptor of a tensor's storage as a checkpoint holds it.
+
+    It is all in the keys, as PyTorch allows only bools for values.
+    """
     if storages.find(storage := tensor.untyped_storage()) is None or not storage.nbytes():
         return {}
     sizes, strides, _, format = storages.held(tensor).descriptor
     lists = {"base_sizes_": sizes, "base_strides_": strides, "storage_sizes_": sizes}
-    keys = [f"{name}/{''.join(f'{n}/' for n in numbers)}" for name, numbers in lists.items()]
+    keys = [
+        f"{name}/{''.join(f'{number}/' for number in numbers)}" for name, numbers in lists.items()
+    ]
     keys += [f"origin_format_/{format.base.name}", f"npu_format_/{format.name}"]
     return dict.fromkeys(keys, True)
 
@@ -32,7 +37,7 @@ def restore(storages: Storages, tensor: Tensor, metadata: Metadata) -> None:
     """Give a loaded tensor's storage its descriptor, and cast it to its format."""
     storage = tensor.untyped_storage()
     held = storages.find(storage)
-    fields = dict(key.partition("/")[::2] for key in metadata)
+    fields = {name: value for name, _, value in (key.partition("/") for key in metadata)}
     if held is None or "npu_format_" not in fields or not storage.nbytes():
         return
     try:
@@ -51,6 +56,7 @@ def restore(storages: Storages, tensor: Tensor, metadata: Metadata) -> None:
 
 
 def _read_shape(fields: dict[str, str]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the sizes and strides that a checkpoint gives, or raise if they are malformed."""
     texts = [fields.get(name, "none") for name in ("base_sizes_", "base_strides_")]
     if not all(map(_NUMBERS.fullmatch, texts)) or texts[0].count("/") != texts[1].count("/"):
         raise Failure(f"its sizes are {texts[0][:80]!r} and its strides {texts[1][:80]!r}")
@@ -64,7 +70,10 @@ def rebuild_old_layout(
     npu_storage_info: bool | int | Format,
     to_device: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """Older releases saved a CPU copy of each tensor, with its format or else a bool."""
+    """Put a tensor from a checkpoint of an older torch_npu on the device.
+
+    Those saved a CPU copy of each tensor, with its format or else a bool.
+    """
     tensor = to_device(tensor)
     storages.call(storages.about(inputs.LoadStorage, storages.held(tensor)))
     return tensor if type(npu_storage_info) is bool else storages.cast(tensor, npu_storage_info)
@@ -74,10 +83,11 @@ def rebuild_old_layout(
 def saving_pickler(
     storages: Storages, module: Any, stand_in: Callable[[UntypedStorage, Held], UntypedStorage]
 ) -> Iterator[Any]:
-    """A `pickle_module` for `torch.save`, which then writes `stand_in`'s bytes for each storage."""
+    """Yield a `pickle_module` with which `torch.save` writes `stand_in`'s bytes for a storage."""
     seen: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
 
     def replaced(value: Any) -> Any:
+        """Return what to pickle in place of a value: for a device's storage, its stand-in."""
         storage = value._untyped_storage if isinstance(value, TypedStorage) else value
         if not isinstance(storage, UntypedStorage) or (held := storages.find(storage)) is None:
             return value
@@ -94,7 +104,7 @@ def saving_pickler(
 
     class Pickler(module.Pickler):  # type: ignore[misc]
         def __init_subclass__(cls) -> None:
-            """torch's own subclass is the only place where storages can be seen."""
+            """Wrap `persistent_id` of torch's subclass, which alone gets to see the storages."""
             identify = cls.persistent_id
             cls.persistent_id = lambda self, value: identify(self, replaced(value))
 

@@ -1,6 +1,7 @@
 """Turns torch's objects into what a logged call says of them."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from npu_async.hccl.support import REDUCE_OPS
 
 
 def tensor_meta(tensor: torch.Tensor, block: int | None, internal: Format | None) -> TensorMeta:
+    """Return what the log says of a tensor in that block, with its internal format if any."""
     layout = _layout(tensor) if tensor.layout is torch.strided else "sparse"
     dtype, shape = _name_of(tensor.dtype), tuple(tensor.shape)
     if internal is None:
@@ -28,6 +30,7 @@ def _name_of(dtype: torch.dtype) -> str:
 
 
 def _layout(tensor: torch.Tensor) -> str:
+    """Return how a tensor's elements lie: contiguous, channels last, permuted or with gaps."""
     if tensor.is_contiguous():
         return "contiguous"
     formats = (torch.channels_last, torch.channels_last_3d)
@@ -38,7 +41,7 @@ def _layout(tensor: torch.Tensor) -> str:
 
 
 def reduction_of(op: Any) -> tuple[str, Any]:
-    """Its name, and the factor of a PREMUL_SUM."""
+    """Return a reduction's name and its factor, which is 1 unless it is a PREMUL_SUM."""
     name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", "").lower()
     if name not in REDUCE_OPS or (name == "premul_sum" and not isinstance(op, ReduceOp)):
         raise ValueError(
@@ -49,6 +52,7 @@ def reduction_of(op: Any) -> tuple[str, Any]:
 
 
 def span_of(tensor: torch.Tensor, block: int) -> Span:
+    """Return the bytes of its block that a tensor covers, with its strides if it has gaps."""
     itemsize, sizes = tensor.itemsize, tensor.shape
     start = int(tensor.storage_offset()) * itemsize
     if tensor.is_contiguous():
@@ -56,12 +60,13 @@ def span_of(tensor: torch.Tensor, block: int) -> Span:
     strides = (itemsize * stride for stride in tensor.stride())
     dimensions = [*zip(sizes, strides, strict=True), (itemsize, 1)]
     length = 1 + sum((size - 1) * step for size, step in dimensions) if all(sizes) else 0
-    steps = sum(dimensions, ()) if length > math.prod(sizes) * itemsize else ()
+    has_gaps = length > math.prod(sizes) * itemsize
+    steps = tuple(itertools.chain.from_iterable(dimensions)) if has_gaps else ()
     return Span(block, start, start + length, steps)
 
 
 def overwrites_inputs(call: Collective, me: int) -> bool:
-    """Whether a collective works in place. `me` is the caller's position in its group."""
+    """Return whether a collective works in place on the member at position `me`."""
     if call.name == "broadcast":
         return call.root != me
     if call.name == "reduce":
@@ -69,13 +74,18 @@ def overwrites_inputs(call: Collective, me: int) -> bool:
     return call.name.startswith("all_reduce")
 
 
+def _spans_on_device(
+    tensors: Sequence[torch.Tensor], metas: Sequence[TensorMeta]
+) -> tuple[Span, ...]:
+    pairs = zip(tensors, metas, strict=True)
+    return tuple(span_of(tensor, meta.block) for tensor, meta in pairs if meta.block)
+
+
 def access_of(
     call: Collective, me: int, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor]
 ) -> Access:
-    reads, writes = (
-        tuple(span_of(t, meta.block) for t, meta in zip(*side, strict=True) if meta.block)
-        for side in ((sent, call.inputs), (received, call.outputs))
-    )
+    """Return the memory that a collective reads and writes on the member at position `me`."""
+    reads, writes = _spans_on_device(sent, call.inputs), _spans_on_device(received, call.outputs)
     if overwrites_inputs(call, me):
         reads, writes = (), reads
     return Access(call.name, reads, writes, call.op, device=call.device, source=call.source)

@@ -13,16 +13,20 @@ DeviceMap = dict[str, str]  # by names such as "npu:0", which need no registered
 
 
 class Worker(NamedTuple):
+    """What one RPC worker has declared of its devices."""
+
     device_count: int
     maps: Mapping[str, DeviceMap]  # by the callee's name
     devices: Sequence[str]
 
 
 def _refusal(text: str) -> Failure:
+    """Return the `ValueError` by which torch_npu refuses a worker's settings."""
     return Failure(text, ErrCode.VALUE, Module.DIST, kind=ValueError)
 
 
 def device_name(device: DeviceLike) -> str:
+    """Return a device as "cpu" or a name such as "npu:0", or raise if it has no index."""
     name = f"npu:{device}" if type(device) is int else str(device)
     kind, _, index = name.partition(":")
     if kind == CPU:
@@ -33,10 +37,12 @@ def device_name(device: DeviceLike) -> str:
 
 
 def index_of(name: str) -> int:
+    """Return the index in a name such as "npu:0"."""
     return int(name.partition(":")[2])
 
 
 def to_device_list(devices: Iterable[DeviceLike], argument: str = "set_devices") -> list[str]:
+    """Return the names of NPUs. An error over any other device names `argument`."""
     names = []
     for device in devices:
         kind = "npu" if type(device) is int else str(device).partition(":")[0]
@@ -48,6 +54,7 @@ def to_device_list(devices: Iterable[DeviceLike], argument: str = "set_devices")
 
 
 def to_device_map(given: Mapping[DeviceLike, DeviceLike]) -> DeviceMap:
+    """Check a map that a program has given, and return it with devices as names."""
     if not isinstance(given, Mapping):
         raise _refusal(f"A device map is a dict from local to remote devices, not {given!r}.")
     pairs = [(device_name(key), device_name(target)) for key, target in given.items()]
@@ -55,6 +62,7 @@ def to_device_map(given: Mapping[DeviceLike, DeviceLike]) -> DeviceMap:
 
 
 def merged(old: DeviceMap, pairs: Iterable[tuple[str, str]], argument: str) -> DeviceMap:
+    """Return a map with these pairs added, or raise if it would not be one to one."""
     result = dict(old)
     for key, target in pairs:
         start = f"`{argument}` only supports 1-to-1 mapping, trying to map {key}"
@@ -71,20 +79,24 @@ def inverse(device_map: DeviceMap) -> DeviceMap:
 
 
 def are_valid(devices: Iterable[str], count: int) -> bool:
+    """Return whether each name is the CPU or one of `count` NPUs."""
     return all(
         name == CPU or (name.startswith("npu:") and index_of(name) < count) for name in devices
     )
 
 
 def validate(workers: Mapping[str, Worker], is_static_group: bool = True) -> None:
-    """Every worker checks everyone's settings, so that all raise the same error."""
+    """Raise if any worker's devices or maps are wrong.
+
+    Every worker checks everyone's settings, so that all raise the same error.
+    """
     for name, worker in workers.items():
         listed = f"devices = {list(worker.devices)}"
         if len(set(worker.devices)) < len(worker.devices):
             raise _refusal(f"Node {name} has duplicated devices\n{listed}")
         if not are_valid(worker.devices, worker.device_count):
             raise _refusal(
-                f"Node {name} has devices with invalid indices\n{listed}\n{_count(worker)}"
+                f"Node {name} has devices with invalid indices\n{listed}\n{_count_text(worker)}"
             )
     for name, worker in workers.items():
         if is_static_group and not worker.maps.keys() <= workers.keys():
@@ -101,30 +113,33 @@ def validate(workers: Mapping[str, Worker], is_static_group: bool = True) -> Non
                 _check_side(name, "target", device_map.values(), workers[callee], where)
 
 
-def _count(worker: Worker) -> str:
+def _count_text(worker: Worker) -> str:
     return f"device count = {{'npu': {worker.device_count}}}"
 
 
 def _check_side(name: str, side: str, used: Collection[str], owner: Worker, where: str) -> None:
+    """Raise if the sources or the targets of a map are not their owner's devices."""
     if owner.devices and not set(used) <= set(owner.devices):
         listed = f"devices = {list(owner.devices)}"
         raise _refusal(f"Node {name} has unexpected {side} devices {where}\n{listed}")
     if not are_valid(used, owner.device_count):
-        text = f"Node {name} has {side} devices with invalid indices {where}\n{_count(owner)}"
+        text = f"Node {name} has {side} devices with invalid indices {where}\n{_count_text(owner)}"
         raise _refusal(text)
 
 
 def devices_of(name: str, workers: Mapping[str, Worker]) -> list[str]:
-    """Those that it gave, or else all of its own that any map names."""
+    """Return the NPUs that a worker gave, or else all of its own that any map names."""
     own = [key for device_map in workers[name].maps.values() for key in device_map]
-    targets = [each for worker in workers.values() for each in worker.maps.get(name, {}).values()]
+    targets = [
+        target for worker in workers.values() for target in worker.maps.get(name, {}).values()
+    ]
     return sorted(set(workers[name].devices or (*own, *targets)) - {CPU}, key=index_of)
 
 
 def route(
     devices: Iterable[str], device_map: DeviceMap | None, destination: str, is_request: bool
 ) -> tuple[str, ...]:
-    """Where each tensor arrives. A response goes by the inverse of the caller's map."""
+    """Return where each tensor arrives. A response goes by the inverse of the caller's map."""
     targets = []
     for device in devices:
         if device != CPU and device not in (device_map or {}):

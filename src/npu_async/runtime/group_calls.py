@@ -17,14 +17,18 @@ def _new_group(process: Process, call: inputs.NewGroup, _: None) -> None:
     process.backend.has_rank_table |= call.rank_table
     group = process.groups.new(call.group, call.ranks, call.timeout_ns, call.store)
     group.buffer_name = call.buffer_name
-    group.buffer_size = (call.buffer_mib or 0) << 20 or group.buffer_size
+    if call.buffer_mib:
+        group.buffer_size = call.buffer_mib << 20
     if call.exec_timeout_s is not None:
-        group.exec_timeout = call.exec_timeout_s * SECOND or None
+        group.exec_timeout = call.exec_timeout_s * SECOND if call.exec_timeout_s else None
 
 
 def _set_group_timeout(process: Process, call: inputs.SetGroupTimeout, _: None) -> None:
     group = process.group(call)
-    (group.extend_timeout if call.ephemeral else group.set_timeout)(call.timeout_ns)
+    if call.ephemeral:
+        group.extend_timeout(call.timeout_ns)
+    else:
+        group.set_timeout(call.timeout_ns)
 
 
 def _get_group_stream(process: Process, call: inputs.GetGroupStream, _: None) -> int:
@@ -36,6 +40,7 @@ def _destroy_group(process: Process, call: inputs.DestroyGroup, _: None) -> Pend
 
 
 def _collective(process: Process, call: inputs.Collective, buffers: Buffers | None) -> Work:
+    """Check a collective, issue it behind the current stream, and return its work."""
     group, current = process.group(call), process.stream(call)
     work = group.prepare(call, process.device_at(call.device), buffers)
     frames = process.backend.recorder.frames() if process.backend.recorder.size else []
@@ -49,6 +54,7 @@ def _collective(process: Process, call: inputs.Collective, buffers: Buffers | No
 
 
 def _wait_work(process: Process, call: inputs.WaitWork, work: Work) -> Pending | None:
+    """Make the host wait for a work, or else only the current stream."""
     steps = waiting.wait(process.backend, work, call, process.stream(call))
     if call.host:
         return process.host.block(call, steps)
@@ -57,6 +63,8 @@ def _wait_work(process: Process, call: inputs.WaitWork, work: Work) -> Pending |
 
 
 def _get_comm_name(process: Process, call: inputs.GetCommName, _: None) -> Pending:
+    """Return a call that gives the communicator's name, and first connects if asked to."""
+
     def name() -> Steps:
         if call.init_comm and process.host.threaded:
             yield from group.ensure_connected(device, call)

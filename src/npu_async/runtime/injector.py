@@ -43,10 +43,12 @@ _HALTING_KINDS = (*_DRIVER_CODES, "hang", "kill")
 
 
 def _duration(fault: Fault) -> int | None:
+    """Return how long a fault lasts in nanoseconds, or None if it has no end."""
     return None if fault.seconds is None else round(fault.seconds * SECOND)
 
 
 def _count_for(fault: Fault, op: Op) -> int | None:
+    """Return the number, among ops of this kind, at which a fault is due, or else None."""
     return fault.collective if isinstance(op, Work) else fault.op
 
 
@@ -67,7 +69,7 @@ class Target(Protocol):
 
 
 class Injector:
-    """One for each process, which tells it of every op, step and recovery call."""
+    """Fires one process's faults. The process tells it of every op, step and recovery call."""
 
     def __init__(self, process: Target) -> None:
         self._process = process
@@ -82,11 +84,13 @@ class Injector:
         self._async_errors: list[tuple[Fault, Event]] = []  # waiting for a communicator
 
     def on_issue(self, op: Kernel | Work) -> Steps:
-        op.number = self.counts[type(op)] = self.counts[type(op)] + 1
+        """Number an op as the host issues it, fire the host's faults, and attach the device's."""
+        self.counts[type(op)] += 1
+        op.number = self.counts[type(op)]
         for armed in tuple(self._job.plan.waiting.get(self._log.rank, ())):
             count = _count_for(armed.fault, op)
             if count is not None and count <= op.number and armed.fault.kind in HOST_KINDS:
-                yield from self._fire_on_host(self._claim(armed.__eq__), op.request)
+                yield from self._fire_on_host(self._claim_one(armed), op.request)
             elif count == op.number:
                 self._carriers[armed] = op
         self.check_memory(1)
@@ -95,6 +99,7 @@ class Injector:
         self.counts[Kernel] += count
 
     def launches_before_fault(self) -> int:
+        """Return how many more launches can run before a fault is due at one."""
         if self._hang_next is not None or self._oom is not None:
             return 0
         waiting = self._job.plan.waiting.get(self._log.rank, ())
@@ -102,6 +107,7 @@ class Injector:
         return max(0, first - 1 - self.counts[Kernel])
 
     def may_begin(self, op: Op) -> bool:
+        """Fire the faults that ride on an op as its stream reaches it. Return whether it runs."""
         if self._process.ended is not None:
             return False
         if not op.number:
@@ -117,21 +123,30 @@ class Injector:
         return not halted
 
     def on_step(self, kernel: Kernel, cause: Event) -> None:
+        """Count an optimizer's step, and fire its faults.
+
+        Raise `Halted` if one stops the kernel.
+        """
         self.steps += 1
         due = self._claim(lambda armed: 0 < (armed.fault.step or 0) <= self.steps)
-        if sum(self._fire(armed, cause, kernel) for armed in due):
+        halted = False
+        for armed in due:
+            halted |= self._fire(armed, cause, kernel)
+        if halted:
             raise Halted
 
     def on_time(self, armed: Armed) -> None:
-        for claimed in self._claim(armed.__eq__):
+        """Fire a fault whose time has come."""
+        for claimed in self._claim_one(armed):
             self._fire(claimed, None, None)
 
     def on_call(self, call: Event) -> Steps:
-        """Returns whether the device has faulted under the call."""
+        """Fire the faults that a recovery call triggers. Return whether the device has faulted."""
         name = call.event.removeprefix("call.")
         return self._fire_on_host(self._claim(lambda armed: armed.fault.call == name), call)
 
     def check_memory(self, nbytes: int) -> None:
+        """Raise out of memory for a request of `nbytes`, if an `oom` fault is pending."""
         cause, self._oom = self._oom, None
         if cause is not None:
             failure = self._process.device_at(self._log.device).allocator.out_of_memory(nbytes)
@@ -139,6 +154,11 @@ class Injector:
             raise failure
 
     def _claim(self, is_due: Callable[[Armed], bool], op: Op | None = None) -> list[Armed]:
+        """Take the faults that are due out of the plan, and return them.
+
+        One that waits for a collective is remembered as due, and taken once `op` is a work.
+        """
+
         def may_fire(armed: Armed) -> bool:
             if not armed.waits_for_collective:
                 return is_due(armed)
@@ -151,8 +171,12 @@ class Injector:
             self._job.on_fault()
         return due
 
+    def _claim_one(self, wanted: Armed) -> list[Armed]:
+        """Claim one fault. The list is empty if it has fired already, or has to wait."""
+        return self._claim(lambda armed: armed == wanted)
+
     def _rides_on(self, armed: Armed, op: Op) -> bool:
-        """If its own op was dropped unrun, a fault takes the next."""
+        """Return whether a fault fires on this op. If its own was dropped, it takes the next."""
         count = _count_for(armed.fault, op)
         if count is None or count > op.number or armed.fault.kind in HOST_KINDS:
             return False
@@ -160,25 +184,33 @@ class Injector:
         return carrier is op or carrier.done
 
     def _fire_on_host(self, due: list[Armed], cause: Event) -> Steps:
+        """Fire faults within a call, which a delay or a hang blocks.
+
+        Return whether any of them has faulted the device.
+        """
         for armed in due:
             kind = armed.fault.kind
             if kind in ("delay", "hang"):
                 self._log.begin_outage(self._describe(armed), cause)
-                duration = _duration(armed.fault)
-                until = None if duration is None else self._job.engine.now() + duration
-                yield Wait(f"the end of {armed.fault}".__str__, until=until)
+                yield self._wait_out(armed.fault)
             else:
                 self._fire(armed, cause, None)
                 if kind == "kill":
                     yield Wait(lambda: "its death")
         return any(armed.fault.kind in _DRIVER_CODES for armed in due)
 
+    def _wait_out(self, fault: Fault) -> Wait:
+        """Return a wait that lasts as long as a delay or a hang does."""
+        duration = _duration(fault)
+        until = None if duration is None else self._job.engine.now() + duration
+        return Wait(lambda: f"the end of {fault}", until=until)
+
     @staticmethod
     def _describe(armed: Armed) -> FaultInjected:
         return FaultInjected(armed.number, armed.fault.kind, str(armed.fault))
 
     def _fire(self, armed: Armed, cause: Event | None, op: Op | None) -> bool:
-        """Returns whether `op` goes no further."""
+        """Log a fault and apply it, and return whether `op` goes no further."""
         fault, process = armed.fault, self._process
         event, span = self._describe(armed), None
         device = process.device_at(cause.device if cause else self._log.device)
@@ -186,9 +218,10 @@ class Injector:
             span = self._damage(armed, event, device.allocator)
             if span is None:
                 return True
-        (self._log.begin_outage if fault.kind in ("hang", "delay") else self._log.emit)(
-            event, cause
-        )
+        if fault.kind in ("hang", "delay"):
+            self._log.begin_outage(event, cause)
+        else:
+            self._log.emit(event, cause)
         match fault.kind:
             case "link":
                 link = LinkDown(fault.rank, fault.peer, _duration(fault), event._reference())
@@ -218,6 +251,10 @@ class Injector:
         return fault.kind in _HALTING_KINDS
 
     def _damage(self, armed: Armed, event: FaultInjected, allocator: Allocator) -> Range | None:
+        """Damage the memory that a fault aims at, note where in `event`, and return the range.
+
+        If there is no such memory, end the job and return None.
+        """
         fault = armed.fault
         tensors = list(self._process.find_tensors())
         for block, label, _ in tensors:
@@ -259,22 +296,24 @@ class Injector:
     def _choose_allocation(
         self, armed: Armed, allocator: Allocator, draw: float
     ) -> Allocation | None:
+        """Return the target that `draw` picks for a fault, or in a replay the one that it hit."""
         if (recorded := self._job.recorded_faults) is not None:
             hit = recorded.get(armed.number)
             return self._process.allocation(hit.block if hit else None)
         target, sharing, shared = armed.fault.target, self._process.sharing, self._shared_blocks()
+
+        def is_aimed_at(allocation: Allocation) -> bool:
+            if target == "shared":
+                return allocation.id in shared
+            return target in (None, allocation.label)
+
         candidates = [
             allocation
             for allocation in (
                 *allocator.allocations(),
                 *sharing.received_on(allocator.device_index),
             )
-            if (
-                allocation.id in shared
-                if target == "shared"
-                else target in (None, allocation.label)
-            )
-            and allocation.storage() is not None
+            if is_aimed_at(allocation) and allocation.storage() is not None
         ]
         return candidates[int(draw * len(candidates))] if candidates else None
 
@@ -283,6 +322,7 @@ class Injector:
         return sharing.exports.keys() | sharing.received.keys()
 
     def _fail_comms(self, comms: list[Comm], fault: Fault, cause: Event) -> None:
+        """Give communicators an asynchronous error, or keep it until there is one."""
         if not comms:
             self._async_errors.append((fault, cause))
         for comm in comms:

@@ -39,4 +39,5 @@ class JobContext:
         self.recorded_faults: dict[int, FaultInjected] | None = None
 
     def report_outage(self, rank: int) -> None:
+        """Tell the fabric that a rank's outage has begun."""
         self.fabric.send(OutageBegan(rank))

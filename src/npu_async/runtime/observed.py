@@ -19,7 +19,7 @@ _OPENING_STEPS = 2  # by then the first weights, the data and dropout have all h
 
 
 class ObservedProcess(FrontDoor):
-    """With a `trial`, the rank's result is wanted."""
+    """Connects a process to the watch on its state. With a `trial`, it records its result."""
 
     def __init__(
         self, process: Process, holders: Holders, exits: Exits, trial: Trial | None
@@ -33,7 +33,7 @@ class ObservedProcess(FrontDoor):
 
     @abc.abstractmethod
     def send(self, news: Observation | DamageLeft) -> None:
-        """To the job's `StateCheck`."""
+        """Pass news to the job's `StateCheck`."""
 
     @property
     def rank(self) -> int:
@@ -43,7 +43,10 @@ class ObservedProcess(FrontDoor):
         return self.process.job.engine.now()
 
     def progress(self) -> Progress:
-        """Counts from the last restart, since a stop finds the ranks at different calls."""
+        """Return how far the rank has come in each of its groups.
+
+        This counts from the last restart, since a stop finds the ranks at different calls.
+        """
         groups = [group for group in tuple(self.process.groups.values()) if len(group.ranks) > 1]
         collectives = {
             group.name: group.record.collectives - self._before_restart.get(group, 0)
@@ -53,18 +56,23 @@ class ObservedProcess(FrontDoor):
         return Progress(collectives, has_messages, torch.initial_seed())
 
     def tell(self, news: Observation | DamageLeft) -> None:
+        """Send news on, and give a trial the digest of the weights at each of the first steps."""
         self.send(news)
         is_a_step = isinstance(news, Observation) and news.moment in ("step", "backward")
         if self._trial is not None and self._openings_left and is_a_step:
             assert isinstance(news, Observation)
             self._openings_left -= 1
-            weights = [r.value for r in news.readings if r.kind == "weights" and r.is_needed]
+            weights = [
+                reading.value
+                for reading in news.readings
+                if reading.kind == "weights" and reading.is_needed
+            ]
             if None not in weights:
                 opening = Opening(self.rank, self._openings_left, news.t_ns, digest(weights))
                 self._trial.record_opening(opening)
 
     def end(self) -> None:
-        """The program has ended with no exception."""
+        """Check the final state of a program that has ended well, and record it for a trial."""
         is_sound = all(device.is_healthy for device in self.process.devices.values())
         final = self.watch.at_end(is_sound)
         if self._trial is not None:

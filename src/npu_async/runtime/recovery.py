@@ -25,6 +25,7 @@ def _begin(process: Process, call: RestartDevice | CheckUce | ReinitGroup, work:
 
 
 def stop_device(process: Process, call: StopDevice) -> Steps:
+    """Abort all that the device holds and stop the watchdogs. Return 0, or 1 if it failed."""
     host, device, log = process.host, process.device_at(call.device), process.log
     host.hold_gil(call)
     device.stopped = DriverError(FORCE_STOP, "", call)
@@ -52,6 +53,7 @@ def rebuild_streams(process: Process, call: Call) -> None:
 
 
 def restart_device(process: Process, call: RestartDevice) -> Steps:
+    """Repair the memory that was noticed as bad, reopen the queue and run the watchdogs again."""
     host, device, noticed = process.host, process.device_at(call.device), process.host.noticed
     host.hold_gil(call)
     if call.rebuild_all_resources:
@@ -65,8 +67,8 @@ def restart_device(process: Process, call: RestartDevice) -> Steps:
     device.queue.reopen(call)
     device.stopped = None
     process.on_restart()
-    for each in process.devices.values():
-        each.allocator.drop_stream_events()
+    for used in process.devices.values():
+        used.allocator.drop_stream_events()
     if not call.device_only:
         process.force_stop = False
         for group in process.groups.values():
@@ -79,6 +81,7 @@ def restart_device(process: Process, call: RestartDevice) -> Steps:
 
 
 def check_uce_in_memory(process: Process, call: CheckUce) -> Steps:
+    """Return where an uncorrectable error lies, and mark the tensors that it has hit."""
     yield from _begin(process, call, CALL_TIME)
     result, marked = _classify(process, process.device_at(call.device))
     process.log.recovery_step(UceChecked(result, marked), call)
@@ -86,6 +89,10 @@ def check_uce_in_memory(process: Process, call: CheckUce) -> Steps:
 
 
 def _classify(process: Process, device: Device) -> tuple[int, tuple[int, ...]]:
+    """Return the result of `check_uce_in_memory`, and the blocks that have been hit.
+
+    0: no error is known. 1: outside the allocator. 2: temporary memory. 3: a live tensor.
+    """
     allocator, noticed = device.allocator, process.host.noticed
     if noticed.ecc:
         return 3, ()
@@ -95,8 +102,8 @@ def _classify(process: Process, device: Device) -> tuple[int, tuple[int, ...]]:
         noticed.uce_ranges = []
         return 1, ()
     device.check(SYNC_DEVICE)  # emptying the cache synchronises
-    for each in process.devices.values():
-        each.allocator.empty_cache()
+    for used in process.devices.values():
+        used.allocator.empty_cache()
     process.unsafe.check_enabled = True
     noticed.uce_ranges = [span for span in noticed.uce_ranges if allocator.overlapping(span)]
     hit = (block.allocation for span in noticed.uce_ranges for block in allocator.overlapping(span))
@@ -106,6 +113,7 @@ def _classify(process: Process, device: Device) -> tuple[int, tuple[int, ...]]:
 
 
 def reinit_process_group(process: Process, call: ReinitGroup) -> Steps:
+    """Have a group connect anew at its next call, or else resume all groups' communicators."""
     # By name only now: the group may have been destroyed while this call was held back.
     for group in process.groups.values():
         if not call.rebuild_link:

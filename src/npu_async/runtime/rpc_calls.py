@@ -11,10 +11,12 @@ def _init(process: Process, call: inputs.RpcInit, _: None) -> None:
 
 
 def _own_map(process: Process, callee: str) -> dict[str, str] | None:
+    """Return this worker's device map for a callee, or None if it has none."""
     return process.rpc.device_maps.get(callee) if process.rpc else None
 
 
 def _need_working(process: Process, devices: tuple[str, ...]) -> None:
+    """Raise what a copy would raise on any of these devices."""
     for name in dict.fromkeys(devices):
         if name != CPU:
             device = process.device_at(index_of(name))
@@ -23,7 +25,7 @@ def _need_working(process: Process, devices: tuple[str, ...]) -> None:
 
 
 def _send(process: Process, call: inputs.RpcSend, _: None) -> tuple[str, ...]:
-    """Returns the devices that the message names for its tensors."""
+    """Check a message's devices, and return those that it names for its tensors."""
     named = call.devices
     if call.is_request:
         named = route(named, _own_map(process, call.peer), call.peer, is_request=True)
@@ -32,7 +34,7 @@ def _send(process: Process, call: inputs.RpcSend, _: None) -> tuple[str, ...]:
 
 
 def _receive(process: Process, call: inputs.RpcReceive, _: None) -> tuple[str, ...]:
-    """Returns the devices on which its tensors arrive."""
+    """Check the devices on which a message's tensors arrive, and return them."""
     targets = call.devices
     if not call.is_request:
         device_map = _own_map(process, call.peer)

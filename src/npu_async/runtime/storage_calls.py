@@ -17,6 +17,7 @@ from npu_async.runtime.process import Handler, Process
 
 
 def _format_cast(process: Process, call: inputs.FormatCast, _: None) -> int:
+    """Return the id of the format that a cast gives."""
     process.unsafe.check([call.block])
     source, wanted = find_format(call.old_format), find_format(call.format)
     dtype = getattr(torch, call.dtype)
@@ -24,11 +25,15 @@ def _format_cast(process: Process, call: inputs.FormatCast, _: None) -> int:
 
 
 def _read_whole(process: Process, call: inputs.WholeStorage, _: None) -> None:
+    """Refuse to copy or save a storage that is marked unsafe."""
     process.unsafe.check([call.block])
 
 
 def when_reached(process: Process, marker: Op, action: Callable[[], None]) -> None:
-    """For other processes to see. A fault or a stop counts, but the process's death does not."""
+    """Run an action once a marker has ended, so that other processes can see that.
+
+    A fault or a stop counts as its end, but the process's death does not.
+    """
     if marker.done:
         action()
     else:
@@ -36,6 +41,7 @@ def when_reached(process: Process, marker: Op, action: Callable[[], None]) -> No
 
 
 def _share(process: Process, call: inputs.ShareStorage, export: Callable[[], Share] | None) -> Op:
+    """Export a block, and return the event after which its data is ready."""
     sharing, device = process.sharing, process.device_at(call.device)
     if find_format(call.format).is_internal:
         raise Failure("Try to share a storage without base format", ErrCode.TYPE)
@@ -60,6 +66,7 @@ def _share(process: Process, call: inputs.ShareStorage, export: Callable[[], Sha
 
 
 def _open_shared(process: Process, call: inputs.OpenShared, _: None) -> Allocation:
+    """Record a block of another process as open in this one."""
     itemsize = math.gcd(call.nbytes, 4)  # its dtype is not known
     allocation = Allocation(call.block, call.nbytes, itemsize)
     process.sharing.received[call.block] = (call.device or 0, allocation)
@@ -67,12 +74,14 @@ def _open_shared(process: Process, call: inputs.OpenShared, _: None) -> Allocati
 
 
 def _watch_event(process: Process, call: inputs.WatchEvent, _: None) -> Op:
+    """Return an op that stands for another process's event."""
     event = ForeignEvent(process.log, call)
     process.device_at(call.device).foreign_events[event] = None
     return event
 
 
 def _event_reached(process: Process, call: inputs.EventReached, event: Op) -> None:
+    """Complete the op of another process's event, now that word of it has come."""
     process.device_at(call.device).foreign_events.pop(event, None)
     if not event.done:
         event.end("completed", process.job.engine.now())

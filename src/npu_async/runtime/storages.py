@@ -22,7 +22,7 @@ class Held(NamedTuple):
 
 
 def viewed_like(tensor: Tensor, storage: UntypedStorage) -> Tensor:
-    """The same view, of another storage."""
+    """Return a view of `storage` with the dtype, shape, strides and offset of `tensor`."""
     view = torch.empty(0, dtype=tensor.dtype, device=storage.device)
     view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
     torch._C._set_conj(view, tensor.is_conj())
@@ -31,10 +31,12 @@ def viewed_like(tensor: Tensor, storage: UntypedStorage) -> Tensor:
 
 
 def leading_bytes(storage: UntypedStorage, count: int) -> Tensor:
+    """Return a view of a storage's first `count` bytes."""
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, 0, (count,), (1,))
 
 
 def check_can_be_sent(tensor: Tensor) -> None:
+    """Raise if autograd ties a tensor to this process."""
     if tensor.requires_grad and not tensor.is_leaf:
         raise RuntimeError(
             "Cowardly refusing to serialize non-leaf tensor which requires_grad: autograd cannot "
@@ -50,6 +52,8 @@ def may_hold_tensors(value: object) -> bool:
 
 
 class _Cast(torch.autograd.Function):
+    """Moves a tensor to another storage, and lets its gradient pass unchanged."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, storage: UntypedStorage) -> Tensor:
         return viewed_like(tensor, storage)
@@ -60,33 +64,40 @@ class _Cast(torch.autograd.Function):
 
 
 class Storages(ABC):
-    """A front door supplies the abstract methods, which only move and label memory."""
+    """Casts and copies storages. A front door supplies the methods that move and label memory."""
 
     allows_internal_format = False
 
     @abstractmethod
-    def call(self, call: inputs.Call) -> Any: ...
+    def call(self, call: inputs.Call) -> Any:
+        """Pass a call to the core, and return its result."""
 
     @abstractmethod
-    def to_exception(self, failure: Failure) -> Exception: ...
+    def to_exception(self, failure: Failure) -> Exception:
+        """Return the exception that the program sees for a failure."""
 
     @abstractmethod
-    def warn_once(self, text: str) -> None: ...
+    def warn_once(self, text: str) -> None:
+        """Warn the program, unless it has had the same warning."""
 
     @abstractmethod
     def find(self, storage: UntypedStorage) -> Held | None:
-        """None if it is in host memory."""
+        """Return where a storage is on a device, or None if it is in host memory."""
 
     @abstractmethod
-    def relabel(self, storage: UntypedStorage, descriptor: Descriptor) -> None: ...
+    def relabel(self, storage: UntypedStorage, descriptor: Descriptor) -> None:
+        """Give a storage another descriptor, and leave its bytes as they are."""
 
     @abstractmethod
-    def allocate(self, descriptor: Descriptor, device: int) -> UntypedStorage: ...
+    def allocate(self, descriptor: Descriptor, device: int) -> UntypedStorage:
+        """Return a new storage on a device."""
 
     @abstractmethod
-    def launch_copy(self, destination: Tensor, source: Tensor) -> None: ...
+    def launch_copy(self, destination: Tensor, source: Tensor) -> None:
+        """Queue a copy on the current stream."""
 
     def held(self, tensor: Tensor) -> Held:
+        """Return where a tensor's storage is on a device, or raise if it is on the host."""
         if not isinstance(tensor, Tensor):
             raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
         held = self.find(tensor.untyped_storage())
@@ -97,12 +108,14 @@ class Storages(ABC):
         return held
 
     def storage_numel(self, tensor: Tensor) -> int:
+        """Return the number of elements in a tensor's storage, padding included."""
         descriptor = self.held(tensor).descriptor
         return descriptor.nbytes // descriptor.dtype.itemsize
 
     def empty(
         self, sizes: Sequence[int], dtype: torch.dtype | None, device: int, format: object
     ) -> Tensor:
+        """Return a new tensor in the format that the device gives when asked for `format`."""
         like = torch.empty(tuple(sizes), dtype=dtype, device="meta")
         try:
             chosen = formats.format_for_new(formats.find_format(format), like.shape, like.dtype)
@@ -111,7 +124,7 @@ class Storages(ABC):
         return viewed_like(like, self.allocate(Descriptor.of(like)._replace(format=chosen), device))
 
     def cast(self, tensor: Tensor, format: object) -> Tensor:
-        """`format` is an id, a name or a tensor that has it."""
+        """Return a tensor in another format, given by id, by name or by a tensor that has it."""
         storage = self._cast_storage(tensor, format)
         function: Any = _Cast
         return tensor if storage is None else function.apply(tensor, storage)
@@ -122,13 +135,14 @@ class Storages(ABC):
         return tensor
 
     def duplicate(self, storage: UntypedStorage) -> UntypedStorage:
-        """For a deep copy."""
+        """Return a copy of a device's storage, for a deep copy."""
         held = self.find(storage)
         assert held is not None
         self.call(self.about(inputs.CopyStorage, held))
         return self._copy(storage, held, self.kept_format(held.descriptor))
 
     def kept_format(self, descriptor: Descriptor) -> Format:
+        """Return the format that a copy gets: the same, unless internal ones are not allowed."""
         sizes, _, dtype, format = descriptor
         if self.allows_internal_format or not format.is_internal:
             return format
@@ -137,11 +151,12 @@ class Storages(ABC):
 
     @staticmethod
     def about(kind: type[inputs.WholeStorage], held: Held) -> inputs.WholeStorage:
+        """Return a call of this kind on the whole of a storage."""
         descriptor = held.descriptor
         return kind(held.block, descriptor.data_bytes, descriptor.format.name, device=held.device)
 
     def _cast_storage(self, tensor: Tensor, format: object) -> UntypedStorage | None:
-        """None if the tensor's own will do."""
+        """Return a copy of a tensor's storage in that format, or None if its own will do."""
         held, storage = self.held(tensor), tensor.untyped_storage()
         sizes, _, dtype, source = held.descriptor
         if isinstance(format, Tensor):
@@ -151,8 +166,9 @@ class Storages(ABC):
         except Failure as failure:
             raise self.to_exception(failure) from None
         allowed = self.allows_internal_format
+        dtype_name = str(dtype).removeprefix("torch.")
         call = inputs.FormatCast(
-            held.block, str(dtype)[6:], sizes, source.name, wanted.name, allowed, device=held.device
+            held.block, dtype_name, sizes, source.name, wanted.name, allowed, device=held.device
         )
         result = Format(self.call(call))
         if not storage.nbytes():
@@ -165,6 +181,7 @@ class Storages(ABC):
         return self._copy(storage, held, result)
 
     def _copy(self, storage: UntypedStorage, held: Held, format: Format) -> UntypedStorage:
+        """Allocate a storage in that format, and queue a copy of the data to it."""
         fresh = self.allocate(held.descriptor._replace(format=format), held.device)
         if count := held.descriptor.data_bytes:
             self.launch_copy(leading_bytes(fresh, count), leading_bytes(storage, count))

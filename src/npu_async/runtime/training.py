@@ -13,11 +13,14 @@ _CONTAINER_DEPTH = 2  # by parameter group, then by partition
 
 
 class Named(NamedTuple):
+    """A tensor of a training program, with its label for `target=` and its name."""
+
     tensor: torch.Tensor
     label: str
     name: str
 
     def extent(self, storage_start: int = 0) -> "Extent":
+        """Return where the tensor lies in its block, given where its storage starts there."""
         size = self.tensor.itemsize
         start = storage_start + int(self.tensor.storage_offset()) * size
         return Extent(start, start + self.tensor.numel() * size, self.name)
@@ -39,7 +42,10 @@ def named_tensors(
     optimizers: Iterable[torch.optim.Optimizer],
     wrappers: Iterable[object] = (),
 ) -> Iterator[Named]:
-    """May run beside the program's threads, so it only copies containers and reads attributes."""
+    """Yield each parameter, gradient and piece of optimizer state.
+
+    This may run beside the program's threads, so it only copies containers and reads attributes.
+    """
     modules, optimizers = list(modules), list(optimizers)
     names = parameter_names(roots_of(modules), optimizers)
     for parameter, name in names.items():
@@ -57,22 +63,30 @@ def named_tensors(
 def optimizer_state(
     optimizers: Iterable[torch.optim.Optimizer], names: dict[torch.Tensor, str]
 ) -> Iterator[Named]:
-    """A scalar is a step count, which hardware keeps on the host, out of a fault's reach."""
+    """Yield each tensor of the optimizers' state.
+
+    A scalar is a step count, which hardware keeps on the host, out of a fault's reach.
+    """
     for optimizer in optimizers:
         for parameter, state in tuple(optimizer.state.items()):
-            for key, value in tuple(state.items()) if isinstance(state, dict) else ():
+            if not isinstance(state, dict):
+                continue
+            for key, value in tuple(state.items()):
                 label = "optimizer" if getattr(value, "ndim", 0) else "step"
                 yield from _named(value, label, f"{names.get(parameter, 'state')}.{key}")
 
 
 def is_inner_step() -> bool:
-    """For a step's pre-hook to ask. One optimizer's step within another's does not count."""
+    """Return whether this optimizer's step runs within another's, and so does not count.
+
+    Call it straight from a step's hook, since it looks at the frame that has called the hook.
+    """
     stepping = sys._getframe(2)
     return any(frame.f_code is stepping.f_code for frame, _ in walk_stack(stepping.f_back))
 
 
 def name_at(extents: list[Extent], offset: int, nbytes: int) -> str | None:
-    """The tensor that has the most of these bytes, or else the nearest."""
+    """Return the name of the tensor that has the most of these bytes, or else the nearest."""
 
     def overlap(extent: Extent) -> int:
         return min(extent.end, offset + nbytes) - max(extent.start, offset)
@@ -81,7 +95,7 @@ def name_at(extents: list[Extent], offset: int, nbytes: int) -> str | None:
 
 
 def _gradient_buffers(holder: object, name: str) -> Iterator[Named]:
-    """Frameworks keep gradients outside `.grad`, in attributes such as `main_grad`."""
+    """Yield the gradients that frameworks keep outside `.grad`, as in `main_grad`."""
     attributes = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
     pending = [
         (f"{name}.{attribute}", value, 0)
@@ -97,6 +111,7 @@ def _gradient_buffers(holder: object, name: str) -> Iterator[Named]:
 
 
 def _named(value: Any, label: str, name: str) -> Iterator[Named]:
+    """Yield this rank's shard of a value, if that is a tensor that has been materialized."""
     local = own_shard(value)
     if isinstance(local, torch.Tensor) and not torch.nn.parameter.is_lazy(local):
         yield Named(local, label, name)
