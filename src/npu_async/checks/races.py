@@ -13,6 +13,7 @@ import msgspec
 
 from npu_async.checks.order import HOST, Lane, Order, Place, lane_of
 from npu_async.checks.overlap import overlap
+from npu_async.device.block_sizes import ROUNDING
 from npu_async.events import inputs
 from npu_async.events.base import Event, RunSettings, Span
 from npu_async.events.inputs import RaceFound, RacingAccess
@@ -20,7 +21,6 @@ from npu_async.settings.environment import Settings, read_settings
 
 MAX_RACES = 100
 _MAX_USES = 256  # that are kept of one block
-_BLOCK_STEP = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +121,7 @@ class AccessCheck:
 
     def _allocate(self, call: inputs.Allocate) -> None:
         """A block of the size of one that was just freed on its stream is that very block."""
-        block = _Block(lane_of(call), -(-call.nbytes // _BLOCK_STEP), set())
+        block = _Block(lane_of(call), ROUNDING.size_of(call.nbytes), set())
         self._blocks[call.block] = block
         freed, launch = self._freed.get(block[:2]), self.order.places.get(call.inside or 0)
         # On hardware a launch's results are allocated when it is issued.

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from npu_async.device.allocator_config import AllocatorConfig
+from npu_async.device.block_sizes import ROUNDING, round_up
 from npu_async.device.driver_error import Range
 from npu_async.device.memory_stats import MemoryStats, format_size
 from npu_async.device.occupancy import Occupancy
@@ -16,15 +17,9 @@ from npu_async.device.stream import Stream
 from npu_async.errors import Failure
 
 _MIB = 1 << 20
-_PADDING = 32
-_BLOCK_STEP = 512
 BASE_ADDRESS = 0x12C0_0000_0000
 _ADDRESS_SPACE = 1 << 40  # of an expandable segment
 _WORKSPACE = -1  # a stream of its own, so that no tensor ever reuses the segment
-
-
-def _round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
 
 
 @dataclass(slots=True, eq=False)
@@ -169,9 +164,9 @@ class Allocator:
 
     def used_workspace(self) -> Block:
         """A block that an operator has used and freed."""
-        block = self._best_fit(_BLOCK_STEP, _WORKSPACE)
+        block = self._best_fit(ROUNDING.step, _WORKSPACE)
         if block is None:
-            block = self._new_segment(_BLOCK_STEP, _WORKSPACE)
+            block = self._new_segment(ROUNDING.step, _WORKSPACE)
             self._put_in_cache(block)
         return block
 
@@ -206,11 +201,11 @@ class Allocator:
         return failure
 
     def _block_size(self, nbytes: int) -> int:
-        size = nbytes + _PADDING
+        size = nbytes + ROUNDING.padding
         divisions = next((count for below, count in self.config.divisions if size < below), 0)
-        if divisions > 1 and size > _BLOCK_STEP * divisions:
-            return _round_up(size, (1 << size.bit_length() - 1) // divisions)
-        return _round_up(size, _BLOCK_STEP)
+        if divisions > 1 and size > ROUNDING.step * divisions:
+            return round_up(size, (1 << size.bit_length() - 1) // divisions)
+        return ROUNDING.size_of(nbytes)
 
     def _page_size(self, small: bool) -> int:
         return 2 * _MIB if small else self.config.large_segment
@@ -218,14 +213,14 @@ class Allocator:
     def _segment_size(self, block_size: int) -> int:
         if block_size < 10 * _MIB:
             return self._page_size(block_size <= _MIB)
-        return _round_up(block_size, 2 * _MIB)
+        return round_up(block_size, 2 * _MIB)
 
     def _growth(self, size: int, stream: int) -> int:
         """What a block of this size adds to the reserved bytes, if no cached one fits."""
         if not self.config.expandable:
             return self._segment_size(size)
         end = self._ends.get((stream, size <= _MIB))
-        return _round_up(
+        return round_up(
             size - (end.size if end and end.cached else 0), self._page_size(size <= _MIB)
         )
 
@@ -262,7 +257,7 @@ class Allocator:
     def _unmap(self, block: Block) -> None:
         """Give back the whole pages of a free part of an expandable segment."""
         page, stop = self._page_size(block.small), block.address + block.size
-        first, last = _round_up(block.address, page), stop // page * page
+        first, last = round_up(block.address, page), stop // page * page
         if block.previous is None:
             first = block.address
         if block.next is None:
@@ -289,7 +284,7 @@ class Allocator:
     def _split(self, block: Block, size: int) -> None:
         spare, config = block.size - size, self.config
         is_worth_keeping = spare > _MIB and size < config.max_split
-        if spare < _BLOCK_STEP or not (block.small or config.expandable or is_worth_keeping):
+        if spare < ROUNDING.step or not (block.small or config.expandable or is_worth_keeping):
             return
         rest = Block(block.address + size, spare, block.stream, block.small)
         rest.previous, rest.next = block, block.next

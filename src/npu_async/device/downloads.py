@@ -9,9 +9,9 @@ from typing import Protocol
 
 
 class Download(Protocol):
-    """Bytes that have left the device. `land` writes them to the host's tensor, once."""
+    """Bytes that have left the device. `deliver` writes them to the host's tensor, once."""
 
-    def land(self) -> None: ...
+    def deliver(self) -> None: ...
     def has_arrived(self) -> bool: ...
     def storage(self) -> int: ...
     def address(self) -> int: ...
@@ -26,20 +26,20 @@ class Downloads:
 
     def hold(self, new: Download) -> None:
         # Or a loop that never waits would hold ever more.
-        self._land(lambda old: old.address() == new.address() or old.is_unread())
+        self._deliver(lambda old: old.address() == new.address() or old.is_unread())
         self._held[new] = None
 
-    def land_arrived(self) -> None:
-        """Land those that the host has waited for, be it through other streams."""
+    def deliver_arrived(self) -> None:
+        """Deliver those that the host has waited for, be it through other streams."""
         if self._held:
-            self._land(lambda download: download.has_arrived())
+            self._deliver(lambda download: download.has_arrived())
 
-    def land_into(self, storage: int) -> None:
-        """The device sees its own writes."""
-        self._land(lambda download: download.storage() == storage)
+    def deliver_into(self, storage: int) -> None:
+        """Deliver those into one storage, since the device sees its own writes."""
+        self._deliver(lambda download: download.storage() == storage)
 
-    def _land(self, is_due: Callable[[Download], bool]) -> None:
+    def _deliver(self, is_due: Callable[[Download], bool]) -> None:
         for download in self._held.copy():
             if is_due(download):
-                download.land()
+                download.deliver()
                 self._held.pop(download, None)

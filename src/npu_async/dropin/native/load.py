@@ -1,12 +1,15 @@
 """Imports the native backend, building it first if need be."""
 
 import importlib.util
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from npu_async.dropin.native.build import MODULE, build
 
+__all__ = ["native"]
 
-def _load() -> Any:
+
+def _load() -> ModuleType:
     spec = importlib.util.spec_from_file_location(MODULE, build())
     assert spec is not None
     assert spec.loader is not None
@@ -15,4 +18,7 @@ def _load() -> Any:
     return module
 
 
-native = _load()
+if TYPE_CHECKING:  # The library is in the user's cache, so mypy is shown its stub.
+    from npu_async.dropin.native import module as native
+else:
+    native = _load()

@@ -41,7 +41,7 @@ def register_operators() -> None:
             native.register_launch(name, _traits_of(name))
 
 
-def _traits_of(name: str) -> object:
+def _traits_of(name: str) -> native.Traits:
     base, _, overload = name.partition(".")
     tags = torch._C._get_operation_overload(f"aten::{base}", overload)[2]
     traits, rule = native.Traits(), rule_for(name, environment.chip().family)

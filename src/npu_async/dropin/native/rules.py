@@ -3,8 +3,10 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
+
+import torch
 
 from npu_async.device import formats
 from npu_async.dropin import environment
@@ -14,6 +16,8 @@ from npu_async.hccl import support
 from npu_async.ops import acceptance, device_rules
 from npu_async.settings.environment import Settings, read_settings
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _warned: set[str] = set()
 note: Callable[[str], None] = say  # logs a text once, from when `LazyInit.install` has set it
 
@@ -38,10 +42,10 @@ def warn_once(text: str) -> None:
             warnings.warn(text, stacklevel=3)
 
 
-def _raising(rule: Callable[..., Any]) -> Callable[..., Any]:
-    def hook(*arguments: Any) -> Any:
+def _raising(rule: Callable[P, T]) -> Callable[P, T]:
+    def hook(*arguments: P.args, **options: P.kwargs) -> T:
         try:
-            return rule(*arguments)
+            return rule(*arguments, **options)
         except Failure as failure:
             raise to_exception(failure) from None
 
@@ -77,9 +81,21 @@ def _checker() -> acceptance.Checker:
     return acceptance.Checker(environment.chip().family, note if only_warns else None)
 
 
-check_dtype = _raising(lambda *call: _checker().dtype(*call))
-check_dimensions = _raising(lambda *call: _checker().dimensions(*call))
-check_second_factor = _raising(lambda *call: _checker().second_factor(*call))
+@_raising
+def check_dtype(op: str, dtype: torch.dtype) -> None:
+    _checker().dtype(op, dtype)
+
+
+@_raising
+def check_dimensions(op: str, count: int) -> None:
+    _checker().dimensions(op, count)
+
+
+@_raising
+def check_second_factor(op: str, format: int, sizes: Sequence[int]) -> None:
+    _checker().second_factor(op, format, sizes)
+
+
 is_bad_index = acceptance.is_bad_index
 cast_dtype = functools.partial(device_rules.cast_dtype, warn=warn_once)
 view_needs_a_copy = functools.partial(formats.view_needs_a_copy, warn=warn_once)

@@ -5,6 +5,7 @@ With --check-races it also logs what each op reads and writes, and watches the h
 
 import sys
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from npu_async.checks.damage.op_rules import touches_data
 from npu_async.checks.order import HOST, Lane
 from npu_async.checks.races import MAX_RACES, Use, only_warns, race_between, warning_of
 from npu_async.dropin.native.load import native
+from npu_async.dropin.native.values import DescribedUse
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.native_order import NativeOrder
 from npu_async.dropin.process.writer_search import search_for_writer
@@ -24,9 +26,6 @@ _BEFORE_ANY_DEVICE = 1
 # Finding an op's line costs about as much as a small op, and with one stream no race needs it.
 # A short program gets its lines all the same, as it may make a second stream only later.
 _FIRST_OPS_WITH_LINES = 5_000
-# From C++: the fields of a `Span`, and those of a `Use`.
-NativeSpan = tuple[int, int, int, list[int]]
-NativeUse = tuple[str, str | None, Lane, NativeSpan, bool, bool]
 
 
 def find_every_line() -> None:
@@ -56,7 +55,7 @@ class Accesses:
     def current_line(self) -> str | None:
         return calling_line()
 
-    def judge_uses(self, earlier: NativeUse, current: NativeUse) -> bool:
+    def judge_uses(self, earlier: DescribedUse, current: DescribedUse) -> bool:
         """Log their race, if they have one. Return whether the current op reads undefined data."""
         first, second = _use_of(earlier), _use_of(current)
         if second.lane == HOST and not touches_data(second.name):
@@ -67,16 +66,16 @@ class Accesses:
         self._log(race)
         return not (second.writes or first.was_freed or self._only_warns)
 
-    def note_changed_upload(self, upload: NativeUse, writer: str | None) -> None:
+    def note_changed_upload(self, upload: DescribedUse, writer: str | None) -> None:
         read = _use_of(upload)
         race = race_between(read, Use("", writer, HOST, read.span, writes=True), self._order)
         if race is not None:
             self._log(race)
 
     def log_access(
-        self, op: str, lane: Lane, blocks: bool, reads: list[NativeSpan], writes: list[NativeSpan]
+        self, op: str, lane: Lane, blocks: bool, reads: Sequence[Span], writes: Sequence[Span]
     ) -> None:
-        read, written = tuple(map(_span_of, reads)), tuple(dict.fromkeys(map(_span_of, writes)))
+        read, written = tuple(reads), tuple(dict.fromkeys(writes))
         call = inputs.Access(_short_name(op), read, written, is_checked=True)
         if lane != HOST:
             (call.device, call.stream), call.blocks = lane, blocks
@@ -105,14 +104,8 @@ def _short_name(op: str) -> str:
     return op.rpartition(":")[2]
 
 
-def _span_of(fields: NativeSpan) -> Span:
-    block, start, end, steps = fields
-    return Span(block, start, end, tuple(steps))
-
-
-def _use_of(fields: NativeUse) -> Use:
-    op, source, lane, span, writes, was_freed = fields
-    return Use(_short_name(op), source, lane, _span_of(span), writes, was_freed)
+def _use_of(use: DescribedUse) -> Use:
+    return Use(_short_name(use.op), use.source, use.lane, use.span, use.writes, use.was_freed)
 
 
 def _note_saved(storage: Any) -> None:

@@ -40,7 +40,8 @@ class _Batch:
 
 def _describe(tensor: torch.Tensor) -> TensorMeta:
     internal = native.internal_format_of(tensor)
-    return tensor_meta(tensor, native.block_of(tensor), internal and Format(internal))
+    format = None if internal is None else Format(internal)
+    return tensor_meta(tensor, native.block_of(tensor), format)
 
 
 def _on_host(tensor: Any) -> Any:
@@ -158,7 +159,7 @@ class Groups:
             stream = native.current_stream(mark.device)
             call = inputs.WaitWork(target=mark.id, device=mark.device, stream=stream)
             self._bridge.call(call, mark.op)
-        self._downloads.land_arrived()
+        self._downloads.deliver_arrived()
 
     def work_is_completed(self, work: int) -> bool:
         completed = all(
@@ -166,7 +167,7 @@ class Groups:
             for mark in self._marks[work]
         )
         if completed:
-            self._downloads.land_arrived()
+            self._downloads.deliver_arrived()
         return completed
 
     def work_seq(self, work: int) -> int:

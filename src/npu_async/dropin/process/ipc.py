@@ -43,7 +43,7 @@ class Ipc:
             raise NotEmulatedError("sharing a combined tensor, or a part of one")
         if not held.block:  # as after a lazy clone
             storage.resize_(nbytes)
-            held = held._replace(block=native.block_of_storage(storage))
+            held = held._replace(block=native.place_of(storage).block)
         items: list[Any] = []
 
         def export() -> Share:
@@ -97,7 +97,7 @@ class Ipc:
                     raise bad_handle(f"the storage has {size} bytes, not {nbytes}")
                 counter = _counter_offset(counters, slot, place.token)
                 storage: UntypedStorage = native.open_shared(file, offset, nbytes, counter, device)
-        block = native.block_of_storage(storage)
+        block = native.place_of(storage).block
         call = inputs.OpenShared(block, nbytes, place.rank, producer_block, device=device)
         self._bridge.call(call).storage = functools.partial(native.block_bytes, block)
         if ready is not None:

@@ -2,17 +2,17 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from npu_async.device.ops import Op
 from npu_async.device.stream import Stream
 from npu_async.dropin.native.load import native
+from npu_async.dropin.native.values import IssuedOp, StreamCount
 from npu_async.dropin.process.bridge import Bridge, Request
 from npu_async.dropin.process.landings import STEP, Landings
 from npu_async.errors import Failure, repeatable_text
 from npu_async.events import inputs
-from npu_async.events.base import TensorMeta
 from npu_async.ops.acceptance import is_bad_index
 from npu_async.runtime.free_run import free_launches, free_streams
 from npu_async.settings.limits import SECOND
@@ -21,8 +21,6 @@ from npu_async.settings.real_time import LIMITS
 _GRACE = int(LIMITS.launch_grace * SECOND)
 # A queued op's outputs take real memory until it has run, where hardware would reuse blocks.
 _MAX_QUEUED_BYTES = 1 << 30
-# From C++: the name, device and stream; each tensor's block, dtype and shape; destinations.
-Described = tuple[str, int, int, list[tuple[int, str, list[int]]], int]
 
 
 class Launches:
@@ -45,24 +43,23 @@ class Launches:
             free = [(index, stream) for index, each in devices for stream in free_streams(each)]
             native.open_gate(free, count)
 
-    def count(self, passed: list[tuple[int, int, int]]) -> None:
-        for device, stream, count in passed:
-            self._process.call(inputs.Launches(count, device=device, stream=stream))
+    def count(self, passed: Iterable[StreamCount]) -> None:
+        for count in passed:
+            self._process.call(inputs.Launches(count.ops, device=count.device, stream=count.stream))
 
-    def admit(self, launch: Described, blocking: bool) -> bool:
-        name, device, stream, *_ = launch
+    def admit(self, op: IssuedOp, blocking: bool) -> bool:
         blocking = blocking or self._holds_too_much()
-        if self._bridge.ask(lambda request: self._try(request, launch)):
+        if self._bridge.ask(lambda request: self._try(request, op)):
             return True
         if blocking:
-            self._bridge.call(_as_call(launch), lambda: None)
-            wait = inputs.Synchronize(copy=name == "copy_", within_op=True)
-            wait.device, wait.stream = device, stream
+            self._bridge.call(_as_call(op), lambda: None)
+            wait = inputs.Synchronize(copy=op.name == "copy_", within_op=True)
+            wait.device, wait.stream = op.device, op.stream
             self._bridge.call(wait)
         return blocking
 
-    def queue(self, launch: Described, body: Callable[[], None], new_bytes: int) -> None:
-        call = _as_call(launch)
+    def queue(self, op: IssuedOp, body: Callable[[], None], new_bytes: int) -> None:
+        call = _as_call(op)
 
         def run() -> None:
             try:
@@ -82,8 +79,7 @@ class Launches:
         device = self._process.log.device if device is None else device  # as with offloading
         if device in self._process.devices and not self._process.devices[device].is_healthy:
             return  # only the step's own ops may raise
-        call = _as_call((STEP, device, native.current_stream(device), [], 0))
-
+        call = _as_call(IssuedOp(STEP, device, native.current_stream(device)))
         self._bridge.call(call, lambda: self._process.call(inputs.KernelStep(inside=call.op)))
 
     def check_safe(self, block: int) -> None:
@@ -102,11 +98,11 @@ class Launches:
                 self._queued_bytes -= self._queued.popleft()[1]
             return self._queued_bytes > _MAX_QUEUED_BYTES
 
-    def _try(self, request: Request, launch: Described) -> None:
-        _, index, stream_id, tensors, _ = launch
+    def _try(self, request: Request, op: IssuedOp) -> None:
         process, loop = self._process, self._bridge.loop
-        device = process.device_at(index)
-        stream, blocks = _find_stream(device.streams, stream_id), [each[0] for each in tensors]
+        device = process.device_at(op.device)
+        stream = _find_stream(device.streams, op.stream)
+        blocks = [tensor.block or 0 for tensor in op.tensors]
         deadline = loop.now_ns + _GRACE
         alarm: list[Any] = []
 
@@ -114,7 +110,7 @@ class Launches:
             may_run = device.is_healthy and self._free_launches(blocks) > 0
             ahead = stream.unfinished()
             if may_run and ahead is None:
-                self.count([(index, stream_id, 1)])
+                self.count([StreamCount(op.device, op.stream, ops=1)])
                 request.value = True
             elif may_run and ahead is not None and self._is_worth_a_wait(stream):
                 if loop.now_ns < deadline:
@@ -138,8 +134,8 @@ def _find_stream(streams: dict[int, Stream], stream_id: int) -> Stream:
     return streams[stream_id]
 
 
-def _as_call(launch: Described) -> inputs.Launch:
-    name, device, stream, tensors, copies = launch
-    metas = tuple(TensorMeta(block, dtype, tuple(shape)) for block, dtype, shape in tensors)
-    op = native.new_handle()
-    return inputs.Launch(op, name, metas, 0, copies=copies, device=device, stream=stream)
+def _as_call(op: IssuedOp) -> inputs.Launch:
+    handle, device, stream = native.new_handle(), op.device, op.stream
+    return inputs.Launch(
+        handle, op.name, op.tensors, 0, copies=op.destinations, device=device, stream=stream
+    )

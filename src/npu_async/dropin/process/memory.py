@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import psutil
@@ -12,11 +12,13 @@ import torch
 
 from npu_async.device import memory_snapshot
 from npu_async.device.allocator import Allocation, Allocator
+from npu_async.device.block_sizes import ROUNDING
 from npu_async.device.device import Device
 from npu_async.device.downloads import Downloads
 from npu_async.device.driver_error import Range
 from npu_async.dropin.job import wire
 from npu_async.dropin.native.load import native
+from npu_async.dropin.native.values import BlockNote
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.coordinator_client import CoordinatorClient
 from npu_async.events import inputs
@@ -38,15 +40,16 @@ class Memory:
         self._bridge = bridge
         self._process = bridge.process
         self._downloads = downloads
+        native.set_block_rounding(ROUNDING)
 
-    def apply(self, notes: list[tuple[int, int, int, int, int, int]]) -> None:
-        for block, device, stream, nbytes, itemsize, padding in notes:
-            if nbytes < 0:
-                self._process.call(inputs.Free(block, device=device))
+    def apply(self, notes: Iterable[BlockNote]) -> None:
+        """Tell the allocator of the allocations and frees that were made without asking it."""
+        for note in notes:
+            if note.is_free:
+                self._process.call(inputs.Free(note.block, device=note.device))
                 continue
-            call = inputs.Allocate(
-                block, nbytes, itemsize, None, True, padding, device=device, stream=stream
-            )
+            call = inputs.Allocate(note.block, note.nbytes, note.itemsize, None, True, note.padding)
+            call.device, call.stream = note.device, note.stream
             with contextlib.suppress(torch.OutOfMemoryError):  # too late; the log has it
                 self._settle_in(self._process.call(call))
 
@@ -93,7 +96,7 @@ class Memory:
 
     def empty_cache(self) -> None:
         self._bridge.call(inputs.EmptyCache())
-        self._downloads.land_arrived()
+        self._downloads.deliver_arrived()
         for device in tuple(self._process.devices):
             native.forget_peak(device)
 

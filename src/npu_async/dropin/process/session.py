@@ -179,11 +179,11 @@ class Session:
             self._crash(error)
 
     def _catch_up(self) -> None:
-        passed, notes, dropped = native.harvest()
-        if (notes or passed) and self.process.ended is None:
-            self.memory.apply(notes)
-            self.launches.count(passed)
-        for handle in dropped:
+        harvest = native.harvest()
+        if (harvest.notes or harvest.passed) and self.process.ended is None:
+            self.memory.apply(harvest.notes)
+            self.launches.count(harvest.passed)
+        for handle in harvest.dropped_handles:
             self.streams.forget(handle)
 
     def _hear(self, message: wire.FromCoordinator) -> None:

@@ -8,14 +8,27 @@ from torch import Tensor, UntypedStorage
 from npu_async.device.formats import Descriptor, Format, default_format
 from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
+from npu_async.dropin.native.values import BlockDescriptor
 from npu_async.dropin.process.state import state
 from npu_async.errors import Failure
 from npu_async.events import inputs
 from npu_async.runtime.storages import Held, Storages
 
+_UNDESCRIBED = Descriptor((0,), (1,), torch.int8, Format.ND)  # until a tensor uses the storage
 
-def _fields(descriptor: Descriptor) -> tuple[Any, ...]:
-    return *descriptor, descriptor.format.is_internal
+
+def _to_native(descriptor: Descriptor) -> BlockDescriptor:
+    sizes, strides, dtype, format = descriptor
+    return BlockDescriptor(sizes, strides, dtype, format, format.is_internal)
+
+
+def _descriptor_of(storage: UntypedStorage) -> Descriptor:
+    kept = native.describe_storage(storage)
+    if kept is None:
+        return _UNDESCRIBED
+    has_format = kept.format != Format.UNDEFINED
+    format = Format(kept.format) if has_format else default_format(len(kept.sizes))
+    return Descriptor(kept.sizes, kept.strides, kept.dtype, format)
 
 
 class NativeStorages(Storages):
@@ -35,20 +48,15 @@ class NativeStorages(Storages):
     def find(self, storage: UntypedStorage) -> Held | None:
         if storage.device.type != "npu":
             return None
-        described = native.describe_storage(storage)
-        sizes, strides, dtype, number = described or ([0], [1], torch.int8, Format.ND)
-        format = default_format(len(sizes)) if number == Format.UNDEFINED else Format(number)
-        descriptor = Descriptor(tuple(sizes), tuple(strides), dtype, format)
-        block = native.block_of_storage(storage)
-        return Held(block, storage.device.index, descriptor.covering(storage.nbytes()))
+        descriptor = _descriptor_of(storage).covering(storage.nbytes())
+        return Held(native.block_of_storage(storage) or 0, storage.device.index, descriptor)
 
     def relabel(self, storage: UntypedStorage, descriptor: Descriptor) -> None:
-        native.relabel(storage, _fields(descriptor))
+        native.relabel(storage, _to_native(descriptor))
 
     def allocate(self, descriptor: Descriptor, device: int) -> UntypedStorage:
         nbytes, padding = descriptor.nbytes, descriptor.nbytes - descriptor.data_bytes
-        storage: UntypedStorage = native.new_storage(device, _fields(descriptor), nbytes, padding)
-        return storage
+        return native.new_storage(device, _to_native(descriptor), nbytes, padding)
 
     def point_into(self, tensor: Tensor, lender: Tensor, offset: int) -> None:
         """Makes its storage a part of the lender's, from `offset` of its own elements on."""

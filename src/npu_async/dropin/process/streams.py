@@ -39,17 +39,17 @@ class Streams:
 
     def query_stream(self, device: int, stream: int) -> bool:
         if is_over := bool(self._call(inputs.QueryStream(device=device, stream=stream))):
-            self._downloads.land_arrived()
+            self._downloads.deliver_arrived()
         return is_over
 
     def synchronize_stream(self, device: int, stream: int) -> None:
         rules.report_sync()
         self._call(inputs.Synchronize(device=device, stream=stream))
-        self._downloads.land_arrived()
+        self._downloads.deliver_arrived()
 
     def synchronize_device(self, device: int) -> None:
         self._call(inputs.Synchronize(device=device))
-        self._downloads.land_arrived()
+        self._downloads.deliver_arrived()
 
     def record_event(self, handle: int, device: int, stream: int, work: int) -> None:
         if work:
@@ -67,13 +67,13 @@ class Streams:
             self._call(inputs.QueryEvent(target=mark.id, device=mark.device), mark.op)
             for mark in self.marks[handle]
         ):
-            self._downloads.land_arrived()
+            self._downloads.deliver_arrived()
         return is_over
 
     def synchronize_event(self, handle: int, timed: bool = False) -> None:
         for mark in self.marks[handle]:
             self._call(inputs.SynchronizeEvent(timed, target=mark.id, device=mark.device), mark.op)
-        self._downloads.land_arrived()
+        self._downloads.deliver_arrived()
 
     def event_time(self, handle: int) -> int:
         self.synchronize_event(handle, timed=True)

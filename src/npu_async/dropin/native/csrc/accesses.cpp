@@ -70,10 +70,10 @@ DescribedUse describe_use(const Use& use) {
 
 std::optional<Use> use_of_pinned(const at::Tensor& tensor) {
   if (!tensor.is_cpu() || !has_bytes(tensor)) return std::nullopt;
-  const auto [id, offset] = pinned_place(tensor.storage().data());
-  if (!id) return std::nullopt;
-  Use use{.block = -id};
-  set_span(use, tensor, offset);
+  const auto place = pinned_place(tensor.storage().data());
+  if (!place) return std::nullopt;
+  Use use{.block = -place->buffer};  // a `Span` of the log names a pinned buffer in this way
+  set_span(use, tensor, place->offset);
   return use;
 }
 
@@ -123,7 +123,7 @@ void Accesses::add(const at::Tensor& tensor, bool writes) {
   use.source = source_;
   use.writes = writes;
   if (logs_accesses) {
-    (writes ? writes_ : reads_).emplace_back(use.block, use.start, use.end, use.steps);
+    (writes ? writes_ : reads_).push_back({use.block, use.start, use.end, use.steps});
   }
   if (!block && at_.lane != kHost && !writes) uploaded_.emplace_back(tensor, use);
   // The op itself is reported, with its line.

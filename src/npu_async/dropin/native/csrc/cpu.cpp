@@ -58,7 +58,7 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   for (const auto& value : stack) {
     each_tensor(value, [&](const at::Tensor& tensor) {
       if (held_downloads && tensor.has_storage() && is_pinned(tensor.storage().data())) {
-        core().land_into(reinterpret_cast<uintptr_t>(tensor.storage().data()));
+        core().deliver_into(reinterpret_cast<uintptr_t>(tensor.storage().data()));
       }
       if (is_half(tensor)) half = tensor.scalar_type();
     });

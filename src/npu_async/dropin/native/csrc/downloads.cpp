@@ -1,3 +1,4 @@
+// Holds back a non-blocking copy to the host until the host has waited for it.
 #include "runtime.h"
 
 namespace npu {
@@ -9,8 +10,9 @@ Download::Download(at::Tensor destination, at::Tensor data, Moment issued)
 
 Download::~Download() { held_downloads -= data_.defined(); }
 
-// Under the GIL, so that a second thread that waits cannot return before the first has written.
-void Download::land() {
+// Writes the bytes to the host's tensor, once. It runs under the GIL, so that a second thread that
+// waits cannot return before the first has written.
+void Download::deliver() {
   if (!data_.defined()) return;
   static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
   c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());

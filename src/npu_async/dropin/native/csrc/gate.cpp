@@ -1,3 +1,4 @@
+// Lets ops run without a call into Python while their streams are free, and counts them.
 #include "runtime.h"
 
 namespace npu {
@@ -10,19 +11,19 @@ int64_t ops_left = 0;
 
 }  // namespace
 
-void open_gate(const std::vector<std::pair<int64_t, int64_t>>& streams, int64_t ops) {
+void open_gate(const std::vector<Lane>& streams, int64_t ops) {
   std::lock_guard lock(gate_mutex);
-  for (const auto& [device, stream] : streams) free_streams.emplace_back(device, stream, 0);
+  for (const auto& [device, stream] : streams) free_streams.push_back({device, stream, 0});
   ops_left = ops;
 }
 
 bool pass_gate(int64_t device, int64_t stream) {
   std::lock_guard lock(gate_mutex);
   if (ops_left <= 0) return false;
-  for (auto& [free_device, free_stream, count] : free_streams) {
-    if (free_device == device && free_stream == stream) {
+  for (auto& count : free_streams) {
+    if (count.device == device && count.stream == stream) {
       --ops_left;
-      ++count;
+      ++count.ops;
       return true;
     }
   }
@@ -32,7 +33,7 @@ bool pass_gate(int64_t device, int64_t stream) {
 std::vector<StreamCount> close_gate() {
   std::lock_guard lock(gate_mutex);
   ops_left = 0;
-  std::erase_if(free_streams, [](const StreamCount& each) { return std::get<2>(each) == 0; });
+  std::erase_if(free_streams, [](const StreamCount& count) { return count.ops == 0; });
   return std::exchange(free_streams, {});
 }
 

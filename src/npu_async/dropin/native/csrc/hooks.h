@@ -1,10 +1,11 @@
 // Every call that the native side makes into Python: the object, its method, and the signature.
+// The protocols in hooks.py declare the same methods, and say what each one does.
 #pragma once
-
-#include <ATen/core/Tensor.h>
 
 #include <functional>
 #include <map>
+
+#include "values.h"
 
 namespace c10d {
 struct ReduceOp;
@@ -13,33 +14,23 @@ struct ReduceOp;
 namespace npu {
 
 using Text = const std::string&;
-using Ints = std::vector<int64_t>;
 using Tensors = std::vector<at::Tensor>;
-using Stats = std::map<std::string, int64_t>;
-using TensorMeta = std::tuple<int64_t, std::string, Ints>;  // block, dtype and shape
-// Its name, device and stream; its tensors on the device; how many of those a copy writes to.
-using Launch = std::tuple<std::string, int, int64_t, std::vector<TensorMeta>, int64_t>;
-// A device and one of its streams. A negative stream stands for that of a communicator.
-using Lane = std::pair<int64_t, int64_t>;
-using Source = std::optional<std::string>;  // a line of the program
-using Span = std::tuple<int64_t, int64_t, int64_t, Ints>;  // as in events/base.py
 using Spans = std::vector<Span>;
-// The op's name, line and lane; the bytes; whether it writes them, and whether they were freed.
-using DescribedUse = std::tuple<std::string, Source, Lane, Span, bool, bool>;
+using Stats = std::map<std::string, int64_t>;
 struct Deferred {
   std::function<void()> body;
 };
 class Download;
 
-// These work before the core has started.
+// These hooks work before the core has started.
 #define NPU_EARLY_HOOKS(HOOK)                                                                    \
   HOOK(state, session, void())                                                                   \
   HOOK(state, device_count, int())                                                               \
   HOOK(state, check_device, void(int device))                                                    \
   HOOK(state, is_initialized, bool())                                                            \
-  HOOK(state, note_missing_backend, void(Text device_type))                                      \
-  HOOK(state, note_default_device, void(int chosen))                                             \
-  HOOK(rules, check_dtype, void(Text op, at::ScalarType))                                        \
+  HOOK(hints, note_missing_backend, void(Text device_type))                                      \
+  HOOK(hints, note_default_device, void(int chosen))                                             \
+  HOOK(rules, check_dtype, void(Text op, at::ScalarType dtype))                                  \
   HOOK(rules, check_dimensions, void(Text op, int64_t count))                                    \
   HOOK(rules, check_second_factor, void(Text op, int64_t format, const Ints& sizes))             \
   HOOK(rules, is_bad_index, bool(Text op, Text error))                                           \
@@ -56,18 +47,18 @@ class Download;
        void(Text op, Text overload, Text argument, Text its_device, int device, bool pointwise)) \
   HOOK(rules, view_needs_a_copy, bool(int64_t format, int64_t dims))
 
-// The first use of one of these starts it. Events, works and groups are handles.
+// The first use of one of these hooks starts the core. Events, works and groups are handles.
 #define NPU_CORE_HOOKS(HOOK)                                                                     \
-  HOOK(launches, admit, bool(const Launch&, bool blocking))                                      \
-  HOOK(launches, queue, void(const Launch&, Deferred, int64_t new_bytes))                        \
+  HOOK(launches, admit, bool(const IssuedOp& op, bool blocking))                                 \
+  HOOK(launches, queue, void(const IssuedOp& op, Deferred body, int64_t new_bytes))              \
   HOOK(launches, check_safe, void(int64_t block))                                                \
   HOOK(accesses, current_line, Source())                                                         \
   HOOK(accesses, judge_uses, bool(DescribedUse first, DescribedUse second))                      \
   HOOK(accesses, note_changed_upload, void(DescribedUse upload, Source writer))                  \
-  HOOK(accesses, log_access, void(Text op, Lane, bool blocks, Spans reads, Spans writes))        \
-  HOOK(downloads, hold, void(std::shared_ptr<Download>))                                         \
-  HOOK(downloads, land_arrived, void())                                                          \
-  HOOK(downloads, land_into, void(uintptr_t storage))                                            \
+  HOOK(accesses, log_access, void(Text op, Lane lane, bool blocks, Spans reads, Spans writes))   \
+  HOOK(downloads, hold, void(std::shared_ptr<Download> download))                                \
+  HOOK(downloads, deliver_arrived, void())                                                       \
+  HOOK(downloads, deliver_into, void(uintptr_t storage))                                         \
   HOOK(streams, new_stream, int64_t(int device, int priority))                                   \
   HOOK(streams, query_stream, bool(int device, int64_t stream))                                  \
   HOOK(streams, synchronize_stream, void(int device, int64_t stream))                            \
@@ -89,8 +80,8 @@ class Download;
   HOOK(memory, total_memory, int64_t(int device))                                                \
   HOOK(groups, collective,                                                                       \
        void(int64_t group, int64_t work, Text name, const Tensors& sent, const Tensors& received, \
-            const c10d::ReduceOp*, std::optional<int64_t> rank, const Ints& input_splits,        \
-            const Ints& output_splits))                                                          \
+            const c10d::ReduceOp* reduction, std::optional<int64_t> rank,                        \
+            const Ints& input_splits, const Ints& output_splits))                                \
   HOOK(groups, start_coalescing, void(int64_t group))                                            \
   HOOK(groups, end_coalescing, void(int64_t group, int64_t work))                                \
   HOOK(groups, group_seq, uint64_t(int64_t group))                                               \
@@ -104,9 +95,10 @@ class Download;
 struct EarlyHooks { NPU_EARLY_HOOKS(NPU_DECLARE) };
 struct CoreHooks { NPU_CORE_HOOKS(NPU_DECLARE) };
 
-// Never destroyed: hooks are called while Python shuts down.
+// These are never destroyed, since hooks are called while Python shuts down.
 inline EarlyHooks& early = *new EarlyHooks;
 inline std::atomic<const CoreHooks*> core_hooks{nullptr};
+// Returns the core's hooks, after starting the core if it has not been started.
 inline const CoreHooks& core() {
   if (!core_hooks) early.session();
   return *core_hooks;

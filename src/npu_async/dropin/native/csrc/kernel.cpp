@@ -42,7 +42,7 @@ class Call {
     seed_ = draw_seed(arguments_[generator_at_].toOptional<at::Generator>(), device);
   }
 
-  Launch describe() const {
+  IssuedOp describe() const {
     const auto& name = schema_.name();
     std::vector<TensorMeta> tensors;
     for (const auto& argument : arguments_) {
@@ -50,7 +50,7 @@ class Call {
         if (!is_on_npu(tensor)) return;
         const Block* block = block_of(tensor.storage());
         const auto dtype = c10::getDtypeNames(tensor.scalar_type()).first;
-        tensors.emplace_back(block ? block->id : 0, dtype, tensor.sizes().vec());
+        tensors.push_back({block ? block->id : 0, std::string(dtype), tensor.sizes().vec()});
       });
     }
     const bool copies = traits_.copies && is_on_npu(arguments_[0].toTensor());
@@ -335,7 +335,7 @@ void launch(const c10::OperatorHandle& op, Stack* stack, const Traits& traits,
     return true;
   };
   if (!pass_gate(call.device, current_stream(call.device))) {
-    const Launch described = call.describe();
+    const IssuedOp described = call.describe();
     if (!core().admit(described, blocking) && !queue()) core().admit(described, /*blocking=*/true);
   }
   if (!outputs) {

@@ -10,15 +10,16 @@ namespace {
 constexpr size_t kMappedBytes = 1 << 20;
 constexpr size_t kHugeBytes = 1 << 30;
 constexpr size_t kFewNotes = 16;
-constexpr int64_t kBlockOverhead = 512;  // so that many tiny tensors weigh something
 
+// Holds the live blocks, and the notes that Python has yet to take.
 struct Ledger {
   struct Usage {
-    int64_t live = 0, peak = 0, unchecked = 0;
+    int64_t live = 0, peak = 0;
+    int64_t unchecked = 0;  // up to this many live bytes, the allocator is not asked
     size_t notes_at_peak = 0;
   };
   Usage usage[kMaxDevices];
-  std::vector<Note> notes;
+  std::vector<BlockNote> notes;
   ska::flat_hash_map<int64_t, Block*> blocks;
 };
 
@@ -26,8 +27,12 @@ std::mutex ledger_mutex;
 const bool ledger_fork_safe = guard_against_fork<ledger_mutex>();
 Ledger& ledger = *new Ledger;  // never destroyed: storage is freed during exit too
 thread_local Block* block_that_stays = nullptr;
+BlockRounding block_rounding;  // set as the core starts, and so before the first block exists
 
-// Runs on any thread, so it takes no GIL.
+// Returns what a block adds to the live bytes. The step makes many tiny tensors weigh something.
+int64_t weight_of(const Block& block) { return block.nbytes + block_rounding.step; }
+
+// Frees a block and notes that for Python. It runs on any thread, so it takes no GIL.
 void free_block(void* context) {
   if (context == block_that_stays) return;
   std::unique_ptr<Block> block(static_cast<Block*>(context));
@@ -35,8 +40,8 @@ void free_block(void* context) {
   keep_uses_of_freed(*block);
   std::lock_guard lock(ledger_mutex);
   ledger.blocks.erase(block->id);
-  ledger.usage[block->device].live -= block->nbytes + kBlockOverhead;
-  ledger.notes.emplace_back(block->id, block->device, block->stream, -block->nbytes, 1, 0);
+  ledger.usage[block->device].live -= weight_of(*block);
+  ledger.notes.push_back({.block = block->id, .device = block->device, .is_free = true});
 }
 
 c10::Storage host_bytes(size_t nbytes) {
@@ -54,6 +59,7 @@ void unmap(void* context) {
   munmap(span->first, span->second);
 }
 
+// Copies one statistic of each pool from the allocator's flat dict into torch's struct.
 void fill_stats(c10::CachingAllocator::StatArray& stats, const std::string& name, Stats& all) {
   const char* pools[] = {".all.", ".small_pool.", ".large_pool."};
   for (size_t pool = 0; pool < std::size(pools); ++pool) {
@@ -108,7 +114,7 @@ struct Allocator final : DeviceAllocator {
 
 }  // namespace
 
-// Near the device's limit the allocator is asked first, and may refuse.
+// Allocates a block. Near the device's limit the allocator is asked first, and may refuse.
 c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize, int64_t padding,
                        c10::function_ref<c10::Storage()> make_bytes) {
   if (nbytes == 0) return {nullptr, c10::Device(kNpu, device)};
@@ -122,10 +128,10 @@ c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize
     core().allocate(id, device, stream, nbytes, itemsize, padding);
     lock.lock();
   } else {
-    ledger.notes.emplace_back(id, device, stream, nbytes, itemsize, padding);
+    ledger.notes.push_back({id, device, stream, nbytes, itemsize, padding});
   }
   auto* block = ledger.blocks[id] = new Block{id, device, stream, nbytes, itemsize, padding};
-  usage.live += nbytes + kBlockOverhead;
+  usage.live += weight_of(*block);
   if (usage.live > usage.peak) {
     usage.peak = usage.live;
     usage.notes_at_peak = ledger.notes.size();
@@ -140,18 +146,18 @@ c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize
   return {data, owner.release(), free_block, c10::Device(kNpu, device)};
 }
 
-// Another process's memory: the allocator hears only of its end.
+// Makes a block of another process's memory. The allocator hears only of its end.
 c10::DataPtr foreign_block(c10::Storage bytes, c10::DeviceIndex device) {
   const auto nbytes = static_cast<int64_t>(bytes.nbytes());
   void* data = bytes.mutable_data();
   auto* block = new Block{++last_block, device, current_stream(device), nbytes, 1, 0, bytes};
   std::lock_guard lock(ledger_mutex);
   ledger.blocks[block->id] = block;
-  ledger.usage[device].live += nbytes + kBlockOverhead;
+  ledger.usage[device].live += weight_of(*block);
   return {data, block, free_block, c10::Device(kNpu, device)};
 }
 
-// In one step, so that no other thread ever finds the storage without its block.
+// This takes one step, so that no other thread ever finds the storage without its block.
 void point_at(const c10::Storage& storage, void* data) {
   block_that_stays = block_of(storage);
   storage.set_data_ptr_noswap({data, block_that_stays, free_block, storage.device()});
@@ -179,7 +185,7 @@ void point_into(const c10::Storage& storage, const c10::Storage& lender, int64_t
   storage.set_data_ptr_noswap({data, block, free_block, lender.device()});
 }
 
-std::pair<int64_t, int64_t> place_of(const c10::Storage& storage) {
+BlockPlace place_of(const c10::Storage& storage) {
   const Block* block = block_of(storage);
   if (!block) return {0, 0};
   return {block->lender ? block->lender_id : block->id, block->lender_offset};
@@ -227,7 +233,7 @@ c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize) 
   return new_block(device, nbytes, itemsize, 0, [&] { return std::move(bytes); });
 }
 
-// Large ones cost no real memory until they are written.
+// A large storage costs no real memory until it is written.
 c10::Storage zeroed_bytes(size_t nbytes) {
   if (nbytes < kMappedBytes) {
     auto bytes = host_bytes(nbytes);
@@ -256,9 +262,10 @@ std::optional<c10::Storage> bytes_of_block(int64_t id) {
   return found->second->bytes;
 }
 
-// Leaves out blocks that came and went, but for those that were part of a new peak.
-std::vector<Note> take_notes() {
-  std::vector<Note> notes, kept;
+// Returns the allocations and frees that Python has yet to hear of. Blocks that came and went are
+// left out, unless they were part of a new peak.
+std::vector<BlockNote> take_notes() {
+  std::vector<BlockNote> notes, kept;
   size_t peak_at[kMaxDevices];
   std::lock_guard lock(ledger_mutex);
   if (ledger.notes.empty()) return {};
@@ -269,11 +276,11 @@ std::vector<Note> take_notes() {
   std::vector<bool> cancelled(notes.size());
   ska::flat_hash_map<int64_t, size_t> allocated_at;
   for (size_t at = 0; notes.size() > kFewNotes && at < notes.size(); ++at) {
-    const auto& [id, device, stream, nbytes, itemsize, padding] = notes[at];
-    if (nbytes > 0) {
-      allocated_at[id] = at;
-    } else if (const auto found = allocated_at.find(id); found != allocated_at.end()) {
-      const bool at_peak = found->second < peak_at[device] && peak_at[device] <= at;
+    const BlockNote& note = notes[at];
+    if (!note.is_free) {
+      allocated_at[note.block] = at;
+    } else if (const auto found = allocated_at.find(note.block); found != allocated_at.end()) {
+      const bool at_peak = found->second < peak_at[note.device] && peak_at[note.device] <= at;
       cancelled[at] = cancelled[found->second] = !at_peak;
       allocated_at.erase(found);
     }
@@ -281,8 +288,8 @@ std::vector<Note> take_notes() {
   for (size_t at = 0; at < notes.size(); ++at) {
     if (cancelled[at]) continue;
     auto& note = kept.emplace_back(notes[at]);
-    const auto block = ledger.blocks.find(std::get<0>(note));
-    if (block != ledger.blocks.end()) std::get<4>(note) = block->second->itemsize;
+    const auto block = ledger.blocks.find(note.block);
+    if (block != ledger.blocks.end()) note.itemsize = block->second->itemsize;
   }
   return kept;
 }
@@ -290,6 +297,13 @@ std::vector<Note> take_notes() {
 void set_unchecked_bytes(int device, int64_t nbytes) {
   std::lock_guard lock(ledger_mutex);
   ledger.usage[device].unchecked = nbytes;
+}
+
+void set_block_rounding(BlockRounding rounding) { block_rounding = rounding; }
+
+int64_t rounded_size(int64_t nbytes) {
+  const auto [padding, step] = block_rounding;
+  return (nbytes + padding + step - 1) / step * step;
 }
 
 void forget_peak(int device) {

@@ -1,10 +1,11 @@
-// The extension module, and the way back into Python.
+// Binds the extension module, which module.pyi describes, and the hooks that lead back into Python.
 #include <sys/mman.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/device_lazy_init.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "boxed.h"
+#include "casters.h"
 
 namespace at::autocast {
 // Declared here because its header takes half a minute to compile.
@@ -19,6 +20,7 @@ namespace npu {
 void bind_backend(py::module_& module);
 namespace {
 
+// Makes the hook call the object's method of that name.
 template <class Result, class... Arguments>
 void bind_hook(std::function<Result(Arguments...)>& hook, py::object object, const char* name) {
   TORCH_CHECK(py::hasattr(object, name), "npu_async: the hook ", name, " is missing");
@@ -28,7 +30,7 @@ void bind_hook(std::function<Result(Arguments...)>& hook, py::object object, con
   };
 }
 
-void install(py::object state, py::object rules) {
+void install(py::object state, py::object hints, py::object rules) {
 #define NPU_BIND_EARLY(object, name, signature) bind_hook(early.name, object, #name);
   NPU_EARLY_HOOKS(NPU_BIND_EARLY)
   register_device();
@@ -44,6 +46,16 @@ void connect(py::object session) {
   core_hooks = hooks;
 }
 
+// Returns each hook's C++ signature by its object and method, for comparison with hooks.py.
+std::map<std::string, std::map<std::string, std::string>> hook_signatures() {
+  std::map<std::string, std::map<std::string, std::string>> signatures;
+#define NPU_DESCRIBE(object, name, signature) signatures[#object][#name] = #signature;
+  NPU_EARLY_HOOKS(NPU_DESCRIBE)
+  NPU_CORE_HOOKS(NPU_DESCRIBE)
+  return signatures;
+}
+
+// Converts an op's arguments or results. Those that Python has no use for become None.
 py::list for_python(c10::ArrayRef<c10::IValue> values) {
   py::list list;
   for (const auto& value : values) {
@@ -72,25 +84,25 @@ void connect_damage(py::object before_op) {
   };
 }
 
+// Returns nothing for a storage on another device, and 0 for one that has no block of its own.
 std::optional<int64_t> block_id(const c10::Storage& storage) {
   if (storage.device_type() != kNpu) return std::nullopt;
   const Block* block = block_of(storage);
   return block ? block->id : 0;
 }
 
-py::object describe_storage(const c10::Storage& storage) {
+std::optional<Descriptor> describe_storage(const c10::Storage& storage) {
   const Block* block = block_of(storage);
-  if (!block || block->descriptor.dtype == c10::ScalarType::Undefined) return py::none();
-  const auto& [sizes, strides, dtype, format, is_internal] = block->descriptor;
-  return py::make_tuple(Ints(sizes.begin(), sizes.end()), Ints(strides.begin(), strides.end()),
-                        dtype, format);
+  if (!block || block->descriptor.dtype == c10::ScalarType::Undefined) return std::nullopt;
+  return block->descriptor;
 }
 
-using Fields = std::tuple<Ints, Ints, at::ScalarType, int64_t, bool>;
+const void* pointer_to(uintptr_t address) { return reinterpret_cast<const void*>(address); }
 
-Descriptor descriptor_of(const Fields& fields) {
-  const auto& [sizes, strides, dtype, format, is_internal] = fields;
-  return {{sizes.begin(), sizes.end()}, {strides.begin(), strides.end()}, dtype, format, is_internal};
+template <class... Structs>
+void bind_twins() {
+  const auto values = py::module_::import("npu_async.dropin.native.values");
+  (bind_twin<Structs>(values), ...);
 }
 
 void bind_storage(py::module_& module) {
@@ -101,27 +113,29 @@ void bind_storage(py::module_& module) {
     if (!block || !block->descriptor.is_internal) return std::nullopt;
     return block->descriptor.format;
   });
-  module.def("relabel", [](const c10::Storage& storage, const Fields& fields) {
+  module.def("relabel", [](const c10::Storage& storage, const Descriptor& descriptor) {
     if (Block* block = block_of(storage)) {
-      block->descriptor = descriptor_of(fields);
+      block->descriptor = descriptor;
       block->itemsize = c10::elementSize(block->descriptor.dtype);
     }
   });
-  module.def("new_storage", [](int device, const Fields& fields, int64_t nbytes, int64_t padding) {
-    return new_storage(checked_index(device), descriptor_of(fields), nbytes, padding);
-  });
+  module.def("new_storage",
+             [](int device, const Descriptor& descriptor, int64_t nbytes, int64_t padding) {
+               return new_storage(checked_index(device), descriptor, nbytes, padding);
+             });
   module.def("bytes_of", bytes_of);
   module.def("storage_use_count", [](uintptr_t storage) {
     return c10::raw::weak_intrusive_ptr::use_count(reinterpret_cast<c10::StorageImpl*>(storage));
   });
-  module.def("set_pinned", set_pinned);
+  module.def("pin", [](uintptr_t data, size_t nbytes) { pin(pointer_to(data), nbytes); });
+  module.def("unpin", [](uintptr_t data) { unpin(pointer_to(data)); });
   module.def("point_into", point_into);
   module.def("place_of", place_of);
   module.def("is_lent_or_borrowed", [](const c10::Storage& storage) {
     const Block* block = block_of(storage);
     return block && (block->is_lent || block->lender);
   });
-  // Python's own is missing from builds for an old glibc, such as conda's.
+  // Python's own function is missing from builds for an old glibc, such as conda's.
   module.def("memfd_create", [](const char* name) {
     const int file = memfd_create(name, MFD_CLOEXEC);
     TORCH_CHECK(file >= 0, "npu_async: cannot create shared memory: ", strerror(errno));
@@ -146,7 +160,7 @@ void bind_races(py::module_& module) {
   module.def("ignore_accesses", [](bool ignore) { ignores_accesses += ignore ? 1 : -1; });
 }
 
-// In a forked child every use of the device has to reach Python, which refuses it.
+// Makes every use of the device reach Python, which refuses it in a forked child.
 void disown() {
   core_hooks = nullptr;
   close_gate();
@@ -160,16 +174,19 @@ void disown() {
 
 PYBIND11_MODULE(npu_async_native, module) {
   using namespace npu;
+  bind_twins<BlockNote, BlockPlace, BlockRounding, DescribedUse, Descriptor, Harvest, IssuedOp,
+             Span, StreamCount, TensorMeta>();
   py::class_<Deferred>(module, "Deferred")
       .def("__call__", torch::wrap_pybind_function_no_gil([](Deferred& self) { self.body(); }));
   py::class_<Download, std::shared_ptr<Download>>(module, "Download")
-      .def("land", &Download::land)
+      .def("deliver", &Download::deliver)
       .def("has_arrived", [](Download& self) { return is_before(self.issued, kHost); })
       .def("storage", [](Download& self) { return uintptr_t(self.destination.storage().data()); })
       .def("address", [](Download& self) { return uintptr_t(self.destination.const_data_ptr()); })
       .def("is_unread", [](Download& self) { return self.destination.storage().unique(); });
   module.def("install", install);
   module.def("connect", npu::connect);
+  module.def("hook_signatures", hook_signatures);
   module.def("disown", disown);
   module.def("mute_this_thread", mute_this_thread);
   module.def("watch_collective", watch_collective);
@@ -192,10 +209,10 @@ PYBIND11_MODULE(npu_async_native, module) {
   module.def("new_handle", new_handle);
   module.def("open_gate", open_gate);
   module.def("harvest", [] {
-    auto counts = close_gate();
-    return std::tuple(std::move(counts), take_notes(), take_dropped_handles());
+    return Harvest{close_gate(), take_notes(), take_dropped_handles()};  // evaluated in this order
   });
   module.def("set_unchecked_bytes", set_unchecked_bytes);
+  module.def("set_block_rounding", set_block_rounding);
   module.def("forget_peak", forget_peak);
   module.def("set_check_views", [](bool check) { check_views = check; });
   module.def("set_gelu_is_tanh", [](bool tanh) { gelu_is_tanh = tanh; });

@@ -45,7 +45,7 @@ void note_host_waited(Lane lane) {
     host_clock[lane] = next_tick();
   }
   settle_uploads();
-  if (held_downloads) core().land_arrived();
+  if (held_downloads) core().deliver_arrived();
 }
 
 bool is_before(Moment moment, Lane lane) {

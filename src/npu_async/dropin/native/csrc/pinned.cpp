@@ -1,4 +1,4 @@
-// Pinned host memory.
+// Allocates pinned host memory, and knows which of the host's bytes are pinned.
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <map>
@@ -10,15 +10,13 @@ namespace {
 
 std::mutex pinned_mutex;
 const bool pinned_fork_safe = guard_against_fork<pinned_mutex>();
-auto& pinned_spans = *new std::map<const char*, std::pair<size_t, int64_t>>;  // size and id
-int64_t last_pinned = 0;
 
-void unpin(const void* data) {
-  std::unique_lock lock(pinned_mutex);
-  const auto span = pinned_spans.extract(static_cast<const char*>(data));
-  lock.unlock();
-  if (span) forget_pinned_uses(span.mapped().second);
-}
+struct PinnedBuffer {
+  size_t nbytes;
+  int64_t id;
+};
+auto& pinned_buffers = *new std::map<const char*, PinnedBuffer>;  // by their first bytes
+int64_t last_pinned = 0;
 
 void free_pinned(void* data) {
   unpin(data);
@@ -30,8 +28,7 @@ struct PinnedAllocator final : c10::Allocator {
     if (nbytes == 0) return {nullptr, c10::kCPU};
     void* data = c10::alloc_cpu(nbytes);
     std::memset(data, 0xFF, nbytes);  // so that reading a download early is never right by luck
-    std::lock_guard lock(pinned_mutex);
-    pinned_spans[static_cast<const char*>(data)] = {nbytes, ++last_pinned};
+    pin(data, nbytes);
     return {data, data, free_pinned, c10::kCPU};
   }
   void copy_data(void* to, const void* from, size_t count) const override {
@@ -46,22 +43,26 @@ c10::Allocator* pinned_allocator() {
   return allocator;
 }
 
-void set_pinned(uintptr_t address, size_t nbytes) {
-  const auto* data = reinterpret_cast<const char*>(address);
-  if (!nbytes) return unpin(data);
+void pin(const void* data, size_t nbytes) {
   std::lock_guard lock(pinned_mutex);
-  pinned_spans[data] = {nbytes, ++last_pinned};
+  pinned_buffers[static_cast<const char*>(data)] = {nbytes, ++last_pinned};
 }
 
-std::pair<int64_t, int64_t> pinned_place(const void* data) {
+void unpin(const void* data) {
+  std::unique_lock lock(pinned_mutex);
+  const auto entry = pinned_buffers.extract(static_cast<const char*>(data));
+  lock.unlock();
+  if (entry) forget_pinned_uses(entry.mapped().id);
+}
+
+std::optional<PinnedPlace> pinned_place(const void* data) {
   const auto* byte = static_cast<const char*>(data);
   std::lock_guard lock(pinned_mutex);
-  auto span = pinned_spans.upper_bound(byte);
-  if (span == pinned_spans.begin()) return {0, 0};
-  --span;
-  const auto& [nbytes, id] = span->second;
-  if (byte >= span->first + nbytes) return {0, 0};
-  return {id, byte - span->first};
+  const auto next = pinned_buffers.upper_bound(byte);
+  if (next == pinned_buffers.begin()) return std::nullopt;
+  const auto& [first_byte, buffer] = *std::prev(next);
+  if (byte >= first_byte + buffer.nbytes) return std::nullopt;
+  return PinnedPlace{buffer.id, byte - first_byte};
 }
 
 }  // namespace npu

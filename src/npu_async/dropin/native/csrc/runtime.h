@@ -14,7 +14,8 @@ namespace npu {
 constexpr auto kNpu = c10::DeviceType::PrivateUse1;
 constexpr int kMaxDevices = 64;
 
-// What a CPU kernel calls in turn must not be recorded, cast or traced a second time.
+// Returns the dispatch keys to leave out while a CPU kernel runs. What the kernel calls in turn
+// must not be recorded, cast or traced a second time.
 inline c10::DispatchKeySet above_the_kernel() {
   static const auto keys = c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                            c10::autocast_dispatch_keyset |
@@ -27,37 +28,35 @@ inline c10::DispatchKeySet above_the_kernel() {
 // devices.cpp
 void register_device();
 void set_device_count(int count);
+// Returns the index, or the thread's device for -1. Starts the runtime, and throws for a bad index.
 c10::DeviceIndex checked_index(c10::DeviceIndex index);
 c10::DeviceIndex current_device();
 int64_t current_stream(c10::DeviceIndex device);
-bool is_of_a_callback(Lane lane);  // the stream on which this thread runs a future's callback
+// Returns whether this thread is running a future's callback on that lane.
+bool is_of_a_callback(Lane lane);
 void note_chosen_device(c10::DeviceIndex device);
 void note_allocation_on(c10::DeviceIndex device);
 // Events and works are numbers on this side, so that dropping one needs no GIL.
 int64_t new_handle();
 void drop_handle(int64_t handle);
 Ints take_dropped_handles();
-// While set, recording an event makes it stand for this work.
+// While this is set, recording an event makes the event stand for the work with this handle.
 inline thread_local int64_t event_stands_for = 0;
 
 // generator.cpp
 const at::Generator& default_generator(c10::DeviceIndex device);
 at::Generator new_generator(c10::DeviceIndex device);
+// Advances the generator, or the device's default one, and returns a seed for one random op.
 uint64_t draw_seed(const std::optional<at::Generator>& generator, c10::DeviceIndex device);
 
 // gate.cpp: Python says which streams are free, and for how many ops that will hold.
-using StreamCount = std::tuple<int64_t, int64_t, int64_t>;  // device, stream, ops
-void open_gate(const std::vector<std::pair<int64_t, int64_t>>& streams, int64_t ops);
+void open_gate(const std::vector<Lane>& streams, int64_t ops);
+// Counts an op and returns true, if it may run now without a call into Python.
 bool pass_gate(int64_t device, int64_t stream);
+// Returns how many ops have passed on each stream since the gate was opened.
 std::vector<StreamCount> close_gate();
 
 // memory.cpp
-struct Descriptor {
-  c10::DimVector sizes, strides;
-  c10::ScalarType dtype = c10::ScalarType::Undefined;  // until a tensor has described it
-  int64_t format = -1;                                 // that of a new tensor
-  bool is_internal = false;
-};
 struct Block {
   int64_t id;
   c10::DeviceIndex device;
@@ -68,8 +67,8 @@ struct Block {
   c10::Storage bytes;  // a CPU storage; queued ops keep it alive after the block is freed
   Descriptor descriptor;
   c10::DataPtr former;  // its bytes before it was shared
-  // Set if it is a part of another block. Its id is then 0: as upstream, the allocator does not
-  // know it, and it is never marked unsafe.
+  // The lender is set if the block is a part of another. Its id is then 0: as upstream, the
+  // allocator does not know it, and it is never marked unsafe.
   c10::Storage lender;
   int64_t lender_id = 0, lender_offset = 0;
   bool is_lent = false;
@@ -77,32 +76,43 @@ struct Block {
   Uses uses;
   std::vector<Lane> recorded_on;  // by `record_stream`, or by a collective
 };
-// Block, device, stream, bytes, item size and padding. Negative bytes are a free.
-using Note = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>;
 c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize, int64_t padding,
                        c10::function_ref<c10::Storage()> make_bytes);
 c10::DataPtr foreign_block(c10::Storage bytes, c10::DeviceIndex device);
+// Moves the storage's pointer to `data`, and keeps its block.
 void point_at(const c10::Storage& storage, void* data);
+// Makes the storage a part of the lender's, from `offset` bytes on.
 void point_into(const c10::Storage& storage, const c10::Storage& lender, int64_t offset);
-std::pair<int64_t, int64_t> place_of(const c10::Storage& storage);  // its owner's id, and offset
+// Returns the block that owns the storage's bytes, and where they start in it.
+BlockPlace place_of(const c10::Storage& storage);
+// Returns a pointer to the storage's bytes that keeps the storage alive.
 c10::DataPtr reference_to(const c10::Storage& storage);
-at::Tensor in_owner(const at::Tensor& on_host);  // over the lender's bytes, if they are lent
+// Returns the same view over the lender's bytes if the tensor's are lent, and else the tensor.
+at::Tensor in_owner(const at::Tensor& on_host);
 c10::Allocator* device_allocator();
 void record_on_stream(const c10::DataPtr& data, c10::Stream stream);
 Block* block_of(const c10::Storage& storage);
+// Makes a new block of host bytes that exist already, such as a CPU kernel's result.
 c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize);
 c10::Storage zeroed_bytes(size_t nbytes);
+// Returns the CPU storage that holds a device storage's bytes.
 c10::Storage bytes_of(const c10::Storage& storage);
 std::optional<c10::Storage> bytes_of_block(int64_t id);
-std::vector<Note> take_notes();
+std::vector<BlockNote> take_notes();
+// Lets that many bytes be live on the device before an allocation has to ask the allocator.
 void set_unchecked_bytes(int device, int64_t nbytes);
 void forget_peak(int device);
+void set_block_rounding(BlockRounding rounding);
+// Returns the size to which the allocator rounds a request.
+int64_t rounded_size(int64_t nbytes);
 
 // formats.cpp
 inline std::atomic<bool> internal_formats_allowed{false};
+// Writes the tensor's sizes, strides and dtype into its block's descriptor.
 void describe(const at::TensorBase& tensor);
-// A tensor that has grown into the padding leaves its storage in a base format.
+// Puts the storage in a base format if the tensor has grown into its padding.
 void claim_padding(const at::Tensor& tensor);
+// Returns the tensor's block if the tensor is the whole of a storage in an internal format.
 const Block* format_to_keep(const at::Tensor& tensor);
 c10::Storage new_storage(c10::DeviceIndex device, const Descriptor& descriptor, int64_t nbytes,
                          int64_t padding);
@@ -118,9 +128,14 @@ c10::Storage open_shared(int file, int64_t offset, int64_t nbytes, int64_t count
 
 // pinned.cpp
 c10::Allocator* pinned_allocator();
-void set_pinned(uintptr_t address, size_t nbytes);  // the program's own memory; 0 bytes undoes it
-std::pair<int64_t, int64_t> pinned_place(const void* data);  // its buffer's id or 0, and offset
-inline bool is_pinned(const void* data) { return pinned_place(data).first; }
+void pin(const void* data, size_t nbytes);
+void unpin(const void* data);
+struct PinnedPlace {
+  int64_t buffer, offset;
+};
+// Returns the id of the pinned buffer that holds this byte and its offset there, if one does.
+std::optional<PinnedPlace> pinned_place(const void* data);
+inline bool is_pinned(const void* data) { return pinned_place(data).has_value(); }
 
 // damage.cpp
 enum class Writing { kHostByItself, kDevice, kHostFromDevice };
@@ -129,8 +144,9 @@ inline auto& before_followed_op =
     *new std::function<AfterOp(const c10::OperatorHandle&, c10::ArrayRef<c10::IValue>, Writing)>;
 inline std::atomic<bool> follows_damage{false};
 void follow_damage(bool follows);
-void follow_copy(const at::Tensor& to, const at::Tensor& from);  // one that was made with no op
-// While it lives, what this thread runs is a part of a launch.
+// Shows Python a copy that was made with no op.
+void follow_copy(const at::Tensor& to, const at::Tensor& from);
+// Marks what this thread runs as a part of a launch, for as long as the object lives.
 class Launching {
  public:
   explicit Launching(Writing place);
@@ -139,7 +155,7 @@ class Launching {
  private:
   const Writing outer_;
 };
-// Made before an op runs on host tensors, and finished with its results.
+// Shows Python one op on host tensors. It is made before the op runs, and finished with the results.
 class FollowedOp {
  public:
   FollowedOp(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
@@ -152,13 +168,14 @@ class FollowedOp {
   bool is_outermost_ = false;
 };
 
-// downloads.cpp: bytes that have left the device, and reach the host's tensor when Python says so.
+// downloads.cpp
 inline std::atomic<int> held_downloads{0};
+// Holds bytes that have left the device, until Python has them delivered to the host's tensor.
 class Download {
  public:
   Download(at::Tensor destination, at::Tensor data, Moment issued);
   ~Download();
-  void land();
+  void deliver();
   const at::Tensor destination;
   const Moment issued;
 
@@ -167,8 +184,11 @@ class Download {
 };
 
 // aliases.cpp
+// Returns an empty tensor on the storage.
 at::Tensor tensor_on(c10::Storage storage, caffe2::TypeMeta dtype);
+// Returns a tensor over the storage that has the dtype, shape, strides and offset of `like`.
 at::Tensor over(c10::Storage storage, const at::Tensor& like);
+// Returns a CPU tensor over the bytes of a device tensor.
 inline at::Tensor on_host(const at::Tensor& tensor) {
   return over(bytes_of(tensor.storage()), tensor);
 }

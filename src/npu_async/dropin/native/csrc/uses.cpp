@@ -4,28 +4,29 @@
 namespace npu {
 namespace {
 
-constexpr size_t kMaxUses = 256;     // of one block
-constexpr int64_t kSizeStep = 512;  // the allocator rounds a request up to this
+constexpr size_t kMaxUses = 256;  // of one block
 
 const bool uses_fork_safe = guard_against_fork<uses_mutex>();
-// By the stream that the block belongs to, and its size.
+// Holds the uses of freed blocks that the next tensor there may race with, by `reuse_key`.
 auto& uses_of_freed = *new std::map<std::pair<Lane, int64_t>, std::vector<Use>>;
 std::atomic<bool> has_uses_of_freed{false};
 
 Lane lane_of(const Block& block) { return {block.device, block.stream}; }
 
+// A freed block goes to the next request with the same key, as device/block_sizes.py says.
 std::pair<Lane, int64_t> reuse_key(const Block& block) {
-  return {lane_of(block), (block.nbytes + kSizeStep - 1) / kSizeStep};
+  return {lane_of(block), rounded_size(block.nbytes)};
 }
 
-// Whatever races with the old use then races with the new one too.
+// Returns whether whatever races with the old use also races with the new one.
 bool supersedes(const Use& use, const Use& old) {
   if (old.writes && !use.writes) return false;
   if (use.steps.empty()) return use.start <= old.start && old.end <= use.end;
   return use.start == old.start && use.steps == old.steps;
 }
 
-// A use on another lane is the last to go, since only that can race with this lane's next op.
+// Drops the oldest use. One on another lane is the last to go, since only such a use can race with
+// this lane's next op.
 void make_room(Uses& uses, Lane lane) {
   const auto on_lane = [&](const Use& use) { return use.at.lane == lane; };
   const auto oldest = std::find_if(uses.begin(), uses.end(), on_lane);

@@ -75,7 +75,7 @@ def _register_device() -> None:
     for name, module in tuple(sys.modules.items()):
         if name.startswith("torch_npu.npu."):  # or `import torch.npu.amp` would make a copy
             sys.modules[name.replace("torch_npu", "torch", 1)] = module
-    native.install(state, rules)
+    native.install(state, state, rules)
     register_operators()
     register_autocast()
     torch.utils.generate_methods_for_privateuse1_backend(

@@ -42,8 +42,8 @@ class _Options:
         self.backend = "hccl"
 
 
-class ProcessGroupHCCL(native.Backend):  # type: ignore[misc]
-    Options = _Options
+class ProcessGroupHCCL(native.Backend):
+    Options = _Options  # type: ignore[assignment]
 
     def __init__(self, store: dist.Store, rank: int, size: int, options: Any = None) -> None:
         super().__init__(rank, size)
@@ -74,7 +74,7 @@ class ProcessGroupHCCL(native.Backend):  # type: ignore[misc]
             self._set_hccl_comm_name(config["group_name"][:_NAME_LENGTH])
 
     @property
-    def options(self) -> _Options:
+    def options(self) -> _Options:  # type: ignore[override]
         return self._options
 
     def get_hccl_comm(self, rankid: int) -> int:

@@ -11,12 +11,12 @@ __getattr__ = stand_ins(__name__)
 
 
 def npuHostRegister(ptr: int, size: int, flags: int) -> int:
-    native.set_pinned(ptr, size)
+    native.pin(ptr, size)
     return 0
 
 
 def npuHostUnregister(ptr: int) -> int:
-    native.set_pinned(ptr, 0)
+    native.unpin(ptr)
     return 0
 
 

@@ -1,0 +1,88 @@
+// The structs that cross between C++ and Python. Each has a twin of the same name in values.py.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+// Names a struct's twin, and lists the fields that cross, in the twin's order. A vector among them
+// becomes a tuple. The struct must also be listed in module.cpp, which checks the names on import.
+#define NPU_CROSSES_AS(twin, ...)                   \
+  static constexpr char kTwin[] = #twin;            \
+  static constexpr char kFields[] = #__VA_ARGS__;   \
+  auto fields() { return std::tie(__VA_ARGS__); }   \
+  auto fields() const { return std::tie(__VA_ARGS__); }
+
+namespace npu {
+
+using Ints = std::vector<int64_t>;
+using Source = std::optional<std::string>;  // a line of the program
+// A device and one of its streams, as a key of the clocks in checks/order.py. That module numbers
+// the streams of communicators downwards from -1, so that they never meet the program's.
+using Lane = std::pair<int64_t, int64_t>;
+
+struct TensorMeta {
+  int64_t block;
+  std::string dtype;
+  Ints shape;
+  NPU_CROSSES_AS(TensorMeta, block, dtype, shape)
+};
+
+struct IssuedOp {
+  std::string name;
+  int64_t device, stream;
+  std::vector<TensorMeta> tensors;
+  int64_t destinations;
+  NPU_CROSSES_AS(IssuedOp, name, device, stream, tensors, destinations)
+};
+
+struct StreamCount {
+  int64_t device, stream, ops;
+  NPU_CROSSES_AS(StreamCount, device, stream, ops)
+};
+
+struct BlockNote {
+  int64_t block, device, stream, nbytes, itemsize, padding;
+  bool is_free = false;
+  NPU_CROSSES_AS(BlockNote, block, device, stream, nbytes, itemsize, padding, is_free)
+};
+
+struct Harvest {
+  std::vector<StreamCount> passed;
+  std::vector<BlockNote> notes;
+  Ints dropped_handles;
+  NPU_CROSSES_AS(Harvest, passed, notes, dropped_handles)
+};
+
+struct BlockPlace {
+  int64_t block, offset;
+  NPU_CROSSES_AS(BlockPlace, block, offset)
+};
+
+struct BlockRounding {
+  int64_t padding = 0, step = 1;
+  NPU_CROSSES_AS(BlockRounding, padding, step)
+};
+
+struct Descriptor {
+  c10::DimVector sizes, strides;
+  c10::ScalarType dtype = c10::ScalarType::Undefined;  // until a tensor has described it
+  int64_t format = -1;                                 // that of a new tensor
+  bool is_internal = false;
+  NPU_CROSSES_AS(BlockDescriptor, sizes, strides, dtype, format, is_internal)
+};
+
+struct Span {
+  int64_t block, start, end;
+  Ints steps;
+  NPU_CROSSES_AS(Span, block, start, end, steps)
+};
+
+struct DescribedUse {
+  std::string op;
+  Source source;
+  Lane lane;
+  Span span;
+  bool writes, was_freed;
+  NPU_CROSSES_AS(DescribedUse, op, source, lane, span, writes, was_freed)
+};
+
+}  // namespace npu

@@ -1,0 +1,206 @@
+"""What the native side calls in Python, as one protocol for each object in csrc/hooks.h.
+
+mypy holds the implementing classes to these, and a test holds these to the C++. Events, works and
+groups are passed as handles, which `native.new_handle` gives out.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from npu_async.checks.order import Lane
+from npu_async.device.downloads import Download
+from npu_async.dropin.native.values import DescribedUse, IssuedOp, Span
+
+
+class StateHooks(Protocol):
+    """Answers for the process before the core has started."""
+
+    def session(self, /) -> object:
+        """Start the core, and pass its hooks to `native.connect`."""
+
+    def device_count(self, /) -> int:
+        """Return how many devices the process sees, without initialising the runtime."""
+
+    def check_device(self, device: int, /) -> None:
+        """Initialise the runtime, and raise if there is no such device."""
+
+    def is_initialized(self, /) -> bool:
+        """Return whether the runtime has been initialised."""
+
+
+class HintHooks(Protocol):
+    """Logs why a call did something that the program is unlikely to have meant."""
+
+    def note_missing_backend(self, device_type: str, /) -> None:
+        """Say that a process group has no backend for a tensor on this type of device."""
+
+    def note_default_device(self, chosen: int, /) -> None:
+        """Say that a thread allocates on device 0, although another has chosen a device."""
+
+
+class RuleHooks(Protocol):
+    """Applies the device's rules to a call. One that refuses the call raises."""
+
+    def check_dtype(self, op: str, dtype: torch.dtype, /) -> None: ...
+    def check_dimensions(self, op: str, count: int, /) -> None: ...
+    def check_second_factor(self, op: str, format: int, sizes: Sequence[int], /) -> None: ...
+    def is_bad_index(self, op: str, error: str, /) -> bool: ...
+    def report_sync(self, /) -> None: ...
+    def cast_dtype(self, wanted: torch.dtype, /) -> torch.dtype: ...
+    def check_rng_state(self, nbytes: int, /) -> None: ...
+    def check_rng_offset(self, offset: int, /) -> None: ...
+    def fall_back(self, op: str, has_cpu_kernel: bool, /) -> None: ...
+    def refuse_channels_last(self, op: str, /) -> None: ...
+    def refuse_collective(self, name: str, /) -> None: ...
+    def refuse_event_device(self, event_device: int, stream_device: int, /) -> None: ...
+    def refuse_layout(self, op: str, /) -> None: ...
+    def refuse_mixed_devices(
+        self,
+        op: str,
+        overload: str,
+        argument: str,
+        its_device: str,
+        device: int,
+        pointwise: bool,
+        /,
+    ) -> None: ...
+    def view_needs_a_copy(self, format: int, dims: int, /) -> bool: ...
+
+
+class LaunchHooks(Protocol):
+    """Takes the ops that have not passed the gate."""
+
+    def admit(self, op: IssuedOp, blocking: bool, /) -> bool:
+        """Return whether the op may run now. For a blocking op, wait until it may."""
+
+    def queue(self, op: IssuedOp, body: Callable[[], None], new_bytes: int, /) -> None:
+        """Have the op's stream run `body`. Until then its outputs hold `new_bytes`."""
+
+    def check_safe(self, block: int, /) -> None:
+        """Raise if the block is marked as unsafe."""
+
+
+class AccessHooks(Protocol):
+    """Judges and logs what ops read and write."""
+
+    def current_line(self, /) -> str | None:
+        """Return the line of the program that this thread is in."""
+
+    def judge_uses(self, first: DescribedUse, second: DescribedUse, /) -> bool:
+        """Log the race of two unordered uses, and return whether the second's data is undefined."""
+
+    def note_changed_upload(self, upload: DescribedUse, writer: str | None, /) -> None:
+        """Log that the host has changed a pinned buffer before its upload was over."""
+
+    def log_access(
+        self, op: str, lane: Lane, blocks: bool, reads: Sequence[Span], writes: Sequence[Span], /
+    ) -> None:
+        """Log the spans that one op has used."""
+
+
+class DownloadHooks(Protocol):
+    """Decides when a non-blocking copy to the host shows."""
+
+    def hold(self, download: Download, /) -> None:
+        """Keep the download back until the host has waited for it."""
+
+    def deliver_arrived(self, /) -> None:
+        """Deliver the downloads that the host has waited for."""
+
+    def deliver_into(self, storage: int, /) -> None:
+        """Deliver the downloads into the storage at this address, which the device will use."""
+
+
+class StreamHooks(Protocol):
+    """Serves torch's generic streams and events."""
+
+    def new_stream(self, device: int, priority: int, /) -> int: ...
+    def query_stream(self, device: int, stream: int, /) -> bool: ...
+    def synchronize_stream(self, device: int, stream: int, /) -> None: ...
+    def synchronize_device(self, device: int, /) -> None: ...
+    def record_event(self, event: int, device: int, stream: int, work: int, /) -> None:
+        """Record the event on the stream, or make it stand for `work` unless that is 0."""
+
+    def wait_event(self, event: int, device: int, stream: int, /) -> None: ...
+    def query_event(self, event: int, /) -> bool: ...
+    def synchronize_event(self, event: int, /) -> None: ...
+    def event_time(self, event: int, /) -> int:
+        """Wait for the event, and return when it was reached, in nanoseconds."""
+
+
+class MemoryHooks(Protocol):
+    """Serves torch's generic allocator."""
+
+    def allocate(
+        self, block: int, device: int, stream: int, nbytes: int, itemsize: int, padding: int, /
+    ) -> None:
+        """Ask the allocator for a block, and raise if the device is out of memory."""
+
+    def explain_cpu_error(self, error: str, device: int, stream: int, /) -> None:
+        """Raise the device's own error, if a CPU kernel has failed for want of memory."""
+
+    def record_stream(self, block: int, device: int, stream: int, /) -> None: ...
+    def empty_cache(self, /) -> None: ...
+    def stats(self, device: int, /) -> Mapping[str, int]: ...
+    def reset_accumulated_stats(self, device: int, /) -> None: ...
+    def reset_peaks(self, device: int, /) -> None: ...
+    def free_memory(self, device: int, /) -> int: ...
+    def total_memory(self, device: int, /) -> int: ...
+
+
+class GroupHooks(Protocol):
+    """Serves c10d's backend and its works."""
+
+    def collective(
+        self,
+        group: int,
+        work: int,
+        name: str,
+        sent: Sequence[Tensor],
+        received: Sequence[Tensor],
+        reduction: ReduceOp | None,
+        rank: int | None,
+        input_splits: Sequence[int],
+        output_splits: Sequence[int],
+        /,
+    ) -> None:
+        """Issue a collective, a send or a receive. `rank` is its root, or its peer."""
+
+    def start_coalescing(self, group: int, /) -> None: ...
+    def end_coalescing(self, group: int, work: int, /) -> None: ...
+    def group_seq(self, group: int, /) -> int: ...
+    def set_group_timeout(self, group: int, milliseconds: int, /) -> None: ...
+    def shut_down_group(self, group: int, /) -> None: ...
+    def wait_work(self, work: int, /) -> None: ...
+    def work_is_completed(self, work: int, /) -> bool: ...
+    def work_seq(self, work: int, /) -> int: ...
+
+
+class CoreHooks(Protocol):
+    """Holds the objects whose hooks need the core to be running."""
+
+    @property
+    def launches(self) -> LaunchHooks: ...
+    @property
+    def accesses(self) -> AccessHooks: ...
+    @property
+    def downloads(self) -> DownloadHooks: ...
+    @property
+    def streams(self) -> StreamHooks: ...
+    @property
+    def memory(self) -> MemoryHooks: ...
+    @property
+    def groups(self) -> GroupHooks: ...
+
+
+class BeforeOp(Protocol):
+    """Sees each op while the process holds damaged bytes."""
+
+    def __call__(
+        self, name: str, overload: str, values: list[Any], is_launched: bool, is_on_host: bool, /
+    ) -> Callable[[object], None] | None:
+        """Take the op's arguments, and return what to call with its results, if anything."""

@@ -1,0 +1,198 @@
+"""The extension module that csrc/module.cpp binds. A test compares this stub with the built one."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Generator, Tensor, UntypedStorage
+from torch._C import _distributed_c10d
+from torch.distributed import Work
+
+from npu_async.checks.order import Clock, Lane
+from npu_async.dropin.native.hooks import BeforeOp, CoreHooks, HintHooks, RuleHooks, StateHooks
+from npu_async.dropin.native.values import BlockDescriptor, BlockPlace, BlockRounding, Harvest
+
+# Starting and stopping
+
+def install(state: StateHooks, hints: HintHooks, rules: RuleHooks, /) -> None:
+    """Register the device with torch, and bind the hooks that work before the core starts."""
+
+def connect(hooks: CoreHooks, /) -> None:
+    """Bind the hooks of a core that has started."""
+
+def disown() -> None:
+    """Make every use of the device reach Python, which refuses it in a forked child."""
+
+def hook_signatures() -> dict[str, dict[str, str]]:
+    """Return the C++ signature of each hook, by its object and its method."""
+
+def mute_this_thread() -> None:
+    """Drop what this thread writes to C++'s standard output from now on."""
+
+# Operators
+
+class Traits:
+    """Says how an op is to be run. csrc/runtime.h describes the fields."""
+
+    blocking: bool
+    contiguous: bool
+    tanh_form: bool
+    keeps_format: bool
+    limits_dimensions: bool
+    falls_back: bool
+    indexes: bool
+    multiplies: bool
+    takes_int32_indices: bool
+    def __init__(self) -> None: ...
+    def refuse(self, dtype: torch.dtype, /) -> None: ...
+
+class Deferred:
+    """Runs a queued op, without the GIL."""
+
+    def __call__(self) -> None: ...
+
+def register_launch(name: str, traits: Traits, /) -> None: ...
+def register_view(name: str, /) -> None: ...
+def set_gelu_is_tanh(is_tanh: bool, /) -> None: ...
+def gelu_is_tanh() -> bool: ...
+def set_reports_syncs(reports: bool, /) -> None: ...
+def cached_cast(dtype: torch.dtype, tensor: Tensor, /) -> Tensor:
+    """Cast a tensor as autocast does, which keeps the casts of weights."""
+
+# The gate
+
+def open_gate(streams: Sequence[Lane], ops: int, /) -> None:
+    """Let so many ops in all run on these streams without a call into Python."""
+
+def harvest() -> Harvest:
+    """Close the gate, and return what has happened since the last harvest."""
+
+def set_check_views(check: bool, /) -> None:
+    """Set whether an op that launches nothing has to ask whether its block is safe."""
+
+# Devices
+
+def set_device_count(count: int, /) -> None: ...
+def current_device() -> int: ...
+def current_stream(device: int, /) -> int: ...
+def note_chosen_device(device: int, /) -> None: ...
+def default_generator(device: int, /) -> Generator: ...
+def new_handle() -> int:
+    """Return a new number for an op, an event, a work or a group."""
+
+# Blocks
+
+def set_block_rounding(rounding: BlockRounding, /) -> None: ...
+def set_unchecked_bytes(device: int, nbytes: int, /) -> None:
+    """Let that many bytes be live before an allocation has to ask the allocator."""
+
+def forget_peak(device: int, /) -> None:
+    """Count the peak of live bytes anew, so that the allocator hears of the next one."""
+
+def block_of(tensor: Tensor, /) -> int | None:
+    """Return None off the device, and 0 if the tensor has no block of its own."""
+
+def block_of_storage(storage: UntypedStorage, /) -> int | None: ...
+def place_of(storage: UntypedStorage, /) -> BlockPlace: ...
+def block_bytes(block: int, /) -> UntypedStorage | None:
+    """Return the CPU storage that holds a block's bytes, unless the block has been freed."""
+
+def bytes_of(storage: UntypedStorage, /) -> UntypedStorage:
+    """Return the CPU storage that holds a device storage's bytes."""
+
+def on_host(tensor: Tensor, /) -> Tensor:
+    """Return a CPU tensor over the bytes of a device tensor."""
+
+def in_owner(on_host: Tensor, /) -> Tensor:
+    """Return the same view over the lender's bytes, if the tensor's are lent."""
+
+def point_into(storage: UntypedStorage, lender: UntypedStorage, offset: int, /) -> None:
+    """Make the storage a part of the lender's, from `offset` bytes on."""
+
+def is_lent_or_borrowed(storage: UntypedStorage, /) -> bool: ...
+def storage_use_count(cdata: int, /) -> int: ...
+
+# Formats
+
+def allow_internal_formats(allowed: bool, /) -> None: ...
+def internal_format_of(tensor: Tensor, /) -> int | None: ...
+def describe_storage(storage: UntypedStorage, /) -> BlockDescriptor | None: ...
+def relabel(storage: UntypedStorage, descriptor: BlockDescriptor, /) -> None: ...
+def new_storage(
+    device: int, descriptor: BlockDescriptor, nbytes: int, padding: int, /
+) -> UntypedStorage: ...
+
+# Host memory
+
+class Download:
+    """Implements `device.downloads.Download`."""
+
+    def deliver(self) -> None: ...
+    def has_arrived(self) -> bool: ...
+    def storage(self) -> int: ...
+    def address(self) -> int: ...
+    def is_unread(self) -> bool: ...
+
+def pin(address: int, nbytes: int, /) -> None: ...
+def unpin(address: int, /) -> None: ...
+
+# Memory that processes share
+
+def memfd_create(name: str, /) -> int: ...
+def map_bytes(file: int, offset: int, nbytes: int, /) -> UntypedStorage: ...
+def discard_when_unmapped(mapped: UntypedStorage, /) -> None:
+    """Have the file's pages given back once nothing in this process uses the mapping."""
+
+def move_to_file(storage: UntypedStorage, file: int, offset: int, /) -> UntypedStorage:
+    """Move a device storage's bytes into the file, and return their mapping."""
+
+def open_shared(
+    file: int, offset: int, nbytes: int, counter_offset: int, device: int, /
+) -> UntypedStorage:
+    """Map another process's block. Its counter is decreased when the mapping ends."""
+
+# Races
+
+def next_tick() -> int: ...
+def set_clock(lane: Lane, clock: Mapping[Lane, int], /) -> None: ...
+def advance_host(clock: Mapping[Lane, int], /) -> Clock:
+    """Let the host wait for that clock, and return all that the host has waited for."""
+
+def place_work(work: int, lane: Lane, clock: Mapping[Lane, int], /) -> None:
+    """Give a work its place in the order, which `note_work` then needs."""
+
+def note_work(
+    work: int, name: str, source: str | None, reads: Sequence[Tensor], writes: Sequence[Tensor], /
+) -> None:
+    """Check what a work reads and writes for races."""
+
+def note_host_read(name: str, tensor: Tensor, /) -> None:
+    """Check a read that the host makes without an op."""
+
+def blame_changed_uploads(writer: str | None, max_bytes: int, /) -> bool:
+    """Report the uploads whose buffers have changed, and return whether any is still unchanged."""
+
+def find_lines_of(ops: int, /) -> None:
+    """Note the program's line for the next so many ops, which costs each a call into Python."""
+
+def start_logging_accesses() -> None: ...
+def ignore_accesses(ignore: bool, /) -> None:
+    """Begin or end a stretch in which nothing is checked for races. Such stretches may nest."""
+
+# Damage
+
+def connect_damage(before_op: BeforeOp, /) -> None: ...
+def follow_damage(follows: bool, /) -> None:
+    """Set whether each op is shown to the function that `connect_damage` was given."""
+
+# Process groups
+
+class Backend(_distributed_c10d.Backend):
+    """Forwards c10d's calls to `GroupHooks`."""
+
+    def __init__(self, rank: int, size: int, /) -> None: ...
+    @property
+    def _handle(self) -> int: ...
+    def _wrap_work(self, work: int, outputs: Sequence[Tensor], /) -> Work: ...
+
+def watch_collective(name: str, /) -> None:
+    """Have this c10d op tell `HintHooks` when its group has no backend for the tensors."""

@@ -1,0 +1,98 @@
+"""The structs that cross between Python and the native module.
+
+Each has a twin in csrc/values.h. The module refuses to load if their fields differ.
+"""
+
+from typing import NamedTuple
+
+import msgspec
+import torch
+
+from npu_async.device.block_sizes import BlockRounding
+from npu_async.events.base import Span, TensorMeta
+
+__all__ = [
+    "BlockDescriptor",
+    "BlockNote",
+    "BlockPlace",
+    "BlockRounding",
+    "DescribedUse",
+    "Harvest",
+    "IssuedOp",
+    "Span",
+    "StreamCount",
+    "TensorMeta",
+]
+
+
+class _Value(msgspec.Struct, frozen=True, gc=False):
+    """Is quick to make, and is of no concern to the garbage collector."""
+
+
+class IssuedOp(_Value, frozen=True):
+    """An op that the program has issued, and that has not passed the gate."""
+
+    name: str
+    device: int
+    stream: int
+    tensors: tuple[TensorMeta, ...] = ()  # its arguments that are on the device
+    destinations: int = 0  # how many of those, from the first on, a copy writes to
+
+
+class StreamCount(_Value, frozen=True):
+    """The number of ops that have passed the gate on one stream."""
+
+    device: int
+    stream: int
+    ops: int
+
+
+class BlockNote(_Value, frozen=True):
+    """An allocation or a free that the allocator has yet to hear of.
+
+    The note of a free has only its block and its device filled in.
+    """
+
+    block: int
+    device: int
+    stream: int
+    nbytes: int
+    itemsize: int
+    padding: int
+    is_free: bool
+
+
+class Harvest(_Value, frozen=True):
+    """All that the native side has done without a call into Python, since the last harvest."""
+
+    passed: tuple[StreamCount, ...]
+    notes: tuple[BlockNote, ...]
+    dropped_handles: tuple[int, ...]  # of events and works
+
+
+class BlockPlace(NamedTuple):
+    """The block that owns a storage's bytes, and the byte at which they start in it."""
+
+    block: int
+    offset: int
+
+
+class BlockDescriptor(_Value, frozen=True):
+    """A `device.formats.Descriptor` as the native side keeps it with each block."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    format: int
+    is_internal: bool
+
+
+class DescribedUse(_Value, frozen=True):
+    """One op's access to one span, which the native side suspects of a race."""
+
+    op: str
+    source: str | None  # the line of the program, if it was looked for
+    lane: tuple[int, int]  # a `checks.order.Lane`
+    span: Span
+    writes: bool
+    was_freed: bool  # its block has since gone to another tensor
