@@ -179,3 +179,13 @@ def test_a_log_without_those_fields_is_explained_as_one_with_them():
     found, expected = (npu.explain(npu.read_log(each)).findings[0] for each in (old, new))
     assert (found.culprits, found.timer) == ([1], expected.timer)
     assert expected.summary.startswith(found.summary)  # the newer log also has source lines
+
+
+def test_the_steps_after_a_hang_are_timed_from_its_detection():
+    explanation = npu.explain(TESTS / "golden/hang_then_watchdog.jsonl")
+    [finding] = explanation.findings
+    lines = [line.strip() for line in finding.lines(short=False)]
+    steps = lines[lines.index("it showed after 31.0 s, and from then on:") + 1 :]
+    assert steps[0].startswith("+    0.000 ms")
+    assert len(steps) == len(finding.chain)
+    assert min(finding.chain[0].latency_ns.values()) > 30e9

@@ -131,6 +131,7 @@ def test_a_chain_of_waits_is_followed_and_a_deadlock_blames_no_one(last, expecte
     def waits(rank, members):
         group = str(members)
         yield event("call.new_group", 0, rank, group=group, ranks=members, timeout_ns=1)
+        yield event("call.collective", 0, rank, group=group, op=1, name="barrier", stream=0)
         yield event("work.started", 1, rank, group=group, op=1, work_seq=1, stream=1)
 
     events = [*waits(0, [0, 1]), *waits(1, [1, 2]), launch(1, 9, 2)]

@@ -57,7 +57,8 @@ class Migration:
     """
 
     def __init__(self) -> None:
-        self._damaged: dict[tuple[int | None, str, str], Damaged] = {}
+        self._kept: dict[tuple[int | None, str, str], DamageKept] = {}
+        self._final_weights: dict[tuple[int | None, str], Weights] = {}  # by rank and optimizer
         # These two describe the latest attempt to connect that has timed out.
         self._awaited: tuple[int, ...] = ()
         self._gave_up: set[int | None] = set()
@@ -71,12 +72,29 @@ class Migration:
                 return replace(event, reason=_reason_in(event.error), absent=self._absent(event))
             case KernelError():
                 return replace(event, reason=_reason_in(event.error))
-            case DamageKept(is_certain=True):
-                self._damaged.setdefault((event.rank, event.tensor, event.result), _damage(event))
-            case RunClose(checks=None) if self._damaged:
-                # No rank counts as checked, since that release looked at nothing else.
-                return replace(event, checks=Checks(0, tuple(self._damaged.values())))
+            case Weights(moment="end"):
+                self._final_weights[event.rank, event.optimizer] = event
+            case DamageKept():
+                self._kept.setdefault((event.rank, event.tensor, event.result), event)
+            case RunClose(checks=None) if damaged := self._lasting_damage():
+                # No rank counts as checked, since the log does not have what today's checks need.
+                return replace(event, checks=Checks(0, damaged))
         return event
+
+    def _lasting_damage(self) -> tuple[Damaged, ...]:
+        """Return the damage that reached a result, unless a copy from a replica has undone it."""
+        return tuple(
+            _damage(kept)
+            for kept in self._kept.values()
+            if kept.is_certain or not self._ends_as_a_replica(kept.rank)
+        )
+
+    def _ends_as_a_replica(self, rank: int | None) -> bool:
+        """Return whether each of a rank's optimizers ended with the checksums of another rank's."""
+        ends = self._final_weights.values()
+        own = [(end.optimizer, end.checksums) for end in ends if end.rank == rank]
+        others = [(end.optimizer, end.checksums) for end in ends if end.rank != rank]
+        return bool(own) and all(state in others for state in own)
 
     def _absent(self, raised: HostRaised) -> tuple[int, ...]:
         """Return the ranks that did not connect, if this rank is the first to give up on them."""

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gzip
 import io
+import json
 import operator
 import re
 import warnings
@@ -18,7 +19,6 @@ from npu_async.errors import InputError
 from npu_async.events.base import FORMAT, Event, RunStart
 from npu_async.events.migration import OLDEST_FORMAT, Migration
 from npu_async.events.schema import EVENT_TYPES
-from npu_async.settings.encoding import encoding_of
 from npu_async.settings.limits import MAX_LOG_LINE_BYTES
 
 ANY_EVENT: Any = functools.reduce(operator.or_, EVENT_TYPES.values())
@@ -76,8 +76,9 @@ class LogReader:
         try:
             with self.path.open("rb") as stored:
                 raw: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == _GZIP else stored
+                encoding = json.detect_encoding(raw.peek(4))  # PowerShell's `>` writes UTF-16.
                 # A cut can fall inside a character; bad bytes elsewhere fail as bad JSON.
-                with io.TextIOWrapper(raw, encoding_of(raw.peek(2)), errors="replace") as file:
+                with io.TextIOWrapper(raw, encoding, errors="replace") as file:
                     while text := file.readline(MAX_LOG_LINE_BYTES + 1):
                         self.line += 1
                         text = text.rstrip("\0")  # what a crash leaves of blocks not yet written

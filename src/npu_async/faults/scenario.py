@@ -12,7 +12,6 @@ from npu_async.compat import tomllib
 from npu_async.errors import InputError
 from npu_async.faults.fault import Fault, fault_from_fields
 from npu_async.faults.result import VERSION, VERSIONS
-from npu_async.settings.encoding import encoding_of
 from npu_async.settings.limits import MAX_FAULTS, MAX_SCENARIO_BYTES, read_bounded
 
 _TABLE_HEADER = re.compile(r"\s*\[\[\s*fault\s*\]\]")
@@ -70,7 +69,7 @@ def read_scenario(path: str | os.PathLike[str]) -> Scenario:
 def _read(path: Path) -> tuple[str, dict[str, Any]]:
     data = read_bounded(path, MAX_SCENARIO_BYTES)
     # Valid values are ASCII, so bytes of another code page can only matter in a comment.
-    text = re.sub(r"\r\n?", "\n", data.decode(encoding_of(data), errors="replace"))
+    text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), errors="replace"))
     try:
         if _DEEP_KEY.search(text):
             raise RecursionError

@@ -60,8 +60,10 @@ class Step:
     what: str
     latency_ns: dict[int, int] = field(default_factory=dict)
 
-    def line(self) -> str:
-        first, last = min(self.latency_ns.values()), max(self.latency_ns.values())
+    def line(self, detection_ns: int) -> str:
+        """Return the step in words, timed from the detection, whose latency is given."""
+        first = min(self.latency_ns.values()) - detection_ns
+        last = max(self.latency_ns.values()) - detection_ns
         upto = f" (the last after {duration(last)})" if duration(last) != duration(first) else ""
         return f"+{duration(first):>12}  {ranks_named(self.latency_ns)}: {self.what}{upto}"
 
@@ -86,8 +88,15 @@ class Finding:
         if timer := self.timer:
             value = "" if timer.seconds is None else f", now {timer.seconds:,g} s"
             lines.append(f"{timer.name} fired; it is set by {timer.setting}{value}")
-        lines += [] if short else _few([step.line() for step in self.chain], 2 * _MAX_SHOWN)
+        if self.chain and not short:
+            lines += self._chain_lines()
         return [lines[0], *(f"  {line}" for line in lines[1:])]
+
+    def _chain_lines(self) -> list[str]:
+        """Time each step from the first, since after a hang all are equally far from the cause."""
+        detection_ns = min(min(step.latency_ns.values()) for step in self.chain)
+        steps = _few([step.line(detection_ns) for step in self.chain], 2 * _MAX_SHOWN)
+        return [f"it showed after {duration(detection_ns)}, and from then on:", *steps]
 
 
 def _few(lines: list[str], limit: int = _MAX_SHOWN) -> list[str]:

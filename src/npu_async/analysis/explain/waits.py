@@ -21,14 +21,24 @@ class WaitGraph(NamedTuple):
     def ranks(self) -> tuple[int, ...]:
         return (*self.waits, *self.ends)
 
+    def path_from(self, rank: int) -> list[int]:
+        """Return this rank, the first one that it waits for, the first that that one does, and on.
+
+        The path ends at a rank that waits for no one, or with a rank that it already has.
+        """
+        path, visited = [rank], set()
+        while rank not in visited and rank in self.waits and self.waits[rank].absent:
+            visited.add(rank)
+            rank = self.waits[rank].absent[0]
+            path.append(rank)
+        return path
+
     def cycle(self) -> list[int]:
-        """The ranks that wait for each other in a ring, each for the next, if there are such."""
-        path: dict[int, int] = {}
-        rank = next(iter(self.waits), None)
-        while rank is not None and rank in self.waits and rank not in path:
-            path[rank] = len(path)
-            rank = next(iter(self.waits[rank].absent), None)
-        return list(path)[path[rank] :] if rank is not None and rank in path else []
+        """Return the ranks that wait for each other in a ring, each for the next, if any do."""
+        if not self.waits:
+            return []
+        *path, last = self.path_from(next(iter(self.waits)))
+        return path[path.index(last) :] if last in path else []
 
 
 def wait_graph(processes: Mapping[int, Process], ranks: Iterable[int]) -> WaitGraph:

@@ -1,139 +1,135 @@
 """Finds the rank that a waiter was waiting for, where the logged cause does not name it.
 
 A rank that never comes to a collective logs nothing. The logged cause of a waiter's error is then
-its own call, or another waiter that gave up first.
+its own call, or another waiter that gave up first. The answer comes from the graph of waits that
+`explain` uses.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from npu_async import errors
+from npu_async.analysis.explain.history import HistoryReader
+from npu_async.analysis.explain.ranks import Process
+from npu_async.analysis.explain.timers import is_timeout
+from npu_async.analysis.explain.waits import wait_graph
 from npu_async.events import derived, inputs
-from npu_async.events.base import Event, RunStart
+from npu_async.events.base import Event
 
 _MAX_REMEMBERED = 200_000
-_SYNC_TIMEOUTS = ("device-sync-timeout", "stream-sync-timeout")
-
-
-def _gives_up(event: Event) -> bool:
-    if isinstance(event, derived.DeviceFailed):
-        return event.code in errors.TIMEOUTS
-    if isinstance(event, derived.HostRaised):
-        return event.reason in ("connect-timeout", *_SYNC_TIMEOUTS)
-    return isinstance(event, derived.WatchdogTimeout)
+_ACTS = frozenset(
+    {inputs.Launch, inputs.Launches, inputs.Collective, inputs.ProgramEnd, derived.RankDied}
+)
+_FRESH_STARTS = frozenset({derived.DeviceRestarted, inputs.Respawn, inputs.ProcessStart})
 
 
 class Blame:
+    """Follows a log, and names the last act of the rank that each wait was for."""
+
     def __init__(self) -> None:
-        self._world: Sequence[int] = ()
-        self._groups: dict[str | None, Sequence[int]] = {}
+        self._history = HistoryReader()
         self._not_connected: Sequence[int] = ()
-        self._last_act: dict[int | None, Event] = {}  # by rank, as are the next four
+        self._last_act: dict[int | None, Event] = {}  # by rank, as are the next two
         self._faults: dict[int | None, Event] = {}  # that no completed collective has followed
-        self._messages: dict[tuple[int | None, int], tuple[int, ...]] = {}  # and op: the peers
-        self._waits: defaultdict[int | None, dict[int, derived.WorkStarted]] = defaultdict(dict)
-        self._gave_up: dict[int | None, derived.WorkStarted | None] = {}
+        # A rank that has given up counts as still waiting, so it is kept as it stood then.
+        self._gave_up: dict[int, Process] = {}
         # The causes that can stand, by `seq`. With a rank, only for it: it had given up waiting.
         self._explaining: dict[int | None, int | None] = {}
-        self._culprits: dict[str | None, int | None] = {}  # by group, as its ranks share the answer
+        # A collective's ranks share the answer, until one of the ranks that it rests on moves.
+        self._culprit_by_group: dict[str | None, int | None] = {}
+        self._awaited: set[int] = set()
 
     def see(self, event: Event) -> Event | None:
-        """For an event that reports a wait, the culprit's last act, if that is the better cause."""
-        if event._routine:
-            self._track(event)
-            return None
-        gives_up, blamed = _gives_up(event), None
+        """Take the next event. If it reports a wait, return a better cause than the logged one."""
+        blamed = None if event._routine else self._see_rare(event)
+        self._history.feed(event)
+        # This goes by `type`, as `isinstance` is slow on a Struct and every event comes here.
+        if type(event) in _ACTS:
+            self._last_act[event.rank] = event
+        elif type(event) is derived.WorkStarted and event.rank in self._awaited:
+            self._forget_culprits()
+        elif type(event) is derived.WorkEnded and event.state == "completed":
+            self._faults.pop(event.rank, None)
+            self._begin_afresh(event.rank or 0)
+        return blamed
+
+    def _see_rare(self, event: Event) -> Event | None:
+        """Do what `see` does for an event that is not routine."""
+        rank, gives_up, blamed = event.rank or 0, is_timeout(event), None
         if isinstance(event, derived.HostRaised) and event.absent:
             self._not_connected = event.absent
         is_explained = self._explaining.get(event.cause, -1) in (None, event.rank)
         if not is_explained and (gives_up or isinstance(event, derived.WorkBlocked)):
             blamed = self._blamed_for(event)
-        if gives_up:
-            self._gave_up[event.rank] = self._wait_of(event.rank)
-        else:
-            self._track_rare(event)
+        if gives_up and (waiter := self._waiter(rank)):
+            self._gave_up[rank] = waiter
+        elif isinstance(event, derived.FaultInjected):
+            self._faults[event.rank] = event
+        elif type(event) in _FRESH_STARTS:
+            self._begin_afresh(rank)
         if len(self._explaining) < _MAX_REMEMBERED:
             self._explaining[event.seq] = event.rank if event.rank in self._gave_up else None
         return blamed
 
-    def _track(self, event: Event) -> None:
-        rank = event.rank
-        # By `type`, as `isinstance` is slow on a Struct and every healthy event comes here.
-        if type(event) is inputs.Launch or type(event) is inputs.Launches:
-            self._last_act[rank] = event
-        elif type(event) is inputs.Collective:
-            self._last_act[rank] = event
-            if event.peers and len(self._messages) < _MAX_REMEMBERED:
-                self._messages[rank, event.op] = event.peers
-        elif type(event) is derived.WorkStarted:
-            self._waits[rank][event.op] = event
-            self._culprits.clear()
-        elif type(event) is derived.WorkEnded:
-            self._waits[rank].pop(event.op, None)
-            if event.state == "completed":
-                self._messages.pop((rank, event.op), None)
-                self._faults.pop(rank, None)
-                self._gave_up.pop(rank, None)
-        elif type(event) is inputs.ProgramEnd:
-            self._last_act[rank] = event
-        elif type(event) is inputs.NewGroup:
-            self._groups[event.group] = event.ranks
+    def _begin_afresh(self, rank: int) -> None:
+        """Forget that a rank gave up, since it has gone on."""
+        self._gave_up.pop(rank, None)
+        self._forget_culprits()
 
-    def _track_rare(self, event: Event) -> None:
-        if isinstance(event, RunStart):
-            self._world = range(event.settings.ranks)
-        elif isinstance(event, derived.FaultInjected):
-            self._faults[event.rank] = event
-        elif isinstance(event, derived.RankDied):
-            self._last_act[event.rank] = event
-            self._waits.pop(event.rank, None)
-        elif isinstance(event, derived.DeviceRestarted | inputs.Respawn | inputs.ProcessStart):
-            self._gave_up.pop(event.rank, None)
+    def _forget_culprits(self) -> None:
+        self._culprit_by_group.clear()
+        self._awaited.clear()
 
-    def _wait_of(self, rank: int | None) -> derived.WorkStarted | None:
-        """The collective that it is in, or that it gave up on."""
-        return self._gave_up.get(rank) or next(iter(self._waits[rank].values()), None)
+    def _waiter(self, rank: int) -> Process | None:
+        """Return a rank as it stood when it gave up on a work, or else as it stands now."""
+        earlier = self._gave_up.get(rank)
+        if earlier is not None and earlier.started:
+            return earlier
+        tracker = self._history.job.latest.get(rank)
+        return None if tracker is None else tracker.snapshot()
 
     def _blamed_for(self, event: Event) -> Event | None:
+        """Return the fault, or else the last act, of the rank that this event's rank waited for."""
         if isinstance(event, derived.HostRaised) and event.reason == "connect-timeout":
             absent = self._not_connected
             culprit = None if event.rank in absent else next(iter(absent), None)
-        elif (wait := self._wait_of(event.rank)) is None:
-            return None
-        elif (wait.rank, wait.op) in self._messages:
-            culprit = self._culprit(wait)
-        elif wait.group in self._culprits:
-            culprit = self._culprits[wait.group]
         else:
-            culprit = self._culprits[wait.group] = self._culprit(wait)
+            culprit = self._culprit_of(event.rank or 0)
         if culprit is None:
             return None
         act = self._faults.get(culprit) or self._last_act.get(culprit)
         return act if act and act.seq < event.seq and act.t_ns <= event.t_ns else None
 
-    def _culprit(self, wait: derived.WorkStarted) -> int | None:
-        """Follows who waits for whom to a rank that waits for no one. A deadlock has none."""
-        visited = {wait.rank}
-        while True:
-            absent = (rank for rank in self._partners(wait) if not self._has_come(rank, wait))
-            if (rank := next(absent, None)) is None or rank in visited:
-                return None
-            if (theirs := self._wait_of(rank)) is None:
-                return rank
-            visited.add(rank)
-            wait = theirs
+    def _culprit_of(self, rank: int) -> int | None:
+        """Return the rank at the end of this rank's chain of waits. A deadlock has none."""
+        waiter = self._waiter(rank)
+        if waiter is None or not waiter.started:
+            return None
+        work = waiter.started[0]
+        if not work.is_message and work.call.group in self._culprit_by_group:
+            return self._culprit_by_group[work.call.group]
+        graph = wait_graph(_Waiters(self._waiter, self._history.job.latest), [rank])
+        _, *awaited = graph.path_from(rank)
+        culprit = awaited[-1] if awaited and awaited[-1] in graph.ends else None
+        if not work.is_message:
+            self._culprit_by_group[work.call.group] = culprit
+            self._awaited.update(awaited)
+        return culprit
 
-    def _partners(self, wait: derived.WorkStarted) -> Sequence[int]:
-        members = self._groups.get(wait.group, self._world)
-        peers = self._messages.get((wait.rank, wait.op))
-        return [members[n] for n in peers if 0 <= n < len(members)] if peers else members
 
-    def _has_come(self, rank: int, wait: derived.WorkStarted) -> bool:
-        is_message = (wait.rank, wait.op) in self._messages
-        return any(
-            theirs.group == wait.group
-            and ((rank, theirs.op) in self._messages) == is_message
-            and (not is_message or wait.rank in self._partners(theirs))
-            for theirs in (self._gave_up.get(rank), *self._waits[rank].values())
-            if theirs is not None
-        )
+class _Waiters(Mapping[int, Process]):
+    """The job's processes, each looked at only when asked for, since a message needs only two."""
+
+    def __init__(self, look_at: Callable[[int], Process | None], ranks: Collection[int]) -> None:
+        self._look_at = functools.cache(look_at)
+        self._ranks = ranks
+
+    def __getitem__(self, rank: int) -> Process:
+        if (process := self._look_at(rank)) is None:
+            raise KeyError(rank)
+        return process
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._ranks)
+
+    def __len__(self) -> int:
+        return len(self._ranks)
