@@ -41,15 +41,18 @@ class NotEmulatedError(NotImplementedError, AttributeError):
 
 
 def printable(text: str) -> str:
-    """Replaces control characters, so that text from a program or a log cannot drive a terminal."""
+    """Replace control characters, so that text from a program or a log cannot drive a terminal."""
     return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
 
 
 def say(text: str) -> None:
+    """Print a message of the emulator's own to stderr."""
     print(f"npu-async: {printable(text)}", file=sys.stderr, flush=True)
 
 
 class Module(IntEnum):
+    """The part of torch_npu that an error comes from: the first two digits of its code."""
+
     PTA = 0
     OPS = 1
     DIST = 2
@@ -59,6 +62,8 @@ class Module(IntEnum):
 
 
 class ErrCode(Enum):
+    """The kind of a torch_npu error: the last three digits of its code, and its text."""
+
     SUCCESS = (0, "success")
     PARAM = (1, "invalid parameter")
     TYPE = (2, "invalid type")
@@ -98,6 +103,7 @@ class HcclResult(IntEnum):
 
 
 def error_suffix(module: Module, code: ErrCode, device: int = -1, rank: int = -1) -> str:
+    """Return the line that torch_npu appends to an error, with its time, process and code."""
     return (
         f"\n[ERROR] {time.strftime('%Y-%m-%d-%H:%M:%S')} "
         f"(PID:{os.getpid()}, Device:{device}, RankID:{rank}) "
@@ -111,7 +117,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 def loggable(text: str) -> str:
-    """A program's text may be of any length, and may hold surrogates, which UTF-8 cannot."""
+    """Shorten a program's text and escape its surrogates, which UTF-8 cannot hold."""
     if len(text) > _MAX_TEXT:
         half = _MAX_TEXT // 2
         text = f"{text[:half]} [{len(text) - _MAX_TEXT:,} characters left out] {text[-half:]}"
@@ -119,6 +125,7 @@ def loggable(text: str) -> str:
 
 
 def message_of(error: BaseException) -> str:
+    """Return an exception's text for the log, even if its `__str__` raises."""
     try:
         return loggable(str(error))
     except Exception:
@@ -126,7 +133,7 @@ def message_of(error: BaseException) -> str:
 
 
 def repeatable_text(error: BaseException) -> str:
-    """An exception's type and text, less what differs between two identical runs."""
+    """Return an exception's type and text, less what differs between two identical runs."""
     return f"{type(error).__name__}: {_ADDRESS.sub('', _TIME_AND_PID.sub('(', message_of(error)))}"
 
 
@@ -177,7 +184,7 @@ class Failure(Exception):
         self.holder: int | None = None  # the rank that has the port, or another's device
 
     def as_raised(self, device: int, rank: int, compact: bool) -> Exception:
-        """Return the exception that the program sees, with torch_npu's type and text."""
+        """Return the exception that the program sees. A `compact` one has no suffix."""
         suffix = ""
         if self.code is not None and not compact:
             suffix = error_suffix(self.module, self.code, device, rank)
@@ -188,6 +195,7 @@ class Failure(Exception):
 
 
 def dist_failure(text: str, code: ErrCode) -> Failure:
+    """Return a failure with a code of torch_npu's distributed module."""
     return Failure(text, code, Module.DIST)
 
 
@@ -218,6 +226,7 @@ INVALID_DEVICE = 107001
 
 
 def force_stop_failure(cause: Any) -> Failure:
+    """Return the failure of a call on a device that `stop_device` has stopped."""
     return Failure(f"{FORCE_STOP.tag}.", ErrCode.ACL, cause=cause)
 
 
@@ -231,6 +240,7 @@ def invalid_device_failure() -> Failure:
 
 
 def host_tensor_failure() -> Failure:
+    """Return the failure of a call that needs a device tensor and was given a host one."""
     return Failure(
         "Expected all tensors to be on the same device. Expected NPU tensor, "
         "please check whether the input tensor device is correct.",
@@ -240,12 +250,16 @@ def host_tensor_failure() -> Failure:
 
 
 def need_of_operator(holds: object, operator: str, text: str) -> None:
-    """An operator may be called from anywhere, so this knows no device or rank."""
+    """Raise an operator's error for a bad argument, unless `holds` is true.
+
+    An operator may be called from anywhere, so the error names no device or rank.
+    """
     if not holds:
         raise Failure(f"{operator}: {text}", ErrCode.PARAM, Module.OPS).as_raised(-1, -1, False)
 
 
 def hccl_call_text(call: str, result: HcclResult) -> str:
+    """Return how torch_npu begins its error for an HCCL function that has failed."""
     return (
         f"{call}:torch_npu/csrc/distributed/ProcessGroupHCCL.cpp:0 "
         f"HCCL function error: {call}, error code is {result.value} "

@@ -18,6 +18,7 @@ from npu_async.settings.limits import seconds_to_ns
 def run_settings(
     ranks: int, chip: str, timeout: float | timedelta, env: Mapping[str, object]
 ) -> RunSettings:
+    """Check a cluster's arguments, and return them with the environment as a run's settings."""
     check_rank_count(ranks)
     for name in env:
         if name not in VARIABLES:

@@ -9,7 +9,7 @@ from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Host, Interrupt
 from npu_async.device.ops import Op, State
 from npu_async.device.stream import Fail, Halt, Stream, StreamWorker
-from npu_async.device.task_queue import Status, TaskQueue
+from npu_async.device.task_queue import QueueStatus, TaskQueue
 from npu_async.engine.actor import Actor, Signal
 from npu_async.errors import FORCE_STOP, ErrCode, Failure, Module, force_stop_failure
 from npu_async.events.derived import DeviceFailed
@@ -129,11 +129,11 @@ class Device(Actor):
             if problem := op.launch_problem():
                 raise Failure(problem, ErrCode.HCCL, Module.DIST, cause=self.log.chain)
             op.unqueued = True
-        elif queue.status is Status.CAN_EXIT:
+        elif queue.status is QueueStatus.CAN_EXIT:
             op.end("dropped", self.engine.now())
             return
         elif queue.launcher_alive:
-            queue.status = Status.RUN
+            queue.status = QueueStatus.RUN
         op.worker, op.event_timeout = stream.worker, self.settings.event_timeout
         op.op_timeout = self.op_timeout
         stream.last = op

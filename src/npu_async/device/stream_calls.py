@@ -7,7 +7,7 @@ from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Steps, Wait
 from npu_async.device.ops import Op
 from npu_async.device.stream import Stream
-from npu_async.device.task_queue import Status
+from npu_async.device.task_queue import QueueStatus
 from npu_async.errors import SYNC_TIMEOUT, ErrCode, Failure
 
 SYNC_DEVICE = "AclrtSynchronizeDeviceWithTimeout"
@@ -18,7 +18,7 @@ SYNC_EVENT = "aclrtSynchronizeEvent"
 def enqueue(device: Device, op: Op, stream: Stream) -> Steps:
     """Issue an op, or block for ever if the queue's launch thread has gone."""
     queue = device.queue
-    if queue.status is Status.INIT and not queue.launcher_alive and not stream.sync_launch:
+    if queue.status is QueueStatus.INIT and not queue.launcher_alive and not stream.sync_launch:
         # In INIT an enqueue waits until its op is launched.
         yield Wait(lambda: "the launch thread, which an untagged error ended for good")
     device.enqueue(op, stream)

@@ -15,7 +15,9 @@ from npu_async.events.rank_log import RankLog
 _CAPACITY = 4095
 
 
-class Status(IntEnum):
+class QueueStatus(IntEnum):
+    """The task queue's status, under torch_npu's names and numbers."""
+
     INIT = 0
     RUN = 1
     NEED_EXIT = 2
@@ -31,13 +33,13 @@ class Status(IntEnum):
 
 
 _STATUS_AFTER = {
-    errors.UCE: Status.UCE_EXIT,
-    errors.FORCE_STOP: Status.STOP_EXIT,
-    errors.ECC: Status.HBM_ECC_EXIT,
-    errors.SUSPECT_MEM: Status.SUSPECT_MEM_EXIT,
-    errors.LINK: Status.HCCS_LINK_EXIT,
-    errors.RETRY_FAILED: Status.HCCL_OP_RETRY_EXIT,
-    errors.SUSPECT_REMOTE: Status.SUSPECT_REMOTE_EXIT,
+    errors.UCE: QueueStatus.UCE_EXIT,
+    errors.FORCE_STOP: QueueStatus.STOP_EXIT,
+    errors.ECC: QueueStatus.HBM_ECC_EXIT,
+    errors.SUSPECT_MEM: QueueStatus.SUSPECT_MEM_EXIT,
+    errors.LINK: QueueStatus.HCCS_LINK_EXIT,
+    errors.RETRY_FAILED: QueueStatus.HCCL_OP_RETRY_EXIT,
+    errors.SUSPECT_REMOTE: QueueStatus.SUSPECT_REMOTE_EXIT,
 }
 
 
@@ -46,7 +48,7 @@ class TaskQueue:
 
     def __init__(self, log: RankLog, device: int, enabled: bool) -> None:
         self.enabled = enabled
-        self.status = Status.INIT
+        self.status = QueueStatus.INIT
         self.launcher_alive = True
         self.error: DriverError | None = None  # behind a tagged status
         self.changed: Event | None = None
@@ -57,15 +59,15 @@ class TaskQueue:
 
     @property
     def is_open(self) -> bool:
-        return self.status <= Status.RUN
+        return self.status <= QueueStatus.RUN
 
     def check(self) -> None:
         """Raise the queue form of the error, as an enqueue or a drain does."""
-        if self.status < Status.ERROR_EXIT:
+        if self.status < QueueStatus.ERROR_EXIT:
             return
         if self.error is not None:
             raise Failure(self.error.queue_text(), ErrCode.ACL, cause=self.changed)
-        self._set(Status.CAN_EXIT, self.changed)  # an untagged error is raised only once
+        self._set(QueueStatus.CAN_EXIT, self.changed)  # an untagged error is raised only once
         name, text = self._untagged
         raise Failure(
             "The Inner error is reported as above. The process exits for this inner error, "
@@ -90,14 +92,14 @@ class TaskQueue:
         if self.is_open:
             self.launcher_alive = False  # for good: no restart brings it back
             self._untagged = (op_name, text)
-            self._set(Status.ERROR_EXIT, cause)
+            self._set(QueueStatus.ERROR_EXIT, cause)
 
     def reopen(self, cause: Event) -> None:
         """Put the queue back in its first status, as `restart_device` does."""
         self.error = None
-        self._set(Status.INIT, cause)
+        self._set(QueueStatus.INIT, cause)
 
-    def _set(self, status: Status, cause: Event | None) -> None:
+    def _set(self, status: QueueStatus, cause: Event | None) -> None:
         if status is not self.status:
             self.status = status
             changed = QueueStatusChanged(status.name, device=self._device)

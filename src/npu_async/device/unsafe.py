@@ -6,7 +6,7 @@ from npu_async.errors import ErrCode, Failure
 
 
 class UnsafeMarks:
-    """A process's, over all its devices."""
+    """The blocks that a process has marked unsafe, over all its devices."""
 
     def __init__(self) -> None:
         self.check_enabled = False
@@ -16,6 +16,7 @@ class UnsafeMarks:
         return block not in self._marked
 
     def can_refuse(self) -> bool:
+        """Return whether any op could be refused now."""
         return self.check_enabled and bool(self._marked)
 
     def mark(self, blocks: Iterable[int]) -> None:
@@ -25,6 +26,7 @@ class UnsafeMarks:
         self._marked.pop(block, None)
 
     def check(self, blocks: Iterable[int | None]) -> None:
+        """Raise if the check is on and any of these blocks is marked."""
         if self.check_enabled and not all(map(self.is_safe, blocks)):
             text = "There is unsafe data in the input tensor."
             raise Failure(text, ErrCode.VALUE, reason="unsafe-data")

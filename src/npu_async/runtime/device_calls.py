@@ -8,7 +8,7 @@ from npu_async.device.host import Interrupt, Pending, Steps, Wait
 from npu_async.device.ops import Halted, Kernel, Op
 from npu_async.device.stream import Fail
 from npu_async.device.stream_calls import SYNC_EVENT, SYNC_STREAM
-from npu_async.device.task_queue import Status
+from npu_async.device.task_queue import QueueStatus
 from npu_async.errors import VECTOR_CORE, Failure, host_tensor_failure
 from npu_async.events import inputs
 from npu_async.events.derived import Notice
@@ -16,6 +16,7 @@ from npu_async.runtime.process import Handler, Process
 
 
 def _allocate(process: Process, call: inputs.Allocate, _: None) -> Allocation:
+    """Allocate a block, after the checks of any op that fills it."""
     if call.inside is None and not call.reported:
         process.injector.check_memory(call.nbytes)
     if call.written_by is not None:
@@ -66,6 +67,7 @@ def _set_allocator_settings(process: Process, call: inputs.SetAllocatorSettings,
 
 
 def _others_hold(process: Process, call: inputs.OthersHold, _: None) -> None:
+    """Record how much of the device's memory other processes hold."""
     process.device_at(call.device).allocator.outside.others = call.others
 
 
@@ -74,6 +76,7 @@ def _set_op_timeout(process: Process, call: inputs.SetOpTimeout, _: None) -> Non
 
 
 def _launch(process: Process, call: inputs.Launch, body: Callable[[], None]) -> Kernel:
+    """Issue a kernel that runs `body`, and return it."""
     if not call.copies and any(tensor.block is None and tensor.shape for tensor in call.tensors):
         raise host_tensor_failure()
 
@@ -92,6 +95,7 @@ def _launch(process: Process, call: inputs.Launch, body: Callable[[], None]) -> 
 
 
 def _launch_steps(process: Process, call: inputs.Launch, kernel: Kernel) -> Steps:
+    """Take a launch through its faults and checks, and into the task queue."""
     device, stream = process.device_at(call.device), process.stream(call)
     yield from process.injector.on_issue(kernel)
     # A task cannot block in a launch, so there a full queue would only move the backlog.
@@ -104,15 +108,19 @@ def _launch_steps(process: Process, call: inputs.Launch, kernel: Kernel) -> Step
         yield from stream_calls.synchronize_stream(device, stream)
 
 
-def _launches(process: Process, call: inputs.Launches, _: None) -> None:
+def _count_launches(process: Process, call: inputs.Launches, _: None) -> None:
+    """Account for a script's ops that have already run, without a call for each."""
     process.injector.count_launches(call.count)
     queue = process.device_at(call.device).queue
-    if queue.status is Status.INIT:
-        queue.status = Status.RUN
+    if queue.status is QueueStatus.INIT:
+        queue.status = QueueStatus.RUN
 
 
 def _check_unsafe(process: Process, call: inputs.Launch, kernel: Kernel) -> None:
-    """At dispatch where possible. What Python code touches, or clears, shows only as it runs."""
+    """Refuse a launch on unsafe blocks, or have its kernel check as it runs.
+
+    What Python code touches, or clears, shows only as it runs.
+    """
     if call.opaque or (process.last_guarded is not None and not process.last_guarded.done):
         kernel.guarded = True
         process.last_guarded = kernel
@@ -124,11 +132,16 @@ def _check_unsafe(process: Process, call: inputs.Launch, kernel: Kernel) -> None
 
 
 def _kernel_step(process: Process, call: inputs.KernelStep, _: None) -> None:
+    """Count an optimizer's step within the running kernel, and fire its faults."""
     assert process.running is not None
     process.injector.on_step(process.running, call)
 
 
 def _kernel_error(process: Process, call: inputs.KernelError, error: Exception | None) -> None:
+    """Deal with an exception of the running kernel.
+
+    A bad index faults the device. Any other error is raised by the program's next call.
+    """
     assert process.running is not None
     device = process.device_at(process.running.request.device)
     if call.is_bad_index:
@@ -191,8 +204,8 @@ def _synchronize(process: Process, call: inputs.Synchronize, _: None) -> Pending
                 yield from stream_calls.wait_for(device, [guarded], SYNC_STREAM)
             process.unsafe.check([call.reads.block])
         if call.stream is None:
-            for each in process.devices.values():
-                each.queue.check()
+            for used in process.devices.values():
+                used.queue.check()
             yield from stream_calls.synchronize_device(device)
         elif call.copy:
             yield from stream_calls.synchronize_for_copy(device, process.stream(call))
@@ -203,7 +216,10 @@ def _synchronize(process: Process, call: inputs.Synchronize, _: None) -> Pending
 
 
 def _at_exit(process: Process) -> Steps:
-    """Ignores a device error. Returns its text if the program has been shown nothing of it."""
+    """Synchronise as torch_npu's exit hook does, which ignores a device error.
+
+    Return the error's text if the program has been shown nothing of it.
+    """
     device = process.device
     began = [op.request for op in device.queue.unfinished()[:1]]
     began += [error.event for error in (device.queue.error, device.error) if error]
@@ -246,7 +262,7 @@ HANDLERS: dict[type[inputs.Call], Handler] = {
         process.device_at(call.device).draw_stream(call.pool).id
     ),
     inputs.Launch: _launch,
-    inputs.Launches: _launches,
+    inputs.Launches: _count_launches,
     **dict.fromkeys(_ONLY_LOGGED, lambda *_: None),
     inputs.Note: lambda process, call, _: process.log.emit(Notice(call.text), call),
     inputs.KernelStep: _kernel_step,

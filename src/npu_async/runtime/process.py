@@ -31,7 +31,10 @@ Handler = Callable[["Process", Any, Any], Any]
 
 
 class Process:
-    """Both front doors drive it through `call`, on its loop's thread."""
+    """The state of one rank's process.
+
+    Both front doors drive it by `call`, on its loop's thread.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class Process:
         settings: Settings,
         physical_devices: Sequence[PhysicalDevice] | None = None,
     ) -> None:
-        """A real process has `physical_devices`, one for each device that it may use."""
+        """Start a process. A real one has `physical_devices`, one for each that it may use."""
         self.job: JobContext = job
         self._handlers = handlers
         self.log: RankLog = RankLog(
@@ -73,10 +76,11 @@ class Process:
 
     @property
     def device(self) -> Device:
-        """The one that it has launched on last, which is where faults with no op strike."""
+        """The device that it has launched on last, which is where faults with no op strike."""
         return self.device_at(self.log.device)
 
     def device_at(self, index: int | None) -> Device:
+        """Return the device with that index, and open it on first use."""
         assert index is not None
         if index not in self.devices:
             capacity = self.job.topology.chip.total_memory
@@ -114,22 +118,27 @@ class Process:
         return result
 
     def allocation(self, block: int | None) -> Allocation | None:
-        """On any of its devices, be it its own or another process's."""
+        """Return a block's allocation on any of its devices, be it its own or another process's."""
         if block in self.sharing.received:
             return self.sharing.received[block][1]
         found = (device.allocator.allocation(block) for device in self.devices.values())
         return next(filter(None, found), None)
 
     def sweeps_limbo(self, call: inputs.Call) -> bool:
-        """An allocation that the cache cannot serve first frees what consumers have released."""
+        """Return whether a call first frees the shared blocks that consumers have released.
+
+        An allocation does so when the cache cannot serve it.
+        """
         if not self.sharing.limbo or not isinstance(call, inputs.Allocate):
             return False
         return not self.device_at(call.device).allocator.has_cached(call.nbytes, call.stream or 0)
 
     def stream(self, call: Event) -> Stream:
+        """Return the stream that a call names."""
         return self.device_at(call.device).streams[call.stream or 0]
 
     def group(self, call: Event) -> Group:
+        """Return the group that a call names."""
         return self.groups[call.group or ""]
 
     def death_error(self) -> RankDeadError:
@@ -137,12 +146,15 @@ class Process:
         return RankDeadError(f"rank {self.log.rank} is dead: {why}")
 
     def die_soon(self, reason: str, text: str, cause: Event) -> None:
+        """Have the process die on its host's next turn, for callers that are another task."""
         self.host.send(Interrupt(lambda: self.die(reason, text, cause)))
 
     def _abort(self, text: str, cause: Event) -> None:
+        """End the process, as its watchdog does after an error."""
         self.die_soon("watchdog", text, cause)
 
     def die(self, reason: str, text: str, cause: Event) -> None:
+        """End the process at once, without releasing anything in order."""
         if self.ended is None:
             self.groups.release(None)
             self._end(self.log.begin_outage(RankDied(reason, text), cause))
@@ -150,7 +162,7 @@ class Process:
                 self.on_death()
 
     def finalize(self, cause: Event) -> None:
-        """An orderly exit: communicators are released first, and the device last."""
+        """Exit in order: release the communicators first, and the device last."""
         if self.ended is None:
             self.groups.release(cause)
             released = self.log.emit(DeviceReleased(), cause)
@@ -160,7 +172,7 @@ class Process:
                 self.die("exception", f"uncaught {self.failure.error}", self.failure)
 
     def waits(self) -> list[str]:
-        """For the report on a stuck run."""
+        """Describe what its calls and its streams wait for, for the report on a stuck run."""
         waits = self.host.waits()
         for worker in (worker for device in self.devices.values() for worker in device.workers):
             if worker.current is not None and worker.current.describe() not in "".join(waits):
@@ -168,6 +180,7 @@ class Process:
         return waits
 
     def _end(self, event: Event) -> None:
+        """Record the process's end, fail its blocked calls, and release its devices."""
         self.ended = event
         self.host.shut_down(self.death_error)
         for device in self.devices.values():
