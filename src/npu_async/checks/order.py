@@ -13,7 +13,8 @@ from npu_async.events import derived, inputs
 from npu_async.events.base import Event
 from npu_async.settings.environment import Settings, read_settings
 
-# A device and one of its streams. A negative stream stands for that of a communicator.
+# A lane is a device and one of its streams. The streams of communicators are numbered downwards
+# from -1, so that they never meet the program's.
 Lane = tuple[int, int]
 Clock = dict[Lane, int]  # each lane's latest tick that is sure to be over
 HOST: Lane = (-1, -1)
@@ -30,6 +31,7 @@ class Place(NamedTuple):
         return self.clock[self.lane]
 
     def is_before(self, clock: Clock) -> bool:
+        """Return whether the op is sure to be over by the time that the clock stands for."""
         return self.lane != HOST and self.tick <= clock.get(self.lane, 0)
 
 
@@ -38,15 +40,17 @@ def lane_of(call: Event) -> Lane:
 
 
 def join(clock: Clock, other: Clock) -> None:
+    """Advance a clock, in place, to all that the other has reached."""
     for lane, tick in other.items():
         if tick > clock.get(lane, 0):
             clock[lane] = tick
 
 
 class Order:
-    """Is fed one process's events. `next_tick` gives ever larger numbers."""
+    """Keeps the clocks of one process, whose events it is fed."""
 
     def __init__(self, settings: Settings, next_tick: Callable[[], int] | None = None) -> None:
+        """Take ticks from `next_tick`, which must give ever larger numbers."""
         self.host: Clock = {}
         self.places: dict[int, Place] = {}  # by op
         self.groups: dict[Lane, str] = {}  # whose works run on each communicator's lane
@@ -59,10 +63,10 @@ class Order:
         self._barriers: set[int] = set()
         self._asked: Event | None = None  # the latest call whose answer matters
         self._handlers: dict[type, Callable[[Any], object]] = {
-            inputs.Launch: self._mark,
-            inputs.RecordEvent: self._mark,
-            inputs.ShareStorage: self._mark,
-            inputs.Launches: lambda call: self._lanes[lane_of(call)],
+            inputs.Launch: self._place_op,
+            inputs.RecordEvent: self._place_op,
+            inputs.ShareStorage: self._place_op,
+            inputs.Launches: self._note_lane,
             inputs.NewGroup: self._new_group,
             inputs.Collective: self._collective,
             inputs.WaitEvent: self._wait,
@@ -95,6 +99,7 @@ class Order:
             handler(event)
 
     def next_on(self, lane: Lane, *after: Clock) -> Place:
+        """Return the place of a new op on the lane, behind the host and the given clocks."""
         clock = self._lanes[lane]
         for other in (self.host, *after):
             join(clock, other)
@@ -106,9 +111,11 @@ class Order:
         return self.next_on(lane, after)
 
     def place_work(self, op: int, place: Place) -> None:
+        """Remember a collective's place."""
         self.places[op] = place
 
     def advance_host(self, clock: Clock) -> None:
+        """Note that the host has waited for all that the clock has reached."""
         join(self.host, clock)
 
     def now(self) -> int:
@@ -116,7 +123,7 @@ class Order:
         return self._next_tick()
 
     def follows_all(self, op: int) -> bool:
-        """Whether an op comes after every work so far."""
+        """Return whether an op comes after every work so far."""
         clock = self.places[op].clock
         return all(self._lanes[lane][lane] <= clock.get(lane, 0) for lane in self.groups)
 
@@ -130,9 +137,10 @@ class Order:
 
     def drain(self, device: int | None) -> None:
         """Let the host wait for one device, or for all."""
-        self._drain([lane for lane in self._lanes if device in (None, lane[0])])
+        self._drain([(index, stream) for index, stream in self._lanes if device in (None, index)])
 
     def _drain(self, lanes: list[Lane]) -> None:
+        """Let the host wait for all that has been issued on these lanes."""
         reached = dict.fromkeys(lanes, self._next_tick())
         for lane in lanes:
             join(reached, self._lanes[lane])
@@ -150,8 +158,13 @@ class Order:
     def _set_environment(self, call: inputs.SetEnvironment | inputs.ProcessStart) -> None:
         self._settings = read_settings(call.env)
 
-    def _mark(self, call: inputs.Launch | inputs.RecordEvent) -> None:
+    def _place_op(self, call: inputs.Launch | inputs.RecordEvent) -> None:
+        """Give an op the next place on its stream."""
         self.places[call.op] = self.next_on(lane_of(call))
+
+    def _note_lane(self, call: inputs.Launches) -> None:
+        """Give a stream a clock, so that a wait for its device covers the ops that were counted."""
+        self._lanes.setdefault(lane_of(call), {})
 
     def _new_group(self, call: inputs.NewGroup) -> None:
         self._buffer_names[call.group] = call.buffer_name
@@ -167,26 +180,31 @@ class Order:
         return self._work_lanes[key]
 
     def _collective(self, call: inputs.Collective) -> None:
+        """Place a collective on its communicator's lane, behind the current stream."""
         lane, after = self._work_lane(call), [self.next_on(lane_of(call)).clock]
+        device, _ = lane
         # A program that has asked for the group's stream may queue on it, or wait for it.
         shown = self._shown_streams.get((call.device, call.group))
         if shown is not None:
-            after.append(self.next_on((lane[0], shown)).clock)
+            after.append(self.next_on((device, shown)).clock)
         place = self.next_on(lane, *after)
         self.place_work(call.op, place)
         if shown is not None:
-            self.hold_back((lane[0], shown), place.clock)
+            self.hold_back((device, shown), place.clock)
         if call.name == "barrier":
             self._barriers.add(call.op)
 
     def _work_ended(self, ended: derived.WorkEnded) -> None:
+        """Count a work that has failed as over, since it touches no bytes any more."""
         if ended.state != "completed" and (place := self.places.get(ended.op)):
             self.advance_host({place.lane: place.tick})
 
     def _wait(self, call: inputs.CallOnOp) -> None:
+        """Make the call's stream wait for the op that the call names."""
         self.hold_back(lane_of(call), self._clock_of(call.target))
 
     def _wait_work(self, call: inputs.WaitWork) -> None:
+        """Order a stream, and for a barrier or a blocking wait the host too, behind a work."""
         self._wait(call)
         if call.target in self._barriers:
             self.drain(call.device)
@@ -205,9 +223,11 @@ class Order:
             self._drain([lane_of(call)])
 
     def _ask(self, call: inputs.Call) -> None:
+        """Remember a query, which orders something only if its answer says so."""
         self._asked = call
 
     def _answer(self, returned: derived.HostReturned) -> None:
+        """Order the host behind what a query has found to be over, or note a group's stream."""
         call = self._asked
         if call is None or returned.cause != call.seq:
             return
@@ -219,7 +239,9 @@ class Order:
             self._drain([lane_of(call)])
 
     def _show_stream(self, call: inputs.GetGroupStream, stream: int) -> None:
+        """Note that the program knows a group's stream, which so far holds the group's works."""
         self._shown_streams[call.device, call.group] = stream
         for lane, group in self.groups.items():
             if group == call.group:
-                self.hold_back((lane[0], stream), self._lanes[lane])
+                device, _ = lane
+                self.hold_back((device, stream), self._lanes[lane])

@@ -1,4 +1,4 @@
-"""Whether two views of a block have a byte in common."""
+"""Finds out whether two views of a block have a byte in common."""
 
 from npu_async.events.base import Span
 
@@ -6,6 +6,7 @@ _MAX_WORK = 100_000
 
 
 def overlap(first: Span, second: Span) -> bool:
+    """Return whether two spans of one block share a byte. If that is too hard to tell, say no."""
     if first.start >= second.end or second.start >= first.end:
         return False
     if not (first.steps or second.steps):

@@ -25,6 +25,8 @@ _MAX_USES = 256  # that are kept of one block
 
 @dataclass(frozen=True, slots=True)
 class Race:
+    """One race of a run, in words, with the lines of its two accesses."""
+
     rank: int
     t_ns: int
     text: str
@@ -44,7 +46,7 @@ class Use(NamedTuple):
 
 
 def race_between(first: Use, second: Use, order: Order) -> RaceFound | None:
-    """Judge two uses of a block that nothing orders."""
+    """Return the race of two uses of a block that nothing orders, if they have one."""
     if not (first.writes or second.writes) or not overlap(first.span, second.span):
         return None
     accesses = _racing_access(first, order), _racing_access(second, order)
@@ -52,6 +54,7 @@ def race_between(first: Use, second: Use, order: Order) -> RaceFound | None:
 
 
 def only_warns(settings: Settings, run: RunSettings) -> bool:
+    """Return whether a race is logged as a note, instead of failing the run."""
     return settings.races_only_warn and not run.check_races
 
 
@@ -60,17 +63,29 @@ def warning_of(race: RaceFound) -> inputs.Note:
 
 
 def _racing_access(use: Use, order: Order) -> RacingAccess:
-    stream = use.lane[1] if use.lane[1] >= 0 else None
-    return RacingAccess(use.name, use.writes, use.source, stream, order.groups.get(use.lane))
+    """Describe a use as the log does."""
+    _, stream = use.lane
+    group = order.groups.get(use.lane)
+    is_on_a_stream = use.lane != HOST and group is None
+    return RacingAccess(use.name, use.writes, use.source, stream if is_on_a_stream else None, group)
 
 
 class _Block(NamedTuple):
+    """A live block."""
+
     lane: Lane  # the stream that it was allocated on
-    size: int
+    size: int  # as the allocator rounds it
     recorded: set[Lane]  # the streams that `record_stream` has named
+
+    @property
+    def reuse_key(self) -> tuple[Lane, int]:
+        """What a later request must share with this block to be given it, once it is freed."""
+        return self.lane, self.size
 
 
 class _Freed(NamedTuple):
+    """A freed block that some other stream may still be using."""
+
     tick: int
     uses: list[tuple[Place, Use]]  # those that its stream's next tensor may race with
 
@@ -85,9 +100,10 @@ class AccessCheck:
         self._counts = counts
         self._uses: defaultdict[int, list[tuple[Place, Use]]] = defaultdict(list)  # by block
         self._blocks: dict[int, _Block] = {}
-        self._freed: dict[tuple[Lane, int], _Freed] = {}  # by stream and size
+        self._freed: dict[tuple[Lane, int], _Freed] = {}  # by `reuse_key`
 
     def feed(self, event: Event) -> list[RaceFound]:
+        """Take in one of the process's events, and return the races that it shows."""
         match event:
             case inputs.Access() if not event.is_checked:
                 return self._access(event)
@@ -117,29 +133,33 @@ class AccessCheck:
         return [race for race in races if race is not None]
 
     def _judge(self, first: Use, second: Use) -> RaceFound | None:
+        """Return the race of two unordered uses, if they have one that counts."""
         return race_between(first, second, self.order) if self._counts(first, second) else None
 
     def _allocate(self, call: inputs.Allocate) -> None:
-        """A block of the size of one that was just freed on its stream is that very block."""
+        """Let a new block inherit the uses of the freed one that the allocator would give it."""
         block = _Block(lane_of(call), ROUNDING.size_of(call.nbytes), set())
         self._blocks[call.block] = block
-        freed, launch = self._freed.get(block[:2]), self.order.places.get(call.inside or 0)
+        freed = self._freed.get(block.reuse_key)
+        launch = self.order.places.get(call.inside or 0)
         # On hardware a launch's results are allocated when it is issued.
         if freed is None or (launch is not None and launch.tick < freed.tick):
             return
-        for place, use in self._freed.pop(block[:2]).uses:
+        for place, use in self._freed.pop(block.reuse_key).uses:
             span = msgspec.structs.replace(use.span, block=call.block)
             self._uses[call.block].append((place, use._replace(span=span, was_freed=True)))
 
     def _free(self, call: inputs.Free) -> None:
+        """Keep those uses of a freed block that the allocator does not wait for."""
         uses, block = self._uses.pop(call.block, ()), self._blocks.pop(call.block, None)
         if block is not None:
             safe = {block.lane, *block.recorded, *self.order.groups}  # a work records its stream
             unsafe = [(place, use) for place, use in uses if place.lane not in safe]
             if unsafe:
-                self._freed[block[:2]] = _Freed(self.order.now(), unsafe)
+                self._freed[block.reuse_key] = _Freed(self.order.now(), unsafe)
 
     def _access(self, call: inputs.Access) -> list[RaceFound]:
+        """Check all that one op or one call of the host reads and writes."""
         order = self.order
         op = call.inside if call.op is None else call.op
         if op in order.places:
@@ -158,8 +178,9 @@ class AccessCheck:
         return races
 
     def _check(self, place: Place, use: Use) -> list[RaceFound]:
-        uses, kept, races = self._uses[use.span.block], [], []
-        for old_place, old in uses:
+        """Return a use's races with the earlier uses of its block, and remember it among them."""
+        kept, races = [], []
+        for old_place, old in self._uses[use.span.block]:
             is_before = old_place.is_before(place.clock)
             if not is_before and not place.is_before(old_place.clock):
                 # What a launched function touches is known only once it has run, and so after
@@ -173,12 +194,15 @@ class AccessCheck:
             if not (is_covered or is_over):
                 kept.append((old_place, old))
         if place.lane != HOST:  # whatever the host does is over before the next op is issued
-            uses[:] = [*kept[-_MAX_USES:], (place, use)]
+            self._uses[use.span.block] = [*kept[-_MAX_USES:], (place, use)]
         return races
 
 
 class RaceDetector:
-    """Is fed a log's events. Without `has_accesses` it only collects the races that are logged."""
+    """Collects the races of a log, whose events it is fed.
+
+    Without `has_accesses` it collects only the races that are logged as such.
+    """
 
     def __init__(self, env: Mapping[str, str], has_accesses: bool = True) -> None:
         self.races: list[Race] = []
@@ -198,6 +222,7 @@ class RaceDetector:
                 self._report(race, event)
 
     def _report(self, race: RaceFound, call: Event) -> None:
+        """Keep a race, unless its rank has had one between the same two lines."""
         sources = race.first.source, race.second.source
         if (call.rank, sources) not in self._reported and len(self.races) < MAX_RACES:
             self._reported.add((call.rank, sources))
@@ -211,18 +236,21 @@ def _text_of(race: RaceFound) -> str:
 
 
 def _where(access: RacingAccess) -> str:
+    """Name the group, the stream or the host that made an access."""
     if access.group is not None:
         return f"group {access.group}"
     return "the host" if access.stream is None else f"stream {access.stream}"
 
 
 def _doing(access: RacingAccess) -> str:
+    """Say who made an access, at which line, and whether it reads or writes."""
     who = f"{access.name} on {_where(access)}" if access.name else _where(access)
     line = f" at {access.source}" if access.source else ""
     return f"{who}{line} {'writes' if access.writes else 'reads'}"
 
 
 def _cure(race: RaceFound) -> str:
+    """Say what the program should do about the race."""
     if race.was_freed:
         return "the first tensor was freed and its memory reused, so call record_stream on it"
     if race.first.group is not None:

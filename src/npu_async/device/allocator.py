@@ -1,4 +1,4 @@
-"""The caching allocator's bookkeeping. The bytes themselves live in CPU tensors."""
+"""Keeps the caching allocator's books. The bytes themselves live in CPU tensors."""
 
 import bisect
 import operator
@@ -32,12 +32,15 @@ class Allocation:
     padding: int = 0  # its last bytes, which hold no data
     label: str | None = None
     used_on: list[Stream] = field(default_factory=list)
-    # Gives the bytes. In a replay there are none.
+    # This returns the bytes, which a front door has only after the allocation has succeeded, and
+    # which move when they are shared. In a replay there are none.
     storage: Callable[[], torch.UntypedStorage | None] = lambda: None
 
 
 @dataclass(slots=True, eq=False)
 class Block:
+    """A range of a segment, linked to its neighbours there. It is live, cached or waiting."""
+
     address: int
     size: int
     stream: int
@@ -59,7 +62,7 @@ _by_fit = operator.attrgetter("size", "address")
 
 
 class Allocator:
-    """One process's, on one device."""
+    """Hands out the blocks of one process on one device, as torch_npu's allocator does."""
 
     def __init__(
         self, device_index: int, capacity: int, outside: Occupancy, config: AllocatorConfig
@@ -78,18 +81,21 @@ class Allocator:
 
     @property
     def limit(self) -> int:
-        """The most that it can reserve."""
+        """The most bytes that it can reserve."""
         return min(self.capacity - self.outside.total, self.share)
 
     @property
     def share(self) -> int:
+        """The most bytes that the process's memory fraction allows."""
         return self.capacity if self.allowed is None else self.allowed
 
     @property
     def free_bytes(self) -> int:
+        """The bytes of the device that no process holds."""
         return max(0, self.capacity - self.outside.total - self.stats.current("reserved_bytes"))
 
     def allocate(self, allocation: Allocation, stream: int) -> None:
+        """Give the allocation a cached block or a new one, or raise if there is no room."""
         if allocation.nbytes == 0:
             return
         if allocation.nbytes >= 1 << 60:
@@ -114,12 +120,15 @@ class Allocator:
         self._count_active(block, 1)
 
     def fits(self, nbytes: int, stream: int) -> bool:
+        """Return whether a request can be served without emptying the cache."""
         return self._has_room(self._block_size(nbytes), stream) or self.has_cached(nbytes, stream)
 
     def has_cached(self, nbytes: int, stream: int) -> bool:
+        """Return whether a cached block can serve a request."""
         return self._best_fit(self._block_size(nbytes), stream) is not None
 
     def free(self, allocation_id: int) -> None:
+        """Put a block in the cache, once the streams that it was recorded on are done with it."""
         block = self.live.pop(allocation_id, None)
         if block is None:  # it had no bytes
             return
@@ -139,6 +148,7 @@ class Allocator:
         return (block.allocation for block in self.live.values() if block.allocation)
 
     def record_stream(self, allocation_id: int, stream: Stream) -> None:
+        """Note that another stream than its own uses an allocation."""
         block = self.live.get(allocation_id)
         if block is None or block.allocation is None or block.stream == stream.id:
             return
@@ -152,6 +162,7 @@ class Allocator:
             self._release(block)
 
     def empty_cache(self) -> None:
+        """Give every segment, or page of an expandable one, that is wholly free to the device."""
         self.stats.counts["num_sync_all_streams"] += 1
         self.drop_stream_events()
         for block in [block for pool in self._cache.values() for block in pool]:
@@ -163,7 +174,7 @@ class Allocator:
                 self.stats.counts["num_device_free"] += 1
 
     def used_workspace(self) -> Block:
-        """A block that an operator has used and freed."""
+        """Return a block that an operator has used and freed."""
         block = self._best_fit(ROUNDING.step, _WORKSPACE)
         if block is None:
             block = self._new_segment(ROUNDING.step, _WORKSPACE)
@@ -174,12 +185,13 @@ class Allocator:
         return [block for block in self.blocks() if block.overlaps(span)]
 
     def blocks(self) -> list[Block]:
-        """All of them, live or cached."""
+        """Return every block, be it live, waiting for a stream or cached."""
         cached = (block for pool in self._cache.values() for block in pool)
         waiting = (block for block, _ in self._awaiting_streams)
         return [*self.live.values(), *waiting, *cached]
 
     def out_of_memory(self, nbytes: int) -> Failure:
+        """Count a request that cannot be served, and return its failure."""
         self.stats.counts["num_ooms"] += 1
         allocated, active, reserved = (
             self.stats.current(f"{name}_bytes") for name in ("allocated", "active", "reserved")
@@ -201,13 +213,15 @@ class Allocator:
         return failure
 
     def _block_size(self, nbytes: int) -> int:
+        """Return the size of a request's block, which the configuration may round up further."""
         size = nbytes + ROUNDING.padding
         divisions = next((count for below, count in self.config.divisions if size < below), 0)
         if divisions > 1 and size > ROUNDING.step * divisions:
-            return round_up(size, (1 << size.bit_length() - 1) // divisions)
+            return round_up(size, (1 << (size.bit_length() - 1)) // divisions)
         return ROUNDING.size_of(nbytes)
 
     def _page_size(self, small: bool) -> int:
+        """Return the least that is reserved at a time for the small or the large pool."""
         return 2 * _MIB if small else self.config.large_segment
 
     def _segment_size(self, block_size: int) -> int:
@@ -216,7 +230,7 @@ class Allocator:
         return round_up(block_size, 2 * _MIB)
 
     def _growth(self, size: int, stream: int) -> int:
-        """What a block of this size adds to the reserved bytes, if no cached one fits."""
+        """Return what a block of this size adds to the reserved bytes, if no cached one fits."""
         if not self.config.expandable:
             return self._segment_size(size)
         end = self._ends.get((stream, size <= _MIB))
@@ -228,12 +242,14 @@ class Allocator:
         return self.stats.current("reserved_bytes") + self._growth(size, stream) <= self.limit
 
     def _best_fit(self, size: int, stream: int) -> Block | None:
+        """Return the stream's smallest cached block that is neither too small nor too big."""
         pool, config = self._cache.get((stream, size <= _MIB), []), self.config
         index = bisect.bisect_left(pool, (size, 0), key=_by_fit)
         too_large = config.max_split if size < config.max_split else size + config.max_rounding
         return pool[index] if index < len(pool) and pool[index].size < too_large else None
 
     def _new_segment(self, size: int, stream: int) -> Block:
+        """Reserve a segment, or grow the expandable one, and return its free block."""
         block = Block(self._next_address, self._growth(size, stream), stream, size <= _MIB)
         self.stats.counts["num_device_alloc"] += 1
         if not self.config.expandable or stream == _WORKSPACE:
@@ -273,15 +289,18 @@ class Allocator:
             before.previous, block.previous.next = block.previous, before if before.size else None
         if block.next is not None:
             after.next, block.next.previous = block.next, after if after.size else None
-        if self._ends.get(key := (block.stream, block.small)) is block:
+        key = block.stream, block.small
+        if self._ends.get(key) is block:
             del self._ends[key]
-            if end := before if before.size else block.previous:
+            end = before if before.size else block.previous
+            if end is not None:
                 self._ends[key] = end
         for rest in (before, after):
             if rest.size:
                 self._put_in_cache(rest)
 
     def _split(self, block: Block, size: int) -> None:
+        """Cut a block down to `size` and cache the remainder, if that is worth keeping."""
         spare, config = block.size - size, self.config
         is_worth_keeping = spare > _MIB and size < config.max_split
         if spare < ROUNDING.step or not (block.small or config.expandable or is_worth_keeping):
@@ -295,6 +314,7 @@ class Allocator:
         self._put_in_cache(rest)
 
     def _release_finished(self) -> None:
+        """Release the freed blocks whose other streams have caught up."""
         waiting, self._awaiting_streams = self._awaiting_streams, []
         for block, ops in waiting:
             if all(op.done for op in ops):
@@ -303,6 +323,7 @@ class Allocator:
                 self._awaiting_streams.append((block, ops))
 
     def _release(self, block: Block) -> None:
+        """Put a freed block in the cache, merged with its cached neighbours."""
         self._count_active(block, -1)
         block.allocation = None
         if block.next is not None and block.next.cached:
@@ -315,10 +336,12 @@ class Allocator:
         self._put_in_cache(block)
 
     def _pass_end(self, old: Block, new: Block) -> None:
+        """Make `new` the last block of an expandable segment, if `old` was."""
         if self._ends and self._ends.get((old.stream, old.small)) is old:
             self._ends[old.stream, old.small] = new
 
     def _absorb_next(self, block: Block) -> None:
+        """Merge the next block of the segment into this one."""
         assert block.next is not None
         self._pass_end(block.next, block)
         block.size += block.next.size
@@ -327,6 +350,7 @@ class Allocator:
             block.next.previous = block
 
     def _count_active(self, block: Block, sign: int) -> None:
+        """Add a block to the statistics of active ones, or with a sign of -1 take it out."""
         assert block.allocation is not None
         self.stats.change_blocks("active", "active_bytes", block.small, sign * block.size)
         self.stats.change("requested_bytes", block.small, sign * block.allocation.nbytes)
@@ -343,6 +367,7 @@ class Allocator:
         self._count_inactive(block, -1)
 
     def _count_inactive(self, block: Block, sign: int) -> None:
+        """Add a split block to the statistics of inactive ones, or with -1 take it out."""
         if block.is_split and not self.config.expandable:
             nbytes = sign * block.size
             self.stats.change_blocks("inactive_split", "inactive_split_bytes", block.small, nbytes)

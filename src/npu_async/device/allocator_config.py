@@ -1,4 +1,4 @@
-"""PYTORCH_NPU_ALLOC_CONF, and `_set_allocator_settings`."""
+"""Reads the allocator's options, from PYTORCH_NPU_ALLOC_CONF or `_set_allocator_settings`."""
 
 import math
 import re
@@ -11,7 +11,7 @@ _SWITCHES = """
     expandable_segments pin_memory_expandable_segments pinned_mem_register throw_on_npumalloc_oom
     multi_stream_lazy_reclaim release_lock_on_npumalloc pinned_use_background_threads
 """.split()
-# The least and the most of each.
+# These options take a number, from the first value to the second.
 _NUMBERS = {
     "max_split_size_mb": (20, math.inf),
     "max_non_split_rounding_mb": (20, math.inf),
@@ -28,6 +28,8 @@ _NUMBERS = {
 
 @dataclass(frozen=True, slots=True)
 class AllocatorConfig:
+    """The options that change what the allocator does."""
+
     expandable: bool = False
     max_split: float = math.inf
     max_rounding: int = 20 * MIB  # by how much an oversize block may exceed the request
@@ -37,6 +39,7 @@ class AllocatorConfig:
     fraction: float | None = None
 
     def changed_by(self, text: str) -> "AllocatorConfig":
+        """Return the configuration with the options of a text such as `key:value,key:value`."""
         config = self
         for option in filter(None, re.split(r",(?![^\[]*\])", text.replace(" ", ""))):
             key, _, value = option.partition(":")
@@ -50,6 +53,7 @@ class AllocatorConfig:
 
 
 def read_config(own: str | None, of_torch: str | None) -> AllocatorConfig:
+    """Return the configuration that torch_npu's variable gives, or else torch's."""
     if own is not None and of_torch is not None:
         text = "Both PYTORCH_NPU_ALLOC_CONF and PYTORCH_ALLOC_CONF have been set, please set only"
         raise _refusal(f"{text} one of them.", ErrCode.VALUE)
@@ -57,10 +61,13 @@ def read_config(own: str | None, of_torch: str | None) -> AllocatorConfig:
 
 
 def _with_option(config: AllocatorConfig, key: str, value: str) -> AllocatorConfig:
+    """Return the configuration with one option set. Some are checked, and have no effect."""
     if key in _SWITCHES:
         if value not in ("True", "False"):
             raise _refusal(f"Expected a single True/False argument for {key}")
-        return replace(config, expandable=value == "True") if key == _SWITCHES[0] else config
+        if key == "expandable_segments":
+            return replace(config, expandable=value == "True")
+        return config
     if key == "page_size":
         if value != "1g":
             raise _refusal(f"Unsupported page_size value: {value}", ErrCode.VALUE)
@@ -87,7 +94,7 @@ def _with_option(config: AllocatorConfig, key: str, value: str) -> AllocatorConf
 
 
 def _divisions(value: str) -> tuple[tuple[float, int], ...]:
-    """A number, or a list such as [256:1,1024:4,>:8]."""
+    """Parse `roundup_power2_divisions`: a number, or a list such as [256:1,1024:4,>:8]."""
     pairs = re.findall(r"(\d{1,9}|>):(\d{1,9})", value if "[" in value else f">:{value}")
     if not pairs or any(int(count).bit_count() > 1 for _, count in pairs):
         raise _refusal("For roundups, the divisions has to be power of 2 or 0", ErrCode.VALUE)

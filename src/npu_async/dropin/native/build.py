@@ -30,7 +30,7 @@ _PYBIND11_ABI = re.compile(rb"__pybind11_internals_(v\w+)__")
 
 
 def library_path() -> Path:
-    """Where the build for this source, torch and Python is, or will be."""
+    """Return where the build for this source, torch and Python is, or will be."""
     digest = hashlib.sha256(f"{torch.version.git_version} {sys.version}".encode())
     for source in (*sorted(_SOURCES.iterdir()), Path(__file__)):
         digest.update(source.read_bytes())
@@ -70,7 +70,7 @@ def build() -> Path:
 
 
 def _is_intact(library: Path) -> bool:
-    """Whether it is as it was built. Loading one that is cut short would end in SIGBUS."""
+    """Return whether the library is as it was built. Loading one that is cut short gives SIGBUS."""
     try:
         return library.with_name(_CHECKSUM).read_bytes() == _checksum(library)
     except OSError:
@@ -78,11 +78,15 @@ def _is_intact(library: Path) -> bool:
 
 
 def _checksum(library: Path) -> bytes:
-    """A CRC is enough against accidents, and quick enough for every process of a job to check."""
+    """Return the library's CRC.
+
+    That is enough against accidents, and quick enough for every process of a job to check.
+    """
     return b"%08x\n" % zlib.crc32(library.read_bytes())
 
 
 def _compiler() -> list[str]:
+    """Return the command of a C++ compiler, or raise if that or Python's headers are missing."""
     chosen = shlex.split(os.environ.get("CXX", ""))
     candidates = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
     found = [command for command in candidates if shutil.which(command[0])]
@@ -101,13 +105,14 @@ def _compiler() -> list[str]:
 
 
 def _build(compiler: list[str], library: Path) -> None:
+    """Compile and link the library, and put it in its place with its checksum."""
     if library.exists():
         say(f"{library} is damaged")
     say(f"building the native backend for torch {torch.__version__}; once, in a minute or two")
     began = time.monotonic()
     for abandoned in library.parent.glob("work-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-    # Its own folder, since the compilers of a killed build may still be writing to theirs.
+    # Each build has its own folder, since the compilers of a killed one may still be writing.
     work = library.with_name(f"work-{os.getpid()}")
     work.mkdir()
     home = Path(torch.__file__).parent
@@ -136,7 +141,7 @@ def _build(compiler: list[str], library: Path) -> None:
 
 
 def _check_pybind11(built: Path, of_torch: Path) -> None:
-    """With another version than torch's, the library would abort as it is loaded."""
+    """Raise unless the library has torch's pybind11 ABI, as it would abort on being loaded."""
     ours, theirs = (_PYBIND11_ABI.findall(path.read_bytes())[0] for path in (built, of_torch))
     if ours != theirs:
         raise InputError(
@@ -146,6 +151,7 @@ def _check_pybind11(built: Path, of_torch: Path) -> None:
 
 
 def _run_together(commands: list[list[str]], work: Path) -> None:
+    """Run the commands side by side in the folder, and raise if one fails."""
     running = []
     try:
         for number, command in enumerate(commands):
@@ -169,6 +175,7 @@ def _run_together(commands: list[list[str]], work: Path) -> None:
 
 
 def _wait_aloud(process: subprocess.Popen[bytes]) -> int:
+    """Return the process's exit status, and say now and then that it is still running."""
     while True:
         try:
             return process.wait(_PROGRESS_SECONDS)

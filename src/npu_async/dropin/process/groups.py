@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,7 @@ from npu_async.device.downloads import Downloads
 from npu_async.device.formats import Format
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
-from npu_async.dropin.process.streams import Mark
+from npu_async.dropin.process.streams import Awaited
 from npu_async.errors import InputError, NotEmulatedError, loggable
 from npu_async.events import inputs
 from npu_async.events.base import TensorMeta
@@ -30,53 +30,60 @@ from npu_async.settings.limits import MILLISECOND
 Tensors = Sequence[torch.Tensor]
 
 
+class _Message(NamedTuple):
+    """A send or a receive that waits for the end of its batch."""
+
+    tensor: torch.Tensor
+    peer: int
+
+
 @dataclass
 class _Batch:
-    sends: list[tuple[torch.Tensor, int]] = field(default_factory=list)
-    receives: list[tuple[torch.Tensor, int]] = field(default_factory=list)
+    """What a group has been given between `start_coalescing` and `end_coalescing`."""
+
+    sends: list[_Message] = field(default_factory=list)
+    receives: list[_Message] = field(default_factory=list)
     works: list[int] = field(default_factory=list)  # the handles that were given out within it
-    marks: list[Mark] = field(default_factory=list)
+    awaited: list[Awaited] = field(default_factory=list)
 
 
 def _describe(tensor: torch.Tensor) -> TensorMeta:
+    """Return all that the core needs to know of a tensor."""
     internal = native.internal_format_of(tensor)
     format = None if internal is None else Format(internal)
     return tensor_meta(tensor, native.block_of(tensor), format)
 
 
 def _on_host(tensor: Any) -> Any:
+    """Return a CPU tensor over a device tensor's bytes, and any other value as it is."""
     is_on_device = isinstance(tensor, torch.Tensor) and native.block_of(tensor) is not None
     return native.on_host(tensor) if is_on_device else tensor
 
 
-def _own_thread() -> str | None:
-    """The name of one that the program has started."""
+def _thread_name() -> str | None:
+    """Return this thread's name if the program has started it, and otherwise None."""
     ident = threading.get_ident()
     if ident == threading.main_thread().ident:
         return None
-    return next(
-        (
-            loggable(each.name)
-            for each in threading.enumerate()
-            if each.ident == ident and not each.name.startswith("Dummy-")
-        ),
-        None,
-    )
+    for thread in threading.enumerate():
+        if thread.ident == ident and not thread.name.startswith("Dummy-"):
+            return loggable(thread.name)
+    return None
 
 
 class Groups:
-    """The process's HCCL groups, by native handle. The program's threads call it."""
+    """Implements `GroupHooks` for the process's HCCL groups. The program's threads call it."""
 
     def __init__(
         self,
         bridge: Bridge,
-        marks: dict[int, list[Mark]],
+        awaited: dict[int, list[Awaited]],
         downloads: Downloads,
         be_rank: Callable[[int], None],
     ) -> None:
         self._bridge = bridge
         self._backend = bridge.process.backend
-        self._marks = marks
+        self._awaited = awaited
         self._downloads = downloads
         self._be_rank = be_rank
         self._env = emulated_variables(os.environ)
@@ -85,6 +92,7 @@ class Groups:
         self._batches: dict[int, _Batch] = {}
 
     def create(self, owner: Any, call: inputs.NewGroup, is_world: bool) -> None:
+        """Make the core's group for a new `ProcessGroupHCCL`, and take the rank from it."""
         bridge = self._bridge
         rank = call.ranks[owner.rank()]
         if self._groups and rank != bridge.process.log.rank:
@@ -100,15 +108,20 @@ class Groups:
         self._owners[owner._handle] = owner
 
     def find(self, handle: int) -> Group:
+        """Return the core's group for a native backend's handle."""
         if handle not in self._groups:
             raise RuntimeError("this HCCL process group has been destroyed")
         return self._groups[handle]
 
     def owner_of(self, wanted: Callable[[Group], bool]) -> Any:
-        """The `ProcessGroupHCCL` of the first such group, or None."""
-        return next((self._owners[h] for h, group in self._groups.items() if wanted(group)), None)
+        """Return the `ProcessGroupHCCL` of the first group that is wanted, or None."""
+        for handle, group in self._groups.items():
+            if wanted(group):
+                return self._owners[handle]
+        return None
 
     def call(self, handle: int, call: inputs.Call) -> Any:
+        """Make a call on the group with this handle."""
         call.group = self.find(handle).name
         return self._bridge.call(call)
 
@@ -124,56 +137,70 @@ class Groups:
         input_splits: Sequence[int] = (),
         output_splits: Sequence[int] = (),
     ) -> None:
+        """Issue a collective, or add a send or a receive to the open batch.
+
+        `rank` is a collective's root, or a message's peer.
+        """
         self.find(handle)
         self._owners[handle]._check_config()
         batch = self._batches.get(handle)
         is_message = name in ("send", "recv")
         if batch is not None and is_message:
             assert rank is not None
-            (batch.sends if sent else batch.receives).append(((*sent, *received)[0], rank))
+            if sent:
+                batch.sends.append(_Message(sent[0], rank))
+            else:
+                batch.receives.append(_Message(received[0], rank))
             batch.works.append(work)
-            self._marks[work] = []
+            self._awaited[work] = []
             return
         call = inputs.Collective(work, name, root=None if is_message else rank)
         call.peers = (rank,) if is_message and rank is not None else ()
         call.input_splits, call.output_splits = tuple(input_splits), tuple(output_splits)
-        self._marks[work] = [self._issue(handle, call, sent, received, reduction)]
+        self._awaited[work] = [self._issue(handle, call, sent, received, reduction)]
         if batch is not None:
-            batch.marks += self._marks[work]
+            batch.awaited += self._awaited[work]
 
     def start_coalescing(self, handle: int) -> None:
         self._batches[handle] = _Batch()
 
     def end_coalescing(self, handle: int, work: int) -> None:
+        """Issue the batch's messages as one work, and make its handles stand for the whole."""
         batch = self._batches.pop(handle)
-        if pairs := (*batch.sends, *batch.receives):
-            call = inputs.Collective(work, "batch_isend_irecv", peers=tuple(p for _, p in pairs))
-            sent, received = ([t for t, _ in side] for side in (batch.sends, batch.receives))
-            batch.marks.append(self._issue(handle, call, sent, received, None))
-        for each in (work, *batch.works):
-            if each == work or each in self._marks:
-                self._marks[each] = batch.marks
+        if peers := tuple(message.peer for message in (*batch.sends, *batch.receives)):
+            call = inputs.Collective(work, "batch_isend_irecv", peers=peers)
+            sent = [message.tensor for message in batch.sends]
+            received = [message.tensor for message in batch.receives]
+            batch.awaited.append(self._issue(handle, call, sent, received, None))
+        self._awaited[work] = batch.awaited
+        for inner_work in batch.works:
+            if inner_work in self._awaited:  # or else the program has dropped it
+                self._awaited[inner_work] = batch.awaited
 
     def wait_work(self, work: int) -> None:
-        for mark in self._marks[work]:
-            stream = native.current_stream(mark.device)
-            call = inputs.WaitWork(target=mark.id, device=mark.device, stream=stream)
-            self._bridge.call(call, mark.op)
+        """Make the current stream wait for a work."""
+        for target in self._awaited[work]:
+            stream = native.current_stream(target.device)
+            call = inputs.WaitWork(target=target.id, device=target.device, stream=stream)
+            self._bridge.call(call, target.op)
         self._downloads.deliver_arrived()
 
     def work_is_completed(self, work: int) -> bool:
         completed = all(
-            self._bridge.call(inputs.QueryWork(target=mark.id, device=mark.device), mark.op)
-            for mark in self._marks[work]
+            self._bridge.call(inputs.QueryWork(target=target.id, device=target.device), target.op)
+            for target in self._awaited[work]
         )
         if completed:
             self._downloads.deliver_arrived()
         return completed
 
     def work_seq(self, work: int) -> int:
-        return max((m.op.seq for m in self._marks[work] if isinstance(m.op, Work)), default=0)
+        """Return a work's sequence number within its group."""
+        ops = (target.op for target in self._awaited[work])
+        return max((op.seq for op in ops if isinstance(op, Work)), default=0)
 
     def group_seq(self, handle: int) -> int:
+        """Return how many collectives the group has issued."""
         return self.find(handle).record.collectives
 
     def set_group_timeout(self, handle: int, milliseconds: int) -> None:
@@ -185,14 +212,17 @@ class Groups:
             del self._groups[handle], self._owners[handle]
 
     def dump_trace(self, **options: bool) -> bytes:
+        """Return the flight recorder's dump."""
         recorder, loop = self._backend.recorder, self._bridge.loop
         return self._bridge.do(lambda: recorder.dump(loop.now_ns, **options))
 
     def _issue(
         self, handle: int, call: inputs.Collective, sent: Tensors, received: Tensors, reduction: Any
-    ) -> Mark:
+    ) -> Awaited:
+        """Describe the tensors in the call, hand it to the core, and check it for races."""
         group, recorder = self.find(handle), self._backend.recorder
-        devices = [each.device.index for each in (*sent, *received) if each.device.type == "npu"]
+        tensors = *sent, *received
+        devices = [tensor.device.index for tensor in tensors if tensor.device.type == "npu"]
         call.spans_devices = len(set(devices)) > 1
         used = group.device.index if group.device else native.current_device()
         call.group, call.device = group.name, devices[0] if devices else used
@@ -202,7 +232,7 @@ class Groups:
         if reduction is not None:
             call.reduce_op, factor = reduction_of(reduction)
             buffers.factor = _on_host(factor)
-        call.thread = _own_thread()
+        call.thread = _thread_name()
         frames = caller_frames() if recorder.size else []
         work = self._bridge.call(call, buffers, lambda: setattr(recorder, "frames", frames.copy))
         reads, writes = ((), sent) if overwrites_inputs(call, group.index) else (sent, received)
@@ -211,9 +241,10 @@ class Groups:
             access = access_of(call, group.index, sent, received)
             access.is_checked = True
             self._bridge.call(access)
-        return Mark(call.op, work, call.device)
+        return Awaited(call.op, work, call.device)
 
     def _has_usable_rank_table(self, ranks: int) -> bool:
+        """Return whether a rank table is set and valid, and log why if it is not valid."""
         path, process = self._backend.settings.rank_table_file, self._bridge.process
         if path is None:
             return False

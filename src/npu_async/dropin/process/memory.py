@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -30,7 +31,11 @@ _FIRST_SEGMENTS = 22 << 20
 
 
 class Memory:
-    """The program's threads call it. The core's calls the methods that a session uses."""
+    """Implements `MemoryHooks`, and serves `torch.npu`'s functions on memory.
+
+    `apply`, `hear`, `tell_of_change` and `usage` run on the core's thread, and the other public
+    methods on the program's.
+    """
 
     def __init__(
         self, bridge: Bridge, downloads: Downloads, coordinator: CoordinatorClient
@@ -48,46 +53,52 @@ class Memory:
             if note.is_free:
                 self._process.call(inputs.Free(note.block, device=note.device))
                 continue
-            call = inputs.Allocate(note.block, note.nbytes, note.itemsize, None, True, note.padding)
-            call.device, call.stream = note.device, note.stream
+            call = inputs.Allocate(note.block, note.nbytes, note.itemsize, padding=note.padding)
+            call.device, call.stream, call.reported = note.device, note.stream, True
             with contextlib.suppress(torch.OutOfMemoryError):  # too late; the log has it
-                self._settle_in(self._process.call(call))
+                self._attach_bytes(self._process.call(call))
 
     def hear(self, held: wire.OthersHold) -> None:
+        """Take in how much of a device other processes hold."""
         for index, device in self._process.devices.items():
             is_new = device.allocator.outside.others != held.others and self._process.ended is None
             if is_new and _physical_id(device) == held.device:
                 self._process.call(inputs.OthersHold(held.others, device=index))
-                self._set_margin(index)
+                self._set_unchecked_bytes(index)
 
     def tell_of_change(self) -> None:
-        """Before the call that made it returns, so that the program's next word finds it known."""
+        """Tell the coordinator how much this process holds, if that has changed.
+
+        This happens before the call that made the change returns, so that the change is known by
+        the time that the program can tell another process of it.
+        """
         holds = {
-            _physical_id(each): each.allocator.outside.own
-            + each.allocator.stats.current("reserved_bytes")
-            for each in self._process.devices.values()
+            _physical_id(device): device.allocator.outside.own + _reserved_bytes(device)
+            for device in self._process.devices.values()
         }
         if holds != self._told:
             self._told = holds
             self._coordinator.send(wire.Holds(holds))
 
     def _ask_about_others(self, device: int) -> None:
+        """Find out now how much of a device other processes hold."""
         question = wire.AskOthers(_physical_id(self._process.device_at(device)))
         self.hear(self._coordinator.connection.ask(question, wire.OthersHold))
 
     def allocate(
         self, block: int, device: int, stream: int, nbytes: int, itemsize: int, padding: int = 0
     ) -> None:
+        """Ask the allocator for a block, and raise if the device is out of memory."""
         call = inputs.Allocate(
             block, nbytes, itemsize, padding=padding, device=device, stream=stream
         )
-        self._settle_in(self._bridge.call(call, None, lambda: self._ask_about_others(device)))
-        self._set_margin(device)
+        self._attach_bytes(self._bridge.call(call, None, lambda: self._ask_about_others(device)))
+        self._set_unchecked_bytes(device)
 
     def explain_cpu_error(self, text: str, device: int, stream: int) -> None:
-        """A result that the host has no room for may be too large for the device as well."""
+        """Raise the device's error if a result that the host had no room for exceeds it as well."""
         if wanted := re.search(r"DefaultCPUAllocator: .* tried to allocate (\d+) bytes", text):
-            block = -native.new_handle()
+            block = -native.new_handle()  # the native side numbers its blocks from 1
             self.allocate(block, device, stream, int(wanted[1]), 1)
             self._bridge.call(inputs.Free(block, device=device))
 
@@ -101,35 +112,36 @@ class Memory:
             native.forget_peak(device)
 
     def set_fraction(self, device: int, fraction: float) -> None:
+        """Limit the process to a fraction of the device's memory."""
         self._bridge.call(inputs.SetMemoryFraction(fraction, device=device))
-        self._set_margin(device)
+        self._set_unchecked_bytes(device)
 
     def fraction(self, device: int) -> float:
-        return self._with(device, lambda allocator: allocator.share / allocator.capacity)
+        return self._with_allocator(device, lambda allocator: allocator.share / allocator.capacity)
 
     def stats(self, device: int) -> OrderedDict[str, int]:
-        return self._with(device, lambda allocator: allocator.stats.flat())
+        return self._with_allocator(device, lambda allocator: allocator.stats.flat())
 
     def reset_peaks(self, device: int) -> None:
-        self._with(device, lambda allocator: allocator.stats.reset_peaks())
+        self._with_allocator(device, lambda allocator: allocator.stats.reset_peaks())
         native.forget_peak(device)
 
     def reset_accumulated_stats(self, device: int) -> None:
-        self._with(device, lambda allocator: allocator.stats.reset_totals())
+        self._with_allocator(device, lambda allocator: allocator.stats.reset_totals())
 
     def total_memory(self, device: int) -> int:
-        return self._with(device, lambda allocator: allocator.capacity)
+        return self._with_allocator(device, lambda allocator: allocator.capacity)
 
     def free_memory(self, device: int) -> int:
         self._bridge.do(lambda: self._ask_about_others(device))
-        return self._with(device, lambda allocator: allocator.free_bytes)
+        return self._with_allocator(device, lambda allocator: allocator.free_bytes)
 
     def segments(self) -> list[dict[str, Any]]:
+        """Return the segments of every device, as `memory_snapshot` lists them."""
+
         def read() -> list[dict[str, Any]]:
             allocators = (device.allocator for device in self._process.devices.values())
-            return [
-                each for allocator in allocators for each in memory_snapshot.segments(allocator)
-            ]
+            return list(itertools.chain.from_iterable(map(memory_snapshot.segments, allocators)))
 
         return self._bridge.do(read)
 
@@ -137,19 +149,27 @@ class Memory:
         return self._bridge.do(lambda: self._process.device_at(device).utilization)
 
     def usage(self) -> wire.Usage:
-        """For `npu-smi`."""
+        """Return what `npu-smi` shows of this process."""
         this, uses = psutil.Process(), []
         for device in self._process.devices.values():
-            has_failed = device.error is not None and device.error is not device.stopped
-            figures = device.allocator.stats.current("reserved_bytes"), device.utilization
-            who = _physical_id(device), this.pid, this.name()
-            uses.append(wire.DeviceUse(*who, *figures, has_failed))
+            use = wire.DeviceUse(
+                device=_physical_id(device),
+                pid=this.pid,
+                name=this.name(),
+                reserved=_reserved_bytes(device),
+                utilization=device.utilization,
+                has_failed=device.error is not None and device.error is not device.stopped,
+            )
+            uses.append(use)
         return wire.Usage(uses)
 
     def is_safe(self, block: int) -> bool:
+        """Return whether the block is not marked as unsafe."""
         return self._bridge.do(lambda: self._process.unsafe.is_safe(block))
 
     def uce_addresses(self) -> list[dict[str, int]]:
+        """Return the pointer and the size of each range that was noticed as uncorrectable."""
+
         def read() -> list[dict[str, int]]:
             spans = self._process.host.noticed.uce_ranges
             return [{"ptr": self._pointer(span), "size": span.nbytes} for span in spans]
@@ -157,24 +177,32 @@ class Memory:
         return self._bridge.do(read)
 
     def _pointer(self, span: Range) -> int:
-        """Within a live tensor, as its `data_ptr()` counts."""
+        """Return a range's address. Within a live tensor, count as its `data_ptr()` does."""
         for block in self._process.device.allocator.overlapping(span):
             if block.allocation and (storage := block.allocation.storage()) is not None:
                 return storage.data_ptr() + span.address - block.address
         return span.address
 
-    def _with(self, device: int, action: Callable[[Allocator], T]) -> T:
+    def _with_allocator(self, device: int, action: Callable[[Allocator], T]) -> T:
+        """Run an action on a device's allocator, on the core's thread."""
         return self._bridge.do(lambda: action(self._process.device_at(device).allocator))
 
-    def _set_margin(self, device: int) -> None:
+    def _set_unchecked_bytes(self, device: int) -> None:
+        """Tell the native side how many live bytes are sure to fit, and so need no asking."""
         limit = self._process.devices[device].allocator.limit
         native.set_unchecked_bytes(device, limit // _SURE_SHARE - _FIRST_SEGMENTS)
 
     @staticmethod
-    def _settle_in(allocation: Allocation) -> None:
+    def _attach_bytes(allocation: Allocation) -> None:
+        """Let a fault find the allocation's bytes, which the native side holds."""
         allocation.storage = functools.partial(native.block_bytes, allocation.id)
+
+
+def _reserved_bytes(device: Device) -> int:
+    return device.allocator.stats.current("reserved_bytes")
 
 
 def _physical_id(device: Device) -> int:
     assert device.physical_device is not None
-    return device.physical_device[1]
+    _, physical_id = device.physical_device
+    return physical_id

@@ -8,7 +8,10 @@ _FEW_PLACES = 1024
 
 
 class NativeOrder(Order):
-    """On the core's thread. It shares its ticks with the ops, of which it hears only a count."""
+    """Works out the clocks on the core's thread, and passes each change to the native side.
+
+    It shares its ticks with the ops, of which it hears only a count.
+    """
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, native.next_tick)
@@ -18,7 +21,7 @@ class NativeOrder(Order):
         place = super().hold_back(lane, after)
         native.set_clock(lane, place.clock)
         if len(self.places) > self._most_places:
-            self.advance_host({})
+            self.advance_host({})  # which forgets the places that the host has waited for
         return place
 
     def place_work(self, op: int, place: Place) -> None:
@@ -26,7 +29,7 @@ class NativeOrder(Order):
         native.place_work(op, place.lane, place.clock)
 
     def advance_host(self, clock: Clock) -> None:
-        # The native side's also has the waits within blocking ops.
+        # The native side's clock also has the waits within blocking ops.
         self.host = native.advance_host(clock)
         if len(self.places) > self._most_places:
             self.forget_reached()

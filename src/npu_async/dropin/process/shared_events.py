@@ -17,6 +17,8 @@ _POLL_SECONDS = 0.001
 
 
 class SharedEvent(NamedTuple):
+    """Two numbers in shared memory: how many records were made, and the latest one reached."""
+
     slots: Slots
     index: int  # type: ignore[assignment]
 
@@ -25,6 +27,7 @@ class SharedEvent(NamedTuple):
         return int(self.slots.values[self.index])
 
     def count_record(self) -> int:
+        """Count a new record, and return its number."""
         self.slots.values[self.index] += 1
         return self.recorded
 
@@ -32,16 +35,26 @@ class SharedEvent(NamedTuple):
         return bool(self.slots.values[self.index + 1] >= record)
 
     def reach(self, record: int) -> None:
+        """Tell every process that a stream has reached this record."""
         if not self.has_reached(record):
             self.slots.values[self.index + 1] = record
 
 
+class _Watched(NamedTuple):
+    """One record of a shared event, and the op that stands for it in this process's core."""
+
+    event: SharedEvent
+    record: int
+    op_id: int
+    op: Op
+
+
 class SharedEvents:
-    """The program's threads call it."""
+    """Records shared events and waits for them. The program's threads call it."""
 
     def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge
-        self._watched: list[tuple[SharedEvent, int, Op]] = []
+        self._watched: list[_Watched] = []
         self._lock = threading.Lock()
 
     def record(self, event: SharedEvent, device: int, stream: int) -> None:
@@ -51,43 +64,47 @@ class SharedEvents:
         bridge.do(lambda: when_reached(bridge.process, marker, reach))
 
     def wait(self, event: SharedEvent, device: int, stream: int) -> None:
+        """Make a stream wait for the event's latest record."""
         if watched := self._watch(event, device):
-            call = inputs.WaitEvent(target=watched[0], device=device, stream=stream)
-            self._bridge.call(call, watched[1])
+            call = inputs.WaitEvent(target=watched.op_id, device=device, stream=stream)
+            self._bridge.call(call, watched.op)
 
     def synchronize(self, event: SharedEvent, device: int) -> None:
+        """Make the host wait for the event's latest record."""
         if watched := self._watch(event, device):
-            call = inputs.SynchronizeEvent(target=watched[0], device=device)
-            self._bridge.call(call, watched[1])
+            call = inputs.SynchronizeEvent(target=watched.op_id, device=device)
+            self._bridge.call(call, watched.op)
 
-    def _watch(self, event: SharedEvent, device: int) -> tuple[int, Op] | None:
-        """The core's stand-in for its latest record, unless that has been reached."""
+    def _watch(self, event: SharedEvent, device: int) -> _Watched | None:
+        """Start to watch the event's latest record, or return None if that has been reached."""
         record = event.recorded
         if event.has_reached(record):
             return None
         call = inputs.WatchEvent(native.new_handle(), device=device)
-        foreign = self._bridge.call(call)
+        watched = _Watched(event, record, call.op, self._bridge.call(call))
         with self._lock:
             if not self._watched:
                 threading.Thread(target=self._poll, name="npu_async events", daemon=True).start()
-            self._watched.append((event, record, foreign))
-        return call.op, foreign
+            self._watched.append(watched)
+        return watched
 
     def _poll(self) -> None:
+        """Read the watched events until none is left, since their writers send no message."""
         keep_real_time()
         while True:
             time.sleep(_POLL_SECONDS)
             with self._lock:
-                watched, self._watched = self._watched, []
-                for event, record, foreign in watched:
-                    if event.has_reached(record):
-                        self._bridge.loop.submit(functools.partial(self._tell, foreign))
-                    elif not foreign.done:
-                        self._watched.append((event, record, foreign))
+                polled, self._watched = self._watched, []
+                for watched in polled:
+                    if watched.event.has_reached(watched.record):
+                        self._bridge.loop.submit(functools.partial(self._tell_reached, watched.op))
+                    elif not watched.op.done:
+                        self._watched.append(watched)
                 if not self._watched:
                     return
 
-    def _tell(self, foreign: Op) -> None:
+    def _tell_reached(self, foreign: Op) -> None:
+        """Complete the op that stands for a record. This runs on the core's thread."""
         process, watch = self._bridge.process, foreign.request
         assert isinstance(watch, inputs.WatchEvent)
         if process.ended is None:

@@ -14,31 +14,34 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from npu_async.device.block_sizes import round_up
 from npu_async.device.sharing import FREED, PRODUCER_GONE, bad_handle
 from npu_async.dropin.native.load import native
 
 COUNTERS_PER_PAGE = 10_000
 HEADER_BYTES = 64  # before each storage's data, which stays aligned
 SLOT_BYTES = 8
-_PLACE = struct.Struct("<16sIIIiiq")
+_LOCATION = struct.Struct("<16sIIIiiq")
 _HEADER = struct.Struct("<8sqq")
 _MAGIC = b"npu data"
 _EVENTS_PER_PAGE = 4096
 
 
-class Kind(NamedTuple):
+class HandleKind(NamedTuple):
+    """The form of one kind of handle: its first bytes and its length."""
+
     name: str
     prefix: bytes
     length: int
 
 
-STORAGE = Kind("storage", b"\x01c", 67)
-COUNTERS = Kind("counter", b"/c", 64)
-EVENT = Kind("event", b"\x01v", 64)
+STORAGE = HandleKind("storage", b"\x01c", 67)
+COUNTERS = HandleKind("counter", b"/c", 64)
+EVENT = HandleKind("event", b"\x01v", 64)
 
 
-class Place(NamedTuple):
-    """What a handle says."""
+class Location(NamedTuple):
+    """What a handle says: whose file holds the thing, and at which offset."""
 
     token: bytes
     pid: int
@@ -48,35 +51,39 @@ class Place(NamedTuple):
     rank: int
     offset: int
 
-    def handle(self, kind: Kind) -> bytes:
-        body = (kind.prefix + _PLACE.pack(*self)).ljust(kind.length - 4, b"\0")
+    def handle(self, kind: HandleKind) -> bytes:
+        """Encode the location as a handle, which ends in a checksum."""
+        body = (kind.prefix + _LOCATION.pack(*self)).ljust(kind.length - 4, b"\0")
         return body + zlib.crc32(body).to_bytes(4, "big")
 
     @classmethod
-    def parse(cls, handle: object, kind: Kind) -> "Place":
+    def parse(cls, handle: object, kind: HandleKind) -> "Location":
+        """Decode a handle, and raise the device's failure if it is malformed."""
         if isinstance(handle, bytes) and len(handle) == kind.length:
-            place = cls(*_PLACE.unpack_from(handle, len(kind.prefix)))
-            if place.handle(kind) == handle:
-                return place
+            location = cls(*_LOCATION.unpack_from(handle, len(kind.prefix)))
+            if location.handle(kind) == handle:
+                return location
         raise bad_handle(f"the {kind.name} handle is malformed: {repr(handle)[:60]}")
 
     def opened(self) -> contextlib.AbstractContextManager[int]:
+        """Open the producer's file for the length of a `with` block."""
         return opened_file(self.token, self.pid, self.file)
 
 
 def new_file() -> tuple[bytes, int]:
-    """Its token and descriptor."""
+    """Create a file in memory, and return its token and its descriptor."""
     token = os.urandom(16)
-    file = native.memfd_create(_name(token))
+    file = native.memfd_create(_file_name(token))
     os.fchmod(file, 0o600)
     return token, file
 
 
 @contextlib.contextmanager
 def opened_file(token: bytes, pid: int, descriptor: int) -> Iterator[int]:
+    """Open the file that another process has under this descriptor, if its token is the same."""
     path = f"/proc/{pid}/fd/{descriptor}"
     try:
-        if _name(token) not in os.readlink(path):  # the pid has been used again
+        if _file_name(token) not in os.readlink(path):  # the pid has been used again
             raise FileNotFoundError
         file = os.open(path, os.O_RDWR)
     except (FileNotFoundError, ProcessLookupError):
@@ -89,12 +96,12 @@ def opened_file(token: bytes, pid: int, descriptor: int) -> Iterator[int]:
         os.close(file)
 
 
-def _name(token: bytes) -> str:
+def _file_name(token: bytes) -> str:
     return f"npu_async-{token.hex()}"
 
 
 def read_header(file: int, offset: int) -> tuple[int, int]:
-    """The size and the block of the storage whose data is there."""
+    """Return the size and the block of the storage whose data starts at `offset`."""
     size = os.fstat(file).st_size
     if offset % mmap.PAGESIZE != HEADER_BYTES or not 0 < offset < size:
         raise bad_handle(f"its producer has no storage at offset {offset}")
@@ -105,7 +112,7 @@ def read_header(file: int, offset: int) -> tuple[int, int]:
 
 
 class Slots:
-    """Whole numbers in shared memory."""
+    """Maps a row of whole numbers in shared memory."""
 
     def __init__(self, file: int, offset: int, count: int) -> None:
         self.offset = offset
@@ -115,7 +122,10 @@ class Slots:
 
 
 class SharedFile:
-    """Grows for ever, so that a stale handle finds nothing. Freed parts take no memory."""
+    """Lays out the storages, counters and events that one process shares.
+
+    It grows for ever, so that a stale handle finds nothing. Freed parts take no memory.
+    """
 
     def __init__(self) -> None:
         self.token, self.file = new_file()
@@ -125,15 +135,20 @@ class SharedFile:
         self._lock = threading.RLock()
 
     def add_storage(self, nbytes: int, block: int) -> int:
+        """Make room for a storage and its header, and return the offset of its data."""
         start = self._extend(HEADER_BYTES + nbytes)
         os.pwrite(self.file, _HEADER.pack(_MAGIC, nbytes, block), start)
         return start + HEADER_BYTES
 
     def remove_storage(self, offset: int) -> None:
+        """Wipe a storage's header, so that its handles no longer open."""
         os.pwrite(self.file, bytes(_HEADER.size), offset - HEADER_BYTES)
 
     def add_counter(self) -> tuple[Slots, int]:
-        """A page of counters is given back once all of its shares are over."""
+        """Return the page and the index of a new counter, which starts at 1.
+
+        A page of counters is given back once all of its shares are over.
+        """
         with self._lock:
             page = self._counters
             if page is None or page.taken == COUNTERS_PER_PAGE:
@@ -145,7 +160,10 @@ class SharedFile:
             return page, page.taken - 1
 
     def add_event(self) -> tuple[Slots, int]:
-        """Two slots: how often it has been recorded, and how many of those have been reached."""
+        """Return the page and the index of a new event.
+
+        It has two slots: how often it has been recorded, and how many of those have been reached.
+        """
         with self._lock:
             page = self._events
             if page is None or page.taken == 2 * _EVENTS_PER_PAGE:
@@ -157,8 +175,9 @@ class SharedFile:
         return Slots(self.file, self._extend(count * SLOT_BYTES), count)
 
     def _extend(self, nbytes: int) -> int:
+        """Grow the file by whole pages, and return where the new part starts."""
         with self._lock:
             start = self._size
-            self._size += -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            self._size += round_up(nbytes, mmap.PAGESIZE)
             os.ftruncate(self.file, self._size)
             return start

@@ -1,4 +1,4 @@
-"""The native backend's storages, as the core's casts and copies need them."""
+"""Gives the core's casts and copies the native backend's storages."""
 
 from typing import Any
 
@@ -23,6 +23,7 @@ def _to_native(descriptor: Descriptor) -> BlockDescriptor:
 
 
 def _descriptor_of(storage: UntypedStorage) -> Descriptor:
+    """Return the descriptor that the native side keeps with a storage's block."""
     kept = native.describe_storage(storage)
     if kept is None:
         return _UNDESCRIBED
@@ -32,6 +33,8 @@ def _descriptor_of(storage: UntypedStorage) -> Descriptor:
 
 
 class NativeStorages(Storages):
+    """Allocates, labels and copies a script's storages."""
+
     def allow_internal_format(self, allowed: bool) -> None:
         self.allows_internal_format = allowed
         native.allow_internal_formats(allowed)
@@ -59,7 +62,7 @@ class NativeStorages(Storages):
         return native.new_storage(device, _to_native(descriptor), nbytes, padding)
 
     def point_into(self, tensor: Tensor, lender: Tensor, offset: int) -> None:
-        """Makes its storage a part of the lender's, from `offset` of its own elements on."""
+        """Make the tensor's storage a part of the lender's, from `offset` of its elements on."""
         native.point_into(
             tensor.untyped_storage(), lender.untyped_storage(), offset * tensor.itemsize
         )

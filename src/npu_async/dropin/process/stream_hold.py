@@ -6,7 +6,7 @@ from npu_async.runtime.process import Process
 
 
 class StreamHold:
-    """On the core's thread."""
+    """Holds a stream from its making until its release. Only the core's thread may use it."""
 
     def __init__(self, process: Process, device: int | None, stream: int | None) -> None:
         self._process = process

@@ -1,4 +1,4 @@
-"""Streams and events. The native side knows an event only by its handle."""
+"""Serves streams and events. The native side knows an event only by its handle."""
 
 from typing import NamedTuple
 
@@ -11,8 +11,8 @@ from npu_async.dropin.process.bridge import Bridge
 from npu_async.events import inputs
 
 
-class Mark(NamedTuple):
-    """What an event was last recorded as, or one of a work's calls."""
+class Awaited(NamedTuple):
+    """An op that a handle stands for: an event's latest record, or one of a work's collectives."""
 
     id: int
     op: Op
@@ -20,20 +20,22 @@ class Mark(NamedTuple):
 
 
 class Streams:
-    """The program's threads call it."""
+    """Implements `StreamHooks`. The program's threads call it."""
 
     def __init__(self, bridge: Bridge, downloads: Downloads) -> None:
-        self.marks: dict[int, list[Mark]] = {}  # by the handle of an event or a work
+        self.marks: dict[int, list[Awaited]] = {}  # by the handle of an event or a work
         self._call = bridge.call
         self._downloads = downloads
 
     def forget(self, handle: int) -> None:
+        """Let go of the ops of an event or a work that the program has dropped."""
         self.marks.pop(handle, None)
 
     def new_stream(self, device: int, priority: int) -> int:
         return self.draw_stream(device, "high" if priority < 0 else "normal")
 
     def draw_stream(self, device: int, pool: str) -> int:
+        """Return the id of the next stream of one of the device's pools."""
         find_every_line()
         return int(self._call(inputs.NewStream(pool, device=device)))
 
@@ -52,29 +54,35 @@ class Streams:
         self._downloads.deliver_arrived()
 
     def record_event(self, handle: int, device: int, stream: int, work: int) -> None:
+        """Record the event on the stream, or make it stand for `work` unless that is 0."""
         if work:
             self.marks[handle] = self.marks[work]
         else:
             call = inputs.RecordEvent(native.new_handle(), device=device, stream=stream)
-            self.marks[handle] = [Mark(call.op, self._call(call), device)]
+            self.marks[handle] = [Awaited(call.op, self._call(call), device)]
 
     def wait_event(self, handle: int, device: int, stream: int) -> None:
-        for mark in self.marks[handle]:
-            self._call(inputs.WaitEvent(target=mark.id, device=device, stream=stream), mark.op)
+        """Make the stream wait for the event."""
+        for target in self.marks[handle]:
+            self._call(inputs.WaitEvent(target=target.id, device=device, stream=stream), target.op)
 
     def query_event(self, handle: int) -> bool:
-        if is_over := all(
-            self._call(inputs.QueryEvent(target=mark.id, device=mark.device), mark.op)
-            for mark in self.marks[handle]
-        ):
+        is_over = all(
+            self._call(inputs.QueryEvent(target=target.id, device=target.device), target.op)
+            for target in self.marks[handle]
+        )
+        if is_over:
             self._downloads.deliver_arrived()
         return is_over
 
     def synchronize_event(self, handle: int, timed: bool = False) -> None:
-        for mark in self.marks[handle]:
-            self._call(inputs.SynchronizeEvent(timed, target=mark.id, device=mark.device), mark.op)
+        for target in self.marks[handle]:
+            self._call(
+                inputs.SynchronizeEvent(timed, target=target.id, device=target.device), target.op
+            )
         self._downloads.deliver_arrived()
 
     def event_time(self, handle: int) -> int:
+        """Wait for the event, and return when it was reached, in nanoseconds."""
         self.synchronize_event(handle, timed=True)
         return self.marks[handle][-1].op.ended_ns
