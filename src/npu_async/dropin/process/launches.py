@@ -11,7 +11,7 @@ from npu_async.dropin.native.load import native
 from npu_async.dropin.native.values import IssuedOp, StreamCount
 from npu_async.dropin.process.bridge import Bridge, Request
 from npu_async.dropin.process.landings import STEP, Landings
-from npu_async.errors import Failure, repeatable_text
+from npu_async.errors import Failure, reason_of, repeatable_text
 from npu_async.events import inputs
 from npu_async.ops.acceptance import is_bad_index
 from npu_async.runtime.free_run import free_launches, free_streams
@@ -67,6 +67,7 @@ class Launches:
             except Exception as error:
                 text = repeatable_text(error)
                 failed = inputs.KernelError(text, is_bad_index(call.name, text), inside=call.op)
+                failed.reason = reason_of(error)
                 self._process.call(failed, error)
 
         kernel = self._bridge.call(call, run)
