@@ -49,15 +49,17 @@ async def _all_reduces(ranks, rounds, log, elements):
 
 
 def all_reduces(ranks, rounds, folder, elements=peers.ELEMENTS):
+    """Run that many all-reduces on each rank, and return what they took."""
     return npu.run(_all_reduces, ranks, rounds, folder / "run.jsonl", elements)
 
 
-def _each(seconds, ranks, rounds):
+def _microseconds_a_rank(seconds, ranks, rounds):
     return 1e6 * seconds / (ranks * rounds)
 
 
 def _ours(ranks, rounds, folder):
-    return lambda: _each(all_reduces(ranks, rounds, folder).seconds, ranks, rounds)
+    """Return a function that measures the emulator's all-reduce, in microseconds a rank."""
+    return lambda: _microseconds_a_rank(all_reduces(ranks, rounds, folder).seconds, ranks, rounds)
 
 
 def small(folder):
@@ -67,13 +69,13 @@ def small(folder):
         both = in_turn(
             repeats,
             _ours(ranks, rounds, folder),
-            lambda size=(ranks, rounds): _each(peers.threaded(*size), *size),
+            lambda size=(ranks, rounds): _microseconds_a_rank(peers.threaded(*size), *size),
         )
         yield Row(work.format(ranks), "threaded group", unit, *both, faster=faster)
 
 
 def _after_a_warm_up(ranks, rounds, folder):
-    """Or torch's own first use would count as the ranks' time and memory."""
+    """Measure after one small run, or torch's first use would count as time and memory."""
     all_reduces(8, 1, folder)
     return all_reduces(ranks, rounds, folder)
 
@@ -85,7 +87,8 @@ def wide(folder):
         2, *(lambda size=size: in_new_process(_after_a_warm_up, *size, folder) for size in sizes)
     )
     costs = (
-        [_each(run.seconds, *size) for run in each] for size, each in zip(sizes, runs, strict=True)
+        [_microseconds_a_rank(run.seconds, *size) for run in of_size]
+        for size, of_size in zip(sizes, runs, strict=True)
     )
     work = "1 KiB all-reduce, 16,384 ranks"
     yield Row(work, "itself at 512", "µs a rank", *costs, within=1.5)
@@ -116,9 +119,9 @@ def large(folder):
         tensors = [peers.contribution(rank, LARGE) for rank in range(8)]
         seconds = sum(seconds_of(peers.bare_average, tensors) for _ in range(10))
         peers.check_averages(tensors, 8)
-        return 100 * seconds
+        return 1e3 * seconds / 10
 
-    both = in_turn(5, lambda: 100 * all_reduces(8, 10, folder, LARGE).seconds, bare)
+    both = in_turn(5, lambda: 1e3 * all_reduces(8, 10, folder, LARGE).seconds / 10, bare)
     yield Row("16 MiB all-reduce, 8 ranks", "bare adds and copies", "ms", *both, within=1.3)
 
 
@@ -131,8 +134,10 @@ def calls(folder):
         return pstats.Stats(profiler).total_calls
 
     all_reduces(8, 1, folder)
-    each = (count(1100) - count(100)) / (8 * 1000)
-    yield Row("1 KiB all-reduce, 8 ranks", "a count", "calls a rank", [each], [180], within=1)
+    calls_a_rank = (count(1100) - count(100)) / (8 * 1000)
+    yield Row(
+        "1 KiB all-reduce, 8 ranks", "a count", "calls a rank", [calls_a_rank], [180], within=1
+    )
 
 
 async def _hang(ranks, log):
@@ -147,7 +152,7 @@ async def _hang(ranks, log):
 
 
 def time_out(ranks, folder):
-    """From making the cluster to closing it, with one rank skipping a collective."""
+    """Return the seconds from making a cluster to closing it, if a rank skips a collective."""
     return seconds_of(npu.run, _hang, ranks, folder / "log")
 
 

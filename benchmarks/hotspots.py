@@ -22,12 +22,14 @@ PROFILED = {  # each with the number of times that a rank does it
 
 
 def part_of(file, function):
+    """Return the row of the table that a profiled function counts towards."""
     if PACKAGE in Path(file).parent.parents:
         return f"`{Path(file).relative_to(PACKAGE).parent}/`"
     return "torch" if "torch" in file + function else "asyncio, built-ins and the rest"
 
 
 def profile(work, folder):
+    """Return the seconds and the calls by part, and a line on the costliest function."""
     with cProfile.Profile() as profiler:
         work(folder)
     seconds, calls = Counter(), Counter()

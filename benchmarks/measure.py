@@ -16,7 +16,10 @@ PROGRAMS = Path(__file__).with_name("programs")
 
 @dataclass
 class Row:
-    """Lower values are better. The target is to be `faster` times as fast, or `within` a factor."""
+    """One piece of work, measured on the emulator and on its peer. Lower values are better.
+
+    The target is to be `faster` times as fast, or `within` a factor.
+    """
 
     work: str
     peer: str
@@ -28,12 +31,13 @@ class Row:
 
     @property
     def ratios(self):
-        """Of each measurement to the peer's that was taken beside it."""
+        """The ratio of each measurement to the peer's that was taken beside it."""
         pairs = zip(self.ours, self.theirs, strict=bool(self.theirs))
         return [theirs / ours if self.faster else ours / theirs for ours, theirs in pairs]
 
     @property
     def holds(self):
+        """Whether the median ratio meets the target, or None if there is no peer."""
         if not self.theirs:
             return None
         ratio = statistics.median(self.ratios)
@@ -41,6 +45,7 @@ class Row:
 
 
 def in_turn(repeats, *measurements):
+    """Take the measurements by turns, so that noise hits all alike. Return each one's values."""
     results = [[] for _ in measurements]
     for _ in range(repeats):
         for values, measure in zip(results, measurements, strict=True):
@@ -50,11 +55,13 @@ def in_turn(repeats, *measurements):
 
 
 def check(holds, what):
+    """Raise if a benchmark's result is wrong, since its time would then mean nothing."""
     if not holds:
         raise RuntimeError(f"a wrong result: {what}")
 
 
 def forks():
+    """Return a context whose processes start with torch already imported."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch.distributed", "npu_async.api.cluster"])
     return context
@@ -66,7 +73,7 @@ def in_new_process(function, *args):
 
 
 def peak_kib():
-    """Unlike `ru_maxrss`, it is not inherited."""
+    """Return this process's peak memory. Unlike `ru_maxrss`, the figure is not inherited."""
     status = Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0])
 

@@ -18,14 +18,14 @@ def contribution(rank, elements=ELEMENTS):
 
 
 def check_averages(tensors, ranks):
-    """An average keeps the values the same from round to round; a sum would overflow."""
+    """Check the result of averaging, which unlike a sum does not overflow over many rounds."""
     expected = torch.full_like(tensors[0], (ranks - 1) / 2)
     is_right = all(torch.allclose(tensor, expected, rtol=1e-3) for tensor in tensors)
     check(is_right, "an all-reduce")
 
 
 def mark(view, rank):
-    """Before each round, or all but the first could do nothing and still pass."""
+    """Reset one element before each round, or later rounds could do nothing and still pass."""
     view[0] = rank
 
 
@@ -46,6 +46,7 @@ def _threaded_world():
 
 
 def _timed_rounds(rank, rounds, line):
+    """Run one rank's all-reduces, and return when they began and ended."""
     tensor, ranks = contribution(rank), dist.get_world_size()
     view = tensor.numpy()  # once, as that call would let other threads in
     dist.all_reduce(contribution(rank))
@@ -62,11 +63,13 @@ def _timed_rounds(rank, rounds, line):
 
 
 def _span(times, ranks):
+    """Return the seconds from the first rank's start to the last one's end."""
     check(len(times) == ranks, "a rank has failed")
     return max(ended for _, ended in times) - min(began for began, _ in times)
 
 
 def threaded(ranks, rounds):
+    """Return the seconds that torch's threaded group takes for the all-reduces."""
     times, line = [], threading.Barrier(ranks, timeout=300)
 
     def program(rank, store):
@@ -84,6 +87,7 @@ def threaded(ranks, rounds):
 
 
 def bare_average(tensors):
+    """Average the tensors in place, with the fewest adds and copies."""
     total, *others = tensors
     for tensor in others:
         total.add_(tensor)

@@ -29,13 +29,17 @@ CLOCKS = ("emulated", "measured")
 
 
 async def train(ranks, faults, log):
+    """Run the demo's training, and return all ranks' weights in one tensor."""
     async with npu.Cluster(ranks, faults=faults, log=log) as cluster:
         weights = await Training(cluster, seed=0).run()
-    return torch.cat([each.flatten() for rank in weights for each in rank])
+    return torch.cat([tensor.flatten() for rank in weights for tensor in rank])
 
 
 def measure(rank_counts, runs, log):
-    """The kinds take turns, each at a seeded rank and collective."""
+    """Return a row of latencies for each kind of fault, number of ranks and stage.
+
+    The kinds take turns, each at a seeded rank and collective.
+    """
     samples, rng = defaultdict(list), random.Random(0)
     for ranks in rank_counts:
         expected = npu.run(train, ranks, [], log)
@@ -53,6 +57,7 @@ def measure(rank_counts, runs, log):
 
 
 def percentiles(pairs):
+    """Return the p50 and p99 in milliseconds on each clock, from pairs of nanoseconds."""
     by_clock = numpy.percentile(numpy.array(pairs) / 1e6, [50, 99], axis=0).T
     return {f"{clock}_ms": list(values) for clock, values in zip(CLOCKS, by_clock, strict=True)}
 

@@ -25,7 +25,7 @@ class Case(NamedTuple):
         return 0 if self.phrase is None else 5
 
     def words(self, folder):
-        """For `npu-async run`."""
+        """Return the arguments of `npu-async run` for this case."""
         program = "correct_recoveries.py" if self.phrase is None else "broken_recoveries.py"
         folder = "{tmp}" if "--compare" in self.options else folder
         return ["--nproc=2", *self.options, PROGRAMS / program, self.name, folder]

@@ -9,6 +9,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from example_edits import edited
 from measure import BIN
 from verdicts import CONTEXT, HERE, PRELOADED, RECOVERING, be_the_run
 
@@ -18,20 +19,15 @@ RANKS = ("--nproc", "3")
 
 
 def programs(folder):
-    """Each with a bug, or no recovery, so that `explore` has something to save."""
-    text = Path(RECOVERING[0]).read_text()
-    edited = {
-        "no_rewind.py": text.replace("trainer.rewind()", "pass"),
-        "runs_ahead.py": re.sub(r" +torch.npu.synchronize\(\).*\n", "", text),
-    }
-    for name, source in edited.items():
-        (folder / name).write_text(source)
-        yield [str(folder / name)]
+    """Yield the words of programs with a bug or no recovery, so that `explore` saves something."""
+    example = Path(RECOVERING[0])
+    yield [str(edited(example, folder / "no_rewind.py", {"trainer.rewind()": "pass"}))]
+    yield [str(edited(example, folder / "runs_ahead.py", without_lines="torch.npu.synchronize()"))]
     yield [str(HERE / "programs/training.py"), "ddp"]
 
 
 def outcome(words, folder):
-    """Its status, what it printed of its steps and weights, and how many steps each rank took."""
+    """Run a job. Return its status, its lines on steps and weights, and each rank's steps."""
     output, log = folder / "output", folder / "log"
     output.unlink(missing_ok=True)
     run = CONTEXT.Process(target=be_the_run, args=(["--log", log, *words], output))
@@ -63,7 +59,9 @@ def main(reruns, folder):
             os.path.basename(program[0]), *failure["faults"], f"(half of {2 * reruns} under load)"
         )
         print(
-            *(f"  {count} times: {each}" for each, count in outcomes.items()), sep="\n", flush=True
+            *(f"  {count} times: {ending}" for ending, count in outcomes.items()),
+            sep="\n",
+            flush=True,
         )
 
 

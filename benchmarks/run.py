@@ -33,10 +33,12 @@ BENCHMARKS = {
 
 
 def number(value):
+    """Write a figure with three digits, or as a whole number from 100 on."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def spread(values):
+    """Write the median of the values, and their range if they differ."""
     if not values:
         return ""
     low, middle, high = map(number, (min(values), statistics.median(values), max(values)))
@@ -60,7 +62,7 @@ def table_of(rows):
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__,
-        epilog="\n".join(f"  {name:8} {each.__doc__}" for name, each in BENCHMARKS.items()),
+        epilog="\n".join(f"  {name:8} {function.__doc__}" for name, function in BENCHMARKS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("names", nargs="*", help="by default all of those below")

@@ -7,6 +7,7 @@ from measure import BIN, PROGRAMS, Row, check, in_turn, output_of
 
 
 def _run(folder):
+    """Return the words that start a job with its log in the folder."""
     return BIN / "npu-async", "run", "--log", folder / "run.jsonl"
 
 
@@ -40,8 +41,8 @@ def many(folder):
     """A small all-reduce on 64 processes."""
     costs = (
         [
-            each / ranks
-            for each in _all_reduces(folder, ranks, f"small:{repeats}", "alone")["small"][0]
+            microseconds / ranks
+            for microseconds in _all_reduces(folder, ranks, f"small:{repeats}", "alone")["small"][0]
         ]
         for ranks, repeats in ((64, 20), (8, 160))
     )

@@ -1,7 +1,9 @@
 """The commands that read logs and sweep faults."""
 
 import json
+import math
 import os
+import re
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -33,13 +35,17 @@ def _parse(path):
 
 
 def _explain(path):
-    """Seconds and peak MiB. `ru_maxrss` would count the memory of this process too."""
+    """Return the seconds and the peak MiB of `explain`.
+
+    The peak is polled, since `ru_maxrss` would count the memory of this process too.
+    """
     began, peak = time.perf_counter(), 0
     words = BIN / "npu-async", "explain", "--json", path
     with subprocess.Popen(words, stdout=subprocess.PIPE) as command:
         while command.poll() is None:
             status = Path(f"/proc/{command.pid}/status").read_text()
-            peak = max(peak, int((status.partition("VmHWM:")[2].split() or [0])[0]))
+            if found := re.search(r"VmHWM:\s*(\d+)", status):  # an ended process has none
+                peak = max(peak, int(found[1]))
             time.sleep(0.02)
         seconds = time.perf_counter() - began
         check(json.load(command.stdout)["culprits"] == [5], "explain's culprit")
@@ -49,7 +55,7 @@ def _explain(path):
 def explain(folder):
     """Reading a long log."""
     path = folder / "long.jsonl"
-    in_new_process(npu.run, _write_log, path, -(-EVENTS // (RANKS * EVENTS_PER_ROUND)))
+    in_new_process(npu.run, _write_log, path, math.ceil(EVENTS / (RANKS * EVENTS_PER_ROUND)))
     runs, parsing = in_turn(3, lambda: _explain(path), lambda: seconds_of(_parse, path))
     seconds, memory = map(list, zip(*runs, strict=True))
     work = f"explain, {EVENTS:,} events"

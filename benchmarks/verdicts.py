@@ -34,7 +34,10 @@ PRELOADED = ["torch._dynamo", "npu_async.cli.main", "npu_async.dropin.launcher.e
 
 
 def draw(seed, is_faulty):
-    """A correct run has a harmless fault, so that its weights are checked too."""
+    """Return the program, the number of ranks and the fault that a seed picks.
+
+    A correct run has a harmless fault, so that its weights are checked too.
+    """
     rng = random.Random(seed)
     program = rng.choice(PROGRAMS)
     ranks = 4 if "grid" in program else rng.choice([2, 3, 4])
@@ -42,16 +45,19 @@ def draw(seed, is_faulty):
     point = rng.choice([("step", 2, 4), ("collective", 4, 9), ("op", 60, 120)])
     fields = {}
     if kind in ("link", "async-error"):
-        point, fields = ("collective", 4, 9), {"seconds": 0.005} if kind == "link" else {}
+        point = ("collective", 4, 9)
+        fields = {"seconds": 0.005} if kind == "link" else {}
     elif kind == "bitflip":
         point, fields = ("step", 2, 4), {"target": rng.choice(["optimizer", "grad"])}
     elif kind == "delay":
         fields = {"seconds": rng.randint(4000, 6000) if is_faulty else 0.05}
-    fields[point[0]] = rng.randint(*point[1:])
+    trigger, first, last = point
+    fields[trigger] = rng.randint(first, last)
     return program, ranks, npu.Fault(kind, rank=rng.randrange(ranks), **fields)
 
 
 def be_the_run(words, output):
+    """Become `npu-async run` in a forked process, with all its output in one file."""
     from npu_async.cli.main import main
 
     for number in (1, 2):
@@ -68,7 +74,10 @@ def status_of_run(words, output):
 
 
 def miss(seed, is_faulty):
-    """What explain said, if it is wrong. It sees no fault's event and no link to a cause."""
+    """Run one seed. If `explain` is wrong, print what it said and return the seed.
+
+    It sees no fault's event and no link to a cause.
+    """
     program, ranks, fault = draw(seed, is_faulty)
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "run.jsonl")
@@ -91,7 +100,10 @@ def miss(seed, is_faulty):
 
 
 def is_misjudged(case, seed):
-    """With default options. A seed moves the damage, and where the stop lands."""
+    """Return whether a recovery gets the wrong verdict with default options.
+
+    A seed moves the damage, and where the stop lands.
+    """
     with tempfile.TemporaryDirectory() as folder:
         output, log = Path(folder, "output"), Path(folder, "run.jsonl")
         words = ["--timeout", 300, "--seed", seed, "--log", log, *case.words(folder)]
@@ -120,6 +132,7 @@ def every_core_busy():
 
 
 def judge_culprits(pool, faulty, correct):
+    """Print how often `explain` names the right rank, and how often it flags a correct run."""
     wrong = sum(seed is not None for seed in pool.map(miss, range(faulty), [True] * faulty))
     seeds = range(faulty, faulty + correct)
     flagged = sum(seed is not None for seed in pool.map(miss, seeds, [False] * correct))
@@ -129,7 +142,10 @@ def judge_culprits(pool, faulty, correct):
 
 
 def judge_recoveries(pool, names, seeds, machine):
-    """Whether a broken recovery shows may depend on where the damage lies, so it has one seed."""
+    """Print how many broken recoveries are caught, and how many correct ones are flagged.
+
+    Whether a broken recovery shows may depend on where the damage lies, so it has one seed.
+    """
     broken = [(case, 0) for case in BROKEN if not names or case.name in names]
     correct = [
         (case, seed) for case in CORRECT if not names or case.name in names for seed in seeds

@@ -39,7 +39,10 @@ def pytest_asyncio_loop_factories(config, item):
 
 @pytest.fixture
 def cluster(tmp_path):
-    """Opens a cluster, and replays its log afterwards: every scenario is a replay test too."""
+    """Give a function that opens a cluster, and replays its log afterwards.
+
+    So every scenario is a test of replay too.
+    """
     numbers = itertools.count()
 
     @contextlib.asynccontextmanager
@@ -54,7 +57,7 @@ def cluster(tmp_path):
 
 @pytest.fixture
 def single(cluster):
-    """Opens a cluster of one rank, for the test to drive directly."""
+    """Give a function that opens a cluster of one rank, for the test to drive directly."""
 
     @contextlib.asynccontextmanager
     async def open_rank(*faults, **options):
@@ -72,7 +75,7 @@ class Finished:
 
 @pytest.fixture
 def run(cluster):
-    """Runs one program. Ranks may fail only if the test says so."""
+    """Give a function that runs one program. Ranks may fail only if the test says so."""
 
     async def run_program(program, ranks=2, may_fail=False, **options):
         async with cluster(ranks, **options) as opened:
@@ -84,7 +87,7 @@ def run(cluster):
 
 @pytest.fixture
 def job(tmp_path):
-    """Runs a program with `npu-async run`, and replays its log afterwards."""
+    """Give a function that runs a program with `npu-async run`, and replays its log afterwards."""
     numbers = itertools.count()
 
     def run_job(*words, status=0, **env):
@@ -95,7 +98,10 @@ def job(tmp_path):
 
 @pytest.fixture
 def offline():
-    """Ray probes cloud metadata unless HOME has this file. Its sockets need a short path."""
+    """Give the variables that keep Ray and Hugging Face off the network.
+
+    Ray probes cloud metadata unless HOME has this file. Its sockets need a short path.
+    """
     with tempfile.TemporaryDirectory(prefix="ray") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         yield {

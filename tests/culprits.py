@@ -21,6 +21,7 @@ ROUNDS = 4
 
 
 def stripped(path):
+    """Write a copy of a log without its faults and its links to causes, and return its path."""
     kept = []
     for event in map(json.loads, path.read_text().splitlines()):
         if not event["event"].startswith("fault.") and event["event"] != "work.blocked":
@@ -32,9 +33,10 @@ def stripped(path):
 
 
 def explained(path):
-    """The explanation, which must not lean on what the emulator knows of its faults."""
+    """Explain a log, and check that the verdict does not lean on the log's record of faults."""
     whole, blind = npu.explain(path), npu.explain(stripped(path))
-    assert (blind.verdict, blind.culprits) == (whole.verdict, whole.culprits)
+    assert blind.verdict == whole.verdict
+    assert blind.culprits == whole.culprits
     return whole
 
 
@@ -58,7 +60,7 @@ async def pipeline(rank):
 
 
 async def grid(rank):
-    """Pairs and halves, so that most ranks wait for someone who is only waiting too."""
+    """Reduce in pairs and halves, so that most ranks wait for one that is only waiting too."""
     index, size = rank.index, rank.world.size
     row = rank.new_group([index & ~1, index | 1], name=f"row {index // 2}")
     column = rank.new_group(range(index % 2, size, 2), name=f"column {index % 2}")
@@ -74,6 +76,7 @@ PROGRAMS = (data_parallel, pipeline, grid, Training)
 
 
 async def run_one(seed, path):
+    """Run the program and the fault that a seed picks, and return both."""
     rng = random.Random(seed)
     kind, program, ranks = KINDS[seed % len(KINDS)], rng.choice(PROGRAMS), rng.choice([4, 6, 8])
     trigger = "collective" if kind in ("link", "async-error") else rng.choice(["op", "collective"])
@@ -96,7 +99,7 @@ async def run_one(seed, path):
 
 
 def misses(seeds, folder):
-    """By kind, with an entry for each kind."""
+    """Return, for each kind of fault, a line for each seed whose culprit `explain` missed."""
     found = {kind: [] for kind in KINDS}
     path = Path(folder, "run.jsonl")
     for seed in seeds:

@@ -29,11 +29,12 @@ class FinishedJob:
 
 
 def case(module, name, *args):
-    """A function of one of the programs."""
+    """Return the words that run the function `name` of a file in programs/."""
     return PROGRAMS / f"{module}.py", name, *args
 
 
 def faults(*specs):
+    """Return a `--fault` option for each spec."""
     return [word for spec in specs for word in ("--fault", spec)]
 
 
@@ -43,6 +44,7 @@ def _environment(node, env):
 
 
 def start(*words, node=_THIS_MACHINE, stderr=subprocess.PIPE, **env):
+    """Start `npu-async run` on a node, and return its process without waiting."""
     return subprocess.Popen(
         [*node.enter, NPU_ASYNC, "run", *map(str, words)],
         stdout=subprocess.PIPE,
@@ -53,6 +55,7 @@ def start(*words, node=_THIS_MACHINE, stderr=subprocess.PIPE, **env):
 
 
 def _be_the_command(words, env, path):
+    """Become `npu-async` in a forked process, with its output in two files beside `path`."""
     from npu_async.cli.main import main
 
     for number in (1, 2):
@@ -65,7 +68,10 @@ def _be_the_command(words, env, path):
 
 
 def run_forked(words, path, **variables):
-    """`npu-async`, in a process that has imported torch already: that saves 4 s a job."""
+    """Run `npu-async`, and return its status, stdout and stderr.
+
+    It runs in a process that has imported torch already, which saves 4 s a job.
+    """
     env = _environment(_THIS_MACHINE, variables)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["preloaded"])
@@ -79,12 +85,14 @@ def run_forked(words, path, **variables):
 
 
 def replayed(path):
+    """Check that a log replays, and return its events."""
     difference = npu.replay(path).difference
     assert difference is None, difference
     return npu.read_log(path)
 
 
 def finished_job(path, words, status, env):
+    """Run a job to its end, check its exit status, and replay its log."""
     words = ("--timeout", 200, "--log", path, *words)
     if "node" in env:
         with start(*words, **env) as process:

@@ -20,10 +20,10 @@ class Node:
     interface: str = "lo"
 
     def apart(self, hiding=None):
-        """With its own process ids and shared memory, and an empty folder in place of `hiding`."""
+        """Return this node with its own process ids and shared memory, and with `hiding` empty."""
         if not self.enter:
             return self
-        mounts = 'for each in /dev/shm ${0:+"$0"}; do mount -t tmpfs none "$each"; done; exec "$@"'
+        mounts = 'for path in /dev/shm ${0:+"$0"}; do mount -t tmpfs none "$path"; done; exec "$@"'
         alone = ("unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-c", mounts)
         return replace(self, enter=(*self.enter, *alone, str(hiding or "")))
 
@@ -46,7 +46,10 @@ def can_make_namespaces():
 
 @contextlib.contextmanager
 def _namespace():
-    """It lasts as long as a process that waits on this one's pipe, so none is ever left behind."""
+    """Make a network namespace, and yield its holder's process id and its node.
+
+    It lasts as long as a process that waits on this one's pipe, so none is ever left behind.
+    """
     command = ["unshare", "--net", "sh", "-c", "ip link set lo up; echo; cat"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
@@ -55,6 +58,7 @@ def _namespace():
 
 @contextlib.contextmanager
 def one_node():
+    """Yield a node that has only loopback."""
     if not can_make_namespaces():
         yield Node()
         return
@@ -64,6 +68,7 @@ def one_node():
 
 @contextlib.contextmanager
 def two_nodes():
+    """Yield two nodes that can reach each other and nothing else."""
     if not can_make_namespaces():
         yield Node(), Node()
         return

@@ -21,7 +21,7 @@ import npu_async as npu
 
 
 async def uce_recovery(log):
-    """Mode 1: the peers' works are pending when the list is cleared."""
+    """Recover from a UCE in mode 1, with the peers' works pending when the list is cleared."""
 
     async def train(rank):
         model, optimizer = tracked_model(rank)
@@ -48,7 +48,7 @@ async def uce_recovery(log):
 
 
 async def async_error(env, log):
-    """The error arises just after 0.25 s; those who survive it resume at 2 s and go on."""
+    """Give a communicator an error just after 0.25 s. Ranks that survive it resume at 2 s."""
 
     async def program(rank):
         await one_all_reduce(rank)
@@ -68,6 +68,7 @@ async def async_error(env, log):
 
 
 async def left_alone(fault, log, **options):
+    """Run two all-reduces under a fault, with no one to recover from it."""
     async with npu.Cluster(3, log=log, faults=[fault], **options) as job:
         await job.run(two_all_reduces, return_exceptions=True)
 
@@ -93,7 +94,7 @@ async def stuck(log):
 
 
 async def garbage(log):
-    """Tensors die in reference cycles, which Python's collector would free when it liked."""
+    """Let tensors die in reference cycles, which Python's collector would free when it liked."""
 
     async def program(rank):
         for _ in range(20):

@@ -14,7 +14,7 @@ ROOT = TESTS.parent
 
 
 def needs(feature):
-    """Skips a test where torch is too old to have this dotted name."""
+    """Return a decorator that skips a test where torch is too old to have this dotted name."""
     try:
         pkgutil.resolve_name(feature)
     except (AttributeError, ImportError):
@@ -23,15 +23,17 @@ def needs(feature):
 
 
 def mode(number):
+    """Return the environment that sets the watchdog's mode of error handling."""
     return {"TORCH_HCCL_ASYNC_ERROR_HANDLING": number}
 
 
 def nothing():
+    """Do nothing, as a function to launch."""
     pass
 
 
 async def error_of(awaitable):
-    """The RuntimeError's text, or None."""
+    """Await something, and return the text of its RuntimeError, or None if it raises none."""
     try:
         await awaitable
     except RuntimeError as error:
@@ -51,12 +53,14 @@ async def two_all_reduces(rank):
 
 
 async def recover(ranks, rebuild_link=False):
+    """Stop, reconnect and restart all these ranks' devices, each step on all at once."""
     await asyncio.gather(*(rank.stop_device() for rank in ranks))
     await asyncio.gather(*(rank.reinit_process_group(None, rebuild_link) for rank in ranks))
     await asyncio.gather(*(rank.restart_device() for rank in ranks))
 
 
 def tracked_model(rank):
+    """Return a small model and its optimizer, both on the rank's device."""
     model = torch.nn.Linear(4, 4)
     optimizer = torch.optim.Adam(model.parameters())
     rank.track(model, optimizer)
@@ -64,6 +68,7 @@ def tracked_model(rank):
 
 
 def launch_step(rank, model, optimizer):
+    """Launch one training step, and return the launch of the optimizer's update."""
     rank.stream.launch(optimizer.zero_grad)
     rank.stream.launch(lambda x: model(x).square().sum().backward(), rank.device.tensor([1.0] * 4))
     return rank.stream.launch(optimizer.step)
@@ -74,6 +79,7 @@ def names(events):
 
 
 def python(*args, **env):
+    """Run Python to its end, with `env` added to the environment, and capture its output."""
     return subprocess.run(
         [sys.executable, *map(str, args)],
         capture_output=True,
@@ -84,4 +90,5 @@ def python(*args, **env):
 
 
 def command(*args):
+    """Run `npu-async` to its end, and capture its output."""
     return python(Path(sys.executable).with_name("npu-async"), *args)

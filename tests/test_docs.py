@@ -23,7 +23,8 @@ ASYNC_EXAMPLES = [path for path in sorted(EXAMPLES.glob("*.py")) if "npu.run(" i
 def test_the_async_example_runs(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     done = python(example)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr == ""
     if example.name == "first_fault.py":
         readme = (ROOT / "README.md").read_text()
         assert example.read_text() in readme
@@ -34,7 +35,8 @@ def test_the_async_example_runs(example, tmp_path, monkeypatch):
 def test_the_demo_survives_the_example_scenario():
     assert (EXAMPLES / "scenario.toml").read_text() in (DOCS / "faults.md").read_text()
     done = command("demo", "--scenario", EXAMPLES / "scenario.toml")
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr == ""
 
 
 @pytest.mark.parametrize(

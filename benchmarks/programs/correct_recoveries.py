@@ -63,8 +63,9 @@ class LocalSteps(OwnCheckpoints):
 
     def update(self):
         super().update()
-        for tensor in self.trained if self.step % 3 == 2 else ():
-            dist.all_reduce(tensor.data, dist.ReduceOp.AVG)
+        if self.step % 3 == 2:
+            for tensor in self.trained:
+                dist.all_reduce(tensor.data, dist.ReduceOp.AVG)
 
 
 class OuterOptimizer(OwnCheckpoints):

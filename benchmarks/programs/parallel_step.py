@@ -44,7 +44,7 @@ dist.init_process_group("hccl")
 groups = {"npu": dist.group.WORLD, "cpu": dist.new_group(backend="gloo")}
 results = {}
 for kind in ("DDP", "FSDP2"):
-    sides = [Training(kind, *each) for each in groups.items()]
+    sides = [Training(kind, device, group) for device, group in groups.items()]
     _, *rounds = ([side.milliseconds_a_step() for side in sides] for _ in range(1 + ROUNDS))
     assert abs(sides[0].loss - sides[1].loss) < 1e-3
     results[kind] = list(zip(*rounds, strict=True))

@@ -21,6 +21,7 @@ DEVICE_ERRORS = ("UCE ERROR", "ECC", "FORCE STOP", "LINK ERROR")
 
 
 def on_host(value):
+    """Return a deep copy of a value, with its tensors on the host."""
     return copy.deepcopy(tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), value))
 
 
@@ -51,7 +52,7 @@ class Job:
         return None
 
     def holders(self):
-        """What a checkpoint holds, by name."""
+        """Return the objects whose state a checkpoint holds, by name."""
         parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
         return {name: part for name, part in parts.items() if part is not None}
 
@@ -175,6 +176,8 @@ class InPlace(RolledBack):
 
 
 class Monitor(threading.Thread):
+    """Restarts the device when any rank reports an error or seems to hang."""
+
     def __init__(self, job):
         super().__init__(daemon=True)
         self.job, self.round = job, 0
@@ -182,10 +185,12 @@ class Monitor(threading.Thread):
         self.is_over, self.handover = threading.Event(), threading.Barrier(2)
 
     def gather(self, key, value=0):
+        """Wait for all ranks at this key of the store, and return each one's value."""
         self.store.set(f"{key}/{RANK}", str(value))
         return [int(self.store.get(f"{key}/{rank}")) for rank in range(RANKS)]
 
     def report(self):
+        """Tell the monitor of an error, and wait until it has restarted the device."""
         self.has_error = True
         self.handover.wait()
         self.handover.wait()
@@ -215,7 +220,10 @@ class Monitor(threading.Thread):
 
 
 def main(jobs):
-    """The job is a local of this function, so all its state has died when the process ends."""
+    """Run the job that the command line names.
+
+    The job is a local of this function, so all its state has died when the process ends.
+    """
     torch.npu.set_device(RANK)
     dist.init_process_group("hccl")
     dist.barrier(device_ids=[RANK])

@@ -8,6 +8,7 @@ from npu_async.cli.demo import demo
 
 
 async def matches_fault_free(specs, tmp_path, repair=True):
+    """Run the demo. Return whether it ends with the fault-free weights, and its log."""
     result = await demo(4, 5, list(map(npu.Fault.parse, specs)), tmp_path / "run.jsonl", repair)
     assert npu.replay(tmp_path / "run.jsonl").matches
     assert result.problem is None or result.problem.startswith("Final weights differ")
@@ -44,7 +45,9 @@ async def test_leaving_out_the_repair_gives_other_weights(tmp_path):
 async def test_a_killed_rank_is_respawned_and_rejoins(victim, tmp_path):
     same, log = await matches_fault_free([f"kill:rank={victim},step=4"], tmp_path)
     assert same
-    assert [event.rebuild_link for event in log.find("call.reinit_process_group")] == [True] * 3
+    reinits = log.find("call.reinit_process_group")
+    assert len(reinits) == 3
+    assert all(call.rebuild_link for call in reinits)
     assert [event.attempt for event in log.find("comm.created", rank=victim)] == [0, 1]
 
 
@@ -52,16 +55,19 @@ async def test_a_killed_rank_is_respawned_and_rejoins(victim, tmp_path):
 class TestCommands:
     def test_the_demo_prints_its_story_and_its_log_replays(self, tmp_path):
         done = command("demo", "--log", tmp_path / "demo.jsonl")
-        assert (done.returncode, done.stderr) == (0, "")
+        assert done.returncode == 0, done.stderr
+        assert done.stderr == ""
         for text in ("on 8 ranks", "0-2,4-7   work.blocked", "work-meta cleared", "bit for bit"):
             assert text in done.stdout
         replayed = command("replay", tmp_path / "demo.jsonl")
-        assert (replayed.returncode, "derived events match" in replayed.stdout) == (0, True)
+        assert replayed.returncode == 0
+        assert "derived events match" in replayed.stdout
 
     def test_the_demo_exits_1_on_wrong_weights(self):
         done = command("demo", "--ranks", 2, "--seed", 3, "--no-repair", "--json")
         result = json.loads(done.stdout)
-        assert (done.returncode, result["weights_equal"]) == (1, False)
+        assert done.returncode == 1
+        assert result["weights_equal"] is False
         stages = ["detection", "stop", "work-meta cleared", "restart", "first good collective"]
         assert [row["stage"] for row in result["latency"]] == stages
         assert [row["ranks"] for row in result["latency"]] == [1, 2, 2, 2, 2]
@@ -74,7 +80,8 @@ class TestCommands:
 
     def test_the_demo_exits_3_if_its_fault_never_fired(self):
         done = command("demo", "--ranks", 2, "--fault", "uce:rank=1,step=999")
-        assert (done.returncode, "never fired" in done.stderr) == (3, True)
+        assert done.returncode == 3
+        assert "never fired" in done.stderr
 
     def test_replay_exits_1_and_names_the_event(self, tmp_path):
         lines = (TESTS / "golden" / "uce_recovery.jsonl").read_text().splitlines(keepends=True)
@@ -101,11 +108,14 @@ class TestCommands:
     )
     def test_bad_input_gets_one_line_and_exit_2(self, args, message):
         done = command(*args)
-        assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+        assert done.returncode == 2
+        assert done.stdout == ""
+        assert done.stderr.count("\n") == 1
         assert message in done.stderr
 
     def test_the_benchmarks_run(self, tmp_path):
         done = python(ROOT / "benchmarks/run.py", "large", "--json", tmp_path / "rows")
         assert done.returncode == 0, done.stderr
         [row] = json.loads((tmp_path / "rows").read_text())
-        assert (row["work"] in done.stdout, len(row["ratios"])) == (True, 5)
+        assert row["work"] in done.stdout
+        assert len(row["ratios"]) == 5

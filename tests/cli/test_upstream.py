@@ -69,4 +69,5 @@ def test_it_lends_the_checkouts_helpers_and_counts_each_outcome(tmp_path):
     assert json.loads(done.stdout)["total"] == {"passed": 1, "failed": 1, "skipped": 1}
     assert done.returncode == 1
     missing = command("upstream", "--src", tmp_path, "npu/test_other")
-    assert (missing.returncode, "no test/npu/test_other.py" in missing.stderr) == (2, True)
+    assert missing.returncode == 2
+    assert "no test/npu/test_other.py" in missing.stderr

@@ -14,6 +14,8 @@ TINY_MODELS = Path(__file__).with_name("programs") / "tiny_models.py"
 
 
 class Client:
+    """Runs commands in one stack's environment, on a node with no way out."""
+
     def __init__(self, name, folder, node):
         self.folder = folder
         self._node = node
@@ -22,7 +24,7 @@ class Client:
         assert self._bin.exists(), f"run `make clients CLIENTS={name}`"
 
     def on_cpu(self, *words, status=0):
-        """Outside the emulator."""
+        """Run a command outside the emulator, and check its exit status."""
         env = os.environ | {
             "PATH": f"{self._bin}{os.pathsep}{os.environ['PATH']}",
             "HOME": str(self.folder),
@@ -35,6 +37,7 @@ class Client:
         return done
 
     def on_npu(self, *words, status=0):
+        """Run a command under `npu-async run`, and replay its log."""
         path = self.folder / f"job{next(self._numbers)}.jsonl"
         done = self.on_cpu(
             "npu-async", "run", "--timeout", 220, "--log", path, *words, status=status
@@ -44,7 +47,7 @@ class Client:
 
 @pytest.fixture(scope="module")
 def client(request, tmp_path_factory):
-    """Its folder holds the models `dense` and `moe`, and `data`."""
+    """Give the test file's client, whose folder has the models `dense` and `moe`, and `data`."""
     name = request.path.stem.removeprefix("test_")
     with one_node() as node:
         made = Client(name, tmp_path_factory.mktemp(name), node)

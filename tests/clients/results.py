@@ -15,17 +15,19 @@ UCE = ("--fault", "uce:rank=1,step=3,target=param")
 
 
 def losses(folder):
-    """From the last checkpoint of a Trainer."""
+    """Return the losses that a Trainer's last checkpoint has logged."""
     states = [json.loads(path.read_text()) for path in folder.rglob("trainer_state.json")]
     history = max(states, key=lambda state: state["global_step"])["log_history"]
     return [entry["loss"] for entry in history if "loss" in entry]
 
 
 def digests(job):
+    """Return the lines in which a job's ranks have printed a digest of their weights."""
     return [line for line in job.out.splitlines() if line.startswith("weights ")]
 
 
 def operators(job):
+    """Return the names of the fused operators that a job has used."""
     return {event.name for event in job.log.find("call.first_use")}
 
 

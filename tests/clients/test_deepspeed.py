@@ -31,4 +31,5 @@ def test_a_flipped_gradient_among_the_partitioned_ones_is_caught(client, stage, 
     fault = ("--fault", f"bitflip:rank=1,{trigger},target=grad")
     job = client.on_npu(*fault, "--nproc", 2, PROGRAM, stage, f"flipped{stage}", status=5)
     [hit] = job.log.find("fault.injected")
-    assert (hit.label, "grad" in hit.tensor) == ("grad", True)
+    assert hit.label == "grad"
+    assert "grad" in hit.tensor

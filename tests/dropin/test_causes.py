@@ -10,6 +10,7 @@ ONE, TWO = ("--nproc", 1), ("--nproc", 2)
 
 
 def line_with(comment):
+    """Return the place of the one line of the program that ends with this comment."""
     lines = (PROGRAMS / "causes.py").read_text().splitlines()
     [number] = [number for number, line in enumerate(lines, 1) if line.endswith(f"# {comment}")]
     return f"causes.py:{number}"
@@ -34,9 +35,11 @@ def test_a_hook_of_the_programs_own_does_not_hide_the_exception(job):
 def test_exceptions_in_forked_workers_are_logged_with_their_lines(job):
     done = job(*ONE, *case("causes", "uses_workers", "faulty"), status=1)
     forked, loader = done.log.find("process.raised", rank=0)
-    assert (forked.process, forked.error) == ("preparer", "KeyError: 0")
+    assert forked.process == "preparer"
+    assert forked.error == "KeyError: 0"
     assert forked.source.endswith(line_with("in the forked process"))
-    assert (loader.process, loader.error) == ("DataLoader worker 0", "KeyError: 0")
+    assert loader.process == "DataLoader worker 0"
+    assert loader.error == "KeyError: 0"
     assert loader.source.endswith(line_with("in the loader's worker"))
 
 

@@ -50,7 +50,7 @@ def test_ray_on_two_nodes(tmp_path, offline):
     log = replayed(tmp_path / "log")
     starts = {(event.rank, event.attempt): event for event in log.find("process.start")}
     uce, kill, link = fired = log.find("fault.injected")
-    assert [(each.kind, each.rank) for each in fired] == [("uce", 1), ("kill", 0), ("link", 1)]
+    assert [(event.kind, event.rank) for event in fired] == [("uce", 1), ("kill", 0), ("link", 1)]
     for fault, epochs_done in ((uce, 1), (kill, 2), (link, 4)):
         began = list(map(int, (tmp_path / f"{fault.kind}.starts").read_text().split()))
         # Ray may not yet have taken in the last checkpoint.
@@ -61,10 +61,12 @@ def test_ray_on_two_nodes(tmp_path, offline):
             worker = starts[rank, fault.attempt]
             places.add((worker.node, worker.env["ASCEND_RT_VISIBLE_DEVICES"]))
         nodes, masks = map(set, zip(*places, strict=True))
-        assert (len(nodes), masks <= {"0", "1"}) == (2, True) or (fault, masks) == (uce, {"0,1"})
+        is_spread = len(nodes) == 2 and masks <= {"0", "1"}
+        is_packed = masks == {"0,1"}
+        assert is_spread or (fault == uce and is_packed)
     for fault, text in ((uce, "UCE ERROR"), (link, "HCCS LINK ERROR")):
         assert text in log.find("host.raised", rank=1, attempt=fault.attempt)[0].error
-    ended_normally = {(each.rank, each.attempt) for each in log.find("device.released")}
+    ended_normally = {(event.rank, event.attempt) for event in log.find("device.released")}
     last_trainer = {(rank, link.attempt + 1) for rank in (0, 1)}
     assert last_trainer <= ended_normally  # and so not lost
     verdicts = [finding.verdict for finding in npu.explain(log).findings]
@@ -79,7 +81,8 @@ def test_accelerate_and_the_trainer_on_one_rank_and_on_two(tmp_path, offline):
             program = case("on_huggingface", "everything", tmp_path / str(ranks))
             port = f"--main_process_port={free_port()}"
             launch = ("accelerate", "launch", f"--num_processes={ranks}", port)
-            words = (*["--check-races"] * (ranks == 2), "--", *launch, *program)
+            options = ["--check-races"] if ranks == 2 else []
+            words = (*options, "--", *launch, *program)
             done = finished_job(tmp_path / f"log{ranks}", words, 0, offline | {"node": node})
             assert npu.explain(done.log).verdict == "ok"
             lines = [
@@ -121,7 +124,8 @@ def test_torchrun_on_two_nodes_recovers_from_a_dead_link_between_them(tmp_path):
         ]
         outputs = [run.communicate() for run in runs]
     assert [run.returncode for run in runs] == [0, 0], outputs
-    assert outputs[0][0] == finished_job(tmp_path / "healthy", ("--nproc", 2, script), 0, {}).out
+    first_nodes_out, _ = outputs[0]
+    assert first_nodes_out == finished_job(tmp_path / "healthy", ("--nproc", 2, script), 0, {}).out
     log = replayed(tmp_path / "log")
     assert len({event.node for event in log.find("process.start")}) == 2
     assert sorted(event.rank for event in log.find("rank.recovered")) == [0, 1]

@@ -37,7 +37,10 @@ NONSENSE = [
 
 @pytest.fixture
 def running(tmp_path):
-    """Gives a job's address. The job must then end well, with nothing but its own in the log."""
+    """Give a context that runs a job and yields its address.
+
+    The job must then end well, with nothing but its own events in the log.
+    """
 
     @contextlib.contextmanager
     def run(*options):
@@ -48,7 +51,8 @@ def running(tmp_path):
             finally:
                 (tmp_path / "go").touch()
             out, err = job.communicate()
-        assert (job.returncode, out) == (0, "2.0\n"), err
+        assert job.returncode == 0, err
+        assert out == "2.0\n", err
         log = replayed(tmp_path / "log")
         assert len(log.find("process.start")) == 1
         assert log[-1].t_ns < 10**12

@@ -10,6 +10,8 @@ pytestmark = pytest.mark.slow
 
 
 class Case(NamedTuple):
+    """What a faulty program prints (`seen`), and what `explain` finds and says of it."""
+
     seen: list[str]
     verdict: str
     said: list[str]
@@ -56,6 +58,7 @@ CASES = {
 
 
 def marked_lines(name):
+    """Return the places of the program's lines that end with this name as a comment."""
     lines = (PROGRAMS / "device_cases.py").read_text().splitlines()
     return [f"device_cases.py:{n}" for n, line in enumerate(lines, 1) if line.endswith(f"# {name}")]
 
@@ -63,7 +66,9 @@ def marked_lines(name):
 @pytest.mark.parametrize("name", CASES)
 def test_the_faulty_program_fails_as_on_hardware(job, name):
     seen, verdict, said, status, ranks, fault = CASES[name]
-    options = "--nproc", ranks, *QUICK_SKIP, *faults(*fault), *["--check-races"] * (status == 4)
+    options = ["--nproc", ranks, *QUICK_SKIP, *faults(*fault)]
+    if verdict == "race":
+        options.append("--check-races")
     done = job(*options, *case("device_cases", name, "faulty"), status=status)
     assert [text for text in seen if text not in done.out + done.err] == []
     found = explained(done.path)
@@ -75,7 +80,8 @@ def test_the_faulty_program_fails_as_on_hardware(job, name):
 def test_its_corrected_twin_passes(job, name):
     done = job("--nproc", CASES[name].ranks, "--check-races", *case("device_cases", name, "fixed"))
     found = explained(done.path)
-    assert (found.verdict, found.notes) == ("ok", ())
+    assert found.verdict == "ok"
+    assert found.notes == ()
 
 
 def test_a_refusal_can_be_made_a_warning(job):

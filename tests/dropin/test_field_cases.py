@@ -4,6 +4,7 @@ Those that need only one process and no fault are in on_device/ and test_races.p
 """
 
 import signal
+from typing import NamedTuple
 
 import pytest
 from culprits import explained
@@ -13,30 +14,58 @@ from support import SECOND
 pytestmark = pytest.mark.slow
 TWO = ("--nproc", 2, *QUICK_SKIP)
 NO_WATCHDOG = {"TORCH_HCCL_ASYNC_ERROR_HANDLING": "0"}
-# The faults, and how long the first rank to fail has waited by then.
+
+
+class Case(NamedTuple):
+    seconds: int  # how long the first rank to fail has waited by then
+    verdict: str
+    culprits: tuple[int, ...]
+    phrases: tuple[str, ...]  # that the explanation has
+    quoted: tuple[str, ...] = ()  # the program's lines that it points at
+    specs: tuple[str, ...] = ()  # the faults
+
+
 CASES = {
-    "late_to_connect": (["delay:rank=1,collective=1,seconds=200"], 140),
-    "both_send_first": ([], 1836),
-    "skips_a_collective": ([], 1836),
-    "works_alone": (["delay:rank=0,collective=2,seconds=2000"], 1836),
-    "float_on_one_rank": ([], 0),
-}
-# The verdict, the culprits, and what else the explanation has to say.
-EXPLANATIONS = {
-    "late_to_connect": ("late", (1,), ["HCCL_CONNECT_TIMEOUT, now 120 s"]),
-    "both_send_first": ("deadlock", (0, 1), ["0 waits for rank 1 in send", "1 waits for rank 0"]),
-    "skips_a_collective": ("diverged", (1,), ["the calls first differ at #2 on group 0"]),
-    "works_alone": ("late", (0,), ["HCCL_EXEC_TIMEOUT, now 1,836 s"]),
-    "float_on_one_rank": ("mismatch", (0, 1), ["0: reduce(float32", "1: reduce(int64"]),
-}
-QUOTED = {
-    "both_send_first": ["dist.send(ones(), 1 - RANK)"],
-    "skips_a_collective": ["dist.all_reduce(losses[-1])", "dist.all_reduce(counts[-1])"],
-    "float_on_one_rank": ["dist.reduce(tensor, 0)"],
+    "late_to_connect": Case(
+        seconds=140,
+        verdict="late",
+        culprits=(1,),
+        phrases=("HCCL_CONNECT_TIMEOUT, now 120 s",),
+        specs=("delay:rank=1,collective=1,seconds=200",),
+    ),
+    "both_send_first": Case(
+        seconds=1836,
+        verdict="deadlock",
+        culprits=(0, 1),
+        phrases=("0 waits for rank 1 in send", "1 waits for rank 0"),
+        quoted=("dist.send(ones(), 1 - RANK)",),
+    ),
+    "skips_a_collective": Case(
+        seconds=1836,
+        verdict="diverged",
+        culprits=(1,),
+        phrases=("the calls first differ at #2 on group 0",),
+        quoted=("dist.all_reduce(losses[-1])", "dist.all_reduce(counts[-1])"),
+    ),
+    "works_alone": Case(
+        seconds=1836,
+        verdict="late",
+        culprits=(0,),
+        phrases=("HCCL_EXEC_TIMEOUT, now 1,836 s",),
+        specs=("delay:rank=0,collective=2,seconds=2000",),
+    ),
+    "float_on_one_rank": Case(
+        seconds=0,
+        verdict="mismatch",
+        culprits=(0, 1),
+        phrases=("0: reduce(float32", "1: reduce(int64"),
+        quoted=("dist.reduce(tensor, 0)",),
+    ),
 }
 
 
 def quoted_lines(finding):
+    """Return the text of each line of the program that a finding points at."""
     lines = (PROGRAMS / "field_cases.py").read_text().splitlines()
     return [lines[int(source.rpartition(":")[2]) - 1].strip() for source in finding.sources]
 
@@ -44,25 +73,31 @@ def quoted_lines(finding):
 @pytest.mark.faults_between_processes
 @pytest.mark.parametrize("name", CASES)
 def test_the_faulty_program_fails_as_on_hardware(job, name):
-    specs, seconds = CASES[name]
-    done = job(*TWO, *faults(*specs), *case("field_cases", name, "faulty"), **NO_WATCHDOG)
-    assert seconds <= done.log.find("host.raised")[0].t_ns / SECOND < seconds + 20
-    found, (verdict, culprits, phrases) = explained(done.path), EXPLANATIONS[name]
-    assert (found.verdict, found.culprits, found.recovered) == (verdict, culprits, False)
-    assert [phrase for phrase in phrases if phrase not in str(found)] == []
-    assert set(QUOTED.get(name, ())) <= set(quoted_lines(found.findings[0]))
+    expected = CASES[name]
+    done = job(*TWO, *faults(*expected.specs), *case("field_cases", name, "faulty"), **NO_WATCHDOG)
+    waited = done.log.find("host.raised")[0].t_ns / SECOND
+    assert expected.seconds <= waited < expected.seconds + 20
+    found = explained(done.path)
+    assert found.verdict == expected.verdict
+    assert found.culprits == expected.culprits
+    assert found.recovered is False
+    assert [phrase for phrase in expected.phrases if phrase not in str(found)] == []
+    assert set(expected.quoted) <= set(quoted_lines(found.findings[0]))
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_its_corrected_twin_passes(job, name):
-    done = job(*TWO, "--check-races", *faults(*CASES[name][0]), *case("field_cases", name, "fixed"))
+    done = job(
+        *TWO, "--check-races", *faults(*CASES[name].specs), *case("field_cases", name, "fixed")
+    )
     assert not done.log.find("host.raised", "rank.died")
     assert explained(done.path).verdict == "ok"
 
 
 def test_a_rank_that_exits_is_to_blame_and_not_those_that_the_launcher_then_ends(job):
     found = explained(job(*TWO, *case("field_cases", "one_exits"), status=1).path)
-    assert (found.verdict, found.culprits) == ("diverged", (1,))
+    assert found.verdict == "diverged"
+    assert found.culprits == (1,)
 
 
 def test_visible_devices_are_read_at_first_use_and_the_log_explains_them(job):
@@ -90,9 +125,11 @@ def test_survivors_of_a_kill_block_until_a_timer_or_a_stop(job):
     chain = done.log.chain(done.log.find("host.raised", rank=1)[0])
     assert "fault.injected" in [event.event for event in chain]
     found = explained(done.path)
-    assert (found.verdict, found.culprits, found.recovered) == ("dead", (3,), False)
+    assert found.verdict == "dead"
+    assert found.culprits == (3,)
+    assert found.recovered is False
     raised = [step.latency_ns for step in found.findings[0].chain if " raised " in step.what]
-    noticed = {rank: round(ns / SECOND, -2) for each in raised for rank, ns in each.items()}
+    noticed = {rank: round(ns / SECOND, -2) for by_rank in raised for rank, ns in by_rank.items()}
     assert noticed == {0: 0, 1: 1800, 2: 1800}
 
 
@@ -102,7 +139,9 @@ def test_a_link_that_comes_back(job):
     done = job(*TWO, *link, *case("field_cases", "link_comes_back"))
     assert len(done.log.find("rank.recovered")) == 2
     found = explained(done.path)
-    assert (found.verdict, found.culprits, found.recovered) == ("link-fault", (1,), True)
+    assert found.verdict == "link-fault"
+    assert found.culprits == (1,)
+    assert found.recovered is True
 
 
 @pytest.mark.faults_between_processes
@@ -117,5 +156,6 @@ def test_second_faults_fail_or_hang_the_recovery_calls(tmp_path):
     assert out == "restarting\n"
     first, second, third = explained(tmp_path / "log").findings
     assert "UCE ERROR" in first.summary
-    assert ("ECC ERROR" in second.summary, "in stop_device" in second.details[0]) == (True, True)
+    assert "ECC ERROR" in second.summary
+    assert "in stop_device" in second.details[0]
     assert "never returned from restart_device" in third.summary

@@ -29,7 +29,8 @@ def test_a_fault_finds_a_flat_gradient_buffer_and_names_the_part_that_it_hit(job
         *faults("bitflip:rank=0,step=1,target=grad"), *case("like_frameworks", "flat_gradients")
     )
     [hit] = done.log.find("fault.injected")
-    assert (hit.label, hit.tensor) == ("grad", f"{done.out.strip()}.main_grad")
+    assert hit.label == "grad"
+    assert hit.tensor == f"{done.out.strip()}.main_grad"
     assert f" s, in {hit.tensor}\n" in done.err
 
 
@@ -52,12 +53,13 @@ def test_npu_smi_shows_memory_and_health_and_mstx_is_logged(job):
     uce = faults("uce:rank=0,op=1,target=temp")
     done = job("--devices", 2, *uce, *case("like_frameworks", "monitored"))
     devices = re.findall(r"910B3 +\| (\w+).*\n.* (\d+) */ 62432", done.out)
-    assert [(health, int(used) > 100) for health, used in devices] == [
-        ("OK", False),
-        ("Alarm", True),
-    ]
+    (idle_health, idle_mib), (faulty_health, faulty_mib) = devices
+    assert idle_health == "OK"
+    assert int(idle_mib) <= 100
+    assert faulty_health == "Alarm"
+    assert int(faulty_mib) > 100
     assert re.search(r"Software Version +: 25", done.out)
-    marks = [(each.action, each.message, each.domain) for each in done.log.find("call.mstx")]
+    marks = [(event.action, event.message, event.domain) for event in done.log.find("call.mstx")]
     assert marks == [
         ("mark", "early", "default"),
         ("start", "step", "train"),
@@ -72,6 +74,7 @@ def test_transfer_to_npu_rewrites_devices_wherever_upstream_does(job):
 
 
 async def train(rank):
+    """Train for three steps. Return the step and the text of the first error, if there is one."""
     model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False))
     optimizer = torch.optim.Adam(model.parameters())
     rank.track(model, optimizer)
@@ -91,7 +94,8 @@ async def train(rank):
 async def test_a_fault_of_hccl_waits_for_the_collective_after_its_step(run, kind, text):
     done = await run(train, may_fail=True, faults=[f"{kind}:rank=1,step=1"])
     step, error = done.results[1]
-    assert (step, text in error) == (1, True)
+    assert step == 1
+    assert text in error
     assert done.log.chain(done.log.find("fault.injected")[0])[-2].event == "call.collective"
 
 

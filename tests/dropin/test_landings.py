@@ -1,30 +1,43 @@
 """A fault's error and the stop after it land at the same place on every run."""
 
 import re
+from typing import NamedTuple
 
 import pytest
+from example_edits import edited
 from jobs import case, faults
 from support import ROOT
 
 import npu_async as npu
 
 TRAIN = ROOT / "docs/examples/train.py"
+SYNCHRONIZE = "torch.npu.synchronize()"
+
+
+class Report(NamedTuple):
+    """What the example prints when one of its ranks meets an error."""
+
+    rank: int
+    step: int
+    error: str
 
 
 @pytest.fixture
 def running_ahead(tmp_path):
-    """Without its syncs and its lock, a stop can land anywhere in a step."""
-    text = re.sub(r" +torch.npu.synchronize\(\).*\n", "", TRAIN.read_text())
-    (script := tmp_path / "ahead.py").write_text(text.replace("with self.trainer.updating", "if 1"))
-    return script
+    """Give the example without its syncs and its lock, so that a stop can land anywhere."""
+    no_lock = {"with self.trainer.updating": "if True"}
+    return edited(TRAIN, tmp_path / "ahead.py", no_lock, without_lines=SYNCHRONIZE)
 
 
 def landed(done):
+    """Return, by rank, how many ops its host had issued past the fault's point."""
     return {event.rank: event.ops for event in done.log.find("fault.landed")}
 
 
-def seen(done):
-    return sorted(re.findall(r"^rank \d, step .*", done.err, re.MULTILINE)), landed(done)
+def reports(done):
+    """Return the example's reports of errors, by rank."""
+    found = re.findall(r"^rank (\d+), step (\d+): (.*)", done.err, re.MULTILINE)
+    return sorted(Report(int(rank), int(step), error) for rank, step, error in found)
 
 
 @pytest.mark.slow
@@ -32,28 +45,34 @@ def seen(done):
 @pytest.mark.parametrize(
     ("spec", "status", "ops", "steps"),
     [
-        ("uce:rank=1,step=3,target=temp", 0, {1: 0}, "535"),
-        ("ecc:rank=1,step=3,target=param,landing=2/7/4", 1, {0: 7, 1: 2, 2: 4}, "333"),
-        ("link:rank=2,collective=7,seconds=0.005,landing=0/0", 0, {0: 0, 1: 0, 2: 0}, "444"),
+        ("uce:rank=1,step=3,target=temp", 0, {1: 0}, [5, 3, 5]),
+        ("ecc:rank=1,step=3,target=param,landing=2/7/4", 1, {0: 7, 1: 2, 2: 4}, [3, 3, 3]),
+        ("link:rank=2,collective=7,seconds=0.005,landing=0/0", 0, {0: 0, 1: 0, 2: 0}, [4, 4, 4]),
     ],
 )
 def test_a_script_that_runs_ahead_repeats(job, running_ahead, spec, status, ops, steps):
-    first, again = (job("--nproc", 3, *faults(spec), running_ahead, status=status) for _ in "12")
-    assert seen(first) == seen(again)
+    words = "--nproc", 3, *faults(spec), running_ahead
+    first, again = job(*words, status=status), job(*words, status=status)
+    assert reports(first) == reports(again)
+    assert landed(first) == landed(again)
     assert ops.items() <= landed(first).items()
-    assert "".join(line[13] for line in seen(first)[0]) == steps
+    assert [report.step for report in reports(first)] == steps
 
 
 @pytest.mark.slow
 @pytest.mark.faults_between_processes
 def test_word_of_an_error_does_not_overtake_a_slow_peer(job, tmp_path):
-    """Its monitor would take the lock first, and stop it a step sooner."""
-    text = re.sub(r" +torch.npu.synchronize\(\).*\n", "", TRAIN.read_text())
+    """The peer's monitor would otherwise take the lock first, and stop it a step sooner."""
     update = "            with self.updating:  # no stop"
-    delay = "            [n for n in range(5_000_000 * (RANK == 0 and self.step == 1)) if n < 0]\n"
-    (script := tmp_path / "slow_peer.py").write_text(text.replace(update, delay + update))
+    delay = (
+        "            if RANK == 0 and self.step == 1:\n"
+        "                [n for n in range(5_000_000) if n < 0]\n"
+    )
+    script = edited(
+        TRAIN, tmp_path / "slow_peer.py", {update: delay + update}, without_lines=SYNCHRONIZE
+    )
     done = job("--nproc", 3, *faults("ecc:rank=1,collective=5,target=temp"), script)
-    assert "".join(line[13] for line in seen(done)[0]) == "323"
+    assert [report.step for report in reports(done)] == [3, 2, 3]
 
 
 @pytest.mark.slow

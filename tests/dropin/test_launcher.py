@@ -35,10 +35,13 @@ def test_torchrun(job):
 def test_a_rank_that_fails_before_it_uses_a_device_is_the_culprit(job, tmp_path):
     done = job("--nproc", 2, "--max-restarts", 1, *case("launched", "fail_early", tmp_path))
     found = npu.explain(done.log)
-    assert (found.verdict, found.culprits, found.recovered) == ("error", (1,), True)
+    assert found.verdict == "error"
+    assert found.culprits == (1,)
+    assert found.recovered is True
     # The first attempt as another launcher leaves it, with nothing of rank 1.
     found = npu.explain(event for event in done.log if event.rank != 1 and not event.attempt)
-    assert (found.verdict, found.culprits) == ("late", (1,))
+    assert found.verdict == "late"
+    assert found.culprits == (1,)
 
 
 def test_a_program_that_spawns_its_ranks_and_names_them_late(job, tmp_path):
@@ -86,20 +89,22 @@ def test_the_summary_names_an_error_that_the_program_never_saw(job):
 
 
 def test_two_runs_at_once_do_not_collide():
-    for run in [start("--nproc", count, *ALL_REDUCE) for count in (2, 3)]:
+    runs = {count: start("--nproc", count, *ALL_REDUCE) for count in (2, 3)}
+    for count, run in runs.items():
         with run:
             out, err = run.communicate()
-        count = int(run.args[3])
         assert out.splitlines() == [f"sum {count}.0"] * count, err
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_install(tmp_path, ranks):
-    launcher = ("-m", "torch.distributed.run", *torchrun("--nproc-per-node=2")[1:])
+    _, *options = torchrun("--nproc-per-node=2")
+    launcher = ("-m", "torch.distributed.run", *options) if ranks == 2 else ()
     program = case("launched", "installed", tmp_path / "log")
-    done = python(*launcher * (ranks - 1), *program, GLOO_SOCKET_IFNAME="lo")
+    done = python(*launcher, *program, GLOO_SOCKET_IFNAME="lo")
     assert done.stdout.splitlines() == (["sum 4.0"] if ranks == 1 else ["sum 2.0"] * 2), done.stderr
-    assert (done.returncode, "never fired: oom:rank=0,op=999" in done.stderr) == (0, True)
+    assert done.returncode == 0
+    assert "never fired: oom:rank=0,op=999" in done.stderr
     assert npu.replay(tmp_path / "log").matches
 
 
@@ -167,19 +172,22 @@ def test_nothing_is_left_behind(tmp_path, victim, number, status):
 )
 def test_bad_usage(words, message):
     done = command("run", *words)
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert done.returncode == 2
+    assert done.stderr.count("\n") == 1
     assert message in done.stderr
 
 
 def test_the_number_of_processes_has_a_limit():
     done = command("run", "--nproc", 257, __file__)
-    assert (done.returncode, "256" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "256" in done.stderr
 
 
 def test_with_no_compiler_one_message_says_what_to_install(tmp_path):
     tool = Path(sys.executable).with_name("npu-async")
     done = python(tool, "build", NPU_ASYNC_CACHE=str(tmp_path), PATH=str(tmp_path), CXX="")
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert done.returncode == 2
+    assert done.stderr.count("\n") == 1
     assert "apt install g++" in done.stderr
 
 
@@ -187,11 +195,13 @@ def test_a_killed_build_and_builds_at_once_end_in_one_library(tmp_path):
     cache = {"NPU_ASYNC_CACHE": str(tmp_path)}
     with start("--", "true", **cache) as first:
         assert "building the native backend" in first.stderr.readline()
-        while not (compilers := psutil.Process(first.pid).children(recursive=True))[2:]:
+        while len(compilers := psutil.Process(first.pid).children(recursive=True)) < 3:
             time.sleep(0.05)
         for process in (psutil.Process(first.pid), *compilers):
             process.kill()
-    runs = [start("--", "python", "-c", "import torch; torch.ones(1).npu()", **cache) for _ in "ab"]
+    runs = [
+        start("--", "python", "-c", "import torch; torch.ones(1).npu()", **cache) for _ in range(2)
+    ]
     errors = []
     for run in runs:
         with run:
@@ -218,7 +228,8 @@ def test_a_rank_has_time_to_save_after_sigterm(tmp_path):
         run.stdout.readline()
         run.terminate()
         run.communicate()
-    assert (run.returncode, (tmp_path / "saved").exists()) == (143, True)
+    assert run.returncode == 143
+    assert (tmp_path / "saved").exists()
 
 
 @pytest.mark.faults_between_processes
@@ -233,7 +244,7 @@ def test_a_kill_amid_large_collectives_leaves_no_process_and_no_memory(seed, tmp
         run.communicate()
     # The memory is in files with no name, which last only as long as a process has them.
     _, alive = psutil.wait_procs(family, timeout=40)
-    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
     assert not any("npu" in name for name in set(os.listdir("/dev/shm")) - before)
 
 

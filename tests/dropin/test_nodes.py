@@ -14,13 +14,20 @@ from npu_async.hccl.topology import open_ended
 pytestmark = pytest.mark.slow
 
 
-def on_two_agents(tmp_path, name):
-    """Ranks 0 and 1 have one node, and rank 2 another."""
+def ip_counter(node, name):
+    """Return one of the counters that a node's kernel keeps of IP packets."""
+    lines = subprocess.check_output([*node.enter, "cat", "/proc/net/snmp"], text=True)
+    names, counts = (line.split() for line in lines.splitlines() if line.startswith("Ip:"))
+    return int(counts[names.index(name)])
+
+
+def on_two_agents(tmp_path, program):
+    """Run ranks 0 and 1 on one node and rank 2 on another. Return their output and the log."""
     hub, master = f"127.0.0.1:{free_port()}", f"--master-port={free_port()}"
     roles = ("--listen", hub, "--log", tmp_path / "log"), ("--join", hub)
     torchrun = "--timeout", 200, "--", "torchrun", "--nnodes=2", "--master-addr=127.0.0.1", master
     runs = [
-        start(*role, *torchrun, f"--node-rank={node}", f"--nproc-per-node={2 - node}", *name)
+        start(*role, *torchrun, f"--node-rank={node}", f"--nproc-per-node={2 - node}", *program)
         for node, role in enumerate(roles)
     ]
     return "".join(run.communicate()[0] for run in runs), replayed(tmp_path / "log")
@@ -58,9 +65,7 @@ def test_the_emulator_sends_nothing_outside_loopback(tmp_path, monkeypatch):
 
         def packets_after(*words):
             subprocess.run([*inside, *map(str, words)], check=True, capture_output=True)
-            lines = subprocess.check_output([*other.enter, "cat", "/proc/net/snmp"], text=True)
-            names, counts = (each.split() for each in lines.splitlines()[:2])
-            return int(counts[names.index("InReceives")])
+            return ip_counter(other, "InReceives")
 
         tool = NPU_ASYNC, "run", "--nproc", 2
         assert packets_after(*tool, ROOT / "docs/examples/train.py") == 0
@@ -74,7 +79,6 @@ def test_the_ray_example_tries_no_address_outside_loopback():
     with one_node() as node:
         with start("--timeout", 200, example, node=node, RAY_worker_niceness="0") as run:
             out, err = run.communicate()
-        lines = subprocess.check_output([*node.enter, "cat", "/proc/net/snmp"], text=True)
+        unroutable = ip_counter(node, "OutNoRoutes")
     assert "final loss" in out, err
-    names, counts = (line.split() for line in lines.splitlines()[:2])
-    assert int(counts[names.index("OutNoRoutes")]) == 0  # the node has no route but loopback's
+    assert unroutable == 0  # the node has no route but loopback's

@@ -32,6 +32,7 @@ pytestmark = [
 
 
 def beside_it(*words, **env):
+    """Run Python with the real torch_npu on its path, check its status, and return stdout."""
     done = python(*words, **{"PYTHONPATH": str(REAL), "GLOO_SOCKET_IFNAME": "lo"} | env)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

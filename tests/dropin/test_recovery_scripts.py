@@ -1,6 +1,7 @@
 """The torch_npu scripts of docs/examples, and what happens with a step of theirs left out."""
 
 import pytest
+from example_edits import edited
 from jobs import faults, finished_job
 from support import ROOT, command
 
@@ -17,16 +18,12 @@ LINK = "link:rank=2,collective=6,seconds=0.2"
 
 @pytest.fixture(scope="module")
 def healthy(tmp_path_factory):
+    """Give a run of the example with no fault, whose ranks all end with the same weights."""
     done = finished_job(tmp_path_factory.mktemp("healthy") / "log", (*FOUR, TRAIN), 0, {})
-    assert len(set(done.out.split()[-4:])) == 1
+    fingerprints = done.out.partition("weights by rank:")[2].split()
+    assert len(fingerprints) == 4
+    assert len(set(fingerprints)) == 1
     return done
-
-
-def without(script, line, folder):
-    text = script.read_text()
-    assert text.count(line) == 1
-    (edited := folder / script.name).write_text(text.replace(line, "pass"))
-    return edited
 
 
 @pytest.mark.faults_between_processes
@@ -55,11 +52,12 @@ def test_training_ends_with_the_fault_free_weights(job, healthy, specs):
     ],
 )
 def test_with_a_step_left_out_it_does_not(job, healthy, tmp_path, spec, line):
-    script = without(TRAIN, line, tmp_path)
+    instead = "pass"
     if "repair" in line:  # so that the ranks go on in step, and on the damaged data
         go_on = "trainer.step = max(monitor.exchange(trainer.step))"
         unchecked = "torch_npu.npu._recovery.set_npu_tensor_unsafe_check_flag(False)"
-        script.write_text(script.read_text().replace("pass", f"{go_on}; {unchecked}"))
+        instead = f"{go_on}; {unchecked}"
+    script = edited(TRAIN, tmp_path / "train.py", {line: instead})
     done = job(*FOUR, *faults(spec), script, status=5 if "repair" in line else 0)
     assert done.out.startswith("weights by rank")
     assert done.out != healthy.out
@@ -80,7 +78,8 @@ def test_the_merged_log_is_in_order_and_links_ranks(job):
     log = job(*FOUR, *faults(UCE), TRAIN).log
     assert [event.seq for event in log] == list(range(len(log)))
     assert all(event.cause < event.seq and event.latency_ns >= 0 for event in log if event.cause)
-    assert (log[0].event, log[-1].event) == ("run.start", "run.end")
+    assert log[0].event == "run.start"
+    assert log[-1].event == "run.end"
     [fault] = log.find("fault.injected")
     assert all(fault in log.chain(event) for event in log.find("rank.recovered"))
 
@@ -95,9 +94,10 @@ def test_the_merged_log_is_in_order_and_links_ranks(job):
 def test_replay_derives_the_outcomes(healthy, tmp_path, name, old, new, differs):
     lines = healthy.path.read_text().splitlines(keepends=True)
     at = next(n for n, line in enumerate(lines) if f'"event":"{name}"' in line)
+    assert old in lines[at]
     lines[at] = lines[at].replace(old, new)
-    (edited := tmp_path / "edited.jsonl").write_text("".join(lines))
-    assert differs in npu.replay(edited).difference
+    (changed := tmp_path / "changed.jsonl").write_text("".join(lines))
+    assert differs in npu.replay(changed).difference
 
 
 def test_replay_takes_the_log_of_a_killed_run(healthy, tmp_path):

@@ -27,7 +27,7 @@ MALFORMED = [
 
 @pytest.fixture(scope="module")
 def address(tmp_path_factory):
-    """Of one job, which must end well and log nothing of what the tests have sent it."""
+    """Give the address of a job, which must end well and log nothing that tests send it."""
     folder = tmp_path_factory.mktemp("secret")
     waits = "sh", "-c", 'echo $NPU_ASYNC_JOB; until [ -e "$0" ]; do sleep 0.05; done', folder / "go"
     with start("--listen", "127.0.0.1:0", "--log", folder / "log", "--", *waits) as job:
@@ -44,6 +44,7 @@ def address(tmp_path_factory):
 
 
 def greet(peer, opening):
+    """Send the opening of a handshake, and return it with the job's own."""
     peer.sendall(opening)
     return opening + peer.recv(handshake.OPENING_BYTES, socket.MSG_WAITALL)
 

@@ -20,6 +20,7 @@ ThroughNumpy FlatGradients SkipsWithinTheKernel Unseeded SavesInAChild LoadsOneL
 
 
 def broken(name, folder):
+    """Return the words that run a broken recovery under a kill."""
     return "--nproc=2", *KILL, PROGRAMS / "broken_recoveries.py", name, folder
 
 

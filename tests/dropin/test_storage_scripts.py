@@ -53,7 +53,8 @@ def test_a_killed_rpc_peer_gives_an_error(job, tmp_path):
 @pytest.mark.faults_between_processes
 def test_rpc_with_device_maps_and_a_stopped_device(job, tmp_path):
     done = job("--nproc", 2, *case("remote_calls", "everything", tmp_path))
-    first = next(each for each in done.log.find("call.rpc_receive", rank=1) if each.devices[1:])
+    received = done.log.find("call.rpc_receive", rank=1)
+    first = next(message for message in received if len(message.devices) > 1)
     assert first.devices == ("npu:3", "npu:3", "npu:2", "cpu")
 
 

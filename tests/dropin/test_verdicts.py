@@ -2,6 +2,7 @@
 
 import pytest
 from culprits import explained
+from example_edits import edited
 from jobs import QUICK_SKIP, case, faults
 from nodes import free_port, one_node
 from support import ROOT
@@ -14,6 +15,7 @@ NO_WATCHDOG = {"TORCH_HCCL_ASYNC_ERROR_HANDLING": "0"}
 
 
 def blamed(done):
+    """Return the verdict on a job, and its culprits."""
     found = explained(done.path)
     return found.verdict, found.culprits
 
@@ -29,7 +31,8 @@ def blamed(done):
 )
 def test_the_clock_waits_for_a_programs_own_timers(job, how, options):
     done = job("--nproc", 2, *options, *case("verdicts", "helper_receives", how))
-    assert (blamed(done), done.log.find("time.skipped", "host.raised")) == (("ok", ()), [])
+    assert blamed(done) == ("ok", ())
+    assert done.log.find("time.skipped", "host.raised") == []
 
 
 def test_without_the_send_it_is_a_hang_that_names_both_threads(job):
@@ -54,7 +57,7 @@ def test_a_rank_that_fails_early_under_torchrun_is_an_error(job, words, phrases)
         program = "--master-port", free_port(), *case("verdicts", *words)
         done = job(*torchrun, *program, status=1, node=node, ASCEND_RT_VISIBLE_DEVICES="4,5")
     assert blamed(done) == ("error", (1,))
-    assert [each for each in phrases if each not in str(explained(done.path))] == []
+    assert [phrase for phrase in phrases if phrase not in str(explained(done.path))] == []
 
 
 @pytest.mark.parametrize(
@@ -77,10 +80,10 @@ def test_the_rank_that_failed_is_to_blame(job, words, status, phrase):
 def test_a_rank_that_came_is_not_missed_when_a_signal_takes_its_peers_events(job, is_status_known):
     done = job(*TWO, *case("verdicts", "exits_with_an_error"), status=3)
     events = [
-        each
-        for each in done.log
-        if (each.event, each.rank) != ("work.ended", 0)
-        and (is_status_known or each.event != "rank.failed")
+        event
+        for event in done.log
+        if (event.event, event.rank) != ("work.ended", 0)
+        and (is_status_known or event.event != "rank.failed")
     ]
     text = str(npu.explain(events))
     assert ("rank 1 exited with status 3" if is_status_known else "rank 1 had exited") in text
@@ -90,7 +93,7 @@ def test_a_rank_that_came_is_not_missed_when_a_signal_takes_its_peers_events(job
 @pytest.mark.parametrize(("how", "deaths"), [("returns", []), ("raises", ["exception"])])
 def test_a_process_that_has_ended_is_not_lost_as_well(job, how, deaths):
     done = job("--nproc", 1, *case("verdicts", "is_killed_in_the_exit_hook", how), status=137)
-    assert [each.reason for each in done.log.find("rank.died")] == deaths
+    assert [event.reason for event in done.log.find("rank.died")] == deaths
 
 
 @pytest.mark.faults_between_processes
@@ -104,17 +107,18 @@ def test_a_signal_from_outside_is_blamed_on_the_rank_that_got_it(job, pause):
 def test_the_rank_on_another_group_is_the_odd_one_out(job, ranks, which):
     program = case("verdicts", "calls_on_another_group", which)
     done = job("--nproc", ranks, *QUICK_SKIP, *program, status=1, **NO_WATCHDOG)
-    assert blamed(done)[1] == (ranks - 1,)
+    assert explained(done.path).culprits == (ranks - 1,)
 
 
 def test_every_round_is_shown_after_why_the_job_ended(job, tmp_path):
-    text = (ROOT / "docs/examples/train.py").read_text()
-    (script := tmp_path / "train.py").write_text(text.replace("8, 16, 8", "8, 16, 3"))
+    three_recoveries = {"MAX_RECOVERIES = 8, 16, 8": "MAX_RECOVERIES = 8, 16, 3"}
+    script = edited(ROOT / "docs/examples/train.py", tmp_path / "train.py", three_recoveries)
     words = "--nproc", 2, *faults("link:rank=1,collective=6"), script
     found = explained(job(*words, status=1).path)
-    assert [each.verdict for each in found.findings] == ["link-fault"] * 4
-    assert all(any(e.what == "restarted" for e in each.chain) for each in found.findings[:3])
-    ending = found.lines()[1]
+    assert [finding.verdict for finding in found.findings] == ["link-fault"] * 4
+    for finding in found.findings[:3]:
+        assert "restarted" in [step.what for step in finding.chain]
+    _verdict, ending, *_findings = found.lines()
     assert ending.startswith("ended: rank 1 raised HCCS LINK ERROR")
     assert ending.endswith("after 3 device restarts; each time the same fault came back")
 
@@ -133,8 +137,10 @@ def test_a_recovery_with_wrong_weights_is_none(job, repair, target, phrases):
     fault = faults(f"uce:rank=1,step=3,target={target}")
     done = job(*TWO, *fault, *case("verdicts", "repairs", repair), status=5, **NO_WATCHDOG)
     found = explained(done.path)
-    assert (found.verdict, found.culprits, found.recovered) == ("device-fault", (1,), False)
-    assert [each for each in phrases if each not in str(found)] == []
+    assert found.verdict == "device-fault"
+    assert found.culprits == (1,)
+    assert found.recovered is False
+    assert [phrase for phrase in phrases if phrase not in str(found)] == []
     assert "ended: with no error, after 1 device restart, but" in done.err
 
 

@@ -28,6 +28,8 @@ SCENARIOS = {}
 
 
 def scenario(*faults, mode=0, dies=False):
+    """Return a decorator that registers a scenario with its faults and its watchdog's mode."""
+
     def register(program):
         env = {"TORCH_HCCL_ASYNC_ERROR_HANDLING": str(mode)}
         SCENARIOS[program.__name__] = Scenario(program, faults, env, dies)
@@ -36,6 +38,7 @@ def scenario(*faults, mode=0, dies=False):
 
 
 async def summed(door):
+    """Run an all-reduce, and return whether its result is right."""
     tensor = door.tensor([1.0, 2.0])
     await door.finish(door.issue("all_reduce", tensor))
     return (await door.read(tensor)).tolist() == [SIZE, 2 * SIZE]
@@ -52,7 +55,7 @@ async def recover(door, rebuild_link=False):
 
 @scenario(mode=1)
 async def every_collective(door):
-    """Its results must be the same on both fabrics."""
+    """Run each collective, and return the results, which must be the same on both fabrics."""
     results = {}
     for name, method, args, kwargs, outputs in collective_cases.cases(door.index, door.tensor):
         await door.finish(door.issue(method, *args, **kwargs))
@@ -86,8 +89,8 @@ async def every_collective(door):
             ("gather", noise(count), [noise(count) for _ in rows] if is_root else None, 1),
         ):
             await door.finish(door.issue(method, *args))
-            flat = [each for arg in args for each in (arg if isinstance(arg, list) else [arg])]
-            tensors = [await door.read(each) for each in flat if isinstance(each, torch.Tensor)]
+            flat = [item for arg in args for item in (arg if isinstance(arg, list) else [arg])]
+            tensors = [await door.read(item) for item in flat if isinstance(item, torch.Tensor)]
             results[f"{len(results)} {method} {count}"] = tensors
         received = [noise(count), noise(2), noise(3)]
         ahead, behind = (door.index + 1) % SIZE, (door.index - 1) % SIZE
@@ -95,18 +98,18 @@ async def every_collective(door):
         await door.finish(
             door.batch(sends, list(zip(received, (behind, behind, door.index), strict=True)))
         )
-        results[f"batch {count}"] = [await door.read(each) for each in received]
+        results[f"batch {count}"] = [await door.read(tensor) for tensor in received]
     half = torch.randn(2 * LARGE, generator=generator).bfloat16()
     for name, data, op in (
         (
             "zeros of both signs",
-            torch.full((LARGE,), (-0.0, 0.0)[door.index % 2]),
+            torch.full((LARGE,), 0.0 if door.index % 2 else -0.0),
             dist.ReduceOp.MAX,
         ),
         ("a wider factor", half, dist._make_nccl_premul_sum(door.tensor([0.3]))),
         (
             "int32 with uint8",
-            torch.ones(LARGE, dtype=(torch.int32, torch.uint8)[door.index % 2]),
+            torch.ones(LARGE, dtype=torch.uint8 if door.index % 2 else torch.int32),
             dist.ReduceOp.SUM,
         ),
     ):
@@ -242,6 +245,8 @@ async def faults_by_time_and_inside_recovery(door):
 
 
 class ProcessDoor:
+    """Gives a scenario its calls through torch.distributed, in a rank's own process."""
+
     index = RANK
 
     def __init__(self):
@@ -259,8 +264,10 @@ class ProcessDoor:
         return getattr(module, method)(*args, **kwargs, async_op=True)
 
     def batch(self, sends, receives):
-        ops = [dist.P2POp(dist.isend, *each) for each in sends]
-        [work] = dist.batch_isend_irecv(ops + [dist.P2POp(dist.irecv, *each) for each in receives])
+        ops = [dist.P2POp(dist.isend, *message) for message in sends]
+        [work] = dist.batch_isend_irecv(
+            ops + [dist.P2POp(dist.irecv, *message) for message in receives]
+        )
         return work
 
     def new_group(self, ranks):

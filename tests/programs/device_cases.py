@@ -15,6 +15,7 @@ GIB = 1 << 30
 
 
 def raw(nbytes):
+    """Allocate that many bytes on the device."""
     return torch.empty(int(nbytes), dtype=torch.uint8, device="npu")
 
 
@@ -39,9 +40,10 @@ def bad_token(fixed):
     table, ids = torch.nn.Embedding(5, 2).npu(), torch.tensor([1, 4 if fixed else 5]).npu()
     table(ids)  # bad_token
     say("returned")
-    for _ in range(0 if fixed else 2):
-        with raises("507035"):
-            torch.npu.synchronize()
+    if not fixed:
+        for _ in range(2):
+            with raises("507035"):
+                torch.npu.synchronize()
     torch.npu.synchronize()
 
 
@@ -66,7 +68,10 @@ def touches_first(fixed):
     hosts = join()
     dist.barrier(hosts)
     dist.all_gather_object(frees := [0, 0], torch.npu.mem_get_info()[0], hosts)
-    assert frees[0] == frees[1] if fixed else frees[0] < frees[1] - (100 << 20)
+    if fixed:
+        assert frees[0] == frees[1]
+    else:
+        assert frees[0] < frees[1] - (100 << 20)
     dist.barrier(hosts)
 
 
@@ -95,7 +100,8 @@ def freed_too_early(fixed):
     del tensor
     kept = torch.full((4,), 7.0, device="npu")  # freed_too_early
     torch.npu.synchronize()
-    assert (doubled.tolist(), kept.tolist()) == ([2] * 4, [7] * 4)
+    assert doubled.tolist() == [2] * 4
+    assert kept.tolist() == [7] * 4
 
 
 def missing_wait(fixed):
@@ -106,7 +112,10 @@ def missing_wait(fixed):
     if fixed:
         torch.npu.current_stream().wait_stream(side)
     values = tensor.tolist()  # missing_wait
-    assert values == [2] * 4 if fixed else all(map(math.isnan, values))
+    if fixed:
+        assert values == [2] * 4
+    else:
+        assert all(map(math.isnan, values))
 
 
 def read_through_numpy(fixed):
@@ -116,8 +125,9 @@ def read_through_numpy(fixed):
 
 def actor_and_reference(fixed):
     """Ranks 0 and 1 are one model, and ranks 2 and 3 another on the same devices."""
-    for side in ("HOST", "NPU") if fixed else ():
-        os.environ[f"HCCL_{side}_SOCKET_PORT_RANGE"] = "auto"
+    if fixed:
+        os.environ["HCCL_HOST_SOCKET_PORT_RANGE"] = "auto"
+        os.environ["HCCL_NPU_SOCKET_PORT_RANGE"] = "auto"
     torch.npu.set_device(RANK % 2)
     with no_stdout():
         dist.init_process_group("gloo")
@@ -135,7 +145,8 @@ def receive(rebuild, arguments):
 def shared_by_index(fixed):
     tensor = torch.ones(4, device="npu:1")
     rebuild, arguments = torch_npu.multiprocessing.reductions._npu_reduce_tensor(tensor)
-    arguments = (*arguments[:6], 0 if fixed else arguments[6], *arguments[7:])
+    if fixed:  # the seventh argument is the device, which the child knows as npu:0
+        arguments = (*arguments[:6], 0, *arguments[7:])
     os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "1"
     (child := mp.get_context("spawn").Process(target=receive, args=(rebuild, arguments))).start()
     del os.environ["ASCEND_RT_VISIBLE_DEVICES"]

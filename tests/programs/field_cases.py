@@ -49,9 +49,9 @@ def skips_a_collective(fixed):
             counts.append(ones() * 10)
             dist.all_reduce(counts[-1])
     if fixed == "fixed":
-        assert [each[0].item() for each in losses + counts] == [2, 2, 20, 20]
+        assert [total[0].item() for total in losses + counts] == [2, 2, 20, 20]
     elif RANK == 1:
-        assert [each[0].item() for each in losses + counts] == [2, 11, 11]
+        assert [total[0].item() for total in losses + counts] == [2, 11, 11]
     else:
         with raises("EI0002"):
             torch.npu.synchronize()
@@ -99,7 +99,8 @@ def masks():
         torch.npu.set_device(5)
     torch.npu.set_device(1)
     os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "0"
-    assert (torch.npu.device_count(), str(ones().device)) == (4, "npu:1")
+    assert torch.npu.device_count() == 4
+    assert str(ones().device) == "npu:1"
 
 
 def use_the_device(results):

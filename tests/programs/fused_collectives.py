@@ -13,11 +13,11 @@ import torch_npu as npu
 
 
 def begin():
-    """The communicator's name, and both ranks' inputs. Small whole numbers keep sums exact."""
+    """Return the communicator's name and both ranks' inputs, whose small values sum exactly."""
     join()
     torch.manual_seed(0)
     name = dist.group.WORLD._get_backend(torch.device("npu")).get_hccl_comm_name(RANK)
-    return name, *(torch.randint(4, each).half().npu() for each in ((2, 4, 3), (2, 2, 3, 5)))
+    return name, *(torch.randint(4, shape).half().npu() for shape in ((2, 4, 3), (2, 2, 3, 5)))
 
 
 def values():

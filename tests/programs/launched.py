@@ -57,7 +57,7 @@ def look_up_a_name():
 
 
 def fail_early(folder):
-    """Once rank 0 waits for it, and only in the first attempt."""
+    """Have rank 1 fail once rank 0 waits for it, and only in the first attempt."""
     is_waiting = Path(folder, "waiting")
     if RANK == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         while not is_waiting.exists():
@@ -116,11 +116,9 @@ def written_for_cuda(folder):
     with torch.autocast("cuda", torch.bfloat16), torch.cuda.stream(torch.cuda.current_stream()):
         output = model(data.to(RANK))
     output.sum().backward()
-    assert (output.is_cuda, str(output.device), output.dtype) == (
-        True,
-        f"npu:{RANK}",
-        torch.bfloat16,
-    )
+    assert output.is_cuda is True
+    assert str(output.device) == f"npu:{RANK}"
+    assert output.dtype == torch.bfloat16
     torch.save(data, path := f"{folder}/cuda{RANK}.pt")
     assert torch.load(path, map_location="cuda:0").device == torch.device("npu", 0)
     say(dist.get_backend())
@@ -133,7 +131,7 @@ def like_python(folder, *args):
 
 
 def stubborn():
-    """Leaves all that it can behind."""
+    """Ignore SIGTERM, and leave behind shared memory, a folder and a child process."""
     join()
     summed()
     memory = shared_memory.SharedMemory(create=True, size=1)

@@ -15,7 +15,7 @@ def flat_gradients():
     for parameter, view in zip(model.npu().parameters(), buffer, strict=True):
         parameter.main_grad = view
     torch.optim.SGD(model.parameters()).step()
-    say(*(name for name, each in model.named_parameters() if each.main_grad.any()))
+    say(*(name for name, weight in model.named_parameters() if weight.main_grad.any()))
 
 
 def wrapped_optimizer():
@@ -61,11 +61,9 @@ def written_for_cuda():
     with torch.cuda.device("cuda:0"):
         assert str(torch.fft.fftfreq(4, device="cuda").device) == "npu:0"
     own = type("Own", (torch.Generator,), {"extra": 1})("cuda")
-    assert (own.extra, own.device.type, isinstance(torch.Generator(), type(own))) == (
-        1,
-        "npu",
-        False,
-    )
+    assert own.extra == 1
+    assert own.device.type == "npu"
+    assert not isinstance(torch.Generator(), type(own))
     assert torch.cuda.default_generators[1].device == torch.device("npu:1")
     assert torch.cuda.memory_allocated("cuda:0") == 0
     assert torch.cuda.get_rng_state(device="cuda").numel()
@@ -80,7 +78,8 @@ def written_for_cuda():
 
     from accelerate.utils.imports import is_cuda_available
 
-    assert (torch.cuda.is_available(), is_cuda_available()) == (True, False)
+    assert torch.cuda.is_available() is True
+    assert is_cuda_available() is False
 
 
 if __name__ == "__main__":

@@ -10,10 +10,11 @@ from rank_kit import RANK, SIZE, main, say
 
 
 def weights(model):
-    return [each.detach().cpu() for each in model.parameters()]
+    return [parameter.detach().cpu() for parameter in model.parameters()]
 
 
 def forget_state():
+    """Reset Accelerate's singletons, so that the next `Accelerator` starts afresh."""
     from accelerate.state import AcceleratorState, GradientState
 
     AcceleratorState._reset_state(reset_partial_state=True)
@@ -44,6 +45,7 @@ def with_accelerate(folder):
 
 
 def losses(trainer):
+    """Train, and return the loss of each step."""
     trainer.train()
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
@@ -55,10 +57,10 @@ def with_trainer(folder):
         return make_trainer(folder / name, per_device_train_batch_size=batch, **options)
 
     steady = make("steady", dropout=0)
-    assert (steady.args.optim, steady.args.device) == (
-        "adamw_torch_fused" if torch.__version__ >= "2.8" else "adamw_torch",
-        torch.device("npu", RANK),
+    assert steady.args.optim == (
+        "adamw_torch_fused" if torch.__version__ >= "2.8" else "adamw_torch"
     )
+    assert steady.args.device == torch.device("npu", RANK)
     found = losses(steady)
     if RANK == 0:
         say("losses", *found)
@@ -69,8 +71,9 @@ def with_trainer(folder):
         checkpoint = folder / f"rank {RANK} {keeps_rng}"
         unbroken.accelerator.wait_for_everyone()
         shutil.copytree(folder / "unbroken/checkpoint-2", checkpoint)
-        for file in () if keeps_rng else checkpoint.glob("rng_state*"):
-            file.unlink()
+        if not keeps_rng:
+            for file in checkpoint.glob("rng_state*"):
+                file.unlink()
         resumed = make(f"resumed {keeps_rng}")
         resumed.train(resume_from_checkpoint=str(checkpoint))
         assert all(map(torch.equal, weights(resumed.model), weights(unbroken.model))) == keeps_rng

@@ -16,7 +16,7 @@ from ray.train.torch import TorchTrainer, prepare_model
 
 
 def on_the_cpu(epochs):
-    """Two workers' batches of four, taken together."""
+    """Train on the CPU, on two workers' batches of four taken together. Return the weights."""
     model = ray_train.make_model()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     for _ in range(epochs):
@@ -30,7 +30,8 @@ def on_the_cpu(epochs):
 def check_the_manager(sees_its_peers):
     manager = get_torch_device_manager_by_context()
     assert type(manager).__name__ == "NPUTorchDeviceManager"
-    assert (manager.is_available(), manager.supports_stream()) == (True, True)
+    assert manager.is_available() is True
+    assert manager.supports_stream() is True
     [device] = manager.get_devices()
     [assigned] = ray.get_runtime_context().get_accelerator_ids()["NPU"]
     seen = (2, f"npu:{assigned}") if sees_its_peers else (1, "npu:0")
@@ -43,7 +44,7 @@ def check_the_manager(sees_its_peers):
 
 
 def trains_as_on_the_cpu(folder, epochs, placement):
-    """Each worker notes how many epochs it finds done."""
+    """Train with Ray and compare with the CPU. Each worker notes the epochs it finds done."""
 
     def check_and_train(config):
         import ray_train  # afresh in the worker, with the example's own function
@@ -67,8 +68,10 @@ def state_in(checkpoint):
 
 
 def core():
+    """Check that Ray's own tasks and actors each get one NPU of their own."""
     resources = ray.cluster_resources()
-    assert (resources["NPU"], resources["accelerator_type:Ascend910B3"]) == (4, 2)
+    assert resources["NPU"] == 4
+    assert resources["accelerator_type:Ascend910B3"] == 2
 
     def look():
         import torch
@@ -86,12 +89,17 @@ def core():
     seen = ray.get([holder.look.remote() for holder in holders])
     seen.append(ray.get(ray.remote(resources={"NPU": 1}, max_calls=1)(look).remote()))
     assert len(set(seen)) == 4
-    assert sorted(each[1:] for each in seen) == [("0", 1, 3)] * 2 + [("1", 1, 3)] * 2
+    assert sorted(mask for _, mask, _, _ in seen) == ["0", "0", "1", "1"]
+    for _, _, device_count, total in seen:
+        assert device_count == 1
+        assert total == 3
     for holder in holders:
         ray.kill(holder)
 
 
 def default_backend(folder):
+    """Check that Ray Train's default backend, gloo, refuses NPU tensors."""
+
     def train():
         check_the_manager(sees_its_peers=True)
         prepare_model(torch.nn.Linear(1, 1))
@@ -110,6 +118,7 @@ def default_backend(folder):
 
 
 def v1(folder):
+    """Run the cases that need the first version of Ray Train."""
     ray.init(runtime_env={"env_vars": {"RAY_TRAIN_V2_ENABLED": "0"}})
     assert "v2" not in TorchTrainer.__module__
     trains_as_on_the_cpu(f"{folder}/uce", 2, "STRICT_PACK")
@@ -117,6 +126,7 @@ def v1(folder):
 
 
 def head(folder, *start_options):
+    """Start Ray's head node, wait for the other node, and run every case."""
     subprocess.run(["ray", "start", "--head", *start_options], check=True, stdout=sys.stderr)
     say("up")
     ray.init()

@@ -22,13 +22,14 @@ def batch(step, device, rank=RANK):
 
 
 def trained(model, backward, optimizer=None):
+    """Train for four steps, and return the whole weights on the host."""
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for step in range(4):
         optimizer.zero_grad()
         backward(step)
         optimizer.step()
     whole = (p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters())
-    return [each.detach().cpu() for each in whole]
+    return [weight.detach().cpu() for weight in whole]
 
 
 def ddp(device, group, hook=None):
@@ -45,6 +46,7 @@ def ddp_with_a_hook(device, group):
 
 
 def tied(device, group):
+    """Train with DDP a model whose embedding and output share their weight."""
     torch.manual_seed(0)
     inner = nn.Sequential(nn.Embedding(10, 8), nn.LayerNorm(8), nn.Linear(8, 10, bias=False))
     inner[2].weight = inner[0].weight
@@ -82,13 +84,16 @@ def pipeline(device, group):
 
     def backward(step):
         data = batch(step, device, 0)
-        schedule.step(data) if RANK == 0 else schedule.step(target=data)
+        if RANK == 0:
+            schedule.step(data)
+        else:
+            schedule.step(target=data)
 
     return trained(part, backward)
 
 
 def synchronized_batch_norm():
-    """The CPU has none, so the peer is plain batch norm over both ranks' data."""
+    """Compare with plain batch norm over both ranks' data, since the CPU has no other."""
     results = []
     for norm, device, ranks in (
         (nn.BatchNorm1d, "cpu", range(SIZE)),
@@ -96,16 +101,17 @@ def synchronized_batch_norm():
     ):
         model = nn.Sequential(mlp()[0], norm(32), nn.Tanh()).to(device)
         model(torch.cat([batch(0, device, rank) for rank in ranks])).exp().sum().backward()
-        gradients = [each.grad for each in model.parameters()]
-        for gradient in gradients if device == "npu" else ():
-            dist.all_reduce(gradient)
-        results.append([each.cpu() for each in (*gradients, *model.buffers())])
+        gradients = [parameter.grad for parameter in model.parameters()]
+        if device == "npu":
+            for gradient in gradients:
+                dist.all_reduce(gradient)
+        results.append([tensor.cpu() for tensor in (*gradients, *model.buffers())])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 def compare():
     hosts = join()
-    untrained = [each.detach() for each in mlp().parameters()]
+    untrained = [parameter.detach() for parameter in mlp().parameters()]
     for program in (ddp, ddp_with_a_hook, tied, fsdp2, dtensor, pipeline):
         # FSDP2 computes what DDP does, and on the CPU torch 2.7's gets other weights.
         expected = (ddp if program is fsdp2 else program)(torch.device("cpu"), hosts)

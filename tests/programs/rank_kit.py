@@ -14,7 +14,7 @@ SIZE = int(os.environ.get("WORLD_SIZE", 1))
 
 
 def join(**options):
-    """Returns a gloo group, for barriers that no fault can touch."""
+    """Join the world group, and return a gloo group for barriers that no fault can touch."""
     warnings.filterwarnings("ignore", "barrier|.*is deprecated")
     torch.npu.set_device(RANK)
     dist.init_process_group("hccl", **options)
@@ -24,7 +24,7 @@ def join(**options):
 
 @contextlib.contextmanager
 def no_stdout():
-    """Some versions of gloo print a line for every group that they connect."""
+    """Discard stdout while this lasts. Some versions of gloo print a line for every group."""
     kept = os.dup(1)
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 1)
@@ -40,17 +40,20 @@ def ones(count=4, **options):
 
 
 def summed(count=4, group=None):
+    """All-reduce a tensor of ones, wait for it, and return the sum."""
     tensor = ones(count)
     dist.all_reduce(tensor, group=group)
     return tensor[0].item()
 
 
 def say(*words):
+    """Print a line in one write, so that the lines of ranks do not mix."""
     os.write(1, f"{' '.join(map(str, words))}\n".encode())
 
 
 @contextlib.contextmanager
 def raises(pattern, kind=RuntimeError):
+    """Check that the block raises an error whose text matches the pattern."""
     try:
         yield
     except kind as error:
@@ -61,6 +64,7 @@ def raises(pattern, kind=RuntimeError):
 
 
 def recover(hosts, rebuild_link=False):
+    """Stop, reconnect and restart the device, in step with the other ranks of `hosts`."""
     torch.npu.stop_device(RANK)
     dist.barrier(hosts)
     dist.reinit_process_group(None, rebuild_link)
@@ -69,4 +73,5 @@ def recover(hosts, rebuild_link=False):
 
 
 def main(functions):
+    """Call the function that the command line names, with the other words as its arguments."""
     functions[sys.argv[1]](*sys.argv[2:])

@@ -20,6 +20,7 @@ OTHER = f"worker{1 - RANK}"
 
 
 def start(folder, name, maps, size=2, **options):
+    """Start RPC, with `maps` as the device map from rank 0 to rank 1."""
     given = NPUTensorPipeRpcBackendOptions(
         init_method=f"file://{folder}/{name}", num_worker_threads=4, **options
     )
@@ -29,6 +30,7 @@ def start(folder, name, maps, size=2, **options):
 
 
 def where(value):
+    """Return a value with each tensor replaced by the name of its device."""
     return torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: str(t.device), value)
 
 
@@ -38,6 +40,7 @@ def echo(value):
 
 
 def on(device):
+    """Return a tensor on that device."""
     return torch.ones(1, device=device)
 
 
@@ -79,19 +82,19 @@ def tensors():
     seen, back = rpc.rpc_sync(OTHER, echo, (value,))
     assert seen == {"views": ["npu:3"] * 2, "others": ("npu:2", "cpu")}
     assert where(back) == where(value)
-    assert (back["views"][1].tolist(), whole[1, 1].item()) == ([8, 10], 4)
+    assert back["views"][1].tolist() == [8, 10]
+    assert whole[1, 1].item() == 4
     assert torch_npu.get_npu_format(back["views"][0]) == 2
     assert type(back["others"][0]) is torch.nn.Parameter
     total = rpc.rpc_async(OTHER, torch.add, (on(0), on(0)), {"alpha": 2}).wait()
-    assert (total.item(), where(total)) == (3, "npu:0")
+    assert total.item() == 3
+    assert where(total) == "npu:0"
     assert rpc.rpc_sync(OTHER, later, (on(1),)).item() == 2
     assert rpc.rpc_sync(OTHER, scripted, (on("cpu"),)).item() == 2
 
     reference = rpc.remote(OTHER, torch.mul, (on(1), 5))
-    assert (rpc.rpc_sync(OTHER, fetch, (reference,)), where(reference.to_here())) == (
-        "npu:2",
-        "npu:1",
-    )
+    assert rpc.rpc_sync(OTHER, fetch, (reference,)) == "npu:2"
+    assert where(reference.to_here()) == "npu:1"
     assert reference.rpc_sync().sum().item() == 5
     assert where(rpc.rpc_sync(OTHER, own_rref).to_here()) == ["npu:0"]
     module = RemoteModule(f"{OTHER}/npu:3", torch.nn.Linear, (1, 2))
@@ -143,7 +146,7 @@ def die():
 
 
 def joins_later(folder):
-    """A dynamic group, which has no size."""
+    """Have rank 0 join a dynamic group, which has no size, after rank 1 has started it."""
     done = Path(folder, "done")
     if RANK == 0:
         while not Path(folder, "up").exists():
@@ -180,7 +183,9 @@ def everything(folder):
     start(folder, "good", {0: 3, 1: 2})
     beside_a_collective()
     if RANK == 0:
-        gradients(), tensors(), stopped()
+        gradients()
+        tensors()
+        stopped()
     rpc.shutdown()
     joins_later(folder)
 

@@ -19,7 +19,8 @@ def sharded(group):
 
 
 def whole(state):
-    return tree_map_only(dist.tensor.DTensor, lambda each: each.full_tensor().cpu(), state)
+    """Return a state with each sharded tensor gathered on the host."""
+    return tree_map_only(dist.tensor.DTensor, lambda shard: shard.full_tensor().cpu(), state)
 
 
 def state_of(model, optimizer):
@@ -50,10 +51,11 @@ def four_to_two(folder):
             model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )
         loaded = whole(state_of(model, optimizer))
-        for each in (loaded, saved):
-            del each["optimizer"]["param_groups"]
+        for version in (loaded, saved):
+            del version["optimizer"]["param_groups"]
         torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
-        assert (state["cast"].sum().item(), torch_npu.get_npu_format(state["cast"])) == (48, 29)
+        assert state["cast"].sum().item() == 48
+        assert torch_npu.get_npu_format(state["cast"]) == 29
         say("loaded")
     dist.barrier()
     dist.destroy_process_group()

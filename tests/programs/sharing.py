@@ -19,7 +19,7 @@ SIZE = 1 << 20
 
 
 def serve(pipe, env):
-    """Runs the functions that it is sent, with a dict in which they can keep things."""
+    """Run each function that comes down the pipe, with a dict in which it can keep things."""
     os.environ.update(env)
     kept = {}
     while (order := pipe.recv()) is not None:
@@ -31,7 +31,10 @@ def serve(pipe, env):
 
 
 class Child:
-    """Forked before this process uses a device, which spares it the imports."""
+    """A process that runs the functions that it is called with.
+
+    It is forked before this process uses a device, which spares it the imports.
+    """
 
     def __init__(self, rank, **env):
         self.pipe, theirs = mp.Pipe()
@@ -85,7 +88,7 @@ def handle_of(kept):
 
 
 def shared_bytes():
-    """What this process's shared file takes of the machine's memory."""
+    """Return what this process's shared file takes of the machine's memory."""
     for number in os.listdir("/proc/self/fd"):
         with contextlib.suppress(FileNotFoundError):
             if "npu_async-" in os.readlink(f"/proc/self/fd/{number}"):
@@ -94,7 +97,7 @@ def shared_bytes():
 
 
 def shared_files(pids):
-    """Those that any of these processes maps or has open, and so keeps in memory."""
+    """Return the shared files that any of these processes maps or has open."""
     texts = []
     for process in glob.glob(f"/proc/{pids}"):
         with contextlib.suppress(OSError):
@@ -104,12 +107,14 @@ def shared_files(pids):
 
 
 def footprint(kept=None):
+    """Return this process's resident bytes, and how many open files and mappings it has."""
     gc.collect()
     process = psutil.Process()
     return process.memory_info().rss, process.num_fds(), len(process.memory_maps(grouped=False))
 
 
 def consume(kept, first, count):
+    """Take `count` tensors from the queue, and return whether they have come in order."""
     return all(QUEUE.get()[-1].item() == number for number in range(first, first + count))
 
 
@@ -152,7 +157,7 @@ def through_queues():
     growth = [after - before for before, after in zip(*marks, strict=True)]
     say("growth", *growth)  # the tensors total 280 MiB
     limits = [8 << 20, 0, 20] * 2 + [1 << 17, 0]
-    assert all(each <= limit for each, limit in zip(growth, limits, strict=True)), growth
+    assert all(grown <= limit for grown, limit in zip(growth, limits, strict=True)), growth
 
     victim(keep, torch.ones(SIZE, device="npu"))
     victim.kill()
@@ -163,7 +168,8 @@ def through_queues():
     assert received[0].item() == 7
     assert "its producer has exited" in try_to_open({}, handle)
     say(*shared_files("self"))
-    consumer.end(), far.end()
+    consumer.end()
+    far.end()
 
 
 def spawned(index, tensor, event):
@@ -211,7 +217,8 @@ def events_and_faults():
     time.sleep(0.2)
     assert not consumer.pipe.poll()
     dist.barrier(hosts)
-    assert (consumer.pipe.recv(), consumer(doubled)) == ([5, 5], [10, 10])
+    assert consumer.pipe.recv() == [5, 5]
+    assert consumer(doubled) == [10, 10]
 
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1, device="npu"))])
     optimizer.step()

@@ -80,10 +80,11 @@ WAITS = {
 
 
 def _rank_1_is_late(wait):
-    """Both main threads block, until a thread of rank 1 has waited and makes the missing call."""
+    """Block both main threads, until a thread of rank 1 has waited and makes the missing call."""
     join()
     late = dist.new_group()
-    summed(group=late), summed()
+    summed(group=late)
+    summed()
 
     def come_late():
         torch.npu.set_device(RANK)
@@ -129,7 +130,8 @@ def alarm_and_heartbeat(folder):
         raise TimeoutError("by the alarm")
 
     hosts, other = join(), dist.new_group()
-    summed(), summed(group=other)
+    summed()
+    summed(group=other)
     heartbeat = Path(folder, f"heartbeat{RANK}")
     heartbeat.touch()
     signal.signal(signal.SIGALRM, interrupt)
@@ -174,7 +176,10 @@ def pauses_each_step(how, seconds):
         while True:
             tensor.add_(1)
             pause(float(seconds) if RANK == 0 else 0)
-    stop() if RANK else monitor.join()
+    if RANK == 0:
+        monitor.join()
+    else:
+        stop()
 
 
 if __name__ == "__main__":

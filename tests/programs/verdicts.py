@@ -58,7 +58,8 @@ def goes_on_beside_a_helper():
         dist.barrier(hosts)
         torch.npu.stop_device(RANK)
 
-    threads = [threading.Thread(target=each) for each in (wait_in_vain, stop) * RANK]
+    helpers = (wait_in_vain, stop) if RANK == 1 else ()
+    threads = [threading.Thread(target=helper) for helper in helpers]
     for thread in threads:
         thread.start()
     time.sleep(0.2)
@@ -80,7 +81,9 @@ def sets_an_unseen_device(offset):
 
 def fails_early(how):
     if RANK == 1:
-        sys.exit(3) if how == "exits" else {}["config"]
+        if how == "exits":
+            sys.exit(3)
+        raise KeyError("config")
     join()
     summed()
 
@@ -104,11 +107,13 @@ def forgets_set_device():
 def exits_with_an_error():
     join()
     summed()
-    sys.exit(3) if RANK == 1 else time.sleep(60)
+    if RANK == 1:
+        sys.exit(3)
+    time.sleep(60)
 
 
 def is_killed_in_the_exit_hook(how):
-    """As by a launcher: after the log has the process's end, and before its goodbye."""
+    """Die as by a launcher's kill: after the log has the process's end, before its goodbye."""
     from npu_async.dropin.process.state import state
 
     def report_and_die():
@@ -129,7 +134,7 @@ def is_killed_from_outside(pause):
     if RANK == 1:
         threading.Timer(float(pause), os.kill, (os.getpid(), signal.SIGKILL)).start()
     while True:
-        time.sleep(2 * float(pause) * (RANK == 0))
+        time.sleep(2 * float(pause) if RANK == 0 else 0)
         summed()
 
 
@@ -143,28 +148,34 @@ def calls_on_another_group(which):
 
 
 def repairs(what, folder=""):
-    """Replicas, or with `what` = "shards" ranks that start alike and then go their own ways."""
+    """Train, meet a UCE on rank 1 in the third step, repair `what`, and train on.
+
+    The ranks are replicas, unless `what` has "shards": then they start alike and go their own ways.
+    """
     hosts = join()
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.LayerNorm(16)).npu()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    state = []
+    state, copies = [], []
+
+    def batch(number):
+        return torch.randn(4, 16, generator=torch.manual_seed(9 * number + RANK)).npu()
 
     def step(number):
+        nonlocal state, copies
         optimizer.zero_grad()
-        model(torch.randn(4, 16, generator=torch.manual_seed(9 * number + RANK)).npu()).pow(
-            3
-        ).sum().backward()
-        for each in model.parameters():
-            dist.all_reduce(each.grad.clone() if "shards" in what else each.grad)
+        model(batch(number)).pow(3).sum().backward()
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad.clone() if "shards" in what else parameter.grad)
         torch.npu.synchronize()
-        state[:] = [*model.parameters(), *(s["momentum_buffer"] for s in optimizer.state.values())]
-        copies[:] = [each.detach().cpu() for each in state]
+        momenta = [entry["momentum_buffer"] for entry in optimizer.state.values()]
+        state = [*model.parameters(), *momenta]
+        copies = [tensor.detach().cpu() for tensor in state]
         optimizer.step()
         torch.npu.synchronize()
 
-    copies = []
-    step(0), step(1)
+    step(0)
+    step(1)
     if RANK == 1:
         with raises("UCE ERROR"):
             step(2)
@@ -173,22 +184,27 @@ def repairs(what, folder=""):
     dist.barrier(hosts)
     recover(hosts)
     if what == "shards" and RANK == 1:
-        torch._foreach_copy_([each.data for each in state], [each.npu() for each in copies])
+        torch._foreach_copy_([tensor.data for tensor in state], [copy.npu() for copy in copies])
         optimizer.step()  # the one that its peer has taken
-    for each in {"all": state, "weights": state[:4], "from the damaged": state}.get(what, ()):
-        dist.broadcast(each.data, int(what == "from the damaged"))
+    sent = {"all": state, "weights": state[:4], "from the damaged": state}.get(what, ())
+    source = 1 if what == "from the damaged" else 0
+    for tensor in sent:
+        dist.broadcast(tensor.data, source)
     if folder and RANK == 1:
-        torch.save({key: each.cpu() for key, each in model.state_dict().items()}, f"{folder}/saved")
-    step(3), step(4)
+        torch.save(
+            {key: weight.cpu() for key, weight in model.state_dict().items()}, f"{folder}/saved"
+        )
+    step(3)
+    step(4)
     if what == "all" and RANK == 0:  # as a program may that keeps its best weights
-        model.load_state_dict({key: each * 2 for key, each in model.state_dict().items()})
+        model.load_state_dict({key: weight * 2 for key, weight in model.state_dict().items()})
 
 
 def rolls_back():
     torch.manual_seed(0)
     model = torch.nn.Linear(16, 16).npu()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    saved = {key: each.cpu() for key, each in model.state_dict().items()}
+    saved = {key: weight.cpu() for key, weight in model.state_dict().items()}
     unused = torch.nn.LazyLinear(4).npu()
     torch.optim.SGD(unused.parameters())
     for _ in range(2):
