@@ -28,17 +28,21 @@ _MAKING_AN_OP = (
 
 
 class _Discard(DebugInfoWriter):
+    """Takes the flight recorder's dumps, and drops them."""
+
     def write(self, trace: bytes) -> None:
         pass
 
 
 def write_no_files(process: Process) -> None:
-    """A log must not be able to make a replay write any."""
+    """Turn off a process's dumps and status file, since a log must not make a replay write any."""
     process.backend.recorder.register_writer(_Discard())
     process.backend.status_file.folder = None
 
 
 class Caller:
+    """Makes logged calls, and keeps the ops and pending calls that later ones refer to."""
+
     def __init__(self, events: list[Event]) -> None:
         self._ops: dict[tuple[Process, int], Op] = {}
         self._abandoned = {event.call for event in events if isinstance(event, inputs.Abandon)}
@@ -49,6 +53,7 @@ class Caller:
                 self._inside[event.rank, event.attempt, event.inside].append(event)
 
     def call(self, process: Process, call: inputs.Call) -> None:
+        """Make a call again, with a stand-in for what the log cannot hold."""
         payload: Any = None
         if isinstance(call, inputs.CallOnOp):
             payload = self._ops[process, call.target]
@@ -66,7 +71,7 @@ class Caller:
                 self._pending[call.seq] = result if is_pending else process.host.last_held
 
     def _stand_in(self, process: Process, launch: inputs.Launch) -> Any:
-        """In place of the user's function: what it was logged to have done to the runtime."""
+        """Return a function that does to the runtime what the user's was logged to have done."""
 
         def body() -> None:
             for call in self._inside.pop((launch.rank, launch.attempt, launch.op), ()):
@@ -76,21 +81,24 @@ class Caller:
 
 
 def outside_inputs(events: Iterable[Event]) -> Iterator[inputs.Input]:
+    """Yield the inputs that were not made within a launch, which makes its own again."""
     for event in events:
         if isinstance(event, inputs.Input) and getattr(event, "inside", None) is None:
             yield event
 
 
 def recorded_faults(events: Iterable[Event]) -> dict[int, FaultInjected]:
+    """Return what each fault hit, by its number, since a replay has no tensors to choose from."""
     return {event.fault: event for event in events if isinstance(event, FaultInjected)}
 
 
 def unlinked(event: Any) -> Any:
-    """A copy without what the runtime has to derive again."""
+    """Return a copy of an event without what the runtime has to derive again."""
     return msgspec.structs.replace(event, cause=None, latency_ns=None, wall_latency_ns=None)
 
 
 def unusable(place: str, error: BaseException, event: Event | None) -> InputError:
+    """Return the error for an input that cannot be replayed."""
     what = f"{event.event} (seq {event.seq})" if event else "an input before this line"
     if isinstance(error, InputError):
         problem = str(error)

@@ -37,14 +37,20 @@ class Round:
     restarted: set[int | None] = field(default_factory=set)
 
     def stage_of(self, event: Event) -> str | None:
-        """The stage that one of its events reaches. A launcher stops survivors by ending them."""
+        """Return the stage that one of its events reaches, if any.
+
+        A launcher stops the survivors by ending them.
+        """
         is_ended = isinstance(event, derived.RankDied) and event.reason in _ENDED_FROM_OUTSIDE
         if is_ended and event is not self.detected:
             return "stop"
         return _STAGE_OF.get(type(event))
 
     def is_followed_by(self, event: Event) -> bool:
-        """The next round begins when the fault gives an error to a rank that this one restarted."""
+        """Return whether an event of this fault begins the next round.
+
+        It does if it is an error on a rank that this round has restarted.
+        """
         is_error = isinstance(event, _ERRORS) or (
             isinstance(event, derived.HostRaised) and event.reason == "connect-timeout"
         )
@@ -52,7 +58,7 @@ class Round:
 
 
 def _replaces_a_process(event: Event) -> bool:
-    """Whether it is the end of a process, or the start of its successor."""
+    """Return whether the event is the end of a process, or the start of its successor."""
     if type(event) is inputs.ProcessStart:
         return bool(event.attempt)
     return type(event) is derived.RankDied or type(event) is inputs.Respawn
@@ -70,7 +76,7 @@ class Rounds:
         self._outages: dict[int | None, Round] = {}
 
     def place(self, event: Event) -> Round | None:
-        """The round of each event in turn, or None if no fault led to it."""
+        """Take the log's next event, and return its round, or None if no fault led to it."""
         if type(event) is derived.WorkEnded and event.state == "completed":
             self._outages.pop(event.rank, None)
         if isinstance(event, derived.FaultInjected):
@@ -88,23 +94,26 @@ class Rounds:
         self._rounds[event.seq] = found
         return found
 
-    def _note(self, of: Round, event: Event) -> None:
+    def _note(self, round_: Round, event: Event) -> None:
+        """Record what an event means for its round: a detection, a restart or an outage."""
         stage = _STAGE_OF.get(type(event))
-        if of.detected is None and (stage or isinstance(event, inputs.RecoveryCall)):
-            of.detected = event
+        if round_.detected is None and (stage or isinstance(event, inputs.RecoveryCall)):
+            round_.detected = event
         if stage == "restart":
-            of.restarted.add(event.rank)
+            round_.restarted.add(event.rank)
         # A fault alone is no outage, since it may be silent.
-        if not event._routine and event is not of.fault and stage != "first good collective":
+        if not event._routine and event is not round_.fault and stage != "first good collective":
             self._outages.pop(event.rank, None)
-            self._outages[event.rank] = of
+            self._outages[event.rank] = round_
 
     def _begin(self, new: Round) -> Round:
+        """Make a round the latest of its fault, and return it."""
         self._latest.pop(new.fault.seq, None)
         self._latest[new.fault.seq] = new
         return new
 
     def _follow(self, event: Event, inherited: Round) -> Round:
+        """Return the round of an event whose cause is in `inherited`, which may be a later one."""
         latest = self._latest[inherited.fault.seq]
         if latest.is_followed_by(event):
             return self._begin(Round(latest.fault, latest.number + 1, event))
@@ -117,6 +126,8 @@ class Rounds:
 
 
 class Latency(NamedTuple):
+    """How long one stage of a recovery came after the start of its round."""
+
     fault: str
     stage: str
     ranks: int
@@ -126,7 +137,7 @@ class Latency(NamedTuple):
 
 
 def recovery_latencies(log: EventLog) -> list[Latency]:
-    """From each round's start: to the first rank for detection, else to the last."""
+    """Time each stage from its round's start: detection to the first rank, others to the last."""
     rounds = Rounds()
     reached: dict[Round, dict[str, list[Event]]] = {}
     for event in log:
@@ -135,14 +146,16 @@ def recovery_latencies(log: EventLog) -> list[Latency]:
             if stage := found.stage_of(event):
                 stages.setdefault(stage, []).append(event)
     return [
-        _latency(of, stage, stages[stage][:1] if stage == "detection" else stages[stage])
-        for of, stages in reached.items()
+        _latency(round_, stage, stages[stage][:1] if stage == "detection" else stages[stage])
+        for round_, stages in reached.items()
         for stage in STAGES
         if stage in stages
     ]
 
 
-def _latency(of: Round, stage: str, events: list[Event]) -> Latency:
+def _latency(round_: Round, stage: str, events: list[Event]) -> Latency:
+    """Time a stage by the last of its events."""
     ranks = len({event.rank for event in events})
-    emulated, wall = events[-1].t_ns - of.start.t_ns, events[-1].wall_ns - of.start.wall_ns
-    return Latency(of.fault.spec, stage, ranks, emulated, wall, of.number)
+    emulated = events[-1].t_ns - round_.start.t_ns
+    wall = events[-1].wall_ns - round_.start.wall_ns
+    return Latency(round_.fault.spec, stage, ranks, emulated, wall, round_.number)

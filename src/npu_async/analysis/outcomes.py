@@ -29,7 +29,20 @@ class _Outcome(NamedTuple):
     event: Event
 
 
+class Replayed(NamedTuple):
+    events: int  # that matched
+    inputs: int  # among them
+    difference: str | None
+
+
+class _Comparison(NamedTuple):
+    matched: int
+    difference: str | None = None
+    logged: Event | None = None  # the event that differs, unless the log lacks it
+
+
 def _outcomes(events: Iterable[Event]) -> dict[tuple[Who, str], _Outcome]:
+    """Return how each work ended, each error raised and each death, by process and name."""
     outcomes: dict[tuple[Who, str], _Outcome] = {}
     errors: dict[int | None, str] = {}  # by `seq`
     raised: Counter[Who] = Counter()
@@ -48,12 +61,15 @@ def _outcomes(events: Iterable[Event]) -> dict[tuple[Who, str], _Outcome]:
                 outcomes[who, "the process"] = _Outcome(f"dead ({reason})", event)
             case derived.HostRaised(call=call, error=error):
                 raised[who] += 1
-                text = f"raised by {call}: {_TIMES.sub('N', error.partition(chr(10))[0])}"
+                first_line = error.partition("\n")[0]
+                text = f"raised by {call}: {_TIMES.sub('N', first_line)}"
                 outcomes[who, f"error {raised[who]}"] = _Outcome(text, event)
     return outcomes
 
 
 class _Driver:
+    """Holds every process of the logged job on one runtime."""
+
     def __init__(self, start: RunStart, events: list[Event]) -> None:
         self.sink = MemorySink()
         engine = Engine()
@@ -67,6 +83,7 @@ class _Driver:
         self._processes: dict[Who, Process] = {}
 
     def apply(self, event: inputs.Input) -> None:
+        """Give one input to its process, to the fabric or to the job."""
         who = (event.rank, event.attempt)
         match event:
             case inputs.Call():
@@ -85,10 +102,8 @@ class _Driver:
                 self._processes[who].die("lost", derived.RankDied.LOST, lost)
 
 
-async def replay_outcomes(
-    path: Path, recorded: list[tuple[int, Event]]
-) -> tuple[int, int, str | None]:
-    """The events that matched, the inputs among them, and the first difference."""
+async def replay_outcomes(path: Path, recorded: list[tuple[int, Event]]) -> Replayed:
+    """Replay a script's log, and compare each rank's outcomes with the logged ones."""
     lines = {id(event): line for line, event in recorded}
     start, *events = (event for _, event in recorded)
     assert isinstance(start, RunStart)
@@ -104,10 +119,10 @@ async def replay_outcomes(
                 await engine.sleep_until(event.t_ns)
             driver.apply(event)
             fed += 1
-        await engine.sleep_until(max(each.t_ns for each in (start, *events)) + WIND_DOWN)
+        await engine.sleep_until(max(logged.t_ns for logged in (start, *events)) + WIND_DOWN)
     except feeding.MALFORMED as error:
         # A call on a work that the replay never made follows from an earlier difference.
-        if driver is None or _compare(events, driver.sink.events, event.t_ns)[1] is None:
+        if driver is None or _compare(events, driver.sink.events, event.t_ns).difference is None:
             raise feeding.unusable(f"{path}:{lines[id(event)]}", error, event) from None
     finally:
         if driver is not None:
@@ -115,19 +130,20 @@ async def replay_outcomes(
     crash = driver.job.engine.crash
     if crash is not None and not isinstance(crash, InputError):  # as it ended the logged run
         raise feeding.unusable(str(path), crash, None)
-    matched, difference = _compare(events, driver.sink.events, None)
-    if difference is None:
-        return fed + matched, fed, None
-    text, logged = difference
-    return fed + matched, fed, f"{path}{f':{lines[id(logged)]}' if logged else ''}: {text}"
+    compared = _compare(events, driver.sink.events, None)
+    if compared.difference is None:
+        return Replayed(fed + compared.matched, fed, None)
+    place = f"{path}:{lines[id(compared.logged)]}" if compared.logged else path
+    return Replayed(fed + compared.matched, fed, f"{place}: {compared.difference}")
 
 
-def _compare(
-    logged: list[Event], replayed: list[Event], before: int | None
-) -> tuple[int, tuple[str, Event | None] | None]:
+def _compare(logged: list[Event], replayed: list[Event], before: int | None) -> _Comparison:
+    """Compare the outcomes in the order of time, up to `before` or the first difference."""
     expected, got = _outcomes(logged), _outcomes(replayed)
     # What a process did after its last report is unknown. The coordinator speaks for a lost one.
-    last_heard = {(e.rank, e.attempt): e.t_ns for e in logged if e.device is not None}
+    last_heard = {
+        (event.rank, event.attempt): event.t_ns for event in logged if event.device is not None
+    }
     timed = sorted((*expected.items(), *got.items()), key=lambda item: item[1].event.t_ns)
     matched: set[tuple[Who, str]] = set()
     for key, outcome in timed:
@@ -139,9 +155,9 @@ def _compare(
         if who not in last_heard or (is_unheard and ours and ours.event.t_ns > last_heard[who]):
             continue
         if theirs is None or ours is None or theirs.text != ours.text:
-            in_log, in_replay = (each.text if each else "absent" for each in (theirs, ours))
+            in_log, in_replay = (side.text if side else "absent" for side in (theirs, ours))
             text = f"{outcome.event.event} differs for {what} of rank {who[0]}, attempt {who[1]}"
             text += f"\n  log:    {in_log}\n  replay: {in_replay}"
-            return len(matched), (text, theirs.event if theirs else None)
+            return _Comparison(len(matched), text, theirs.event if theirs else None)
         matched.add(key)
-    return len(matched), None
+    return _Comparison(len(matched))

@@ -39,7 +39,7 @@ _RECORD_ANEW = (
 
 @dataclass(frozen=True, slots=True)
 class ReplayResult:
-    """`matches`, or else `difference` describes the first event that differs."""
+    """The outcome of a replay. Unless it `matches`, `difference` describes the first one."""
 
     events: int  # that matched
     inputs: int  # among them
@@ -56,11 +56,12 @@ class ReplayResult:
 
 
 def _show(event: Event) -> str:
+    """Write an event as JSON, without its measured times."""
     return json.dumps(event.to_dict(wall=False))
 
 
 class _Comparison:
-    """The replayed runtime's sink."""
+    """Is the replayed runtime's sink, and compares each event with the log's next."""
 
     def __init__(self, path: Path, recorded: list[tuple[int, Event]], is_whole: bool) -> None:
         self.matched = 0
@@ -71,20 +72,24 @@ class _Comparison:
 
     @property
     def expected(self) -> Event | None:
-        """None once there is nothing more to compare."""
+        """The log's next event, or None once there is nothing more to compare."""
         if self.difference is not None or self.matched >= len(self._recorded):
             return None
         return self._recorded[self.matched][1]
 
     @property
     def place(self) -> str:
+        """The file and line that the comparison has come to."""
         return f"{self._path}:{self._recorded[min(self.matched, len(self._recorded) - 1)][0]}"
 
     def info(self, event: Event, extra: object) -> None:
+        """Compare a replayed event with the logged one."""
         expected = self.expected
         if expected is None:
             if self._is_whole:
-                self._differ(f"the log ends without {event.event}\n  replay: {_show(event)}")
+                self._note_difference(
+                    f"the log ends without {event.event}\n  replay: {_show(event)}"
+                )
             return
         logged, replayed = expected._comparable_fields(), event._comparable_fields()
         if logged == replayed:
@@ -97,24 +102,30 @@ class _Comparison:
         else:
             keys = (key for key in {**logged, **replayed} if logged.get(key) != replayed.get(key))
             what = f"{event.event} (seq {event.seq}) differs in {', '.join(keys)}"
-        self._differ(f"{what}\n  log:    {_show(expected)}\n  replay: {_show(event)}")
+        self._note_difference(f"{what}\n  log:    {_show(expected)}\n  replay: {_show(event)}")
 
-    def insist(self) -> None:
-        """The runtime has done all that it will before the next event is due."""
+    def finish(self) -> None:
+        """Count it as a difference if the log has an event left, now that the replay is over."""
         if (expected := self.expected) is not None:
-            self._differ(f"the replay does not give {expected.event}\n  log:    {_show(expected)}")
+            self._note_difference(
+                f"the replay does not give {expected.event}\n  log:    {_show(expected)}"
+            )
 
-    def _differ(self, text: str) -> None:
+    def _note_difference(self, text: str) -> None:
+        """Keep a difference, if it is the first."""
         self.difference = self.difference or f"{self.place}: {text}"
 
 
 class _Driver:
+    """Replays a log of the async API."""
+
     def __init__(self, events: list[Event], comparison: _Comparison) -> None:
         self._events = events
         self._comparison = comparison
         self._caller = Caller(events)
 
     async def drive(self, start: RunStart) -> None:
+        """Set up the logged job, feed it the inputs, and close it."""
         try:
             job = Job.with_every_rank(start.settings, start.seed, self._comparison)
         except InputError as error:
@@ -129,9 +140,10 @@ class _Driver:
         # A fault with no target ended the logged run in the same way.
         if job.engine.crash is not None and not isinstance(job.engine.crash, InputError):
             raise self._unusable(job.engine.crash)
-        self._comparison.insist()
+        self._comparison.finish()
 
     async def _feed(self, job: Job) -> None:
+        """Give the job each input at its logged time, until the log ends or differs."""
         for event in outside_inputs(self._events):
             if event.t_ns > job.engine.now():
                 await job.engine.sleep_until(event.t_ns)
@@ -148,6 +160,7 @@ class _Driver:
         await job.engine.sleep_until(max(event.t_ns for event in self._events))
 
     def _apply(self, job: Job, event: inputs.Input) -> None:
+        """Give one input to its rank, or to the job."""
         if isinstance(event, inputs.Call) and event.rank is not None:
             self._caller.call(job.latest[event.rank], event)
             return
@@ -160,6 +173,8 @@ class _Driver:
 
 
 def _on_own_loop(drive: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Run a coroutine on a new virtual loop, also if the caller is on a loop itself."""
+
     def run() -> T:
         return anyio.run(drive, backend_options={"loop_factory": VirtualLoop})
 
@@ -206,7 +221,8 @@ def _replay_recorded(
 ) -> ReplayResult:
     """Replay the events that `reader` has given, each of which comes with its line number."""
     if start.settings.clock == "paced":
-        return ReplayResult(*_on_own_loop(lambda: replay_outcomes(reader.path, recorded)), True)
+        replayed = _on_own_loop(lambda: replay_outcomes(reader.path, recorded))
+        return ReplayResult(*replayed, outcomes_only=True)
     events = [event for _, event in recorded]
     is_closed = any(isinstance(event, inputs.RunClose) for event in events)
     comparison = _Comparison(reader.path, recorded, is_whole=is_closed and not reader.cut_short)

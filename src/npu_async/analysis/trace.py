@@ -29,6 +29,7 @@ class TraceSummary:
 
 
 def write_trace(log: Path, file: TextIO) -> TraceSummary:
+    """Write a log to the file as a trace, and return how much that holds."""
     survey = Survey(log)
     converter = _Converter(survey)
     slices = 0
@@ -45,12 +46,17 @@ def write_trace(log: Path, file: TextIO) -> TraceSummary:
 
 
 def _microseconds(ns: int) -> float:
-    """Some importers truncate, and a slice that began 1 ns early would overlap the last one."""
+    """Convert a time so that truncating it gives the same nanosecond.
+
+    Some importers truncate, and a slice that began 1 ns early would overlap the last one.
+    """
     value = ns / MICROSECOND
     return value if int(value * MICROSECOND) == ns else math.nextafter(value, math.inf)
 
 
 class _Converter:
+    """Turns items into trace records, with a process for each rank and a thread for each lane."""
+
     def __init__(self, survey: Survey) -> None:
         self.arrows = 0
         self._survey = survey
@@ -61,6 +67,7 @@ class _Converter:
         self._next_flow = 1
 
     def records(self, item: Item) -> Iterator[_Record]:
+        """Yield an item's slice and arrows, after the names of its tracks if those are new."""
         rank = item.lane.rank
         pid = _JOB_PID if rank is None else rank + 1
         if pid not in self._pids:
@@ -83,6 +90,7 @@ class _Converter:
         yield from self._flow_records(item, at)
 
     def _overflow(self, item: Item) -> int:
+        """Return which spare track an instant goes on, or 0 if its own still has room."""
         if item.start_ns != item.end_ns:
             return 0
         t_ns, count = self._stacked.get(item.lane, (-1, 0))
@@ -91,7 +99,10 @@ class _Converter:
         return count // _MAX_STACKED
 
     def _flow_records(self, item: Item, at: _Record) -> Iterator[_Record]:
-        """A flow binds to the thread's latest slice, so these directly follow their mark."""
+        """Yield the ends of the arrows that reach a mark, and that leave it.
+
+        A flow binds to the thread's latest slice, so these must directly follow their mark.
+        """
         if (event := item.event) is None:
             return
         flow = {"name": "cause", "cat": "cause", **at}

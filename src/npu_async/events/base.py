@@ -33,11 +33,11 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_fiel
         return str(self.__struct_config__.tag)
 
     def _reference(self) -> "Event":
-        """Enough of it to be a cause in another process."""
+        """Return a stand-in that has just enough to be a cause in another process."""
         return Event(seq=self.seq, t_ns=self.t_ns, wall_ns=self.wall_ns)
 
     def to_dict(self, *, wall: bool = True) -> dict[str, Any]:
-        """The line as a dict; with `wall=False`, only what identical runs have in common."""
+        """Return the line as a dict; with `wall=False`, only what identical runs have in common."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
         if wall:
             return fields
@@ -86,6 +86,8 @@ class MemoryHolders(msgspec.Struct, frozen=True):
 
 
 class RunSettings(msgspec.Struct, frozen=True, omit_defaults=True):
+    """All that a replay needs to set up the same job."""
+
     ranks: int  # 0 if the program starts its own
     chip: str
     timeout_ns: int

@@ -13,12 +13,15 @@ _OPTIONAL_CHECKS = ("optimizer", "lr", "buffers", "damage")
 
 
 def check_of(kind: PartKind) -> str:
-    """The name by which a job leaves that part unchecked."""
+    """Return the name by which a job leaves that part unchecked."""
     return "lr" if kind == "schedule" else kind
 
 
 def known_checks(names: Iterable[str]) -> tuple[str, ...]:
-    """What a job loses on purpose, and so leaves unchecked. A text has commas between them."""
+    """Return the names of the checks that a job turns off, and refuse unknown ones.
+
+    A single text has commas between the names.
+    """
     checks = tuple(dict.fromkeys(names.split(",") if isinstance(names, str) else names))
     if unknown := [name for name in checks if name not in _OPTIONAL_CHECKS]:
         choices = ", ".join(_OPTIONAL_CHECKS)

@@ -7,6 +7,8 @@ from npu_async.events.base import Event, MemoryHolders
 
 
 class Routine(Event):
+    """A healthy, frequent event, which may wait in the write buffer."""
+
     _routine: ClassVar[bool] = True
 
 

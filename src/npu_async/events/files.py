@@ -12,7 +12,7 @@ from npu_async.events.reader import is_log
 
 
 def check_replaceable(path: Path, kind: str, is_of_kind: Callable[[Path], bool]) -> None:
-    """Refuses a file that holds anything but `kind`. A device or a pipe holds nothing."""
+    """Refuse a file that holds anything but `kind`. A device or a pipe holds nothing."""
     if os.path.isfile(path) and os.path.getsize(path) > 0 and not is_of_kind(path):
         raise InputError(
             f"{path} is not {kind}, and this would overwrite it; remove it or choose another file"
@@ -25,7 +25,7 @@ def check_log_replaceable(path: Path) -> None:
 
 @contextlib.contextmanager
 def writing_log(path: Path) -> Iterator[BinaryIO]:
-    """Opens a log for one writer, and empties it only once that writer holds it."""
+    """Open a log for one writer, and empty it only once that writer holds it."""
     with contextlib.ExitStack() as cleanup:
         try:
             file = cleanup.enter_context(open(path, "wb", opener=_without_truncating))
@@ -44,4 +44,5 @@ def writing_log(path: Path) -> Iterator[BinaryIO]:
 
 
 def _without_truncating(path: str, flags: int) -> int:
+    """Open a file as `open` asks to, but keep its contents."""
     return os.open(path, flags & ~os.O_TRUNC, 0o666)

@@ -13,7 +13,7 @@ from npu_async.events.checks import Checks
 
 
 class Input(Event):
-    pass
+    """An event that a replay feeds in, as opposed to one that it derives."""
 
 
 class FaultArmed(Input, tag="fault.armed"):
@@ -66,19 +66,27 @@ class Call(Input, kw_only=True):
 
 
 class CallOnOp(Call, kw_only=True):
+    """A call that asks about an earlier op, or waits for it."""
+
     target: int  # the `op` of an earlier launch, record or collective
 
 
 class RecoveryCall(Call):
+    """A call that is a step of a recovery."""
+
     has_source: ClassVar[bool] = True
     _routine: ClassVar[bool] = False
 
 
 class ControlCall(RecoveryCall, kw_only=True):
+    """A recovery call that may overtake the calls that its rank is blocked in."""
+
     in_turn: bool = False  # made by a task whose earlier calls are being held back
 
 
 class Abandon(Call, tag="call.abandon"):
+    """The program has stopped waiting for a call."""
+
     call: int  # the `seq` of a call whose await was cancelled
 
 
@@ -105,13 +113,13 @@ class Label(Call, tag="call.label"):
 
 
 class FirstUse(Call, tag="call.first_use"):
-    """Of a fused operator, so that a log shows which NPU code paths a program took."""
+    """A script calls a fused operator for the first time, which shows its NPU code paths."""
 
     name: str
 
 
 class Note(Call, tag="call.note"):
-    """Is logged as a `notice`, by a call so that a replay gives it too."""
+    """Asks for a `notice`. It is a call so that a replay gives the notice too."""
 
     text: str
 
@@ -126,7 +134,7 @@ class Landed(Call, tag="fault.landed"):
 
 
 class Phase(Call, tag="call.phase"):
-    """For `explore`: the part of a training step that a script enters."""
+    """A script enters a part of a training step. Only `explore` asks for these."""
 
     name: str
 
@@ -187,6 +195,8 @@ class FormatCast(Call, tag="call.format_cast"):
 
 
 class WholeStorage(Call):
+    """A call that moves all of one storage, in its own format."""
+
     block: int
     nbytes: int  # without padding
     format: str
@@ -229,7 +239,7 @@ class IpcCollect(Call, tag="call.ipc_collect"):
 
 
 class WatchEvent(Call, tag="call.watch_event"):
-    """Another process's event, which its stream has not reached yet."""
+    """Begins to watch another process's event, which its stream has not reached yet."""
 
     op: int
 
@@ -282,7 +292,10 @@ class Launches(Call, tag="call.launches"):
 
 
 class Access(Call, tag="call.access"):
-    """For finding races. With no `op`, `inside` or `stream`, it is the host's own."""
+    """The bytes that an op reads and writes, for finding races.
+
+    With no `op`, `inside` or `stream`, the access is the host's own.
+    """
 
     has_source: ClassVar[bool] = True
     name: str
@@ -315,10 +328,12 @@ class RaceFound(Call, tag="call.race"):
 
 
 class KernelStep(Call, tag="kernel.step"):
-    pass
+    """A launched function begins an optimizer step."""
 
 
 class KernelError(Call, tag="kernel.error"):
+    """A launched function has raised."""
+
     _routine: ClassVar[bool] = False
     error: str
     is_bad_index: bool = False  # which the device finds, and so is an error of the device
@@ -351,7 +366,7 @@ class QueryStream(Call, tag="call.query_stream"):
 
 
 class Synchronize(Call, tag="call.synchronize"):
-    """Of `stream`, or with none of the whole device."""
+    """Waits for `stream`, or with none for the whole device."""
 
     has_source: ClassVar[bool] = True
     reads: TensorMeta | None = None

@@ -15,11 +15,14 @@ E = TypeVar("E", bound=Event)
 
 
 class _Logger(structlog.BoundLoggerBase):
+    """A structlog logger with one method, so that an event costs no more than it has to."""
+
     def record(self, event: Any) -> None:
         self._proxy_to_logger("info", event)
 
 
 def _to_sink(_logger: Any, _method: str, entry: EventDict) -> tuple[Any, ...]:
+    """End structlog's chain, by giving the arguments of the sink's `info`."""
     return (entry["event"], entry.get("extra")), {}
 
 
@@ -71,9 +74,11 @@ class Journal:
 
     def number_as_process(self, process_id: int) -> None:
         """Number events so that they differ from every other process's, for a later merge."""
-        self._next_seq, self._stride = process_id, MAX_PROCESS_IDS
+        self._next_seq = process_id
+        self._stride = MAX_PROCESS_IDS
 
     def set_wall_origin(self, monotonic_ns: int) -> None:
+        """Measure `wall_ns` from this moment, so that a job's processes agree on it."""
         self._wall_origin = monotonic_ns
 
     def number_after(self, foreign: Event) -> None:
@@ -82,6 +87,7 @@ class Journal:
             self._next_seq += ((foreign.seq - self._next_seq) // self._stride + 1) * self._stride
 
     def emit(self, event: E, cause: Event | None = None) -> E:
+        """Give an event its number, its times and its cause, write it, and return it."""
         event.seq = self._next_seq
         self._next_seq += self._stride
         event.t_ns = self._now()

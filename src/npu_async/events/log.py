@@ -32,7 +32,7 @@ class EventLog(Sequence[Event]):
         return f"<EventLog of {len(self)} events>"
 
     def find(self, *names: str, **fields: object) -> list[Any]:
-        """The events with any of these names (or all, given none) and these field values."""
+        """Return the events with any of these names (or all, given none) and these field values."""
         kinds = types_named(names or EVENT_TYPES)
         for field in fields:
             if not any(field in kind.__struct_fields__ for kind in kinds):
@@ -46,7 +46,7 @@ class EventLog(Sequence[Event]):
         ]
 
     def chain(self, event: Event) -> list[Event]:
-        """The `cause` links from the first cause down to `event`."""
+        """Return the events that `cause` links, from the first cause down to `event`."""
         links = [event]
         while (cause := links[-1].cause) in self._by_seq and cause < links[-1].seq:
             links.append(self._by_seq[cause])

@@ -25,6 +25,7 @@ class RankLog:
     recovering: bool = False
 
     def emit(self, event: E, cause: Event | None = None) -> E:
+        """Log an event as this process's, by default on its cause's device or else the latest."""
         event.rank = self.rank
         event.attempt = self.attempt
         if event.device is None:
@@ -41,17 +42,19 @@ class RankLog:
         return event
 
     def recovery_step(self, event: E, cause: Event | None = None) -> E:
+        """Log a step of a recovery, by default as caused by the step before it."""
         # A rank with no symptom of its own is taken to be recovering from the job's oldest.
         cause = cause or self.chain or next(iter(self.outages.values()), None)
         self.chain = self.emit(event, cause)
         return event
 
     def back_in_service(self) -> None:
+        """Stop blaming waits on this rank. Its next good collective is logged as its recovery."""
         self.outages.pop(self.rank, None)
         self.recovering = True
 
     def collective_completed(self, op: int, started: Event) -> None:
-        """Ends the outage, unless that has had an event since the start, other than this wait."""
+        """End the outage, unless it has had an event since the start other than this wait."""
         chain = self.chain
         if chain is None:
             return

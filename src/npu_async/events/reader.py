@@ -36,7 +36,7 @@ class _Header(msgspec.Struct):
 
 
 class LogReader:
-    """Iterates over a log's events. `line` is where the latest stood."""
+    """Iterates over a log's events, in today's format. `line` is where the latest stood."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -44,6 +44,7 @@ class LogReader:
         self.cut_short = False
 
     def error(self, problem: str) -> InputError:
+        """Return an error that names the file and the line that was read last."""
         return InputError(f"{self.path}:{self.line}: {problem}")
 
     def __iter__(self) -> Iterator[Event]:
@@ -73,6 +74,7 @@ class LogReader:
             yield event
 
     def _lines(self) -> Generator[str, None, None]:
+        """Yield the lines that are not blank, whatever the file's compression and encoding."""
         try:
             with self.path.open("rb") as stored:
                 raw: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == _GZIP else stored
@@ -93,6 +95,7 @@ class LogReader:
             raise InputError(f"{self.path}: {getattr(error, 'strerror', None) or error}") from None
 
     def _note_cut(self, line: int, problem: str) -> None:
+        """Warn that the log ends too early, and remember that."""
         self.cut_short = True
         warnings.warn(f"{self.path}:{line}: {problem}; read up to there", stacklevel=3)
 
@@ -107,6 +110,7 @@ class LogReader:
         return header.format
 
     def _decode(self, text: str) -> Event:
+        """Return the event on a line, or raise `InputError` if it is not a valid one."""
         try:
             event: Event = _DECODER.decode(text)
         except msgspec.DecodeError as error:
@@ -121,7 +125,7 @@ class LogReader:
 
 
 def is_log(path: Path) -> bool:
-    """Whether the file begins as a log does, in any version's format."""
+    """Return whether the file begins as a log does, in any version's format."""
     try:
         with contextlib.closing(LogReader(path)._lines()) as lines:
             return _header_in(next(lines, "")) is not None
@@ -130,6 +134,7 @@ def is_log(path: Path) -> bool:
 
 
 def _header_in(text: str) -> _Header | None:
+    """Return the header if the line is a whole `run.start`."""
     try:
         header = msgspec.json.decode(text, type=_Header)
     except (msgspec.DecodeError, RecursionError):
@@ -138,12 +143,15 @@ def _header_in(text: str) -> _Header | None:
 
 
 def _has_21_digits(text: str) -> bool:
-    """A regular expression for this would take longer than decoding the line."""
+    """Return whether 21 digits stand in a row.
+
+    A regular expression for this would take longer than decoding the line.
+    """
     return b"0" * 21 in text.encode().translate(_DIGITS_TO_ZEROS)
 
 
 def _is_cut(text: str) -> bool:
-    """Whether it begins as an event does, but is not whole JSON."""
+    """Return whether a line begins as an event does, but is not whole JSON."""
     try:
         msgspec.json.decode(text, type=msgspec.Raw)
     except (msgspec.DecodeError, RecursionError):

@@ -18,7 +18,10 @@ EVENT_TYPES: dict[str, type[Event]] = {
 
 
 def types_named(names: Iterable[str]) -> frozenset[type[Event]]:
-    """A misspelt name is an error: it would match nothing, and a test on it would pass."""
+    """Return the event types of these names.
+
+    A misspelt name is an error, since it would match nothing and a test on it would pass.
+    """
     try:
         return frozenset(EVENT_TYPES[name] for name in names)
     except KeyError as error:

@@ -32,6 +32,7 @@ class ScratchSink:
         self._why_lost: str | None = None
 
     def info(self, event: Event, extra: dict[str, Any] | None) -> None:
+        """Keep an event. structlog calls this for each."""
         if self._why_lost is not None:
             return
         self._latest.append(event)
@@ -43,6 +44,7 @@ class ScratchSink:
                 self._why_lost = f"its temporary file could not be written ({error.strerror})"
 
     def log(self) -> EventLog:
+        """Return all the events so far, or raise `InputError` if some were lost."""
         if self._why_lost is not None:
             raise InputError(
                 f"the cluster has not kept its events, since {self._why_lost}; "
@@ -56,6 +58,7 @@ class ScratchSink:
         return EventLog(events + self._latest)
 
     def _store(self, batch: list[Event]) -> None:
+        """Compress a batch into the file, or give up on the log if that is full."""
         if self._file is None:
             # It outlives the run, since the log may be read for as long as the cluster exists.
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -73,5 +76,6 @@ class ScratchSink:
 
 
 def _discard(file: IO[bytes]) -> None:
+    """Close the file, and with that delete it."""
     with contextlib.suppress(OSError):  # closing tries a write again that has failed
         file.close()

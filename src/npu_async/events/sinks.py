@@ -9,16 +9,19 @@ import msgspec
 from npu_async.events.base import Event
 from npu_async.events.files import writing_log
 
+_NEWLINE = ord("\n")
 _BUFFER_BYTES = 1 << 16
 _FLUSH_EVERY_NS = 100_000_000
 
 
 class Sink(Protocol):
     def info(self, event: Event, extra: dict[str, Any] | None) -> None:
-        """`extra` is what users' processors have added."""
+        """Take one event. `extra` is what users' processors have added."""
 
 
 class MemorySink:
+    """Keeps every event in a list."""
+
     def __init__(self) -> None:
         self.events: list[Event] = []
 
@@ -27,6 +30,8 @@ class MemorySink:
 
 
 class Both:
+    """Passes each event to several sinks."""
+
     def __init__(self, *sinks: Sink) -> None:
         self._sinks = sinks
 
@@ -47,9 +52,10 @@ class FileSink:
         self._flush_at = 0
 
     def info(self, event: Event, extra: dict[str, Any] | None) -> None:
+        """Add an event's line to the buffer, and write that out unless it may wait."""
         buffer = self._buffer
         self._encoder.encode_into(event.to_dict() | extra if extra else event, buffer, -1)
-        buffer.append(0x0A)
+        buffer.append(_NEWLINE)
         if not event._routine or len(buffer) > _BUFFER_BYTES or event.wall_ns > self._flush_at:
             self._flush_at = event.wall_ns + _FLUSH_EVERY_NS
             self.flush()

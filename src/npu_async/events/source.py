@@ -17,6 +17,8 @@ _EVENT_LOOP = tuple(
 )
 _PLUMBING = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch", "anyio", "_pytest", "pluggy"))
 _OUTLINED_FRAMES = 4
+# Whose a file is. Plain numbers are quicker than an enum, and every launch compares them.
+_LOOP, _MACHINERY, _LIBRARY, _USER = range(4)
 
 
 class Place(NamedTuple):
@@ -25,29 +27,35 @@ class Place(NamedTuple):
     function: str
 
 
+class _Origin(NamedTuple):
+    owner: int
+    name: str = ""  # for the log
+
+
 @functools.cache
-def _origin(path: str) -> tuple[int, str]:
-    """How likely a file is to be the user's own, and its name for the log. -1 is the event loop."""
+def _origin(path: str) -> _Origin:
+    """Return whose a file is, and its name for the log. The demo's job counts as the user's."""
     if path in _EVENT_LOOP:
-        return -1, ""
-    is_installed = "site-packages" in path or "dist-packages" in path
+        return _Origin(_LOOP)
     if path.startswith(_PACKAGE):
-        return (2, os.path.basename(path)) if path.endswith("demo_job.py") else (0, "")
-    if is_installed:
-        return 0 if any(name in path for name in _PLUMBING) else 1, path.rpartition("-packages/")[2]
+        is_the_demo = path.endswith("demo_job.py")
+        return _Origin(_USER, os.path.basename(path)) if is_the_demo else _Origin(_MACHINERY)
+    if "site-packages" in path or "dist-packages" in path:
+        owner = _MACHINERY if any(name in path for name in _PLUMBING) else _LIBRARY
+        return _Origin(owner, path.rpartition("-packages/")[2])
     if path.startswith((_STANDARD, "<frozen")):
-        return 0, ""
-    return 2, path.removeprefix(os.getcwd() + os.sep)
+        return _Origin(_MACHINERY)
+    return _Origin(_USER, path.removeprefix(os.getcwd() + os.sep))
 
 
-def _best(places: Iterable[tuple[FrameType, int]]) -> str | None:
-    """The innermost that is the user's, or else the innermost in a library above torch."""
+def _best_line(places: Iterable[tuple[FrameType, int]]) -> str | None:
+    """Return the innermost line that is the user's, or else the innermost in a library."""
     fallback = None
     for frame, line in places:
-        likelihood, name = _origin(frame.f_code.co_filename)
-        if likelihood == 2:
+        owner, name = _origin(frame.f_code.co_filename)
+        if owner == _USER:
             return f"{name}:{line}"
-        if likelihood > 0 and fallback is None:
+        if owner == _LIBRARY and fallback is None:
             fallback = f"{name}:{line}"
     return fallback
 
@@ -55,56 +63,67 @@ def _best(places: Iterable[tuple[FrameType, int]]) -> str | None:
 def _outwards(
     frame: FrameType | None, end: FrameType | None = None
 ) -> Iterable[tuple[FrameType, int]]:
+    """Yield each frame and its line number, from this one out to `end`."""
     while frame is not None and frame is not end:
         yield frame, frame.f_lineno
         frame = frame.f_back
 
 
 def calling_line() -> str | None:
-    """autograd's threads have no frames of the program, which then waits in `backward`."""
+    """Return the line of the program that is making the current call.
+
+    autograd's threads have no frames of the program, so for them it is the line that waits in
+    `backward`.
+    """
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None:  # as _best does, but this is every launch's and collective's path
-        likelihood, name = _origin(frame.f_code.co_filename)
-        if likelihood == 2:
-            return sys.intern(f"{name}:{frame.f_lineno}")
-        if likelihood < 0:  # the frames beyond started the loop, and did not make this call
+    # This is a quick form of `_best_line`, since every launch and collective comes here.
+    while frame is not None:
+        origin = _origin(frame.f_code.co_filename)
+        if origin.owner == _USER:
+            return sys.intern(f"{origin.name}:{frame.f_lineno}")
+        if origin.owner == _LOOP:  # The frames beyond started the loop, and did not make this call.
             break
         frame = frame.f_back
-    return _best(_outwards(sys._getframe(1), frame)) or _best(_outwards(_waiting_in_backward()))
+    return _best_line(_outwards(sys._getframe(1), frame)) or line_of(_waiting_in_backward())
 
 
 def other_threads_frames() -> dict[int, FrameType]:
-    """This thread's own would make a cycle, which keeps all of them and their tensors alive."""
+    """Return the innermost frame of every other thread.
+
+    This thread's own would make a cycle, which keeps all of them and their tensors alive.
+    """
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     return frames
 
 
 def _waiting_in_backward() -> FrameType | None:
+    """Return the frame of a thread that waits for autograd, if one does."""
     frames = other_threads_frames().values()
-    return next((each for each in frames if each.f_code.co_name == "_engine_run_backward"), None)
+    return next((frame for frame in frames if frame.f_code.co_name == "_engine_run_backward"), None)
 
 
 def outline(places: list[Place]) -> tuple[str, ...]:
     """Describe a stack by its innermost frames outside the emulator, and the program's own."""
     outside = [place for place in places if not place.path.startswith(_PACKAGE)]
-    own = [place for place in places if _origin(place.path)[0] == 2]
+    own = [place for place in places if _origin(place.path).owner == _USER]
     shown = outside[:_OUTLINED_FRAMES]
     if own and own[0] not in shown:
         shown.append(own[0])
-    return tuple(f"{_short(place.path)}:{place.line} in {place.function}" for place in shown)
+    return tuple(f"{_short_name(place.path)}:{place.line} in {place.function}" for place in shown)
 
 
-def _short(path: str) -> str:
-    return _origin(path)[1] or path.removeprefix(_STANDARD)
+def _short_name(path: str) -> str:
+    return _origin(path).name or path.removeprefix(_STANDARD)
 
 
 def raising_line(error: BaseException) -> str | None:
-    if isinstance(error, SyntaxError) and error.filename and _origin(error.filename)[0] == 2:
-        return f"{_short(error.filename)}:{error.lineno}"  # no frame has run that line
-    return _best(reversed(list(walk_tb(error.__traceback__))))
+    """Return the line of the program at which an exception was raised."""
+    if isinstance(error, SyntaxError) and error.filename and _origin(error.filename).owner == _USER:
+        return f"{_short_name(error.filename)}:{error.lineno}"  # no frame has run that line
+    return _best_line(reversed(list(walk_tb(error.__traceback__))))
 
 
 def line_of(frame: FrameType | None) -> str | None:
-    """Where another thread is in the program."""
-    return _best(_outwards(frame))
+    """Return the line of the program that a thread is at, given its innermost frame."""
+    return _best_line(_outwards(frame))

@@ -13,16 +13,21 @@ _SIGNS_OF_A_BUG = (AssertionError, AttributeError, LookupError, NameError, Arith
 
 
 def with_users_frames(error: E) -> E:
-    """Trims it and the errors that led to it. One that may be the emulator's bug stays whole."""
+    """Trim the tracebacks of an error and of those that led to it, and return the error."""
     chain: list[BaseException] = [error]
-    for each in chain:
-        each.__traceback__ = _trimmed(each)
-        links = (each.__cause__, each.__context__)
-        chain += [e for e in links if e is not None and all(e is not seen for seen in chain)]
+    for link in chain:  # The list grows as it is read.
+        link.__traceback__ = _trimmed(link)
+        for earlier in (link.__cause__, link.__context__):
+            if earlier is not None and all(earlier is not seen for seen in chain):
+                chain.append(earlier)
     return error
 
 
 def _trimmed(error: BaseException) -> TracebackType | None:
+    """Return an error's traceback without the frames of the emulator and the event loop.
+
+    One that may show a bug of the emulator's stays whole.
+    """
     entries, entry = [], error.__traceback__
     while entry is not None:
         entries.append(entry)

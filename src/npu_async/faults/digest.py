@@ -14,7 +14,10 @@ class _NotComparableError(Exception):
 
 
 def digest_of(value: object) -> str | None:
-    """None if it holds nothing but None, or something that cannot be told by its value."""
+    """Return a digest of a value.
+
+    Return None if it holds nothing but None, or something that cannot be told by its value.
+    """
     digest, says_something = hashlib.sha256(), False
     try:
         for part in _parts(value, 0):
@@ -26,11 +29,14 @@ def digest_of(value: object) -> str | None:
 
 
 class _Length(bytes):
-    pass
+    """Marks the part that only gives a container's length, which alone says nothing."""
 
 
 def _parts(value: Any, depth: int) -> Iterator[bytes]:
-    """The same for equal values in any process. It imports no torch unless it meets a tensor."""
+    """Yield bytes that are the same for equal values in any process.
+
+    It imports no torch unless it meets a tensor.
+    """
     if hasattr(value, "state_dict"):
         value = value.state_dict()
     elif hasattr(value, "__dataclass_fields__"):

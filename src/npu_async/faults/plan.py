@@ -11,6 +11,8 @@ from npu_async.settings.limits import MAX_FAULTS
 
 @dataclass(frozen=True, slots=True)
 class Armed:
+    """A fault that has yet to fire, and its position among the job's."""
+
     number: int
     fault: Fault
 
@@ -35,7 +37,7 @@ def arming(fault: Fault) -> FaultArmed:
 
 
 class FaultPlan:
-    """Belongs to the job, so a fault fires once even if its rank is respawned."""
+    """Holds the faults of the whole job, so that each fires once even after a respawn."""
 
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
@@ -43,6 +45,7 @@ class FaultPlan:
         self.waiting: dict[int, list[Armed]] = {}  # by rank
 
     def arm(self, event: FaultArmed) -> Armed:
+        """Add a fault to the plan, and refuse one that names a rank that the job lacks."""
         fault = Fault.parse(event.spec)
         for rank in (fault.rank, fault.peer):
             if rank is not None and rank >= self._ranks:
@@ -63,5 +66,6 @@ class FaultPlan:
         return due
 
     def unfired(self) -> list[Fault]:
+        """Return the faults that are still on the plan, in the order of their arming."""
         everyone = (armed for waiting in self.waiting.values() for armed in waiting)
         return [armed.fault for armed in sorted(everyone, key=lambda armed: armed.number)]

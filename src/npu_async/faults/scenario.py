@@ -20,12 +20,16 @@ _DEEP_KEY = re.compile(r"(?:^|[{,])[^#\n.={,]*(?:\.[^#\n.={,]*){16}", re.MULTILI
 
 
 class Scenario(NamedTuple):
+    """What a scenario file holds."""
+
     faults: list[Fault]
     expected_result: str | None  # the digest of the fault-free run's
 
     def as_toml(self, comments: Iterable[str]) -> str:
+        """Return the text of a scenario file that begins with these comments."""
         lines = [f"# {''.join(filter(str.isprintable, comment))}".rstrip() for comment in comments]
-        lines += [f'expected_result = "{self.expected_result}"'] * bool(self.expected_result)
+        if self.expected_result:
+            lines.append(f'expected_result = "{self.expected_result}"')
         for fault in self.faults:
             fields = {key: value for key, value in asdict(fault).items() if value is not None}
             lines += [
@@ -42,7 +46,8 @@ def load_scenario(path: str | os.PathLike[str]) -> list[Fault]:
 
 
 def read_scenario(path: str | os.PathLike[str]) -> Scenario:
-    text, document = _read(Path(path))
+    """Read a scenario file. An error names the line of the fault that is wrong."""
+    text, document = _read_toml(Path(path))
     for key in document:
         if key not in ("fault", "expected_result"):
             known = "a scenario has only [[fault]] tables and an expected_result"
@@ -51,7 +56,7 @@ def read_scenario(path: str | os.PathLike[str]) -> Scenario:
     if expected is not None and not (isinstance(expected, str) and expected.startswith(VERSIONS)):
         raise InputError(f"{path}: expected_result begins with {VERSION}, as explore writes it")
     tables = document.get("fault")
-    if not tables or not isinstance(tables, list) or not all(type(t) is dict for t in tables):
+    if not tables or not isinstance(tables, list) or set(map(type, tables)) != {dict}:
         raise InputError(f"{path}: expected one or more [[fault]] tables, with double brackets")
     if len(tables) > MAX_FAULTS:
         raise InputError(f"{path}: more than the limit of {MAX_FAULTS} faults")
@@ -66,7 +71,8 @@ def read_scenario(path: str | os.PathLike[str]) -> Scenario:
     return Scenario(faults, expected)
 
 
-def _read(path: Path) -> tuple[str, dict[str, Any]]:
+def _read_toml(path: Path) -> tuple[str, dict[str, Any]]:
+    """Return a file's text and the TOML document in it."""
     data = read_bounded(path, MAX_SCENARIO_BYTES)
     # Valid values are ASCII, so bytes of another code page can only matter in a comment.
     text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), errors="replace"))

@@ -22,11 +22,29 @@ class Chip:
 
 
 def _a2(name: str, soc_version: int, mebibytes: int = 62_432) -> Chip:
-    return Chip(name, "A2", soc_version, mebibytes * _MIB, 8, 28e9, 24 if soc_version < 223 else 20)
+    """Return the profile of an Atlas A2 chip."""
+    return Chip(
+        name,
+        "A2",
+        soc_version,
+        total_memory=mebibytes * _MIB,
+        devices_per_server=8,
+        hccs_bytes_per_second=28e9,
+        cube_cores=24 if soc_version < 223 else 20,
+    )
 
 
 def _a3(model: int, soc_version: int) -> Chip:
-    return Chip(f"Ascend910_{model}", "A3", soc_version, 62_740 * _MIB, 16, 196e9, 24)
+    """Return the profile of an Atlas A3 chip."""
+    return Chip(
+        f"Ascend910_{model}",
+        "A3",
+        soc_version,
+        total_memory=62_740 * _MIB,
+        devices_per_server=16,
+        hccs_bytes_per_second=196e9,
+        cube_cores=24,
+    )
 
 
 CHIPS = {
@@ -46,6 +64,7 @@ _FAMILY_DEFAULTS = {"A2": DEFAULT_CHIP, "A3": "Ascend910_9382", "310P": "Ascend3
 
 
 def find_chip(name: str) -> Chip:
+    """Return a chip's profile, by its own name or by its family's."""
     try:
         return CHIPS[_FAMILY_DEFAULTS.get(name, name)]
     except KeyError:

@@ -22,6 +22,7 @@ MICROSECOND = 1_000
 
 
 def seconds_to_ns(name: str, seconds: object) -> int:
+    """Convert seconds or a timedelta, and refuse a bad value under the setting's name."""
     if isinstance(seconds, timedelta):
         seconds = seconds.total_seconds()
     if (
@@ -39,6 +40,7 @@ def check_seed(seed: object) -> None:
 
 
 def read_bounded(path: Path, limit: int) -> bytes:
+    """Return a file's bytes, and refuse one that is unreadable or over the limit."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)

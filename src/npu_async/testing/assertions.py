@@ -5,7 +5,7 @@ from npu_async.settings.limits import SECOND
 
 
 def assert_order(log: EventLog, *names: str, **fields: object) -> None:
-    """Events of these names, and with these field values, come in this order, among others."""
+    """Assert that events of these names and field values come in this order, among others."""
     __tracebackhide__ = True
     if len(names) < 2:
         raise TypeError("assert_order needs two event names or more")
@@ -27,7 +27,10 @@ def assert_latency(
     at_least: float | None = None,
     **fields: object,
 ) -> float:
-    """Emulated seconds from the first `since` to the next `until` that has these field values."""
+    """Bound the emulated seconds from the first `since` to the next `until`, and return them.
+
+    The field values apply to `until`.
+    """
     __tracebackhide__ = True
     if at_most is None and at_least is None:
         raise TypeError("assert_latency needs at_most or at_least")
@@ -47,4 +50,5 @@ def assert_latency(
 
 
 def _having(fields: dict[str, object]) -> str:
+    """Name field values, for a message."""
     return "".join(f" with {key}={value!r}" for key, value in fields.items())

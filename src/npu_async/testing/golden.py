@@ -15,6 +15,7 @@ _WITH_SOURCE_LINES = ("source", "checks")
 
 
 def write(log: EventLog, path: Path) -> None:
+    """Store a log without its measured times."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lines = (json.dumps(event.to_dict(wall=False), separators=(",", ":")) for event in log)
     with writing_log(path) as file:

@@ -51,6 +51,7 @@ def _wants_virtual_time(item: pytest.Item) -> bool:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Fail a test whose markers could have no effect."""
     if _wants_virtual_time(item) and not _HAS_LOOP_FACTORIES:
         pytest.fail("virtual time needs pytest-asyncio 1.4 or newer", pytrace=False)
     if _faults(item) and not {"npu_cluster", "npu_script"} & set(getattr(item, "fixturenames", ())):
@@ -58,6 +59,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 
 class _VirtualTime:
+    """A plugin that gives pytest-asyncio the virtual loop."""
+
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_asyncio_loop_factories(self) -> dict[str, Any]:
         return {"virtual": new_event_loop}
@@ -66,7 +69,10 @@ class _VirtualTime:
 # Old-style wrappers, as every pytest in the environment loads this module, however old.
 @pytest.hookimpl(hookwrapper=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, Any, None]:
-    """pytest-asyncio asks a registered hook about every test, so ours is there only briefly."""
+    """Put a test on virtual time if it asks for that.
+
+    pytest-asyncio asks a registered hook about every test, so ours is there only briefly.
+    """
     if not _wants_virtual_time(metafunc.definition):
         yield
         return
@@ -78,6 +84,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, Any, Non
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    """Add the explanation of each of a failed test's logs to its report."""
     report = (yield).get_result()
     for read_log in item.stash.get(_LOGS, ()) if report.failed else ():
         try:
@@ -88,6 +95,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
 
 
 def _faults(item: pytest.Item) -> list[Any]:
+    """Return the specs of a test's npu_fault markers."""
     return [spec for marker in item.iter_markers("npu_fault") for spec in marker.args]
 
 
@@ -95,7 +103,7 @@ if _HAS_LOOP_FACTORIES:
 
     @pytest_asyncio.fixture(loop_scope="function")
     async def npu_cluster(request: pytest.FixtureRequest) -> AsyncIterator["Cluster"]:
-        """An open cluster on virtual time, as the test's npu_async and npu_fault markers say."""
+        """Give an open cluster on virtual time, as the npu_async and npu_fault markers say."""
         from npu_async import Cluster
 
         options: dict[str, Any] = {}
@@ -116,7 +124,7 @@ if _HAS_LOOP_FACTORIES:
 
 @pytest.fixture
 def npu_script(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..., ScriptResult]:
-    """Runs a script with `npu-async run`. Other keywords are its options, as in max_restarts=1."""
+    """Run a script with `npu-async run`. Other keywords are options, as in max_restarts=1."""
     numbers = itertools.count(1)
 
     def run(
@@ -143,7 +151,7 @@ def npu_script(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..., 
 
 @pytest.fixture
 def npu_golden(request: pytest.FixtureRequest) -> Callable[..., None]:
-    """Compares a log with golden/<test>.jsonl beside the test's file, and replays that."""
+    """Compare a log with golden/<test>.jsonl beside the test's file, and replay that."""
 
     def check(log: EventLog, name: str | None = None) -> None:
         __tracebackhide__ = True

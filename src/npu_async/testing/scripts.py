@@ -16,6 +16,8 @@ from npu_async.events.log import EventLog, read_log
 @final
 @dataclass(frozen=True)
 class ScriptResult:
+    """What one `npu-async run` gave: its exit status, its output and its log."""
+
     status: int
     stdout: str = field(repr=False)
     stderr: str = field(repr=False)
@@ -31,6 +33,7 @@ class ScriptResult:
 
 
 def run_script(words: Sequence[object], log: Path, env: Mapping[str, str]) -> ScriptResult:
+    """Run `npu-async run` with these words, and raise `InputError` if it wrote no log."""
     command = [*COMMAND, "run", f"--log={log}", *map(str, words)]
     done = subprocess.run(
         command, capture_output=True, text=True, errors="replace", env=env, check=False

@@ -29,14 +29,15 @@ _OWN_DEVICE = (
 
 
 def finding_of(episode: Episode, history: History) -> Finding:
-    finding = _cause(episode, history)
+    """Return an episode's root cause, with the timer that fired and what followed."""
+    finding = _root_cause(episode, history)
     first = next(iter(episode.timeouts.values()), None)
     timer = timer_of(first.process, first.event) if first else None
     return replace(finding, timer=timer, chain=_chain(episode, finding.t_ns))
 
 
 def exception_details(event: Event, source: str | None, history: History) -> list[str]:
-    """An exception's line, and its process's last notices, which may name the setting behind it."""
+    """Return an exception's line and its process's last notices, which may name the reason."""
     if event.rank is None:
         # A process that has no rank gives its notices under the one that it would have had.
         noted = {rank for ranks in history.notices.values() for rank in ranks}
@@ -51,7 +52,8 @@ def exception_details(event: Event, source: str | None, history: History) -> lis
     return [f"raised{at(source)}", *notices[-2:]] if source else notices[-2:]
 
 
-def _cause(episode: Episode, history: History) -> Finding:
+def _root_cause(episode: Episode, history: History) -> Finding:
+    """Say what an episode's first sign shows, and who is to blame for it."""
     sign = episode.sign
     event, process, rank = sign.event, sign.process, sign.event.rank or 0
     if episode.signal:
@@ -84,11 +86,12 @@ def _cause(episode: Episode, history: History) -> Finding:
         case derived.RankDied(reason="killed"):
             return _of_one_rank("dead", process, event, "was killed")
         case derived.RankDied():
-            return _loss(sign, process)
-    return _fault(episode, process)
+            return _loss_finding(sign, process)
+    return _fault_finding(episode, process)
 
 
 def _of_one_rank(verdict: Verdict, process: Process, event: Event, text: str) -> Finding:
+    """Return a finding that blames one process, and names the op that it was in."""
     finding = Finding(verdict, [process.rank], event.t_ns, f"rank {process.rank} {text}")
     if (op := process.current) is None:
         return finding
@@ -101,7 +104,8 @@ def _of_one_rank(verdict: Verdict, process: Process, event: Event, text: str) ->
     )
 
 
-def _fault(episode: Episode, process: Process) -> Finding:
+def _fault_finding(episode: Episode, process: Process) -> Finding:
+    """Return the finding for an error of a device or of a link."""
     event = episode.sign.event
     finding = _of_one_rank("device-fault", process, event, _fault_words(event))
     if isinstance(event, derived.DeviceFailed) and (call := process.recovery.in_progress):
@@ -114,13 +118,15 @@ def _fault(episode: Episode, process: Process) -> Finding:
 
 
 def _fault_words(event: Event) -> str:
+    """Say what a rank had, as the rest of a sentence that begins with the rank."""
     if isinstance(event, derived.DeviceFailed):
         return f"had {event.text.partition(' reason=')[0].rstrip('.')} (error {event.code})"
     assert isinstance(event, derived.CommAsyncError | derived.CommPollFailed)
     return f"had the asynchronous HCCL error {event.code} on group {event.group}"
 
 
-def _loss(sign: Sign, process: Process) -> Finding:
+def _loss_finding(sign: Sign, process: Process) -> Finding:
+    """Return the finding for a process that vanished, which a launcher may have ended."""
     if failed := sign.job.failed_exit:
         return _of_one_rank("error", failed, sign.event, f"exited with status {failed.exit_status}")
     finding = _of_one_rank("dead", process, sign.event, "ended without a word, as on a signal")
@@ -135,6 +141,7 @@ def _loss(sign: Sign, process: Process) -> Finding:
 
 
 def _chain(episode: Episode, cause_ns: int) -> list[Step]:
+    """Return what followed an episode's cause, with one step for all ranks that did the same."""
     latencies: dict[str, dict[int, int]] = {}
     for (rank, stage), event in episode.sequels.items():
         what = None if stage in ("link", "exit") else _step_words(event)
@@ -144,6 +151,7 @@ def _chain(episode: Episode, cause_ns: int) -> list[Step]:
 
 
 def _step_words(event: Event) -> str:
+    """Say what an event of the chain was."""
     match event:
         case derived.DeviceFailed():
             return f"the device gave up waiting (error {event.code})"

@@ -9,13 +9,18 @@ from npu_async.analysis.explain.result import Finding, first_words
 
 
 class Failure(NamedTuple):
+    """When and how one rank ended badly."""
+
     t_ns: int
     rank: int
     text: str
 
 
 def has_failed(history: History) -> bool:
-    """A lost process does not count, as Ray ends even one that has done its work with a signal."""
+    """Return whether the job failed, by its exit status or by the end of one of its ranks.
+
+    A lost process does not count, as Ray ends even one that has done its work with a signal.
+    """
     return bool(history.status) or any(
         (process.death and process.death.reason != "lost")
         or (process.returned and process.returned.error)
@@ -24,7 +29,7 @@ def has_failed(history: History) -> bool:
 
 
 def failures(history: History) -> Iterator[Failure]:
-    """The end of each rank that ended badly, and was not replaced."""
+    """Yield the end of each rank that ended badly, and was not replaced."""
     for rank, process in history.end.processes.items():
         if (end := process.returned) is not None and end.error:
             yield Failure(end.t_ns, rank, f"raised {first_words(end.error)}{at(end.source)}")
@@ -35,7 +40,10 @@ def failures(history: History) -> Iterator[Failure]:
 
 
 def has_mended(history: History, last: Finding) -> bool:
-    """Whether a job got over a finding that no collective followed. It may have had none left."""
+    """Return whether a job got over a finding that no collective followed.
+
+    It may have had no collective left to do.
+    """
     processes = history.end.processes.values()
     is_clear = all(process.recovery.is_back and not process.pending for process in processes)
     was_restarted = any(
@@ -46,8 +54,9 @@ def has_mended(history: History, last: Finding) -> bool:
 
 
 def ending_of(history: History, findings: Sequence[Finding]) -> str | None:
-    """Says why the job ended as it did, unless the first finding does."""
-    rounds = max((one.recovery.restarts for one in history.end.processes.values()), default=0)
+    """Say why the job ended as it did, unless the first finding does."""
+    processes = history.end.processes.values()
+    rounds = max((process.recovery.restarts for process in processes), default=0)
     # Only a job that has not recovered gets this line, so its restarts were no recoveries.
     after = f", after {rounds} device restart{'s' if rounds > 1 else ''}" if rounds else ""
     if not has_failed(history):

@@ -31,25 +31,27 @@ class Sign(NamedTuple):
 
 
 class Timeout(NamedTuple):
+    """A timer's event, and its process as it stood just before."""
+
     event: Event
     process: Process
 
 
 @dataclass(frozen=True, slots=True)
 class Episode:
-    """What follows the sign is only added to, with each rank's first event of each stage."""
+    """A first sign of trouble, and each rank's first event of each stage that followed."""
 
     sign: Sign
     sequels: dict[tuple[int, Stage], Event] = field(default_factory=dict)
     timeouts: dict[int, Timeout] = field(default_factory=dict)
 
     def takes_in(self, fault: Event) -> bool:
-        """Whether a fault is only another report of this one, as a link has two ends."""
+        """Return whether a fault is only another report of this one, as a link has two ends."""
         is_new_round = (fault.rank or 0, "restart") in self.sequels
         return is_link_error(self.sign.event) and is_link_error(fault) and not is_new_round
 
     def is_ended_by(self, completed: Event) -> bool:
-        """Whether the completion of this call shows that the trouble is over."""
+        """Return whether the completion of this call shows that the trouble is over."""
         rank, suspects = completed.rank or 0, self.sign.suspects
         is_suspect = rank in suspects or (rank, "link") in self.sequels or not suspects
         return is_suspect and completed.seq > self.sign.event.seq
@@ -74,6 +76,7 @@ class Episode:
 
 
 def is_loss(event: Event) -> bool:
+    """Return whether the event says that a process has vanished."""
     return isinstance(event, derived.RankDied) and event.reason == "lost"
 
 
@@ -87,7 +90,7 @@ def is_link_error(event: Event) -> bool:
 
 
 def is_fault(event: Event) -> bool:
-    """Whether it cannot follow from other trouble, and so begins an episode even during one."""
+    """Return whether an event cannot follow from other trouble, and so begins an episode."""
     match event:
         case derived.DeviceFailed():
             return not is_timeout(event)
@@ -97,6 +100,7 @@ def is_fault(event: Event) -> bool:
 
 
 def stage_of(event: Event) -> Stage | None:
+    """Return the stage of an episode that an event shows, if it shows one."""
     match event:
         case derived.HostRaised() | derived.RankDied(reason="watchdog" | "lost" | "exception"):
             return "symptom"
@@ -112,13 +116,16 @@ def stage_of(event: Event) -> Stage | None:
 
 
 def may_be_a_sign(event: Event) -> bool:
-    """Spares the many harmless events the cost of a snapshot."""
+    """Return whether `first_sign` needs to see an event, to spare most the cost of a snapshot."""
     kinds = (derived.HostRaised, derived.CommMismatch, inputs.ProgramEnd, inputs.StopDevice)
     return isinstance(event, kinds) or is_loss(event) or is_timeout(event)
 
 
 def first_sign(event: Event, process: Process, look: Callable[[], Snapshot]) -> Sign | None:
-    """What an event shows in a job that had no trouble. To `look` at all ranks takes time."""
+    """Return what an event shows in a job that had no trouble, if it shows any.
+
+    `look` gives a snapshot of all ranks, which takes time.
+    """
     match event:
         case inputs.ProgramEnd(error=str()):
             return Sign(event, [process.rank], process)
@@ -143,17 +150,22 @@ def first_sign(event: Event, process: Process, look: Callable[[], Snapshot]) -> 
 
 
 def stall_sign(event: Event, job: Snapshot, waiting: Iterable[int]) -> Sign:
+    """Return the sign that these ranks were waiting, with the graph of whom they waited for."""
     graph = wait_graph(job.processes, waiting)
     return Sign(event, set(graph.ranks), job=job, graph=graph)
 
 
 def abort_sign(abort: inputs.RunAbort, job: Snapshot) -> Sign:
+    """Return the sign for a run that was ended from outside, which is a stall if any waited."""
     waiting = _who_has_waited(job, abort, 0)
     return stall_sign(abort, job, waiting) if waiting else Sign(abort, ())
 
 
 def _loss_sign(died: derived.RankDied, process: Process, job: Snapshot) -> Sign | None:
-    """Looks at the others first, since a launcher ends them all as soon as one has failed."""
+    """Return what the loss of a process shows, if anything.
+
+    It looks at the others first, since a launcher ends them all as soon as one has failed.
+    """
     returned, everyone = job.returned, job.processes.values()
     is_missed = any(may_wait_for(waiter, gone) for waiter in everyone for gone in returned)
     if waiting := _who_has_waited(job, died, 0 if is_missed else _LONG_WAIT):
@@ -171,5 +183,6 @@ def _who_has_waited(job: Snapshot, until: Event, at_least_ns: int) -> list[int]:
 
 
 def _has_waited(process: Process, until: Event, at_least_ns: int) -> bool:
+    """Return whether a live process had had an op pending for so long when the event came."""
     waits = (until.t_ns - op.call.t_ns for op in process.pending)
     return process.death is None and any(wait >= at_least_ns for wait in waits)

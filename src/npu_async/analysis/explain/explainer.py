@@ -20,7 +20,7 @@ _FOR_CHECKS = frozenset({RunStart, inputs.RunClose, Compared})
 
 
 def explain(log: str | os.PathLike[str] | Iterable[Event]) -> Explanation:
-    """What went wrong in a run, given its log or the path of one."""
+    """Say what went wrong in a run, given its log or the path of one."""
     explainer = Explainer()
     for event in LogReader(Path(log)) if isinstance(log, str | os.PathLike) else log:
         explainer.feed(event)
@@ -28,6 +28,8 @@ def explain(log: str | os.PathLike[str] | Iterable[Event]) -> Explanation:
 
 
 class Explainer:
+    """Is fed a run's events as they come, and explains the run at the end."""
+
     def __init__(self) -> None:
         self._reader = HistoryReader()
         self._checks: Checks | None = None
@@ -39,13 +41,15 @@ class Explainer:
         return bool(self._races and self._races.races)
 
     def feed(self, event: Event) -> None:
+        """Take the log's next event."""
         self._reader.feed(event)
         if self._races is not None:
             self._races.feed(event)
         if type(event) in _FOR_CHECKS:
-            self._check(event)
+            self._note_checks(event)
 
-    def _check(self, event: Event) -> None:
+    def _note_checks(self, event: Event) -> None:
+        """Note what an event says about the checks of the state and of races."""
         match event:
             case RunStart(settings=settings):
                 self._races = RaceDetector(settings.env, settings.check_races)
@@ -55,6 +59,7 @@ class Explainer:
                 self._compared = event
 
     def finish(self) -> Explanation:
+        """Return the explanation of the events so far."""
         history = self._reader.history()
         races = _race_findings(self._races.races if self._races else [])
         state = report_on(self._checks, self._compared)
@@ -63,6 +68,7 @@ class Explainer:
 
 
 def _race_findings(races: list[Race]) -> Iterator[Finding]:
+    """Yield one finding for each race, with all the ranks that had it."""
     alike: defaultdict[str, list[Race]] = defaultdict(list)
     for race in races:
         alike[race.text].append(race)

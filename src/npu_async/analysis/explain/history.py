@@ -62,6 +62,8 @@ class History:
 
 
 class HistoryReader:
+    """Is fed a log's events, and keeps what a `History` needs of them."""
+
     def __init__(self) -> None:
         self.job = JobTracker()
         self._last = Event()
@@ -79,17 +81,18 @@ class HistoryReader:
         self._skipped_ns = 0
         rare = (kind for kind in EVENT_TYPES.values() if not kind._routine and kind not in _UNSEEN)
         self._handlers: dict[type, Callable[[ProcessTracker, Any], None]] = {
-            **dict.fromkeys((*rare, inputs.ProgramEnd), self._of_a_process),
+            **dict.fromkeys((*rare, inputs.ProgramEnd), self._on_process_event),
             **dict.fromkeys(_SETTING_UP, ProcessTracker.see),
             **dict.fromkeys(_WAITS, ProcessTracker.wait),
             **dict.fromkeys(_ON_MEMORY, ProcessTracker.touch_memory),
             **dict.fromkeys((inputs.Launch, inputs.Collective), ProcessTracker.issue),
-            **dict.fromkeys((derived.KernelEnded, derived.WorkEnded), self._ended),
-            **dict.fromkeys(_OF_THE_JOB, lambda _, event: self._of_the_job(event)),
-            derived.WorkStarted: self._started,
+            **dict.fromkeys((derived.KernelEnded, derived.WorkEnded), self._on_op_ended),
+            **dict.fromkeys(_OF_THE_JOB, lambda _, event: self._on_job_event(event)),
+            derived.WorkStarted: self._on_work_started,
         }
 
     def feed(self, event: Event) -> None:
+        """Pass an event to its handler, with the tracker of the process that logged it."""
         self._last = event
         handler = self._handlers.get(type(event))
         if handler is None:
@@ -98,11 +101,12 @@ class HistoryReader:
         if tracker is not None:
             handler(tracker, event)
         elif event.attempt is None or type(event) in _OF_THE_JOB:
-            self._of_the_job(event)
+            self._on_job_event(event)
         else:
             handler(self.job.admit(event), event)
 
     def history(self) -> History:
+        """Return the facts so far."""
         end = self.job.snapshot()
         return History(
             end=end,
@@ -122,12 +126,13 @@ class HistoryReader:
             slowest=self.job.meetings.slowest,
         )
 
-    def _of_the_job(self, event: Event) -> None:
+    def _on_job_event(self, event: Event) -> None:
+        """Handle an event that comes from no process that uses a device."""
         match event:
             case RunStart():
                 self.job.settings = event.settings
             case derived.Notice():
-                self._note(event.text, event)
+                self._keep_notice(event.text, event)
             case derived.TimeSkipped():
                 self._skipped_ns += event.skipped_ns
             case derived.ProcessRaised() if len(self._raised) < _MAX_TEXTS:
@@ -137,47 +142,50 @@ class HistoryReader:
             case derived.Stacks():
                 self._stacks[event.rank] = event
             case derived.FailedEarly() if self._ongoing is None:
-                self._begin(Sign(event, [event.rank or 0]))
+                self._begin_episode(Sign(event, [event.rank or 0]))
             case derived.RankFailed(rank=int(rank)) if rank in self.job.latest:
                 self.job.latest[rank].exit_status = event.status
             case inputs.RunAbort():
                 self._abort = event
                 # The launcher ends the processes before the log hears why.
                 if self._ongoing is None or self._ongoing.is_mere_loss:
-                    self._begin(episodes.abort_sign(event, self.job.snapshot()))
+                    self._begin_episode(episodes.abort_sign(event, self.job.snapshot()))
             case inputs.RunClose():
                 self._status = event.status
-        self._follow(event)
+        self._add_to_episode(event)
 
-    def _of_a_process(self, tracker: ProcessTracker, event: Event) -> None:
+    def _on_process_event(self, tracker: ProcessTracker, event: Event) -> None:
+        """Handle a rare event of a process, which may begin an episode or belong to one."""
         if isinstance(event, derived.HostRaised):
             if text := shortage(event, tracker.memory_fraction):
-                self._note(text, event)
+                self._keep_notice(text, event)
         elif isinstance(event, derived.Notice):
-            self._note(event.text, event)
+            self._keep_notice(event.text, event)
         elif isinstance(event, derived.DeviceRestarted):
             self._restart_seq = event.seq
         if episodes.is_fault(event):
             if self._ongoing is None or not self._ongoing.takes_in(event):
-                self._begin(Sign(event, [tracker.rank], tracker.snapshot()))
+                self._begin_episode(Sign(event, [tracker.rank], tracker.snapshot()))
         elif self._ongoing is None and episodes.may_be_a_sign(event):
-            self._begin(episodes.first_sign(event, tracker.snapshot(), self.job.snapshot))
+            self._begin_episode(episodes.first_sign(event, tracker.snapshot(), self.job.snapshot))
         if is_timeout(event):
             self._timeout_seq = event.seq
             tracker.has_timed_out = True
             if self._ongoing is not None and tracker.rank not in self._ongoing.timeouts:
                 self._ongoing.timeouts[tracker.rank] = Timeout(event, tracker.snapshot())
-        self._follow(event)
+        self._add_to_episode(event)
         tracker.see(event)
 
-    def _started(self, tracker: ProcessTracker, event: derived.WorkStarted) -> None:
+    def _on_work_started(self, tracker: ProcessTracker, event: derived.WorkStarted) -> None:
+        """Note that a work has started, and so was not stuck if it had held others up."""
         op = tracker.start(event)
         if op is not None and op.call.seq in self._holding_up:
             self._moved_on[op.call.seq] = op
 
-    def _ended(
+    def _on_op_ended(
         self, tracker: ProcessTracker, event: derived.KernelEnded | derived.WorkEnded
     ) -> None:
+        """Note that an op has ended, which may show that the ongoing episode is over."""
         op, episode = tracker.pending.pop(event.op, None), self._ongoing
         if op is None:
             return
@@ -189,7 +197,8 @@ class HistoryReader:
             episode.sequels[op.rank, "resumed"] = event
             self._ongoing = None
 
-    def _begin(self, sign: Sign | None) -> None:
+    def _begin_episode(self, sign: Sign | None) -> None:
+        """Begin an episode, and remember the ops that were holding others up."""
         if sign is None:
             return
         self._ongoing = Episode(sign)
@@ -200,10 +209,12 @@ class HistoryReader:
             if (process := sign.job.processes.get(rank)) and process.pending:
                 self._holding_up.add(process.pending[0].call.seq)
 
-    def _follow(self, event: Event) -> None:
+    def _add_to_episode(self, event: Event) -> None:
+        """Add an event to the ongoing episode, if it is its rank's first of that stage."""
         if self._ongoing is not None and (stage := episodes.stage_of(event)):
             self._ongoing.sequels.setdefault((event.rank or 0, stage), event)
 
-    def _note(self, text: str, event: Event) -> None:
+    def _keep_notice(self, text: str, event: Event) -> None:
+        """Keep a notice, with each rank's first event that gave it."""
         if len(self._notices) < _MAX_TEXTS or text in self._notices:
             self._notices.setdefault(text, {}).setdefault(event.rank, event.seq)

@@ -17,6 +17,8 @@ _LONGEST_RECOVERY_CALL = SECOND // 2
 
 
 class Cause(NamedTuple):
+    """A finding, and the time by which it takes its place among the others."""
+
     t_ns: int  # Findings are put in this order.
     finding: Finding
 
@@ -29,6 +31,7 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(history: History) -> Diagnosis:
+    """Find the cause of each episode, and whether the job was back in service at the end."""
     unended = list(_unended(history))
     causes = [_cause_of(episode, history) for episode in (*_real_episodes(history), *unended)]
     last = unended[-1] if unended else history.ongoing
@@ -40,7 +43,7 @@ def diagnose(history: History) -> Diagnosis:
 def explanation_of(
     history: History, diagnosis: Diagnosis, checked: Sequence[Finding], state: StateReport
 ) -> Explanation:
-    """Puts the diagnosis together with what the checks have found."""
+    """Put the diagnosis together with what the checks have found."""
     is_back = diagnosis.is_back_in_service
     fatal = _fatal_exceptions(history, diagnosis)
     # At the same instant a race comes first, as it may lead to an error but cannot follow from one.
@@ -48,7 +51,7 @@ def explanation_of(
         [
             *diagnosis.causes,
             *(Cause(found.t_ns, found) for found in checked),
-            *_raised(fatal, history),
+            *_exception_causes(fatal, history),
         ],
         key=lambda cause: (cause.t_ns, cause.finding.verdict != "race"),
     )
@@ -75,7 +78,7 @@ def explanation_of(
 
 
 def _real_episodes(history: History) -> Iterator[Episode]:
-    """Leaves out those whose sign turned out to be none."""
+    """Yield the episodes, except those whose sign turned out to be none."""
     following = (*history.episodes[1:], None)
     for episode, after in zip(history.episodes, following, strict=False):
         event = episode.sign.event
@@ -90,7 +93,7 @@ def _real_episodes(history: History) -> Iterator[Episode]:
 
 
 def _unended(history: History) -> Iterator[Episode]:
-    """The trouble that no event shows, but the lack of one at the log's end."""
+    """Yield the trouble that no event shows, but the lack of one at the log's end."""
     is_trouble_known = history.ongoing is not None
     for process in history.processes:
         call, end = process.recovery.in_progress, process.death or history.last
@@ -105,10 +108,10 @@ def _unended(history: History) -> Iterator[Episode]:
 
 
 def _cause_of(episode: Episode, history: History) -> Cause:
-    """Dates a finding by its sign, unless it is a device's.
+    """Return an episode's finding, dated by its sign unless it is a device's fault.
 
-    The others may have begun to wait long before the rank at fault went wrong, and whatever else
-    it did until the sign may be why. But nothing that a program does makes a stream stick.
+    The others may have begun to wait long before the rank at fault went wrong, and whatever else it
+    did until the sign may be why. But nothing that a program does makes a stream stick.
     """
     finding = finding_of(episode, history)
     is_device_fault = finding.verdict == "device-fault"
@@ -116,7 +119,7 @@ def _cause_of(episode: Episode, history: History) -> Cause:
 
 
 def _fatal_exceptions(history: History, diagnosis: Diagnosis) -> list[derived.ProcessRaised]:
-    """The exceptions outside the ranks after which the job failed.
+    """Return the exceptions outside the ranks after which the job failed.
 
     One that comes after a failure follows from it, as when a launcher reports a rank's.
     """
@@ -132,7 +135,8 @@ def _fatal_exceptions(history: History, diagnosis: Diagnosis) -> list[derived.Pr
     return [raised for raised in history.raised if all(raised.t_ns < end for end in ends)]
 
 
-def _raised(exceptions: list[derived.ProcessRaised], history: History) -> Iterator[Cause]:
+def _exception_causes(exceptions: list[derived.ProcessRaised], history: History) -> Iterator[Cause]:
+    """Yield one cause for all the exceptions that have the same text and line."""
     by_text: defaultdict[object, list[derived.ProcessRaised]] = defaultdict(list)
     for raised in exceptions:
         by_text[raised.error, raised.source].append(raised)

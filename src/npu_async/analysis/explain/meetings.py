@@ -12,6 +12,8 @@ _MAX_OPEN = 100_000
 
 
 class Latecomer(NamedTuple):
+    """The last call to reach a collective."""
+
     op: Issued
     waited_ns: int  # by the first to come
 
@@ -23,6 +25,8 @@ class _Arrivals:
 
 
 class Meetings:
+    """Matches the ranks' calls of each collective by their number in the group."""
+
     def __init__(self) -> None:
         self.slowest: Latecomer | None = None
         self._open: dict[tuple[str | None, int | None], _Arrivals] = {}
@@ -30,6 +34,7 @@ class Meetings:
         self._callers: defaultdict[str | None, set[int]] = defaultdict(set)  # by source line
 
     def start(self, rank: int, op: Issued, group_size: int) -> None:
+        """Note that a rank has come to a collective, and compare its call with the first one's."""
         call = op.call
         self._callers[call.source].add(rank)
         key = (call.group, op.number)
@@ -40,7 +45,7 @@ class Meetings:
             arrivals = self._open[key] = _Arrivals(op, group_size)
         first = arrivals.first
         if first.call.source != call.source or first.call.name != call.name:
-            self._differ(first, op)
+            self._note_difference(first, op)
         arrivals.missing -= 1
         if arrivals.missing <= 0:
             del self._open[key]
@@ -49,11 +54,14 @@ class Meetings:
                 self.slowest = Latecomer(op, waited)
 
     def forget(self) -> None:
-        """Drops the open meetings, as after a stop or a respawn ranks match their calls afresh."""
+        """Drop the open meetings, as after a stop or a respawn ranks match their calls afresh."""
         self._open.clear()
 
     def slips(self) -> dict[str | None, Slip]:
-        """Each group's first. Ranks may call from lines of their own, but not if both use one."""
+        """Return, for each group, the first collective in which calls met that do not belong.
+
+        Ranks may call from lines of their own, but not if both use one of those lines.
+        """
         slips: dict[str | None, Slip] = {}
         for slip in self._differences.values():
             first, second = slip.first.call, slip.second.call
@@ -64,7 +72,8 @@ class Meetings:
                 slips.setdefault(first.group, slip)
         return slips
 
-    def _differ(self, first: Issued, second: Issued) -> None:
+    def _note_difference(self, first: Issued, second: Issued) -> None:
+        """Remember two calls from different lines that met, unless such a pair is known."""
         places = sorted((op.call.name, op.call.source or "") for op in (first, second))
         if len(self._differences) < _MAX_DIFFERENCES and first.rank != second.rank:
             self._differences.setdefault((first.call.group, *places), Slip(first, second))

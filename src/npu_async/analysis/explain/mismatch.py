@@ -12,7 +12,10 @@ from npu_async.events.ranks import ranks_named
 
 
 def mismatch(job: Snapshot, witness: Process, group: str | None) -> Finding | None:
-    """Blames those who differ from the majority, or all if there is none."""
+    """Return the finding for calls that disagree in the collective that `witness` is in.
+
+    It blames those who differ from the majority, or all if there is none.
+    """
     op = next((op for op in witness.started if op.call.group == group), None)
     if op is None:
         return None
@@ -50,7 +53,7 @@ def mismatch(job: Snapshot, witness: Process, group: str | None) -> Finding | No
 
 
 def _sides(calls: list[Collective], key: Callable[[Collective], object]) -> list[list[Collective]]:
-    """Sorts the calls into those with the same key, the smallest side first."""
+    """Sort the calls into those with the same key, the smallest side first."""
     sides: defaultdict[object, list[Collective]] = defaultdict(list)
     for call in calls:
         sides[key(call)].append(call)
@@ -58,10 +61,12 @@ def _sides(calls: list[Collective], key: Callable[[Collective], object]) -> list
 
 
 def _tensors(call: Collective) -> tuple[TensorMeta, ...]:
+    """Return the tensors of a call that have to agree with the other ranks'."""
     return call.inputs if call.name not in ("scatter", "recv") else call.outputs
 
 
 def _kind(call: Collective) -> object:
+    """Return all that has to agree between the ranks' calls, but for their sizes."""
     types = {(tensor.dtype, tensor.format) for tensor in _tensors(call)}
     return call.name, call.reduce_op, call.root, frozenset(types)
 
@@ -71,6 +76,7 @@ def _sizes(call: Collective) -> object:
 
 
 def _signature(call: Collective) -> str:
+    """Write a call with its first tensors, such as `all_reduce(float32[4], op=sum)`."""
     parts = [
         f"{tensor.dtype}{list(tensor.shape)}{f' in {tensor.format}' if tensor.format else ''}"
         for tensor in _tensors(call)[:3]

@@ -10,6 +10,8 @@ from npu_async.events.ranks import ranks_named
 
 
 class OddGroup(NamedTuple):
+    """The ranks that called on the wrong group, and the collective that waited for them."""
+
     ranks: list[int]
     expected: Issued
     details: list[str]
@@ -17,7 +19,10 @@ class OddGroup(NamedTuple):
 
 
 def odd_group(processes: Mapping[int, Process], suspects: Iterable[int]) -> OddGroup | None:
-    """None unless every rank that is needed is in a collective, and one side is clearly right."""
+    """Find the ranks that wait on another group than their partners do.
+
+    Return None unless every rank that is needed is in a collective, and one side is clearly right.
+    """
     calls: dict[int, Issued] = {}
     sides: defaultdict[str | None, list[int]] = defaultdict(list)
     queue = list(suspects)
@@ -37,6 +42,7 @@ def odd_group(processes: Mapping[int, Process], suspects: Iterable[int]) -> OddG
         return None
 
     def weight(group: str | None) -> tuple[int, bool]:
+        """Rank a group by how many wait on it, and then by whether it is still their newest."""
         own = (processes[rank] for rank in sides[group])
         return len(sides[group]), not all(_is_stale(process, group, sides) for process in own)
 
@@ -56,7 +62,7 @@ def odd_group(processes: Mapping[int, Process], suspects: Iterable[int]) -> OddG
 
 
 def _is_stale(process: Process, group: str | None, others: Iterable[str | None]) -> bool:
-    """Whether it has since made a group of the same ranks, which it has never used."""
+    """Return whether a process has since made a group of the same ranks, and never used it."""
     return any(
         other in process.groups
         and tuple(process.members(other)) == tuple(process.members(group))

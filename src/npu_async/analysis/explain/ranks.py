@@ -13,6 +13,7 @@ MESSAGES = ("send", "recv", "batch_isend_irecv")
 
 
 def at(source: str | None) -> str:
+    """Return " at FILE:LINE" to end a phrase with, or nothing if the line is unknown."""
     return f" at {source}" if source else ""
 
 
@@ -32,6 +33,7 @@ class Issued(Struct, frozen=True, gc=False):
         return self.call.name in MESSAGES
 
     def title(self) -> str:
+        """Name the op with its number, group, line and thread, as far as they are known."""
         call = self.call
         number = "" if self.number is None or self.is_message else f" #{self.number}"
         group = "" if call.group is None else f" on group {call.group}"
@@ -46,6 +48,8 @@ class Group(NamedTuple):
 
 
 class Process(Struct, frozen=True):
+    """One process as it stood at one moment."""
+
     rank: int
     is_real: bool  # Its calls block its thread, so a later call shows that an earlier returned.
     is_replacement: bool
@@ -72,6 +76,7 @@ class Process(Struct, frozen=True):
 
     @property
     def started(self) -> list[Issued]:
+        """The works that its streams have come to."""
         return [op for op in self.pending if op.started_ns is not None]
 
     @property
@@ -80,17 +85,18 @@ class Process(Struct, frozen=True):
         return next(iter(self.started or self.pending), None)
 
     def members(self, group: str | None) -> Sequence[int]:
+        """Return the ranks of one of its groups, or none if it has no such group."""
         return self.groups[group].ranks if group in self.groups else ()
 
     def partners(self, op: Issued) -> Sequence[int]:
-        """The ranks that an op needs, which for a collective include this one."""
+        """Return the ranks that an op needs, which for a collective include this one."""
         members = self.members(op.call.group)
         if peers := getattr(op.call, "peers", ()):
             return [members[peer] for peer in peers if peer < len(members)]
         return members
 
     def unseen_partners(self, seen: Container[int]) -> list[int]:
-        """The ranks that its oldest op needs, and of which the log has nothing."""
+        """Return the ranks that its oldest op needs, and of which the log has nothing."""
         if not self.is_real or not self.pending:
             return []
         return [rank for rank in self.partners(self.pending[0]) if rank not in seen]
@@ -103,17 +109,21 @@ class Slip(NamedTuple):
     second: Issued
 
     def lines(self) -> list[str]:
+        """Say where the calls first differ, and what each rank called there."""
         sides = (f"  rank {op.rank}: {op.call.name}{at(op.call.source)}" for op in self)
         first = self.first
         return [f"the calls first differ at #{first.number} on group {first.call.group}:", *sides]
 
 
 class Snapshot(NamedTuple):
+    """The whole job as it stood at one moment."""
+
     processes: Mapping[int, Process]  # each rank's latest
     slips: Mapping[str | None, Slip]  # each group's first
 
     @property
     def returned(self) -> list[Process]:
+        """The processes whose programs are over."""
         return [process for process in self.processes.values() if process.has_returned]
 
     @property

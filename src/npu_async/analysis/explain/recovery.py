@@ -40,15 +40,17 @@ class Recovery(NamedTuple):
 
     @property
     def is_back(self) -> bool:
+        """Whether the device is neither in error nor stopped."""
         return self.error is None and self.stop is None
 
 
 def call_name(call: inputs.Call) -> str:
+    """Return the name by which a program knows a call, such as `stop_device`."""
     return call.event.removeprefix("call.")
 
 
 def mistakes_of(recovery: Recovery, has_failed: bool) -> dict[str, str | None]:
-    """Adds the steps that had not come when the job ended to the mistakes made on the way."""
+    """Return the mistakes made on the way, and the steps that had not come when the job ended."""
     mistakes = dict(recovery.mistakes)
     if has_failed and recovery.stop is not None and recovery.in_progress is None:
         mistakes["no restart"] = recovery.stop.source
@@ -71,7 +73,9 @@ class RecoverySteps:
         self._stop: inputs.StopDevice | None = None
         self._in_progress: inputs.ControlCall | None = None
         self._restarts = 0
-        self._was_stopped = self._has_uce = self._checked = False
+        self._was_stopped = False
+        self._has_uce = False
+        self._checked = False
         self._connected: set[str | None] = set()
         self._suspended: set[str | None] = set()
         self._damaged: set[int | None] = set()
@@ -79,6 +83,7 @@ class RecoverySteps:
         self._has_new_data = False  # which a launched function may have put anywhere
 
     def snapshot(self) -> Recovery:
+        """Return how far the process has come so far."""
         is_damaged = self._damaged and self._sees_all_ops and not self._has_new_data
         return Recovery(
             self._error,
@@ -91,6 +96,7 @@ class RecoverySteps:
         )
 
     def see(self, event: Event) -> None:
+        """Take the process's next event."""
         match event:
             case inputs.StopDevice() | inputs.RestartDevice() | inputs.CheckUce():
                 self._in_progress = event
@@ -102,6 +108,7 @@ class RecoverySteps:
         self.is_watching = bool(self._suspended or self._damaged)
 
     def _follow(self, event: Event) -> None:
+        """Update what is known of the device, its communicators and its damaged blocks."""
         match event:
             case derived.DeviceFailed(code=code) if code not in errors.TIMEOUTS:
                 self._error = event
@@ -113,12 +120,13 @@ class RecoverySteps:
             case derived.DeviceStopped(result=0):
                 self._error = None
             case inputs.CheckUce():
-                self._check(event)
+                self._on_check(event)
             case derived.UceChecked(unsafe_blocks=blocks):
                 self._damaged.update(blocks)
-                self._has_new_data &= not blocks
+                if blocks:
+                    self._has_new_data = False
             case inputs.RestartDevice():
-                self._restart(event)
+                self._on_restart(event)
             case derived.CommCreated():
                 self._connected.add(event.group)
             case derived.CommResumed():
@@ -130,29 +138,32 @@ class RecoverySteps:
                 if self._damaged and event.reason == "unsafe-data":
                     self._mistakes.setdefault("unsafe", None)
             case inputs.Call():
-                self._use(event)
+                self._on_ordinary_call(event)
 
-    def _check(self, call: inputs.CheckUce) -> None:
+    def _on_check(self, call: inputs.CheckUce) -> None:
+        """Note a `check_uce_in_memory`, which has to come between the stop and the restart."""
         if self._error is not None and self._stop is None and self._has_uce:
-            self._note("early check", call)
+            self._note_mistake("early check", call)
         elif self._stop is None and "no check" in self._mistakes:
             del self._mistakes["no check"]
-            self._note("late check", call)
+            self._note_mistake("late check", call)
         self._checked = True
 
-    def _restart(self, call: inputs.RestartDevice) -> None:
+    def _on_restart(self, call: inputs.RestartDevice) -> None:
+        """Note a `restart_device`, which has to follow a stop and, after a UCE, a check."""
         if self._error is not None and self._stop is None:
-            self._note("no stop", call)
+            self._note_mistake("no stop", call)
         elif self._has_uce and not self._checked and not call.rebuild_all_resources:
-            self._note("no check", call)
+            self._note_mistake("no check", call)
         self._stop, self._has_uce = None, False
         self._restarts += 1
 
-    def _use(self, call: inputs.Call) -> None:
+    def _on_ordinary_call(self, call: inputs.Call) -> None:
+        """Note an ordinary call, which may use a suspended group or repair a damaged block."""
         match call:
             case inputs.Collective():
                 if call.group in self._suspended and self._stop is None:
-                    self._note("no reinit", call)
+                    self._note_mistake("no reinit", call)
                 self._has_new_data |= call.name in _RECEIVING or bool(call.outputs)
             case inputs.LoadStorage():
                 self._has_new_data = True
@@ -165,5 +176,5 @@ class RecoverySteps:
             case inputs.SetUnsafeCheck(enabled=False) if self._damaged:
                 self._lifted = call
 
-    def _note(self, mistake: str, call: inputs.Call) -> None:
+    def _note_mistake(self, mistake: str, call: inputs.Call) -> None:
         self._mistakes.setdefault(mistake, call.source)

@@ -28,7 +28,7 @@ def advice_of(history: History, has_failed: bool) -> list[str]:
 
 
 def notes_of(history: History, harmless: Iterable[derived.ProcessRaised]) -> Iterator[str]:
-    """`harmless` are the exceptions outside the ranks that are no finding."""
+    """Yield the notes. `harmless` are the exceptions outside the ranks that are no finding."""
     yield from why_it_may_not_repeat(history.limits)
     for text, ranks in history.notices.items():
         who = [rank for rank in ranks if rank is not None]
@@ -48,13 +48,14 @@ def notes_of(history: History, harmless: Iterable[derived.ProcessRaised]) -> Ite
 
 
 def raised_words(alike: list[derived.ProcessRaised]) -> str:
+    """Say in one line that these processes raised the same exception."""
     ranks = [raised.rank for raised in alike if raised.rank is not None]
     owner = f" of {ranks_named(ranks)}" if ranks else ""
     return f"process {alike[0].process}{owner} raised {first_words(alike[0].error)}"
 
 
 def why_it_may_not_repeat(events: Iterable[Event]) -> list[str]:
-    """Gives a line for each thing that a limit in real time decided, as load could change that."""
+    """Give a line for each thing that a limit in real time decided, as load could change that."""
     lines = (
         f"this run may not repeat: {event.decided} "
         f"(the limit `{event.limit}` is {event.seconds:,g} s of real time)"
@@ -65,7 +66,7 @@ def why_it_may_not_repeat(events: Iterable[Event]) -> list[str]:
 
 
 def stacks_of(history: History) -> list[str]:
-    """Says how long the devices had been left alone when the run was ended, and by which lines."""
+    """Say how long the devices had been left alone when the run was ended, and by which lines."""
     if not history.stacks:
         return []
     ranks: defaultdict[str, list[int]] = defaultdict(list)

@@ -27,20 +27,23 @@ _PARTICULARS = re.compile(r"(?<=time us=)\d+|(?<=ran for )\d+|\[Rank \d+\] ")
 
 
 def first_words(error: str) -> str:
+    """Shorten an error for display, to its first line without torch_npu's preamble."""
     line = error.partition("\n")[0].rpartition(" function error: ")[2]
     return line.removeprefix("RuntimeError: ").rstrip(",. ")
 
 
 def common_words(error: str) -> str:
-    """Quotes an error without what differs between ranks, so that they can share a line."""
+    """Quote an error without what differs between ranks, so that they can share a line."""
     return _PARTICULARS.sub("", first_words(error))
 
 
 def distinct(sources: Iterable[str | None]) -> list[str]:
+    """Return the source lines that are known, each once and in their order."""
     return [source for source in dict.fromkeys(sources) if source]
 
 
 def duration(nanoseconds: int) -> str:
+    """Write a time in milliseconds, or from a second on in seconds."""
     if abs(nanoseconds) < SECOND:
         return f"{nanoseconds / MILLISECOND:.3f} ms"
     return f"{nanoseconds / SECOND:,.1f} s"
@@ -48,6 +51,8 @@ def duration(nanoseconds: int) -> str:
 
 @dataclass(slots=True)
 class Timer:
+    """A timer that fired, the setting that controls it, and its length."""
+
     name: str
     setting: str
     seconds: float | None
@@ -84,6 +89,7 @@ class Finding:
     chain: list[Step] = field(default_factory=list)
 
     def lines(self, short: bool) -> list[str]:
+        """Return the finding as text. The short form leaves out the chain."""
         lines = [f"{self.verdict} at {duration(self.t_ns)}: {self.summary}", *_few(self.details)]
         if timer := self.timer:
             value = "" if timer.seconds is None else f", now {timer.seconds:,g} s"
@@ -100,6 +106,7 @@ class Finding:
 
 
 def _few(lines: list[str], limit: int = _MAX_SHOWN) -> list[str]:
+    """Return the first lines, and a count of those that are left out."""
     return lines if len(lines) <= limit else [*lines[:limit], f"and {len(lines) - limit} more"]
 
 
@@ -123,20 +130,20 @@ class Explanation:
 
     @property
     def outcome(self) -> str:
-        """In words. Only a run whose result was compared is called recovered."""
+        """How the job ended, in words. Only a run whose result was compared is "recovered"."""
         if self.recovered:
             return "recovered" if self.same_as_fault_free else "back in service"
         is_only_a_cause = is_corrupted(self) and self.verdict != "corrupted"
         return "corrupted, not recovered" if is_only_a_cause else "not recovered"
 
     def scope(self) -> list[str]:
-        """The lines on what was checked, and what was not."""
+        """Return the lines on what was checked, and what was not."""
         lines = [f"not restored: {text}" for text in self.not_restored]
         lines += [f"checked: {text}" for text in self.checked]
         return lines + _few([f"not checked: {text}" for text in self.unchecked])
 
     def lines(self, short: bool = False) -> list[str]:
-        """The text, line by line. `short` gives two findings, without their chains or the notes."""
+        """Return the text, line by line. `short` gives two findings, without chains or notes."""
         who = f", caused by {ranks_named(self.culprits)}" if self.culprits else ""
         lines = [f"verdict: {self.verdict}{who}"]
         if self.verdict not in ("ok", "race"):  # No recovery mends a missing wait.
@@ -151,10 +158,12 @@ class Explanation:
             lines += [self.stacks[0], *(f"  {line}" for line in _few(list(self.stacks[1:])))]
         lines += _few([f"recovery: {text}" for text in self.advice])
         lines += self.scope()
-        return lines + ([] if short else _few([f"note: {text}" for text in self.notes]))
+        if not short:
+            lines += _few([f"note: {text}" for text in self.notes])
+        return lines
 
     def to_dict(self) -> dict[str, Any]:
-        """As `explain --json` prints it."""
+        """Return the fields as `explain --json` prints them."""
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:
@@ -162,4 +171,5 @@ class Explanation:
 
 
 def is_corrupted(explanation: Explanation) -> bool:
+    """Return whether any finding, and not only the first, is a corrupted state."""
     return any(finding.verdict == "corrupted" for finding in explanation.findings)

@@ -27,6 +27,7 @@ class _Reason(NamedTuple):
 
 
 def stall_finding(episode: Episode, graph: WaitGraph, moved_on: Mapping[int, Issued]) -> Finding:
+    """Blame a stall on a wrong group, on the ranks that did not come, or on a deadlock."""
     sign = episode.sign
     processes, now = sign.job.processes, sign.event.t_ns
     op = sign.waited_in or next((wait.op for wait in graph.waits.values()), None)
@@ -44,7 +45,7 @@ def stall_finding(episode: Episode, graph: WaitGraph, moved_on: Mapping[int, Iss
     else:
         what = op.title() if op else "a call"
         finding = Finding("error", [], now, f"{what} did not complete, although all came to it")
-    threads = [_threads(processes[rank]) for rank in sorted(graph.ranks) if rank in processes]
+    threads = [_thread_words(processes[rank]) for rank in sorted(graph.ranks) if rank in processes]
     finding = replace(finding, details=[*finding.details, *filter(None, threads)])
     if op is None:
         return finding
@@ -52,12 +53,14 @@ def stall_finding(episode: Episode, graph: WaitGraph, moved_on: Mapping[int, Iss
     return replace(finding, t_ns=began, group=op.call.group, sequence_number=op.number)
 
 
-def _threads(process: Process) -> str | None:
+def _thread_words(process: Process) -> str | None:
+    """Say where a process's threads were when the clock last skipped, if that is known."""
     places = [f"thread {name} was at {source}" for name, source in process.threads.items()]
     return f"rank {process.rank}: {'; '.join(places)}" if places else None
 
 
 def _deadlock(graph: WaitGraph, cycle: list[int], now: int) -> Finding:
+    """Return the finding for ranks that wait for each other in a ring."""
     ops = [graph.waits[rank].op for rank in cycle]
     details = [
         f"rank {rank} waits for rank {after} in {op.title()}"
@@ -69,6 +72,7 @@ def _deadlock(graph: WaitGraph, cycle: list[int], now: int) -> Finding:
 
 
 def _absence(sign: Sign, op: Issued | None, reasons: dict[int, _Reason]) -> Finding:
+    """Return the finding for ranks that did not come to `op`, with the gravest of their reasons."""
     if is_loss(sign.event) and sign.job.returned:
         # The launcher cut the wait short, so a rank that is only late may have been on its way.
         reasons = {rank: why for rank, why in reasons.items() if why.verdict != "late"} or reasons
@@ -89,6 +93,7 @@ def _absence(sign: Sign, op: Issued | None, reasons: dict[int, _Reason]) -> Find
 def _why_absent(
     process: Process | None, episode: Episode, moved_on: Mapping[int, Issued]
 ) -> _Reason:
+    """Say why a rank at the end of the graph of waits had not come."""
     if process is None:
         return _Reason("late", "had not used a device yet")
     if process.death is not None or not process.pending:
@@ -106,6 +111,7 @@ def _why_absent(
 
 
 def _why_idle(process: Process) -> _Reason:
+    """Say why a rank had nothing pending: it had left, had died, or was busy on its host."""
     last = process.last_issued
     source, after = (last.source, f" after {last.name}{at(last.source)}") if last else (None, "")
     if process.has_returned and not getattr(process.returned, "error", None):

@@ -20,15 +20,19 @@ _RESULT_UNCHECKED = (
 
 
 def comparison_of(result: Result, expected: str, after: Event) -> Compared:
-    """As the event that follows a log's last."""
-    ranks: defaultdict[str, list[int]] = defaultdict(list)
+    """Compare a result with the expected one, and return the event to follow a log's last."""
+    ranks: dict[str, list[int]] = {}
     for part in result.differences(expected):
-        ranks[part.label] += [] if part.rank is None else [part.rank]
+        differing = ranks.setdefault(part.label, [])
+        if part.rank is not None:
+            differing.append(part.rank)
     lines = (f"{label} on {ranks_named(who)}" if who else label for label, who in ranks.items())
     return Compared(tuple(lines), seq=after.seq + 1, t_ns=after.t_ns, wall_ns=after.wall_ns)
 
 
 class StateReport(NamedTuple):
+    """What the checks of the state add to an explanation."""
+
     findings: list[Finding]
     advice: list[str]
     checked: tuple[str, ...]
@@ -38,6 +42,7 @@ class StateReport(NamedTuple):
 
 
 def report_on(checks: Checks | None, compared: Compared | None) -> StateReport:
+    """Turn the checks and the comparison into findings, advice and the lines on their scope."""
     is_the_same = None if compared is None else not compared.differences
     findings: list[Finding] = []
     advice: list[str] = []
@@ -72,6 +77,7 @@ def _comparison_finding(compared: Compared) -> Finding:
 
 
 def _random_states(resumes: Sequence[Resume]) -> Iterator[str]:
+    """Yield a line for each random state that a recovery did not restore."""
     ranks: defaultdict[str, list[int]] = defaultdict(list)
     for resume in resumes:
         for lost in resume.lost:
@@ -82,7 +88,7 @@ def _random_states(resumes: Sequence[Resume]) -> Iterator[str]:
 
 
 def _checked(checks: Checks | None, is_the_same: bool | None, is_right: bool) -> Iterator[str]:
-    """Only what held. What did not is a finding."""
+    """Yield a line for each check that held. One that did not is a finding."""
     if is_the_same:
         yield "the modules and optimizers end as in the fault-free run, bit for bit"
     if checks is None or not checks.ranks:
@@ -97,6 +103,7 @@ def _checked(checks: Checks | None, is_the_same: bool | None, is_right: bool) ->
 
 
 def _unchecked(checks: Checks | None, is_the_same: bool | None) -> Iterator[str]:
+    """Yield a line for each thing that could still be wrong with the result."""
     if is_the_same:
         return
     if checks is None:

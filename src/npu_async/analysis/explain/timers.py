@@ -19,6 +19,7 @@ def is_connect_timeout(event: Event) -> bool:
 
 
 def is_timeout(event: Event) -> bool:
+    """Return whether the event says that a timer of the device, watchdog or host has fired."""
     match event:
         case derived.DeviceFailed():
             return event.code in errors.TIMEOUTS
@@ -28,11 +29,12 @@ def is_timeout(event: Event) -> bool:
 
 
 def connecting_op(process: Process) -> Issued | None:
+    """Return the process's oldest pending work, which is the one that would be connecting."""
     return next((op for op in process.pending if op.call.group is not None), None)
 
 
 def was_only_connecting(process: Process, timeout: Event, op: Issued) -> bool:
-    """Whether the op spent all the time from its call until this timeout in trying to connect."""
+    """Return whether an op spent all the time from its call to this timeout in connecting."""
     connecting = connecting_op(process)
     if not is_connect_timeout(timeout) or connecting is None or connecting.call is not op.call:
         return False
@@ -44,6 +46,7 @@ def was_only_connecting(process: Process, timeout: Event, op: Issued) -> bool:
 
 
 def timer_of(process: Process, timeout: Event) -> Timer:
+    """Name the timer behind a timeout, with its setting and its length in that process."""
     settings = read_settings(process.env)
     match timeout:
         case derived.DeviceFailed(code=errors.OP_TIMEOUT.number):

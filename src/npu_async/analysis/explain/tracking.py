@@ -13,7 +13,7 @@ _WORLD = "0"
 
 
 class ProcessTracker:
-    """The fields of a `Process`, as they change."""
+    """Follows one process, and holds the fields of its `Process` as they change."""
 
     def __init__(self, rank: int, settings: RunSettings, meetings: Meetings) -> None:
         self.rank = rank
@@ -37,6 +37,7 @@ class ProcessTracker:
         self._death: derived.RankDied | None = None
 
     def snapshot(self) -> Process:
+        """Return the process as it stands now."""
         return Process(
             rank=self.rank,
             is_real=self.is_real,
@@ -58,6 +59,7 @@ class ProcessTracker:
         )
 
     def issue(self, call: inputs.Launch | inputs.Collective) -> None:
+        """Note that the host has issued an op, which is pending until it ends."""
         self.pending[call.op] = Issued(call)
         self._last_issued = call
         if call.group is not None:
@@ -68,6 +70,7 @@ class ProcessTracker:
             self._recovery.see(call)
 
     def start(self, event: derived.WorkStarted) -> Issued | None:
+        """Note that a stream has come to a work, and return that work if it is known."""
         op = self.pending.get(event.op)
         if op is not None:
             op = self.pending[event.op] = Issued(op.call, event.t_ns, event.work_seq)
@@ -77,14 +80,16 @@ class ProcessTracker:
         return op
 
     def wait(self, call: inputs.Call) -> None:
+        """Note that the host has gone on to a wait, or to ops that ran at once."""
         self._last_wait_seq = call.seq
 
     def touch_memory(self, call: inputs.Call) -> None:
+        """Pass on a call that frees, loads or clears a block, if a recovery depends on that."""
         if self._recovery.is_watching:
             self._recovery.see(call)
 
     def see(self, event: Event) -> None:
-        """Takes any event that is too rare to have a method of its own."""
+        """Take any event that is too rare to have a method of its own."""
         self._recovery.see(event)
         match event:
             case inputs.NewGroup():
@@ -109,6 +114,8 @@ class ProcessTracker:
 
 
 class JobTracker:
+    """Holds a tracker for each process that the job has had."""
+
     def __init__(self) -> None:
         self.settings = RunSettings(0, "", 0, "virtual", {})
         self.meetings = Meetings()
@@ -116,15 +123,17 @@ class JobTracker:
         self.latest: dict[int, ProcessTracker] = {}  # by rank
 
     def snapshot(self) -> Snapshot:
+        """Return each rank's latest process as it stands now."""
         processes = {rank: tracker.snapshot() for rank, tracker in self.latest.items()}
         return Snapshot(processes, self.meetings.slips())
 
     def replaced(self) -> list[Process]:
+        """Return the processes that have a successor, as they ended."""
         trackers = dict.fromkeys(self.by_attempt.values())
         return [old.snapshot() for old in trackers if self.latest.get(old.rank) is not old]
 
     def admit(self, event: Event) -> ProcessTracker:
-        """Gives the tracker for a rank and attempt that this event is the first to name."""
+        """Return the tracker for a rank and attempt that this event is the first to name."""
         rank, settings = event.rank or 0, self.settings
         if isinstance(event, inputs.ProcessStart) and event.was in self.by_attempt:
             tracker = self.by_attempt[event.was]

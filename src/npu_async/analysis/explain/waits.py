@@ -9,11 +9,15 @@ _ANSWERS = {"send": "recv", "recv": "send"}
 
 
 class Wait(NamedTuple):
+    """The work that a rank waits in, and whom it waits for."""
+
     op: Issued
     absent: tuple[int, ...]  # the ranks that it needs, and that have not come
 
 
 class WaitGraph(NamedTuple):
+    """Who waits for whom, as far as the waits of some ranks lead."""
+
     waits: Mapping[int, Wait]  # by rank, the nearest first
     ends: tuple[int, ...]  # the ranks that were reached, and that wait for no one
 
@@ -42,7 +46,7 @@ class WaitGraph(NamedTuple):
 
 
 def wait_graph(processes: Mapping[int, Process], ranks: Iterable[int]) -> WaitGraph:
-    """Follows the waits of these ranks through other ranks and groups, as far as they go."""
+    """Follow the waits of these ranks through other ranks and groups, as far as they go."""
     waits: dict[int, Wait] = {}
     ends = []
     # A collective's ranks share its absentees, and finding them for each would take square time.
@@ -66,7 +70,7 @@ def wait_graph(processes: Mapping[int, Process], ranks: Iterable[int]) -> WaitGr
 
 
 def may_wait_for(process: Process, other: Process) -> bool:
-    """Whether `other` lacks a call that `process` has pending.
+    """Return whether `other` lacks a call that `process` has pending.
 
     A pending call alone is no proof: a signal takes the last events, and with them the call's end.
     """
@@ -79,13 +83,17 @@ def may_wait_for(process: Process, other: Process) -> bool:
 
 
 def _waiting_in(process: Process | None) -> list[Issued]:
-    """The works that it has come to. A pair's first message waits to connect before it starts."""
+    """Return the works that a process has come to.
+
+    A pair's first message counts before it starts, since it waits to connect.
+    """
     if process is None or process.death is not None:
         return []
     return process.started or [op for op in process.pending[:1] if op.is_message]
 
 
 def _wait_of(processes: Mapping[int, Process], process: Process, op: Issued | None) -> Wait | None:
+    """Return what a process waits for in `op`, or None if no other rank holds it up."""
     if op is not None:
         partners = dict.fromkeys(process.partners(op))
         absent = tuple(rank for rank in partners if not _has_come(processes.get(rank), process, op))
@@ -97,6 +105,7 @@ def _wait_of(processes: Mapping[int, Process], process: Process, op: Issued | No
 
 
 def _has_come(other: Process | None, caller: Process, op: Issued) -> bool:
+    """Return whether `other` is in the work that answers the caller's `op`."""
     for theirs in _waiting_in(other):
         if op.started_ns is not None and theirs.started_ns is None:
             continue  # The pair has connected, so something else holds that one up.

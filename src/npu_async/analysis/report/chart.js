@@ -6,7 +6,7 @@ const AXIS = 34;
 const PITCH = 15; // between marks that would hide each other
 const FONT = "11px system-ui, sans-serif";
 
-// From the least important to the most, which is the order of drawing.
+// The styles go from the least important to the most, which is the order of drawing.
 const STYLES = {
   error_state: { color: "#fbdcdc", legend: "device in error" },
   stopped_state: { color: "#fdeec2", legend: "stopped" },
@@ -42,6 +42,7 @@ const STYLE_OF = new Map(
   }).flatMap(([style, names]) => names.map((name) => [name, STYLES[style]])),
 );
 
+// Returns the colour and shape in which an item is drawn.
 function styleOf(kind, name, fields) {
   if (kind === "mark" && name === "process.start" && fields.attempt > 0) return STYLES.restart;
   if (kind === "mark" || kind === "state") return STYLE_OF.get(name) ?? STYLES.note;
@@ -59,7 +60,7 @@ marks.sort((a, b) => a.start - b.start || a.fields.seq - b.fields.seq);
 const markBySeq = new Map(marks.map((mark) => [mark.fields.seq, mark]));
 for (const item of items) {
   const origin = item.fields.waited_for ?? item.fields.cause;
-  // Only a cause that came earlier, so that a damaged log cannot make a chain endless.
+  // Only a cause that came earlier counts, so that a damaged log cannot make a chain endless.
   if (origin < item.fields.seq) item.cause = markBySeq.get(origin);
 }
 const times = [...new Set([0, data.end, ...items.flatMap((item) => [item.start, item.end])])];
@@ -73,12 +74,14 @@ const isInView = (item) => item.to >= view.from && item.from <= view.to;
 const markX = (item) => toX(item.to) + item.shift;
 const onCanvas = (x) => Math.min(Math.max(x, -10), view.width + 10);
 
+// Returns an item's cause, that one's cause, and so on to the first.
 function causesOf(item) {
   const chain = [];
   for (let link = item?.cause; link; link = link.cause) chain.push(link);
   return chain;
 }
 
+// Clears a canvas, sizes it for the screen's density, and returns its context.
 function blankCanvas(id, height) {
   const canvas = byId(id);
   canvas.style.height = `${height}px`;
@@ -91,6 +94,7 @@ function blankCanvas(id, height) {
   return pen;
 }
 
+// Draws the ticks and the squeezed waits, on the axis and behind the lanes.
 function drawAxis(axis, pen, height) {
   let tickEnd = -Infinity;
   for (const piece of view.scale.pieces) {
@@ -129,6 +133,7 @@ function drawAxis(axis, pen, height) {
   }
 }
 
+// Draws an op or a state as a bar, with the longest label that fits.
 function drawSpan(pen, item) {
   const left = onCanvas(toX(item.from));
   const width = Math.max(onCanvas(toX(item.to)) - left - 0.5, 1.5);
@@ -145,7 +150,7 @@ function drawSpan(pen, item) {
   if (label) pen.fillText(label, x, middleOf(item) + 1);
 }
 
-// Paths, because the fonts of another machine may lack the legend's glyphs.
+// The shapes are paths, because the fonts of another machine may lack the legend's glyphs.
 const SHAPES = {
   "◆": new Path2D("M0-9 8 0 0 9-8 0z"),
   "▲": new Path2D("M0-6 6 5H-6z"),
@@ -180,6 +185,7 @@ function spread(lane) {
   }
 }
 
+// Sets how far each mark in view is moved from its true place.
 function spreadMarks() {
   const byLane = new Map([...lanes.values()].map((lane) => [lane, []]));
   for (const mark of marks) {
@@ -200,6 +206,7 @@ function drawMark(pen, item, isSelected) {
   pen.restore();
 }
 
+// Draws the arrow from an item's cause to the item.
 function drawArrow(pen, item, color) {
   const [from, to] = [markX(item.cause), markX(item)];
   const [y0, y1] = [middleOf(item.cause), middleOf(item)];
@@ -219,6 +226,7 @@ function drawArrow(pen, item, color) {
   pen.restore();
 }
 
+// Draws the whole chart for the current view and selection.
 function draw() {
   view.width = Math.max(byId("chart").clientWidth, 1);
   const height = lanes.size * ROW;
@@ -245,7 +253,7 @@ function draw() {
   byId("range").textContent = `${formatTime(first, step)} to ${formatTime(last, step)}, emulated`;
 }
 
-// What lies under a point of the chart, the most important first.
+// Returns what lies under a point of the chart, the most important first.
 function itemsAt(x, y) {
   const row = Math.floor(y / ROW);
   const isHit = (item) => {
@@ -256,6 +264,7 @@ function itemsAt(x, y) {
   return items.filter(isHit).reverse();
 }
 
+// Returns the items of the same lane that are drawn at or next to this one.
 function neighboursOf(item) {
   const x = toX(item.from);
   const isNear = (other) => toX(other.from) - 7 <= x && x <= toX(other.to) + 7;

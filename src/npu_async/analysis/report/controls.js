@@ -6,6 +6,7 @@ const BURST_GAP = 5e9;
 const chart = byId("chart");
 let isDrawPending = false;
 
+// Draws at the next frame, once however often it is asked.
 function redraw() {
   if (isDrawPending) return;
   isDrawPending = true;
@@ -18,6 +19,7 @@ function redraw() {
 const allowedSpan = (span) =>
   Math.min(Math.max(span, NARROWEST), view.scale.length / (1 - 2 * MARGIN));
 
+// Shows the axis from a position on, for as much of the wanted span as is allowed.
 function show(from, wanted) {
   const span = allowedSpan(wanted);
   view.from = Math.max(Math.min(from, view.scale.length - span * (1 - MARGIN)), -span * MARGIN);
@@ -25,6 +27,7 @@ function show(from, wanted) {
   redraw();
 }
 
+// Zooms around a position, which by default is the selection or else the middle.
 function zoom(factor, around) {
   const selected = view.selected?.from;
   around ??= view.from <= selected && selected <= view.to ? selected : (view.from + view.to) / 2;
@@ -35,6 +38,7 @@ function zoom(factor, around) {
 const pan = (share) => show(view.from + share * (view.to - view.from), view.to - view.from);
 const fit = () => show(0, Infinity);
 
+// Makes the scale anew, with or without squeezed waits, and keeps the same times in view.
 function rescale() {
   const old = view.scale && [view.from, view.to].map((position) => view.scale.time(position));
   const wasWhole = !old || view.to - view.from >= view.scale.length;
@@ -49,7 +53,8 @@ function rescale() {
   show(from, to - from);
 }
 
-// In a narrow window the details lie over the foot of the timeline.
+// Scrolls the page until an item's lane and the details both show. In a narrow window the
+// details lie over the foot of the timeline.
 function scrollToLane(item) {
   const [panel, plot] = [byId("details"), chart].map((box) => box.getBoundingClientRect());
   const isBelow = panel.left < plot.right;
@@ -74,13 +79,14 @@ function deselect() {
   redraw();
 }
 
+// Selects an item, and pans to it if it is out of view.
 function reveal(item) {
   const span = view.to - view.from;
   if (!isInView(item)) show(item.from - span / 2, span);
   select(item);
 }
 
-// Close enough to tell apart the few moments on either side, however long the run is.
+// Selects an item, and zooms close enough to tell apart the few moments on either side.
 function jumpTo(item) {
   const index = times.indexOf(item.start);
   const distances = times
@@ -94,7 +100,8 @@ function jumpTo(item) {
 
 const beginsRound = (mark) => mark.style === STYLES.fault || "round" in mark.fields;
 
-// What begins a round or keeps others waiting, and the first of each burst of one consequence.
+// Returns the marks worth jumping to: those that begin a round or keep others waiting, and the
+// first of each burst of one consequence.
 function keyEvents() {
   const awaited = new Set(marks.map((mark) => mark.fields.waited_for));
   const latest = new Map();
@@ -109,7 +116,7 @@ function keyEvents() {
 
 const jumps = keyEvents();
 
-// A row for each round.
+// Adds the buttons that jump to the key events, in a row for each round.
 function fillJumps() {
   const rows = byId("jumps");
   for (const mark of jumps) {

@@ -18,6 +18,7 @@ function element(tag, text = "") {
   return made;
 }
 
+// Describes an item in one line: what, whose and when.
 function summaryOf(item) {
   const what = item.name === "fault.injected" ? item.fields.spec : item.name;
   const round = item.fields.round ? `round ${item.fields.round}: ` : "";
@@ -31,6 +32,7 @@ function buttonFor(item, action) {
   return button;
 }
 
+// Returns an item's fields as a definition list.
 function fieldList(item) {
   const rows = [["where", `${item.lane.owner}, ${item.lane.title}`], ["at", formatTime(item.start, 1)]];
   if (item.end > item.start) rows.push(["lasted", formatTime(item.end - item.start, 1)]);
@@ -56,6 +58,7 @@ function showHelp() {
   byId("details").replaceChildren(...help);
 }
 
+// Fills the panel with an item's fields, and with buttons that `go` to related items.
 function showDetails(item, neighbours, go, close) {
   const section = (title, listed) => {
     if (!listed.length) return [];
@@ -81,6 +84,7 @@ function showDetails(item, neighbours, go, close) {
   );
 }
 
+// Describes the first of the items under the pointer, or hides the tooltip if there is none.
 function showTooltip(hits, x, y) {
   const tooltip = byId("tooltip");
   tooltip.hidden = !hits.length;
@@ -99,6 +103,7 @@ function showTooltip(hits, x, y) {
   tooltip.style.top = `${y + 16}px`;
 }
 
+// Adds the lanes' labels and the legend.
 function fillLabels() {
   data.lanes.forEach((lane, row) => {
     const isFirst = lane.owner !== data.lanes[row - 1]?.owner;

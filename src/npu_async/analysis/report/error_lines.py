@@ -13,14 +13,19 @@ _MAX_ERRORS = 200_000
 
 
 class Line(NamedTuple):
+    """The source line of an error."""
+
     source: str
     is_exact: bool  # or else the call was logged with no line, and this is the op before it
 
     def as_field(self) -> dict[str, str]:
+        """Return the line as a field of a mark, whose name says whether it is exact."""
         return {"source" if self.is_exact else "after_source": self.source}
 
 
 class _Process:
+    """The lines that are remembered of one process."""
+
     def __init__(self) -> None:
         self.last_op: str | None = None  # its line
         self.calls: dict[type[Event] | None, Line | None] = {}  # the latest of each kind
@@ -29,11 +34,14 @@ class _Process:
 
 
 class ErrorLines:
+    """Follows a log, and keeps the line of each error by its `seq`."""
+
     def __init__(self) -> None:
         self.by_seq: dict[int, Line] = {}
         self._processes: dict[tuple[int | None, int | None], _Process] = {}
 
     def see(self, event: Event) -> None:
+        """Take the log's next event."""
         key = event.rank, event.attempt
         if (process := self._processes.get(key)) is None:
             process = self._processes[key] = _Process()
@@ -55,6 +63,7 @@ class ErrorLines:
             self._called(process, event)
 
     def _called(self, process: _Process, call: inputs.Call) -> None:
+        """Remember a call's line, or else that of the op before it."""
         if call.source is None:
             last_op = process.last_op
             process.calls[type(call)] = Line(last_op, is_exact=False) if last_op else None
@@ -64,7 +73,10 @@ class ErrorLines:
             process.last_op = process.ops[call.op] = call.source
 
     def _op_ended(self, process: _Process, end: derived.KernelEnded | derived.WorkEnded) -> None:
-        """The op whose call raised is withdrawn at once. Later calls may be waiting behind it."""
+        """Give an error the line of the op that was withdrawn right after it.
+
+        That op's call is the one that raised, although later calls may be waiting behind it.
+        """
         source, raised = process.ops.pop(end.op, None), process.raised
         if source is None or raised is None or end.seq != raised.seq + 1:
             return
@@ -72,5 +84,6 @@ class ErrorLines:
             self._keep(raised, Line(source, is_exact=True))
 
     def _keep(self, error: Event, line: Line | None) -> None:
+        """Keep an error's line, if it is known and there is room."""
         if line and len(self.by_seq) < _MAX_ERRORS:
             self.by_seq[error.seq] = line

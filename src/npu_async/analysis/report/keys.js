@@ -5,10 +5,10 @@ const rows = data.lanes.map(() => []);
 for (const item of items) rows[item.lane.row].push(item);
 for (const row of rows) row.sort(compare);
 
-// A selection that the user has panned away from no longer says where they are.
+// Returns the selection, unless the user has panned away from it.
 const anchor = () => (view.selected && isInView(view.selected) ? view.selected : null);
 
-// The next of `sorted` after the anchor or, with none, from the edge of the view.
+// Returns the next of `sorted` after the anchor or, with none, from the edge of the view.
 function following(sorted, direction) {
   const here = anchor();
   const index = sorted.indexOf(here);
@@ -17,11 +17,13 @@ function following(sorted, direction) {
   return sorted.findLast((item) => (here ? compare(item, here) < 0 : item.from <= view.to));
 }
 
+// Goes to the next key event, or with a direction of -1 to the previous one.
 function jump(direction) {
   const next = following(jumps, direction);
   if (next) jumpTo(next);
 }
 
+// Selects the next or the previous item of the same lane.
 function stepAlongLane(direction) {
   const hasOps = (row) => row.some((item) => item.lane.title !== "events" && isInView(item));
   const row = view.selected ? rows[view.selected.lane.row] : (rows.find(hasOps) ?? rows[0]);
@@ -29,6 +31,7 @@ function stepAlongLane(direction) {
   if (next) reveal(next);
 }
 
+// Selects the nearest item of the next lane below or above that has any.
 function changeLane(direction) {
   const from = view.selected?.lane.row ?? (direction > 0 ? -1 : rows.length);
   const ahead = direction > 0 ? rows.slice(from + 1) : rows.slice(0, from).reverse();
@@ -41,30 +44,30 @@ function changeLane(direction) {
 }
 
 const ACTIONS = [
-  ["zoom-in", ["+", "="], () => zoom(2)],
-  ["zoom-out", ["-"], () => zoom(0.5)],
-  ["left", ["ArrowLeft"], () => pan(-0.25)],
-  ["right", ["ArrowRight"], () => pan(0.25)],
-  ["fit", ["0"], fit],
-  [null, ["n"], () => jump(1)],
-  [null, ["p"], () => jump(-1)],
-  [null, ["."], () => stepAlongLane(1)],
-  [null, [","], () => stepAlongLane(-1)],
-  [null, ["ArrowDown"], () => changeLane(1)],
-  [null, ["ArrowUp"], () => changeLane(-1)],
-  [null, ["Escape"], deselect],
+  { button: "zoom-in", keys: ["+", "="], action: () => zoom(2) },
+  { button: "zoom-out", keys: ["-"], action: () => zoom(0.5) },
+  { button: "left", keys: ["ArrowLeft"], action: () => pan(-0.25) },
+  { button: "right", keys: ["ArrowRight"], action: () => pan(0.25) },
+  { button: "fit", keys: ["0"], action: fit },
+  { keys: ["n"], action: () => jump(1) },
+  { keys: ["p"], action: () => jump(-1) },
+  { keys: ["."], action: () => stepAlongLane(1) },
+  { keys: [","], action: () => stepAlongLane(-1) },
+  { keys: ["ArrowDown"], action: () => changeLane(1) },
+  { keys: ["ArrowUp"], action: () => changeLane(-1) },
+  { keys: ["Escape"], action: deselect },
 ];
-for (const [id, , action] of ACTIONS) if (id) byId(id).addEventListener("click", action);
+for (const { button, action } of ACTIONS) if (button) byId(button).addEventListener("click", action);
 
-// The arrow keys keep their usual work: scrolling the page, or the table that has the focus.
+// Returns whether an arrow key keeps its usual work of scrolling the page, or a focused table.
 function isForScrolling({ key, target }) {
   if (key === "ArrowUp" || key === "ArrowDown") return target !== chart;
   return (key === "ArrowLeft" || key === "ArrowRight") && target.matches(".scroll");
 }
 
 addEventListener("keydown", (event) => {
-  const found = ACTIONS.find(([, keys]) => keys.includes(event.key));
+  const found = ACTIONS.find(({ keys }) => keys.includes(event.key));
   if (!found || event.ctrlKey || event.metaKey || event.altKey || isForScrolling(event)) return;
   event.preventDefault();
-  found[2]();
+  found.action();
 });

@@ -14,7 +14,7 @@ _MILLISECOND_PLACES = -6  # as `round` counts them, for nanoseconds
 
 
 class Histogram:
-    """Rounds to four significant digits, but for the least and the greatest value."""
+    """Counts values rounded to four significant digits, and keeps both extremes exact."""
 
     def __init__(self, keeps_milliseconds: bool = False) -> None:
         self._keeps_milliseconds = keeps_milliseconds
@@ -34,7 +34,7 @@ class Histogram:
         self._buckets[round(value, places)] += 1
 
     def percentile(self, percent: int) -> int:
-        """By nearest rank."""
+        """Return a percentile, by the nearest-rank method."""
         wanted = math.ceil(self.count * percent / 100)
         values = sorted(self._buckets)
         totals = itertools.accumulate(self._buckets[value] for value in values)
@@ -43,6 +43,8 @@ class Histogram:
 
 
 class Clocks:
+    """Holds one latency's histograms, in emulated and in measured time."""
+
     def __init__(self, keeps_milliseconds: bool = False) -> None:
         self.emulated = Histogram(keeps_milliseconds)
         self.measured = Histogram(keeps_milliseconds)
@@ -64,6 +66,7 @@ class Stage(Clocks):
         self.ranks: set[int] = set()
 
     def reach(self, event: Event, since: Event) -> None:
+        """Count an event that reaches this stage, timed from another."""
         is_timed = min(event.wall_ns, since.wall_ns) >= 0
         self.add(event.t_ns - since.t_ns, event.wall_ns - since.wall_ns if is_timed else None)
         if event.rank is not None:
@@ -81,6 +84,7 @@ class Latencies:
         self._rounds = Rounds()
 
     def observe(self, event: Event) -> None:
+        """Count the next event's latency from its cause, and within its round if it has one."""
         if event.latency_ns is not None:
             state = f", {event.state:.20}" if isinstance(event, KernelEnded | WorkEnded) else ""
             name = event.event + state
@@ -95,6 +99,7 @@ class Latencies:
                 self.rounds[found][stage].reach(event, since)
 
     def _begin(self, new: Round) -> None:
+        """Make a table for a new round, if there is room for one."""
         if new.number > 1:
             self.later_rounds[new.start.seq] = new.number
         if len(self.rounds) < MAX_ROUNDS:

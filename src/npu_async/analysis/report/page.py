@@ -24,6 +24,8 @@ _OPEN_LINES = 16
 
 
 class Explained(Protocol):
+    """What the page needs of an explanation."""
+
     @property
     def verdict(self) -> str: ...
     @property
@@ -46,6 +48,7 @@ class ReportSummary:
 
 
 def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSummary:
+    """Write a log to the file as one HTML page, and return how much of it that shows."""
     latencies = Latencies()
     survey = Survey(log, latencies.observe)
     timeline = Timeline(survey, explanation.culprits, latencies.later_rounds)
@@ -76,28 +79,35 @@ def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSumma
 
 
 def _asset(name: str) -> str:
+    """Return the text of one of the page's own files."""
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
 def _hash(text: str) -> str:
+    """Return the form in which a content security policy allows exactly this text."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
 def _counted(count: int, noun: str) -> str:
+    """Write a number with its noun, such as "1 rank" or "2 ranks"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _ranks(ranks: Sequence[int]) -> str:
+    """Name ranks, cut short if there are very many spans."""
     return f"rank{'' if len(ranks) == 1 else 's'} {clip(rank_spans(ranks), 200)}"
 
 
 def _is_mended(explanation: Explained) -> bool:
-    """A job that went on with wrong data must not look like good news."""
+    """Return whether the page may look like good news, which with wrong data it must not."""
     return explanation.recovered and explanation.verdict != "corrupted"
 
 
 def _explanation(lines: list[str], scope: list[str]) -> str:
-    """The first findings show, and the rest open on request, so that the timeline stays near."""
+    """Return the explanation as HTML.
+
+    The first findings show, and the rest open on request, so that the timeline stays near.
+    """
 
     def block(part: list[str]) -> str:
         return "<pre>" + "".join(f"<span>{escape(clip(line))}\n</span>" for line in part) + "</pre>"
@@ -117,6 +127,7 @@ def _explanation(lines: list[str], scope: list[str]) -> str:
 
 
 def _headline(explanation: Explained) -> str:
+    """Return the verdict, the culprits and, unless it is plain, the outcome."""
     if explanation.verdict == "ok":
         return "ok"
     who = f", {_ranks(explanation.culprits)}" if explanation.culprits else ""
@@ -126,6 +137,7 @@ def _headline(explanation: Explained) -> str:
 
 
 def _facts(survey: Survey) -> str:
+    """Return the line that describes the run: its size, its chip and its length."""
     settings = survey.start.settings
     facts = [
         _counted(len(survey.ops), "rank"),
@@ -140,6 +152,7 @@ def _facts(survey: Survey) -> str:
 
 
 def _omissions(survey: Survey, timeline: Timeline) -> str:
+    """Return a paragraph on what the page leaves out of a large log, if it leaves out any."""
     notes = []
     if timeline.folded:
         notes.append(f"{len(timeline.folded):,} of {len(survey.ops):,} ranks are folded.")
@@ -157,6 +170,7 @@ def _omissions(survey: Survey, timeline: Timeline) -> str:
 
 
 def _folded(timeline: Timeline) -> str:
+    """Return the section on the ranks that have no lanes, if there are such."""
     if not timeline.folded:
         return ""
     return "<h2>Folded ranks</h2>" + folded_table(
@@ -165,7 +179,7 @@ def _folded(timeline: Timeline) -> str:
 
 
 def _data(survey: Survey, timeline: Timeline, culprits: set[int]) -> str:
-    """The lanes and items as JSON. Culprits come first, so that they are on the first screen."""
+    """Return the lanes and items as JSON, the culprits first so that they are seen first."""
 
     def owner(lane: Lane) -> str:
         if lane == FOLDED:

@@ -4,8 +4,8 @@ const UNITS = [["s", 1e9], ["ms", 1e6], ["µs", 1e3], ["ns", 1]];
 const MAX_SQUEEZED = 200;
 const LONG_IDLE = 1e9;
 
-// `step` is the smallest difference that has to show; by default, four digits do, but at least
-// milliseconds, so that the times after a hang differ.
+// Writes a time with its unit. `step` is the smallest difference that has to show. By default
+// four digits do, but at least milliseconds, so that the times after a hang differ.
 function formatTime(ns, step = Math.min(Math.abs(ns) / 1000, 1e6)) {
   if (ns === 0) return "0";
   const [unit, size] = UNITS.find(([, size]) => Math.abs(ns) >= size) ?? UNITS.at(-1);
@@ -13,9 +13,9 @@ function formatTime(ns, step = Math.min(Math.abs(ns) / 1000, 1e6)) {
   return `${(ns / size).toLocaleString("en-US", { maximumFractionDigits: digits })} ${unit}`;
 }
 
-// How many of `gaps`, the longest first, dwarf the rest.
+// Returns how many of `gaps`, which come longest first, dwarf the rest.
 function countDwarfing(gaps, total) {
-  // Only the exceptional few: the run's ordinary ops keep their proportions.
+  // Only an exceptional few count, so that the run's ordinary ops keep their proportions.
   const most = Math.min(Math.max(8, gaps.length / 8), MAX_SQUEEZED, gaps.length - 1);
   let [rest, found] = [total, 0];
   for (let count = 1; count <= most; count++) {
@@ -26,8 +26,8 @@ function countDwarfing(gaps, total) {
   return found;
 }
 
-// The gaps between `times` to squeeze, each with its width. Waits of many lengths, as in a
-// back-off, do not dwarf each other, so any long gap in which none of `kernels` runs counts too.
+// Returns the gaps between `times` to squeeze, each with its width. Waits of many lengths, as in
+// a back-off, do not dwarf each other, so any long gap in which none of `kernels` runs counts too.
 function longWaits(times, kernels) {
   const gaps = times.slice(1).map((end, i) => ({ start: times[i], end, length: end - times[i] }));
   gaps.sort((a, b) => b.length - a.length);
@@ -43,7 +43,7 @@ function longWaits(times, kernels) {
   return waits.map((wait) => ({ ...wait, width: Math.min(width, wait.length / 4) }));
 }
 
-// Piecewise linear: a unit of position is a nanosecond, except within a squeezed wait.
+// Maps times to positions and back. A unit of position is a nanosecond, except in a squeezed wait.
 class Scale {
   constructor(times, waits) {
     this.pieces = [];
@@ -74,6 +74,7 @@ class Scale {
   }
 }
 
+// Returns the smallest of 1, 2 or 5 times a power of ten that is not below `least`.
 function roundStep(least) {
   const power = 10 ** Math.floor(Math.log10(Math.max(least, 1)));
   return power * [1, 2, 5, 10].find((factor) => power * factor >= least);

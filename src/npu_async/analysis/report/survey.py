@@ -20,13 +20,18 @@ _SYMPTOMS = derived.DeviceFailed | derived.RankDied | derived.CommMismatch | der
 
 
 def _has_arrow(event: Event) -> bool:
-    """Healthy events have none: an arrow from every call to its op would hide the others."""
+    """Return whether an arrow leads to an event from its logged cause.
+
+    Healthy events have none, since an arrow from every call to its op would hide the others.
+    """
     if event._routine or event.cause is None:
         return False
     return event.cause < event.seq and (event.latency_ns or 0) >= 0
 
 
 class Survey:
+    """Reads a log on creation, and shows each event to `observe` too."""
+
     def __init__(self, path: Path, observe: Callable[[Event], None] | None = None) -> None:
         self.path = path
         self.start: RunStart
@@ -52,21 +57,22 @@ class Survey:
                 observe(event)
 
     def again(self) -> Iterator[Event]:
-        """The same events once more, even if the run has written others since."""
+        """Read the same events once more, even if the run has written others since."""
         return itertools.islice(LogReader(self.path), self.events)
 
     def arrow_from(self, event: Event) -> int | None:
-        """The `seq` at which the arrow to this event starts, if it has one."""
+        """Return the `seq` at which the arrow to this event starts, if it has one."""
         return self.blamed.get(event.seq, event.cause if _has_arrow(event) else None)
 
     def tracks(self) -> Tracks:
-        """What turns the events of the second pass into items."""
+        """Return what turns the events of the second pass into items."""
         return Tracks(self.effects, self.blamed, self.error_lines.by_seq)
 
     def _note(self, event: Event) -> None:
+        """Count an event, and look for its arrow and its source line."""
         self.end_ns = max(self.end_ns, event.t_ns)
         if event.rank is not None:
-            self.ops[event.rank] += isinstance(event, _OPS)
+            self.ops[event.rank] += 1 if isinstance(event, _OPS) else 0
         if (act := self._blame.see(event)) and len(self.blamed) < MAX_ARROWS:
             self.blamed[event.seq] = act.seq
         self.error_lines.see(event)
@@ -75,13 +81,15 @@ class Survey:
         self.events += 1
 
     def _note_rare(self, event: Event) -> None:
+        """Note the ranks, the landmark and the arrow of an event that is not routine."""
         is_fault = isinstance(event, derived.FaultInjected)
         if isinstance(event, RunStart):
             self.start = event
         elif isinstance(event, derived.RunEnd):
             self.is_whole = True
         elif event.rank is not None and (is_fault or isinstance(event, _SYMPTOMS)):
-            (self.faulted if is_fault else self.troubled)[event.rank] = None
+            ranks = self.faulted if is_fault else self.troubled
+            ranks[event.rank] = None
         if (is_fault and len(self.landmarks) < _MAX_LANDMARKS) or type(event) not in self._kinds:
             self._kinds.add(type(event))
             self.landmarks.append(self.events)

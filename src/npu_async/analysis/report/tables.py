@@ -21,7 +21,10 @@ _MAX_RANKS_TEXT = 20
 
 
 def duration(ns: int, digits: int = 4) -> str:
-    """To so many significant digits, or to the millisecond, so that times after a hang differ."""
+    """Write a time to so many significant digits, and at least to the millisecond.
+
+    Otherwise the times after a hang would all read the same.
+    """
     if abs(ns) >= 2**63:
         return "out of range"
     digits = max(digits, len(str(abs(ns) // MILLISECOND)))
@@ -32,16 +35,18 @@ def duration(ns: int, digits: int = 4) -> str:
 
 
 def _row(tag: str, cells: Iterable[str]) -> str:
+    """Return a row of `td` or `th` cells."""
     return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
 def _heading_row(text: str) -> str:
+    """Return a heading that spans a latency table."""
     columns = 2 + 2 * len(_COLUMNS)
     return f'<tr class="since"><th colspan="{columns}"><span>{escape(text)}</span></th></tr>'
 
 
 def _table(style: str, caption: str, head: str, rows: Iterable[str]) -> str:
-    """Its frame takes the focus, so that the arrow keys can scroll a wide one."""
+    """Return a table in a frame that takes the focus, so that the arrow keys can scroll it."""
     body = "\n".join(rows)
     return (
         f'<div class="scroll" tabindex="0" role="region" aria-label="{escape(caption)}">'
@@ -51,12 +56,14 @@ def _table(style: str, caption: str, head: str, rows: Iterable[str]) -> str:
 
 
 def _spread(values: Histogram) -> list[str]:
+    """Return the cells for a histogram's least value, its percentiles and its greatest."""
     if not values.count:
         return [""] * len(_COLUMNS)
     return list(map(duration, (values.least, *map(values.percentile, _PERCENTS), values.greatest)))
 
 
-def _percentiles(name: str, extent: str, clocks: Clocks) -> str:
+def _percentile_row(name: str, extent: str, clocks: Clocks) -> str:
+    """Return a row of a latency table. `extent` says how many ranks or events it covers."""
     return _row("td", (name, extent, *_spread(clocks.emulated), *_spread(clocks.measured)))
 
 
@@ -66,39 +73,42 @@ def _latency_table(caption: str, extent: str, rows: Iterable[str]) -> str:
 
 
 def _moment(event: Event) -> str:
+    """Name an event by its rank and time."""
     return f"rank {event.rank}'s {event.event} at {duration(event.t_ns)}"
 
 
-def _caption(of: Round) -> str:
-    spec = clip(of.fault.spec)
-    if of.number == 1:
-        return f"From the fault {spec} at {duration(of.start.t_ns)}"
-    return f"Round {of.number} of {spec}: from {_moment(of.start)}"
+def _caption(round_: Round) -> str:
+    spec = clip(round_.fault.spec)
+    if round_.number == 1:
+        return f"From the fault {spec} at {duration(round_.start.t_ns)}"
+    return f"Round {round_.number} of {spec}: from {_moment(round_.start)}"
 
 
 def _stage_row(name: str, stage: Stage) -> str:
     ranks = rank_spans(stage.ranks)
     if len(ranks) > _MAX_RANKS_TEXT:
         ranks = f"{len(stage.ranks):,} ranks"
-    return _percentiles(name, ranks, stage)
+    return _percentile_row(name, ranks, stage)
 
 
-def _round_table(of: Round, stages: Mapping[str, Stage]) -> str:
+def _round_table(round_: Round, stages: Mapping[str, Stage]) -> str:
+    """Return a round's table: its detection, and then each stage from the first detection."""
     rows = [_stage_row("detection", stages["detection"])] if "detection" in stages else []
     later = [name for name in STAGES if name in stages and name != "detection"]
-    if later and of.detected:
-        rows.append(_heading_row(f"From the first detection: {_moment(of.detected)}"))
+    if later and round_.detected:
+        rows.append(_heading_row(f"From the first detection: {_moment(round_.detected)}"))
         rows += [_stage_row(name, stages[name]) for name in later]
-    return _latency_table(_caption(of), "ranks", rows)
+    return _latency_table(_caption(round_), "ranks", rows)
 
 
 def latency_tables(latencies: Latencies) -> str:
-    tables = [_round_table(of, stages) for of, stages in latencies.rounds.items() if stages]
+    """Return a table for each round, and one for every kind of event, as HTML."""
+    tables = [_round_table(round_, stages) for round_, stages in latencies.rounds.items() if stages]
     if latencies.rounds_left_out:
         tables.append(f"<p>{latencies.rounds_left_out:,} later faults or rounds have no table.</p>")
     if latencies.since_cause:
         rows = (
-            _percentiles(name, f"{clocks.emulated.count:,}", clocks)
+            _percentile_row(name, f"{clocks.emulated.count:,}", clocks)
             for name, clocks in sorted(latencies.since_cause.items())
         )
         tables.append(_latency_table("From each event's direct cause", "events", rows))
@@ -111,5 +121,6 @@ def _tally_row(tally: Tally) -> str:
 
 
 def folded_table(caption: str, tallies: Iterable[Tally]) -> str:
+    """Return the table of what the folded ranks logged."""
     head = _row("th", ("event", "count", "first", "last"))
     return _table("folded", caption, head, map(_tally_row, tallies))

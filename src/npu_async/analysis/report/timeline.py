@@ -29,11 +29,12 @@ _INCIDENTAL = re.compile(r"\b(?:0x[0-9a-f]+|(?!\d{6}\b)\d+)\b")
 
 
 def script_json(value: object) -> str:
-    """With no `<`, nothing in it can end the script element that holds it."""
+    """Return JSON with no `<`, so that nothing in it can end the script element that holds it."""
     return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
 
 
 def _ranks_to_show(survey: Survey, culprits: Sequence[int]) -> set[int]:
+    """Choose the ranks that get lanes: all of a few, or the troubled and some healthy ones."""
     if len(survey.ops) <= MAX_RANKS:
         return set(survey.ops)
     suspects = (*survey.faulted, *culprits, *survey.troubled)
@@ -43,16 +44,18 @@ def _ranks_to_show(survey: Survey, culprits: Sequence[int]) -> set[int]:
 
 
 def _text(event: Event) -> str:
+    """Return an event's error or text, if it has either."""
     return getattr(event, "error", None) or getattr(event, "text", "")
 
 
 def _likeness(event: Event) -> tuple[object, ...]:
-    """Equal for events that say the same thing of different ranks."""
+    """Return a key that is equal for events which say the same thing of different ranks."""
     outcome = (getattr(event, name, None) for name in _OUTCOME_FIELDS)
     return event.event, *outcome, _INCIDENTAL.sub("", clip(_text(event)))
 
 
 def _title(event: Event) -> str:
+    """Describe an event in a few words, for the table of folded ranks."""
     outcome = (f"{name} {value}" for name in _OUTCOME_FIELDS if (value := getattr(event, name, 0)))
     words = first_words(text) if (text := _text(event)) else ""
     return clip(", ".join(filter(None, (event.event, *outcome, words))), 120)
@@ -69,6 +72,8 @@ class Tally:
 
 
 class Timeline:
+    """Reads the log on creation, and keeps as many items as the page has room for."""
+
     def __init__(
         self, survey: Survey, culprits: Sequence[int], later_rounds: Mapping[int, int]
     ) -> None:
@@ -83,9 +88,8 @@ class Timeline:
         self._later_rounds = later_rounds
         self._tracks = survey.tracks()
         self._spent: Counter[str] = Counter()
-        self._runs: dict[
-            Lane, tuple[Item, int]
-        ] = {}  # a growing bar, and where in the log it began
+        # Each lane's growing bar, and where in the log it began.
+        self._bars: dict[Lane, tuple[Item, int]] = {}
         self._folded_marks: dict[tuple[int, object], Item] = {}
         self._rounds = 0
         self._position = 0
@@ -96,9 +100,11 @@ class Timeline:
         self._read()
 
     def _read(self) -> None:
+        """Make the second pass over the log."""
         for position, event in enumerate(self._survey.again()):
             self._position = position
-            self._rounds += isinstance(event, FaultInjected) or event.seq in self._later_rounds
+            if isinstance(event, FaultInjected) or event.seq in self._later_rounds:
+                self._rounds += 1
             if event.rank is None or event.rank in self.shown:
                 for item in self._tracks.feed(event):
                     self._add(item)
@@ -106,12 +112,13 @@ class Timeline:
                 self._fold(event)
         for item in self._tracks.finish(self._survey.end_ns):
             self._add(item)
-        for lane in list(self._runs):
-            self._end_run(lane)
+        for lane in list(self._bars):
+            self._end_bar(lane)
         for item in self._folded_marks.values():
             self._add(item)
 
     def _add(self, item: Item) -> None:
+        """Keep an item as it is, or merge it if it is a healthy op far from any landmark."""
         if item.kind in ("mark", "state"):
             if item.event and (number := self._later_rounds.get(item.event.seq)):
                 item.fields["round"] = number
@@ -120,7 +127,7 @@ class Timeline:
         elif item.state == "completed" and not self._is_near_a_landmark():
             self._merge(item)
         else:
-            self._end_run(item.lane)
+            self._end_bar(item.lane)
             self._keep(item, "healthy" if item.state == "completed" else "unhealthy")
 
     def _is_near_a_landmark(self) -> bool:
@@ -128,28 +135,31 @@ class Timeline:
         return self._landmarks[index] <= self._position + self._reach
 
     def _merge(self, item: Item) -> None:
-        if item.lane in self._runs:
-            run, began = self._runs[item.lane]
-            longest = self._survey.events * len(self._runs) / _MERGED_BARS
+        """Add a healthy op to its lane's growing bar, or begin a new bar with it."""
+        if item.lane in self._bars:
+            bar, began = self._bars[item.lane]
+            longest = self._survey.events * len(self._bars) / _MERGED_BARS
             # A bar must not paper over a pause that the whole view would show.
-            pauses = item.end_ns - run.end_ns > self._survey.end_ns / 100
+            pauses = item.end_ns - bar.end_ns > self._survey.end_ns / 100
             if self._position - began < longest and not pauses:
-                self.merged_ops += item.ops + (run.ops if run.kind != "merged" else 0)
-                run.kind, run.end_ns, run.fields = "merged", max(run.end_ns, item.end_ns), {}
-                run.ops += item.ops
+                self.merged_ops += item.ops + (bar.ops if bar.kind != "merged" else 0)
+                bar.kind, bar.end_ns, bar.fields = "merged", max(bar.end_ns, item.end_ns), {}
+                bar.ops += item.ops
                 return
-            self._end_run(item.lane)
-        if self._has_lane(item.lane):
-            self._runs[item.lane] = item, self._position
+            self._end_bar(item.lane)
+        if self._admit_lane(item.lane):
+            self._bars[item.lane] = item, self._position
 
-    def _end_run(self, lane: Lane) -> None:
-        if lane in self._runs:
-            run, _ = self._runs.pop(lane)
-            if run.kind == "merged":
-                run.name = f"{run.ops:,} healthy ops"
-            self._keep(run, "healthy")
+    def _end_bar(self, lane: Lane) -> None:
+        """Keep a lane's growing bar as an item, if it has one."""
+        if lane in self._bars:
+            bar, _ = self._bars.pop(lane)
+            if bar.kind == "merged":
+                bar.name = f"{bar.ops:,} healthy ops"
+            self._keep(bar, "healthy")
 
     def _fold(self, event: Event) -> None:
+        """Count an event of a rank that has no lanes."""
         if isinstance(event, WorkEnded):
             name = f"work.ended, {'completed' if event.state == 'completed' else 'not completed'}"
             self._tally(name, name, event)
@@ -162,13 +172,14 @@ class Timeline:
                 self._tally(event.event, f"{event.event}, others", event)
 
     def _tally(self, key: object, title: str | None, event: Event) -> None:
+        """Count an event in its row of the table of folded ranks."""
         if (tally := self.folded_events.get(key)) is None:
             tally = self.folded_events[key] = Tally(title or _title(event), 0, event.t_ns, 0)
         tally.count += 1
         tally.last_ns = event.t_ns
 
     def _fold_mark(self, likeness: object, event: Event) -> None:
-        """One mark for all the events of a round that are alike."""
+        """Draw one mark for all the events of a round that are alike."""
         key = self._rounds, likeness
         if mark := self._folded_marks.get(key):
             mark.fields["events like it"] += 1
@@ -180,7 +191,8 @@ class Timeline:
         else:
             self.left_out += 1
 
-    def _has_lane(self, lane: Lane) -> bool:
+    def _admit_lane(self, lane: Lane) -> bool:
+        """Give a lane its place on the page if there is room, and return whether it has one."""
         if lane.stream is None or lane in self.lanes or len(self.lanes) < _MAX_LANES:
             self.lanes.setdefault(lane, len(self.lanes))
             return True
@@ -188,9 +200,10 @@ class Timeline:
         return False
 
     def _keep(self, item: Item, budget: str) -> None:
+        """Put an item on the page, unless the bytes for its sort are spent."""
         if self._spent[budget] >= _BUDGET_BYTES[budget]:
             self.left_out += 1
-        elif self._has_lane(item.lane):
+        elif self._admit_lane(item.lane):
             place = self.lanes[item.lane], item.start_ns, item.end_ns
             self.rows.append(script_json([*place, item.kind, item.name, item.fields]))
             self._spent[budget] += len(self.rows[-1])

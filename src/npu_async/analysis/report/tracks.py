@@ -43,6 +43,8 @@ class Lane(NamedTuple):
 
 
 class Item(msgspec.Struct, gc=False):
+    """One thing that is drawn on a lane: a span of time, or a mark."""
+
     lane: Lane
     kind: str  # "kernel", "work", "state", or "mark" for a single event
     name: str
@@ -55,11 +57,14 @@ class Item(msgspec.Struct, gc=False):
 
     @staticmethod
     def of(event: Event) -> "Item":
-        fields, t_ns = _fields(event.to_dict()), event.t_ns
+        """Return the mark for an event."""
+        fields, t_ns = _flattened(event.to_dict()), event.t_ns
         return Item(Lane(event.rank), "mark", event.event, t_ns, t_ns, fields, event=event)
 
 
 class _Call(NamedTuple):
+    """An op that has been issued and has not ended."""
+
     lane: Lane
     seq: int
     t_ns: int
@@ -72,11 +77,12 @@ class _Call(NamedTuple):
 
 
 def clip(text: str, limit: int = _MAX_TEXT) -> str:
+    """Cut a text short if it is over the limit."""
     return text if len(text) <= limit else text[:limit] + "…"
 
 
-def _fields(fields: dict[str, Any]) -> dict[str, Any]:
-    """Flat and short, so that any one item is small."""
+def _flattened(fields: dict[str, Any]) -> dict[str, Any]:
+    """Flatten and shorten an event's fields, so that any one item is small."""
     flat: dict[str, int | str] = {}
     for key, value in fields.items():
         if value is None or key in _PLACED:
@@ -90,19 +96,23 @@ def _fields(fields: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _stream(event: Event) -> Lane:
+def _stream_lane(event: Event) -> Lane:
+    """Return the lane of an event's stream, or else its rank's lane for events."""
     if event.stream is None:
         return Lane(event.rank)
     return Lane(event.rank, event.attempt or 0, event.device or 0, event.stream)
 
 
 def _communicator(call: _Call) -> object:
-    """Equal for the collectives that share a stream. Messages have one for each peer."""
+    """Return a key that is equal for the works that share a stream.
+
+    Messages have one stream for each peer.
+    """
     return call.lane.rank, call.lane.attempt, call.lane.device, call.group, call.peers
 
 
 class Tracks:
-    """An item comes out when it has ended. The spans of one stream never overlap."""
+    """Turns events into items, each when it has ended. A stream's spans never overlap."""
 
     def __init__(
         self, causes: Container[int], blamed: Mapping[int, int], error_lines: Mapping[int, Line]
@@ -121,6 +131,7 @@ class Tracks:
         self._states: dict[int | None, tuple[str, int]] = {}
 
     def feed(self, event: Event) -> Iterator[Item]:
+        """Take the log's next event, and yield its mark and any span that it ends."""
         if not event._routine or event.seq in self._causes or type(event) in EXITS:
             yield self.mark(event)
         if isinstance(event, inputs.Launch | inputs.Collective):
@@ -128,15 +139,15 @@ class Tracks:
         elif isinstance(event, derived.WorkStarted):
             key = event.rank, event.attempt, event.op
             if call := self._pending.get(key):
-                lane = self._comm_lanes[_communicator(call)] = _stream(event)
+                lane = self._comm_lanes[_communicator(call)] = _stream_lane(event)
                 self._pending[key] = call._replace(lane=lane, started=event)
         elif isinstance(event, derived.KernelEnded | derived.WorkEnded):
             yield self._ended(event)
         elif isinstance(event, inputs.Launches):
-            fields = _fields({"seq": event.seq, "source": getattr(event, "source", None)})
+            fields = _flattened({"seq": event.seq, "source": getattr(event, "source", None)})
             name = clip(f"{event.count} op{'' if event.count == 1 else 's'}")
             t_ns = event.t_ns
-            yield Item(_stream(event), "kernel", name, t_ns, t_ns, fields, ops=event.count)
+            yield Item(_stream_lane(event), "kernel", name, t_ns, t_ns, fields, ops=event.count)
         elif isinstance(event, derived.FaultInjected):
             self._struck_at[event.cause] = event.t_ns
         elif isinstance(event, derived.HostRaised):
@@ -153,15 +164,16 @@ class Tracks:
                 yield from self._change_state(event.rank, _STATES[type(event)], event.t_ns)
 
     def mark(self, event: Event) -> Item:
+        """Return an event's mark, with the act that it waited for and its source line."""
         item = Item.of(event)
         if event.seq in self._blamed:
             item.fields["waited_for"] = self._blamed[event.seq]
         if line := self._error_lines.get(event.seq):
-            item.fields |= _fields(line.as_field())
+            item.fields |= _flattened(line.as_field())
         return item
 
     def finish(self, end_ns: int) -> Iterator[Item]:
-        """What was still going on when the log ended."""
+        """Yield what was still going on when the log ended."""
         for (rank, attempt, op), call in self._pending.items():
             until = self._died_at.get((rank, attempt), end_ns)
             lane = self._lane_of(call)
@@ -173,13 +185,15 @@ class Tracks:
             yield from self._change_state(rank, None, end_ns)
 
     def all_of(self, events: Iterable[Event], end_ns: int) -> Iterator[Item]:
+        """Yield the items of a whole log."""
         for event in events:
             yield from self.feed(event)
         yield from self.finish(end_ns)
 
     def _issue(self, call: inputs.Launch | inputs.Collective) -> None:
+        """Remember a launch or a collective until it ends."""
         if len(self._pending) < _MAX_PENDING:
-            common = _stream(call), call.seq, call.t_ns, clip(call.name), call.source
+            common = _stream_lane(call), call.seq, call.t_ns, clip(call.name), call.source
             if isinstance(call, inputs.Launch):
                 pending = _Call(*common, call.duration_ns)
             else:
@@ -187,19 +201,24 @@ class Tracks:
             self._pending[call.rank, call.attempt, call.op] = pending
 
     def _lane_of(self, call: _Call) -> Lane:
-        """A collective is called on one stream and runs on another, which only its start names."""
+        """Return the lane of an op that never ended.
+
+        A collective is called on one stream and runs on another, which only its start names.
+        """
         if call.duration_ns is not None or call.started:
             return call.lane
         unknown = call.lane._replace(stream=_UNKNOWN_STREAM)
         return self._comm_lanes.get(_communicator(call), unknown)
 
     def _rename(self, was: tuple[int, int], start: Event) -> None:
+        """Move a process's pending ops to the rank that it has learnt to be."""
         self._attempts.pop(was[0], None)
         for key in [key for key in self._pending if key[:2] == was]:
             self._pending[start.rank, start.attempt, key[2]] = self._pending.pop(key)
 
     def _ended(self, end: derived.KernelEnded | derived.WorkEnded) -> Item:
-        lane = _stream(end)
+        """Return the span of an op that has ended."""
+        lane = _stream_lane(end)
         call = self._pending.pop((end.rank, end.attempt, end.op), None)
         if call is None:
             duration = 0 if isinstance(end, derived.KernelEnded) else None
@@ -213,6 +232,7 @@ class Tracks:
         return self._span(call, lane, clip(end.state), end.t_ns, fields)
 
     def _span(self, call: _Call, lane: Lane, state: str, end_ns: int, more: dict[str, Any]) -> Item:
+        """Return an op's span, which begins when it came to the head of its stream."""
         if call.started:
             start_ns = call.started.t_ns
         elif call.duration_ns is None:
@@ -231,9 +251,10 @@ class Tracks:
         elif call.duration_ns is None and state != "completed":
             fields |= {"group": call.group, "started": "never"}
         kind = "work" if call.duration_ns is None else "kernel"
-        return Item(lane, kind, call.name, start_ns, end_ns, _fields(fields), state)
+        return Item(lane, kind, call.name, start_ns, end_ns, _flattened(fields), state)
 
     def _change_state(self, rank: int | None, state: str | None, t_ns: int) -> Iterator[Item]:
+        """Put a rank in a new state, such as stopped, and yield the span of the old one."""
         old, since = self._states.get(rank, (None, 0))
         if old == state:
             return
