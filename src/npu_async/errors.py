@@ -173,6 +173,7 @@ class Failure(Exception):
     ) -> None:
         super().__init__(text)
         self.text = text
+        self.headline = text.partition("\n")[0]  # for a warning that has room for one line
         self.code = code
         self.module = module
         self.tail = tail

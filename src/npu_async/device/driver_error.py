@@ -30,11 +30,11 @@ class DriverError:
             what, tail = f"{what}.{self.cann_text}time is ", ""
         elif not code.tag:
             tail = (f"\n[Error]: {code.reason}" if code.reason else ".") + tail
-        text = (
-            f"{call}:torch_npu/csrc/core/npu/NPUStream.cpp:0 "
-            f"NPU function error: {what}, error code is {code.number}"
-        )
-        return Failure(text, ErrCode.ACL, tail=tail, cause=self.event)
+        problem = f"{what}, error code is {code.number}"
+        text = f"{call}:torch_npu/csrc/core/npu/NPUStream.cpp:0 NPU function error: {problem}"
+        failure = Failure(text, ErrCode.ACL, tail=tail, cause=self.event)
+        failure.headline = problem
+        return failure
 
     def queue_text(self) -> str:
         """Return what the task queue says after a launch has failed over this error."""

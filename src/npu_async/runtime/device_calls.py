@@ -227,7 +227,7 @@ def _at_exit(process: Process) -> Steps:
         yield from stream_calls.synchronize_device(device)
     except Failure as failure:
         if all(process.host.last_raised < event.seq for event in (*began, failure.cause)):
-            return failure.text.partition("\n")[0].rpartition("NPU function error: ")[2]
+            return failure.headline
     return None
 
 
