@@ -102,7 +102,7 @@ def test_the_outcomes_of_a_script_replay(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["connect_timeout", "uce_recovery", "45db985/async_recovery", "45db985/unsafe_data"]
+    "name", ["connect_timeout", "45db985/async_recovery", "45db985/unsafe_data"]
 )
 def test_a_log_replays_if_no_rule_that_it_needs_has_changed(name):
     path = RELEASED / f"{name}.jsonl"
@@ -110,9 +110,13 @@ def test_a_log_replays_if_no_rule_that_it_needs_has_changed(name):
     assert (result.difference, result.events) == (None, len(npu.read_log(path)))
 
 
-def test_a_log_that_a_corrected_rule_makes_differ_says_how_to_record_it_anew():
-    difference = npu.replay(RELEASED / "retry_failed_in_a_step.jsonl").difference
-    assert "the log has fault.injected where the replay gives kernel.ended" in difference
+@pytest.mark.parametrize(
+    ("name", "logged"),
+    [("retry_failed_in_a_step", "fault.injected"), ("uce_recovery", "work.blocked")],
+)
+def test_a_log_that_a_corrected_rule_makes_differ_says_how_to_record_it_anew(name, logged):
+    difference = npu.replay(log_path(name)).difference
+    assert f"the log has {logged} where the replay gives kernel.ended" in difference
     assert "from an earlier release, 0.1.0" in difference
     assert "To record it anew, run the same program" in difference
 

@@ -208,9 +208,9 @@ def killed_in_mid_transfer():
     assert summed(1 << 20) == SIZE
     dist.barrier(hosts)
     if RANK == 1:
-        from npu_async.hccl import transfer
+        from npu_async.dropin.process.planes import memory
 
-        transfer.reduced = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)  # both have met
+        memory.reduced = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)  # both have met
     thread = stop_when(go := threading.Event())
     dist.all_reduce(ones(1 << 22))
     time.sleep(1)

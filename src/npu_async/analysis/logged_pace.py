@@ -13,7 +13,7 @@ from npu_async.hccl.comm import Comm, Connect, Disconnect, LinkDown, ToCommunica
 from npu_async.hccl.communicator import Communicator
 from npu_async.hccl.fabric import DeleteKeys, Fabric
 from npu_async.hccl.topology import open_ended
-from npu_async.hccl.work import Work
+from npu_async.hccl.work import BaseWork
 from npu_async.hccl.work_update import Refusal
 from npu_async.settings.environment import read_settings
 from npu_async.settings.limits import SECOND
@@ -75,7 +75,7 @@ class LoggedPace(Fabric):
             _, receiver, message = in_transit.popleft()
             Actor.deliver(receiver, message)
 
-    def has_gone(self, work: Work) -> bool:
+    def has_gone(self, work: BaseWork) -> bool:
         return False  # its `Leave` has not arrived yet
 
     def welcome(self, comm: Comm, refusal: Refusal | None, nodes: dict[int, str]) -> None:
@@ -84,7 +84,7 @@ class LoggedPace(Fabric):
             times.popleft() if times and not refusal else 0, lambda: comm.connected.give(refusal)
         )
 
-    def tell(self, work: Work, what: work_update.WorkUpdate) -> None:
+    def tell(self, work: BaseWork, what: work_update.WorkUpdate) -> None:
         end = self._ends.get((work.log.rank, work.log.attempt, work.call.op))
         when = 0
         if isinstance(what, work_update.Transferred) and (end is None or end.state != "completed"):

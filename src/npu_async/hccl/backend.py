@@ -17,7 +17,7 @@ from npu_async.settings.environment import Settings
 
 
 class Backend:
-    """What a process's groups share."""
+    """Holds what a process's groups share."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Backend:
             fabric.monitors[log.rank] = Monitor(host.engine, log, self.recorder, period)
 
     def stash(self, device: Device, fault: DriverError, group: str | None) -> None:
-        """A work query has swallowed a tagged fault."""
+        """Keep a tagged fault that a query of a work has swallowed, for the next call to raise."""
         noticed = self.host.noticed
         if noticed.stashed is not fault and device.error is fault:
             noticed.stash(fault)

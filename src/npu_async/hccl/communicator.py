@@ -20,15 +20,15 @@ from npu_async.hccl.comm import (
     Suspend,
 )
 from npu_async.hccl.topology import Ranks, Topology
-from npu_async.hccl.work import Join, Leave, Work
-from npu_async.hccl.work_update import Refusal
+from npu_async.hccl.work import BaseWork, Join, Leave
+from npu_async.hccl.work_update import Positions, Refusal
 from npu_async.settings.limits import MILLISECOND
 
 CONNECT_TIME = 10 * MILLISECOND
 
 
 class Interconnect(Protocol):
-    """The fabric, as a communicator uses it."""
+    """Lists what a communicator uses of the fabric, which documents each method."""
 
     engine: Engine
     topology: Topology
@@ -36,40 +36,48 @@ class Interconnect(Protocol):
 
     def levels(self, ranks: Ranks) -> list[cost.Level]: ...
     def bind_ports(self, members: Sequence[Comm]) -> Refusal | None: ...
-    def has_gone(self, work: Work) -> bool: ...
+    def has_gone(self, work: BaseWork) -> bool: ...
     def welcome(self, comm: Comm, refusal: Refusal | None, nodes: dict[int, str]) -> None: ...
-    def tell(self, work: Work, update: work_update.WorkUpdate) -> None: ...
-    def move(self, works: Sequence[Work], message: tuple[int, int] | None) -> None: ...
+    def tell(self, work: BaseWork, update: work_update.WorkUpdate) -> None: ...
+    def move(self, works: Sequence[BaseWork], message: Positions | None) -> None: ...
 
 
 class _Review:
-    """A link has gone down, or a member has a new outage."""
+    """Says that a link has gone down, or that a member has a new outage."""
 
 
 class _Connected:
-    pass
+    """Says that the time which it takes to connect is up."""
 
 
 @dataclass(slots=True)
 class _Retry:
-    work: Work
+    """Says that HCCL now tries a work again whose link was down."""
+
+    work: BaseWork
 
 
 @dataclass(slots=True, eq=False)
-class _Transfer:
-    works: Sequence[Work]
-    message: tuple[int, int] | None
+class _TimedTransfer:
+    """Holds works that have been matched, and is the message that their modelled time is up."""
+
+    works: Sequence[BaseWork]
+    message: Positions | None
     timer: Timer | None = None
-    is_due: bool = False  # and held up by a retry
+    is_due: bool = False  # its time is up, but a retry holds it up
 
 
 class Communicator(Actor):
-    """A call that cannot be matched is simply kept waiting: only its own timeout tells its rank."""
+    """Matches the calls of one set of ranks, and tells each work what becomes of it.
+
+    A call that cannot be matched is simply kept waiting: only its own timeout tells its rank.
+    """
 
     def __init__(self, fabric: Interconnect, name: str, ranks: Ranks) -> None:
         super().__init__(fabric.engine, f"communicator {name}")
         self.ranks = ranks
-        self.is_complete = self.has_timed_out = False
+        self.is_complete = False  # whether all ranks have connected
+        self.has_timed_out = False
         self._fabric = fabric
         self._levels: list[cost.Level] = []  # known once all have connected
         self._members: dict[int, Comm] = {}
@@ -78,23 +86,24 @@ class Communicator(Actor):
         self._suspension: Event | None = None
         self._broken: set[int] = set()
         self._newest_link: object = None
-        # All by rank, which is in one call at a time.
-        self._present: dict[int, Work] = {}  # those that could complete
-        self._gathered: dict[int, Work] = {}  # those of them in a collective that has not begun
-        self._unexplained: dict[int, Work] = {}  # those with no `work.blocked` yet
+        # These are all by rank, since a rank is in one call at a time.
+        self._present: dict[int, BaseWork] = {}  # those that could complete
+        self._gathered: dict[int, BaseWork] = {}  # those of them in a collective that has not begun
+        self._unexplained: dict[int, BaseWork] = {}  # those with no `work.blocked` yet
         self._retrying: dict[int, _Retry] = {}  # those that wait for a link to come back
-        self._retried: Work | None = None
+        self._retried: BaseWork | None = None
         self._transfers_left: dict[int, int] = {}
-        self._unmatched: defaultdict[tuple[int, int, str], deque[tuple[Work, int]]]
+        self._unmatched: defaultdict[tuple[int, int, str], deque[tuple[BaseWork, int]]]
         self._unmatched = defaultdict(deque)  # by sender, receiver and kind
-        self._transfers: dict[_Transfer, None] = {}
+        self._transfers: dict[_TimedTransfer, None] = {}
 
     def absent(self, ranks: Iterable[int]) -> Iterator[int]:
+        """Yield those that have not connected, or once all have, are in no call that can match."""
         there = self._present if self.is_complete else self._members
         return (rank for rank in ranks if rank not in there)
 
     def ask_for_review(self) -> None:
-        """When thousands of ranks fail at once, one review serves for all."""
+        """Queue a look at links and waits. When thousands of ranks fail at once, one serves all."""
         if not (self._inbox and type(self._inbox[-1]) is _Review):
             self.send(_Review())
 
@@ -102,8 +111,8 @@ class Communicator(Actor):
         match message:
             case Join(_, work):
                 self._join(work)
-            case _Transfer():
-                self._finish(message)
+            case _TimedTransfer():
+                self._finish_transfer(message)
             case Leave(comm, op):
                 present = self._present.get(comm.log.rank)
                 if present is not None and present.comm is comm and present.call.op == op:
@@ -111,13 +120,7 @@ class Communicator(Actor):
             case Comm():
                 self._arrive(message)
             case _Connected():
-                members = [self._members[rank] for rank in self.ranks if rank in self._members]
-                refusal = matching.shared_device(members) or self._fabric.bind_ports(members)
-                nodes = {m.log.rank: m.physical_device[0] for m in members if m.physical_device}
-                self._fabric.topology.place(nodes)
-                self._levels = self._fabric.levels(self.ranks)
-                for member in members:
-                    self._fabric.welcome(member, refusal, nodes)
+                self._welcome_members()
             case Disconnect(comm) if self._members.get(comm.log.rank) is comm:
                 self._depart(comm.log.rank)
             case Suspend(comm, cause):
@@ -140,15 +143,16 @@ class Communicator(Actor):
                 comm.log.emit(Notice(text))
 
     def _review(self) -> None:
-        """Every rank's outage brings one on, but only a new dead link needs all to be checked."""
+        """Check the works' links if one has gone down since the last time, and explain waits."""
         links = self._fabric.dead_links
         if links and links[-1] is not self._newest_link:
             self._newest_link = links[-1]
             for work in list(self._present.values()):
-                self._check_links(work)
+                self._passes_link_check(work)
         self._explain_waits()
 
     def _arrive(self, comm: Comm) -> None:
+        """Count a rank as connected, and begin to build the links once it is the last."""
         if self.is_complete:  # it has read the root info of an earlier communicator
             return
         self._members[comm.log.rank] = comm
@@ -156,7 +160,18 @@ class Communicator(Actor):
             self.is_complete = True
             self.send_after(CONNECT_TIME, _Connected())
 
+    def _welcome_members(self) -> None:
+        """Learn where the members sit, and tell each whether HCCL accepts the communicator."""
+        members = [self._members[rank] for rank in self.ranks if rank in self._members]
+        refusal = matching.shared_device(members) or self._fabric.bind_ports(members)
+        nodes = {comm.log.rank: comm.physical_device[0] for comm in members if comm.physical_device}
+        self._fabric.topology.place(nodes)
+        self._levels = self._fabric.levels(self.ranks)
+        for member in members:
+            self._fabric.welcome(member, refusal, nodes)
+
     def _depart(self, rank: int) -> None:
+        """Remove a member, and end this task once the last has gone."""
         del self._members[rank]
         self._withdraw(rank)
         self._explain_waits()
@@ -164,7 +179,7 @@ class Communicator(Actor):
             self.close()
 
     def _suspend(self, rank: int, cause: Event) -> None:
-        """One rank's abort breaks the links for all, until each has resumed."""
+        """Drop all that is under way. One rank's abort breaks the links until each has resumed."""
         if not self._unresumed:
             self._unresumed.update(self.ranks)
             self._suspension = cause
@@ -174,7 +189,8 @@ class Communicator(Actor):
         self._unresumed.add(rank)
         self._withdraw(rank)
 
-    def _join(self, work: Work) -> None:
+    def _join(self, work: BaseWork) -> None:
+        """Enter a work into the matching, and start the transfers that it completes."""
         rank = work.log.rank
         if rank in self._unresumed:
             assert self._suspension is not None
@@ -184,7 +200,7 @@ class Communicator(Actor):
             return
         self._withdraw(rank)  # a call left on a stream that has since been rebuilt
         self._present[rank] = self._unexplained[rank] = work
-        if self._fabric.dead_links and not self._check_links(work):
+        if self._fabric.dead_links and not self._passes_link_check(work):
             return
         if work.peers:
             self._match_messages(work)
@@ -196,17 +212,19 @@ class Communicator(Actor):
             self._explain_wait(work, work.log.outages)
 
     def _match_collective(self) -> None:
+        """Start the collective that every rank has now joined, if their calls agree."""
         works = [self._gathered[rank] for rank in self.ranks]
         self._gathered.clear()
         plans = [work.plan for work in works]
         kinds: set[str] = {plan.primitives[0].kind for plan in plans}
-        if self._agree(works, kinds, matching.collective_mismatch(works)):
+        if self._check_agreement(works, kinds, matching.collective_mismatch(works)):
             for work in works:
                 self._transfers_left[work.log.rank] = 1
             duration = cost.collective_duration(plans, self._levels)
-            self._start(works, duration, None)
+            self._start_transfer(works, duration, None)
 
-    def _match_messages(self, work: Work) -> None:
+    def _match_messages(self, work: BaseWork) -> None:
+        """Pair each of a work's sends and receives with the oldest that fits, or queue it."""
         me = work.log.rank
         self._transfers_left[me] = len(work.peers)
         for index, (primitive, peer) in enumerate(
@@ -222,17 +240,22 @@ class Communicator(Actor):
             else:
                 self._start_message(*partners.popleft(), work, index)
 
-    def _start_message(self, sender: Work, send: int, receiver: Work, receive: int) -> None:
+    def _start_message(self, sender: BaseWork, send: int, receiver: BaseWork, receive: int) -> None:
         works = (sender, receiver)
         pair = tuple(sorted(work.log.rank for work in works))
         mismatch = matching.message_mismatch(sender, send, receiver, receive)
-        if self._agree(works, {f"p2p {pair}"}, mismatch):
+        if self._check_agreement(works, {f"p2p {pair}"}, mismatch):
             link = self._fabric.levels(pair)[-1]
             duration = cost.message_duration(sender.plan.primitives[send], link)
-            self._start(works, duration, (send, receive))
+            self._start_transfer(works, duration, Positions(send, receive))
 
-    def _agree(self, works: Sequence[Work], kinds: set[str], mismatch: str | None) -> bool:
-        """HCCL compares ranks only while it builds links for a new kind of call."""
+    def _check_agreement(
+        self, works: Sequence[BaseWork], kinds: set[str], mismatch: str | None
+    ) -> bool:
+        """Return whether the calls agree, and tell the works if they do not.
+
+        HCCL detects a mismatch only while it builds links for a new kind of call.
+        """
         if mismatch is None:
             self._linked |= kinds
             return True
@@ -242,12 +265,15 @@ class Communicator(Actor):
             self._fabric.tell(work, work_update.Mismatched(mismatch, detected))
         return False
 
-    def _start(self, works: Sequence[Work], duration: int, message: tuple[int, int] | None) -> None:
-        started = _Transfer(works, message)
+    def _start_transfer(
+        self, works: Sequence[BaseWork], duration: int, message: Positions | None
+    ) -> None:
+        started = _TimedTransfer(works, message)
         started.timer = self.send_after(duration, started)
         self._transfers[started] = None
 
-    def _finish(self, finished: _Transfer) -> None:
+    def _finish_transfer(self, finished: _TimedTransfer) -> None:
+        """Have a transfer's data moved, and tell each work for which it was the last."""
         if finished not in self._transfers:
             return
         if self._retrying and any(work.log.rank in self._retrying for work in finished.works):
@@ -264,12 +290,13 @@ class Communicator(Actor):
                 self._unexplained.pop(work.log.rank, None)
                 self._fabric.tell(work, work_update.Transferred())
 
-    def _retry(self, work: Work) -> None:
+    def _retry(self, work: BaseWork) -> None:
+        """Check a work's links a second time, and finish the transfers that have waited for it."""
         del self._retrying[work.log.rank]
         self._retried = work
-        if self._check_links(work):
-            for transfer in [each for each in self._transfers if each.is_due]:
-                self._finish(transfer)
+        if self._passes_link_check(work):
+            for held_up in [transfer for transfer in self._transfers if transfer.is_due]:
+                self._finish_transfer(held_up)
 
     def _withdraw(self, rank: int) -> None:
         """Take a rank's call out of the matching, and leave its partners waiting."""
@@ -285,39 +312,47 @@ class Communicator(Actor):
         self._cancel([running for running in self._transfers if work in running.works])
         self._explain_waits()
 
-    def _cancel(self, transfers: list[_Transfer]) -> None:
+    def _cancel(self, transfers: list[_TimedTransfer]) -> None:
         for cancelled in transfers:
             self.engine.cancel(cancelled.timer)
             del self._transfers[cancelled]
 
-    def _check_links(self, work: Work) -> bool:
+    def _passes_link_check(self, work: BaseWork) -> bool:
+        """Fail a work that needs a dead link, unless HCCL retries it. Return whether it goes on."""
+        link = next((link for link in self._fabric.dead_links if self._needs(work, link)), None)
+        if link is None:
+            return True
         rank = work.log.rank
-        for link in self._fabric.dead_links:
-            if link.peer is None:
-                hit = rank == link.rank and len(self.ranks) > 1
-            else:
-                ends = (link.rank, link.peer)
-                hit = rank in ends and work.involves(sum(ends) - rank)
-            if hit:
-                if link.retry_after is not None and work is not self._retried:
-                    if rank not in self._retrying:
-                        self._retrying[rank] = _Retry(work)
-                        self.send_after(link.retry_after, self._retrying[rank])
-                    return True
-                was_retried = link.retry_after is not None
-                self._fabric.tell(work, work_update.LinkFailed(link.event, was_retried))
-                self._withdraw(rank)
-                return False
-        return True
+        if link.retry_after is not None and work is not self._retried:
+            if rank not in self._retrying:
+                self._retrying[rank] = _Retry(work)
+                self.send_after(link.retry_after, self._retrying[rank])
+            return True
+        was_retried = link.retry_after is not None
+        self._fabric.tell(work, work_update.LinkFailed(link.event, was_retried))
+        self._withdraw(rank)
+        return False
+
+    def _needs(self, work: BaseWork, link: LinkDown) -> bool:
+        """Return whether a work's rank is at one end of the link, and its data would cross it."""
+        rank = work.log.rank
+        if link.peer is None:
+            return rank == link.rank and len(self.ranks) > 1
+        if rank == link.rank:
+            return work.involves(link.peer)
+        return rank == link.peer and work.involves(link.rank)
 
     def _explain_waits(self) -> None:
+        """Explain the wait of each work that has no explanation yet."""
         if works := list(self._unexplained.values()):
             outages = works[0].log.outages
             absent = {rank: outages[rank] for rank in outages if rank not in self._present}
-            for work in works if absent else ():
-                self._explain_wait(work, absent)
+            if absent:
+                for work in works:
+                    self._explain_wait(work, absent)
 
-    def _explain_wait(self, work: Work, outages: Mapping[int, Event]) -> None:
+    def _explain_wait(self, work: BaseWork, outages: Mapping[int, Event]) -> None:
+        """Tell a work of the first of these outages that keeps one of its ranks away."""
         for rank, outage in outages.items():
             if rank not in self._present and work.involves(rank):
                 if self._unexplained.pop(work.log.rank, None) is work and not work.done:

@@ -8,22 +8,39 @@ from npu_async.errors import ErrCode, Failure, HcclResult, Module, hccl_call_tex
 from npu_async.events.base import Event
 from npu_async.hccl.backend import Backend
 from npu_async.hccl.comm import Comm, Connect, name_ranks
+from npu_async.hccl.topology import Ranks
+
+
+def new_comm(backend: Backend, device: Device, group: str, name: str, ranks: Ranks) -> Comm:
+    """Return this rank's end of a communicator on a device, which has yet to connect."""
+    is_shareable = device.physical_device is not None
+    return Comm(
+        backend.fabric,
+        backend.log,
+        group,
+        name,
+        ranks,
+        device=device.index,
+        physical_device=device.physical_device,
+        needs_fixed_port=is_shareable and len(ranks) > 1 and not backend.settings.has_port_range,
+    )
 
 
 def connect(
     backend: Backend, device: Device, request: Connect, index: int, timeout: int, cause: Event
 ) -> Generator[Wait, None, None]:
-    """`index` and `timeout` are those of the rank's group."""
-    engine, log, comm, ranks = backend.host.engine, backend.log, request.comm, request.comm.ranks
-    comm.device, comm.physical_device = device.index, device.physical_device
-    is_shareable = device.physical_device is not None
-    comm.needs_fixed_port = is_shareable and len(ranks) > 1 and not backend.settings.has_port_range
+    """Wait for the root info and then for all the ranks, or raise as torch_npu does.
+
+    `index` is the rank's in its group, and `timeout` is the group's.
+    """
+    engine, log = backend.host.engine, backend.log
+    comm, ranks = request.comm, request.comm.ranks
     backend.to_release.append(comm)
     backend.fabric.send(request)
 
     what = f"the root info of group {comm.group} from rank {ranks[0]}"
     yield Wait(lambda: what, comm.found, engine.now() + timeout + backend.host.lag + 1)
-    if (meeting := comm.found.value) is None:
+    if (shared := comm.found.value) is None:
         comm.destroy("failed", cause)
         raise Failure(
             f"[{index}] is setting up HCCL communicator and retrieving hcclUniqueId from [0] "
@@ -35,7 +52,7 @@ def connect(
         )
 
     yield Wait(
-        lambda: f"{name_ranks(meeting.absent(ranks))} to connect to group {comm.group}",
+        lambda: f"{name_ranks(shared.absent(ranks))} to connect to group {comm.group}",
         comm.connected,
         engine.now() + backend.settings.connect_timeout,
     )
@@ -52,7 +69,7 @@ def connect(
 
 
 def take_buffers(comm: Comm, device: Device, size: int, name: str | None, cause: Event) -> None:
-    """One for sending and one for receiving. Communicators that have a `name` share theirs."""
+    """Take a buffer for sending and one for receiving. Those with the same `name` are shared."""
     allocator, key = device.allocator, name or comm
     if key in allocator.outside.buffers:
         return
@@ -61,26 +78,29 @@ def take_buffers(comm: Comm, device: Device, size: int, name: str | None, cause:
         failure = _not_created(HcclResult.MEMORY, "EL0004: Failed to allocate memory", cause)
         failure.reason, failure.memory = "out-of-memory", allocator.outside.holders()
         raise failure
-    allocator.outside.buffers[key] = 2 * size
-    comm.free_buffers = lambda: allocator.outside.buffers.pop(key)
+    comm.hold_buffers(allocator.outside, key, 2 * size)
 
 
 def _timed_out(comm: Comm, cause: Event) -> Failure:
-    meeting, outages = comm.found.value, comm.log.outages
-    assert meeting is not None
-    if meeting.is_complete:
+    """Return the failure of a connection that has timed out, with who was missing."""
+    shared, outages = comm.found.value, comm.log.outages
+    assert shared is not None
+    if shared.is_complete:
         why = "its root info is that of an earlier communicator; rebuilding needs a barrier"
     else:
-        why = f"{name_ranks(meeting.absent(comm.ranks))} did not arrive"
-    culprits = meeting.absent(rank for rank in outages if rank in comm.ranks)
+        why = f"{name_ranks(shared.absent(comm.ranks))} did not arrive"
+    culprits = shared.absent(rank for rank in outages if rank in comm.ranks)
     text = f"EI0006: Link setup timed out; the limit is HCCL_CONNECT_TIMEOUT: {why}"
-    failure = _not_created(HcclResult.TIMEOUT, text, next((outages[r] for r in culprits), cause))
+    first_outage = next((outages[rank] for rank in culprits), cause)
+    failure = _not_created(HcclResult.TIMEOUT, text, first_outage)
     failure.reason = "connect-timeout"
-    if not meeting.is_complete and not meeting.has_timed_out:  # thousands may share it
-        meeting.has_timed_out, failure.absent = True, tuple(meeting.absent(comm.ranks))
+    if not shared.is_complete and not shared.has_timed_out:  # thousands may share it
+        shared.has_timed_out = True
+        failure.absent = tuple(shared.absent(comm.ranks))
     return failure
 
 
 def _not_created(result: HcclResult, cann_text: str, cause: Event) -> Failure:
+    """Return torch_npu's failure for a communicator that HCCL has not created."""
     text = hccl_call_text("HcclCommInitRootInfoConfig", result)
     return Failure(text, ErrCode.HCCL, Module.DIST, tail=f".\n{cann_text}.", cause=cause)

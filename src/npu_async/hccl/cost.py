@@ -20,6 +20,8 @@ GAMMA = 1 / 800e9  # seconds per byte reduced
 
 
 class Level(NamedTuple):
+    """Describes the links of one level: within a server, between servers, or between pods."""
+
     nodes: int
     alpha: float  # seconds per step
     beta: float  # seconds per byte sent
@@ -31,12 +33,13 @@ def _is_power_of_two(number: int) -> bool:
 
 
 def levels_of(spread: Spread, chip: Chip, algorithms: Mapping[int, str]) -> list[Level]:
-    """From within a server outwards. Always at least one."""
+    """Return the levels that join a group's ranks, from within a server outwards: at least one."""
     hccs = (HCCS_LATENCY, 1 / chip.hccs_bytes_per_second)
     roce = (ROCE_LATENCY, 1 / chip.roce_bytes_per_second)
     servers, pods = spread.servers_per_pod, spread.pods
 
     def chosen(level: int, default: str) -> str:
+        """Return the algorithm that HCCL_ALGO sets for a level, if its cost is known."""
         # AHC has no documented cost, and pairwise is for all-to-all only.
         name = algorithms.get(level, "NA")
         return default if name in ("NA", "AHC", "pairwise", "fullmesh") else name
@@ -51,29 +54,39 @@ def levels_of(spread: Spread, chip: Chip, algorithms: Mapping[int, str]) -> list
     return [level for level in levels if level.nodes > 1] or levels[:1]
 
 
-def stage_seconds(kind: str, level: Level, n: float) -> float:
-    """One algorithm on one level, over a whole buffer of `n` bytes."""
-    p, alpha, beta, algorithm = level
-    f, log_p = (p - 1) / p, math.ceil(math.log2(p))
-    steps = 1 if algorithm == "mesh" else p - 1 if algorithm == "ring" else log_p
-    spreading = steps * alpha + (n / p if algorithm == "mesh" else f * n) * beta
-    reducing = f * n * GAMMA
+def stage_seconds(kind: str, level: Level, nbytes: float) -> float:
+    """Return how long one algorithm takes on one level, over a whole buffer of `nbytes`."""
+    nodes, alpha, beta, algorithm = level
+    others_share, rounds = (nodes - 1) / nodes, math.ceil(math.log2(nodes))
+    if algorithm == "mesh":
+        steps, sent = 1, nbytes / nodes
+    else:
+        steps = nodes - 1 if algorithm == "ring" else rounds
+        sent = others_share * nbytes
+    spreading = steps * alpha + sent * beta
+    reducing = others_share * nbytes * GAMMA
     if kind in ("allgather", "scatter", "gather"):
         return spreading
     if kind == "reduce_scatter":
         return spreading + reducing
     if kind == "broadcast":
-        return steps * (alpha + n * beta) if algorithm in ("ring", "H-D_R") else 2 * spreading
+        return steps * (alpha + nbytes * beta) if algorithm in ("ring", "H-D_R") else 2 * spreading
     if kind == "reduce" and algorithm == "ring":
-        return steps * (alpha + n * beta + n * GAMMA)
-    if algorithm == "H-D_R" and not _is_power_of_two(p):
-        k = log_p - 1
-        g = 1 - 2.0**-k
-        allreduce = (2 * k + 2) * alpha + (2 * g + 2) * n * beta + (g + 1) * n * GAMMA
-        return allreduce - (alpha + n * beta if kind == "reduce" else 0)
+        return steps * (alpha + nbytes * beta + nbytes * GAMMA)
+    if algorithm == "H-D_R" and not _is_power_of_two(nodes):
+        # The nodes beyond a power of two first hand their data over, and last get the result.
+        halvings = rounds - 1
+        share = 1 - 2.0**-halvings
+        allreduce = (
+            (2 * halvings + 2) * alpha
+            + (2 * share + 2) * nbytes * beta
+            + (share + 1) * nbytes * GAMMA
+        )
+        return allreduce - (alpha + nbytes * beta) if kind == "reduce" else allreduce
     return 2 * spreading + reducing
 
 
+# The two stages within a server, between which a call crosses the outer levels.
 _LOCAL_STAGES = {
     "allreduce": ("reduce_scatter", "allgather"),
     "broadcast": ("scatter", "allgather"),
@@ -81,28 +94,35 @@ _LOCAL_STAGES = {
 }
 
 
-def collective_seconds(kind: str, levels: Sequence[Level], n: float) -> float:
+def collective_seconds(kind: str, levels: Sequence[Level], nbytes: float) -> float:
+    """Return how long one primitive takes across all these levels."""
     local, *outer = levels
     if not outer:
-        return stage_seconds(kind, local, n)
+        return stage_seconds(kind, local, nbytes)
     across = math.prod(level.nodes for level in outer)
     if outer[0].algorithm == "pipeline" and kind in ("allreduce", "allgather", "reduce_scatter"):
-        share = n / (local.nodes * across)
+        share = nbytes / (local.nodes * across)
         intra, inter = (level.alpha + share * level.beta for level in (local, outer[-1]))
-        return ((across - 1) * max(inter, intra) + intra) * (2 if kind == "allreduce" else 1)
+        one_pass = (across - 1) * max(inter, intra) + intra
+        return 2 * one_pass if kind == "allreduce" else one_pass
     if kind in _LOCAL_STAGES:
-        within = sum(stage_seconds(stage, local, n) for stage in _LOCAL_STAGES[kind])
-        return within + collective_seconds(kind, outer, n / local.nodes)
-    return stage_seconds(kind, local, n / across) + collective_seconds(kind, outer, n)
+        within = sum(stage_seconds(stage, local, nbytes) for stage in _LOCAL_STAGES[kind])
+        return within + collective_seconds(kind, outer, nbytes / local.nodes)
+    return stage_seconds(kind, local, nbytes / across) + collective_seconds(kind, outer, nbytes)
 
 
 def _pairwise_seconds(plans: Sequence[Plan], link: Level, itemsize: int) -> float:
-    p = len(plans)
-    largest = (max(plans[i].sends[(i + k) % p] for i in range(p)) for k in range(1, p))
-    return max(p - 1, 1) * link.alpha + link.beta * itemsize * sum(largest)
+    """Return how long an all-to-all takes, each of whose steps waits for its largest send."""
+    size = len(plans)
+    largest = (
+        max(plan.sends[(rank + step) % size] for rank, plan in enumerate(plans))
+        for step in range(1, size)
+    )
+    return max(size - 1, 1) * link.alpha + link.beta * itemsize * sum(largest)
 
 
 def collective_duration(plans: Sequence[Plan], levels: Sequence[Level]) -> int:
+    """Return the nanoseconds that a collective takes, given every rank's plan."""
     seconds = 0.0
     for primitive in plans[0].primitives:
         kind, itemsize = primitive.kind, hccl_type(primitive.dtype).itemsize
@@ -120,5 +140,6 @@ def collective_duration(plans: Sequence[Plan], levels: Sequence[Level]) -> int:
 
 
 def message_duration(primitive: Primitive, link: Level) -> int:
+    """Return the nanoseconds that one send takes."""
     nbytes = primitive.numel * hccl_type(primitive.dtype).itemsize
     return round((link.alpha + nbytes * link.beta) * SECOND)

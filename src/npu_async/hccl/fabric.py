@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
+from npu_async.device.stream import Told
 from npu_async.engine.actor import Actor
 from npu_async.engine.engine import Engine
 from npu_async.errors import HcclResult
 from npu_async.events.base import Event
 from npu_async.events.derived import LinkRestored
 from npu_async.events.journal import Journal
-from npu_async.hccl import transfer
 from npu_async.hccl.comm import (
     Comm,
     Connect,
@@ -24,20 +24,26 @@ from npu_async.hccl.comm import (
 from npu_async.hccl.communicator import Communicator
 from npu_async.hccl.cost import Level, levels_of
 from npu_async.hccl.topology import Ranks, Topology
-from npu_async.hccl.work import Work
-from npu_async.hccl.work_update import Refusal, WorkUpdate
+from npu_async.hccl.work import BaseWork
+from npu_async.hccl.work_update import Positions, Refusal, WorkUpdate
 
 
 class DeleteKeys(Message):
+    """Takes root infos out of the rendezvous store."""
+
     rank: int
     keys: tuple[StoreKey, ...]
 
 
 class DumpSignal(Message):
+    """Asks every rank to dump its flight recorder."""
+
     cause: Event
 
 
 class OutageBegan(Struct):
+    """Has the rank's communicators look for works that now wait for it."""
+
     rank: int
 
 
@@ -46,7 +52,7 @@ class _LinkUp(Struct):
 
 
 class BaseFabric(Actor):
-    """As a rank sees it: the task that takes the messages above."""
+    """The fabric as a rank sees it: the task to which it sends each `Message`."""
 
     def __init__(self, engine: Engine, topology: Topology) -> None:
         super().__init__(engine, "fabric")
@@ -54,7 +60,13 @@ class BaseFabric(Actor):
         self.monitors: dict[int, Actor] = {}  # by rank: who polls the store for a dump signal
         self._dump_signalled = False
 
+    def tell(self, work: BaseWork, update: WorkUpdate) -> None:
+        """Send an update to the task that runs a work."""
+        assert work.worker is not None
+        work.worker.send(Told(work, update))
+
     def signal_dump(self, signal: DumpSignal) -> None:
+        """Pass the job's first dump signal on to the monitors of this process."""
         if not self._dump_signalled:
             self._dump_signalled = True
             for monitor in self.monitors.values():
@@ -62,7 +74,11 @@ class BaseFabric(Actor):
 
 
 class Fabric(BaseFabric):
-    """Holds the rules. Where the ranks are elsewhere, `welcome`, `tell` and `move` reach them."""
+    """Keeps the store and the dead links, and creates a task for each communicator.
+
+    It reaches the ranks only through `has_gone`, `welcome`, `tell` and `move`, so that a subclass
+    can serve ranks that are elsewhere.
+    """
 
     communicator_type = Communicator
 
@@ -77,13 +93,17 @@ class Fabric(BaseFabric):
         self._awaiting_root: defaultdict[StoreKey, dict[Comm, None]] = defaultdict(dict)
         self._ports: defaultdict[object, set[Comm]] = defaultdict(set)  # by physical device
         self._keys: dict[Comm, StoreKey] = {}
-        self._joined: defaultdict[int, dict[Comm, Communicator]] = defaultdict(dict)
+        self._joined: defaultdict[int, dict[Comm, Communicator]] = defaultdict(dict)  # by rank
 
     def levels(self, ranks: Ranks) -> list[Level]:
+        """Return the levels of links that join these ranks, from within a server outwards."""
         return levels_of(self.topology.spread(ranks), self.topology.chip, self._algorithms)
 
     def bind_ports(self, members: Sequence[Comm]) -> Refusal | None:
-        """Unless ranges are set, a device's ports serve the communicators of one process."""
+        """Take the ports of the members' devices, or return why HCCL cannot.
+
+        Unless ranges are set, a device's ports serve the communicators of one process.
+        """
         binding = [member for member in members if member.needs_fixed_port]
         for member in binding:
             for other in self._ports[member.physical_device]:
@@ -94,33 +114,26 @@ class Fabric(BaseFabric):
             self._ports[member.physical_device].add(member)
         return None
 
-    def has_gone(self, work: Work) -> bool:
-        """Whether it has ended in this very instant, with its `Leave` next in the queue."""
+    def has_gone(self, work: BaseWork) -> bool:
+        """Return whether it has ended in this very instant, with its `Leave` next in the queue."""
         return work.done
 
     def welcome(self, comm: Comm, refusal: Refusal | None, nodes: dict[int, str]) -> None:
+        """Tell a member that all have connected, and whether HCCL has refused them."""
         comm.connected.give(refusal)
 
-    def tell(self, work: Work, update: WorkUpdate) -> None:
-        work.relay(update)
+    def move(self, works: Sequence[BaseWork], message: Positions | None) -> None:
+        """Have the data of a collective moved, or that of one message from a sender to a receiver.
 
-    def move(self, works: Sequence[Work], message: tuple[int, int] | None) -> None:
-        """A collective's data, or that of one message: the sender's and receiver's positions."""
-        if buffers := [work.buffers for work in works if work.buffers is not None]:
-            transfer.move([work.plan for work in works], buffers, message)
+        By itself a fabric knows of no tensors, which is all that a replay needs.
+        """
 
     def handle(self, message: object) -> None:
         match message:
             case Connect(comm, key, by_root_info):
                 self._connect(comm, key, by_root_info)
-            case Disconnect(comm, forget_key):
-                key = self._keys.pop(comm)
-                self._ports[comm.physical_device].discard(comm)
-                self._awaiting_root.get(key, {}).pop(comm, None)
-                if communicator := self._joined[comm.log.rank].pop(comm, None):
-                    communicator.send(message)
-                    if forget_key and self._store.get(key) is communicator:
-                        del self._store[key]
+            case Disconnect():
+                self._disconnect(message)
             case ToCommunicator(comm) if comm.found.value:  # from another process
                 comm.found.value.send(message)
             case DeleteKeys(_, keys):
@@ -129,17 +142,19 @@ class Fabric(BaseFabric):
             case LinkDown(rank, _, duration):
                 self.dead_links.append(message)
                 self.send_after(duration, _LinkUp(message))
-                self._review(rank)
+                self._ask_for_reviews(rank)
             case _LinkUp(link):
                 self.dead_links.remove(link)
                 self._journal.emit(LinkRestored(link.peer, rank=link.rank), link.event)
             case OutageBegan(rank):
-                self._review(rank)
+                self._ask_for_reviews(rank)
             case DumpSignal():
                 self.signal_dump(message)
 
     def _connect(self, comm: Comm, key: StoreKey, by_root_info: bool) -> None:
-        stored, self._keys[comm] = self._store.get(key), key
+        """Lead a rank to the communicator that is stored under the key, once there is one."""
+        self._keys[comm] = key
+        stored = self._store.get(key)
         if by_root_info:
             creates = comm.log.rank == comm.ranks[0]
         else:
@@ -153,6 +168,16 @@ class Fabric(BaseFabric):
                 arrived.found.give(stored)
                 stored.send(arrived)
 
-    def _review(self, rank: int) -> None:
+    def _disconnect(self, message: Disconnect) -> None:
+        comm = message.comm
+        key = self._keys.pop(comm)
+        self._ports[comm.physical_device].discard(comm)
+        self._awaiting_root.get(key, {}).pop(comm, None)
+        if communicator := self._joined[comm.log.rank].pop(comm, None):
+            communicator.send(message)
+            if message.forget_key and self._store.get(key) is communicator:
+                del self._store[key]
+
+    def _ask_for_reviews(self, rank: int) -> None:
         for communicator in self._joined[rank].values():
             communicator.ask_for_review()

@@ -33,7 +33,7 @@ class DebugInfoWriter:
 
 
 def caller_frames() -> list[dict[str, Any]]:
-    """The program's own frames on this thread, innermost first."""
+    """Return the program's own frames on this thread, innermost first."""
     return [
         {"name": frame.f_code.co_name, "filename": frame.f_code.co_filename, "line": line}
         for frame, line in traceback.walk_stack(None)
@@ -43,7 +43,7 @@ def caller_frames() -> list[dict[str, Any]]:
 
 @dataclass(slots=True)
 class GroupRecord:
-    """A group's counters."""
+    """Holds the counters of a group that a dump shows."""
 
     number: int
     name: str
@@ -57,6 +57,8 @@ class GroupRecord:
 
 @dataclass(slots=True)
 class _Entry:
+    """Holds one recorded call, with its group's counters as they were then."""
+
     number: int
     group: GroupRecord
     collective_seq: int
@@ -66,6 +68,8 @@ class _Entry:
 
 
 class FlightRecorder:
+    """Keeps a process's latest `size` calls, for a dump in the format that PyTorch analyses."""
+
     def __init__(self, size: int, prefix: str, rank: int) -> None:
         self.size = size
         self.groups: dict[int, GroupRecord] = {}  # those that have needed a communicator
@@ -79,6 +83,7 @@ class FlightRecorder:
         return len(self._entries)
 
     def record(self, group: GroupRecord, work: Work, frames: list[dict[str, Any]]) -> None:
+        """Add a call to the ring, unless it is a coalesced one."""
         if not work.name.endswith("coalesced"):
             entry = _Entry(self._recorded, group, group.collectives, group.p2p_calls, work, frames)
             self._entries.append(entry)
@@ -90,7 +95,7 @@ class FlightRecorder:
         self._writer = writer
 
     def writer(self) -> DebugInfoWriter:
-        """The first use registers the default, after which it is too late for another."""
+        """Return the writer. The first use registers the default, and no other can follow."""
         if self._writer is None:
             self._writer = DebugInfoWriter(*self._default_writer)
         return self._writer
@@ -104,7 +109,8 @@ class FlightRecorder:
         include_stack_traces: bool = True,
         only_active: bool = False,
     ) -> bytes:
-        number = str if as_json else int
+        """Return the groups and the recorded calls, pickled or as JSON."""
+        counter = str if as_json else int
         trace: dict[str, Any] = {
             "version": _VERSION,
             "pg_config": {
@@ -113,15 +119,15 @@ class FlightRecorder:
             },
             "pg_status": {
                 str(group.number): {
-                    "last_enqueued_collective": number(group.last_enqueued),
-                    "last_started_collective": number(group.last_started),
-                    "last_completed_collective": number(group.last_completed),
+                    "last_enqueued_collective": counter(group.last_enqueued),
+                    "last_started_collective": counter(group.last_started),
+                    "last_completed_collective": counter(group.last_completed),
                 }
                 for group in self.groups.values()
             },
         }
         entries = [
-            _fields(entry, now, as_json, include_stack_traces and not as_json)
+            _dumped_entry(entry, now, as_json, include_stack_traces and not as_json)
             for entry in self._entries
             if not (only_active and entry.work.state == "completed")
         ]
@@ -130,7 +136,8 @@ class FlightRecorder:
         return json.dumps(trace).encode() if as_json else pickle.dumps(trace, protocol=2)
 
 
-def _fields(entry: _Entry, now: int, as_json: bool, with_frames: bool) -> dict[str, Any]:
+def _dumped_entry(entry: _Entry, now: int, as_json: bool, with_frames: bool) -> dict[str, Any]:
+    """Return the fields that a dump has for one call."""
     work = entry.work
     inputs, outputs = work.tensors()
     completed = work.state == "completed"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 from npu_async.device import stream_calls
 from npu_async.device.device import Device
@@ -15,14 +15,14 @@ from npu_async.events.base import Event
 from npu_async.events.derived import CommCreated, Notice
 from npu_async.events.inputs import Collective
 from npu_async.hccl.backend import Backend
+from npu_async.hccl.buffers import Buffers
 from npu_async.hccl.comm import Comm, Connect, Method, position
-from npu_async.hccl.connect import connect, take_buffers
+from npu_async.hccl.connect import connect, new_comm, take_buffers
 from npu_async.hccl.fabric import DeleteKeys
 from npu_async.hccl.flight_recorder import GroupRecord
 from npu_async.hccl.lowering import lower
 from npu_async.hccl.support import Checked, arguments_of
 from npu_async.hccl.topology import Ranks
-from npu_async.hccl.transfer import Buffers
 from npu_async.hccl.watchdog import Poke, SetStatus, Status, Watchdog
 from npu_async.hccl.work import Work
 from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT, ErrorMode
@@ -33,6 +33,11 @@ COLLECTIVE = "collective"
 Connecting = Generator[Wait, None, Comm]
 _MAX_COMM_NAME = 127
 _MAX_CHECKED = 64
+
+
+class _UsedStream(NamedTuple):
+    device: Device
+    stream: Stream
 
 
 class Group:
@@ -65,21 +70,22 @@ class Group:
         self.exec_timeout = backend.settings.exec_timeout
         self.buffer_size = backend.settings.hccl_buffer
         self.buffer_name: str | None = None
-        self._streams: dict[str, tuple[Device, Stream]] = {}  # by communicator key
+        self._streams: dict[str, _UsedStream] = {}  # by communicator key
         self._spread = backend.fabric.topology.spread(ranks)
         self._work_timeout = backend.settings.work_timeout(timeout)
         self._extension = 0  # of the work timeout
-        self._extended: list[tuple[Work, int]] = []  # the first work that got each part of it
+        self._extended: dict[Work, int] = {}  # the parts of it, by the first work that got each
         self._checked: dict[object, Checked] = {}
         self._own_comm_name: str | None = None
         self._key_counter = 0
         self._used_keys: list[str] = []
 
     def warn_of_short_timeout(self) -> None:
+        """Log a notice if the group's timeout would end the process before HCCL's own."""
         settings = self.backend.settings
-        custom = self.timeout != DEFAULT_GROUP_TIMEOUT * SECOND
-        short = self.timeout <= (settings.exec_timeout or self.timeout)
-        if settings.error_mode is ErrorMode.TEAR_DOWN and custom and short:
+        is_custom = self.timeout != DEFAULT_GROUP_TIMEOUT * SECOND
+        is_short = self.timeout <= (settings.exec_timeout or self.timeout)
+        if settings.error_mode is ErrorMode.TEAR_DOWN and is_custom and is_short:
             text = (
                 f"The watchdog timeout {self.timeout // MILLISECOND}ms is not above "
                 "HCCL_EXEC_TIMEOUT, so the watchdog ends the process before HCCL reports a cause"
@@ -88,6 +94,7 @@ class Group:
 
     @property
     def comm_name(self) -> str:
+        """Return the name that its communicators get."""
         if not self.backend.settings.comm_names_supported:  # then HCCL makes one up
             return f"hccl_{zlib.crc32(self.name.encode()):08x}"
         return self._own_comm_name or self.record.name
@@ -105,14 +112,20 @@ class Group:
         self._work_timeout = timeout
 
     def extend_timeout(self, extension: int) -> None:
+        """Lengthen the timeout of new works, until the first of them has completed."""
         self._extension += extension
 
     def ensure_connected(self, device: Device, cause: Event) -> Steps:
+        """Create the communicator for its collectives on this device, unless there is one."""
         if (key := self._collective_key(device)) not in self.comms:
             yield from self._connect(device, key, self.ranks, cause)
 
     def _connect(self, device: Device, key: str, ranks: Ranks, cause: Event) -> Connecting:
-        """In one of four ways. `key` is COLLECTIVE, or a pair's "low:high"."""
+        """Create a communicator by the method that the settings call for, and keep it under `key`.
+
+        `key` is that of its collectives, or a pair's "low:high". If the communicator cannot be
+        derived from a rank table or from the world's, root info is tried next.
+        """
         backend, world = self.backend, self._all_groups.get(WORLD)
         backend.recorder.groups[self.record.number] = self.record
         is_global = self is world and key == COLLECTIVE
@@ -123,28 +136,30 @@ class Group:
             derives = backend.settings.root_info_subcomm and key == COLLECTIVE and not is_global
             if world and (backend.has_rank_table or (derives and COLLECTIVE in world.comms)):
                 method: Method = "createGlobalHcclComm" if is_global else "createSubHcclComm"
-                comm = yield from self._meet(device, key, ranks, method, cause)
+                comm = yield from self._create_comm(device, key, ranks, method, cause)
         except Failure as failure:
             text = f"falling back to root info: {failure.tail.strip('.').strip() or failure.text}"
             backend.log.emit(Notice(text, group=self.name), failure.cause or cause)
-        comm = comm or (yield from self._meet(device, key, ranks, "create_config", cause))
+        if comm is None:
+            comm = yield from self._create_comm(device, key, ranks, "create_config", cause)
         self.comms[key] = comm
         if ranks is self.ranks:  # their nodes are now known
             self._spread = backend.fabric.topology.spread(ranks)
         if is_global and backend.settings.zero_copy:
             mates = backend.fabric.topology.server_mates(backend.log.rank, ranks)
-            yield from self._meet(device, "node", mates, "create", cause)
+            yield from self._create_comm(device, "node", mates, "create", cause)
         return comm
 
-    def _meet(
+    def _create_comm(
         self, device: Device, key: str, ranks: Ranks, method: Method, cause: Event
     ) -> Connecting:
+        """Connect to the other ranks by one method, and take the communicator's buffers."""
         backend = self.backend
         name = self.comm_name if key == COLLECTIVE else f"{self.comm_name} {key}"
-        comm = Comm(backend.fabric, backend.log, self.name, name, ranks)
+        comm = new_comm(backend, device, self.name, name, ranks)
         key = f"node {ranks[0]}" if key == "node" else key
         by_root_info = method in ("create", "create_config")
-        store_key = self._store_key(key) if by_root_info else f"{method} {key}"
+        store_key = self._take_store_key(key) if by_root_info else f"{method} {key}"
         request = Connect(comm, (self.identity, store_key), by_root_info)
         yield from connect(backend, device, request, self.index, self.timeout, cause)
         size = self.buffer_size if ranks is self.ranks else backend.settings.p2p_buffer
@@ -156,40 +171,47 @@ class Group:
         return self._stream(device, self._collective_key(device))
 
     def _collective_key(self, device: Device) -> str:
-        """Each device that a process uses gets a communicator of its own."""
+        """Return the key for collectives on a device, since each gets a communicator of its own."""
         self.device = self.device or device
         return COLLECTIVE if device is self.device else f"{COLLECTIVE} {device.index}"
 
     def stream_if_used(self, peer: int | None) -> Stream | None:
-        """That of its collectives, or of its messages to and from a peer."""
-        is_pair = peer is not None and self.backend.settings.p2p_communicators
-        used = self._streams.get(self._pair_key(peer or 0) if is_pair else COLLECTIVE)
-        return used[1] if used else None
+        """Return the stream of its collectives, or of its messages with a peer, if it has one."""
+        key = COLLECTIVE
+        if peer is not None and self.backend.settings.p2p_communicators:
+            key = self._pair_key(peer)
+        used = self._streams.get(key)
+        return used.stream if used else None
 
     def _pair_key(self, peer: int) -> str:
-        return "{}:{}".format(*sorted((self.index, peer)))
+        low, high = sorted((self.index, peer))
+        return f"{low}:{high}"
 
     def _stream(self, device: Device, key: str) -> Stream:
+        """Return a communicator's stream. Groups that share a buffer name share that too."""
         if key not in self._streams:
             shared, name = self.backend.shared_streams, (self.buffer_name or "", device.index)
-            self._streams[key] = device, shared.get(name) or device.draw_stream("normal")
+            stream = shared.get(name) or device.draw_stream("normal")
+            self._streams[key] = _UsedStream(device, stream)
             if self.buffer_name:
-                shared[name] = self._streams[key][1]
-        return self._streams[key][1]
+                shared[name] = stream
+        return self._streams[key].stream
 
     def _timeout_for(self, work: Work) -> int | None:
-        for first, part in tuple(self._extended):
+        """Return a new work's timeout, with the extensions that have not run out."""
+        for first in tuple(self._extended):
             if first.state == "completed":
-                self._extension -= part
-                self._extended.remove((first, part))
-        if unowned := self._extension - sum(part for _, part in self._extended):
-            self._extended.append((work, unowned))
+                self._extension -= self._extended.pop(first)
+        if unowned := self._extension - sum(self._extended.values()):
+            self._extended[work] = unowned
         return None if self._work_timeout is None else self._work_timeout + self._extension
 
     def connected_name(self) -> str:
+        """Return the name of the communicator for its collectives, or "" if it has none yet."""
         return self.comms[COLLECTIVE].name if COLLECTIVE in self.comms else ""
 
-    def _store_key(self, key: str) -> str:
+    def _take_store_key(self, key: str) -> str:
+        """Return the key under which a new communicator's root info is stored, and note its use."""
         if key.startswith(COLLECTIVE):
             key = str(self._key_counter)
             self._key_counter += 1
@@ -197,18 +219,15 @@ class Group:
         return key
 
     def prepare(self, call: Collective, device: Device, buffers: Buffers | None) -> Work:
-        """The argument checks, which raise at the call. A call that is repeated has passed them."""
+        """Check a call's arguments, and return its work. A repeated call is not checked again."""
         key = arguments_of(call)
         if (checked := self._checked.get(key)) is None:
             if len(self._checked) >= _MAX_CHECKED:
                 self._checked.clear()
-            checked = self._checked[key] = self._check(call)
-        work = Work(self.backend.log, call, checked.plan, buffers, self.index)
-        work.checked, work.peers = checked, checked.peers
-        work.device, work.group_size = device, len(self.ranks)
-        return work
+            checked = self._checked[key] = self._check_arguments(call)
+        return Work(device, call, checked, buffers, self.index, len(self.ranks))
 
-    def _check(self, call: Collective) -> Checked:
+    def _check_arguments(self, call: Collective) -> Checked:
         for rank in (*call.peers, call.root or 0):
             if not 0 <= rank < len(self.ranks):
                 raise Failure(
@@ -221,6 +240,7 @@ class Group:
         return Checked(plan, tuple(self.ranks[peer] for peer in call.peers))
 
     def enqueue(self, work: Work, current: Stream, frames: list[dict[str, Any]]) -> Steps:
+        """Number a work, connect if need be, and queue it behind what is on the current stream."""
         backend, call, record = self.backend, work.call, self.record
         device = work.device
         key, ranks = self._collective_key(device), self.ranks
@@ -232,7 +252,10 @@ class Group:
         else:
             record.collectives += 1
         work.seq = record.collectives
-        work.comm = self.comms.get(key) or (yield from self._connect(device, key, ranks, call))
+        if key in self.comms:
+            work.comm = self.comms[key]
+        else:
+            work.comm = yield from self._connect(device, key, ranks, call)
         work.created_ns = device.engine.now()
         work.timeout = self._timeout_for(work) if self._extension else self._work_timeout
         work.exec_timeout = self.exec_timeout
@@ -247,6 +270,7 @@ class Group:
             self._watch(work)
 
     def _watch(self, work: Work) -> None:
+        """Hand a work to the watchdog, or raise the fault that a query of a work has swallowed."""
         noticed = self.backend.host.noticed
         stashed, noticed.stashed = noticed.stashed, None
         if stashed is not None:  # the collective is queued all the same
@@ -258,6 +282,7 @@ class Group:
         self.watchdog.send(work)
 
     def poll(self) -> int:
+        """Return the first asynchronous error code among its communicators, or 0."""
         errors = (comm.poll("host") for comm in self.comms.values())
         return next((error.code for error in errors if error), 0)
 
@@ -267,31 +292,33 @@ class Group:
         self.watchdog.send(SetStatus(status, cause))
 
     def resume_comms(self, cause: Event) -> None:
+        """Resume its communicators on the device that `cause` names."""
         for comm in self.comms.values():
             if comm.device == cause.device:
                 comm.resume(cause)
         self.watchdog.send(Poke())
 
     def delete_store_keys(self) -> None:
-        """Key "0" is deleted even by a rank that never used it."""
+        """Delete the keys that it has used, and key "0" even if it never used that."""
         keys = tuple((self.identity, key) for key in ("0", *self._used_keys))
         self.backend.fabric.send(DeleteKeys(self.backend.log.rank, keys))
         self._used_keys.clear()
 
     def abort_comms(self, cause: Event) -> None:
-        """The next call reconnects."""
+        """Destroy its communicators, so that the next call connects anew."""
         self._key_counter = 0
         for comm in self.comms.values():
             comm.destroy("reinit", cause)
         self.comms.clear()
 
     def destroy(self, cause: Event) -> Steps:
+        """Wait for its streams, and then shut it down."""
         for device, stream in list(self._streams.values()):
             yield from stream_calls.synchronize_stream(device, stream)
         self.shut_down(cause)
 
     def shut_down(self, cause: Event | None) -> None:
-        """Idempotent."""
+        """End its watchdog and communicators and forget the group, unless that has been done."""
         if not self.destroyed:
             self.destroyed = True
             self.watchdog.close()

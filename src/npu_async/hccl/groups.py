@@ -10,7 +10,7 @@ from npu_async.hccl.topology import Ranks
 
 
 class Groups(dict[str, Group]):
-    """By name. A group takes itself out when it is shut down."""
+    """Holds a process's groups by name. A group takes itself out when it is shut down."""
 
     __slots__ = ("_backend", "_made")
 
@@ -19,6 +19,7 @@ class Groups(dict[str, Group]):
         self._made = 0
 
     def new(self, name: str, ranks: Ranks, timeout: int, store: str | None = None) -> Group:
+        """Create a group and add it. It connects only when it is first used."""
         group = self[name] = Group(self._backend, self, self._made, name, ranks, timeout, store)
         self._made += 1
         if group.index == 0:
@@ -26,16 +27,18 @@ class Groups(dict[str, Group]):
         return group
 
     def comms(self) -> Iterator[Comm]:
+        """Yield the communicators of all the groups."""
         return (comm for group in self.values() for comm in group.comms.values())
 
     def release(self, cause: Event | None) -> None:
-        """At exit: groups by descending name, then every communicator in order of creation.
+        """Shut down the groups by descending name, then all communicators in order of creation.
 
-        With no cause the process was killed, and the log shows no release.
+        That is the order at exit. With no cause the process was killed, so no release is logged.
         """
         backend = self._backend
-        for comm in backend.to_release if cause is None else ():
-            comm.in_use = False
+        if cause is None:
+            for comm in backend.to_release:
+                comm.in_use = False
         for name in sorted(self, reverse=True):
             self[name].shut_down(cause)
         for comm in backend.to_release:

@@ -6,28 +6,30 @@ from npu_async.errors import HcclResult
 from npu_async.hccl.comm import Comm
 from npu_async.hccl.dtypes import hccl_type
 from npu_async.hccl.lowering import Primitive
-from npu_async.hccl.work import Work
+from npu_async.hccl.work import BaseWork
 from npu_async.hccl.work_update import Refusal
 
 
 def _on_the_wire(primitive: Primitive) -> Primitive:
+    """Return the primitive with HCCL's name for its dtype, which two dtypes may share."""
     return primitive._replace(dtype=hccl_type(primitive.dtype).name)
 
 
-def _describe(work: Work, primitives: Sequence[Primitive]) -> str:
+def _describe(work: BaseWork, primitives: Sequence[Primitive]) -> str:
+    """Return words for a rank's call, with the arguments of its first few primitives."""
     parts = (
-        " ".join(f"{key}={value}" for key, value in primitive._asdict().items() if _given(value))
+        " ".join(f"{key}={value}" for key, value in primitive._asdict().items() if _is_given(value))
         for primitive in primitives[:4]
     )
     return f"rank {work.log.rank} called {work.name} ({'; '.join(parts)})"
 
 
-def _given(value: object) -> bool:
+def _is_given(value: object) -> bool:
     return value is not None and value != ()
 
 
-def collective_mismatch(works: Sequence[Work]) -> str | None:
-    """`works` has one call from every rank, in rank order."""
+def collective_mismatch(works: Sequence[BaseWork]) -> str | None:
+    """Return how the calls of all ranks, given in rank order, disagree, or None if they agree."""
     first = works[0]
     expected = first.plan.primitives
     for work in works:
@@ -47,7 +49,8 @@ def collective_mismatch(works: Sequence[Work]) -> str | None:
     return None
 
 
-def message_mismatch(sender: Work, send: int, receiver: Work, receive: int) -> str | None:
+def message_mismatch(sender: BaseWork, send: int, receiver: BaseWork, receive: int) -> str | None:
+    """Return how a send and a receive, given by their positions, disagree, or None."""
     sent, wanted = sender.plan.primitives[send], receiver.plan.primitives[receive]
     alike = (sent.numel, sent.format) == (wanted.numel, wanted.format)
     if alike and hccl_type(sent.dtype) is hccl_type(wanted.dtype):
@@ -56,12 +59,13 @@ def message_mismatch(sender: Work, send: int, receiver: Work, receive: int) -> s
 
 
 def shared_device(members: Sequence[Comm]) -> Refusal | None:
+    """Return HCCL's refusal if two of the members are on one physical device."""
     users: dict[object, Comm] = {}
     for member in members:
-        if (
-            member.physical_device
-            and (first := users.setdefault(member.physical_device, member)) is not member
-        ):
+        if member.physical_device is None:
+            continue
+        first = users.setdefault(member.physical_device, member)
+        if first is not member:
             text = (
                 f"EI0004: The ranks are invalid: ranks {first.log.rank} and {member.log.rank} "
                 f"have the same physical device ID {member.physical_device[1]}"

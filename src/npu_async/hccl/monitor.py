@@ -13,10 +13,14 @@ from npu_async.hccl.flight_recorder import FlightRecorder
 
 
 class _Poll(Struct):
+    """Says that the monitor now polls the store, and so finds the signal."""
+
     cause: Event
 
 
 class Monitor(Actor):
+    """Writes a rank's dump at its first poll after a dump signal."""
+
     def __init__(self, engine: Engine, log: RankLog, recorder: FlightRecorder, period: int) -> None:
         super().__init__(engine, f"rank {log.rank} monitor")
         self._log = log

@@ -7,7 +7,7 @@ from npu_async.errors import ErrCode, dist_failure
 
 
 def why_unreadable(path: Path) -> str | None:
-    """`checkFilePathReadable`, which says only yes or no; None is yes."""
+    """Return why `checkFilePathReadable`, which says only yes or no, refuses a path, or None."""
     try:
         mode = path.lstat().st_mode
     except (OSError, ValueError):
@@ -20,7 +20,7 @@ def why_unreadable(path: Path) -> str | None:
 
 
 def is_file_exists(path: Path) -> bool:
-    """`isFileExists`: unlike the other check it follows links, and refuses a relative path."""
+    """Answer as `isFileExists`, which unlike the other check follows links but no relative path."""
     if not path.is_absolute():
         raise dist_failure("Path is not absolute.", ErrCode.UNAVAIL)
     return path.is_file()

@@ -4,25 +4,33 @@ import json
 import os
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from npu_async.errors import say
 from npu_async.hccl.work import Work
 
 
+class _Place(NamedTuple):
+    rank: int
+    device: int
+    ranks: int
+
+
 class StatusFile:
-    """A process's watchdogs share it. With no `folder` it writes nothing."""
+    """Writes the one file that a process's watchdogs share. With no `folder` it writes nothing."""
 
     __slots__ = ("_began_ms", "_latest", "_place", "folder")
 
     def __init__(self, folder: str | None) -> None:
         self.folder = folder
         self._latest: dict[str | None, dict[str, object]] = {}  # by group
-        self._place: tuple[int, int, int] | None = None  # a rank, its device, and the ranks
+        self._place: _Place | None = None  # known from the first work
         self._began_ms = 0
 
     def note(self, work: Work) -> None:
+        """Remember a work as its group's latest call."""
         if self._place is None:
-            self._place = work.log.rank, work.device.index, work.group_size
+            self._place = _Place(work.log.rank, work.device.index, work.group_size)
             self._began_ms = time.time_ns() // 10**6
         self._latest[work.call.group] = {
             "seq": work.seq,
@@ -33,6 +41,7 @@ class StatusFile:
         }
 
     def save(self, error: str = "", has_ended: bool = False) -> None:
+        """Replace the file, in one step so that a reader never sees half of it."""
         if self.folder is None or self._place is None:
             return
         rank, device, ranks = self._place

@@ -19,15 +19,23 @@ _TRUE_DIVISION = (
 )
 
 
-# All of a call that its checks depend on.
+# Returns all the fields of a call that its checks depend on.
 arguments_of = operator.attrgetter(
-    *"name inputs outputs reduce_op root input_splits output_splits peers spans_devices".split()
+    "name",
+    "inputs",
+    "outputs",
+    "reduce_op",
+    "root",
+    "input_splits",
+    "output_splits",
+    "peers",
+    "spans_devices",
 )
 
 
 @dataclass(slots=True)
 class Checked:
-    """What the checks made of one rank's call, kept for its repeats."""
+    """Holds what the checks made of one rank's call, so that a repeat need not be checked."""
 
     plan: Plan
     peers: tuple[int, ...]  # as global ranks
@@ -35,13 +43,18 @@ class Checked:
     hccl_limit: str | None = None
 
     def check_against(self, call: Collective, spread: Spread, family: str) -> None:
+        """Run torch_npu's late checks, and note what HCCL would refuse for this spread."""
         _check_supported(call, self.plan)
-        limits = (_hccl_limit(each, spread, family) for each in self.plan.primitives)
-        self.spread, self.hccl_limit = spread, next(filter(None, limits), None)
+        limits = (_hccl_limit(primitive, spread, family) for primitive in self.plan.primitives)
+        self.hccl_limit = next(filter(None, limits), None)
+        self.spread = spread
 
 
 def _check_supported(call: Collective, plan: Plan) -> None:
-    """These run only once the communicator exists and the sequence number has advanced."""
+    """Raise for a dtype or a reduction that torch_npu does not support.
+
+    It checks these only once the communicator exists and the sequence number has advanced.
+    """
     for primitive in plan.primitives:
         kind = hccl_type(primitive.dtype)
         if plan.reduces_as and not kind.reducible:
@@ -59,22 +72,22 @@ def _check_supported(call: Collective, plan: Plan) -> None:
 
 
 def refuse_collective(name: str) -> NoReturn:
-    """The backend's own gather, and a receive from any rank."""
+    """Raise for a call that the backend lacks: its own gather, or a receive from any rank."""
     raise dist_failure(f"ProcessGroupHCCL does not support {name}", ErrCode.NOT_SUPPORT)
 
 
 def _hccl_limit(primitive: Primitive, spread: Spread, family: str) -> str | None:
-    """What HCCL refuses at launch, because torch_npu has not checked it."""
-    dtype, product = primitive.dtype, primitive.reduce_op == "product"
+    """Return why HCCL refuses at launch what torch_npu has not checked, or None."""
+    dtype, is_product = primitive.dtype, primitive.reduce_op == "product"
     if dtype.startswith("float8"):
         return f"{family} devices have no {dtype}"
-    if product and dtype in ("int16", "bfloat16"):
+    if is_product and dtype in ("int16", "bfloat16"):
         return f"there is no product of {dtype}"
     # An all-gather with an empty share runs as broadcasts, which have no such limits.
     if not primitive.shares or (primitive.kind == "allgather" and 0 in primitive.shares):
         return None
     if primitive.kind == "reduce_scatter":
-        if product:
+        if is_product:
             return "ReduceScatterV has no product"
         if not hccl_type(dtype).reducible or (dtype == "int64" and family == "A2"):
             return f"ReduceScatterV has no {dtype} on {family}"

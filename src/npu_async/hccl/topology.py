@@ -19,14 +19,18 @@ _SERVERS_PER_POD = 48
 
 @dataclass(frozen=True, slots=True)
 class Spread:
+    """Says how a group's ranks are spread over servers and super pods."""
+
     ranks_per_server: int  # at most
     servers_per_pod: int  # at most
     pods: int
     servers: int
-    even: bool
+    even: bool  # whether every server has as many ranks
 
 
 class Topology:
+    """Places each rank on a device of a server in a pod, by a rank table or else in order."""
+
     def __init__(self, ranks: int, chip: Chip, mask: str | None, table: Placement | None) -> None:
         self.chip = chip
         self.visible, self.mask_problem = visible_devices(mask, chip.devices_per_server)
@@ -43,7 +47,7 @@ class Topology:
         self._spreads: dict[Ranks, Spread] = {}
 
     def place(self, nodes: Mapping[int, str]) -> None:
-        """Real processes, by rank, have connected from these nodes. Each node is a server."""
+        """Make each node a server, given the nodes from which real processes have connected."""
         if nodes:
             servers = list(self.placement.servers)
             for rank, node in nodes.items():
@@ -52,10 +56,11 @@ class Topology:
             self._spreads.clear()
 
     def device_index(self, rank: int) -> int:
-        """The logical index: a position among the visible devices."""
+        """Return a rank's logical device: its position among the visible devices."""
         return self.visible.index(self.placement.devices[rank])
 
     def server_mates(self, rank: int, among: Ranks) -> tuple[int, ...]:
+        """Return those of `among` that are on the rank's server."""
         servers = self.placement.servers
         return tuple(other for other in among if servers[other] == servers[rank])
 
@@ -74,6 +79,7 @@ class Topology:
         return self._spreads[ranks]
 
     def _fill_servers(self, ranks: int) -> Placement:
+        """Return the placement that fills each server's visible devices in rank order."""
         width = len(self.visible)
         servers = tuple(rank // width for rank in range(ranks))
         has_pods = self.chip.family == "A3"
@@ -85,7 +91,7 @@ class Topology:
 
 
 def open_ended(run: RunSettings) -> Topology:
-    """For a job of real processes, whose size is known only as they arrive."""
+    """Return the topology of a job of real processes, whose size is known only as they arrive."""
     chip = find_chip(run.chip)
     chip = replace(chip, devices_per_server=run.devices or chip.devices_per_server)
     return Topology(MAX_RANKS, chip, None, None)

@@ -1,118 +1,53 @@
-"""Moves and reduces the data of calls that have been matched."""
+"""The arithmetic of matched calls: which results follow from the ranks' inputs.
 
-import ctypes
+Every data plane computes with these functions, so all of them give the same bits.
+"""
+
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from npu_async.events.inputs import Collective
-from npu_async.hccl.lowering import Plan, Primitive, numel
+from npu_async.hccl.buffers import Buffers as Buffers
+from npu_async.hccl.buffers import as_bytes as as_bytes
+from npu_async.hccl.buffers import in_memory_order
+from npu_async.hccl.lowering import Plan, Primitive
 
 _COMBINE: dict[str | None, Callable[..., Tensor]] = {
     "product": torch.mul,
     "max": torch.maximum,
     "min": torch.minimum,
 }
-
-
 _WHOLE = slice(None)
-# torch_npu copies these calls' tensors to and from flat buffers; HCCL takes the others' memory.
-_COPYING_CALLS = ("all_gather", "reduce_scatter", "all_to_all", "scatter", "gather")
 
 
-@dataclass(slots=True)
-class Buffers:
-    """One rank's tensors. An in-place call has no outputs, and a barrier has nothing."""
+def move(plans: Sequence[Plan], ranks: Sequence[Buffers], message: tuple[int, int] | None) -> None:
+    """Write the results of a collective to the ranks that are here.
 
-    call: str
-    inputs: Sequence[Tensor]
-    outputs: Sequence[Tensor]
-    factor: float | Tensor = 1.0  # of a PREMUL_SUM
-    is_here: bool = True  # or else it has copies of another process's inputs, and no outputs
-
-    def nth_tensor(self, index: int) -> Tensor:
-        """Counting over the inputs, then the outputs."""
-        return (*self.inputs, *self.outputs)[index]
-
-    def as_moved(self) -> list[Tensor]:
-        """The inputs and then the outputs, each with its elements in the order that they move."""
-        tensors = [*self.inputs, *self.outputs]
-        return tensors if self.call in _COPYING_CALLS else list(map(_memory, tensors))
-
-    def packed(self, index: int) -> Tensor:
-        """An input's bytes, for another process. Flat, they read the same as it does."""
-        tensor = self.inputs[index]
-        flat = tensor.data.reshape(-1) if self.call in _COPYING_CALLS else _memory(tensor)
-        return as_bytes(flat)
-
-    def packed_bytes(self, index: int) -> bytes:
-        tensor = self.inputs[index]
-        if _is_plain(tensor):
-            return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
-        return self.packed(index).numpy().tobytes()
-
-    def overwrite(self, index: int, data: bytearray) -> None:
-        """The inverse of `packed`, counting as `nth_tensor` does."""
-        tensor = self.nth_tensor(index)
-        if _is_plain(tensor) and len(data) == tensor.nbytes:
-            ctypes.memmove(tensor.data_ptr(), bytes(data), len(data))
+    With `message`, copy one tensor instead, between those positions in the first and second rank.
+    """
+    with torch.inference_mode():  # the only mode in which every kind of tensor can be written
+        if message is not None:
+            (sender, receiver), (sent, received) = ranks, message
+            source = in_memory_order(sender.tensor_at(sent))
+            in_memory_order(receiver.tensor_at(received)).copy_(source)
             return
-        target = tensor.data if self.call in _COPYING_CALLS else _memory(tensor)
-        with torch.inference_mode():
-            target.copy_(over(data, tensor.dtype).view(target.shape))
-
-    def read(self) -> Tensor:
-        if self.call in _COPYING_CALLS:
-            return torch.cat([tensor.data.reshape(-1) for tensor in self.inputs])
-        return _memory(self.inputs[0])
-
-    def write(self, flat: Tensor, shares: Sequence[int] = ()) -> None:
-        """A share may be longer than its tensor, by padding."""
-        if not self.is_here:
-            return
-        if self.call not in _COPYING_CALLS:
-            _memory(self.outputs[0]).copy_(flat)
-            return
-        for share, tensor in zip(
-            flat.split(list(shares or [len(flat)])), self.outputs, strict=True
-        ):
-            tensor.data.copy_(share[: tensor.numel()].view(tensor.shape))
+        primitives = plans[0].primitives
+        for index, primitive in enumerate(primitives):
+            parts = ranks if len(primitives) == 1 else [_one_call(rank, index) for rank in ranks]
+            _MOVES[primitive.kind](primitive, parts, plans)
 
 
-def as_bytes(flat: Tensor) -> Tensor:
-    """One element counts as contiguous whatever its stride, which a view of bytes would refuse."""
-    return flat.contiguous().as_strided((len(flat),), (1,)).view(torch.uint8)
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    """Then its bytes can be copied with no torch op, each of which would hand the GIL over."""
-    return (
-        tensor.is_contiguous() and tensor.nbytes > 0 and not (tensor.is_conj() or tensor.is_neg())
-    )
-
-
-def over(data: bytearray, dtype: torch.dtype) -> Tensor:
-    return torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
-
-
-def _memory(tensor: Tensor) -> Tensor:
-    """The elements in the order that they lie in. Like HCCL, this is invisible to autograd."""
-    data = tensor.data
-    return data if data.dim() == 1 else data.as_strided((data.numel(),), (1,))
-
-
-def _term(primitive: Primitive, rank: Buffers, length: int, part: slice) -> Tensor:
-    term = rank.read() if rank.inputs else torch.zeros(1, dtype=torch.float32)
-    if length and len(term) != length:
-        term = torch.nn.functional.pad(term, (0, length - len(term)))
-    if primitive.reduce_op != "premul_sum":
-        return term if part is _WHOLE else term[part]
-    factor = float(rank.factor)  # as other processes get it; a tensor could change the dtype
-    if rank.call == "reduce_scatter_tensor" and rank.is_here:
-        return term.mul_(factor)[part]
-    return term[part] * factor
+def flows(primitive: Primitive, source: int, target: int) -> bool:
+    """Return whether the inputs of one of a collective's ranks bear on another's results."""
+    if source == target:
+        return False
+    if primitive.kind in ("broadcast", "scatter"):
+        return source == primitive.root
+    if primitive.kind in ("reduce", "gather"):
+        return target == primitive.root
+    return True
 
 
 def reduced(
@@ -124,7 +59,11 @@ def reduced(
     out: Tensor | None = None,
     in_place: bool = False,
 ) -> Tensor:
-    """Always in rank order, so that floating-point results repeat. `in_place` is in the first."""
+    """Return `part` of the reduction of the ranks' inputs, each cut or padded to `length` if given.
+
+    The terms are taken in rank order, so that floating-point results repeat. With `in_place` the
+    first rank's input may hold the result.
+    """
     first, *terms = (_term(primitive, rank, length, part) for rank in ranks)
     combine = _COMBINE.get(primitive.reduce_op, torch.add)
     if out is not None and terms:
@@ -133,58 +72,88 @@ def reduced(
         total = first.to(getattr(torch, primitive.dtype), copy=not in_place)
     for term in terms:
         combine(total, term, out=total)
-    return _divided(total, len(ranks)) if primitive.reduce_op == "avg" else total
+    return _divide(total, len(ranks)) if primitive.reduce_op == "avg" else total
 
 
-def _divided(total: Tensor, count: int) -> Tensor:
+def _one_call(rank: Buffers, index: int) -> Buffers:
+    """Return the tensors of one call of a coalesced batch."""
+    only = slice(index, index + 1)
+    return replace(rank, inputs=rank.inputs[only], outputs=rank.outputs[only])
+
+
+def _term(primitive: Primitive, rank: Buffers, length: int, part: slice) -> Tensor:
+    """Return what one rank adds to a reduction. In a barrier that is a single zero."""
+    term = rank.read() if rank.inputs else torch.zeros(1, dtype=torch.float32)
+    if length and len(term) != length:
+        term = torch.nn.functional.pad(term, (0, length - len(term)))
+    if primitive.reduce_op != "premul_sum":
+        return term if part is _WHOLE else term[part]
+    # Other processes get the factor as a float, and a tensor could change the dtype.
+    factor = float(rank.factor)
+    if rank.call == "reduce_scatter_tensor" and rank.is_here:
+        return term.mul_(factor)[part]
+    return term[part] * factor
+
+
+def _divide(total: Tensor, count: int) -> Tensor:
+    """Divide in place, rounding integers toward zero."""
     return total.div_(count, rounding_mode=None if total.is_floating_point() else "trunc")
+
+
+def _shares(primitive: Primitive, ranks: Sequence[Buffers]) -> list[int]:
+    """Return how many elements of the flat buffer belong to each rank."""
+    return list(primitive.shares) or [primitive.numel] * len(ranks)
+
+
+def _deal_out(flat: Tensor, primitive: Primitive, ranks: Sequence[Buffers]) -> None:
+    """Write to each rank its own share of a flat buffer."""
+    for share, rank in zip(flat.split(_shares(primitive, ranks)), ranks, strict=True):
+        rank.write(share)
 
 
 def _allreduce(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
     total = reduced(primitive, ranks, in_place=ranks[0].is_here)
-    if results := [_memory(rank.inputs[0]) for rank in ranks if rank.is_here and rank.inputs]:
+    results = [in_memory_order(rank.inputs[0]) for rank in ranks if rank.is_here and rank.inputs]
+    if results:
         torch._foreach_copy_(results, [total] * len(results))  # it skips a copy onto itself
 
 
 def _reduce(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
-    if (root := ranks[primitive.root or 0]).is_here:
-        _memory(root.inputs[0]).copy_(reduced(primitive, ranks))
-    for rank in ranks:
-        if rank.is_here and rank is not root and primitive.reduce_op == "avg":  # as torch_npu does
-            _divided(_memory(rank.inputs[0]), len(ranks))
+    root = ranks[primitive.root or 0]
+    if root.is_here:
+        in_memory_order(root.inputs[0]).copy_(reduced(primitive, ranks))
+    if primitive.reduce_op == "avg":  # torch_npu divides the other ranks' tensors too
+        for rank in ranks:
+            if rank.is_here and rank is not root:
+                _divide(in_memory_order(rank.inputs[0]), len(ranks))
 
 
 def _broadcast(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
-    source = _memory(ranks[primitive.root or 0].inputs[0])
+    source = in_memory_order(ranks[primitive.root or 0].inputs[0])
     for rank in ranks:
         if rank.is_here:
-            _memory(rank.inputs[0]).copy_(source)
+            in_memory_order(rank.inputs[0]).copy_(source)
 
 
 def _allgather(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
-    shares = primitive.shares or (primitive.numel,) * len(ranks)
+    shares = _shares(primitive, ranks)
     gathered = ranks[0].inputs[0].new_zeros(sum(shares))
-    for share, rank in zip(gathered.split(list(shares)), ranks, strict=True):
+    for share, rank in zip(gathered.split(shares), ranks, strict=True):
         share[: rank.inputs[0].numel()].copy_(rank.read())
     for rank in ranks:
         rank.write(gathered, shares)
 
 
-def _deal_out(flat: Tensor, primitive: Primitive, ranks: Sequence[Buffers]) -> None:
-    shares = primitive.shares or (primitive.numel,) * len(ranks)
-    for share, rank in zip(flat.split(list(shares)), ranks, strict=True):
-        rank.write(share)
-
-
 def _reduce_scatter(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
-    """A list is laid end to end whatever its length, and cut or padded to fit."""
-    shares = primitive.shares or (primitive.numel,) * len(ranks)
+    """Reduce and deal out. A list of any length is laid end to end, and cut or padded to fit."""
+    shares = _shares(primitive, ranks)
     here = [index for index, rank in enumerate(ranks) if rank.is_here]
     if len(here) > 1:
         _deal_out(reduced(primitive, ranks, length=sum(shares)), primitive, ranks)
         return
-    part = slice(sum(shares[: here[0]]), sum(shares[: here[0] + 1]))
-    ranks[here[0]].write(reduced(primitive, ranks, length=sum(shares), part=part))
+    [own] = here
+    part = slice(sum(shares[:own]), sum(shares[: own + 1]))
+    ranks[own].write(reduced(primitive, ranks, length=sum(shares), part=part))
 
 
 def _scatter(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
@@ -216,49 +185,3 @@ _MOVES = {
     "gather": _gather,
     "alltoall": _alltoall,
 }
-
-
-def move(plans: Sequence[Plan], ranks: Sequence[Buffers], message: tuple[int, int] | None) -> None:
-    """A collective, or with `message` one tensor from the first rank to the second."""
-    with torch.inference_mode():  # the only mode in which every kind of tensor can be written
-        if message is not None:
-            sent, received = ranks[0].nth_tensor(message[0]), ranks[1].nth_tensor(message[1])
-            _memory(received).copy_(_memory(sent))
-            return
-        primitives = plans[0].primitives
-        for n, primitive in enumerate(primitives):
-            parts = ranks if len(primitives) == 1 else [_nth(rank, n) for rank in ranks]
-            _MOVES[primitive.kind](primitive, parts, plans)
-
-
-def move_bytes(
-    plans: Sequence[Plan], ranks: Sequence[tuple[Collective, float, Sequence[bytes]]]
-) -> list[dict[int, bytearray]]:
-    """From each rank's call, factor and packed inputs: its tensors that change, by position."""
-    memory, buffers = [], []
-    for call, factor, inputs in ranks:
-        dtypes = [getattr(torch, meta.dtype) for meta in (*call.inputs, *call.outputs)]
-        outputs = zip(call.outputs, dtypes[len(inputs) :], strict=True)
-        lengths = (numel(meta) * dtype.itemsize for meta, dtype in outputs)
-        memory.append([*map(bytearray, inputs), *map(bytearray, lengths)])
-        tensors = list(map(over, memory[-1], dtypes))
-        buffers.append(Buffers(call.name, tensors[: len(inputs)], tensors[len(inputs) :], factor))
-    move(plans, buffers, None)
-    return [
-        {n: data for n, data in enumerate(own) if n >= len(inputs) or data != inputs[n]}
-        for own, (_, _, inputs) in zip(memory, ranks, strict=True)
-    ]
-
-
-def _nth(rank: Buffers, n: int) -> Buffers:
-    """One call of a coalesced batch."""
-    return replace(rank, inputs=rank.inputs[n : n + 1], outputs=rank.outputs[n : n + 1])
-
-
-def flows(primitive: Primitive, source: int, target: int) -> bool:
-    """Whether the inputs of one of a collective's ranks bear on another's results."""
-    if source == target:
-        return False
-    if primitive.kind in ("broadcast", "scatter"):
-        return source == primitive.root
-    return target == primitive.root if primitive.kind in ("reduce", "gather") else True

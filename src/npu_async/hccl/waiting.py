@@ -14,6 +14,7 @@ from npu_async.settings.limits import MILLISECOND
 
 
 def wait(backend: Backend, work: Work, call: WaitWork, current: Stream) -> Steps:
+    """Make the current stream wait for a work, and the host if the call or a setting says so."""
     device = work.device
     if work.state == "withdrawn":
         device.queue.check()
@@ -31,7 +32,7 @@ def wait(backend: Backend, work: Work, call: WaitWork, current: Stream) -> Steps
 
 
 def is_completed(backend: Backend, work: Work) -> bool:
-    """True also for a work whose communicator has an error."""
+    """Return whether a work has completed. As upstream, an error of its communicator counts too."""
     backend.host.raise_late_error()
     if work.worker is not None and work.comm.poll("host"):
         return True
@@ -39,6 +40,7 @@ def is_completed(backend: Backend, work: Work) -> bool:
 
 
 def _end_event_fired(backend: Backend, work: Work) -> bool:
+    """Query the work's end event, which raises an untagged fault and stashes a tagged one."""
     fault = work.device.error
     if work.state == "completed" or fault is None:
         return work.state == "completed"
@@ -51,7 +53,7 @@ def _end_event_fired(backend: Backend, work: Work) -> bool:
 
 
 def _poll_until_done(backend: Backend, work: Work, call: WaitWork) -> Steps:
-    """TORCH_HCCL_BLOCKING_WAIT: the caller does the watchdog's job, every millisecond."""
+    """Do the watchdog's job every millisecond, as TORCH_HCCL_BLOCKING_WAIT has the caller do."""
     engine, device = backend.host.engine, work.device
     began = engine.now()
     was_pending = not work.done
@@ -65,8 +67,8 @@ def _poll_until_done(backend: Backend, work: Work, call: WaitWork) -> Steps:
         if work.state == "withdrawn":
             return
         if deadline is not None and engine.now() >= deadline:
-            event = WatchdogTimeout(work.call.op, work.timeout_text(engine.now()))
-            event.group = work.call.group
+            text = work.timeout_text(engine.now())
+            event = WatchdogTimeout(work.call.op, text, group=work.call.group)
             backend.log.begin_outage(event, backend.log.chain or work.request)
             work.comm.destroy("blocking wait", event)
             raise Failure(event.text, cause=event)

@@ -29,23 +29,29 @@ class Status(IntEnum):
 
 
 class SetStatus(Struct):
+    """Starts or stops a watchdog's passes."""
+
     status: Status
     cause: Event
 
 
 class Clear(Struct):
+    """Empties a watchdog's list of works."""
+
     cause: Event
 
 
 class Poke:
-    """Something has changed that the next pass would notice."""
+    """Says that something has changed which the next pass would notice."""
 
 
 class _Pass:
-    pass
+    """Says that a tick has come at which a pass may find something."""
 
 
 class _Listed(Struct):
+    """Holds a work on the list, and what the watchdog has done about it so far."""
+
     work: Work
     followed: bool = False
     warned: bool = False
@@ -56,13 +62,18 @@ class _Listed(Struct):
 
 
 class _WorkError(Struct):
+    """Holds a work's error, and is the message that the wait for a dump is over."""
+
     listed: _Listed
     text: str
     cause: Event
 
 
 class Watchdog(Actor):
-    """The real one wakes every second. This one skips the ticks at which it would find nothing."""
+    """Polls a group's works for errors and timeouts.
+
+    The real one wakes every second. This one skips the ticks at which it would find nothing.
+    """
 
     sleeps_on = True
 
@@ -109,11 +120,11 @@ class Watchdog(Actor):
             case _WorkError():
                 self._waiting_for_dump = False
                 self._handle_work_error(message)
-                self._listed = [each for each in self._listed if each is not message.listed]
+                self._listed = [kept for kept in self._listed if kept is not message.listed]
                 self._pass_at(0)
 
     def can_wait(self, message: object) -> bool:
-        """New work does not wake it, if it will wake at the next tick anyway."""
+        """Return whether it is a new work, and the watchdog will wake at the next tick anyway."""
         is_few = len(self._inbox or ()) < _FOLD_EVERY
         return type(message) is Work and is_few and self._is_due_within_a_tick()
 
@@ -121,9 +132,10 @@ class Watchdog(Actor):
         return self._timer is not None and self._timer[0] - self.engine.now() <= POLL_PERIOD
 
     def _fold(self) -> None:
-        """The first of a run of completed works stands for the rest, where nothing can tell.
+        """Shorten the list, by letting the first of a run of completed works stand for the rest.
 
-        It meets any timeout or error before they do, and in a fatal mode that ends the process.
+        Nothing can tell, unless the works are recorded: the first meets any timeout or error before
+        the others do, and in a fatal mode that ends the process.
         """
         settings, backend = self._settings, self._backend
         is_recorded = (
@@ -131,14 +143,14 @@ class Watchdog(Actor):
         )
         if settings.error_mode.is_fatal and not is_recorded:
             kept = self._listed[:1]
-            for each in self._listed[1:]:
-                first, work = kept[-1].work, each.work
+            for listed in self._listed[1:]:
+                first, work = kept[-1].work, listed.work
                 is_alike = work.comm is first.comm and work.timeout == first.timeout
                 if is_alike and work.state == first.state == "completed":
-                    kept[-1].folded += 1 + each.folded
-                    kept[-1].last_seq = each.last_seq
+                    kept[-1].folded += 1 + listed.folded
+                    kept[-1].last_seq = listed.last_seq
                 else:
-                    kept.append(each)
+                    kept.append(listed)
             self._listed = kept
         self._fold_at = max(_FOLD_EVERY, 2 * len(self._listed))
 
@@ -149,6 +161,7 @@ class Watchdog(Actor):
         super().close()
 
     def _pass_at(self, earliest: int) -> None:
+        """Make sure of a pass no later than the first tick from `earliest` on."""
         if self._timer is not None and self._timer[0] <= earliest:
             return
         when = next_tick(self._origin, POLL_PERIOD, max(earliest, self.engine.now() + 1))
@@ -164,36 +177,47 @@ class Watchdog(Actor):
         self._listed = []
 
     def _run_pass(self) -> None:
-        mode = self._settings.error_mode
-        for comm in self._comms if mode else ():
+        """Poll the communicators and then each work, and log how many works have been retired."""
+        if self._settings.error_mode:
+            self._poll_comms()
+            if self._closed:
+                return
+        self._save_status()
+        self._fold_at = _FOLD_EVERY
+        now = self.engine.now()
+        before = self._listed
+        self._listed = [
+            listed
+            for listed in before
+            if self._closed or self._waiting_for_dump or self._stays_listed(listed, now)
+        ]
+        retired = sum(1 + listed.folded for listed in before if listed.work.retired_ns is not None)
+        if retired:
+            self._log.emit(derived.WatchdogRetired(retired, group=self._group))
+
+    def _poll_comms(self) -> None:
+        """Look for asynchronous errors, the first of which ends the process in a fatal mode."""
+        for comm in self._comms:
             if error := comm.poll("watchdog"):
-                if mode.is_fatal:
+                if self._settings.error_mode.is_fatal:
                     text = f"got ERROR via HcclGetCommAsyncError : {error.text}"
                     self._tear_down(text, error.event)
                     return
                 if isinstance(error.event, derived.CommPollFailed):
                     self._pass_at(0)
-        self._save_status()
-        self._fold_at = _FOLD_EVERY
-        now = self.engine.now()
-        listed = self._listed
-        self._listed = [
-            each
-            for each in listed
-            if self._closed or self._waiting_for_dump or self._stays_listed(each, now)
-        ]
-        if retired := sum(1 + each.folded for each in listed if each.work.retired_ns is not None):
-            self._log.emit(derived.WatchdogRetired(retired, group=self._group))
 
     def _save_status(self, error: str = "", has_ended: bool = False) -> None:
+        """Write the status file, if there is one, with the latest work that has begun."""
         status = self._backend.status_file
         if status.folder is not None:
-            works = [each.work for each in self._listed]
-            if begun := [work for work in works if work.started is not None] or works[:1]:
-                status.note(begun[-1])
+            works = [listed.work for listed in self._listed]
+            if works:
+                begun = [work for work in works if work.started is not None]
+                status.note(begun[-1] if begun else works[0])
             status.save(error, has_ended)
 
     def _stays_listed(self, listed: _Listed, now: int) -> bool:
+        """Act on one work's error, timeout or completion, and return whether to keep it listed."""
         work, settings = listed.work, self._settings
         if work.state == "withdrawn":
             return False
@@ -201,20 +225,19 @@ class Watchdog(Actor):
         if (
             not work.launched
             and not listed.warned
-            and self._due(work, settings.launch_warning_after)
+            and self._has_reached_age(work, settings.launch_warning_after)
         ):
             listed.warned = True
             text = f"{work.plan.op_type}, seq_num {work.seq} dispatch timeout"
             self._log.emit(derived.Notice(text, group=self._group), work.request)
         dump_early = settings.dump_on_timeout and not listed.signalled
-        if dump_early and self._due(work, settings.early_dump_after):
+        if dump_early and self._has_reached_age(work, settings.early_dump_after):
             self._signal_dump(listed, self._log.chain or work.request)
         if error:
             return self._on_work_error(_WorkError(listed, error.text, error.event))
         # Before completion, as upstream: a work that was left on the list too long times out.
-        if work.timeout is not None and self._due(work, work.timeout):
-            event = derived.WatchdogTimeout(work.call.op, work.timeout_text(now))
-            event.group = self._group
+        if work.timeout is not None and self._has_reached_age(work, work.timeout):
+            event = derived.WatchdogTimeout(work.call.op, work.timeout_text(now), group=self._group)
             self._log.begin_outage(event, self._log.chain or work.request)
             if settings.desync_debug:
                 work.comm.report_desync(f"{work.plan.op_type}, #{work.seq}")
@@ -233,8 +256,8 @@ class Watchdog(Actor):
             work.subscribe(self, Poke())
         return True
 
-    def _due(self, work: Work, age: int) -> bool:
-        """Whether a work has reached this age. If not, there will be a pass when it has."""
+    def _has_reached_age(self, work: Work, age: int) -> bool:
+        """Return whether a work is so old. If it is not, there will be a pass when it is."""
         if self.engine.now() >= work.created_ns + age:
             return True
         if work.state != "completed":
@@ -242,6 +265,7 @@ class Watchdog(Actor):
         return False
 
     def _on_failed_query(self, work: Work, fault: DriverError) -> None:
+        """End the process over an untagged fault, or have the host stash a tagged one."""
         backend, group = self._backend, self._group
         if not fault.code.tag:
             self._tear_down(f"an event query failed: {fault.queue_text()}", fault.event)
@@ -254,6 +278,7 @@ class Watchdog(Actor):
         self._backend.fabric.send(DumpSignal(self._log.emit(event, cause)._reference()))
 
     def _on_work_error(self, work_error: _WorkError) -> bool:
+        """Handle a work's error, now or after a dump. Return whether the work stays listed."""
         if not self._settings.dump_on_timeout:
             self._handle_work_error(work_error)
             return False
@@ -263,6 +288,7 @@ class Watchdog(Actor):
         return True
 
     def _handle_work_error(self, work_error: _WorkError) -> None:
+        """End the process in a fatal mode, or else only log that the work is dropped."""
         if self._settings.error_mode.is_fatal:
             self._tear_down(work_error.text, work_error.cause)
         else:  # despite the name of mode 2, no communicator is aborted

@@ -5,17 +5,18 @@ from __future__ import annotations
 from npu_async.device.device import Device, Refuse
 from npu_async.device.driver_error import DriverError
 from npu_async.device.ops import Op, Worker
-from npu_async.device.stream import Completed, Fail
+from npu_async.device.stream import Fail
+from npu_async.engine.actor import Signal
 from npu_async.errors import LINK, RETRY_FAILED, DriverCode, HcclResult, hccl_call_text
 from npu_async.events.base import Event, TensorMeta
 from npu_async.events.derived import CommMismatch, Notice, WorkBlocked, WorkEnded, WorkStarted
 from npu_async.events.inputs import Collective
 from npu_async.events.rank_log import RankLog
 from npu_async.hccl import work_update
+from npu_async.hccl.buffers import Buffers
 from npu_async.hccl.comm import Comm, ToCommunicator, name_ranks, position
 from npu_async.hccl.lowering import Plan, numel
 from npu_async.hccl.support import Checked
-from npu_async.hccl.transfer import Buffers
 from npu_async.settings.limits import MILLISECOND
 
 _DISAGREEMENT = DriverCode(HcclResult.INTERNAL, "")
@@ -26,56 +27,69 @@ _LAUNCH_PROBLEMS = {
 }
 
 
-class Work(Op):
-    """Its stream's worker runs it. Its communicator only reads it."""
+class BaseWork(Op):
+    """A work as its communicator sees it, which only reads it."""
+
+    __slots__ = ("call", "comm", "name", "peers", "plan")
+    comm: Comm  # a call returns its work before the host has connected, and so before this is known
+
+    def __init__(self, log: RankLog, call: Collective, plan: Plan, peers: tuple[int, ...]) -> None:
+        super().__init__(log, call)
+        self.name = call.name
+        self.call = call
+        self.plan = plan
+        self.peers = peers  # global ranks, one for each primitive; none for a collective
+
+    def involves(self, rank: int) -> bool:
+        """Return whether it exchanges data with that rank."""
+        if self.peers:
+            return rank in self.peers
+        return rank != self.log.rank and position(self.comm.ranks, rank) is not None
+
+
+class Work(BaseWork):
+    """A work in its own process, where its stream's worker runs it."""
 
     __slots__ = (
+        "_awaited_bytes",
         "buffers",
-        "call",
         "checked",
-        "comm",
         "created_ns",
         "device",
         "group_rank",
         "group_size",
         "hccl_limit",
-        "name",
-        "peers",
-        "plan",
         "retired_ns",
         "seq",
         "started",
         "timeout",
     )
-    checked: Checked
-    device: Device
-    group_size: int
-    comm: Comm  # from when the host has connected
 
     def __init__(
-        self, log: RankLog, call: Collective, plan: Plan, buffers: Buffers | None, group_rank: int
+        self,
+        device: Device,
+        call: Collective,
+        checked: Checked,
+        buffers: Buffers | None,
+        group_rank: int,
+        group_size: int,
     ) -> None:
-        super().__init__(log, call)
-        self.name = call.name
-        self.call = call
-        self.plan = plan
-        self.buffers = buffers  # None in a replay
+        super().__init__(device.log, call, checked.plan, checked.peers)
+        self.device = device
+        self.checked = checked
+        self.buffers = buffers  # None in a replay, and once it has ended
         self.group_rank = group_rank
-        self.peers: tuple[int, ...] = ()  # global ranks, one per primitive; none for a collective
+        self.group_size = group_size
         self.seq = 0
         self.created_ns = 0
         self.timeout: int | None = None
         self.hccl_limit: str | None = None
         self.started: Event | None = None
-        self.retired_ns: int | None = None
-
-    def involves(self, rank: int) -> bool:
-        if self.peers:
-            return rank in self.peers
-        return rank != self.log.rank and position(self.comm.ranks, rank) is not None
+        self.retired_ns: int | None = None  # when the watchdog stopped watching it
+        self._awaited_bytes: tuple[Signal, ...] = ()
 
     def tensors(self) -> tuple[tuple[TensorMeta, ...], tuple[TensorMeta, ...]]:
-        """Inputs and outputs as the backend sees them: an in-place call's tensors are both."""
+        """Return the backend's inputs and outputs. An in-place call's tensors are both."""
         inputs, outputs = self.call.inputs, self.call.outputs
         return inputs or outputs or _BARRIER_TENSORS, outputs or inputs or _BARRIER_TENSORS
 
@@ -94,18 +108,13 @@ class Work(Op):
             self.call.op, self.seq, group=self.call.group, stream=worker.stream_id
         )
         self.started = self.log.emit(started, self.request)
-        self._tell(Join(self.comm, self))
+        self._tell_communicator(Join(self.comm, self))
 
-    def relay(self, update: work_update.WorkUpdate) -> None:
-        """Log it, or send it on to the rank's task that it concerns. This changes no state.
-
-        The communicator's task calls it, since released logs have these events in that task's turn.
-        """
-        assert self.worker is not None
+    def hear(self, update: object, worker: Worker) -> None:
         group = self.call.group
         match update:
             case work_update.Transferred():
-                self.worker.send(Completed(self))
+                self.complete(worker)
             case work_update.LinkFailed(cause, was_retried):
                 code = RETRY_FAILED if was_retried else LINK
                 self.device.send(Fail(code, f"reason=[{code.reason}]", cause))
@@ -122,9 +131,20 @@ class Work(Op):
                 text = f"{self.name} cannot complete: a member was stopped, and all must resume"
                 self.log.begin_outage(Notice(text, group=group), cause)
 
+    def wait_for_bytes(self, written: Signal) -> None:
+        """Put its completion off until the data plane has set this signal."""
+        self._awaited_bytes += (written,)
+
+    def complete(self, worker: Worker) -> None:
+        for written in self._awaited_bytes:
+            if not written.done:
+                worker.complete_when(written)
+                return
+        worker.finish()
+
     def interrupt(self) -> None:
         if self.started is not None:
-            self._tell(Leave(self.comm, self.call.op))
+            self._tell_communicator(Leave(self.comm, self.call.op))
 
     def on_end(self, cause: Event) -> None:
         self.buffers = None
@@ -148,6 +168,7 @@ class Work(Op):
         return f"{text}, which waits for {name_ranks(absent) or 'a matching call'}"
 
     def timeout_text(self, now: int) -> str:
+        """Return torch_npu's message for a work that has run past its timeout."""
         numel_in, numel_out = (sum(map(numel, tensors)) for tensors in self.tensors())
         return (
             f"[Rank {self.group_rank}] Watchdog caught collective operation timeout: "
@@ -156,14 +177,18 @@ class Work(Op):
             f"ran for {(now - self.created_ns) // MILLISECOND} milliseconds before timing out."
         )
 
-    def _tell(self, message: object) -> None:
+    def _tell_communicator(self, message: object) -> None:
         assert self.comm.found.value is not None
         self.comm.found.value.send(message)
 
 
 class Join(ToCommunicator):
-    work: Work
+    """Says that a work's stream has reached it."""
+
+    work: BaseWork
 
 
 class Leave(ToCommunicator):
+    """Says that a work which has joined will not complete."""
+
     op: int

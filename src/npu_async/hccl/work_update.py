@@ -1,4 +1,6 @@
-"""What a communicator tells one of its works. These also travel between processes."""
+"""What a communicator tells its members and their works. It also travels between processes."""
+
+from typing import NamedTuple
 
 import msgspec
 
@@ -7,35 +9,48 @@ from npu_async.events.base import Event
 
 
 class Transferred(msgspec.Struct, tag=True):
-    pass
+    """Says that all of the work's transfers have been handed to the data plane."""
 
 
 class LinkFailed(msgspec.Struct, tag=True):
+    """Says that a link which the work needs is down."""
+
     cause: Event
     was_retried: bool
 
 
 class Mismatched(msgspec.Struct, tag=True):
+    """Says that the calls which have met disagree. Unless HCCL has `detected` it, they hang."""
+
     text: str
     detected: bool
 
 
 class Blocked(msgspec.Struct, tag=True):
-    """For the log only: the waiting rank's program is told nothing."""
+    """Says which rank's outage the work waits for. Only the log is told, and not the program."""
 
     on_rank: int
     cause: Event
 
 
 class Suspended(msgspec.Struct, tag=True):
+    """Says that the work cannot complete, since a member was stopped and not all have resumed."""
+
     cause: Event
 
 
 WorkUpdate = Transferred | LinkFailed | Mismatched | Blocked | Suspended
 
 
+class Positions(NamedTuple):
+    """Says which of the sender's tensors a message takes, and which of the receiver's it fills."""
+
+    sent: int
+    received: int
+
+
 class Refusal(msgspec.Struct, array_like=True):
-    """Why HCCL will not create a communicator."""
+    """Says why HCCL will not create a communicator."""
 
     result: HcclResult
     text: str

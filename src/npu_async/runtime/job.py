@@ -17,10 +17,11 @@ from npu_async.events.sinks import Sink
 from npu_async.faults.plan import Armed, FaultPlan
 from npu_async.hccl.fabric import BaseFabric
 from npu_async.hccl.group import WORLD
+from npu_async.hccl.plane import LocalPlane
 from npu_async.hccl.topology import Topology
 from npu_async.runtime.calls import HANDLERS
 from npu_async.runtime.job_context import JobContext
-from npu_async.runtime.marking_fabric import MarkingFabric
+from npu_async.runtime.local_fabric import LocalFabric
 from npu_async.runtime.process import Process
 from npu_async.settings.chips import find_chip
 from npu_async.settings.environment import read_settings
@@ -86,8 +87,9 @@ class Job(JobContext):
         engine = Engine()
         journal = Journal(engine.now, sink, processors, engine.fail)
         journal.listener = listener
-        fabric = MarkingFabric(engine, journal, topology, settings.algorithms)
-        job = cls(run, seed, journal, fabric, FaultPlan(run.ranks), fabric.damage)
+        damage = DamageFlow()
+        fabric = LocalFabric(engine, journal, topology, settings.algorithms, LocalPlane(), damage)
+        job = cls(run, seed, journal, fabric, FaultPlan(run.ranks), damage)
         job._note_surprises(journal.emit(run_start(seed, run)))
         for rank in range(run.ranks):
             job._spawn(rank, 0)

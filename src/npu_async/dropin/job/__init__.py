@@ -1,1 +1,1 @@
-"""What a job's processes share: its store, and the coordinator that serves them through it."""
+"""The coordinator that a job's processes share, and the socket through which they reach it."""

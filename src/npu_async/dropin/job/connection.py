@@ -23,7 +23,7 @@ _CONNECT_SECONDS = 30
 
 
 class Address(NamedTuple):
-    """With no port, `host` is the path of a Unix socket."""
+    """Says where a job listens. With no port, `host` is the path of a Unix socket."""
 
     host: str
     port: int | None = None
@@ -38,6 +38,7 @@ class Address(NamedTuple):
 
     @classmethod
     def of_job(cls) -> "Address":
+        """Return the address of the job that this process belongs to."""
         text = os.environ[environment.JOB]
         return cls(text) if os.path.isabs(text) else cls.parse(text)
 
@@ -46,8 +47,8 @@ class Address(NamedTuple):
 
 
 @contextlib.contextmanager
-def _short(path: str) -> Iterator[str]:
-    """A socket's path may have only 107 bytes, and a temporary folder's can have more."""
+def _short_path(path: str) -> Iterator[str]:
+    """Yield a short name for the path, since a socket's may have only 107 bytes."""
     folder = os.open(os.path.dirname(path), os.O_PATH)
     try:
         yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
@@ -56,10 +57,13 @@ def _short(path: str) -> Iterator[str]:
 
 
 def listen(address: Address) -> tuple[socket.socket, Address]:
-    """Also gives the address to connect to. A path should be in a folder of the user's own."""
+    """Return a listening socket, and the address to connect to.
+
+    A path should be in a folder of the user's own.
+    """
     try:
         if address.port is None:
-            with _short(address.host) as path:
+            with _short_path(address.host) as path:
                 family, backlog = socket.AF_UNIX, socket.SOMAXCONN
                 return socket.create_server(path, family=family, backlog=backlog), address
         if address.host in ("0.0.0.0", "::"):
@@ -72,19 +76,24 @@ def listen(address: Address) -> tuple[socket.socket, Address]:
 
 
 def framed(message: object, is_answer: bool = False) -> bytes:
+    """Return a message's bytes behind their header."""
     data = msgspec.msgpack.encode(message)
     return (len(data) << 8 | is_answer).to_bytes(HEADER_BYTES, "big") + data
 
 
 def length_in(header: bytes | bytearray) -> int:
+    """Return the length of the message that a header announces."""
     return int.from_bytes(header, "big") >> 8
 
 
 class Connection:
-    """Blocking. One thread at a time may send and ask; another may read for it."""
+    """Talks to the coordinator in blocking calls.
+
+    One thread at a time may send and ask; another may read for it.
+    """
 
     def __init__(self, address: Address, may_be_early: bool = False) -> None:
-        """With `may_be_early` it waits for the job to start listening."""
+        """Connect and shake hands. With `may_be_early`, wait for the job to start listening."""
         self.address = address
         self._answers: queue.SimpleQueue[bytes] | None = None
         family = socket.AF_UNIX if address.port is None else socket.AF_INET
@@ -92,7 +101,7 @@ class Connection:
         self._socket = socket.socket(family)
         self._file = self._socket.makefile("rb")
         try:
-            self._connect(time.monotonic() + _CONNECT_SECONDS * may_be_early)
+            self._connect(retry_seconds=_CONNECT_SECONDS if may_be_early else 0)
             is_admitted = self._shake_hands(secret)
         except OSError as error:
             self.close()
@@ -104,18 +113,19 @@ class Connection:
 
     @property
     def own_host(self) -> str:
-        """The address by which the job's other processes can reach this one."""
+        """Return the address by which the job's other processes can reach this one."""
         return LOOPBACK if self.address.port is None else str(self._socket.getsockname()[0])
 
     def send(self, message: object) -> None:
         self._socket.sendall(framed(message), socket.MSG_NOSIGNAL)
 
     def ask(self, question: object, kind: Any = None) -> Any:
+        """Send a question, and return its answer decoded as `kind`."""
         self.send(question)
         return self.answer(kind)
 
     def answer(self, kind: Any, seconds: float | None = None) -> Any:
-        """Raises ConnectionError once the job has ended."""
+        """Wait for the next answer and return it. Raise ConnectionError once the job has ended."""
         if self._answers is not None:
             data = self._answers.get()
         else:
@@ -128,15 +138,23 @@ class Connection:
     def read_in_background(
         self, on_letter: Callable[[bytes], None], on_end: Callable[[], None]
     ) -> None:
-        """Its thread makes no object that could start the collector, and so run a finalizer."""
+        """Start a thread that reads from now on, and passes on what is no answer to `on_letter`.
+
+        The thread makes no object that could start the collector, and so run a finalizer.
+        """
         answers = self._answers = queue.SimpleQueue()
 
         def receive() -> None:
             with contextlib.suppress(OSError, ValueError):
                 while header := self._file.read(HEADER_BYTES):
                     data = self._file.read(length_in(header))
-                    if len(data) == length_in(header):
-                        (answers.put if header[-1] else on_letter)(data)
+                    if len(data) < length_in(header):
+                        break
+                    is_answer = header[-1]
+                    if is_answer:
+                        answers.put(data)
+                    else:
+                        on_letter(data)
             on_end()
             answers.put(b"")
 
@@ -147,14 +165,16 @@ class Connection:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def disown(self) -> None:
-        """In a forked child, whose copy would hide the parent's end from the job."""
+        """Close a forked child's copy of the socket, which would hide the parent's end."""
         if (descriptor := self._socket.detach()) >= 0:
             os.close(descriptor)
 
-    def _connect(self, deadline: float) -> None:
+    def _connect(self, retry_seconds: float) -> None:
+        """Connect the socket. A port that refuses is tried again for so long."""
+        deadline = time.monotonic() + retry_seconds
         if self.address.port is None:
             self._socket.settimeout(None)  # with a timeout, a full backlog would refuse it
-            with _short(self.address.host) as path:
+            with _short_path(self.address.host) as path:
                 self._socket.connect(path)
         self._socket.settimeout(_CONNECT_SECONDS)
         while self.address.port is not None:
@@ -168,7 +188,7 @@ class Connection:
                 time.sleep(0.1)
 
     def _shake_hands(self, secret: bytes) -> bool:
-        """Returns whether both sides have the same secret."""
+        """Take the peer's steps of the handshake, and return whether both have the same secret."""
         openings = handshake.new_opening()
         self._socket.sendall(openings, socket.MSG_NOSIGNAL)
         if self._file.read(len(GREETING)) != GREETING:
@@ -183,12 +203,12 @@ class Connection:
 
 
 def ask_job(question: object, kind: Any = None, address: Address | None = None) -> Any:
-    """From any thread of any process of the job."""
+    """Ask over a connection of its own, which any thread of any process of the job may do."""
     with contextlib.closing(Connection(address or Address.of_job())) as connection:
         return connection.ask(question, kind)
 
 
 def tell_job(message: object) -> None:
-    """Unless it has ended."""
+    """Send a message as `ask_job` does, unless the job has ended."""
     with contextlib.suppress(InputError, ConnectionError):
         ask_job(message)

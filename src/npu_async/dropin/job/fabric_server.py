@@ -3,22 +3,23 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import cast
 
 import msgspec
 
 from npu_async.checks.damage.collectives import spread
 from npu_async.dropin.job import wire
+from npu_async.dropin.job.inline import inline_results
 from npu_async.dropin.job.members import Member
 from npu_async.engine.engine import Engine
 from npu_async.events.journal import Journal
-from npu_async.hccl import transfer
 from npu_async.hccl.comm import (
     Break,
     Comm,
     Connect,
     Disconnect,
     LinkDown,
+    Message,
     ReportDesync,
     Resume,
     Suspend,
@@ -26,132 +27,161 @@ from npu_async.hccl.comm import (
 from npu_async.hccl.fabric import DeleteKeys, DumpSignal, Fabric
 from npu_async.hccl.lowering import lower
 from npu_async.hccl.topology import Topology
-from npu_async.hccl.work import Join, Leave, Work
-from npu_async.hccl.work_update import Refusal, WorkUpdate
+from npu_async.hccl.work import BaseWork, Join, Leave
+from npu_async.hccl.work_update import Positions, Refusal, WorkUpdate
 
 _ToCommunicator = Join | Leave | Suspend | Resume | Break | ReportDesync
 _Message = Connect | Disconnect | DeleteKeys | LinkDown | DumpSignal | _ToCommunicator
 
 
 class _Comm(Comm):
-    member: Member
-    number: int
-    told: wire.Meeting | None = None
+    """Stands in for one process's end of a communicator, whose group and device are not needed."""
+
+    def __init__(self, fabric: Fabric, member: Member, identity: wire.CommId) -> None:
+        super().__init__(
+            fabric,
+            member.log,
+            group="",
+            name=identity.name,
+            ranks=identity.ranks,
+            device=0,
+            physical_device=identity.physical_device,
+            needs_fixed_port=identity.needs_fixed_port,
+        )
+        self.member = member
+        self.number = identity.number
+        self.told: wire.Attendance | None = None  # the latest that its process was sent
 
 
-class _Work(Work):
-    __slots__ = ("member", "part")
-    member: Member
-    part: wire.Part
+class _Work(BaseWork):
+    """Stands in for a work that has joined from another process."""
+
+    __slots__ = ("joining", "member")
+
+    def __init__(self, comm: _Comm, joining: wire.Joining) -> None:
+        part = joining.part
+        plan = lower(part.call, part.group_size, part.group_rank)
+        super().__init__(comm.member.log, part.call, plan, joining.peers)
+        self.comm = comm
+        self.member = comm.member
+        self.joining = joining
+
+
+class _Decoder:
+    """Decodes one process's messages, and makes the stand-ins for what they name."""
+
+    def __init__(self, fabric: Fabric, member: Member) -> None:
+        self.comms: dict[int, _Comm] = {}  # by number
+        self.decode = msgspec.msgpack.Decoder(_Message, dec_hook=self._stand_in).decode
+        self._fabric = fabric
+        self._member = member
+
+    def _stand_in(self, kind: type, fields: object) -> _Comm | _Work:
+        if kind is BaseWork:
+            joining = msgspec.convert(fields, wire.Joining)
+            return _Work(self.comms[joining.comm], joining)
+        identity = msgspec.convert(fields, wire.CommId)
+        if identity.number not in self.comms:
+            self.comms[identity.number] = _Comm(self._fabric, self._member, identity)
+        return self.comms[identity.number]
 
 
 class FabricServer(Fabric):
-    """A task on the coordinator's thread. It answers through each member's outbox."""
-
-    _sender: Member  # of the message that is being decoded
+    """Serves the job's processes on the coordinator's thread, and answers by their outboxes."""
 
     def __init__(
         self, engine: Engine, journal: Journal, topology: Topology, algorithms: Mapping[int, str]
     ) -> None:
         super().__init__(engine, journal, topology, algorithms)
-        self._comms: defaultdict[Member, dict[int, _Comm]] = defaultdict(dict)
+        self._decoders: dict[Member, _Decoder] = {}
         self._connecting: dict[_Comm, None] = {}
-        self._transfers = itertools.count(1)
-        self._arrivals: defaultdict[int, list[tuple[Member, int]]] = defaultdict(list)
-        self._decode = msgspec.msgpack.Decoder(_Message, dec_hook=self._stand_in).decode
+        self._transfer_numbers = itertools.count(1)
+        self._arrivals: defaultdict[int, dict[Member, int]] = defaultdict(dict)  # ops, by transfer
 
-    def take(self, member: Member, encoded: wire.Encoded) -> Any:
-        """Through this task's own queue, so that a process's messages keep their order."""
-        self._sender = member
-        match message := self._decode(encoded.data):
-            case Join(comm, work):
-                work.comm = comm
-            case Disconnect(_Comm() as comm):
+    def take(self, member: Member, encoded: wire.Encoded) -> Message:
+        """Decode a process's message and return it. It is queued, so that all keep their order."""
+        if member not in self._decoders:
+            self._decoders[member] = _Decoder(self, member)
+        message: Message = self._decoders[member].decode(encoded.data)
+        match message:
+            case Connect(_Comm() as comm):
+                self._connecting[comm] = None
+            case Disconnect(comm):
                 comm.destroyed = True
         self.deliver(message)
         return message
 
     def hang_up(self, member: Member) -> None:
-        for comm in self._comms.pop(member, {}).values():
+        """Disconnect a process that has gone from the communicators that it still had."""
+        decoder = self._decoders.pop(member, None)
+        if decoder is None:
+            return
+        for comm in decoder.comms.values():
             if not comm.destroyed:
                 comm.destroyed = True
                 self.deliver(Disconnect(comm, forget_key=True))
 
-    def report_meetings(self, in_full: bool) -> None:
-        """So that a rank which gives up on connecting can say who was missing."""
+    def report_attendance(self, in_full: bool) -> None:
+        """Tell the ranks that are connecting who is missing, so that they can say if they give up.
+
+        Unless `in_full`, only those are told who have heard nothing yet.
+        """
         for comm in tuple(self._connecting):
             if comm.destroyed:
                 del self._connecting[comm]
             elif (shared := comm.found.value) is not None and (in_full or comm.told is None):
                 absent = [] if shared.is_complete else list(shared.absent(comm.ranks))
-                meeting = wire.Meeting(comm.number, shared.is_complete, absent)
-                if meeting != comm.told:
-                    comm.told = meeting
-                    comm.member.outbox.append(meeting)
+                attendance = wire.Attendance(comm.number, shared.is_complete, absent)
+                if attendance != comm.told:
+                    comm.told = attendance
+                    comm.member.outbox.append(attendance)
+
+    def note_arrival(self, member: Member, arrived: wire.Arrived) -> None:
+        """Count a rank in at a transfer's second meeting, and let all go on once it is the last."""
+        waiting = self._arrivals[arrived.transfer]
+        waiting[member] = arrived.op
+        if len(waiting) == arrived.ranks:
+            for waiter, op in self._arrivals.pop(arrived.transfer).items():
+                waiter.outbox.append(wire.AllArrived(op))
 
     def welcome(self, comm: Comm, refusal: Refusal | None, nodes: dict[int, str]) -> None:
         assert isinstance(comm, _Comm)
         self._connecting.pop(comm, None)
-        comm.member.outbox.append(wire.Meeting(comm.number, True, []))
+        comm.member.outbox.append(wire.Attendance(comm.number, is_complete=True, absent=[]))
         comm.member.outbox.append(wire.Connected(comm.number, refusal, nodes))
 
-    def tell(self, work: Work, update: WorkUpdate) -> None:
+    def tell(self, work: BaseWork, update: WorkUpdate) -> None:
         assert isinstance(work, _Work)
         work.member.outbox.append(wire.Tell(work.call.op, update))
 
-    def move(self, works: Sequence[Work], message: tuple[int, int] | None) -> None:
-        sides = [work for work in works if isinstance(work, _Work)]
-        if any(side.part.marks for side in sides):
-            self._move_marks(sides, message)
-        if message is not None:
-            self._move_message(sides[0], sides[1], *message)
-        elif all(side.part.data is not None for side in sides):
-            given = [(side.call, side.part.factor, side.part.data or []) for side in sides]
-            results = transfer.move_bytes([side.plan for side in sides], given)
-            for side, tensors in zip(sides, results, strict=True):
-                side.member.outbox.append(wire.Write(side.call.op, tensors))
-        else:
-            is_on_one_machine = len({side.member.machine for side in sides}) == 1
-            number, parts = next(self._transfers), {e.member.process_id: e.part for e in sides}
-            for side in sides:
-                order = wire.Combine(side.call.op, number, parts, is_on_one_machine)
-                side.member.outbox.append(order)
-
-    def note_arrival(self, member: Member, arrived: wire.Arrived) -> None:
-        waiting = self._arrivals[arrived.transfer]
-        waiting.append((member, arrived.op))
-        if len(waiting) == arrived.ranks:
-            for each, op in self._arrivals.pop(arrived.transfer):
-                each.outbox.append(wire.AllArrived(op))
-
-    @staticmethod
-    def _move_marks(sides: list[_Work], message: tuple[int, int] | None) -> None:
-        calls, plans = [side.call for side in sides], [side.plan for side in sides]
-        results = spread(calls, plans, [side.part.marks for side in sides], message)
-        for side, marks in zip(sides, results, strict=True):
-            side.member.outbox.append(wire.Marks(side.call.op, marks))
-
-    def _move_message(self, sender: _Work, receiver: _Work, sent: int, received: int) -> None:
-        if sender.part.data is not None:
-            tensors = {received: bytearray(sender.part.data[sent])}
-            receiver.member.outbox.append(wire.Write(receiver.call.op, tensors))
+    def move(self, works: Sequence[BaseWork], message: Positions | None) -> None:
+        sides = cast("Sequence[_Work]", works)  # all of them were made by a `_Decoder`
+        joinings, plans = [side.joining for side in sides], [side.plan for side in sides]
+        if any(joining.marks for joining in joinings):
+            _send_marks(sides, message)
+        number = next(self._transfer_numbers)
+        results = inline_results(joinings, plans, message)
+        if results is None:
+            _send_offers(sides, message, number)
             return
-        order = next(self._transfers), sender.member.process_id, receiver.member.process_id
-        for side in dict.fromkeys((sender, receiver)):
-            side.member.outbox.append(wire.Deliver(side.call.op, *order, sent, received))
+        for index, own_results in results.items():
+            side = sides[index]  # it needs to know nothing of the others
+            side.member.outbox.append(wire.Matched(side.call.op, number, [None], [own_results]))
 
-    def _stand_in(self, kind: type, fields: object) -> _Comm | _Work:
-        member = self._sender
-        if kind is Work:
-            part = msgspec.convert(fields, wire.Part)
-            plan = lower(part.call, part.size, part.index)
-            work = _Work(member.log, part.call, plan, None, part.index)
-            work.member, work.part, work.peers = member, part, part.peers
-            return work
-        named, known = msgspec.convert(fields, wire.CommId), self._comms[member]
-        if named.number not in known:
-            comm = known[named.number] = _Comm(self, member.log, "", named.name, named.ranks)
-            comm.needs_fixed_port = named.needs_fixed_port
-            comm.member, comm.number = member, named.number
-            comm.physical_device, self._connecting[comm] = named.physical_device, None
-        return known[named.number]
+
+def _send_marks(sides: Sequence[_Work], message: Positions | None) -> None:
+    """Tell each side which of its elements the transfer leaves damaged."""
+    calls, plans = [side.call for side in sides], [side.plan for side in sides]
+    results = spread(calls, plans, [side.joining.marks for side in sides], message)
+    for side, marks in zip(sides, results, strict=True):
+        side.member.outbox.append(wire.Marks(side.call.op, marks))
+
+
+def _send_offers(sides: Sequence[_Work], message: Positions | None, number: int) -> None:
+    """Tell each side what all have offered, so that their data planes can do the rest."""
+    offers = [side.joining.offer for side in sides]
+    is_on_one_machine = len({side.member.machine for side in sides}) == 1
+    for own in dict.fromkeys(sides):  # a batch may send to itself
+        parts = [None if side is own else side.joining.part for side in sides]
+        matched = wire.Matched(own.call.op, number, parts, offers, message, is_on_one_machine)
+        own.member.outbox.append(matched)

@@ -11,20 +11,23 @@ from npu_async.events.journal import Journal
 
 
 class Failures:
-    """Only the coordinator's thread may call it."""
+    """Logs what launchers and processes say of failures, on the coordinator's thread."""
 
     def __init__(self, journal: Journal, members: Members) -> None:
         self._journal, self._members = journal, members
         self._has_failed_early = False
 
     def note_exit(self, exited: wire.Exited) -> None:
+        """Log a rank's exit if it failed. It failed early if that process never used a device."""
         rank, now = exited.rank, time.monotonic()
         self._members.exited[rank] = now
         is_early = self._members.welcomed.get(rank, -math.inf) < now - exited.lived_seconds
         if exited.status:
-            self._journal.emit((FailedEarly if is_early else RankFailed)(exited.status, rank=rank))
+            kind = FailedEarly if is_early else RankFailed
+            self._journal.emit(kind(exited.status, rank=rank))
 
     def note_exception(self, raised: wire.Raised) -> None:
+        """Log an uncaught exception of a process that has not used a device."""
         rank = self._rank_of(raised)
         if rank is not None:
             self._has_failed_early = True
@@ -34,7 +37,7 @@ class Failures:
             self._journal.emit(event)
 
     def note_stacks(self, members: Iterable[Member], processes: list[wire.ProcessStacks]) -> None:
-        """Log those of one node's ranks, be they among its `members` or yet to use a device."""
+        """Log the stacks of one node's ranks, be they `members` or yet to use a device."""
         by_pid = {member.pid: member for member in members}
         if any(process.rank is not None for process in processes):
             processes = [
@@ -57,8 +60,7 @@ class Failures:
         members = self._members
         if not process.is_a_rank or any(member.log.rank == process.rank for member in members):
             return None
-        if process.rank is None and not (
-            members.welcomed or members.exited or self._has_failed_early
-        ):
+        has_other_ranks = members.welcomed or members.exited or self._has_failed_early
+        if process.rank is None and not has_other_ranks:
             return 0
         return process.rank

@@ -13,7 +13,7 @@ from typing import Literal
 from npu_async.errors import InputError
 
 SECRET = "NPU_ASYNC_SECRET"
-GREETING = b"npu_async job 4\n"  # the number is the protocol's version
+GREETING = b"npu_async job 5\n"  # the number is the protocol's version
 PROOF_BYTES = 32
 REFUSAL = bytes(PROOF_BYTES)
 _CHALLENGE_BYTES = 32
@@ -22,6 +22,7 @@ _MIN_SECRET_LENGTH = 16
 
 
 def network_secret() -> bytes:
+    """Return the secret from the environment, or raise InputError if it is too short."""
     secret = os.environ.get(SECRET, "")
     if len(secret) < _MIN_SECRET_LENGTH:
         raise InputError(
@@ -32,14 +33,15 @@ def network_secret() -> bytes:
 
 
 def secret_for(family: socket.AddressFamily) -> bytes:
-    """A Unix socket needs none, since it lies in a folder that only its user can open."""
+    """Return a socket's secret. A Unix socket needs none, as only its user can open its folder."""
     return b"" if family == socket.AF_UNIX else network_secret()
 
 
 def new_opening() -> bytes:
+    """Return the greeting with a new random challenge."""
     return GREETING + os.urandom(_CHALLENGE_BYTES)
 
 
 def proof(secret: bytes, side: Literal["peer", "job"], openings: bytes) -> bytes:
-    """Signs the peer's opening and the job's. Naming the side keeps an echo from passing."""
+    """Sign the peer's opening and the job's. Naming the side keeps an echo from passing."""
     return hmac.digest(secret, side.encode() + openings, "sha256")

@@ -22,7 +22,7 @@ def host_of(node: str) -> str:
 
 @dataclass(eq=False)
 class Member:
-    """A process that uses a device."""
+    """Holds what the coordinator knows of a process that uses a device."""
 
     peer: Peer
     process_id: int
@@ -37,12 +37,12 @@ class Member:
     left: float | None = None
     has_ended: bool = False  # by its goodbye, or by its events if a signal comes between the two
     t_ns: int = 0
-    letters: int = 0
+    letters: int = 0  # how many it has been sent
     outbox: list[wire.FromCoordinator] = field(default_factory=list)
     usage_askers: list[Peer] = field(default_factory=list)
     holds: dict[int, int] = field(default_factory=dict)  # bytes, by physical id
     status: wire.Status | None = None  # None once it has done something since
-    groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # ranks, by store
 
     @property
     def host(self) -> str:
@@ -50,19 +50,29 @@ class Member:
 
     @property
     def is_fresh(self) -> bool:
+        """Return whether it has reported lately, so that its status and clock can be trusted."""
         return time.monotonic() - self.last_heard < _FRESH_SECONDS
 
     @property
     def is_out_of_reach(self) -> bool:
+        """Return whether it is on another machine, and has been silent for too long."""
         return self.is_remote and time.monotonic() - self.last_heard > LIMITS.node_silence
 
     @property
     def current_status(self) -> wire.Status | None:
-        """None if it has yet to act on a letter."""
+        """Return its status, or None if it has yet to act on a letter."""
         status = self.status
         return status if status and status.heard == self.letters and not self.outbox else None
 
+    def send_letter(self, t_ns: int) -> None:
+        """Send all that is in its outbox as one letter."""
+        letter = wire.Letter(t_ns, self.outbox)
+        self.outbox = []
+        self.letters += 1
+        self.peer.send(letter, is_answer=False)
+
     def is_blocked(self, seconds: float) -> bool:
+        """Return whether it has lately reported a wait of at least so long in the emulator."""
         status = self.status
         if status is None or not self.is_fresh:
             return False
@@ -70,7 +80,7 @@ class Member:
 
 
 class Members:
-    """Changed only on the coordinator's thread. The launcher polls `live`."""
+    """Holds the live members. The coordinator's thread changes it, and the launcher polls it."""
 
     def __init__(self) -> None:
         self.live: dict[Peer, Member] = {}
@@ -91,28 +101,35 @@ class Members:
         del self.live[member.peer]
         self.note_holds(member, dict.fromkeys(member.holds, 0))
 
+    def tell_all(self, message: wire.FromCoordinator) -> None:
+        for member in self:
+            member.outbox.append(message)
+
     def note_holds(self, member: Member, holds: dict[int, int]) -> None:
-        """Tells those who share a device with it."""
+        """Record how much memory a process holds, and tell those who share a device with it."""
         changed = [device for device in holds if holds[device] != member.holds.get(device)]
         member.holds = holds
-        for other in self:
-            if other is not member and other.node == member.node:
-                other.outbox += [
-                    self.others(other, each) for each in changed if each in other.holds
-                ]
+        for neighbour in self._neighbours(member):
+            for device in changed:
+                if device in neighbour.holds:
+                    neighbour.outbox.append(self.others_on(neighbour, device))
 
-    def others(self, member: Member, device: int) -> wire.OthersHold:
-        near = (each for each in self if each is not member and each.node == member.node)
-        held = ((each.log.rank, each.holds[device]) for each in near if device in each.holds)
-        return wire.OthersHold(device, tuple(held))
+    def others_on(self, member: Member, device: int) -> wire.OthersHold:
+        """Return what the other processes of a member's node hold on one of its devices."""
+        sharers = (other for other in self._neighbours(member) if device in other.holds)
+        held = tuple((other.log.rank, other.holds[device]) for other in sharers)
+        return wire.OthersHold(device, held)
 
     def has_successor(self, member: Member) -> bool:
+        """Return whether a later attempt of its rank has already joined a group."""
         log = member.log
-        later = (e for e in self if e.log.rank == log.rank and e.log.attempt > log.attempt)
-        return any(each.groups for each in later)
+        return any(
+            other.log.rank == log.rank and other.log.attempt > log.attempt and other.groups
+            for other in self
+        )
 
     def all_blocked(self, seconds: float) -> list[wire.Status] | None:
-        """The blocked processes' states, if no one is left who could release them."""
+        """Return the blocked processes' statuses if no one is left to release them, or None."""
         if time.monotonic() - self._last_left < seconds:
             return None  # a launcher or a monitor may be about to act on that
         blocked = {member for member in self if member.is_blocked(seconds)}
@@ -120,25 +137,36 @@ class Members:
             return None
         for member in self:
             if member in blocked:
-                if not all(
-                    self._is_out(member, *partner, blocked) for partner in self._partners(member)
-                ):
+                if self._could_be_released(member, blocked):
                     return None
             elif member.status is None or member.status.deadline is not None:
                 return None  # it is no one's partner, but a skip would fire its timers
         return [member.status for member in self if member in blocked and member.status]
 
-    @staticmethod
-    def _partners(member: Member) -> Iterator[tuple[str, int]]:
-        return ((store, rank) for store, ranks in member.groups.items() for rank in ranks)
+    def _neighbours(self, member: Member) -> Iterator[Member]:
+        """Yield the other processes of a member's node."""
+        return (other for other in self if other is not member and other.node == member.node)
+
+    def _could_be_released(self, waiter: Member, blocked: set[Member]) -> bool:
+        """Return whether a rank of one of the waiter's groups may still act."""
+        return not all(
+            self._is_out(waiter, store, rank, blocked)
+            for store, ranks in waiter.groups.items()
+            for rank in ranks
+        )
 
     def _is_out(self, waiter: Member, store: str, rank: int, blocked: set[Member]) -> bool:
-        """A rank that has yet to arrive is waited for, also in a later attempt."""
+        """Return whether a rank of a group is blocked too, or has left since the waiter started.
+
+        A rank that has yet to arrive is waited for, also in a later attempt.
+        """
         partner = self._by_group[store].get(rank)
         if partner is not None and partner.left is None:
             return partner in blocked
-        successors = [each for each in self if each.log.rank == rank]
+        successors = [member for member in self if member.log.rank == rank]
         if successors:
-            return all(each in blocked for each in successors)
-        left = max(partner.left or 0 if partner else 0, self.exited.get(rank, 0))
+            return all(successor in blocked for successor in successors)
+        left = self.exited.get(rank, 0)
+        if partner is not None and partner.left is not None:
+            left = max(left, partner.left)
         return left > waiter.started

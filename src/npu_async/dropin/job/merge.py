@@ -16,34 +16,54 @@ from npu_async.settings.limits import MAX_PROCESS_IDS
 _MAX_NOTABLE = 100_000
 
 
+class _Renumbering:
+    """Maps one process's own numbers for its events, which ascend, to those in the log."""
+
+    def __init__(self) -> None:
+        self._own = array("q")
+        self._merged = array("q")
+
+    def add(self, own: int, merged: int) -> None:
+        self._own.append(own)
+        self._merged.append(merged)
+
+    def find(self, own: int) -> int | None:
+        index = bisect.bisect_left(self._own, own)
+        is_known = index < len(self._own) and self._own[index] == own
+        return self._merged[index] if is_known else None
+
+
 class Merger:
-    """Used on the coordinator's thread. The launcher reads it once that has ended."""
+    """Holds events back until their order is known, and then numbers and writes them.
+
+    The coordinator's thread uses it, and the launcher reads it once that has ended.
+    """
 
     def __init__(self, file: FileSink | None, on_event: Callable[[Event], None]) -> None:
         self._on_event = on_event
         self.notable: list[Event] = []  # all but the routine ones, for the summary
         self.completed_works = 0
         self._file = file
-        self._held: list[tuple[int, int, Event]] = []
+        self._held: list[tuple[int, int, Event]] = []  # a heap, by time and then by number
         self._written = 0
         self._error: DeviceFailed | None = None  # the oldest since a rank last recovered
-        # By process id: its own numbers, ascending, and what they became.
-        self._numbers: defaultdict[int, tuple[array[int], array[int]]]
-        self._numbers = defaultdict(lambda: (array("q"), array("q")))
+        self._numbers: defaultdict[int, _Renumbering] = defaultdict(_Renumbering)  # by process id
 
     def info(self, event: Event, extra: object = None) -> None:
+        """Take an event, under the name by which structlog calls a sink."""
         heapq.heappush(self._held, (event.t_ns, event.seq, event))
 
     def write_until(self, t_ns: float) -> None:
+        """Write the events that are older than that time."""
         while self._held and self._held[0][0] < t_ns:
-            self._write(copy.copy(heapq.heappop(self._held)[2]))
+            _, _, event = heapq.heappop(self._held)
+            self._write(copy.copy(event))
         if self._file is not None:
             self._file.flush()
 
     def _write(self, event: Event) -> None:
-        own, merged = self._numbers[event.seq % MAX_PROCESS_IDS]
-        own.append(event.seq)
-        merged.append(self._written)
+        """Give an event the log's next number, translate those that it holds, and write it."""
+        self._numbers[event.seq % MAX_PROCESS_IDS].add(event.seq, self._written)
         event.seq = self._written
         self._written += 1
         if event.cause is not None:
@@ -52,7 +72,8 @@ class Merger:
             self._link_stop(event)
         if isinstance(event, Abandon):
             event.call = self._renumbered(event.call) or 0
-        self.completed_works += isinstance(event, WorkEnded) and event.state == "completed"
+        if isinstance(event, WorkEnded) and event.state == "completed":
+            self.completed_works += 1
         has_room = len(self.notable) < _MAX_NOTABLE or isinstance(event, RunEnd | FaultInjected)
         if not event._routine and has_room:
             self.notable.append(event)
@@ -61,15 +82,19 @@ class Merger:
         self._on_event(event)
 
     def _link_stop(self, event: Event) -> None:
-        """The program's own word of a fault may reach a rank before ours does."""
+        """Give a stop that has no cause the oldest device error that is still open.
+
+        The program's own word of a fault may reach a rank before ours does.
+        """
         error = self._error
-        if isinstance(event, DeviceFailed | RankRecovered):
-            self._error = (error or event) if isinstance(event, DeviceFailed) else None
+        if isinstance(event, DeviceFailed):
+            self._error = error or event
+        elif isinstance(event, RankRecovered):
+            self._error = None
         elif isinstance(event, StopDevice) and event.cause is None and error is not None:
             event.cause, event.latency_ns = error.seq, event.t_ns - error.t_ns
             event.wall_latency_ns = event.wall_ns - error.wall_ns
 
     def _renumbered(self, seq: int) -> int | None:
-        own, merged = self._numbers[seq % MAX_PROCESS_IDS]
-        index = bisect.bisect_left(own, seq)
-        return merged[index] if index < len(own) and own[index] == seq else None
+        """Return the log's number for an event that a process has numbered, if it is written."""
+        return self._numbers[seq % MAX_PROCESS_IDS].find(seq)

@@ -11,6 +11,8 @@ from npu_async.dropin.job.server import Peer
 
 @dataclass
 class _Node:
+    """Holds one timekeeper's orders, of which only the first has been sent."""
+
     host: str
     unanswered: deque[wire.Order | wire.AskStacks] = field(default_factory=deque)
 
@@ -27,9 +29,11 @@ class Nodes:
 
     @property
     def are_busy(self) -> bool:
+        """Return whether a timekeeper has yet to answer an order."""
         return any(node.unanswered for node in self._nodes.values())
 
     def admit(self, peer: Peer, node: str, skipped: int) -> None:
+        """Add a timekeeper, and have it bring its node's clock up to date."""
         self._nodes[peer] = _Node(host_of(node))
         self._send(peer, wire.Order(skipped))
 
@@ -58,6 +62,7 @@ class Nodes:
             self._send(peer, wire.AskStacks())
 
     def hear(self, peer: Peer, answer: wire.Look | wire.Stood) -> None:
+        """Take a timekeeper's answer, and send it its next order."""
         unanswered = self._nodes[peer].unanswered
         if unanswered:
             unanswered.popleft()
@@ -67,6 +72,7 @@ class Nodes:
             self._looks.append(answer)
 
     def forget_look(self) -> None:
+        """Drop the answers to the latest order, since the job has moved on."""
         self._looks = None
 
     def take_look(self) -> wire.Look | None:
@@ -91,4 +97,5 @@ class Nodes:
 
 
 def _soonest(times: Iterable[int | None]) -> int | None:
+    """Return the least of the times that are known, or None."""
     return min((time for time in times if time is not None), default=None)

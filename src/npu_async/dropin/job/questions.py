@@ -8,13 +8,16 @@ from npu_async.dropin.job.server import Peer
 
 
 class Questions:
+    """Hands out faults, keeps a store of keys and values, and passes on what `npu-smi` asks."""
+
     def __init__(self, members: Members) -> None:
         self._members = members
-        self.claimed: set[int] = set()
+        self.claimed: set[int] = set()  # the faults that some process has taken on to fire
         self._values: dict[str, bytes] = {}
         self._awaiting: defaultdict[str, list[Peer]] = defaultdict(list)
 
     def answer(self, peer: Peer, question: object) -> None:
+        """Answer a question, now or once that is possible. Any other message is ignored."""
         match question:
             case wire.Claim(fault):
                 peer.send(fault not in self.claimed)
@@ -29,8 +32,8 @@ class Questions:
             case wire.Get(key):
                 self._awaiting[key].append(peer)
             case wire.AskUsage(node):
-                asked = [each for each in self._members if each.node == node]
+                asked = [member for member in self._members if member.node == node]
                 peer.send(len(asked))
-                for each in asked:
-                    each.usage_askers.append(peer)
-                    each.outbox.append(question)
+                for member in asked:
+                    member.usage_askers.append(peer)
+                    member.outbox.append(question)

@@ -22,7 +22,7 @@ _decode = msgspec.msgpack.Decoder(wire.ToCoordinator).decode
 
 
 class Peer(asyncio.Protocol):
-    """One connection. Sending never waits, so a process that is stopped holds up no other."""
+    """Serves one connection. Sending never waits, so a stopped process holds up no other."""
 
     _transport: asyncio.Transport
 
@@ -41,7 +41,8 @@ class Peer(asyncio.Protocol):
         self._transport.abort()
 
     def connection_made(self, transport: Any) -> None:
-        self._transport, self.descriptor = transport, transport.get_extra_info("socket").fileno()
+        self._transport = transport
+        self.descriptor = transport.get_extra_info("socket").fileno()
         self._server.admit(self)
 
     def data_received(self, data: bytes) -> None:
@@ -61,7 +62,7 @@ class Peer(asyncio.Protocol):
             server.take(self, message)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        """A write that fails must not drop the last report of a process that was killed."""
+        """Read what is left first, so that a failed write loses no killed process's last report."""
         if exc is not None and self in self._server.peers:
             with contextlib.suppress(OSError):
                 while data := os.read(self.descriptor, 1 << 16):
@@ -69,7 +70,7 @@ class Peer(asyncio.Protocol):
         self._server.dismiss(self)
 
     def _shake_hands(self) -> None:
-        """Takes each step once its few bytes have come, so a stranger's never pile up."""
+        """Take each step of the handshake once its bytes come, so a stranger's never pile up."""
         unread = self._unread
         if self._openings is None:
             if not handshake.GREETING.startswith(unread[: len(handshake.GREETING)]):
@@ -94,7 +95,7 @@ class Peer(asyncio.Protocol):
 
 
 class Server:
-    """`receive` gets each message of a peer, and then None. One that sends nonsense is closed."""
+    """Gives `receive` each message of a peer, and then None. It closes one that sends nonsense."""
 
     def __init__(self, receive: Callable[[Peer, wire.ToCoordinator | None], None]) -> None:
         self.peers: set[Peer] = set()  # those that have the secret; any thread may look
@@ -103,6 +104,7 @@ class Server:
         self._silent: dict[Peer, None] = {}
 
     async def serve(self, listening: socket.socket) -> None:
+        """Accept connections until cancelled, and then close them all."""
         loop, secret = asyncio.get_running_loop(), handshake.secret_for(listening.family)
         server = await loop.create_server(
             lambda: Peer(self, secret), sock=listening, backlog=socket.SOMAXCONN
@@ -117,23 +119,27 @@ class Server:
                 await asyncio.sleep(0)  # in which they are closed
 
     def disown(self) -> None:
-        """In a forked child, whose copies would hide the job's end from its processes."""
+        """Close a forked child's copies of the sockets, which would hide the job's end."""
         with open(os.devnull) as nothing:
             for peer in self._connected:
                 os.dup2(nothing.fileno(), peer.descriptor)
 
     def admit(self, peer: Peer) -> None:
+        """Note a new connection, and close the oldest silent one if there are too many."""
         self._connected.add(peer)
         self._silent[peer] = None
         if len(self._silent) > _MAX_SILENT:
-            del self._silent[oldest := next(iter(self._silent))]
+            oldest = next(iter(self._silent))
+            del self._silent[oldest]
             oldest.close()
 
     def take(self, peer: Peer, message: wire.ToCoordinator) -> None:
+        """Pass a peer's message on."""
         self._silent.pop(peer, None)
         self._receive(peer, message)
 
     def dismiss(self, peer: Peer) -> None:
+        """Forget a connection that has ended, and say so if it had shaken hands."""
         self._connected.discard(peer)
         self._silent.pop(peer, None)
         if peer in self.peers:

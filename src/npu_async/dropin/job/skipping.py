@@ -1,10 +1,10 @@
 """Moves the clock of a blocked job forward, from each of the program's timers to the next."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from npu_async.dropin.job import wire
+from npu_async.dropin.job.limit_log import LimitLog
 from npu_async.dropin.job.members import Members
 from npu_async.dropin.job.nodes import Nodes
 from npu_async.engine.paced_loop import PacedLoop
@@ -30,8 +30,8 @@ class _Blockage:
     reached: set[str] = field(default_factory=set)  # the limits that have been logged
 
 
-class Skipping:
-    """Takes one step each time that the job is still. Only the coordinator's thread may call it."""
+class Skipper:
+    """Steps the clock each time that the job is still, on the coordinator's thread."""
 
     def __init__(
         self,
@@ -40,23 +40,28 @@ class Skipping:
         journal: Journal,
         members: Members,
         nodes: Nodes,
-        note_limit: Callable[[str, str], None],
+        limit_log: LimitLog,
     ) -> None:
-        self._limits, self._loop, self._journal = limits, loop, journal
-        self._members, self._nodes = members, nodes
-        self._note_limit = note_limit
+        self._limits = limits
+        self._loop = loop
+        self._journal = journal
+        self._members = members
+        self._nodes = nodes
+        self._limit_log = limit_log
         self.skip: TimeSkipped | None = None  # it grows with each step, so it is not written yet
         self._blockage: _Blockage | None = None
         self._last_step = 0.0
         self._busy_looks = 0  # since the last step
-        self._told_of: str | None = None
+        self._told_of: str | None = None  # the waits that the user was last warned of
 
     @property
     def is_stepping(self) -> bool:
+        """Return whether the job is blocked, and has had the real time that it gets first."""
         return self._blockage is not None and time.monotonic() >= self._blockage.first_step_at
 
     @property
     def has_looked(self) -> bool:
+        """Return whether the nodes have been looked at since the job became blocked."""
         return self._blockage is not None
 
     def next_timer(self) -> int | None:
@@ -79,14 +84,14 @@ class Skipping:
     def step(self, due: int, look: wire.Look) -> None:
         """Move the clock to the next timer, be it the program's or the emulator's."""
         if self._blockage is None:
-            self._blockage = self._begin(look)
+            self._blockage = self._new_blockage(look)
         blockage, gap = self._blockage, due - self._loop.wall_ns()
         if not self.is_stepping or gap <= 0:
             return
         now = time.monotonic()
         if self.skip is None:
             self.skip = self._journal.emit(TimeSkipped(0))
-            self._tell_members(wire.Skipping())
+            self._members.tell_all(wire.Skipping())
         else:
             blockage.stepping_seconds += now - self._last_step
         self._last_step, self._busy_looks = now, 0
@@ -105,10 +110,11 @@ class Skipping:
             say("every rank is blocked, but the clock waits for a thread or a child that computes")
 
     def end_skip(self) -> None:
+        """Close the skip that is growing, if one is, and tell the members and the user of it."""
         skip, self.skip = self.skip, None
         if skip is None:
             return
-        self._tell_members(wire.Skip(self._loop.skipped))
+        self._members.tell_all(wire.Skip(self._loop.skipped))
         if skip.skipped_ns > SECOND:
             say(
                 f"every rank was blocked for {self._limits.skip_after:g} s, so the clock skips "
@@ -116,8 +122,8 @@ class Skipping:
                 "--real-time)"
             )
 
-    def _begin(self, look: wire.Look) -> _Blockage:
-        """Give real time to whatever a skip cannot take along."""
+    def _new_blockage(self, look: wire.Look) -> _Blockage:
+        """Begin a blockage, which first gives real time to what a skip cannot take along."""
         limits, waited = self._limits, self._limits.skip_after or 0
         seconds = [0.0]
         if look.is_a_main_thread_away:
@@ -129,7 +135,10 @@ class Skipping:
         return _Blockage(began_ns, look, time.monotonic() + max(seconds))
 
     def _length_of_step(self, blockage: _Blockage, look: wire.Look, gap: int) -> int:
-        """At most double the time of the blockage, so that each thread is looked at many times."""
+        """Return how many nanoseconds of the `gap` before the emulator's timer to skip now.
+
+        A step at most doubles the time of the blockage, so each thread is looked at many times.
+        """
         blocked = self._loop.now_ns - blockage.began_ns
         length = min(gap, max(blocked, SECOND))
         if look.timer is not None:
@@ -147,6 +156,7 @@ class Skipping:
         return length
 
     def _note_what_is_passed(self, blockage: _Blockage, has_reached_timer: bool) -> None:
+        """Log the waits that the clock has gone past although it cannot move them."""
         look, blocked = blockage.first_look, self._loop.wall_ns() - blockage.began_ns
         for left in look.native_timers:
             if left * SECOND < blocked:
@@ -159,11 +169,7 @@ class Skipping:
     def _note_once(self, blockage: _Blockage, limit: str, decided: str) -> None:
         if limit not in blockage.reached:
             blockage.reached.add(limit)
-            self._note_limit(limit, decided)
-
-    def _tell_members(self, message: wire.FromCoordinator) -> None:
-        for member in self._members:
-            member.outbox.append(message)
+            self._limit_log.note(limit, decided)
 
 
 def _stride(overtime: float, blocked: int, gap: int) -> int:

@@ -21,6 +21,8 @@ from npu_async.settings.real_time import LIMITS, RealTimeLimits
 
 @dataclass(frozen=True)
 class JobSpec:
+    """Holds a job's checked settings, faults and log."""
+
     settings: RunSettings
     seed: int
     faults: Sequence[Fault]
@@ -52,7 +54,7 @@ def job_spec(
     check_races: bool = False,
     unchecked: Iterable[str] = (),
 ) -> JobSpec:
-    """`ranks` is None if the program starts its own."""
+    """Check a job's options and return its spec. `ranks` is None if the program starts its own."""
     if type(devices) is not int or not 1 <= devices <= MAX_DEVICES:
         raise InputError(f"devices must be a whole number from 1 to {MAX_DEVICES}, not {devices!r}")
     check_seed(seed)

@@ -12,7 +12,7 @@ from npu_async.checks.state.observations import Observation
 from npu_async.events.base import Event, RunSettings
 from npu_async.events.inputs import Collective
 from npu_async.events.schema import EVENT_TYPES
-from npu_async.hccl.work_update import Refusal, WorkUpdate
+from npu_async.hccl.work_update import Positions, Refusal, WorkUpdate
 from npu_async.settings.limits import MAX_RANKS
 
 if TYPE_CHECKING:
@@ -25,14 +25,14 @@ Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
-    pass
+    """Is encoded as an array that begins with the name of its class."""
 
 
-# Questions, each of which gets an answer, if only None.
+# These are questions, each of which gets an answer, if only None.
 
 
 class Hello(_Message):
-    """Also sent again by a process that learns its true rank."""
+    """Asks to join the job. A process that learns its true rank sends it again."""
 
     rank: Rank
     node: str
@@ -42,6 +42,8 @@ class Hello(_Message):
 
 
 class Welcome(_Message):
+    """Answers `Hello` with all that a process must know of the job."""
+
     process_id: int
     attempt: int
     t_ns: int
@@ -55,25 +57,25 @@ class Welcome(_Message):
 
 
 class Goodbye(_Message):
-    """It carries the last events too, so that no kill can fall between them and the goodbye."""
+    """Leaves the job. It carries the last events, so that no kill can fall between them and it."""
 
     report: "Report"
     awaits_rest: bool = False  # so that the launcher ends the others at the same place each time
 
 
 class AskSettings(_Message):
-    pass
+    """Asks for the job's `RunSettings`."""
 
 
 class Note(_Message):
-    """For the log, from a process that may not have started its runtime."""
+    """Asks for a notice in the log, for a process that may not have started its runtime."""
 
     rank: Rank
     text: str
 
 
 class Exited(_Message):
-    """From the launcher."""
+    """Says, for the launcher, that a rank's process has exited."""
 
     rank: Rank
     status: int
@@ -81,7 +83,7 @@ class Exited(_Message):
 
 
 class Raised(_Message):
-    """An uncaught exception in a process that has not used a device."""
+    """Reports an uncaught exception in a process that has not used a device."""
 
     rank: Rank | None  # its own, or that of the rank that it belongs to
     is_a_rank: bool  # with no `rank`, unless the job has other ranks
@@ -91,59 +93,65 @@ class Raised(_Message):
 
 
 class TimedOut(_Message):
-    """Answered once the log has where each rank's threads stand."""
+    """Says that the run is past its timeout. It is answered once the log has each rank's stacks."""
 
 
 class Claim(_Message):
-    """Answered with whether no process has fired this fault before."""
+    """Asks to fire a fault. The answer is whether no process has claimed it before."""
 
     fault: int
 
 
 class Put(_Message):
+    """Stores a value, for any process to get."""
+
     key: str
     value: bytes
 
 
 class Get(_Message):
-    """Answered once the key has been put."""
+    """Asks for a value. It is answered once the key has been put."""
 
     key: str
 
 
 class AskUsage(_Message):
-    """From `npu-smi`. Answered with how many processes the node has, and then by each of them."""
+    """Asks for what `npu-smi` shows. The answers are a count of processes, then their uses."""
 
     node: str
 
 
 class AskOthers(_Message):
-    """Answered with `OthersHold`."""
+    """Asks for `OthersHold`."""
 
     device: int  # its physical id
 
 
 class EndJob(_Message):
-    """Answered only by the end of the job."""
+    """Ends the job over a problem. It is answered only by that end."""
 
     why: str
 
 
-# Between the coordinator and a node's timekeeper, whose messages are answered with its next order.
+# These go to and from a node's timekeeper, whose messages are answered with its next order.
 
 
 class KeepsTime(_Message):
+    """Introduces a node's timekeeper."""
+
     node: str  # of the timekeeper's own process
 
 
 class Order(_Message):
-    """Answered with `Look`, once the node's clock has skipped so much in all."""
+    """Asks for a `Look`, once the node's clock has skipped so much in all."""
 
     skipped: int
     ranks: list[int] | None = None  # their pids, if their main threads and native code matter
 
 
 class Look(_Message):
+    """Says whether a node's threads are all waiting, and for how long they will."""
+
     is_quiet: bool  # no thread is running or due to wake
     timer: int | None = None  # nanoseconds until the program's next timer that is no poll
     poll: int | None = None  # until its next poll with a period of under a second
@@ -153,10 +161,12 @@ class Look(_Message):
 
 
 class AskStacks(_Message):
-    """Answered with `Stood`."""
+    """Asks for `Stood`."""
 
 
 class ProcessStacks(msgspec.Struct, array_like=True):
+    """Holds the stack of each thread of one process."""
+
     pid: int
     rank: Rank | None
     is_a_rank: bool  # with no `rank`, unless the job has other ranks
@@ -164,19 +174,25 @@ class ProcessStacks(msgspec.Struct, array_like=True):
 
 
 class Stood(_Message):
+    """Says where the threads of a node's processes stand."""
+
     processes: list[ProcessStacks]
 
 
-# From a process to the coordinator, in batches. `op` numbers a process's works.
+# These go from a process to the coordinator, in batches. `op` numbers a process's works.
 
 
 class Activity(enum.Enum):
+    """Names what a process is doing, as far as the emulator can see."""
+
     WORKING = 0  # it has just issued an op, or the emulator is about to let it go on
     IDLE = 1  # it is outside the emulator, so only a look at its threads can say more
     WAITING = 2  # it waits for its device, or knows that the device takes no more ops
 
 
 class Status(_Message):
+    """Says what a process is doing, by which the coordinator knows when the job is at rest."""
+
     heard: int  # letters from the coordinator
     activity: Activity
     blocked_for: float | None  # real seconds in which a thread has waited and none issued an op
@@ -187,20 +203,22 @@ class Status(_Message):
 
 
 class Outage(_Message):
-    """Passed on to every other process."""
+    """Says that a rank's outage has begun, or with no event ended. It goes on to all the others."""
 
     rank: Rank
     event: Event | None
 
 
 class Reached(_Message):
-    """A limit in real time has decided something in the process."""
+    """Says that a limit in real time has decided something in the process."""
 
     limit: str
     decided: str
 
 
 class DeviceUse(msgspec.Struct, array_like=True):
+    """Describes one process's use of one device."""
+
     device: int  # its physical id
     pid: int
     name: str
@@ -210,21 +228,25 @@ class DeviceUse(msgspec.Struct, array_like=True):
 
 
 class Holds(_Message):
+    """Says how much of each device's memory the process holds."""
+
     nbytes: dict[int, int]  # by physical id
 
 
 class Usage(_Message):
+    """Answers `AskUsage` for one process."""
+
     uses: list[DeviceUse]
 
 
 class Encoded(_Message):
-    """A message of `hccl/`, with a `CommId` for its communicator and a `Part` for its work."""
+    """Carries a message of `hccl/`, with a `CommId` for its comm and a `Joining` for its work."""
 
     data: bytes
 
 
 class CommId(msgspec.Struct, array_like=True):
-    """All but the number is given only the first time."""
+    """Takes the place of a comm in a message. All but the number is given only the first time."""
 
     number: int
     name: str = ""
@@ -233,39 +255,63 @@ class CommId(msgspec.Struct, array_like=True):
     needs_fixed_port: bool = False
 
 
-class Stage(msgspec.Struct, array_like=True):
-    """Where a rank has put its inputs, for the others on its machine."""
+class Inline(_Message):
+    """Offers a copy of a work's inputs, which are few enough to travel with its call."""
+
+    inputs: list[bytes]
+
+
+class Staged(_Message):
+    """Offers a work's inputs in a file that the other processes of its machine can map."""
 
     token: bytes
     pid: int
     file: int
     nbytes: int
-    turn: int  # which of its two
+    turn: int  # which of its two files it is
     is_new: bool
 
 
+class Results(_Message):
+    """Offers a work its results, which the coordinator has computed from inline offers."""
+
+    tensors: dict[int, bytearray]  # those that change, by their position in the call
+
+
+Offer = Inline | Staged | Results | None  # None if nothing leaves a work before it has been matched
+
+
+class Part(msgspec.Struct, array_like=True):
+    """Describes one rank's side of a transfer."""
+
+    process_id: int
+    call: Collective
+    group_rank: int
+    group_size: int
+    factor: float  # of a PREMUL_SUM
+
+
+class Joining(msgspec.Struct, array_like=True):
+    """Takes the place of the work in a `Join`."""
+
+    comm: int
+    part: Part
+    peers: tuple[int, ...]
+    offer: Offer
+    marks: CallMarks
+
+
 class Arrived(_Message):
-    """Answered with `AllArrived` once so many ranks have sent it for the transfer."""
+    """Asks for `AllArrived`, once so many ranks have sent this for the transfer."""
 
     transfer: int
     ranks: int
     op: int
 
 
-class Part(msgspec.Struct, array_like=True):
-    """One rank's side of a transfer."""
-
-    call: Collective
-    index: int  # in its group, which has `size` ranks
-    size: int
-    peers: tuple[int, ...]
-    factor: float
-    data: list[bytes] | None  # its inputs, if its tensors are small
-    stage: Stage | None = None
-    marks: CallMarks = {}
-
-
 class StateNews(_Message):
+    """Tells the check of the job's state what a process has seen."""
+
     news: Observation | DamageLeft
 
 
@@ -273,36 +319,42 @@ FromProcess = Status | Reached | Outage | Holds | Usage | Encoded | Arrived | St
 
 
 class Report(_Message):
+    """Carries a batch of a process's events and messages."""
+
     t_ns: int  # no later event of this process is older
     events: list[AnyEvent]
     messages: list[FromProcess]
 
 
-# From the coordinator to a process, in batches.
+# These go from the coordinator to a process, in batches.
 
 
 class Skipping(_Message):
-    """The clock is about to skip."""
+    """Says that the clock is about to skip."""
 
 
 class Skip(_Message):
-    """The clock has skipped."""
+    """Says that the clock has skipped, and by how much in all."""
 
     skipped: int
 
 
 class AtRest(_Message):
+    """Says for how long the whole job has been at rest, and which faults have been claimed."""
+
     seconds: float
     fired: list[int]
 
 
 class OthersHold(_Message):
+    """Says how much memory the other processes hold on a device."""
+
     device: int  # its physical id
-    others: tuple[tuple[int, int], ...]
+    others: tuple[tuple[int, int], ...]  # each one's rank and bytes
 
 
-class Meeting(_Message):
-    """How far a communicator has come. The first says that its root info was found."""
+class Attendance(_Message):
+    """Says who has yet to connect to a communicator. The first says that its root info is found."""
 
     comm: int
     is_complete: bool
@@ -310,55 +362,45 @@ class Meeting(_Message):
 
 
 class Connected(_Message):
+    """Says that all ranks of a communicator have connected, and whether HCCL has refused them."""
+
     comm: int
     refusal: Refusal | None
     nodes: dict[int, str]  # by rank
 
 
-class Write(_Message):
-    """The results of a small transfer, by each tensor's position in its call."""
-
-    op: int
-    tensors: dict[int, bytearray]
-
-
 class Marks(_Message):
-    """Which elements of a call's tensors its transfer leaves damaged."""
+    """Says which elements of a call's tensors its transfer leaves damaged."""
 
     op: int
     marks: CallMarks
 
 
-class Combine(_Message):
-    """A large collective, whose data the ranks exchange themselves."""
+class Matched(_Message):
+    """Has a process complete its side of a transfer. It has the fields of a `Transfer`."""
 
     op: int
-    transfer: int
-    parts: dict[int, Part]  # by process id, in the order of their ranks
-    is_on_one_machine: bool
+    number: int
+    sides: list[Part | None]  # None for the work that `op` names
+    offers: list[Offer]
+    message: Positions | None = None
+    is_on_one_machine: bool = True
 
 
 class AllArrived(_Message):
-    op: int
-
-
-class Deliver(_Message):
-    """One large tensor of a send or a batch. `sent` and `received` are positions in each call."""
+    """Says that every rank of the work's transfer has sent `Arrived`."""
 
     op: int
-    transfer: int
-    sender: int
-    receiver: int
-    sent: int
-    received: int
 
 
 class Tell(_Message):
+    """Carries a communicator's update to one of its works."""
+
     op: int
     update: WorkUpdate
 
 
-FromFabric = Meeting | Connected | Write | Marks | Combine | AllArrived | Deliver | Tell | Encoded
+FromFabric = Attendance | Connected | Marks | Matched | AllArrived | Tell | Encoded
 FromCoordinator = Skipping | Skip | AtRest | Outage | AskUsage | OthersHold | FromFabric
 Question = Hello | Goodbye | AskSettings | Note | Exited | Claim | Put | Get | AskUsage | EndJob
 FromTimekeeper = KeepsTime | Look | Stood
@@ -366,5 +408,7 @@ ToCoordinator = Report | StateNews | Question | AskOthers | Raised | TimedOut | 
 
 
 class Letter(msgspec.Struct, array_like=True):
+    """Carries a batch of messages to a process, which reads it once its clock has passed `t_ns`."""
+
     t_ns: int
     messages: list[FromCoordinator]

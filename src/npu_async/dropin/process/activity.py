@@ -5,10 +5,10 @@ import time
 
 from npu_async.device.device import Device
 from npu_async.dropin.clock.shared import Kind, SharedClock
-from npu_async.dropin.job.wire import Activity
+from npu_async.dropin.job.wire import Activity, Offer
 from npu_async.dropin.process.bridge import Bridge
-from npu_async.dropin.process.gloo_transport import GlooTransport
 from npu_async.dropin.process.rest import Rest
+from npu_async.hccl.plane import DataPlane
 from npu_async.settings.limits import MILLISECOND, SECOND
 from npu_async.settings.real_time import LIMITS
 
@@ -19,9 +19,9 @@ class ActivityWatch:
     """Gives the process's one state. Only the core's thread may call it."""
 
     def __init__(
-        self, bridge: Bridge, transport: GlooTransport, rest: Rest, clock: SharedClock | None
+        self, bridge: Bridge, plane: DataPlane[Offer], rest: Rest, clock: SharedClock | None
     ) -> None:
-        self._bridge, self._transport, self._rest, self._clock = bridge, transport, rest, clock
+        self._bridge, self._plane, self._rest, self._clock = bridge, plane, rest, clock
         self._process = bridge.process
         self._ops = 0
         self._last_op = self._last_active = time.monotonic()
@@ -32,7 +32,7 @@ class ActivityWatch:
         if self._bridge.ops != self._ops:
             self._ops, self._has_slept = self._bridge.ops, False
             self._last_op = self._last_active = now
-        if process.host.wakes_before(self._bridge.loop.now_ns + _SOON) or self._transport.is_moving:
+        if process.host.wakes_before(self._bridge.loop.now_ns + _SOON) or self._plane.is_moving():
             return Activity.WORKING
         if self._rest.program_waits or any(map(self._is_out, process.devices.values())):
             self._last_active = now

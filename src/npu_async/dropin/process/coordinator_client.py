@@ -10,7 +10,7 @@ import msgspec
 from npu_async.dropin import environment
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import Address, Connection
-from npu_async.dropin.process.memory_transport import machine_identity
+from npu_async.dropin.process.planes.memory import machine_identity
 from npu_async.engine.paced_loop import PacedLoop, clock_identity
 from npu_async.events import inputs
 from npu_async.events.base import Event

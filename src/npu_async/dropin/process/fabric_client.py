@@ -1,139 +1,130 @@
 """The fabric of a real process: it passes messages to the coordinator, and applies the answers."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
 from npu_async.checks.damage.flow import DamageFlow
 from npu_async.dropin.job import wire
-from npu_async.dropin.process.gloo_transport import GlooTransport
-from npu_async.dropin.process.memory_transport import MemoryTransport
+from npu_async.dropin.process.planes.link import JobLink
 from npu_async.engine.engine import Engine
 from npu_async.hccl.comm import Comm, Disconnect, Message
 from npu_async.hccl.fabric import BaseFabric, DumpSignal
+from npu_async.hccl.lowering import lower
+from npu_async.hccl.plane import DataPlane, RemoteWork, Transfer, buffers_of
 from npu_async.hccl.topology import Topology
 from npu_async.hccl.work import Join, Leave, Work
 from npu_async.hccl.work_update import Transferred
 
-# Up to so many bytes of a rank's tensors travel with its call, through the coordinator.
-_SMALL_COLLECTIVE = 1 << 15
-_SMALL_MESSAGE = 1 << 18
 
+class _RemoteCommunicator:
+    """Stands in for a communicator's task, which runs in the coordinator."""
 
-class _Meeting:
-    """Stands for a communicator's task, which runs in the coordinator."""
-
-    def __init__(self, fabric: BaseFabric, meeting: wire.Meeting) -> None:
+    def __init__(self, fabric: BaseFabric, attendance: wire.Attendance) -> None:
         self.send = fabric.send
-        self.is_complete, self.missing = meeting.is_complete, meeting.absent
         self.has_timed_out = False
+        self.update(attendance)
+
+    def update(self, attendance: wire.Attendance) -> None:
+        self.is_complete = attendance.is_complete
+        self._absent = attendance.absent
 
     def absent(self, ranks: Iterable[int]) -> Iterator[int]:
-        return (rank for rank in ranks if rank in self.missing)
+        return (rank for rank in ranks if rank in self._absent)
 
 
 class FabricClient(BaseFabric):
-    """A task on the core's thread. `hear` takes what the coordinator sends."""
+    """Runs on the core's thread. It leaves bytes to its data plane, and carries marks itself."""
 
     def __init__(
         self,
         engine: Engine,
         topology: Topology,
-        transport: GlooTransport,
-        process_id: int,
-        to_coordinator: Callable[[wire.FromProcess], None],
+        link: JobLink,
+        plane: DataPlane[wire.Offer],
+        damage: DamageFlow,
     ) -> None:
         super().__init__(engine, topology)
-        self.damage = DamageFlow()
-        self._transport = transport
-        self._memory = MemoryTransport(process_id, to_coordinator)
-        self._to_coordinator = to_coordinator
+        self._link = link
+        self._plane = plane
+        self._damage = damage
         self._encode = msgspec.msgpack.Encoder(enc_hook=self._for_the_wire).encode
         self._numbers: dict[Comm, int] = {}
         self._comms: list[Comm] = []  # by number
-        self._works: dict[int, Work] = {}
-        self._moving: Counter[int] = Counter()
-        self._transferred: set[int] = set()  # as far as the coordinator is concerned
+        self._works: dict[int, Work] = {}  # by op, those that the coordinator may still speak of
 
     def handle(self, message: object) -> None:
         match message:
             case Join(_, work) if work.done:
                 return
-            case Join(_, work):
+            case Join(_, Work() as work):
                 self._works[work.call.op] = work
             case Leave(_, op):
-                self._forget(op)
+                self._works.pop(op, None)
+                self._link.forget(op)
             case Disconnect(comm):
-                self._memory.release(comm)
+                self._plane.release(comm)
         if isinstance(message, Message):
-            self._to_coordinator(wire.Encoded(self._encode(message)))
+            self._link.send(wire.Encoded(self._encode(message)))
 
     def hear(self, message: wire.FromFabric) -> None:
+        """Apply what the coordinator's fabric has sent."""
         match message:
             case wire.Encoded(data):
                 self.signal_dump(msgspec.msgpack.decode(data, type=DumpSignal))
-            case wire.Meeting(number, is_complete, absent):
+            case wire.Attendance(number):
                 found = self._comms[number].found
-                if isinstance(found.value, _Meeting):
-                    found.value.is_complete, found.value.missing = is_complete, absent
+                if isinstance(found.value, _RemoteCommunicator):
+                    found.value.update(message)
                 else:
-                    found.give(_Meeting(self, message))
+                    found.give(_RemoteCommunicator(self, message))
             case wire.Connected(number, refusal, nodes):
                 self.topology.place(nodes)
                 self._comms[number].connected.give(refusal)
-            case _ if (work := self._works.get(message.op)) and not work.done:
-                self._apply(work, message)
-
-    def _apply(self, work: Work, message: wire.FromFabric) -> None:
-        assert work.buffers is not None
-        match message:
-            case wire.Write(_, tensors):
-                for index, data in tensors.items():
-                    work.buffers.overwrite(index, data)
-            case wire.Marks(_, marks):
-                self.damage.deliver(work.buffers, marks, work.log.rank)
-            case wire.Combine(op, is_on_one_machine=True):
-                self._moving[op] += 1
-                self._memory.move(work, message, lambda: self._moved(op, 1))
             case wire.AllArrived(op):
-                self._memory.all_have_arrived(op)
-            case wire.Combine(op) | wire.Deliver(op):
-                self._moving[op] += 1
-                self._transport.move(work, message, lambda: self._moved(op, 1))
-            case wire.Tell(op, Transferred()):
-                self._transferred.add(op)
-                self._moved(op, 0)
-            case wire.Tell(_, update):
-                work.relay(update)
+                self._link.all_have_arrived(op)
+            case _ if (work := self._works.get(message.op)) and not work.done:
+                self._apply_to_work(work, message)
 
-    def _moved(self, op: int, transfers: int) -> None:
-        self._moving[op] -= transfers
-        if op in self._transferred and not self._moving[op]:
-            self._works[op].relay(Transferred())
-            self._forget(op)
+    def _apply_to_work(self, work: Work, message: wire.Marks | wire.Matched | wire.Tell) -> None:
+        match message:
+            case wire.Matched():
+                if written := self._plane.complete(_transfer_of(work, message)):
+                    work.wait_for_bytes(written)
+            case wire.Tell(op, update):
+                if isinstance(update, Transferred):
+                    del self._works[op]
+                self.tell(work, update)
+            case wire.Marks(_, marks):
+                self._damage.deliver(buffers_of(work), marks, work.log.rank)
 
-    def _forget(self, op: int) -> None:
-        self._works.pop(op, None)
-        self._moving.pop(op, None)
-        self._memory.forget(op)
-        self._transferred.discard(op)
+    def _for_the_wire(self, value: Comm | Work) -> wire.CommId | wire.Joining:
+        """Return what takes the place of an object of this process in a message."""
+        return self._joining(value) if isinstance(value, Work) else self._identity(value)
 
-    def _for_the_wire(self, value: Comm | Work) -> wire.CommId | wire.Part:
-        if isinstance(value, Work):
-            buffers, data, stage = value.buffers, None, None
-            assert buffers is not None
-            nbytes = sum(each.nbytes for each in (*buffers.inputs, *buffers.outputs))
-            if nbytes <= (_SMALL_MESSAGE if value.peers else _SMALL_COLLECTIVE):
-                data = list(map(buffers.packed_bytes, range(len(buffers.inputs))))
-            elif not value.peers:
-                stage = self._memory.stage(value)
-            place = value.group_rank, value.group_size, value.peers
-            marks = self.damage.carried_by(buffers)
-            return wire.Part(value.call, *place, float(buffers.factor), data, stage, marks)
-        if value in self._numbers:
-            return wire.CommId(self._numbers[value])
-        number = self._numbers[value] = len(self._comms)
-        self._comms.append(value)
-        device = value.physical_device, value.needs_fixed_port
-        return wire.CommId(number, value.name, tuple(value.ranks), *device)
+    def _joining(self, work: Work) -> wire.Joining:
+        buffers = buffers_of(work)
+        factor = float(buffers.factor)
+        part = wire.Part(self._link.process_id, work.call, work.group_rank, work.group_size, factor)
+        offer, marks = self._plane.offer(work), self._damage.carried_by(buffers)
+        return wire.Joining(self._numbers[work.comm], part, work.peers, offer, marks)
+
+    def _identity(self, comm: Comm) -> wire.CommId:
+        if comm in self._numbers:
+            return wire.CommId(self._numbers[comm])
+        number = self._numbers[comm] = len(self._comms)
+        self._comms.append(comm)
+        ranks = tuple(comm.ranks)
+        return wire.CommId(number, comm.name, ranks, comm.physical_device, comm.needs_fixed_port)
+
+
+def _transfer_of(work: Work, matched: wire.Matched) -> Transfer[wire.Offer]:
+    sides = [work if part is None else _remote_work(part) for part in matched.sides]
+    return Transfer(
+        sides, matched.offers, matched.message, matched.number, matched.is_on_one_machine
+    )
+
+
+def _remote_work(part: wire.Part) -> RemoteWork:
+    plan = lower(part.call, part.group_size, part.group_rank)
+    return RemoteWork(part.call, plan, part.factor, part.process_id)

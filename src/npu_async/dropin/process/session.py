@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
+from npu_async.checks.damage.flow import DamageFlow
 from npu_async.device.downloads import Downloads
 from npu_async.dropin import environment
 from npu_async.dropin.clock.library import real_time
@@ -23,12 +24,13 @@ from npu_async.dropin.process.activity import ActivityWatch
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.coordinator_client import CoordinatorClient, SharedPlan
 from npu_async.dropin.process.fabric_client import FabricClient
-from npu_async.dropin.process.gloo_transport import GlooTransport
 from npu_async.dropin.process.groups import Groups
 from npu_async.dropin.process.ipc import Ipc
 from npu_async.dropin.process.landings import Landings
 from npu_async.dropin.process.launches import Launches
 from npu_async.dropin.process.memory import Memory
+from npu_async.dropin.process.planes.link import JobLink
+from npu_async.dropin.process.planes.routing import RoutingPlane
 from npu_async.dropin.process.rest import Rest
 from npu_async.dropin.process.status import StatusWatch
 from npu_async.dropin.process.streams import Streams
@@ -67,9 +69,10 @@ class Session:
             self._loop = loop = GuestLoop(origin, lambda: clock.skipped if clock else 0)
         loop.skipped = welcome.skipped
         loop.set_exception_handler(lambda _, context: self._crash(context.get("exception")))
-        self._transport = GlooTransport(
-            coordinator.connection, welcome.process_id, loop.submit, coordinator.send
+        self._link = JobLink(
+            coordinator.connection, welcome.process_id, coordinator.send, loop.submit
         )
+        self._plane = RoutingPlane(self._link)
         self.bridge = Bridge(loop, coordinator.send)
         self.call = self.bridge.call
         self.send = coordinator.send  # on the core's thread
@@ -116,7 +119,7 @@ class Session:
         self.bridge.thread.join()
         self._loop.resume_collector()
         self._coordinator.connection.close()
-        self._transport.close()
+        self._plane.close()
         self._loop.close()
 
     def _synchronize_at_exit(self) -> None:
@@ -140,13 +143,10 @@ class Session:
         journal.number_as_process(welcome.process_id)
         journal.set_wall_origin(self._loop.origin)
         topology = open_ended(welcome.settings)
-        self._fabric = FabricClient(
-            engine, topology, self._transport, welcome.process_id, coordinator.send
-        )
+        damage = DamageFlow()
+        self._fabric = FabricClient(engine, topology, self._link, self._plane, damage)
         plan = SharedPlan(welcome.faults, coordinator.connection)
-        self._job = Job(
-            welcome.settings, welcome.seed, journal, self._fabric, plan, self._fabric.damage
-        )
+        self._job = Job(welcome.settings, welcome.seed, journal, self._fabric, plan, damage)
         for rank, event in welcome.outages.items():
             self._hear(wire.Outage(rank, event))
         self._told_outage: Event | None = self._job.outages.get(self._start.rank or 0)
@@ -160,7 +160,7 @@ class Session:
         self._rest = Rest(bridge)
         self._landings = Landings(bridge, self._rest, welcome.fired) if self.has_faults else None
         bridge.pacer = self._landings
-        activity = ActivityWatch(bridge, self._transport, self._rest, self._clock)
+        activity = ActivityWatch(bridge, self._plane, self._rest, self._clock)
         self._status = StatusWatch(bridge, activity, self._rest)
         self.launches = Launches(bridge, self._landings)
         self.accesses = Accesses(bridge)

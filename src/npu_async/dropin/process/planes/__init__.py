@@ -1,0 +1,1 @@
+"""The data planes of a real process. `routing.py` chooses among them."""
