@@ -13,7 +13,7 @@ from npu_async.events import inputs
 from npu_async.hccl.comm import position
 from npu_async.hccl.group import Group as CoreGroup
 from npu_async.hccl.transfer import Buffers
-from npu_async.hccl.watchdog import Status
+from npu_async.hccl.watchdog import WatchdogState
 from npu_async.hccl.work import Work as CoreWork
 from npu_async.runtime.describe import access_of, reduction_of
 
@@ -198,8 +198,8 @@ class Group:
 
     def set_watchdog_status(self, status: Literal["RUN", "STOP"] | int) -> None:
         """Run or stop the group's watchdog, by name or by torch_npu's 1 for RUN and 2 for STOP."""
-        known = Status.__members__.get(status) if isinstance(status, str) else status
-        if known not in tuple(Status):
+        known = WatchdogState.__members__.get(status) if isinstance(status, str) else status
+        if known not in tuple(WatchdogState):
             raise ValueError(f"status must be 'RUN' (1) or 'STOP' (2), not {status!r}")
         self._client.call(inputs.SetWatchdogStatus(int(known or 0), group=self._live_name()))
 

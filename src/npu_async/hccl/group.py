@@ -23,7 +23,7 @@ from npu_async.hccl.flight_recorder import GroupRecord
 from npu_async.hccl.lowering import lower
 from npu_async.hccl.support import Checked, arguments_of
 from npu_async.hccl.topology import Ranks
-from npu_async.hccl.watchdog import Poke, SetStatus, Status, Watchdog
+from npu_async.hccl.watchdog import Poke, SetStatus, Watchdog, WatchdogState
 from npu_async.hccl.work import Work
 from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT, ErrorMode
 from npu_async.settings.limits import MILLISECOND, SECOND
@@ -286,8 +286,8 @@ class Group:
         errors = (comm.poll("host") for comm in self.comms.values())
         return next((error.code for error in errors if error), 0)
 
-    def set_watchdog_status(self, status: Status, cause: Event) -> None:
-        if status is Status.RUN:
+    def set_watchdog_status(self, status: WatchdogState, cause: Event) -> None:
+        if status is WatchdogState.RUN:
             self.backend.host.noticed.stashed = None
         self.watchdog.send(SetStatus(status, cause))
 

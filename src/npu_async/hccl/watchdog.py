@@ -22,7 +22,7 @@ POLL_PERIOD = SECOND
 _FOLD_EVERY = 8  # works
 
 
-class Status(IntEnum):
+class WatchdogState(IntEnum):
     INIT = 0
     RUN = 1
     STOP = 2
@@ -31,7 +31,7 @@ class Status(IntEnum):
 class SetStatus(Struct):
     """Starts or stops a watchdog's passes."""
 
-    status: Status
+    status: WatchdogState
     cause: Event
 
 
@@ -81,7 +81,7 @@ class Watchdog(Actor):
         self, backend: Backend, group: str, index: int, record: GroupRecord, comms: Iterable[Comm]
     ) -> None:
         super().__init__(backend.host.engine, f"rank {backend.log.rank} watchdog {group}")
-        self.status = Status.INIT
+        self.status = WatchdogState.INIT
         self._group = group
         self._index = index
         self._record = record
@@ -99,7 +99,7 @@ class Watchdog(Actor):
         if self._closed:
             return
         match message:
-            case Work() if self.status is not Status.STOP:
+            case Work() if self.status is not WatchdogState.STOP:
                 self._listed.append(_Listed(message, last_seq=message.seq))
                 if len(self._listed) >= self._fold_at:
                     self._fold()
@@ -109,7 +109,7 @@ class Watchdog(Actor):
                 self._pass_at(0)
             case _Pass():
                 self._timer = None
-                if self.status is not Status.STOP and not self._waiting_for_dump:
+                if self.status is not WatchdogState.STOP and not self._waiting_for_dump:
                     self._run_pass()
             case SetStatus(status, cause):
                 self.status = status

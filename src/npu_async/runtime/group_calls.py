@@ -5,7 +5,7 @@ from npu_async.errors import Failure
 from npu_async.events import inputs
 from npu_async.hccl import waiting
 from npu_async.hccl.transfer import Buffers
-from npu_async.hccl.watchdog import Clear, Status
+from npu_async.hccl.watchdog import Clear, WatchdogState
 from npu_async.hccl.work import Work
 from npu_async.runtime.process import Handler, Process
 from npu_async.settings.limits import SECOND
@@ -78,7 +78,7 @@ def _get_comm_name(process: Process, call: inputs.GetCommName, _: None) -> Pendi
 
 
 def _set_watchdog_status(process: Process, call: inputs.SetWatchdogStatus, _: None) -> None:
-    process.group(call).set_watchdog_status(Status(call.status), call)
+    process.group(call).set_watchdog_status(WatchdogState(call.status), call)
 
 
 def _clear_workmeta_list(process: Process, call: inputs.ClearWorkmetaList, _: None) -> None:

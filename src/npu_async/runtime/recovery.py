@@ -8,7 +8,7 @@ from npu_async.engine.actor import Signal
 from npu_async.errors import FORCE_STOP
 from npu_async.events.derived import DeviceRestarted, DeviceStopped, StreamsRebuilt, UceChecked
 from npu_async.events.inputs import Call, CheckUce, ReinitGroup, RestartDevice, StopDevice
-from npu_async.hccl.watchdog import Clear, Status
+from npu_async.hccl.watchdog import Clear, WatchdogState
 from npu_async.runtime.process import Process
 from npu_async.settings.limits import MILLISECOND
 
@@ -43,7 +43,7 @@ def stop_device(process: Process, call: StopDevice) -> Steps:
     if not call.device_only:
         process.force_stop = True
         for group in process.groups.values():
-            group.set_watchdog_status(Status.STOP, stopped)
+            group.set_watchdog_status(WatchdogState.STOP, stopped)
     host.nudge()
     return result
 
@@ -73,7 +73,7 @@ def restart_device(process: Process, call: RestartDevice) -> Steps:
         process.force_stop = False
         for group in process.groups.values():
             group.watchdog.send(Clear(call))
-            group.set_watchdog_status(Status.RUN, call)
+            group.set_watchdog_status(WatchdogState.RUN, call)
     yield host.sleep(2 * host.lag, "its watchdogs")
     process.log.recovery_step(DeviceRestarted(repaired), call)
     if device.error is None:
