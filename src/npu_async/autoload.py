@@ -4,7 +4,10 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from types import ModuleType
+
+from npu_async import patches
 
 JOB = "NPU_ASYNC_JOB"
 _VARIABLE = "TORCH_DEVICE_BACKEND_AUTOLOAD"
@@ -17,22 +20,28 @@ class _WithoutAutoload:
         spec = importlib.machinery.PathFinder.find_spec(name) if name == "torch" else None
         if spec is None or spec.loader is None or _VARIABLE in os.environ or JOB in os.environ:
             return None
-        execute = spec.loader.exec_module
-
-        def execute_without_autoload(module: ModuleType) -> None:
-            os.environ[_VARIABLE] = "0"
-            try:
-                execute(module)
-            finally:
-                del os.environ[_VARIABLE]
-
-        vars(spec.loader)["exec_module"] = execute_without_autoload
+        target = "importlib.machinery:SourceFileLoader.exec_module"
+        patches.wrap(target, _without_autoload, on=spec.loader)
         return spec
 
 
+def _without_autoload(execute: Callable[[ModuleType], None]) -> Callable[[ModuleType], None]:
+    def execute_without_autoload(module: ModuleType) -> None:
+        os.environ[_VARIABLE] = "0"
+        try:
+            execute(module)
+        finally:
+            del os.environ[_VARIABLE]
+
+    return execute_without_autoload
+
+
 def hold_back() -> None:
-    """Does nothing if it is too late or there is no real one. A job loads the emulated one."""
+    """Keep a later import of torch from loading the real torch_npu. A job loads the emulated one.
+
+    This does nothing if torch is imported already, or if there is no real one.
+    """
     if sys.modules.keys().isdisjoint(("torch", "torch_npu")) and importlib.util.find_spec(
         "torch_npu"
     ):
-        sys.meta_path.insert(0, _WithoutAutoload())
+        patches.call("sys:meta_path.insert", 0, _WithoutAutoload())

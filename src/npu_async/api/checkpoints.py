@@ -1,8 +1,9 @@
 """Saving and loading with the async API, whose tensors torch takes for the CPU's."""
 
 import contextlib
+import functools
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,24 +11,19 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.types import FileLike
 
+from npu_async import patches
 from npu_async.api.storages import RankStorages
 from npu_async.device.formats import Descriptor, Format
 from npu_async.runtime import checkpoints
 from npu_async.runtime.storages import Held, viewed_like
 
 
-@contextlib.contextmanager
-def _replacing(name: str, wrap: Callable[..., Any]) -> Iterator[None]:
-    """Wrap a function of `torch._utils` while this lasts.
+def _replacing(name: str, wrapper: Callable[..., Any]) -> contextlib.ExitStack:
+    """Return a context in which `wrapper` gets each call of a function of `torch._utils`.
 
     torch has no hook for a CPU tensor's metadata. No other rank runs meanwhile.
     """
-    original = getattr(torch._utils, name)
-    setattr(torch._utils, name, lambda *args: wrap(original, *args))
-    try:
-        yield
-    finally:
-        setattr(torch._utils, name, original)
+    return patches.wrap(f"torch._utils:{name}", lambda plain: functools.partial(wrapper, plain))
 
 
 def save(storages: RankStorages, value: object, file: FileLike) -> None:
@@ -83,9 +79,10 @@ def load(storages: RankStorages, file: FileLike, weights_only: bool) -> Any:
             return known.get(f"{module}.{name}") or super().find_class(module, name)
 
     module = SimpleNamespace(Unpickler=Unpickler, load=pickle.load, __name__="pickle")
+    stand_ins = [(stand_in, name) for name, stand_in in known.items()]
     with (
         _replacing("set_tensor_metadata", set_metadata),
-        torch.serialization.safe_globals([(stand_in, name) for name, stand_in in known.items()]),
+        patches.call("torch.serialization:safe_globals", stand_ins),
     ):
         return torch.load(file, place, None if weights_only else module, weights_only=weights_only)
 

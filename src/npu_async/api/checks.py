@@ -5,17 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
+from npu_async import patches
 from npu_async.api.following import following_ops
 from npu_async.api.rank import Rank
 from npu_async.checks.damage.exits import Exits
 from npu_async.checks.damage.messages import DamageLeft
 from npu_async.checks.flaws import flaws_in
+from npu_async.checks.state import hooks
 from npu_async.checks.state.holders import Holders
 from npu_async.checks.state.observations import Observation
 from npu_async.checks.state.restores import StateCheck
@@ -64,7 +61,8 @@ class _RankObserver(ObservedProcess):
 class ClusterChecks:
     """Runs the checks of one cluster.
 
-    It watches nothing until the cluster has a fault, or its result is wanted.
+    Its hooks are in place for every cluster, so that a program meets the same torch with and
+    without faults. They pass straight through until there is a fault, or the result is wanted.
     """
 
     def __init__(
@@ -83,6 +81,10 @@ class ClusterChecks:
         self._observers: dict[Rank, _RankObserver] = {}
         self._is_watching = self._follows_ops = self._is_closed = False
         job.on_fault = self._check.note_fault
+        self._cleanup.enter_context(hooks.in_place())
+        for moment, hook in (("pre", self._before_step), ("post", self._after_step)):
+            register = f"torch.optim.optimizer:register_optimizer_step_{moment}_hook"
+            self._cleanup.enter_context(patches.call(register, hook))
         if trial is not None:
             self._watch_steps()
 
@@ -120,25 +122,25 @@ class ClusterChecks:
         return self._check.conclude(has_ended_well)
 
     def _watch_steps(self) -> None:
-        """Hook every module's forward and every optimizer's step, unless that has been done."""
+        """Read the state at each forward pass and each step from now on."""
         if not self._is_watching:
             self._is_watching = True
-            self._cleanup.enter_context(register_module_forward_pre_hook(self._before_forward))
-            self._cleanup.enter_context(register_optimizer_step_pre_hook(self._before_step))
-            self._cleanup.enter_context(register_optimizer_step_post_hook(self._after_step))
+            self._cleanup.enter_context(hooks.before_forwards(self._before_forward))
 
     def _running_watch(self) -> StateWatch | None:
-        """Return the watch of the rank whose launch is running, or None between launches."""
+        """Return the watch of the rank whose launch is running, if one is and it is watched."""
         kernel = self._job.running
-        return None if kernel is None else self._observer_of(self._ranks[kernel.log.rank]).watch
+        if kernel is None or not self._is_watching:
+            return None
+        return self._observer_of(self._ranks[kernel.log.rank]).watch
 
     def _observer_of(self, rank: Rank) -> _RankObserver:
         if rank not in self._observers:
             self._observers[rank] = _RankObserver(rank, self._check, self._exits, self._trial)
         return self._observers[rank]
 
-    def _before_forward(self, module: torch.nn.Module, _: object) -> None:
-        if not torch.compiler.is_compiling() and (watch := self._running_watch()):
+    def _before_forward(self, module: torch.nn.Module) -> None:
+        if watch := self._running_watch():
             watch.before_forward(module)
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:

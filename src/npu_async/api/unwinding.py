@@ -7,6 +7,8 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
+from npu_async import patches
+
 
 class Unwinding:
     """Makes each line of a task's own frames raise while it lasts, also within an `except`."""
@@ -18,7 +20,8 @@ class Unwinding:
 
     def begin(self, frames: Iterable[FrameType]) -> None:
         """Make the next line raise in each of these frames that runs the user's code."""
-        sys.settrace(lambda *_: None)  # Python turns tracing off each time that a tracer raises
+        # Python turns tracing off each time that a tracer raises.
+        patches.call("sys:settrace", lambda *_: None)
         for frame in frames:
             if not frame.f_globals.get("__name__", "").startswith(("npu_async.", "asyncio.")):
                 frame.f_trace = self._raise_at_line

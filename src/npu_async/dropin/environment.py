@@ -18,7 +18,6 @@ NODE = "NPU_ASYNC_NODE"
 CHIP = "NPU_ASYNC_CHIP"
 DEVICES = "NPU_ASYNC_DEVICES"
 TEMPORARY = "NPU_ASYNC_TEMPORARY"
-HAS_FAULTS = "NPU_ASYNC_HAS_FAULTS"  # known before a process has joined the job
 SHIM_PATH = "NPU_ASYNC_SITE"  # npu_async.pth reads it
 MASK = "ASCEND_RT_VISIBLE_DEVICES"
 UPSTREAM = "NPU_ASYNC_UPSTREAM"  # a checkout, whose test helpers the emulated package lends
@@ -34,20 +33,19 @@ SHIM = Path(__file__).with_name("shim")
 _STARTED_PROCESSES = (context.SpawnProcess, context.ForkProcess, context.ForkServerProcess)
 
 
-def enter_job(address: str, settings: RunSettings, library: Path, has_faults: bool) -> None:
-    """From now on this process and its children find `torch_npu`, and through it the job."""
+def enter_job(address: str, settings: RunSettings, library: Path) -> None:
+    """Let this process and its children find `torch_npu`, and through it the job."""
     own = [str(SHIM), str(set_up_machine(library.parent))]
     paths = [*own, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(paths))
     os.environ[SHIM_PATH] = os.pathsep.join(own)
     os.environ.update({JOB: address, CHIP: settings.chip, DEVICES: str(settings.devices)})
-    os.environ[HAS_FAULTS] = "1" * has_faults
     os.environ.setdefault(NODE, os.urandom(4).hex())
     sys.path[:0] = own
 
 
 def node() -> str:
-    """Each `run` is one, and so is each of its torchrun agents."""
+    """Return the name of this node. Each `run` is one, and so is each of its torchrun agents."""
     return f"{os.environ.get(NODE) or socket.gethostname()}/{os.environ.get('GROUP_RANK', 0)}"
 
 
@@ -60,17 +58,18 @@ def installed_devices() -> int:
 
 
 def visible() -> Visible:
+    """Return the devices that `ASCEND_RT_VISIBLE_DEVICES` now leaves to this process."""
     return visible_devices(os.environ.get(MASK), installed_devices())
 
 
 def rank_id() -> int:
-    """As torch_npu's native errors give it."""
+    """Return `RANK` as torch_npu's native errors give it: -1 if it is no number."""
     text = os.environ.get("RANK", "")
     return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else -1
 
 
 def likely_rank(process: BaseProcess) -> int:
-    """`init_process_group` has the last word, but a device may be used before it."""
+    """Guess the rank of a process that uses a device before `init_process_group` says it."""
     if rank_id() >= 0:
         return rank_id()
     if not isinstance(process, _STARTED_PROCESSES):
@@ -82,4 +81,5 @@ def likely_rank(process: BaseProcess) -> int:
 
 
 def warnings_are_shown() -> bool:
+    """Return whether torch_npu would print its warnings in this process."""
     return rank_id() <= 0 and os.environ.get("TORCH_NPU_WARNING_DISABLE") != "1"

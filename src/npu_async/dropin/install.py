@@ -1,6 +1,5 @@
 """`npu_async.install()`: what `npu-async run` sets up, from inside the program."""
 
-import atexit
 import importlib
 import os
 import shutil
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from npu_async import patches
 from npu_async.checks.flaws import WRONG_RESULT, flaws_in
 from npu_async.dropin import environment
 from npu_async.dropin.clock.joining import join_clock
@@ -67,7 +67,7 @@ def install(
     if environment.JOB not in os.environ:
         library = build()
         address = _find_or_host(spec, library.parent)
-        environment.enter_job(address, spec.settings, library, bool(spec.faults))
+        environment.enter_job(address, spec.settings, library)
         os.environ[_INSTALLED] = _settings_of(spec)
     elif (spec.faults or spec.log) and os.environ.get(_INSTALLED) != _settings_of(spec):
         text = "this process is already part of a job, so install() leaves out its faults and log"
@@ -78,11 +78,12 @@ def install(
 
 
 def _settings_of(spec: JobSpec) -> str:
+    """Return a text by which a child can tell that it asks for what its parent has set up."""
     return repr((spec.faults, spec.log))[:1000]
 
 
 def _find_or_host(spec: JobSpec, cache: Path) -> str:
-    """torchrun's ranks have no parent in the job, so rank 0 hosts it."""
+    """Return the job's address. torchrun's ranks have no parent in the job, so rank 0 hosts it."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return _host(spec, cache, wait=0)
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
@@ -96,6 +97,10 @@ def _find_or_host(spec: JobSpec, cache: Path) -> str:
 
 
 def _host(spec: JobSpec, cache: Path, wait: float) -> str:
+    """Run the coordinator in this process until it exits, and return its address.
+
+    At exit it gives the other processes `wait` seconds to leave.
+    """
     folder = tempfile.mkdtemp(prefix="npu-")
     set_up_node(Path(folder), cache)
     join_clock()  # before the emulator's threads start, so that they can say which they are
@@ -121,12 +126,12 @@ def _host(spec: JobSpec, cache: Path, wait: float) -> str:
         _exit_if_wrong(coordinator.merger.notable)
 
     coordinator.on_problem = lambda: threading.Thread(target=close, daemon=True).start()
-    atexit.register(close)  # before torch_npu's hook is, so that it runs after it
+    patches.call("atexit:register", close)  # before torch_npu's hook, so that it runs after it
     return str(address)
 
 
 def _exit_if_wrong(events: list[Event]) -> None:
-    """With the status that `run` would give, since an exit hook cannot return one."""
+    """Exit as `run` would if the checks have found a flaw. An exit hook cannot return a status."""
     closes = (event for event in events if isinstance(event, RunClose))
     flaws = [flaw for close in closes if close.checks for flaw in flaws_in(close.checks)]
     for flaw in flaws:

@@ -1,6 +1,7 @@
 """Prepares a Python process of the job to say where its threads stand, and what ended it.
 
-`sitecustomize` loads this file as the interpreter starts, so it imports only the standard library.
+`sitecustomize` loads this file as the interpreter starts. So it imports only the standard library
+and `patches`, and the latter in a form that does not import the package above it.
 """
 
 import contextlib
@@ -10,10 +11,11 @@ import importlib
 import json
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable
 from types import TracebackType
+
+from npu_async.patches import call, wrap
 
 FOLDER = "NPU_ASYNC_STACKS"
 DUMP_SIGNAL = signal.SIGRTMAX - 3
@@ -31,16 +33,16 @@ class Witness:
 
     @property
     def is_a_rank(self) -> bool:
-        """Whether this is the program's first process, or the first with its RANK."""
+        """Return whether this is the program's first process, or the first with its RANK."""
         return os.environ.get(_RANK_PROCESS, "").endswith(f":{os.getpid()}")
 
     def watch(self) -> None:
-        """Begin, as the process starts or is forked to be a rank."""
+        """Begin to watch this process, as it starts or is forked to be a rank."""
         if not self._is_watching:
             self._is_watching = True
-            self._name_threads()
-            sys.excepthook = functools.partial(self._on_exception, sys.excepthook)
-            os.register_at_fork(after_in_child=self._open_files)
+            wrap("threading:Thread.start", self._noting_names)
+            wrap("sys:excepthook", lambda hook: functools.partial(self._on_exception, hook))
+            call("os:register_at_fork", after_in_child=self._open_files)
         self._open_files()
         rank = os.environ.get("RANK", "")
         if self.is_a_rank or not os.environ.get(_RANK_PROCESS, "").startswith(f"{rank}:"):
@@ -52,7 +54,10 @@ class Witness:
             self.watch()
 
     def be_rank(self, rank: int | None) -> None:
-        """None is for the program's first process, which is rank 0 unless it starts the ranks."""
+        """Note that this process is a rank.
+
+        None is for the program's first process, which is rank 0 unless it starts the ranks.
+        """
         os.environ[_RANK_PROCESS] = f"{os.environ.get('RANK', '')}:{os.getpid()}"
         self._note(is_a_rank=True, rank=rank)
 
@@ -61,7 +66,10 @@ class Witness:
         os.environ.pop(_RANK_PROCESS, None)
 
     def _open_files(self) -> None:
-        """Use faulthandler, since only it can answer while native code holds the GIL."""
+        """Make this process's two files, and have faulthandler dump its stacks on a signal.
+
+        Only faulthandler can answer while native code holds the GIL.
+        """
         with contextlib.suppress(OSError, KeyError):  # the job has ended, or is on another machine
             inherited, flags = self._dump_file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC
             faulthandler.unregister(DUMP_SIGNAL)
@@ -72,18 +80,18 @@ class Witness:
             if inherited is not None:
                 os.close(inherited)
 
-    def _name_threads(self) -> None:
-        """Note each thread's name, since faulthandler gives only its number."""
-        start = threading.Thread.start
+    def _noting_names(self, start: Callable[..., None]) -> Callable[..., None]:
+        """Wrap `Thread.start` to note each name, since faulthandler gives only numbers."""
 
         @functools.wraps(start)
         def start_and_note(thread: threading.Thread) -> None:
             start(thread)
             self._note(thread=thread.ident, name=thread.name)
 
-        threading.Thread.start = start_and_note  # type: ignore[method-assign,assignment]
+        return start_and_note
 
     def _note(self, **fact: object) -> None:
+        """Append a line of JSON to this process's file of facts."""
         with contextlib.suppress(OSError, KeyError), open(self._path(FACTS), "a") as file:
             file.write(f"{json.dumps(fact)}\n")
 
@@ -98,6 +106,7 @@ class Witness:
         error: BaseException,
         trace: TracebackType | None,
     ) -> None:
+        """Print an uncaught exception as usual, and then tell the job of it."""
         previous_hook(kind, error, trace)
         if self.tells_of_exceptions:
             with contextlib.suppress(ImportError):  # this may be another Python than the job's

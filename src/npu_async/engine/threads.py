@@ -10,7 +10,8 @@ from typing import Any
 
 import anyio.from_thread
 import anyio.lowlevel
-import wrapt
+
+from npu_async import patches
 
 POOL_PREFIX = "npu_async pool"
 # anyio shares its workers between loops, so they are noted for the whole process.
@@ -42,12 +43,14 @@ def count_anyio_calls() -> None:
     # Only a running task can ask for its backend, and this thread may have a loop already.
     with anyio.from_thread.start_blocking_portal() as portal:
         backend = portal.call(anyio.lowlevel.current_token).backend_class
-    wrapt.wrap_function_wrapper(backend, "run_sync_in_worker_thread", _counted)
+    patches.wrap(
+        "anyio.abc:AsyncBackend.run_sync_in_worker_thread",
+        lambda run_in_worker: staticmethod(functools.partial(_counted, run_in_worker)),
+        on=backend,
+    )
 
 
-async def _counted(
-    run_in_worker: Callable[..., Any], _backend: object, args: Any, options: dict[str, Any]
-) -> Any:
+async def _counted(run_in_worker: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """Run one of anyio's thread calls, and count it if the running loop keeps a count."""
     loop = asyncio.get_running_loop()
     if not isinstance(loop, CountingThreadCalls):

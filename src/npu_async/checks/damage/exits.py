@@ -6,7 +6,6 @@ looked for in the files that the process writes and in what it uploads.
 
 import contextlib
 import os
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
+from npu_async import patches
 from npu_async.checks.damage import ways
 from npu_async.checks.damage.flow import DamageFlow, Site
 from npu_async.checks.damage.marks import has_bytes, memory_of, span_of
@@ -167,7 +167,7 @@ class Exits:
                 for path in _written_in(event, arguments):
                     exits._written.setdefault(path, None)
 
-        sys.addaudithook(on_event)
+        patches.call("sys:addaudithook", on_event)
 
 
 def _written_in(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:

@@ -63,7 +63,7 @@ class Trials:
         if target.is_script:
             preload(_PRELOADED)
         if target.is_script and target.nproc is not None:  # each run then gives its own address
-            enter_job("", _spec_for(target, None).settings, build(), has_faults=True)
+            enter_job("", _spec_for(target, None).settings, build())
             preload(_PRELOADED_FOR_RANKS)
         gc.freeze()
 

@@ -6,7 +6,6 @@ import importlib
 import logging
 import os
 import signal
-import tempfile
 import time
 import weakref
 from typing import Any
@@ -24,6 +23,7 @@ from torch.distributed.elastic.rendezvous import RendezvousInfo
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 from torch.library import Library
 
+from npu_async import patches
 from npu_async.compat import libuv_takes_a_socket
 from npu_async.dropin import environment
 from npu_async.dropin.job import wire
@@ -40,7 +40,7 @@ _PRELOADED = ("torch_npu", "torch._dynamo", "npu_async.dropin.process.session")
 
 
 class _Rendezvous(StaticTCPRendezvous):
-    """A new store for each attempt, or a restarted rank would read the dead one's addresses."""
+    """Makes a new store for each attempt, or a restarted rank would read dead addresses."""
 
     def __init__(self) -> None:
         super().__init__(LOOPBACK, 0, 0, 1, "npu_async", 600)
@@ -63,7 +63,10 @@ class _Rendezvous(StaticTCPRendezvous):
 
 
 class _Agent(SimpleElasticAgent):
-    """torch's own fork mode keeps finished ranks alive, and cannot let survivors go on."""
+    """Forks the ranks, and tells the job how each one ends.
+
+    torch's own fork mode keeps finished ranks alive, and cannot let survivors go on.
+    """
 
     def __init__(self, spec: WorkerSpec, program: Program, keep_survivors: bool) -> None:
         super().__init__(spec)
@@ -99,7 +102,10 @@ class _Agent(SimpleElasticAgent):
                 own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank)
                 os.environ.update({key: str(value) for key, value in (shared | own).items()})
                 reach_without_dns(LOOPBACK, worker_group.master_port or 0)
-                self._program.run_here() if self._program.is_script else self._program.execute()
+                if self._program.is_script:
+                    self._program.run_here()
+                else:
+                    self._program.execute()
             self._running[rank] = psutil.Process(pid)
         return {rank: process.pid for rank, process in self._running.items()}
 
@@ -129,14 +135,15 @@ class _Agent(SimpleElasticAgent):
         process_tree.end_descendants([], LIMITS.rank_exit if is_watched else 1)
 
     def _record_worker_events(self, result: RunResult) -> None:
-        """They go to a telemetry handler that nothing here reads."""
+        """Record nothing, since the events would go to a telemetry handler that no one reads."""
 
 
 def _preload() -> None:
+    """Import torch and torch_npu once, in such a way that the ranks go on sharing their pages."""
     # Older torch makes a folder as this loads, and removes it only on a clean exit.
-    tempfile.tempdir = os.environ[environment.TEMPORARY]
+    patches.assign("tempfile:tempdir", os.environ[environment.TEMPORARY])
     importlib.import_module("torch.distributed.nn.jit.instantiator")
-    tempfile.tempdir = None
+    patches.assign("tempfile:tempdir", None)
     preload(_PRELOADED)
     finalizers: Any = weakref.finalize
     for finalizer in tuple(finalizers._registry):  # or each rank would unregister every kernel
@@ -146,6 +153,7 @@ def _preload() -> None:
 
 
 def run_ranks(program: Program, nproc: int, max_restarts: int, keep_survivors: bool) -> int:
+    """Run the program as `nproc` ranks. Return the last attempt's first failing status, or 0."""
     if program.is_script:
         _preload()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # all the ranks are on this machine

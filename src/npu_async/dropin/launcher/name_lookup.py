@@ -1,26 +1,27 @@
-"""c10d looks up the name of each store's address, and so asks a DNS server even about loopback."""
+"""Keeps c10d from asking a DNS server about loopback, as it looks up each store's address."""
 
 import contextlib
 import ctypes
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from torch.distributed import TCPStore
+from npu_async import patches
 
 _SOURCES = Path("/etc/nsswitch.conf")
 
 
 def _look_in(sources: bytes) -> None:
+    """Tell glibc where to look for host names, in the words of nsswitch.conf."""
     with contextlib.suppress(AttributeError):  # glibc only
         ctypes.CDLL(None)["__nss_configure_lookup"](b"hosts", sources)
 
 
 @contextlib.contextmanager
 def without_dns() -> Iterator[None]:
-    """Meanwhile the whole process finds host names in /etc/hosts alone."""
+    """Have the whole process find host names in /etc/hosts alone meanwhile."""
     configured = _SOURCES.read_bytes() if _SOURCES.exists() else b""
     line = re.search(rb"^\s*hosts:([^#\n]+)", configured, re.MULTILINE)
     _look_in(b"files")
@@ -31,15 +32,19 @@ def without_dns() -> Iterator[None]:
 
 
 def reach_without_dns(host: str, port: int) -> None:
-    """In a forked rank, for its launcher's store. That is listening, so no call takes long."""
-    store: Any = TCPStore
-    connect = store.__init__
+    """Have a forked rank connect to its launcher's store with no DNS.
 
-    @functools.wraps(connect)
-    def connect_quietly(self: object, *args: Any, **options: Any) -> None:
-        given = dict(zip(("host_name", "port"), args, strict=False), **options)
-        is_own = (given.get("host_name"), given.get("port")) == (host, port)
-        with without_dns() if is_own else contextlib.nullcontext():
-            connect(self, *args, **options)
+    That store is listening, so no such call takes long.
+    """
 
-    store.__init__ = connect_quietly
+    def quietly(connect: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(connect)
+        def connect_quietly(self: object, *args: Any, **options: Any) -> None:
+            given = dict(zip(("host_name", "port"), args, strict=False), **options)
+            is_own = (given.get("host_name"), given.get("port")) == (host, port)
+            with without_dns() if is_own else contextlib.nullcontext():
+                connect(self, *args, **options)
+
+        return connect_quietly
+
+    patches.wrap("torch.distributed:TCPStore.__init__", quietly)

@@ -8,11 +8,13 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from npu_async import patches
+
 _DYNAMO_CACHE = "torchinductor_*"
 
 
 def preload(modules: Iterable[str]) -> None:
-    """Leaves no folder behind, though importing torch's compiler makes one."""
+    """Import the modules, and remove the folder that importing torch's compiler makes."""
     temporary = Path(tempfile.gettempdir())
     before = set(temporary.glob(_DYNAMO_CACHE))
     for module in modules:
@@ -23,21 +25,26 @@ def preload(modules: Iterable[str]) -> None:
 
 
 def skip_teardown_of_preloaded() -> None:
-    """In a fork, before its program starts. What the program loads and makes is still torn down.
+    """Keep a fork from tearing down what it has inherited. Call it before its program starts.
 
-    Freeing torch would write to its pages, and so copy about 180 MiB in each fork.
+    Freeing torch would write to its pages, and so copy about 180 MiB in each fork. What the program
+    loads and makes is still torn down.
     """
     libc = ctypes.CDLL(None)
     libc.on_exit(libc._exit, None)  # handlers run last to first, so this cuts off the parent's
     libc.__cxa_atexit(libc.fflush, None, None)
     own = {"__main__", *sys.stdlib_module_names}
-    modules = {name: each for name, each in sys.modules.items() if name.split(".")[0] not in own}
+    modules = {
+        name: module for name, module in sys.modules.items() if name.split(".")[0] not in own
+    }
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(modules))
 
     class Removal:
+        """Takes the inherited modules out of `sys.modules` when it is freed."""
+
         def __del__(self) -> None:
             for name in modules:
                 sys.modules.pop(name, None)
 
     # Python drops this name when imports stop working, just before it tears its modules down.
-    sys.__interactivehook__ = Removal()  # type: ignore[assignment]
+    patches.assign("sys:__interactivehook__", Removal())

@@ -70,7 +70,7 @@ def host_job(
     with _private_folder() as folder:
         listener, address = listen(public or Address(f"{folder}/job"))
         file = None if spec.log is None else FileSink(spec.log)
-        environment.enter_job(str(address), spec.settings, library, bool(spec.faults))
+        environment.enter_job(str(address), spec.settings, library)
         set_up_node(Path(folder), library.parent)
         supervisor = _Supervisor(launch, folder)
         if supervisor.is_this_process:  # forked before the coordinator has any thread
@@ -97,9 +97,7 @@ def host_job(
 def join_job(launch: Launch, address: Address) -> int:
     library = build()
     with contextlib.closing(Connection(address, may_be_early=True)) as job:
-        environment.enter_job(
-            str(address), job.ask(AskSettings(), RunSettings), library, has_faults=True
-        )
+        environment.enter_job(str(address), job.ask(AskSettings(), RunSettings), library)
     with _private_folder() as folder:
         set_up_node(Path(folder), library.parent)
         supervisor = _Supervisor(launch, folder)

@@ -4,7 +4,6 @@
 torch is imported here until it is needed.
 """
 
-import atexit
 import multiprocessing.process
 import multiprocessing.util
 import os
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from npu_async import patches
 from npu_async.dropin import environment
 from npu_async.dropin.clock.joining import join_clock, keep_torchrun_in_real_time
 from npu_async.dropin.native import rules
@@ -58,11 +58,12 @@ class LazyInit:
         witness.tells_of_exceptions = False
         watch_workers(self.note_uncaught)
         keep_torchrun_in_real_time()
-        os.register_at_fork(after_in_child=self._after_fork)
-        atexit.register(self.exit)
+        patches.call("os:register_at_fork", after_in_child=self._after_fork)
+        patches.call("atexit:register", self.exit)
         # multiprocessing removes its own folder only on a clean exit.
         if os.path.isdir(folder := os.environ.get(environment.TEMPORARY, "")):
-            vars(multiprocessing.current_process())["_config"].setdefault("tempdir", folder)
+            set_default = "multiprocessing.process:_current_process._config.setdefault"
+            patches.call(set_default, "tempdir", folder)
 
     def visible(self) -> Visible:
         mask = os.environ.get(environment.MASK)
@@ -171,19 +172,17 @@ class LazyInit:
 
     def _wait_for_process_object(self) -> None:
         """A tensor among a new process's arguments starts the runtime before its rank is known."""
-        base: Any = multiprocessing.process.BaseProcess
-        bootstrap = base._bootstrap
 
         def run(process: multiprocessing.process.BaseProcess, *args: Any) -> Any:
-            base._bootstrap = bootstrap
+            patch.close()
             self.name_rank(environment.likely_rank(process))
             try:
-                return bootstrap(process, *args)
+                return vars(multiprocessing.process.BaseProcess)["_bootstrap"](process, *args)
             finally:
                 vars(process).update(_args=(), _kwargs={})  # counts its tensors' shares down
                 self.exit()
 
-        base._bootstrap = run
+        patch = patches.assign("multiprocessing.process:BaseProcess._bootstrap", run)
 
     def note(self, text: str) -> None:
         """Log it once, without starting the runtime."""

@@ -3,21 +3,16 @@
 import contextlib
 import functools
 import gc
-import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.nn.modules import module as modules
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
+from npu_async import patches
 from npu_async.checks.silent_corruption import SilentCheck
+from npu_async.checks.state import hooks
 from npu_async.checks.state.registry import Registry
-from npu_async.dropin import environment
 from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
 from npu_async.errors import Failure
@@ -33,7 +28,10 @@ if TYPE_CHECKING:
 
 
 class TrainingWatch:
-    """Models exist before the runtime does, so this watches from the import of torch_npu on."""
+    """Finds a script's modules and optimizers, and reports its steps.
+
+    Models exist before the runtime does, so this watches from the import of torch_npu on.
+    """
 
     def __init__(self) -> None:
         self._session: Session | None = None
@@ -44,28 +42,25 @@ class TrainingWatch:
         self._holders: Holders | None = None
         self._observer: ScriptObserver | None = None
         self._saves: SaveWatch | None = None
-        self._patches = contextlib.ExitStack()
-        self._is_checked = False
+        self._hooks = contextlib.ExitStack()  # never closed, since they last as long as the process
 
     def watch(self) -> None:
-        def note(module: torch.nn.Module, *_: object) -> None:
-            self._registry.add_module(module)
-
-        modules.register_module_parameter_registration_hook(note)
-        modules.register_module_module_registration_hook(note)  # a copy registers no parameter
-        register_optimizer_step_pre_hook(self._before_step)
-        self._is_checked = bool(os.environ.get(environment.HAS_FAULTS) or Trial.wanting_a_result())
-        if self._is_checked:
-            modules.register_module_buffer_registration_hook(note)
-            self._watch_lifetimes()
+        """Put in every patch, so that a program meets the same torch with and without faults."""
+        self._watch_births()
+        self._watch_deaths()
+        self._hooks.enter_context(hooks.in_place())
+        patches.wrap("torch.autograd:backward", _calling_first(self._before_backward))
+        patches.call("torch.optim.optimizer:register_optimizer_step_pre_hook", self._before_step)
+        patches.call("torch.optim.optimizer:register_optimizer_step_post_hook", self._after_step)
 
     def use(self, session: "Session") -> None:
+        """Begin to report to the session, and to check the state if anything depends on that."""
         self._session, self._trial = session, Trial.wanting_a_result()
-        if self._is_checked and (session.has_faults or self._trial):
+        if session.has_faults or self._trial:
             self._begin_checks(session)
 
     def after_fork(self) -> None:
-        """A child has no part in the job, but may write a checkpoint of the host's tensors."""
+        """Leave the job in a forked child, which may still write a checkpoint of host tensors."""
         if self._observer is not None and self._saves is not None:
             self._saves.flow.after_fork()
             self._saves.after_save = self._observer.tell_of_saves_in_a_child
@@ -73,7 +68,7 @@ class TrainingWatch:
         self.close()
 
     def at_end(self) -> None:
-        """The program has ended with no exception."""
+        """Check and record the final state, once the program has ended with no exception."""
         if self._session is not None and self._observer is not None:
             self._session.bridge.do(self._observer.end)
             if self._trial is not None and self._holders is not None:
@@ -82,12 +77,12 @@ class TrainingWatch:
                     self._trial.record(f"rank {self._observer.rank}", parameters)
 
     def close(self) -> None:
-        """No op may call into Python while that shuts down."""
+        """Stop the checks, since no op may call into Python while that shuts down."""
         self._holders = self._observer = None
         native.follow_damage(False)
 
     def tensors(self) -> Iterator[Located]:
-        """Each one's block, label and place in the block."""
+        """Yield the block, label and place in the block of each tensor that a fault can target."""
         for found in self._named_tensors():
             if native.block_of(found.tensor) is not None:
                 block, start = native.place_of(found.tensor.untyped_storage())
@@ -110,42 +105,48 @@ class TrainingWatch:
         observer = ScriptObserver(session.bridge, session.send, self._holders, named, self._trial)
         self._observer, flow = observer, session.process.job.damage
         self._saves = SaveWatch(flow, observer.exits, on_host, observer.watch.after_save)
-        self._patches.enter_context(self._saves.watching())
-        self._patches.enter_context(modules.register_module_forward_pre_hook(self._before_forward))
-        self._patches.enter_context(register_optimizer_step_post_hook(self._after_step))
-        _before_each_call(torch.autograd, "backward", self._before_backward)
+        self._hooks.enter_context(self._saves.watching())
+        self._hooks.enter_context(hooks.before_forwards(self._before_forward))
 
-    def _watch_lifetimes(self) -> None:
-        """torch has no hook for a copy of a module, a new optimizer or scheduler, or their ends."""
+    def _watch_births(self) -> None:
+        """Enter each new module, optimizer and scheduler in the registry."""
         registry = self._registry
+
+        def note_module(module: torch.nn.Module, *_: object) -> None:
+            registry.add_module(module)
 
         def new_scheduler(kind: type[LRScheduler], *_: object, **__: object) -> LRScheduler:
             scheduler = object.__new__(kind)
             registry.add_scheduler(scheduler)
             return scheduler
 
+        for member in ("parameter", "buffer", "module"):
+            register = f"torch.nn.modules.module:register_module_{member}_registration_hook"
+            patches.call(register, note_module)
+        patches.wrap("torch.nn:Module.__setstate__", _calling_first(registry.add_module))
+        patches.wrap("torch.optim:Optimizer.__init__", _calling_first(registry.add_optimizer))
+        patches.assign("torch.optim.lr_scheduler:LRScheduler.__new__", staticmethod(new_scheduler))
+
+    def _watch_deaths(self) -> None:
+        """Let the checks keep the tensors of a module or optimizer that is being freed."""
+
+        @hooks.never_compiled
         def note_death(dying: Any) -> None:
             if self._holders is not None and self._session is not None:
                 with self._session.process.job.damage.paused():
                     self._holders.note_death(dying)
 
-        _before_each_call(torch.nn.Module, "__setstate__", registry.add_module)
-        _before_each_call(torch.optim.Optimizer, "__init__", registry.add_optimizer)
-        for kind, name, function in (
-            (LRScheduler, "__new__", staticmethod(new_scheduler)),
-            (torch.nn.Module, "__del__", note_death),
-            (torch.optim.Optimizer, "__del__", note_death),
-        ):
-            setattr(kind, name, function)
+        patches.assign("torch.nn:Module.__del__", note_death)
+        patches.assign("torch.optim:Optimizer.__del__", note_death)
 
-    def _before_forward(self, module: torch.nn.Module, _: object) -> None:
-        if self._observer and not (torch.compiler.is_compiling() or torch._C._is_tracing()):
+    def _before_forward(self, module: torch.nn.Module) -> None:
+        if self._observer is not None:
             self._observer.watch.before_forward(module)
 
     def _before_backward(self, _: object) -> None:
         if self._observer is not None and not torch.compiler.is_compiling():
             self._observer.watch.before_backward()
-            self._enter("backward")
+            self._log_phase("backward")
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._session is None or torch.compiler.is_compiling():
@@ -160,9 +161,10 @@ class TrainingWatch:
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._observer is not None and not torch.compiler.is_compiling() and not is_inner_step():
             self._observer.watch.after_step()
-            self._enter("forward")
+            self._log_phase("forward")
 
     def _check_silently(self, optimizer: torch.optim.Optimizer) -> None:
+        """Run torch_npu's check for silent corruption of gradients, if it is turned on."""
         if self._silent_check is None:
             self._silent_check = SilentCheck(
                 *rules.setting("NPU_ASD_ENABLE", "NPU_ASD_CONFIG").silent_check
@@ -173,23 +175,27 @@ class TrainingWatch:
             except Failure as failure:
                 raise rules.to_exception(failure) from None
 
-    def _enter(self, phase: str) -> None:
+    def _log_phase(self, phase: str) -> None:
+        """Log that the forward or backward pass begins, which only a trial needs to know."""
         if self._trial and self._session is not None:
             self._session.call(Phase(phase))
 
 
-def _before_each_call(owner: object, name: str, note: Callable[[Any], None]) -> None:
-    """`note` gets the first argument."""
-    plain = getattr(owner, name)
+def _calling_first(note: Callable[[Any], None]) -> Callable[[Any], Any]:
+    """Return a decorator that gives `note` the first argument of each call, before the call."""
 
-    @functools.wraps(plain)
-    def note_and_call(*args: Any, **options: Any) -> Any:
-        note(args[0] if args else None)
-        return plain(*args, **options)
+    def decorate(plain: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(plain)
+        def note_and_call(*args: Any, **options: Any) -> Any:
+            note(args[0] if args else None)
+            return plain(*args, **options)
 
-    setattr(owner, name, note_and_call)
+        return hooks.never_compiled(note_and_call)
+
+    return decorate
 
 
 def _device_of(optimizer: torch.optim.Optimizer) -> int | None:
+    """Return the index of the first NPU that has one of the optimizer's parameters."""
     devices = (tensor.device for group in optimizer.param_groups for tensor in group["params"])
     return next((device.index for device in devices if device.type == "npu"), None)

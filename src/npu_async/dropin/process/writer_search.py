@@ -8,6 +8,7 @@ import threading
 from types import FrameType
 from typing import Any
 
+from npu_async import patches
 from npu_async.dropin.native.load import native
 from npu_async.events.source import line_of
 
@@ -22,16 +23,19 @@ def search_for_writer() -> None:
 
 
 def _is_followed(frame: FrameType) -> bool:
+    """Return whether the frame is the program's, or a library's that may write to a buffer."""
     return str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_FOLLOWED
 
 
 def _is_only_thread() -> bool:
-    """Whether no other thread of the program could have made the write."""
+    """Return whether no other thread of the program could have made the write."""
     names = (thread.name for thread in threading.enumerate())
     return sum(not name.startswith(("npu_async", "Dummy-")) for name in names) == 1
 
 
 class _Search:
+    """Traces the calling thread, and blames a changed buffer on the line that ran last."""
+
     def __init__(self, innermost: FrameType) -> None:
         self._line = line_of(innermost)
         self._is_over = False
@@ -40,12 +44,14 @@ class _Search:
             if _is_followed(frame):
                 frame.f_trace = self._step
             frame = frame.f_back
-        sys.settrace(self._enter)
+        patches.call("sys:settrace", self._enter)
 
     def _enter(self, frame: FrameType, event: str, argument: object) -> Any:
+        """Trace a new frame if it is one that is followed."""
         return self._step(frame, event, argument) if _is_followed(frame) else None
 
     def _step(self, frame: FrameType, event: str, _: object) -> Any:
+        """Compare the buffers after a line, and stop tracing once no upload is pending."""
         if self._is_over:
             return None
         writer = self._line if _is_only_thread() else None

@@ -10,16 +10,23 @@ _REAL_FOLDER = os.path.realpath(_FOLDER)
 
 
 def _run(spec: "importlib.machinery.ModuleSpec | None") -> None:
+    """Import the module that the spec describes, if there is one."""
     if spec is not None and spec.loader is not None:
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
 
 
-# It is loaded by its path, since importing the package would cost each process 0.2 s.
+def _import_alone(name: str, path: str) -> None:
+    """Import a part of npu_async by its path. The whole package would cost each process 0.2 s."""
+    if name not in sys.modules:
+        package = os.path.dirname(os.path.dirname(_FOLDER))
+        _run(importlib.util.spec_from_file_location(name, os.path.join(package, path)))
+
+
 _WITNESS = "npu_async.dropin.witness"
-_PATH = os.path.join(os.path.dirname(_FOLDER), "witness.py")
 if sys.version_info >= (3, 10) and _WITNESS not in sys.modules:
-    _run(importlib.util.spec_from_file_location(_WITNESS, _PATH))
+    _import_alone("npu_async.patches", "patches/__init__.py")
+    _import_alone(_WITNESS, "dropin/witness.py")
     sys.modules[_WITNESS].witness.watch()
 
 # This file hides the environment's own, if it has one.

@@ -8,8 +8,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
-import wrapt
-
+from npu_async import patches
 from npu_async.dropin.process.storages import storages
 from npu_async.errors import NotEmulatedError
 from npu_async.ops.extensions import extensions
@@ -21,6 +20,8 @@ _FLAGS = ("extra_cflags", "extra_ldflags")
 
 
 def _module(name: str, functions: dict[str, Callable[..., Any]]) -> ModuleType:
+    """Return an extension module that has these functions, and refuses any other."""
+
     def missing(function: str) -> NoReturn:
         raise NotEmulatedError(f"{function} of the CANN extension {name!r}")
 
@@ -30,6 +31,7 @@ def _module(name: str, functions: dict[str, Callable[..., Any]]) -> ModuleType:
 
 
 def _serving(compile_extension: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap torch's compiler of extensions, to give the emulated one where CANN is needed."""
     device: Any = SimpleNamespace(neighbours=of_neighbours, point_into=storages.point_into)
 
     @functools.wraps(compile_extension)
@@ -37,7 +39,7 @@ def _serving(compile_extension: Callable[..., Any]) -> Callable[..., Any]:
         call = inspect.signature(compile_extension).bind(*args, **kwargs)
         given, name = call.arguments, call.arguments["name"]
         sources = [given["sources"]] if isinstance(given["sources"], str) else given["sources"]
-        includes = any(_HEADERS.search(Path(each).read_bytes()) for each in sources)
+        includes = any(_HEADERS.search(Path(source).read_bytes()) for source in sources)
         links = any(_LIBRARIES.match(flag) for key in _FLAGS for flag in given[key] or ())
         if (includes or links) and (functions := extensions(device).get(name)):
             return _module(name, functions)
@@ -51,8 +53,6 @@ def _serving(compile_extension: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def serve_extensions() -> None:
-    def patch(module: Any) -> None:
-        module._jit_compile = _serving(module._jit_compile)
-
-    # Not imported here, as it brings setuptools along.
-    wrapt.register_post_import_hook(patch, "torch.utils.cpp_extension")
+    """Step in at each later compilation of an extension."""
+    # It is not imported here, as it brings setuptools along.
+    patches.wrap("torch.utils.cpp_extension:_jit_compile", _serving, lazily=True)

@@ -1,26 +1,25 @@
 """Lets the job hear of a rank's failure from torch's own launchers, as it does from `--nproc`."""
 
 import functools
-import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
-import torch.multiprocessing  # noqa: F401
-import wrapt
-
+from npu_async import patches
 from npu_async.dropin.process.state import state, tell_of_exit
+
+_RANKS = "torch.distributed.elastic.multiprocessing.api:SubprocessContext"
 
 
 def watch_launchers() -> None:
-    _watch_spawn(sys.modules["torch.multiprocessing.spawn"])
-    wrapt.register_post_import_hook(
-        _watch_torchrun, "torch.distributed.elastic.multiprocessing.api"
-    )
+    """Patch `torch.multiprocessing.spawn` now, and torchrun once it is imported."""
+    patches.wrap("torch.multiprocessing.spawn:_wrap", _noting_uncaught)
+    patches.wrap(f"{_RANKS}._start", _noting_the_start, lazily=True)
+    patches.wrap(f"{_RANKS}._close", _telling_of_failures, lazily=True)
 
 
-def _watch_spawn(spawn: Any) -> None:
-    """It catches a rank's exception, so no exception hook sees that."""
-    run_rank = spawn._wrap
+def _noting_uncaught(run_rank: Callable[..., None]) -> Callable[..., None]:
+    """Log the exception of a spawned rank, which torch catches so that no hook sees it."""
 
     @functools.wraps(run_rank)
     def run_and_note(function: Any, *args: Any) -> None:
@@ -31,22 +30,28 @@ def _watch_spawn(spawn: Any) -> None:
                 state.note_uncaught(leaving.__context__)
             raise
 
-    spawn._wrap = run_and_note
+    return run_and_note
 
 
-def _watch_torchrun(api: Any) -> None:
-    def start(plain: Any, ranks: Any, args: Any, kwargs: Any) -> Any:
+def _noting_the_start(start: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(start)
+    def note_and_start(ranks: Any, *args: Any, **kwargs: Any) -> Any:
         ranks._npu_async_began = time.monotonic()
-        return plain(*args, **kwargs)
+        return start(ranks, *args, **kwargs)
 
-    def close(plain: Any, ranks: Any, args: Any, kwargs: Any) -> Any:
-        """The first time, it has yet to end the ranks that have not failed."""
-        began = vars(ranks).pop("_npu_async_began", None)
-        for local, failure in ranks._failures.items() if began else ():
-            rank, code = int(ranks.envs[local].get("RANK", local)), failure.exitcode
-            status, lived = 128 - code if code < 0 else code, time.monotonic() - began
-            tell_of_exit(rank, status, lived)
-        return plain(*args, **kwargs)
+    return note_and_start
 
-    wrapt.wrap_function_wrapper(api, "SubprocessContext._start", start)
-    wrapt.wrap_function_wrapper(api, "SubprocessContext._close", close)
+
+def _telling_of_failures(close: Callable[..., Any]) -> Callable[..., Any]:
+    """Tell the job of the failed ranks at the first close, which has yet to end the others."""
+
+    @functools.wraps(close)
+    def tell_and_close(ranks: Any, *args: Any, **kwargs: Any) -> Any:
+        if began := vars(ranks).pop("_npu_async_began", None):
+            for local, failure in ranks._failures.items():
+                rank, code = int(ranks.envs[local].get("RANK", local)), failure.exitcode
+                status = 128 - code if code < 0 else code
+                tell_of_exit(rank, status, time.monotonic() - began)
+        return close(ranks, *args, **kwargs)
+
+    return tell_and_close

@@ -14,8 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-import torch
-
+from npu_async import patches
 from npu_async.compat import tomllib
 from npu_async.dropin.environment import UPSTREAM
 from npu_async.errors import NotEmulatedError
@@ -26,10 +25,13 @@ _VENDORED_TORCHAIR = "torch_npu.dynamo.torchair"
 
 @functools.cache
 def _upstream() -> dict[str, str]:
+    """Return the names that torch_npu has, by module, each list as one text."""
     return tomllib.loads(Path(__file__).with_name("upstream_names.toml").read_text())
 
 
 class _StandIn(type):
+    """Makes classes that can be imported, subclassed and looked into, but not called."""
+
     def __call__(cls, *args: object, **kwargs: object) -> NoReturn:
         raise NotEmulatedError(cls.__qualname__)
 
@@ -41,7 +43,7 @@ class _StandIn(type):
 
 
 def stand_ins(module: str) -> Callable[[str], Any]:
-    """A module's `__getattr__`."""
+    """Return a `__getattr__` for the module, which gives stand-ins for upstream's names."""
 
     def find(name: str) -> Any:
         full = f"{module}.{name}"
@@ -55,13 +57,17 @@ def stand_ins(module: str) -> Callable[[str], Any]:
 
 
 def add_missing_operators(emulated: Container[str]) -> None:
+    """Give `torch.ops.npu` a stand-in for each of upstream's operators that is not emulated."""
     for name in _upstream()["torch_npu"].split():
         if name.startswith(("npu_", "_npu_")) and name not in emulated:
-            setattr(torch.ops.npu, name, _StandIn(f"torch.ops.npu.{name}", (), {}))
+            patches.assign(f"torch:ops.npu.{name}", _StandIn(f"torch.ops.npu.{name}", (), {}))
 
 
 def _defined_above(module: str, name: str) -> Any:
-    """Upstream defines some names in a submodule, where the emulator has them in the package."""
+    """Return the function of that name from an enclosing package, or else None.
+
+    Upstream defines some names in a submodule, where the emulator has them in the package.
+    """
     while "." in module:
         module = module.rpartition(".")[0]
         if callable(found := vars(sys.modules[module]).get(name)):
@@ -70,6 +76,7 @@ def _defined_above(module: str, name: str) -> Any:
 
 
 def _test_helper(name: str, checkout: Path) -> Any:
+    """Return the spec of one of upstream's own test helpers, from a checkout of torch_npu."""
     path = checkout.joinpath(*name.split("."))
     if not path.is_dir():
         return importlib.machinery.PathFinder.find_spec(name, [str(path.parent)])
@@ -80,6 +87,8 @@ def _test_helper(name: str, checkout: Path) -> Any:
 
 
 class MissingPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Imports each of upstream's modules that the emulator lacks as one of stand-ins."""
+
     def find_spec(self, name: str, *_: object, **__: object) -> Any:
         if not name.startswith(("torch_npu.", "torchair.")):
             return None

@@ -1,22 +1,26 @@
 """Parts of torch that know only CUDA and its kin, which torch_npu opens to the NPU."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import wrapt
 
+from npu_async import patches
 from npu_async.compat import open_fsdp2
 
 
 def patch_torch() -> None:
-    group: Any = dist.ProcessGroup
-    wrapt.wrap_function_wrapper(group, "_get_sequence_number_for_group", _sequence_number)
-    vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(
-        vars(torch.Tensor)["npu"]
-    )
-    wrapt.register_post_import_hook(_open_all_gather_base, "torch.distributed.nn.functional")
-    wrapt.register_post_import_hook(_open_flex_attention, "torch.nn.attention.flex_attention")
+    """Apply them, each as soon as its module is imported."""
+    patches.wrap("torch.distributed:ProcessGroup._get_sequence_number_for_group", _asking_hccl)
+    allow = "torch.nn.parameter:UninitializedTensorMixin._allowed_methods.append"
+    patches.call(allow, vars(torch.Tensor)["npu"])
+    for target, decorate in (
+        ("torch.distributed.nn.functional:_AllGatherBase.backward", _scattering_by_hccl),
+        ("torch.nn.attention.flex_attention:_validate_device", _accepting_npus),
+    ):
+        patches.wrap(target, decorate, lazily=True)
     wrapt.register_post_import_hook(open_fsdp2, "torch.distributed.fsdp._fully_shard._fsdp_state")
 
 
@@ -24,15 +28,20 @@ def _is_hccl(group: dist.ProcessGroup | None) -> bool:
     return dist.get_backend_config(group) in ("hccl", "npu:hccl")
 
 
-def _sequence_number(plain: Any, group: dist.ProcessGroup, args: Any, kwargs: Any) -> Any:
-    if not _is_hccl(group):
-        return plain(*args, **kwargs)
-    backend: Any = group._get_backend(torch.device("npu"))
-    return backend._get_sequence_number_for_group()
+def _asking_hccl(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a group's method for its sequence number, which refuses backends that torch lacks."""
+
+    def sequence_number(group: dist.ProcessGroup) -> Any:
+        if not _is_hccl(group):
+            return plain(group)
+        backend: Any = group._get_backend(torch.device("npu"))
+        return backend._get_sequence_number_for_group()
+
+    return sequence_number
 
 
-def _open_all_gather_base(module: Any) -> None:
-    plain = module._AllGatherBase.backward
+def _scattering_by_hccl(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the backward of an all-gather, which torch has only for NCCL."""
 
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         if not _is_hccl(ctx.group):
@@ -42,14 +51,14 @@ def _open_all_gather_base(module: Any) -> None:
         dist._reduce_scatter_base(share, gradient.contiguous(), dist.ReduceOp.SUM, ctx.group)
         return None, share, None
 
-    module._AllGatherBase.backward = staticmethod(backward)
+    return staticmethod(backward)
 
 
-def _open_flex_attention(module: Any) -> None:
-    validate = module._validate_device
+def _accepting_npus(validate: Callable[..., None]) -> Callable[..., None]:
+    """Wrap flex attention's check of its device, so that an NPU passes."""
 
     def validate_device(query: torch.Tensor, *others: torch.Tensor) -> None:
         if query.device.type != "npu":
             validate(query, *others)
 
-    module._validate_device = validate_device
+    return validate_device

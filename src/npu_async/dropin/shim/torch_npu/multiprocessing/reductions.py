@@ -1,6 +1,5 @@
 """How multiprocessing's queues, pipes and spawn arguments carry NPU tensors and events."""
 
-from multiprocessing import reduction
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor, UntypedStorage
 from torch.multiprocessing import reductions as plain
 from torch.multiprocessing.reductions import StorageWeakRef, shared_cache, storage_from_cache
 
+from npu_async import patches
 from npu_async.runtime.storages import check_can_be_sent
 from torch_npu.npu.streams import Event
 
@@ -43,6 +43,7 @@ def rebuild_npu_tensor(
     event_handle: bytes,
     event_sync_required: bool,
 ) -> Tensor:
+    """Open a tensor that another process has shared, over the same memory."""
     key = (storage_handle, storage_offset_bytes)
     counter = (ref_counter_handle, ref_counter_offset)
     if storage_handle is None or not storage_size_bytes:
@@ -61,6 +62,7 @@ def rebuild_npu_tensor(
 
 
 def _npu_reduce_tensor(tensor: Tensor) -> Any:
+    """Share a tensor's memory, and return how another process rebuilds the tensor."""
     if tensor.device.type != "npu":
         return _plain_reduce_tensor(tensor)
     check_can_be_sent(tensor)
@@ -79,6 +81,8 @@ def _npu_reduce_storage(storage: UntypedStorage) -> Any:
 
 
 def _add_reductions_methods() -> None:
-    reduction.register(Event, _npu_reduce_event)
-    vars(plain).update(reduce_tensor=_npu_reduce_tensor, reduce_storage=_npu_reduce_storage)
-    plain.init_reductions()
+    """Have multiprocessing send NPU tensors and events as handles."""
+    patches.call("multiprocessing.reduction:register", Event, _npu_reduce_event)
+    patches.assign("torch.multiprocessing.reductions:reduce_tensor", _npu_reduce_tensor)
+    patches.assign("torch.multiprocessing.reductions:reduce_storage", _npu_reduce_storage)
+    patches.call("torch.multiprocessing.reductions:init_reductions")

@@ -10,6 +10,7 @@ from types import TracebackType
 
 import torch.distributed as dist
 
+from npu_async import patches
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.rules import errors_are_compact
 from npu_async.dropin.process.state import state
@@ -22,6 +23,7 @@ from npu_async.events.tracebacks import with_users_frames
 
 
 def _format_error_msg(submodule: _SubModuleID, error_code: ErrCode) -> str:
+    """Return the suffix with the error's code, or nothing where torch_npu leaves it out."""
     if errors_are_compact() or hasattr(sys, "ps1"):
         return ""
     device = native.current_device() if state.is_initialized() else -1
@@ -41,6 +43,7 @@ def _force_stop() -> RuntimeError:
 
 
 def _in_a_thread(hook: Callable[..., object], failure: threading.ExceptHookArgs) -> None:
+    """Log a thread's uncaught exception, and pass it on with only the user's frames."""
     kind, error, trace, thread = failure
     trace = trace if error is None else with_users_frames(error).__traceback__
     if isinstance(error, Exception):
@@ -53,6 +56,8 @@ def _in_a_thread(hook: Callable[..., object], failure: threading.ExceptHookArgs)
 
 
 class _NPUExceptionHandler:
+    """Holds the hook for uncaught exceptions, and the text of the one that it has seen."""
+
     def __init__(self) -> None:
         self.exception: str | None = None
         self._previous_hook = sys.excepthook
@@ -66,11 +71,12 @@ class _NPUExceptionHandler:
 
     def patch_excepthook(self) -> None:
         if sys.excepthook != self._excepthook:
-            self._previous_hook, sys.excepthook = sys.excepthook, self._excepthook
-            threading.excepthook = functools.partial(_in_a_thread, threading.excepthook)
+            self._previous_hook = sys.excepthook
+            patches.assign("sys:excepthook", self._excepthook)
+            patches.wrap("threading:excepthook", lambda hook: functools.partial(_in_a_thread, hook))
 
     def handle_exception(self) -> None:
-        """At exit."""
+        """At exit, follow an uncaught exception with `FORCE STOP`, or a code if it has none."""
         if self.exception is None:
             return
         if self.force_stop_flag:
@@ -81,6 +87,7 @@ class _NPUExceptionHandler:
     def _excepthook(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
+        """Log an uncaught exception, and print it, as `FORCE STOP` if the flag is set."""
         state.note_uncaught(error)
         if trace is error.__traceback__:
             trace = with_users_frames(error).__traceback__

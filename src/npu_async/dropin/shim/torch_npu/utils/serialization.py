@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, UntypedStorage
 
+from npu_async import patches
 from npu_async.dropin import environment
 from npu_async.dropin.process.storages import storages
 from npu_async.runtime import checkpoints
@@ -38,6 +39,7 @@ def _set_always_warn_legacy_serialization(always_warn: bool) -> None:
 
 
 def _warn_legacy_serialization(message: str, kind: str) -> None:
+    """Print a warning, by default only the first of its kind."""
     if ALWAYS_WARN_LEGACY_SERIALIZATION or kind not in _warned:
         _warned.add(kind)
         if environment.warnings_are_shown():
@@ -45,13 +47,17 @@ def _warn_legacy_serialization(message: str, kind: str) -> None:
 
 
 def _maps_to_cpu() -> bool:
-    """Within a load its own setting counts, whatever other threads or nested loads have set."""
+    """Return whether the load on this thread maps to the CPU, or else the last load did.
+
+    Within a load its own setting counts, whatever other threads or nested loads have set.
+    """
     own: bool | None = getattr(_loading, "maps_to_cpu", None)
     return RE_MAP_CPU if own is None else own
 
 
 @contextlib.contextmanager
 def _mapping_to(map_location: object) -> Iterator[None]:
+    """Note for the length of a load whether its `map_location` names the CPU."""
     global RE_MAP_CPU
     outer = getattr(_loading, "maps_to_cpu", None)
     is_named = isinstance(map_location, str | torch.device)
@@ -68,6 +74,7 @@ def _load(file: Any, map_location: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _legacy_load(file: Any, map_location: Any, pickle_module: Any, **kwargs: Any) -> Any:
+    """Load the old file format. Like torch_npu, load to the CPU first and then move."""
     with _mapping_to(map_location):
         if pickle_module is _torch._weights_only_unpickler:
             return _plain["_legacy_load"](file, map_location, pickle_module, **kwargs)
@@ -83,6 +90,7 @@ def _legacy_load(file: Any, map_location: Any, pickle_module: Any, **kwargs: Any
 
 
 def _moved(value: Any, device: str | torch.device) -> Any:
+    """Return the value with all of its tensors on the device."""
     if isinstance(value, Tensor):
         return value.to(device)
     if isinstance(value, dict):
@@ -94,6 +102,8 @@ def _moved(value: Any, device: str | torch.device) -> Any:
 
 
 def _save(value: object, file: Any, pickle_module: Any, *args: Any, **kwargs: Any) -> None:
+    """Write a zip file, in which a storage of an internal format has no padding."""
+
     def without_padding(storage: UntypedStorage, held: Held) -> Any:
         return storage.cpu() if held.descriptor.format.is_internal else storage
 
@@ -102,6 +112,8 @@ def _save(value: object, file: Any, pickle_module: Any, *args: Any, **kwargs: An
 
 
 def _legacy_save(value: object, file: Any, pickle_module: Any, *args: Any, **kwargs: Any) -> None:
+    """Write the old file format, with a warning, unless there is an NPU storage."""
+
     def refuse(*_: object) -> NoReturn:
         text = "The old file format cannot hold an NPUStorageImpl; save a zip file or CPU tensors."
         raise RuntimeError(text + pta_error(ErrCode.NOT_SUPPORT))
@@ -124,7 +136,7 @@ def save_async(
     _disable_byteorder_record: bool = False,
     model: torch.nn.Module | None = None,
 ) -> None:
-    """On a thread and a stream of its own. `model`'s next forward pass waits for it."""
+    """Save on a thread and a stream of its own. `model`'s next forward pass waits for it."""
     if not _use_new_zipfile_serialization:
         text = 'save_async cannot be used with "_use_new_zipfile_serialization = False"'
         raise RuntimeError(text + pta_error(ErrCode.PARAM))
@@ -142,16 +154,19 @@ def save_async(
 
 
 def _wait_before_use(model: torch.nn.Module, thread: threading.Thread) -> None:
+    """Make the model's next forward pass wait for the thread."""
+
     def wait(module: torch.nn.Module, _: object) -> None:
         if module is model:
             thread.join()
             hook.remove()
 
     # Not a hook on the model itself, which may be what is being pickled.
-    hook = torch.nn.modules.module.register_module_forward_pre_hook(wait)
+    hook = patches.call("torch.nn.modules.module:register_module_forward_pre_hook", wait)
 
 
 def _add_serialization_methods() -> None:
+    """Patch torch's saving and loading, so that a checkpoint keeps each tensor's format."""
     utils: Any = torch._utils
     get_metadata, set_metadata = utils.get_tensor_metadata, utils.set_tensor_metadata
 
@@ -162,5 +177,7 @@ def _add_serialization_methods() -> None:
         set_metadata(tensor, metadata)
         checkpoints.restore(storages, tensor, metadata)
 
-    utils.get_tensor_metadata, utils.set_tensor_metadata = get_with_descriptor, set_with_descriptor
-    vars(_torch).update({name: globals()[name] for name in _plain})
+    patches.assign("torch._utils:get_tensor_metadata", get_with_descriptor)
+    patches.assign("torch._utils:set_tensor_metadata", set_with_descriptor)
+    for function in (_save, _legacy_save, _load, _legacy_load):
+        patches.assign(f"torch.serialization:{function.__name__}", function)

@@ -1,11 +1,13 @@
 """What torch_npu adds to PyTorch's storages, and the tensors of old checkpoints."""
 
 import io
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, TypedStorage, UntypedStorage
 
+from npu_async import patches
 from npu_async.dropin.process.storages import storages
 from npu_async.runtime.checkpoints import rebuild_old_layout
 from npu_async.runtime.storages import leading_bytes
@@ -25,6 +27,7 @@ def _rebuild_npu_tensor(
     backward_hooks: Any,
     npu_storage_info: bool | int,
 ) -> Tensor:
+    """Rebuild a tensor from the checkpoint of an old torch_npu, which names this function."""
     serialization._warn_legacy_serialization(
         "Warning: The current version of the file storing weights is old, and later releases may "
         "not read it. Save it again with a newer torch.",
@@ -47,6 +50,7 @@ def _to_npu(tensor: Tensor) -> Tensor:
 
 
 def _cpu(self: UntypedStorage) -> Any:
+    """Copy a storage to the host, without the padding of its format."""
     held = storages.find(self)
     if held is None:
         return _plain_cpu(self)
@@ -54,6 +58,7 @@ def _cpu(self: UntypedStorage) -> Any:
 
 
 def _deepcopy(self: TypedStorage, memo: dict[Any, Any]) -> Any:
+    """Copy a storage, on its NPU and in its format, once for each `memo`."""
     storage = self._untyped_storage
     if storage.device.type != "npu":
         return _plain_deepcopy(self, memo)
@@ -79,9 +84,8 @@ def _typed_storage_release_ipc_counter_npu(*items: Any, device: object = "npu") 
     _C._release_ipc_counter_npu(*items)
 
 
-def _pickling_as_a_zip(kind: Any) -> None:
-    """torch pickles a storage in its old file format, which cannot hold an NPU's."""
-    plain = kind.__reduce__
+def _pickling_as_a_zip(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wrap `__reduce__`, whose old file format cannot hold an NPU's storage, to use the new one."""
 
     def reduce(self: Any) -> Any:
         if _C._untyped(self).device.type != "npu":
@@ -90,19 +94,24 @@ def _pickling_as_a_zip(kind: Any) -> None:
         torch.save(self, file)
         return torch.storage._load_from_bytes, (file.getvalue(),)
 
-    kind.__reduce__ = reduce
+    return reduce
+
+
+def _shared_if_on_npu(plain: Callable[[UntypedStorage], bool]) -> Callable[[UntypedStorage], bool]:
+    return lambda self: self.device.type == "npu" or plain(self)
 
 
 def _add_storage_methods() -> None:
-    untyped: Any = UntypedStorage
-    typed: Any = TypedStorage
-    is_shared = untyped.is_shared
-    untyped.is_shared = lambda self: self.device.type == "npu" or is_shared(self)
-    untyped.cpu, typed._deepcopy = _cpu, _deepcopy
-    untyped._release_ipc_counter_npu = staticmethod(_release_ipc_counter_npu)
-    typed._release_ipc_counter_npu = staticmethod(_typed_storage_release_ipc_counter_npu)
-    for kind in (untyped, typed):
-        kind._share_npu_ = _share_npu_
-        kind._new_shared_npu = staticmethod(_new_shared_npu)
-        _pickling_as_a_zip(kind)
-    torch.serialization.add_safe_globals([_rebuild_npu_tensor])
+    """Patch torch's two classes of storage, and let `weights_only` load old checkpoints."""
+    patches.wrap("torch:UntypedStorage.is_shared", _shared_if_on_npu)
+    patches.assign("torch:UntypedStorage.cpu", _cpu)
+    patches.assign("torch:TypedStorage._deepcopy", _deepcopy)
+    for kind, release in (
+        ("torch:UntypedStorage", _release_ipc_counter_npu),
+        ("torch:TypedStorage", _typed_storage_release_ipc_counter_npu),
+    ):
+        patches.assign(f"{kind}._release_ipc_counter_npu", staticmethod(release))
+        patches.assign(f"{kind}._share_npu_", _share_npu_)
+        patches.assign(f"{kind}._new_shared_npu", staticmethod(_new_shared_npu))
+        patches.wrap(f"{kind}.__reduce__", _pickling_as_a_zip)
+    patches.call("torch.serialization:add_safe_globals", [_rebuild_npu_tensor])

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed import rpc
 from torch.distributed.rpc import _utils, api
 
+from npu_async import patches
 from npu_async.dropin.process.state import state
 from npu_async.events import inputs
 from npu_async.runtime import device_maps as rules
@@ -31,6 +32,7 @@ def _get_device_count_info() -> dict[str, int]:
 
 
 def _worker(counts: Mapping[str, int], maps: Mapping[str, Any], devices: Iterable[Any]) -> Worker:
+    """Return a worker's device count, maps and devices in the core's form."""
     with _raising_failures():
         by_name = {callee: _by_name(device_map) for callee, device_map in maps.items()}
         return Worker(counts.get("npu", 0), by_name, list(map(rules.device_name, devices)))
@@ -59,6 +61,7 @@ def _validate_device_maps(
 
 
 def _describe(options: Any = None) -> Worker:
+    """Return this worker in the core's form, by these options or else its agent's."""
     options = options or _agents[0]._get_backend_options()
     return _worker(_get_device_count_info(), options.device_maps, options.devices)
 
@@ -71,6 +74,7 @@ def _npu_tensorpipe_construct_rpc_backend_options_handler(
 
 
 def _take_up_maps(name: str, rank: int, workers: dict[str, Worker], is_static: bool) -> None:
+    """Check all workers' device maps, log this one's, and route its traffic by them."""
     from npu_async.dropin.process.rpc import RpcTensorCodec
     from torch_npu.distributed.rpc import _routing
 
@@ -84,6 +88,7 @@ def _take_up_maps(name: str, rank: int, workers: dict[str, Worker], is_static: b
 
 
 def _new_agent(*args: Any) -> TensorPipeAgent:
+    """Start an agent, and make it the one that torch uses."""
     _agents[:] = [TensorPipeAgent(*args)]
     api._init_rpc_states(_agents[0])
     return _agents[0]
@@ -92,6 +97,10 @@ def _new_agent(*args: Any) -> TensorPipeAgent:
 def _npu_tensorpipe_init_backend_handler(
     store: Any, name: str, rank: int, world_size: int | None, options: Any
 ) -> Any:
+    """Exchange maps with the other workers, and start the agent.
+
+    A group with no `world_size` is dynamic: workers join it one by one.
+    """
     if world_size:
         group = rpc.backend_registry._init_process_group(store, rank, world_size)
         gathered: list[Any] = [None] * world_size
@@ -104,7 +113,7 @@ def _npu_tensorpipe_init_backend_handler(
     with _utils._group_membership_management(store, name, True):
         _take_up_maps(name, rank, {name: _describe(options)}, is_static=False)
         agent = _new_agent(store, name, rank, None, options)
-        members = [each.name for each in agent.get_worker_infos()]
+        members = [info.name for info in agent.get_worker_infos()]
         for member in members:
             joins: tuple[Any, ...] = (agent.get_worker_info(), [], {}, True)
             api.rpc_sync(member, _utils._update_group_membership, joins)
@@ -120,6 +129,7 @@ def _npu_tensorpipe_init_backend_handler(
 def _init_backend(
     store: Any, name: str, rank: int, world_size: int | None, rpc_backend_options: Any
 ) -> Any:
+    """Check the arguments of `init_rpc`, and start the backend."""
     if not isinstance(store, dist.Store):
         raise TypeError(f"`store` must be a c10d::Store. {store}{dist_error(ErrCode.TYPE)}")
     if not isinstance(rpc_backend_options, NPUTensorPipeRpcBackendOptions):
@@ -131,7 +141,11 @@ def _init_backend(
 
 
 def _rpc_backend_registry() -> None:
-    rpc.backend_registry.register_backend(
-        "NPU_TENSORPIPE", _npu_tensorpipe_construct_rpc_backend_options_handler, _init_backend
+    """Register the backend, which gives torch a new enum of backends."""
+    patches.call(
+        "torch.distributed.rpc.backend_registry:register_backend",
+        "NPU_TENSORPIPE",
+        _npu_tensorpipe_construct_rpc_backend_options_handler,
+        _init_backend,
     )
-    vars(rpc)["BackendType"] = rpc.backend_registry.BackendType  # it is a new enum now
+    patches.assign("torch.distributed.rpc:BackendType", rpc.backend_registry.BackendType)
