@@ -47,3 +47,11 @@ async def test_between_processes(run, job, tmp_path, name):
             torch.testing.assert_close(
                 torch.load(tmp_path / f"{rank}.pt"), expected, rtol=0, atol=0
             )
+
+
+@pytest.mark.slow
+async def test_sockets_between_machines_give_the_same_bits(run, job, tmp_path):
+    name = "every_collective"
+    job("--nproc", SIZE, *case("both_fabrics", name, tmp_path, "apart"), **SCENARIOS[name].env)
+    for rank, expected in enumerate(await in_memory(run, name)):
+        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), expected, rtol=0, atol=0)

@@ -306,5 +306,9 @@ class ProcessDoor:
 
 
 if __name__ == "__main__":
-    name, folder = sys.argv[1:]
+    name, folder, *options = sys.argv[1:]
+    if "apart" in options:  # each rank seems to have a machine of its own, and shares no memory
+        from npu_async.dropin.process import coordinator_client
+
+        coordinator_client.machine_identity = lambda: f"machine {RANK}"
     torch.save(asyncio.run(SCENARIOS[name].program(ProcessDoor())), f"{folder}/{RANK}.pt")

@@ -10,9 +10,9 @@ from torch.distributed import ReduceOp
 from npu_async.api.rank_client import RankClient
 from npu_async.api.stream import current_stream_id
 from npu_async.events import inputs
+from npu_async.hccl.buffers import Buffers
 from npu_async.hccl.comm import position
 from npu_async.hccl.group import Group as CoreGroup
-from npu_async.hccl.transfer import Buffers
 from npu_async.hccl.watchdog import WatchdogState
 from npu_async.hccl.work import Work as CoreWork
 from npu_async.runtime.describe import access_of, reduction_of

@@ -4,7 +4,7 @@ from npu_async.device.host import Pending, Steps
 from npu_async.errors import Failure
 from npu_async.events import inputs
 from npu_async.hccl import waiting
-from npu_async.hccl.transfer import Buffers
+from npu_async.hccl.buffers import Buffers
 from npu_async.hccl.watchdog import Clear, WatchdogState
 from npu_async.hccl.work import Work
 from npu_async.runtime.process import Handler, Process

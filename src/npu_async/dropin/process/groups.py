@@ -18,10 +18,10 @@ from npu_async.errors import InputError, NotEmulatedError, loggable
 from npu_async.events import inputs
 from npu_async.events.base import TensorMeta
 from npu_async.events.derived import Notice
+from npu_async.hccl.buffers import Buffers
 from npu_async.hccl.flight_recorder import caller_frames
 from npu_async.hccl.group import Group
 from npu_async.hccl.rank_table import read_rank_table
-from npu_async.hccl.transfer import Buffers
 from npu_async.hccl.work import Work
 from npu_async.runtime.describe import access_of, overwrites_inputs, reduction_of, tensor_meta
 from npu_async.settings.environment import emulated_variables, read_settings
