@@ -15,7 +15,10 @@ DTYPES = [torch.float32, torch.int64, torch.int32, torch.int8, torch.uint8, torc
 
 
 def cases(rank, put):
-    """Yields (name, method, args, kwargs, the tensors to compare)."""
+    """Yield each call's name, method, args and kwargs, and the tensors to compare after it.
+
+    `put` moves a tensor to the rank's device.
+    """
     generator = torch.Generator().manual_seed(rank)
 
     def data(*shape, dtype=torch.float32):
@@ -65,6 +68,7 @@ def cases(rank, put):
 
 
 def _gloo_rank(rank, folder):
+    """Run every case as one rank of a gloo group, and save the results in the folder."""
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=SIZE)
     results = {}
     for name, method, args, kwargs, outputs in cases(rank, lambda tensor: tensor):

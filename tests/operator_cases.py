@@ -21,12 +21,14 @@ class Case:
 
     def inputs(self, device="cpu"):
         torch.manual_seed(0)
-        made = [torch.randn(each) if isinstance(each, tuple) else each for each in self.specs]
-        made = [each.detach().to(device) for each in made]
+        made = [torch.randn(spec) if isinstance(spec, tuple) else spec for spec in self.specs]
+        made = [tensor.detach().to(device) for tensor in made]
         return [t.requires_grad_(self.differentiable and t.is_floating_point()) for t in made]
 
 
 def case(*specs, differentiable=False):
+    """Return a decorator that registers a case. Each spec is a tensor, or a random one's shape."""
+
     def register(function):
         CASES[function.__name__] = Case(function, specs, differentiable)
         return function
@@ -40,7 +42,7 @@ def ints(*values, dtype=torch.int32):
 
 def gradient(function, given, *inputs):
     with torch.enable_grad():
-        leaves = [each.detach().requires_grad_() for each in inputs]
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
         return torch.autograd.grad(function(*leaves), leaves, given)
 
 
@@ -137,12 +139,15 @@ def gated_without_a_backward(npu, x):
 def scaled_masked_softmax(npu, x, mask):
     found = [npu.npu_scaled_masked_softmax(x, mask, 0.5, fixed) for fixed in (False, True)]
     masks = mask, torch.ones_like(mask).triu(1)
-    return found, [torch.where(each, -math.inf, x / 2).softmax(-1) for each in masks]
+    return found, [torch.where(hidden, -math.inf, x / 2).softmax(-1) for hidden in masks]
 
 
 @case((4, 5), ints(1, 0, 3, 4, dtype=torch.int64), differentiable=True)
 def cross_entropy(npu, x, target):
-    found = [npu.npu_cross_entropy_loss(x, target, None, each, 3)[0] for each in ("none", "mean")]
+    found = [
+        npu.npu_cross_entropy_loss(x, target, None, reduction, 3)[0]
+        for reduction in ("none", "mean")
+    ]
     losses = (x.logsumexp(1) - x.gather(1, target[:, None])[:, 0]) * (target != 3)
     return found, [losses, losses.sum(0, keepdim=True) / 3]
 
@@ -218,7 +223,7 @@ def merged(rows, probs):
 def permute(npu, tokens, rows, probs, choices):
     permuted, places = npu.npu_moe_token_permute(tokens, choices)
     kept = npu.npu_moe_token_permute(tokens, choices, 4)[0]
-    back = [npu.npu_moe_token_unpermute(each, places, probs) for each in (rows, rows[:4])]
+    back = [npu.npu_moe_token_unpermute(given, places, probs) for given in (rows, rows[:4])]
     found = permuted, places, kept, *back, npu.npu_moe_token_unpermute(rows, places)
     by_expert, dropped = tokens[TOKEN_OF_ROW], F.pad(rows[:4], (0, 0, 0, 2))
     sorting = by_expert, choices.new_tensor(ROW_OF_CHOICE), by_expert[:4]
@@ -290,7 +295,7 @@ def routing(npu, x, logits, skip):
     found = npu.npu_moe_finalize_routing(outputs, skip, None, None, weights, places, experts)
     best = logits.softmax(1).topk(2)
     expected = skip + x * (best.values * (best.indices + 1)).sum(1, keepdim=True)
-    ends = torch.stack([(best.indices <= each).sum() for each in range(3)]).int()
+    ends = torch.stack([(best.indices <= expert).sum() for expert in range(3)]).int()
     return (found, npu.npu_moe_compute_expert_tokens(expert_of_row, 3)), (expected, ends)
 
 
@@ -317,7 +322,7 @@ QKV = (2, 4, 3, 6), (2, 2, 5, 6), (2, 2, 5, 6)
 
 
 def attended(query, key, value, bias=0.0, kept=1.0, sink=None):
-    key, value = (each[:, [0, 0, 1, 1]] for each in (key, value))
+    key, value = (tensor[:, [0, 0, 1, 1]] for tensor in (key, value))
     powers = (query @ key.mT + bias).exp()
     total = powers.sum(-1, keepdim=True) + (0 if sink is None else sink.exp().view(4, 1, 1))
     return powers / total * kept @ value
@@ -327,7 +332,7 @@ def attended(query, key, value, bias=0.0, kept=1.0, sink=None):
 def attention(npu, query, key, value, pse, sink, mask):
     options = {"pse": pse, "sink": sink, "atten_mask": mask, "sparse_mode": 3}
     versions = npu.npu_fusion_attention, npu.npu_fusion_attention_v2, npu.npu_fusion_attention_v3
-    found = [each(query, key, value, 4, "BNSD", **options)[0] for each in versions]
+    found = [version(query, key, value, 4, "BNSD", **options)[0] for version in versions]
     return found, [attended(query, key, value, pse.masked_fill(mask[2:5, :5], -99), sink=sink)] * 3
 
 
@@ -343,7 +348,7 @@ def attention_with_alibi_and_a_prefix(npu, query, key, value, slopes, mask):
         [[[j > max(i + 2, n) for j in range(5)] for i in range(3)] for n in (3, 0)]
     )
     biases = -slopes.view(4, 1, 1) * distances, -99 * hidden[:, None]
-    return found, tuple(attended(query, key, value, each) for each in biases)
+    return found, tuple(attended(query, key, value, bias) for bias in biases)
 
 
 @case(*QKV, (2, 4, 3, 6))
@@ -371,16 +376,16 @@ def attention_with_dropout(npu, query, key, value, dy):
 
 @case((3, 2, 24), (6, 2, 12), (6, 2, 12), (3, 2, 24))
 def ring_attention(npu, query, key, value, dy):
-    """Each half of the keys alone, merged; then each half's gradient from the merged results."""
+    """Attend to each half of the keys and merge, then take each half's gradient from that."""
     halves = [(query, key[part], value[part]) for part in (slice(3), slice(3, 6))]
-    first, second = (npu.npu_fusion_attention(*each, 4, "SBH")[:3] for each in halves)
+    first, second = (npu.npu_fusion_attention(*half, 4, "SBH")[:3] for half in halves)
     output, largest, total = npu.npu_ring_attention_update(*first, *second)
     saved = {"softmax_max": largest, "softmax_sum": total, "attention_in": output}
-    one, two = (npu.npu_fusion_attention_grad(*each, dy, 4, "SBH", **saved) for each in halves)
+    one, two = (npu.npu_fusion_attention_grad(*half, dy, 4, "SBH", **saved) for half in halves)
     found = one[0] + two[0], torch.cat([one[1], two[1]]), torch.cat([one[2], two[2]])
 
     def whole(*inputs):
-        by_head = [each.unflatten(2, (-1, 6)).permute(1, 2, 0, 3) for each in inputs]
+        by_head = [tensor.unflatten(2, (-1, 6)).permute(1, 2, 0, 3) for tensor in inputs]
         return attended(*by_head).permute(2, 0, 1, 3).flatten(2)
 
     return (output, found), (whole(query, key, value), gradient(whole, dy, query, key, value))
@@ -397,21 +402,27 @@ def packed_attention_backward(npu, query, key, value, dy):
     apart = 99 * torch.block_diag(torch.ones(2, 2), torch.ones(3, 3)).to(query.device) - 99
 
     def whole(*inputs):
-        return attended(*(each.transpose(0, 1)[None] for each in inputs), apart)[0].transpose(0, 1)
+        return attended(*(tensor.transpose(0, 1)[None] for tensor in inputs), apart)[0].transpose(
+            0, 1
+        )
 
     return found, [gradient(whole, dy, query, key, value)] * 2
 
 
 def check(name, npu, device):
-    """The values, and the gradients of a random weighting of them."""
+    """Compare a case's two results, and the gradients of a random weighting of them."""
     inputs = CASES[name].inputs(device)
     results = CASES[name].function(npu, *inputs)
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
     if CASES[name].differentiable:
-        leaves, found = [each for each in inputs if each.requires_grad], []
+        leaves, found = [tensor for tensor in inputs if tensor.requires_grad], []
         for side in results:
             torch.manual_seed(1)
-            outputs = [each for each in torch.utils._pytree.tree_leaves(side) if each.requires_grad]
-            total = sum((each * torch.randn(each.shape).to(each)).float().sum() for each in outputs)
+            outputs = [
+                output for output in torch.utils._pytree.tree_leaves(side) if output.requires_grad
+            ]
+            total = sum(
+                (output * torch.randn(output.shape).to(output)).float().sum() for output in outputs
+            )
             found.append(torch.autograd.grad(total, leaves, retain_graph=True))
         torch.testing.assert_close(*found, rtol=2e-3, atol=2e-3)

@@ -22,6 +22,8 @@ HOSTILE = "</script><img src=x onerror=window.hacked=1><!--<script>$data&amp;\"'
 
 @dataclass
 class Said:
+    """Stands in for an explanation, so that a report can be made of any log."""
+
     verdict: str = "device-fault"
     culprits: tuple = ()
     recovered: bool = False
@@ -46,6 +48,7 @@ class StageRow:
 
 
 def write_log(path, events):
+    """Write a log of these events behind a golden log's header, and return its path."""
     start = json.loads(LINK.read_text().partition("\n")[0])
     with path.open("w") as file:
         for seq, event in enumerate([start, *events]):
@@ -72,7 +75,7 @@ def fault(t_ns, rank=0, spec="uce"):
 
 
 def training(ranks, steps, faulty=0):
-    """Back-to-back kernels, with a fault halfway."""
+    """Yield the events of back-to-back kernels, with a fault halfway."""
     for step in range(steps):
         if step == steps // 2:
             yield fault(step * 1001, faulty)
@@ -81,7 +84,7 @@ def training(ranks, steps, faulty=0):
 
 
 def reported(log, explanation=None):
-    """The page, its items by the rank that owns them, and the summary."""
+    """Write a log's report. Return the page, its items by their rank, and the summary."""
     summary = write_report(log, explanation or Said(), file := io.StringIO())
     page = file.getvalue()
     data = json.loads(re.search(r'application/json">(.*?)</script>', page, re.DOTALL)[1])
@@ -93,13 +96,13 @@ def reported(log, explanation=None):
 
 
 def run_apart(main):
-    """In a thread, as Playwright keeps an event loop running in this one."""
+    """Run a main function in a thread, as Playwright keeps an event loop running in this one."""
     with ThreadPoolExecutor(1) as pool:
         pool.submit(npu.run, main).result()
 
 
 def absent_rank(log, leaves=True, ranks=4):
-    """Rank 1 skips the second all_reduce, to which the others come one after another."""
+    """Log a run whose rank 1 skips an all-reduce, to which the others come one by one."""
 
     async def program(rank):
         await one_all_reduce(rank)
@@ -127,7 +130,7 @@ def run_program(log, program, ranks=2, faults=()):
 
 
 def recovered_late(log, spec="hang:rank=1,collective=2", ranks=3):
-    """The recovery begins only once rank 0 has timed out, after 1,836 s."""
+    """Log a run whose recovery begins only once rank 0 has timed out, after 1,836 s."""
 
     async def main():
         async with npu.Cluster(ranks, log=log, faults=[spec], env=mode(0)) as job:
@@ -146,14 +149,14 @@ def recovered_late(log, spec="hang:rank=1,collective=2", ranks=3):
 
 
 def stage_rows(page):
-    """The first round's table: by stage, its ranks and its least and greatest emulated time."""
+    """Return the first round's table: by stage, its ranks and its least and greatest time."""
     table = re.search(r'<table class="latency">.*?</table>', page, re.DOTALL)[0]
     rows = (re.findall(r"<td>(.+?)</td>", row) for row in table.partition("<tbody>")[2].split("\n"))
     return {row[0]: StageRow(row[1], row[2], row[6]) for row in rows if row}
 
 
 def flapping_link(log, pauses=(3, 7, 13), ranks=3):
-    """A link that stays down, and a recovery 1 s after each error, with a pause after it."""
+    """Log a run with a link that stays down, and a recovery 1 s after each error."""
 
     async def main():
         async with npu.Cluster(ranks, log=log, faults=["link:rank=1,collective=2"]) as job:

@@ -53,6 +53,8 @@ PADDED = [
 
 
 class Case(NamedTuple):
+    """A tensor's values and format, and a view of it that is permuted and then sliced."""
+
     values: torch.Tensor
     format: str
     order: list[int]
@@ -79,6 +81,7 @@ def cases(draw):
 
 
 def same(first, second):
+    """Return whether two tensors have the same shape, dtype and values, on whichever device."""
     alike = (first.shape, first.dtype) == (second.shape, second.dtype)
     return alike and first.cpu().tolist() == second.cpu().tolist()
 
@@ -92,15 +95,15 @@ def aliases(first, second):
 
 
 def pickled_words(data):
-    """The strings in a checkpoint's pickle, read with no torch code."""
+    """Return the strings in a checkpoint's pickle, and its storages' sizes, without torch."""
     archive = zipfile.ZipFile(io.BytesIO(data))
     [name] = [name for name in archive.namelist() if name.endswith("data.pkl")]
     words = [word for _, word, _ in pickletools.genops(archive.read(name)) if isinstance(word, str)]
-    return words, [each.file_size for each in archive.infolist() if "/data/" in each.filename]
+    return words, [member.file_size for member in archive.infolist() if "/data/" in member.filename]
 
 
 def old_checkpoint(tensor, info, requires_grad=False, by_name=False):
-    """As v2.7.1 writes it. An `info` of "Format" stands for Format.FRACTAL_NZ."""
+    """Return a checkpoint as v2.7.1 writes it. An `info` of "Format" stands for FRACTAL_NZ."""
 
     def _rebuild_npu_tensor():
         pass

@@ -23,14 +23,20 @@ PROTOCOLS = "__await__ __enter__ __aenter__ __aiter__ __getitem__ __len__ __bool
 
 
 def parameters_of(name, function, is_method=False):
-    """A line each, so that a new optional one changes no old line."""
+    """Yield a line for each parameter, so that a new optional one changes no old line."""
     yield name
     if inspect.iscoroutinefunction(function):
         yield f"{name} is async"
-    given = list(inspect.signature(function).parameters.values())[is_method:]
-    for position, each in enumerate(given):
-        place = "keyword" if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD) else position
-        yield f"{name}({place}: {each.replace(annotation=each.empty)})"
+    given = list(inspect.signature(function).parameters.values())
+    if is_method:
+        given = given[1:]
+    for position, parameter in enumerate(given):
+        place = (
+            "keyword"
+            if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD)
+            else position
+        )
+        yield f"{name}({place}: {parameter.replace(annotation=parameter.empty)})"
 
 
 def fields_of(kind):
@@ -39,6 +45,7 @@ def fields_of(kind):
 
 
 def names_in(name, value, is_method=False):
+    """Yield a line for a public name, and for each of its members and parameters."""
     if inspect.isfunction(value) or inspect.ismethod(value):
         yield from parameters_of(name, value, is_method)
         return
@@ -49,7 +56,7 @@ def names_in(name, value, is_method=False):
         members = value.__members__
     elif inspect.isclass(value):
         members = {*vars(value), *fields_of(value)}
-        yield from (f"{name}.{each}" for each in PROTOCOLS if each in members)
+        yield from (f"{name}.{method}" for method in PROTOCOLS if method in members)
         if issubclass(value, BaseException):
             yield from (f"{name} extends {base.__name__}" for base in value.__bases__)
     else:
@@ -63,6 +70,7 @@ def names_in(name, value, is_method=False):
 
 
 def options_of(name, command):
+    """Yield a line for each option of a command and of its subcommands."""
     for option in command.params:
         default = (
             ""
@@ -77,11 +85,14 @@ def options_of(name, command):
 def plugin_names(config):
     yield from (f"fixture {name}" for name in vars(plugin) if name.startswith("npu_"))
     markers = (line.partition(":")[0] for line in config.getini("markers"))
-    yield from (f"marker {each}" for each in markers if each.startswith("npu_"))
-    yield from (f"pytest option {each}" for each in vars(config.option) if each.startswith("npu_"))
+    yield from (f"marker {marker}" for marker in markers if marker.startswith("npu_"))
+    yield from (
+        f"pytest option {option}" for option in vars(config.option) if option.startswith("npu_")
+    )
 
 
 def surface(config):
+    """Yield a line for everything that a user's program or command may rely on."""
     yield from names_in("npu", npu)
     yield from names_in("npu.testing", testing)
     for made in (npu.RunError(""), npu.DebugInfoWriter()):
@@ -89,7 +100,11 @@ def surface(config):
     for part in (result.Finding, result.Step, result.Timer):
         yield from (f"explain's {part.__name__}.{name}" for name in fields_of(part))
     for name, kind in EVENT_TYPES.items():
-        own = (each for each in kind.__struct_fields__ if not hasattr(npu.LogEvent, each))
+        own = (
+            own_field
+            for own_field in kind.__struct_fields__
+            if not hasattr(npu.LogEvent, own_field)
+        )
         yield from (f"event {name} {field}".strip() for field in ("", *own))
     yield from (f"fault {kind}" for kind in typing.get_args(Kind))
     yield from (f"variable {name}" for name in VARIABLES)
@@ -102,7 +117,8 @@ def test_nothing_promised_is_gone_and_nothing_is_public_by_accident(request):
     if request.config.getoption("--update-golden"):
         promised |= present
         PROMISED.write_text("".join(f"{line}\n" for line in sorted(promised)))
-    assert (sorted(promised - present), sorted(present - promised)) == ([], [])
+    assert sorted(promised - present) == []
+    assert sorted(present - promised) == []
     assert dir(npu) == npu.__all__
 
 
@@ -112,4 +128,5 @@ def test_help_and_the_log_commands_import_no_torch(command, tmp_path):
     words += ["-o", tmp_path / "out"] if command in ("report", "trace") else []
     program = "import sys; sys.modules['torch'] = None; from npu_async.cli.main import main; main()"
     done = python("-c", program, command, *words)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr == ""

@@ -33,7 +33,8 @@ def test_it_names_the_rank_of_a_random_fault(tmp_path):
 async def test_a_hung_stream_is_not_taken_for_a_pair_that_is_connecting(run):
     done = await run(pipeline, 6, may_fail=True, faults=["hang:rank=2,collective=3"])
     found = npu.explain(done.log)
-    assert (found.verdict, found.culprits) == ("device-fault", (2,))
+    assert found.verdict == "device-fault"
+    assert found.culprits == (2,)
 
 
 async def test_a_cycle_through_two_groups_is_a_deadlock(run):
@@ -44,7 +45,8 @@ async def test_a_cycle_through_two_groups_is_a_deadlock(run):
         await (rank.world, other)[rank.index].all_reduce(tensor)
 
     found = npu.explain((await run(program, may_fail=True)).log)
-    assert (found.verdict, found.culprits) == ("deadlock", (0, 1))
+    assert found.verdict == "deadlock"
+    assert found.culprits == (0, 1)
     assert found.findings[0].timer.setting == "HCCL_EXEC_TIMEOUT"
 
 
@@ -53,7 +55,8 @@ async def test_a_ring_that_has_yet_to_connect_is_a_deadlock_too(run):
         await rank.world.recv(rank.device.zeros(2), (rank.index - 1) % 3)
 
     found = npu.explain((await run(program, 3, may_fail=True)).log)
-    assert (found.verdict, found.culprits) == ("deadlock", (0, 1, 2))
+    assert found.verdict == "deadlock"
+    assert found.culprits == (0, 1, 2)
 
 
 async def test_the_odd_one_out_is_the_culprit_of_a_mismatch(run):
@@ -61,8 +64,10 @@ async def test_the_odd_one_out_is_the_culprit_of_a_mismatch(run):
         await rank.world.all_reduce(rank.device.zeros(*[(2,), (1, 2), (3,), (2, 1)][rank.index]))
 
     [finding] = npu.explain((await run(program, 4, may_fail=True)).log).findings
-    assert (finding.verdict, finding.culprits) == ("mismatch", [2])
-    assert (finding.group, finding.sequence_number) == ("0", 1)
+    assert finding.verdict == "mismatch"
+    assert finding.culprits == [2]
+    assert finding.group == "0"
+    assert finding.sequence_number == 1
     assert "rank 2: all_reduce(float32[3], op=sum)" in str(finding.details)
 
 
@@ -74,7 +79,8 @@ async def test_an_exception_is_the_cause_and_not_its_peers_timeouts(run):
         await one_all_reduce(rank)
 
     [finding] = npu.explain((await run(program, 3, may_fail=True)).log).findings
-    assert (finding.verdict, finding.culprits) == ("error", [1])
+    assert finding.verdict == "error"
+    assert finding.culprits == [1]
     assert "KeyError" in finding.summary
     assert "test_explain.py:" in finding.sources[0]
 
@@ -91,14 +97,16 @@ async def test_neither_a_handled_error_nor_a_busy_group_hides_the_late_rank(run)
             await pair.barrier()
 
     found = npu.explain((await run(program, 4, may_fail=True)).log)
-    assert (found.verdict, found.culprits) == ("late", (0,))
+    assert found.verdict == "late"
+    assert found.culprits == (0,)
     assert "rank 1: ran out of device memory" in found.notes
 
 
 def test_a_hang_shows_before_any_timer_has_fired():
     log = npu.read_log(TESTS / "golden/hang_then_watchdog.jsonl")
     found = npu.explain(log[: log.find("watchdog.timeout")[0].seq])
-    assert (found.culprits, found.recovered) == ((1,), False)
+    assert found.culprits == (1,)
+    assert found.recovered is False
     assert "the log has no end" in found.notes[-1]
 
 
@@ -136,7 +144,8 @@ async def test_recovery_steps_that_are_left_out_or_misordered(cluster, steps, ad
     found = npu.explain(opened.log)
     assert found.culprits == (1,)
     if advice is None:
-        assert (found.advice, found.recovered) == ((), True)
+        assert found.advice == ()
+        assert found.recovered is True
     else:
         assert any(advice in line for line in found.advice), found.advice
 
@@ -145,15 +154,15 @@ async def test_recovery_steps_that_are_left_out_or_misordered(cluster, steps, ad
 def test_the_command(tmp_path):
     log = TESTS / "golden/uce_recovery.jsonl"
     fields = json.loads(command("explain", "--json", log).stdout)
-    assert [fields[key] for key in ("verdict", "culprits", "recovered")] == [
-        "device-fault",
-        [1],
-        True,
-    ]
+    assert fields["verdict"] == "device-fault"
+    assert fields["culprits"] == [1]
+    assert fields["recovered"] is True
     assert command("explain", log).stdout == f"{npu.explain(log)}\n"
     (tmp_path / "notes").write_text("no log\n")
     done = command("explain", tmp_path / "notes")
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert done.returncode == 2
+    assert done.stdout == ""
+    assert done.stderr.count("\n") == 1
 
 
 async def test_every_late_rank_is_named_although_the_error_has_room_for_eight(run):
@@ -165,7 +174,8 @@ async def test_every_late_rank_is_named_although_the_error_has_room_for_eight(ru
 
     log = (await run(program, ranks=16, may_fail=True)).log
     first = log.find("host.raised")[0]
-    assert (first.reason, first.absent) == ("connect-timeout", tuple(range(4, 16)))
+    assert first.reason == "connect-timeout"
+    assert first.absent == tuple(range(4, 16))
     assert "and more did not arrive" in first.error
     explanation = npu.explain(log)
     assert explanation.culprits == tuple(range(4, 16))
@@ -173,11 +183,12 @@ async def test_every_late_rank_is_named_although_the_error_has_room_for_eight(ru
 
 
 def test_a_log_without_those_fields_is_explained_as_one_with_them():
-    old, new = (TESTS / each / "connect_timeout.jsonl" for each in ("released", "golden"))
+    old, new = (TESTS / folder / "connect_timeout.jsonl" for folder in ("released", "golden"))
     assert '"reason":"connect-timeout"' not in old.read_text()
     assert npu.read_log(old).find("host.raised")[0].reason == "connect-timeout"
-    found, expected = (npu.explain(npu.read_log(each)).findings[0] for each in (old, new))
-    assert (found.culprits, found.timer) == ([1], expected.timer)
+    found, expected = (npu.explain(npu.read_log(path)).findings[0] for path in (old, new))
+    assert found.culprits == [1]
+    assert found.timer == expected.timer
     assert expected.summary.startswith(found.summary)  # the newer log also has source lines
 
 

@@ -21,7 +21,7 @@ LIMIT = derived.LimitReached("rest", 0.3, "rank 1 was stopped while it computed"
 
 
 def script_log(*events, status, ranks=2):
-    """Gives a script's log in which the ranks start, and then an event comes each second."""
+    """Return a script's log in which the ranks start, and then an event comes each second."""
     starts = [
         of_rank(rank, event)
         for rank in range(ranks)
@@ -38,19 +38,23 @@ def script_log(*events, status, ranks=2):
 
 
 def of_rank(rank, event):
+    """Return a copy of an event that belongs to this rank's first process."""
     return msgspec.structs.replace(event, rank=rank, attempt=0)
 
 
 def raises(rank, error):
+    """Return the event of a rank's uncaught exception."""
     return of_rank(rank, inputs.ProgramEnd(error, source="train.py:9"))
 
 
 def waits_in_all_reduce(rank, group="0"):
+    """Yield the events of an all-reduce that starts and never ends."""
     yield of_rank(rank, inputs.Collective(1, "all_reduce", group=group))
     yield of_rank(rank, derived.WorkStarted(1, 1, group=group))
 
 
 def stood_at(rank, frame, idle_seconds=98.0):
+    """Return the event that says where a rank's main thread stood at a timeout."""
     return derived.Stacks({"MainThread": (frame, "train.py:50 in main")}, idle_seconds, rank=rank)
 
 
@@ -145,6 +149,7 @@ def test_such_a_limit_is_a_note_and_no_failure():
 
 
 def race(rank):
+    """Launch two unordered writes to one tensor."""
     tensor, side = rank.device.zeros(4), rank.device.new_stream()
     side.launch(tensor.add_, 1)
     rank.stream.launch(tensor.add_, 1)

@@ -11,6 +11,7 @@ import time
 
 import pytest
 import torch
+from example_edits import edited
 from jobs import NPU_ASYNC, run_forked
 from nodes import can_make_namespaces, two_nodes
 from support import ROOT
@@ -50,14 +51,14 @@ BUGS = {
 }
 
 
-def edited(script, old, new, folder):
-    text = script.read_text()
-    assert text.count(old) == 1
-    (folder / script.name).write_text(text.replace(old, new))
-    return folder / script.name
+def with_bug(name, folder):
+    """Write the async example with one of the bugs in it, and return its path."""
+    old, new, _ = BUGS[name]
+    return edited(RECOVER, folder / RECOVER.name, {old: new})
 
 
 def explore(folder, *words):
+    """Run `npu-async explore`, and return its report."""
     words = ("explore", "--json", "--out", folder / "out", *words)
     status, out, err = run_forked(words, folder / "output")
     assert status in (0, 1), err
@@ -67,16 +68,17 @@ def explore(folder, *words):
 
 
 def status_of(failure, folder, script=None):
+    """Run the command that repeats a failure, on `script` if given, and return its status."""
     *words, own = shlex.split(failure["command"])[1:]
     return run_forked((*words, script or own), folder / "output")[0]
 
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_it_finds_a_bug_in_the_async_example(bug, tmp_path):
-    old, new, sign = BUGS[bug]
+    _, _, sign = BUGS[bug]
     sweep = ("--budget", 12) if "second" in bug else ("--kinds", "uce", "--budget", 6)
-    report = explore(tmp_path, *sweep, edited(RECOVER, old, new, tmp_path))
-    [failure, *_] = (each for each in report["failures"] if sign in json.dumps(each))
+    report = explore(tmp_path, *sweep, with_bug(bug, tmp_path))
+    [failure, *_] = (found for found in report["failures"] if sign in json.dumps(found))
     assert len(failure["faults"]) == (2 if "second" in bug else 1)
     if bug == "no communicator resume":  # any fault shows it, so the first point of its kind stays
         assert re.search(r"\b(step=1|collective=3|op=3)\b", failure["faults"][0])
@@ -86,14 +88,15 @@ def test_it_finds_a_bug_in_the_async_example(bug, tmp_path):
 
 def test_it_finds_nothing_in_the_async_example_itself(tmp_path):
     report = explore(tmp_path, "--budget", 21, RECOVER)
-    assert (report["runs"], report["with_two_faults"], report["failures"]) == (21, 7, [])
+    assert report["runs"] == 21
+    assert report["with_two_faults"] == 7
+    assert report["failures"] == []
     assert not (tmp_path / "out").exists()
 
 
 def test_it_finds_a_bug_in_the_script(tmp_path):
-    script = edited(
-        TRAIN, "self.optimizer.load_state_dict(state)", "self.optimizer.state.clear()", tmp_path
-    )
+    forgets = {"self.optimizer.load_state_dict(state)": "self.optimizer.state.clear()"}
+    script = edited(TRAIN, tmp_path / TRAIN.name, forgets)
     [failure] = explore(tmp_path, "--nproc", 2, "--kinds", "ecc", "--budget", 2, script)["failures"]
     assert failure["how"] == "wrong-result"
     assert status_of(failure, tmp_path) == 5
@@ -101,35 +104,39 @@ def test_it_finds_a_bug_in_the_script(tmp_path):
 
 
 def test_with_no_value_returned_the_tracked_parameters_count(tmp_path):
-    script = edited(RECOVER, *BUGS["optimizer state not restored"][:2], tmp_path)
-    script = edited(script, "return [torch.cat(", "return trainers or [torch.cat(", tmp_path)
-    script = edited(script, "{sum(each):.6f}", "{each}", tmp_path)
-    assert [each["how"] for each in explore(tmp_path, "--budget", 4, script)["failures"]] == [
-        "wrong-result"
-    ]
+    script = with_bug("optimizer state not restored", tmp_path)
+    returns_no_tensors = {
+        "return [torch.cat(": "return trainers or [torch.cat(",
+        "{sum(each):.6f}": "{each}",
+    }
+    edited(script, script, returns_no_tensors)
+    [failure] = explore(tmp_path, "--budget", 4, script)["failures"]
+    assert failure["how"] == "wrong-result"
 
 
 def test_a_script_may_build_its_model_anew(tmp_path):
     anew = "self.model = __import__('copy').deepcopy(self.model)"
     anew += "; self.optimizer = torch.optim.Adam(self.model.parameters())"
     line = "self.optimizer.load_state_dict(state)"
-    script = edited(TRAIN, line, f"{anew}; {line}", tmp_path)
+    script = edited(TRAIN, tmp_path / TRAIN.name, {line: f"{anew}; {line}"})
     assert explore(tmp_path, "--nproc", 3, "--budget", 3, script)["failures"] == []
 
 
 def test_each_run_can_have_a_new_folder(tmp_path):
     words = ("--nproc", 2, "--max-restarts", 1, "--kinds", "kill", "--budget", 1)
     report = explore(tmp_path, *words, TRAIN.with_name("checkpoint.py"), "{tmp}")
-    assert (report["runs"], report["failures"]) == (1, [])
+    assert report["runs"] == 1
+    assert report["failures"] == []
 
 
 def test_jobs_side_by_side_find_the_same_and_cover_each_phase(tmp_path):
-    script = edited(RECOVER, *BUGS["no handling of a second fault"][:2], tmp_path)
+    script = with_bug("no handling of a second fault", tmp_path)
     one, two = (explore(tmp_path, "--budget", 15, "--jobs", jobs, script) for jobs in (1, 3))
     assert one["coverage"] == two["coverage"]
-    assert [each["faults"] for each in one["failures"]] == [e["faults"] for e in two["failures"]]
-    assert sum(each["runs"] for each in one["coverage"]) == 15 - one["void_runs"]
-    assert {each["phase"] for each in one["coverage"] if each["failed"]} == {"recovery"}
+    found_alone = [failure["faults"] for failure in one["failures"]]
+    assert [failure["faults"] for failure in two["failures"]] == found_alone
+    assert sum(row["runs"] for row in one["coverage"]) == 15 - one["void_runs"]
+    assert {row["phase"] for row in one["coverage"] if row["failed"]} == {"recovery"}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -146,7 +153,8 @@ def test_an_interrupted_sweep_leaves_nothing_behind_and_goes_on(tmp_path, number
     assert sweep.returncode == (130 if number == signal.SIGINT else -number)
     assert number == signal.SIGKILL or list(temporary.iterdir()) == []
     status, out, _ = run_forked((*command[1:4], "--resume", *words), tmp_path / "output")
-    assert (status, "6 runs (2 with two faults" in out) == (0, True)
+    assert status == 0
+    assert "6 runs (2 with two faults" in out
     assert re.search(r"forward +backward +optimizer +recovery\necc( +\d){4}\n", out)
     assert not (tmp_path / "out").exists()
 
@@ -157,7 +165,8 @@ def test_a_command_is_explored_and_its_scenario_repeats(tmp_path):
     [failure] = explore(tmp_path, "--kinds", "kill", "--budget", 1, "--", "python", script)[
         "failures"
     ]
-    assert (failure["how"], failure["repeats"]) == ("crash", True)
+    assert failure["how"] == "crash"
+    assert failure["repeats"] is True
     assert failure["faults"] == ["kill:rank=0,op=1,landing=0/late"]
     assert status_of(failure, tmp_path) == 137
 
@@ -167,9 +176,8 @@ def test_a_command_is_explored_and_its_scenario_repeats(tmp_path):
 def test_trials_run_on_both_nodes_of_a_ray_cluster(tmp_path, offline):
     pytest.importorskip("ray")
     note = f"open('{tmp_path}/node ' + __import__('os').environ['NODE'], 'w').close()"
-    script = edited(
-        RECOVER, "import npu_async as npu", f"import npu_async as npu; {note}", tmp_path
-    )
+    line = "import npu_async as npu"
+    script = edited(RECOVER, tmp_path / RECOVER.name, {line: f"{line}; {note}"})
     with two_nodes() as (first, second), contextlib.ExitStack() as cluster:
         address = f"{first.address}:6379"
         env = os.environ | offline | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
@@ -201,13 +209,14 @@ def test_trials_run_on_both_nodes_of_a_ray_cluster(tmp_path, offline):
             assert any("Ray runtime started" in line for line in ray.stdout)
         command = [NPU_ASYNC, "explore", "--json", "--ray", address, "--budget", "6", script]
         out = subprocess.check_output([*first.enter, *command], cwd=tmp_path, env=env)
-    assert (json.loads(out)["runs"], len(list(tmp_path.glob("node *")))) == (6, 2)
+    assert json.loads(out)["runs"] == 6
+    assert len(list(tmp_path.glob("node *"))) == 2
 
 
 def test_the_digest_that_scenario_files_hold_never_changes():
     value = {"weights": torch.arange(3.0), "steps": (5, None, {"a"})}
     assert digest_of(value) == "v1-a341cf0406086334"
-    assert [digest_of(each) for each in ([None, None], object(), [1, object()])] == [None] * 3
+    assert [digest_of(unknown) for unknown in ([None, None], object(), [1, object()])] == [None] * 3
 
 
 @pytest.mark.parametrize(
@@ -221,4 +230,6 @@ def test_the_digest_that_scenario_files_hold_never_changes():
 def test_what_cannot_be_explored_is_refused(program, words, message, tmp_path):
     (script := tmp_path / "script.py").write_text(program)
     status, out, err = run_forked(("explore", *words, script), tmp_path / "output")
-    assert (status, out, message in err) == (2, "", True)
+    assert status == 2
+    assert out == ""
+    assert message in err

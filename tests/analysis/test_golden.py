@@ -10,7 +10,7 @@ def golden(name):
 
 
 def repeatable(log):
-    """Less the source lines, which move with every edit of a scenario."""
+    """Return a log's events without wall times, or source lines, which move with every edit."""
     return [event.to_dict(wall=False) | {"source": None} for event in log]
 
 

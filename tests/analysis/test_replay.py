@@ -12,11 +12,14 @@ GOLDEN = TESTS / "golden" / "kill_and_respawn.jsonl"
 
 @pytest.fixture
 def lines():
+    """Give the golden log as a list of dicts, for a test to edit."""
     return [json.loads(line) for line in GOLDEN.read_text().splitlines()]
 
 
 @pytest.fixture
 def replay(tmp_path):
+    """Give a function that writes such a list as a log, and replays it."""
+
     def replay_lines(lines):
         path = tmp_path / "edited.jsonl"
         path.write_text("".join(json.dumps(line) + "\n" for line in lines))

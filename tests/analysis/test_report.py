@@ -137,6 +137,7 @@ def error_fields(items, name="host.raised"):
 
 
 def line_in(program, offset):
+    """Return the place of the line that lies `offset` lines below a function's `def`."""
     return f"test_report.py:{program.__code__.co_firstlineno + offset}"
 
 
@@ -206,7 +207,8 @@ def test_a_longer_log_needs_no_more_memory_and_keeps_detail_at_the_fault(tmp_pat
     assert peaks[1] < 1.3 * peaks[0]
     names = [name for _, _, kind, name, _ in items["rank 0"] if kind == "kernel"]
     assert {"k0", "k1499", "k1500", "k2999"} <= set(names)
-    assert (len(names) + summary.merged_ops, summary.items_left_out) == (3000, 0)
+    assert len(names) + summary.merged_ops == 3000
+    assert summary.items_left_out == 0
     assert len(items["rank 0"]) < 500
 
 
@@ -262,9 +264,12 @@ def test_a_cut_log_is_drawn_with_one_warning(view, tmp_path, capsys):
 def test_the_command_needs_no_torch_and_exits_with_2_on_bad_input(name, tmp_path):
     code = "import sys; sys.modules['torch'] = None; from npu_async.cli.main import main; main()"
     done = python("-c", code, name, LINK, "-o", tmp_path / "out", "--json")
-    assert (done.returncode, done.stderr, json.loads(done.stdout)["ranks"]) == (0, "", 3)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr == ""
+    assert json.loads(done.stdout)["ranks"] == 3
     done = command(name, tmp_path / "out", "-o", tmp_path / "other")
-    assert (done.returncode, done.stdout) == (2, "")
+    assert done.returncode == 2
+    assert done.stdout == ""
     assert "not an npu_async log" in done.stderr
 
 

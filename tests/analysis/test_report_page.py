@@ -40,7 +40,7 @@ def browser():
 
 @pytest.fixture
 def opened(browser, tmp_path):
-    """Opens a log's page by `file://`. It must ask for nothing and complain of nothing."""
+    """Give a function that opens a log's page. It must ask for nothing and complain of nothing."""
     page = browser.new_page(offline=True)
     requests, complaints = [], []
     page.on("request", lambda request: requests.append(request.url))
@@ -56,11 +56,12 @@ def opened(browser, tmp_path):
 
     yield open_page
     page.close()
-    assert (set(requests), complaints) == ({path.as_uri()}, [])
+    assert set(requests) == {path.as_uri()}
+    assert complaints == []
 
 
 def painted(page, row, colour, y=4):
-    """The first and last x on the page at which a lane has the colour, or None."""
+    """Return the first and last x on the page at which a lane has the colour, or None."""
     script = """async ([row, colour, y]) => {
         await new Promise(requestAnimationFrame);
         const chart = document.getElementById("chart");
@@ -77,6 +78,7 @@ def painted(page, row, colour, y=4):
 
 
 def middle_of(page, row):
+    """Return the y on the page of the middle of a lane."""
     return page.locator("#chart").bounding_box()["y"] + row * 20 + 10
 
 
@@ -142,7 +144,8 @@ class TestInChromium:
         for selector in ("h1", "#explanation", "#jumps", ".latency caption"):
             assert HOSTILE in page.locator(selector).first.text_content()
         assert HOSTILE in page.locator(".scroll:has(.latency)").first.get_attribute("aria-label")
-        assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
+        assert page.locator("img").count() == 0
+        assert page.locator("script").count() == 2
         assert page.evaluate("window.hacked") is None
 
     def test_a_waiters_error_leads_back_to_the_exit_of_the_culprit(self, opened, tmp_path):

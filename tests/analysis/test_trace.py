@@ -27,7 +27,7 @@ from npu_async.cli import views
 
 
 def imported(log):
-    """The trace's slices and arrows, under the rules of Perfetto's JSON importer."""
+    """Return a trace's slices and arrows, read under the rules of Perfetto's JSON importer."""
     write_trace(log, file := io.StringIO())
     records = json.loads(file.getvalue())["traceEvents"]
     names = {(r["pid"], r.get("tid")): r["args"]["name"] for r in records if r["ph"] == "M"}
@@ -59,11 +59,12 @@ def imported(log):
 
 
 def check_trace(log):
+    """Check that a log's trace has its causes as arrows and its times. Return the slices."""
     slices, arrows = imported(log)
     events = npu.read_log(log)
     caused = [(e.cause, e.seq) for e in events if not e._routine and e.cause is not None]
     assert sorted(arrows) == sorted(caused)
-    ends = {each["args"].get("seq"): each["end"] for each in slices}
+    ends = {item["args"].get("seq"): item["end"] for item in slices}
     assert all(ends[e.seq] == e.t_ns for e in events.find("kernel.ended", "work.ended"))
     return slices
 
@@ -74,8 +75,9 @@ def test_a_trace_nests_its_slices_and_binds_each_arrow_to_its_two_events(log):
 
 
 def test_a_hang_is_one_long_slice_on_the_waiting_stream():
-    [hang] = [each for each in check_trace(LINK) if each["cat"] == "work" and each["dur"] > 1e9]
-    assert (hang["name"], hang["dur"]) == ("all_reduce (failed)", 1836 * 10**9)
+    [hang] = [item for item in check_trace(LINK) if item["cat"] == "work" and item["dur"] > 1e9]
+    assert hang["name"] == "all_reduce (failed)"
+    assert hang["dur"] == 1836 * 10**9
     assert hang["track"] == ("rank 2", "npu:2 stream 1")
 
 
@@ -83,13 +85,13 @@ def test_adjacent_slices_and_a_pile_of_failures_survive_the_import(tmp_path):
     calls = [launch(10**7, op) for op in range(2000, 2600)]
     failures = [ended(10**7, op, state="failed") for op in range(2000, 2600)]
     log = write_log(tmp_path / "log", [*training(1, 2000), *calls, *failures])
-    assert Counter(each["dur"] for each in check_trace(log)) == {1001: 2000, 0: 602}
+    assert Counter(item["dur"] for item in check_trace(log)) == {1001: 2000, 0: 602}
 
 
 def test_what_a_killed_run_left_running_is_drawn_to_the_end(tmp_path):
     events = [launch(0, 1), launch(0, 2), launch(0, 3), launch(0, 4), ended(1001, 2), fault(9000)]
     slices, _ = imported(write_log(tmp_path / "log", events))
-    spans = [(each["name"], each["ts"], each["end"]) for each in slices if each["dur"]]
+    spans = [(item["name"], item["ts"], item["end"]) for item in slices if item["dur"]]
     assert spans == [("k2", 0, 1001), ("k3 (unfinished)", 1001, 9000)]
 
 
@@ -98,11 +100,11 @@ def test_both_show_a_job_of_real_processes(job, tmp_path):
     spec = "uce:rank=1,step=3,target=param"
     job("--nproc", 2, "--fault", spec, ROOT / "docs/examples/train.py")
     [log] = tmp_path.glob("*.jsonl")
-    assert any(re.fullmatch(r"\d+ ops", each["name"]) for each in check_trace(log))
+    assert any(re.fullmatch(r"\d+ ops", item["name"]) for item in check_trace(log))
     views.report(log, tmp_path / "page.html")
     assert "<h1>device-fault, rank 1: back in service</h1>" in (tmp_path / "page.html").read_text()
     fields = [item[-1] for item in reported(log)[1]["rank 1"]]
-    assert any("train.py:" in each.get("source", "") for each in fields)
+    assert any("train.py:" in of_item.get("source", "") for of_item in fields)
 
 
 @pytest.mark.parametrize(("leaves", "act"), [(True, "program.end"), (False, "call.collective")])
@@ -116,7 +118,8 @@ def test_arrows_lead_from_the_rank_that_never_came(leaves, act, tmp_path):
         waiter = link.rank
         while link.rank == waiter:
             link = origins[link.seq]
-        assert (link.rank, link.event) == (1, act)
+        assert link.rank == 1
+        assert link.event == act
     assert ("rank 1", "events") in [s["track"] for s in slices if s["name"] == "program.end"]
 
 

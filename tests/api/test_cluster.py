@@ -31,7 +31,7 @@ async def test_a_failing_rank_leaves_the_others_running(cluster):
     async with cluster(3) as job:
         with pytest.raises(npu.RunError, match="1 of 3 ranks failed:\n  rank 1: KeyError") as info:
             await job.run(program)
-        assert [rank.alive for rank in job.ranks] == [True, False, True]
+        assert [rank.index for rank in job.ranks if rank.alive] == [0, 2]
     assert info.value.results[::2] == ["done", "done"]
     assert info.value.__cause__ is info.value.results[1]
 
@@ -87,7 +87,8 @@ async def test_nothing_runs_once_its_process_has_ended(single):
     async with single() as (rank, job):
         rank.stream.launch(ran.append, 1)
         rank.device.new_stream().launch(ran.append, 2)
-    assert (ran, [event.state for event in job.log.find("kernel.ended")]) == ([], ["aborted"] * 2)
+    assert ran == []
+    assert [event.state for event in job.log.find("kernel.ended")] == ["aborted"] * 2
 
 
 async def test_each_part_is_a_task_of_its_own(cluster):
@@ -135,7 +136,9 @@ async def test_a_dead_rank_refuses_a_coordinator_and_can_be_respawned(single):
         with pytest.raises(npu.RankDeadError, match="rank 0 is dead: killed by the fault"):
             await rank.stop_device()
         new = job.respawn(0)
-        assert (new.attempt, new.alive, job.ranks[0]) == (1, True, new)
+        assert new.attempt == 1
+        assert new.alive is True
+        assert job.ranks[0] == new
         with pytest.raises(RuntimeError, match="before it was respawned"):
             new.stream.launch(torch.neg, old)
 
@@ -179,13 +182,15 @@ async def test_modes_stay_with_their_rank_and_go_with_a_launch(run, context, is_
     async def program(rank):
         if rank.index == 1:
             await anyio.sleep(1)
-            return is_on(), await rank.stream.launch(is_on)
+            return {"on the host": is_on(), "in a launch": await rank.stream.launch(is_on)}
         with context():
             await anyio.sleep(2)
             seen, launch = is_on(), rank.stream.launch(is_on)
-        return seen, await launch, is_on()
+        return {"on the host": seen, "in a launch": await launch, "afterwards": is_on()}
 
-    assert (await run(program)).results == [(True, True, False), (False, False)]
+    within, beside = (await run(program)).results
+    assert within == {"on the host": True, "in a launch": True, "afterwards": False}
+    assert beside == {"on the host": False, "in a launch": False}
     assert not is_on()
 
 

@@ -23,7 +23,8 @@ async def test_devices_and_streams(cluster):
     async with cluster(2, env=MASK) as opened:
         other, rank = opened.ranks
         manager = rank.device_manager()
-        assert (manager.is_available(), manager.supports_stream()) == (True, True)
+        assert manager.is_available() is True
+        assert manager.supports_stream() is True
         for own in (manager.get_devices()[0], "npu:1", "npu", -1, rank.device):
             manager.set_device(device=own)
         with pytest.raises(TypeError, match="not 'cuda:1'"):

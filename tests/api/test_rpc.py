@@ -12,8 +12,9 @@ MAPS = {"worker1": {0: 1}}
 
 
 async def connect(cluster, *options):
+    """Start RPC on all ranks, each with its own options, and return their agents."""
     options = options or ({"device_maps": MAPS}, {})
-    joins = (rank.init_rpc(**each) for rank, each in zip(cluster.ranks, options, strict=True))
+    joins = (rank.init_rpc(**own) for rank, own in zip(cluster.ranks, options, strict=True))
     return await asyncio.gather(*joins)
 
 
@@ -31,7 +32,9 @@ def is_on_device(rank, tensor):
 async def test_nested_tensors_arrive_on_the_mapped_device_and_return_by_the_inverse(cluster):
     async def serve(rank, value, *, factor):
         whole, part, on_host = value["tensors"]
-        assert [is_on_device(rank, each) for each in value["tensors"]] == [True, True, False]
+        assert is_on_device(rank, whole)
+        assert is_on_device(rank, part)
+        assert not is_on_device(rank, on_host)
         await rank.stream.launch(whole.mul_, factor)
         return rank.index, {"part": part, "host": on_host}
 
@@ -44,8 +47,11 @@ async def test_nested_tensors_arrive_on_the_mapped_device_and_return_by_the_inve
         future = caller.rpc_async("worker1", serve, (value,), {"factor": 10})
         rank.stream.launch(tensor.zero_, duration=0)
         index, result = await future
-        assert (index, result["part"].tolist()) == (1, [30, 40])
-        assert [is_on_device(rank, each) for each in result.values()] == [True, False]
+        assert index == 1
+        assert result["part"].tolist() == [30, 40]
+        assert list(result) == ["part", "host"]
+        assert is_on_device(rank, result["part"])
+        assert not is_on_device(rank, result["host"])
         await asyncio.sleep(0)
         assert opened.ranks[1].device.memory_allocated() == 0
     sends = opened.log.find("call.rpc_send")
@@ -65,10 +71,11 @@ async def test_rrefs(run):
             reference = rpc.remote(1, doubled, (rank.device.tensor([2.0]),))
             await rpc.rpc_sync(reference.owner, add_to, (reference, 1))
             value = await reference.to_here()
-            return value.item(), is_on_device(rank, value)
+            assert is_on_device(rank, value)
+            return value.item()
         return None
 
-    assert (await run(program)).results[0] == (5, True)
+    assert (await run(program)).results[0] == 5
 
 
 async def test_a_tensor_with_no_mapping_is_refused_in_either_direction(cluster):
@@ -88,7 +95,8 @@ async def test_a_cpu_key_moves_host_tensors(cluster):
     async with cluster(2) as opened:
         caller, _ = await connect(opened, {"device_maps": {"worker1": {"cpu": 1}}}, {})
         result = await caller.rpc_sync(1, doubled, (torch.ones(2),))
-        assert (result.tolist(), is_on_device(opened.ranks[0], result)) == ([2, 2], False)
+        assert result.tolist() == [2, 2]
+        assert is_on_device(opened.ranks[0], result) is False
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,8 @@ ERRORS = {
 
 
 def outcome(program, path, **options):
+    """Run a program on two ranks. Return what rank 1 gave or raised, and the explanation."""
+
     async def main():
         try:
             async with npu.Cluster(2, log=path, **options) as cluster:
@@ -48,12 +50,16 @@ def test_any_exception_is_an_error_of_its_rank(name, where, tmp_path):
     async def program(rank):
         await rank.world.barrier()
         if rank.index == 1:
-            await rank.stream.launch(fail) if where == "launched" else fail()
+            if where == "launched":
+                await rank.stream.launch(fail)
+            else:
+                fail()
         await rank.world.barrier()
 
     raised, found = outcome(program, tmp_path / "log")
     assert raised is error
-    assert (found.verdict, found.culprits) == ("error", (1,))
+    assert found.verdict == "error"
+    assert found.culprits == (1,)
     files = {frame.filename for frame in traceback.extract_tb(error.__traceback__)}
     assert files == {__file__} or name == "interrupt"  # which the cluster itself raises again
     assert (tmp_path / "log").stat().st_size < 200_000
@@ -101,4 +107,5 @@ def test_a_killed_rank_ends_although_it_catches_everything(program, tmp_path):
 
     raised, found = outcome(on_rank_1, tmp_path / "log", faults=["kill:rank=1,collective=1"])
     assert isinstance(raised, npu.RankDeadError)
-    assert (found.verdict, found.culprits) == ("dead", (1,))
+    assert found.verdict == "dead"
+    assert found.culprits == (1,)

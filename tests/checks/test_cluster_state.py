@@ -40,7 +40,7 @@ class Replica:
 
 
 async def corruption_in(program, fault, tmp_path, **options):
-    """The cluster's error, or None, and what `explain` makes of its log."""
+    """Run a program under a fault. Return the cluster's error or None, and the explanation."""
     path, error = tmp_path / "run.jsonl", None
     try:
         async with npu.Cluster(2, faults=[fault], log=path, **options) as cluster:
@@ -56,7 +56,8 @@ async def test_a_flipped_gradient_is_followed_into_every_ranks_weights(tmp_path)
         lambda rank: Replica(rank).train(range(4)), FLIPPED_GRADIENT, tmp_path
     )
     assert "ranks 0-1 ended with it in weight" in error
-    assert (found.verdict, found.culprits) == ("corrupted", (1,))
+    assert found.verdict == "corrupted"
+    assert found.culprits == (1,)
     assert "bitflip in weight.grad on rank 1 -> all_reduce" in str(found)
 
 

@@ -16,6 +16,8 @@ NUMBERS = st.sets(st.integers(0, 39))
 
 
 class Following(TorchDispatchMode):
+    """Passes every op to a flow of damage of its own."""
+
     def __init__(self):
         super().__init__()
         self.flow = DamageFlow()
@@ -31,13 +33,14 @@ class Following(TorchDispatchMode):
         return results
 
     def damaged(self, value=torch.nan):
-        """A matrix whose element [1, 2] is damaged."""
+        """Return a matrix whose element [1, 2] is damaged."""
         matrix = torch.arange(1.0, 13).view(3, 4)
         matrix[1, 2] = value
         self.flow.strike(matrix[1, 2:3], Hop(0, "ecc"), is_shared=False)
         return matrix
 
     def marks(self, tensor):
+        """Return whether each element of a tensor is marked as damaged."""
         return self.flow.marks.read(tensor).mask(tensor.numel()).tolist()
 
 

@@ -10,6 +10,7 @@ import npu_async as npu
 
 
 def lines_marked(name):
+    """Return the places of this file's lines that end with this name as a comment."""
     lines = enumerate(Path(__file__).read_text().splitlines(), 1)
     return [f"test_hidden_races.py:{n}" for n, line in lines if line.endswith(f"  # {name}")]
 

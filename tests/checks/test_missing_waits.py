@@ -27,6 +27,7 @@ RIGHT_VALUES = {
 
 
 def lines_marked(name):
+    """Return the places of the program's lines that end with this name as a comment."""
     lines = enumerate((PROGRAMS / "missing_waits.py").read_text().splitlines(), 1)
     return [f"missing_waits.py:{number}" for number, line in lines if line.endswith(f"# {name}")]
 
@@ -36,6 +37,7 @@ def lines_of(finding):
 
 
 def values_read(done, name):
+    """Return, for each rank, the distinct values that a case has read."""
     return [json.loads(line)[name] for line in done.out.splitlines()]
 
 

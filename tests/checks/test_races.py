@@ -10,6 +10,7 @@ PROGRAM = PROGRAMS / "races.py"
 
 
 def lines_marked(path, name):
+    """Return the places of a file's lines that end with this name as a comment."""
     lines = enumerate(Path(path).read_text().splitlines(), 1)
     return [f"{Path(path).name}:{n}" for n, line in lines if line.endswith(f"  # {name}")]
 
@@ -56,7 +57,8 @@ async def test_the_async_api_names_both_lines_and_passes_the_twin(cluster, progr
         with pytest.raises(npu.RunError, match="with no wait in between"):
             await opened.run(program, False)
     found = npu.explain(opened.log)
-    assert (found.verdict, found.culprits) == ("race", (0, 1))
+    assert found.verdict == "race"
+    assert found.culprits == (0, 1)
     assert sorted(places(found.findings[0])) == lines_marked(__file__, program.__name__)
 
 
@@ -78,7 +80,8 @@ async def test_reads_and_separate_parts_need_no_order(run):
 
 async def test_unasked_nothing_is_checked_or_logged(run):
     done = await run(lambda rank: no_wait(rank, False))
-    assert (npu.explain(done.log).verdict, done.log.find("call.access")) == ("ok", [])
+    assert npu.explain(done.log).verdict == "ok"
+    assert done.log.find("call.access") == []
 
 
 @pytest.mark.slow
@@ -87,7 +90,8 @@ def test_a_script_fails_on_its_races_with_both_lines_of_each(job):
     found = npu.explain(done.path)
     names = ("two_streams", "no_wait", "early_read", "early_save", "early_reuse")
     assert list(map(places, found.findings)) == [lines_marked(PROGRAM, name) for name in names]
-    assert (found.verdict, "verdict: race" in done.err) == ("race", True)
+    assert found.verdict == "race"
+    assert "verdict: race" in done.err
     [note] = found.notes
     assert re.search(f"npu:0 at .*{lines_marked(PROGRAM, 'other_thread')[0]}", note)
 
@@ -96,4 +100,5 @@ def test_a_script_fails_on_its_races_with_both_lines_of_each(job):
 def test_its_corrected_twin_has_none(job):
     done = job("--nproc", 1, "--check-races", *case("races", "everything", "fixed"))
     found = npu.explain(done.path)
-    assert (found.verdict, found.notes) == ("ok", ())
+    assert found.verdict == "ok"
+    assert found.notes == ()

@@ -20,7 +20,7 @@ ASCII = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
 
 @pytest.fixture
 def odd_log(tmp_path):
-    """A log whose error has a terminal escape and letters outside ASCII."""
+    """Give a log whose error has a terminal escape and letters outside ASCII."""
     text = (ROOT / "tests/released/uce_recovery.jsonl").read_text()
     odd = text.replace("UCE ERROR", "UCE ERROR \\u001b[2J\\u5c42")
     assert odd != text
@@ -49,6 +49,7 @@ def test_a_message_cannot_drive_the_terminal(capsys):
 
 
 def compiler_that_runs(script):
+    """Return a value for CXX that runs this shell script in place of a compiler."""
     return shlex.join(["sh", "-c", script, "c++"])
 
 

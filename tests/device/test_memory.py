@@ -17,6 +17,7 @@ MIB = 1 << 20
 
 
 def raw(rank, nbytes):
+    """Allocate that many bytes on the device."""
     return rank.device.empty(nbytes, dtype=torch.uint8)
 
 
@@ -34,12 +35,11 @@ def raw(rank, nbytes):
 async def test_block_and_segment_sizes(single, nbytes, allocated, reserved):
     async with single() as (rank, _):
         tensor = raw(rank, nbytes)
-        assert (rank.device.memory_allocated(), rank.device.memory_reserved()) == (
-            allocated,
-            reserved,
-        )
+        assert rank.device.memory_allocated() == allocated
+        assert rank.device.memory_reserved() == reserved
         del tensor
-        assert (rank.device.memory_allocated(), rank.device.memory_reserved()) == (0, reserved)
+        assert rank.device.memory_allocated() == 0
+        assert rank.device.memory_reserved() == reserved
         await rank.device.empty_cache()
         assert rank.device.memory_reserved() == 0
 
@@ -49,7 +49,8 @@ async def test_a_view_keeps_its_block_and_peaks_are_kept(single):
         view = raw(rank, 480)[3:]
         raw(rank, 480)
         stats = rank.device.memory_stats()
-        assert (stats["allocation.small_pool.current"], stats["allocation.all.peak"]) == (1, 2)
+        assert stats["allocation.small_pool.current"] == 1
+        assert stats["allocation.all.peak"] == 2
         assert stats["requested_bytes.all.current"] == 480
         assert stats["inactive_split_bytes.all.current"] == 2 * MIB - 512
         assert list(stats) == sorted(stats)
@@ -74,7 +75,8 @@ async def test_record_stream_holds_a_block_until_the_stream_catches_up_or_a_rest
         side.launch(nothing, duration=10)
         rank.device.record_stream(raw(rank, 480), side)
         stats = rank.device.memory_stats()
-        assert (stats["allocated_bytes.all.current"], stats["active_bytes.all.current"]) == (0, 512)
+        assert stats["allocated_bytes.all.current"] == 0
+        assert stats["active_bytes.all.current"] == 512
         await rank.restart_device()
         assert not side.query()
         assert rank.device.memory_stats()["active_bytes.all.current"] == 0
@@ -172,11 +174,9 @@ async def test_a_mask_renumbers_devices_and_the_log_says_what_it_cut(cluster):
 async def test_chip_profiles(cluster, chip, name, mebibytes, last_index):
     async with cluster(16, chip=chip) as job:
         device = job.ranks[15].device
-        assert (device.name, device.total_memory, device.index) == (
-            name,
-            mebibytes * MIB,
-            last_index,
-        )
+        assert device.name == name
+        assert device.total_memory == mebibytes * MIB
+        assert device.index == last_index
 
 
 @pytest.mark.parametrize("expandable", [False, True])

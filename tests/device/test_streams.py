@@ -14,7 +14,8 @@ async def test_a_launch_is_queued_and_runs_in_order(single):
         tensor = rank.device.tensor([1.0])
         rank.stream.launch(tensor.add_, 1)
         rank.stream.launch(torch.Tensor.mul_, tensor, 10)
-        assert (tensor.item(), rank.stream.query()) == (1, False)
+        assert tensor.item() == 1
+        assert rank.stream.query() is False
         assert (await rank.device.to_host(tensor)).item() == 20
         assert rank.stream.query()
 
@@ -197,22 +198,29 @@ async def test_the_gradient_of_an_input_can_be_sent_back(single):
 
 @pytest.mark.parametrize("on_host", [True, False])
 async def test_a_launch_sees_the_learning_rate_and_training_mode_of_its_call(single, on_host):
+    def look():
+        rates.append(optimizer.param_groups[0]["lr"])
+        modes.append("train" if model[0].training else "eval")
+
     def advance():
         optimizer.param_groups[0]["lr"] *= 2
         model.train(not model.training)
 
     async with single() as (rank, _):
         model = torch.nn.Sequential(torch.nn.Linear(1, 1))
-        optimizer, seen = torch.optim.SGD(model.parameters(), lr=1), []
+        optimizer, rates, modes = torch.optim.SGD(model.parameters(), lr=1), [], []
         rank.track(model, optimizer)
         for _ in range(3):
-            rank.stream.launch(
-                lambda: seen.append((optimizer.param_groups[0]["lr"], model[0].training))
-            )
-            advance() if on_host else rank.stream.launch(advance)
+            rank.stream.launch(look)
+            if on_host:
+                advance()
+            else:
+                rank.stream.launch(advance)
         await rank.device.synchronize()
-    assert seen == [(1, True), (2, False), (4, True)]
-    assert (optimizer.param_groups[0]["lr"], model.training) == (8, False)
+    assert rates == [1, 2, 4]
+    assert modes == ["train", "eval", "train"]
+    assert optimizer.param_groups[0]["lr"] == 8
+    assert model.training is False
 
 
 async def test_polling_raises_a_held_back_error_and_cannot_spin_for_ever(monkeypatch, single):

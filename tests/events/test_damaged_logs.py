@@ -45,4 +45,5 @@ def test_a_number_out_of_range_is_refused_with_its_line(tmp_path, number, line):
 @pytest.mark.slow
 def test_a_full_disk_is_said_in_one_line():
     done = command("demo", "--ranks", 2, "--log", "/dev/full")
-    assert (done.returncode, done.stderr) == (2, "npu-async: /dev/full: No space left on device\n")
+    assert done.returncode == 2
+    assert done.stderr == "npu-async: /dev/full: No space left on device\n"

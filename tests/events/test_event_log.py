@@ -19,7 +19,9 @@ def read(tmp_path, data):
 
 def test_lines_follow_the_contract():
     lines = [json.loads(line) for line in CLEAN.splitlines()]
-    assert (lines[0]["event"], lines[0]["format"], lines[0]["seed"]) == ("run.start", 2, 1)
+    assert lines[0]["event"] == "run.start"
+    assert lines[0]["format"] == 2
+    assert lines[0]["seed"] == 1
     assert lines[-1]["event"] == "run.end"
     assert [line["seq"] for line in lines] == list(range(len(lines)))
     caused = [line for line in lines if "cause" in line]
@@ -47,7 +49,7 @@ async def test_a_subscriber_can_react_while_the_run_goes_on(cluster):
         job.subscribe().close()
         results = await job.run(two_all_reduces, return_exceptions=True)
         assert job.now < 1
-    assert ["FORCE STOP" in str(result) for result in results] == [True, False, True]
+    assert [rank for rank, result in enumerate(results) if "FORCE STOP" in str(result)] == [0, 2]
 
 
 async def test_queries_work_without_a_file_and_refuse_misspelt_names():

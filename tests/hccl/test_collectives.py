@@ -337,9 +337,10 @@ async def test_list_forms_keep_the_values_of_channels_last_tensors(run):
         await world.gather(image, rooted)
         await world.scatter(scattered, rooted)
         await world.reduce_scatter(reduced, gathered, "max")
-        return all(torch.equal(tensor, values) for tensor in (*gathered, scattered, reduced))
+        for tensor in (*gathered, scattered, reduced):
+            assert torch.equal(tensor, values)
 
-    assert (await run(program)).results == [True, True]
+    await run(program)
 
 
 async def test_a_batch_may_include_the_rank_itself(single):

@@ -10,6 +10,7 @@ from npu_async.hccl.paths import is_file_exists, why_unreadable
 
 
 def rank_table(version="1.0"):
+    """Return a valid table of two servers with two devices each."""
     servers = [
         {
             "server_id": f"node{server}",
@@ -43,13 +44,13 @@ async def world_subgroup_and_pair(rank):
     await rank.world.barrier()
     if group := rank.new_group([0, 1], name="pair"):
         await group.barrier()
-        await (rank.world.recv if rank.index else rank.world.send)(
-            rank.device.zeros(1), 1 - rank.index
-        )
+        transfer = rank.world.recv if rank.index else rank.world.send
+        await transfer(rank.device.zeros(1), 1 - rank.index)
     return rank.device.physical_id
 
 
 def methods(log):
+    """Return how rank 0 has made each of its communicators."""
     return [event.method for event in log.find("comm.created", rank=0)]
 
 
@@ -119,7 +120,8 @@ async def test_a_rejected_table_falls_back_and_the_log_says_why(
 ):
     path = saved(tmp_path, json.dumps(rank_table(version)).replace(old, new))
     done = await run(one_all_reduce, 4, env={"RANK_TABLE_FILE": path})
-    assert (done.results[0], methods(done.log)) == ([4, 8], ["create_config"])
+    assert done.results[0] == [4, 8]
+    assert methods(done.log) == ["create_config"]
     [notice] = done.log.find("notice")
     assert "EI0004" in notice.text
     assert reason in notice.text
@@ -147,11 +149,9 @@ def test_the_two_path_checks(tmp_path, monkeypatch):
     assert "does not exist" in why_unreadable(tmp_path / "none")
     file.chmod(0o244)
     assert "owner may not read" in why_unreadable(file)
-    assert [is_file_exists(path) for path in (link, tmp_path, tmp_path / "none")] == [
-        True,
-        False,
-        False,
-    ]
+    assert is_file_exists(link) is True
+    assert is_file_exists(tmp_path) is False
+    assert is_file_exists(tmp_path / "none") is False
     with pytest.raises(Failure, match=r"Path is not absolute\."):
         is_file_exists(Path(file.name))
 

@@ -12,6 +12,7 @@ RECORDING = {"TORCH_HCCL_TRACE_BUFFER_SIZE": 100}
 
 
 def dumping(folder):
+    """Return the variables that make each rank dump its recorder into the folder at a timeout."""
     return {
         **RECORDING,
         "TORCH_HCCL_ENABLE_MONITORING": 1,
@@ -46,18 +47,16 @@ async def test_entries_have_upstreams_layout(cluster):
     }
     assert trace["pg_status"]["0"]["last_enqueued_collective"] == 4
     gathered, pending = trace["entries"]
-    assert (gathered["input_sizes"], gathered["output_sizes"]) == ([[128]], [[2, 128]])
-    assert (gathered["state"], gathered["retired"], gathered["timeout_ms"]) == (
-        "completed",
-        False,
-        3_636_000,
-    )
-    assert (pending["record_id"], pending["collective_seq_id"], pending["state"]) == (
-        2,
-        4,
-        "scheduled",
-    )
-    assert (pending["profiling_name"], pending["input_dtypes"]) == ("hccl:broadcast", ["BFloat16"])
+    assert gathered["input_sizes"] == [[128]]
+    assert gathered["output_sizes"] == [[2, 128]]
+    assert gathered["state"] == "completed"
+    assert gathered["retired"] is False
+    assert gathered["timeout_ms"] == 3_636_000
+    assert pending["record_id"] == 2
+    assert pending["collective_seq_id"] == 4
+    assert pending["state"] == "scheduled"
+    assert pending["profiling_name"] == "hccl:broadcast"
+    assert pending["input_dtypes"] == ["BFloat16"]
     assert pending["frames"][0]["name"] == "my_program"
     assert pickle.loads(active)["entries"] == [pending]
     assert "entries" not in pickle.loads(bare)

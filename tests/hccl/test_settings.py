@@ -31,12 +31,12 @@ async def test_a_timeout_reports_who_was_missing_and_saves_the_status(run, tmp_p
     }
     faults = ["hang:rank=2,collective=2"]
     done = await run(two_all_reduces, 3, may_fail=True, env=env, timeout=60, faults=faults)
-    notes = [each.text for each in done.log.find("notice", rank=0)]
+    notes = [notice.text for notice in done.log.find("notice", rank=0)]
     assert any("ALLREDUCE, #2" in text and "desync are: [2]" in text for text in notes)
     [path] = (tmp_path / "status").glob("torch_hccl_status-0_*")  # and the replay has added none
     status = json.loads(path.read_text())
     assert "Watchdog caught" in status["exception_message"]
-    assert [(each["seq"], each["status"]) for each in status["last_comm_op"]] == [(2, "start")]
+    assert [(entry["seq"], entry["status"]) for entry in status["last_comm_op"]] == [(2, "start")]
 
 
 async def test_an_algorithm_for_each_op_is_accepted(run):
@@ -46,17 +46,15 @@ async def test_an_algorithm_for_each_op_is_accepted(run):
 
 @pytest.mark.parametrize("flips", [False, True])
 async def test_the_silent_check_catches_a_large_flip_in_a_gradient(single, flips):
+    faults = ["bitflip:rank=0,step=12,target=grad"] if flips else []
+    options = {"env": {"NPU_ASD_ENABLE": 2}, "unchecked": ["damage"]}
     caught = []
     for seed in range(24 if flips else 1):
-        faults = ["bitflip:rank=0,step=12,target=grad"] * flips
-        async with single(*faults, seed=seed, env={"NPU_ASD_ENABLE": 2}, unchecked=["damage"]) as (
-            rank,
-            _,
-        ):
+        async with single(*faults, seed=seed, **options) as (rank, _):
             model, optimizer = tracked_model(rank)
             model.bias.data += 100  # a flip can only shrink a gradient below 2
             errors = [await error_of(launch_step(rank, model, optimizer)) for _ in range(12)]
-            is_large = max(each.grad.abs().max() for each in model.parameters()) > 3e5
+            is_large = max(parameter.grad.abs().max() for parameter in model.parameters()) > 3e5
             assert errors[:-1] == [None] * 11
             assert ("aclnnSilentCheck" in (errors[-1] or "")) == is_large
             caught.append(is_large)

@@ -22,11 +22,12 @@ async def test_a_work_timeout_in_each_mode(run, number, dies, logged):
         return await error_of(one_all_reduce(rank)) if rank.index == 0 else None
 
     done = await run(program, timeout=10, env=mode(number), may_fail=True)
-    assert [event.text for event in done.log.find("watchdog.timeout")] == [
+    text = (
         "[Rank 0] Watchdog caught collective operation timeout: WorkHCCL(SeqNum=2, "
         "OpType=ALLREDUCE, NumelIn=2, NumelOut=2, Timeout(ms)=10000) "
         "ran for 10989 milliseconds before timing out."
-    ] * logged
+    )
+    assert [event.text for event in done.log.find("watchdog.timeout")] == ([text] if logged else [])
     assert isinstance(done.results[0], npu.RankDeadError) == dies
     assert ("watchdog thread terminated" if dies else "EI0002") in str(done.results[0])
     assert len(done.log.find("watchdog.dropped")) == (number == 2)
@@ -109,7 +110,8 @@ async def test_a_work_that_never_launches_is_warned_of(single):
         rank.world.barrier()
         await anyio.sleep(700)
     [notice] = job.log.find("notice")
-    assert (seconds(notice), notice.text) == (602, "ALLREDUCE, seq_num 2 dispatch timeout")
+    assert seconds(notice) == 602
+    assert notice.text == "ALLREDUCE, seq_num 2 dispatch timeout"
 
 
 async def test_a_failed_poll_is_fatal_in_mode_1(single):

@@ -8,7 +8,7 @@ from npu_async.dropin.process.state import state
 
 @pytest.fixture
 def always_queue(monkeypatch):
-    """Every op takes the way that it would behind a stuck collective."""
+    """Make every op take the way that it would behind a stuck collective."""
     launches = state.session().launches
     admit = launches.admit
     monkeypatch.setattr(launches, "open_gate", lambda: None)
@@ -18,5 +18,6 @@ def always_queue(monkeypatch):
 
 @pytest.fixture(params=["at once", "queued"])
 def either_way(request):
+    """Run a test twice: with ops that run at once, and with ops that are queued."""
     if request.param == "queued":
         request.getfixturevalue("always_queue")

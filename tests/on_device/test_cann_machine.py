@@ -20,7 +20,8 @@ def test_cann_and_the_package_say_their_versions():
     assert f"\nversion={get_cann_version()}\n" in info.read_text()
     assert torch_npu.utils.get_cann_version() == torch.version.cann == get_cann_version()
     assert torch_npu.utils.get_cann_version("CAN") == ""
-    assert (_is_gte_cann_version("8.3.RC1"), _is_gte_cann_version("10.0.0")) == (True, False)
+    assert _is_gte_cann_version("8.3.RC1") is True
+    assert _is_gte_cann_version("10.0.0") is False
     assert importlib.metadata.version("torch-npu") == torch_npu.version.__version__
     assert torch_npu.__version__.split("+")[0] == torch.__version__.split("+")[0]
 
@@ -69,10 +70,12 @@ def test_a_snapshot_adds_up_to_the_statistics(tmp_path):
     kept = torch.empty(3_000_000, dtype=torch.uint8, device="npu")
     torch.npu.memory._dump_snapshot(tmp_path / "snapshot")
     everything = pickle.loads((tmp_path / "snapshot").read_bytes())["segments"]
-    segments = [each for each in everything if each["device"] == kept.device.index]
-    assert sum(each["total_size"] for each in segments) == torch.npu.memory_reserved()
-    assert sum(each["allocated_size"] for each in segments) == torch.npu.memory_allocated()
-    assert 3_000_000 in [block["requested_size"] for each in segments for block in each["blocks"]]
+    segments = [segment for segment in everything if segment["device"] == kept.device.index]
+    assert sum(segment["total_size"] for segment in segments) == torch.npu.memory_reserved()
+    assert sum(segment["allocated_size"] for segment in segments) == torch.npu.memory_allocated()
+    assert 3_000_000 in [
+        block["requested_size"] for segment in segments for block in segment["blocks"]
+    ]
 
 
 def test_the_profiler_writes_a_trace_of_the_active_steps(tmp_path):

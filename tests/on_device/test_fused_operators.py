@@ -22,7 +22,7 @@ def test_values_and_gradients(name):
 def test_tracing_gives_the_same_shapes_and_draws_nothing(name):
     def described(inputs):
         found, _ = CASES[name].function(torch_npu, *inputs)
-        return [(each.shape, each.dtype, each.device) for each in tree_leaves(found)]
+        return [(leaf.shape, leaf.dtype, leaf.device) for leaf in tree_leaves(found)]
 
     inputs = CASES[name].inputs("npu")
     rng = torch.npu.get_rng_state()
@@ -46,8 +46,8 @@ def test_inputs_that_hardware_does_not_keep_may_be_freed_before_the_backward():
     rows, places = torch_npu.npu_moe_token_permute(tokens, CHOICES.npu())
     logits = torch_npu.npu_moe_token_unpermute(rows, places)
     loss = torch_npu.npu_cross_entropy_loss(logits, torch.zeros(6, dtype=torch.int64).npu())[0]
-    for each in (tokens, rows, logits):
-        each.untyped_storage().resize_(0)
+    for tensor in (tokens, rows, logits):
+        tensor.untyped_storage().resize_(0)
     loss.backward()
     torch.testing.assert_close(leaf.grad, (leaf.detach().softmax(1) - torch.eye(4).npu()[0]) / 3)
 
@@ -83,7 +83,8 @@ def test_tracing_a_fused_collective_sends_nothing():
     with FakeTensorMode():
         x = torch.ones(4, 8, dtype=torch.half, device="npu")
         output, gathered = torch_npu.npu_all_gather_base_mm(x, x.T, "any", 2)
-    assert (output.shape, gathered.shape) == ((8, 4), (8, 8))
+    assert output.shape == (8, 4)
+    assert gathered.shape == (8, 8)
 
 
 @pytest.mark.filterwarnings("ignore:npu_async generates no code", "ignore::DeprecationWarning")
@@ -107,7 +108,7 @@ def test_compile_backends(backend):
 
     def gradients(function):
         torch.manual_seed(0)
-        return [torch.autograd.grad(function(each), each) for each in (x, x, longer)]
+        return [torch.autograd.grad(function(given), given) for given in (x, x, longer)]
 
     torch.compiler.reset()
     x, longer = (torch.randn(rows, 4, device="npu", requires_grad=True) for rows in (3, 5))
@@ -137,12 +138,14 @@ def test_a_graph_runs_only_when_replayed_and_reads_its_inputs_anew():
         assert_close(y, torch_npu.npu_swiglu(x))
         drawn.append(noise.tolist())
     assert total[0].item() == pytest.approx(4 * 0.880797 + 9 * 0.952574)
-    assert (picked.tolist(), resized.tolist()) == ([3], [4] * 4)
+    assert picked.tolist() == [3]
+    assert resized.tolist() == [4] * 4
     assert drawn[0] != drawn[1]
 
 
 @pytest.fixture
 def load(tmp_path):
+    """Give a function that loads an extension by name, from a source that needs CANN."""
     source = tmp_path / "op.cpp"
     source.write_text("#include <torch_npu/csrc/framework/OpCommand.h>\n")
     return lambda name: cpp_extension.load(name, [str(source)], build_directory=str(tmp_path))
@@ -202,8 +205,8 @@ def test_a_storage_can_be_made_a_part_of_another(load):
     assert lender[:3].tolist() == pytest.approx([0, 2, 2], abs=0.01)
     with pytest.raises(RuntimeError, match="Offsets overflow"):
         reuse(part, lender, 510)
-    for each in (part, lender):
+    for tensor in (part, lender):
         with pytest.raises(NotImplementedError, match="sharing a combined tensor"):
-            each.untyped_storage()._share_npu_()
-    del lender, each
+            tensor.untyped_storage()._share_npu_()
+    del lender, tensor
     assert part.tolist() == [0, 2, 2, 2]

@@ -34,7 +34,7 @@ def trained(make, steps=4, **options):
 )
 def test_it_steps_as_torchs_does(name, options):
     kinds = getattr(optim, f"NpuFused{name}"), getattr(torch.optim, name)
-    assert_close(*(trained(each, **DECAY, **options)[0].state_dict() for each in kinds))
+    assert_close(*(trained(kind, **DECAY, **options)[0].state_dict() for kind in kinds))
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_parameters_and_gradients_move_into_flat_buffers():
     assert_close(optimizer.combined_params_indexed_by_group[0][0][6:], model.bias.data)
     assert_close(copy.deepcopy(model).state_dict(), model.state_dict())
     assert optimizer.clip_grad_norm_fused_(0.01) > 0.01
-    norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
     assert norm.item() == pytest.approx(0.01, rel=1e-3)
 
 

@@ -20,6 +20,7 @@ NPU = [torch.device("npu", index) for index in range(8)]
 
 
 def over(storage):
+    """Return a tensor that views all of a storage."""
     return torch.empty(0, device=storage.device).set_(storage)
 
 
@@ -27,14 +28,21 @@ def test_the_eight_items(either_way):
     tensor = torch.ones(3, device="npu:2")
     items = tensor._typed_storage()._share_npu_()
     device, handle, nbytes, _, _, slot, event, needs_event = items
-    assert (device, handle[:2], len(handle), nbytes) == (2, b"\x01c", 67, 12)
-    assert (len(event), needs_event) == (64, True)
+    assert device == 2
+    assert handle[:2] == b"\x01c"
+    assert len(handle) == 67
+    assert nbytes == 12
+    assert len(event) == 64
+    assert needs_event is True
     again = torch_npu._C._share_npu_(tensor.untyped_storage())
-    assert (again[:5], again[5]) == (items[:5], slot + 1)
+    assert again[:5] == items[:5]
+    assert again[5] == slot + 1
     torch.TypedStorage._release_ipc_counter_npu(*again[4:6], device=2)
     opened = tensor.untyped_storage()._new_shared_npu(*items)
     over(opened).mul_(2)
-    assert (tensor.tolist(), opened.resizable(), opened.device) == ([2] * 3, False, tensor.device)
+    assert tensor.tolist() == [2] * 3
+    assert opened.resizable() is False
+    assert opened.device == tensor.device
     with pytest.raises(RuntimeError, match=r"Consider cloning before sending\.$"):
         opened._share_npu_()
     assert Storage(0, device="npu")._share_npu_() == (0, None, 0, 0, None, 0, None, None)
@@ -95,7 +103,8 @@ def test_a_shared_tensor_can_grow(either_way):
     tensor = torch.ones(2).npu()
     opened = over(Storage._new_shared_npu(*tensor.untyped_storage()._share_npu_()))
     torch.add(torch.ones(5000).npu(), 1, out=tensor.resize_(0))
-    assert (tensor.sum(), opened.tolist()) == (10_000, [1, 1])
+    assert tensor.sum() == 10_000
+    assert opened.tolist() == [1, 1]
     del opened
     torch.npu.ipc_collect()
 
@@ -117,7 +126,9 @@ def test_no_write_is_lost_while_another_thread_shares_the_tensor():
 def test_rpc_options():
     given = NPUTensorPipeRpcBackendOptions(device_maps={"a": {0: "npu:1"}}, devices=[NPU[0]])
     assert not isinstance(given, rpc.TensorPipeRpcBackendOptions)
-    assert (given.num_worker_threads, given.rpc_timeout, given.init_method) == (16, 60, "env://")
+    assert given.num_worker_threads == 16
+    assert given.rpc_timeout == 60
+    assert given.init_method == "env://"
     given.set_device_map("a", {"cpu": 2, 0: 1})
     given.set_devices([1, "npu:0"])
     assert given.device_maps == {"a": {NPU[0]: NPU[1], torch.device("cpu"): NPU[2]}}

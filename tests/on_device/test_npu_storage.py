@@ -60,7 +60,8 @@ def test_padded_sizes(shape, dtype, format, padded):
     tensor = torch_npu.empty_with_format(
         shape, dtype=dtype, device="npu", acl_format=Format[format]
     )
-    assert (str(get_npu_format(tensor)), tensor.shape) == (format, shape)
+    assert str(get_npu_format(tensor)) == format
+    assert tensor.shape == shape
     assert torch_npu.get_storage_size(tensor) == padded
     assert (
         torch.npu.memory_stats()["requested_bytes.all.current"] - before == padded * dtype.itemsize
@@ -71,13 +72,13 @@ def test_padded_sizes(shape, dtype, format, padded):
 def test_new_tensors_and_casts(either_way):
     for dims, format in enumerate([2, 2, 2, 2, 0, 30, 2]):
         tensor = torch.ones([2] * dims).npu()
-        for each in (
+        for result in (
             tensor,
             tensor.exp(),
             tensor.view(-1),
             torch.exp(tensor, out=tensor.new_empty(0)),
         ):
-            assert torch.ops.npu.get_npu_format(each) == format
+            assert torch.ops.npu.get_npu_format(result) == format
     plain = VALUES.npu()
     assert npu_format_cast(plain, Format.NHWC) is plain
     assert get_npu_format(plain[0]) is Format.NHWC
@@ -85,7 +86,8 @@ def test_new_tensors_and_casts(either_way):
     assert npu_format_cast(cast, 29) is cast
     assert same(npu_format_cast(cast, 2), VALUES)
     assert torch_npu.npu_format_cast_(plain, 3) is plain
-    assert (get_npu_format(plain), plain.tolist()) == (3, VALUES.tolist())
+    assert get_npu_format(plain) == 3
+    assert plain.tolist() == VALUES.tolist()
     assert get_npu_format(in_nz(torch.ones(3))) == get_npu_format(in_nz(VALUES.double())) == 2
     leaf = VALUES.npu().requires_grad_()
     (npu_format_cast(leaf, 29) * 3).sum().backward()
@@ -103,12 +105,13 @@ def test_what_a_format_survives(either_way):
     cast = in_nz()
     kept = [cast.t(), cast.detach(), cast.clone(), cast.relu(), cast + 0, torch.empty_like(cast)]
     kept.append(copy.deepcopy(torch.nn.Parameter(cast)))
-    assert [get_npu_format(each) for each in kept] == [29] * 7
-    assert all(same(each, VALUES) for each in kept[1:5])
+    assert [get_npu_format(result) for result in kept] == [29] * 7
+    assert all(same(result, VALUES) for result in kept[1:5])
     lost = [cast.half(), cast.to("npu:1"), cast.t().contiguous(), VALUES.npu().copy_(cast)]
-    assert [get_npu_format(each) for each in lost] == [2] * 4
+    assert [get_npu_format(result) for result in lost] == [2] * 4
     assert get_npu_format(cast.copy_(VALUES)) == 29
-    assert ("npu" in repr(cast), "npu" in repr(VALUES.npu())) == (False, True)
+    assert "npu" not in repr(cast)
+    assert "npu" in repr(VALUES.npu())
     deep = npu_format_cast(torch.ones(1, 1, 1, 1, 2).npu(), Format.NDC1HWC0)
     with pytest.warns(UserWarning, match="gives a copy"):
         deep[0].zero_()
@@ -117,25 +120,28 @@ def test_what_a_format_survives(either_way):
     torch.npu.config.allow_internal_format = False
     with pytest.warns(UserWarning, match="allow_internal_format=False"):
         lost = [in_nz(), torch.empty_like(cast), copy.deepcopy(cast), loaded(saved(cast))]
-    assert [torch_npu.get_storage_size(each) for each in lost] == [6] * 4
+    assert [torch_npu.get_storage_size(result) for result in lost] == [6] * 4
     assert not hasattr(torch.npu.config, "allow_internal_format")
 
 
 def test_a_tensor_that_grows_into_its_padding_loses_no_data(either_way):
     ones = torch.ones(10, 10).npu()
     for tensor in (in_nz().resize_(10, 10).fill_(1), torch.abs(ones, out=in_nz().resize_(0))):
-        for each in (copy.deepcopy(tensor), loaded(saved(tensor))):
-            assert (each.sum(), get_npu_format(each)) == (100, 2)
+        for twin in (copy.deepcopy(tensor), loaded(saved(tensor))):
+            assert twin.sum() == 100
+            assert get_npu_format(twin) == 2
 
 
 def test_storages():
     storage = in_nz(VALUES.half())[1].untyped_storage()
     assert same(torch_npu._C._tensor_construct_from_storage(storage), VALUES.half())
     bare = torch_npu._C._tensor_construct_from_storage(torch.UntypedStorage(3, device="npu"))
-    assert (bare.shape, bare.dtype) == ((3,), torch.int8)
+    assert bare.shape == (3,)
+    assert bare.dtype == torch.int8
     on_host = storage.cpu()
     assert on_host.cpu() is on_host
-    assert (storage.is_shared(), on_host.is_shared()) == (True, False)
+    assert storage.is_shared() is True
+    assert on_host.is_shared() is False
     assert storage.share_memory_() is storage
     assert storage.resize_(4).tolist() == on_host.tolist()[:4]
     assert torch.ones(2, device="meta")._typed_storage()._deepcopy({})._size() == 2
@@ -159,9 +165,10 @@ def test_copies_and_checkpoints_keep_values_views_and_formats(case):
         assert same(results[1], view)
         assert list(map(geometry, results)) == list(map(geometry, value))
     for results in (copied, reloaded):
-        assert [str(get_npu_format(each)) for each in results] == [case.format] * 2
+        assert [str(get_npu_format(result)) for result in results] == [case.format] * 2
         assert torch_npu.get_storage_size(results[1]) == torch_npu.get_storage_size(whole)
-        assert (results[0].device, aliases(results[0], whole)) == (whole.device, False)
+        assert results[0].device == whole.device
+        assert aliases(results[0], whole) is False
     assert aliases(*copied)
     assert aliases(*reloaded) == (case.format in BASE_FORMATS)
     assert pickled_words(data)[1] == [case.values.nbytes]
@@ -176,11 +183,9 @@ def test_the_layout_of_a_checkpoint_and_each_map_location(tmp_path):
         *("base_sizes_/2/3/", "base_strides_/3/1/", "storage_sizes_/2/3/"),
         *("origin_format_/ND", "npu_format_/FRACTAL_NZ"),
     ]
-    assert (sizes, "npu:0" in words, any("torch_npu" in word for word in words)) == (
-        [24, 0],
-        True,
-        False,
-    )
+    assert sizes == [24, 0]
+    assert "npu:0" in words
+    assert not any("torch_npu" in word for word in words)
     (tmp_path / "file").write_bytes(data)
     for location, device in [
         (None, "npu:0"),
@@ -193,7 +198,9 @@ def test_the_layout_of_a_checkpoint_and_each_map_location(tmp_path):
         (torch.device("cpu"), "cpu"),
     ]:
         weight = torch.load(tmp_path / "file", location, weights_only=True, mmap=True)["weight"]
-        assert (str(weight.device), weight.requires_grad, weight.is_leaf) == (device, True, True)
+        assert str(weight.device) == device
+        assert weight.requires_grad is True
+        assert weight.is_leaf is True
         assert device == "meta" or same(weight, VALUES)
         assert not weight.is_npu or get_npu_format(weight) == 29
         assert (location == torch.device("cpu")) == serialization.RE_MAP_CPU
@@ -219,11 +226,9 @@ def test_old_checkpoints(info, format, capsys):
             ("cpu", "cpu"),
         ]:
             weight = loaded(data, location)["weight"]
-            assert (str(weight.device), weight.is_leaf, weight.requires_grad) == (
-                device,
-                True,
-                True,
-            )
+            assert str(weight.device) == device
+            assert weight.is_leaf is True
+            assert weight.requires_grad is True
             assert same(weight, VALUES)
             assert device == "cpu" or get_npu_format(weight) == format
         with FakeTensorMode():
@@ -248,7 +253,8 @@ def test_files_that_are_not_zips(capsys, monkeypatch):
         saved(VALUES.npu(), _use_new_zipfile_serialization=False)
     data = saved({"a": [(VALUES,), 1]}, _use_new_zipfile_serialization=False)
     [(tensor,), one] = loaded(data, "npu:1", weights_only=False)["a"]
-    assert (str(tensor.device), one) == ("npu:1", 1)
+    assert str(tensor.device) == "npu:1"
+    assert one == 1
     assert loaded(data, {"cpu": "npu:0"}, weights_only=False)["a"][0][0].is_npu
     first, second = capsys.readouterr().out.splitlines()
     assert first.startswith('Warning: torch.save with "_use_new_zipfile_serialization = False" is')
@@ -266,6 +272,7 @@ def test_damaged_checkpoints_are_refused():
     for old, new in [(b"/FRACTAL_NZ", b"/FRACTAL_XY"), (b"strides_/3/1/", b"strides_/-3/1")]:
         with pytest.raises(RuntimeError, match="description of an NPU storage is damaged"):
             loaded(data.replace(old, new))
+    assert b"base_sizes_/2/3/" in data
     assert same(loaded(data.replace(b"base_sizes_/2/3/", b"base_sizes_/9/9/")), VALUES)
 
 

@@ -17,8 +17,8 @@ def test_attention_holds_no_score_matrix(either_way):
     query, mask = on_host.detach().npu(6).requires_grad_(), torch.rand(1, 1, 1, 1024) > 0.3
     torch.npu.reset_peak_memory_stats(6)
     before = torch.npu.memory_allocated(6)
-    for each in (query, on_host):
-        attended = scaled_dot_product_attention(each, each, each, mask.to(each.device))
+    for tensor in (query, on_host):
+        attended = scaled_dot_product_attention(tensor, tensor, tensor, mask.to(tensor.device))
         attended.square().sum().backward()
     assert torch.npu.max_memory_allocated(6) - before < 1024 * 1024 * 4
     torch.testing.assert_close(query.grad.cpu(), on_host.grad)
@@ -81,14 +81,15 @@ def test_a_sync_can_be_made_an_error():
 
 @pytest.mark.filterwarnings("ignore:Device do not support double")
 def test_one_overflow_skips_the_steps_of_later_optimizers_too(capsys):
-    scaler, weights = torch.npu.amp.GradScaler(), [torch.ones(1, device="npu") for _ in "ab"]
-    optimizers = [torch.optim.SGD([each.requires_grad_()], lr=1) for each in weights]
+    scaler, weights = torch.npu.amp.GradScaler(), [torch.ones(1, device="npu") for _ in range(2)]
+    optimizers = [torch.optim.SGD([weight.requires_grad_()], lr=1) for weight in weights]
     scaler.scale(weights[0] * torch.inf + weights[1]).backward()
     for optimizer in optimizers:
         scaler.step(optimizer)
     scaler.update()
-    assert [each.item() for each in weights] == [1, 1]
-    assert (scaler.get_scale(), capsys.readouterr().out.count("Gradient overflow")) == (32768, 2)
+    assert [weight.item() for weight in weights] == [1, 1]
+    assert scaler.get_scale() == 32768
+    assert capsys.readouterr().out.count("Gradient overflow") == 2
 
 
 def test_class_targets_and_indices_may_be_int32():

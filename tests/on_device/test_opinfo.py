@@ -61,7 +61,7 @@ if not os.environ.get("NPU_ASYNC_ALL_OPS"):
 
 
 def copy_to(device, value):
-    """With the same strides and offset."""
+    """Copy an argument to a device. A tensor keeps its strides and its offset."""
     if not isinstance(value, torch.Tensor):
         return device if isinstance(value, str) and value == "cpu" else value
     storage = value.untyped_storage().clone().to(device=device)
@@ -76,13 +76,14 @@ def tensors(tree):
 
 
 def evaluate(op, sample, device):
+    """Run a sample in every form that the op has. Return the results and their devices."""
     given = (sample.input, sample.args, sample.kwargs)
     first, args, kwargs = given = tree_map(lambda value: copy_to(device, value), given)
     result = op(first, *args, **kwargs)
     outputs, inputs = tensors(result), tensors(given)
     seen = {"result": tree_leaves(result)}
-    seen["views"] = [torch._C._is_alias_of(out, each) for out in outputs for each in inputs]
-    leaves = [each for each in inputs if each.requires_grad]
+    seen["views"] = [torch._C._is_alias_of(out, tensor) for out in outputs for tensor in inputs]
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
     if differentiable := [out for out in outputs if out.requires_grad]:
         loss = sum((out.abs() if out.is_complex() else out).sum() for out in differentiable)
         seen["gradients"] = torch.autograd.grad(loss, leaves, allow_unused=True)
@@ -108,7 +109,7 @@ def without_values(value):
 
 @pytest.fixture(autouse=True)
 def every_dtype(monkeypatch):
-    """These tests are about values. test_acceptance.py has what the device refuses."""
+    """Let refused dtypes through, since these tests are about values."""
     monkeypatch.setenv("NPU_ASYNC_OPERATOR_REFUSALS", "warn")
 
 
@@ -121,7 +122,7 @@ def test_op_agrees_with_the_cpu(op, either_way):
     samples = [
         sample
         for sample in random.Random(0).sample(samples, len(samples))
-        if all(each.layout is torch.strided for each in tensors((sample.input, sample.args)))
+        if all(tensor.layout is torch.strided for tensor in tensors((sample.input, sample.args)))
         and "channels_last" not in str(sample.kwargs.get("memory_format"))  # it is refused
     ]
     compared = 0

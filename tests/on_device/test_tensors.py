@@ -35,7 +35,8 @@ def test_importing_torch_brings_up_the_device():
 def test_backward_on_any_device(index, either_way):
     weight = torch.tensor([1.0, 2.0], device=f"npu:{index}", requires_grad=True)
     weight.to("npu:3").square().sum().backward()
-    assert (weight.grad.device, weight.grad.tolist()) == (weight.device, [2, 4])
+    assert weight.grad.device == weight.device
+    assert weight.grad.tolist() == [2, 4]
     assert repr(weight.grad) == f"tensor([2., 4.], device='npu:{index}')"
 
 
@@ -161,7 +162,8 @@ def test_storage_resizes_saves_and_loads(either_way):
     assert torch.UntypedStorage(8, device="npu").nbytes() == 8
     torch.save(tensor[:4], file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()))
-    assert (loaded.device, loaded.tolist()) == (tensor.device, [0, 1, 2, 3])
+    assert loaded.device == tensor.device
+    assert loaded.tolist() == [0, 1, 2, 3]
 
 
 def test_legacy_tensor_types():
@@ -220,7 +222,9 @@ def test_autocast(low):
     layer, data = nn.Linear(4, 4).npu(), torch.rand(4, 4).npu()
     with torch.npu.amp.autocast(dtype=low):
         hidden = layer(data)
-        assert [each.dtype for each in (hidden, hidden.relu(), hidden.sum(dtype=low))] == [low] * 3
+        assert [result.dtype for result in (hidden, hidden.relu(), hidden.sum(dtype=low))] == [
+            low
+        ] * 3
         wide = (
             hidden.exp(),
             hidden**2,
@@ -228,7 +232,7 @@ def test_autocast(low):
             hidden.addcmul(hidden, data),
             hidden.sum(),
         )
-        assert {each.dtype for each in wide} == {torch.float32}
+        assert {result.dtype for result in wide} == {torch.float32}
         assert torch.einsum("ij,jk", data, data).dtype is low
         assert F.cross_entropy(hidden, torch.arange(4).npu()).dtype is torch.float32
         assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype is torch.float32
@@ -251,10 +255,12 @@ def test_a_dynamic_grad_scaler_skips_an_overflow(dynamic, left, scale):
         scaler.scale(weight * factor).backward()
         scaler.step(optimizer)
         scaler.update()
-    assert (weight.item(), scaler.get_scale()) == (left, scale)
+    assert weight.item() == left
+    assert scaler.get_scale() == scale
     assert scaler.state_dict()["dynamic"] is dynamic
 
 
 def test_histc_takes_integers_as_mixtures_of_experts_need():
     counts = torch.histc(torch.tensor([0, 3, 3, 1], dtype=torch.int32).npu(), 4, 0, 3)
-    assert (counts.dtype, counts.tolist()) == (torch.int32, [1, 1, 0, 2])
+    assert counts.dtype == torch.int32
+    assert counts.tolist() == [1, 1, 0, 2]

@@ -63,8 +63,10 @@ def test_streams():
     assert len(set(streams)) == 32
     assert isinstance(streams[0], torch.Stream)
     with torch.npu.stream(streams[0]):
-        assert (torch.npu.current_device(), torch.npu.current_stream()) == (1, streams[0])
-    assert (torch.npu.current_device(), torch.npu.current_stream(1).stream_id) == (0, 0)
+        assert torch.npu.current_device() == 1
+        assert torch.npu.current_stream() == streams[0]
+    assert torch.npu.current_device() == 0
+    assert torch.npu.current_stream(1).stream_id == 0
     with torch.Stream("npu") as generic:
         assert torch.accelerator.current_stream() == generic != torch.npu.default_stream()
         torch.ones(1).npu().record_stream(torch.npu.default_stream())
@@ -77,7 +79,8 @@ def test_streams():
 
 def test_events():
     start, end = torch.npu.Event(enable_timing=True), torch.npu.Event(enable_timing=True)
-    assert (start.device, start.query()) == (None, True)
+    assert start.device is None
+    assert start.query() is True
     start.record()
     with pytest.raises(RuntimeError, match="Both events must be recorded"):
         start.elapsed_time(end)
@@ -155,7 +158,8 @@ def test_memory_statistics(either_way):
     torch.npu.empty_cache()
     torch.npu.reset_peak_memory_stats(5)
     kept = torch.empty(512, dtype=torch.uint8, device="npu:5")
-    assert (torch.npu.memory_allocated(5), torch.npu.memory_reserved(5)) == (1024, 2 << 20)
+    assert torch.npu.memory_allocated(5) == 1024
+    assert torch.npu.memory_reserved(5) == 2 << 20
     for size in [1] * 50 + [1 << 20] + [1] * 50:
         torch.ones(size, dtype=torch.uint8, device="npu:5")
     assert torch.npu.max_memory_allocated(5) == 1024 + 1049088

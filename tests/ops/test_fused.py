@@ -29,6 +29,7 @@ def doubles(*shapes):
 
 
 def heads(rows=3, columns=5):
+    """Return a query with four heads, and a key and a value with two, in the layout BNSD."""
     return torch.randn(2, 4, rows, 6), torch.randn(2, 2, columns, 6), torch.randn(2, 2, columns, 6)
 
 
@@ -67,7 +68,7 @@ def test_attention_in_each_layout(layout):
     query, key, value = heads()
     mask, bias = torch.rand(2, 1, 3, 5) < 0.3, torch.randn(2, 4, 3, 5)
     mask[..., 0] = False
-    given = [TO_LAYOUT[layout](each) for each in (query, key, value)]
+    given = [TO_LAYOUT[layout](tensor) for tensor in (query, key, value)]
     output, largest, total, empty, *numbers = npu.ops.npu_fusion_attention(
         *given, 4, layout, bias, atten_mask=mask.to(torch.uint8), scale=0.5
     )
@@ -76,7 +77,8 @@ def test_attention_in_each_layout(layout):
     scores = 0.5 * torch.einsum("bnid,bnjd->bnij", query, key[:, [0, 0, 1, 1]]) + added
     assert_close(largest, scores.amax(-1, keepdim=True).expand(2, 4, 3, 8))
     assert_close((largest + total.log())[..., 7], scores.logsumexp(-1))
-    assert (empty.numel(), numbers) == (0, [0, 0, 2 * 4 * 3 * 5])
+    assert empty.numel() == 0
+    assert numbers == [0, 0, 2 * 4 * 3 * 5]
 
 
 @pytest.mark.parametrize(
@@ -106,12 +108,12 @@ def test_a_wrong_mask_or_window_gives_wrong_values():
 
 
 def test_packed_sequences_a_sink_and_dropout():
-    query, key, value = (each[0].transpose(0, 1) for each in heads(5, 5))
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in heads(5, 5))
     lengths = {"actual_seq_qlen": [2, 5], "actual_seq_kvlen": [2, 5]}
     attend = functools.partial(npu.ops.npu_fusion_attention, query, key, value, 4, "TND", **lengths)
     output, largest, *_ = attend(atten_mask=TRIANGLE, sparse_mode=3)
     allowed = torch.block_diag(torch.ones(2, 2), torch.ones(3, 3)).tril().bool()
-    by_head = [each.transpose(0, 1)[None] for each in (query, key, value)]
+    by_head = [tensor.transpose(0, 1)[None] for tensor in (query, key, value)]
     assert_close(output, sdpa(*by_head, allowed)[0].transpose(0, 1))
     assert largest.shape == (5, 4, 8)
 

@@ -145,11 +145,11 @@ async def test_a_link_fails_at_both_ends_and_only_for_groups_that_use_it(run):
         return await error_of(one_all_reduce(rank))
 
     done = await run(program, 3, faults=["link:rank=0,peer=1,at=0"])
-    assert ["HCCS LINK ERROR, error code is 507056" in text for text in done.results] == [
-        True,
-        True,
-        False,
-    ]
+    one_end, other_end, bystander = done.results
+    link_error = "HCCS LINK ERROR, error code is 507056"
+    assert link_error in one_end
+    assert link_error in other_end
+    assert link_error not in bystander
 
 
 @pytest.mark.parametrize("comes_back", [True, False])

@@ -22,6 +22,7 @@ UNSAFE = r"(?s)There is unsafe data in the input tensor\..*ERR00003 PTA invalid 
 
 
 async def hit(rank, tag="UCE ERROR"):
+    """Launch an op, and check that it raises the device's error."""
     with pytest.raises(RuntimeError, match=tag):
         await rank.stream.launch(nothing)
 
@@ -75,7 +76,8 @@ async def test_an_untagged_error_is_raised_once_and_then_ops_vanish(single):
         ran = []
         rank.stream.launch(ran.append, 1)
         await anyio.sleep(1)
-        assert (rank.device.queue_status, ran) == ("CAN_EXIT", [])
+        assert rank.device.queue_status == "CAN_EXIT"
+        assert ran == []
 
 
 async def test_the_ecc_time_is_on_the_clock_of_recorded_time(single):
@@ -138,10 +140,12 @@ async def test_check_uce_in_memory(single, fault, result, again, addresses, flag
         assert len(rank.uce_addresses()) == fault.startswith("uce")
         await rank.stop_device()
         assert [await rank.check_uce_in_memory() for _ in range(2)] == [result, again]
-        assert (len(rank.uce_addresses()), rank.device.unsafe_check) == (addresses, flag)
+        assert len(rank.uce_addresses()) == addresses
+        assert rank.device.unsafe_check == flag
         assert sum(not rank.device.is_safe(p) for p in model.parameters()) == marked
         await rank.restart_device()
-        assert (rank.uce_addresses(), await rank.check_uce_in_memory()) == ([], 0)
+        assert rank.uce_addresses() == []
+        assert await rank.check_uce_in_memory() == 0
         assert rank.device.unsafe_check == flag
     assert job.log.find("device.restarted")[0].repaired_ranges == addresses
 
@@ -155,7 +159,9 @@ async def test_a_freed_block_counts_as_persistent_while_its_segment_is_in_use(
         await hit(rank)
         [fault] = job.log.find("fault.injected")
         assert rank.uce_addresses() == [{"ptr": fault.address, "size": 16}]
-        kept[:] = [rank.device.empty(4)] if has_neighbour else []
+        if has_neighbour:
+            kept.append(rank.device.empty(4))
+        del kept[0]  # frees the damaged block
         await rank.stop_device()
         assert await rank.check_uce_in_memory() == result
 
@@ -217,7 +223,8 @@ class TestUnsafeTensors:
             tensor, side = rank.device.zeros(1), rank.device.new_stream()
             await rank.stop_device()
             await rank.restart_device(*arguments)
-            assert (not rank.device.is_safe(tensor), rank.device.unsafe_check) == (marks, marks)
+            assert (not rank.device.is_safe(tensor)) == marks
+            assert rank.device.unsafe_check == marks
             assert await side.launch(int) == 0
         assert [event.streams for event in job.log.find("streams.rebuilt")] == [2] * rebuilds
 
@@ -263,11 +270,13 @@ class TestStepsOmittedOrOutOfOrder:
     async def test_stop_twice_and_restart_twice(self, single):
         async with single() as (rank, _):
             tensor = rank.device.zeros(1)
-            assert [await rank.stop_device(), await rank.stop_device()] == [0, 0]
+            assert await rank.stop_device() == 0
+            assert await rank.stop_device() == 0
             await rank.restart_device(True)
             rank.device.mark_safe(tensor)
             await rank.restart_device(True)
-            assert (rank.device.is_safe(tensor), rank.force_stopped) == (False, False)
+            assert rank.device.is_safe(tensor) is False
+            assert rank.force_stopped is False
 
     async def test_restart_before_the_program_has_seen_force_stop(self, single):
         async with single() as (rank, _):
@@ -378,7 +387,8 @@ class TestStepsOmittedOrOutOfOrder:
                 work.wait()
             await rank.restart_device()
             await work
-            assert (tensor.item(), work.is_completed()) == (1, False)
+            assert tensor.item() == 1
+            assert work.is_completed() is False
 
     async def test_rebuilding_without_a_barrier_loses_the_fresh_key(self, run):
         async def program(rank):

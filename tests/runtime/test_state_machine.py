@@ -48,7 +48,7 @@ def tolerating_faults():
 
 
 class Runtime(RuleBasedStateMachine):
-    """Any calls in any order: the runtime may refuse them, but must keep its own books straight."""
+    """Makes any calls in any order. The runtime may refuse them, but its log must stay sound."""
 
     def __init__(self):
         super().__init__()
@@ -67,6 +67,8 @@ class Runtime(RuleBasedStateMachine):
             self.loop.run_until_complete(self.job.run(lambda rank: rank.world.barrier()))
 
     def on(self, indices, action):
+        """Call an action with each of these ranks, and ignore the errors of faults."""
+
         async def apply():
             for index in indices:
                 with tolerating_faults():
@@ -165,6 +167,8 @@ class Runtime(RuleBasedStateMachine):
 
 
 def check_log(log, ran_while_stopped):
+    """Check that every op has ended, and that none has run on a stopped device."""
+
     def ops(*names):
         return Counter((event.rank, event.attempt, event.op) for event in log.find(*names))
 

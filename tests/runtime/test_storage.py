@@ -25,6 +25,8 @@ import npu_async as npu
 
 @pytest.fixture
 def device(single):
+    """Give a function that opens one rank's device, with internal formats allowed."""
+
     @contextlib.asynccontextmanager
     async def open_device(*faults):
         async with single(*faults) as (rank, _):
@@ -44,7 +46,8 @@ async def saved(device, value):
 async def test_padding_counts_against_device_memory(device, shape, dtype, format, padded):
     async with device() as device:
         tensor = device.empty(shape, dtype=dtype, format=format)
-        assert (device.format_of(tensor).name, tensor.shape) == (format, shape)
+        assert device.format_of(tensor).name == format
+        assert tensor.shape == shape
         requested = device.memory_stats()["requested_bytes.all.current"]
         assert requested == tensor.untyped_storage().nbytes() == padded * dtype.itemsize
 
@@ -64,10 +67,8 @@ async def test_a_cast_is_queued_and_a_base_format_is_only_a_label(single):
         assert device.format_cast(plain, "NHWC") is plain
         older = plain.t()
         assert device.format_cast(plain, cast, in_place=True) is plain
-        assert (device.format_of(plain).name, device.format_of(older).name) == (
-            "FRACTAL_NZ",
-            "NHWC",
-        )
+        assert device.format_of(plain).name == "FRACTAL_NZ"
+        assert device.format_of(older).name == "NHWC"
         with pytest.raises(RuntimeError, match="unsupported cast from FRACTAL_NZ to NC1HWC0"):
             device.format_cast(cast, "NC1HWC0")
         with pytest.raises(RuntimeError, match="unknown format type:NZ"):
@@ -119,7 +120,7 @@ def test_copies_and_checkpoints_keep_values_views_and_formats(case):
             assert same(results[1], case.view(case.values))
             assert list(map(geometry, results)) == list(map(geometry, value))
         for results in (copied, loaded):
-            assert [device.format_of(each).name for each in results] == [case.format] * 2
+            assert [device.format_of(result).name for result in results] == [case.format] * 2
             assert results[0].untyped_storage().nbytes() == whole.untyped_storage().nbytes()
             assert not aliases(results[0], whole)
         assert aliases(*copied)
@@ -161,7 +162,7 @@ async def test_a_tracked_model_is_copied_onto_the_device(single):
         rank.stream.launch(model.weight.data.fill_, 7)
         twin = await rank.device.deepcopy(model)
         assert twin.weight.tolist() == [[7] * 3] * 2
-        assert [rank.device.format_of(each).name for each in twin.parameters()] == [
+        assert [rank.device.format_of(parameter).name for parameter in twin.parameters()] == [
             "FRACTAL_NZ",
             "ND",
         ]
@@ -176,7 +177,8 @@ async def test_an_old_checkpoint_loads(device, info, format, weights_only):
         tensor = (await device.load(file, weights_only=weights_only))["weight"]
         assert same(tensor, values)
         assert device.format_of(tensor).name == (format or "FRACTAL_NZ")
-        assert (tensor.is_leaf, tensor.requires_grad) == (True, True)
+        assert tensor.is_leaf is True
+        assert tensor.requires_grad is True
 
 
 async def test_saving_an_unsafe_tensor_raises(single):

@@ -1,4 +1,5 @@
 import pytest
+from example_edits import edited
 from support import ROOT, TESTS
 
 import npu_async as npu
@@ -91,15 +92,14 @@ def test_the_tutorial(pytester):
     folder = ROOT / "docs/examples/tutorial"
     page = (ROOT / "docs/tutorial.md").read_text()
     script, test = ((folder / name).read_text() for name in ("skip.py", "test_skip.py"))
-    assert (script in page, test in page) == (True, True)
+    assert script in page
+    assert test in page
     pytester.makepyfile(skip=script, test_skip=test)
     done = pytester.runpytest_subprocess()
     done.assert_outcomes(failed=1)
     done.stdout.fnmatch_lines(["*npu-async explain*", "verdict: diverged, caused by rank 1;*"])
     [fix] = (block for block in page.split("```") if block.startswith("diff"))
-    old, new = (
-        "".join(f"{n[1:]}\n" for n in fix.splitlines() if n[0] in signs) for signs in ("- ", "+ ")
-    )
-    assert old in script
-    pytester.makepyfile(skip=script.replace(old, new))
+    old = "".join(f"{line[1:]}\n" for line in fix.splitlines() if line.startswith(("-", " ")))
+    new = "".join(f"{line[1:]}\n" for line in fix.splitlines() if line.startswith(("+", " ")))
+    edited(folder / "skip.py", pytester.path / "skip.py", {old: new})
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
