@@ -20,6 +20,7 @@ def torch_npu_version() -> str:
 
 
 def _files() -> dict[str, str]:
+    """Return the text of each file, by its path within the machine's folder."""
     version = torch_npu_version()
     return {
         f"cann/{platform.machine()}-linux/ascend_toolkit_install.info": (
@@ -39,7 +40,7 @@ def _files() -> dict[str, str]:
 
 
 def set_up_machine(cache: Path) -> Path:
-    """Sets the variables for this process's children. Returns a folder for Python's path."""
+    """Write the files, and set the variables for children. Return a folder for Python's path."""
     files = _files()
     root = cache / f"machine-{hashlib.sha256(repr(files).encode()).hexdigest()[:12]}"
     if not root.exists():
@@ -59,6 +60,7 @@ def set_up_machine(cache: Path) -> Path:
 
 
 def _write(files: dict[str, str], root: Path) -> None:
+    """Write the files so that their folder appears whole or not at all."""
     partial = root.with_suffix(".partial")
     for name, text in files.items():
         path = partial / name

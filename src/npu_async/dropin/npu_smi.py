@@ -16,7 +16,10 @@ _WIDTHS = (27, 15, 52)
 
 
 def _survey() -> list[wire.DeviceUse]:
-    """The coordinator passes the question on to each process, and says how many will answer."""
+    """Ask how the node's processes use their devices.
+
+    The coordinator passes the question on to each process, and says how many will answer.
+    """
     uses: list[wire.DeviceUse] = []
     with contextlib.closing(Connection(Address.of_job())) as job, contextlib.suppress(TimeoutError):
         for _ in range(job.ask(wire.AskUsage(environment.node()), int)):
@@ -29,15 +32,21 @@ def _health(uses: list[wire.DeviceUse]) -> str:
 
 
 def _row(*cells: str, widths: tuple[int, ...] = _WIDTHS) -> str:
-    return "|" + "|".join(f" {cell}".ljust(n) for cell, n in zip(cells, widths, strict=True)) + "|"
+    """Return a line of the table with these cells."""
+    return (
+        "|"
+        + "|".join(f" {cell}".ljust(width) for cell, width in zip(cells, widths, strict=True))
+        + "|"
+    )
 
 
 def _rule(line: str) -> str:
+    """Return a line that separates rows, drawn with this character."""
     return "+" + "+".join(line * width for width in _WIDTHS) + "+"
 
 
 def _overview(by_device: dict[int, list[wire.DeviceUse]]) -> Iterator[str]:
-    """Power and temperature are not emulated."""
+    """Yield the lines of a plain `npu-smi info`. Power and temperature are not emulated."""
     chip = environment.chip()
     yield _rule("-")
     title = f"npu-smi {DRIVER_VERSION:<24} Version: {DRIVER_VERSION}"
@@ -64,7 +73,7 @@ def _overview(by_device: dict[int, list[wire.DeviceUse]]) -> Iterator[str]:
 
 
 def _details(device: int, uses: list[wire.DeviceUse]) -> dict[str, dict[str, object]]:
-    """By the value of `-t`."""
+    """Return the fields of one device, by the value of `-t` that shows them."""
     chip = environment.chip()
     used = sum(use.reserved for use in uses)
     capacity = {"HBM Capacity(MB)": chip.total_memory >> 20}
@@ -106,9 +115,11 @@ def main() -> None:
     if options.t:
         fields += _details(options.i, by_device[options.i])[options.t].items()
     elif options.l:
-        each = [field for index in by_device for field in (("NPU ID", index), ("Chip Count", 1))]
-        fields += [("Total Count", count), *each]
-    print("\n".join([f"\t{key:<31}: {value}" for key, value in fields] or _overview(by_device)))
+        fields.append(("Total Count", count))
+        for index in by_device:
+            fields += [("NPU ID", index), ("Chip Count", 1)]
+    lines = (f"\t{key:<31}: {value}" for key, value in fields) if fields else _overview(by_device)
+    print("\n".join(lines))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def spread(
     marks: Sequence[CallMarks],
     message: tuple[int, int] | None,
 ) -> list[CallMarks]:
-    """Each rank's marks after the transfer that `transfer.move` makes of the same arguments."""
+    """Return each rank's marks after the transfer that `transfer.move` makes of the same calls."""
     if message is not None:
         sent, received = message
         return [{}, {received: marks[0].get(sent, _CLEAN)}]
@@ -44,6 +44,7 @@ def spread(
 
 
 def _masks(call: Collective, marks: CallMarks) -> transfer.Buffers:
+    """Return buffers shaped as the call's tensors, with a one for each damaged element."""
     masks = [
         torch.from_numpy(Ranges.of(marks.get(position, _CLEAN).edges).mask(numel(meta))).byte()
         for position, meta in enumerate((*call.inputs, *call.outputs))
@@ -52,6 +53,6 @@ def _masks(call: Collective, marks: CallMarks) -> transfer.Buffers:
 
 
 def _on_masks(plan: Plan) -> Plan:
-    """A reduced element is damaged if any of its terms is."""
+    """Return the plan as it runs on masks, where a sum is damaged if any of its terms is."""
     primitives = (part._replace(dtype="uint8", reduce_op="max") for part in plan.primitives)
     return dataclasses.replace(plan, primitives=tuple(primitives))

@@ -36,13 +36,15 @@ _WRITING = os.O_WRONLY | os.O_RDWR
 
 
 class _Sample(NamedTuple):
+    """Describes the damage that a remembered pattern of bytes comes from."""
+
     way: Way
     nbytes: int  # of the damage that it is the start of
     source: str
 
 
 class Exits:
-    """Any thread may call it."""
+    """Knows where one process's damage has left torch. Any thread may call it."""
 
     def __init__(self, flow: DamageFlow) -> None:
         self._unfollowed: dict[str, None] = {}  # the source lines where damage has left
@@ -60,7 +62,7 @@ class Exits:
     def before_op(
         self, op: OpOverload, arguments: Arguments, site: Site
     ) -> Callable[[object], None] | None:
-        """As `DamageFlow.before_op`, but it also notes damage that leaves by the op, or returns."""
+        """Do as `DamageFlow.before_op`, and note damage that leaves by the op, or returns."""
         name = op.overloadpacket.__name__
         if op.namespace == "c10d":
             self._note_gloo(name, tensors_of(tree_leaves(list(arguments.values()))))
@@ -73,14 +75,14 @@ class Exits:
     def note_saved(
         self, tensors: Iterable[tuple[str | None, Tensor]], file: str, source: str | None
     ) -> None:
-        """Notes that these tensors have been written to a file."""
+        """Note that these tensors have been written to a file."""
         found = ((name, self._flow.way_to(tensor)) for name, tensor in tensors)
         if damaged := [(name, way) for name, way in found if way]:
             name, way = min(damaged, key=lambda pair: len(pair[1]))
             self._note_file(file, name, way, len(damaged) - 1, source)
 
     def note_leaving(self, tensors: Iterable[Tensor], how: str, source: str) -> None:
-        """Notes that the program has got these tensors' bytes, with no tensor around them."""
+        """Note that the program has got these tensors' bytes, with no tensor around them."""
         with self._flow.paused():
             for tensor in tensors:
                 if way := self._flow.way_to(tensor):
@@ -89,7 +91,7 @@ class Exits:
                     self._remember(tensor, ways.continued(way, hop), source)
 
     def _recognise(self, tensor: Tensor) -> None:
-        """Marks a tensor that is about to be copied, if it holds damage that had left."""
+        """Mark a tensor that is about to be copied, if it holds damage that had left."""
         if not self._samples or not has_bytes(tensor) or not tensor.is_contiguous():
             return
         with self._flow.paused():
@@ -104,10 +106,10 @@ class Exits:
                     self._flow.put(tensor, elements, sample.way, is_exposed=True)
 
     def take_news(self, now: int) -> DamageLeft | None:
-        """Where damage has gone since the last call."""
+        """Return where damage has gone since the last call, or None if nowhere."""
         with self._flow.paused():
-            for path in tuple(self._written) if self._samples else ():
-                if path not in self._in_files:
+            for path in tuple(self._written):
+                if self._samples and path not in self._in_files:
                     with contextlib.suppress(OSError):  # it is gone
                         self._search(path)
             paths = [path for path in self._in_files if path not in self._reported]
@@ -119,18 +121,23 @@ class Exits:
     def _note_file(
         self, path: str, tensor: str | None, way: Way, others: int, source: str | None
     ) -> None:
+        """Note the first damage that has reached a file."""
         name = tensor and loggable(tensor)
         found = Damaged(way[-1].rank, 0, name, way, others, loggable(path), source)
         self._in_files.setdefault(path, found)
 
     def _note_gloo(self, name: str, tensors: list[Tensor]) -> None:
-        """gloo writes later and with no op. A sum stays damaged, and a receive overwrites."""
+        """Note that the tensors of a gloo call leave torch.
+
+        gloo writes later and with no op. A sum stays damaged, and a receive overwrites.
+        """
         self.note_leaving(tensors, name, calling_line() or name)
         for marked in filter(None, map(self._flow.marks.find, tensors)):
             if name.startswith(("allreduce", "reduce_")):
                 marked.last_seen = None
 
     def _remember(self, tensor: Tensor, way: Way, source: str) -> None:
+        """Keep the start of a tensor's damaged bytes, unless sound data could have the same."""
         marked, (start, end) = self._flow.marks.find(tensor), span_of(tensor)
         assert marked is not None
         edges = (marked.bytes & Ranges.between(start, end)).edges
@@ -144,6 +151,7 @@ class Exits:
                 del self._samples[next(iter(self._samples))]
 
     def _search(self, path: str) -> None:
+        """Look for the remembered bytes in a file, if it has changed since the last search."""
         status = os.stat(path)
         version = status.st_size, status.st_mtime_ns
         if version == self._written[path] or not os.path.isfile(path):
@@ -159,7 +167,10 @@ class Exits:
                         return
 
     def _watch_files(self) -> None:
-        """An audit hook cannot be removed, so it must not keep this object alive."""
+        """Note each file that the process opens for writing, or renames, from now on.
+
+        An audit hook cannot be removed, so it must not keep this object alive.
+        """
         reference = weakref.ref(self)
 
         def on_event(event: str, arguments: tuple[Any, ...]) -> None:
@@ -171,6 +182,7 @@ class Exits:
 
 
 def _written_in(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
+    """Yield the path that an audited `open` or `os.rename` writes, if it writes one."""
     path = arguments[0] if event == "open" else arguments[1]
     if not isinstance(path, int) and (event != "open" or arguments[2] & _WRITING):
         yield os.path.abspath(os.fsdecode(path))

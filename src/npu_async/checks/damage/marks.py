@@ -34,7 +34,7 @@ class Marked:
 
 
 def has_bytes(tensor: Tensor) -> bool:
-    """Whether it is an ordinary tensor, whose elements lie in a storage of its own."""
+    """Return whether it is an ordinary tensor, whose elements lie in a storage of its own."""
     is_a_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     if is_a_wrapper or torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided:
         return False
@@ -46,7 +46,7 @@ def has_bytes(tensor: Tensor) -> bool:
 
 
 def span_of(tensor: Tensor) -> tuple[int, int]:
-    """Its first byte in its storage, and one past its last."""
+    """Return the tensor's first byte in its storage, and one past its last."""
     start = int(tensor.storage_offset())
     dimensions = zip(tensor.shape, tensor.stride(), strict=True)
     length = 1 + sum((size - 1) * stride for size, stride in dimensions)
@@ -54,34 +54,40 @@ def span_of(tensor: Tensor) -> tuple[int, int]:
 
 
 def memory_of(tensor: Tensor) -> NDArray[numpy.uint8]:
-    """The bytes of a host tensor's whole storage. It takes no op, and so is not followed."""
+    """Return the bytes of a host tensor's whole storage, with no op that would be followed."""
     storage = tensor.untyped_storage()
     memory = (ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())
     return numpy.ctypeslib.as_array(memory)
 
 
 def everything_in(tensor: Tensor) -> Ranges:
+    """Return the numbers of all of the tensor's elements."""
     return Ranges.between(0, tensor.numel())
 
 
 def _strided(flat: Mask, like: Tensor) -> Mask:
+    """View a flat mask with a tensor's shape and strides."""
     return as_strided(flat, tuple(like.shape), like.stride())
 
 
 class Marks:
-    """Its tensors are in host memory, and their elements are numbered as `reshape(-1)` has them."""
+    """Keeps the damaged bytes of each storage.
+
+    Its tensors are in host memory, and their elements are numbered as `reshape(-1)` has them.
+    """
 
     def __init__(self, on_freed: Callable[[Marked], None]) -> None:
         self.by_storage: dict[int, Marked] = {}  # by the address of torch's own object
         self._on_freed = on_freed
 
     def find(self, tensor: Tensor) -> Marked | None:
+        """Return the record of the tensor's storage, if any of that is damaged."""
         if not self.by_storage or not has_bytes(tensor):
             return None
         return self.by_storage.get(tensor.untyped_storage()._cdata)
 
     def read(self, tensor: Tensor) -> Ranges:
-        """The damaged elements."""
+        """Return the tensor's damaged elements."""
         marked = self.find(tensor)
         if marked is None:
             return NOTHING
@@ -96,7 +102,7 @@ class Marks:
         return Ranges.where(_strided(elements.mask(length), tensor).ravel())
 
     def write(self, tensor: Tensor, elements: Ranges, way: Way) -> Marked | None:
-        """Marks these elements and clears the tensor's others. Returns its storage, if marked."""
+        """Mark these elements and clear the tensor's others. Return its storage, if marked."""
         marked = self.find(tensor)
         if marked is None and not (elements and has_bytes(tensor)):
             return None
@@ -120,12 +126,13 @@ class Marks:
         return marked
 
     def _forget(self, storage: int, _: object) -> None:
+        """Drop the marks of a storage that has been freed."""
         if (marked := self.by_storage.pop(storage, None)) is not None:
             self._on_freed(marked)
 
     @staticmethod
     def _forget_overwritten(marked: Marked, tensor: Tensor) -> None:
-        """Bytes that have changed with no op hold new data, such as a peer's that came by gloo."""
+        """Clear the bytes that have changed with no op: they hold new data, as from gloo."""
         if marked.last_seen is None or len(marked.last_seen) != tensor.untyped_storage().nbytes():
             return
         start, end = span_of(tensor)
@@ -139,7 +146,7 @@ class Marks:
 
 
 def _in_memory(elements: Ranges, tensor: Tensor, length: int) -> Ranges:
-    """Numbers a view's elements by where they lie, counting from its first."""
+    """Renumber a view's elements by where they lie, counting from its first."""
     if not elements or (elements.is_all_of(tensor.numel()) and tensor.numel() >= length):
         return Ranges.between(0, length) if elements else NOTHING
     flat = numpy.zeros(length, bool)

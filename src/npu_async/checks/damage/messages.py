@@ -6,7 +6,7 @@ from npu_async.events.checks import Damaged, Way
 
 
 class Carried(Struct, array_like=True):
-    """The marks of one tensor of a call."""
+    """Holds the marks of one tensor of a call."""
 
     edges: list[int]  # of its damaged elements, in the order that the call moves them
     way: Way
@@ -16,7 +16,7 @@ CallMarks = dict[int, Carried]  # by the tensor's position among the inputs and 
 
 
 class DamageLeft(Struct, array_like=True, frozen=True, tag=True):
-    """The files that damage has reached, and the source lines where it has left torch."""
+    """Names the files that damage has reached, and the source lines where it has left torch."""
 
     files: list[Damaged]
     unfollowed: list[str]

@@ -9,7 +9,10 @@ Mask = NDArray[numpy.bool_]
 
 
 class Ranges:
-    """Immutable. `edges` ascend, and are by turns a range's first number and one past its last."""
+    """An immutable set of whole numbers.
+
+    `edges` ascend, and are by turns a range's first number and one past its last.
+    """
 
     __slots__ = ("edges",)
 
@@ -18,31 +21,34 @@ class Ranges:
 
     @classmethod
     def between(cls, start: int, end: int) -> "Ranges":
+        """Return the numbers from `start` up to, but without, `end`."""
         return cls.of([start, end] if start < end else [])
 
     @classmethod
     def of(cls, edges: list[int]) -> "Ranges":
+        """Return the set that has these edges."""
         return cls(numpy.array(edges, numpy.int64))
 
     @classmethod
     def where(cls, mask: Mask) -> "Ranges":
-        """The positions at which a flat mask is true."""
+        """Return the positions at which a flat mask is true."""
         return cls(numpy.flatnonzero(numpy.diff(mask, prepend=False, append=False)))
 
     def mask(self, length: int) -> Mask:
-        """The inverse of `where`."""
+        """Return a flat mask that is true at these positions."""
         lengths = numpy.diff(self.edges, prepend=0, append=length)
         return numpy.repeat(numpy.arange(len(lengths)) % 2 == 1, lengths)
 
     def is_all_of(self, length: int) -> bool:
-        return self.edges.tolist() == [0, length] if len(self.edges) == 2 else False
+        """Return whether it has just the numbers from 0 up to `length`."""
+        return len(self.edges) == 2 and self.edges.tolist() == [0, length]
 
     def as_bytes(self, start: int, itemsize: int) -> "Ranges":
-        """The bytes of these elements, in an array that begins at the byte `start`."""
+        """Return the bytes of these elements, in an array that begins at the byte `start`."""
         return Ranges(self.edges * itemsize + start)
 
     def as_elements(self, start: int, itemsize: int) -> "Ranges":
-        """The elements that have any of these bytes."""
+        """Return the elements that have any of these bytes, in such an array."""
         edges = self.edges - start
         firsts, ends = edges[::2] // itemsize, -(-edges[1::2] // itemsize)
         has_gap = firsts[1:] > ends[:-1]
@@ -51,7 +57,7 @@ class Ranges:
         return Ranges(numpy.column_stack((firsts, ends)).ravel())
 
     def touching(self, other: "Ranges") -> "Ranges":
-        """Those of its ranges, whole, that have a number in common with the other's."""
+        """Return those of its ranges, whole, that have a number in common with the other's."""
         common = (self & other).edges[::2]
         chosen = numpy.unique(numpy.searchsorted(self.edges[::2], common, side="right") - 1)
         return Ranges(self.edges.reshape(-1, 2)[chosen].ravel())
@@ -71,6 +77,7 @@ class Ranges:
         return self._combined(other, numpy.greater) if self and other else self
 
     def _combined(self, other: "Ranges", keeps: Callable[[Mask, Mask], Mask]) -> "Ranges":
+        """Return the numbers for which `keeps(is in this set, is in the other)` holds."""
         edges = numpy.union1d(self.edges, other.edges)
         is_inside = keeps(self._contains(edges), other._contains(edges))
         return Ranges(edges[numpy.diff(is_inside, prepend=False)])

@@ -14,7 +14,7 @@ def shortest(ways: Iterable[Way]) -> Way:
 
 
 def continued(way: Way, hop: Hop) -> Way:
-    """Adds a hop. Of a run of ops on nameless tensors only the last is kept."""
+    """Return the way with one more hop. Of a run of ops on nameless tensors, the last is kept."""
     if len(way) > 1 and not (way[-1].is_a_move or way[-1].tensor):
         way = way[:-1]
     if len(way) >= _MAX_HOPS:
@@ -23,5 +23,5 @@ def continued(way: Way, hop: Hop) -> Way:
 
 
 def ending_in(way: Way, tensor: str) -> Way:
-    """Names what its last op wrote."""
+    """Return the way with a name for the tensor that its last op wrote."""
     return (*way[:-1], replace(way[-1], tensor=tensor))

@@ -14,12 +14,12 @@ require_private(Module(), "_modules", "_parameters", "_buffers", "_non_persisten
 
 
 def own_shard(value: Any) -> Any:
-    """A DTensor's local tensor, or else the value itself."""
+    """Return a DTensor's local tensor, or else the value itself."""
     return value._local_tensor if hasattr(type(value), "placements") else value
 
 
 def modules_in(root: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
-    """As `named_modules`, but safe beside the program's threads and on a half-built module."""
+    """Yield as `named_modules` does, but safely beside other threads and on a half-built module."""
     pending, seen = [(prefix, root)], set()
     while pending:
         name, module = pending.pop()
@@ -33,7 +33,7 @@ def modules_in(root: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
 
 
 def own_tensors(module: Module, field_name: str) -> list[tuple[str, Tensor]]:
-    """`field_name` is "_parameters" or "_buffers"."""
+    """Return a module's own "_parameters" or "_buffers", as `field_name` says, with their names."""
     items = tuple(vars(module).get(field_name, {}).items())
     return [(name, tensor) for name, tensor in items if tensor is not None]
 
@@ -43,14 +43,14 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def roots_of(modules: Sequence[Module]) -> list[Module]:
-    """Those that are no other's child."""
+    """Return the modules that are no other's child."""
     families = (vars(module).get("_modules", {}) for module in modules)
     children = {id(child) for family in families for child in tuple(family.values())}
     return [module for module in modules if id(module) not in children]
 
 
 def parameter_names(roots: Iterable[Module], optimizers: Iterable[Optimizer]) -> dict[Tensor, str]:
-    """As the outermost module's `named_parameters` gives them."""
+    """Name each parameter as the outermost module does, and those that only optimizers have."""
     names: dict[Tensor, str] = {}
     for root in roots:
         for prefix, module in modules_in(root):
@@ -68,7 +68,7 @@ def parameter_names(roots: Iterable[Module], optimizers: Iterable[Optimizer]) ->
 
 
 def _names_of_copies(names: dict[Tensor, str]) -> dict[int, str]:
-    """A mixed-precision optimizer steps float32 copies, which hang on the model's parameters."""
+    """Name, by id, the tensors that hang on parameters, as mixed precision's float32 copies do."""
     return {
         id(value): f"{name}.{attribute}"
         for parameter, name in names.items()

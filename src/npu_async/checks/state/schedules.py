@@ -21,13 +21,13 @@ _PURE_BUILTINS = (abs, bool, float, int, len, max, min, pow, round, sum)
 
 
 def rounded(rates: Iterable[Any]) -> list[str]:
-    """Leaves out a rate that is on a device, since reading it would wait for the stream."""
+    """Return the rates as texts, but not one on a device, whose reading would wait for it."""
     readable = (rate for rate in rates if not isinstance(rate, torch.Tensor) or rate.is_cpu)
     return [f"{float(rate):.{_DIGITS}g}" for rate in readable if rate is not None]
 
 
 def outlook_of(scheduler: LRScheduler) -> object:
-    """The rates that it has ahead, or else what is known to decide them."""
+    """Return the rates that the scheduler has ahead, or else what is known to decide them."""
     fields = vars(scheduler)
     if type(scheduler).get_lr is LRScheduler.get_lr:  # it follows a metric, or other schedulers
         counters = {name: fields[name] for name in fields if not name.startswith("_")}
@@ -51,7 +51,7 @@ def outlook_of(scheduler: LRScheduler) -> object:
 
 
 def _is_pure(value: object) -> bool:
-    """Whether calling it, or using it in a function, can change nothing in the program."""
+    """Return whether calling it, or using it in a function, can change nothing in the program."""
     if isinstance(value, functools.partial):
         return all(map(_is_pure, (value.func, *value.args, *value.keywords.values())))
     if isinstance(value, tuple | list):

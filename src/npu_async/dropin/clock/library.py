@@ -80,6 +80,7 @@ def nudge(process: int, thread: int) -> None:
 
 @functools.cache
 def _loaded() -> ctypes.PyDLL:
+    """Load the library that this process was offered, once."""
     library = ctypes.PyDLL(os.environ[_LIBRARY])
     library.npu_async_attach.restype = library.npu_async_keep_real_time.restype = ctypes.c_bool
     return library

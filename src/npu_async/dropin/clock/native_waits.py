@@ -61,13 +61,13 @@ def waits_for_a_lock(thread: Thread) -> bool:
 
 
 def _system_call(thread: Thread) -> tuple[int, list[int]]:
-    """Return its number and arguments. The number is -1 if the thread is in none."""
+    """Return the number and arguments of the thread's system call, or -1 if it is in none."""
     number, *arguments = Path(thread.folder, "syscall").read_text().split()
     return -1 if number == "running" else int(number), [int(value, 16) for value in arguments]
 
 
 def _seconds_left(thread: Thread, form: int, index: int, arguments: list[int]) -> float | None:
-    """Return None if the call has no timeout."""
+    """Return what is left of the timeout in the argument at `index`, or None if it has none."""
     value = arguments[index]
     if form == _MILLISECONDS:
         return None if value & 1 << 31 else (value & 0xFFFFFFFF) / 1000

@@ -12,6 +12,7 @@ typedef struct {
   void *function;
 } Hook;
 
+// Returns whether the address lies in one of the object's segments of that type.
 static bool holds(const struct dl_phdr_info *object, ElfW(Word) type, const void *address) {
   for (int i = 0; i < object->dlpi_phnum; i++) {
     const ElfW(Phdr) *segment = &object->dlpi_phdr[i];
@@ -21,6 +22,7 @@ static bool holds(const struct dl_phdr_info *object, ElfW(Word) type, const void
   return false;
 }
 
+// Returns the value with that tag in the object's dynamic section, or 0 if there is none.
 static uintptr_t dynamic_value(const struct dl_phdr_info *object, ElfW(Sxword) tag) {
   for (int i = 0; i < object->dlpi_phnum; i++) {
     if (object->dlpi_phdr[i].p_type != PT_DYNAMIC) continue;
@@ -31,12 +33,14 @@ static uintptr_t dynamic_value(const struct dl_phdr_info *object, ElfW(Sxword) t
   return 0;
 }
 
-// glibc relocates these addresses on most machines, and other loaders never do.
+// Returns the address of the table with that tag. glibc relocates these addresses on most machines,
+// and other loaders never do.
 static void *dynamic_table(const struct dl_phdr_info *object, ElfW(Sxword) tag) {
   uintptr_t address = dynamic_value(object, tag);
   return (void *)(address < object->dlpi_addr ? address + object->dlpi_addr : address);
 }
 
+// Writes one entry of the offset table, even if the loader has made its page read-only.
 static bool overwrite(const struct dl_phdr_info *object, void **entry, void *function) {
   size_t size = sysconf(_SC_PAGESIZE);
   char *page = (char *)((uintptr_t)entry & -size);
@@ -47,6 +51,7 @@ static bool overwrite(const struct dl_phdr_info *object, void **entry, void *fun
   return true;
 }
 
+// Rebinds the symbols of one table of relocations, whose tags are `table` and `size`.
 static int rebind_table(const struct dl_phdr_info *object, int table, int size, const Hook *hooks) {
   const ElfW(Sym) *symbols = dynamic_table(object, DT_SYMTAB);
   const char *names = dynamic_table(object, DT_STRTAB);
@@ -64,7 +69,7 @@ static int rebind_table(const struct dl_phdr_info *object, int table, int size, 
   return rebound;
 }
 
-// Returns how many entries it has changed.
+// Points the object's imports at the hooks of the same names. Returns how many it has changed.
 static int rebind(const struct dl_phdr_info *object, const Hook *hooks) {
   return rebind_table(object, DT_JMPREL, DT_PLTRELSZ, hooks) +
          rebind_table(object, DT_RELA, DT_RELASZ, hooks);

@@ -18,6 +18,7 @@ typedef struct {
   _Atomic int64_t left;      // when its last wait ended, on the real monotonic clock
 } Waiter;
 
+// Records one skip: when it was made, and the total that had been skipped from then on.
 typedef struct {
   int64_t at;  // on the real wall clock
   int64_t skipped;

@@ -16,6 +16,8 @@ _CLOCK_OF_FILES = 5  # CLOCK_REALTIME_COARSE, which lags the wall clock by some 
 
 
 class Kind(enum.IntEnum):
+    """Says what a waiter waits in. `shared.h` has the same numbers."""
+
     TIMEOUT = 1
     SLEEP = 2
     ALARM = 3
@@ -40,6 +42,8 @@ _WAITER = struct.Struct(f"{len(Waiter._fields)}q")
 
 
 class _Layout(ctypes.Structure):
+    """Lays the file out as `shared.h` does."""
+
     _fields_ = (
         ("skipped", ctypes.c_int64),
         ("waiters_used", ctypes.c_int64),
@@ -65,7 +69,7 @@ class SharedClock:
 
     @classmethod
     def of_this_node(cls) -> "SharedClock | None":
-        """Return None in a process that has joined a job without the files of any of its nodes."""
+        """Return the node's clock, or None in a process that has joined without a node's files."""
         path = os.environ.get(CLOCK, "")
         return cls(path) if os.path.exists(path) else None
 
@@ -78,6 +82,7 @@ class SharedClock:
         return time.monotonic_ns() + self.skipped
 
     def advance(self, skipped: int) -> None:
+        """Set the total of skipped time, and note when, for the times of files."""
         layout = self._layout
         index = min(layout.skips_used, _MAX_SKIPS - 1)
         layout.skips[index][:] = time.clock_gettime_ns(_CLOCK_OF_FILES), skipped
@@ -85,6 +90,7 @@ class SharedClock:
         layout.skipped = skipped
 
     def waiters(self) -> list[Waiter]:
+        """Return a copy of each entry that is in use."""
         start = _Layout.waiters.offset
         entries = self._memory[start : start + self._layout.waiters_used * _WAITER.size]
         return [Waiter._make(fields) for fields in _WAITER.iter_unpack(entries) if fields[0]]

@@ -25,6 +25,7 @@ extern int sem_clockwait(sem_t *, clockid_t, const struct timespec *) __attribut
 
 // Clocks.
 
+// Returns whether the clock measures passing time, as opposed to CPU time.
 static bool is_shifted(clockid_t clock) {
   return clock >= 0 && clock != CLOCK_PROCESS_CPUTIME_ID && clock != CLOCK_THREAD_CPUTIME_ID;
 }
@@ -47,7 +48,7 @@ static time_t job_time(time_t *copy) {
   return now;
 }
 
-// A file's times move by what had been skipped when it was written, or after a skip every
+// Moves a file's time by what had been skipped when it was written, or after a skip every
 // heartbeat file would look stale. One in the future was set from the job's clock already.
 static void shift_file_time(struct timespec *time) {
   int64_t at = to_ns(time), low = 0, high = shared->skips_used;
@@ -60,6 +61,7 @@ static void shift_file_time(struct timespec *time) {
   if (low) *time = to_timespec(at + shared->skips[low - 1].skipped);
 }
 
+// Shifts the times that a call of the `stat` family has read, and returns that call's result.
 static int with_job_times(int result, struct stat *status) {
   if (!result && skipped()) {
     shift_file_time(&status->st_mtim);
@@ -95,10 +97,12 @@ static int job_fxstat(int version, int file, struct stat *status) {
 
 // Waits until a given time.
 
+// Returns a deadline of the job's clock as the kernel's clock has it.
 static struct timespec in_real_time(const struct timespec *deadline) {
   return to_timespec(to_ns(deadline) - skipped());
 }
 
+// Ends the record of a wait, and reports one that a skip has made due as timed out.
 static int end_semaphore_wait(Waiter *waiter, int result) {
   if (end_wait(waiter, result && errno == ETIMEDOUT, result && errno == EINTR)) errno = ETIMEDOUT;
   return result;
@@ -143,6 +147,7 @@ static int job_nanosleep(const struct timespec *length, struct timespec *left) {
   return -1;
 }
 
+// Ends the record of a wait, and reports one that a skip has made due as having nothing ready.
 static int end_file_wait(Waiter *waiter, int ready) {
   return end_wait(waiter, !ready, ready < 0 && errno == EINTR) ? 0 : ready;
 }
@@ -172,6 +177,7 @@ static int job_select(int count, fd_set *in, fd_set *out, fd_set *odd, struct ti
 
 static __thread int64_t lead_of_next_reading;
 
+// Waits on the job's clock if it is the store's `poll`, and in real time if it is any other.
 static int store_poll(struct pollfd *files, nfds_t count, int milliseconds) {
   if (count != 1 || files->events != POLLIN) return poll(files, count, milliseconds);
   int64_t skipped_before = skipped();
@@ -180,6 +186,7 @@ static int store_poll(struct pollfd *files, nfds_t count, int milliseconds) {
   return ready;
 }
 
+// Stands in for `steady_clock::now`. Only the reading after such a timeout includes the skip.
 static int64_t torch_steady_now(void) {
   int64_t lead = lead_of_next_reading;
   lead_of_next_reading = 0;
@@ -188,6 +195,7 @@ static int64_t torch_steady_now(void) {
 
 // Alarms.
 
+// Sets the timer, and records the alarm's deadline for the timekeeper.
 static int job_setitimer(int which, const struct itimerval *timer, struct itimerval *old) {
   if (which != ITIMER_REAL) return setitimer(which, timer, old);
   if (!alarm_waiter && (alarm_waiter = claim(getpid()))) {
@@ -208,7 +216,7 @@ static unsigned job_alarm(unsigned seconds) {
   return (timeval_to_ns(&old.it_value) + SECOND - 1) / SECOND;
 }
 
-// Which object gets which of them.
+// Which object gets which of them. `patches/table.py` lists the same symbols, with the reasons.
 
 static void *job_dlopen(const char *path, int flags);
 
@@ -245,6 +253,7 @@ static const Hook OF_OTHER_PROGRAMS[] = {{"nanosleep", job_nanosleep}, {0}};
 static void *in_python;  // an address in the interpreter, if this process has one
 static bool has_python, has_torch;  // whether each has been rebound
 
+// Gives one loaded object its hooks. A result other than 0 ends `dl_iterate_phdr`.
 static int rebind_object(struct dl_phdr_info *object, size_t size, void *unused) {
   if (!in_python) {
     rebind(object, OF_OTHER_PROGRAMS);
@@ -259,12 +268,14 @@ static int rebind_object(struct dl_phdr_info *object, size_t size, void *unused)
   return 0;
 }
 
+// Loads a library, and rebinds whatever has come with it.
 static void *job_dlopen(const char *path, int flags) {
   void *library = dlopen(path, flags);
   if (library) dl_iterate_phdr(rebind_object, NULL);
   return library;
 }
 
+// Drops the parent's entries in a forked child, which must not write to them.
 static void forget_parent(void) {
   pthread_setspecific(own_waiter, NULL);
   alarm_waiter = NULL;
@@ -272,7 +283,7 @@ static void forget_parent(void) {
   timeouts = 0;
 }
 
-// Returns whether Python now keeps the clock of that file.
+// Puts this process on the clock of that file. Returns whether Python now keeps it.
 EXPORTED bool npu_async_attach(const char *path) {
   static char attached[PATH_MAX];
   if (shared && !strcmp(path, attached)) return has_python;
@@ -296,7 +307,7 @@ EXPORTED bool npu_async_attach(const char *path) {
   return has_python;
 }
 
-// Says whether the calling thread keeps real time, and returns whether it did.
+// Sets whether the calling thread keeps real time, and returns whether it did.
 EXPORTED bool npu_async_keep_real_time(bool is_real) {
   bool was_real = is_in_real_time;
   Waiter *waiter = shared ? this_thread() : NULL;
@@ -305,6 +316,7 @@ EXPORTED bool npu_async_keep_real_time(bool is_real) {
   return was_real;
 }
 
+// Interrupts a thread's timed wait, so that it looks at the job's clock.
 EXPORTED void npu_async_nudge(int process, int thread) { signal_thread(process, thread, NUDGE); }
 
 // A program that is started with this library in LD_PRELOAD attaches itself.

@@ -14,6 +14,8 @@ _ENDED = (b"Z", b"X", b"")
 
 
 class Thread(NamedTuple):
+    """Names a thread by the kernel's ids."""
+
     process: int
     id: int
 
@@ -23,7 +25,7 @@ class Thread(NamedTuple):
 
     @property
     def is_running(self) -> bool:
-        """A thread that waits for a core counts too, so a busy machine changes nothing."""
+        """Return whether it runs or waits for a core, so that a busy machine changes nothing."""
         return self._state() in _RUNNING
 
     @property
@@ -31,7 +33,7 @@ class Thread(NamedTuple):
         return self._state() in _ENDED
 
     def _state(self) -> bytes:
-        """Read it without psutil, which gives no thread's state."""
+        """Return the letter of its state, or nothing if it is gone. psutil has no such call."""
         try:
             file = os.open(f"{self.folder}/stat", os.O_RDONLY)
             try:
@@ -60,7 +62,10 @@ def is_asleep(process: int) -> bool:
 
 
 def _cpu_time(process: int) -> int:
-    """Read the clock that `clock_getcpuclockid` names, since psutil's counts only in ticks."""
+    """Return a process's CPU time in nanoseconds.
+
+    This is the clock that `clock_getcpuclockid` names, since psutil's counts only in ticks.
+    """
     with contextlib.suppress(OSError):  # it has ended
         return time.clock_gettime_ns(~process << 3 | 2)
     return 0

@@ -42,12 +42,14 @@ static int64_t real_ns(clockid_t clock) {
   return to_ns(&now);
 }
 
+// Returns how far the calling thread's clock is ahead of real time.
 static int64_t skipped(void) { return is_in_real_time ? 0 : shared->skipped; }
 
 static int signal_thread(int64_t process, int64_t thread, int number) {
   return syscall(SYS_tgkill, process, thread, number);
 }
 
+// Frees an entry whose thread has ended.
 static void release(void *entry) {
   Waiter *waiter = entry;
   waiter->deadline = waiter->left = waiter->kind = 0;
@@ -71,6 +73,7 @@ static Waiter *claim(int64_t thread) {
   return NULL;
 }
 
+// Returns the calling thread's entry, and claims one if it has none in this file.
 static Waiter *this_thread(void) {
   Waiter *waiter = pthread_getspecific(own_waiter);
   if (waiter < shared->waiters || waiter >= shared->waiters + MAX_WAITERS)
@@ -98,13 +101,14 @@ static void update_alarm(void) {
   waiter->deadline = left ? real_ns(CLOCK_MONOTONIC) + now_skipped + left : 0;
 }
 
+// Handles the signal. Its other effect is that the wait in progress returns EINTR.
 static void on_nudge(int number) {
   int error = errno;
   update_alarm();
   errno = error;
 }
 
-// Runs before each wait, since the program may have reset or blocked the signal.
+// Installs the handler and unblocks the signal, before each wait: the program may undo either.
 static void accept_nudges(void) {
   struct sigaction action;
   sigaction(NUDGE, NULL, &action);
@@ -116,7 +120,7 @@ static void accept_nudges(void) {
   pthread_sigmask(SIG_UNBLOCK, &nudge, NULL);
 }
 
-// Returns NULL for a wait that a skip does not concern.
+// Records a wait of this length. Returns its entry, or NULL if a skip does not concern it.
 static Waiter *begin_wait(enum Kind kind, int64_t length) {
   Waiter *waiter = length <= 0 || is_in_real_time ? NULL : this_thread();
   if (!waiter) return NULL;
@@ -134,7 +138,7 @@ static int64_t time_left(const Waiter *waiter) {
   return waiter->deadline - real_ns(CLOCK_MONOTONIC) - shared->skipped;
 }
 
-// Returns whether the wait was interrupted after its time, and so should report a timeout.
+// Ends the record. Returns whether the wait was interrupted after its time, and so has timed out.
 static bool end_wait(Waiter *waiter, bool has_timed_out, bool is_interrupted) {
   if (!waiter) return false;
   bool is_due = is_interrupted && time_left(waiter) <= 0;

@@ -4,6 +4,7 @@ import itertools
 import os
 import time
 from collections.abc import Collection
+from typing import NamedTuple
 
 from npu_async.dropin.clock import native_waits
 from npu_async.dropin.clock.library import nudge
@@ -21,6 +22,13 @@ _POLLS_IN_A_ROW = 30  # a thread that has timed out less often may be waiting fo
 _IDLE_WORK = MILLISECOND  # of CPU time between two waits, or a tenth of a wait
 
 
+class _Timer(NamedTuple):
+    """Identifies a wait. A main thread can be in a timed wait while its process has an alarm."""
+
+    thread: Thread
+    is_an_alarm: bool
+
+
 class Lookout:
     """Watches a process and its descendants, and any other process that is on the node's clock."""
 
@@ -32,7 +40,7 @@ class Lookout:
     def look(self, order: wire.Order) -> wire.Look:
         """Wake the threads whose waits are due, and wait until every thread has gone to sleep."""
         give_up_at = time.monotonic() + _LONGEST_LOOK
-        waits: dict[tuple[Thread, bool], Waiter] = {}
+        waits: dict[_Timer, Waiter] = {}
 
         if not self._gather(waits, give_up_at):
             return wire.Look(is_quiet=False)
@@ -49,17 +57,18 @@ class Lookout:
             threads = [thread for pid in self._pids() for thread in threads_of(pid)]
             look.native_timers = self._native_timers(threads)
             look.is_a_main_thread_away = any(
-                (main, False) in waits or not native_waits.waits_for_a_lock(main)
+                _Timer(main, is_an_alarm=False) in waits or not native_waits.waits_for_a_lock(main)
                 for main in threads
                 if main.id in order.ranks
             )
         return look
 
     def _pids(self) -> list[int]:
+        """Return the processes that are watched now."""
         on_the_clock = (waiter.process for waiter in self._clock.waiters())
         return self._processes.below((self._root, *on_the_clock))
 
-    def _gather(self, waits: dict[tuple[Thread, bool], Waiter], give_up_at: float) -> bool:
+    def _gather(self, waits: dict[_Timer, Waiter], give_up_at: float) -> bool:
         """Note each thread's timed wait and alarm. Return False if one of them is not back in time.
 
         Each thread has to be seen waiting only once, since many that poll never all wait at once.
@@ -69,7 +78,7 @@ class Lookout:
             now, is_anyone_out = self._clock.now(), False
             for waiter in self._clock.waiters():
                 thread = Thread(waiter.process, waiter.thread)
-                key = thread, waiter.kind == Kind.ALARM
+                key = _Timer(thread, is_an_alarm=waiter.kind == Kind.ALARM)
                 if waiter.deadline > now:
                     waits[key] = waiter
                 elif key not in waits and _is_out(waiter) and not thread.has_ended:
@@ -82,6 +91,7 @@ class Lookout:
             time.sleep(_PAUSE)
 
     def _timers(self, waits: list[Waiter]) -> wire.Look:
+        """Return a quiet look, with the times until the next timer, quick poll and slow poll."""
         now = self._clock.now()
         timers = [wait.deadline for wait in waits if not wait.timeouts]
         if repeated := _next_poll(
@@ -98,6 +108,11 @@ class Lookout:
         return wire.Look(True, until(min(timers, default=None)), until(quick), until(slow))
 
     def _native_timers(self, threads: list[Thread]) -> list[float]:
+        """Return the seconds left in each timed wait that is not on the job's clock.
+
+        It looks twice, since a wait for the GIL is such a wait for a moment.
+        """
+
         def timers(threads: Collection[Thread]) -> dict[Thread, float]:
             found = {thread: native_waits.timer_of(thread) for thread in threads}
             known = {waiter.thread for waiter in self._clock.waiters() if _is_known(waiter)}
@@ -136,7 +151,10 @@ def _is_a_poll(wait: Waiter) -> bool:
 
 
 def _next_poll(polls: list[Waiter]) -> int | None:
-    """Let polls that are due within a tenth of their periods share a step, which saves many."""
+    """Return the deadline to step to for these polls, or None if there are none.
+
+    Polls that are due within a tenth of their periods share a step, which saves many.
+    """
     latest = min((poll.deadline + min(poll.length // 10, SECOND) for poll in polls), default=0)
     return max((poll.deadline for poll in polls if poll.deadline <= latest), default=None)
 

@@ -24,23 +24,25 @@ def _prctl(option: int, value: int) -> None:
 
 
 def adopt_orphans() -> None:
+    """Become the parent of each descendant whose own parent ends."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def signal_on_death_of(parent: int, number: signal.Signals) -> None:
+    """Have this process get the signal when its parent ends, or now if that has ended."""
     _prctl(_PR_SET_PDEATHSIG, number)
     if os.getppid() != parent:
         signal.raise_signal(number)
 
 
 def exit_status(wait_status: int) -> int:
-    """As a shell gives it."""
+    """Return the status as a shell gives it: 128 and the number, for a signal."""
     code = os.waitstatus_to_exitcode(wait_status)
     return code if code >= 0 else 128 - code
 
 
 def out_of_memory_kills() -> int:
-    """How many processes the kernel has killed for memory, in any cgroup, since it started."""
+    """Count the processes that the kernel has killed for memory since it started, in any cgroup."""
     counted = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
     return int(counted[1]) if counted else 0
 
@@ -50,7 +52,7 @@ def descendants() -> list[psutil.Process]:
 
 
 def end(processes: list[psutil.Process], grace: float = LIMITS.process_exit) -> None:
-    """Ask first, then insist."""
+    """Send the processes SIGTERM, and SIGKILL to those that are left after `grace` seconds."""
     for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, LIMITS.process_exit)):
         for process in processes:
             with contextlib.suppress(psutil.Error):
@@ -59,12 +61,15 @@ def end(processes: list[psutil.Process], grace: float = LIMITS.process_exit) -> 
 
 
 def end_descendants(spare: list[psutil.Process], grace: float = LIMITS.process_exit) -> None:
+    """End and reap all descendants but `spare`. Those that clean up shared memory go last."""
     for _ in range(5):  # one may have been starting another
-        others = [each for each in descendants() if each not in spare and _is_running(each)]
+        others = [
+            process for process in descendants() if process not in spare and _is_running(process)
+        ]
         if not others:
             break
         janitors = list(filter(_is_janitor, others))
-        end([each for each in others if each not in janitors], grace)
+        end([process for process in others if process not in janitors], grace)
         end(_wait_for(janitors, LIMITS.process_exit))
     for zombie in psutil.Process().children():
         if zombie not in spare:
@@ -73,6 +78,7 @@ def end_descendants(spare: list[psutil.Process], grace: float = LIMITS.process_e
 
 
 def _wait_for(processes: list[psutil.Process], seconds: float) -> list[psutil.Process]:
+    """Wait for the processes to end, and return those that are still running."""
     deadline = time.monotonic() + seconds
     while (processes := list(filter(_is_running, processes))) and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -88,6 +94,7 @@ def _is_running(process: psutil.Process) -> bool:
 
 
 def _is_janitor(process: psutil.Process) -> bool:
+    """Return whether it is a process that removes shared memory after the others."""
     with contextlib.suppress(psutil.Error):
         return any(name in " ".join(process.cmdline()) for name in _JANITORS)
     return False

@@ -24,10 +24,13 @@ _NOT_RUNNABLE = 126
 
 @dataclass(frozen=True)
 class Program:
+    """Holds the words of a script or a command, and the ways to become it."""
+
     words: tuple[str, ...]
     is_script: bool  # or else a command
 
     def execute(self) -> NoReturn:
+        """Replace this process with the program."""
         _default_signals()
         words = (sys.executable, *self.words) if self.is_script else self.words
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec keeps that
@@ -39,6 +42,7 @@ class Program:
         os._exit(_NOT_RUNNABLE)
 
     def run_here(self) -> NoReturn:
+        """Run the script in this forked interpreter, and exit as Python would."""
         join_clock()
         witness.watch()
         skip_teardown_of_preloaded()
@@ -47,7 +51,7 @@ class Program:
         raise AssertionError("Py_Exit has returned")
 
     def run_as_main(self) -> int:
-        """As `python SCRIPT` would, but with torch already imported."""
+        """Run it as `python SCRIPT` would, but with torch imported. Return its exit status."""
         _default_signals()
         # Or every rank would draw the same numbers, and hide a missing broadcast.
         torch.default_generator.seed()
@@ -65,12 +69,14 @@ class Program:
 
 
 def _default_signals() -> None:
+    """Take the launcher's signal handlers out."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
 
 
 def _run(path: Path, main: ModuleType) -> int:
+    """Execute the script in `main`, and turn its end into a status as the interpreter does."""
     try:
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(main))
     except SystemExit as leaving:

@@ -43,6 +43,8 @@ _HOST_OUT_OF_MEMORY = (
 
 @dataclass(frozen=True)
 class Launch:
+    """Says what `npu-async run` starts, and how."""
+
     program: Program
     nproc: int | None
     max_restarts: int
@@ -53,19 +55,21 @@ class Launch:
 
 @dataclass(frozen=True)
 class Outcome:
+    """Says how a job has ended."""
+
     status: int
     completed_works: int = 0
     events: list[Event] = field(default_factory=list)  # all but the routine ones
 
 
 class _Stop(BaseException):
-    pass
+    """Unwinds the supervisor when it gets SIGTERM."""
 
 
 def host_job(
     launch: Launch, spec: JobSpec, public: Address | None, on_event: Callable[[Event], None]
 ) -> Outcome:
-    """With a `public` address, other nodes can join."""
+    """Run the program as a new job, to its end. With a `public` address, other nodes can join."""
     library = build()
     with _private_folder() as folder:
         listener, address = listen(public or Address(f"{folder}/job"))
@@ -95,6 +99,7 @@ def host_job(
 
 
 def join_job(launch: Launch, address: Address) -> int:
+    """Run the program as a further node of a job, and return its exit status."""
     library = build()
     with contextlib.closing(Connection(address, may_be_early=True)) as job:
         environment.enter_job(str(address), job.ask(AskSettings(), RunSettings), library)
@@ -112,7 +117,7 @@ def join_job(launch: Launch, address: Address) -> int:
 
 @contextlib.contextmanager
 def _private_folder() -> Iterator[str]:
-    """Not a TemporaryDirectory, which a forked rank would remove as it exits."""
+    """Give the node a folder meanwhile. A forked rank would remove a TemporaryDirectory."""
     folder = os.environ[environment.TEMPORARY] = tempfile.mkdtemp(prefix="npu-")
     try:
         yield folder
@@ -121,7 +126,7 @@ def _private_folder() -> Iterator[str]:
 
 
 class _Supervisor:
-    """Forks on creation. The host uses its first methods, and the child `supervise`."""
+    """Forks on creation. The child calls `supervise`, and the host uses the other methods."""
 
     def __init__(self, launch: Launch, folder: str) -> None:
         self.why_stopped: str | None = None
@@ -143,12 +148,15 @@ class _Supervisor:
     # In the host.
 
     def stop(self) -> None:
+        """Make `wait` return. Any thread may call it."""
         self._stopping.set()
 
     def keeping_time(self) -> contextlib.closing[Timekeeper]:
+        """Return a context in which the node's timekeeper watches the program."""
         return contextlib.closing(Timekeeper(Address.of_job(), Path(self._folder), self._pid))
 
     def wait(self) -> int:
+        """Wait until the program ends, times out or is to be stopped. Return the run's status."""
         began, timeout = time.monotonic(), self._launch.timeout
         kills = process_tree.out_of_memory_kills()
         while not self._stopping.is_set():
@@ -168,13 +176,14 @@ class _Supervisor:
         return self._status or 2
 
     def end_processes(self) -> None:
+        """End what is left of the program. After SIGTERM, ranks get their time to save."""
         if self._status == 128 + signal.SIGTERM and self._launch.nproc and not self._has_ended:
             process_tree.end([psutil.Process(self._pid)], LIMITS.rank_exit + 5)
         process_tree.end_descendants(self._strangers)
 
     @staticmethod
     def _log_stacks() -> None:
-        """Do not wait for ever for the answer, since a node may have fallen silent."""
+        """Have the job log where its threads stand, without waiting for ever on a silent node."""
         with (
             contextlib.suppress(InputError, OSError),
             contextlib.closing(Connection(Address.of_job())) as job,
@@ -189,6 +198,7 @@ class _Supervisor:
     # In the child.
 
     def supervise(self) -> NoReturn:
+        """Run the program, end all that it leaves behind, and exit with its status."""
         status = 1
         try:
             try:
@@ -211,6 +221,7 @@ class _Supervisor:
             os._exit(status)
 
     def _run_program(self) -> int:
+        """Start the ranks or the one command, and return the status once they have ended."""
         launch = self._launch
         if launch.nproc is not None:
             from npu_async.dropin.launcher.elastic import run_ranks
@@ -235,6 +246,6 @@ def _raise_stop(_number: int, _frame: object) -> NoReturn:
 
 
 def _forget_own_folder() -> None:
-    """Python put the command's folder on the path, where a script expects only its own."""
+    """Take the command's folder off the path, where a script expects only its own."""
     with contextlib.suppress(ValueError):
         sys.path.remove(str(Path(sys.argv[0]).resolve().parent))

@@ -21,6 +21,8 @@ _PAUSE_SECONDS = 0.1
 
 
 class _Fact(msgspec.Struct):
+    """Holds one line that a process's witness has written: its rank, or a thread's name."""
+
     is_a_rank: bool = False
     rank: wire.Rank | None = None
     thread: int | None = None
@@ -40,7 +42,10 @@ def collect_stacks(folder: Path) -> list[wire.ProcessStacks]:
 
 
 def _ask(dump: Path) -> bool:
-    """Return whether its process lives. Another that has taken its pid does not hold the file."""
+    """Signal the file's process to dump its stacks, and return whether it lives.
+
+    Another process that has taken its pid does not hold the file open.
+    """
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(int(dump.stem))
         if any(dump.resolve() == Path(file.path) for file in process.open_files()):
@@ -50,6 +55,7 @@ def _ask(dump: Path) -> bool:
 
 
 def _read(dump: Path) -> wire.ProcessStacks:
+    """Return the stacks that one process has dumped, without the emulator's own threads."""
     facts = []
     for line in dump.with_suffix(witness.FACTS).read_bytes().splitlines():
         with contextlib.suppress(msgspec.DecodeError):  # it is still being written

@@ -54,6 +54,7 @@ class Timekeeper:
         self._connection.close()
 
     def _serve(self) -> None:
+        """Answer each order of the coordinator, until the job ends."""
         library.keep_real_time()
         answer: wire.ToCoordinator = wire.KeepsTime(self._node)
         with contextlib.suppress(OSError, ValueError):  # the job has ended

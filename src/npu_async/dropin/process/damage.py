@@ -15,7 +15,7 @@ from npu_async.dropin.process.bridge import Bridge
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """The same bytes. Keeping it keeps none of the device's memory."""
+    """Return a host tensor over the same bytes, which keeps none of the device's memory."""
     alias: Tensor = native.in_owner(
         native.on_host(tensor) if tensor.device.type == "npu" else tensor.data
     )
@@ -23,25 +23,29 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 class DamageHooks:
-    """The native backend calls `before_op` on the thread that runs the op."""
+    """Turns the following of ops on and off.
+
+    The native backend calls `before_op` on the thread that runs the op.
+    """
 
     def __init__(self, bridge: Bridge, exits: Exits) -> None:
         self._bridge, self._exits = bridge, exits
         self._flow = bridge.process.job.damage
         native.connect_damage(self.before_op)
-        self._flow.on_first_mark.append(self._begin)
+        self._flow.on_first_mark.append(self._follow_ops)
 
     def rest_if_clean(self) -> None:
-        """Lets ops run at full speed again, once a recovery has overwritten all damage."""
+        """Let ops run at full speed again, once a recovery has overwritten all damage."""
         with self._flow.paused():
             is_clean = not (self._flow.is_active or self._exits.has_samples)
-            if is_clean and self._begin not in self._flow.on_first_mark:
+            if is_clean and self._follow_ops not in self._flow.on_first_mark:
                 native.follow_damage(False)
-                self._flow.on_first_mark.append(self._begin)
+                self._flow.on_first_mark.append(self._follow_ops)
 
     def before_op(
         self, name: str, overload: str, values: list[Any], is_launched: bool, is_on_host: bool
     ) -> Callable[[object], None] | None:
+        """Show the flow an op. Return a function that wants its results, or None."""
         is_a_transfer = not is_launched and threading.current_thread() is self._bridge.thread
         if is_a_transfer or self._flow.is_paused:
             return None
@@ -54,7 +58,10 @@ class DamageHooks:
         return after and (lambda results: self._guarded(after, results))
 
     def _guarded(self, action: Callable[..., Any], *args: object) -> Any:
-        """torch drops an error from its op observers, and a lost mark would pass a broken run."""
+        """Run the action, and end the job if it raises.
+
+        torch drops an error from its op observers, and a lost mark would pass a broken run.
+        """
         try:
             return action(*args)
         except Exception as error:
@@ -63,5 +70,5 @@ class DamageHooks:
             return None
 
     @staticmethod
-    def _begin() -> None:
+    def _follow_ops() -> None:
         native.follow_damage(True)

@@ -23,6 +23,8 @@ _MARK = b"npu_async"  # begins no pickle
 
 
 class _Header(NamedTuple):
+    """Wraps a message's body, and says where its tensors belong."""
+
     sender: str
     is_request: bool
     devices: tuple[str, ...]  # a request's targets, or where a response's tensors were
@@ -35,7 +37,7 @@ def _raise(error: Exception) -> NoReturn:
 
 
 class RpcTensorCodec:
-    """One agent's. The core applies the maps; this moves the bytes."""
+    """Packs and unpacks one agent's messages. The core applies the maps; this moves the bytes."""
 
     def __init__(self, name: str, maps: Mapping[str, DeviceMap], devices: Sequence[str]) -> None:
         self.name = name
@@ -45,21 +47,26 @@ class RpcTensorCodec:
     def pack(
         self, body: bytes, tensors: list[Tensor], callee: str | None
     ) -> tuple[bytes, list[Tensor]]:
-        """A request to `callee`, or a response."""
-        devices = tuple(str(each.device) for each in tensors)
-        nbytes = sum(each.nbytes for each in tensors if each.layout is torch.strided)
+        """Return a request to `callee`, or else a response, with its tensors on the host."""
+        devices = tuple(str(tensor.device) for tensor in tensors)
+        nbytes = sum(tensor.nbytes for tensor in tensors if tensor.layout is torch.strided)
         call = inputs.RpcSend(self.name, callee or "", callee is not None, devices, nbytes)
         named = self._call(call)
-        for device in dict.fromkeys(each.device.index for each in tensors if _is_on_npu(each)):
+        for device in dict.fromkeys(
+            tensor.device.index for tensor in tensors if _is_on_npu(tensor)
+        ):
             torch.accelerator.current_stream(device).synchronize()
         copies: dict[int, UntypedStorage] = {}
-        staged = [self._download(each, copies) if _is_on_npu(each) else each for each in tensors]
+        staged = [
+            self._download(tensor, copies) if _is_on_npu(tensor) else tensor for tensor in tensors
+        ]
         header = _Header(self.name, call.is_request, named, nbytes, body)
         return _MARK + pickle.dumps(tuple(header)), staged
 
     def unpack(
         self, data: bytes, tensors: list[Tensor], deserialize: Callable[[bytes, list[Tensor]], Any]
     ) -> Any:
+        """Put a message's tensors on their devices, and return what `deserialize` makes of it."""
         if not data.startswith(_MARK):
             return deserialize(data, tensors)
         sender, is_request, devices, nbytes, body = pickle.loads(data[len(_MARK) :])
@@ -78,13 +85,14 @@ class RpcTensorCodec:
         return value
 
     def _call(self, call: inputs.RpcMessage) -> tuple[str, ...]:
+        """Log a message in the core, and return the devices that its tensors map to."""
         if state.started is None and set(call.devices) <= {CPU}:
             return call.devices  # a worker with no maps need never start the runtime
         devices: tuple[str, ...] = state.session().call(call)
         return devices
 
     def _serve(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """On streams from the pool, so that RPC goes on while other streams are held up."""
+        """Run a requested function on streams from the pool, while others may be held up."""
         outer = list(map(torch.accelerator.current_stream, self._devices))
         streams = list(map(torch.Stream, self._devices))
         _make_current(streams)
@@ -98,7 +106,7 @@ class RpcTensorCodec:
         return result
 
     def _download(self, tensor: Tensor, copies: dict[int, UntypedStorage]) -> Tensor:
-        """Raw bytes, as hardware sends them: an unsafe mark does not stop them."""
+        """Copy a tensor's raw bytes to the host. As on hardware, no unsafe mark stops them."""
         storage = tensor.untyped_storage()
         if storage._cdata not in copies:
             copies[storage._cdata] = native.bytes_of(storage).clone()
@@ -107,6 +115,7 @@ class RpcTensorCodec:
     def _upload(
         self, tensor: Tensor, target: str, copies: dict[tuple[int, str], UntypedStorage]
     ) -> Tensor:
+        """Put a received tensor on its device. Those that shared a storage still do."""
         if target == CPU:
             return tensor
         source = tensor.untyped_storage()
@@ -119,17 +128,20 @@ class RpcTensorCodec:
 
 
 def _rebuilt(tensor: Tensor, storage: UntypedStorage) -> Tensor:
+    """Return a tensor like this one over another storage."""
     if tensor.requires_grad and int(autograd._get_debug_info()["num_autograd_contexts"]):
         raise NotEmulatedError("distributed autograd with NPU tensors in a call or its result")
     return viewed_like(tensor, storage).requires_grad_(tensor.requires_grad)
 
 
 def as_remote(error: RuntimeError, where: str) -> RemoteException:
+    """Return the error in the form that makes the caller of an RPC raise it."""
     kind = NotImplementedError if isinstance(error, NotEmulatedError) else type(error)
     return RemoteException(f"{where}:\n{error}", kind)
 
 
 def _make_current(streams: list[torch.Stream]) -> None:
+    """Make each stream its device's current one, and keep the current device."""
     device = native.current_device()
     for stream in streams:
         torch.accelerator.set_stream(stream)

@@ -17,7 +17,10 @@ _LAUNCHERS = ("torch.distributed.elastic.multiprocessing", "torch.multiprocessin
 def tell_of(
     error: BaseException, is_a_rank: bool, rank: int | None = None, process: str | None = None
 ) -> None:
-    """`rank` is its own or that of the rank that it belongs to, and by default is its RANK."""
+    """Send the exception to the job, unless it is only an echo of another.
+
+    `rank` is this process's own or that of the rank that it belongs to, and by default is its RANK.
+    """
     is_passed_on = isinstance(error, KeyboardInterrupt) or type(error).__module__.startswith(
         _LAUNCHERS
     )

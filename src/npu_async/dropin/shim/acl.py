@@ -8,6 +8,7 @@ from npu_async.errors import INVALID_DEVICE, NotEmulatedError
 
 
 def _get_device_count() -> tuple[int, int]:
+    """Return the number of visible devices, and an error code as every call of `acl` does."""
     count = len(environment.visible().physical_ids)
     return count, 0 if count else INVALID_DEVICE
 

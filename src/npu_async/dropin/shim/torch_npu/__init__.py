@@ -2,7 +2,10 @@
 
 
 def _autoload() -> None:
-    """torch's entry point. It comes first, since the import of torch below may call it."""
+    """Do nothing, as torch's entry point: importing this package is all that it has to cause.
+
+    It is defined first, since the import of torch below may call it.
+    """
 
 
 import torch  # noqa: E402, F401

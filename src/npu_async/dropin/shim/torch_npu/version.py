@@ -1,3 +1,5 @@
+"""The version of the emulated torch_npu, which follows the installed torch's."""
+
 import torch
 
 from npu_async.dropin.machine import torch_npu_version

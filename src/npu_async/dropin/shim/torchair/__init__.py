@@ -10,7 +10,7 @@ __getattr__ = stand_ins(__name__)
 
 
 class _Options:
-    """Options of the graph engine. They nest to any depth, and change no result."""
+    """Accepts any options of the graph engine. They nest to any depth, and change no result."""
 
     def __getattr__(self, name: str) -> "_Options":
         if name.startswith("_"):
@@ -33,5 +33,5 @@ def get_compiler(compiler_config: CompilerConfig | None = None) -> Callable[...,
 
 
 def register_fx_node_ge_converter(aten_op: object) -> Callable[[Any], Any]:
-    """A converter is never called, as no graph is lowered."""
+    """Return a decorator that registers nothing, since no graph is lowered here."""
     return lambda converter: converter

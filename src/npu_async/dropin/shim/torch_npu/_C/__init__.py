@@ -20,8 +20,8 @@ __getattr__ = stand_ins(__name__)
 _storage_Use_Count = native.storage_use_count
 
 
-def _on(device: int) -> int:
-    """Upstream checks no range here; the driver then refuses the id."""
+def _checked_id(device: int) -> int:
+    """Return the id of a device that exists. Upstream checks no range, and its driver refuses."""
     if type(device) is not int:
         raise TypeError(f"the device id must be an int, not {type(device).__name__}")
     state.check_device(device if device >= 0 else state.device_count())
@@ -34,41 +34,45 @@ def _block_of(storage: _Storage) -> int | None:
 
 
 def _npu_stopDevice(device: int) -> int:
-    call = inputs.StopDevice(device_only=True, device=_on(device))
+    call = inputs.StopDevice(device_only=True, device=_checked_id(device))
     return int(state.session().call(call))
 
 
 def _npu_restart_device(device: int) -> None:
-    call = inputs.RestartDevice(False, False, device_only=True, device=_on(device))
+    call = inputs.RestartDevice(False, False, device_only=True, device=_checked_id(device))
     state.session().call(call)
 
 
 def _npu_check_uce_in_memory(device: int) -> int:
-    call = inputs.CheckUce(device=_on(device))
+    call = inputs.CheckUce(device=_checked_id(device))
     return int(state.session().call(call))
 
 
 def _npu_get_uce_addr() -> list[dict[str, int]]:
+    """Return the addresses and sizes of the memory that has had an uncorrectable error."""
     return state.session().memory.uce_addresses()
 
 
 def _recovery_all_npu_stream(device: int) -> None:
-    call = inputs.RebuildStreams(device=_on(device))
+    """Rebuild all of the device's streams."""
+    call = inputs.RebuildStreams(device=_checked_id(device))
     state.session().call(call)
 
 
 def _check_npu_data_ptr(storage: _Storage) -> bool:
+    """Return whether the storage is free of the mark that makes it unsafe after a fault."""
     block = _block_of(storage)
     return not block or state.session().memory.is_safe(block)
 
 
 def _update_npu_data_ptr(storage: _Storage) -> None:
+    """Clear the storage's unsafe mark."""
     if block := _block_of(storage):
         state.session().call(inputs.MarkSafe(block))
 
 
 def _mark_all_npu_data_ptr_unsafe(device: int) -> None:
-    call = inputs.MarkAllUnsafe(device=_on(device))
+    call = inputs.MarkAllUnsafe(device=_checked_id(device))
     state.session().call(call)
 
 
@@ -105,9 +109,9 @@ _npu_getCurrentRawStreamNoWait = _npu_getCurrentRawStream
 
 
 def _npu_hostEmptyCache() -> None:
-    """Pinned memory is not cached here."""
+    """Do nothing, since pinned memory is not cached here."""
 
 
 def _weak_ref_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """Unlike upstream's, it keeps the memory allocated."""
+    """Return an alias of the tensor. Unlike upstream's, it keeps the memory allocated."""
     return tensor.detach()

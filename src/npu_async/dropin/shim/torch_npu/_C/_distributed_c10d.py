@@ -32,6 +32,8 @@ _NAME_LENGTH = 127
 
 
 class _Options:
+    """Holds the options of an HCCL group, with upstream's names and defaults."""
+
     def __init__(self) -> None:
         self.op_timeout = timedelta(seconds=10)
         self.is_high_priority_stream = False
@@ -43,6 +45,8 @@ class _Options:
 
 
 class ProcessGroupHCCL(native.Backend):
+    """Adds torch_npu's own methods to the native backend, which forwards the collectives."""
+
     Options = _Options  # type: ignore[assignment]
 
     def __init__(self, store: dist.Store, rank: int, size: int, options: Any = None) -> None:
@@ -78,6 +82,7 @@ class ProcessGroupHCCL(native.Backend):
         return self._options
 
     def get_hccl_comm(self, rankid: int) -> int:
+        """Connect the communicator, and return a number that stands for its handle."""
         self.get_hccl_comm_name(rankid)
         return id(next(iter(self._groups.find(self._handle).comms.values())))
 
@@ -113,6 +118,7 @@ class ProcessGroupHCCL(native.Backend):
         self._call(inputs.SetGroupTimeout(seconds_to_ns("timeout", timeout), ephemeral=True))
 
     def _get_stream_id(self, p2p: bool = False, peer: int = -1) -> int:
+        """Return the stream of the collectives, or of one peer's messages; -1 before its use."""
         stream = self._groups.find(self._handle).stream_if_used(peer if p2p else None)
         return -1 if stream is None else stream.id
 
@@ -137,9 +143,11 @@ class ProcessGroupHCCL(native.Backend):
         return self._group_end()
 
     def _group_start(self) -> None:
+        """Begin to gather calls into one batch."""
         self._groups.start_coalescing(self._handle)
 
     def _group_end(self) -> dist.Work:
+        """Issue the gathered calls, and return their one work."""
         handle = native.new_handle()
         work: dist.Work = self._wrap_work(handle, [])
         self._groups.end_coalescing(self._handle, handle)
@@ -169,15 +177,18 @@ class ProcessGroupHCCL(native.Backend):
     def _issue(
         self, name: str, input: torch.Tensor, outputs: list[torch.Tensor], *args: Any, **kwargs: Any
     ) -> dist.Work:
+        """Issue a collective that torch's backend interface lacks, and return its work."""
         handle = native.new_handle()
         work: dist.Work = self._wrap_work(handle, outputs)
         self._groups.collective(self._handle, handle, name, [input], outputs, *args, **kwargs)
         return work
 
     def _call(self, call: inputs.Call) -> Any:
+        """Make a call of the core on this group."""
         return self._groups.call(self._handle, call)
 
     def _check_config(self) -> None:
+        """Raise for a bad value in `hccl_config`, which upstream reads only on connecting."""
         for key, value in self._config.items():
             if type(value) is not _CONFIG_TYPES.get(key, type(value)):
                 kind = "int" if _CONFIG_TYPES[key] is int else "string"
@@ -193,6 +204,7 @@ class ProcessGroupHCCL(native.Backend):
 
 
 def create_backend(group: Any, given: object) -> ProcessGroupHCCL:
+    """Make the backend of a new group, when torch asks for `hccl`."""
     options = _Options()
     if isinstance(given, _Options):
         options.op_timeout, options.hccl_config = given.op_timeout, given.hccl_config

@@ -7,6 +7,8 @@ from torch._C import _distributed_rpc as plain
 
 
 class TensorPipeAgent(plain.TensorPipeAgent):
+    """Runs torch's agent with options for the CPU, and answers with the NPU's options."""
+
     def __init__(self, store: Any, name: str, rank: int, size: int | None, options: Any) -> None:
         on_cpu = torch.distributed.rpc.TensorPipeRpcBackendOptions(
             num_worker_threads=options.num_worker_threads,

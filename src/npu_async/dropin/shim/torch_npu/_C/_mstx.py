@@ -14,7 +14,7 @@ _messages: dict[int, str] = {}  # of the open ranges
 
 
 def _log(event: Mstx) -> None:
-    """Marks do not start the runtime, so early ones wait for the first use of a device."""
+    """Log the event once the runtime is initialised, since a mark does not start it."""
     event.message, event.domain = loggable(event.message), loggable(event.domain)
     state.lazy_call(lambda: state.session().call(event))
 
@@ -36,12 +36,14 @@ def _range_end(range_id: int, domain: str) -> None:
 
 
 def _range_push(message: str, stream: int | None, device: int | None, _: int, domain: str) -> int:
+    """Start a range on the calling thread's stack, and return its depth."""
     stack = _pushed[threading.get_ident(), domain]
     stack.append(_range_start(message, stream, device, _, domain))
     return len(stack) - 1
 
 
 def _range_pop(domain: str) -> int:
+    """End the calling thread's innermost range. Return its depth, or -1 if there is none."""
     stack = _pushed[threading.get_ident(), domain]
     if not stack:
         return -1

@@ -21,10 +21,11 @@ def npuHostUnregister(ptr: int) -> int:
 
 
 def npuStreamCreate(address: int) -> int:
+    """Take a stream from the pool, and write its handle to the address."""
     ctypes.c_void_p.from_address(address).value = vars(torch)["npu"].Stream().npu_stream
     return 0
 
 
 def npuStreamDestroy(stream: int) -> int:
-    """It came from a pool, and stays there."""
+    """Do nothing, since the stream came from a pool and stays there."""
     return 0

@@ -19,6 +19,7 @@ def _untyped(storage: Storage) -> UntypedStorage:
 
 
 def _held(storage: Storage, call: str) -> Held:
+    """Return the core's record of an NPU's storage, or raise as upstream's `call` does."""
     if not isinstance(storage, Storage):
         raise TypeError(f"{call} needs a storage, not {type(storage).__name__}")
     held = storages.find(_untyped(storage))
@@ -28,25 +29,30 @@ def _held(storage: Storage, call: str) -> Held:
 
 
 def _check(call: str, items: tuple[Any, ...], kinds: tuple[type, ...]) -> None:
+    """Raise as upstream's `call` does unless the items have these types."""
     if len(items) != len(kinds):
         raise to_exception(Failure(f"tuple of {len(kinds)} items expected", ErrCode.PARAM))
     if not all(map(isinstance, items, kinds)):
-        wanted, given = (", ".join(k.__name__ for k in each) for each in (kinds, map(type, items)))
+        wanted = ", ".join(kind.__name__ for kind in kinds)
+        given = ", ".join(type(item).__name__ for item in items)
         raise TypeError(f"{call} expects ({wanted}), but got ({given})")
 
 
 def _tensor_construct_from_storage(storage: Storage) -> Tensor:
+    """Return a tensor over the whole storage, with the shape that its descriptor has."""
     sizes, strides, dtype, _ = _held(storage, "_tensor_construct_from_storage").descriptor
     whole = _untyped(storage)
     return torch.empty(0, dtype=dtype, device=whole.device).set_(whole, 0, sizes, strides)
 
 
 def _share_npu_(storage: Storage) -> tuple[Any, ...]:
+    """Share a storage, and return the items by which another process opens it."""
     held = _held(storage, "_share_npu_")
     return state.session().ipc.share(_untyped(storage), held)
 
 
 def _new_shared_npu(*items: Any) -> UntypedStorage:
+    """Open a storage that another process has shared."""
     _check("_new_shared_npu", items, (int, bytes, int, int, bytes, int, bytes, bool))
     device, handle, nbytes, offset, counters, slot, event, has_event = items
     ipc = state.session().ipc
@@ -54,6 +60,7 @@ def _new_shared_npu(*items: Any) -> UntypedStorage:
 
 
 def _release_ipc_counter_npu(*items: Any) -> None:
+    """Tell the process that has shared a storage that one user is done with it."""
     from npu_async.dropin.process.ipc import release_counter
 
     _check("_release_ipc_counter_npu", items, (bytes, int))

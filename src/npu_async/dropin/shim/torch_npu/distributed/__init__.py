@@ -1,3 +1,5 @@
+"""What torch_npu offers beside `torch.distributed`."""
+
 from torch.distributed import _make_nccl_premul_sum as _make_hccl_premul_sum  # noqa: F401
 
 from torch_npu._C._distributed_c10d import _is_support_hccl_comm_name  # noqa: F401

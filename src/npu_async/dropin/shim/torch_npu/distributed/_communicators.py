@@ -11,6 +11,8 @@ from npu_async.ops.kernel import has_values
 
 
 class Communicator:
+    """Runs the collectives of a fused operator on a group, and has the stream wait for each."""
+
     def __init__(self, backend: Any) -> None:
         self._backend = backend
         self.size: int = backend.size()
@@ -31,7 +33,7 @@ class Communicator:
 
 
 class _ShapesOnly:
-    """For tracing, when nothing is sent and no communicator need exist."""
+    """Stands in for a communicator during tracing, when nothing is sent and none need exist."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -41,6 +43,7 @@ class _ShapesOnly:
 
 
 def named(name: str, tensor: Tensor, world_size: int) -> Any:
+    """Return the communicator of that name, or a stand-in if the tensor has no values."""
     if not has_values(tensor):
         return _ShapesOnly(world_size)
     backend = state.session().groups.owner_of(lambda group: group.connected_name() == name)
@@ -49,7 +52,7 @@ def named(name: str, tensor: Tensor, world_size: int) -> Any:
 
 
 def of_neighbours(size: int) -> Communicator:
-    """Of the block of `size` consecutive ranks that has this rank."""
+    """Return the communicator of the block of `size` consecutive ranks that has this rank."""
     first = dist.get_rank() // size * size
     ranks = tuple(range(first, first + size))
     backend = state.session().groups.owner_of(lambda group: tuple(group.ranks) == ranks)

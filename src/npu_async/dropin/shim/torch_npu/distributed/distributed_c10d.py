@@ -20,6 +20,7 @@ _torch_gather = dist.gather
 
 
 def _backend(group: dist.ProcessGroup | None) -> Any:
+    """Return the group's backend for the NPU, by default the world's."""
     return (group or c10d._get_default_group())._get_backend(torch.device("npu"))
 
 
@@ -30,6 +31,7 @@ def _uses_hccl(group: dist.ProcessGroup | None) -> bool:
 
 
 def _finish(work: dist.Work, async_op: bool) -> dist.Work | None:
+    """Return the work of an asynchronous call, or else wait for it."""
     if async_op:
         return work
     work.wait()
@@ -43,6 +45,7 @@ def is_hccl_available() -> bool:
 def reinit_process_group(
     group: dist.ProcessGroup | None = None, rebuild_link: bool = True
 ) -> dist.ProcessGroup | None:
+    """Resume all communicators after a stop, or with `rebuild_link` abort this group's."""
     if not rebuild_link:
         state.session().call(ReinitGroup(False, device=native.current_device()))
         return None
@@ -60,6 +63,7 @@ def reduce_scatter_tensor_uneven(
     group: dist.ProcessGroup | None = None,
     async_op: bool = False,
 ) -> dist.Work | None:
+    """Reduce over the ranks, and give each as many rows as its split size says."""
     if c10d._rank_not_in_group(group):
         c10d._warn_not_in_group("reduce_scatter_tensor_uneven")
         return None
@@ -77,6 +81,7 @@ def all_gather_into_tensor_uneven(
     group: dist.ProcessGroup | None = None,
     async_op: bool = False,
 ) -> dist.Work | None:
+    """Gather from each rank as many rows as its split size says."""
     if c10d._rank_not_in_group(group):
         c10d._warn_not_in_group("all_gather_into_tensor_uneven")
         return None
@@ -93,6 +98,7 @@ def gather(
     async_op: bool = False,
     group_dst: int | None = None,
 ) -> Any:
+    """Gather by an all-gather on HCCL, which has no gather, and leave other calls to torch."""
     on_npu = isinstance(tensor, torch.Tensor) and tensor.device.type == "npu"
     if not on_npu or c10d._rank_not_in_group(group) or not _uses_hccl(group):
         return _torch_gather(tensor, gather_list, dst, group, async_op, group_dst)

@@ -10,6 +10,7 @@ __getattr__ = stand_ins(__name__)
 
 
 def run_op_by_op(graph: Any, examples: list[Any], **options: Any) -> Callable[..., Any]:
+    """Return the graph's own forward, with a warning that no code is generated."""
     warn_once("npu_async generates no code for torch.compile; its graphs run op by op.")
     forward: Callable[..., Any] = graph.forward
     return forward

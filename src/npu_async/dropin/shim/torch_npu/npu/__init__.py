@@ -33,11 +33,13 @@ def is_available() -> bool:
 
 
 def npurt() -> Any:
+    """Start the runtime, and return the module of its raw calls."""
     state.lazy_init()
     return _npurt
 
 
 def _lazy_call(cb: Any, **_: object) -> None:
+    """Call `cb` once the runtime is initialised, which may be now."""
     state.lazy_call(cb)
 
 

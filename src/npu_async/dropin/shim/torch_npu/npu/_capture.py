@@ -10,6 +10,7 @@ def is_current_stream_capturing() -> bool:
 
 
 def wait_in_capture(call: str) -> RuntimeError:
+    """Return the error of a call that waits for the device during a capture."""
     text = f"{call} waits for a stream that is being captured, error code is 107027"
     return RuntimeError(text + pta_error(ErrCode.ACL))
 

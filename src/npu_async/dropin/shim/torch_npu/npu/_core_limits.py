@@ -16,6 +16,7 @@ _limits: dict[int | Stream, dict[str, int]] = {}
 
 
 def _device(device: object) -> int:
+    """Return the index of a device that exists, or raise as torch_npu does."""
     if type(device) is not int:
         text = f"device must be an int, but got {type(device).__name__}"
         raise TypeError(text + pta_error(ErrCode.TYPE))
@@ -23,6 +24,7 @@ def _device(device: object) -> int:
 
 
 def _stream(stream: object) -> Stream:
+    """Return the value if it is a stream, and else raise as torch_npu does."""
     if not isinstance(stream, Stream):
         text = f"stream should be torch_npu.npu.Stream, could not be {type(stream)}"
         raise AssertionError(text + pta_error(ErrCode.TYPE))
@@ -30,8 +32,11 @@ def _stream(stream: object) -> Stream:
 
 
 def _set(owner: int | Stream, cube: int, vector: int) -> None:
+    """Keep the limits of a device or a stream. A count of -1 leaves its limit as it is."""
     given = {"cube_core_num": cube, "vector_core_num": vector}
-    _limits.setdefault(owner, {}).update({key: n for key, n in given.items() if n != -1})
+    _limits.setdefault(owner, {}).update(
+        {key: count for key, count in given.items() if count != -1}
+    )
 
 
 def set_device_limit(device: int, cube_num: int = -1, vector_num: int = -1) -> None:

@@ -6,9 +6,12 @@ from npu_async.device import formats
 
 
 class _Named(IntEnum):
+    """Prints a member as its name, as upstream's formats do."""
+
     def __str__(self) -> str:
         return self.name
 
 
 # A class of its own, since checkpoints name it by this module.
-Format = _Named("Format", {each.name: each.value for each in formats.Format}, module=__name__)  # type: ignore[call-arg,arg-type]
+_MEMBERS = {member.name: member.value for member in formats.Format}
+Format = _Named("Format", _MEMBERS, module=__name__)  # type: ignore[call-arg,arg-type]

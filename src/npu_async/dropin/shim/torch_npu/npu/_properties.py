@@ -20,6 +20,8 @@ __all__ = [
 
 
 class _NPUDeviceProperties:
+    """Describes a device. The fields that only CUDA has are None, as upstream."""
+
     major = minor = is_multi_gpu_board = is_integrated = warp_size = gcnArchName = None
     max_threads_per_multi_processor = regs_per_multiprocessor = None
 
@@ -41,6 +43,7 @@ class _NPUDeviceProperties:
 
 
 def _valid_index(device: Device, what: str = "device") -> int:
+    """Return the index of a device that exists, without starting the runtime."""
     index = _get_device_index(device, optional=True)
     if not 0 <= index < state.device_count():
         raise AssertionError(f"Invalid {what} id{pta_error(ErrCode.VALUE)}")
@@ -59,6 +62,7 @@ def get_device_properties(device_name: Device = None) -> _NPUDeviceProperties:
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
+    """Return the device's free and total bytes."""
     index = _valid_index(device)
     memory = state.session().memory
     return memory.free_memory(index), memory.total_memory(index)

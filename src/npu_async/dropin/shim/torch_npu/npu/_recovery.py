@@ -15,6 +15,7 @@ logger = logging.getLogger("torch_npu.recovery")
 
 
 def _storage(value: object) -> torch.UntypedStorage | torch.TypedStorage:
+    """Return the value if it is a storage, and else raise as torch_npu does."""
     if not isinstance(value, torch.UntypedStorage | torch.TypedStorage):
         text = f"param type should be TypedStorage or UntypedStorage, could not be {type(value)}"
         raise RuntimeError(text + pta_error(ErrCode.TYPE))
@@ -22,6 +23,7 @@ def _storage(value: object) -> torch.UntypedStorage | torch.TypedStorage:
 
 
 def _storage_of(value: object) -> torch.UntypedStorage:
+    """Return a tensor's storage, and for any other value raise as torch_npu does."""
     if not isinstance(value, torch.Tensor):
         text = f"param type should be Tensor, could not be {type(value)}"
         raise RuntimeError(text + pta_error(ErrCode.TYPE))
@@ -51,7 +53,8 @@ _recovery_all_npu_stream = _C._recovery_all_npu_stream
 
 
 def stop_device(device_id: int) -> int:
-    call = StopDevice(device=_C._on(device_id))
+    """Drop the device's queued ops, and make its blocked and later calls raise `FORCE STOP`."""
+    call = StopDevice(device=_C._checked_id(device_id))
     logger.info("stopping device %d", device_id)
     return int(state.session().call(call))
 
@@ -59,7 +62,8 @@ def stop_device(device_id: int) -> int:
 def restart_device(
     device_id: int, rebuild_all_resources: bool = False, disable_tensor_unsafe_check: bool = False
 ) -> None:
+    """Let a stopped device take ops again."""
     flags = bool(rebuild_all_resources), bool(disable_tensor_unsafe_check)
-    call = RestartDevice(*flags, device=_C._on(device_id))
+    call = RestartDevice(*flags, device=_C._checked_id(device_id))
     logger.info("restarting device %d", device_id)
     state.session().call(call)

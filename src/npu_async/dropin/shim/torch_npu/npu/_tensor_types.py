@@ -6,6 +6,8 @@ import torch
 
 
 class _TensorType(type):
+    """Makes classes such as `FloatTensor`, whose calls and instances are plain NPU tensors."""
+
     dtype: torch.dtype
     host_type: Any
 
@@ -32,6 +34,8 @@ TENSOR_TYPES = {f"{kind}Tensor": _tensor_type(f"{kind}Tensor") for kind in _KIND
 
 
 class _StorageType(type):
+    """Makes classes such as `FloatStorage`, whose calls and instances are typed NPU storages."""
+
     dtype: torch.dtype
 
     def __call__(cls, *args: Any) -> Any:

@@ -1,7 +1,9 @@
+"""`torch.npu.aclnn`, of which only the version is emulated."""
+
 from torch_npu._not_emulated import stand_ins
 
 __getattr__ = stand_ins(__name__)
 
 
 def version() -> None:
-    """Upstream has none to give either."""
+    """Return None, as upstream does."""

@@ -45,6 +45,7 @@ _raw_blocks: dict[int, torch.Tensor] = {}  # by address
 
 
 def _index(device: Device) -> int:
+    """Return the index of a device that exists, or raise as torch_npu's memory calls do."""
     index = _get_device_index(device, optional=True)
     if not 0 <= index < state.device_count():
         raise RuntimeError(f"Invalid device argument {index}{pta_error(ErrCode.PARAM)}")
@@ -52,6 +53,7 @@ def _index(device: Device) -> int:
 
 
 def _deprecated(old: str, new: str) -> None:
+    """Warn the caller of `old` to use `new`."""
     warnings.warn(f"torch_npu.npu.{old} is deprecated; use {new}", FutureWarning, stacklevel=3)
 
 
@@ -124,6 +126,7 @@ def empty_virt_addr_cache() -> None:
 
 
 def caching_allocator_alloc(size: int, device: Device = None, stream: Any = None) -> int:
+    """Allocate raw bytes, which stay until they are deleted, and return their address."""
     index = _index(
         torch.device("npu", device.index) if isinstance(device, torch.device) else device
     )
@@ -182,6 +185,7 @@ def _set_allocator_settings(settings: str) -> None:
 
 
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    """Return the statistics as a table in the layout of torch's."""
     stats, fields = memory_stats(device), ("current", "peak", "allocated", "freed")
     ooms, retries = (stats.get(name, 0) for name in ("num_ooms", "num_alloc_retries"))
     lines = [
@@ -198,6 +202,8 @@ def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
         if key.endswith(".peak") and (pool in ("", "all") or not abbreviated):
             label = name if pool in ("", "all") else f"  from {pool}"
             counts = (stats[key.replace("peak", field)] for field in fields)
-            cells = (format_size(n) if name.endswith("_bytes") else str(n) for n in counts)
+            cells = (
+                format_size(count) if name.endswith("_bytes") else str(count) for count in counts
+            )
             lines.append(f" {label:22}" + "".join(f"|{cell:>11} " for cell in cells))
     return "".join(f"|{line}|\n" for line in (*lines, "=" * 75))

@@ -12,9 +12,11 @@ __all__ = ["annotate", "mstx"]
 
 
 def _is_valid(call: str, **arguments: bool) -> bool:
-    for name in (name for name, holds in arguments.items() if not holds):
-        warnings.warn(f"Invalid {name} for mstx.{call}", stacklevel=3)
-        return False
+    """Return whether all of the arguments are valid, and warn of the first that is not."""
+    for name, holds in arguments.items():
+        if not holds:
+            warnings.warn(f"Invalid {name} for mstx.{call}", stacklevel=3)
+            return False
     return True
 
 
@@ -23,6 +25,7 @@ def _is_text(value: object) -> bool:
 
 
 def _begin(call: str, refused: int | None, message: str, stream: Any, domain: str) -> Any:
+    """Make a mark or start a range, as `call` says. Return `refused` for a bad argument."""
     is_stream = not stream or isinstance(stream, Stream)
     if not _is_valid(call, message=_is_text(message), domain=_is_text(domain), stream=is_stream):
         return refused
@@ -33,7 +36,7 @@ def _begin(call: str, refused: int | None, message: str, stream: Any, domain: st
 
 
 class annotate:
-    """A range around a `with` block, or around each call of a function."""
+    """Puts a range around a `with` block, or around each call of a function."""
 
     def __init__(self, message: str = "", stream: Any = None, domain: str = "default") -> None:
         self.message, self.stream, self.domain = message, stream, domain
@@ -58,6 +61,8 @@ class annotate:
 
 
 class mstx:
+    """Makes marks and ranges, on the host or on a stream."""
+
     annotate = mstx_range = annotate
 
     @staticmethod

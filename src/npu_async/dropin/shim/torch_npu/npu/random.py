@@ -22,6 +22,7 @@ __all__ = [
 
 
 def _generator(device: Device = None) -> torch.Generator:
+    """Return a device's default generator, by default the current device's."""
     if isinstance(device, str | torch.device):  # only the index counts, so "cuda:1" will do
         device = torch.device(device).index
     generator: torch.Generator = native.default_generator(_checked_index(device))
@@ -29,7 +30,13 @@ def _generator(device: Device = None) -> torch.Generator:
 
 
 def _for_all(action: Callable[[torch.Generator], object]) -> None:
-    state.lazy_call(lambda: [action(_generator(index)) for index in range(state.device_count())])
+    """Apply the action to each device's generator, once the runtime is initialised."""
+
+    def apply() -> None:
+        for index in range(state.device_count()):
+            action(_generator(index))
+
+    state.lazy_call(apply)
 
 
 def get_rng_state(device: Device = "npu") -> torch.Tensor:

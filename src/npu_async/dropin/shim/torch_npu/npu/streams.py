@@ -21,7 +21,10 @@ _FIRST_HANDLE = 0xAAAA_0000_0000
 
 
 class Event(torch.Event):
-    """An interprocess one is an ordinary event, and beside that two counts in shared memory."""
+    """Marks a point in a stream.
+
+    An interprocess one is an ordinary event, and beside that two counts in shared memory.
+    """
 
     _is_interprocess = False
     _shared: "SharedEvent | None" = None
@@ -39,7 +42,7 @@ class Event(torch.Event):
         return event
 
     def __init__(self, *_: object, **__: object) -> None:
-        pass
+        """Do nothing, since `__new__` has made the event."""
 
     @property
     def device(self) -> torch.device | None:  # type: ignore[override]
@@ -78,13 +81,14 @@ class Event(torch.Event):
 
     @classmethod
     def from_ipc_handle(cls, device: Any, handle: bytes) -> Self:
-        """The handle names the physical device, so `device` is not used."""
+        """Open another process's event. The handle names the device, so `device` is not used."""
         event = cls(interprocess=True)
         event._shared, event._device_index = state.session().ipc.open_event(handle)
         event._handle = handle
         return event
 
     def _share(self, device: int) -> "SharedEvent":
+        """Return the event's counts in shared memory, and make them on first use."""
         if self._shared is None:
             ipc = state.session().ipc
             self._shared, self._device_index = ipc.new_event(), device
@@ -92,7 +96,7 @@ class Event(torch.Event):
         return self._shared
 
     def elapsed_time(self, end_event: torch.Event) -> float:
-        """Unlike CUDA's, it waits for both events itself."""
+        """Return the milliseconds up to another event. Unlike CUDA's, it waits for both."""
         if not self.event_id or not end_event.event_id:
             text = "Both events must be recorded before calculating elapsed time."
             raise RuntimeError(text + pta_error(ErrCode.INTERNAL))
@@ -100,7 +104,7 @@ class Event(torch.Event):
         return (_time_of(end_event) - start) / MILLISECOND
 
     def recorded_time(self) -> int:
-        """Microseconds, on the clock of the `time us=` in an ECC error."""
+        """Return its time in microseconds, on the clock of the `time us=` in an ECC error."""
         if not self.event_id:
             text = "Event must be recorded before getting recorded timestamp."
             raise RuntimeError(text + pta_error(ErrCode.INTERNAL))
@@ -115,6 +119,7 @@ class Event(torch.Event):
 
 
 def _time_of(event: torch.Event) -> int:
+    """Wait for a recorded event, and return its time in nanoseconds."""
     return state.session().streams.event_time(event.event_id)
 
 
@@ -125,11 +130,14 @@ def _checked_index(device: Any) -> int:
 
 
 def _exists(device: int, number: int) -> bool:
+    """Return whether a device has the stream of that number."""
     opened = state.started and state.started.process.devices.get(device)
     return number == 0 or bool(opened and number in opened.streams)
 
 
 class Stream(torch.Stream):
+    """Draws a stream from the pool, or with `stream_id` names one that exists."""
+
     def __new__(
         cls, device: Any = None, priority: int = 0, is_sync_launch: bool = False, **known: int
     ) -> Self:
@@ -145,15 +153,17 @@ class Stream(torch.Stream):
 
     @classmethod
     def _known(cls, device: int, number: int) -> Self:
+        """Return an object for a stream that is known to exist."""
         fields = {"stream_id": number, "device_index": device, "device_type": _DEVICE_TYPE}
         stream: Self = super().__new__(cls, **fields)
         return stream
 
     def __init__(self, *_: object, **__: object) -> None:
-        pass
+        """Do nothing, since `__new__` has made the stream."""
 
     @staticmethod
     def _draw(device: int, priority: int) -> int:
+        """Take a stream from the pool, and return its number."""
         return state.session().streams.new_stream(device, priority)
 
     def wait_event(self, event: torch.Event) -> None:
@@ -175,6 +185,7 @@ class Stream(torch.Stream):
 
     @property
     def npu_stream(self) -> int:
+        """Return a number that stands for the stream's raw handle."""
         return _FIRST_HANDLE + (self.device_index << 16) + (self.stream_id << 8)
 
     @property
@@ -193,7 +204,7 @@ class Stream(torch.Stream):
 
 
 class SyncLaunchStream(Stream):
-    """Its ops bypass the task queue, and so run on a stopped device too."""
+    """A stream whose ops bypass the task queue, and so run on a stopped device too."""
 
     @staticmethod
     def _draw(device: int, priority: int) -> int:
@@ -201,7 +212,7 @@ class SyncLaunchStream(Stream):
 
 
 class ExternalStream(Stream):
-    """One that `npurt().npuStreamCreate` has made. The host cannot wait for it by itself."""
+    """A stream that `npurt().npuStreamCreate` has made. The host cannot wait for it directly."""
 
     def __new__(cls, stream_ptr: int, device: Any = None) -> Self:
         index, number = _checked_index(device), (stream_ptr - _FIRST_HANDLE) >> 8 & 0xFF

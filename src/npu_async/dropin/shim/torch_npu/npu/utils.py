@@ -55,6 +55,7 @@ _get_uce_addr = _C._npu_get_uce_addr
 
 
 def _get_device_index(device: Device, optional: bool = False, allow_cpu: bool = False) -> int:
+    """Return a device's index. If `optional`, one that has none means the current device."""
     if isinstance(device, int):
         return device
     if isinstance(device, str):
@@ -73,6 +74,7 @@ def _get_device_index(device: Device, optional: bool = False, allow_cpu: bool = 
 
 
 def _checked_index(device: Device) -> int:
+    """Start the runtime, and return the index of a device that exists, by default the current."""
     index = _get_device_index(device, optional=True)
     index = native.current_device() if index < 0 else index
     state.check_device(index)
@@ -151,7 +153,7 @@ def get_sync_debug_mode() -> int:
 
 
 def _sleep(cycles: int) -> None:
-    """Keeps the current stream busy."""
+    """Keep the current stream busy for that many cycles."""
     device, duration = current_device(), max(0, cycles) * _NANOSECONDS_A_CYCLE
     stream = native.current_stream(device)
     call = Launch(native.new_handle(), "sleep", (), duration, device=device, stream=stream)
@@ -159,12 +161,14 @@ def _sleep(cycles: int) -> None:
 
 
 def get_cann_version(module: str = "CANN") -> str:
-    """Empty for a module that CANN does not have."""
-    return DRIVER_VERSION if module == "DRIVER" else CANN_VERSION * (module in _CANN_MODULES)
+    """Return a module's version, or an empty text for a module that CANN does not have."""
+    if module == "DRIVER":
+        return DRIVER_VERSION
+    return CANN_VERSION if module in _CANN_MODULES else ""
 
 
 def _is_gte_cann_version(version: str, module: str = "CANN") -> bool:
-    """A release candidate such as 8.1.RC1 comes before 8.1.0."""
+    """Return whether the module has at least that version. 8.1.RC1 comes before 8.1.0."""
 
     def order(text: str) -> list[int]:
         return [int(part) if part.isdigit() else -1 for part in re.split("[.-]", text)[:3]]
@@ -180,6 +184,8 @@ def check_uce_in_memory(device_id: int) -> int:
 
 
 class device:
+    """Makes a device the current one within a `with` block. A negative index changes nothing."""
+
     def __init__(self, device: Device) -> None:
         self.idx = _get_device_index(device, optional=True)
         self.prev_idx = -1
@@ -195,6 +201,8 @@ class device:
 
 
 class device_of(device):
+    """Makes the NPU of a tensor or storage the current one within a `with` block."""
+
     def __init__(self, obj: Any) -> None:
         super().__init__(obj.device if obj.device.type == "npu" else -1)
 
@@ -214,6 +222,8 @@ def set_stream(stream: torch.Stream | None) -> None:
 
 
 class StreamContext:
+    """Makes a stream the current one within a `with` block. None changes nothing."""
+
     def __init__(self, stream: torch.Stream | None) -> None:
         self.stream = stream
         self._outer: list[tuple[Stream, Stream]] = []
@@ -224,8 +234,10 @@ class StreamContext:
             set_stream(self.stream)
 
     def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
-        for outer in self._outer.pop() if self.stream is not None else ():
-            set_stream(outer)
+        if self.stream is not None:
+            of_its_device, current = self._outer.pop()
+            set_stream(of_its_device)
+            set_stream(current)  # which also brings back the current device
 
 
 def stream(stream: torch.Stream | None) -> StreamContext:

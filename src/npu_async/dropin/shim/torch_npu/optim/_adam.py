@@ -31,10 +31,13 @@ _SCHEDULES: dict[str, Callable[[float, float], float]] = {
 
 
 class _WithMoments(NpuFusedOptimizerBase):
+    """Keeps the two moments of each parameter's gradient, as Adam does."""
+
     def _new_state(self, param: Tensor, group: Group) -> State:
-        return zeroed_state(
-            param, "exp_avg exp_avg_sq" + " max_exp_avg_sq" * group.get("amsgrad", 0)
-        )
+        names = ["exp_avg", "exp_avg_sq"]
+        if group.get("amsgrad"):
+            names.append("max_exp_avg_sq")
+        return zeroed_state(param, names)
 
 
 def _check_betas(betas: Betas) -> None:
@@ -43,13 +46,14 @@ def _check_betas(betas: Betas) -> None:
 
 
 def _move_moments(state: State, grad: Tensor, betas: Betas) -> None:
+    """Count a step, and move both moments towards the gradient."""
     state["step"] += 1
     state["exp_avg"].mul_(betas[0]).add_(grad, alpha=1 - betas[0])
     state["exp_avg_sq"].mul_(betas[1]).addcmul_(grad, grad, value=1 - betas[1])
 
 
 def _corrected(state: State, group: Group) -> tuple[float, Tensor]:
-    """The step size and the denominator, after bias correction."""
+    """Return the step size and the denominator, after bias correction."""
     variance = state["exp_avg_sq"]
     if group.get("amsgrad"):
         variance = torch.maximum(state["max_exp_avg_sq"], variance, out=state["max_exp_avg_sq"])
@@ -78,10 +82,13 @@ class NpuFusedAdam(_WithMoments):
         param.addcdiv_(state["exp_avg"], denominator, value=-step_size)
 
     def _decay(self, grad: Tensor, param: Tensor, group: Group) -> Tensor:
+        """Apply the weight decay, and return the gradient to step with."""
         return with_decay(grad, param, group)
 
 
 class NpuFusedAdamW(NpuFusedAdam):
+    """Decays the weights themselves, and not through the gradient."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -96,6 +103,12 @@ class NpuFusedAdamW(NpuFusedAdam):
     def _decay(self, grad: Tensor, param: Tensor, group: Group) -> Tensor:
         param.mul_(1 - group["lr"] * group["weight_decay"])
         return grad
+
+
+def _unit_rows(matrix: Tensor, eps: float) -> Tensor:
+    """Return the matrix with each row scaled to a length of one."""
+    unit: Tensor = matrix / (matrix.norm(dim=1, keepdim=True) + eps)
+    return unit
 
 
 class NpuFusedAdamP(_WithMoments):
@@ -122,11 +135,11 @@ class NpuFusedAdamP(_WithMoments):
         step_size, denominator = _corrected(state, group)
         mean = grad.lerp(state["exp_avg"], group["betas"][0] if group["nesterov"] else 1.0)
         step, decay = mean / denominator, group["weight_decay"]
-        for rows in (len(param), 1) if param.dim() > 1 else ():
-            weights, slope = (each.reshape(rows, -1) for each in (param, grad))
-            unit, slope = (
-                t / (t.norm(dim=1, keepdim=True) + group["eps"]) for t in (weights, slope)
-            )
+        row_counts = (len(param), 1) if param.dim() > 1 else ()  # by channel, then as a whole
+        for rows in row_counts:
+            weights = param.reshape(rows, -1)
+            unit = _unit_rows(weights, group["eps"])
+            slope = _unit_rows(grad.reshape(rows, -1), group["eps"])
             if (unit * slope).sum(1).abs().max() < group["delta"] / math.sqrt(weights.shape[1]):
                 along = (unit * step.reshape(rows, -1)).sum(1, keepdim=True)
                 step, decay = step - (unit * along).view_as(step), decay * group["wd_ratio"]
@@ -135,6 +148,8 @@ class NpuFusedAdamP(_WithMoments):
 
 
 class NpuFusedLamb(_WithMoments):
+    """Scales each parameter's step by the ratio of the parameter's norm to the step's."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -154,7 +169,7 @@ class NpuFusedLamb(_WithMoments):
 
     def _group_step(self, group_index: int) -> None:
         if self.use_global_grad_norm and not group_index:
-            grads = [each.float() for each in self._combined_grads()]
+            grads = [grad.float() for grad in self._combined_grads()]
             self.global_grad_norm = torch.nn.utils.get_total_norm(grads).clamp(min=1)
         super()._group_step(group_index)
 
@@ -170,6 +185,8 @@ class NpuFusedLamb(_WithMoments):
 
 
 class NpuFusedBertAdam(_WithMoments):
+    """Steps with no bias correction, and with its own clipping and schedule."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -193,11 +210,12 @@ class NpuFusedBertAdam(_WithMoments):
         self.max_grad_norm = max_grad_norm
 
     def _group_step(self, group_index: int) -> None:
-        grads = [each.grad for each in self._fused[group_index]]
-        for dtype in dict.fromkeys(each.dtype for each in grads) if self.max_grad_norm > 0 else ():
-            alike = [each for each in grads if each.dtype == dtype]
-            norm = torch.nn.utils.get_total_norm([each.float() for each in alike])
-            scale_down(alike, norm, self.max_grad_norm)
+        if self.max_grad_norm > 0:
+            grads = [fused.grad for fused in self._fused[group_index]]
+            for dtype in dict.fromkeys(grad.dtype for grad in grads):
+                alike = [grad for grad in grads if grad.dtype == dtype]
+                norm = torch.nn.utils.get_total_norm([grad.float() for grad in alike])
+                scale_down(alike, norm, self.max_grad_norm)
         super()._group_step(group_index)
 
     def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:

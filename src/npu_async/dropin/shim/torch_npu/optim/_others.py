@@ -65,7 +65,7 @@ class NpuFusedAdadelta(NpuFusedOptimizerBase):
         super().__init__(params, options)
 
     def _new_state(self, param: Tensor, group: Group) -> State:
-        return zeroed_state(param, "square_avg acc_delta")
+        return zeroed_state(param, ["square_avg", "acc_delta"])
 
     def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
         grad, rho, eps = with_decay(grad, param, group), group["rho"], group["eps"]
@@ -77,15 +77,22 @@ class NpuFusedAdadelta(NpuFusedOptimizerBase):
 
 
 class _RMSprop(NpuFusedOptimizerBase):
+    """Has what both kinds of RMSprop share."""
+
     def __init__(self, params: Iterable[Any], **options: Any) -> None:
         check_not_negative(options, "lr eps momentum weight_decay alpha")
         super().__init__(params, options)
 
     def _new_state(self, param: Tensor, group: Group) -> State:
-        others = " momentum_buffer" * (group["momentum"] > 0) + " grad_avg" * group["centered"]
-        return zeroed_state(param, "square_avg" + others)
+        names = ["square_avg"]
+        if group["momentum"] > 0:
+            names.append("momentum_buffer")
+        if group["centered"]:
+            names.append("grad_avg")
+        return zeroed_state(param, names)
 
     def _variance(self, grad: Tensor, state: State, group: Group) -> Tensor:
+        """Count a step, and return the gradient's moving mean square, or its variance."""
         state["step"] += 1
         alpha = group["alpha"]
         square: Tensor = state["square_avg"].mul_(alpha).addcmul_(grad, grad, value=1 - alpha)
@@ -95,6 +102,7 @@ class _RMSprop(NpuFusedOptimizerBase):
         return square.addcmul(mean, mean, value=-1)
 
     def _with_momentum(self, step: Tensor, state: State, group: Group) -> Tensor:
+        """Return the step after passing it through the momentum, if there is any."""
         if group["momentum"] > 0:
             step = state["momentum_buffer"].mul_(group["momentum"]).add_(step)
         return step
@@ -121,7 +129,7 @@ class NpuFusedRMSprop(_RMSprop):
 
 
 class NpuFusedRMSpropTF(_RMSprop):
-    """As TensorFlow's: the mean square starts at one, and epsilon is under the root."""
+    """Steps as TensorFlow's does: the mean square starts at one, and epsilon is under the root."""
 
     def __init__(
         self,

@@ -23,7 +23,7 @@ _OPTION_NAMES = {"lr": "learning rate", "eps": "epsilon value", "e": "epsilon va
 
 @dataclass(frozen=True)
 class Fused:
-    """A parameter's memory, gradient and state, as they were when it was fused."""
+    """Holds a parameter's memory, gradient and state, as they were when it was fused."""
 
     param: Tensor
     grad: Tensor
@@ -31,6 +31,7 @@ class Fused:
 
 
 def check_option(holds: bool, what: str, value: object) -> None:
+    """Raise upstream's error for an invalid option, unless the condition holds."""
     if not holds:
         raise ValueError(f"Invalid {what}: {value}{pta_error(ErrCode.VALUE)}")
 
@@ -42,7 +43,10 @@ def check_not_negative(options: Group, names: str) -> None:
 
 
 class NpuFusedOptimizerBase(torch.optim.Optimizer):
-    """As on hardware, it keeps reading the gradients that it fused, and no later ones."""
+    """Fuses parameters and gradients at its first use.
+
+    As on hardware, it keeps reading the gradients that it fused, and no later ones.
+    """
 
     def __init__(self, params: Iterable[Any], default: Group) -> None:
         super().__init__(params, default)
@@ -84,50 +88,57 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
     @torch.no_grad()
     def clip_grad_norm_fused_(self, max_norm: float, norm_type: float = 2) -> Tensor:
         buffers = self._combined_grads()
-        norm = torch.nn.utils.get_total_norm([each.float() for each in buffers], norm_type)
+        norm = torch.nn.utils.get_total_norm([buffer.float() for buffer in buffers], norm_type)
         scale_down(buffers, norm, max_norm)
         return norm
 
     def _new_state(self, param: Tensor, group: Group) -> dict[str, Any]:
+        """Return a parameter's state before its first step."""
         raise NotImplementedError(pta_error(ErrCode.NOT_SUPPORT))
 
     def _update(self, param: Tensor, grad: Tensor, state: dict[str, Any], group: Group) -> None:
+        """Step one parameter and its state in place."""
         raise NotImplementedError(pta_error(ErrCode.NOT_SUPPORT))
 
     def _group_step(self, group_index: int) -> None:
-        for each in self._fused[group_index]:
-            self._update(each.param, each.grad, each.state, self.param_groups[group_index])
+        for fused in self._fused[group_index]:
+            self._update(fused.param, fused.grad, fused.state, self.param_groups[group_index])
 
     def _combined_grads(self) -> list[Tensor]:
+        """Return the flat buffer of gradients of each dtype that has any."""
         self._maybe_init_combined_params_and_grads()
-        return [each for each in self.grads_all_group_combined if each is not None]
+        return [buffer for buffer in self.grads_all_group_combined if buffer is not None]
 
     def _maybe_init_combined_params_and_grads(self) -> None:
+        """Move the parameters that have gradients into flat buffers, unless that is done."""
         if self.is_params_grads_combined:
             return
-        everyone = (each for group in self.param_groups for each in group["params"])
-        self._grads = {each: each.grad.detach() for each in everyone if each.grad is not None}
-        for dtype in {each.dtype for each in self._grads} - set(_DTYPES):
+        everyone = (param for group in self.param_groups for param in group["params"])
+        self._grads = {param: param.grad.detach() for param in everyone if param.grad is not None}
+        for dtype in {param.dtype for param in self._grads} - set(_DTYPES):
             text = "Fused optimizer's parameters must be either float32 or float16, but received"
             raise TypeError(f"{text} {dtype}{pta_error(ErrCode.TYPE)}")
         for index, dtype in enumerate(_DTYPES):
-            params = [each for each in self._grads if each.dtype == dtype]
+            params = [param for param in self._grads if param.dtype == dtype]
             self.params_all_group_combined[index] = npu_combine_tensors(params)
             self.grads_all_group_combined[index] = npu_combine_tensors(
-                [self._grads[each] for each in params]
+                [self._grads[param] for param in params]
             )
         self.is_params_grads_combined = bool(self._grads)
         self.params_lists_indexed_by_group = [
-            [[p for p in group["params"] if p in self._grads and p.dtype == d] for d in _DTYPES]
-            for group in self.param_groups
+            [self._fused_params(group, dtype) for dtype in _DTYPES] for group in self.param_groups
         ]
         self.combined_params_indexed_by_group = self._by_group(self.params_all_group_combined)
         self.combined_grads_indexed_by_group = self._by_group(self.grads_all_group_combined)
 
+    def _fused_params(self, group: Group, dtype: torch.dtype) -> list[Tensor]:
+        return [param for param in group["params"] if param in self._grads and param.dtype == dtype]
+
     def _by_group(self, buffers: list[Tensor | None]) -> list[list[Tensor | None]]:
+        """Cut each dtype's buffer into the groups' parts. Return them by group, then by dtype."""
         columns = []
         for index, buffer in enumerate(buffers):
-            lists = (each[index] for each in self.params_lists_indexed_by_group)
+            lists = (by_dtype[index] for by_dtype in self.params_lists_indexed_by_group)
             sizes = [sum(map(torch.numel, params)) for params in lists]
             starts = itertools.accumulate(sizes, initial=0)
             pairs = zip(starts, sizes, strict=False)
@@ -135,6 +146,7 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
         return list(map(list, zip(*columns, strict=True)))
 
     def _maybe_init_combined_states(self) -> None:
+        """Give each fused parameter its state, unless that is done."""
         if self.is_states_combined:
             return
         self._fused = [[] for _ in self.param_groups]
@@ -146,7 +158,7 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
 
     def _warn_of_replaced_gradients(self) -> None:
         for dtype, buffer in zip(_DTYPES, self.grads_all_group_combined, strict=True):
-            grads = [each.grad for each in self._grads if each.dtype == dtype]
+            grads = [param.grad for param in self._grads if param.dtype == dtype]
             if not is_combined_tensor_valid(buffer, grads):
                 warn_once(
                     f"{type(self).__name__} steps with stale gradients, as it would on hardware: "
@@ -156,14 +168,17 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
 
 
 def scale_down(grads: Iterable[Tensor], norm: Tensor, max_norm: float) -> None:
+    """Scale gradients whose total norm is `norm`, so that it is at most `max_norm`."""
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
-    for each in grads:
-        each.mul_(factor)
+    for grad in grads:
+        grad.mul_(factor)
 
 
-def zeroed_state(param: Tensor, names: str) -> dict[str, Any]:
-    return {"step": 0, **{name: torch.zeros_like(param) for name in names.split()}}
+def zeroed_state(param: Tensor, names: Iterable[str]) -> dict[str, Any]:
+    """Return a state at step 0, with zeros like the parameter under each name."""
+    return {"step": 0, **{name: torch.zeros_like(param) for name in names}}
 
 
 def with_decay(grad: Tensor, param: Tensor, group: Group) -> Tensor:
+    """Return the gradient with the group's weight decay added."""
     return grad.add(param, alpha=group["weight_decay"]) if group["weight_decay"] else grad

@@ -37,7 +37,7 @@ def schedule(
     skip_first: int = 0,
     skip_first_wait: int = 0,
 ) -> Schedule:
-    """Counts that are too low are raised, as upstream does."""
+    """Return torch's schedule, after raising the counts that are too low, as upstream does."""
     counts = {"wait": wait, "warmup": warmup, "repeat": repeat, "skip_first": skip_first}
     counts = {name: max(count, 0) for name, count in counts.items()}
     with warnings.catch_warnings():
@@ -51,6 +51,8 @@ def tensorboard_trace_handler(
     analyse_flag: bool = True,
     async_mode: bool = False,
 ) -> Callable[["profile"], None]:
+    """Return a function that writes each trace into a folder named as torch_npu's are."""
+
     def write(profiler: profile) -> None:
         work = os.environ.get("ASCEND_WORK_PATH")
         root = Path(dir_name or (Path(work, "profiling_data") if work else "."))
@@ -62,7 +64,7 @@ def tensorboard_trace_handler(
 
 
 class profile:
-    """Wraps torch's, since methods such as `key_averages` do not exist on hardware."""
+    """Wraps torch's profiler, and offers only the methods that exist on hardware."""
 
     def __init__(
         self,
@@ -140,7 +142,7 @@ class profile:
         self._profile.export_memory_timeline(output_path, "cpu")
 
     def _collect(self, recorded: _TorchProfile) -> None:
-        """torch writes a trace only once, and torch_npu as often as it is asked."""
+        """Keep the trace, since torch writes it only once and torch_npu whenever it is asked."""
         with tempfile.TemporaryDirectory() as folder:
             recorded.export_chrome_trace(path := os.path.join(folder, "trace.json"))
             self._trace = json.loads(Path(path).read_bytes())["traceEvents"]

@@ -1,3 +1,5 @@
+"""`torch_npu.utils`."""
+
 from torch_npu._not_emulated import stand_ins
 from torch_npu.npu.utils import get_cann_version
 from torch_npu.utils import _error_code as _error_code

@@ -2,8 +2,8 @@
 
 
 def set_asd_loss_scale(loss_scale: float = 1.0) -> None:
-    pass
+    """Do nothing, since that check is skipped."""
 
 
 def register_asd_hook(x: object, weight: object) -> None:
-    pass
+    """Do nothing, since that check is skipped."""

@@ -12,6 +12,7 @@ __all__ = ["get_part_combined_tensor", "is_combined_tensor_valid", "npu_combine_
 
 
 def _require(holds: bool, text: str, code: ErrCode) -> None:
+    """Raise that the tensors must be as `text` says, unless the condition holds."""
     if not holds:
         raise RuntimeError(f"Tensors to combine must {text}{pta_error(code)}")
 
@@ -19,22 +20,27 @@ def _require(holds: bool, text: str, code: ErrCode) -> None:
 def npu_combine_tensors(
     list_of_tensor: Sequence[Tensor], require_copy_value: bool = True
 ) -> Tensor | None:
+    """Move the tensors into one new flat buffer and return it, or None if they are empty."""
     tensors = list_of_tensor
-    _require(all(each is not None for each in tensors), "not have `None`.", ErrCode.PARAM)
-    _require(len({each.dtype for each in tensors}) < 2, "have the same dtype.", ErrCode.TYPE)
-    for each in tensors:
-        _require(each.device.type == "npu", f"be on NPU, got {each.device.type}.", ErrCode.VALUE)
-        _require(not hasattr(each, "device_mesh"), "be plain tensors, not DTensors.", ErrCode.TYPE)
-        _require(each.is_contiguous(), "be contiguous.", ErrCode.VALUE)
+    _require(all(tensor is not None for tensor in tensors), "not have `None`.", ErrCode.PARAM)
+    _require(len({tensor.dtype for tensor in tensors}) < 2, "have the same dtype.", ErrCode.TYPE)
+    for tensor in tensors:
+        _require(
+            tensor.device.type == "npu", f"be on NPU, got {tensor.device.type}.", ErrCode.VALUE
+        )
+        _require(
+            not hasattr(tensor, "device_mesh"), "be plain tensors, not DTensors.", ErrCode.TYPE
+        )
+        _require(tensor.is_contiguous(), "be contiguous.", ErrCode.VALUE)
     sizes = list(map(storages.storage_numel, tensors))
     if not sum(sizes):
         return None
     combined, offset = tensors[0].new_zeros(sum(sizes)), 0
-    for each, size in zip(tensors, sizes, strict=True):
-        values = each.detach().clone() if require_copy_value else None
-        storages.point_into(each, combined, offset)
+    for tensor, size in zip(tensors, sizes, strict=True):
+        values = tensor.detach().clone() if require_copy_value else None
+        storages.point_into(tensor, combined, offset)
         if values is not None:
-            each.data.copy_(values)
+            tensor.data.copy_(values)
         offset += size
     return combined
 
@@ -42,6 +48,7 @@ def npu_combine_tensors(
 def get_part_combined_tensor(
     combined_tensor: Tensor | None, index: int, size: int
 ) -> Tensor | None:
+    """Return a tensor over `size` elements of the buffer, from `index` on."""
     if combined_tensor is None or size == 0:
         return None
     if index + size > (total := storages.storage_numel(combined_tensor)):
@@ -55,12 +62,12 @@ def get_part_combined_tensor(
 def is_combined_tensor_valid(
     combined_tensor: Tensor | None, list_of_tensor: Sequence[Tensor | None]
 ) -> bool:
-    """Whether they all still lie within it."""
+    """Return whether all of the tensors still lie within the buffer."""
     if combined_tensor is None:
         return not list_of_tensor
     start = combined_tensor.data_ptr()
     addresses = range(start, start + combined_tensor.untyped_storage().nbytes())
     return all(
-        each is not None and each.is_contiguous() and each.data_ptr() in addresses
-        for each in list_of_tensor
+        tensor is not None and tensor.is_contiguous() and tensor.data_ptr() in addresses
+        for tensor in list_of_tensor
     )

@@ -4,6 +4,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 
 class _FlopsCounter:
+    """Counts between `start` and `stop` with torch's counter, and can leave pauses out."""
+
     def __init__(self) -> None:
         self._mode: FlopCounterMode | None = None
         self._paused_at: int | None = None
@@ -27,7 +29,7 @@ class _FlopsCounter:
         self._paused_at, self._left_out = None, total - recorded
 
     def get_flops(self) -> list[int]:
-        """Without the pauses, and with them."""
+        """Return the count without the pauses, and the count with them."""
         total = self._total()
         return [(total if self._paused_at is None else self._paused_at) - self._left_out, total]
 

@@ -18,6 +18,7 @@ __all__ = ["NPUTensorPipeRpcBackendOptions"]
 
 @contextlib.contextmanager
 def _raising_failures() -> Iterator[None]:
+    """Turn a failure of the core's rules into the exception that torch_npu raises."""
     try:
         yield
     except Failure as failure:
@@ -25,10 +26,12 @@ def _raising_failures() -> Iterator[None]:
 
 
 def _by_name(device_map: Mapping[torch.device, torch.device]) -> DeviceMap:
+    """Return a map of devices as a map of their names."""
     return {rules.device_name(key): rules.device_name(value) for key, value in device_map.items()}
 
 
 def _by_device(device_map: DeviceMap) -> dict[torch.device, torch.device]:
+    """Return a map of names as a map of devices."""
     return {torch.device(key): torch.device(value) for key, value in device_map.items()}
 
 
@@ -49,6 +52,8 @@ def _to_device_map(device_map: Mapping[DeviceLike, DeviceLike]) -> dict[torch.de
 
 
 class NPUTensorPipeRpcBackendOptions(_TensorPipeRpcBackendOptionsBase):
+    """Holds torch's options of TensorPipe, with maps of NPUs."""
+
     def __init__(
         self,
         *,
@@ -60,7 +65,7 @@ class NPUTensorPipeRpcBackendOptions(_TensorPipeRpcBackendOptionsBase):
         _transports: list[Any] | None = None,
         _channels: list[Any] | None = None,
     ) -> None:
-        maps = {name: _to_device_map(each) for name, each in (device_maps or {}).items()}
+        maps = {name: _to_device_map(given) for name, given in (device_maps or {}).items()}
         listed = _to_device_list(devices or (), "devices")
         super().__init__(
             num_worker_threads, _transports, _channels, rpc_timeout, init_method, maps, listed

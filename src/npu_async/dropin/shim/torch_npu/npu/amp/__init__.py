@@ -1,3 +1,5 @@
+"""Mixed precision on the NPU."""
+
 from torch_npu.npu.amp import common  # noqa: F401
 from torch_npu.npu.amp.autocast_mode import autocast, custom_bwd, custom_fwd
 from torch_npu.npu.amp.grad_scaler import GradScaler

@@ -1,3 +1,5 @@
+"""torch's autocast and its decorators, with the NPU as their device."""
+
 import functools
 
 import torch

@@ -1,3 +1,5 @@
+"""The question that torch's mixed precision asks of a device module."""
+
 from npu_async.dropin.process.state import state
 
 

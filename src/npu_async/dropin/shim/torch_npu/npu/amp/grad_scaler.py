@@ -1,3 +1,5 @@
+"""torch_npu's scaler of the loss, as far as it differs from torch's."""
+
 from typing import Any
 
 import torch
@@ -6,7 +8,7 @@ from torch_npu.npu.utils import is_support_inf_nan
 
 
 class GradScaler(torch.amp.GradScaler):
-    """An overflow in one optimizer skips the steps of all that come later in the iteration.
+    """Scales as torch's does, but one overflow skips all later steps of the iteration.
 
     Without `dynamic` the scale never changes, and no step is skipped.
     """
@@ -25,14 +27,16 @@ class GradScaler(torch.amp.GradScaler):
         self._has_overflow = False
 
     def _unscale_grads_(self, *args: Any, **kwargs: Any) -> Any:
+        """Unscale, and report an overflow if any optimizer has had one in this iteration."""
         found = super()._unscale_grads_(*args, **kwargs)
         if self._dynamic and found:
-            flag = torch.stack([each.to(self._scale.device) for each in found.values()]).sum()  # type: ignore[union-attr]
+            device = self._scale.device  # type: ignore[union-attr]
+            flag = torch.stack([overflow.to(device) for overflow in found.values()]).sum()
             if not is_support_inf_nan() and torch.distributed.is_initialized():
                 torch.distributed.all_reduce(flag)
             self._has_overflow |= bool(flag)
-        for each in found.values():
-            each.fill_(self._has_overflow)
+        for overflow in found.values():
+            overflow.fill_(self._has_overflow)
         return found
 
     def _maybe_opt_step(
