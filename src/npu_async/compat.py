@@ -79,6 +79,11 @@ def split_off_bytes(storage: Any) -> Any:
     return memory
 
 
+def lacks_the_dtype(error: RuntimeError) -> bool:
+    """Return whether a CPU kernel has no form for a dtype. Older torch has no type for that."""
+    return isinstance(error, NotImplementedError) or "not implemented for '" in str(error)
+
+
 def libuv_takes_a_socket() -> bool:
     """Return whether c10d's default store can serve on a socket that it is given."""
     from torch.torch_version import __version__ as version

@@ -5,7 +5,7 @@ import torch
 from support import error_of
 
 import npu_async as npu
-from npu_async.ops import acceptance
+from npu_async.ops.table import ROWS
 
 REFUSED = {
     "aclnnMm.*DT_DOUBLE": (lambda x: x @ x, torch.ones(2, 2, dtype=torch.float64)),
@@ -50,10 +50,49 @@ async def test_a_bad_index_breaks_the_device(single):
     assert "it was in gather at" in str(npu.explain(job.log))
 
 
-def test_the_table_names_only_real_operators_and_at_least_200():
-    rules = acceptance._rules("A2")
-    with_dtypes = " ".join(acceptance._table()["dtypes"].values()).split()
-    assert len(with_dtypes) == len(set(with_dtypes)) >= 200
+def test_the_table_has_one_row_for_each_op_and_names_only_real_ones():
+    names = [row.name for row in ROWS]
+    assert len(names) == len(set(names))
+    assert sum(row.accepts is not None for row in ROWS) >= 200
     aten = torch.ops.aten
-    unknown = [name for name in rules if not (hasattr(aten, name) or hasattr(aten, f"{name}_"))]
+    ops = {row.op_name for row in ROWS}
+    unknown = [name for name in ops if not (hasattr(aten, name) or hasattr(aten, f"{name}_"))]
     assert unknown == (["cholesky"] if torch.__version__ >= "2.14" else [])  # removed there
+
+
+async def test_the_ops_of_a_function_with_no_arguments_are_checked_too(single):
+    async with single() as (rank, _):
+        layer = torch.nn.Linear(2, 2, dtype=torch.float64)
+        rank.track(layer)
+        assert "DT_DOUBLE" in await error_of(rank.stream.launch(lambda: layer(layer.weight)))
+
+
+async def test_an_op_with_no_kernel_warns_or_is_refused(single):
+    async with single() as (rank, _):
+        with pytest.warns(UserWarning, match="aten::lgamma.*fall back") as caught:
+            await rank.stream.launch(lambda: torch.ones(2).lgamma())
+    assert caught[0].filename == __file__
+    async with single(env={"TORCH_NPU_FALLBACK_CPU_DISABLE": 1}) as (rank, _):
+        assert "forbids the CPU" in await error_of(
+            rank.stream.launch(torch.lgamma, rank.device.zeros(2))
+        )
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+async def test_autocast_has_the_devices_lists_and_not_the_cpus(single, mode):
+    def dtypes(x):
+        return {"mm": (x @ x).dtype, "softmax": x.softmax(0).dtype, "trace": x.trace().dtype}
+
+    async with single() as (rank, _):
+        tensor = rank.device.zeros(2, 2, dtype=torch.bfloat16)
+        with mode(), torch.autocast("cpu", torch.bfloat16):
+            launch = rank.stream.launch(dtypes, tensor)
+        found = await launch
+    assert found == {"mm": torch.bfloat16, "softmax": torch.float32, "trace": torch.bfloat16}
+
+
+async def test_a_fused_operator_with_a_collective_says_why_it_cannot_be_launched(single):
+    async with single() as (rank, _):
+        matrix = rank.device.zeros(2, 2, dtype=torch.half)
+        launch = rank.stream.launch(npu.ops.npu_mm_all_reduce_base, matrix, matrix, "world")
+        assert "a launched function cannot call" in await error_of(launch)

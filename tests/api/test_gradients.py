@@ -11,7 +11,8 @@ def two_heads(dtype=torch.float32):
 
 
 def backward(head, scale=1.0):
-    (head(torch.ones(2, dtype=head.weight.dtype)).real.sum() * scale).backward()
+    output = head.weight.sum() + head.bias  # the device has no complex matmul
+    (output.real.sum() * scale).backward()
 
 
 def weights(model):

@@ -49,8 +49,8 @@ PYTHON_TYPE_OF = {
     "Spans": "Sequence[Span]",
     "Tensors": "Sequence[Tensor]",
     "Stats": "Mapping[str, int]",
-    "Deferred": "Callable[[], None]",
-    "at::ScalarType": "torch.dtype",
+    "Deferred": "Callable[[], str | None]",
+    "HostArguments": "list[Any]",
     "c10d::ReduceOp*": "ReduceOp | None",
     "std::shared_ptr<Download>": "Download",
 }

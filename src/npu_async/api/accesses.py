@@ -7,9 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from npu_async.api.arguments import tensors_in
 from npu_async.api.rank_client import RankClient
-from npu_async.checks.damage.op_rules import touches_data
 from npu_async.events.base import Span
 from npu_async.events.inputs import Access, Launch
+from npu_async.ops.table import touches_data
 from npu_async.runtime.describe import span_of
 
 

@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 
-COPIES = ("copy_", "_foreach_copy_")
-
 
 class ByReference:
     """A base for objects that RPC passes as they are, without a copy."""

@@ -5,7 +5,6 @@ import contextvars
 import gc
 import itertools
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from npu_async.errors import StuckError
 from npu_async.events.base import TensorMeta
 from npu_async.events.inputs import Abandon, Allocate, Call, ControlCall, Free, Label, Note
 from npu_async.events.inputs import Launch as LaunchCall
+from npu_async.events.program_warnings import warn_the_program
 from npu_async.events.source import calling_line
 from npu_async.runtime.describe import tensor_meta
 from npu_async.runtime.process import Process
@@ -82,7 +82,7 @@ class RankClient:
         """Warn the program, unless this rank has had the same warning."""
         if text not in self._warned:
             self._warned += (text,)
-            warnings.warn(text, stacklevel=6)
+            warn_the_program(text)
 
     def note_once(self, text: str) -> None:
         """Put a note in the log, unless this rank has had the same one."""

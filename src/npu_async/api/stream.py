@@ -12,10 +12,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 from typing_extensions import Self
 
-from npu_async.api.acceptance import OperatorCheck, needs_checking
 from npu_async.api.accesses import AccessRecorder
-from npu_async.api.arguments import COPIES, ByReference, converted, items_in, tensors_in
-from npu_async.api.device_rules import applying_rules
+from npu_async.api.arguments import ByReference, converted, items_in, tensors_in
+from npu_async.api.interpreter import Interpreter
 from npu_async.api.loans import Loan
 from npu_async.api.rank_client import RankClient
 from npu_async.api.torch_state import Modes, current_modes, running_with
@@ -25,6 +24,7 @@ from npu_async.device.ops import Halted, Op
 from npu_async.device.sharing import OTHER_SERVER, bad_handle
 from npu_async.errors import loggable, reason_of, repeatable_text
 from npu_async.events import inputs
+from npu_async.ops.table import row_of
 from npu_async.runtime.storage_calls import when_reached
 from npu_async.settings.limits import MICROSECOND, MILLISECOND, seconds_to_ns
 
@@ -56,7 +56,7 @@ class Event(ByReference):
         self._interprocess = interprocess
 
     def _seen_from(self, client: RankClient) -> "Event":
-        """Another rank's own stand-in for it."""
+        """Return another rank's own stand-in for this event."""
         call = inputs.WatchEvent(client.next_id())
         foreign, loop = client.call(call), client.process.job.engine.loop
 
@@ -73,7 +73,7 @@ class Event(ByReference):
         return Event(client, call.op, foreign)
 
     def query(self) -> bool:
-        """Whether its stream has reached it."""
+        """Return whether its stream has reached it."""
         return bool(self._client.poll(inputs.QueryEvent(target=self._id), self._marker))
 
     async def synchronize(self) -> None:
@@ -81,11 +81,11 @@ class Event(ByReference):
         await self._client.wait(inputs.SynchronizeEvent(target=self._id), self._marker)
 
     async def recorded_time(self) -> int:
-        """Microseconds, on the clock of the `time us=` in an ECC error."""
+        """Return when it was reached, in microseconds on the clock of an ECC error's `time us=`."""
         return await self._time_ns() // MICROSECOND
 
     async def elapsed_time(self, end: "Event") -> float:
-        """Milliseconds. Waits for both events."""
+        """Wait for both events, and return the milliseconds between them."""
         start = await self._time_ns()
         return (await end._time_ns() - start) / MILLISECOND
 
@@ -140,7 +140,7 @@ class Stream:
 
     @property
     def id(self) -> int:
-        """0 for the default stream."""
+        """Its number on the device, which is 0 for the default stream."""
         return self._id
 
     def launch(
@@ -158,13 +158,14 @@ class Stream:
         operands = (bound_to, *args) if isinstance(bound_to, torch.Tensor) else args
         everything = (*operands, *kwargs.values())
         chained = any(type(item) is Launch for item in items_in(*everything))
+        is_a_copy = name.endswith("_") and row_of(name).is_a_copy_in_place
         call = inputs.Launch(
             self._client.next_id(),
             name,
             tuple(map(self._client.describe, tensors_in(*everything))),
             seconds_to_ns("duration", duration),
             opaque=chained or not isinstance(function, _TORCH_OPS),
-            copies=len(list(tensors_in(*operands[:1]))) if name in COPIES else 0,
+            copies=len(list(tensors_in(*operands[:1]))) if is_a_copy else 0,
             stream=self._id,
         )
         if any(tensor.block is None for tensor in call.tensors) and not kwargs.get("non_blocking"):
@@ -199,26 +200,26 @@ class Stream:
         )
 
     def _as_of_now(self, argument: Any) -> Any:
-        """Hardware has read a host tensor by the time that the call returns."""
+        """Copy a host tensor, since hardware has read it by the time that the call returns."""
         on_host = isinstance(argument, torch.Tensor) and self._client.block_of(argument) is None
         return argument.clone() if on_host else argument
 
     def _execute(
         self, call: inputs.Launch, run: Callable[[], Any], modes: Modes, outcome: list[Any]
     ) -> None:
+        """Run a launched function on the stream's task, and put its result in `outcome`."""
         client, kernel = self._client, self._client.process.running
         guard = UnsafeGuard(client) if kernel and kernel.guarded else contextlib.nullcontext()
         may_race = client.checks_races or client.race_watch.may_race(call)
         recorder = AccessRecorder(client) if may_race else None
-        check = OperatorCheck(client) if needs_checking(call.tensors) else None
+        interpreter = Interpreter(client)
         try:
             with (
                 self._tracker.gradients.hiding_unset() if call.opaque else contextlib.nullcontext(),
                 running_with(client.tasks.rng, modes),
                 self._tracker.settings.as_of(call.op),
-                applying_rules(client),
+                interpreter.applied(),
                 guard,
-                check or contextlib.nullcontext(),
                 recorder or contextlib.nullcontext(),
             ):
                 result = run()
@@ -237,14 +238,14 @@ class Stream:
         except Halted:
             raise
         except BaseException as error:  # it is the program's, and must not end the stream's task
-            is_bad_index = check is not None and check.bad_index is error
+            is_bad_index = interpreter.bad_index is error
             failed = inputs.KernelError(repeatable_text(error), is_bad_index, reason_of(error))
             client.call_from_kernel(failed, error)
         else:
             outcome.append(result)
 
     def record_event(self, *, interprocess: bool = False) -> Event:
-        """Other ranks on this server may wait for an `interprocess` event."""
+        """Mark this point. Other ranks on this server may wait for an `interprocess` event."""
         call = inputs.RecordEvent(self._client.next_id(), stream=self._id)
         return Event(self._client, call.op, self._client.call(call), interprocess)
 
@@ -265,7 +266,7 @@ class Stream:
         self.wait_event(stream.record_event())
 
     def query(self) -> bool:
-        """Whether all that was queued on it is over."""
+        """Return whether all that was queued on it is over."""
         return bool(self._client.poll(inputs.QueryStream(stream=self._id)))
 
     async def synchronize(self) -> None:

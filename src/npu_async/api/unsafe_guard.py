@@ -5,12 +5,12 @@ from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from npu_async.api.arguments import COPIES, tensors_in
+from npu_async.api.arguments import tensors_in
 from npu_async.api.rank_client import RankClient
 from npu_async.errors import Failure
 from npu_async.events.inputs import MarkSafe
-
-_WITHOUT_A_KERNEL = ("detach", "alias")
+from npu_async.ops.row import Runs
+from npu_async.ops.table import row_of
 
 
 class UnsafeGuard(TorchDispatchMode):
@@ -22,9 +22,9 @@ class UnsafeGuard(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name, process = func.overloadpacket.__name__, self._client.process
-        written, read = (args[:1], args[1:]) if name in COPIES else ((), args)
-        if name not in _WITHOUT_A_KERNEL:
+        row, process = row_of(func.name()), self._client.process
+        written, read = (args[:1], args[1:]) if row.is_a_copy_in_place else ((), args)
+        if row.runs is not Runs.AS_AN_ALIAS:
             try:
                 process.unsafe.check(self._blocks(*read, kwargs.get("out")))
             except Failure as failure:

@@ -1,6 +1,10 @@
-"""Every operator that is emulated. A new family's module is added to `FAMILIES`."""
+"""Every fused operator that is emulated. A new family's module is added to `FAMILIES`."""
 
+import functools
 import importlib
+from typing import Any, NoReturn
+
+import torch
 
 from npu_async.ops.declare import DECLARED, Operator
 
@@ -20,29 +24,50 @@ FAMILIES = {
 }
 
 
+_library = torch.library.Library("npu_async_fused", "FRAGMENT")
+
+
 def operators_by_family() -> dict[str, list[Operator]]:
-    modules = {
-        title: importlib.import_module(f"{__package__}.{n}") for n, title in FAMILIES.items()
-    }
-    return {
-        title: [each for each in DECLARED if each.function.__module__ == module.__name__]
-        for title, module in modules.items()
-    }
+    families = {}
+    for name, title in FAMILIES.items():
+        module = importlib.import_module(f"{__package__}.{name}")
+        families[title] = [row for row in DECLARED if row.function.__module__ == module.__name__]
+    return families
 
 
 def operators() -> list[Operator]:
-    return [each for family in operators_by_family().values() for each in family]
+    return [row for family in operators_by_family().values() for row in family]
+
+
+@functools.cache
+def launchable(name: str) -> Any:
+    """Return an operator for the async API. torch picks its overload, as it does in a script."""
+    for row in operators():
+        if row.name == name:
+            _library.define(row.schema)
+            function = (
+                functools.partial(_refuse_collective, name) if row.communicates else row.function
+            )
+            _library.impl(row.overload, function, "CompositeImplicitAutograd")
+    return getattr(torch.ops.npu_async_fused, name)
+
+
+def _refuse_collective(name: str, *_: object, **__: object) -> NoReturn:
+    raise RuntimeError(
+        f"{name} includes a collective, which a launched function cannot call; "
+        "launch the matmul, and call the group for the collective"
+    )
 
 
 def as_markdown() -> str:
-    """The table in docs/operators.md."""
+    """Return the table in docs/operators.md."""
     lines = ["| Family | With a backward | Without |", "|---|---|---|"]
     for title, family in operators_by_family().items():
-        cells = [
-            ", ".join(
-                dict.fromkeys(f"`{each.name}`" for each in family if each.has_backward is has)
-            )
-            for has in (True, False)
-        ]
-        lines.append(f"| {title} | {' | '.join(cells)} |")
+        with_backward = _names_of([row for row in family if row.has_backward])
+        without = _names_of([row for row in family if not row.has_backward])
+        lines.append(f"| {title} | {with_backward} | {without} |")
     return "\n".join([*lines, ""])
+
+
+def _names_of(rows: list[Operator]) -> str:
+    return ", ".join(dict.fromkeys(f"`{row.name}`" for row in rows))

@@ -11,7 +11,6 @@ import torch
 
 from npu_async.errors import NotEmulatedError, need_of_operator
 from npu_async.ops.derivative import Derivative, DifferentiableKernel
-from npu_async.ops.device_rules import without_rules
 from npu_async.ops.kernel import Kernel
 
 Function = Callable[..., Any]
@@ -19,6 +18,8 @@ Function = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Operator:
+    """A fused operator's row in the op table."""
+
     overload: str  # such as `npu_grouped_matmul.List`
     schema: str
     function: Function
@@ -28,24 +29,30 @@ class Operator:
     def name(self) -> str:
         return self.overload.partition(".")[0]
 
+    @property
+    def communicates(self) -> bool:
+        """Whether it includes a collective, on the communicator that its `hcom` names."""
+        return "hcom" in inspect.signature(self.function).parameters
+
 
 DECLARED: list[Operator] = []
 _running = contextvars.ContextVar("running", default="an operator")
 
 
 def need(holds: object, text: str) -> None:
-    """Refuses the running operator's arguments, with torch_npu's code for that."""
+    """Unless a condition holds, refuse the running operator's arguments as torch_npu does."""
     need_of_operator(holds, _running.get(), text)
 
 
 def not_emulated(what: str) -> NotEmulatedError:
+    """Return the error for a form of the running operator that is not emulated."""
     return NotEmulatedError(f"{_running.get()} with {what}")
 
 
 def kernel(
     name: str, function: Function, derivative: Derivative | None = None, writes: Sequence[str] = ()
 ) -> Kernel:
-    """One launch, logged under this name."""
+    """Return the function as one launch, which is logged under this name."""
     named = _named(name.partition(".")[0], function)
     if derivative is None:
         return Kernel(name, named, writes)
@@ -55,7 +62,7 @@ def kernel(
 def operator(
     schema: str, derivative: Derivative | None = None, ignores: str = "", on_host: bool = False
 ) -> Callable[[Function], Function]:
-    """Declares an operator by op-plugin's schema. The result takes the schema's arguments.
+    """Declare an operator by op-plugin's schema. The result takes the schema's arguments.
 
     The function names the arguments that it uses. Of the others, those in `ignores` are tuning
     hints, and the rest raise "not emulated" unless they keep their defaults. It runs as one
@@ -63,14 +70,14 @@ def operator(
     """
     parsed = torch._C.parse_schema(schema)
     overload = schema.partition("(")[0]
-    signature = inspect.Signature([_parameter(each) for each in parsed.arguments])
-    writes = [each.name for each in parsed.arguments if each.is_write]
+    signature = inspect.Signature([_parameter(argument) for argument in parsed.arguments])
+    writes = [argument.name for argument in parsed.arguments if argument.is_write]
     ignored = ignores.split()
-    returns_one = [str(each.type) for each in parsed.returns] == ["Tensor"]
+    returns_one = [str(result.type) for result in parsed.returns] == ["Tensor"]
 
     def declare(function: Function) -> Function:
         used = inspect.signature(function).parameters
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in used.values())
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in used.values())
         run = function if on_host else kernel(overload, function, derivative, writes)
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -87,7 +94,9 @@ def operator(
             results = run(**arguments)
             if on_host:
                 return results
-            return results[0] if returns_one else tuple(results) if parsed.returns[1:] else results
+            if returns_one:
+                return results[0]
+            return tuple(results) if len(parsed.returns) > 1 else results
 
         declared: Any = _named(parsed.name, call)
         declared.__name__ = declared.__qualname__ = parsed.name
@@ -100,12 +109,13 @@ def operator(
 
 
 def _named(name: str, function: Function) -> Function:
+    """Return the function such that its errors name this operator."""
+
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         token = _running.set(name)
         try:
-            with without_rules():
-                return function(*args, **kwargs)
+            return function(*args, **kwargs)
         finally:
             _running.reset(token)
 
@@ -113,6 +123,7 @@ def _named(name: str, function: Function) -> Function:
 
 
 def _parameter(argument: Any) -> inspect.Parameter:
+    """Return an argument of a schema as a parameter of a Python signature."""
     kinds = inspect.Parameter
     kind = kinds.KEYWORD_ONLY if argument.kwarg_only else kinds.POSITIONAL_OR_KEYWORD
     default = argument.default_value if argument.has_default_value() else kinds.empty

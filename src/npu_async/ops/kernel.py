@@ -16,6 +16,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from npu_async.ops.device_rules import mixed_devices_error
+from npu_async.ops.launch_key import is_in_a_launch
 
 NAMESPACE = "npu_async"
 
@@ -28,7 +29,7 @@ _registrars: list[Callable[[str], object]] = []
 
 
 def on_each_kernel(register: Callable[[str], object]) -> None:
-    """Tells a device each kernel's op name, now and as more are made."""
+    """Tell a device each kernel's op name, now and as more are made."""
     _registrars.append(register)
     for name in _names:
         register(name)
@@ -65,32 +66,38 @@ class Kernel:
 
     def __call__(self, /, **arguments: Any) -> Outputs:
         tensors = {
-            name: each
+            name: item
             for name, value in arguments.items()
-            for each in listed(value)
-            if isinstance(each, Tensor)
+            for item in listed(value)
+            if isinstance(item, Tensor)
         }
         if not _needs_its_steps(tensors.values()):
             _check_devices(self.name, tensors)
             return self.record(arguments)
         with torch._C._DisableAutocast(), torch.set_grad_enabled(self._follows_steps()):
             results = listed(self.function(**arguments))
-            return [each if each is None or self._writes else each.contiguous() for each in results]
+            if self._writes:
+                return results
+            return [None if result is None else result.contiguous() for result in results]
 
     def record(self, arguments: Arguments) -> Outputs:
-        """Launches it for autograd, which here has no derivative to use."""
+        """Launch it and tell autograd, which for this class has no derivative to use."""
         outputs = self.launch(arguments)
-        leaves = [t for t in listed(list(arguments.values())) if getattr(t, "requires_grad", False)]
+        values = listed(list(arguments.values()))
+        leaves = [value for value in values if getattr(value, "requires_grad", False)]
         if self._writes or not leaves or not torch.is_grad_enabled():
             return outputs
         function: Any = _WithoutDerivative
         return list(function.apply(self.name, outputs, *leaves))
 
     def _follows_steps(self) -> bool:
+        """Return whether autograd records the function's steps, when it runs as those."""
         return False
 
     def launch(self, arguments: Arguments) -> Outputs:
-        written = [t for t in listed([arguments[name] for name in self._writes]) if t is not None]
+        """Run it as one op, which autograd does not see."""
+        targets = listed([arguments[name] for name in self._writes])
+        written = [tensor for tensor in targets if tensor is not None]
         call, tensors = pack(arguments, first=written)
         with torch.no_grad():
             if not self._writes:
@@ -100,6 +107,7 @@ class Kernel:
         return written
 
     def _run(self, call: str, read: list[Tensor], written: Sequence[Tensor] = ()) -> Outputs | None:
+        """Serve as the op's kernel, for CPU tensors and fake ones."""
         tensors = [*written, *read]
 
         def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -107,11 +115,13 @@ class Kernel:
 
         with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
             results = self.function(**unpack(call, tensors, zeros))
-            return None if self._writes else [_own(each, tensors) for each in listed(results)]
+            if self._writes:
+                return None
+            return [_own(result, tensors) for result in listed(results)]
 
 
 class _WithoutDerivative(torch.autograd.Function):
-    """As torch treats an op with no autograd kernel: a backward warns, and gives no gradient."""
+    """Warns in a backward and gives no gradient, as torch does for an op with no derivative."""
 
     @staticmethod
     def forward(ctx: Any, name: str, outputs: Outputs, *inputs: Tensor) -> tuple[Any, ...]:
@@ -126,32 +136,42 @@ class _WithoutDerivative(torch.autograd.Function):
 
 
 def _needs_its_steps(tensors: Collection[Tensor]) -> bool:
-    """Plain CPU tensors have no device to launch on. DTensor and `torch.func` transform each op."""
+    """Return whether a kernel has to run as its steps, and cannot be one op.
+
+    DTensor and `torch.func` transform each op, and plain CPU tensors have no device to launch on.
+    """
     if torch._C._are_functorch_transforms_active():
         return True
-    return all(each.is_cpu for each in tensors) or any(hasattr(t, "device_mesh") for t in tensors)
+    if any(hasattr(tensor, "device_mesh") for tensor in tensors):
+        return True
+    has_a_device = is_in_a_launch() or not all(tensor.is_cpu for tensor in tensors)
+    return not (tensors and has_a_device)
 
 
 def _check_devices(kernel: str, tensors: dict[str, Tensor]) -> None:
-    device = next(each.device for each in tensors.values() if not each.is_cpu)
-    for name, each in tensors.items():
-        if each.device != device and (each.dim() or not each.is_cpu):
-            raise mixed_devices_error(name, str(each.device), str(device), f"in {kernel}")
+    device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), None)
+    for name, tensor in tensors.items():
+        is_a_host_scalar = tensor.is_cpu and tensor.dim() == 0
+        if device is not None and tensor.device != device and not is_a_host_scalar:
+            raise mixed_devices_error(name, str(tensor.device), str(device), f"in {kernel}")
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Not while a graph is traced, when only shapes are known."""
+    """Return whether its values are known, which they are not while a graph is traced."""
     return not (tensor.is_meta or is_fake(tensor))
 
 
 def pack(arguments: Arguments, first: Sequence[Tensor] = ()) -> tuple[str, list[Tensor]]:
+    """Return the arguments as JSON, and the tensors that it refers to, after those in `first`."""
     tensors = list(first)
 
     def encode(value: Any) -> Any:
         if isinstance(value, Tensor):
-            if not any(value is each for each in tensors):
-                tensors.append(value)
-            return {"$tensor": [value is each for each in tensors].index(True)}
+            for index, tensor in enumerate(tensors):
+                if tensor is value:
+                    return {"$tensor": index}
+            tensors.append(value)
+            return {"$tensor": len(tensors) - 1}
         if isinstance(value, ShapeOnly):
             return {"$zeros": value.shape, "dtype": value.dtype}
         if isinstance(value, torch.dtype):
@@ -164,6 +184,8 @@ def pack(arguments: Arguments, first: Sequence[Tensor] = ()) -> tuple[str, list[
 def unpack(
     call: str, tensors: Sequence[Tensor], zeros: Callable[..., Any] = ShapeOnly
 ) -> Arguments:
+    """Undo `pack`. `zeros` makes what stands for each `ShapeOnly`."""
+
     def decode(fields: dict[str, Any]) -> Any:
         if "$zeros" in fields:
             return zeros(fields["$zeros"], fields["dtype"])
@@ -176,17 +198,18 @@ def unpack(
 
 
 def listed(values: Any) -> Outputs:
+    """Return a value, or all that nested lists hold, as one flat list."""
     if not isinstance(values, list | tuple):
         return [values]
-    return [each for value in values for each in listed(value)]
+    return [item for value in values for item in listed(value)]
 
 
 def _own(result: Tensor | None, inputs: Sequence[Tensor]) -> Tensor | None:
-    """Hardware writes each output to a new, contiguous block."""
+    """Return the result in a new, contiguous block, to which hardware writes each output."""
     if result is None:
         return None
     is_view = result._base is not None or any(
-        result.untyped_storage() is each.untyped_storage() for each in inputs
+        result.untyped_storage() is tensor.untyped_storage() for tensor in inputs
     )
     fills_storage = result.storage_offset() == 0 and result.is_contiguous() and not is_view
     result = result.detach()

@@ -53,6 +53,7 @@ class Settings:
     gelu_is_tanh: bool  # whatever form is asked for
     races_only_warn: bool
     refusals_only_warn: bool
+    allows_fallback: bool  # of an op with no kernel, to the CPU
     error_mode: ErrorMode
     blocking_wait: bool
     exec_timeout: int | None
@@ -195,6 +196,7 @@ def _read(read: _Reader) -> Settings:
         gelu_is_tanh=read.text("TORCH_NPU_USE_COMPATIBLE_IMPL") != "1",
         races_only_warn=read.choice("NPU_ASYNC_RACES", "fail", "warn") == "warn",
         refusals_only_warn=read.choice("NPU_ASYNC_OPERATOR_REFUSALS", "raise", "warn") == "warn",
+        allows_fallback=read.text("TORCH_NPU_FALLBACK_CPU_DISABLE") != "1",
         error_mode=_error_mode(read, blocking_wait, desync_debug),
         blocking_wait=blocking_wait,
         exec_timeout=exec_timeout * SECOND or None,

@@ -25,8 +25,8 @@ from npu_async.checks.damage.ranges import Ranges
 from npu_async.errors import loggable
 from npu_async.events.checks import Damaged, Hop, Way
 from npu_async.events.source import calling_line
+from npu_async.ops.table import row_of
 
-_COPIES = {"copy_": "src", "clone": "self", "_to_copy": "self"}  # with the argument that they read
 _SHORTEST_SAMPLE = 32
 _LONGEST_SAMPLE = 1 << 16
 _CHUNK = 1 << 24
@@ -67,8 +67,8 @@ class Exits:
         if op.namespace == "c10d":
             self._note_gloo(name, tensors_of(tree_leaves(list(arguments.values()))))
             return None
-        if name in _COPIES:
-            for source in tensors_of(arguments[_COPIES[name]]):
+        if (copied := row_of(name).copies) is not None:
+            for source in tensors_of(arguments[copied]):
                 self._recognise(source)
         return self._flow.before_op(op, arguments, site)
 

@@ -17,7 +17,7 @@ from npu_async.checks.damage.op_rules import Arguments, Effect, tensors_of
 from npu_async.checks.damage.ranges import NOTHING, Ranges
 from npu_async.events.checks import Hop, Way
 from npu_async.hccl.transfer import Buffers
-from npu_async.ops.device_rules import without_rules
+from npu_async.ops.launch_key import without_rules
 
 # A nameless tensor that has held damage for so many steps running is state, and no leftover.
 _STEPS_OF_STATE = 3

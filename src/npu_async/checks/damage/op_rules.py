@@ -1,6 +1,6 @@
 """Which elements of an op's results depend on which elements of its arguments.
 
-An op that is in no table here is taken to spread any damage that it reads over all its results.
+An op whose row says nothing of that spreads any damage that it reads over all its results.
 """
 
 import functools
@@ -15,40 +15,21 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_async.checks.damage.marks import everything_in
 from npu_async.checks.damage.ranges import NOTHING, Ranges
+from npu_async.ops.row import Row, Spreads
+from npu_async.ops.table import row_of, touches_data
 
 Arguments = Mapping[str, Any]
 MarksOf = Callable[[Tensor], Ranges]
 
-# In place, these do not read what they write over.
-_OVERWRITING = frozenset(
-    "copy fill zero uniform normal random bernoulli exponential geometric cauchy log_normal".split()
-)
-# A program finds NaN with these. What it then decides, such as to skip a step, is not damage.
-_TESTS = frozenset("eq ne isnan isinf isposinf isneginf any all".split())
+# The gradient scaler's arguments hold its decisions, which are not damage.
 _OF_THE_SCALER = ("found_inf", "inv_scale", "grad_scale")
-_UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
-_FUSED_OPTIMIZERS = ("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad")
-_ELEMENTWISE = frozenset(("copy", "_to_copy", "clone", _UNSCALE, *_FUSED_OPTIMIZERS))
-# These move or add up the elements of the named arguments, and so can be run on masks.
-_MOVING = {
-    **dict.fromkeys(("cat", "stack", "_chunk_cat"), ("tensors",)),
-    **dict.fromkeys(
-        "index index_select gather take masked_select masked_fill index_fill flip roll repeat tril "
-        "triu constant_pad_nd split_with_sizes_copy".split(),
-        ("self",),
-    ),
-    **dict.fromkeys(("scatter", "scatter_add", "slice_scatter", "select_scatter"), ("self", "src")),
-    **dict.fromkeys(("index_copy", "index_add", "masked_scatter"), ("self", "source")),
-    **dict.fromkeys(("index_put", "_index_put_impl"), ("self", "values")),
-    **dict.fromkeys(("slice_backward", "select_backward"), ("grad_output",)),
-    "embedding": ("weight",),
-    "where": ("self", "other"),
-}
 _STATISTICS = ("running_mean", "running_var")
 
 
 class Rule(NamedTuple):
-    name: str  # without the underscore of an in-place form
+    """How one overload passes damage on, from its row and its schema."""
+
+    row: Row  # a `_foreach_` op has that of the op which it repeats
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     is_elementwise: bool
@@ -63,44 +44,43 @@ class Effect(NamedTuple):
     sources: list[Tensor]
 
 
-def touches_data(op: str) -> bool:
-    """Whether an op that is no view reads or writes the elements of its arguments."""
-    return not (op.startswith("new_") or op.endswith("_like") or op in ("set_", "resize_"))
-
-
 @functools.cache
 def rule_for(op: OpOverload) -> Rule | None:
-    """None for an op that touches no elements."""
+    """Return None for an op that touches no elements."""
     full_name = op.overloadpacket.__name__
     if op.is_view or torch.Tag.inplace_view in op.tags or not touches_data(full_name):
         return None
-    name = full_name.removesuffix("_").removeprefix("_foreach_")
+    row = row_of(full_name.removeprefix("_foreach_"))
     reads, writes = [], []
     for formal in op._schema.arguments:
         is_written = bool(formal.alias_info and formal.alias_info.is_write)
         if is_written and formal.name not in _OF_THE_SCALER:
             writes.append(formal.name)
-        is_overwritten = is_written and (formal.is_out or name in _OVERWRITING)
-        if not is_overwritten and formal.name not in _OF_THE_SCALER and name not in _TESTS:
+        is_overwritten = is_written and (formal.is_out or row.overwrites)
+        is_passed_on = formal.name not in _OF_THE_SCALER and row.spreads is not Spreads.NOWHERE
+        if is_passed_on and not is_overwritten:
             reads.append(formal.name)
-    is_by_list = full_name.startswith("_foreach_") or name in (_UNSCALE, *_FUSED_OPTIMIZERS)
-    return Rule(name, tuple(reads), tuple(writes), _is_elementwise(name), is_by_list)
+    takes_lists = row.spreads in (Spreads.BY_LIST, Spreads.AS_AN_OPTIMIZER)
+    is_by_list = takes_lists or full_name.startswith("_foreach_")
+    is_elementwise = takes_lists or row.spreads is Spreads.ELEMENTWISE or _is_pointwise(row.op_name)
+    return Rule(row, tuple(reads), tuple(writes), is_elementwise, is_by_list)
 
 
-def _is_elementwise(name: str) -> bool:
+def _is_pointwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None)
     forms = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return name in _ELEMENTWISE or any(torch.Tag.pointwise in form.tags for form in forms)
+    return any(torch.Tag.pointwise in form.tags for form in forms)
 
 
 def tensors_of(value: object) -> list[Tensor]:
+    """Return the value if it is a tensor, or the tensors in it if it is a list."""
     items = value if isinstance(value, list | tuple) else (value,)
     return [item for item in items if isinstance(item, Tensor)]
 
 
 def written_by(rule: Rule, arguments: Arguments) -> tuple[str, ...]:
-    """The arguments that it changes. A batch norm's schema does not declare its statistics."""
-    if arguments.get("training") or rule.name.startswith("batch_norm_"):
+    """Return the arguments that it changes, with the statistics that a batch norm omits."""
+    if arguments.get("training") or rule.row.updates_statistics:
         statistics = (name for name in _STATISTICS if name in arguments)
         return tuple(dict.fromkeys((*rule.writes, *statistics)))
     return rule.writes
@@ -109,12 +89,12 @@ def written_by(rule: Rule, arguments: Arguments) -> tuple[str, ...]:
 def effects_of(
     op: OpOverload, rule: Rule, arguments: Arguments, results: object, marks_of: MarksOf
 ) -> Iterator[Effect]:
-    """`marks_of` gives the arguments' marks as they were before the op."""
+    """Yield the damage in each tensor that an op wrote. `marks_of` gives the marks before it."""
     targets = {name: tensors_of(arguments[name]) for name in written_by(rule, arguments)}
     given = {_storage_of(tensor) for tensor in tensors_of(tree_leaves(list(arguments.values())))}
     new = [item for item in tensors_of(tree_leaves(results)) if _storage_of(item) not in given]
     targets[""] = new
-    moved = _moved(op, rule, arguments, marks_of) if rule.name in _MOVING else None
+    moved = _moved(op, rule, arguments, marks_of) if rule.row.moves else None
     for target, tensors in targets.items():
         for position, result in enumerate(tensors):
             sources = _sources(rule, arguments, target, position)
@@ -124,7 +104,7 @@ def effects_of(
                 elements = NOTHING
             elif moved is not None:
                 elements = Ranges.where(moved[position].ne(0).reshape(-1).numpy())
-            elif rule.is_elementwise and rule.name not in _MOVING:
+            elif rule.is_elementwise and not rule.row.moves:
                 spread = (_broadcast(marks_of(source), source, result) for source in damaged)
                 elements = functools.reduce(Ranges.__or__, spread)
             else:
@@ -137,14 +117,14 @@ def _storage_of(tensor: Tensor) -> int:
 
 
 def _sources(rule: Rule, arguments: Arguments, target: str, position: int) -> list[Tensor]:
-    """The tensors that the result at this position of the argument `target` is computed from."""
+    """Return the tensors from which the one at this position of `target` is computed."""
     names = list(rule.reads)
     if target in _STATISTICS:
         names = ["input", target]
     elif arguments.get("training") or arguments.get("train"):
         names = [name for name in names if name not in _STATISTICS]
-    elif rule.name in _FUSED_OPTIMIZERS and target != "self":
-        decays = arguments["weight_decay"] and rule.name != "_fused_adamw" and target != "grads"
+    elif rule.row.spreads is Spreads.AS_AN_OPTIMIZER and target != "self":
+        decays = arguments["weight_decay"] and not rule.row.decouples_decay and target != "grads"
         names = ["grads", target, "self"] if decays else ["grads", target]
     sources = []
     for name in names:
@@ -155,6 +135,7 @@ def _sources(rule: Rule, arguments: Arguments, target: str, position: int) -> li
 
 
 def _broadcast(elements: Ranges, source: Tensor, result: Tensor) -> Ranges:
+    """Return the elements of the result to which these of the source are broadcast."""
     if source.numel() == result.numel():
         return elements
     if elements.is_all_of(source.numel()) or source.numel() > result.numel():
@@ -164,8 +145,8 @@ def _broadcast(elements: Ranges, source: Tensor, result: Tensor) -> Ranges:
 
 
 def _is_zeroed(rule: Rule, arguments: Arguments, result: Tensor, marks_of: MarksOf) -> bool:
-    """Whether a sound zero has multiplied the damage away, which it cannot do to a NaN."""
-    if rule.name != "mul" or result.any():
+    """Return whether a sound zero has multiplied the damage away, which it cannot do to a NaN."""
+    if not rule.row.is_cleared_by_zero or result.any():
         return False
     factors = (arguments.get(name) for name in ("self", "other", "scalar"))
     return any(
@@ -177,8 +158,8 @@ def _is_zeroed(rule: Rule, arguments: Arguments, result: Tensor, marks_of: Marks
 def _moved(
     op: OpOverload, rule: Rule, arguments: Arguments, marks_of: MarksOf
 ) -> list[Tensor] | None:
-    """The op's results for masks in the place of its data. None if an index is damaged."""
-    data = (*_MOVING[rule.name], *rule.writes)
+    """Run the op on masks in the place of its data. Return None if an index is damaged."""
+    data = (*rule.row.moves, *rule.writes)
     indices = (arguments[name] for name in rule.reads if name not in data)
     if "reduce" in arguments or any(map(marks_of, tensors_of(tree_leaves(list(indices))))):
         return None

@@ -7,13 +7,12 @@ groups are passed as handles, which `native.new_handle` gives out.
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
 from npu_async.checks.order import Lane
 from npu_async.device.downloads import Download
-from npu_async.dropin.native.values import DescribedUse, IssuedOp, Span
+from npu_async.dropin.native.values import DescribedUse, IssuedOp, Ruling, Signature, Span
 
 
 class StateHooks(Protocol):
@@ -45,29 +44,19 @@ class HintHooks(Protocol):
 class RuleHooks(Protocol):
     """Applies the device's rules to a call. One that refuses the call raises."""
 
-    def check_dtype(self, op: str, dtype: torch.dtype, /) -> None: ...
-    def check_dimensions(self, op: str, count: int, /) -> None: ...
-    def check_second_factor(self, op: str, format: int, sizes: Sequence[int], /) -> None: ...
-    def is_bad_index(self, op: str, error: str, /) -> bool: ...
+    def rule_on(self, op: str, overload: str, signature: Signature, /) -> Ruling:
+        """Return how to run such a call."""
+
+    def has_bad_index(self, op: str, overload: str, arguments: list[Any], /) -> bool:
+        """Return whether an index among the arguments is out of its bounds."""
+
     def report_sync(self, /) -> None: ...
-    def cast_dtype(self, wanted: torch.dtype, /) -> torch.dtype: ...
     def check_rng_state(self, nbytes: int, /) -> None: ...
     def check_rng_offset(self, offset: int, /) -> None: ...
     def fall_back(self, op: str, has_cpu_kernel: bool, /) -> None: ...
-    def refuse_channels_last(self, op: str, /) -> None: ...
     def refuse_collective(self, name: str, /) -> None: ...
     def refuse_event_device(self, event_device: int, stream_device: int, /) -> None: ...
     def refuse_layout(self, op: str, /) -> None: ...
-    def refuse_mixed_devices(
-        self,
-        op: str,
-        overload: str,
-        argument: str,
-        its_device: str,
-        device: int,
-        pointwise: bool,
-        /,
-    ) -> None: ...
     def view_needs_a_copy(self, format: int, dims: int, /) -> bool: ...
 
 
@@ -77,7 +66,7 @@ class LaunchHooks(Protocol):
     def admit(self, op: IssuedOp, blocking: bool, /) -> bool:
         """Return whether the op may run now. For a blocking op, wait until it may."""
 
-    def queue(self, op: IssuedOp, body: Callable[[], None], new_bytes: int, /) -> None:
+    def queue(self, op: IssuedOp, body: Callable[[], str | None], new_bytes: int, /) -> None:
         """Have the op's stream run `body`. Until then its outputs hold `new_bytes`."""
 
     def check_safe(self, block: int, /) -> None:

@@ -30,30 +30,21 @@ def mute_this_thread() -> None:
 
 # Operators
 
-class Traits:
-    """Says how an op is to be run. csrc/runtime.h describes the fields."""
-
-    blocking: bool
-    contiguous: bool
-    tanh_form: bool
-    keeps_format: bool
-    limits_dimensions: bool
-    falls_back: bool
-    indexes: bool
-    multiplies: bool
-    takes_int32_indices: bool
-    def __init__(self) -> None: ...
-    def refuse(self, dtype: torch.dtype, /) -> None: ...
-
 class Deferred:
-    """Runs a queued op, without the GIL."""
+    """Runs a queued op without the GIL, and returns the CPU's error if an index is bad."""
 
-    def __call__(self) -> None: ...
+    def __call__(self) -> str | None: ...
 
-def register_launch(name: str, traits: Traits, /) -> None: ...
+def register_launch(name: str, /) -> None:
+    """Give an op the kernel that applies the op table and launches it."""
+
+def register_steps(name: str, /) -> None:
+    """Give a composite op the kernel that applies the op table and then runs its steps."""
+
 def register_view(name: str, /) -> None: ...
-def set_gelu_is_tanh(is_tanh: bool, /) -> None: ...
-def gelu_is_tanh() -> bool: ...
+def forget_rulings() -> None:
+    """Make each op ask for its ruling again."""
+
 def set_reports_syncs(reports: bool, /) -> None: ...
 def cached_cast(dtype: torch.dtype, tensor: Tensor, /) -> Tensor:
     """Cast a tensor as autocast does, which keeps the casts of weights."""

@@ -1,57 +1,88 @@
-"""Gives each ATen op that the CPU has a kernel on the device, and says how each is to be run."""
+"""Gives torch's ops their kernels on the device, as their rows in the op table say."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
+from torch._ops import OpOverload
 
-from npu_async.dropin import environment
-from npu_async.dropin.native.composed import register_composed
+from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
-from npu_async.ops.acceptance import rule_for
-from npu_async.ops.kernel import on_each_kernel
+from npu_async.errors import NotEmulatedError
+from npu_async.ops import overloads
+from npu_async.ops.autocast import Autocaster, autocast_ops
+from npu_async.ops.calls import OpCall, operand_of
+from npu_async.ops.kernel import has_values, on_each_kernel
+from npu_async.ops.row import Runs
+from npu_async.ops.rulings import Operand
+from npu_async.ops.table import row_of
 
-_VIEWS = ("_reshape_alias", "unfold", "view", "view_as_complex", "view_as_real")
-_WITHOUT_A_LAUNCH = (*_VIEWS, "is_set_to")
-# Composite ops that would go another way, or ask for a refused layout, on seeing this device.
-_RUN_WHOLE = (
-    "convolution",
-    "_convolution",
-    "convolution_backward",
-    "constant_pad_nd",
-    "embedding",  # so that a bad index is logged under this name
-    "mode.values",
-)
-# These use no kernel of the device, or get one elsewhere.
-_LEFT_OUT = ("_fused_sdp_choice", "from_file", "_nested_view_from_buffer")
-_KEEPING_THE_FORMAT = ("add.Tensor", "relu")  # of an input; what the others do is unknown
-_NEEDING_THE_HOST = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_AUTOCAST = "AutocastPrivateUse1"
+_aten = torch.library.Library("aten", "IMPL")
+_everything = torch.library.Library("_", "IMPL")
+_registered_for = torch._C._dispatch_get_registrations_for_dispatch_key
 
 
 def register_operators() -> None:
-    register_composed()
-    on_each_kernel(lambda name: native.register_launch(name, native.Traits()))
-    registered = torch._C._dispatch_get_registrations_for_dispatch_key
-    names = set(registered("CPU")) - set(registered("PrivateUse1"))
-    for name in registered("PrivateUse1"):
+    """Register every kernel. Those for memory ops must have been registered already."""
+    _register_composed()
+    for op in overloads.ops_run_by_steps():
+        if overloads.composed_kernel(op) is None:
+            native.register_steps(op.name())
+    on_each_kernel(native.register_launch)
+    _register_cpu_kernels()
+    for name in _registered_for("PrivateUse1"):
         if name.startswith("c10d::"):
             native.watch_collective(name)
-    names = {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
-    for name in sorted((names | set(_RUN_WHOLE)) - set(_LEFT_OUT)):
-        if name.partition(".")[0] in _WITHOUT_A_LAUNCH:
+    for key in ("SparsePrivateUse1", "SparseCsrPrivateUse1"):
+        _everything.fallback(_refuse_sparse_tensors, key)
+    _register_autocast()
+
+
+def _register_cpu_kernels() -> None:
+    """Let the CPU's kernel serve each op that the device has no other for."""
+    names = {name for name in _registered_for("CPU") if name.startswith("aten::")}
+    names |= {op.name() for op in overloads.ops_run_whole()}
+    for name in sorted(names - set(_registered_for("PrivateUse1"))):
+        runs = row_of(name).runs
+        if runs is Runs.AS_A_VIEW:
             native.register_view(name)
-        else:
-            native.register_launch(name, _traits_of(name))
+        elif runs is not Runs.NEVER:
+            native.register_launch(name)
 
 
-def _traits_of(name: str) -> native.Traits:
-    base, _, overload = name.partition(".")
-    tags = torch._C._get_operation_overload(f"aten::{base}", overload)[2]
-    traits, rule = native.Traits(), rule_for(name, environment.chip().family)
-    traits.blocking = base == "index" or rule.falls_back or not _NEEDING_THE_HOST.isdisjoint(tags)
-    traits.contiguous = torch.Tag.pointwise in tags
-    traits.tanh_form = base.startswith("gelu")
-    traits.keeps_format = name in _KEEPING_THE_FORMAT
-    traits.limits_dimensions, traits.falls_back = rule.limits_dimensions, rule.falls_back
-    traits.indexes, traits.multiplies = rule.indexes, rule.multiplies
-    traits.takes_int32_indices = rule.takes_int32_indices
-    for dtype in rule.refused:
-        traits.refuse(dtype)
-    return traits
+def _register_composed() -> None:
+    for op, composed in overloads.composed_ops():
+        kernel = functools.partial(_run_composed, op, composed)
+        _aten.impl(op, kernel, "PrivateUse1")
+        if overloads.runs_by_steps(op):
+            _aten.impl(op, kernel, "AutogradPrivateUse1")
+
+
+def _run_composed(op: OpOverload, composed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Apply the op's rules, unless it is only being traced, and compute it from other ops."""
+    call = OpCall(op, args, kwargs)
+    tensors = [tensor for _, tensor in call.tensors()]
+    if tensors and all(map(has_values, tensors)):
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), "npu")
+        signature = call.signature(str(device), _operand_of)
+        call.adjust(rules.rule_on(op._schema.name, op._schema.overload_name, signature))
+    return composed(*call.args, **call.kwargs)
+
+
+def _operand_of(position: int, tensor: Tensor) -> Operand:
+    format = native.internal_format_of(tensor) if native.block_of(tensor) else None
+    return operand_of(position, tensor, str(tensor.device), format)
+
+
+def _refuse_sparse_tensors(op: object, *_: object, **__: object) -> NoReturn:
+    raise NotEmulatedError(f"{op} on a sparse tensor")
+
+
+def _register_autocast() -> None:
+    autocaster = Autocaster("npu", _AUTOCAST, native.cached_cast)
+    _everything.fallback(torch.library.fallthrough_kernel, _AUTOCAST)
+    for op in autocast_ops():
+        _aten.impl(op, functools.partial(autocaster.run, op), _AUTOCAST)

@@ -2,18 +2,17 @@
 
 import functools
 import os
-import warnings
-from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
-
-import torch
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 from npu_async.device import formats
 from npu_async.dropin import environment
 from npu_async.dropin.native.load import native
 from npu_async.errors import ErrCode, Failure, say
+from npu_async.events.program_warnings import warn_the_program
 from npu_async.hccl import support
-from npu_async.ops import acceptance, device_rules
+from npu_async.ops import device_rules, indices, rulings
+from npu_async.ops.calls import OpCall, op_named
 from npu_async.settings.environment import Settings, read_settings
 
 P = ParamSpec("P")
@@ -23,7 +22,7 @@ note: Callable[[str], None] = say  # logs a text once, from when `LazyInit.insta
 
 
 def setting(*names: str) -> Settings:
-    """As these variables have it now. A bad value in another is not this caller's error."""
+    """Return the settings from these variables alone, so that a bad other one raises nothing."""
     return read_settings({name: os.environ.get(name, "") for name in names})
 
 
@@ -32,6 +31,7 @@ def errors_are_compact() -> bool:
 
 
 def to_exception(failure: Failure) -> Exception:
+    """Return a failure as torch_npu would raise it in this process."""
     return failure.as_raised(native.current_device(), environment.rank_id(), errors_are_compact())
 
 
@@ -39,10 +39,12 @@ def warn_once(text: str) -> None:
     if text not in _warned:
         _warned.add(text)
         if environment.warnings_are_shown():
-            warnings.warn(text, stacklevel=3)
+            warn_the_program(text)
 
 
 def _raising(rule: Callable[P, T]) -> Callable[P, T]:
+    """Return the rule such that it raises a `Failure` as the program is to see it."""
+
     def hook(*arguments: P.args, **options: P.kwargs) -> T:
         try:
             return rule(*arguments, **options)
@@ -52,10 +54,51 @@ def _raising(rule: Callable[P, T]) -> Callable[P, T]:
     return hook
 
 
+class _ThisProcess:
+    """Tells the op table's rules of this process, whose variables a program may change."""
+
+    gelu_is_tanh = True
+
+    @property
+    def chip_family(self) -> str:
+        return environment.chip().family
+
+    @property
+    def refusals_only_warn(self) -> bool:
+        return setting("NPU_ASYNC_OPERATOR_REFUSALS").refusals_only_warn
+
+    @property
+    def allows_fallback(self) -> bool:
+        return setting("TORCH_NPU_FALLBACK_CPU_DISABLE").allows_fallback
+
+    def warn(self, text: str) -> None:
+        warn_once(text)
+
+    def note(self, text: str) -> None:
+        note(text)
+
+
+this_process = _ThisProcess()
+
+
+def set_gelu_is_tanh(is_tanh: bool) -> None:
+    this_process.gelu_is_tanh = is_tanh
+    native.forget_rulings()
+
+
+@_raising
+def rule_on(op: str, overload: str, signature: rulings.Signature) -> rulings.Ruling:
+    return rulings.ruling_for(op_named(f"{op}.{overload}"), signature, this_process)
+
+
+def has_bad_index(op: str, overload: str, arguments: list[Any]) -> bool:
+    call = OpCall(op_named(f"{op}.{overload}"), tuple(arguments), {})
+    return indices.has_bad_index(call)
+
+
 @_raising
 def fall_back(op: str, has_cpu_kernel: bool) -> None:
-    is_allowed = os.environ.get("TORCH_NPU_FALLBACK_CPU_DISABLE") != "1"
-    device_rules.fall_back(op, has_cpu_kernel, is_allowed, warn_once)
+    rulings.fall_back(op, has_cpu_kernel, this_process)
 
 
 @_raising
@@ -69,40 +112,17 @@ sync_debug_mode = 0
 
 @_raising
 def report_sync() -> None:
+    """Warn or raise for an op that waits, as `set_sync_debug_mode` has asked."""
     text = "called a synchronizing NPU operation"
     if sync_debug_mode == 2:
         raise Failure(text, ErrCode.ACL)
     if sync_debug_mode:
-        warnings.warn(text, stacklevel=3)
+        warn_the_program(text)
 
 
-def _checker() -> acceptance.Checker:
-    only_warns = setting("NPU_ASYNC_OPERATOR_REFUSALS").refusals_only_warn
-    return acceptance.Checker(environment.chip().family, note if only_warns else None)
-
-
-@_raising
-def check_dtype(op: str, dtype: torch.dtype) -> None:
-    _checker().dtype(op, dtype)
-
-
-@_raising
-def check_dimensions(op: str, count: int) -> None:
-    _checker().dimensions(op, count)
-
-
-@_raising
-def check_second_factor(op: str, format: int, sizes: Sequence[int]) -> None:
-    _checker().second_factor(op, format, sizes)
-
-
-is_bad_index = acceptance.is_bad_index
-cast_dtype = functools.partial(device_rules.cast_dtype, warn=warn_once)
 view_needs_a_copy = functools.partial(formats.view_needs_a_copy, warn=warn_once)
 check_rng_offset = _raising(device_rules.check_rng_offset)
 check_rng_state = _raising(device_rules.check_rng_state)
-refuse_channels_last = _raising(device_rules.refuse_channels_last)
 refuse_collective = _raising(support.refuse_collective)
 refuse_event_device = _raising(device_rules.refuse_event_device)
 refuse_layout = device_rules.refuse_layout
-refuse_mixed_devices = _raising(device_rules.refuse_mixed_devices)

@@ -10,18 +10,24 @@ import torch
 
 from npu_async.device.block_sizes import BlockRounding
 from npu_async.events.base import Span, TensorMeta
+from npu_async.ops.rulings import Cast, Operand, Ruling, Signature, TextArgument
 
 __all__ = [
     "BlockDescriptor",
     "BlockNote",
     "BlockPlace",
     "BlockRounding",
+    "Cast",
     "DescribedUse",
     "Harvest",
     "IssuedOp",
+    "Operand",
+    "Ruling",
+    "Signature",
     "Span",
     "StreamCount",
     "TensorMeta",
+    "TextArgument",
 ]
 
 

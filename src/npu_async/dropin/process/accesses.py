@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from npu_async.checks.damage.op_rules import touches_data
 from npu_async.checks.order import HOST, Lane
 from npu_async.checks.races import MAX_RACES, Use, only_warns, race_between, warning_of
 from npu_async.dropin.native.load import native
@@ -21,6 +20,7 @@ from npu_async.dropin.process.writer_search import search_for_writer
 from npu_async.events import inputs
 from npu_async.events.base import Span
 from npu_async.events.source import calling_line
+from npu_async.ops.table import touches_data
 
 _BEFORE_ANY_DEVICE = 1
 # Finding an op's line costs about as much as a small op, and with one stream no race needs it.

@@ -13,7 +13,6 @@ from npu_async.dropin.process.bridge import Bridge, Request
 from npu_async.dropin.process.landings import STEP, Landings
 from npu_async.errors import Failure, reason_of, repeatable_text
 from npu_async.events import inputs
-from npu_async.ops.acceptance import is_bad_index
 from npu_async.runtime.free_run import free_launches, free_streams
 from npu_async.settings.limits import SECOND
 from npu_async.settings.real_time import LIMITS
@@ -58,17 +57,22 @@ class Launches:
             self._bridge.call(wait)
         return blocking
 
-    def queue(self, op: IssuedOp, body: Callable[[], None], new_bytes: int) -> None:
+    def queue(self, op: IssuedOp, body: Callable[[], str | None], new_bytes: int) -> None:
         call = _as_call(op)
+
+        def fail(error: Exception, is_bad_index: bool) -> None:
+            failed = inputs.KernelError(repeatable_text(error), is_bad_index, inside=call.op)
+            failed.reason = reason_of(error)
+            self._process.call(failed, error)
 
         def run() -> None:
             try:
-                body()
+                bad_index_text = body()
             except Exception as error:
-                text = repeatable_text(error)
-                failed = inputs.KernelError(text, is_bad_index(call.name, text), inside=call.op)
-                failed.reason = reason_of(error)
-                self._process.call(failed, error)
+                fail(error, is_bad_index=False)
+                return
+            if bad_index_text is not None:
+                fail(IndexError(bad_index_text), is_bad_index=True)
 
         kernel = self._bridge.call(call, run)
         with self._lock:

@@ -112,7 +112,7 @@ class LazyInit:
             self.first_use = calling_line()
             self._visible, self._mask = visible, os.environ.get(environment.MASK)
             native.set_device_count(len(visible.physical_ids))
-            native.set_gelu_is_tanh(rules.setting("TORCH_NPU_USE_COMPATIBLE_IMPL").gelu_is_tanh)
+            rules.set_gelu_is_tanh(rules.setting("TORCH_NPU_USE_COMPATIBLE_IMPL").gelu_is_tanh)
             while self._deferred:
                 self._deferred.pop(0)()
 

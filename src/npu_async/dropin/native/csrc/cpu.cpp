@@ -10,6 +10,7 @@ bool is_half(const at::Tensor& tensor) {
   return tensor.scalar_type() == c10::kHalf || tensor.scalar_type() == c10::kBFloat16;
 }
 
+// Runs the op in float32, and rounds its results to `half`.
 torch::jit::Stack run_widened(const c10::OperatorHandle& op, const torch::jit::Stack& given,
                               c10::ScalarType half) {
   std::vector<std::pair<at::Tensor, at::Tensor>> written;  // widened, and as given

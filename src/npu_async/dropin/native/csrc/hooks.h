@@ -2,6 +2,8 @@
 // The protocols in hooks.py declare the same methods, and say what each one does.
 #pragma once
 
+#include <ATen/core/ivalue.h>
+
 #include <functional>
 #include <map>
 
@@ -17,8 +19,14 @@ using Text = const std::string&;
 using Tensors = std::vector<at::Tensor>;
 using Spans = std::vector<Span>;
 using Stats = std::map<std::string, int64_t>;
+using Arguments = c10::ArrayRef<c10::IValue>;
+// An op's arguments on the host, which reach Python as a list.
+struct HostArguments {
+  Arguments values;
+};
+// Runs a queued op. If that meets a bad index, it returns the CPU's text for the error.
 struct Deferred {
-  std::function<void()> body;
+  std::function<std::optional<std::string>()> body;
 };
 class Download;
 
@@ -30,21 +38,15 @@ class Download;
   HOOK(state, is_initialized, bool())                                                            \
   HOOK(hints, note_missing_backend, void(Text device_type))                                      \
   HOOK(hints, note_default_device, void(int chosen))                                             \
-  HOOK(rules, check_dtype, void(Text op, at::ScalarType dtype))                                  \
-  HOOK(rules, check_dimensions, void(Text op, int64_t count))                                    \
-  HOOK(rules, check_second_factor, void(Text op, int64_t format, const Ints& sizes))             \
-  HOOK(rules, is_bad_index, bool(Text op, Text error))                                           \
+  HOOK(rules, rule_on, Ruling(Text op, Text overload, const Signature& signature))               \
+  HOOK(rules, has_bad_index, bool(Text op, Text overload, HostArguments arguments))              \
   HOOK(rules, report_sync, void())                                                               \
-  HOOK(rules, cast_dtype, at::ScalarType(at::ScalarType wanted))                                 \
   HOOK(rules, check_rng_state, void(int64_t nbytes))                                             \
   HOOK(rules, check_rng_offset, void(uint64_t offset))                                           \
   HOOK(rules, fall_back, void(Text op, bool has_cpu_kernel))                                     \
-  HOOK(rules, refuse_channels_last, void(Text op))                                               \
   HOOK(rules, refuse_collective, void(Text name))                                                \
   HOOK(rules, refuse_event_device, void(int event_device, int stream_device))                    \
   HOOK(rules, refuse_layout, void(Text op))                                                      \
-  HOOK(rules, refuse_mixed_devices,                                                              \
-       void(Text op, Text overload, Text argument, Text its_device, int device, bool pointwise)) \
   HOOK(rules, view_needs_a_copy, bool(int64_t format, int64_t dims))
 
 // The first use of one of these hooks starts the core. Events, works and groups are handles.

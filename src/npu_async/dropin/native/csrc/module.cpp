@@ -18,15 +18,37 @@ TORCH_PYTHON_API py::object toPyObject(c10::IValue value);  // its header is as 
 
 namespace npu {
 void bind_backend(py::module_& module);
+
+// Converts an op's arguments or results. Those that Python has no use for become None.
+py::list for_python(c10::ArrayRef<c10::IValue> values) {
+  py::list list;
+  for (const auto& value : values) {
+    const bool is_opaque = value.isObject() || value.isCapsule() || value.isStorage();
+    list.append(is_opaque ? py::none() : torch::jit::toPyObject(converted(value, in_owner)));
+  }
+  return list;
+}
+
+}  // namespace npu
+
+template <>
+struct pybind11::detail::type_caster<npu::HostArguments> {
+  PYBIND11_TYPE_CASTER(npu::HostArguments, const_name("list"));
+  static handle cast(const npu::HostArguments& arguments, return_value_policy, handle) {
+    return npu::for_python(arguments.values).release();
+  }
+};
+
+namespace npu {
 namespace {
 
 // Makes the hook call the object's method of that name.
-template <class Result, class... Arguments>
-void bind_hook(std::function<Result(Arguments...)>& hook, py::object object, const char* name) {
+template <class Result, class... Values>
+void bind_hook(std::function<Result(Values...)>& hook, py::object object, const char* name) {
   TORCH_CHECK(py::hasattr(object, name), "npu_async: the hook ", name, " is missing");
-  hook = [kept = object.release(), method = py::str(name).release()](Arguments... arguments) {
+  hook = [kept = object.release(), method = py::str(name).release()](Values... values) {
     py::gil_scoped_acquire gil;
-    return kept.attr(method)(std::forward<Arguments>(arguments)...).template cast<Result>();
+    return kept.attr(method)(std::forward<Values>(values)...).template cast<Result>();
   };
 }
 
@@ -53,16 +75,6 @@ std::map<std::string, std::map<std::string, std::string>> hook_signatures() {
   NPU_EARLY_HOOKS(NPU_DESCRIBE)
   NPU_CORE_HOOKS(NPU_DESCRIBE)
   return signatures;
-}
-
-// Converts an op's arguments or results. Those that Python has no use for become None.
-py::list for_python(c10::ArrayRef<c10::IValue> values) {
-  py::list list;
-  for (const auto& value : values) {
-    const bool is_opaque = value.isObject() || value.isCapsule() || value.isStorage();
-    list.append(is_opaque ? py::none() : torch::jit::toPyObject(converted(value, in_owner)));
-  }
-  return list;
 }
 
 void connect_damage(py::object before_op) {
@@ -174,10 +186,11 @@ void disown() {
 
 PYBIND11_MODULE(npu_async_native, module) {
   using namespace npu;
-  bind_twins<BlockNote, BlockPlace, BlockRounding, DescribedUse, Descriptor, Harvest, IssuedOp,
-             Span, StreamCount, TensorMeta>();
+  bind_twins<BlockNote, BlockPlace, BlockRounding, Cast, DescribedUse, Descriptor, Harvest,
+             IssuedOp, Operand, Ruling, Signature, Span, StreamCount, TensorMeta, TextArgument>();
   py::class_<Deferred>(module, "Deferred")
-      .def("__call__", torch::wrap_pybind_function_no_gil([](Deferred& self) { self.body(); }));
+      .def("__call__",
+           torch::wrap_pybind_function_no_gil([](Deferred& self) { return self.body(); }));
   py::class_<Download, std::shared_ptr<Download>>(module, "Download")
       .def("deliver", &Download::deliver)
       .def("has_arrived", [](Download& self) { return is_before(self.issued, kHost); })
@@ -191,16 +204,8 @@ PYBIND11_MODULE(npu_async_native, module) {
   module.def("mute_this_thread", mute_this_thread);
   module.def("watch_collective", watch_collective);
   module.def("register_view", register_view);
-  py::class_<Traits>(module, "Traits")
-      .def(py::init())
-#define FIELD(name) .def_readwrite(#name, &Traits::name)
-      FIELD(blocking) FIELD(contiguous) FIELD(tanh_form) FIELD(keeps_format)
-      FIELD(limits_dimensions) FIELD(falls_back) FIELD(indexes) FIELD(multiplies)
-      FIELD(takes_int32_indices)
-#undef FIELD
-      .def("refuse", [](Traits& self, at::ScalarType dtype) {
-        self.refused_dtypes |= uint64_t{1} << int(dtype);
-      });
+  module.def("register_steps", register_steps);
+  module.def("forget_rulings", forget_rulings);
   module.def("register_launch", register_launch);
   module.def("set_device_count", set_device_count);
   module.def("current_device", current_device);
@@ -215,9 +220,7 @@ PYBIND11_MODULE(npu_async_native, module) {
   module.def("set_block_rounding", set_block_rounding);
   module.def("forget_peak", forget_peak);
   module.def("set_check_views", [](bool check) { check_views = check; });
-  module.def("set_gelu_is_tanh", [](bool tanh) { gelu_is_tanh = tanh; });
   module.def("set_reports_syncs", [](bool reports) { reports_syncs = reports; });
-  module.def("gelu_is_tanh", [] { return gelu_is_tanh.load(); });
   module.def("note_chosen_device", note_chosen_device);
   module.def("block_of_storage", block_id);
   module.def("block_of", [](const at::Tensor& tensor) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
 
 #include <shared_mutex>
 
@@ -13,6 +14,9 @@ namespace npu {
 
 constexpr auto kNpu = c10::DeviceType::PrivateUse1;
 constexpr int kMaxDevices = 64;
+using torch::jit::Stack;
+
+inline bool is_on_npu(const at::Tensor& tensor) { return tensor.is_privateuseone(); }
 
 // Returns the dispatch keys to leave out while a CPU kernel runs. What the kernel calls in turn
 // must not be recorded, cast or traced a second time.
@@ -195,35 +199,43 @@ inline at::Tensor on_host(const at::Tensor& tensor) {
 c10::Storage copy_of(const c10::Storage& storage, size_t nbytes);
 void resize_storage(const c10::Storage& storage, size_t nbytes);
 
+// call.cpp
+// Returns the device of the first or the last device tensor, or else that of a device argument.
+// It is -1 if the call names none.
+c10::DeviceIndex device_of_call(Arguments arguments, bool takes_the_last);
+
 // kernel.cpp
-struct Traits {
-  bool blocking = false;    // its result's shape or value is needed on the host
-  bool contiguous = false;  // its new outputs are contiguous, whatever its inputs' strides
-  bool tanh_form = false;
-  bool keeps_format = false;  // of its first input
+// The first four are a `Ruling`'s, and the others are set by a copy.
+struct LaunchOptions {
+  bool blocking = false;
+  int64_t packs_above = INT64_MAX;
+  bool keeps_format = false;
+  bool checks_indices_late = false;
   bool copies = false;
-  bool reads_pinned_late = false;
-  // From ops/acceptance.py. They only say when to ask Python, which has the rules.
-  uint64_t refused_dtypes = 0;  // a bit for each ScalarType
-  bool limits_dimensions = false;
-  bool falls_back = false;
-  bool indexes = false;
-  bool multiplies = false;
-  bool takes_int32_indices = false;
+  bool reads_pinned_late = false;  // it uses a pinned buffer when it runs, and not at the call
 };
-inline std::atomic<bool> gelu_is_tanh{true};
 inline std::atomic<bool> reports_syncs{false};
-void launch(const c10::OperatorHandle& op, torch::jit::Stack* stack, const Traits& traits,
-            std::function<void()> afterwards = nullptr);
-void register_launch(const std::string& name, Traits traits);
+// Replaces the op's arguments on the stack by its results. `afterwards` is called once it has run.
+void launch(const c10::OperatorHandle& op, Stack* stack, const LaunchOptions& options,
+            const std::function<void()>& afterwards = nullptr);
+void register_launch(const std::string& name);
 void register_fallback();
 
-// acceptance.cpp
-constexpr int64_t kMaxDimensions = 8;
-void check_and_launch(const c10::OperatorHandle& op, torch::jit::Stack* stack, const Traits& traits);
+// rulings.cpp
+using Mechanism = std::function<void(const c10::OperatorHandle&, Stack*, const Ruling&)>;
+inline thread_local bool is_within_a_memory_op = false;
+// Throws if the op table refuses the call, and else adjusts its arguments as the table says.
+const Ruling& apply_rules(const c10::OperatorHandle& op, Stack& stack);
+LaunchOptions options_of(const Ruling& ruling);
+// Returns a kernel that applies the rules, and then has the mechanism run the op.
+torch::CppFunction ruled(Mechanism mechanism);
+void register_steps(const std::string& name);
+// Makes each call ask Python again, after a setting has changed.
+void forget_rulings();
 
 // structural.cpp: ops that make, move or relabel memory.
 inline std::atomic<bool> check_views{false};
+torch::Library& library_for(c10::DispatchKey key);
 void register_view(const std::string& name);
 void register_structural();
 

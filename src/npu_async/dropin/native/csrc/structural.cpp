@@ -1,12 +1,11 @@
-// Ops that make, move or relabel memory.
+// Serves the ops that make, move or relabel memory.
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty_like_native.h>
 #include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/clone_native.h>
-#include <ATen/ops/contiguous_native.h>
-#include <ATen/ops/to_native.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include "runtime.h"
@@ -16,21 +15,17 @@ namespace {
 
 using c10::MemoryFormat;
 using std::optional;
-using torch::jit::Stack;
 
 constexpr c10::DispatchKeySet kNpuKeys(c10::DispatchKey::PrivateUse1);
 constexpr c10::DispatchKeySet kCpuKeys(c10::DispatchKey::CPU);
 
-bool is_channels_last(optional<MemoryFormat> format) {
-  return format == MemoryFormat::ChannelsLast || format == MemoryFormat::ChannelsLast3d;
-}
-
+// Throws if the storage's block is marked as unsafe.
 void check_safe(const c10::Storage& storage) {
   if (!check_views || storage.device_type() != kNpu) return;
   if (const Block* block = block_of(storage)) core().check_safe(block->id);
 }
 
-// A view's CPU kernel touches no data, so it serves any device.
+// Makes a view by the CPU's kernel, which touches no data and so serves any device.
 void view(const c10::OperatorHandle& op, Stack* stack) {
   for (const auto& argument : torch::jit::last(*stack, op.schema().arguments().size())) {
     if (argument.isTensor()) check_safe(argument.toTensor().storage());
@@ -38,6 +33,7 @@ void view(const c10::OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(kCpuKeys, stack);
 }
 
+// Makes a view, of a copy in a base format if the tensor's own format cannot have it.
 void as_strided(const c10::OperatorHandle& op, Stack* stack) {
   auto& self = torch::jit::peek(*stack, 0, 4);
   const at::Tensor tensor = self.toTensor();
@@ -62,20 +58,9 @@ c10::Device device_for(optional<c10::Device> device, optional<bool> pinned) {
   return {kNpu, checked_index(device ? device->index() : -1)};
 }
 
-// Set where torch, not the program, chose the format from some tensor's strides.
-thread_local bool format_is_suggested = false;
-
-struct Suggesting {
-  explicit Suggesting(optional<MemoryFormat> asked)
-      : outer(std::exchange(format_is_suggested, !is_channels_last(asked))) {}
-  ~Suggesting() { format_is_suggested = outer; }
-  const bool outer;
-};
-
 at::Tensor empty(c10::IntArrayRef size, optional<c10::ScalarType> dtype, optional<c10::Layout>,
                  optional<c10::Device> device, optional<bool> pinned,
                  optional<MemoryFormat> format) {
-  if (is_channels_last(format) && !format_is_suggested) early.refuse_channels_last("empty");
   c10::DeviceGuard guard(device_for(device, pinned));
   return described(at::detail::empty_generic(size, device_allocator(), kNpuKeys,
                                              c10::dtype_or_default(dtype), format));
@@ -89,12 +74,11 @@ at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
                                                      kNpuKeys, c10::dtype_or_default(dtype)));
 }
 
+// Returns the tensor's block, if a tensor like it is to have that block's internal format.
 const Block* format_source(const at::Tensor& self, optional<MemoryFormat> format) {
   const Block* block = format_to_keep(self);
-  return block && (format.value_or(MemoryFormat::Preserve) == MemoryFormat::Preserve ||
-                   self.is_contiguous(*format))
-             ? block
-             : nullptr;
+  if (!block || format.value_or(MemoryFormat::Preserve) == MemoryFormat::Preserve) return block;
+  return self.is_contiguous(*format) ? block : nullptr;
 }
 
 at::Tensor empty_like(const at::Tensor& self, optional<c10::ScalarType> dtype,
@@ -105,7 +89,6 @@ at::Tensor empty_like(const at::Tensor& self, optional<c10::ScalarType> dtype,
                         device.value_or(self.device()) == self.device();
   const Block* source = is_alike ? format_source(self, format) : nullptr;
   if (source) return empty_in_format_of(*source);
-  Suggesting suggesting(std::nullopt);  // composite ops pass their own choice here too
   return at::native::empty_like(self, dtype, layout, device, pinned, format);
 }
 
@@ -117,26 +100,11 @@ at::Tensor clone(const at::Tensor& self, optional<MemoryFormat> format) {
 at::Tensor to_copy(const at::Tensor& self, optional<c10::ScalarType> dtype,
                    optional<c10::Layout> layout, optional<c10::Device> device,
                    optional<bool> pinned, bool non_blocking, optional<MemoryFormat> format) {
-  if (is_channels_last(format)) early.refuse_channels_last("to");
-  Suggesting suggesting(format);
   return at::native::_to_copy(self, dtype, layout, device, pinned, non_blocking, format);
 }
 
-at::Tensor to_dtype(const at::Tensor& self, c10::ScalarType dtype, bool non_blocking, bool copy,
-                    optional<MemoryFormat> format) {
-  // The rule replaces no other dtype, so other casts are spared the call.
-  if (dtype == c10::kDouble && self.scalar_type() != dtype) dtype = early.cast_dtype(dtype);
-  return at::native::to(self, dtype, non_blocking, copy, format);
-}
-
-at::Tensor contiguous(const at::Tensor& self, MemoryFormat format) {
-  if (is_channels_last(format) && !self.is_contiguous(format)) {
-    early.refuse_channels_last("contiguous");
-  }
-  return at::native::contiguous(self, format);
-}
-
-// torch itself puts flat bytes over a storage to copy it, which says nothing of its contents.
+// Describes a block by its first tensor. Flat bytes do not count, since torch itself puts those
+// over a storage to copy it.
 void describe_if_new(const at::Tensor& tensor) {
   const Block* block = block_of(tensor.storage());
   const bool is_flat_bytes = tensor.dim() == 1 && tensor.itemsize() == 1;
@@ -178,20 +146,19 @@ c10::Stream stream_of(const at::Tensor& tensor) {
   return c10::Stream(c10::Stream::UNSAFE, tensor.device(), current_stream(tensor.device().index()));
 }
 
+// Makes one stream wait for what has been queued on another.
 void order(c10::Stream first, c10::Stream then) {
   c10::Event event(kNpu);
   event.record(first);
   event.block(then);
 }
 
-void copy(const c10::OperatorHandle& op, Stack* stack) {
+// Launches a copy within a device, between two, to one or from one.
+void copy(const c10::OperatorHandle& op, Stack* stack, const Ruling&) {
   const auto arguments = torch::jit::last(*stack, 3);
   const at::Tensor to = arguments[0].toTensor(), from = arguments[1].toTensor();
   const bool non_blocking = arguments[2].toBool();
   if (to.is_privateuseone() && from.is_privateuseone()) {
-    if (to.dim() > kMaxDimensions && !(to.is_contiguous() && from.is_contiguous())) {
-      early.check_dimensions("copy_", to.dim());
-    }
     const bool crosses = to.device() != from.device();
     if (crosses) order(stream_of(to), stream_of(from));
     launch(op, stack, {.copies = true});
@@ -237,11 +204,23 @@ bool can_take_data_of(const at::Tensor& self, const at::Tensor& from) {
          self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
 
-torch::Library& library_for(c10::DispatchKey key) {
-  return *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+// Returns a kernel for a function that allocates. The ops which that calls count as nested.
+template <class Function>
+torch::CppFunction memory_op(Function* function) {
+  const auto kernel = c10::KernelFunction::makeFromUnboxedRuntimeFunction(function);
+  return ruled([kernel](const c10::OperatorHandle& op, Stack* stack, const Ruling&) {
+    const bool was_within = std::exchange(is_within_a_memory_op, true);
+    const auto restore = c10::make_scope_exit([=] { is_within_a_memory_op = was_within; });
+    kernel.callBoxed(op, kNpuKeys, stack);
+  });
 }
 
 }  // namespace
+
+// Returns a new library for torch's own ops. It is never destroyed, which would drop its kernels.
+torch::Library& library_for(c10::DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+}
 
 void register_view(const std::string& name) {
   static auto& library = library_for(c10::DispatchKey::PrivateUse1);
@@ -251,11 +230,11 @@ void register_view(const std::string& name) {
 void register_structural() {
   using torch::CppFunction;
   auto& library = library_for(c10::DispatchKey::PrivateUse1);
-  library.impl("empty.memory_format", empty);
-  library.impl("empty_strided", empty_strided);
-  library.impl("empty_like", empty_like);
-  library.impl("_to_copy", to_copy);
-  library.impl("clone", clone);
+  library.impl("empty.memory_format", memory_op(empty));
+  library.impl("empty_strided", memory_op(empty_strided));
+  library.impl("empty_like", memory_op(empty_like));
+  library.impl("_to_copy", memory_op(to_copy));
+  library.impl("clone", memory_op(clone));
   library.impl("as_strided", CppFunction::makeFromBoxedFunction<as_strided>());
   library.impl("resize_", CppFunction::makeFromBoxedFunction<resize>());
   library.impl("set_", set_empty);
@@ -263,14 +242,12 @@ void register_structural() {
        {"set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"}) {
     library.impl(name, CppFunction::makeFromBoxedFunction<set>());
   }
-  library.impl("copy_", CppFunction::makeFromBoxedFunction<copy>());
+  library.impl("copy_", ruled(copy));
   library.impl("record_stream", record_stream);
-  // These are composite, and so have no derivative of their own: they must run above autograd.
-  for (auto* each : {&library, &library_for(c10::DispatchKey::AutogradPrivateUse1)}) {
-    each->impl("to.dtype", to_dtype);
-    each->impl("contiguous", contiguous);
-    each->impl("_has_compatible_shallow_copy_type", can_take_data_of);
-  }
+  // This one is composite, and so has to run above autograd too.
+  library.impl("_has_compatible_shallow_copy_type", can_take_data_of);
+  library_for(c10::DispatchKey::AutogradPrivateUse1)
+      .impl("_has_compatible_shallow_copy_type", can_take_data_of);
 }
 
 }  // namespace npu

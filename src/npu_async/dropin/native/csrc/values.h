@@ -34,6 +34,50 @@ struct IssuedOp {
   NPU_CROSSES_AS(IssuedOp, name, device, stream, tensors, destinations)
 };
 
+// The next five are described in ops/rulings.py.
+struct Operand {
+  int64_t position;
+  std::string device;
+  c10::ScalarType dtype;
+  int64_t dimensions;
+  bool is_empty, is_contiguous;
+  std::optional<int64_t> format;
+  Ints shape;
+  NPU_CROSSES_AS(Operand, position, device, dtype, dimensions, is_empty, is_contiguous, format,
+                 shape)
+};
+
+struct Signature {
+  std::string device;
+  std::vector<Operand> operands;
+  std::optional<c10::ScalarType> wanted_dtype;
+  bool wants_channels_last = false, is_nested = false;
+  NPU_CROSSES_AS(Signature, device, operands, wanted_dtype, wants_channels_last, is_nested)
+};
+
+struct Cast {
+  int64_t position;
+  c10::ScalarType dtype;
+  NPU_CROSSES_AS(Cast, position, dtype)
+};
+
+struct TextArgument {
+  int64_t position;
+  std::string text;
+  NPU_CROSSES_AS(TextArgument, position, text)
+};
+
+struct Ruling {
+  std::vector<Cast> casts;
+  std::vector<TextArgument> texts;
+  std::optional<c10::ScalarType> result_dtype;
+  bool waits;
+  int64_t packs_above;
+  bool keeps_format, checks_indices_late, is_lasting;
+  NPU_CROSSES_AS(Ruling, casts, texts, result_dtype, waits, packs_above, keeps_format,
+                 checks_indices_late, is_lasting)
+};
+
 struct StreamCount {
   int64_t device, stream, ops;
   NPU_CROSSES_AS(StreamCount, device, stream, ops)

@@ -1,4 +1,4 @@
-"""`torch.ops.npu`."""
+"""Defines `torch.ops.npu`: the fused operators, and those on storages and formats."""
 
 import functools
 import inspect
@@ -23,6 +23,8 @@ _CAST_OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
 
 
 def _casting(cast: Callable[[Tensor, object], Tensor]) -> Callable[..., Tensor]:
+    """Return a format cast as a kernel that takes the schema's further options."""
+
     def kernel(
         self: Tensor, format: object, customize_dtype: int | None = None, input_dtype: object = None
     ) -> Tensor:
@@ -35,7 +37,7 @@ def _casting(cast: Callable[[Tensor, object], Tensor]) -> Callable[..., Tensor]:
 
 
 def _cast_from(self: Tensor, source: object) -> Tensor:
-    """This form of the in-place cast keeps its own format, and takes the other's values."""
+    """Take the other tensor's values and keep the format, as this form of the cast does."""
     assert isinstance(source, Tensor)
     storages.held(self), storages.held(source)
     return self.copy_(source)
@@ -84,7 +86,7 @@ def get_npu_format(self: Tensor) -> Any:
 
 
 def _with_communicator(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives an operator the communicator that its `hcom` names."""
+    """Return the operator such that it gets the communicator that its `hcom` names."""
     signature = inspect.signature(function)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -93,7 +95,7 @@ def _with_communicator(function: Callable[..., Any]) -> Callable[..., Any]:
         given["hcom"] = _communicators.named(given["hcom"], args[0], size)
         return function(**given)
 
-    return call if "hcom" in signature.parameters else function
+    return call
 
 
 @functools.cache
@@ -110,15 +112,16 @@ def _logging_first_use(function: Callable[..., Any], name: str) -> Callable[...,
 
 
 def register_operators() -> dict[str, Any]:
-    """Returns them by name."""
+    """Define each operator in `torch.ops.npu`, and return them by name."""
     names = []
-    for each in catalog.operators():
-        _library.define(each.schema)
-        function = _logging_first_use(_with_communicator(each.function), each.name)
-        # Above autograd, which then sees their kernels. There is no CPU kernel, as upstream.
+    for row in catalog.operators():
+        _library.define(row.schema)
+        function = _with_communicator(row.function) if row.communicates else row.function
+        function = _logging_first_use(function, row.name)
+        # It runs above autograd, which then sees its kernels. As upstream, the CPU has none.
         for key in ("PrivateUse1", "AutogradPrivateUse1", "Meta", "AutogradMeta"):
-            _library.impl(each.overload, function, key)
-        names.append(each.name)
+            _library.impl(row.overload, function, key)
+        names.append(row.name)
     for schema, kernel in _ON_STORAGES.items():
         _library.define(schema)
         overload = schema.partition("(")[0]

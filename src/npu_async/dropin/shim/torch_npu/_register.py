@@ -15,7 +15,6 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 from npu_async.device.formats import Format
 from npu_async.dropin.machine import CANN_VERSION
 from npu_async.dropin.native import rules
-from npu_async.dropin.native.autocast import register_autocast
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.operators import register_operators
 from npu_async.dropin.process.state import state
@@ -77,7 +76,6 @@ def _register_device() -> None:
             sys.modules[name.replace("torch_npu", "torch", 1)] = module
     native.install(state, state, rules)
     register_operators()
-    register_autocast()
     torch.utils.generate_methods_for_privateuse1_backend(
         for_storage=True, unsupported_dtype=QUANTIZED
     )

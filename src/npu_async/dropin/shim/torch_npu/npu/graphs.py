@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npu_async.dropin.native.load import native
 from npu_async.errors import NotEmulatedError
+from npu_async.ops.rulings import is_a_mask, waits_for_the_host
 from torch_npu._not_emulated import stand_ins
 from torch_npu.npu import random, utils
 from torch_npu.npu._capture import is_current_stream_capturing, wait_in_capture
@@ -21,7 +22,6 @@ from torch_npu.utils._error_code import ErrCode, pta_error
 
 __all__ = ["NPUGraph", "graph", "graph_pool_handle", "is_current_stream_capturing"]
 __getattr__ = stand_ins(__name__)
-_NEEDING_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class _Node:
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def _is_on_npu(value: Any) -> bool:
@@ -42,17 +42,16 @@ def _is_on_npu(value: Any) -> bool:
 
 def _waits_for_the_device(op: Any, given: dict[str, Any]) -> bool:
     aten, blocks = torch.ops.aten, not given.get("non_blocking")
-    if op is aten.index.Tensor:
-        return any(each.dtype == torch.bool for each in _tensors(given["indices"]))
     if op is aten._to_copy.default:
         return blocks and not _is_on_npu(given.get("device", given["self"]))
     if op is aten.copy_.default:
         return blocks and not _is_on_npu(given["self"])
-    return given.get("output_size") is None and not _NEEDING_THE_HOST.isdisjoint(op.tags)
+    has_a_mask = any(is_a_mask(index.dtype) for index in _tensors(given.get("indices")))
+    return given.get("output_size") is None and waits_for_the_host(op, has_a_mask)
 
 
 class _Capture(TorchDispatchMode):
-    """Each op runs, since later ones need its shapes and indices. `undo` then takes that back."""
+    """Notes each op and runs it, since later ones need its shapes. `undo` takes the runs back."""
 
     is_capture = True
 
@@ -68,15 +67,15 @@ class _Capture(TorchDispatchMode):
             return op(*args, **kwargs)
         if op.namespace == "c10d":
             raise NotEmulatedError("a collective within an NPUGraph")
-        given = dict(zip((each.name for each in formals), args, strict=False)) | kwargs
+        given = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
         if _waits_for_the_device(op, given):
             raise wait_in_capture(str(op))
-        written = _tensors([given.get(each.name) for each in formals if each.is_write])
-        self._overwritten += [(each.detach(), each.clone()) for each in written if each.numel()]
+        written = _tensors([given.get(formal.name) for formal in formals if formal.is_write])
+        self._overwritten += [(old.detach(), old.clone()) for old in written if old.numel()]
         results = op(*args, **kwargs)
-        # Aliases, since a graph holds addresses and not Python's objects.
+        # It keeps aliases, since a graph holds addresses and not Python's objects.
         kept_args, kept_kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
-        outputs = [] if written else [each.detach() for each in _tensors(results)]
+        outputs = [] if written else [result.detach() for result in _tensors(results)]
         self.nodes.append(_Node(op, kept_args, kept_kwargs, outputs))
         return results
 
@@ -84,7 +83,7 @@ class _Capture(TorchDispatchMode):
         while self._overwritten:
             tensor, values = self._overwritten.pop()
             tensor.data.copy_(values)
-        for output in (each for node in self.nodes for each in node.outputs):
+        for output in (output for node in self.nodes for output in node.outputs):
             if output.is_floating_point():  # it has no values until the first replay
                 output.data.fill_(math.nan)
 

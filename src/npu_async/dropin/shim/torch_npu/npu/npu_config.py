@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from npu_async.dropin.native.load import native
+from npu_async.dropin.native import rules
 from npu_async.dropin.process.state import state
 from npu_async.dropin.process.storages import storages
 from npu_async.errors import NotEmulatedError
@@ -71,9 +71,9 @@ def is_jit_compile_false() -> bool:
 
 
 def use_compatible_impl(is_enable: bool) -> None:
-    state.lazy_call(lambda: native.set_gelu_is_tanh(not is_enable))
+    state.lazy_call(lambda: rules.set_gelu_is_tanh(not is_enable))
 
 
 def are_compatible_impl_enabled() -> bool:
     state.lazy_init()
-    return not native.gelu_is_tanh()
+    return not rules.this_process.gelu_is_tanh

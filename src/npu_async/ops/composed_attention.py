@@ -20,9 +20,11 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    """Attend in one kernel if that can take the arguments, and else step by step."""
     given = query, key, value, attn_mask, dropout_p, is_causal
     if enable_gqa and query.dim() == key.dim() == value.dim() == 4 and key.shape[1]:
-        key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
+        key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
+        value = value.repeat_interleave(query.shape[1] // value.shape[1], 1)
     if (
         dropout_p
         or not _fits(query, key, value, attn_mask)
@@ -34,15 +36,17 @@ def attend(
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(
             ~attn_mask, -torch.inf
         )
-    query, key, value = (each.contiguous() for each in (query, key, value))
+    query, key, value = (tensor.contiguous() for tensor in (query, key, value))
     flash = _aten._scaled_dot_product_flash_attention_for_cpu
     return flash(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
 
 
 def _fits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """What the kernel cannot take is computed step by step."""
+    """Return whether the fused kernel takes these shapes and dtypes."""
     tensors = query, key, value
-    if any(type(each) is not Tensor or each.dim() != 4 or not each.numel() for each in tensors):
+    if not all(
+        type(tensor) is Tensor and tensor.dim() == 4 and tensor.numel() for tensor in tensors
+    ):
         return False
     batch, heads, rows, width = query.shape
     scores = batch, heads, rows, key.shape[2]

@@ -1,0 +1,49 @@
+// One call of an op on the device, and the way between its tensors and host tensors.
+#pragma once
+
+#include "boxed.h"
+
+namespace npu {
+
+class Call {
+ public:
+  // A device tensor among the arguments, and the host tensor that stands for it.
+  struct Alias {
+    at::Tensor on_host, on_device;
+  };
+  using MakeAlias = c10::function_ref<at::Tensor(const at::Tensor&)>;
+
+  // Draws the op's seed if it is random, so that the draws are in the program's order.
+  Call(const c10::OperatorHandle& op, Arguments arguments, const LaunchOptions& options);
+
+  IssuedOp describe() const;
+  Writing writing() const;
+  // Returns the arguments for a CPU kernel, with `make_alias` applied to each device tensor.
+  // A queued op needs `copy_host_tensors`, since the host may change those once the call returns.
+  Stack host_arguments(MakeAlias make_alias, bool copy_host_tensors = false);
+  // Returns the aliases that the last `host_arguments` has made.
+  c10::ArrayRef<Alias> aliases() const { return aliases_; }
+  // Returns a CPU kernel's results as device tensors. Each new one gets a block.
+  Stack device_results(Stack host_results) const;
+  bool is_on_an_argument(const at::Tensor& result) const;
+
+  const c10::OperatorHandle& op;
+  const Arguments arguments;
+  const LaunchOptions& options;
+  const c10::DeviceIndex device;
+  bool is_undefined = false;  // it reads what a racing op writes
+
+ private:
+  struct Seed {
+    size_t position;  // of the generator
+    uint64_t value;
+  };
+
+  at::Tensor to_device(const at::Tensor& result) const;
+  const Block* format_for(const at::Tensor& result) const;
+
+  std::optional<Seed> seed_;
+  c10::SmallVector<Alias, 4> aliases_;
+};
+
+}  // namespace npu

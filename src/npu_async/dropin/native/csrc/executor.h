@@ -1,0 +1,32 @@
+// The seam behind which an op gets its results. Streams, faults and races are all in front of it.
+#pragma once
+
+#include "call.h"
+
+namespace npu {
+
+// An index that is out of bounds, which the device finds only as the op runs.
+struct BadIndex : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// An op that its stream will run later.
+struct Promise {
+  Stack results;      // they have their shapes and blocks, but no values yet
+  int64_t new_bytes;  // of host memory, which they hold until then
+  std::function<void()> fulfil;  // it may throw BadIndex
+};
+
+class Executor {
+ public:
+  virtual ~Executor() = default;
+  // Returns the results of an op whose stream is free. It may throw BadIndex.
+  virtual Stack run(Call& call) const = 0;
+  // Returns nothing if the results' shapes cannot be known before the op runs.
+  virtual std::optional<Promise> promise(Call& call) const = 0;
+};
+
+// computing.cpp
+const Executor& computing_executor();
+
+}  // namespace npu

@@ -1,0 +1,86 @@
+"""Which of torch's overloads each row of the op table applies to, and in what way."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+
+from npu_async.ops.row import Row, Runs
+from npu_async.ops.table import ROWS, row_of
+
+_BELOW_AUTOGRAD = (
+    DispatchKey.CompositeExplicitAutograd,
+    DispatchKey.CompositeExplicitAutogradNonFunctional,
+)
+
+
+def overloads_of(row: Row) -> list[OpOverload]:
+    """Return the overloads that a row stands for, as far as this version of torch has them."""
+    found = []
+    for name in (row.op_name, f"{row.op_name}_"):
+        if (packet := getattr(torch.ops.aten, name, None)) is not None:
+            found += [getattr(packet, overload) for overload in packet.overloads()]
+    return [
+        op for op in found if torch._C._dispatch_has_kernel(op.name()) and row_of(op.name()) is row
+    ]
+
+
+@functools.cache
+def composed_kernel(op: OpOverload) -> Callable[..., Any] | None:
+    """Return the function that computes this overload from other ops, if its row has one."""
+    row = row_of(op.name())
+    return row.composed if op._overloadname == row.overload else None
+
+
+def composed_ops() -> Iterator[tuple[OpOverload, Callable[..., Any]]]:
+    """Yield each overload that has a composed kernel, with that kernel."""
+    for row in ROWS:
+        if row.composed is not None:
+            yield from ((op, row.composed) for op in overloads_of(row) if composed_kernel(op))
+
+
+def ops_run_by_steps() -> Iterator[OpOverload]:
+    """Yield each overload whose rules have to be applied above autograd."""
+    for row in ROWS:
+        if row.runs is Runs.BY_STEPS:
+            yield from filter(runs_by_steps, overloads_of(row))
+
+
+def ops_run_whole() -> Iterator[OpOverload]:
+    """Yield each overload that is one launch although the CPU has no kernel of its own for it."""
+    for row in ROWS:
+        if row.runs is Runs.WHOLE:
+            yield from filter(runs_whole, overloads_of(row))
+
+
+@functools.cache
+def runs_by_steps(op: OpOverload) -> bool:
+    """Return whether it is one of the overloads that a row's `Runs.BY_STEPS` applies to."""
+    is_composite = op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+    has_steps = is_composite or composed_kernel(op) is not None
+    return row_of(op.name()).runs is Runs.BY_STEPS and has_steps
+
+
+def runs_whole(op: OpOverload) -> bool:
+    """Return whether it is one of the overloads that a row's `Runs.WHOLE` applies to."""
+    is_composite = any(map(op.has_kernel_for_dispatch_key, _BELOW_AUTOGRAD))
+    return row_of(op.name()).runs is Runs.WHOLE and is_composite
+
+
+@functools.cache
+def has_rules_before_its_steps(op: OpOverload) -> bool:
+    """Return whether a composite op is ruled on itself. As a rule only its steps are."""
+    is_on_memory = row_of(op.name()).runs is Runs.ON_MEMORY
+    return is_on_memory or runs_by_steps(op) or composed_kernel(op) is not None
+
+
+@functools.cache
+def composite_key(op: OpOverload) -> DispatchKey | None:
+    """Return the key of the kernel that makes it of other ops on the device, if one does."""
+    if op.has_kernel_for_dispatch_key(DispatchKey.CPU) or runs_whole(op):
+        return None
+    keys = (*_BELOW_AUTOGRAD, DispatchKey.CompositeImplicitAutograd)
+    return next(filter(op.has_kernel_for_dispatch_key, keys), None)
