@@ -39,7 +39,8 @@ def test_every_event_is_read_with_all_its_fields(name):
     lines = [json.loads(line) for line in log_path(name).read_text().splitlines()]
     lines[0]["settings"].pop("revision", None)
     log = npu.read_log(log_path(name))
-    assert (log[0].format, log[0].version) == (1, "0.1.0")
+    assert log[0].format == 1
+    assert log[0].version == "0.1.0"
     for line, event in zip(lines, log, strict=True):
         read = json.loads(json.dumps(event.to_dict()))
         assert {key: read.get(key, []) for key in line} == line
@@ -49,7 +50,8 @@ def test_every_event_is_read_with_all_its_fields(name):
 def test_explain_and_the_report_give_the_verdict(name, tmp_path):
     verdict, culprits, headline = VERDICTS[name]
     explanation = npu.explain(log_path(name))
-    assert (explanation.verdict, explanation.culprits) == (verdict, culprits)
+    assert explanation.verdict == verdict
+    assert explanation.culprits == culprits
     views.report(log_path(name), tmp_path / "page.html")
     assert f"<h1>{headline}</h1>" in (tmp_path / "page.html").read_text()
 
@@ -67,7 +69,9 @@ def test_the_trace_has_each_fault_and_error_on_its_rank(name, tmp_path):
 def test_damage_that_an_earlier_release_found_becomes_a_check_of_today():
     log = npu.read_log(log_path("45db985/script_corrupted"))
     [damaged] = log.find("run.close")[0].checks.damaged
-    assert (damaged.rank, damaged.tensor, damaged.file) == (1, "module.2.weight", None)
+    assert damaged.rank == 1
+    assert damaged.tensor == "module.2.weight"
+    assert damaged.file is None
     assert npu.explain(log).checked == ()
 
 
@@ -107,7 +111,8 @@ def test_the_outcomes_of_a_script_replay(name):
 def test_a_log_replays_if_no_rule_that_it_needs_has_changed(name):
     path = RELEASED / f"{name}.jsonl"
     result = npu.replay(path)
-    assert (result.difference, result.events) == (None, len(npu.read_log(path)))
+    assert result.difference is None
+    assert result.events == len(npu.read_log(path))
 
 
 @pytest.mark.parametrize(
@@ -133,7 +138,8 @@ async def test_a_checkpoint_of_a_release_loads(single):
         rank.device.allow_internal_format = True
         saved = await rank.device.load(RELEASED / "checkpoint.pt")
         values = torch.arange(24.0).view(4, 6)
-        assert (saved["plain"].tolist(), saved["step"]) == (values.tolist(), 7)
+        assert saved["plain"].tolist() == values.tolist()
+        assert saved["step"] == 7
         assert saved["row"].data_ptr() == saved["plain"][1].data_ptr()
         assert saved["weight"].tolist() == values.tolist()
         assert rank.device.format_of(saved["weight"]) is npu.Format.FRACTAL_NZ

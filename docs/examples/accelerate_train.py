@@ -17,7 +17,7 @@ def train(accelerator: Accelerator, folder: Path, epochs: int = 4) -> torch.nn.M
     model = torch.nn.Sequential(*layers)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
     model, optimizer, data = accelerator.prepare(model, optimizer, data)
-    done = max((int(each.stem) for each in folder.glob("*.done")), default=0)
+    done = max((int(path.stem) for path in folder.glob("*.done")), default=0)
     if done:
         accelerator.load_state(folder / str(done))
     for epoch in range(done + 1, epochs + 1):

@@ -42,5 +42,5 @@ for step in range(first, 6):
         (folder / "next.pt").replace(folder / "latest.pt")
 
 if rank == 0:
-    print("sum of weights:", sum(each.sum().item() for each in model.parameters()))
+    print("sum of weights:", sum(weight.sum().item() for weight in model.parameters()))
 dist.destroy_process_group()

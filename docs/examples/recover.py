@@ -62,7 +62,7 @@ class Trainer:
         return True
 
     async def repair(self, donor: "Trainer") -> None:
-        """Receives into spare tensors, so that another fault cannot leave half of two states."""
+        """Receive into spare tensors, so that another fault cannot leave half of two states."""
         device, world = self.rank.device, self.rank.world
         copies = self.state if self is donor else [device.empty(*t.shape) for t in self.state]
         for copy in copies:
@@ -83,7 +83,7 @@ async def on_each(trainers: list[Trainer], method: Callable) -> list:
 
 
 async def attempt(cluster: npu.Cluster, trainers: list[Trainer], donor: Trainer | None) -> bool:
-    """Trains to the end, or else leaves every device stopped."""
+    """Train to the end, or else leave every device stopped."""
     reported = asyncio.Event()
 
     async def program(rank: npu.Rank) -> None:
@@ -110,7 +110,7 @@ async def attempt(cluster: npu.Cluster, trainers: list[Trainer], donor: Trainer 
 
 
 async def recover(trainers: list[Trainer]) -> Trainer:
-    """Returns the one to repair the others from."""
+    """Restart every device, and return the trainer to repair the others from."""
     for _ in range(MAX_RECOVERIES):
         if all(await on_each(trainers, Trainer.restart)):
             await asyncio.sleep(0.1)  # a link may need time to come back
@@ -130,4 +130,4 @@ async def job(faults: list[str]) -> list[list[float]]:
 
 
 if __name__ == "__main__":
-    print("sums of weights by rank:", *(f"{sum(each):.6f}" for each in npu.run(job, sys.argv[1:])))
+    print("sums of weights by rank:", *(f"{sum(flat):.6f}" for flat in npu.run(job, sys.argv[1:])))

@@ -92,7 +92,7 @@ class Monitor(threading.Thread):
         self.source = 0
 
     def recover(self):
-        """Called by the training thread. Returns the rank to repair from."""
+        """Report the training thread's fault, and return the rank to repair from."""
         self.store.set(f"fault/{self.round}", "")
         self.handover.wait()
         self.handover.wait()
@@ -128,7 +128,7 @@ class Monitor(threading.Thread):
         self.exchange(0)
 
     def restart(self):
-        """False if a second fault strikes."""
+        """Check and restart the device. Return False if a second fault strikes."""
         try:
             level = torch_npu.npu.check_uce_in_memory(DEVICE)
             if level == 1:
@@ -143,7 +143,7 @@ class Monitor(threading.Thread):
         return True
 
     def exchange(self, value):
-        """A barrier that gives every rank's value."""
+        """Wait for all ranks, and return the value that each has given."""
         key = f"exchange/{next(self.exchanges)}"
         self.store.set(f"{key}/{RANK}", str(int(value)))
         return [int(self.store.get(f"{key}/{rank}")) for rank in range(RANKS)]
@@ -176,10 +176,10 @@ def main():
     monitor.finished.set()
     monitor.join()
 
-    weights = torch.cat([each.detach().flatten() for each in trainer.model.parameters()]).cpu()
+    weights = torch.cat([part.detach().flatten() for part in trainer.model.parameters()]).cpu()
     fingerprints = monitor.exchange(int(hashlib.sha256(weights.numpy()).hexdigest()[:12], 16))
     if RANK == 0:
-        print("weights by rank:", *(f"{each:012x}" for each in fingerprints))
+        print("weights by rank:", *(f"{value:012x}" for value in fingerprints))
     dist.destroy_process_group()
 
 

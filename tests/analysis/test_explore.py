@@ -107,7 +107,7 @@ def test_with_no_value_returned_the_tracked_parameters_count(tmp_path):
     script = with_bug("optimizer state not restored", tmp_path)
     returns_no_tensors = {
         "return [torch.cat(": "return trainers or [torch.cat(",
-        "{sum(each):.6f}": "{each}",
+        "{sum(flat):.6f}": "{flat}",
     }
     edited(script, script, returns_no_tensors)
     [failure] = explore(tmp_path, "--budget", 4, script)["failures"]

@@ -12,6 +12,7 @@ import npu_async as npu
 
 
 async def in_memory(run, name):
+    """Run a scenario with the async API, and return each rank's result or exception."""
     scenario, barrier = SCENARIOS[name], Barrier()
     done = await run(
         lambda rank: scenario.program(AsyncDoor(rank, barrier)),
@@ -27,7 +28,7 @@ async def in_memory(run, name):
 async def test_in_memory(run, name):
     results = await in_memory(run, name)
     failures = [type(result) for result in results if isinstance(result, BaseException)]
-    assert failures == [npu.RankDeadError] * SCENARIOS[name].dies
+    assert failures == ([npu.RankDeadError] if SCENARIOS[name].dies else [])
 
 
 @pytest.mark.slow
@@ -37,7 +38,7 @@ async def test_between_processes(run, job, tmp_path, name):
     scenario = SCENARIOS[name]
     job(
         *("--nproc", SIZE, *QUICK_SKIP, *faults(*scenario.faults)),
-        *["--keep-survivors"] * scenario.dies,
+        *(["--keep-survivors"] if scenario.dies else []),
         *case("both_fabrics", name, tmp_path),
         status=128 + signal.SIGKILL if scenario.dies else 0,
         **scenario.env,

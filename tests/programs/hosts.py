@@ -39,7 +39,7 @@ def run_ahead():
             dist.all_reduce(tensors[group], group=group)
             tensors[group] += 1
     torch.npu.synchronize()
-    assert [each[0].item() for each in tensors.values()] == [3, 3]
+    assert [total[0].item() for total in tensors.values()] == [3, 3]
 
     if RANK == 1:
         dist.barrier(hosts)
@@ -51,7 +51,7 @@ def run_ahead():
     assert work.get_future().then(lambda done: done.value()[0] * 2).wait()[0].item() == 4
 
     many = [ones(256) * RANK for _ in range(120)]
-    ops = [dist.P2POp(dist.irecv if RANK else dist.isend, each, 1 - RANK) for each in many]
+    ops = [dist.P2POp(dist.irecv if RANK else dist.isend, message, 1 - RANK) for message in many]
     dist.batch_isend_irecv(ops)[0].wait()
     assert torch.stack(many).sum().item() == 0
 
@@ -60,10 +60,14 @@ def run_ahead():
     dist.broadcast_object_list(shared, 1)
     at_root = [None] * SIZE if RANK == 0 else None
     dist.gather_object("x" * RANK, at_root)
-    assert (gathered, shared, at_root) == ([0, 1], [{"from": 1}], None if RANK else ["", "x"])
+    assert gathered == [0, 1]
+    assert shared == [{"from": 1}]
+    assert at_root == (None if RANK else ["", "x"])
 
 
 def stop_when(is_blocked):
+    """Start a thread that stops the device shortly after the event is set, and return it."""
+
     def stop():
         is_blocked.wait()
         time.sleep(0.3)
@@ -138,10 +142,10 @@ def dropped_ops_leave_their_outputs_unwritten():
 
 
 def faults_on_ops():
-    """For `uce` at op 5 on a parameter, then `oom` at op 20 and `hang` at step 2."""
+    """Meet `uce` at op 5 on a parameter, then `oom` at op 20 and `hang` at step 2."""
     layer = torch.nn.Linear(4, 4).npu()  # two copies
     tensor = torch.empty(4, device="npu")
-    before = [each.detach().cpu() for each in layer.parameters()]  # two more
+    before = [parameter.detach().cpu() for parameter in layer.parameters()]  # two more
     tensor.zero_()  # the faulting op returns
     with raises("UCE ERROR"):
         tensor.cpu()
@@ -183,7 +187,10 @@ def hung(busy="", seconds="0"):
     if RANK == 1:
         end = time.monotonic() + float(seconds)
         while time.monotonic() < end:
-            time.sleep(0.1) if busy == "sleeps" else torch.ones(200, 200).matrix_power(4)
+            if busy == "sleeps":
+                time.sleep(0.1)
+            else:
+                torch.ones(200, 200).matrix_power(4)
     assert summed() == SIZE
     other = dist.new_group()
     assert summed(group=other) == SIZE
@@ -237,7 +244,8 @@ def backend_methods():
     backend = dist.group.WORLD._get_backend(torch.device("npu"))
     assert isinstance(backend, torch_npu._C._distributed_c10d.ProcessGroupHCCL)
     assert backend.options.hccl_config == options.hccl_config
-    assert (backend._get_stream_id(), backend.get_hccl_comm_name(RANK, init_comm=False)) == (-1, "")
+    assert backend._get_stream_id() == -1
+    assert backend.get_hccl_comm_name(RANK, init_comm=False) == ""
     assert backend.get_hccl_comm_name(RANK) == "mine"
     assert backend.get_hccl_comm(RANK) == backend.get_hccl_comm(RANK) != 0
     assert backend.get_coll_stream_id(torch.device("npu")) == backend._get_stream_id() > 0
@@ -246,9 +254,9 @@ def backend_methods():
     assert received[0].item() == 1 - RANK
     with dist._coalescing_manager(device=torch.device("npu")):
         pair = [ones(), ones(2)]
-        for each in pair:
-            dist.all_reduce(each)
-    assert [each[0].item() for each in pair] == [2, 2]
+        for tensor in pair:
+            dist.all_reduce(tensor)
+    assert [tensor[0].item() for tensor in pair] == [2, 2]
     with raises("does not support recv.*ERR02007"):
         dist.recv(ones())
     with raises("does not support gather.*ERR02007"):

@@ -97,12 +97,13 @@ class _Pickler(pickle.Pickler):
         self._numbers: dict[int, int] = {}
 
     def persistent_id(self, value: Any) -> int | None:
+        """Carry a tensor or a reference beside the pickle, and return its place in the list."""
         is_dense = type(value) is Tensor and value.layout is torch.strided
         if not is_dense and not isinstance(value, ByReference):
             return None
         if id(value) not in self._numbers:
             self._numbers[id(value)] = len(self._carried)
-            # As it is now: the program may yet transpose it, or give it another storage.
+            # A new view is kept, as the program may yet transpose its own or swap the storage.
             view = value.detach().requires_grad_(value.requires_grad) if is_dense else value
             self._carried.append(view)
             self._seen.append(value)

@@ -91,6 +91,7 @@ class Run:
             self.failed[rank.index] = failed
 
     def _task_done(self, task: asyncio.Task[None]) -> None:
+        """Note that a rank's program is over, and wake `wait` if it was the last."""
         rank = self.running.pop(task)
         if task.cancelled() and rank._process.failure is None:
             self._record_outcome(rank, rank._process.death_error(), failed=True)

@@ -25,7 +25,7 @@ class Tracker:
         self.gradients = Gradients(client)
         self._optimizers: dict[torch.optim.Optimizer, RemovableHandle] = {}
         self._modules: dict[torch.nn.Module, None] = {}
-        # Whose gradients, when backward makes them, are on the device too.
+        # The gradients of these tensors go on the device too, when backward makes them.
         self._leaves: dict[int, weakref.ref[torch.Tensor]] = {}
         self.registry = Registry()
         self.settings = HostSettings(self._modules.keys(), self._optimizers.keys())

@@ -153,6 +153,7 @@ class Device(Actor):
     # The task's side.
 
     def handle(self, message: object) -> None:
+        """Launch an op, or act on a fault, a refusal, a stop or the process's end."""
         match message:
             case Op():
                 self._launch(message)

@@ -19,13 +19,17 @@ class Download(Protocol):
 
 
 class Downloads:
-    """Any thread may call it. It has no lock, as each step is one operation on a dict."""
+    """Holds back a process's downloads until the host may see them.
+
+    Any thread may call it. It has no lock, as each step is one operation on a dict.
+    """
 
     def __init__(self) -> None:
         self._held: dict[Download, None] = {}
 
     def hold(self, new: Download) -> None:
-        # Or a loop that never waits would hold ever more.
+        """Hold back a new download, and deliver those that it replaces or no one can read."""
+        # Otherwise a loop that never waits would hold ever more of them.
         self._deliver(lambda old: old.address() == new.address() or old.is_unread())
         self._held[new] = None
 

@@ -37,6 +37,7 @@ def _describe_segment(allocator: Allocator, first: Block) -> dict[str, Any]:
 
 
 def _describe_block(allocator: Allocator, block: Block) -> dict[str, Any]:
+    """Describe one block: its place, its size and whether a tensor holds it."""
     allocation, state = block.allocation, "inactive"
     if allocation is not None:
         state = "active_allocated" if allocation.id in allocator.live else "active_pending_free"

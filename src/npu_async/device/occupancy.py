@@ -18,12 +18,15 @@ class Occupancy:
 
     @property
     def own(self) -> int:
+        """The bytes of this process's context and its communicators' buffers."""
         return CONTEXT_BYTES + sum(self.buffers.values())
 
     @property
     def total(self) -> int:
+        """The bytes that the allocator cannot use: this process's own, and the others'."""
         return self.own + sum(nbytes for _, nbytes in self.others)
 
     def holders(self) -> MemoryHolders:
+        """Return who holds the memory, for the log of an out-of-memory error."""
         buffer_bytes = sum(self.buffers.values())
         return MemoryHolders(CONTEXT_BYTES, len(self.buffers), buffer_bytes, self.others)

@@ -81,6 +81,7 @@ class StreamWorker(Actor):
         self._limit: Timer | None = None  # of `set_op_timeout_ms`
 
     def handle(self, message: object) -> None:
+        """Queue an op or move the current one on, and then take the next if there is room."""
         match message:
             case Op() if self.current is None:
                 self._take(message)

@@ -86,6 +86,7 @@ class _Recorded(torch.autograd.Function):
     def forward(
         ctx: Any, kernel: DifferentiableKernel, arguments: Arguments, names: list[str], *_: Tensor
     ) -> tuple[Any, ...]:
+        """Launch the kernel, and save the arguments with which its backward runs it again."""
         outputs, derivative = kernel.launch(arguments), kernel.derivative
         replaced = derivative.saved(arguments, outputs) if derivative.saved else {}
         ctx.call, tensors = pack(arguments | replaced)
@@ -99,6 +100,7 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Any, ...]:
+        """Launch the backward kernel, and return a gradient for each named input."""
         if all(gradient is None for gradient in given):
             return None, None, None, *(None for _ in ctx.names)
         arguments = unpack(ctx.call, ctx.saved_tensors)

@@ -29,7 +29,7 @@ def _draw_seed_tensors(like: Tensor) -> tuple[Tensor, ...]:
     return tuple(torch.tensor([number], device="cpu") for number in draw_seed(like.device))
 
 
-# As an op, so that a captured or compiled graph draws anew each time it runs.
+# Drawing is an op, so that a captured or compiled graph draws anew each time it runs.
 _library.define(
     "draw_seed(Tensor like) -> (Tensor, Tensor)", tags=torch.Tag.nondeterministic_seeded
 )

@@ -24,6 +24,7 @@ _LOSS_OPTIONS = (
 def npu_scaled_masked_softmax(
     x: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool
 ) -> Tensor:
+    """Return the softmax of `x * scale`, with a large negative score where `mask` is set."""
     need_floats(x)
     need(x.dim() == 4, f"x should have 4 dimensions, not {x.dim()}")
     text = f"the last two sizes should be multiples of 32 up to 4096, not {list(x.shape[2:])}"

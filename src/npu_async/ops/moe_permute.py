@@ -160,6 +160,7 @@ def npu_moe_token_permute_with_routing_map(
     num_out_tokens: int | None,
     drop_and_pad: bool,
 ) -> Outputs:
+    """Return the rows that a map routes, sorted by expert, with their probs and indices."""
     _check_tokens(tokens)
     need_dtypes((torch.bool, torch.int8), routing_map)
     fits = routing_map.dim() == 2 and len(routing_map) == len(tokens)
@@ -187,6 +188,7 @@ def npu_moe_token_permute_with_routing_map_grad(
     tokens_num: int,
     drop_and_pad: bool,
 ) -> Outputs:
+    """Return the gradients of the tokens and of their probs, from those of the routed rows."""
     gradient = permuted_token_out_grad
     token, expert = _routed_pairs(routing_map, len(sorted_indices), drop_and_pad)
     of_tokens = _added_by_token(gradient, token, tokens_num).to(gradient.dtype)
@@ -258,6 +260,7 @@ def npu_moe_token_unpermute_with_routing_map_grad(
     drop_and_pad: bool,
     **arguments: object,
 ) -> Outputs:
+    """Return the gradients of the experts' rows and of the probs, from that of the tokens."""
     gradient = unpermuted_tokens_grad
     if permuted_tokens is None:
         permuted_tokens = gradient.new_zeros(len(out_index), gradient.shape[1])

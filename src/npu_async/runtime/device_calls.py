@@ -47,6 +47,8 @@ def _record_stream(process: Process, call: inputs.RecordStream, _: None) -> None
 
 
 def _empty_cache(process: Process, call: inputs.EmptyCache, _: None) -> Pending:
+    """Wait for each of the process's devices, and give back its unused segments."""
+
     def steps() -> Steps:
         for device in tuple(process.devices.values()):
             yield from stream_calls.synchronize_device(device)
@@ -167,6 +169,8 @@ def _wait_event(process: Process, call: inputs.WaitEvent, target: Op) -> None:
 
 
 def _await_launch(process: Process, call: inputs.AwaitLaunch, target: Op) -> Pending:
+    """Block the host until one launch has ended."""
+
     def steps() -> Steps:
         drain = not target.unqueued
         yield from stream_calls.wait_for(
@@ -197,6 +201,8 @@ def _query_stream(process: Process, call: inputs.QueryStream, _: None) -> bool:
 
 
 def _synchronize(process: Process, call: inputs.Synchronize, _: None) -> Pending:
+    """Block the host until a stream has caught up, or the whole device if none is named."""
+
     def steps() -> Steps:
         device, guarded = process.device_at(call.device), process.last_guarded
         if call.reads is not None:

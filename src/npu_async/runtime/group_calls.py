@@ -12,6 +12,7 @@ from npu_async.settings.limits import SECOND
 
 
 def _new_group(process: Process, call: inputs.NewGroup, _: None) -> None:
+    """Add a process group with the call's options. It connects at its first use."""
     if call.group is None or call.group in process.groups:
         raise Failure(f"this rank already has a group named {call.group!r}", kind=ValueError)
     process.backend.has_rank_table |= call.rank_table
@@ -72,7 +73,7 @@ def _get_comm_name(process: Process, call: inputs.GetCommName, _: None) -> Pendi
 
     group, device = process.group(call), process.device_at(call.device)
     if call.init_comm and not process.host.threaded:
-        # Issued, so that no later call starts to connect as well.
+        # This is issued, so that no later call starts to connect as well.
         process.host.issue(call, group.ensure_connected(device, call))
     return process.host.block(call, name())
 

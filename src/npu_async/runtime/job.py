@@ -38,6 +38,8 @@ def check_rank_count(ranks: object) -> None:
 
 
 class _FaultTimer(Actor):
+    """Fires the faults that are due at a given time."""
+
     def __init__(self, engine: Engine, process_of: Callable[[int], Process | None]) -> None:
         super().__init__(engine, "fault timer")
         self._process_of = process_of
@@ -75,7 +77,7 @@ class Job(JobContext):
         processors: Sequence[Processor] = (),
         listener: Callable[[Event], None] | None = None,
     ) -> "Job":
-        """For the async API and its replay."""
+        """Start a job whose ranks all live in this process, for the async API or its replay."""
         check_rank_count(run.ranks)
         settings = read_settings(run.env)
         try:
@@ -97,7 +99,7 @@ class Job(JobContext):
 
     @property
     def processes(self) -> Iterable[Process]:
-        """In rank order."""
+        """The latest process of each rank, in rank order."""
         return self.latest.values()
 
     def apply(self, event: Input) -> None:
@@ -121,7 +123,7 @@ class Job(JobContext):
                 raise InputError(f"{event.event} needs a rank")
 
     async def wind_down(self) -> None:
-        """After `RunClose`: end every task, then the log."""
+        """End every task and then the log, once `RunClose` has been applied."""
         try:
             await self.engine.sleep_until(self.engine.now() + WIND_DOWN)
         finally:
@@ -129,7 +131,7 @@ class Job(JobContext):
             self.journal.emit(RunEnd(tuple(map(str, self.plan.unfired()))))
 
     def start_process(self, start: ProcessStart, renamed: Process | None = None) -> Process:
-        """A real process, whose threads block, joins the job or learns its true rank."""
+        """Add a real process, whose threads block, to the job, or give `renamed` its true rank."""
         rank, attempt = start.rank or 0, start.attempt or 0
         process = renamed
         if process is None:
@@ -152,10 +154,12 @@ class Job(JobContext):
         return process
 
     def _set_timer(self, armed: Armed) -> None:
+        """Schedule a fault, if it is due at a time."""
         if armed.fault.at is not None:
             self._fault_timer.send_at(round(armed.fault.at * SECOND), armed)
 
     def _spawn(self, rank: int, attempt: int) -> Process:
+        """Start a rank's emulated process, with its world group."""
         device = self.topology.device_index(rank)
         process = self.latest[rank] = Process(self, HANDLERS, rank, attempt, device, self._settings)
         process.backend.has_rank_table = self.run.rank_table is not None
@@ -163,6 +167,7 @@ class Job(JobContext):
         return process
 
     def _respawn(self, rank: int, event: Respawn) -> None:
+        """End a rank's process, and start the next attempt in its place."""
         old = self.latest[rank]
         event.attempt = old.log.attempt + 1
         self.journal.emit(event, old.ended)
@@ -172,6 +177,7 @@ class Job(JobContext):
         new.log.back_in_service()
 
     def _note_surprises(self, start: Event) -> None:
+        """Log a notice for each setting that has not had the effect that it asks for."""
         notes = []
         if self.topology.mask_problem:
             ids = ",".join(map(str, self.topology.visible))

@@ -50,6 +50,7 @@ class LocalFabric(Fabric, Generic[Offer]):
                 work.wait_for_bytes(written)
 
     def _move_with_marks(self, works: Sequence[Work], message: Positions | None) -> None:
+        """Move the works' bytes, and pass their marks of damage on to where those bytes go."""
         damage = self._damage
         marks = [damage.carried_by(buffers_of(work)) for work in works]
         with damage.paused():

@@ -114,7 +114,7 @@ def _classify(process: Process, device: Device) -> tuple[int, tuple[int, ...]]:
 
 def reinit_process_group(process: Process, call: ReinitGroup) -> Steps:
     """Have a group connect anew at its next call, or else resume all groups' communicators."""
-    # By name only now: the group may have been destroyed while this call was held back.
+    # The name is looked up only now: the group may have been destroyed during the call's wait.
     for group in process.groups.values():
         if not call.rebuild_link:
             group.resume_comms(call)
