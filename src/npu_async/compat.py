@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from npu_async.errors import InputError
@@ -91,17 +91,20 @@ def libuv_takes_a_socket() -> bool:
     return bool(version >= "2.10")
 
 
-def open_fsdp2(state_module: Any) -> None:
-    """torch 2.7's FSDP2 knows only the devices that it lists, so there torch_npu adds its own."""
+def open_fsdp2(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """Give FSDP2 kernels for the NPU, and wrap its `_root_pre_forward` to move inputs there.
+
+    Only torch 2.7 needs it, whose FSDP2 knows just the devices that it lists. There torch_npu adds
+    its own too.
+    """
     import torch
     from torch.distributed.fsdp._fully_shard import _fsdp_collectives as copies
     from torch.distributed.utils import _to_kwargs
 
     if torch._C._dispatch_has_kernel_for_dispatch_key("fsdp::chunk_cat", "PrivateUse1"):
-        return
+        return plain
     for kernel in ("all_gather_copy_in_cuda", "split_with_sizes_copy", "chunk_cat"):
         copies.lib.impl(kernel.removesuffix("_cuda"), getattr(copies, kernel), "PrivateUse1")
-    plain = state_module.FSDPState._root_pre_forward
 
     def with_inputs_on_device(state: Any, module: Any, args: Any, kwargs: Any) -> Any:
         is_root = state._state_ctx.iter_forward_root is None
@@ -110,4 +113,4 @@ def open_fsdp2(state_module: Any) -> None:
             [args], [kwargs] = _to_kwargs(args, kwargs, state._device, False)
         return args, kwargs
 
-    state_module.FSDPState._root_pre_forward = with_inputs_on_device
+    return with_inputs_on_device

@@ -24,14 +24,14 @@ _STEPS_OF_STATE = 3
 
 
 class Site(NamedTuple):
-    """Where an op writes its results."""
+    """Says where an op writes its results."""
 
     rank: int | None  # None if it is the rank that the damage is already on
     is_on_host: bool
 
 
 class DamageFlow:
-    """One for all the ranks that share a process. Any thread may call it.
+    """Keeps the marks of all the ranks that share a process. Any thread may call it.
 
     Its tensors are in host memory: a script's device tensors come as aliases of their bytes.
     """
@@ -49,6 +49,7 @@ class DamageFlow:
 
     @property
     def is_active(self) -> bool:
+        """Return whether there is any damage, also in a freed tensor that still counts."""
         return bool(self.marks.by_storage or self._just_freed or self._freed_in_step)
 
     @property
@@ -57,7 +58,7 @@ class DamageFlow:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Within it, this thread's ops are the emulator's own, and the marks stand still."""
+        """Take this thread's ops for the emulator's own meanwhile, and hold the marks still."""
         was_paused, self._thread.is_paused = self.is_paused, True
         try:
             with self._lock, _without_the_programs_modes():
@@ -66,18 +67,18 @@ class DamageFlow:
             self._thread.is_paused = was_paused
 
     def after_fork(self) -> None:
-        """The thread that may have held the lock is not in the child."""
+        """Make a new lock, since the thread that may have held the old one is not in the child."""
         self._lock = threading.RLock()
 
     def strike(self, damaged: Tensor, fault: Hop, is_shared: bool) -> None:
-        """Marks the bytes that a fault has hit."""
+        """Mark the bytes that a fault has hit."""
         with self.paused():
             elements = Ranges.between(0, damaged.numel())
             if marked := self.put(damaged, elements, (fault,), is_exposed=is_shared):
                 marked.step, marked.name = self.step, fault.tensor
 
     def put(self, tensor: Tensor, elements: Ranges, way: Way, is_exposed: bool) -> Marked | None:
-        """Marks these elements and clears the others. Exposed memory may change with no op."""
+        """Mark these elements and clear the others. Exposed memory may change with no op."""
         marked = self.marks.write(tensor, elements, way)
         if marked is not None and is_exposed and marked.last_seen is None:
             marked.last_seen = memory_of(tensor).copy()
@@ -88,7 +89,7 @@ class DamageFlow:
     def before_op(
         self, op: OpOverload, arguments: Arguments, site: Site
     ) -> Callable[[object], None] | None:
-        """Returns what to call with the op's results, or None if it touches no damage."""
+        """Return what to call with the op's results, or None if it touches no damage."""
         rule = op_rules.rule_for(op)
         if rule is None or self.is_paused:
             return None
@@ -123,7 +124,7 @@ class DamageFlow:
         return after_op
 
     def carried_by(self, buffers: Buffers) -> CallMarks:
-        """The marks of a call's tensors."""
+        """Return the marks of a call's tensors."""
         found: CallMarks = {}
         if self.marks.by_storage:
             with self.paused():
@@ -133,7 +134,7 @@ class DamageFlow:
         return found
 
     def deliver(self, buffers: Buffers, marks: CallMarks, rank: int) -> None:
-        """Gives a call's tensors the marks that its transfer leaves them with."""
+        """Give a call's tensors the marks that its transfer leaves them with."""
         with self.paused():
             tensors, hop = buffers.as_moved(), Hop(rank, buffers.call, is_a_move=True)
             for position, carried in marks.items():
@@ -141,21 +142,20 @@ class DamageFlow:
                 own = self.marks.find(tensor)
                 if own is not None:
                     own.last_seen = None
-                    if position < len(buffers.inputs) and self._stays(
-                        own, tensor, carried, buffers
-                    ):
+                    is_an_input = position < len(buffers.inputs)
+                    if is_an_input and self._keeps_its_way(own, tensor, carried, buffers):
                         way = own.way
                 if marked := self.put(tensor, Ranges.of(carried.edges), way, is_exposed=False):
                     marked.is_in_use, marked.elements = True, tensor.numel()
 
     def way_to(self, tensor: Tensor) -> Way | None:
-        """How damage came into the tensor; None if it has none."""
+        """Return how damage came into the tensor, or None if it has none."""
         with self.paused():
             marked = self.marks.find(tensor)
             return marked.way if marked is not None and self.marks.read(tensor) else None
 
     def name(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Gives damaged tensors the names that the program has for them."""
+        """Give damaged tensors the names that the program has for them."""
         with self.paused():
             for name, tensor in tensors:
                 if marked := self.marks.find(tensor):
@@ -164,25 +164,29 @@ class DamageFlow:
                         marked.way = ways.ending_in(marked.way, name)
 
     def begin_step(self, step: int) -> None:
+        """Note that the job has reached a step, and forget what was freed in the last."""
         if step > self.step:
             self.step, self._freed_in_step = step, []
 
     def restart(self, rank: int) -> None:
+        """Count none of a rank's damaged tensors as in use, until an op touches it again."""
         for marked in self._of_rank(rank):
             marked.is_in_use = False
 
     def nameless_state(self, rank: int, has_a_model: bool) -> list[Way]:
-        """The ways to damaged state that is in no module and no optimizer, such as a plain EMA."""
+        """Return the ways to damaged state that is in no module or optimizer, as an EMA may be."""
         is_state = self._outlasts_steps if has_a_model else _is_kept
         nameless = (marked for marked in self._of_rank(rank) if marked.name is None)
         return [marked.way for marked in nameless if marked.bytes and is_state(marked)]
 
     def _of_rank(self, rank: int) -> list[Marked]:
+        """Return a rank's damaged storages, with the freed ones that still count."""
         everything = (*self.marks.by_storage.values(), *self._freed_in_step)
         own = [marked for marked in everything if marked.way[-1].rank == rank]
         return own + self._just_freed.get(rank, [])
 
     def _note_freed(self, marked: Marked) -> None:
+        """Keep a freed storage's marks for a while, if it may have been state."""
         marked.last_seen = None
         if self._outlasts_steps(marked):
             self._freed_in_step.append(marked)
@@ -190,18 +194,21 @@ class DamageFlow:
             self._just_freed[marked.way[-1].rank].append(marked)
 
     def _outlasts_steps(self, marked: Marked) -> bool:
-        """Scalars are left out, since those that last are statistics such as a running loss."""
+        """Return whether it carries damage from step to step, and is no scalar statistic."""
         is_carried = marked.steps_carried >= _STEPS_OF_STATE and marked.step >= self.step - 1
         return marked.elements > 1 and (is_carried or marked.is_accumulated)
 
-    def _stays(self, own: Marked, tensor: Tensor, carried: Carried, buffers: Buffers) -> bool:
-        """Whether a call adds nothing to an input's way: it only read it, or has been named."""
+    def _keeps_its_way(
+        self, own: Marked, tensor: Tensor, carried: Carried, buffers: Buffers
+    ) -> bool:
+        """Return whether a call adds nothing to an input's way: it only read it, or is on it."""
         if any(hop.op == buffers.call and hop.rank == own.way[-1].rank for hop in own.way):
             return True
         is_the_same = self.marks.read(tensor).edges.tolist() == carried.edges
         return is_the_same and not buffers.call.startswith("all_reduce")
 
     def _apply(self, effect: Effect, op: str, site: Site) -> None:
+        """Mark or clear one result of an op, and extend the way that its damage took."""
         own = self.marks.find(effect.result)
         sources = list(filter(None, map(self.marks.find, effect.sources)))
         for source in sources:
@@ -222,6 +229,7 @@ class DamageFlow:
             marked.is_in_use, marked.elements = True, effect.result.numel()
 
     def _steps_carried_on(self, source: Marked) -> int:
+        """Return for how many steps running nameless tensors have carried this damage."""
         if source.name is not None or source.elements == 1 or source.step < self.step - 1:
             return 0
         return source.steps_carried + self.step - source.step
@@ -229,7 +237,7 @@ class DamageFlow:
 
 @contextlib.contextmanager
 def _without_the_programs_modes() -> Iterator[None]:
-    """A program's modes and transforms must neither see nor change the emulator's own ops."""
+    """Turn the program's modes and transforms off, so that none meets the emulator's ops."""
     with (
         torch._C.DisableTorchFunction(),
         torch._C._DisableTorchDispatch(),
@@ -240,10 +248,11 @@ def _without_the_programs_modes() -> Iterator[None]:
 
 
 def _is_kept(marked: Marked) -> bool:
-    """In a program with no model, any device tensor that it goes on using may be its state."""
+    """Return whether it is a device tensor in use, which may be state where there is no model."""
     return marked.is_in_use and not marked.way[-1].is_on_host
 
 
 def _bytes_in(tensor: Tensor) -> bytes:
+    """Return a copy of the bytes that the tensor spans."""
     start, end = span_of(tensor)
     return memory_of(tensor)[start:end].tobytes()

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import wrapt
 
 from npu_async import patches
 from npu_async.compat import open_fsdp2
@@ -19,9 +18,9 @@ def patch_torch() -> None:
     for target, decorate in (
         ("torch.distributed.nn.functional:_AllGatherBase.backward", _scattering_by_hccl),
         ("torch.nn.attention.flex_attention:_validate_device", _accepting_npus),
+        ("torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._root_pre_forward", open_fsdp2),
     ):
         patches.wrap(target, decorate, lazily=True)
-    wrapt.register_post_import_hook(open_fsdp2, "torch.distributed.fsdp._fully_shard._fsdp_state")
 
 
 def _is_hccl(group: dist.ProcessGroup | None) -> bool:

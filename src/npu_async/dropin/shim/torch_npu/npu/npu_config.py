@@ -36,8 +36,9 @@ _options: dict[str, str] = {}
 
 
 class _Config:
+    """Takes `allow_internal_format`. Like upstream's, it can only be written."""
+
     def __setattr__(self, name: str, value: object) -> None:
-        """As upstream's, it can only be written."""
         if name != "allow_internal_format":
             raise NotEmulatedError(f"torch.npu.config.{name} = {value!r}")
         set_option({"ALLOW_INTERNAL_FORMAT": "enable" if value else "disable"})
