@@ -11,24 +11,32 @@ namespace {
 // No backend uses this key, and including it shows a thread's CPU ops too.
 constexpr auto kWatching = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
-auto& interned_texts = *new std::unordered_set<std::string>;  // never destroyed, as uses point to them
+// These are never destroyed, since ops run during exit too, and uses point to the texts.
+auto& interned_texts = *new std::unordered_set<std::string>;
 auto& pinned_uses = *new std::map<int64_t, Uses>;
 auto& work_moments = *new std::map<int64_t, Moment>;
 std::atomic<int64_t> ops_with_lines{0};
 
+// Returns a pointer to the text that stays valid for as long as the process lives.
 const std::string* interned(const Source& text) {
   if (!text) return nullptr;
   std::lock_guard lock(uses_mutex);
   return &*interned_texts.insert(*text).first;
 }
 
-// The block that owns a device tensor's bytes, and where its storage starts in that.
-std::pair<Block*, int64_t> owner_of(const at::Tensor& tensor) {
+struct Owner {
+  Block* block;
+  int64_t offset;
+};
+
+// Returns the block that owns a device tensor's bytes, and where its storage starts in that.
+Owner owner_of(const at::Tensor& tensor) {
   Block* block = block_of(tensor.storage());
   if (!block || !block->lender) return {block, 0};
   return {block_of(block->lender), block->lender_offset};
 }
 
+// Sets the bytes of a use to those that the tensor covers, in a storage that starts at `offset`.
 void set_span(Use& use, const at::Tensor& tensor, int64_t offset) {
   const int64_t itemsize = tensor.itemsize();
   use.start = offset + tensor.storage_offset() * itemsize;
@@ -47,6 +55,7 @@ void set_span(Use& use, const at::Tensor& tensor, int64_t offset) {
 
 bool has_bytes(const at::Tensor& tensor) { return tensor.has_storage() && tensor.numel(); }
 
+// Checks an op on host tensors, which may be pinned, and then runs it.
 void watch_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   const bool is_view = schema.hasAnyAliasInfo() && !schema.is_mutable();
@@ -93,7 +102,7 @@ Accesses::~Accesses() {
   for (const auto& argument : unfinished_arguments_) {
     each_tensor(argument, [&](const at::Tensor& tensor) {
       if (!has_bytes(tensor)) return;
-      Block* block = tensor.is_privateuseone() ? owner_of(tensor).first : nullptr;
+      Block* block = tensor.is_privateuseone() ? owner_of(tensor).block : nullptr;
       const auto pinned = with_pinned_ ? use_of_pinned(tensor) : std::nullopt;
       if (!block && !pinned) return;
       std::lock_guard lock(uses_mutex);
@@ -108,11 +117,11 @@ void Accesses::add(const at::Tensor& tensor, bool writes) {
   Use use;
   Block* block = nullptr;
   if (tensor.is_privateuseone()) {
-    int64_t offset = 0;
-    std::tie(block, offset) = owner_of(tensor);
+    const Owner owner = owner_of(tensor);
+    block = owner.block;
     if (!block) return;
     use.block = block->id;
-    set_span(use, tensor, offset);
+    set_span(use, tensor, owner.offset);
   } else if (auto pinned = with_pinned_ ? use_of_pinned(tensor) : std::nullopt) {
     use = std::move(*pinned);
   } else {

@@ -1,4 +1,4 @@
-// Tensors over the same bytes, on either side.
+// Makes tensors over the same bytes, on the device or the host, and copies and resizes storages.
 #include <c10/core/DeviceGuard.h>
 
 #include "runtime.h"
@@ -13,6 +13,7 @@ at::Tensor tensor_on(c10::Storage storage, caffe2::TypeMeta dtype) {
 
 namespace {
 
+// Returns a flat tensor over the first so many bytes of a storage.
 at::Tensor leading_bytes(c10::Storage storage, size_t count) {
   auto tensor = tensor_on(std::move(storage), caffe2::TypeMeta::Make<uint8_t>());
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(count)});
@@ -30,7 +31,8 @@ at::Tensor over(c10::Storage storage, const at::Tensor& like) {
   return tensor;
 }
 
-// The leading data moves by a launch, since the stream may not have written it yet.
+// Returns a new storage of that size with the leading bytes of this one. They move by a launch,
+// since the stream may not have written them yet.
 c10::Storage copy_of(const c10::Storage& storage, size_t nbytes) {
   c10::DeviceGuard guard(storage.device());
   c10::Storage fresh(c10::Storage::use_byte_size_t(), nbytes, device_allocator(), true);

@@ -1,4 +1,5 @@
-// A c10d backend that forwards to Python. Subclasses written in Python lose their overrides.
+// Forwards c10d's calls to Python. The backend is in C++, since one written in Python would lose
+// its overrides.
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
@@ -30,7 +31,7 @@ class Work final : public c10d::Work {
   Tensors result() override { return outputs_; }
   uint64_t getSequencenumber() const override { return core().work_seq(handle_); }
 
-  // Complete from the start, and never given an error: DDP would crash on one.
+  // Returns a future that is complete from the start. It never gets an error, as DDP would crash.
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
     std::vector<c10::Device> devices;
     for (const auto& output : outputs_) devices.push_back(output.device());
@@ -46,8 +47,10 @@ class Work final : public c10d::Work {
   const Tensors outputs_;
 };
 
-Tensors only(const Lists& lists) { return lists.empty() ? Tensors() : lists.front(); }
+// Returns the one list of tensors that c10d passes as a list of lists.
+Tensors sole_list(const Lists& lists) { return lists.empty() ? Tensors() : lists.front(); }
 
+// Holds the arguments that only some collectives have.
 struct Details {
   std::optional<c10d::ReduceOp> reduction;
   std::optional<int64_t> rank;  // the root, or the peer
@@ -90,7 +93,7 @@ class Backend : public c10d::Backend {
     return issue("reduce", OpType::REDUCE, tensors, {}, {opts.reduceOp, opts.rootRank});
   }
   WorkPtr allgather(Lists& outputs, Tensors& inputs, const c10d::AllgatherOptions&) override {
-    return issue("all_gather", OpType::ALLGATHER, inputs, only(outputs), {});
+    return issue("all_gather", OpType::ALLGATHER, inputs, sole_list(outputs), {});
   }
   WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
                           const c10d::AllgatherOptions&) override {
@@ -105,11 +108,12 @@ class Backend : public c10d::Backend {
     return {};
   }
   WorkPtr scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOptions& opts) override {
-    return issue("scatter", OpType::SCATTER, only(inputs), outputs, {.rank = opts.rootRank});
+    return issue("scatter", OpType::SCATTER, sole_list(inputs), outputs, {.rank = opts.rootRank});
   }
   WorkPtr reduce_scatter(Tensors& outputs, Lists& inputs,
                          const c10d::ReduceScatterOptions& opts) override {
-    return issue("reduce_scatter", OpType::REDUCE_SCATTER, only(inputs), outputs, {opts.reduceOp});
+    return issue("reduce_scatter", OpType::REDUCE_SCATTER, sole_list(inputs), outputs,
+                 {opts.reduceOp});
   }
   WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                const c10d::ReduceScatterOptions& opts) override {
@@ -143,11 +147,13 @@ class Backend : public c10d::Backend {
     return issue("barrier", OpType::BARRIER, {}, {}, {});
   }
 
+  // Returns a work for a collective that Python issues by itself.
   WorkPtr wrap(int64_t work, const Tensors& outputs) const {
     return c10::make_intrusive<Work>(rank_, OpType::UNKNOWN, work, outputs);
   }
 
  private:
+  // Hands a collective to Python under a new handle, and returns its work.
   WorkPtr issue(const char* name, OpType type, const Tensors& inputs, const Tensors& outputs,
                 const Details& details) {
     const int64_t id = new_handle();
@@ -159,7 +165,7 @@ class Backend : public c10d::Backend {
   }
 };
 
-// DDP warns at every start if its device has no timer. This one measures the host's side.
+// Measures the host's side of a step, since DDP warns at every start if its device has no timer.
 struct Timer final : c10d::Timer {
   std::optional<int64_t> measureDifference(Event start, Event end) override {
     const auto began = getTimestamp(start), ended = getTimestamp(end);

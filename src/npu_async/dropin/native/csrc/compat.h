@@ -1,4 +1,4 @@
-// Every difference between the supported versions of torch's C++ interface.
+// Holds every difference between the supported versions of torch's C++ interface.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -21,13 +21,13 @@ using DeviceAllocator = c10::DeviceAllocator;
 using MempoolId = c10::MempoolId_t;
 #endif
 
-// Older versions give this error no type of its own.
+// Returns whether a kernel has refused a dtype. Older versions give this error no type of its own.
 inline bool lacks_the_dtype(const c10::Error& error) {
   return dynamic_cast<const c10::NotImplementedError*>(&error) ||
          error.msg().find("not implemented for '") != std::string::npos;
 }
 
-// Older versions leave it to the backend to pass ops with no derivative through autograd.
+// Passes ops that have no derivative through autograd, which older versions leave to the backend.
 inline void ensure_autograd_fallback() {
   constexpr auto key = c10::DispatchKey::AutogradPrivateUse1;
   if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(key)) return;
@@ -35,8 +35,8 @@ inline void ensure_autograd_fallback() {
       ->fallback(torch::autograd::basicAutogradNotImplementedFallback());
 }
 
-// From 2.8 to at least 2.10, gloo prints a line for every group that it connects.
 // Drops what the calling thread writes to std::cout from now on, and passes on the rest.
+// From 2.8 to at least 2.10, gloo prints a line for every group that it connects.
 inline void mute_this_thread() {
   static thread_local bool is_muted = false;
   struct Filter : std::streambuf {

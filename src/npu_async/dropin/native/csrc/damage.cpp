@@ -16,6 +16,7 @@ struct HostOp final : at::ObserverContext {
   const size_t result_count;
 };
 
+// Begins to follow an op, if it has a CPU kernel and all of its tensors are on the host.
 std::unique_ptr<at::ObserverContext> before_host_op(const at::RecordFunction& call) {
   const auto name = is_in_followed_op ? std::nullopt : call.operator_name();
   const auto op = name ? c10::Dispatcher::singleton().findOp(*name) : std::nullopt;
@@ -33,6 +34,7 @@ std::unique_ptr<at::ObserverContext> before_host_op(const at::RecordFunction& ca
   return is_on_host ? std::make_unique<HostOp>(*op, arguments) : nullptr;
 }
 
+// Shows Python the results of a followed op, unless the op has raised.
 void after_host_op(const at::RecordFunction& call, at::ObserverContext* context) {
   auto* op = static_cast<HostOp*>(context);
   if (!op) return;
@@ -41,7 +43,8 @@ void after_host_op(const at::RecordFunction& call, at::ObserverContext* context)
   op->followed.abandon();
 }
 
-// torch drops an observer's error, and an op that went unseen could pass a broken run.
+// Calls an observer, and aborts if it throws. torch would drop the error, and an op that went
+// unseen could pass a broken run.
 template <auto observer, class... Arguments>
 auto or_abort(const at::RecordFunction& call, Arguments... arguments) {
   try {

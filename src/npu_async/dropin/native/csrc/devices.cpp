@@ -1,4 +1,4 @@
-// Each thread's current device and streams, and torch's generic device interfaces.
+// Keeps each thread's current device and streams, and serves torch's generic device interfaces.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -163,14 +163,17 @@ c10::DeviceIndex current_device() { return thread_device; }
 
 int64_t current_stream(c10::DeviceIndex device) { return thread_streams[device]; }
 
-bool is_of_a_callback(Lane lane) { return !callback_lanes.empty() && callback_lanes.back() == lane; }
+bool is_of_a_callback(Lane lane) {
+  return !callback_lanes.empty() && callback_lanes.back() == lane;
+}
 
 void note_chosen_device(c10::DeviceIndex device) {
   thread_has_chosen = true;
   if (device > 0) chosen_device = device;
 }
 
-// A new thread starts on device 0, which a program that chose another seldom means.
+// Tells Python if the first allocation on device 0 is by a thread that has not chosen it. A new
+// thread starts there, which a program that chose another device seldom means.
 void note_allocation_on(c10::DeviceIndex device) {
   if (device != 0 || uses_device_0.load(std::memory_order_relaxed)) return;
   uses_device_0 = true;

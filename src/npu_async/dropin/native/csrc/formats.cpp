@@ -1,4 +1,4 @@
-// Each block's descriptor, and results that take an internal format from an input.
+// Keeps each block's descriptor, and makes results that take an internal format from an input.
 #include <ATen/EmptyTensor.h>
 
 #include "runtime.h"

@@ -1,4 +1,4 @@
-// The device's generator: a seed and an offset, from which each random op seeds a CPU generator.
+// Implements the device's generator. Each random op seeds a CPU generator from its seed and offset.
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Generator.h>
 
@@ -9,48 +9,53 @@ namespace {
 
 constexpr uint64_t kOffsetStep = 4;
 
+// Its bytes are what `get_state` returns.
+struct State {
+  uint64_t seed = c10::default_rng_seed_val, offset = 0;
+};
+
 struct Generator final : c10::GeneratorImpl {
   explicit Generator(c10::DeviceIndex device)
       : GeneratorImpl(c10::Device(kNpu, device),
                       c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
 
   void set_current_seed(uint64_t seed) override {
-    state[0] = seed;
-    state[1] = 0;
+    state.seed = seed;
+    state.offset = 0;
   }
   void set_offset(uint64_t offset) override {
     early.check_rng_offset(offset);
-    state[1] = offset;
+    state.offset = offset;
   }
-  uint64_t get_offset() const override { return state[1]; }
-  uint64_t current_seed() const override { return state[0]; }
+  uint64_t get_offset() const override { return state.offset; }
+  uint64_t current_seed() const override { return state.seed; }
   uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom(true));
-    return state[0];
+    return state.seed;
   }
   void set_state(const c10::TensorImpl& given) override {
     at::detail::check_rng_state(given);
     early.check_rng_state(given.numel());
-    uint64_t read[2] = {0, 0};
-    std::memcpy(read, given.data(), given.numel());
-    set_offset(read[1]);
-    state[0] = read[0];
+    State read{.seed = 0};  // a state of 8 bytes has no offset
+    std::memcpy(&read, given.data(), given.numel());
+    set_offset(read.offset);
+    state.seed = read.seed;
   }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     auto bytes = at::detail::empty_cpu({sizeof state}, c10::kByte);
-    std::memcpy(bytes.mutable_data_ptr(), state, sizeof state);
+    std::memcpy(bytes.mutable_data_ptr(), &state, sizeof state);
     return bytes.getIntrusivePtr();
   }
   Generator* clone_impl() const override {
     auto* copy = new Generator(device().index());
-    std::memcpy(copy->state, state, sizeof state);
+    copy->state = state;
     return copy;
   }
 
-  uint64_t state[2] = {c10::default_rng_seed_val, 0};
+  State state;
 };
 
-// SplitMix64's finaliser. The CPU generator reads only the low 32 bits of its seed.
+// Applies SplitMix64's finaliser, since the CPU generator reads only the low 32 bits of its seed.
 uint64_t scrambled(uint64_t value) {
   value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9;
   value = (value ^ (value >> 27)) * 0x94D049BB133111EB;
@@ -82,8 +87,8 @@ uint64_t draw_seed(const std::optional<at::Generator>& given, c10::DeviceIndex d
               generator.device().type(), "'");
   std::lock_guard lock(generator.mutex());
   auto& state = generator.get<Generator>()->state;
-  state[1] += kOffsetStep;
-  return scrambled(scrambled(state[0]) + state[1]);
+  state.offset += kOffsetStep;
+  return scrambled(scrambled(state.seed) + state.offset);
 }
 
 }  // namespace npu

@@ -6,6 +6,7 @@
 namespace npu {
 namespace {
 
+// Runs a collective, and notes if it fails for want of a backend. c10d gives that error no type.
 void watched(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   static const std::string missing = "No backend type associated with device type ";
   try {

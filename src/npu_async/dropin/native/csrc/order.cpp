@@ -1,4 +1,4 @@
-// The clocks that Python has worked out from the program's waits, for ops to look things up in.
+// Holds the clocks that Python has worked out from the program's waits, for ops to look up.
 #include "runtime.h"
 
 namespace npu {
@@ -11,11 +11,13 @@ auto& lane_clocks = *new std::map<Lane, Clock>;  // never destroyed: ops run dur
 auto& host_clock = *new Clock;
 std::atomic<int64_t> last_tick{0};
 
+// Returns whether the clock has reached the moment.
 bool covers(const Clock& clock, Moment moment) {
   const auto found = clock.find(moment.lane);
   return found != clock.end() && moment.tick <= found->second;
 }
 
+// Advances a clock to all that the other has reached.
 void join(Clock& clock, const Clock& other) {
   for (const auto& [lane, tick] : other) clock[lane] = std::max(clock[lane], tick);
 }

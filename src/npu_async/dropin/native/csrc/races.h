@@ -1,4 +1,5 @@
-// The mechanism of the check for races. Python says what orders two uses, and what is a race.
+// Declares the mechanism of the check for races.
+// Python says what orders two uses, and what is a race.
 #pragma once
 
 #include <mutex>
@@ -19,9 +20,12 @@ struct Moment {
 };
 int64_t next_tick();
 void set_clock(Lane lane, Clock clock);
-Clock advance_host(const Clock& clock);  // returns all that the host has waited for
-void note_host_waited(Lane lane);        // within an op, which Python may never hear of
-bool is_before(Moment moment, Lane lane);  // before the lane's next op
+// Lets the host wait for that clock, and returns all that the host has waited for.
+Clock advance_host(const Clock& clock);
+// Notes that the host has waited for a lane within an op, which Python may never hear of.
+void note_host_waited(Lane lane);
+// Returns whether the moment is sure to be over before the lane's next op.
+bool is_before(Moment moment, Lane lane);
 
 // uses.cpp
 struct Use {
@@ -35,16 +39,23 @@ struct Use {
 using Uses = c10::SmallVector<Use, 2>;
 using Suspects = std::vector<std::pair<Use, Use>>;
 inline std::mutex uses_mutex;  // held for `add_use` and `note_recorded`
+// Adds a use to a block's, and appends to `suspects` each old one that it may race with.
 void add_use(Uses& uses, Use&& use, bool outlasts_the_call, Suspects& suspects);
-void note_recorded(Block& block, Lane lane);  // once freed, it is kept until that lane has caught up
+// Notes that the block, once it is freed, is not reused until that lane has caught up.
+void note_recorded(Block& block, Lane lane);
+// Keeps those uses of a freed block that the allocator does not wait for.
 void keep_uses_of_freed(Block& block);
+// Gives a new block the kept uses of the freed one whose memory it would get.
 void inherit_uses(Block& block);
 
 // uploads.cpp
 inline std::mutex uploads_mutex;
+// Takes a digest of the pinned bytes that an upload reads, to compare when it is over.
 void watch_upload(const at::Tensor& source, const Use& use);
-void settle_uploads();  // those that the host has waited for
-void write_past_uploads(const Use& use, c10::function_ref<void()> write);  // it is not the host's
+// Ends the uploads that the host has waited for, and reports those whose buffers have changed.
+void settle_uploads();
+// Makes a write that no upload is to blame the host for, by first ending those that it meets.
+void write_past_uploads(const Use& use, c10::function_ref<void()> write);
 // Compares up to `max_bytes` now, and returns whether any of those is still unchanged.
 bool blame_changed_uploads(const Source& writer, int64_t max_bytes);
 
@@ -52,20 +63,23 @@ bool blame_changed_uploads(const Source& writer, int64_t max_bytes);
 inline std::atomic<bool> logs_accesses{false};
 inline std::atomic<int> ignores_accesses{0};
 
-// What one op, one work or one call of the host reads and writes.
+// Collects and checks what one op, one work or one call of the host reads and writes.
 class Accesses {
  public:
   // Unless it is blocking, the name must last as long as the process does.
   Accesses(const std::string& name, Lane lane, bool blocking, bool with_pinned);
   Accesses(const std::string& name, Moment at, const Source& source);
-  ~Accesses();  // an op that raises has used nothing
+  // Takes back the uses of an op that has not finished, since one that raises has used nothing.
+  ~Accesses();
   void add(const at::Tensor& tensor, bool writes);
   // Returns whether the op's results are undefined, since it reads what a racing op writes.
   bool add_arguments(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments);
   void add_results(c10::ArrayRef<c10::IValue> results);
+  // Judges what is left, watches the uploads, and logs the accesses if that is wanted.
   void finish();
 
  private:
+  // Asks Python about each suspect, and returns whether the op reads undefined data.
   bool judge();
 
   const std::string *name_, *source_ = nullptr;
@@ -79,14 +93,17 @@ class Accesses {
 };
 
 DescribedUse describe_use(const Use& use);
-std::optional<Use> use_of_pinned(const at::Tensor& tensor);  // only its span is set
+// Returns a use that has only its span set, if the tensor is in pinned memory.
+std::optional<Use> use_of_pinned(const at::Tensor& tensor);
+// Fills the floating-point results with NaN.
 void make_undefined(std::vector<c10::IValue>& results);
 void forget_pinned_uses(int64_t id);
 void place_work(int64_t work, Lane lane, Clock clock);
 void note_work(int64_t work, const std::string& name, const Source& source, const Tensors& reads,
                const Tensors& writes);
 void note_host_read(const std::string& name, const at::Tensor& tensor);
-void find_lines_of(int64_t ops);  // the next so many, as that costs each a call into Python
+// Has the program's line noted for the next so many ops, which costs each a call into Python.
+void find_lines_of(int64_t ops);
 void start_logging_accesses();
 
 }  // namespace npu

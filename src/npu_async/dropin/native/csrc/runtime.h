@@ -159,7 +159,7 @@ class Launching {
  private:
   const Writing outer_;
 };
-// Shows Python one op on host tensors. It is made before the op runs, and finished with the results.
+// Shows Python one op on host tensors. It is made before the op runs, and finished afterwards.
 class FollowedOp {
  public:
   FollowedOp(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);

@@ -1,4 +1,4 @@
-// Blocks whose bytes lie in a file that other processes map too.
+// Makes blocks whose bytes lie in a file that other processes map too.
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -16,7 +16,7 @@ struct Mapping {
   c10::Storage counter;
 };
 
-// Runs once the last queued op has let go of the bytes, on any thread.
+// Unmaps the bytes and counts their share down, on any thread, once the last queued op has let go.
 void close_mapping(void* context) {
   std::unique_ptr<Mapping> mapping(static_cast<Mapping*>(context));
   const bool is_own = mapping->owner == getpid();
@@ -54,7 +54,7 @@ c10::Storage move_to_file(const c10::Storage& storage, int file, int64_t offset)
   std::unique_lock no_op_runs(bytes_mutex);  // a queue pickles on a thread of its own
   void* data = mapped.mutable_data();
   std::memcpy(data, block->bytes.data(), block->nbytes);
-  // Only a reference, as a kernel that grows the block would end the mapping with it.
+  // The block gets only a reference, or a kernel that grows it would end the mapping.
   auto former = block->bytes.set_data_ptr(reference_to(mapped));
   if (block->bytes.use_count() > 1) block->former = std::move(former);  // gloo may be reading it
   block->is_shared = true;

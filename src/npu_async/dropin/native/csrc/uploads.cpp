@@ -18,6 +18,7 @@ const bool uploads_fork_safe = guard_against_fork<uploads_mutex>();
 auto& uploads = *new std::list<Upload>;  // never destroyed: ops run during exit too
 std::atomic<bool> has_uploads{false};
 
+// Hashes the bytes of a view, whose `steps` are each dimension's length and stride.
 size_t digest_of(const char* bytes, c10::IntArrayRef steps) {
   if (steps.size() == 2) return std::hash<std::string_view>()(std::string_view(bytes, steps[0]));
   if (steps.size() == 4 && steps[1] == steps[2]) return digest_of(bytes, {steps[0] * steps[2], 1});
@@ -34,16 +35,19 @@ size_t digest_of(const Upload& upload) {
   return digest_of(upload.first_byte, {use.end - use.start, 1});
 }
 
-// A buffer that was resized has moved, and its old bytes cannot have been written since.
+// Returns whether the uploaded bytes differ now. A buffer that was resized has moved, and its old
+// bytes cannot have been written since.
 bool has_changed(const Upload& upload) {
   return upload.storage.data() == upload.storage_data && digest_of(upload) != upload.digest;
 }
 
+// Returns whether the upload and the use have a range of one buffer in common.
 bool meets(const Upload& upload, const Use& use) {
   return upload.use.block == use.block && upload.use.start < use.end && use.start < upload.use.end;
 }
 
-// Uploads that have left the list. Reporting and freeing them may need the GIL, and so no lock.
+// Collects uploads that have left the list. They are reported and freed once the lock is released,
+// since that may need the GIL.
 class Ended {
  public:
   void take(std::list<Upload>::iterator upload, bool is_changed) {
@@ -58,7 +62,9 @@ class Ended {
     }
   }
   void report(const Source& writer = std::nullopt) const {
-    for (const auto& upload : changed_) core().note_changed_upload(describe_use(upload.use), writer);
+    for (const auto& upload : changed_) {
+      core().note_changed_upload(describe_use(upload.use), writer);
+    }
   }
 
  private:
@@ -71,7 +77,7 @@ void watch_upload(const at::Tensor& source, const Use& use) {
   Ended ended;
   {
     std::lock_guard lock(uploads_mutex);
-    // Or a loop that never waits would keep ever more.
+    // Repeated and orphaned uploads end here, or a loop that never waits would keep ever more.
     ended.take_if([&](const Upload& old) {
       const bool is_repeated = meets(old, use) && old.use.at.lane == use.at.lane &&
                                old.use.start == use.start && old.use.end == use.end;

@@ -43,7 +43,7 @@ void add_use(Uses& uses, Use&& use, bool outlasts_the_call, Suspects& suspects) 
         is_spent = outlasts_the_call && supersedes(use, *old);
       } else if (old->writes || use.writes) {
         suspects.emplace_back(*old, use);
-        is_spent = old->was_freed;  // or each later use of the new tensor would be reported too
+        is_spent = old->was_freed;  // or else each later use of the new tensor would be reported
       }
     }
     old = is_spent ? uses.erase(old) : old + 1;
