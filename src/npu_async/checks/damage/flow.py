@@ -16,7 +16,7 @@ from npu_async.checks.damage.messages import CallMarks, Carried
 from npu_async.checks.damage.op_rules import Arguments, Effect, tensors_of
 from npu_async.checks.damage.ranges import NOTHING, Ranges
 from npu_async.events.checks import Hop, Way
-from npu_async.hccl.transfer import Buffers
+from npu_async.hccl.buffers import Buffers
 from npu_async.ops.launch_key import without_rules
 
 # A nameless tensor that has held damage for so many steps running is state, and no leftover.

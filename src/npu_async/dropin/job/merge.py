@@ -20,17 +20,13 @@ class _Renumbering:
     """Maps one process's own numbers for its events, which ascend, to those in the log."""
 
     def __init__(self) -> None:
-        self._own = array("q")
-        self._merged = array("q")
-
-    def add(self, own: int, merged: int) -> None:
-        self._own.append(own)
-        self._merged.append(merged)
+        self.own = array("q")
+        self.merged = array("q")
 
     def find(self, own: int) -> int | None:
-        index = bisect.bisect_left(self._own, own)
-        is_known = index < len(self._own) and self._own[index] == own
-        return self._merged[index] if is_known else None
+        index = bisect.bisect_left(self.own, own)
+        is_known = index < len(self.own) and self.own[index] == own
+        return self.merged[index] if is_known else None
 
 
 class Merger:
@@ -63,7 +59,9 @@ class Merger:
 
     def _write(self, event: Event) -> None:
         """Give an event the log's next number, translate those that it holds, and write it."""
-        self._numbers[event.seq % MAX_PROCESS_IDS].add(event.seq, self._written)
+        numbers = self._numbers[event.seq % MAX_PROCESS_IDS]
+        numbers.own.append(event.seq)
+        numbers.merged.append(self._written)
         event.seq = self._written
         self._written += 1
         if event.cause is not None:

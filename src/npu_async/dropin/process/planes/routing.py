@@ -36,7 +36,7 @@ class RoutingPlane(DataPlane[wire.Offer]):
         return self._plane_that_completes(transfer).complete(transfer)
 
     def is_moving(self) -> bool:
-        return any(plane.is_moving() for plane in self._planes)
+        return self._sockets.is_moving()  # no other plane moves bytes in the background
 
     def release(self, comm: Comm) -> None:
         for plane in self._planes:
