@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import torch
 
-from npu_async.ops.overloads import composed_kernel, composite_key, overloads_of
+from npu_async.ops.overloads import composed_kernel, names_with_a_cpu_kernel, overloads_of
 
 DTYPES = [
     getattr(torch, name)
     for name in "float32 float16 bfloat16 float64 uint8 int32 int64 bool complex64".split()
 ]
 INDICES = ("index", "indices", "target", "repeats")
+ONE_KERNEL = names_with_a_cpu_kernel()
 MASKS = ("mask", "condition")
 ZEROS = ("dim", "padding", "output_padding", "reduction", "diagonal", "start", "padding_idx")
 
@@ -42,7 +43,7 @@ def forms_for(row, op):
         return [*forms, nine_dimensions] if row.limits_dimensions else forms
     forms += [Form(accepted), nine_dimensions]
     # A further step on the failed device would end its launch thread for good.
-    if row.indices and composite_key(op) is None:
+    if row.indices and op.name() in ONE_KERNEL:
         forms += [Form(shape=shape, has_bad_index=True) for shape in ((2,), (2, 2))]
     if op._schema.is_mutable and any(not other._schema.is_mutable for other in ops_for(row)):
         return forms  # its functional form gets the rest

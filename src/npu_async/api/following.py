@@ -1,13 +1,13 @@
 """Passes each op on a cluster's thread to the flow of damage, within launches and between them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.utils import _python_dispatch as modes
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from npu_async.api.mode_stack import restack
 from npu_async.checks.damage.exits import Exits
 from npu_async.checks.damage.flow import Site
 from npu_async.runtime.job import Job
@@ -45,8 +45,17 @@ def following_ops(job: Job, exits: Exits) -> Iterator[None]:
     The mode goes under all others, since clusters need not close in the order that they open.
     """
     own = _FollowingOps(job, exits)
-    restack(lambda others: [own, *others])
+    _restack(lambda others: [own, *others])
     try:
         yield
     finally:
-        restack(lambda stack: [mode for mode in stack if mode is not own])
+        _restack(lambda stack: [mode for mode in stack if mode is not own])
+
+
+def _restack(change: Callable[[list[Any]], list[Any]]) -> None:
+    """Replace this thread's dispatch modes, which are listed from the bottom up."""
+    stack = modes._get_current_dispatch_mode_stack()
+    for _ in stack:
+        modes._pop_mode()
+    for mode in change(stack):
+        modes._push_mode(mode)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 from npu_async.compat import lacks_the_dtype
@@ -11,16 +12,19 @@ from npu_async.ops.calls import OpCall
 from npu_async.ops.dtypes import HALF
 
 
-def run_kernel(call: OpCall, packs_above: int | None) -> Any:
+def run_kernel(
+    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], packs_above: int
+) -> Any:
     """Return the op's results. New ones with more dimensions than `packs_above` are contiguous."""
     try:
-        results = call.op(*call.args, **call.kwargs)
+        results = op(*args, **kwargs)
     except RuntimeError as error:
+        call = OpCall(op, args, kwargs)
         halves = [tensor.dtype for _, tensor in call.tensors() if tensor.dtype in HALF]
         if not halves or not lacks_the_dtype(error):
             raise
         results = _run_widened(call, halves[-1])
-    if packs_above is None or call.op._schema.is_mutable:
+    if op.is_view or op._schema.is_mutable:
         return results
     if isinstance(results, Tensor):
         return _packed(results, packs_above)

@@ -14,6 +14,7 @@ _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
+@functools.cache
 def op_named(name: str) -> OpOverload:
     """Return the op for a name such as `aten::relu` or `aten::add.Tensor`."""
     namespace, _, own_name = name.partition("::")
@@ -43,6 +44,7 @@ class OpCall:
 
     def __init__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, list(args), dict(kwargs)
+        self.is_changed = False
         self._formals = _formals_of(op)
 
     def by_name(self) -> dict[str, Any]:
@@ -58,15 +60,11 @@ class OpCall:
             elif isinstance(value, list):
                 yield from ((position, item) for item in value if isinstance(item, Tensor))
 
-    def signature(
-        self, device: str, operand_of: Callable[[int, Tensor], Operand], is_nested: bool = False
-    ) -> Signature:
+    def signature(self, device: str, operand_of: Callable[[int, Tensor], Operand]) -> Signature:
         operands = dict.fromkeys(operand_of(*pair) for pair in self.tensors())
         given = self.by_name()
         wants_channels_last = given.get("memory_format") in _CHANNELS_LAST
-        return Signature(
-            device, tuple(operands), given.get("dtype"), wants_channels_last, is_nested
-        )
+        return Signature(device, tuple(operands), given.get("dtype"), wants_channels_last, False)
 
     def adjust(self, ruling: Ruling) -> None:
         """Cast and replace the arguments as the ruling says."""
@@ -85,14 +83,15 @@ class OpCall:
             number: Any = self.args[position] if position < len(self.args) else None
             if type(number) not in _NUMBERS:
                 continue
-            tensor = torch.tensor(number, dtype=_NUMBERS[type(number)])
             other = next((other for _, other in self.tensors()), None)
-            if other is None:
-                self.args[position] = tensor
-            elif not _takes_numbers(self.op):
-                self.args[position] = tensor.to(torch.result_type(other, number))
+            if other is not None and _takes_numbers(self.op):
+                return
+            tensor = torch.tensor(number, dtype=_NUMBERS[type(number)])
+            dtype = tensor.dtype if other is None else torch.result_type(other, number)
+            self._set(position, tensor.to(dtype))
 
     def _set(self, position: int, value: Any) -> None:
+        self.is_changed = True
         if position < len(self.args):
             self.args[position] = value
         else:
@@ -109,5 +108,6 @@ def operand_of(position: int, tensor: Tensor, device: str, format: int | None) -
     )
 
 
+@functools.cache
 def _takes_numbers(op: OpOverload) -> bool:
     return bool(torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__))

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from npu_async.ops.device_rules import mixed_devices_error
-from npu_async.ops.launch_key import is_in_a_launch
+from npu_async.ops.launch_key import is_in_a_launch, without_rules
 
 NAMESPACE = "npu_async"
 
@@ -113,7 +113,12 @@ class Kernel:
         def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
             return tensors[0].new_zeros(shape, dtype=dtype)
 
-        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
+        with (
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableAutocast(),
+            torch.no_grad(),
+            without_rules(),
+        ):
             results = self.function(**unpack(call, tensors, zeros))
             if self._writes:
                 return None

@@ -49,11 +49,21 @@ def ops_run_by_steps() -> Iterator[OpOverload]:
             yield from filter(runs_by_steps, overloads_of(row))
 
 
-def ops_run_whole() -> Iterator[OpOverload]:
-    """Yield each overload that is one launch although the CPU has no kernel of its own for it."""
+def allocating_ops() -> Iterator[OpOverload]:
+    """Yield each overload that gives a new tensor, of the rows with `Runs.ON_MEMORY`."""
+    for row in ROWS:
+        if row.runs is Runs.ON_MEMORY and not row.is_a_copy_in_place:
+            yield from (op for op in overloads_of(row) if not op._schema.is_mutable)
+
+
+def names_with_a_cpu_kernel() -> set[str]:
+    """Return the names of torch's overloads that the device runs as one kernel of the CPU."""
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
+    names = {name for name in registered if name.startswith("aten::")}
     for row in ROWS:
         if row.runs is Runs.WHOLE:
-            yield from filter(runs_whole, overloads_of(row))
+            names |= {op.name() for op in overloads_of(row) if _is_composite_below_autograd(op)}
+    return names
 
 
 @functools.cache
@@ -64,23 +74,5 @@ def runs_by_steps(op: OpOverload) -> bool:
     return row_of(op.name()).runs is Runs.BY_STEPS and has_steps
 
 
-def runs_whole(op: OpOverload) -> bool:
-    """Return whether it is one of the overloads that a row's `Runs.WHOLE` applies to."""
-    is_composite = any(map(op.has_kernel_for_dispatch_key, _BELOW_AUTOGRAD))
-    return row_of(op.name()).runs is Runs.WHOLE and is_composite
-
-
-@functools.cache
-def has_rules_before_its_steps(op: OpOverload) -> bool:
-    """Return whether a composite op is ruled on itself. As a rule only its steps are."""
-    is_on_memory = row_of(op.name()).runs is Runs.ON_MEMORY
-    return is_on_memory or runs_by_steps(op) or composed_kernel(op) is not None
-
-
-@functools.cache
-def composite_key(op: OpOverload) -> DispatchKey | None:
-    """Return the key of the kernel that makes it of other ops on the device, if one does."""
-    if op.has_kernel_for_dispatch_key(DispatchKey.CPU) or runs_whole(op):
-        return None
-    keys = (*_BELOW_AUTOGRAD, DispatchKey.CompositeImplicitAutograd)
-    return next(filter(op.has_kernel_for_dispatch_key, keys), None)
+def _is_composite_below_autograd(op: OpOverload) -> bool:
+    return any(map(op.has_kernel_for_dispatch_key, _BELOW_AUTOGRAD))

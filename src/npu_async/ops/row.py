@@ -1,6 +1,5 @@
 """The facts that a row of the op table can hold."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -121,7 +120,12 @@ class Row:
     def overload(self) -> str:
         return self.name.partition(".")[2] or "default"
 
-    @functools.cached_property
+    @property
+    def has_rules_on_formats(self) -> bool:
+        """Whether a ruling on it may depend on a tensor's internal format."""
+        return self.multiplies
+
+    @property
     def is_a_copy_in_place(self) -> bool:
         """Whether it makes its first argument safe again, by writing all of it from another."""
         return self.copies is not None and self.overwrites

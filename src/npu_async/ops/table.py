@@ -61,6 +61,7 @@ ROWS = (
     Row("arange", accepts=REAL | BOOL),
     Row("argmax", accepts=REAL, limits_dimensions=True, aclnn="ArgMax"),
     Row("argmin", accepts=REAL, limits_dimensions=True, aclnn="ArgMin"),
+    Row("as_strided", runs=Runs.AS_A_VIEW),
     Row("asin", accepts=REAL | BOOL, autocast=Autocast.FLOAT32),
     Row("asinh", accepts=ALL),
     Row("atan", accepts=REAL | BOOL),

@@ -43,9 +43,7 @@ def register_operators() -> None:
 
 def _register_cpu_kernels() -> None:
     """Let the CPU's kernel serve each op that the device has no other for."""
-    names = {name for name in _registered_for("CPU") if name.startswith("aten::")}
-    names |= {op.name() for op in overloads.ops_run_whole()}
-    for name in sorted(names - set(_registered_for("PrivateUse1"))):
+    for name in sorted(overloads.names_with_a_cpu_kernel() - set(_registered_for("PrivateUse1"))):
         runs = row_of(name).runs
         if runs is Runs.AS_A_VIEW:
             native.register_view(name)
