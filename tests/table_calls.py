@@ -49,7 +49,7 @@ def forms_for(row, op):
         return forms  # its functional form gets the rest
     forms += [Form(dtype) for dtype in DTYPES[1:] if dtype not in refused[:1]]
     forms += [Form(shape=(2,) * count) for count in (1, 3, 4)]
-    forms += [Form(is_transposed=True)]
+    forms += [Form(is_transposed=True), Form(torch.bfloat16, autocast=True)]
     if row.takes_int32:
         forms += [Form(shape=shape, index_dtype=torch.int32) for shape in ((2,), (2, 2))]
     if row.multiplies or row.autocast:

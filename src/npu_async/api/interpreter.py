@@ -82,7 +82,7 @@ class Interpreter:
 
     def outline(self, row: Row, values: Iterable[Any]) -> Hashable:
         """Return a key that two calls of an op share only if they have the same signature."""
-        parts: list[Hashable] = [self.chip_family, self.gelu_is_tanh]
+        parts: list[object] = [self.chip_family, self.gelu_is_tanh]
         for value in values:
             if isinstance(value, Tensor):
                 if row.has_rules_on_formats:

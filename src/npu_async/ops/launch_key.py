@@ -9,7 +9,11 @@ ABOVE_AUTOGRAD = "TESTING_ONLY_GenericWrapper"
 AS_THE_DEVICE = "Vulkan"
 ABOVE_AUTOGRAD_KEY = torch._C._dispatch_key_parse(ABOVE_AUTOGRAD)
 DEVICE_KEY = torch._C._dispatch_key_parse(AS_THE_DEVICE)
-_BOTH = torch._C.DispatchKeySet(ABOVE_AUTOGRAD_KEY).add(DEVICE_KEY)
+_RULES = (
+    torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+    .add(ABOVE_AUTOGRAD_KEY)
+    .add(DEVICE_KEY)
+)
 
 
 def is_in_a_launch() -> bool:
@@ -19,5 +23,5 @@ def is_in_a_launch() -> bool:
 
 
 def without_rules() -> torch._C._ExcludeDispatchKeyGuard:
-    """Return a context in which the keys have no effect, for what the device does not see."""
-    return torch._C._ExcludeDispatchKeyGuard(_BOTH)
+    """Return a context with these keys and autocast off, for what the device does not see."""
+    return torch._C._ExcludeDispatchKeyGuard(_RULES)
