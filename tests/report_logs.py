@@ -12,6 +12,7 @@ import anyio
 from support import TESTS, error_of, mode, one_all_reduce, recover, two_all_reduces
 
 import npu_async as npu
+from npu_async.analysis.explain.result import Finding
 from npu_async.analysis.report.page import write_report
 
 GOLDEN = TESTS / "golden"
@@ -28,6 +29,10 @@ class Said:
     culprits: tuple = ()
     recovered: bool = False
     more: tuple = ()
+
+    @property
+    def findings(self):
+        return [Finding(self.verdict, list(self.culprits), 0, "")]
 
     @property
     def outcome(self):

@@ -41,6 +41,56 @@ class ForgetsAverage(Forgetting, correct.WithAverage):
     forgotten = "average"
 
 
+class ForgetsAverageOfOneEpoch(Forgetting, correct.AveragesEachEpoch):
+    forgotten = "average"
+
+
+class ForgetsAverageByHand(Forgetting, correct.AveragesByHand):
+    forgotten = "average"
+
+
+class ForgetsTargetNetwork(Forgetting, correct.WithTargetNetwork):
+    forgotten = "average"
+
+
+class ForgetsScheduleOfOneEpoch(Forgetting, correct.DropsRateEachEpoch):
+    forgotten = "scheduler"
+
+
+class ForgetsScaler(Forgetting, correct.Scaled):
+    forgotten = "scaler"
+
+
+class ForgetsOneOfTwoAdams(Forgetting, Restarted):
+    """Each layer has an optimizer, and their parameters have the same shapes."""
+
+    forgotten = "optimizer"
+
+    def make_optimizer(self):
+        self.second = torch.optim.Adam(self.trained[2:], lr=0.01)
+        return torch.optim.Adam(self.trained[:2], lr=0.01)
+
+    def holders(self):
+        return {**super().holders(), "second": self.second}
+
+    def update(self):
+        self.second.step()
+        super().update()
+
+
+class WarmsUpAgain(Restarted):
+    def writes(self):
+        return RANK == 0 and self.step % 2 == 0
+
+    def resume(self):
+        super().resume()
+        self.first = self.step
+
+    def update(self):
+        self.optimizer.param_groups[0]["lr"] = 0.001 * (1 + self.step - self.first)
+        super().update()
+
+
 class ForgetsOuterOptimizer(Forgetting, correct.OuterOptimizer):
     forgotten = "its optimizer"
 
@@ -94,6 +144,12 @@ class ResumesFromOwnStep(correct.OwnCheckpoints):
         step = torch.tensor([self.step], device="npu")
         dist.broadcast(step, 0)
         self.step = int(step)
+
+
+class HangsAfterOwnStep(ResumesFromOwnStep):
+    """Each goes on with its own step number, so the first rank ends while the second waits."""
+
+    resume = Restarted.resume
 
 
 class RestoresOnlyTrainable(correct.Frozen):
@@ -228,6 +284,10 @@ class RepeatsBatch(Restarted):
     def resume(self):
         super().resume()
         self.step = max(0, self.step - 1)
+
+
+class ForgetsPlainAverage(correct.CarriesTensors):
+    load = Job.load
 
 
 class ForgetsRandomState(correct.WithDropout):

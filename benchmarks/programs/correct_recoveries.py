@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import lr_scheduler
+from torch.optim import lr_scheduler, swa_utils
 
 
 class OwnCheckpoints(Restarted):
@@ -131,6 +131,126 @@ class WithPlainAverage(InPlace):
         super().update()
         pairs = zip(self.averages, self.trained, strict=True)
         self.averages = [0.9 * average + 0.1 * tensor.data for average, tensor in pairs]
+
+
+class AveragesEachEpoch(Restarted):
+    """An epoch is three steps and an evaluation. The first update of the average is a copy."""
+
+    def build(self):
+        super().build()
+        self.average = self.make_average()
+
+    def make_average(self):
+        return swa_utils.AveragedModel(self.model)
+
+    def holders(self):
+        return {**super().holders(), "average": self.average}
+
+    def save(self):
+        if self.step % 3 == 0:
+            with torch.no_grad():
+                self.loss()
+                self.update_average()
+            super().save()
+
+    def update_average(self):
+        self.average.update_parameters(self.model)
+
+
+class AveragesByHand(AveragesEachEpoch):
+    def make_average(self):
+        return copy.deepcopy(self.model)
+
+    def update_average(self):
+        for average, tensor in zip(self.average.parameters(), self.trained, strict=True):
+            average.lerp_(tensor, 3 / self.step)
+
+
+class WithTargetNetwork(AveragesByHand):
+    """The second model gives the targets, and takes the weights of the first after each epoch."""
+
+    def update_average(self):
+        self.average.load_state_dict(self.model.state_dict())
+
+    def loss(self):
+        inputs = self.batch()
+        return (self.model(inputs) - self.average(inputs.flip(1)).detach()).square().mean()
+
+
+class EvaluatesACopy(AveragesByHand):
+    """The second model is overwritten before each use, and so need not be restored."""
+
+    holders = Restarted.holders
+
+    def update_average(self):
+        self.average.load_state_dict(self.model.state_dict())
+        self.average(self.batch())
+
+
+class DropsRateEachEpoch(AveragesEachEpoch):
+    def make_scheduler(self):
+        return lr_scheduler.StepLR(self.optimizer, step_size=3)
+
+    def update(self):
+        self.optimizer.step()
+
+    def update_average(self):
+        self.scheduler.step()
+
+
+class Scaled(Restarted):
+    def build(self):
+        super().build()
+        self.scaler = torch.amp.GradScaler("npu", init_scale=4.0, growth_interval=3)
+
+    def holders(self):
+        return {**super().holders(), "scaler": self.scaler}
+
+    def loss(self):
+        return self.scaler.scale(super().loss())
+
+    def update(self):
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+
+class KeepsItsScaler(Scaled):
+    """A rollback leaves the scaler as the later steps have made it."""
+
+    holders = RolledBack.holders
+    snapshot, restore, run = RolledBack.snapshot, RolledBack.restore, RolledBack.run
+
+
+class CarriesTensors(Restarted):
+    """It restores its average, but not its logs, its statistics or its copy of early weights."""
+
+    def build(self):
+        super().build()
+        self.averages = [tensor.detach().clone() for tensor in self.trained]
+        self.early = [tensor.detach().clone() for tensor in self.trained]
+        self.total, self.losses = torch.zeros((), device="npu"), torch.zeros(16, device="npu")
+        self.batches = []
+
+    def state(self):
+        return {**super().state(), "averages": self.averages}
+
+    def load(self, state):
+        super().load(state)
+        self.averages = [tensor.npu() for tensor in state["averages"]]
+
+    def loss(self):
+        loss = super().loss()
+        self.total += loss.detach()
+        self.losses[self.step] = loss.detach()
+        self.batches.append(self.batch())
+        return loss
+
+    def update(self):
+        super().update()
+        for average, tensor in zip(self.averages, self.trained, strict=True):
+            average.lerp_(tensor.data, 0.1)
+        if self.step == 1:
+            self.early = [tensor.detach().clone() for tensor in self.trained]
 
 
 class Frozen(InPlace):

@@ -1,4 +1,4 @@
-"""In the async API a missing wait gives stale data, or fails the run if the timing hides it."""
+"""In the async API a missing wait on the device fails the run, even if the timing hides it."""
 
 import asyncio
 from pathlib import Path

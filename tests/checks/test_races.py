@@ -78,10 +78,12 @@ async def test_reads_and_separate_parts_need_no_order(run):
     assert npu.explain(done.log).verdict == "ok"
 
 
-async def test_unasked_nothing_is_checked_or_logged(run):
-    done = await run(lambda rank: no_wait(rank, False))
-    assert npu.explain(done.log).verdict == "ok"
-    assert done.log.find("call.access") == []
+async def test_unasked_a_race_fails_the_run_and_no_access_is_logged(cluster):
+    async with cluster(2) as opened:
+        with pytest.raises(npu.RunError, match="has a race"):
+            await opened.run(no_wait, False)
+    assert npu.explain(opened.log).verdict == "race"
+    assert opened.log.find("call.access") == []
 
 
 @pytest.mark.slow

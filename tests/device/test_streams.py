@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 
 import anyio
 import pytest
@@ -22,21 +23,22 @@ async def test_a_launch_is_queued_and_runs_in_order(single):
 
 @pytest.mark.parametrize("ops_before", [0, 1, 2])
 @pytest.mark.parametrize(("waits", "expected"), [(False, 0), (True, 5)])
-async def test_a_missing_wait_gives_stale_data(single, ops_before, waits, expected):
-    async with single() as (rank, _):
-        side, tensor = rank.device.new_stream(), rank.device.zeros(1)
-        for _ in range(ops_before):
-            rank.stream.launch(nothing)
-            side.launch(nothing)
-        rank.stream.launch(tensor.fill_, 5)
-        if waits:
-            side.wait_stream(rank.stream)
-        assert (await side.launch(torch.clone, tensor, duration=1)).item() == expected
+async def test_a_missing_wait_gives_stale_data_and_fails(single, ops_before, waits, expected):
+    with contextlib.nullcontext() if waits else pytest.raises(npu.RunError, match="has a race"):
+        async with single() as (rank, _):
+            side, tensor = rank.device.new_stream(), rank.device.zeros(1)
+            for _ in range(ops_before):
+                rank.stream.launch(nothing)
+                side.launch(nothing)
+            rank.stream.launch(tensor.fill_, 5)
+            if waits:
+                side.wait_stream(rank.stream)
+            seen = (await side.launch(torch.clone, tensor, duration=1)).item()
+    assert seen == expected
 
 
-@pytest.mark.parametrize(("waits", "expected"), [(False, 1), (True, 2)])
-async def test_a_collective_is_ordered_only_by_wait(run, waits, expected):
-    async def program(rank):
+async def test_a_collective_is_ordered_only_by_wait(run):
+    async def program(rank, waits):
         tensor = rank.device.zeros(1)
         rank.stream.launch(tensor.fill_, 1, duration=1)
         work = rank.world.all_reduce(tensor)
@@ -45,7 +47,12 @@ async def test_a_collective_is_ordered_only_by_wait(run, waits, expected):
         assert not work.is_completed()
         return (await rank.stream.launch(torch.clone, tensor)).item()
 
-    assert (await run(program)).results == [expected] * 2
+    assert (await run(lambda rank: program(rank, True))).results == [2, 2]
+    with pytest.raises(npu.RunError, match=r"call wait\(\) on the work") as raised:
+        await run(lambda rank: program(rank, False))
+    assert raised.value.results == [1, 1]
+    warned = await run(lambda rank: program(rank, False), env={"NPU_ASYNC_RACES": "warn"})
+    assert warned.results == [1, 1]
 
 
 async def test_events_tell_the_time(single):

@@ -57,7 +57,7 @@ class Cluster:
 
     `env` overrides the torch_npu and HCCL variables of the real environment. `timeout` is the world
     group's, in seconds. Without `log`, a file to write, events are kept up to a limit. With
-    `check_races`, a race raises `RunError` even if it has shown as stale data.
+    `check_races`, the log has what every op reads and writes.
     """
 
     def __init__(

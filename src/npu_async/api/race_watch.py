@@ -1,9 +1,9 @@
-"""Finds the races of a rank that its timing hides.
+"""Finds the races of a rank, each of which fails the run.
 
-A missing wait gives stale data while the first op has yet to run. Once it has run the data is right
-by luck, and so the race has to fail the run. A rank is spared the check for as long as it can have
-no race: it has one stream, waits for each collective before its next op, and is waiting for each
-launch by the time that it runs.
+A missing wait gives stale data while the first op has yet to run, and the right data by luck once
+it has. A program may notice neither. A rank is spared the check for as long as it can have no race:
+it has one stream, waits for each collective before its next op, and is waiting for each launch by
+the time that it runs.
 """
 
 import weakref
@@ -126,7 +126,7 @@ class _Check:
     def __init__(self, process: Process, before: inputs.Call | None) -> None:
         self.races: list[inputs.RaceFound] = []
         self._process = process
-        self._accesses = AccessCheck(process.backend.settings, self._is_hidden)
+        self._accesses = AccessCheck(process.backend.settings, self._can_both_run)
         self._ops: dict[int, Op] = {}
         self._most_ops = _FEW_OPS
         self._has_side_streams = False
@@ -193,15 +193,10 @@ class _Check:
         for block in dict.fromkeys(loan.block for loan in dropped):
             self._accesses.feed(inputs.Free(block))
 
-    def _is_hidden(self, first: Use, second: Use) -> bool:
-        """Return whether two unordered uses gave the right data by luck, so that nothing showed."""
-        earlier, later = (self._ops.get(use.op or 0) for use in (first, second))
-        if any(op and op.done and op.state != "completed" for op in (earlier, later)):
-            return False  # it never touched the bytes
-        if first.was_freed or earlier is None:
-            return True
-        has_first_run = earlier.has_run and earlier is not self._process.running
-        return has_first_run or (later is not None and not later.has_run)
+    def _can_both_run(self, first: Use, second: Use) -> bool:
+        """Return False if either op has failed or been dropped, and so never touched the bytes."""
+        ops = (self._ops.get(use.op or 0) for use in (first, second))
+        return not any(op and op.done and op.state != "completed" for op in ops)
 
     def _forget_finished(self) -> None:
         """Drop the ops that have ended and can race no more, so that memory stays bounded."""

@@ -13,6 +13,7 @@ _NOT_RESTORED = {
     "buffers": "the buffers were not restored",
     "optimizer": "the optimizer's state was not restored",
     "lr": "the learning rate or its schedule was not restored",
+    "scaler": "the GradScaler was not restored",
 }
 
 
@@ -109,8 +110,8 @@ def _resume_flaws(resumes: Sequence[Resume]) -> Iterator[Flaw]:
             more = f", nor {' nor '.join(list(labels)[1:])}" if len(labels) > 1 else ""
             summary = f"{ranks_named(ranks)} resumed from step {step} without {first.label}{more}"
             details = [
-                f"on {ranks_named(who)}, {_describe_loss(lost)}"
-                for (_, lost), who in losses.items()
+                f"on {ranks_named(who)}, {_describe_loss(lost, step)}"
+                for (step, lost), who in losses.items()
             ]
             yield Flaw(ranks, t_ns, summary, details)
 
@@ -120,16 +121,19 @@ def _losses(resumes: Sequence[Resume]) -> dict[tuple[int | None, Lost], list[int
     ranks: defaultdict[tuple[int | None, Lost], list[int]] = defaultdict(list)
     for resume in resumes:
         for lost in resume.lost:
-            if lost.kind != "random":
+            if lost.kind != "random" and not lost.is_excused:
                 ranks[resume.step, lost].append(resume.rank)
     return ranks
 
 
-def _describe_loss(lost: Lost) -> str:
+def _describe_loss(lost: Lost, step: int | None) -> str:
+    """Say where a part came from, on a rank that resumed from `step`."""
     if lost.is_from_rank is not None:
         return f"{lost.label} came from rank {lost.is_from_rank}, which is no replica in that"
     if lost.is_from_step == 0:
         return f"{lost.label} went back to the start"
+    if lost.is_from_step is not None and lost.is_from_step == step:
+        return f"{lost.label} lacked an update that followed that step"
     if lost.is_from_step is not None:
         return f"{lost.label} came from step {lost.is_from_step}"
     return f"{lost.label} had values that the job never had at that step"

@@ -18,7 +18,7 @@ from npu_async.cli.sweep.placeholders import filled_in
 from npu_async.dropin.job.connection import Address
 from npu_async.dropin.job.spec import JobSpec
 from npu_async.dropin.launcher.program import Program
-from npu_async.dropin.launcher.run import Launch, host_job
+from npu_async.dropin.launcher.run import Launch, host_job, join_job
 from npu_async.errors import InputError
 from npu_async.events.derived import WorkEnded
 from npu_async.events.files import writing_log
@@ -48,9 +48,7 @@ def host(
         # A command such as pytest may open many clusters, none of which the faults are meant for.
         faults = spec.faults if launch.program.is_script or expected else None
         trial.begin(faults, spec.settings.check_races, bool(expected), spec.unchecked)
-        if fault_free is not None:
-            words = filled_in(launch.program.words, trial.folder)
-            launch = replace(launch, program=Program(words, launch.program.is_script))
+        launch = _filled_in(launch, trial.folder)
         outcome = host_job(replace(launch, scratch=trial.folder), spec, address, explainer.feed)
         log, works = EventLog(outcome.events), outcome.completed_works
         status = outcome.status
@@ -77,6 +75,18 @@ def host(
     elif not status and is_corrupted(explanation):
         status = WRONG_RESULT
     return summarise(log, works, status, spec.log, explanation)
+
+
+def join_host(launch: Launch, address: Address) -> int:
+    """Run a program as another node of the job at that address, and return its exit status."""
+    with Trial.temporary() as scratch:
+        return join_job(_filled_in(launch, scratch.folder), address)
+
+
+def _filled_in(launch: Launch, scratch: Path) -> Launch:
+    """Return the launch with a new folder and a free port in place of their placeholders."""
+    words = filled_in(launch.program.words, scratch)
+    return replace(launch, program=Program(words, launch.program.is_script))
 
 
 def _status_of_cluster(status: int, log: EventLog, explainer: Explainer) -> int:

@@ -60,7 +60,7 @@ def run(
         typer.Option("--compare", help="Run it with no fault first; exit 5 unless both end alike."),
     ] = False,
     unchecked: Annotated[
-        str | None, _option("PART,...", "Lost on purpose: optimizer, lr, buffers, damage.")
+        str | None, _option("PART,...", "Lost on purpose: optimizer, lr, buffers, scaler, damage.")
     ] = None,
     listen: Annotated[
         str | None, _option("HOST:PORT", f"Let nodes that have the same {SECRET} join here.")
@@ -103,14 +103,14 @@ def run(
     prepare_environment(nproc)
     with importing():
         from npu_async.cli.comparison import fault_free_result
-        from npu_async.cli.hosting import host
+        from npu_async.cli.hosting import host, join_host
         from npu_async.dropin.job.connection import Address
         from npu_async.dropin.launcher.program import Program
-        from npu_async.dropin.launcher.run import Launch, join_job
+        from npu_async.dropin.launcher.run import Launch
 
     launch = Launch(Program(tuple(words), is_script), nproc, max_restarts, keep_survivors, timeout)
     if join:
-        raise typer.Exit(join_job(launch, Address.parse(join)))
+        raise typer.Exit(join_host(launch, Address.parse(join)))
     expected, fault_free = from_file.expected_result, None
     if compare:
         target = Target(

@@ -14,6 +14,7 @@ from typing import Annotated, TextIO
 import typer
 
 from npu_async.analysis.explain import explain
+from npu_async.analysis.explain.result import headline_of
 from npu_async.analysis.report.page import write_report
 from npu_async.analysis.trace import write_trace
 from npu_async.errors import InputError, printable, say
@@ -34,7 +35,9 @@ def report(log: Log, output: Output, as_json: AsJson = False) -> None:
         verdict = {key: getattr(explanation, key) for key in ("verdict", "culprits", "recovered")}
         print(json.dumps({"output": str(output), **verdict, **dataclasses.asdict(summary)}))
         return
-    print(printable(f"{output}: {summary.events:,} events; the verdict is {explanation.verdict}"))
+    print(
+        printable(f"{output}: {summary.events:,} events; the verdict is {headline_of(explanation)}")
+    )
     if summary.folded_ranks or summary.merged_ops or summary.items_left_out:
         print("The log is large, so the page summarises it. `npu-async trace` keeps every op.")
 

@@ -8,8 +8,8 @@ from msgspec import Struct
 from npu_async.errors import InputError
 from npu_async.events.base import Event
 
-PartKind = Literal["weights", "buffers", "optimizer", "lr", "schedule", "random"]
-_OPTIONAL_CHECKS = ("optimizer", "lr", "buffers", "damage")
+PartKind = Literal["weights", "buffers", "optimizer", "lr", "schedule", "scaler", "random"]
+_OPTIONAL_CHECKS = ("optimizer", "lr", "buffers", "scaler", "damage")
 
 
 def check_of(kind: PartKind) -> str:
@@ -62,6 +62,7 @@ class Lost(Struct, frozen=True, omit_defaults=True):
     label: str
     is_from_step: int | None = None  # None if the job never had its value
     is_from_rank: int | None = None  # if only another rank had it
+    is_excused: bool = False  # it is reported, and fails only a comparison
 
 
 class Resume(Struct, frozen=True, omit_defaults=True):
@@ -90,3 +91,5 @@ class Compared(Event, tag="run.compared"):
     """The final state was compared with a fault-free run's. It follows `run.end`."""
 
     differences: tuple[str, ...]
+    included: tuple[str, ...] = ()  # what was compared beside the modules and optimizers
+    left_out: tuple[str, ...] = ()  # the program's other device tensors

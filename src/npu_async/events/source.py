@@ -48,6 +48,11 @@ def _origin(path: str) -> _Origin:
     return _Origin(_USER, path.removeprefix(os.getcwd() + os.sep))
 
 
+def is_the_users(path: str) -> bool:
+    """Return whether a source file is the program's own, and no library's."""
+    return _origin(path).owner == _USER
+
+
 def _best_line(places: Iterable[tuple[FrameType, int]]) -> str | None:
     """Return the innermost line that is the user's, or else the innermost in a library."""
     fallback = None

@@ -6,6 +6,24 @@ from npu_async.faults import digest
 
 VERSION = "v2-"
 VERSIONS = (digest.VERSION, VERSION)
+_AFTER_PLACE = "="
+
+
+def placed(place: int, value: str) -> str:
+    """Return the digest of a part that is compared only where both runs have one in that place.
+
+    Such a part is in no module or optimizer, and a run that resumed late may never have made it.
+    """
+    return f"{place:08x}{_AFTER_PLACE}{value}"
+
+
+def _place_of(whole: str) -> str | None:
+    place, separator, _ = whole.partition(_AFTER_PLACE)
+    return place if separator else None
+
+
+def _digests_in(expected: str) -> set[str]:
+    return set(expected.removeprefix(VERSION).split("."))
 
 
 class FinalPart(Struct, array_like=True, frozen=True):
@@ -40,11 +58,24 @@ class Result(Struct, frozen=True):
         if expected.startswith(digest.VERSION):
             is_right = expected == self.first_version
             return [] if is_right else [FinalPart(None, "", "the result", is_needed=True)]
-        wanted = set(expected.removeprefix(VERSION).split("."))
+        places = {None, *(_place_of(part.digest) for part in self.parts)}
+        wanted = {whole for whole in _digests_in(expected) if _place_of(whole) in places}
         if wanted <= {part.digest for part in self.parts}:
             return []
-        odd = [part for part in self.parts if part.is_needed and part.digest not in wanted]
+        usual = [part for part in self.parts if part.is_needed and not _place_of(part.digest)]
+        compared, _ = self.placed_parts(expected)
+        odd = [part for part in (*usual, *compared) if part.digest not in wanted]
         return odd or [FinalPart(None, "", "a part of the state that is missing", is_needed=True)]
+
+    def placed_parts(self, expected: str) -> tuple[list[FinalPart], list[FinalPart]]:
+        """Return the parts outside modules and optimizers that are compared, and then the rest."""
+        places = set(map(_place_of, _digests_in(expected)))
+        compared: list[FinalPart] = []
+        rest: list[FinalPart] = []
+        for part in self.parts:
+            if place := _place_of(part.digest):
+                (compared if place in places else rest).append(part)
+        return compared, rest
 
     def starts_as(self, other: "Result", until_ns: float) -> bool:
         theirs = {(opening.rank, opening.step): opening.digest for opening in other.openings}

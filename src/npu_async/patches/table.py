@@ -279,13 +279,13 @@ _CHECKS = (
         How.REPLACE,
         """
         torch.nn:Module.__setstate__ torch.optim:Optimizer.__init__
-        torch.optim.lr_scheduler:LRScheduler.__new__
+        torch.optim.lr_scheduler:LRScheduler.__new__ torch.amp:GradScaler.__init__
         """,
-        "Finds copies of modules, optimizers and schedulers, for which torch has no hook.",
+        "Finds copies of modules, optimizers, schedulers and scalers, for which torch has no hook.",
     ),
     Patch(
         How.ADD,
-        "torch.nn:Module.__del__ torch.optim:Optimizer.__del__",
+        "torch.nn:Module.__del__ torch.optim:Optimizer.__del__ torch.amp:GradScaler.__del__",
         "Keeps the final state for the checks, which often dies with the main function.",
     ),
     Patch(How.REPLACE, "torch.autograd:backward", "Counts steps where there is no optimizer."),

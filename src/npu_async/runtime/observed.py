@@ -7,10 +7,11 @@ import torch
 from npu_async.checks.damage.exits import Exits
 from npu_async.checks.damage.messages import DamageLeft
 from npu_async.checks.state.holders import Holders
-from npu_async.checks.state.observations import Observation, Progress
+from npu_async.checks.state.observations import Observation, Progress, Reading
 from npu_async.checks.state.parts import digest
 from npu_async.checks.state.watch import FrontDoor, StateWatch
-from npu_async.faults.result import FinalPart, Opening
+from npu_async.errors import loggable
+from npu_async.faults.result import FinalPart, Opening, placed
 from npu_async.faults.trial import Trial
 from npu_async.hccl.group import Group
 from npu_async.runtime.process import Process
@@ -76,12 +77,24 @@ class ObservedProcess(FrontDoor):
         is_sound = all(device.is_healthy for device in self.process.devices.values())
         final = self.watch.at_end(is_sound)
         if self._trial is not None:
-            digests = (digest((self.rank, reading.key, reading.value)) for reading in final)
-            parts = [
-                FinalPart(self.rank, f"{value:08x}", reading.label, reading.is_needed)
-                for reading, value in zip(final, digests, strict=True)
-            ]
-            self._trial.record_parts(self.rank, parts)
+            self._trial.record_parts(self.rank, [*map(self._final_part, final), *self._carried()])
+
+    def _final_part(self, reading: Reading) -> FinalPart:
+        value = f"{digest((self.rank, reading.key, reading.value)):08x}"
+        if reading.kind == "scaler":
+            value = placed(digest((self.rank, reading.key)), value)
+        return FinalPart(self.rank, value, reading.label, reading.is_needed)
+
+    def _carried(self) -> list[FinalPart]:
+        """Return a part for each variable that holds device tensors of no module or optimizer."""
+        if self.watch.carried is None:
+            return []
+        parts = []
+        with self.process.job.damage.paused():
+            for name, shapes, value, is_state in self.watch.carried.final():
+                whole = placed(digest((self.rank, name, shapes)), f"{value:08x}")
+                parts.append(FinalPart(self.rank, whole, f"`{loggable(name)}`", is_state))
+        return parts
 
     def _on_restart(self) -> None:
         self.watch.at_restart()

@@ -72,7 +72,7 @@ def explanation_of(
         stacks=tuple(remarks.stacks_of(history)),
         checked=state.checked,
         unchecked=state.unchecked if is_back or state.checked else (),
-        not_restored=state.random_states,
+        not_restored=state.not_restored,
         same_as_fault_free=state.same_as_fault_free,
     )
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, final
 
@@ -125,7 +125,7 @@ class Explanation:
     stacks: tuple[str, ...] = ()  # where the ranks stood, if `--timeout` ended the run
     checked: tuple[str, ...] = ()  # what held, in a run that had faults
     unchecked: tuple[str, ...] = ()  # what could still be wrong with its result
-    not_restored: tuple[str, ...] = ()  # random states, which fail only a comparison
+    not_restored: tuple[str, ...] = ()  # what fails only a comparison, as a random state does
     same_as_fault_free: bool | None = None  # None if the final states were not compared
 
     @property
@@ -144,10 +144,7 @@ class Explanation:
 
     def lines(self, short: bool = False) -> list[str]:
         """Return the text, line by line. `short` gives two findings, without chains or notes."""
-        who = f", caused by {ranks_named(self.culprits)}" if self.culprits else ""
-        lines = [f"verdict: {self.verdict}{who}"]
-        if self.verdict not in ("ok", "race"):  # No recovery mends a missing wait.
-            lines[0] += f"; {self.outcome}"
+        lines = [f"verdict: {headline_of(self)}"]
         if self.ending:
             lines.append(f"ended: {self.ending}")
         shown = self.findings[: 2 if short else 4 * _MAX_SHOWN]
@@ -168,6 +165,21 @@ class Explanation:
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
+
+
+def culprits_of_verdict(findings: Sequence[Finding]) -> list[int]:
+    """Return the culprits of the findings that have the first one's verdict."""
+    alike = (finding for finding in findings if finding.verdict == findings[0].verdict)
+    return sorted({rank for finding in alike for rank in finding.culprits})
+
+
+def headline_of(explanation: Explanation) -> str:
+    """Return the verdict, the ranks that caused it, and how the job ended."""
+    culprits = culprits_of_verdict(explanation.findings)
+    who = f", caused by {ranks_named(culprits)}" if culprits else ""
+    if explanation.verdict in ("ok", "race"):  # No recovery mends a missing wait.
+        return f"{explanation.verdict}{who}"
+    return f"{explanation.verdict}{who}; {explanation.outcome}"
 
 
 def is_corrupted(explanation: Explanation) -> bool:

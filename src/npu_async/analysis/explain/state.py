@@ -17,6 +17,11 @@ _RESULT_UNCHECKED = (
     "whether the result is the fault-free one; a batch that is used twice, for one, shows only "
     "with run --compare or explore"
 )
+_LOOSE_TENSORS_UNCHECKED = (
+    "whether tensors that no module or optimizer holds were restored, such as an average in a "
+    "plain list"
+)
+_MAX_NAMES = 6
 
 
 def comparison_of(result: Result, expected: str, after: Event) -> Compared:
@@ -27,7 +32,13 @@ def comparison_of(result: Result, expected: str, after: Event) -> Compared:
         if part.rank is not None:
             differing.append(part.rank)
     lines = (f"{label} on {ranks_named(who)}" if who else label for label, who in ranks.items())
-    return Compared(tuple(lines), seq=after.seq + 1, t_ns=after.t_ns, wall_ns=after.wall_ns)
+    included, left_out = (
+        tuple(dict.fromkeys(part.label for part in parts))
+        for parts in result.placed_parts(expected)
+    )
+    return Compared(
+        tuple(lines), included, left_out, seq=after.seq + 1, t_ns=after.t_ns, wall_ns=after.wall_ns
+    )
 
 
 class StateReport(NamedTuple):
@@ -38,7 +49,7 @@ class StateReport(NamedTuple):
     checked: tuple[str, ...]
     unchecked: tuple[str, ...]
     same_as_fault_free: bool | None
-    random_states: tuple[str, ...]
+    not_restored: tuple[str, ...]
 
 
 def report_on(checks: Checks | None, compared: Compared | None) -> StateReport:
@@ -59,10 +70,10 @@ def report_on(checks: Checks | None, compared: Compared | None) -> StateReport:
     return StateReport(
         findings,
         advice,
-        tuple(_checked(checks, is_the_same, is_right=not findings)),
-        () if findings else tuple(_unchecked(checks, is_the_same)),
+        tuple(_checked(checks, compared, is_right=not findings)),
+        () if findings else tuple(_unchecked(checks, compared)),
         is_the_same,
-        tuple(_random_states(checks.resumes if checks else ())),
+        tuple(_not_restored(checks.resumes if checks else ())),
     )
 
 
@@ -76,21 +87,25 @@ def _comparison_finding(compared: Compared) -> Finding:
     return Finding("corrupted", [], compared.t_ns, summary, list(compared.differences))
 
 
-def _random_states(resumes: Sequence[Resume]) -> Iterator[str]:
-    """Yield a line for each random state that a recovery did not restore."""
-    ranks: defaultdict[str, list[int]] = defaultdict(list)
+def _not_restored(resumes: Sequence[Resume]) -> Iterator[str]:
+    """Yield a line for each part that was not restored, but fails only a comparison."""
+    ranks: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     for resume in resumes:
         for lost in resume.lost:
             if lost.kind == "random":
-                ranks[lost.label].append(resume.rank)
-    for label, who in ranks.items():
-        yield f"{label} on {ranks_named(who)}, which was then drawn from"
+                ranks[lost.label, "which was then drawn from"].append(resume.rank)
+            elif lost.is_excused:
+                ranks[lost.label, "which was not rolled back"].append(resume.rank)
+    for (label, remark), who in ranks.items():
+        yield f"{label} on {ranks_named(who)}, {remark}"
 
 
-def _checked(checks: Checks | None, is_the_same: bool | None, is_right: bool) -> Iterator[str]:
+def _checked(checks: Checks | None, compared: Compared | None, is_right: bool) -> Iterator[str]:
     """Yield a line for each check that held. One that did not is a finding."""
-    if is_the_same:
+    if compared is not None and not compared.differences:
         yield "the modules and optimizers end as in the fault-free run, bit for bit"
+        if compared.included:
+            yield f"the same holds for {_listed(compared.included)}"
     if checks is None or not checks.ranks:
         return
     if not checks.damaged and "damage" not in checks.unchecked:
@@ -102,9 +117,11 @@ def _checked(checks: Checks | None, is_the_same: bool | None, is_right: bool) ->
         yield f"the modules and optimizers resumed from a state that the job had, after {after}"
 
 
-def _unchecked(checks: Checks | None, is_the_same: bool | None) -> Iterator[str]:
+def _unchecked(checks: Checks | None, compared: Compared | None) -> Iterator[str]:
     """Yield a line for each thing that could still be wrong with the result."""
-    if is_the_same:
+    if compared is not None:
+        tensors = f"{_listed(compared.left_out)}, and " if compared.left_out else ""
+        yield f"{tensors}what else the program keeps, such as counters and other values on the host"
         return
     if checks is None:
         yield "where damage went, and what a recovery restored: the log does not say"
@@ -119,5 +136,12 @@ def _unchecked(checks: Checks | None, is_the_same: bool | None) -> Iterator[str]
         placed = (resume for resume in checks.resumes if resume.step is not None)
         for label in dict.fromkeys(label for resume in placed for label in resume.unknown):
             yield f"{label}: the right values for the step that was resumed were never seen"
-    if is_the_same is None:
-        yield _RESULT_UNCHECKED
+    yield _RESULT_UNCHECKED
+    if checks is not None and checks.resumes:
+        yield _LOOSE_TENSORS_UNCHECKED
+
+
+def _listed(labels: Sequence[str]) -> str:
+    """Join the first few labels, and count the rest."""
+    shown = ", ".join(labels[:_MAX_NAMES])
+    return shown if len(labels) <= _MAX_NAMES else f"{shown} and {len(labels) - _MAX_NAMES} more"

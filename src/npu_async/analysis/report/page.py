@@ -11,6 +11,7 @@ from pathlib import Path
 from string import Template
 from typing import Protocol, TextIO
 
+from npu_async.analysis.explain.result import Finding, culprits_of_verdict
 from npu_async.analysis.report.latencies import Latencies
 from npu_async.analysis.report.survey import Survey
 from npu_async.analysis.report.tables import duration, folded_table, latency_tables
@@ -30,6 +31,8 @@ class Explained(Protocol):
     def verdict(self) -> str: ...
     @property
     def culprits(self) -> Sequence[int]: ...
+    @property
+    def findings(self) -> Sequence[Finding]: ...
     @property
     def recovered(self) -> bool: ...
     @property
@@ -130,7 +133,8 @@ def _headline(explanation: Explained) -> str:
     """Return the verdict, the culprits and, unless it is plain, the outcome."""
     if explanation.verdict == "ok":
         return "ok"
-    who = f", {_ranks(explanation.culprits)}" if explanation.culprits else ""
+    culprits = culprits_of_verdict(explanation.findings)
+    who = f", {_ranks(culprits)}" if culprits else ""
     is_plain = explanation.verdict == "corrupted" or explanation.outcome == "not recovered"
     outcome = "" if is_plain else f": {explanation.outcome}"
     return f"{explanation.verdict}{who}{outcome}"

@@ -8,6 +8,9 @@ from npu_async.checks.state.observations import Observation, Progress, Reading
 from npu_async.events.checks import Resume
 
 Key = tuple[str, int]
+ByHolder = dict[int, set[int]]
+# A program goes on changing these after its optimizer has stepped, as when it updates an average.
+_UPDATED_BETWEEN_STEPS = ("weights", "buffers", "schedule", "scaler")
 _KEPT_STEPS = 2000  # beside the first state, and those that were saved
 
 
@@ -20,7 +23,10 @@ class State:
     run: int  # how many recoveries had gone before
     resumes: tuple["Resumed", ...]  # that it descends from
     is_resumed: bool = False  # a recovery has made it, and not a step
-    values: dict[Key, dict[int, set[int]]] = field(default_factory=dict)  # by part, then holder
+    values: dict[Key, ByHolder] = field(default_factory=dict)
+    saved: dict[Key, ByHolder] = field(default_factory=dict)  # those that a save found
+    used: dict[Key, ByHolder] = field(default_factory=dict)  # those seen after the last save
+    spares: dict[Key, dict[int, int]] = field(default_factory=dict)  # of weights, as last seen
     rates: dict[Key, int] = field(default_factory=dict)  # that the next step began with
     early_rates: dict[Key, int] = field(default_factory=dict)  # as last seen before that step
     moments: set[str] = field(default_factory=set)
@@ -33,9 +39,41 @@ class State:
         """Whether it was seen after the program had done all that follows a step."""
         return bool(self.moments - {"stepped", "restart"})
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the next step or a checkpoint has shown which of its values are the last."""
+        is_saved = "saved" in self.moments and "restart" not in self.moments
+        return is_saved or bool(self.moments & {"step", "backward"})
+
     def is_in(self, key: Key, values: set[int]) -> bool:
-        """Whether each of its holders of that part is among the values."""
-        return key in self.values and all(own & values for own in self.values[key].values())
+        """Return whether each of its holders of that part may go on from one of the values."""
+        return key in self.values and all(own & values for own in self.right_values(key))
+
+    def all_values(self, key: Key) -> set[int]:
+        return set().union(*self.values.get(key, {}).values())
+
+    def right_values(self, key: Key) -> list[set[int]]:
+        """Return the values that each holder of a part may go on from.
+
+        One that the program replaced before it saved or trained on is left out, since a rank that
+        goes on from it has lost the update.
+        """
+        holders = self.values.get(key, {})
+        if key[0] not in _UPDATED_BETWEEN_STEPS or not self.is_settled:
+            return list(holders.values())
+        right = []
+        for holder, seen in holders.items():
+            saved = self.saved.get(key, {}).get(holder, set())
+            used = self.used.get(key, {}).get(holder, set())
+            right.append(used if used & saved else (used | saved) or seen)
+        return right
+
+    def has_replaced(self, key: Key, values: set[int]) -> bool:
+        """Return whether it had these values of a part, but went on with later ones."""
+        holders = self.values.get(key, {}).values()
+        return (
+            bool(holders) and all(own & values for own in holders) and not self.is_in(key, values)
+        )
 
 
 @dataclass(eq=False)
@@ -50,6 +88,9 @@ class Resumed:
 class History:
     def __init__(self) -> None:
         self.has_forgotten = False
+        self.at_start: defaultdict[Key, set[int]] = defaultdict(
+            set
+        )  # also of models not yet in use
         self._states: defaultdict[int, defaultdict[int, list[State]]]  # by step, then rank
         self._states = defaultdict(lambda: defaultdict(list))
         # Where each value of a part has been seen: by step, the first state that had it.
@@ -65,11 +106,24 @@ class History:
     def record(self, state: State, observation: Observation) -> None:
         state.moments.add(observation.moment)
         state.first, state.last = state.first or observation.progress, observation.progress
+        if observation.moment == "saved":
+            state.used.clear()  # forward passes before a save were an evaluation
         for reading in observation.readings:
-            if reading.value is None or not reading.is_needed:
+            if reading.value is None:
                 continue
-            holders = state.values.setdefault(reading.key, {})
-            holders.setdefault(reading.holder, set()).add(reading.value)
+            if state.step == 0 and not state.is_resumed:
+                self.at_start[reading.key].add(reading.value)
+            if not reading.is_needed:
+                if reading.kind == "weights":
+                    state.spares.setdefault(reading.key, {})[reading.holder] = reading.value
+                continue
+            _add(state.values, reading, reading.value)
+            if reading.kind in _UPDATED_BETWEEN_STEPS and observation.moment != "stepped":
+                _add(
+                    state.saved if observation.moment == "saved" else state.used,
+                    reading,
+                    reading.value,
+                )
             if reading.kind != "random":
                 self._seen[reading.key, reading.value].setdefault(state.step, state)
             if reading.kind == "lr" and reading.shapes == observation.stepping:
@@ -106,8 +160,7 @@ class History:
         return True
 
     def _values(self, rank: int, step: int, key: Key) -> set[int]:
-        holders = (state.values.get(key, {}) for state in self.of_rank(rank, step))
-        return {value for holder in holders for values in holder.values() for value in values}
+        return set().union(*(state.all_values(key) for state in self.of_rank(rank, step)))
 
     def _forget(self, step: int) -> None:
         states = list(self.at_step(step))
@@ -123,3 +176,7 @@ class History:
                     self._seen[key, value].pop(step, None)
                     if not self._seen[key, value]:
                         del self._seen[key, value]
+
+
+def _add(parts: dict[Key, ByHolder], reading: Reading, value: int) -> None:
+    parts.setdefault(reading.key, {}).setdefault(reading.holder, set()).add(value)

@@ -1,4 +1,4 @@
-"""A process's models and optimizers, and which of them are its state."""
+"""A process's models, optimizers and scalers, and which of them are its state."""
 
 import itertools
 import weakref
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -29,10 +30,13 @@ _REMEMBERED_WEIGHTS = 256
 
 @dataclass(eq=False)
 class Holder:
-    """A model, whatever wraps it, or an optimizer. It outlives the object until the next step."""
+    """A model, whatever wraps it, an optimizer or a scaler.
+
+    It outlives the object until the next step.
+    """
 
     number: int  # also says when it was first seen
-    anchor: weakref.ref[Any]  # the optimizer, or the model's first module that has tensors
+    anchor: weakref.ref[Any]  # the object, or a model's first module that has tensors
     is_a_model: bool
     parts: list[Part] = field(default_factory=list)  # as they were when the object died
     shapes: list[int] = field(default_factory=list)
@@ -67,7 +71,7 @@ class Holders:
         if optimizer is not None:
             self._holder_of(optimizer).last_use = self._tick()
 
-    def note_death(self, dying: Module | Optimizer) -> None:
+    def note_death(self, dying: Module | Optimizer | GradScaler) -> None:
         """Keeps its tensors, since a program's state often dies with its main function."""
         anchor = _anchor_of(dying) if isinstance(dying, Module) else dying
         holder = self._holders.get(id(anchor))
@@ -76,7 +80,10 @@ class Holders:
         if isinstance(dying, Optimizer):
             names = parameter_names(roots_of(self.registry.modules), [dying])
             names |= {key: self._names[id(key)] for key in names if id(key) in self._names}
-            holder.parts = parts.parts_of_optimizer(dying, names, self._on_host)
+            others = self.registry.optimizers
+            holder.parts = parts.parts_of_optimizer(dying, others, names, self._on_host)
+        elif isinstance(dying, GradScaler):
+            holder.parts = parts.parts_of_scaler(dying, self._on_host)
         elif _size_of(dying) >= holder.size:
             holder.parts = parts.parts_of_model(dying, self._trained, self._on_host)
 
@@ -95,13 +102,22 @@ class Holders:
                 holder = self._holder_of(anchor)
                 found.setdefault(holder, []).extend(self._read_model(holder, root, forwarded))
         for optimizer in optimizers:
-            own = parts.parts_of_optimizer(optimizer, names, self._on_host)
+            own = parts.parts_of_optimizer(optimizer, optimizers, names, self._on_host)
             found[self._holder_of(optimizer)] = own + self._schedules(optimizer, own)
+        for scaler in self.registry.scalers:
+            if own := parts.parts_of_scaler(scaler, self._on_host):
+                found[self._holder_of(scaler)] = own
         for holder, own in found.items():
             holder.shapes = sorted({part.shapes for part in own if part.kind != "schedule"})
         if with_the_dead:
             found = {holder: holder.parts for holder in self._holders.values()} | found
         return [(holder, part) for holder, own in found.items() for part in own]
+
+    def gradients(self) -> list[Tensor]:
+        """Return the gradients of the models' parameters, in host memory."""
+        names = parameter_names(roots_of(self.registry.modules), self.registry.optimizers)
+        shards = (parts.local(parameter.grad) for parameter in names if parameter.is_leaf)
+        return [self._on_host(shard) for shard in shards if shard is not None]
 
     def final_parameters(self) -> list[Tensor]:
         """Those of the optimizers, which are all that a result of version 1 stands for."""
@@ -115,6 +131,12 @@ class Holders:
         """A model that changes is in use, as an average is, unless it only copies another."""
         former = holder.values.get((part.kind, part.shapes), contents)
         holder.values[part.kind, part.shapes] = contents
+        if (
+            part.kind in ("buffers", "scaler")
+            and former != contents
+            and not self._has_twin(holder, part)
+        ):
+            holder.last_use = self._tick()  # as an average that counts its first update, a copy
         if part.kind != "weights" or contents in self._weights:
             return
         if holder.is_a_model and former != contents:
@@ -133,6 +155,12 @@ class Holders:
             and other.number > (holder.last_use or holder.number)
             for other in tuple(self._holders.values())
         )
+
+    def _has_twin(self, holder: Holder, part: Part) -> bool:
+        """Return whether another model that is in use has such a part, which this one may copy."""
+        others = (other for other in tuple(self._holders.values()) if other is not holder)
+        in_use = (other for other in others if other.is_a_model and other.last_use is not None)
+        return any((part.kind, part.shapes) in other.values for other in in_use)
 
     def _read_model(self, holder: Holder, root: Module, forwarded: set[int]) -> list[Part]:
         modules = [module for _, module in modules_in(root)]
@@ -158,7 +186,7 @@ class Holders:
             known = self._outlooks[scheduler] = position, repr(outlook_of(scheduler))
         return known[1]
 
-    def _holder_of(self, anchor: Module | Optimizer) -> Holder:
+    def _holder_of(self, anchor: Module | Optimizer | GradScaler) -> Holder:
         holder = self._holders.get(id(anchor))
         if holder is None or holder.anchor() is not anchor:
             holder = Holder(self._tick(), weakref.ref(anchor), isinstance(anchor, Module))

@@ -8,6 +8,8 @@ from npu_async.checks.state.history import History, Key, State
 from npu_async.checks.state.observations import Observation, Progress, Reading
 from npu_async.events.checks import Lost
 
+_ASIDE = ("random", "scaler")  # which do not tell what step a rank has resumed from
+
 
 @dataclass
 class Match:
@@ -19,10 +21,15 @@ class Match:
     donors: list[State] = field(default_factory=list)  # the states that it has parts of
 
     @property
+    def restored_kinds(self) -> list[str]:
+        """The kinds of the restored parts that speak for this step."""
+        return [reading.kind for reading in self.restored if reading.kind not in _ASIDE]
+
+    @property
     def score(self) -> tuple[bool, int, int]:
         """Of steps that fit in part, the weights say which is meant, unless none were loaded."""
-        restored = [reading.kind for reading in self.restored if reading.kind != "random"]
-        missing = [loss for _, loss in self.lost if loss.kind != "random"]
+        restored = self.restored_kinds
+        missing = [loss for _, loss in self.lost if loss.kind not in _ASIDE]
         has_new_weights = any(reading.kind == "weights" for reading in self.unknown)
         is_whole = bool(restored) and not missing and not has_new_weights
         weights = restored.count("weights") if self.step or is_whole else 0
@@ -38,11 +45,13 @@ class Resuming:
         self._history, self._rank, self._recovery = history, rank, recovery
         self.last = observations[-1]
         self._values: defaultdict[Key, set[int]] = defaultdict(set)
+        self._values_by_holder: defaultdict[tuple[Key, int], set[int]] = defaultdict(set)
         for observation in observations:
             for reading in observation.readings:
                 # A save may come before the load, but a forward pass or a step uses the state.
                 if reading.value is not None and observation.moment != "saved":
                     self._values[reading.key].add(reading.value)
+                    self._values_by_holder[reading.key, reading.holder].add(reading.value)
         needed = (reading for reading in self.last.readings if reading.is_needed)
         damaged = {reading.key for reading in needed if reading.value is None}
         # Damage is followed by its marks, and so is not reported here as well.
@@ -62,6 +71,39 @@ class Resuming:
     def has_new_weights(self) -> bool:
         weights = (reading for reading in self.parts.values() if reading.kind == "weights")
         return not any(map(self._has_been_seen, weights))
+
+    def stray_copies(self, match: Match) -> list[tuple[Reading, Lost]]:
+        """Return the models whose weights none had at that step, beside a twin that is right.
+
+        An average after its first update, or a target network, has the weights of the model that
+        it follows. So that the rank has those weights does not show that both were restored.
+        """
+        own = match.own
+        if own is None or not own.is_settled:
+            return []
+        at_step = self._older(self._history.at_step(match.step))
+        states = [state for state in at_step if state.is_settled]
+        strays = []
+        for key in (reading.key for reading in match.restored if reading.kind == "weights"):
+            twins = [reading for reading in self.last.readings if reading.key == key]
+            had = own.values.get(key, {}).keys() | own.spares.get(key, {}).keys()
+            if len(twins) <= len(had):  # or else some have no counterpart at that step
+                strays += self._lacking(twins, _weights_that_fit(key, own, states))
+        return [(reading, self._loss(reading, match.step)) for reading in strays]
+
+    def _lacking(self, readings: Iterable[Reading], values: set[int]) -> list[Reading]:
+        """Return the sound readings whose holders have resumed with none of the values."""
+        sound = (reading for reading in readings if reading.value is not None)
+        return [reading for reading in sound if not self._own_values(reading) & values]
+
+    def _own_values(self, reading: Reading) -> set[int]:
+        return self._values_by_holder[reading.key, reading.holder]
+
+    def _wrong_one(self, reading: Reading, reference: State) -> Reading:
+        """Return which of the parts that have this one's shapes is the lost one."""
+        twins = (twin for twin in self.last.readings if twin.key == reading.key)
+        wrong = self._lacking(twins, set().union(*reference.right_values(reading.key)))
+        return max(wrong, key=lambda twin: twin.is_needed, default=reading)
 
     def _that_had(self, key: Key) -> list[State]:
         """The states that had a value which the rank now has."""
@@ -87,7 +129,8 @@ class Resuming:
             elif (reference := self._reference(key, step, own)) is None:
                 self._judge_foreign(match, reading)
             elif self._is_known(reference, reading):
-                match.lost.append((reading, self._loss(reading, step)))
+                wrong = self._wrong_one(reading, reference)
+                match.lost.append((wrong, self._loss(wrong, step)))
             else:
                 match.unknown.append(reading)
         if self.last.moment == "end":
@@ -103,9 +146,13 @@ class Resuming:
         candidates = [own, *others] if own else list(others)
         if reading.kind == "buffers" and own is None:  # its own forward pass has updated them
             candidates += self._history.of_rank(self._rank, step - 1)
+        if own is not None and own.has_replaced(key, values):
+            # A rank that was stopped before the update does not show that the old value is right.
+            candidates = [state for state in candidates if key in state.saved]
         for state in candidates:
-            if key in state.rates and reading.shapes == self.last.stepping:
-                has_it = state.rates[key] == reading.value
+            if reading.kind == "lr" and reading.shapes == self.last.stepping:
+                rates = {state.rates[key]} if key in state.rates else state.all_values(key)
+                has_it = reading.value in rates
             else:
                 has_it = state.is_in(key, values)
             # DDP gives every rank the buffers of the first, although they differ.
@@ -139,6 +186,8 @@ class Resuming:
         """If the next step never began, it is known in a program that sets its rate early."""
         if reading.key in reference.rates:
             return True
+        if reference.is_in(reading.key, self._values[reading.key]):
+            return False  # it resumed with the right rate, and has set another since
         before = self._history.of_rank(reference.rank, reference.step - 1)
         sets_it_early = any(
             state.rates.get(reading.key) == state.early_rates.get(reading.key) for state in before
@@ -170,17 +219,30 @@ class Resuming:
                 match.lost.append((reading, Lost("random", reading.label)))
 
     def _loss(self, reading: Reading, step: int) -> Lost:
-        """Says where the part has come from instead."""
-        values = self._values[reading.key]
-        had = self._that_had(reading.key)
-        if other := next((s for s in had if s.step == step and s.is_in(reading.key, values)), None):
-            return Lost(
-                reading.kind, reading.label, step, None if other.rank == self._rank else other.rank
-            )
-        steps = (state.step for state in had if state.step != step)
-        return Lost(
-            reading.kind, reading.label, min(steps, key=lambda n: abs(n - step), default=None)
-        )
+        """Say where a part has come from instead: another rank, or the first step that had it."""
+        key, values = reading.key, self._own_values(reading)
+        had = self._older(self._history.that_had(key, values))
+        # Other ranks may have gone on from this recovery already, with the same wrong value.
+        had = [state for state in had if state.run < self._recovery or state.rank == self._rank]
+        for state in had:
+            is_foreign = not self._history.were_replicas(self._rank, state.rank, key, step)
+            if state.step == step and is_foreign and state.is_in(key, values):
+                return Lost(reading.kind, reading.label, step, state.rank)
+        if values & self._history.at_start[key]:
+            return Lost(reading.kind, reading.label, 0)
+        return Lost(reading.kind, reading.label, min((state.step for state in had), default=None))
+
+
+def _weights_that_fit(key: Key, own: State, states: list[State]) -> set[int]:
+    """Return the weights that any model had in these states, but none that `own` has replaced."""
+    fitting: set[int] = set()
+    for state in states:
+        fitting.update(*state.right_values(key))
+    fitting -= own.all_values(key)
+    fitting.update(*own.right_values(key))
+    for state in states:
+        fitting.update(state.spares.get(key, {}).values())
+    return fitting
 
 
 def are_one_point(first: State, second: State) -> bool:

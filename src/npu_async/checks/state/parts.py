@@ -1,24 +1,30 @@
-"""Divides what a model or an optimizer holds into the parts that a recovery has to restore."""
+"""Divides what a model, an optimizer or a scaler holds into the parts that a recovery restores."""
 
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from npu_async.checks.damage.marks import has_bytes
 from npu_async.checks.state.names import modules_in, own_shard, own_tensors, parameters_of
 from npu_async.checks.state.schedules import rounded
+from npu_async.compat import require_private
 from npu_async.events.checks import PartKind
 from npu_async.hccl.transfer import as_bytes
 
 # Gives a tensor's bytes in host memory, without copying them or keeping the device's block.
 OnHost = Callable[[Tensor], Tensor]
 Names = Mapping[Tensor, str]
+
+# This is read with a default, for a scaler that is half built, so a new name would go unnoticed.
+require_private(GradScaler("cpu"), "_growth_tracker")
 
 
 @dataclass
@@ -40,23 +46,29 @@ class Part:
 
     def digest_host_tensors(self) -> None:
         """At once, since the host goes on changing them while the device catches up."""
-        self.of_the_host = {name: _digest_of(self.tensors[name]) for name in self.of_the_host}
+        self.of_the_host = {name: digest_of_tensor(self.tensors[name]) for name in self.of_the_host}
 
     def digests(self) -> dict[str, int]:
         tensors = self.tensors.items()
-        return {name: self.of_the_host.get(name) or _digest_of(tensor) for name, tensor in tensors}
+        return {
+            name: self.of_the_host.get(name) or digest_of_tensor(tensor) for name, tensor in tensors
+        }
 
 
 def digest(value: object) -> int:
     return zlib.crc32(repr(value).encode())
 
 
-def _digest_of(tensor: Tensor) -> int:
+def digest_of_tensor(tensor: Tensor) -> int:
     return zlib.crc32(as_bytes(tensor.resolve_conj().resolve_neg().reshape(-1)).numpy().data)
 
 
 def value_of(part: Part, digests: Mapping[str, int]) -> int:
     """An entry of zeros counts as none, since loading a checkpoint may create it."""
+    if part.kind == "scaler" and part.tensors:
+        return digest(_scaler_settings(*(tensor.item() for tensor in part.tensors.values())))
+    if part.kind == "scaler":
+        return digest(part.settings)
     if part.kind != "optimizer":
         return digest((list(digests.values()), part.settings))
     entries = [
@@ -93,8 +105,31 @@ def parts_of_model(root: Module, trained: set[int], on_host: OnHost) -> list[Par
     return held
 
 
-def parts_of_optimizer(optimizer: Optimizer, names: Names, on_host: OnHost) -> list[Part]:
-    """Its parameters, its state and its learning rates."""
+def parts_of_scaler(scaler: GradScaler, on_host: OnHost) -> list[Part]:
+    """Return its scale with its count of steps since that changed, or nothing if it is off."""
+    if "_growth_tracker" not in vars(scaler):
+        return []
+    part = Part("scaler", digest("scaler"), f"the scale of {type(scaler).__name__}")
+    if scaler._scale is None or scaler._growth_tracker is None:  # until its first use
+        scale = numpy.float32(scaler._init_scale).item()
+        part.settings = _scaler_settings(scale, scaler._init_growth_tracker)
+    else:
+        part.add("the scaler's scale", scaler._scale, on_host)
+        part.add("the scaler's count", scaler._growth_tracker, on_host)
+    return [part]
+
+
+def _scaler_settings(scale: float, steps: float) -> str:
+    return f"{scale} for {steps} steps"
+
+
+def parts_of_optimizer(
+    optimizer: Optimizer, optimizers: Iterable[Optimizer], names: Names, on_host: OnHost
+) -> list[Part]:
+    """Return its parameters, its state and its learning rates.
+
+    If the program's `optimizers` have another of its class, the labels tell them apart.
+    """
     weights, state = Part("weights", 0, ""), Part("optimizer", 0, "")
     keys: dict[str, None] = {}
     # ZeRO takes its parameters out of the groups between steps, but they still key the state.
@@ -117,6 +152,10 @@ def parts_of_optimizer(optimizer: Optimizer, names: Names, on_host: OnHost) -> l
     weights.shapes = _shapes_of(weights.tensors.values())
     weights.label = f"the weights {_some(weights.tensors)}"
     state.shapes = digest((owner, weights.shapes))
+    alike = [other for other in optimizers if type(other) is type(optimizer)]
+    if optimizer in alike and len(alike) > 1:
+        first, *_ = weights.tensors
+        owner += f" no. {alike.index(optimizer) + 1} of {len(alike)} (it steps {first})"
     state.label = f"the state of the optimizer {owner}" + (f" ({', '.join(keys)})" if keys else "")
     state.settings = repr(rounded(group.get("step") for group in optimizer.param_groups))
     rates = repr(rounded(group.get("lr") for group in optimizer.param_groups))

@@ -1,8 +1,9 @@
-"""The modules, optimizers and schedulers that a program has made and still holds."""
+"""The modules, optimizers, schedulers and scalers that a program has made and still holds."""
 
 import weakref
 from typing import Any
 
+from torch.amp import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -16,6 +17,7 @@ class Registry:
     def __init__(self) -> None:
         self.has_had_an_optimizer = False
         self._modules, self._optimizers, self._schedulers = _Objects(), _Objects(), _Objects()
+        self._scalers = _Objects()
 
     @property
     def modules(self) -> list[Module]:
@@ -29,6 +31,13 @@ class Registry:
     @property
     def schedulers(self) -> list[LRScheduler]:
         return _alive(self._schedulers)
+
+    @property
+    def scalers(self) -> list[GradScaler]:
+        return _alive(self._scalers)
+
+    def add_scaler(self, scaler: GradScaler) -> None:
+        self._scalers[id(scaler)] = scaler
 
     def add_module(self, module: Module) -> None:
         self._modules[id(module)] = module

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from npu_async.checks.damage.messages import DamageLeft
-from npu_async.checks.state.history import History, Key, Resumed, State
+from npu_async.checks.state.history import History, Resumed, State
 from npu_async.checks.state.matching import Match, Resuming, are_one_point, catches_up
 from npu_async.checks.state.observations import Observation, Reading
 from npu_async.events.checks import Checks, Damaged, Lost, Resume, check_of
@@ -28,8 +28,9 @@ class _Rank:
     steps_since_resume: int | None = None
     step_at_fault: int = 0
     since_step: list[Observation] = field(default_factory=list)
-    # Losses that count only once the optimizer steps, or the generator is drawn from.
-    dormant: dict[Key, tuple[Reading, Lost]] = field(default_factory=dict)
+    # Losses that count only once the optimizer steps, the generator is drawn from, or a copy of a
+    # model is used.
+    dormant: dict[Reading, Lost] = field(default_factory=dict)
     former: State | None = None  # the same step, as the job took it before the rollback
     damaged: Damaged | None = None
 
@@ -71,14 +72,24 @@ class StateCheck:
             self._observe(rank, news)
 
     def conclude(self, has_ended_well: bool) -> Checks:
-        """A job that has failed has no final state, but its files stay."""
-        ranks = [self._ranks[number] for number in sorted(self._ranks)] if has_ended_well else []
+        """Return what the checks have found.
+
+        A job that has failed has no final state. But its files stay, and if its ranks resumed from
+        different steps, that may be why it failed.
+        """
+        ranks = [self._ranks[number] for number in sorted(self._ranks)]
+        if not has_ended_well:
+            for rank in ranks:
+                self._resume_at_forward(rank)
+        resumes = _with_ranks_apart([resumed for rank in ranks for resumed in rank.state.resumes])
+        if not has_ended_well:
+            split = {resume.recovery for resume in resumes if resume.apart_from}
+            ranks, resumes = [], [resume for resume in resumes if resume.recovery in split]
         final = [rank.damaged for rank in ranks if rank.damaged is not None]
-        resumed = [resumed for rank in ranks for resumed in rank.state.resumes]
         return Checks(
             len(ranks),
             () if "damage" in self._unchecked else (*self._files, *final),
-            tuple(_with_ranks_apart(resumed)),
+            tuple(resumes),
             tuple(self._unfollowed)[:_MAX_REPORTED],
             self._unchecked,
         )
@@ -157,6 +168,13 @@ class StateCheck:
                     return True
         return False
 
+    def _resume_at_forward(self, rank: _Rank) -> None:
+        """Place a rank that never got from its recovery to a step, by its first forward pass."""
+        forwards = [seen for seen in rank.since_step if seen.moment == "forward"]
+        if rank.is_resuming and forwards:
+            rank.since_step = forwards[:1]
+            self._resume(rank)
+
     def _resume(self, rank: _Rank) -> None:
         number = rank.state.rank
         resuming = Resuming(self._history, number, self._faults, rank.since_step)
@@ -168,17 +186,18 @@ class StateCheck:
         if is_afresh:  # from other random weights, which is as good a start as the first was
             weights = [part for part in resuming.parts.values() if part.kind == "weights"]
             best = Match(0, best.own, unknown=weights)
-        is_placed = is_afresh or any(reading.kind != "random" for reading in best.restored)
+        is_placed = is_afresh or bool(best.restored_kinds)
         is_placed &= not (resuming.last.moment == "end" and best.unknown)
         lost = [(reading, loss) for reading, loss in best.lost if not self._is_meant(loss)]
-        rank.dormant = {
-            pair[0].key: pair for pair in lost if pair[1].kind in ("optimizer", "random")
-        }
+        if not rank.is_new_process:
+            lost = [(reading, _excusing_a_scaler(loss)) for reading, loss in lost]
+        rank.dormant = {part: loss for part, loss in lost if loss.kind in ("optimizer", "random")}
+        rank.dormant.update(resuming.stray_copies(best))
         resume = Resume(
             number,
             resuming.last.t_ns,
             best.step if is_placed or lost else None,
-            tuple(loss for reading, loss in lost if reading.key not in rank.dormant),
+            tuple(loss for reading, loss in lost if reading not in rank.dormant),
             tuple(reading.label for reading in best.unknown),
             recovery=self._faults,
         )
@@ -197,12 +216,30 @@ class StateCheck:
         return check_of(loss.kind) in self._unchecked
 
     def _wake_losses(self, rank: _Rank, observation: Observation) -> None:
-        values = {reading.key: reading.value for reading in observation.readings}
-        for key, (reading, loss) in tuple(rank.dormant.items()):
-            is_drawn = loss.kind == "random" and values.get(key, reading.value) != reading.value
-            if is_drawn or key == ("optimizer", observation.stepping):
-                del rank.dormant[key]
+        """Count each dormant loss whose part the program has now used."""
+        latest = {(reading.key, reading.holder): reading for reading in observation.readings}
+        for reading, loss in tuple(rank.dormant.items()):
+            now = latest.get((reading.key, reading.holder), reading)
+            has_changed = now.value != reading.value
+            if loss.kind == "weights" and has_changed and self._is_a_copy(now, observation):
+                del rank.dormant[reading]  # overwritten, so its lost weights were not needed
+                continue
+            if loss.kind == "weights":
+                is_used = now.is_needed
+            elif loss.kind == "random":
+                is_used = has_changed
+            else:
+                is_used = reading.shapes == observation.stepping
+            if is_used:
+                del rank.dormant[reading]
                 self._add_loss(rank, loss)
+
+    def _is_a_copy(self, reading: Reading, observation: Observation) -> bool:
+        """Return whether another holder has the reading's value, or the job has had it before."""
+        twins = (twin for twin in observation.readings if twin.key == reading.key)
+        values = [twin.value for twin in twins if twin.holder != reading.holder]
+        had = self._history.that_had(reading.key, [reading.value or 0])
+        return reading.value in values or any(had)
 
     def _compare_rates(self, rank: _Rank, observation: Observation) -> None:
         """A step that is taken again has the rate that it had, whatever computes it."""
@@ -222,6 +259,11 @@ class StateCheck:
     def _add_loss(rank: _Rank, loss: Lost) -> None:
         resumed = rank.state.resumes[-1]
         resumed.resume = replace(resumed.resume, lost=(*resumed.resume.lost, loss))
+
+
+def _excusing_a_scaler(loss: Lost) -> Lost:
+    """Let a scaler live through a rollback, since it has rightly adapted to the later steps."""
+    return replace(loss, is_excused=True) if loss.kind == "scaler" else loss
 
 
 def _origin_of(match: Match) -> State | None:

@@ -12,6 +12,7 @@ from npu_async.checks.damage.exits import Exits
 from npu_async.checks.damage.flow import DamageFlow
 from npu_async.checks.damage.messages import DamageLeft
 from npu_async.checks.state import parts
+from npu_async.checks.state.carried import CarriedTensors
 from npu_async.checks.state.holders import Holder, Holders
 from npu_async.checks.state.names import parameters_of
 from npu_async.checks.state.observations import Moment, Observation, Progress, Reading
@@ -43,6 +44,7 @@ class StateWatch:
 
     def __init__(self, door: FrontDoor, holders: Holders, flow: DamageFlow, exits: Exits) -> None:
         self._door, self._holders, self._flow, self._exits = door, holders, flow, exits
+        self.carried: CarriedTensors | None = None  # only where final states are compared
         self._steps = 0
         self._is_in_a_step = False  # as far as the device has come
         self._entry: int | None = None  # the module that the forward passes of this step begin in
@@ -62,7 +64,9 @@ class StateWatch:
     def before_backward(self) -> None:
         if not self._holders.registry.has_had_an_optimizer:
             self._holders.note_step(None)
-            self._observe("backward", self._read())
+            found = self._read()
+            self._find_carried(found)
+            self._observe("backward", found)
             self._begin_interval()
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -73,6 +77,7 @@ class StateWatch:
         with self._flow.paused():
             shards = (parts.local(t.grad) for t in parameters_of(optimizer) if t.is_leaf)
             gradients = [self._door.on_host(shard) for shard in shards if shard is not None]
+        self._find_carried(found)
         self._observe("step", found, stepping, gradients)
 
     def after_step(self) -> None:
@@ -93,6 +98,8 @@ class StateWatch:
             found = [(holder, part) for holder, part in found if part.kind == "buffers"]
         self._is_in_a_step = False
         self._begin_interval()
+        if self.carried is not None:
+            self.carried.forget()
         self._flow.restart(self._door.rank)
         self._observer("restart", found)()
 
@@ -101,7 +108,23 @@ class StateWatch:
         found = self._read(with_the_dead=True)
         self._observer("end", found if is_sound else None)()
         with self._flow.paused():
+            if self.carried is not None:
+                self.carried.find_at_end([part for _, part in found])
             return self._readings(found, skips_damage=False)
+
+    def _find_carried(self, found: list[tuple[Holder, Part]]) -> None:
+        """Find the program's other tensors, and read the new ones once the device is that far."""
+        if (carried := self.carried) is None:
+            return
+        with self._flow.paused():
+            new = carried.find([part for _, part in found], self._holders.gradients())
+
+        def read_first_values() -> None:
+            with self._flow.paused():
+                carried.note_first_values(new)
+
+        if new:
+            self._door.in_stream_order(read_first_values)
 
     def _tell_of_exits(self) -> None:
         if news := self._exits.take_news(self._door.now()):
@@ -172,6 +195,8 @@ class StateWatch:
         for holder, part in sorted(found, key=lambda pair: pair[0].is_a_model):
             if part.kind is not None:
                 digests = part.digests()
+                if self.carried is not None:
+                    self.carried.note_originals(digests.values())
                 self._holders.note_value(holder, part, contents=sum(digests.values()))
                 is_damaged = skips_damage and any(map(self._flow.way_to, part.tensors.values()))
                 values.append((holder, part, None if is_damaged else parts.value_of(part, digests)))

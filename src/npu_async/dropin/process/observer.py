@@ -10,6 +10,7 @@ from torch import Tensor
 from npu_async.checks.damage.exits import Exits
 from npu_async.checks.damage.marks import has_bytes
 from npu_async.checks.damage.messages import DamageLeft
+from npu_async.checks.state.carried import CarriedTensors
 from npu_async.checks.state.holders import Holders
 from npu_async.checks.state.observations import Observation
 from npu_async.dropin.job import wire
@@ -37,6 +38,8 @@ class ScriptObserver(ObservedProcess):
         super().__init__(bridge.process, holders, self.exits, trial)
         self._bridge, self._send, self._named_tensors = bridge, send, named_tensors
         self._hooks = DamageHooks(bridge, self.exits)
+        if trial is not None:
+            self.watch.carried = CarriedTensors(on_host)
 
     def gradients(self) -> Iterable[tuple[str, Tensor]]:
         named = (found for found in self._named_tensors() if found.label == "grad")

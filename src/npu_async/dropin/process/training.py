@@ -109,7 +109,7 @@ class TrainingWatch:
         self._hooks.enter_context(hooks.before_forwards(self._before_forward))
 
     def _watch_births(self) -> None:
-        """Enter each new module, optimizer and scheduler in the registry."""
+        """Enter each new module, optimizer, scheduler and scaler in the registry."""
         registry = self._registry
 
         def note_module(module: torch.nn.Module, *_: object) -> None:
@@ -125,10 +125,11 @@ class TrainingWatch:
             patches.call(register, note_module)
         patches.wrap("torch.nn:Module.__setstate__", _calling_first(registry.add_module))
         patches.wrap("torch.optim:Optimizer.__init__", _calling_first(registry.add_optimizer))
+        patches.wrap("torch.amp:GradScaler.__init__", _calling_first(registry.add_scaler))
         patches.assign("torch.optim.lr_scheduler:LRScheduler.__new__", staticmethod(new_scheduler))
 
     def _watch_deaths(self) -> None:
-        """Let the checks keep the tensors of a module or optimizer that is being freed."""
+        """Let the checks keep the tensors of a module, optimizer or scaler that is being freed."""
 
         @hooks.never_compiled
         def note_death(dying: Any) -> None:
@@ -138,6 +139,7 @@ class TrainingWatch:
 
         patches.assign("torch.nn:Module.__del__", note_death)
         patches.assign("torch.optim:Optimizer.__del__", note_death)
+        patches.assign("torch.amp:GradScaler.__del__", note_death)
 
     def _before_forward(self, module: torch.nn.Module) -> None:
         if self._observer is not None:
