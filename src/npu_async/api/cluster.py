@@ -198,7 +198,7 @@ class Cluster:
         job, checked = self._open_job(), as_fault(fault)
         job.apply(arming(checked))
         assert self._checks is not None
-        # From the bare loop, since a rank's task would take torch's modes away again as it yields.
+        # The bare loop does this, since a rank's task would take torch's modes away as it yields.
         job.engine.loop.call_soon(self._checks.prepare_for, checked, context=contextvars.Context())
 
     async def run(
