@@ -7,7 +7,7 @@ from support import ROOT, command
 
 import npu_async as npu
 
-LOG = ROOT / "tests/released/uce_recovery.jsonl"
+LOG = ROOT / "tests/golden/uce_recovery.jsonl"
 WHOLE = LOG.read_bytes()
 
 
