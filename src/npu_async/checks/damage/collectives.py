@@ -10,6 +10,7 @@ from npu_async.checks.damage.ranges import Ranges
 from npu_async.checks.damage.ways import shortest
 from npu_async.events.inputs import Collective
 from npu_async.hccl import transfer
+from npu_async.hccl.buffers import Buffers
 from npu_async.hccl.lowering import Plan, numel
 
 _CLEAN = Carried([], ())
@@ -43,13 +44,13 @@ def spread(
     ]
 
 
-def _masks(call: Collective, marks: CallMarks) -> transfer.Buffers:
+def _masks(call: Collective, marks: CallMarks) -> Buffers:
     """Return buffers shaped as the call's tensors, with a one for each damaged element."""
     masks = [
         torch.from_numpy(Ranges.of(marks.get(position, _CLEAN).edges).mask(numel(meta))).byte()
         for position, meta in enumerate((*call.inputs, *call.outputs))
     ]
-    return transfer.Buffers(call.name, masks[: len(call.inputs)], masks[len(call.inputs) :])
+    return Buffers(call.name, masks[: len(call.inputs)], masks[len(call.inputs) :])
 
 
 def _on_masks(plan: Plan) -> Plan:
