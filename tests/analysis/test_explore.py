@@ -233,3 +233,54 @@ def test_what_cannot_be_explored_is_refused(program, words, message, tmp_path):
     assert status == 2
     assert out == ""
     assert message in err
+
+
+SMALL_JOB = """
+import asyncio
+from npu_async import Cluster as Job, run
+
+async def program(rank):
+    try:
+        for _ in range(2):
+            await rank.stream.launch(lambda: None)
+    except RuntimeError:
+        {on_fault}
+
+async def main():
+    async with Job(1) as job:
+        await job.run(program)
+
+try:
+    run(main)
+finally:
+    print("DecoyError: this is only output", flush=True)
+"""
+
+
+def explore_small_job(folder, on_fault, kind):
+    (script := folder / "small.py").write_text(SMALL_JOB.format(on_fault=on_fault))
+    return explore(folder, "--kinds", kind, "--budget", 1, script)
+
+
+def test_a_crash_is_named_by_its_exception_and_not_by_the_output(tmp_path):
+    [failure] = explore_small_job(tmp_path, "raise", "aicore")["failures"]
+    assert failure["how"] == "crash"
+    assert failure["error"].startswith("RunError: 1 of 1 ranks failed")
+
+
+def test_a_run_in_which_every_task_waits_is_a_hang(tmp_path):
+    [failure] = explore_small_job(tmp_path, "await asyncio.Event().wait()", "aicore")["failures"]
+    assert failure["how"] == "hang"
+
+
+def test_a_fault_with_nothing_to_damage_makes_a_void_run(tmp_path):
+    report = explore_small_job(tmp_path, "raise", "bitflip")
+    assert (report["void_runs"], report["failures"]) == (1, [])
+
+
+def test_a_script_that_opens_no_cluster_gets_a_job_and_its_error_from_the_log(tmp_path):
+    script = tmp_path / "alone.py"
+    script.write_text("import torch, torch_npu  # Cluster(\n(torch.ones(2).npu() * 2).cpu()\n")
+    [failure] = explore(tmp_path, "--kinds", "ecc", "--budget", 1, script)["failures"]
+    assert failure["how"] == "crash"
+    assert "HBM MULTI BIT ECC ERROR" in failure["error"]

@@ -5,6 +5,7 @@ from typing import Any
 
 from npu_async.api.rank import Rank
 from npu_async.api.run import summarise
+from npu_async.events.derived import RankDied
 from npu_async.settings.limits import SECOND
 
 
@@ -14,7 +15,9 @@ def stuck_report(reason: str, ranks: Sequence[Rank], running: Mapping[Any, Rank]
     lines = []
     for rank in ranks:
         if not rank.alive:
-            state = str(rank._process.death_error()).partition("\n")[0].split(" ", 2)[2]
+            ended = rank._process.ended
+            why = ended.text if isinstance(ended, RankDied) else "its cluster is closed"
+            state = f"is dead: {why}".partition("\n")[0]
         elif waits := rank._process.waits():
             state = "; ".join(waits)
         elif rank.index in at_work:

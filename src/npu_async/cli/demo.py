@@ -25,6 +25,7 @@ def _same_bits(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
 async def demo(
     ranks: int, seed: int, faults: Sequence[npu.Fault], log: Path | None, repair: bool
 ) -> DemoResult:
+    """Train with no fault and then with the faults, and compare the final weights."""
     faults = faults or [npu.Fault("uce", rank=min(3, ranks - 1), step=STEPS // 2, target="param")]
     faulty = npu.Cluster(ranks, seed=seed, faults=faults, log=log)
     # The fault-free run goes first, and takes torch's one-off start-up costs out of the latencies.

@@ -16,11 +16,12 @@ STEPS = 6
 _REACTION_TIME = 0.1  # seconds, for a report to reach the coordinator and its order to come back
 _RECOVERY_TIME_LIMIT = 180
 _MAX_RECOVERIES = 20
+_IN_A_LIVE_TENSOR = 3  # a result of `check_uce_in_memory`
 _BATCH, _FEATURES, _CLASSES = 16, 20, 4
 
 
 class GaveUpError(Exception):
-    pass
+    """The job cannot recover."""
 
 
 class Replica:
@@ -40,10 +41,12 @@ class Replica:
         self.steps_done = 0
 
     def state(self) -> list[torch.Tensor]:
+        """Return the tensors that a repair has to restore: the weights and their momenta."""
         parameters = list(self.model.parameters())
         return [*parameters, *(self.optimizer.state[p]["momentum_buffer"] for p in parameters)]
 
     async def train(self) -> None:
+        """Do the steps that are left, and stay until every rank has done them."""
         device, stream, world = self.rank.device, self.rank.stream, self.rank.world
         while self.steps_done < STEPS:
             inputs, labels = map(device.tensor, self._batch())
@@ -57,6 +60,7 @@ class Replica:
         await world.barrier()
 
     async def repair_from(self, donor: "Donor") -> None:
+        """Take the donor's state by broadcast. Every rank calls this, the donor too."""
         for tensor in self.state():
             self.rank.device.mark_safe(tensor)
             self.rank.world.broadcast(tensor, donor.rank).wait()
@@ -64,7 +68,7 @@ class Replica:
         self.steps_done = donor.steps_done
 
     def _batch(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Depends only on rank and step, so that a step which is repeated sees the same data."""
+        """Make data from the rank and step alone, so that a repeated step sees the same."""
         generator = torch.Generator()
         generator.manual_seed(hash((self.seed, self.rank.index, self.steps_done)))
         inputs = torch.randn(_BATCH, _FEATURES, generator=generator)
@@ -80,6 +84,8 @@ class Replica:
 
 @dataclass(frozen=True)
 class Donor:
+    """The rank that the others are repaired from."""
+
     rank: int
     steps_done: int
 
@@ -106,7 +112,7 @@ class Training:
         self._incident = _Incident()
 
     async def run(self) -> list[list[torch.Tensor]]:
-        """Each rank's final weights."""
+        """Train through any faults, and return each rank's final weights."""
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._watch_for_deaths)
@@ -118,6 +124,7 @@ class Training:
         return weights
 
     async def _program(self, rank: npu.Rank) -> list[torch.Tensor]:
+        """Train on one rank, and after each device fault wait for the recovery and go on."""
         replica = Replica(rank, self._seed)
         donor = await self._park(replica) if rank.attempt else None
         while True:
@@ -132,6 +139,7 @@ class Training:
                 donor = await self._park(replica)
 
     async def _rejoin(self, replica: Replica, donor: Donor) -> None:
+        """Go on from the donor's step, and with its state unless repairs are turned off."""
         if self._repair:
             await replica.repair_from(donor)
         else:
@@ -139,6 +147,7 @@ class Training:
             replica.steps_done = donor.steps_done
 
     async def _park(self, replica: Replica) -> Donor:
+        """Report a fault, wait until the recovery is over, and return its donor."""
         incident = self._incident
         incident.parked[replica.rank.index] = replica
         incident.reported.set()
@@ -146,12 +155,14 @@ class Training:
         return incident.donor
 
     async def _watch_for_deaths(self) -> None:
+        """Report the faults of ranks that have died, and so cannot report them."""
         with self._cluster.subscribe("rank.died") as deaths:
             async for death in deaths:
                 if death.reason in ("killed", "watchdog"):
                     self._incident.reported.set()
 
     async def _coordinate(self) -> None:
+        """Carry out a recovery after each report, until there have been too many."""
         for _ in range(_MAX_RECOVERIES):
             incident = self._incident
             await incident.reported.wait()
@@ -169,7 +180,10 @@ class Training:
         raise GaveUpError(f"there is still a fault after {_MAX_RECOVERIES} recoveries")
 
     async def _recover(self, incident: _Incident) -> None:
-        """Each phase ends on every rank before the next begins."""
+        """Replace, stop, check, resume and restart the ranks, and choose the donor.
+
+        Each phase ends on every rank before the next begins.
+        """
         for rank in self._cluster.ranks:
             if not rank.alive:
                 incident.parked.pop(rank.index, None)
@@ -181,12 +195,16 @@ class Training:
         while len(incident.parked) < len(self._cluster.ranks):
             await anyio.sleep(0.01)
         verdicts = await _on_each(survivors, _check)
-        incident.damaged |= {r.index for r, v in zip(survivors, verdicts, strict=True) if v == 3}
+        for rank, verdict in zip(survivors, verdicts, strict=True):
+            if verdict == _IN_A_LIVE_TENSOR:
+                incident.damaged.add(rank.index)
         # A new process has no communicator to resume, so then all must connect afresh.
         rebuild = bool(incident.replaced)
         await _on_each(survivors, lambda rank: _reinit(rank, rebuild))
         await _on_each(survivors, _restart)
-        intact = [incident.parked[r.index] for r in survivors if r.index not in incident.damaged]
+        intact = [
+            incident.parked[rank.index] for rank in survivors if rank.index not in incident.damaged
+        ]
         if not intact:
             raise GaveUpError("no rank has intact weights to repair the others from")
         furthest = max(intact, key=lambda replica: replica.steps_done)
@@ -212,6 +230,7 @@ async def _restart(rank: npu.Rank) -> None:
 
 
 async def _on_each(ranks: list[npu.Rank], call: Callable[[npu.Rank], Awaitable[Any]]) -> list[Any]:
+    """Make a call on all the ranks at once. Raise the first error only when all have ended."""
     results = await asyncio.gather(*map(call, ranks), return_exceptions=True)
     for result in results:
         if isinstance(result, BaseException):

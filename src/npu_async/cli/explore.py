@@ -14,9 +14,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from _npu_async_command import importing
+from npu_async.analysis.explore.ran import check_fault_free
 from npu_async.analysis.explore.search import Failure, Runner, Search
 from npu_async.cli.programs import check_program, is_a_script, prepare_environment
-from npu_async.cli.render import printable
 from npu_async.cli.sweep import findings
 from npu_async.cli.sweep.progress_file import ProgressFile
 from npu_async.cli.sweep.target import Target
@@ -29,6 +29,8 @@ from npu_async.settings.chips import DEFAULT_CHIP
 from npu_async.settings.limits import MAX_DEVICES, MAX_PROCESSES, seconds_to_ns
 
 _INTERRUPTED = 130
+# A run counts as hung after these seconds, these skips of the clock and these fault-free runs.
+_SPARE_SECONDS, _SKIPS, _HEALTHY_RUNS = 15, 3, 5
 _SECONDS_BETWEEN_LINES = 10  # of progress, where no terminal can show a bar
 
 
@@ -105,22 +107,18 @@ def explore(
         )
         trials.expected = search.expected_result
         rate, failures = _sweep(search, budget, progress, trials.run)
-    saved = [
-        findings.save(
-            each,
-            search.expected_result,
-            out,
-            _options_of(target, round(timeout) if each.how == "hang" else None),
-            [*["--"] * (not is_script), *words],
-        )
-        for each in failures
-    ]
+    program = words if is_script else ["--", *words]
+    saved = []
+    for failure in failures:
+        options = _options_of(target, round(timeout) if failure.how == "hang" else None)
+        saved.append(findings.save(failure, search.expected_result, out, options, program))
     progress.remove()
     findings.report(search, rate, saved, as_json)
     raise typer.Exit(1 if failures else 0)
 
 
 def _trials(target: Target, jobs: int | None, ray: str | None) -> Any:
+    """Return what runs the trials, on this machine or on a Ray cluster."""
     if ray is not None:
         with importing():
             from npu_async.cli.sweep.on_ray import RayTrials
@@ -135,6 +133,7 @@ def _trials(target: Target, jobs: int | None, ray: str | None) -> Any:
 
 @contextlib.contextmanager
 def _interruptible(progress: ProgressFile) -> Iterator[None]:
+    """Let a signal end the sweep as Ctrl-C does, and say how to resume it."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
@@ -142,34 +141,39 @@ def _interruptible(progress: ProgressFile) -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         done = len(progress.known)
-        say(f"interrupted after {done} runs" + "; add --resume to go on from there" * bool(done))
+        hint = "; add --resume to go on from there" if done else ""
+        say(f"interrupted after {done} runs{hint}")
         raise typer.Exit(_INTERRUPTED) from None
 
 
 def _run_without_faults(
     run: Runner, search: Search, timeout: float | None, skip_after: float, jobs: int
 ) -> float:
-    """Returns the time limit of the other runs."""
+    """Let the search learn from two fault-free runs, and return the time limit of the others."""
     runs = []
     for _ in range(2):
         [(_, ran)] = run([()])
-        if ran.status:
-            text = printable(ran.output)
-            raise InputError(f"with no fault the program exits with {ran.status}:\n{text}")
+        check_fault_free(ran)
         runs.append(ran)
     search.learn(*runs)
     if search.expected_result is None:
         say("the program has no result that can be compared, so only crashes and hangs count")
-    is_a_job = any(points.is_a_script for points in ran.points.values())
-    return timeout or 15 + 3 * skip_after * is_a_job + 5 * ran.seconds * math.ceil(
-        jobs / (os.cpu_count() or 1)
-    )
+    if timeout:
+        return timeout
+    jobs_on_a_core = math.ceil(jobs / (os.cpu_count() or 1))
+    limit = _SPARE_SECONDS + _HEALTHY_RUNS * ran.seconds * jobs_on_a_core
+    if any(points.is_a_script for points in ran.points.values()):
+        limit += _SKIPS * skip_after
+    return limit
 
 
 def _sweep(
     search: Search, budget: int, progress: ProgressFile, rerun: Runner
 ) -> tuple[float, list[Failure]]:
-    """Also gives the runs in a second. The bar has no thread, as each run is forked from here."""
+    """Sweep and shrink under a progress bar. Return the runs in a second, and the failures.
+
+    The bar has no thread, as each run is forked from here.
+    """
     console, known = Console(stderr=True), len(progress.known)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     quiet = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
@@ -177,7 +181,8 @@ def _sweep(
         task, failed = bar.add_task("exploring", total=budget), 0
         began = last_line = time.monotonic()
         for done, has_failed in enumerate(search.sweep(budget), 1):
-            failed += has_failed
+            if has_failed:
+                failed += 1
             bar.update(task, advance=1, description=f"exploring; {failed} failed", refresh=True)
             if not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 last_line = time.monotonic()
@@ -191,7 +196,7 @@ def _sweep(
 
 
 def _options_of(target: Target, timeout: int | None) -> list[str]:
-    """For `run`, those that are not its defaults."""
+    """Return the options with which `run` starts the same program, without the defaults."""
     given = {
         "nproc": (target.nproc, None),
         "max-restarts": (target.max_restarts, 0),
@@ -202,4 +207,6 @@ def _options_of(target: Target, timeout: int | None) -> list[str]:
         "timeout": (timeout, None),
     }
     options = [f"--{name}={value}" for name, (value, default) in given.items() if value != default]
-    return options + ["--keep-survivors"] * target.keep_survivors
+    if target.keep_survivors:
+        options.append("--keep-survivors")
+    return options

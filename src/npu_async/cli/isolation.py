@@ -15,8 +15,9 @@ _UP = 1
 
 
 def can_isolate() -> bool:
-    trial = ["env", *ISOLATED, "true"]
-    return subprocess.run(trial, capture_output=True, check=False).returncode == 0
+    """Return whether this machine lets a user make the namespaces."""
+    command = ["env", *ISOLATED, "true"]
+    return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
 
 def has_only_loopback() -> bool:
@@ -24,7 +25,7 @@ def has_only_loopback() -> bool:
 
 
 def _bring_up_loopback() -> None:
-    """Does what `ip link set lo up` does, since few containers have that program."""
+    """Do what `ip link set lo up` does, since few containers have that program."""
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
 

@@ -17,6 +17,7 @@ from _npu_async_command import importing
 from npu_async import autoload
 from npu_async.analysis.latency import recovery_latencies
 from npu_async.cli import explore, render, run, upstream, views
+from npu_async.cli.summary import NEVER_FIRED
 from npu_async.errors import printable, say
 from npu_async.settings.limits import MAX_RANKS
 from npu_async.settings.version import VERSION
@@ -44,6 +45,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
+    """Take the options that come before any command, and set up the output."""
     # A log may hold any character, whatever the locale. The ranks of `run` inherit this stream.
     if context.invoked_subcommand != "run" and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -85,7 +87,9 @@ def demo(
         console.print("Emulated times come from a model; measured times are the emulator's own.")
         good = "Final weights equal the fault-free run's, bit for bit."
         console.print(printable(result.problem or good), style="red" if result.problem else "green")
-    raise typer.Exit(1 if result.problem else 3 if result.log.find("run.end")[0].unfired else 0)
+    if result.problem:
+        raise typer.Exit(1)
+    raise typer.Exit(NEVER_FIRED if result.log.find("run.end")[0].unfired else 0)
 
 
 app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(run.run)
@@ -144,11 +148,15 @@ app.command()(upstream.upstream)
 
 
 def _own_warnings() -> None:
-    """Not for `run`, whose ranks are forked from this process."""
+    """Print warnings as the command's own lines.
+
+    `run` must not call this, since its ranks are forked from this process.
+    """
     warnings.formatwarning = lambda message, *_, **__: printable(f"npu-async: warning: {message}\n")
 
 
 def main() -> None:
+    """Run the command, and turn bad input into a message and exit status 2."""
     autoload.hold_back()
     try:
         app()

@@ -11,11 +11,12 @@ from npu_async.faults import trial
 
 
 def is_a_script(words: list[str]) -> bool:
+    """Return whether the words name a script, as opposed to a command that follows `--`."""
     return sys.argv[-len(words) - 1] != "--"
 
 
 def prepare_environment(nproc: int | None) -> None:
-    """Before torch is imported."""
+    """Leave any enclosing job, and set the ranks' threads. Call it before torch is imported."""
     for name in (NODE, trial.VARIABLE):
         os.environ.pop(name, None)
     if nproc is not None and nproc > 1:
@@ -23,7 +24,8 @@ def prepare_environment(nproc: int | None) -> None:
 
 
 def check_program(word: str, is_script: bool) -> None:
-    # So that `python`, `torchrun` and `pytest` are those of an environment that has npu_async.
+    """Refuse a script or a command that does not exist."""
+    # `python`, `torchrun` and `pytest` are to be those of an environment that has npu_async.
     own = str(Path(sys.executable).parent)
     os.environ["PATH"] = os.pathsep.join((own, os.environ.get("PATH", os.defpath)))
     if not is_script:

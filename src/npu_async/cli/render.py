@@ -9,7 +9,7 @@ from rich.text import Text
 
 from npu_async.analysis.explain.result import first_words
 from npu_async.analysis.latency import Latency
-from npu_async.errors import printable as printable
+from npu_async.errors import printable
 from npu_async.events.base import Event
 from npu_async.events.log import EventLog
 from npu_async.events.ranks import rank_spans
@@ -36,12 +36,14 @@ _TIMELINE = {
 
 
 def _detail(event: Event) -> str:
+    """Return what the timeline says of an event beside its name."""
     fields = event.to_dict()
     text = _TIMELINE[event.event].format(**fields, pending_count=len(fields.get("pending", ())))
     return printable(first_words(text))
 
 
 def _table(title: str, *columns: str) -> Table:
+    """Return an empty table, in which columns of times are set to the right."""
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     for column in columns:
         table.add_column(column, justify="right" if column.endswith("ms") else "left")
@@ -49,6 +51,7 @@ def _table(title: str, *columns: str) -> Table:
 
 
 def timeline(log: EventLog) -> Table:
+    """Return a table of a run's faults and recovery steps, with a row for ranks that are alike."""
     rows: dict[tuple[int, str, str], list[int]] = {}
     for event in log.find(*_TIMELINE):
         rows.setdefault((event.t_ns, event.event, _detail(event)), []).append(event.rank)
@@ -59,6 +62,7 @@ def timeline(log: EventLog) -> Table:
 
 
 def latency_tables(rows: Sequence[Latency]) -> Iterator[Table]:
+    """Yield a table of stages for each round of each fault."""
     for (fault, number), stages in itertools.groupby(rows, lambda row: (row.fault, row.round)):
         start = fault if number == 1 else f"the error of round {number} of {fault}"
         table = _table(f"Latency from {start}", "to", "ranks", "emulated ms", "measured ms")

@@ -10,7 +10,7 @@ from npu_async.analysis.latency import recovery_latencies
 from npu_async.events.log import EventLog
 from npu_async.events.ranks import ranks_named
 from npu_async.faults.fault import Fault
-from npu_async.faults.plan import arming
+from npu_async.faults.plan import waits_for_collective
 from npu_async.settings.limits import SECOND
 
 NEVER_FIRED = 3
@@ -19,61 +19,85 @@ _WIDTH = 160
 
 
 class Summary(NamedTuple):
+    """The exit status of `run`, and what it prints as text or as JSON."""
+
     status: int
     lines: list[str]
     fields: dict[str, Any]
 
 
 def _count(number: int, noun: str) -> str:
+    """Write a number with its noun, such as "1 rank" or "2 ranks"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _hint(spec: str) -> str:
-    waits = arming(Fault.parse(spec)).waits_for_collective
+    """Say why a fault may never have fired, if its kind gives a reason."""
+    waits = waits_for_collective(Fault.parse(spec))
     return " (it needs a collective after that point)" if waits else ""
 
 
 def _by_text(pairs: list[tuple[int, str]]) -> list[str]:
+    """Return one line for all the ranks that have the same text, up to the limit of lines."""
     ranks: dict[str, list[int]] = {}
     for rank, text in pairs:
         ranks.setdefault(text, []).append(rank)
     lines = [f"{ranks_named(who)} {text}" for text, who in ranks.items()]
     lines = [textwrap.shorten(line, _WIDTH, placeholder=" ...") for line in lines]
-    more = len(lines) - _MAX_LINES
-    return lines[:_MAX_LINES] + [f"and {more} more"] * (more > 0)
+    if len(lines) <= _MAX_LINES:
+        return lines
+    return [*lines[:_MAX_LINES], f"and {len(lines) - _MAX_LINES} more"]
+
+
+def _rank_count(log: EventLog) -> int:
+    """Return how many ranks used a device. A rank that a process had only by mistake is none."""
+    [header] = log.find("run.start")
+    if header.settings.clock != "paced":
+        return int(header.settings.ranks)
+    starts = log.find("process.start")
+    renamed = {start.was for start in starts}
+    return len({start.rank for start in starts if (start.rank, start.attempt) not in renamed})
+
+
+def _unseen_errors(log: EventLog) -> list[Any]:
+    """Return the errors of devices after which their process neither raised nor died."""
+    shown = log.find("host.raised", "rank.died")
+    last_shown = {(event.rank, event.attempt): event.seq for event in shown}
+    errors = log.find("device.error")
+    return [
+        error for error in errors if last_shown.get((error.rank, error.attempt), -1) < error.seq
+    ]
+
+
+def _trouble_lines(log: EventLog) -> list[str]:
+    """Return the lines on the faults that fired, and on the notices, errors and deaths."""
+    lines = []
+    for fault in log.find("fault.injected")[:_MAX_LINES]:
+        where = f", in {fault.tensor}" if fault.tensor else ""
+        lines.append(f"{fault.spec} fired at {fault.t_ns / SECOND:,.2f} s{where}")
+    lines += _by_text([(notice.rank, f"noted: {notice.text}") for notice in log.find("notice")])
+    errors = [(event.rank, f"saw {first_words(event.error)}") for event in log.find("host.raised")]
+    for error in _unseen_errors(log):
+        errors.append((error.rank, f"never saw its device's error: {first_words(error.text)}"))
+    lines += _by_text(errors)
+    # The launcher has reported those that a signal ended.
+    deaths = [death for death in log.find("rank.died") if death.reason in ("killed", "watchdog")]
+    return lines + _by_text([(death.rank, f"died: {first_words(death.text)}") for death in deaths])
 
 
 def summarise(
     log: EventLog, completed_works: int, status: int, path: Path | None, explanation: Explanation
 ) -> Summary:
-    """`log` needs none of the routine events."""
+    """Return what `run` ends with. The log needs none of the routine events."""
     end = log[-1]
     unfired = [spec for event in log.find("run.end") for spec in event.unfired]
     status = status or (NEVER_FIRED if unfired else 0)
-    starts = log.find("process.start")
-    renamed = {start.was for start in starts}
-    ranks = len({start.rank for start in starts if (start.rank, start.attempt) not in renamed})
-    [header] = log.find("run.start")
-    ranks = ranks if header.settings.clock == "paced" else header.settings.ranks
+    ranks = _rank_count(log)
     skipped = sum(event.skipped_ns for event in log.find("time.skipped")) / SECOND
     fired = log.find("fault.injected")
-    errors = [(e.rank, f"saw {first_words(e.error)}") for e in log.find("host.raised")]
-    seen = {
-        (event.rank, event.attempt): event.seq for event in log.find("host.raised", "rank.died")
-    }
-    unseen = [e for e in log.find("device.error") if seen.get((e.rank, e.attempt), -1) < e.seq]
-    errors += [(e.rank, f"never saw its device's error: {first_words(e.text)}") for e in unseen]
-    # The launcher has reported those that a signal ended.
-    deaths = [(e.rank, e.text) for e in log.find("rank.died") if e.reason in ("killed", "watchdog")]
     recovered = sorted({event.rank for event in log.find("rank.recovered")})
 
-    lines = [
-        f"{e.spec} fired at {e.t_ns / SECOND:,.2f} s" + (f", in {e.tensor}" if e.tensor else "")
-        for e in fired[:_MAX_LINES]
-    ]
-    lines += _by_text([(event.rank, f"noted: {event.text}") for event in log.find("notice")])
-    lines += _by_text(errors)
-    lines += _by_text([(rank, f"died: {first_words(text)}") for rank, text in deaths])
+    lines = _trouble_lines(log)
     back = (
         explanation.outcome if explanation.recovered else "completed a collective after a restart"
     )
@@ -106,7 +130,7 @@ def summarise(
         "unfired": unfired,
         "died": sorted({event.rank for event in log.find("rank.died")}),
         "recovered": recovered,
-        "unseen_errors": sorted({event.rank for event in unseen}),
+        "unseen_errors": sorted({event.rank for event in _unseen_errors(log)}),
         "job_recovered": explanation.recovered,
         "verdict": explanation.verdict,
         "culprits": explanation.culprits,

@@ -32,7 +32,7 @@ def upstream(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Run files of torch_npu's own test suite, unmodified. Exit 1 unless every test passes."""
-    roots = [each.resolve() for each in (src, ops) if each is not None]
+    roots = [root.resolve() for root in (src, ops) if root is not None]
     files = {name: _find(name, roots) for given in names for name in _listed(given)}
     # Some of those tests listen on every interface, and one ends processes by their name.
     can_isolate = isolation.can_isolate()
@@ -54,10 +54,11 @@ def upstream(
             print(printable(f"{name}: {_words(results[name])}"), flush=True)
     total = sum(results.values(), Counter[str]())
     print(json.dumps({"files": results, "total": total}) if as_json else f"all: {_words(total)}")
-    raise typer.Exit(int(bool(total["failed"] or total["unfinished"])))
+    raise typer.Exit(1 if total["failed"] or total["unfinished"] else 0)
 
 
 def _listed(given: str) -> list[str]:
+    """Return the names that an argument stands for: itself, or those in the file after an `@`."""
     if not given.startswith("@"):
         return [given]
     try:
@@ -67,6 +68,7 @@ def _listed(given: str) -> list[str]:
 
 
 def _find(name: str, roots: list[Path]) -> Path:
+    """Return a test's file, from the first checkout that has it."""
     for root in roots:
         if (file := root / "test" / f"{name.removesuffix('.py')}.py").is_file():
             return file
@@ -74,6 +76,7 @@ def _find(name: str, roots: list[Path]) -> Path:
 
 
 def _run(file: Path, src: Path, timeout: int, isolated: bool) -> tuple[Counter[str], bytes]:
+    """Run one file of tests. Return the count of each outcome, and pytest's output."""
     prefix = isolation.ISOLATED if isolated else ()
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
@@ -89,14 +92,18 @@ def _run(file: Path, src: Path, timeout: int, isolated: bool) -> tuple[Counter[s
         if not report.exists():
             return Counter(unfinished=1), done.stdout
         cases = ElementTree.parse(report).iter("testcase")
-        return Counter(_outcome({each.tag for each in case}) for case in cases), done.stdout
+        return Counter(_outcome({child.tag for child in case}) for case in cases), done.stdout
 
 
 def _outcome(tags: set[str]) -> str:
-    return "failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"
+    """Return how a test ended, from the tags within its element of the JUnit report."""
+    if tags & {"failure", "error"}:
+        return "failed"
+    return "skipped" if "skipped" in tags else "passed"
 
 
 def _words(counts: Counter[str]) -> str:
+    """Write the counts of outcomes, such as "1 failed, 2 passed"."""
     return (
         ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())) or "no tests"
     )

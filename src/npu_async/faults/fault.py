@@ -1,5 +1,6 @@
 """A fault: what, where and when."""
 
+import contextlib
 import dataclasses
 import difflib
 from collections.abc import Collection, Iterable, Mapping
@@ -71,7 +72,7 @@ class Fault:
     landing: str | None = None
 
     def __post_init__(self) -> None:
-        _choose("kind", self.kind, get_args(Kind))
+        _check_choice("kind", self.kind, get_args(Kind))
         given = self._given()
         if self.rank is None:
             raise InputError("say where, with rank=R")
@@ -101,7 +102,7 @@ class Fault:
         if len(spec) > MAX_SPEC_CHARS:
             raise InputError(f"a fault spec may have at most {MAX_SPEC_CHARS} characters")
         try:
-            return fault_from_fields(_split(spec))
+            return fault_from_fields(_fields_in(spec))
         except InputError as error:
             raise InputError(f"fault {spec!r}: {error}") from None
 
@@ -113,6 +114,7 @@ class Fault:
         return f"Fault.parse({str(self)!r})"
 
     def _given(self) -> dict[str, Any]:
+        """Return the keys that have a value, in the order in which a spec lists them."""
         return {key: value for key in _KEYS if (value := getattr(self, key)) is not None}
 
 
@@ -120,26 +122,30 @@ _KEYS = tuple(field.name for field in dataclasses.fields(Fault) if field.name !=
 
 
 def as_fault(fault: Fault | str) -> Fault:
+    """Return a fault that was given as an object or as a spec."""
     if not isinstance(fault, Fault | str):
         raise InputError(f"a fault is a Fault or a spec such as 'uce:rank=1,op=2', not {fault!r}")
     return Fault.parse(fault) if isinstance(fault, str) else fault
 
 
 def as_faults(faults: Iterable[Fault | str] | Fault | str) -> list[Fault]:
+    """Return a list of faults, given one or many, as objects or as specs."""
     return list(map(as_fault, [faults] if isinstance(faults, Fault | str) else faults))
 
 
 def fault_from_fields(fields: Mapping[str, Any]) -> Fault:
+    """Make a fault from the keys of a spec or of a scenario's table, and refuse unknown ones."""
     if "kind" not in fields:
         raise InputError(f"say what, with a kind from {', '.join(get_args(Kind))}")
     for key in fields:
         if key != "kind":
-            _choose("key", key, _KEYS)
+            _check_choice("key", key, _KEYS)
     complete: dict[str, Any] = {"rank": None, **fields}
     return Fault(**complete)
 
 
-def _split(spec: str) -> dict[str, Any]:
+def _fields_in(spec: str) -> dict[str, Any]:
+    """Split a spec into its kind and its keys with their values."""
     kind, _, rest = spec.partition(":")
     fields: dict[str, Any] = {"kind": kind.strip()}
     for item in filter(str.strip, rest.split(",")):
@@ -148,15 +154,22 @@ def _split(spec: str) -> dict[str, Any]:
             raise InputError(f"expected key=value, not {key!r}")
         if key in fields:
             raise InputError(f"{key} is given twice")
-        convert = int if key in _INTEGER_RANGES else float if key in _TIMES else str
-        try:
-            fields[key] = convert(value)
-        except ValueError:
-            fields[key] = value  # refused later, with the range that it should be in
+        fields[key] = _converted(key, value)
     return fields
 
 
+def _converted(key: str, text: str) -> int | float | str:
+    """Return a value as its key's type. A bad one stays text, and is refused with its range."""
+    with contextlib.suppress(ValueError):
+        if key in _INTEGER_RANGES:
+            return int(text)
+        if key in _TIMES:
+            return float(text)
+    return text
+
+
 def _check_value(key: str, value: object) -> None:
+    """Refuse a value that is not of its key's type and range."""
     if key in _TIMES:
         seconds_to_ns(key, value if isinstance(value, int | float) else str(value))
     elif key in _INTEGER_RANGES:
@@ -167,10 +180,11 @@ def _check_value(key: str, value: object) -> None:
     elif key == "landing":
         check_landing(value)
     else:
-        _choose(key, value, get_args(Target if key == "target" else CallName))
+        _check_choice(key, value, get_args(Target if key == "target" else CallName))
 
 
-def _choose(what: str, value: object, choices: Collection[str]) -> None:
+def _check_choice(what: str, value: object, choices: Collection[str]) -> None:
+    """Refuse a value that is not among the choices, and suggest the nearest."""
     if value not in choices:
         close = difflib.get_close_matches(str(value).lower(), choices, 1)
         hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
@@ -178,4 +192,5 @@ def _choose(what: str, value: object, choices: Collection[str]) -> None:
 
 
 def does_damage(fault: Fault) -> bool:
+    """Return whether the fault changes bytes in memory."""
     return fault.target is not None or fault.kind in ALWAYS_DAMAGING

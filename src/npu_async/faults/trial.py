@@ -97,6 +97,15 @@ class Trial(NamedTuple):
         file = self.folder / f"opening {opening.step} of {opening.rank}"
         file.write_bytes(msgspec.json.encode(opening))
 
+    def record_error(self, error: str) -> None:
+        """Record the exception that has ended the program."""
+        (self.folder / "error").write_bytes(error.encode())
+
+    def error(self) -> str | None:
+        """Return the exception that `record_error` was given, if any."""
+        file = self.folder / "error"
+        return file.read_bytes().decode() if file.exists() else None
+
     def result(self) -> Result:
         """Each rank's final state, and what a program of the async API has returned."""
         states = (file.read_bytes() for file in sorted(self.folder.glob("state of *")))

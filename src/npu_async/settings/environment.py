@@ -31,6 +31,8 @@ _IGNORED = """
 
 
 class ErrorMode(IntEnum):
+    """The values of TORCH_HCCL_ASYNC_ERROR_HANDLING."""
+
     NO_HANDLING = 0
     TEAR_DOWN = 1
     CLEAN_UP_ONLY = 2
@@ -38,12 +40,13 @@ class ErrorMode(IntEnum):
 
     @property
     def is_fatal(self) -> bool:
+        """Whether the watchdog ends the process over an error."""
         return self in (ErrorMode.TEAR_DOWN, ErrorMode.SKIP_CLEAN_UP)
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """Times are in nanoseconds, and None is never."""
+    """What the variables say. Times are in nanoseconds, and None is never."""
 
     visible_devices: str | None
     task_queue: bool
@@ -84,7 +87,10 @@ class Settings:
     comm_names_supported: bool
 
     def work_timeout(self, group_timeout: int) -> int | None:
-        """What the watchdog allows a work. Mode 1 replaces PyTorch's default, and only that."""
+        """Return how long the watchdog allows a work.
+
+        Mode 1 replaces PyTorch's default, and only that.
+        """
         if self.error_mode is not ErrorMode.TEAR_DOWN:
             return group_timeout
         if group_timeout != DEFAULT_GROUP_TIMEOUT * SECOND:
@@ -93,15 +99,19 @@ class Settings:
 
     @property
     def launch_warning_after(self) -> int:
+        """How long a work may go unstarted before the watchdog warns of it."""
         limit = self.exec_timeout or 0
         return limit - 30 * SECOND if 150 * SECOND < limit < 630 * SECOND else 600 * SECOND
 
     @property
     def early_dump_after(self) -> int:
+        """How long a work may wait before the flight recorder is dumped."""
         return max(60 * SECOND, (self.exec_timeout or DEFAULT_EXEC_TIMEOUT * SECOND) - 60 * SECOND)
 
 
 class _Reader:
+    """Reads variables by type, and remembers which ones were asked for."""
+
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = env
         self.asked_for: set[str] = set()
@@ -111,7 +121,7 @@ class _Reader:
         return self._env.get(name)
 
     def preferring_torch(self, name: str) -> str:
-        """Of a variable's two spellings, the one that counts."""
+        """Return the one of a variable's two spellings that counts."""
         self.asked_for.add(f"TORCH_{name}")
         return f"TORCH_{name}" if f"TORCH_{name}" in self._env else name
 
@@ -137,16 +147,19 @@ class _Reader:
         raise InputError(f"{name} should be 0 or 1, not {text!r}")
 
     def choice(self, name: str, default: str, *others: str) -> str:
+        """Read a variable that must be the default or one of the others."""
         if (text := self.text(name) or default) not in (default, *others):
             raise InputError(f"{name} should be {' or '.join((default, *others))}, not {text!r}")
         return text
 
     def timeout(self, name: str, default: int) -> int:
+        """Read a number of seconds, of which a negative one stands for the default."""
         seconds = self.integer(name, default)
         return default if seconds < 0 else seconds
 
 
 def _error_mode(read: _Reader, blocking_wait: bool, desync_debug: bool) -> ErrorMode:
+    """Read the mode of error handling, which blocking waits and desync debugging override."""
     mode = ErrorMode(read.integer(read.preferring_torch("HCCL_ASYNC_ERROR_HANDLING"), 1, 0, 3))
     if blocking_wait:
         return ErrorMode.NO_HANDLING
@@ -154,7 +167,10 @@ def _error_mode(read: _Reader, blocking_wait: bool, desync_debug: bool) -> Error
 
 
 def _algorithms(text: str | None) -> dict[int, str]:
-    """A form such as `allreduce=level0:NA;level1:ring/allgather=...` is only checked."""
+    """Read HCCL_ALGO into an algorithm for each level.
+
+    A form such as `allreduce=level0:NA;level1:ring/allgather=...` is only checked.
+    """
     chosen, text = {}, (text or "").replace(" ", "")
     if "=" in text:
         for part in text.split("/"):
@@ -172,6 +188,7 @@ def _algorithms(text: str | None) -> dict[int, str]:
 
 
 def _op_retry_after(read: _Reader) -> int | None:
+    """Return how long HCCL's retries wait for a dead link, or None if they are off."""
     given = dict(re.findall(r"(\w+) *: *(\d{1,9})", read.text("HCCL_OP_RETRY_PARAMS") or ""))
     if not re.search(r"L\d *: *1", read.text("HCCL_OP_RETRY_ENABLE") or ""):
         return None
@@ -180,6 +197,7 @@ def _op_retry_after(read: _Reader) -> int | None:
 
 
 def _read(read: _Reader) -> Settings:
+    """Read every setting. This is the one place that names the variables."""
     launch_blocking = read.integer("ASCEND_LAUNCH_BLOCKING", 0) != 0
     blocking_wait = read.flag(read.preferring_torch("HCCL_BLOCKING_WAIT"))
     exec_timeout = read.timeout("HCCL_EXEC_TIMEOUT", DEFAULT_EXEC_TIMEOUT)
@@ -230,10 +248,12 @@ def _read(read: _Reader) -> Settings:
 
 
 def read_settings(env: Mapping[str, str]) -> Settings:
+    """Return what an environment says, and refuse a value that cannot be read."""
     return _read(_Reader(env))
 
 
 def _variables() -> frozenset[str]:
+    """Return the names of the emulated variables, by reading an empty environment."""
     reader = _Reader({})
     _read(reader)
     return frozenset(reader.asked_for)
@@ -243,8 +263,10 @@ VARIABLES = _variables()
 
 
 def emulated_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the part of an environment that the emulator reads."""
     return {name: env[name] for name in sorted(VARIABLES) if name in env}
 
 
 def ignored_variables(env: Mapping[str, str]) -> list[str]:
+    """Return the variables that are set and matter on hardware, but are not emulated."""
     return [name for name in _IGNORED if env.get(name, "0") not in ("", "0")]

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from npu_async.analysis.explain.history import HistoryReader
 from npu_async.analysis.explain.judgement import diagnose, explanation_of
+from npu_async.analysis.explain.recovery import Mistake
+from npu_async.analysis.explain.remarks import ranks_by_mistake
 from npu_async.analysis.explain.result import Explanation, Finding
 from npu_async.analysis.explain.state import report_on
 from npu_async.checks.races import Race, RaceDetector
@@ -65,6 +67,12 @@ class Explainer:
         state = report_on(self._checks, self._compared)
         checked = [*races, *state.findings]
         return explanation_of(history, diagnose(history), checked, state)
+
+    def mistakes(self) -> tuple[Mistake, ...]:
+        """Return the mistakes in recovery that the explanation's advice puts into words."""
+        history = self._reader.history()
+        has_failed = not diagnose(history).is_back_in_service
+        return tuple(ranks_by_mistake(history, has_failed))
 
 
 def _race_findings(races: list[Race]) -> Iterator[Finding]:

@@ -27,6 +27,16 @@ ADVICE = {
 _RECEIVING = ("broadcast", "recv", "batch_isend_irecv", "scatter")
 
 
+class Mistake(NamedTuple):
+    """A recovery step that was left out, or that came in the wrong order."""
+
+    kind: str  # a key of `ADVICE`
+    source: str | None
+
+    def advice(self) -> str:
+        return ADVICE[self.kind] + (f" ({self.source})" if self.source else "")
+
+
 class Recovery(NamedTuple):
     """How far a process has come in its recovery."""
 

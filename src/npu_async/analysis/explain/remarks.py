@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from npu_async.analysis.explain.history import History
 from npu_async.analysis.explain.ranks import at
-from npu_async.analysis.explain.recovery import ADVICE, mistakes_of
+from npu_async.analysis.explain.recovery import Mistake, mistakes_of
 from npu_async.analysis.explain.result import duration, first_words
 from npu_async.events import derived
 from npu_async.events.base import Event
@@ -15,16 +15,23 @@ _UNFINISHED = "the log has no end, so a rank that is missing in it may have come
 
 
 def advice_of(history: History, has_failed: bool) -> list[str]:
-    ranks: defaultdict[str, list[int]] = defaultdict(list)
+    """Return a line for each mistake in recovery, with the ranks that made it."""
+    mistakes = ranks_by_mistake(history, has_failed)
+    return [f"on {ranks_named(ranks)}, {mistake.advice()}" for mistake, ranks in mistakes.items()]
+
+
+def ranks_by_mistake(history: History, has_failed: bool) -> dict[Mistake, list[int]]:
+    """Return the job's mistakes in recovery. A step counts as left out only if the job failed."""
+    ranks: defaultdict[Mistake, list[int]] = defaultdict(list)
     any_stopped = any(process.recovery.was_stopped for process in history.processes)
     for process in history.processes:
         was_killed = process.death is not None and process.death.reason == "killed"
         mistakes = mistakes_of(process.recovery, has_failed and not was_killed)
         if any_stopped and process.has_timed_out and not process.recovery.was_stopped:
             mistakes["not stopped"] = None
-        for mistake, source in mistakes.items():
-            ranks[ADVICE[mistake] + (f" ({source})" if source else "")].append(process.rank)
-    return [f"on {ranks_named(who)}, {text}" for text, who in ranks.items()]
+        for kind, source in mistakes.items():
+            ranks[Mistake(kind, source)].append(process.rank)
+    return ranks
 
 
 def notes_of(history: History, harmless: Iterable[derived.ProcessRaised]) -> Iterator[str]:

@@ -7,9 +7,10 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from npu_async.analysis.explain import Explanation
+from npu_async.analysis.explain.recovery import Mistake
 from npu_async.analysis.explain.result import is_corrupted
 from npu_async.analysis.explore.points import RankPoints, draw_first, draw_second
 from npu_async.analysis.explore.ran import Ran, Schedule
@@ -29,27 +30,41 @@ _NUMBERS = re.compile(r"\d+")
 Runner = Callable[[Sequence[Schedule]], Iterable[tuple[Schedule, Ran]]]
 
 
+class Cause(NamedTuple):
+    """What the runs that fail for the same reason have in common."""
+
+    how: str = ""
+    fingerprint: str = ""  # of the program's exception
+    mistakes: frozenset[Mistake] = frozenset()
+
+
 @dataclass
 class Failure:
+    """One way in which the program fails, with a schedule that shows it."""
+
     how: Literal["crash", "hang", "wrong-result"]
     error: str
     explanation: Explanation
     faults: Schedule
+    mistakes: tuple[Mistake, ...] = ()
     runs: int = 1
     repeats: bool = True
 
     @property
-    def cause(self) -> tuple[str, ...]:
-        """Mistakes in recovery say more than the error that they happen to end in."""
-        if self.how == "wrong-result":
-            return (self.how, "")  # its advice names a tensor, which differs from fault to fault
-        mistakes = sorted({text.partition(", ")[2] for text in self.explanation.advice})
-        return tuple(mistakes) or (self.how, _NUMBERS.sub("", self.error))
+    def cause(self) -> Cause:
+        """What it is grouped by. Mistakes say more than the error that they happen to end in."""
+        if self.mistakes:
+            return Cause(mistakes=frozenset(self.mistakes))
+        # Ranks, steps and addresses differ between runs that fail in the same way.
+        return Cause(self.how, _NUMBERS.sub("", self.error))
 
 
 @dataclass
 class Search:
-    """What it tries and finds depends on its seed, and not on the order in which runs end."""
+    """Holds the state of one sweep.
+
+    What it tries and finds depends on its seed, and not on the order in which runs end.
+    """
 
     run: Runner
     kinds: Sequence[str]
@@ -58,7 +73,7 @@ class Search:
     runs: int = 0
     void_runs: int = 0
     with_two_faults: int = 0
-    failures: dict[tuple[str, ...], Failure] = field(default_factory=dict)
+    failures: dict[Cause, Failure] = field(default_factory=dict)
     covered: Counter[tuple[str, str]] = field(default_factory=Counter)  # by kind and phase
     failed: Counter[tuple[str, str]] = field(default_factory=Counter)
     _points: dict[int, RankPoints] = field(default_factory=dict)
@@ -66,7 +81,7 @@ class Search:
     _seen: set[Schedule] = field(default_factory=set)
 
     def learn(self, healthy: Ran, again: Ran) -> None:
-        """From two fault-free runs."""
+        """Take the expected result and the fault points from two fault-free runs."""
         if healthy.result.expected != again.result.expected:
             raise InputError(
                 "two fault-free runs end with different results, so none can be called wrong; "
@@ -80,18 +95,25 @@ class Search:
             )
 
     def sweep(self, budget: int) -> Iterator[bool]:
-        """Yields after each run whether it failed. Second faults need the first ones' outcomes."""
+        """Try schedules until the budget is spent, and yield after each run whether it failed.
+
+        It goes in batches, since second faults need the outcomes of the first ones.
+        """
         rng, kinds = random.Random(self.seed), itertools.cycle(self.kinds)
 
-        def single() -> tuple[Fault | None, ...]:
+        def draw_single() -> tuple[Fault | None, ...]:
             return (draw_first(self._points, next(kinds), rng),)
 
-        def double() -> tuple[Fault | None, ...]:
+        def draw_double() -> tuple[Fault | None, ...]:
             first, points = rng.choice(self._survived) if self._survived else (None, {})
             return first, draw_second(points, self.kinds, rng)
 
-        for draw, spare in ((single, budget // _SECOND_EVERY), (double, 0), (single, 0)):
-            schedules = list(itertools.islice(self._new(draw), budget - spare - self.runs))
+        for draw, spare in (
+            (draw_single, budget // _SECOND_EVERY),
+            (draw_double, 0),
+            (draw_single, 0),
+        ):
+            schedules = list(itertools.islice(self._untried(draw), budget - spare - self.runs))
             outcomes = {}
             for faults, ran in self.run(schedules):
                 outcomes[faults] = ran
@@ -100,10 +122,11 @@ class Search:
                 self._count(faults, outcomes[faults])
 
     def shrink(self, failure: Failure, rerun: Runner) -> Failure:
-        """To the fewest faults, and then the earliest point, that fail for the same cause."""
+        """Reduce a failure to the fewest faults, and then the earliest point, of the same cause."""
         best = failure
 
-        def holds(faults: Schedule) -> bool:
+        def still_fails(faults: Schedule) -> bool:
+            """Run a schedule, and keep it as the best so far if it fails for the same cause."""
             nonlocal best
             [(_, ran)] = self.run([faults])
             found = self._judge(faults, ran)
@@ -114,62 +137,82 @@ class Search:
 
         second = failure.faults[1:]  # the first alone is survived
         # A second point counts on from the first, so then neither can move.
-        if not second or holds(second) or second[0].call is not None:
+        if not second or still_fails(second) or second[0].call is not None:
             first, *rest = best.faults
             if first.landing not in (None, DEFAULT):
-                holds((dataclasses.replace(first, landing=DEFAULT), *rest))
-            any(holds((moved, *rest)) for moved in self._earlier(best.faults[0]))
+                still_fails((dataclasses.replace(first, landing=DEFAULT), *rest))
+            for moved in self._earlier(best.faults[0]):
+                if still_fails((moved, *rest)):
+                    break
         if any(points.is_a_script for points in self._points.values()):
-            # Not by its cause: of several ranks that fail, any may print its error first.
-            reruns = (self._judge(*each) for _ in range(RERUNS) for each in rerun([best.faults]))
+            # The cause may differ, since of several ranks that fail, any may raise first.
+            outcomes = (outcome for _ in range(RERUNS) for outcome in rerun([best.faults]))
+            reruns = (self._judge(faults, ran) for faults, ran in outcomes)
             best.repeats = all(found and found.how == best.how for found in reruns)
         return best
 
     def _earlier(self, fault: Fault) -> Iterator[Fault]:
+        """Yield copies of the fault that strike at earlier points, the earliest first."""
         for trigger, values in self._points[fault.rank].ranges().items():
             earlier = range(values.start, min(getattr(fault, trigger) or 0, values.stop))
             for value in _early_ones(earlier):
                 yield dataclasses.replace(fault, **{trigger: value})  # type: ignore[arg-type]
 
-    def _new(self, draw: Callable[[], tuple[Fault | None, ...]]) -> Iterator[Schedule]:
-        repeats = 0
-        while (repeats := repeats + 1) < _DRAWS:
+    def _untried(self, draw: Callable[[], tuple[Fault | None, ...]]) -> Iterator[Schedule]:
+        """Yield schedules that have not been tried, until the draws give no more."""
+        draws = 1
+        while draws < _DRAWS:
+            draws += 1
             faults = draw()
             schedule = tuple(fault for fault in faults if fault is not None)
             if len(schedule) == len(faults) and schedule not in self._seen:
                 self._seen.add(schedule)
-                repeats = 0
+                draws = 1
                 yield schedule
 
     def _count(self, faults: Schedule, ran: Ran) -> None:
+        """Add a run to the coverage, and to the failures or to the faults that were survived."""
         self.runs += 1
-        self.void_runs += ran.is_void
-        self.with_two_faults += len(faults) > 1
         last = faults[-1]
-        cell = last.kind, "recovery" if faults[1:] else self._points[last.rank].phase_of(last)
-        self.covered[cell] += not ran.is_void
+        if len(faults) > 1:
+            self.with_two_faults += 1
+            cell = last.kind, "recovery"
+        else:
+            cell = last.kind, self._points[last.rank].phase_of(last)
+        if ran.is_void:
+            self.void_runs += 1
+            self.covered.setdefault(cell, 0)
+        else:
+            self.covered[cell] += 1
         if failure := self._judge(faults, ran):
             self.failed[cell] += 1
-            known = self.failures.setdefault(failure.cause, failure)
-            known.runs += known is not failure
+            if failure.cause in self.failures:
+                self.failures[failure.cause].runs += 1
+            else:
+                self.failures[failure.cause] = failure
         elif len(faults) == 1 and not ran.is_void:
             self._survived.append((last, ran.points))
 
     def _judge(self, faults: Schedule, ran: Ran) -> Failure | None:
+        """Return how a run failed, or None if it passed or was void."""
         explanation = ran.explanation or Explanation("error", (), False, (), (), ())
         is_right = not is_corrupted(explanation)
         if (not ran.status and is_right) or ran.is_void:
             return None
         has_waited = any(finding.timer for finding in explanation.findings)
-        if ran.is_timed_out or (ran.status and (has_waited or "StuckError" in ran.abort)):
-            return Failure("hang", "", explanation, faults)
+        if ran.is_timed_out or (ran.status and (has_waited or ran.is_stuck)):
+            return Failure("hang", "", explanation, faults, ran.mistakes)
         if ran.status:
-            return Failure("crash", ran.error, explanation, faults)
+            return Failure("crash", ran.error, explanation, faults, ran.mistakes)
+        # All wrong results count as one, since which tensor is wrong differs from fault to fault.
         return Failure("wrong-result", "", explanation, faults)
 
 
 def _early_ones(values: range) -> list[int]:
-    """All of a few, or else ever further apart. Failing at one point says nothing of the next."""
+    """Pick the points to try: all of a few, or else ever further apart.
+
+    Bisection would not do, since failing at one point says nothing of the next.
+    """
     if len(values) <= _MAX_SHRINK_RUNS:
         return list(values)
     powers = (len(values) ** (n / _MAX_SHRINK_RUNS) for n in range(_MAX_SHRINK_RUNS))

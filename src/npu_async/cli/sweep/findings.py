@@ -4,21 +4,37 @@ import json
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from npu_async.analysis.explain import Explanation
 from npu_async.analysis.explore.points import PHASES
 from npu_async.analysis.explore.search import FREE_PORT, NEW_FOLDER, RERUNS, Failure, Search
-from npu_async.cli.render import printable
-from npu_async.errors import InputError
+from npu_async.errors import InputError, printable
 from npu_async.faults.scenario import Scenario
 
 _IN_A_SHELL = {NEW_FOLDER: """'"$(mktemp -d)"'""", FREE_PORT: "29500"}
 
 
+class Saved(NamedTuple):
+    """A failure that has its scenario file."""
+
+    how: str
+    error: str
+    runs: int
+    repeats: bool
+    faults: list[str]
+    explanation: Explanation
+    scenario: str
+    command: str
+
+    def as_json(self) -> dict[str, Any]:
+        return {"count" if key == "runs" else key: value for key, value in self._asdict().items()}
+
+
 def save(
     failure: Failure, expected: str | None, out: Path, options: list[str], words: list[str]
-) -> dict[str, Any]:
+) -> Saved:
+    """Write a failure's scenario file, and make the command that repeats it."""
     what = f"{failure.how}: {failure.error}" if failure.error else failure.how
     lines = failure.explanation.lines(short=True)
     text = Scenario(list(failure.faults), expected).as_toml([what, *lines])
@@ -32,20 +48,23 @@ def save(
     command = shlex.join(["npu-async", "run", *options, f"--scenario={path}", *words])
     for placeholder, value in _IN_A_SHELL.items():
         command = command.replace(placeholder, value)
-    return {
-        "how": failure.how,
-        "error": failure.error,
-        "count": failure.runs,
-        "repeats": failure.repeats,
-        "faults": list(map(str, failure.faults)),
-        "explanation": failure.explanation,
-        "scenario": str(path),
-        "command": command,
-    }
+    return Saved(
+        how=failure.how,
+        error=failure.error,
+        runs=failure.runs,
+        repeats=failure.repeats,
+        faults=list(map(str, failure.faults)),
+        explanation=failure.explanation,
+        scenario=str(path),
+        command=command,
+    )
 
 
 def _write_beside_others(out: Path, stem: str, text: str) -> Path:
-    """An earlier file may be someone's regression test by now."""
+    """Write a file under the first number that is free, or that has the same text.
+
+    None is overwritten, since an earlier file may be someone's regression test by now.
+    """
     number = 1
     while (path := out / f"{stem}-{number}.toml").exists() and path.read_bytes() != text.encode():
         number += 1
@@ -53,28 +72,30 @@ def _write_beside_others(out: Path, stem: str, text: str) -> Path:
     return path
 
 
-def report(search: Search, rate: float, saved: list[dict[str, Any]], as_json: bool) -> None:
+def report(search: Search, rate: float, saved: list[Saved], as_json: bool) -> None:
+    """Print the failures and the coverage. `rate` is in runs a second."""
     if as_json:
         fields = {name: getattr(search, name) for name in ("runs", "with_two_faults", "void_runs")}
         coverage = [
             {"kind": kind, "phase": phase, "runs": runs, "failed": search.failed[kind, phase]}
             for (kind, phase), runs in sorted(search.covered.items())
         ]
-        fields |= {"runs_per_second": rate, "failures": saved, "coverage": coverage}
+        failures = [failure.as_json() for failure in saved]
+        fields |= {"runs_per_second": rate, "failures": failures, "coverage": coverage}
         print(json.dumps(fields, default=Explanation.to_dict))
         return
-    for each in saved:
-        error = f": {each['error']}" if each["error"] else ""
-        print(printable(f"{each['how']}{error} (in {each['count']} of the runs)"))
+    for failure in saved:
+        error = f": {failure.error}" if failure.error else ""
+        print(printable(f"{failure.how}{error} (in {failure.runs} of the runs)"))
         lines = [
-            f"smallest: {' and '.join(each['faults'])}",
-            *each["explanation"].lines(short=True),
+            f"smallest: {' and '.join(failure.faults)}",
+            *failure.explanation.lines(short=True),
         ]
-        if not each["repeats"]:
+        if not failure.repeats:
             lines.append(
                 f"it did not fail so in each of {RERUNS} reruns, as real time has a part in it"
             )
-        print(printable("".join(f"  {line}\n" for line in (*lines, each["command"]))))
+        print(printable("".join(f"  {line}\n" for line in (*lines, failure.command))))
     void = f", {search.void_runs} with nothing to damage" if search.void_runs else ""
     print(
         f"{search.runs} runs ({search.with_two_faults} with two faults{void}) at {rate:.2g} a "
@@ -84,6 +105,7 @@ def report(search: Search, rate: float, saved: list[dict[str, Any]], as_json: bo
 
 
 def _coverage(search: Search) -> Iterator[str]:
+    """Yield the lines of the table of runs, by kind of fault and phase."""
     has_steps = all(phase != "no step" for _, phase in search.covered)
     phases = PHASES[:-1] if has_steps else PHASES[-2:]
     rows = [["runs (failed)", *phases]]

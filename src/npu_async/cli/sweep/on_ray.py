@@ -23,6 +23,8 @@ _PLACEMENT_SECONDS = 60
 
 
 class _Order(msgspec.Struct):
+    """One trial, as it is sent to a node."""
+
     target: Target
     folder: str
     faults: list[str]
@@ -31,7 +33,7 @@ class _Order(msgspec.Struct):
 
 
 class _Worker:
-    """A Ray worker has threads, and so cannot fork the trials itself."""
+    """A Ray actor that passes orders to a child, since it has threads and so cannot fork them."""
 
     def __init__(self, env: dict[str, str]) -> None:
         own = {name: os.environ[name] for name in os.environ if not name.startswith("RAY_")}
@@ -43,6 +45,7 @@ class _Worker:
         )
 
     def run(self, number: int, order: bytes) -> tuple[int, str, bytes]:
+        """Have one trial run. Return its number, this node's name and the encoded outcome."""
         assert self._server.stdin is not None
         assert self._server.stdout is not None
         self._server.stdin.write(order + b"\n")
@@ -54,6 +57,8 @@ class _Worker:
 
 
 class RayTrials:
+    """Does what `Trials` does, on the nodes of a Ray cluster."""
+
     def __init__(self, target: Target, jobs: int | None, address: str) -> None:
         try:
             import ray
@@ -71,13 +76,14 @@ class RayTrials:
             raise InputError(f"each of --jobs takes one CPU, and the Ray cluster has {cpus}")
         kind: Any = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_Worker)
         workers = [kind.remote(emulated_variables(os.environ)) for _ in range(jobs or cpus)]
-        asked = {each.is_ready.remote(): each for each in workers}
+        asked = {worker.is_ready.remote(): worker for worker in workers}
         ready, _ = ray.wait(list(asked), num_returns=len(asked), timeout=_PLACEMENT_SECONDS)
         if not ready:
             raise InputError(f"the Ray cluster had no free CPU for {_PLACEMENT_SECONDS} s")
-        self._pool: Any = ray.util.ActorPool([asked[each] for each in ready])
+        self._pool: Any = ray.util.ActorPool([asked[answer] for answer in ready])
 
     def run(self, schedules: Sequence[Schedule]) -> Iterator[tuple[Schedule, Ran]]:
+        """Yield each schedule with its outcome, in the order in which the runs end."""
         orders = (
             _Order(self._target, os.getcwd(), list(map(str, faults)), self.timeout, self.expected)
             for faults in schedules
@@ -96,11 +102,12 @@ class RayTrials:
 
 
 def _submit(worker: Any, order: tuple[int, bytes]) -> Any:
+    """Give a numbered order to a free worker."""
     return worker.run.remote(*order)
 
 
 def serve() -> None:
-    """Answers each line of its input with one. It ends when its actor does."""
+    """Answer each order on standard input with one line, until the actor ends."""
     trials: Any = None
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
@@ -118,6 +125,7 @@ def serve() -> None:
 
 
 def _trials_for(order: _Order) -> Any:
+    """Set this process up as `explore` does, and return what runs its trials."""
     os.chdir(order.folder)
     check_program(order.target.words[0], order.target.is_script)
     prepare_environment(order.target.nproc)

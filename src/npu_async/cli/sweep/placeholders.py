@@ -9,7 +9,7 @@ from npu_async.dropin.job.connection import LOOPBACK
 
 
 def filled_in(words: Iterable[str], scratch: Path) -> tuple[str, ...]:
-    """Makes the run's empty folder within `scratch`."""
+    """Return the words with a new folder within `scratch` for {tmp}, and a port for {port}."""
     empty = scratch / "tmp"
     empty.mkdir()
     with socket.create_server((LOOPBACK, 0)) as listener:

@@ -11,14 +11,15 @@ from npu_async.analysis.explore.ran import Ran, Schedule
 from npu_async.analysis.explore.search import Runner
 from npu_async.cli.sweep.target import Target
 from npu_async.errors import InputError
+from npu_async.settings.version import VERSION
 
 
 class ProgressFile:
-    """It is named after the program, and removed once the sweep is over."""
+    """Runs schedules, and keeps their outcomes in a file that is named after the program."""
 
     def __init__(self, out: Path, target: Target, run: Runner, resume: bool) -> None:
         script = Path(target.words[0]).read_bytes() if target.is_script else b""
-        identity = hashlib.sha256(repr(target).encode() + script).hexdigest()[:12]
+        identity = hashlib.sha256(f"{VERSION} {target!r}".encode() + script).hexdigest()[:12]
         self.path = out / f"unfinished-{identity}.jsonl"
         self._made_folder = resume or not out.exists()
         self._run = run
@@ -35,21 +36,25 @@ class ProgressFile:
         self._mode = "ab" if resume else "wb"
 
     def run(self, schedules: Sequence[Schedule]) -> Iterator[tuple[Schedule, Ran]]:
-        new = [faults for faults in schedules if _name(faults) not in self.known]
-        yield from ((each, self.known[_name(each)]) for each in schedules if each not in new)
+        """Yield the outcomes that are known, and then run and store the others."""
+        new = [faults for faults in schedules if _key_of(faults) not in self.known]
+        for faults in schedules:
+            if faults not in new:
+                yield faults, self.known[_key_of(faults)]
         for faults, ran in self._run(new):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open(self._mode) as file:
-                file.write(b"\n" + msgspec.json.encode((_name(faults), ran)))
-            self.known[_name(faults)], self._mode = ran, "ab"
+                file.write(b"\n" + msgspec.json.encode((_key_of(faults), ran)))
+            self.known[_key_of(faults)], self._mode = ran, "ab"
             yield faults, ran
 
     def remove(self) -> None:
+        """Remove the file once the sweep is over, and its folder if that was made for it."""
         self.path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # only if it is empty
             if self._made_folder:
                 self.path.parent.rmdir()
 
 
-def _name(faults: Schedule) -> str:
+def _key_of(faults: Schedule) -> str:
     return " ".join(map(str, faults))

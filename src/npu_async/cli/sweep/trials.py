@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import re
 import shutil
 import signal
 import sys
@@ -15,10 +14,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from npu_async.analysis.explain.result import first_words
 from npu_async.analysis.explore.ran import Ran, Schedule
 from npu_async.cli.sweep.placeholders import filled_in
 from npu_async.cli.sweep.target import Target
+from npu_async.compat import ExceptionGroup
 from npu_async.dropin.environment import enter_job
 from npu_async.dropin.job.spec import JobSpec, job_spec
 from npu_async.dropin.launcher import process_tree
@@ -26,7 +25,7 @@ from npu_async.dropin.launcher.preload import preload
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.launcher.run import STOP_SIGNALS, TIMED_OUT, Launch, host_job
 from npu_async.dropin.native.build import build
-from npu_async.errors import InputError, say
+from npu_async.errors import InputError, repeatable_text, say
 from npu_async.faults.trial import Trial
 
 _PRELOADED = (
@@ -40,26 +39,20 @@ _PRELOADED_FOR_RANKS = (
     "npu_async.dropin.process.session",
     "npu_async.dropin.process.observer",
 )
-_EXCEPTION = re.compile(
-    r"^(?:\[rank\d+\]: |[ |]+)?((?:\w+\.)*\w*(?:Error|Exception)\b(?! in thread| ignored).*)",
-    re.MULTILINE,
-)
-_TAIL_BYTES = 1 << 20
+_OUTPUT_BYTES = 10_000
 _OUTPUT_LINES = 15
 
 
 class Trials:
-    """`jobs` at a time."""
+    """Runs the program under each schedule that it is given, `jobs` at a time."""
 
     def __init__(self, target: Target, jobs: int) -> None:
         self.timeout: float | None = None
         self.expected: str | None = None  # the fault-free result, once that is known
         self._target, self._jobs = target, jobs
-        # Then it needs no coordinator or compiler. The first run shows if the guess is right.
-        self._may_open_a_cluster = target.is_script and target.nproc is None
-        self._opens_a_cluster = (
-            self._may_open_a_cluster and b"Cluster(" in Path(target.words[0]).read_bytes()
-        )
+        # A script that opens a cluster needs no coordinator and no compiler. So a script is first
+        # tried without them, and that run shows whether it is one.
+        self._is_in_process = target.is_script and target.nproc is None
         if target.is_script:
             preload(_PRELOADED)
         if target.is_script and target.nproc is not None:  # each run then gives its own address
@@ -68,27 +61,27 @@ class Trials:
         gc.freeze()
 
     def run(self, schedules: Sequence[Schedule]) -> Iterator[tuple[Schedule, Ran]]:
+        """Yield each schedule with its outcome, in the order in which the runs end."""
         waiting, running = list(reversed(schedules)), set[_Run]()
         try:
             while waiting or running:
                 while waiting and len(running) < self._jobs:
-                    if not self._opens_a_cluster:
+                    if not self._is_in_process:
                         build()
+                    faults = waiting.pop()
                     with _interrupts_deferred():
-                        running.add(
-                            _Run(self._target, waiting.pop(), self._opens_a_cluster, self.timeout)
-                        )
+                        running.add(_Run(self._target, faults, self._is_in_process, self.timeout))
                 for run in tuple(running):
-                    if run.poll() is not None:
-                        with contextlib.closing(run):
-                            running.remove(run)
-                            ran = (
-                                None if self._has_guessed_wrong(run) else run.outcome(self.expected)
-                            )
-                        if ran is None:
+                    if run.poll() is None:
+                        continue
+                    with contextlib.closing(run):
+                        running.remove(run)
+                        if run.needs_a_coordinator:
+                            self._is_in_process = False
                             waiting.append(run.faults)
-                        else:
-                            yield run.faults, ran
+                            continue
+                        ran = run.outcome(self.expected)
+                    yield run.faults, ran
                 time.sleep(0.002)
         finally:
             for run in running:
@@ -96,16 +89,12 @@ class Trials:
             for run in running:
                 run.close()
 
-    def _has_guessed_wrong(self, run: "_Run") -> bool:
-        """Whether the run has to be made again, with a coordinator."""
-        if run.faults or not self._may_open_a_cluster:
-            return False
-        self._opens_a_cluster = run.trial.has_a_cluster
-        return run.is_in_process and not self._opens_a_cluster
-
 
 class _Run:
-    """Forks on creation. All that the program leaves in temporary folders goes with its own."""
+    """One run in a forked process, which starts on creation.
+
+    The program's temporary files go in the run's own folder, and are removed with it.
+    """
 
     def __init__(
         self, target: Target, faults: Schedule, is_in_process: bool, timeout: float | None
@@ -113,16 +102,25 @@ class _Run:
         self.faults, self.is_in_process = faults, is_in_process
         self._target, self._timeout = target, timeout
         self._status: int | None = None
-        self.trial = Trial(Path(tempfile.mkdtemp(prefix="npu-")))
-        self._log = self.trial.folder / "job.jsonl"
+        self._folder = Path(tempfile.mkdtemp(prefix="npu-"))
+        self._log, self._output = self._folder / "job.jsonl", self._folder / "output"
+        self._trial = Trial(self._folder)
         self._began, parent = time.monotonic(), os.getpid()
         sys.stdout.flush()
         self._pid = os.fork()
         if not self._pid:
             self._be_the_run(parent)
 
+    @property
+    def needs_a_coordinator(self) -> bool:
+        """Whether the run has ended without opening a cluster, and so has to be made again."""
+        return self.is_in_process and not self._trial.has_a_cluster
+
     def poll(self) -> int | None:
-        """A coordinator keeps the time limit itself."""
+        """Return the exit status if the run has ended, and end it if it is past its time limit.
+
+        A run that has a coordinator keeps that limit itself.
+        """
         is_late = self._timeout is not None and time.monotonic() - self._began > self._timeout
         if is_late and self.is_in_process:
             self.stop()
@@ -133,28 +131,28 @@ class _Run:
         return self._status
 
     def stop(self) -> None:
+        """Tell the run to end, if it has not."""
         if self._status is None:
             os.kill(self._pid, signal.SIGKILL if self.is_in_process else signal.SIGINT)
 
     def close(self) -> None:
+        """Wait for the run to end, and remove its folder."""
         if self._status is None:
             os.waitpid(self._pid, 0)
         with _interrupts_deferred():
-            shutil.rmtree(self.trial.folder, ignore_errors=True)
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def outcome(self, expected: str | None) -> Ran:
-        status, output = self._status or 0, _tail(self.trial.folder / "output")
-        errors = _EXCEPTION.findall(output)
-        error = errors[-1 if self.is_in_process else 0] if errors else f"status {status}"
+        """Gather what the ended run left, and compare its result with the `expected` one."""
         ran = Ran(
-            status,
-            status == TIMED_OUT,
-            first_words(error),
-            "\n".join(output.splitlines()[-_OUTPUT_LINES:])[-10_000:],
-            self.trial.result(),
-            time.monotonic() - self._began,
+            status=self._status or 0,
+            is_timed_out=self._status == TIMED_OUT,
+            output=_last_lines(self._output),
+            result=self._trial.result(),
+            own_error=self._trial.error(),
+            seconds=time.monotonic() - self._began,
         )
-        log = self.trial.cluster_log if self.trial.has_a_cluster else self._log
+        log = self._trial.cluster_log if self._trial.has_a_cluster else self._log
         if log.exists() and log.stat().st_size:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # a run that was killed has its log cut short
@@ -162,18 +160,19 @@ class _Run:
         return ran
 
     def _be_the_run(self, parent: int) -> None:
-        status, folder = 2, self.trial.folder
+        """Run the program in the forked child, with its output in a file, and exit."""
+        status, folder = 2, self._folder
         try:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             process_tree.signal_on_death_of(parent, signal.SIGINT)
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            file = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+            file = os.open(self._output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             for number in (1, 2):
                 os.dup2(file, number)
             sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
             os.environ["TMPDIR"], tempfile.tempdir = str(folder), None
-            self.trial.begin(
+            self._trial.begin(
                 self.faults, check_races=False, wants_result=True, unchecked=self._target.unchecked
             )
             status = self._run_program()
@@ -189,23 +188,40 @@ class _Run:
             os._exit(status)
 
     def _run_program(self) -> int:
+        """Run the program, and return its exit status."""
         target = self._target
-        program = Program(filled_in(target.words, self.trial.folder), target.is_script)
+        program = Program(filled_in(target.words, self._folder), target.is_script)
         if self.is_in_process:
-            return program.run_as_main()
+            return self._run_without_coordinator(program)
         launch = Launch(
             program, target.nproc, target.max_restarts, target.keep_survivors, self._timeout
         )
         spec = replace(_spec_for(target, self._log), faults=self.faults)
         return host_job(launch, spec, None, lambda _: None).status
 
+    def _run_without_coordinator(self, program: Program) -> int:
+        """Run a script in this process, and record its exception, since no job's log has that."""
+        # A torch_npu script is to fail at once here, and must not find an installed torch_npu.
+        sys.modules["torch_npu"] = None  # type: ignore[assignment]
+        sys.last_value = None
+        status = program.run_as_main()
+        error = sys.last_value
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[-1]
+        if error is not None:
+            self._trial.record_error(repeatable_text(error))
+        return status
+
 
 @contextlib.contextmanager
 def _interrupts_deferred() -> Iterator[None]:
-    """Python drops an exception in a fork's hooks, and one beside them would leave a folder."""
+    """Hold back Ctrl-C and the other signals to stop until the block has ended.
+
+    Python drops an exception in a fork's hooks, and one beside them would leave a folder behind.
+    """
     caught: list[int] = []
     raising = [
-        each for each in STOP_SIGNALS if signal.getsignal(each) is signal.default_int_handler
+        number for number in STOP_SIGNALS if signal.getsignal(number) is signal.default_int_handler
     ]
     for number in raising:
         signal.signal(number, lambda number, _: caught.append(number))
@@ -219,6 +235,7 @@ def _interrupts_deferred() -> Iterator[None]:
 
 
 def _spec_for(target: Target, log: Path | None) -> JobSpec:
+    """Return the settings of a job for this program, with no faults yet."""
     return job_spec(
         ranks=target.nproc,
         devices=target.devices,
@@ -231,7 +248,7 @@ def _spec_for(target: Target, log: Path | None) -> JobSpec:
     )
 
 
-def _tail(path: Path) -> str:
+def _last_lines(path: Path) -> str:
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
-        return file.read().decode(errors="replace")
+        file.seek(max(0, path.stat().st_size - _OUTPUT_BYTES))
+        return "\n".join(file.read().decode(errors="replace").splitlines()[-_OUTPUT_LINES:])
