@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from npu_async.hccl.buffers import Buffers, in_memory_order
-from npu_async.hccl.buffers import as_bytes as as_bytes
 from npu_async.hccl.lowering import Plan, Primitive
 
 _COMBINE: dict[str | None, Callable[..., Tensor]] = {

@@ -17,7 +17,7 @@ from npu_async.checks.state.names import modules_in, own_shard, own_tensors, par
 from npu_async.checks.state.schedules import rounded
 from npu_async.compat import require_private
 from npu_async.events.checks import PartKind
-from npu_async.hccl.transfer import as_bytes
+from npu_async.hccl.buffers import as_bytes
 
 # Gives a tensor's bytes in host memory, without copying them or keeping the device's block.
 OnHost = Callable[[Tensor], Tensor]
