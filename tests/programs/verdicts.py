@@ -123,7 +123,7 @@ def is_killed_in_the_exit_hook(how):
 
     ones().tolist()
     session = state.session()
-    session._say_goodbye = report_and_die
+    session._reporter.say_goodbye = report_and_die
     assert how == "returns"
 
 

@@ -80,7 +80,6 @@ class ClusterChecks:
         self._exits = Exits(job.damage)
         self._observers: dict[Rank, _RankObserver] = {}
         self._is_watching = self._follows_ops = self._is_closed = False
-        job.on_fault = self._check.note_fault
         self._cleanup.enter_context(hooks.in_place())
         for moment, hook in (("pre", self._before_step), ("post", self._after_step)):
             register = f"torch.optim.optimizer:register_optimizer_step_{moment}_hook"
@@ -101,6 +100,15 @@ class ClusterChecks:
             self._cleanup.enter_context(following_ops(self._job, self._exits))
             saves = SaveWatch(flow, self._exits, lambda tensor: tensor, lambda _: None)
             self._cleanup.enter_context(saves.watching())
+
+    def note_fault(self) -> None:
+        """Tell the check of the job's state that a fault has fired."""
+        self._check.note_fault()
+
+    def after_restart(self, rank: Rank) -> None:
+        """Tell a rank's observer, if it has one, that its device has been restarted."""
+        if rank in self._observers:
+            self._observers[rank].after_restart()
 
     def close(self) -> None:
         self._is_closed = True

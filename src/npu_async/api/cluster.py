@@ -44,6 +44,7 @@ from npu_async.faults.plan import FaultPlan, arming
 from npu_async.faults.trial import Trial
 from npu_async.runtime.job import Job
 from npu_async.runtime.process import Process
+from npu_async.runtime.program_hooks import ProgramHooks
 from npu_async.settings.chips import DEFAULT_CHIP
 from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT
 from npu_async.settings.limits import SECOND, check_seed, seconds_to_ns
@@ -118,9 +119,14 @@ class Cluster:
             cleanup.enter_context(self._pacer.in_charge())
             cleanup.enter_context(owning_tasks(loop))
             job = self._job = Job.with_every_rank(
-                settings, self._seed, sink, self._processors, self._listener()
+                settings,
+                self._seed,
+                sink,
+                self._processors,
+                self._listener(),
+                self._program_hooks(),
+                on_crash=lambda error: loop.call_soon(self._abort_on_crash),
             )
-            job.engine.on_crash = lambda: loop.call_soon(self._abort_on_crash)
             cleanup.enter_context(job.engine.watching(self._on_stuck))
             self._ranks = [self._new_rank(process) for process in job.processes]
             self._checks = ClusterChecks(
@@ -188,7 +194,7 @@ class Cluster:
         send, receive = anyio.create_memory_object_stream[Any](math.inf)
         self._subscribers[send] = kinds
         if self._job is not None:
-            self._job.journal.listener = self._listener()
+            self._job.journal.set_listener(self._listener())
         if self._closed:
             send.close()
         return receive
@@ -304,11 +310,23 @@ class Cluster:
         identity = f"{self._seed}:{process.log.rank}:{process.log.attempt}".encode()
         digest = hashlib.blake2b(identity, digest_size=7).digest()
         tasks = RankTasks(Rng(int.from_bytes(digest, "big")))
-        process.on_death = tasks.kill
         return Rank(
             RankClient(process, tasks, self._storage_records, self._pacer),
             self._rpc_meeting,
         )
+
+    def _program_hooks(self) -> ProgramHooks:
+        """Return the callbacks by which the core reaches each rank's latest program."""
+        return ProgramHooks(
+            find_tensors=lambda rank: self._ranks[rank]._tracker.find_tensors(),
+            on_fault=lambda: self._started_checks().note_fault(),
+            on_restart=lambda rank: self._started_checks().after_restart(self._ranks[rank]),
+            on_death=lambda rank: self._ranks[rank]._client.tasks.kill(),
+        )
+
+    def _started_checks(self) -> ClusterChecks:
+        assert self._checks is not None
+        return self._checks
 
     def _listener(self) -> Callable[[Event], None] | None:
         """Return what the journal should call with each event, or None if no one listens."""

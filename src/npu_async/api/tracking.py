@@ -31,7 +31,6 @@ class Tracker:
         self.settings = HostSettings(self._modules.keys(), self._optimizers.keys())
         check = SilentCheck(*client.process.backend.settings.silent_check)
         self._silent_check = check if check.is_on else None
-        client.process.find_tensors = self._find_tensors
 
     @property
     def counts_steps(self) -> bool:
@@ -90,7 +89,7 @@ class Tracker:
         for hook in self._optimizers.values():
             hook.remove()
 
-    def _find_tensors(self) -> Iterator[Located]:
+    def find_tensors(self) -> Iterator[Located]:
         """Yield the block, label and extent of each tracked tensor, for faults to aim at."""
         for named in named_tensors(self._modules, self._optimizers):
             if (block := self._client.block_of(named.tensor)) is not None:

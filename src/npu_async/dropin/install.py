@@ -105,9 +105,6 @@ def _host(spec: JobSpec, cache: Path, wait: float) -> str:
     set_up_node(Path(folder), cache)
     join_clock()  # before the emulator's threads start, so that they can say which they are
     listener, address = listen(Address(f"{folder}/job"))
-    coordinator = Coordinator(spec, listener, None if spec.log is None else FileSink(spec.log))
-    os.environ.setdefault(environment.NODE, "install")
-    timekeeper = Timekeeper(address, Path(folder), os.getpid())
     owner, closing = os.getpid(), threading.Lock()
 
     def close() -> None:
@@ -125,7 +122,14 @@ def _host(spec: JobSpec, cache: Path, wait: float) -> str:
             say(f"faults that never fired: {'; '.join(unfired)}")
         _exit_if_wrong(coordinator.merger.notable)
 
-    coordinator.on_problem = lambda: threading.Thread(target=close, daemon=True).start()
+    def close_soon() -> None:
+        threading.Thread(target=close, daemon=True).start()
+
+    with closing:  # so that an early problem waits until there is something to close
+        file = None if spec.log is None else FileSink(spec.log)
+        coordinator = Coordinator(spec, listener, file, on_problem=close_soon)
+        os.environ.setdefault(environment.NODE, "install")
+        timekeeper = Timekeeper(address, Path(folder), os.getpid())
     patches.call("atexit:register", close)  # before torch_npu's hook, so that it runs after it
     return str(address)
 

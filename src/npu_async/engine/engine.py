@@ -36,16 +36,24 @@ class Engine:
     Use it only on its loop's thread.
     """
 
-    def __init__(self, origin: int | None = None) -> None:
-        """Count time from `origin` on the running loop's clock, or by default from now."""
-        self.loop = asyncio.get_running_loop()
+    def __init__(
+        self,
+        on_crash: Callable[[BaseException], object] = lambda error: None,
+        origin: int | None = None,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        """Count time from `origin` on the loop's clock: by default from now, on the running loop.
+
+        `on_crash` is given the first error that belongs to no rank.
+        """
+        self.loop = loop or asyncio.get_running_loop()
         self._virtual = self.loop if isinstance(self.loop, VirtualLoop) else None
         self._context = self._virtual.runtime_context if self._virtual else contextvars.Context()
         now = self._virtual.now_ns if self._virtual else time.monotonic_ns()
         self._origin = now if origin is None else origin
         self.lag = HOST_LAG  # of whoever is running now
         self.crash: BaseException | None = None
-        self.on_crash: Callable[[], object] = lambda: None
+        self._on_crash = on_crash
         self._due: dict[int, dict[int, tuple[Receiver, object]]] = {}
         self._times: list[int] = []
         self._sent = 0
@@ -159,7 +167,7 @@ class Engine:
         """End the job over an error that belongs to no rank."""
         if self.crash is None:
             self.crash = error
-            self.on_crash()
+            self._on_crash(error)
 
     async def close(self) -> None:
         """Stop every task, oldest first, and wait for them."""

@@ -24,13 +24,23 @@ class PacedLoop(VirtualLoop):
     simulation as on a `VirtualLoop`, with inputs at the times that the log gives.
     """
 
-    def __init__(self, origin: int) -> None:
+    def __init__(
+        self,
+        origin: int,
+        on_settled: Callable[[], None],
+        on_waking: Callable[[], None] = lambda: None,
+        skipped: int = 0,
+    ) -> None:
+        """Call `on_waking` before anything happens, and `on_settled` before each sleep.
+
+        No sleep is longer than a tenth of a second.
+        """
         super().__init__()
         self.origin = origin  # on the monotonic clock
-        self.skipped = 0
+        self.skipped = skipped
         self.now_ns = self.wall_ns()
-        self.on_waking: Callable[[], None] = lambda: None  # before anything happens
-        self.on_settled: Callable[[], None] = lambda: None  # at least ten times a second
+        self._on_waking = on_waking
+        self._on_settled = on_settled
         self._submitted: deque[tuple[int, Callable[[], object]]] = deque()
 
     def wall_ns(self) -> int:
@@ -65,15 +75,15 @@ class PacedLoop(VirtualLoop):
         now = max(self.wall_ns(), self.now_ns + 1, submitted[0] if submitted else 0)
         due = self.next_deadline()
         if due is not None and due <= max(now, self.now_ns + _NOT_WORTH_A_SLEEP):
-            self.on_waking()
+            self._on_waking()
             self.now_ns = max(self.now_ns, due)
             return
         self.now_ns = now
-        self.on_waking()
+        self._on_waking()
         if submitted:
             self._ready.append(asyncio.Handle(self._submitted.popleft()[1], (), self))
             return
-        self.on_settled()
+        self._on_settled()
         due = self.next_deadline()
         sleep = _LONGEST_SLEEP if due is None else min(_LONGEST_SLEEP, due - self.wall_ns())
         if not self._submitted and not self._ready and not self._urgent:
@@ -89,9 +99,16 @@ class GuestLoop(PacedLoop):
     The garbage collector is off while it is awake, as the program's finalizers may call into it.
     """
 
-    def __init__(self, origin: int, skipped_on_node: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        origin: int,
+        on_settled: Callable[[], None],
+        on_waking: Callable[[], None],
+        skipped: int,
+        skipped_on_node: Callable[[], int],
+    ) -> None:
         self._skipped_on_node = skipped_on_node
-        super().__init__(origin)
+        super().__init__(origin, on_settled, on_waking, skipped)
         self._wakeup = threading.Lock()  # unlocked to wake the loop
         self._threshold = 0  # the collector's own, while it is off
 

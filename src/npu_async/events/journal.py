@@ -61,6 +61,7 @@ class Journal:
         sink: Sink,
         processors: Sequence[Processor],
         on_error: Callable[[Exception], None],
+        listener: Callable[[Event], None] | None = None,
     ) -> None:
         chain: list[Processor] = [_UserProcessors(processors)] if processors else []
         self._record = _Logger(sink, [*chain, _to_sink], {}).record
@@ -70,7 +71,11 @@ class Journal:
         self._wall_origin = time.monotonic_ns()
         self._next_seq = 0
         self._stride = 1
-        self.listener: Callable[[Event], None] | None = None
+        self._listener = listener
+
+    def set_listener(self, listener: Callable[[Event], None] | None) -> None:
+        """Change who is given each event, as when a program subscribes in the midst of a run."""
+        self._listener = listener
 
     def number_as_process(self, process_id: int) -> None:
         """Number events so that they differ from every other process's, for a later merge."""
@@ -104,6 +109,6 @@ class Journal:
             self._on_error(error)
             if not isinstance(error, OSError):
                 self._record(event)
-        if self.listener is not None:
-            self.listener(event)
+        if self._listener is not None:
+            self._listener(event)
         return event

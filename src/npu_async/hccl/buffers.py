@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,8 @@ class Buffers:
     outputs: Sequence[Tensor]
     factor: float | Tensor = 1.0  # of a PREMUL_SUM
     is_here: bool = True  # or else it has copies of another process's inputs, and no outputs
+    # The flight recorder's frames of the caller, if that is on another thread than the core.
+    frames: list[dict[str, Any]] | None = None
 
     @property
     def nbytes(self) -> int:

@@ -73,7 +73,6 @@ class FlightRecorder:
     def __init__(self, size: int, prefix: str, rank: int) -> None:
         self.size = size
         self.groups: dict[int, GroupRecord] = {}  # those that have needed a communicator
-        self.frames = caller_frames  # of the call that is being made
         self._entries: deque[_Entry] = deque(maxlen=size) if size else EMPTY
         self._recorded = 0
         self._default_writer = (prefix, rank)

@@ -5,6 +5,7 @@ from npu_async.errors import Failure
 from npu_async.events import inputs
 from npu_async.hccl import waiting
 from npu_async.hccl.buffers import Buffers
+from npu_async.hccl.flight_recorder import caller_frames
 from npu_async.hccl.watchdog import Clear, WatchdogState
 from npu_async.hccl.work import Work
 from npu_async.runtime.process import Handler, Process
@@ -44,7 +45,9 @@ def _collective(process: Process, call: inputs.Collective, buffers: Buffers | No
     """Check a collective, issue it behind the current stream, and return its work."""
     group, current = process.group(call), process.stream(call)
     work = group.prepare(call, process.device_at(call.device), buffers)
-    frames = process.backend.recorder.frames() if process.backend.recorder.size else []
+    frames = None if buffers is None else buffers.frames
+    if frames is None:
+        frames = caller_frames() if process.backend.recorder.size else []
 
     def steps() -> Steps:
         yield from process.injector.on_issue(work)

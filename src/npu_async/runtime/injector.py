@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Protocol
 
 from npu_async import errors
@@ -26,7 +26,7 @@ from npu_async.hccl.watchdog import Poke
 from npu_async.hccl.work import Work
 from npu_async.runtime import damage
 from npu_async.runtime.job_context import JobContext
-from npu_async.runtime.training import Located, name_at
+from npu_async.runtime.training import name_at
 from npu_async.settings.limits import MICROSECOND, SECOND
 
 _DRIVER_CODES = {
@@ -61,7 +61,6 @@ class Target(Protocol):
     groups: Groups
     sharing: Sharing
     ended: Event | None
-    find_tensors: Callable[[], Iterable[Located]]
 
     def device_at(self, index: int | None) -> Device: ...
     def allocation(self, block: int | None) -> Allocation | None: ...
@@ -168,7 +167,7 @@ class Injector:
 
         due = self._job.plan.claim(self._log.rank, may_fire)
         if due:
-            self._job.on_fault()
+            self._job.program.on_fault()
         return due
 
     def _claim_one(self, wanted: Armed) -> list[Armed]:
@@ -256,7 +255,7 @@ class Injector:
         If there is no such memory, end the job and return None.
         """
         fault = armed.fault
-        tensors = list(self._process.find_tensors())
+        tensors = list(self._job.program.find_tensors(self._log.rank))
         for block, label, _ in tensors:
             if (found := self._process.allocation(block)) and found.label is None:
                 found.label = label

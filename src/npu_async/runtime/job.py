@@ -23,6 +23,7 @@ from npu_async.runtime.calls import HANDLERS
 from npu_async.runtime.job_context import JobContext
 from npu_async.runtime.local_fabric import LocalFabric
 from npu_async.runtime.process import Process
+from npu_async.runtime.program_hooks import NO_PROGRAM, ProgramHooks
 from npu_async.settings.chips import find_chip
 from npu_async.settings.environment import read_settings
 from npu_async.settings.limits import MAX_RANKS, SECOND
@@ -62,8 +63,9 @@ class Job(JobContext):
         fabric: BaseFabric,
         plan: FaultPlan,
         damage: DamageFlow,
+        program: ProgramHooks = NO_PROGRAM,
     ) -> None:
-        super().__init__(run, seed, journal, fabric, plan, damage)
+        super().__init__(run, seed, journal, fabric, plan, damage, program)
         self.latest: dict[int, Process] = {}  # by rank
         self._settings = read_settings(run.env)
         self._fault_timer = _FaultTimer(self.engine, self.latest.get)
@@ -76,6 +78,8 @@ class Job(JobContext):
         sink: Sink,
         processors: Sequence[Processor] = (),
         listener: Callable[[Event], None] | None = None,
+        program: ProgramHooks = NO_PROGRAM,
+        on_crash: Callable[[BaseException], object] = lambda error: None,
     ) -> "Job":
         """Start a job whose ranks all live in this process, for the async API or its replay."""
         check_rank_count(run.ranks)
@@ -86,12 +90,11 @@ class Job(JobContext):
             raise InputError(f"PYTORCH_NPU_ALLOC_CONF: {failure.text}") from None
         mask = settings.visible_devices
         topology = Topology(run.ranks, find_chip(run.chip), mask, run.rank_table)
-        engine = Engine()
-        journal = Journal(engine.now, sink, processors, engine.fail)
-        journal.listener = listener
+        engine = Engine(on_crash)
+        journal = Journal(engine.now, sink, processors, engine.fail, listener)
         damage = DamageFlow()
         fabric = LocalFabric(engine, journal, topology, settings.algorithms, LocalPlane(), damage)
-        job = cls(run, seed, journal, fabric, FaultPlan(run.ranks), damage)
+        job = cls(run, seed, journal, fabric, FaultPlan(run.ranks), damage, program)
         job._note_surprises(journal.emit(run_start(seed, run)))
         for rank in range(run.ranks):
             job._spawn(rank, 0)

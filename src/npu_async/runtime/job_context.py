@@ -1,7 +1,5 @@
 """What a job's processes share."""
 
-from collections.abc import Callable
-
 from npu_async.checks.damage.flow import DamageFlow
 from npu_async.device.ops import Kernel
 from npu_async.events.base import RunSettings
@@ -10,6 +8,7 @@ from npu_async.events.journal import Journal
 from npu_async.events.rank_log import Outages
 from npu_async.faults.plan import FaultPlan
 from npu_async.hccl.fabric import BaseFabric, OutageBegan
+from npu_async.runtime.program_hooks import ProgramHooks
 
 
 class JobContext:
@@ -23,6 +22,7 @@ class JobContext:
         fabric: BaseFabric,
         plan: FaultPlan,
         damage: DamageFlow,
+        program: ProgramHooks,
     ) -> None:
         self.run = run
         self.seed = seed
@@ -33,7 +33,7 @@ class JobContext:
         self.topology = fabric.topology
         self.outages: Outages = {}
         self.damage = damage
-        self.on_fault: Callable[[], None] = lambda: None
+        self.program = program
         self.running: Kernel | None = None
         # In a replay, by fault: what it hit. Only a live run knows which tensors are alive.
         self.recorded_faults: dict[int, FaultInjected] | None = None

@@ -30,7 +30,6 @@ class ObservedProcess(FrontDoor):
         self._trial = trial
         self._openings_left = 0 if process.log.attempt else _OPENING_STEPS
         self._before_restart: dict[Group, int] = {}
-        process.on_restart = self._on_restart
 
     @abc.abstractmethod
     def send(self, news: Observation | DamageLeft) -> None:
@@ -96,7 +95,8 @@ class ObservedProcess(FrontDoor):
                 parts.append(FinalPart(self.rank, whole, f"`{loggable(name)}`", is_state))
         return parts
 
-    def _on_restart(self) -> None:
+    def after_restart(self) -> None:
+        """Note that the device has been restarted, and count the collectives anew."""
         self.watch.at_restart()
         groups = self.process.groups.values()
         self._before_restart = {group: group.record.collectives for group in groups}

@@ -1,6 +1,6 @@
 """One rank's process: all that torch_npu keeps per process, and the one way to change it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from npu_async.device.allocator import Allocation, Allocator
@@ -23,7 +23,6 @@ from npu_async.hccl.group import Group
 from npu_async.hccl.groups import Groups
 from npu_async.runtime.injector import Injector
 from npu_async.runtime.job_context import JobContext
-from npu_async.runtime.training import Located
 from npu_async.settings.environment import Settings
 
 # Takes the logged call, and what the log cannot hold: tensors, a function, an earlier op.
@@ -62,17 +61,13 @@ class Process:
         self.rpc: inputs.RpcInit | None = None
         self.backend: Backend = Backend(self.host, settings, job.fabric, self._abort)
         self.groups: Groups = Groups(self.backend)
-        # The program's tensors, from the front door that knows them.
-        self.find_tensors: Callable[[], Iterable[Located]] = tuple
         self._physical_devices = physical_devices
         self.allocator_config = read_config(*settings.allocator)
         self.force_stop = False
-        self.on_restart: Callable[[], None] = lambda: None
         self.running: Kernel | None = None
         self.last_guarded: Kernel | None = None
         self.failure: inputs.ProgramEnd | None = None  # its program's uncaught exception
         self.ended: Event | None = None
-        self.on_death: Callable[[], None] | None = None
 
     @property
     def device(self) -> Device:
@@ -158,8 +153,7 @@ class Process:
         if self.ended is None:
             self.groups.release(None)
             self._end(self.log.begin_outage(RankDied(reason, text), cause))
-            if self.on_death is not None:
-                self.on_death()
+            self.job.program.on_death(self.log.rank)
 
     def finalize(self, cause: Event) -> None:
         """Exit in order: release the communicators first, and the device last."""

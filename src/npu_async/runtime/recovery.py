@@ -66,7 +66,7 @@ def restart_device(process: Process, call: RestartDevice) -> Steps:
     noticed.uce_ranges, noticed.ecc = [], False
     device.queue.reopen(call)
     device.stopped = None
-    process.on_restart()
+    process.job.program.on_restart(process.log.rank)
     for used in process.devices.values():
         used.allocator.drop_stream_events()
     if not call.device_only:

@@ -27,16 +27,16 @@ class Coordinator:
         spec: JobSpec,
         listener: socket.socket,
         file: FileSink | None,
+        on_problem: Callable[[], None],
         on_event: Callable[[Event], None] = lambda _: None,
     ) -> None:
         """Start the thread, which calls `on_problem` if the job has to be ended."""
         self.merger = Merger(file, on_event)
-        self.on_problem: Callable[[], None] = lambda: None
         self._spec = spec
         self._file = file
-        self._problem = FirstProblem(spec.log, lambda: self.on_problem())
-        self._loop = PacedLoop(NOT_STARTED)
-        built: Future[JobService] = Future()
+        self._problem = FirstProblem(spec.log, on_problem)
+        built: Future[JobService] = Future()  # the first thing that the loop does is to build it
+        self._loop = PacedLoop(NOT_STARTED, on_settled=lambda: built.result().on_settled())
         self._thread = threading.Thread(
             target=self._run, args=(listener, built), name="npu_async coordinator", daemon=True
         )

@@ -41,7 +41,7 @@ class Member:
     outbox: list[wire.FromCoordinator] = field(default_factory=list)
     usage_askers: list[Peer] = field(default_factory=list)
     holds: dict[int, int] = field(default_factory=dict)  # bytes, by physical id
-    status: wire.Status | None = None  # None once it has done something since
+    status: wire.ProcessStatus | None = None  # None once it has done something since
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # ranks, by store
 
     @property
@@ -59,7 +59,7 @@ class Member:
         return self.is_remote and time.monotonic() - self.last_heard > LIMITS.node_silence
 
     @property
-    def current_status(self) -> wire.Status | None:
+    def current_status(self) -> wire.ProcessStatus | None:
         """Return its status, or None if it has yet to act on a letter."""
         status = self.status
         return status if status and status.heard == self.letters and not self.outbox else None
@@ -128,7 +128,7 @@ class Members:
             for other in self
         )
 
-    def all_blocked(self, seconds: float) -> list[wire.Status] | None:
+    def all_blocked(self, seconds: float) -> list[wire.ProcessStatus] | None:
         """Return the blocked processes' statuses if no one is left to release them, or None."""
         if time.monotonic() - self._last_left < seconds:
             return None  # a launcher or a monitor may be about to act on that

@@ -60,7 +60,7 @@ class Reports:
 
     def _read_message(self, member: Member, message: wire.FromProcess) -> None:
         match message:
-            case wire.Status():
+            case wire.ProcessStatus():
                 member.status = message
             case wire.Encoded():
                 if type(self._fabric.take(member, message)) is DumpSignal:

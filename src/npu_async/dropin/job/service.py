@@ -51,7 +51,7 @@ class JobService:
         self._loop = loop
         self._merger = merger
         self._problem = problem
-        self._engine = engine = Engine(origin=0)
+        self._engine = engine = Engine(problem.note, origin=0)
         self._journal = journal = Journal(engine.now, merger, (), engine.fail)
         journal.number_as_process(0)
         self.server = Server(self._receive)
@@ -70,6 +70,7 @@ class JobService:
         self._serving = anyio.CancelScope()
         self._awaiting_stacks: list[Peer] = []
         self._next_round = 0.0
+        self._has_log_ended = False
 
     async def serve(self, listener: socket.socket) -> None:
         """Begin the log, and serve the job's connections until `stop`."""
@@ -77,8 +78,6 @@ class JobService:
         self._journal.emit(run_start(spec.seed, spec.settings, spec.limits))
         for fault in spec.faults:
             self._journal.emit(arming(fault))
-        engine.on_crash = lambda: problem.note(engine.crash)
-        self._loop.on_settled = lambda: problem.guard(self._act_once_settled)
         with self._serving:
             try:
                 await self.server.serve(listener)
@@ -87,9 +86,14 @@ class JobService:
                 await anyio.sleep_forever()
         await engine.close()
 
+    def on_settled(self) -> None:
+        """Act on all that has come in since the loop last settled, until the log has ended."""
+        if not self._has_log_ended:
+            self._problem.guard(self._act_once_settled)
+
     def end_log(self, abort: str | None, status: int) -> None:
         """Remove the processes that are left, judge the job's state, and write the last events."""
-        self._loop.on_settled = lambda: None
+        self._has_log_ended = True
         self._skipper.end_skip()
         if abort is not None:
             self._journal.emit(RunAbort(abort))

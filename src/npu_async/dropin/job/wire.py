@@ -190,7 +190,7 @@ class Activity(enum.Enum):
     WAITING = 2  # it waits for its device, or knows that the device takes no more ops
 
 
-class Status(_Message):
+class ProcessStatus(_Message):
     """Says what a process is doing, by which the coordinator knows when the job is at rest."""
 
     heard: int  # letters from the coordinator
@@ -315,7 +315,7 @@ class StateNews(_Message):
     news: Observation | DamageLeft
 
 
-FromProcess = Status | Reached | Outage | Holds | Usage | Encoded | Arrived | StateNews
+FromProcess = ProcessStatus | Reached | Outage | Holds | Usage | Encoded | Arrived | StateNews
 
 
 class Report(_Message):

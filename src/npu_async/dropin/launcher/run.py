@@ -82,8 +82,7 @@ def host_job(
             supervisor.supervise()
         coordinator, status = None, 0
         try:
-            coordinator = Coordinator(spec, listener, file, on_event)
-            coordinator.on_problem = supervisor.stop
+            coordinator = Coordinator(spec, listener, file, supervisor.stop, on_event)
             if public:
                 say(f"other nodes join with --join {address}")
             with supervisor.keeping_time():

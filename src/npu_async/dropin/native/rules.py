@@ -8,7 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 from npu_async.device import formats
 from npu_async.dropin import environment
 from npu_async.dropin.native.load import native
-from npu_async.errors import ErrCode, Failure, say
+from npu_async.dropin.notes import note
+from npu_async.errors import ErrCode, Failure
 from npu_async.events.program_warnings import warn_the_program
 from npu_async.hccl import support
 from npu_async.ops import device_rules, indices, rulings
@@ -18,7 +19,6 @@ from npu_async.settings.environment import Settings, read_settings
 P = ParamSpec("P")
 T = TypeVar("T")
 _warned: set[str] = set()
-note: Callable[[str], None] = say  # logs a text once, from when `LazyInit.install` has set it
 
 
 def setting(*names: str) -> Settings:

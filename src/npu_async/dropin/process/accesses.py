@@ -34,16 +34,17 @@ def find_every_line() -> None:
 
 
 class Accesses:
-    """The program's threads call it. `note_changed_upload` also runs on the core's."""
+    """Implements `AccessHooks`.
 
-    def __init__(self, bridge: Bridge) -> None:
+    The program's threads call it. `note_changed_upload` also runs on the core's.
+    """
+
+    def __init__(self, bridge: Bridge, order: NativeOrder) -> None:
         self._bridge = bridge
         self._logged: set[tuple[str | None, str | None]] = set()
         process = bridge.process
         self._only_warns = only_warns(process.backend.settings, process.job.run)
-        self._order = NativeOrder(process.backend.settings)
-        assert process.job.journal.listener is None
-        process.job.journal.listener = self._order.feed
+        self._order = order
         native.find_lines_of(_FIRST_OPS_WITH_LINES)
         if process.job.run.check_races:
             find_every_line()
@@ -67,6 +68,7 @@ class Accesses:
         return not (second.writes or first.was_freed or self._only_warns)
 
     def note_changed_upload(self, upload: DescribedUse, writer: str | None) -> None:
+        """Log that the host has changed a pinned buffer before its upload was over."""
         read = _use_of(upload)
         race = race_between(read, Use("", writer, HOST, read.span, writes=True), self._order)
         if race is not None:
@@ -75,16 +77,19 @@ class Accesses:
     def log_access(
         self, op: str, lane: Lane, blocks: bool, reads: Sequence[Span], writes: Sequence[Span]
     ) -> None:
+        """Log the spans that one op has used, and begin to watch a buffer that it uploads."""
         read, written = tuple(reads), tuple(dict.fromkeys(writes))
         call = inputs.Access(_short_name(op), read, written, is_checked=True)
         if lane != HOST:
-            (call.device, call.stream), call.blocks = lane, blocks
+            call.device, call.stream = lane
+            call.blocks = blocks
         if lane != HOST or touches_data(call.name):
             self._bridge.call(call)
         if lane != HOST and any(span.block < 0 for span in read):
             search_for_writer()
 
     def _log(self, race: inputs.RaceFound) -> None:
+        """Log a race, or a warning of it, unless its two lines have had one."""
         bridge, sources = self._bridge, (race.first.source, race.second.source)
         if sources in self._logged or len(self._logged) >= MAX_RACES or bridge.closed:
             return
@@ -109,7 +114,7 @@ def _use_of(use: DescribedUse) -> Use:
 
 
 def _note_saved(storage: Any) -> None:
-    """`torch.save` asks every device whether a storage is its own."""
+    """Check `torch.save`'s read of a host storage, as it asks every device whose that is."""
     if storage.device.type == "cpu":
         whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage.untyped())
         native.note_host_read("torch.save", whole)

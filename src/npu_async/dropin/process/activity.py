@@ -1,4 +1,4 @@
-"""What a process is doing, as far as the emulator can see it."""
+"""Works out what a process is doing, as far as the emulator can see it."""
 
 import os
 import time
@@ -6,7 +6,7 @@ import time
 from npu_async.device.device import Device
 from npu_async.dropin.clock.shared import Kind, SharedClock
 from npu_async.dropin.job.wire import Activity, Offer
-from npu_async.dropin.process.bridge import Bridge
+from npu_async.dropin.process.core_thread import CoreThread
 from npu_async.dropin.process.rest import Rest
 from npu_async.hccl.plane import DataPlane
 from npu_async.settings.limits import MILLISECOND, SECOND
@@ -19,20 +19,21 @@ class ActivityWatch:
     """Gives the process's one state. Only the core's thread may call it."""
 
     def __init__(
-        self, bridge: Bridge, plane: DataPlane[Offer], rest: Rest, clock: SharedClock | None
+        self, core: CoreThread, plane: DataPlane[Offer], rest: Rest, clock: SharedClock | None
     ) -> None:
-        self._bridge, self._plane, self._rest, self._clock = bridge, plane, rest, clock
-        self._process = bridge.process
+        self._core, self._plane, self._rest, self._clock = core, plane, rest, clock
+        self._process = core.process
         self._ops = 0
         self._last_op = self._last_active = time.monotonic()
         self._has_slept = False  # since the last op
 
     def activity(self) -> Activity:
+        """Return whether the process is working, is waiting in the emulator, or is idle."""
         process, now = self._process, time.monotonic()
-        if self._bridge.ops != self._ops:
-            self._ops, self._has_slept = self._bridge.ops, False
+        if self._core.ops != self._ops:
+            self._ops, self._has_slept = self._core.ops, False
             self._last_op = self._last_active = now
-        if process.host.wakes_before(self._bridge.loop.now_ns + _SOON) or self._plane.is_moving():
+        if process.host.wakes_before(self._core.loop.now_ns + _SOON) or self._plane.is_moving():
             return Activity.WORKING
         if self._rest.program_waits or any(map(self._is_out, process.devices.values())):
             self._last_active = now
@@ -43,7 +44,7 @@ class ActivityWatch:
 
     def blocked_for(self) -> float | None:
         """Return how long a thread has waited in the emulator while no other has issued an op."""
-        began = self._bridge.waited_in_since
+        began = self._core.waited_in_since
         return None if began is None else time.monotonic() - max(began, self._last_op)
 
     def _wait_for_sleep(self, now: float) -> None:

@@ -1,9 +1,12 @@
-"""A process's connection to the coordinator. Its events and messages are sent in batches."""
+"""Connects a process to the coordinator. Its events and messages are sent in batches."""
 
+import contextlib
 import os
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
+from typing import NoReturn
 
 import msgspec
 
@@ -12,6 +15,7 @@ from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import Address, Connection
 from npu_async.dropin.process.planes.memory import machine_identity
 from npu_async.engine.paced_loop import PacedLoop, clock_identity
+from npu_async.errors import InputError, say
 from npu_async.events import inputs
 from npu_async.events.base import Event
 from npu_async.faults.fault import Fault
@@ -24,16 +28,18 @@ _NEEDED_AFTER_A_KILL = (inputs.NewGroup, inputs.Collective, inputs.ProgramEnd)
 
 
 class CoordinatorClient:
-    """The journal's sink in a real process. Once it listens, only the core's thread uses it."""
+    """Is the journal's sink in a real process. Once it listens, only the core's thread uses it."""
 
     def __init__(self) -> None:
         self.connection = Connection(Address.of_job())
-        self.heard = 0
+        self.heard = 0  # how many letters it has read
+        self.has_left = False
         self._events: list[Event] = []
         self._messages: list[wire.FromProcess] = []
         self._report_at = 0.0
 
     def hello(self, rank: int) -> wire.Welcome:
+        """Join the job as this rank, and return what the coordinator says of the job."""
         hello = wire.Hello(
             rank, environment.node(), clock_identity(), machine_identity(), os.getpid()
         )
@@ -44,9 +50,11 @@ class CoordinatorClient:
         self,
         loop: PacedLoop,
         hear: Callable[[wire.FromCoordinator], None],
-        on_end: Callable[[], None],
     ) -> None:
-        """A letter is decoded on the core's thread, where that cannot start the collector."""
+        """Pass each message of the coordinator to `hear`, on the loop and in the order of time.
+
+        A letter is decoded on the core's thread, where that cannot start the garbage collector.
+        """
         unread: deque[bytes] = deque()
         waiting: deque[wire.Letter] = deque()  # for this clock to reach their times
         decode = msgspec.msgpack.Decoder(wire.Letter).decode
@@ -68,18 +76,25 @@ class CoordinatorClient:
             for message in letter.messages:
                 hear(message)
 
+        def on_end() -> None:
+            if not self.has_left:
+                self.give_up(ConnectionError(), loop.now_ns)
+
         self.connection.read_in_background(on_letter, on_end)
 
     def info(self, event: Event, extra: object) -> None:
+        """Keep a logged event for the next report. structlog calls it by this name."""
         self._events.append(event)
         if not event._routine or type(event) in _NEEDED_AFTER_A_KILL:
             self.hurry()
 
     def send(self, message: wire.FromProcess) -> None:
+        """Add a message to the next report, and make that due."""
         self._messages.append(message)
         self.hurry()
 
     def hurry(self) -> None:
+        """Make the next report due now."""
         self._report_at = 0.0
 
     @property
@@ -87,14 +102,34 @@ class CoordinatorClient:
         return time.monotonic() >= self._report_at
 
     def take_report(self, now: int) -> wire.Report:
+        """Return the events and messages so far as a report, and start the next."""
         report = wire.Report(now, self._events, self._messages)
         self._events, self._messages = [], []
         self._report_at = time.monotonic() + _REPORT_SECONDS
         return report
 
+    def leave(self, now: int, awaits_rest: bool) -> None:
+        """Send the last report, and wait for the answer, which may wait for the job to rest."""
+        self.has_left = True
+        self.connection.ask(wire.Goodbye(self.take_report(now), awaits_rest))
+
+    def give_up(self, error: BaseException | None, now: int) -> NoReturn:
+        """Exit at once: the job is gone, a fault cannot be applied, or the emulator has a bug."""
+        self.has_left = True
+        if isinstance(error, ConnectionError):
+            say(f"the job at {self.connection.address} has ended")
+            os._exit(1)
+        text = str(error)
+        if not isinstance(error, InputError):
+            text = f"the emulator failed:\n{''.join(traceback.format_exception(error))}"
+        with contextlib.suppress(Exception):
+            self.connection.send(self.take_report(now))
+            self.connection.ask(wire.EndJob(text))  # the coordinator says why
+        os._exit(2)
+
 
 class SharedPlan(FaultPlan):
-    """A fault fires in the first process to claim it, and in no later attempt."""
+    """Lets a fault fire in the first process to claim it, and in no later attempt."""
 
     def __init__(self, specs: list[str], connection: Connection) -> None:
         super().__init__(MAX_RANKS)

@@ -233,8 +233,8 @@ class Groups:
             call.reduce_op, factor = reduction_of(reduction)
             buffers.factor = _on_host(factor)
         call.thread = _thread_name()
-        frames = caller_frames() if recorder.size else []
-        work = self._bridge.call(call, buffers, lambda: setattr(recorder, "frames", frames.copy))
+        buffers.frames = caller_frames() if recorder.size else []
+        work = self._bridge.call(call, buffers)
         reads, writes = ((), sent) if overwrites_inputs(call, group.index) else (sent, received)
         native.note_work(call.op, call.name, call.source, reads, writes)
         if self._bridge.process.job.run.check_races:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torch import UntypedStorage
 
 from npu_async.device.sharing import OTHER_SERVER, Share, bad_handle
-from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
+from npu_async.dropin.notes import note
 from npu_async.dropin.process import shared_memory as shared
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.shared_events import SharedEvent, SharedEvents
@@ -94,7 +94,7 @@ class Ipc:
             device = self._index_of(location)
             if index != device:  # upstream opens it on the device of that index
                 mine = ",".join(map(str, self._physical_ids))
-                rules.note(
+                note(
                     f"a tensor on physical device {location.device} was shared as npu:{index}, but "
                     f"this process sees devices {mine}, so here that one is npu:{device}; put this "
                     "index in the handle's arguments, or give both processes one mask"

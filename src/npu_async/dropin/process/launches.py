@@ -1,15 +1,17 @@
 """Decides whether each op runs at once or is queued, and counts optimizer steps."""
 
+import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import NamedTuple
 
 from npu_async.device.ops import Op
 from npu_async.device.stream import Stream
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.values import IssuedOp, StreamCount
-from npu_async.dropin.process.bridge import Bridge, Request
+from npu_async.dropin.process.bridge import Bridge
+from npu_async.dropin.process.core_thread import Request
 from npu_async.dropin.process.landings import STEP, Landings
 from npu_async.errors import Failure, reason_of, repeatable_text
 from npu_async.events import inputs
@@ -22,33 +24,47 @@ _GRACE = int(LIMITS.launch_grace * SECOND)
 _MAX_QUEUED_BYTES = 1 << 30
 
 
+class _Queued(NamedTuple):
+    """An op that was queued, and the bytes that its outputs hold until it has run."""
+
+    op: Op
+    nbytes: int
+
+
 class Launches:
-    """`open_gate` and `count` run on the core's thread, and the rest on the program's."""
+    """Implements `LaunchHooks`, and works the gate.
+
+    `open_gate`, `count` and `free_launches` run on the core's thread, and the other methods on the
+    program's.
+    """
 
     def __init__(self, bridge: Bridge, landings: Landings | None) -> None:
         self._bridge = bridge
         self._process = bridge.process
         self._landings = landings
-        self._given_up_on: dict[Stream, Op] = {}
-        self._queued: deque[tuple[Op, int]] = deque()  # with the bytes of each one's outputs
+        self._given_up_on: dict[Stream, Op] = {}  # the op that a wait for each stream failed at
+        self._queued: deque[_Queued] = deque()
         self._queued_bytes = 0
         self._lock = threading.Lock()
 
     def open_gate(self) -> None:
+        """Tell the native side which streams are free, and how many ops may run on them."""
         process = self._process
         native.set_check_views(process.unsafe.can_refuse())
-        if count := self._free_launches():
-            devices = process.devices.items()
-            free = [(index, stream) for index, each in devices for stream in free_streams(each)]
+        if count := self.free_launches():
+            devices = process.devices.values()
+            free = [(device.index, stream) for device in devices for stream in free_streams(device)]
             native.open_gate(free, count)
 
     def count(self, passed: Iterable[StreamCount]) -> None:
+        """Log the ops that have run without a call of their own into the core."""
         for count in passed:
             self._process.call(inputs.Launches(count.ops, device=count.device, stream=count.stream))
 
     def admit(self, op: IssuedOp, blocking: bool) -> bool:
+        """Return whether the op may run now. For a blocking op, wait until it may."""
         blocking = blocking or self._holds_too_much()
-        if self._bridge.ask(lambda request: self._try(request, op)):
+        if self._bridge.ask(_Admission(self, op, self._bridge, self._given_up_on)):
             return True
         if blocking:
             self._bridge.call(_as_call(op), lambda: None)
@@ -58,6 +74,7 @@ class Launches:
         return blocking
 
     def queue(self, op: IssuedOp, body: Callable[[], str | None], new_bytes: int) -> None:
+        """Have the op's stream run `body`, and make an error in that an error of the kernel."""
         call = _as_call(op)
 
         def fail(error: Exception, is_bad_index: bool) -> None:
@@ -76,11 +93,14 @@ class Launches:
 
         kernel = self._bridge.call(call, run)
         with self._lock:
-            self._queued.append((kernel, new_bytes))
+            self._queued.append(_Queued(kernel, new_bytes))
             self._queued_bytes += new_bytes
 
     def step(self, device: int | None) -> None:
-        """As a launch, so that a fault which it triggers acts in the stream's order."""
+        """Count an optimizer's step.
+
+        The step is a launch, so that a fault which it triggers acts in the stream's order.
+        """
         device = self._process.log.device if device is None else device  # as with offloading
         if device in self._process.devices and not self._process.devices[device].is_healthy:
             return  # only the step's own ops may raise
@@ -88,58 +108,73 @@ class Launches:
         self._bridge.call(call, lambda: self._process.call(inputs.KernelStep(inside=call.op)))
 
     def check_safe(self, block: int) -> None:
+        """Raise if the block is marked as unsafe."""
         try:
             self._process.unsafe.check([block])
         except Failure as failure:
             raise self._process.host.to_exception(failure) from None
 
-    def _free_launches(self, blocks: list[int] | None = None) -> int:
+    def free_launches(self, blocks: list[int] | None = None) -> int:
+        """Return how many ops may run before a fault, a landing or an unsafe mark must see one."""
         count = free_launches(self._process, blocks)
         return count if self._landings is None else min(count, self._landings.free_launches())
 
     def _holds_too_much(self) -> bool:
+        """Return whether the outputs of queued ops take so much memory that the host must wait."""
         with self._lock:
-            while self._queued and self._queued[0][0].done:
-                self._queued_bytes -= self._queued.popleft()[1]
+            while self._queued and self._queued[0].op.done:
+                self._queued_bytes -= self._queued.popleft().nbytes
             return self._queued_bytes > _MAX_QUEUED_BYTES
 
-    def _try(self, request: Request, op: IssuedOp) -> None:
-        process, loop = self._process, self._bridge.loop
-        device = process.device_at(op.device)
-        stream = _find_stream(device.streams, op.stream)
-        blocks = [tensor.block or 0 for tensor in op.tensors]
-        deadline = loop.now_ns + _GRACE
-        alarm: list[Any] = []
 
-        def is_over() -> bool:
-            may_run = device.is_healthy and self._free_launches(blocks) > 0
-            ahead = stream.unfinished()
-            if may_run and ahead is None:
-                self.count([StreamCount(op.device, op.stream, ops=1)])
-                request.value = True
-            elif may_run and ahead is not None and self._is_worth_a_wait(stream):
-                if loop.now_ns < deadline:
-                    alarm[:] = alarm or [loop.call_at_ns(deadline, int)]
-                    return False
-                self._given_up_on[stream] = ahead
-            for timer in alarm:
-                timer.cancel()
-            return True
+class _Admission(Request):
+    """Asks whether one op may run at once, and waits a little for its stream if that may help."""
 
-        request.is_over = is_over
+    def __init__(
+        self, launches: Launches, op: IssuedOp, bridge: Bridge, given_up_on: dict[Stream, Op]
+    ) -> None:
+        super().__init__()
+        self._launches, self._op, self._given_up_on = launches, op, given_up_on
+        self._process, self._loop = bridge.process, bridge.loop
+        self._blocks = [tensor.block or 0 for tensor in op.tensors]
+        self._deadline = 0  # on the loop's clock, from when the request has begun
+        self._alarm: asyncio.Handle | None = None
+
+    def begin(self) -> None:
+        self._deadline = self._loop.now_ns + _GRACE
+        if self._op.stream not in self._process.device_at(self._op.device).streams:
+            raise RuntimeError(f"the device has no stream with the id {self._op.stream}")
+
+    def is_over(self) -> bool:
+        op, device = self._op, self._process.devices[self._op.device]
+        stream = device.streams[op.stream]
+        may_run = device.is_healthy and self._launches.free_launches(self._blocks) > 0
+        ahead = stream.unfinished()
+        if may_run and ahead is None:
+            self._launches.count([StreamCount(op.device, op.stream, ops=1)])
+            self.value = True
+        elif may_run and ahead is not None and self._is_worth_a_wait(stream):
+            if self._loop.now_ns < self._deadline:
+                self._wake_at_deadline()
+                return False
+            self._given_up_on[stream] = ahead
+        if self._alarm is not None:
+            self._alarm.cancel()
+        return True
 
     def _is_worth_a_wait(self, stream: Stream) -> bool:
+        """Return whether the stream may soon be free: no wait for it has failed, nor any rank."""
         given_up = self._given_up_on.get(stream)
         return (given_up is None or given_up.done) and not self._process.log.outages
 
-
-def _find_stream(streams: dict[int, Stream], stream_id: int) -> Stream:
-    if stream_id not in streams:
-        raise RuntimeError(f"the device has no stream with the id {stream_id}")
-    return streams[stream_id]
+    def _wake_at_deadline(self) -> None:
+        """Set a timer that does nothing, so that the loop settles and asks again in time."""
+        if self._alarm is None:
+            self._alarm = self._loop.call_at_ns(self._deadline, lambda: None)
 
 
 def _as_call(op: IssuedOp) -> inputs.Launch:
+    """Return the input event for an op, under a new handle."""
     handle, device, stream = native.new_handle(), op.device, op.stream
     return inputs.Launch(
         handle, op.name, op.tensors, 0, copies=op.destinations, device=device, stream=stream

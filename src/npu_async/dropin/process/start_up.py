@@ -1,4 +1,4 @@
-"""The checks that torch_npu makes of its variables when a process first uses a device."""
+"""Checks the variables as torch_npu does when a process first uses a device."""
 
 import json
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from npu_async.device.allocator_config import read_config
 from npu_async.dropin.native import rules
+from npu_async.dropin.notes import note
 from npu_async.errors import ErrCode, Failure
 from npu_async.settings.environment import ignored_variables
 
@@ -15,22 +16,24 @@ _ACL_CONFIG = ("TORCH_ACL_INIT_CONFIG_PATH",)
 
 
 def check_variables() -> None:
+    """Raise for a variable that torch_npu refuses, and note those that have no effect here."""
     for names, check in ((_ALLOCATOR, read_config), (_ACL_CONFIG, _check_acl_config)):
         try:
             check(*map(os.environ.get, names))
         except Failure as failure:
             name = next(filter(os.environ.__contains__, names))
-            rules.note(f"{name}={os.environ[name][:200]} is refused: {failure.text}")
+            note(f"{name}={os.environ[name][:200]} is refused: {failure.text}")
             raise rules.to_exception(failure) from None
     if os.environ.get("ACL_OP_INIT_MODE", "0") not in ("0", "1", "2"):
         warnings.warn("Get env ACL_OP_INIT_MODE not in [0, 1, 2], so it is 0.", stacklevel=2)
     if not rules.keeps_inf_and_nan():
-        rules.note("in saturation mode hardware clamps an overflow, but here it still gives inf")
+        note("in saturation mode hardware clamps an overflow, but here it still gives inf")
     for name in ignored_variables(os.environ):
-        rules.note(f"{name} has an effect on hardware, and none here")
+        note(f"{name} has an effect on hardware, and none here")
 
 
 def _check_acl_config(path: str | None) -> None:
+    """Raise unless the file of ACL's settings, if there is one, makes device 0 the default."""
     if not path:
         return
     try:

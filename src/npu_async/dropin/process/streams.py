@@ -23,13 +23,13 @@ class Streams:
     """Implements `StreamHooks`. The program's threads call it."""
 
     def __init__(self, bridge: Bridge, downloads: Downloads) -> None:
-        self.marks: dict[int, list[Awaited]] = {}  # by the handle of an event or a work
+        self.awaited: dict[int, list[Awaited]] = {}  # by the handle of an event or a work
         self._call = bridge.call
         self._downloads = downloads
 
     def forget(self, handle: int) -> None:
         """Let go of the ops of an event or a work that the program has dropped."""
-        self.marks.pop(handle, None)
+        self.awaited.pop(handle, None)
 
     def new_stream(self, device: int, priority: int) -> int:
         return self.draw_stream(device, "high" if priority < 0 else "normal")
@@ -56,27 +56,27 @@ class Streams:
     def record_event(self, handle: int, device: int, stream: int, work: int) -> None:
         """Record the event on the stream, or make it stand for `work` unless that is 0."""
         if work:
-            self.marks[handle] = self.marks[work]
+            self.awaited[handle] = self.awaited[work]
         else:
             call = inputs.RecordEvent(native.new_handle(), device=device, stream=stream)
-            self.marks[handle] = [Awaited(call.op, self._call(call), device)]
+            self.awaited[handle] = [Awaited(call.op, self._call(call), device)]
 
     def wait_event(self, handle: int, device: int, stream: int) -> None:
         """Make the stream wait for the event."""
-        for target in self.marks[handle]:
+        for target in self.awaited[handle]:
             self._call(inputs.WaitEvent(target=target.id, device=device, stream=stream), target.op)
 
     def query_event(self, handle: int) -> bool:
         is_over = all(
             self._call(inputs.QueryEvent(target=target.id, device=target.device), target.op)
-            for target in self.marks[handle]
+            for target in self.awaited[handle]
         )
         if is_over:
             self._downloads.deliver_arrived()
         return is_over
 
     def synchronize_event(self, handle: int, timed: bool = False) -> None:
-        for target in self.marks[handle]:
+        for target in self.awaited[handle]:
             self._call(
                 inputs.SynchronizeEvent(timed, target=target.id, device=target.device), target.op
             )
@@ -85,4 +85,4 @@ class Streams:
     def event_time(self, handle: int) -> int:
         """Wait for the event, and return when it was reached, in nanoseconds."""
         self.synchronize_event(handle, timed=True)
-        return self.marks[handle][-1].op.ended_ns
+        return self.awaited[handle][-1].op.ended_ns

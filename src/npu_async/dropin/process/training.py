@@ -15,6 +15,7 @@ from npu_async.checks.state import hooks
 from npu_async.checks.state.registry import Registry
 from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
+from npu_async.dropin.notes import note
 from npu_async.errors import Failure
 from npu_async.events.inputs import Phase
 from npu_async.faults.trial import Trial
@@ -66,6 +67,11 @@ class TrainingWatch:
             self._saves.after_save = self._observer.tell_of_saves_in_a_child
         self._session = None
         self.close()
+
+    def after_restart(self) -> None:
+        """Tell the checks that the device has been restarted."""
+        if self._observer is not None:
+            self._observer.after_restart()
 
     def at_end(self) -> None:
         """Check and record the final state, once the program has ended with no exception."""
@@ -173,7 +179,7 @@ class TrainingWatch:
             )
         if self._silent_check.is_on:
             try:
-                self._silent_check.inspect(optimizer, rules.note)
+                self._silent_check.inspect(optimizer, note)
             except Failure as failure:
                 raise rules.to_exception(failure) from None
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_async import patches
-from npu_async.dropin.process.state import state, tell_of_exit
+from npu_async.dropin.process.ending import tell_of_exit
+from npu_async.dropin.process.state import state
 
 _RANKS = "torch.distributed.elastic.multiprocessing.api:SubprocessContext"
 
@@ -27,7 +28,7 @@ def _noting_uncaught(run_rank: Callable[..., None]) -> Callable[..., None]:
             run_rank(function, *args)
         except SystemExit as leaving:
             if leaving.code == 1 and isinstance(leaving.__context__, Exception):
-                state.note_uncaught(leaving.__context__)
+                state.ending.note_uncaught(leaving.__context__)
             raise
 
     return run_and_note

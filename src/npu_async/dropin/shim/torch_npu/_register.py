@@ -13,6 +13,7 @@ import torch.utils.checkpoint
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from npu_async.device.formats import Format
+from npu_async.dropin import notes
 from npu_async.dropin.machine import CANN_VERSION
 from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
@@ -59,7 +60,7 @@ def register_with_torch() -> None:
         vars(torch._C).setdefault(name, _no_data_parallel)
     state.install()
     _except_handler.patch_excepthook()
-    state.after_exit = _except_handler.handle_exception
+    state.ending.at_exit(_except_handler.handle_exception)
     vars(torch.version)["cann"] = CANN_VERSION
     transfer = os.environ.get("TORCH_TRANSFER_TO_NPU", "0")
     if transfer not in ("0", "1"):
@@ -74,7 +75,7 @@ def _register_device() -> None:
     for name, module in tuple(sys.modules.items()):
         if name.startswith("torch_npu.npu."):  # or `import torch.npu.amp` would make a copy
             sys.modules[name.replace("torch_npu", "torch", 1)] = module
-    native.install(state, state, rules)
+    native.install(state, notes, rules)
     register_operators()
     torch.utils.generate_methods_for_privateuse1_backend(
         for_storage=True, unsupported_dtype=QUANTIZED

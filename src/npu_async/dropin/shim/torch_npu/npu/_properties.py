@@ -32,7 +32,9 @@ class _NPUDeviceProperties:
         self.cube_core_num = chip.cube_cores
         self.vector_core_num = self.multi_processor_count = 2 * chip.cube_cores
         self.L2_cache_size = chip.l2_cache
-        self.uuid = uuid.uuid5(uuid.NAMESPACE_OID, f"npu {state.visible().physical_ids[index]}")
+        self.uuid = uuid.uuid5(
+            uuid.NAMESPACE_OID, f"npu {state.devices.current().physical_ids[index]}"
+        )
 
     def __repr__(self) -> str:
         return (

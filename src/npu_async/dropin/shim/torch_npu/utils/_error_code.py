@@ -13,6 +13,7 @@ import torch.distributed as dist
 from npu_async import patches
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.rules import errors_are_compact
+from npu_async.dropin.notes import note
 from npu_async.dropin.process.state import state
 from npu_async.errors import FORCE_STOP, InputError, error_suffix, message_of, repeatable_text
 from npu_async.errors import ErrCode as ErrCode
@@ -49,9 +50,7 @@ def _in_a_thread(hook: Callable[..., object], failure: threading.ExceptHookArgs)
     if isinstance(error, Exception):
         where = f" at {line}" if (line := raising_line(error)) else ""
         with contextlib.suppress(InputError, ConnectionError):  # the job has ended
-            state.note(
-                f"thread {getattr(thread, 'name', '')} raised {repeatable_text(error)}{where}"
-            )
+            note(f"thread {getattr(thread, 'name', '')} raised {repeatable_text(error)}{where}")
     hook(threading.ExceptHookArgs((kind, error, trace, thread)))
 
 
@@ -88,7 +87,7 @@ class _NPUExceptionHandler:
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         """Log an uncaught exception, and print it, as `FORCE STOP` if the flag is set."""
-        state.note_uncaught(error)
+        state.ending.note_uncaught(error)
         if trace is error.__traceback__:
             trace = with_users_frames(error).__traceback__
         if self.force_stop_flag:
