@@ -119,6 +119,7 @@ class Engine:
         return self.loop.call_later(delay / SECOND, callback, context=context)
 
     def _deliver_due(self) -> None:
+        """Deliver every message whose time has come, and set the alarm for the next."""
         self._alarm = None
         now = self.now()
         while self._times and self._times[0] <= now:
@@ -153,7 +154,7 @@ class Engine:
 
     def spawn(self, body: Coroutine[Any, Any, None], name: str, stop: Callable[[], None]) -> None:
         """Start one of the runtime's tasks. `close` calls `stop` to end it."""
-        # Not an anyio task group: that cancels in an order which differs from run to run.
+        # An anyio task group would not do: it cancels in an order that differs from run to run.
         task = TaskInContext(body, loop=self.loop, name=name, context=self._context)
         self._tasks[task] = stop
         task.add_done_callback(self._on_task_done, context=self._context)
