@@ -17,8 +17,8 @@ class Operators:
 
     def __init__(self):
         self.overloads = defaultdict(list)
-        for each in catalog.operators():
-            self.overloads[each.name].append(each.function)
+        for row in catalog.operators():
+            self.overloads[row.name].append(row.function)
 
     def __getattr__(self, name):
         def call(*args, **kwargs):
@@ -40,14 +40,14 @@ def test_values_and_gradients(name):
 def test_meta_tensors_get_the_same_shapes_and_dtypes(name):
     def described(device):
         found, _ = CASES[name].function(npu, *CASES[name].inputs(device))
-        return [(each.shape, each.dtype) for each in tree_leaves(found)]
+        return [(tensor.shape, tensor.dtype) for tensor in tree_leaves(found)]
 
     assert described("meta") == described("cpu")
 
 
 def test_each_operator_has_a_case():
     files = "operator_cases.py", "programs/fused_collectives.py"
-    source = "".join((TESTS / each).read_text() for each in files)
+    source = "".join((TESTS / name).read_text() for name in files)
     assert [name for name in npu.overloads if not re.search(rf"npu\.{name}\b", source)] == []
 
 
