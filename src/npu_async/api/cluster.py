@@ -78,9 +78,9 @@ class Cluster:
         check_seed(seed)
         self._settings = run_settings(ranks, chip, timeout, env or {})
         self._faults = as_faults(faults)
-        trial = FaultPlan(ranks)  # refuse bad faults before the log file is touched
+        plan = FaultPlan(ranks)  # refuse bad faults before the log file is touched
         for fault in self._faults:
-            trial.arm(arming(fault))
+            plan.arm(arming(fault))
         self._seed = seed
         self._unchecked = known_checks(unchecked)
         self._checks: ClusterChecks | None = None
@@ -158,9 +158,9 @@ class Cluster:
                 subscriber.close()
         if kind is None or kind is asyncio.CancelledError or issubclass(kind, Exception):
             self._raise_fatal()
-        if kind is None and self._trial is not None and self._trial.wanting_a_result():
+        if kind is None and (trial := self._trial_wanting_a_result):
             for rank in self._ranks:
-                self._trial.record(f"rank {rank.index}", rank._tracker.parameters)
+                trial.record_parameters(rank.index, rank._tracker.parameters)
         if kind is None and job.engine.crash is None:
             self._raise_races(())
             raise_corruption(checks)
@@ -241,8 +241,8 @@ class Cluster:
         if not return_exceptions and (error := run.error()):
             raise error
         self._raise_races(run.results)
-        if self._trial is not None and self._trial.wanting_a_result():
-            self._trial.record("ranks", run.results)
+        if trial := self._trial_wanting_a_result:
+            trial.record_returned("ranks", run.results)
         if run.unseen_errors:
             text = "ranks returned without synchronising, and so missed a device error:"
             warnings.warn(text + summarise(run.unseen_errors), stacklevel=2)
@@ -262,7 +262,7 @@ class Cluster:
 
     @property
     def _trial_wanting_a_result(self) -> Trial | None:
-        return self._trial and self._trial.wanting_a_result()
+        return self._trial if self._trial and self._trial.plan.wants_result else None
 
     def _join_trial(self, cleanup: contextlib.ExitStack) -> Sink:
         """Take the faults of `npu-async run` or `explore`, if this is a script's first cluster.
@@ -270,11 +270,11 @@ class Cluster:
         Return the sink to log to, which then also writes the trial's copy of the log.
         """
         trial = Trial.current()
-        self._checks_races |= trial is not None and trial.plan().check_races
+        self._checks_races |= trial is not None and trial.plan.check_races
         if trial is None or (faults := trial.claim(self._settings.ranks)) is None:
             return self._sink
         self._trial = trial
-        self._unchecked += trial.plan().unchecked
+        self._unchecked += trial.plan.unchecked
         self._faults = [*self._faults, *faults]
         copy = cleanup.enter_context(contextlib.closing(FileSink(trial.cluster_log)))
         return Both(self._sink, copy)
@@ -360,8 +360,8 @@ class Cluster:
         """End every rank, after an error that belongs to none of them."""
         job = self._started_job()
         if not self._closed and any(rank.alive for rank in self._ranks):
-            crash = job.engine.crash
-            job.apply(RunAbort(repeatable_text(crash or StuckError())))
+            crash = job.engine.crash or StuckError()
+            job.apply(RunAbort(repeatable_text(crash), is_stuck=isinstance(crash, StuckError)))
 
     def _raise_fatal(self) -> None:
         """Raise the error that belongs to no rank, once: from `run`, or else on leaving."""

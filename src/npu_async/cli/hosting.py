@@ -26,7 +26,7 @@ from npu_async.events.inputs import RunClose
 from npu_async.events.log import EventLog
 from npu_async.events.reader import LogReader
 from npu_async.faults.result import Result
-from npu_async.faults.trial import Trial
+from npu_async.faults.trial import Plan, Trial, scratch_folder
 
 RACE = 4
 _DOES_NOT_REPEAT = (
@@ -42,19 +42,21 @@ def host(
     expected: str | None,
     fault_free: Result | None,
 ) -> Summary:
-    """`expected` is a scenario's result, or that of the `fault_free` run if one was made."""
+    """Run the program once, judge it, and return what the command is to print.
+
+    `expected` is a scenario's result, or that of the `fault_free` run if one was made.
+    """
     explainer = Explainer()
-    with Trial.temporary() as trial:
-        # A command such as pytest may open many clusters, none of which the faults are meant for.
-        faults = spec.faults if launch.program.is_script or expected else None
-        trial.begin(faults, spec.settings.check_races, bool(expected), spec.unchecked)
-        launch = _filled_in(launch, trial.folder)
-        outcome = host_job(replace(launch, scratch=trial.folder), spec, address, explainer.feed)
+    with scratch_folder() as folder:
+        trial = Trial.create(folder, _plan_for(launch.program, spec, wants_result=bool(expected)))
+        trial.enter()
+        launch = _filled_in(launch, folder)
+        outcome = host_job(replace(launch, scratch=folder), spec, address, explainer.feed)
         log, works = EventLog(outcome.events), outcome.completed_works
         status = outcome.status
-        if trial.has_a_cluster and not log.find("process.start"):
+        if trial.has_cluster_log and not log.find("process.start"):
             explainer = Explainer()
-            log, works = _read(trial.cluster_log, explainer)
+            log, works = _read_cluster_log(trial.cluster_log, explainer)
             status = _status_of_cluster(status, log, explainer)
             if spec.log is not None:
                 with trial.cluster_log.open("rb") as source, writing_log(spec.log) as file:
@@ -79,8 +81,8 @@ def host(
 
 def join_host(launch: Launch, address: Address) -> int:
     """Run a program as another node of the job at that address, and return its exit status."""
-    with Trial.temporary() as scratch:
-        return join_job(_filled_in(launch, scratch.folder), address)
+    with scratch_folder() as folder:
+        return join_job(_filled_in(launch, folder), address)
 
 
 def _filled_in(launch: Launch, scratch: Path) -> Launch:
@@ -89,19 +91,35 @@ def _filled_in(launch: Launch, scratch: Path) -> Launch:
     return replace(launch, program=Program(words, launch.program.is_script))
 
 
+def _plan_for(program: Program, spec: JobSpec, wants_result: bool) -> Plan:
+    # A command such as pytest may open many clusters, none of which the faults are meant for.
+    is_for_a_cluster = program.is_script or wants_result
+    return Plan(
+        faults=tuple(map(str, spec.faults)) if is_for_a_cluster else None,
+        check_races=spec.settings.check_races,
+        wants_result=wants_result,
+        unchecked=spec.unchecked,
+    )
+
+
 def _status_of_cluster(status: int, log: EventLog, explainer: Explainer) -> int:
-    """The cluster's own log does not know how its process went on to end."""
+    """Return the exit status of a script that opened a cluster, and tell the explainer of it.
+
+    The cluster's own log does not know how its process went on to end.
+    """
     status = 0 if status == 1 and explainer.has_races else own_status(status, log)
     checks = next((close.checks for close in log.find("run.close")), None)
     explainer.feed(RunClose(status, checks, t_ns=log[-1].t_ns))
     return status
 
 
-def _read(path: Path, explainer: Explainer) -> tuple[EventLog, int]:
-    """The events that are not routine, and how many works completed."""
+def _read_cluster_log(path: Path, explainer: Explainer) -> tuple[EventLog, int]:
+    """Feed a log to the explainer. Return its rare events, and how many works completed."""
     notable, works = [], 0
     for event in LogReader(path):
         explainer.feed(event)
-        works += isinstance(event, WorkEnded) and event.state == "completed"
-        notable += [] if event._routine else [event]
+        if isinstance(event, WorkEnded) and event.state == "completed":
+            works += 1
+        if not event._routine:
+            notable.append(event)
     return EventLog(notable), works

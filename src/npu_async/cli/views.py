@@ -62,7 +62,10 @@ def _is_report(path: Path) -> bool:
 
 
 def _is_trace(path: Path) -> bool:
-    """Other profilers write this format too, so it looks for the note that ends one of ours."""
+    """Return whether a file ends with the note that ends one of our traces.
+
+    Other profilers write the same format.
+    """
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _SAMPLE_BYTES))
         return b'],"displayTimeUnit":"ns","otherData":{"note":"' in file.read()
@@ -72,11 +75,11 @@ def _is_trace(path: Path) -> bool:
 def _converting(
     log: Path, output: Path, kind: str, is_of_kind: Callable[[Path], bool]
 ) -> Iterator[TextIO]:
-    """The file takes the place of `output` only once it is whole."""
+    """Give a temporary file to write to, which takes the place of `output` once it is whole."""
     target = Path(os.path.realpath(output))  # writes through a link, as a plain open would
     partial = target.parent / f".npu-async-{secrets.token_hex(4)}.tmp"
     try:
-        _check(log, output)
+        _check_paths(log, output)
         with (
             partial.open("x", encoding="utf-8", errors="replace") as file,
             warnings.catch_warnings(record=True) as caught,
@@ -97,7 +100,8 @@ def _converting(
         say(f"warning: {message}")
 
 
-def _check(log: Path, output: Path) -> None:
+def _check_paths(log: Path, output: Path) -> None:
+    """Refuse a log that cannot be read twice, and an output that must not be replaced."""
     if os.path.exists(log) and not (log.is_file() or log.is_dir()):
         raise InputError(f"{log}: not a regular file; the log has to be read more than once")
     if not output.exists():

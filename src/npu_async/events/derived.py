@@ -77,6 +77,12 @@ class FaultInjected(Event, tag="fault.injected"):
     tensor: str | None = None  # its name in the model or optimizer
 
 
+class FaultMissed(Event, tag="fault.missed"):
+    """A memory fault found nothing to damage, which ends the run."""
+
+    fault: int  # its position among the `fault.armed` events
+
+
 class LinkRestored(Event, tag="link.restored"):
     peer: int | None
 

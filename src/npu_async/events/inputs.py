@@ -27,6 +27,7 @@ class Respawn(Input, tag="rank.respawn"):
 
 class RunAbort(Input, tag="run.abort"):
     reason: str
+    is_stuck: bool = False  # every task was waiting, and no timer was set
 
 
 class RunClose(Input, tag="run.close"):

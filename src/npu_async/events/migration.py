@@ -11,7 +11,7 @@ from npu_async.errors import Reason
 from npu_async.events.base import Event, RunStart
 from npu_async.events.checks import Checks, Damaged, Hop
 from npu_async.events.derived import HostRaised
-from npu_async.events.inputs import KernelError, RunClose
+from npu_async.events.inputs import KernelError, RunAbort, RunClose
 from npu_async.settings.version import VERSION
 
 OLDEST_FORMAT = 1
@@ -72,6 +72,8 @@ class Migration:
                 return replace(event, reason=_reason_in(event.error), absent=self._absent(event))
             case KernelError():
                 return replace(event, reason=_reason_in(event.error))
+            case RunAbort():
+                return replace(event, is_stuck=event.reason.startswith("StuckError"))
             case Weights(moment="end"):
                 self._final_weights[event.rank, event.optimizer] = event
             case DamageKept():

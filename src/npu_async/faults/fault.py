@@ -30,7 +30,6 @@ Target = Literal["param", "grad", "optimizer", "shared", "temp", "outside"]
 CallName = Literal["stop_device", "restart_device", "check_uce_in_memory", "reinit_process_group"]
 
 TRIGGERS = ("op", "collective", "step", "at", "call")
-NOTHING_TO_DAMAGE = "to damage at that point"
 ALWAYS_DAMAGING = ("uce", "ecc", "bitflip")
 _MAX_COUNT = 2**63 - 1
 _INTEGER_RANGES = {

@@ -27,6 +27,8 @@ def _digests_in(expected: str) -> set[str]:
 
 
 class FinalPart(Struct, array_like=True, frozen=True):
+    """The digest of one part of a rank's final state, such as its optimizer's."""
+
     rank: int | None
     digest: str
     label: str
@@ -43,18 +45,21 @@ class Opening(Struct, array_like=True, frozen=True):
 
 
 class Result(Struct, frozen=True):
+    """What a run ended with, for comparing it with another."""
+
     parts: tuple[FinalPart, ...] = ()
     first_version: str | None = None  # what a scenario file of version 1 expects
     openings: tuple[Opening, ...] = ()
+    error: str | None = None  # the exception that ended a program which had no coordinator
 
     @property
     def expected(self) -> str | None:
-        """What a run with faults has to end with, as a scenario file has it."""
+        """What a run with faults has to end with, in the form that a scenario file has."""
         needed = sorted({part.digest for part in self.parts if part.is_needed})
         return VERSION + ".".join(needed) if needed else None
 
     def differences(self, expected: str) -> list[FinalPart]:
-        """The parts that are not the expected ones. It may have more than those."""
+        """Return the parts that are not the expected ones. Extra parts are allowed."""
         if expected.startswith(digest.VERSION):
             is_right = expected == self.first_version
             return [] if is_right else [FinalPart(None, "", "the result", is_needed=True)]
@@ -78,6 +83,7 @@ class Result(Struct, frozen=True):
         return compared, rest
 
     def starts_as(self, other: "Result", until_ns: float) -> bool:
+        """Return whether the weights were the other run's at the first steps before a time."""
         theirs = {(opening.rank, opening.step): opening.digest for opening in other.openings}
         early = (opening for opening in self.openings if opening.t_ns < until_ns)
         return all(theirs.get((own.rank, own.step), own.digest) == own.digest for own in early)

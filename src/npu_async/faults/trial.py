@@ -1,15 +1,18 @@
-"""How `run` and `explore` give faults to a script that opens its own cluster, and learn its result.
+"""How `run` and `explore` give a plan to the processes of a program, and learn its result.
 
-They meet in a folder, which an environment variable names.
+The program may be any command, so they meet in a file that an environment variable names. Its first
+line is the `Plan`. Each later line is a record, which one of the processes has appended.
 """
 
 import contextlib
+import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal
 
 import msgspec
 
@@ -18,108 +21,186 @@ from npu_async.faults.fault import Fault
 from npu_async.faults.result import FinalPart, Opening, Result
 
 VARIABLE = "NPU_ASYNC_TRIAL"
+Returner = Literal["main", "ranks"]  # the function given to `npu.run`, or to `cluster.run`
 
 
-class Plan(msgspec.Struct):
-    faults: list[str] | None  # None if no cluster is to take them, or to log here
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """What one run of a program is to do."""
+
+    faults: tuple[str, ...] | None  # as specs; None if no cluster is to take them, or to log here
     check_races: bool
     wants_result: bool
     unchecked: tuple[str, ...]
 
 
-class Trial(NamedTuple):
-    folder: Path
+class _Claimed(msgspec.Struct, tag=True):
+    """A cluster has taken the faults."""
+
+
+class _Returned(msgspec.Struct, tag=True):
+    """A function of the program has returned. A digest of None withdraws an earlier one."""
+
+    by: Returner
+    digest: str | None
+
+
+class _Parameters(msgspec.Struct, tag=True):
+    """A rank's final parameters, which a scenario of version 1 may expect."""
+
+    rank: int
+    digest: str | None
+
+
+class _FinalState(msgspec.Struct, tag=True):
+    rank: int
+    parts: tuple[FinalPart, ...]
+
+
+class _Opened(msgspec.Struct, tag=True):
+    opening: Opening
+
+
+class _Raised(msgspec.Struct, tag=True):
+    """An exception has ended a program that ran with no coordinator to log it."""
+
+    error: str
+
+
+_Record = _Claimed | _Returned | _Parameters | _FinalState | _Opened | _Raised
+_DECODER = msgspec.json.Decoder(_Record)
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Make a folder for one run. A forked rank would remove a TemporaryDirectory as it exits."""
+    folder = Path(tempfile.mkdtemp(prefix="npu-"))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of a program under a plan, as its host and each of its processes see it."""
+
+    path: Path
+    plan: Plan
 
     @classmethod
-    @contextlib.contextmanager
-    def temporary(cls) -> Iterator["Trial"]:
-        """A TemporaryDirectory would be removed by the first forked rank to exit."""
-        folder = Path(tempfile.mkdtemp(prefix="npu-"))
-        try:
-            yield cls(folder)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+    def create(cls, folder: Path, plan: Plan) -> "Trial":
+        """Write the plan to a new file in the folder."""
+        trial = cls(folder / "trial.jsonl", plan)
+        trial.path.write_bytes(msgspec.json.encode(plan) + b"\n")
+        return trial
 
     @classmethod
     def current(cls) -> "Trial | None":
-        folder = os.environ.get(VARIABLE)
-        return cls(Path(folder)) if folder and Path(folder, "plan").exists() else None
+        """Return the trial that this process is part of, unless there is none or it is over."""
+        if not (path := os.environ.get(VARIABLE)):
+            return None
+        try:
+            with open(path, "rb") as file:
+                return cls(Path(path), msgspec.json.decode(file.readline(), type=Plan))
+        except FileNotFoundError:
+            return None
 
     @classmethod
     def wanting_a_result(cls) -> "Trial | None":
+        """Return the current trial, but only if its host will compare the final state."""
         trial = cls.current()
-        return trial if trial and trial.plan().wants_result else None
+        return trial if trial and trial.plan.wants_result else None
+
+    def enter(self) -> None:
+        """Make this the current trial of this process, and of those that it starts."""
+        os.environ[VARIABLE] = str(self.path)
 
     @property
     def cluster_log(self) -> Path:
-        return self.folder / "cluster.jsonl"
+        """Where the cluster that takes the faults writes a copy of its log."""
+        return self.path.with_name("cluster.jsonl")
 
     @property
-    def has_a_cluster(self) -> bool:
+    def is_claimed(self) -> bool:
+        """Whether a cluster has taken the faults."""
+        return any(isinstance(record, _Claimed) for record in self._records())
+
+    @property
+    def has_cluster_log(self) -> bool:
         return self.cluster_log.exists() and self.cluster_log.stat().st_size > 0
 
-    def begin(
-        self,
-        faults: Sequence[Fault] | None,
-        check_races: bool,
-        wants_result: bool,
-        unchecked: tuple[str, ...],
-    ) -> None:
-        specs = None if faults is None else list(map(str, faults))
-        plan = Plan(specs, check_races, wants_result, unchecked)
-        (self.folder / "plan").write_bytes(msgspec.json.encode(plan))
-        os.environ[VARIABLE] = str(self.folder)
-
-    def plan(self) -> Plan:
-        return msgspec.json.decode((self.folder / "plan").read_bytes(), type=Plan)
-
     def claim(self, ranks: int) -> list[Fault] | None:
-        """For the first cluster that has the ranks which the faults name."""
-        specs = self.plan().faults
-        faults = list(map(Fault.parse, specs or ()))
-        if specs is not None and all(max(each.rank, each.peer or 0) < ranks for each in faults):
-            with contextlib.suppress(FileExistsError):
-                self.cluster_log.touch(exist_ok=False)
-                return faults
-        return None
+        """Give the faults to the first cluster that has the ranks they name, and None to others."""
+        if self.plan.faults is None:
+            return None
+        faults = [Fault.parse(spec) for spec in self.plan.faults]
+        if any(max(fault.rank, fault.peer or 0) >= ranks for fault in faults):
+            return None
+        with self.path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # Two processes may open clusters at the same time.
+            if self.is_claimed:
+                return None
+            self._append(_Claimed())
+        return faults
 
-    def record(self, name: str, value: object) -> None:
-        file = self.folder / f"result of {name}"
-        if (digest := digest_of(value)) is None:
-            file.unlink(missing_ok=True)
-        else:
-            file.write_text(digest)
+    def record_returned(self, by: Returner, value: object) -> None:
+        self._append(_Returned(by, digest_of(value)))
+
+    def record_parameters(self, rank: int, parameters: object) -> None:
+        self._append(_Parameters(rank, digest_of(parameters)))
 
     def record_parts(self, rank: int, parts: Sequence[FinalPart]) -> None:
-        (self.folder / f"state of {rank}").write_bytes(msgspec.json.encode(parts))
+        """Record the digests of a rank's final state."""
+        self._append(_FinalState(rank, tuple(parts)))
 
     def record_opening(self, opening: Opening) -> None:
-        file = self.folder / f"opening {opening.step} of {opening.rank}"
-        file.write_bytes(msgspec.json.encode(opening))
+        """Record the digest of a rank's weights at one of its first steps."""
+        self._append(_Opened(opening))
 
     def record_error(self, error: str) -> None:
         """Record the exception that has ended the program."""
-        (self.folder / "error").write_bytes(error.encode())
-
-    def error(self) -> str | None:
-        """Return the exception that `record_error` was given, if any."""
-        file = self.folder / "error"
-        return file.read_bytes().decode() if file.exists() else None
+        self._append(_Raised(error))
 
     def result(self) -> Result:
-        """Each rank's final state, and what a program of the async API has returned."""
-        states = (file.read_bytes() for file in sorted(self.folder.glob("state of *")))
-        parts = [
-            part for data in states for part in msgspec.json.decode(data, type=list[FinalPart])
-        ]
-        returned = self._digest_of("main") or self._digest_of("ranks")
-        if returned is not None:
-            digest = returned.removeprefix(VERSION)
-            parts.append(FinalPart(None, digest, "what the program returned", is_needed=True))
-        written = filter(None, map(Path.read_bytes, self.folder.glob("opening *")))
-        openings = tuple(msgspec.json.decode(data, type=Opening) for data in written)
-        return Result(tuple(parts), returned or self._digest_of("rank *"), openings)
+        """Gather the records into the run's result. A later one replaces an earlier of its kind."""
+        returned: dict[Returner, str | None] = {}
+        parameters: dict[int, str | None] = {}
+        states: dict[int, tuple[FinalPart, ...]] = {}
+        openings: dict[tuple[int, int], Opening] = {}
+        error = None
+        for record in self._records():
+            match record:
+                case _Returned():
+                    returned[record.by] = record.digest
+                case _Parameters():
+                    parameters[record.rank] = record.digest
+                case _FinalState():
+                    states[record.rank] = record.parts
+                case _Opened(opening):
+                    openings[opening.rank, opening.step] = opening
+                case _Raised():
+                    error = record.error
+        parts = [part for rank in sorted(states) for part in states[rank]]
+        value = _combined([returned.get("main") or returned.get("ranks")])
+        if value is not None:
+            label = "what the program returned"
+            parts.append(FinalPart(None, value.removeprefix(VERSION), label, is_needed=True))
+        # Scenarios of version 1 hold a digest that has the ranks in the order of their digits.
+        first_version = value or _combined(parameters[rank] for rank in sorted(parameters, key=str))
+        return Result(tuple(parts), first_version, tuple(openings.values()), error)
 
-    def _digest_of(self, name: str) -> str | None:
-        files = sorted(self.folder.glob(f"result of {name}"))
-        return digest_of(list(map(Path.read_text, files))) if files else None
+    def _append(self, record: _Record) -> None:
+        """Add a record in one write, so that those of several processes cannot mix."""
+        with self.path.open("ab", buffering=0) as file:
+            file.write(b"\n" + msgspec.json.encode(record))
+
+    def _records(self) -> Iterator[_Record]:
+        _plan, *lines = self.path.read_bytes().splitlines()
+        for line in filter(None, lines):
+            with contextlib.suppress(msgspec.DecodeError):  # Its process was killed as it wrote.
+                yield _DECODER.decode(line)
+
+
+def _combined(digests: Iterable[str | None]) -> str | None:
+    """Return one digest of those that are known, or None if none is."""
+    return digest_of([digest for digest in digests if digest is not None])

@@ -16,9 +16,9 @@ from npu_async.device.stream import Fail
 from npu_async.errors import HcclResult, InputError
 from npu_async.events.base import Event
 from npu_async.events.checks import Hop
-from npu_async.events.derived import FaultInjected
+from npu_async.events.derived import FaultInjected, FaultMissed
 from npu_async.events.rank_log import RankLog
-from npu_async.faults.fault import NOTHING_TO_DAMAGE, Fault, does_damage
+from npu_async.faults.fault import Fault, does_damage
 from npu_async.faults.plan import Armed
 from npu_async.hccl.comm import Comm, LinkDown
 from npu_async.hccl.groups import Groups
@@ -283,7 +283,8 @@ class Injector:
                 hint = "the process that reached the trigger has shared and received none"
             elif not self._process.host.threaded:
                 hint = f"rank.track(model, optimizer) labels them; {hint}"
-            text = f"rank {fault.rank} has no {what} {NOTHING_TO_DAMAGE}; {hint}"
+            text = f"rank {fault.rank} has no {what} to damage at that point; {hint}"
+            self._log.emit(FaultMissed(armed.number))
             self._job.engine.fail(InputError(f"fault '{fault}': {text}"))
             return None
         event.address, event.nbytes = span

@@ -23,6 +23,7 @@ _UNSEEN = (
     inputs.FaultArmed,
     inputs.Landed,
     derived.FaultInjected,
+    derived.FaultMissed,
     derived.WorkBlocked,
     derived.RankRecovered,
 )

@@ -13,10 +13,10 @@ from npu_async.analysis.explore.points import RankPoints, points_of
 from npu_async.checks.flaws import flaws_in
 from npu_async.errors import InputError, printable
 from npu_async.events.base import Event
-from npu_async.events.derived import FailedEarly, ProcessRaised
+from npu_async.events.derived import FailedEarly, FaultMissed, ProcessRaised
 from npu_async.events.inputs import ProgramEnd, RunAbort, RunClose
 from npu_async.events.reader import LogReader
-from npu_async.faults.fault import NOTHING_TO_DAMAGE, Fault
+from npu_async.faults.fault import Fault
 from npu_async.faults.result import Result
 
 Schedule = tuple[Fault, ...]
@@ -29,7 +29,6 @@ class Ran(msgspec.Struct, kw_only=True):
     is_timed_out: bool
     output: str  # its last lines, which are only ever shown
     result: Result
-    own_error: str | None  # the exception that ended a program which had no coordinator
     seconds: float
     logged_error: str | None = None  # the first uncaught exception of any process
     is_void: bool = False  # a memory fault found nothing to damage
@@ -41,15 +40,14 @@ class Ran(msgspec.Struct, kw_only=True):
     @property
     def error(self) -> str:
         """What ended the run, in a line: an exception, or else its exit status."""
-        raised = self.own_error or self.logged_error
+        raised = self.result.error or self.logged_error
         return first_words(raised) if raised else f"status {self.status}"
 
     def read(self, log: Path, expected: str | None) -> None:
         """Fill in what the log says, and compare the result with the `expected` one."""
         events = list(LogReader(log))
-        aborts = [event.reason for event in events if isinstance(event, RunAbort)]
-        self.is_void = any(NOTHING_TO_DAMAGE in reason for reason in aborts)
-        self.is_stuck = any("StuckError" in reason for reason in aborts)
+        self.is_void = any(isinstance(event, FaultMissed) for event in events)
+        self.is_stuck = any(isinstance(event, RunAbort) and event.is_stuck for event in events)
         self.logged_error = _first_exception(events)
         self.status = own_status(self.status, events)
         self.points = points_of(events)

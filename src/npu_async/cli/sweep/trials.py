@@ -26,7 +26,7 @@ from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.launcher.run import STOP_SIGNALS, TIMED_OUT, Launch, host_job
 from npu_async.dropin.native.build import build
 from npu_async.errors import InputError, repeatable_text, say
-from npu_async.faults.trial import Trial
+from npu_async.faults.trial import Plan, Trial
 
 _PRELOADED = (
     "torch._dynamo",
@@ -104,7 +104,9 @@ class _Run:
         self._status: int | None = None
         self._folder = Path(tempfile.mkdtemp(prefix="npu-"))
         self._log, self._output = self._folder / "job.jsonl", self._folder / "output"
-        self._trial = Trial(self._folder)
+        specs = tuple(map(str, faults))
+        plan = Plan(faults=specs, check_races=False, wants_result=True, unchecked=target.unchecked)
+        self._trial = Trial.create(self._folder, plan)
         self._began, parent = time.monotonic(), os.getpid()
         sys.stdout.flush()
         self._pid = os.fork()
@@ -114,7 +116,7 @@ class _Run:
     @property
     def needs_a_coordinator(self) -> bool:
         """Whether the run has ended without opening a cluster, and so has to be made again."""
-        return self.is_in_process and not self._trial.has_a_cluster
+        return self.is_in_process and not self._trial.has_cluster_log
 
     def poll(self) -> int | None:
         """Return the exit status if the run has ended, and end it if it is past its time limit.
@@ -149,10 +151,9 @@ class _Run:
             is_timed_out=self._status == TIMED_OUT,
             output=_last_lines(self._output),
             result=self._trial.result(),
-            own_error=self._trial.error(),
             seconds=time.monotonic() - self._began,
         )
-        log = self._trial.cluster_log if self._trial.has_a_cluster else self._log
+        log = self._trial.cluster_log if self._trial.has_cluster_log else self._log
         if log.exists() and log.stat().st_size:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # a run that was killed has its log cut short
@@ -172,9 +173,7 @@ class _Run:
                 os.dup2(file, number)
             sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
             os.environ["TMPDIR"], tempfile.tempdir = str(folder), None
-            self._trial.begin(
-                self.faults, check_races=False, wants_result=True, unchecked=self._target.unchecked
-            )
+            self._trial.enter()
             status = self._run_program()
         except InputError as error:
             say(str(error))

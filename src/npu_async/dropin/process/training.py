@@ -80,7 +80,7 @@ class TrainingWatch:
             if self._trial is not None and self._holders is not None:
                 with self._session.process.job.damage.paused():
                     parameters = self._holders.final_parameters()
-                    self._trial.record(f"rank {self._observer.rank}", parameters)
+                    self._trial.record_parameters(self._observer.rank, parameters)
 
     def close(self) -> None:
         """Stop the checks, since no op may call into Python while that shuts down."""
