@@ -9,6 +9,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.nn import Module
 
 from npu_async.events.source import is_the_users
@@ -108,6 +109,8 @@ def _is_the_users(kind: type) -> bool:
 def _has_a_state(kind: type) -> bool:
     """Return whether a library's class is one that is saved, such as an average of weights.
 
-    An optimizer is not meant, since what it holds beside its state is working memory.
+    An optimizer or a scaler is not meant, since what it holds beside its state is working memory.
     """
+    if issubclass(kind, GradScaler):
+        return False
     return hasattr(kind, "state_dict") and not hasattr(kind, "zero_grad")
