@@ -16,7 +16,7 @@ _KEPT_STEPS = 2000  # beside the first state, and those that were saved
 
 @dataclass(eq=False)
 class State:
-    """All that one rank held from the end of one step until it began the next."""
+    """Holds all that one rank had from the end of one step until it began the next."""
 
     rank: int
     step: int
@@ -36,12 +36,12 @@ class State:
 
     @property
     def is_complete(self) -> bool:
-        """Whether it was seen after the program had done all that follows a step."""
+        """Return whether it was seen after the program had done all that follows a step."""
         return bool(self.moments - {"stepped", "restart"})
 
     @property
     def is_settled(self) -> bool:
-        """Whether the next step or a checkpoint has shown which of its values are the last."""
+        """Return whether the next step or a checkpoint has shown which values are the last."""
         is_saved = "saved" in self.moments and "restart" not in self.moments
         return is_saved or bool(self.moments & {"step", "backward"})
 
@@ -78,7 +78,7 @@ class State:
 
 @dataclass(eq=False)
 class Resumed:
-    """A resume while the job runs, since what follows it may still add to it."""
+    """Holds a resume while the job runs, since what follows it may still add to it."""
 
     resume: Resume
     states: list[State]  # any of which it may have gone on from
@@ -86,6 +86,8 @@ class Resumed:
 
 
 class History:
+    """Keeps the states of all ranks, to be found by step or by the value of a part."""
+
     def __init__(self) -> None:
         self.has_forgotten = False
         self.at_start: defaultdict[Key, set[int]] = defaultdict(
@@ -97,6 +99,7 @@ class History:
         self._seen: defaultdict[tuple[Key, int], dict[int, State]] = defaultdict(dict)
 
     def add(self, state: State) -> State:
+        """Keep a new state and return it, and forget a step that is now too old."""
         self._states[state.step][state.rank].append(state)
         old = state.step - _KEPT_STEPS
         if old > 0 and old in self._states:
@@ -104,6 +107,7 @@ class History:
         return state
 
     def record(self, state: State, observation: Observation) -> None:
+        """Add to a state the values that an observation has seen."""
         state.moments.add(observation.moment)
         state.first, state.last = state.first or observation.progress, observation.progress
         if observation.moment == "saved":
@@ -132,18 +136,21 @@ class History:
                 state.early_rates[reading.key] = reading.value
 
     def of_rank(self, rank: int, step: int) -> list[State]:
+        """Return a rank's states at a step: several if it has taken the step more than once."""
         return self._states[step].get(rank, []) if step in self._states else []
 
     def at_step(self, step: int) -> Iterator[State]:
+        """Yield the states of all ranks at a step."""
         for states in self._states.get(step, {}).values():
             yield from states
 
     def that_had(self, key: Key, values: Iterable[int]) -> Iterator[State]:
+        """Yield, for each step, the first state in which a part had one of the values."""
         for value in values:
             yield from self._seen.get((key, value), {}).values()
 
     def steps_open_to(self, now: State, reading: Reading) -> set[int]:
-        """Those that the rank can have taken the value from: its own, and an earlier checkpoint."""
+        """Return the steps that a rank can have taken a value from: its own, or a saved one."""
         return {
             state.step
             for state in self.that_had(reading.key, [reading.value or 0])
@@ -152,7 +159,7 @@ class History:
         }
 
     def were_replicas(self, rank: int, other: int, key: Key, step: int) -> bool:
-        """Whether the part was the same on both, when both last had it sound."""
+        """Return whether the part was the same on both ranks, when both last had it sound."""
         for earlier in range(step, -1, -1):
             own, theirs = (self._values(who, earlier, key) for who in (rank, other))
             if own and theirs:
@@ -160,9 +167,11 @@ class History:
         return True
 
     def _values(self, rank: int, step: int, key: Key) -> set[int]:
+        """Return all the values that a rank had for a part at a step."""
         return set().union(*(state.all_values(key) for state in self.of_rank(rank, step)))
 
     def _forget(self, step: int) -> None:
+        """Drop the states of a step, unless one of them was saved."""
         states = list(self.at_step(step))
         for state in states:
             state.next = None

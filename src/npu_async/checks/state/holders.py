@@ -5,7 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.amp import GradScaler
@@ -30,7 +30,7 @@ _REMEMBERED_WEIGHTS = 256
 
 @dataclass(eq=False)
 class Holder:
-    """A model, whatever wraps it, an optimizer or a scaler.
+    """Stands for a model, whatever wraps it, an optimizer or a scaler.
 
     It outlives the object until the next step.
     """
@@ -45,8 +45,15 @@ class Holder:
     size: int = 0  # of a model, in modules
 
 
+class HeldPart(NamedTuple):
+    """Joins a part to its holder."""
+
+    holder: Holder
+    part: Part
+
+
 class Holders:
-    """It keeps none of the program's objects alive. Any thread may read it."""
+    """Reads the state from the registry's objects, and keeps none alive. Any thread may read it."""
 
     def __init__(self, registry: Registry, on_host: OnHost) -> None:
         self.registry = registry
@@ -65,14 +72,14 @@ class Holders:
         self._forwarded.add(id(module))
 
     def note_step(self, optimizer: Optimizer | None) -> None:
-        """Training goes on, so what has died by now is no part of the final state."""
+        """Note a step. Training goes on, so what has died by now is not in the final state."""
         holders = tuple(self._holders.items())
         self._holders = {key: holder for key, holder in holders if holder.anchor() is not None}
         if optimizer is not None:
             self._holder_of(optimizer).last_use = self._tick()
 
     def note_death(self, dying: Module | Optimizer | GradScaler) -> None:
-        """Keeps its tensors, since a program's state often dies with its main function."""
+        """Keep a dying object's tensors, since the state often dies with the main function."""
         anchor = _anchor_of(dying) if isinstance(dying, Module) else dying
         holder = self._holders.get(id(anchor))
         if holder is None or holder.anchor() not in (anchor, None):
@@ -87,8 +94,8 @@ class Holders:
         elif _size_of(dying) >= holder.size:
             holder.parts = parts.parts_of_model(dying, self._trained, self._on_host)
 
-    def read(self, with_the_dead: bool = False) -> list[tuple[Holder, Part]]:
-        """Every part as it is now. Those of the dead are as they were last."""
+    def read(self, with_the_dead: bool = False) -> list[HeldPart]:
+        """Return every part as it is now, and those of the dead as they were last."""
         roots, optimizers = roots_of(self.registry.modules), self.registry.optimizers
         names = parameter_names(roots, optimizers)
         if optimizers or not with_the_dead:
@@ -111,7 +118,7 @@ class Holders:
             holder.shapes = sorted({part.shapes for part in own if part.kind != "schedule"})
         if with_the_dead:
             found = {holder: holder.parts for holder in self._holders.values()} | found
-        return [(holder, part) for holder, own in found.items() for part in own]
+        return [HeldPart(holder, part) for holder, own in found.items() for part in own]
 
     def gradients(self) -> list[Tensor]:
         """Return the gradients of the models' parameters, in host memory."""
@@ -120,15 +127,20 @@ class Holders:
         return [self._on_host(shard) for shard in shards if shard is not None]
 
     def final_parameters(self) -> list[Tensor]:
-        """Those of the optimizers, which are all that a result of version 1 stands for."""
+        """Return the optimizers' parameters, which are all that a result of version 1 covers."""
         found = self.read(with_the_dead=True)
-        trained = (pair for pair in found if pair[1].kind == "weights" and not pair[0].is_a_model)
-        in_order = sorted(trained, key=lambda pair: pair[0].number)
-        kept = (part for holder, part in in_order if self.is_needed(holder))
-        return [tensor for part in kept for tensor in part.tensors.values()]
+        return [
+            tensor
+            for holder, part in sorted(found, key=lambda held: held.holder.number)
+            if part.kind == "weights" and not holder.is_a_model and self.is_needed(holder)
+            for tensor in part.tensors.values()
+        ]
 
     def note_value(self, holder: Holder, part: Part, contents: int) -> None:
-        """A model that changes is in use, as an average is, unless it only copies another."""
+        """Note a part's contents.
+
+        A model that changes is in use, as an average is, unless it only copies another.
+        """
         former = holder.values.get((part.kind, part.shapes), contents)
         holder.values[part.kind, part.shapes] = contents
         if (
@@ -145,7 +157,7 @@ class Holders:
             self._weights.append(contents)
 
     def is_needed(self, holder: Holder) -> bool:
-        """Whether it is state, and not a spare copy or one that a recovery has built anew."""
+        """Return whether it is state, and not a spare copy or one that was since built anew."""
         if holder.last_use is None and holder.is_a_model:
             return all(other.last_use is None for other in tuple(self._holders.values()))
         return not any(
@@ -163,6 +175,7 @@ class Holders:
         return any((part.kind, part.shapes) in other.values for other in in_use)
 
     def _read_model(self, holder: Holder, root: Module, forwarded: set[int]) -> list[Part]:
+        """Return a model's parts, and note it as used if any of it has run forward."""
         modules = [module for _, module in modules_in(root)]
         holder.size = _size_of(root)
         if any(id(module) in forwarded for module in modules):
@@ -170,9 +183,11 @@ class Holders:
         return parts.parts_of_model(root, self._trained, self._on_host)
 
     def _schedules(self, optimizer: Optimizer, own: list[Part]) -> list[Part]:
+        """Return a part for each scheduler of the optimizer, whose own parts are `own`."""
         schedules = []
-        for scheduler in self.registry.schedulers if own else ():
-            if vars(scheduler).get("optimizer") is optimizer and "last_epoch" in vars(scheduler):
+        for scheduler in self.registry.schedulers:
+            fields = vars(scheduler)
+            if own and fields.get("optimizer") is optimizer and "last_epoch" in fields:
                 name = type(scheduler).__name__
                 shapes, label = parts.digest((name, own[-1].shapes)), f"the schedule of {name}"
                 outlook = self._outlook(scheduler, rates=own[-1].settings)
@@ -180,7 +195,7 @@ class Holders:
         return schedules
 
     def _outlook(self, scheduler: LRScheduler, rates: str) -> str:
-        """Looks ahead only once for each of a scheduler's steps."""
+        """Return what a scheduler has ahead, looking only once for each of its steps."""
         position, known = (scheduler.last_epoch, rates), self._outlooks.get(scheduler)
         if known is None or known[0] != position:
             known = self._outlooks[scheduler] = position, repr(outlook_of(scheduler))
@@ -195,14 +210,17 @@ class Holders:
 
 
 def _with_tensors(root: Module) -> Iterator[Module]:
+    """Yield the modules within `root` that have parameters or buffers of their own."""
     for _, module in modules_in(root):
         if own_tensors(module, "_parameters") or own_tensors(module, "_buffers"):
             yield module
 
 
 def _anchor_of(root: Module) -> Module | None:
+    """Return the module by which a model is known again, whatever is wrapped around it."""
     return next(_with_tensors(root), None)
 
 
 def _size_of(root: Module) -> int:
+    """Count the modules within `root` that have tensors of their own."""
     return sum(1 for _ in _with_tensors(root))

@@ -13,6 +13,8 @@ _ASIDE = ("random", "scaler")  # which do not tell what step a rank has resumed 
 
 @dataclass
 class Match:
+    """Says how well what a rank holds fits the state of one step."""
+
     step: int
     own: State | None  # the rank's own at that step, if it came so far
     restored: list[Reading] = field(default_factory=list)
@@ -22,12 +24,15 @@ class Match:
 
     @property
     def restored_kinds(self) -> list[str]:
-        """The kinds of the restored parts that speak for this step."""
+        """Return the kinds of the restored parts that speak for this step."""
         return [reading.kind for reading in self.restored if reading.kind not in _ASIDE]
 
     @property
     def score(self) -> tuple[bool, int, int]:
-        """Of steps that fit in part, the weights say which is meant, unless none were loaded."""
+        """Return a key by which the best match is the greatest.
+
+        Of steps that fit in part, the weights say which is meant, unless none were loaded.
+        """
         restored = self.restored_kinds
         missing = [loss for _, loss in self.lost if loss.kind not in _ASIDE]
         has_new_weights = any(reading.kind == "weights" for reading in self.unknown)
@@ -37,7 +42,7 @@ class Match:
 
 
 class Resuming:
-    """What a rank holds from its recovery up to its first step, which `last` is just before."""
+    """Holds what a rank has from its recovery up to its first step, which `last` is just before."""
 
     def __init__(
         self, history: History, rank: int, recovery: int, observations: list[Observation]
@@ -55,10 +60,10 @@ class Resuming:
         needed = (reading for reading in self.last.readings if reading.is_needed)
         damaged = {reading.key for reading in needed if reading.value is None}
         # Damage is followed by its marks, and so is not reported here as well.
-        self.parts = {r.key: r for r in self.last.readings if r.key not in damaged}
+        self.parts = {part.key: part for part in self.last.readings if part.key not in damaged}
 
     def best_matches(self, latest_step: int) -> list[Match]:
-        """Those that fit equally well, the latest first."""
+        """Return the matches that fit best, the latest step first."""
         steps = {state.step for key in self.parts for state in self._that_had(key)} | {latest_step}
         matches = [
             self._match(step, own)
@@ -69,6 +74,7 @@ class Resuming:
         return [match for match in matches if match.score == best]
 
     def has_new_weights(self) -> bool:
+        """Return whether no earlier state had any of the weights that the rank now has."""
         weights = (reading for reading in self.parts.values() if reading.kind == "weights")
         return not any(map(self._has_been_seen, weights))
 
@@ -106,19 +112,20 @@ class Resuming:
         return max(wrong, key=lambda twin: twin.is_needed, default=reading)
 
     def _that_had(self, key: Key) -> list[State]:
-        """The states that had a value which the rank now has."""
+        """Return the earlier states that had a value which the rank now has for the part."""
         return self._older(self._history.that_had(key, self._values[key]))
 
     def _older(self, states: Iterable[State]) -> list[State]:
-        """What another rank has made of this same recovery proves nothing."""
+        """Leave out the states that this same recovery has made, which prove nothing."""
         return [state for state in states if not (state.is_resumed and state.run == self._recovery)]
 
     def _own_states(self, step: int) -> Sequence[State | None]:
-        """Several if the rank has taken that step more than once."""
+        """Return the rank's states at a step, the latest first, or only None if it has none."""
         states: Sequence[State | None] = self._older(self._history.of_rank(self._rank, step))[::-1]
         return states or [None]
 
     def _match(self, step: int, own: State | None) -> Match:
+        """Sort the rank's parts into restored, lost and unknown, had it resumed at this step."""
         match = Match(step, own)
         for key, reading in self.parts.items():
             if reading.kind == "random":
@@ -140,7 +147,7 @@ class Resuming:
         return match
 
     def _holder_of(self, key: Key, reading: Reading, step: int, own: State | None) -> State | None:
-        """The state at that step whose part the rank now has, if it may stand for its own."""
+        """Return the state at that step whose part the rank has, if it may stand for its own."""
         values = self._values[key]
         others = (state for state in self._that_had(key) if state.step == step)
         candidates = [own, *others] if own else list(others)
@@ -165,17 +172,20 @@ class Resuming:
         return None
 
     def _reference(self, key: Key, step: int, own: State | None) -> State | None:
-        """The state that says what the part should be."""
+        """Return the state that says what the part should be: the rank's own, or a replica's."""
         if own is not None and key in own.values:
             return own
         having = (
             state for state in self._older(self._history.at_step(step)) if key in state.values
         )
         replicas = self._history.were_replicas
-        return next((s for s in having if replicas(self._rank, s.rank, key, step)), None)
+        return next(
+            (candidate for candidate in having if replicas(self._rank, candidate.rank, key, step)),
+            None,
+        )
 
     def _is_known(self, reference: State, reading: Reading) -> bool:
-        """Whether the right value was seen. A program may change it at any time between steps."""
+        """Return whether the right value was seen. A program may change it between steps."""
         if reading.kind == "lr":
             return reading.shapes == self.last.stepping and self._is_rate_known(reference, reading)
         if self._history.has_forgotten:
@@ -183,7 +193,10 @@ class Resuming:
         return reference.is_complete or reading.kind == "optimizer" or self._has_been_seen(reading)
 
     def _is_rate_known(self, reference: State, reading: Reading) -> bool:
-        """If the next step never began, it is known in a program that sets its rate early."""
+        """Return whether the right learning rate was seen.
+
+        If the next step never began, it was only in a program that sets its rate early.
+        """
         if reading.key in reference.rates:
             return True
         if reference.is_in(reading.key, self._values[reading.key]):
@@ -198,7 +211,7 @@ class Resuming:
         return bool(self._that_had(reading.key))
 
     def _judge_foreign(self, match: Match, reading: Reading) -> None:
-        """For a part that this rank had at other steps, and only others had at this one."""
+        """Judge a part that this rank had at other steps, and only others had at this one."""
         if reading.kind == "lr" or not reading.is_needed:
             return
         has_it = any(
@@ -210,7 +223,7 @@ class Resuming:
             match.unknown.append(reading)
 
     def _judge_random(self, match: Match, reading: Reading) -> None:
-        """A program may seed anew before each forward pass, so the state at one must be known."""
+        """Judge a random state, if it was seen at a forward pass: a program may seed for each."""
         own = match.own
         if own is not None and reading.key in own.values and own.moments & {"forward", "step"}:
             if own.is_in(reading.key, self._values[reading.key]):
@@ -246,7 +259,7 @@ def _weights_that_fit(key: Key, own: State, states: list[State]) -> set[int]:
 
 
 def are_one_point(first: State, second: State) -> bool:
-    """Whether two ranks' states can go together, as those of uneven inputs do at an epoch's end."""
+    """Return whether two ranks' states can go together, as with uneven inputs at an epoch's end."""
     if first.step == second.step or not (
         first.first and first.last and second.first and second.last
     ):
@@ -261,16 +274,17 @@ def are_one_point(first: State, second: State) -> bool:
 
 
 def catches_up(behind: Progress, ahead: Progress) -> bool:
-    """Whether a rank that lacks a step takes it by itself, before it joins the others again."""
+    """Return whether a rank that lacks a step takes it alone, before it joins the others again."""
     shared = behind.collectives.keys() & ahead.collectives.keys()
     return any(behind.collectives[group] < ahead.collectives[group] for group in shared)
 
 
 def _calls(first: Progress, last: Progress, group: str) -> range:
+    """Return the numbers of a group's collectives between two points."""
     return range(first.collectives.get(group, 0), last.collectives[group])
 
 
 def _meet(first: range, second: range) -> bool:
-    """Whether both took part in one collective, or were between the same two."""
+    """Return whether both took part in one collective, or were between the same two."""
     is_one_place = (first.start, first.stop) == (second.start, second.stop)
     return is_one_place or (first.start < second.stop and second.start < first.stop)

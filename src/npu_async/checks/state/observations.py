@@ -12,7 +12,7 @@ Moment = Literal["forward", "step", "stepped", "backward", "saved", "restart", "
 
 
 class Reading(Struct, array_like=True, frozen=True):
-    """One part of the state, such as an optimizer's tensors or a model's buffers."""
+    """Describes one part of the state, such as an optimizer's tensors or a model's buffers."""
 
     kind: PartKind
     shapes: int  # a digest of them, by which the part is known in other processes too
@@ -23,11 +23,12 @@ class Reading(Struct, array_like=True, frozen=True):
 
     @property
     def key(self) -> tuple[str, int]:
+        """Return what identifies the part in every process and at every step."""
         return self.kind, self.shapes
 
 
 class Progress(Struct, array_like=True, frozen=True):
-    """How far a process has come since its last restart."""
+    """Says how far a process has come since its last restart."""
 
     collectives: dict[str, int]  # by group
     has_messages: bool
@@ -35,6 +36,8 @@ class Progress(Struct, array_like=True, frozen=True):
 
 
 class Observation(Struct, array_like=True, frozen=True, tag=True):
+    """Holds the readings that a rank has made at one moment."""
+
     moment: Moment
     t_ns: int
     readings: list[Reading]

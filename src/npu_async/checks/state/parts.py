@@ -29,6 +29,8 @@ require_private(GradScaler("cpu"), "_growth_tracker")
 
 @dataclass
 class Part:
+    """Holds one part's tensors and settings, and the digest of shapes by which it is known."""
+
     kind: PartKind | None  # None for what no checkpoint holds, such as a cache
     shapes: int
     label: str
@@ -45,10 +47,11 @@ class Part:
             self.of_the_host[name] = None
 
     def digest_host_tensors(self) -> None:
-        """At once, since the host goes on changing them while the device catches up."""
+        """Digest the host's tensors now, since it changes them while the device catches up."""
         self.of_the_host = {name: digest_of_tensor(self.tensors[name]) for name in self.of_the_host}
 
     def digests(self) -> dict[str, int]:
+        """Return the digest of each tensor, by name."""
         tensors = self.tensors.items()
         return {
             name: self.of_the_host.get(name) or digest_of_tensor(tensor) for name, tensor in tensors
@@ -56,6 +59,7 @@ class Part:
 
 
 def digest(value: object) -> int:
+    """Return a checksum of the value's `repr`, which is the same in every process."""
     return zlib.crc32(repr(value).encode())
 
 
@@ -64,7 +68,10 @@ def digest_of_tensor(tensor: Tensor) -> int:
 
 
 def value_of(part: Part, digests: Mapping[str, int]) -> int:
-    """An entry of zeros counts as none, since loading a checkpoint may create it."""
+    """Return one digest for a whole part.
+
+    An optimizer's entry of zeros counts as none, since loading a checkpoint may create it.
+    """
     if part.kind == "scaler" and part.tensors:
         return digest(_scaler_settings(*(tensor.item() for tensor in part.tensors.values())))
     if part.kind == "scaler":
@@ -80,13 +87,16 @@ def value_of(part: Part, digests: Mapping[str, int]) -> int:
 
 
 def local(value: object) -> Tensor | None:
-    """The tensor, or a DTensor's own shard, if it has bytes."""
+    """Return the tensor, or a DTensor's own shard, if it has bytes."""
     shard = own_shard(value)
     return shard if isinstance(shard, Tensor) and has_bytes(shard) else None
 
 
 def parts_of_model(root: Module, trained: set[int], on_host: OnHost) -> list[Part]:
-    """Leaves out the parameters whose ids are `trained`, as their optimizer answers for them."""
+    """Return a model's weights, buffers and caches.
+
+    The parameters whose ids are `trained` are left out, as their optimizer answers for them.
+    """
     kinds: tuple[PartKind | None, ...] = ("weights", "buffers", None)
     found = {kind: Part(kind, 0, "") for kind in kinds}
     seen = set(trained)
@@ -101,7 +111,7 @@ def parts_of_model(root: Module, trained: set[int], on_host: OnHost) -> list[Par
     held = [part for part in found.values() if part.tensors]
     for part in held:
         part.shapes = _shapes_of(part.tensors.values())
-        part.label = f"the {part.kind} of {type(root).__name__} {_some(part.tensors)}"
+        part.label = f"the {part.kind} of {type(root).__name__} {_first_and_count(part.tensors)}"
     return held
 
 
@@ -126,7 +136,7 @@ def _scaler_settings(scale: float, steps: float) -> str:
 def parts_of_optimizer(
     optimizer: Optimizer, optimizers: Iterable[Optimizer], names: Names, on_host: OnHost
 ) -> list[Part]:
-    """Return its parameters, its state and its learning rates.
+    """Return an optimizer's parameters, its state and its learning rates.
 
     If the program's `optimizers` have another of its class, the labels tell them apart.
     """
@@ -138,7 +148,8 @@ def parts_of_optimizer(
         if (shard := local(parameter)) is None:
             continue
         name = names.get(parameter, f"parameter {position}")
-        name += f" ({position})" if name in weights.tensors else ""
+        if name in weights.tensors:
+            name += f" ({position})"
         weights.add(name, shard, on_host)
         entry = optimizer.state.get(parameter)
         items = (
@@ -150,7 +161,7 @@ def parts_of_optimizer(
         return []
     owner = type(optimizer).__name__
     weights.shapes = _shapes_of(weights.tensors.values())
-    weights.label = f"the weights {_some(weights.tensors)}"
+    weights.label = f"the weights {_first_and_count(weights.tensors)}"
     state.shapes = digest((owner, weights.shapes))
     alike = [other for other in optimizers if type(other) is type(optimizer)]
     if optimizer in alike and len(alike) > 1:
@@ -167,7 +178,7 @@ def parts_of_optimizer(
 
 
 def _add_entry(state: Part, name: str, items: list[tuple[Any, Any]], on_host: OnHost) -> None:
-    """A step count is read at once, as the host runs ahead of the device."""
+    """Add one parameter's state. A step count is read at once, as the host runs ahead."""
     counters, tensors = [], []
     for key, value in items:
         shard = local(value)
@@ -182,10 +193,12 @@ def _add_entry(state: Part, name: str, items: list[tuple[Any, Any]], on_host: On
 
 
 def _shapes_of(tensors: Iterable[Tensor]) -> int:
+    """Return a digest of the tensors' shapes and dtypes."""
     return digest([(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
 
 
-def _some(names: Mapping[str, object]) -> str:
+def _first_and_count(names: Mapping[str, object]) -> str:
+    """Return a text such as "(0.weight and 3 more)"."""
     first, *others = names
     return f"({first} and {len(others)} more)" if others else f"({first})"
 

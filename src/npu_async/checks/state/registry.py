@@ -12,7 +12,7 @@ _Objects = weakref.WeakValueDictionary[int, Any]
 
 
 class Registry:
-    """It keeps none of them alive. Any thread may read it."""
+    """Refers to them weakly, and so keeps none alive. Any thread may read it."""
 
     def __init__(self) -> None:
         self.has_had_an_optimizer = False
@@ -25,7 +25,7 @@ class Registry:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        """Leaves out one whose constructor is still running."""
+        """Return the optimizers, without one whose constructor is still running."""
         return [found for found in _alive(self._optimizers) if "param_groups" in vars(found)]
 
     @property

@@ -19,6 +19,8 @@ _MAX_REPORTED = 100
 
 @dataclass
 class _Rank:
+    """Holds what the check knows of one rank's latest process."""
+
     attempt: int
     state: State
     faults_met: int  # how many had fired when it last resumed, or began
@@ -47,25 +49,28 @@ class StateCheck:
         self._unfollowed: dict[str, None] = {}
 
     def note_fault(self) -> None:
+        """Note that a fault has fired, after which a rank may roll back."""
         self._faults += 1
         for rank in self._ranks.values():
             rank.step_at_fault = rank.state.step
 
     def begin_late(self, number: int, attempt: int, step: int) -> None:
-        """For a rank that was not watched until this step, and may roll back to an unseen one."""
+        """Begin with a rank that was not watched until this step, and may roll back past it."""
         self._history.has_forgotten = True
         state = self._history.add(State(number, step, self._faults, ()))
         self._ranks[number] = _Rank(attempt, state, self._faults)
 
     def forget(self, number: int) -> None:
-        """For a rank that has died, and so has no final state."""
+        """Forget a rank that has died, and so has no final state."""
         self._ranks.pop(number, None)
 
     def note_exits(self, news: DamageLeft) -> None:
+        """Note the files that damage has reached, and where it has left torch."""
         self._files = (self._files + news.files)[:_MAX_REPORTED]
         self._unfollowed |= dict.fromkeys(news.unfollowed)
 
     def see(self, number: int, attempt: int, news: Observation | DamageLeft) -> None:
+        """Take in a rank's news. An observation of a process since replaced is dropped."""
         if isinstance(news, DamageLeft):
             self.note_exits(news)
         elif (rank := self._rank(number, attempt)).attempt == attempt:
@@ -95,13 +100,14 @@ class StateCheck:
         )
 
     def _rank(self, number: int, attempt: int) -> _Rank:
+        """Return the record of a rank, and begin a new one if this is a new process."""
         rank = self._ranks.get(number)
         if rank is not None and attempt <= rank.attempt:
             return rank
         if rank is None or rank.has_ended or not self._faults:  # it begins a job of its own
             first = self._history.add(State(number, 0, self._faults, ()))
             new = _Rank(attempt, first, self._faults)
-            new.is_resuming = new.is_new_process = rank is None and attempt > 0 < self._faults
+            new.is_resuming = new.is_new_process = rank is None and min(attempt, self._faults) > 0
         else:
             for other in self._ranks.values():  # one may have saved a step that this one lacks
                 self._record_interval(other)
@@ -110,6 +116,7 @@ class StateCheck:
         return new
 
     def _observe(self, rank: _Rank, observation: Observation) -> None:
+        """Record an observation, and at a step judge first whether the rank has resumed."""
         moment = observation.moment
         # Damage leaves the state only by a recovery, whatever that has put in its place.
         is_repaired = moment == "step" and rank.damaged is not None and observation.damaged is None
@@ -134,13 +141,14 @@ class StateCheck:
                 self._advance(rank)
 
     def _record_interval(self, rank: _Rank) -> None:
-        """What a rank holds in the middle of a recovery is no state of the job."""
+        """Record what was seen since the last step, unless a recovery is in its middle."""
         if not rank.is_resuming:
             for observation in rank.since_step:
                 self._history.record(rank.state, observation)
             rank.since_step = []
 
     def _advance(self, rank: _Rank) -> State:
+        """Begin the state of the rank's next step, and return it."""
         old = rank.state
         new = self._history.add(State(old.rank, old.step + 1, rank.faults_met, old.resumes))
         rank.state = old.next = new
@@ -150,7 +158,7 @@ class StateCheck:
         return new
 
     def _has_rolled_back(self, rank: _Rank, observation: Observation) -> bool:
-        """Whether, after a fault, the weights have become those of another step."""
+        """Return whether, after a fault, the weights have become those of another step."""
         steps = rank.steps_since_resume
         is_warming_up = steps is not None and steps <= _WARM_UP_STEPS
         if observation.moment == "end" or not (is_warming_up or rank.faults_met < self._faults):
@@ -176,6 +184,7 @@ class StateCheck:
             self._resume(rank)
 
     def _resume(self, rank: _Rank) -> None:
+        """Find the step that the rank goes on from, and note what it lacks of that state."""
         number = rank.state.rank
         resuming = Resuming(self._history, number, self._faults, rank.since_step)
         matches = resuming.best_matches(rank.state.step)
@@ -213,6 +222,7 @@ class StateCheck:
         rank.since_step = [seen for seen in rank.since_step if seen.moment != "saved"]
 
     def _is_meant(self, loss: Lost) -> bool:
+        """Return whether the job has asked for this kind of loss to be left unchecked."""
         return check_of(loss.kind) in self._unchecked
 
     def _wake_losses(self, rank: _Rank, observation: Observation) -> None:
@@ -242,7 +252,7 @@ class StateCheck:
         return reading.value in values or any(had)
 
     def _compare_rates(self, rank: _Rank, observation: Observation) -> None:
-        """A step that is taken again has the rate that it had, whatever computes it."""
+        """Note a lost schedule if a step that is taken again has another rate than it had."""
         rates = rank.former.rates if rank.former else {}
         for reading in observation.readings:
             is_stepping = reading.shapes == observation.stepping and reading.is_needed
@@ -257,6 +267,7 @@ class StateCheck:
 
     @staticmethod
     def _add_loss(rank: _Rank, loss: Lost) -> None:
+        """Add a loss to the rank's latest resume."""
         resumed = rank.state.resumes[-1]
         resumed.resume = replace(resumed.resume, lost=(*resumed.resume.lost, loss))
 
@@ -267,11 +278,15 @@ def _excusing_a_scaler(loss: Lost) -> Lost:
 
 
 def _origin_of(match: Match) -> State | None:
+    """Return the state that a match goes on from: the rank's own, or one that it has parts of."""
     return match.own or next((state for state in match.donors if state.step == match.step), None)
 
 
 def _with_ranks_apart(resumed: list[Resumed]) -> list[Resume]:
-    """Compares each rank with one of each other step that its recovery went on from."""
+    """Return the resumes, each with the ranks that went on from a step that does not fit it.
+
+    Each rank is compared with one rank for each other step of the same recovery.
+    """
     recoveries: defaultdict[int, dict[int, Resumed]] = defaultdict(dict)
     for entry in resumed:
         recoveries[entry.resume.recovery][entry.resume.rank] = entry
@@ -286,6 +301,7 @@ def _with_ranks_apart(resumed: list[Resumed]) -> list[Resume]:
 
 
 def _go_together(first: Resumed, second: Resumed) -> bool:
+    """Return whether two ranks can go on together from where they have resumed."""
     if any(are_one_point(one, other) for one in first.states for other in second.states):
         return True
     behind, ahead = sorted((first, second), key=lambda entry: entry.states[0].step)

@@ -1,7 +1,7 @@
 """Observes one rank's state around each step, and says where damage lies in it."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 from torch.nn import Module
@@ -13,7 +13,7 @@ from npu_async.checks.damage.flow import DamageFlow
 from npu_async.checks.damage.messages import DamageLeft
 from npu_async.checks.state import parts
 from npu_async.checks.state.carried import CarriedTensors
-from npu_async.checks.state.holders import Holder, Holders
+from npu_async.checks.state.holders import HeldPart, Holders
 from npu_async.checks.state.names import parameters_of
 from npu_async.checks.state.observations import Moment, Observation, Progress, Reading
 from npu_async.checks.state.parts import Part
@@ -24,7 +24,7 @@ _MAX_FORWARDS = 8  # that are observed between two steps
 
 
 class FrontDoor(Protocol):
-    """What differs between a script's rank and one of the async API."""
+    """Gives what differs between a script's rank and one of the async API."""
 
     @property
     def rank(self) -> int: ...
@@ -36,11 +36,19 @@ class FrontDoor(Protocol):
     def tell(self, news: Observation | DamageLeft) -> None: ...
 
     def in_stream_order(self, action: Callable[[], None]) -> None:
-        """Runs it once the ops issued so far have run, and never if a fault drops any."""
+        """Run the action once the ops issued so far have run, and never if a fault drops any."""
+
+
+class _Hit(NamedTuple):
+    """Names a damaged tensor of the state."""
+
+    part: Part
+    name: str
+    way: Way
 
 
 class StateWatch:
-    """The front door calls it as the program gets to each point."""
+    """Observes one rank's state. The front door calls it as the program gets to each point."""
 
     def __init__(self, door: FrontDoor, holders: Holders, flow: DamageFlow, exits: Exits) -> None:
         self._door, self._holders, self._flow, self._exits = door, holders, flow, exits
@@ -52,16 +60,18 @@ class StateWatch:
         self._saves: set[str | None] = set()  # the lines that have saved since the last step
 
     def before_forward(self, module: Module) -> None:
+        """Observe all of the state at a step's first forward pass, and buffers at later ones."""
         self._holders.note_forward(module)
         if self._entry in (None, id(module)) and self._forwards < _MAX_FORWARDS:
             is_first = self._entry is None
             self._entry, self._forwards = id(module), self._forwards + 1
             found = self._read()
-            buffers = [(holder, part) for holder, part in found if part.kind == "buffers"]
+            buffers = [held for held in found if held.part.kind == "buffers"]
             if is_first or buffers:
                 self._observe("forward", found if is_first else buffers)
 
     def before_backward(self) -> None:
+        """Take a backward pass for a step, in a program that has had no optimizer."""
         if not self._holders.registry.has_had_an_optimizer:
             self._holders.note_step(None)
             found = self._read()
@@ -70,49 +80,60 @@ class StateWatch:
             self._begin_interval()
 
     def before_step(self, optimizer: Optimizer) -> None:
+        """Observe the state that the optimizer is about to step from."""
         self._holders.note_step(optimizer)
         found = self._read()
         states = (part for holder, part in found if holder.anchor() is optimizer)
         stepping = next((part.shapes for part in states if part.kind == "optimizer"), None)
         with self._flow.paused():
-            shards = (parts.local(t.grad) for t in parameters_of(optimizer) if t.is_leaf)
+            shards = (
+                parts.local(tensor.grad) for tensor in parameters_of(optimizer) if tensor.is_leaf
+            )
             gradients = [self._door.on_host(shard) for shard in shards if shard is not None]
         self._find_carried(found)
         self._observe("step", found, stepping, gradients)
 
     def after_step(self) -> None:
+        """Observe the state that a step has made."""
         self._observe("stepped", self._read())
         self._begin_interval()
 
     def after_save(self, source: str | None) -> None:
-        """A checkpoint holds a state that the job had, even if no step or forward pass saw it."""
+        """Observe the state at a save, since a checkpoint may hold one that no step has seen."""
         if source not in self._saves:
             self._saves.add(source)
             self._observe("saved", self._read())
         self._door.in_stream_order(self._tell_of_exits)
 
     def at_restart(self) -> None:
-        """A step that the stop has cut in two leaves weights that belong to no step."""
+        """Observe the state before a recovery repairs it.
+
+        A step that the stop has cut in two leaves weights that belong to no step, so those are left
+        out.
+        """
         found = self._read()
         if self._is_in_a_step:
-            found = [(holder, part) for holder, part in found if part.kind == "buffers"]
+            found = [held for held in found if held.part.kind == "buffers"]
         self._is_in_a_step = False
         self._begin_interval()
         if self.carried is not None:
             self.carried.forget()
         self._flow.restart(self._door.rank)
-        self._observer("restart", found)()
+        self._prepare_observation("restart", found)()
 
     def at_end(self, is_sound: bool) -> list[Reading]:
-        """Returns the final state. A device that is not sound has an error that the log shows."""
+        """Observe and return the final state.
+
+        A device that is not sound has an error that the log shows, so its state is not told.
+        """
         found = self._read(with_the_dead=True)
-        self._observer("end", found if is_sound else None)()
+        self._prepare_observation("end", found if is_sound else None)()
         with self._flow.paused():
             if self.carried is not None:
                 self.carried.find_at_end([part for _, part in found])
             return self._readings(found, skips_damage=False)
 
-    def _find_carried(self, found: list[tuple[Holder, Part]]) -> None:
+    def _find_carried(self, found: list[HeldPart]) -> None:
         """Find the program's other tensors, and read the new ones once the device is that far."""
         if (carried := self.carried) is None:
             return
@@ -131,22 +152,27 @@ class StateWatch:
             self._door.tell(news)
 
     def _begin_interval(self) -> None:
+        """Forget the forward passes and saves of the interval between steps that has ended."""
         self._entry, self._forwards, self._saves = None, 0, set()
 
-    def _read(self, with_the_dead: bool = False) -> list[tuple[Holder, Part]]:
+    def _read(self, with_the_dead: bool = False) -> list[HeldPart]:
         with self._flow.paused():
             return self._holders.read(with_the_dead)
 
     def _observe(
         self,
         moment: Moment,
-        found: list[tuple[Holder, Part]],
+        found: list[HeldPart],
         stepping: int | None = None,
         gradients: list[Tensor] | None = None,
     ) -> None:
-        observe = self._observer(moment, found, stepping)
+        """Observe these parts in stream order, unless the device is then at the wrong point.
 
-        def unless_void() -> None:
+        A step's two moments count only within a real step, and the others only outside one.
+        """
+        observe = self._prepare_observation(moment, found, stepping)
+
+        def observe_if_due() -> None:
             if moment == "step":
                 # A step with no gradient only makes the optimizer create its state, for a load.
                 with self._flow.paused():
@@ -157,12 +183,12 @@ class StateWatch:
             if is_due:
                 observe()
 
-        self._door.in_stream_order(unless_void)
+        self._door.in_stream_order(observe_if_due)
 
-    def _observer(
-        self, moment: Moment, found: list[tuple[Holder, Part]] | None, stepping: int | None = None
+    def _prepare_observation(
+        self, moment: Moment, found: list[HeldPart] | None, stepping: int | None = None
     ) -> Callable[[], None]:
-        """Reads what the host has now. Returns what reads the tensors and tells of it all."""
+        """Read what the host has now. Return a function that reads the tensors and tells all."""
         progress = self._door.progress()
         with self._flow.paused():
             gradients = list(self._door.gradients()) if self._flow.marks.by_storage else []
@@ -190,9 +216,10 @@ class StateWatch:
 
         return observe
 
-    def _readings(self, found: list[tuple[Holder, Part]], skips_damage: bool) -> list[Reading]:
+    def _readings(self, found: list[HeldPart], skips_damage: bool) -> list[Reading]:
+        """Return a reading of each part. With `skips_damage`, a damaged one gets no value."""
         values = []
-        for holder, part in sorted(found, key=lambda pair: pair[0].is_a_model):
+        for holder, part in sorted(found, key=lambda held: held.holder.is_a_model):
             if part.kind is not None:
                 digests = part.digests()
                 if self.carried is not None:
@@ -213,21 +240,21 @@ class StateWatch:
             if part.kind is not None
         ]
 
-    def _damage_in(self, found: list[tuple[Holder, Part]], is_the_end: bool) -> Damaged | None:
+    def _damage_in(self, found: list[HeldPart], is_the_end: bool) -> Damaged | None:
+        """Return the most telling damage in these parts, or at the end in nameless tensors."""
         if not self._flow.is_active:
             return None
         flow, rank = self._flow, self._door.rank
-        hit: list[tuple[Part, str, Way]] = []
+        hits: list[_Hit] = []
         for holder, part in found:
             flow.name((loggable(name), tensor) for name, tensor in part.tensors.items())
-            for name, tensor in part.tensors.items() if self._holders.is_needed(holder) else ():
-                if way := flow.way_to(tensor):
-                    hit.append((part, loggable(name), way))
-        if hit:
-            part, name, way = min(
-                hit, key=lambda entry: (entry[0].kind != "weights", len(entry[2]))
-            )
-            others = len({entry[1] for entry in hit}) - 1
+            if self._holders.is_needed(holder):
+                for name, tensor in part.tensors.items():
+                    if way := flow.way_to(tensor):
+                        hits.append(_Hit(part, loggable(name), way))
+        if hits:
+            part, name, way = min(hits, key=lambda hit: (hit.part.kind != "weights", len(hit.way)))
+            others = len({hit.name for hit in hits}) - 1
             return Damaged(
                 rank, self._door.now(), name, way, others, is_compared=part.kind is not None
             )

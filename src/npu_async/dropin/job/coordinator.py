@@ -1,13 +1,13 @@
 """The job's own thread, as its launcher starts it, watches it and ends it."""
 
 import contextlib
-import os
 import socket
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from npu_async import patches
 from npu_async.dropin.clock.library import keep_real_time
 from npu_async.dropin.job.merge import Merger
 from npu_async.dropin.job.problem import FirstProblem
@@ -42,7 +42,7 @@ class Coordinator:
         )
         self._thread.start()
         self._service = built.result()
-        os.register_at_fork(after_in_child=self._service.server.disown)
+        patches.call("os:register_at_fork", after_in_child=self._service.server.disown)
 
     @property
     def problem(self) -> str | None:

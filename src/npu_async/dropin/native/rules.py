@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from npu_async.checks.state.hooks import never_compiled
 from npu_async.device import formats
 from npu_async.dropin import environment
 from npu_async.dropin.native.load import native
@@ -51,7 +52,7 @@ def _raising(rule: Callable[P, T]) -> Callable[P, T]:
         except Failure as failure:
             raise to_exception(failure) from None
 
-    return hook
+    return never_compiled(hook)  # an op may run between the graphs of a compiled function
 
 
 class _ThisProcess:

@@ -3,13 +3,15 @@
 With --check-races it also logs what each op reads and writes, and watches the host's own accesses.
 """
 
+import functools
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from npu_async import patches
 from npu_async.checks.order import HOST, Lane
 from npu_async.checks.races import MAX_RACES, Use, only_warns, race_between, warning_of
 from npu_async.dropin.native.load import native
@@ -50,8 +52,13 @@ class Accesses:
             find_every_line()
             native.start_logging_accesses()
             for name in ("tolist", "numpy"):
-                _watch_method(name)
-            torch.serialization.register_package(_BEFORE_ANY_DEVICE, _note_saved, lambda *_: None)
+                patches.wrap(f"torch:Tensor.{name}", _noting_the_read)
+            patches.call(
+                "torch.serialization:register_package",
+                _BEFORE_ANY_DEVICE,
+                _note_saved,
+                lambda *_: None,
+            )
 
     def current_line(self) -> str | None:
         return calling_line()
@@ -120,12 +127,11 @@ def _note_saved(storage: Any) -> None:
         native.note_host_read("torch.save", whole)
 
 
-def _watch_method(name: str) -> None:
-    """One that reads memory without any op."""
-    plain = getattr(torch.Tensor, name)
+def _noting_the_read(read: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a tensor's method that reads its memory without any op."""
 
-    def watched(self: torch.Tensor, **options: Any) -> Any:
-        native.note_host_read(name, self)
-        return plain(self, **options)
+    def note_and_read(self: torch.Tensor, **options: Any) -> Any:
+        native.note_host_read(read.__name__, self)
+        return read(self, **options)
 
-    setattr(torch.Tensor, name, watched)
+    return functools.update_wrapper(note_and_read, read)

@@ -24,7 +24,10 @@ from npu_async.runtime.training import Named
 
 
 class ScriptObserver(ObservedProcess):
-    """The program's threads call it. Tensors are read on the core's."""
+    """Shows a script's state to the checks.
+
+    The program's threads call it. Tensors are read on the core's.
+    """
 
     def __init__(
         self,
@@ -65,11 +68,12 @@ class ScriptObserver(ObservedProcess):
         self._hooks.rest_if_clean()
 
     def tell_of_saves_in_a_child(self, _source: str | None) -> None:
+        """Report damaged files from a forked child, which has no session of its own."""
         if news := self.exits.take_news(self.now()):
             tell_job(wire.StateNews(news))
 
     def in_stream_order(self, action: Callable[[], None]) -> None:
-        """It is no op of its own, which would move the faults that count ops."""
+        """Run the action after the stream's last op. An op of its own would move the faults."""
         index = self.process.log.device
         stream = native.current_stream(index)
 
