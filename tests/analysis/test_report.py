@@ -275,7 +275,7 @@ def test_the_command_needs_no_torch_and_exits_with_2_on_bad_input(name, tmp_path
 
 def test_a_death_that_is_noticed_late_does_not_mark_the_successor_dead():
     events = [
-        inputs.Launch(1, "step", (), 10, rank=0, attempt=0, stream=0, seq=0, t_ns=0),
+        inputs.LaunchCall(1, "step", (), 10, rank=0, attempt=0, stream=0, seq=0, t_ns=0),
         inputs.ProcessStart("node", {}, 1, rank=0, attempt=1, seq=1, t_ns=20),
         derived.RankDied("lost", "", rank=0, attempt=0, seq=2, t_ns=30),
     ]

@@ -19,7 +19,7 @@ from npu_async.runtime.process import Process
 # What the core raises over an input that no run could have logged.
 MALFORMED = (LookupError, TypeError, ValueError, AssertionError, AttributeError)
 _MAKING_AN_OP = (
-    inputs.Launch,
+    inputs.LaunchCall,
     inputs.RecordEvent,
     inputs.Collective,
     inputs.ShareStorage,
@@ -59,7 +59,7 @@ class Caller:
             payload = self._ops[process, call.target]
         elif isinstance(call, inputs.Abandon):
             payload = self._pending[call.call]
-        elif isinstance(call, inputs.Launch):
+        elif isinstance(call, inputs.LaunchCall):
             payload = self._stand_in(process, call)
         # What a call raised is in the log, and is compared there.
         with contextlib.suppress(RuntimeError, ValueError, RankDeadError):
@@ -70,7 +70,7 @@ class Caller:
                 is_pending = isinstance(result, Pending)
                 self._pending[call.seq] = result if is_pending else process.host.last_held
 
-    def _stand_in(self, process: Process, launch: inputs.Launch) -> Any:
+    def _stand_in(self, process: Process, launch: inputs.LaunchCall) -> Any:
         """Return a function that does to the runtime what the user's was logged to have done."""
 
         def body() -> None:

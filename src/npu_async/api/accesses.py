@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from npu_async.api.arguments import tensors_in
 from npu_async.api.rank_client import RankClient
 from npu_async.events.base import Span
-from npu_async.events.inputs import Access, Launch
+from npu_async.events.inputs import Access, LaunchCall
 from npu_async.ops.table import touches_data
 from npu_async.runtime.describe import span_of
 
@@ -36,7 +36,7 @@ class AccessRecorder(TorchDispatchMode):
         if (block := self._client.block_of(tensor)) is not None:
             (self._writes if is_written else self._reads)[span_of(tensor, block)] = None
 
-    def log(self, launch: Launch) -> None:
+    def log(self, launch: LaunchCall) -> None:
         """Hand all that was recorded to the check, as the accesses of this launch."""
         access = Access(launch.name, tuple(self._reads), tuple(self._writes), source=launch.source)
         access.inside = launch.op

@@ -9,13 +9,13 @@ from collections import Counter
 
 import torch
 
-from npu_async.events.inputs import Launch
+from npu_async.events.inputs import LaunchCall
 
 
 class Loan:
     """Holds an argument's memory, but not the program's own tensor."""
 
-    def __init__(self, tensor: torch.Tensor, block: int, launch: Launch) -> None:
+    def __init__(self, tensor: torch.Tensor, block: int, launch: LaunchCall) -> None:
         self.alias = tensor.detach()
         self.block = block
         self.launch = launch

@@ -68,13 +68,13 @@ class RaceWatch:
         if self._check is not None:
             self._check.note_access(access)
 
-    def may_race(self, launch: inputs.Launch) -> bool:
+    def may_race(self, launch: inputs.LaunchCall) -> bool:
         """Return whether what a launch touches has to be found out, now that it starts to run."""
         if self._check is None and launch.op > self._last_awaited_op:
             self._start_check(before=None)
         return self._check is not None and self._check.may_race(launch)
 
-    def lend(self, launch: inputs.Launch, argument: Any, block: int | None) -> Any:
+    def lend(self, launch: inputs.LaunchCall, argument: Any, block: int | None) -> Any:
         """Return what a launch should hold in place of its argument."""
         if self._check is None or block is None:
             return argument
@@ -93,7 +93,7 @@ class RaceWatch:
     def _note_ordered(self, call: inputs.Call, payload: Any, result: Any) -> None:
         """Keep what the check would need to know of a call, should it start later."""
         match call:
-            case inputs.Launch():
+            case inputs.LaunchCall():
                 self._last_op = call.op
             case inputs.Collective():
                 self._unwaited = _Unwaited(call, result, _access_of(call, payload, result))
@@ -139,7 +139,7 @@ class _Check:
                 call.device, call.stream = device.index, block.stream
                 self._accesses.feed(call)
         for op in device.queue.unfinished():
-            if isinstance(op.request, inputs.Launch) and op.request is not before:
+            if isinstance(op.request, inputs.LaunchCall) and op.request is not before:
                 self.note(op.request, op)
 
     def note(self, call: inputs.Call, result: Any) -> None:
@@ -150,7 +150,7 @@ class _Check:
         if type(call) is not inputs.Access:
             accesses.feed(call)
         match call:
-            case inputs.Launch() | inputs.Collective():
+            case inputs.LaunchCall() | inputs.Collective():
                 self._ops[call.op] = result
             case inputs.NewStream():
                 self._has_side_streams = True
@@ -166,7 +166,7 @@ class _Check:
         access.device = self._process.log.device
         self._log(self._accesses.feed(access))
 
-    def may_race(self, launch: inputs.Launch) -> bool:
+    def may_race(self, launch: inputs.LaunchCall) -> bool:
         """Return whether some other op may be unordered with this launch."""
         if launch.op not in self._ops:
             return False
@@ -174,7 +174,7 @@ class _Check:
         is_awaited = order.places[launch.op].is_before(order.host)
         return self._has_side_streams or not is_awaited or not order.follows_all(launch.op)
 
-    def lend(self, launch: inputs.Launch, tensor: torch.Tensor, block: int) -> Any:
+    def lend(self, launch: inputs.LaunchCall, tensor: torch.Tensor, block: int) -> Any:
         """Return a loan in place of a tensor whose block belongs to another stream."""
         held = self._process.device.allocator.live.get(block)
         if held is None or held.stream == launch.stream:
@@ -218,7 +218,7 @@ class _Check:
         process = self._process
         call = warning_of(race) if only_warns(process.backend.settings, process.job.run) else race
         if process.running is not None:
-            assert isinstance(process.running.request, inputs.Launch)
+            assert isinstance(process.running.request, inputs.LaunchCall)
             call.inside = process.running.request.op
         process.call(call)
         if call is race:

@@ -20,8 +20,16 @@ from npu_async.device.formats import Descriptor
 from npu_async.device.host import Pending
 from npu_async.errors import StuckError
 from npu_async.events.base import TensorMeta
-from npu_async.events.inputs import Abandon, Allocate, Call, ControlCall, Free, Label, Note
-from npu_async.events.inputs import Launch as LaunchCall
+from npu_async.events.inputs import (
+    Abandon,
+    Allocate,
+    Call,
+    ControlCall,
+    Free,
+    Label,
+    LaunchCall,
+    Note,
+)
 from npu_async.events.program_warnings import warn_the_program
 from npu_async.events.source import calling_line
 from npu_async.runtime.describe import tensor_meta

@@ -41,7 +41,7 @@ class Message:
         self._copy([tensor for tensor in tensors if client.block_of(tensor) is None])
         if on_device := [tensor for tensor in tensors if client.block_of(tensor) is not None]:
             stream = current_stream_id(client)
-            launch = inputs.Launch(client.next_id(), "rpc copy", (), _COPY_TIME, stream=stream)
+            launch = inputs.LaunchCall(client.next_id(), "rpc copy", (), _COPY_TIME, stream=stream)
             self._copying = launch.op, client.call(launch, lambda: self._copy(on_device))
 
     async def ready(self) -> None:

@@ -159,7 +159,7 @@ class Stream:
         everything = (*operands, *kwargs.values())
         chained = any(type(item) is Launch for item in items_in(*everything))
         is_a_copy = name.endswith("_") and row_of(name).is_a_copy_in_place
-        call = inputs.Launch(
+        call = inputs.LaunchCall(
             self._client.next_id(),
             name,
             tuple(map(self._client.describe, tensors_in(*everything))),
@@ -186,7 +186,7 @@ class Stream:
         return launch
 
     def _on_loan(
-        self, call: inputs.Launch, function: Any, args: tuple[Any, ...]
+        self, call: inputs.LaunchCall, function: Any, args: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
         """Hold other streams' tensors loosely, so that it shows when the program drops one."""
         if isinstance(function, _TORCH_OPS) and Loan.is_possible(getattr(function, "__self__", 0)):
@@ -205,7 +205,7 @@ class Stream:
         return argument.clone() if on_host else argument
 
     def _execute(
-        self, call: inputs.Launch, run: Callable[[], Any], modes: Modes, outcome: list[Any]
+        self, call: inputs.LaunchCall, run: Callable[[], Any], modes: Modes, outcome: list[Any]
     ) -> None:
         """Run a launched function on the stream's task, and put its result in `outcome`."""
         client, kernel = self._client, self._client.process.running

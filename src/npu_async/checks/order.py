@@ -63,7 +63,7 @@ class Order:
         self._barriers: set[int] = set()
         self._asked: Event | None = None  # the latest call whose answer matters
         self._handlers: dict[type, Callable[[Any], object]] = {
-            inputs.Launch: self._place_op,
+            inputs.LaunchCall: self._place_op,
             inputs.RecordEvent: self._place_op,
             inputs.ShareStorage: self._place_op,
             inputs.Launches: self._note_lane,
@@ -158,7 +158,7 @@ class Order:
     def _set_environment(self, call: inputs.SetEnvironment | inputs.ProcessStart) -> None:
         self._settings = read_settings(call.env)
 
-    def _place_op(self, call: inputs.Launch | inputs.RecordEvent) -> None:
+    def _place_op(self, call: inputs.LaunchCall | inputs.RecordEvent) -> None:
         """Give an op the next place on its stream."""
         self.places[call.op] = self.next_on(lane_of(call))
 

@@ -117,7 +117,7 @@ class AccessCheck:
                 self.order.feed(event)
         return []
 
-    def assume_read(self, launch: inputs.Launch, span: Span) -> None:
+    def assume_read(self, launch: inputs.LaunchCall, span: Span) -> None:
         """Note a read by a launch that has yet to run."""
         if place := self.order.places.get(launch.op):
             use = Use(launch.name, launch.source, place.lane, span, writes=False, op=launch.op)

@@ -18,7 +18,7 @@ from npu_async.cli.sweep.placeholders import filled_in
 from npu_async.dropin.job.connection import Address
 from npu_async.dropin.job.spec import JobSpec
 from npu_async.dropin.launcher.program import Program
-from npu_async.dropin.launcher.run import Launch, host_job, join_job
+from npu_async.dropin.launcher.run import RunOptions, host_job, join_job
 from npu_async.errors import InputError
 from npu_async.events.derived import WorkEnded
 from npu_async.events.files import writing_log
@@ -36,7 +36,7 @@ _DOES_NOT_REPEAT = (
 
 
 def host(
-    launch: Launch,
+    options: RunOptions,
     spec: JobSpec,
     address: Address | None,
     expected: str | None,
@@ -48,10 +48,10 @@ def host(
     """
     explainer = Explainer()
     with scratch_folder() as folder:
-        trial = Trial.create(folder, _plan_for(launch.program, spec, wants_result=bool(expected)))
+        trial = Trial.create(folder, _plan_for(options.program, spec, wants_result=bool(expected)))
         trial.enter()
-        launch = _filled_in(launch, folder)
-        outcome = host_job(replace(launch, scratch=folder), spec, address, explainer.feed)
+        options = _filled_in(options, folder)
+        outcome = host_job(replace(options, scratch=folder), spec, address, explainer.feed)
         log, works = EventLog(outcome.events), outcome.completed_works
         status = outcome.status
         if trial.has_cluster_log and not log.find("process.start"):
@@ -79,16 +79,16 @@ def host(
     return summarise(log, works, status, spec.log, explanation)
 
 
-def join_host(launch: Launch, address: Address) -> int:
+def join_host(options: RunOptions, address: Address) -> int:
     """Run a program as another node of the job at that address, and return its exit status."""
     with scratch_folder() as folder:
-        return join_job(_filled_in(launch, folder), address)
+        return join_job(_filled_in(options, folder), address)
 
 
-def _filled_in(launch: Launch, scratch: Path) -> Launch:
-    """Return the launch with a new folder and a free port in place of their placeholders."""
-    words = filled_in(launch.program.words, scratch)
-    return replace(launch, program=Program(words, launch.program.is_script))
+def _filled_in(options: RunOptions, scratch: Path) -> RunOptions:
+    """Return the options with a new folder and a free port in place of their placeholders."""
+    words = filled_in(options.program.words, scratch)
+    return replace(options, program=Program(words, options.program.is_script))
 
 
 def _plan_for(program: Program, spec: JobSpec, wants_result: bool) -> Plan:

@@ -106,11 +106,13 @@ def run(
         from npu_async.cli.hosting import host, join_host
         from npu_async.dropin.job.connection import Address
         from npu_async.dropin.launcher.program import Program
-        from npu_async.dropin.launcher.run import Launch
+        from npu_async.dropin.launcher.run import RunOptions
 
-    launch = Launch(Program(tuple(words), is_script), nproc, max_restarts, keep_survivors, timeout)
+    options = RunOptions(
+        Program(tuple(words), is_script), nproc, max_restarts, keep_survivors, timeout
+    )
     if join:
-        raise typer.Exit(join_host(launch, Address.parse(join)))
+        raise typer.Exit(join_host(options, Address.parse(join)))
     expected, fault_free = from_file.expected_result, None
     if compare:
         target = Target(
@@ -126,7 +128,7 @@ def run(
         )
         fault_free = fault_free_result(target, timeout)
         expected = fault_free.expected
-    summary = host(launch, spec, Address.parse(listen) if listen else None, expected, fault_free)
+    summary = host(options, spec, Address.parse(listen) if listen else None, expected, fault_free)
     if as_json:
         print(json.dumps(summary.fields))
     else:

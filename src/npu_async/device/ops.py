@@ -9,7 +9,7 @@ from npu_async.device.driver_error import DriverError
 from npu_async.engine.actor import Signal
 from npu_async.events.base import Event
 from npu_async.events.derived import KernelEnded
-from npu_async.events.inputs import Launch
+from npu_async.events.inputs import LaunchCall
 from npu_async.events.rank_log import RankLog
 
 # failed: the device faulted under it. aborted: a stop or the process's end took it.
@@ -149,7 +149,7 @@ class Kernel(Op):
     def __init__(
         self,
         log: RankLog,
-        request: Launch,
+        request: LaunchCall,
         body: Callable[[], None],
         unrun_before: Callable[[Op], Iterator[Op]],
     ) -> None:

@@ -274,7 +274,7 @@ class NewStream(Call, tag="call.new_stream"):
     pool: str  # "normal", "high" or "sync"
 
 
-class Launch(Call, tag="call.launch"):
+class LaunchCall(Call, tag="call.launch"):
     has_source: ClassVar[bool] = True
     is_an_op: ClassVar[bool] = True
     op: int

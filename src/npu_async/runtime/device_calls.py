@@ -77,7 +77,7 @@ def _set_op_timeout(process: Process, call: inputs.SetOpTimeout, _: None) -> Non
     process.device_at(call.device).op_timeout = call.timeout_ns
 
 
-def _launch(process: Process, call: inputs.Launch, body: Callable[[], None]) -> Kernel:
+def _launch(process: Process, call: inputs.LaunchCall, body: Callable[[], None]) -> Kernel:
     """Issue a kernel that runs `body`, and return it."""
     if not call.copies and any(tensor.block is None and tensor.shape for tensor in call.tensors):
         raise host_tensor_failure()
@@ -96,7 +96,7 @@ def _launch(process: Process, call: inputs.Launch, body: Callable[[], None]) -> 
     return kernel
 
 
-def _launch_steps(process: Process, call: inputs.Launch, kernel: Kernel) -> Steps:
+def _launch_steps(process: Process, call: inputs.LaunchCall, kernel: Kernel) -> Steps:
     """Take a launch through its faults and checks, and into the task queue."""
     device, stream = process.device_at(call.device), process.stream(call)
     yield from process.injector.on_issue(kernel)
@@ -118,7 +118,7 @@ def _count_launches(process: Process, call: inputs.Launches, _: None) -> None:
         queue.status = QueueStatus.RUN
 
 
-def _check_unsafe(process: Process, call: inputs.Launch, kernel: Kernel) -> None:
+def _check_unsafe(process: Process, call: inputs.LaunchCall, kernel: Kernel) -> None:
     """Refuse a launch on unsafe blocks, or have its kernel check as it runs.
 
     What Python code touches, or clears, shows only as it runs.
@@ -267,7 +267,7 @@ HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.NewStream: lambda process, call, _: (
         process.device_at(call.device).draw_stream(call.pool).id
     ),
-    inputs.Launch: _launch,
+    inputs.LaunchCall: _launch,
     inputs.Launches: _count_launches,
     **dict.fromkeys(_ONLY_LOGGED, lambda *_: None),
     inputs.Note: lambda process, call, _: process.log.emit(Notice(call.text), call),

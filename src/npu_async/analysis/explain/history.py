@@ -86,7 +86,7 @@ class HistoryReader:
             **dict.fromkeys(_SETTING_UP, ProcessTracker.see),
             **dict.fromkeys(_WAITS, ProcessTracker.wait),
             **dict.fromkeys(_ON_MEMORY, ProcessTracker.touch_memory),
-            **dict.fromkeys((inputs.Launch, inputs.Collective), ProcessTracker.issue),
+            **dict.fromkeys((inputs.LaunchCall, inputs.Collective), ProcessTracker.issue),
             **dict.fromkeys((derived.KernelEnded, derived.WorkEnded), self._on_op_ended),
             **dict.fromkeys(_OF_THE_JOB, lambda _, event: self._on_job_event(event)),
             derived.WorkStarted: self._on_work_started,

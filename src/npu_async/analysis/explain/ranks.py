@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from npu_async.analysis.explain.recovery import Recovery
 from npu_async.events.derived import RankDied
-from npu_async.events.inputs import Collective, Launch, ProgramEnd
+from npu_async.events.inputs import Collective, LaunchCall, ProgramEnd
 
 MESSAGES = ("send", "recv", "batch_isend_irecv")
 
@@ -20,7 +20,7 @@ def at(source: str | None) -> str:
 class Issued(Struct, frozen=True, gc=False):
     """A launch or a collective that has not ended. A Struct is the quickest to make."""
 
-    call: Launch | Collective
+    call: LaunchCall | Collective
     started_ns: int | None = None
     number: int | None = None  # in its group
 
@@ -59,7 +59,7 @@ class Process(Struct, frozen=True):
     first_used: Mapping[str | None, int]  # the `seq` of each group's first call
     collectives: Mapping[str | None, int]  # how many it has issued on each group
     pending: tuple[Issued, ...]  # the oldest first
-    last_issued: Launch | Collective | None
+    last_issued: LaunchCall | Collective | None
     last_wait_seq: int
     threads: Mapping[str, str]  # where each was when the clock last skipped
     has_timed_out: bool

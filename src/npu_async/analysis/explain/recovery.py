@@ -177,7 +177,7 @@ class RecoverySteps:
                 self._has_new_data |= call.name in _RECEIVING or bool(call.outputs)
             case inputs.LoadStorage():
                 self._has_new_data = True
-            case inputs.Launch():
+            case inputs.LaunchCall():
                 self._damaged -= {tensor.block for tensor in call.tensors[: call.copies]}
             case inputs.Free() | inputs.MarkSafe(inside=int()):
                 self._damaged.discard(call.block)

@@ -29,7 +29,7 @@ class ProcessTracker:
         self._op_timeout_ns: int | None = None
         self._first_used: dict[str | None, int] = {}
         self._collectives: defaultdict[str | None, int] = defaultdict(int)
-        self._last_issued: inputs.Launch | inputs.Collective | None = None
+        self._last_issued: inputs.LaunchCall | inputs.Collective | None = None
         self._last_wait_seq = -1
         self._threads: dict[str, str] = {}
         self._recovery = RecoverySteps(sees_all_ops=not self.is_real)
@@ -58,7 +58,7 @@ class ProcessTracker:
             exit_status=self.exit_status,
         )
 
-    def issue(self, call: inputs.Launch | inputs.Collective) -> None:
+    def issue(self, call: inputs.LaunchCall | inputs.Collective) -> None:
         """Note that the host has issued an op, which is pending until it ends."""
         self.pending[call.op] = Issued(call)
         self._last_issued = call

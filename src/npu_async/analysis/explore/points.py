@@ -61,7 +61,7 @@ class RankPoints:
         match event:
             case inputs.ProcessStart():
                 self.is_a_script = True
-            case inputs.Launch():
+            case inputs.LaunchCall():
                 if not self.is_a_script and "backward" in event.name:
                     self.phases.append(PhaseStart(self.progress, "backward"))
                 self.ops += 1

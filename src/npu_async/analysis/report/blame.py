@@ -17,7 +17,7 @@ from npu_async.events.base import Event
 
 _MAX_REMEMBERED = 200_000
 _ACTS = frozenset(
-    {inputs.Launch, inputs.Launches, inputs.Collective, inputs.ProgramEnd, derived.RankDied}
+    {inputs.LaunchCall, inputs.Launches, inputs.Collective, inputs.ProgramEnd, derived.RankDied}
 )
 _FRESH_STARTS = frozenset({derived.DeviceRestarted, inputs.Respawn, inputs.ProcessStart})
 

@@ -69,7 +69,7 @@ class ErrorLines:
             process.calls[type(call)] = Line(last_op, is_exact=False) if last_op else None
             return
         process.calls[type(call)] = Line(call.source, is_exact=True)
-        if type(call) is inputs.Launch or type(call) is inputs.Collective:
+        if type(call) is inputs.LaunchCall or type(call) is inputs.Collective:
             process.last_op = process.ops[call.op] = call.source
 
     def _op_ended(self, process: _Process, end: derived.KernelEnded | derived.WorkEnded) -> None:

@@ -134,7 +134,7 @@ class Tracks:
         """Take the log's next event, and yield its mark and any span that it ends."""
         if not event._routine or event.seq in self._causes or type(event) in EXITS:
             yield self.mark(event)
-        if isinstance(event, inputs.Launch | inputs.Collective):
+        if isinstance(event, inputs.LaunchCall | inputs.Collective):
             self._issue(event)
         elif isinstance(event, derived.WorkStarted):
             key = event.rank, event.attempt, event.op
@@ -190,11 +190,11 @@ class Tracks:
             yield from self.feed(event)
         yield from self.finish(end_ns)
 
-    def _issue(self, call: inputs.Launch | inputs.Collective) -> None:
+    def _issue(self, call: inputs.LaunchCall | inputs.Collective) -> None:
         """Remember a launch or a collective until it ends."""
         if len(self._pending) < _MAX_PENDING:
             common = _stream_lane(call), call.seq, call.t_ns, clip(call.name), call.source
-            if isinstance(call, inputs.Launch):
+            if isinstance(call, inputs.LaunchCall):
                 pending = _Call(*common, call.duration_ns)
             else:
                 pending = _Call(*common, None, call.group, call.peers)

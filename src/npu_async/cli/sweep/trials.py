@@ -23,7 +23,7 @@ from npu_async.dropin.job.spec import JobSpec, job_spec
 from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.preload import preload
 from npu_async.dropin.launcher.program import Program
-from npu_async.dropin.launcher.run import STOP_SIGNALS, TIMED_OUT, Launch, host_job
+from npu_async.dropin.launcher.run import STOP_SIGNALS, TIMED_OUT, RunOptions, host_job
 from npu_async.dropin.native.build import build
 from npu_async.errors import InputError, repeatable_text, say
 from npu_async.faults.trial import Plan, Trial
@@ -192,11 +192,11 @@ class _Run:
         program = Program(filled_in(target.words, self._folder), target.is_script)
         if self.is_in_process:
             return self._run_without_coordinator(program)
-        launch = Launch(
+        options = RunOptions(
             program, target.nproc, target.max_restarts, target.keep_survivors, self._timeout
         )
         spec = replace(_spec_for(target, self._log), faults=self.faults)
-        return host_job(launch, spec, None, lambda _: None).status
+        return host_job(options, spec, None, lambda _: None).status
 
     def _run_without_coordinator(self, program: Program) -> int:
         """Run a script in this process, and record its exception, since no job's log has that."""

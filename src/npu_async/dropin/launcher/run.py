@@ -42,7 +42,7 @@ _HOST_OUT_OF_MEMORY = (
 
 
 @dataclass(frozen=True)
-class Launch:
+class RunOptions:
     """Says what `npu-async run` starts, and how."""
 
     program: Program
@@ -67,7 +67,7 @@ class _Stop(BaseException):
 
 
 def host_job(
-    launch: Launch, spec: JobSpec, public: Address | None, on_event: Callable[[Event], None]
+    options: RunOptions, spec: JobSpec, public: Address | None, on_event: Callable[[Event], None]
 ) -> Outcome:
     """Run the program as a new job, to its end. With a `public` address, other nodes can join."""
     library = build()
@@ -76,7 +76,7 @@ def host_job(
         file = None if spec.log is None else FileSink(spec.log)
         environment.enter_job(str(address), spec.settings, library)
         set_up_node(Path(folder), library.parent)
-        supervisor = _Supervisor(launch, folder)
+        supervisor = _Supervisor(options, folder)
         if supervisor.is_this_process:  # forked before the coordinator has any thread
             listener.close()
             supervisor.supervise()
@@ -97,14 +97,14 @@ def host_job(
     return Outcome(status, coordinator.merger.completed_works, coordinator.merger.notable)
 
 
-def join_job(launch: Launch, address: Address) -> int:
+def join_job(options: RunOptions, address: Address) -> int:
     """Run the program as a further node of a job, and return its exit status."""
     library = build()
     with contextlib.closing(Connection(address, may_be_early=True)) as job:
         environment.enter_job(str(address), job.ask(AskSettings(), RunSettings), library)
     with _private_folder() as folder:
         set_up_node(Path(folder), library.parent)
-        supervisor = _Supervisor(launch, folder)
+        supervisor = _Supervisor(options, folder)
         if supervisor.is_this_process:
             supervisor.supervise()
         try:
@@ -127,9 +127,9 @@ def _private_folder() -> Iterator[str]:
 class _Supervisor:
     """Forks on creation. The child calls `supervise`, and the host uses the other methods."""
 
-    def __init__(self, launch: Launch, folder: str) -> None:
+    def __init__(self, options: RunOptions, folder: str) -> None:
         self.why_stopped: str | None = None
-        self._launch = launch
+        self._options = options
         self._status: int | None = None
         self._has_ended = False
         self._stopping = threading.Event()
@@ -156,7 +156,7 @@ class _Supervisor:
 
     def wait(self) -> int:
         """Wait until the program ends, times out or is to be stopped. Return the run's status."""
-        began, timeout = time.monotonic(), self._launch.timeout
+        began, timeout = time.monotonic(), self._options.timeout
         kills = process_tree.out_of_memory_kills()
         while not self._stopping.is_set():
             pid, wait_status = os.waitpid(self._pid, os.WNOHANG)
@@ -176,7 +176,7 @@ class _Supervisor:
 
     def end_processes(self) -> None:
         """End what is left of the program. After SIGTERM, ranks get their time to save."""
-        if self._status == 128 + signal.SIGTERM and self._launch.nproc and not self._has_ended:
+        if self._status == 128 + signal.SIGTERM and self._options.nproc and not self._has_ended:
             process_tree.end([psutil.Process(self._pid)], LIMITS.rank_exit + 5)
         process_tree.end_descendants(self._strangers)
 
@@ -216,23 +216,23 @@ class _Supervisor:
                 process_tree.end_descendants(spare=[])
                 if os.getppid() != self._parent:
                     shutil.rmtree(self._folder)
-                    shutil.rmtree(self._launch.scratch or self._folder, ignore_errors=True)
+                    shutil.rmtree(self._options.scratch or self._folder, ignore_errors=True)
             os._exit(status)
 
     def _run_program(self) -> int:
         """Start the ranks or the one command, and return the status once they have ended."""
-        launch = self._launch
-        if launch.nproc is not None:
+        options = self._options
+        if options.nproc is not None:
             from npu_async.dropin.launcher.elastic import run_ranks
 
             _forget_own_folder()
             return run_ranks(
-                launch.program, launch.nproc, launch.max_restarts, launch.keep_survivors
+                options.program, options.nproc, options.max_restarts, options.keep_survivors
             )
         parent = os.getpid()
         if not (child := os.fork()):
             process_tree.signal_on_death_of(parent, signal.SIGKILL)
-            launch.program.execute()
+            options.program.execute()
         while True:  # orphans come here too
             pid, wait_status = os.wait()
             if pid == child:

@@ -173,9 +173,9 @@ class _Admission(Request):
             self._alarm = self._loop.call_at_ns(self._deadline, lambda: None)
 
 
-def _as_call(op: IssuedOp) -> inputs.Launch:
+def _as_call(op: IssuedOp) -> inputs.LaunchCall:
     """Return the input event for an op, under a new handle."""
     handle, device, stream = native.new_handle(), op.device, op.stream
-    return inputs.Launch(
+    return inputs.LaunchCall(
         handle, op.name, op.tensors, 0, copies=op.destinations, device=device, stream=stream
     )

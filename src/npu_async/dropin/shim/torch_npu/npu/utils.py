@@ -14,7 +14,7 @@ from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.state import state
 from npu_async.errors import NotEmulatedError
-from npu_async.events.inputs import IpcCollect, Launch, SetOpTimeout
+from npu_async.events.inputs import IpcCollect, LaunchCall, SetOpTimeout
 from npu_async.settings.limits import MILLISECOND
 from torch_npu import _C
 from torch_npu._not_emulated import stand_ins
@@ -156,7 +156,7 @@ def _sleep(cycles: int) -> None:
     """Keep the current stream busy for that many cycles."""
     device, duration = current_device(), max(0, cycles) * _NANOSECONDS_A_CYCLE
     stream = native.current_stream(device)
-    call = Launch(native.new_handle(), "sleep", (), duration, device=device, stream=stream)
+    call = LaunchCall(native.new_handle(), "sleep", (), duration, device=device, stream=stream)
     state.session().call(call, lambda: None)
 
 
