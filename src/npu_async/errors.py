@@ -134,7 +134,12 @@ def message_of(error: BaseException) -> str:
 
 def repeatable_text(error: BaseException) -> str:
     """Return an exception's type and text, less what differs between two identical runs."""
-    return f"{type(error).__name__}: {_ADDRESS.sub('', _TIME_AND_PID.sub('(', message_of(error)))}"
+    return f"{type(error).__name__}: {repeatable_message(error)}"
+
+
+def repeatable_message(error: BaseException) -> str:
+    """Return an exception's text alone, less what differs between two identical runs."""
+    return _ADDRESS.sub("", _TIME_AND_PID.sub("(", message_of(error)))
 
 
 # Why a call failed, where a reader of the log needs to know.

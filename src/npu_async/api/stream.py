@@ -22,7 +22,7 @@ from npu_async.api.tracking import Tracker
 from npu_async.api.unsafe_guard import UnsafeGuard
 from npu_async.device.ops import Halted, Op
 from npu_async.device.sharing import OTHER_SERVER, bad_handle
-from npu_async.errors import loggable, reason_of, repeatable_text
+from npu_async.errors import loggable
 from npu_async.events import inputs
 from npu_async.ops.table import row_of
 from npu_async.runtime.storage_calls import when_reached
@@ -239,8 +239,7 @@ class Stream:
             raise
         except BaseException as error:  # it is the program's, and must not end the stream's task
             is_bad_index = interpreter.bad_index is error
-            failed = inputs.KernelError(repeatable_text(error), is_bad_index, reason_of(error))
-            client.call_from_kernel(failed, error)
+            client.call_from_kernel(inputs.kernel_error(error, is_bad_index), error)
         else:
             outcome.append(result)
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import msgspec
 
-from npu_async.errors import Reason
+from npu_async.errors import Reason, reason_of, repeatable_message, repeatable_text
 from npu_async.events.base import Event, Span, TensorMeta
 from npu_async.events.checks import Checks
 
@@ -339,6 +339,15 @@ class KernelError(Call, tag="kernel.error"):
     error: str
     is_bad_index: bool = False  # which the device finds, and so is an error of the device
     reason: Reason | None = None
+    device_text: str = ""  # what the device says of a bad index
+
+
+def kernel_error(
+    error: BaseException, is_bad_index: bool, inside: int | None = None
+) -> KernelError:
+    """Return the event for an exception that a launched function has raised."""
+    text = repeatable_message(error) if is_bad_index else ""
+    return KernelError(repeatable_text(error), is_bad_index, reason_of(error), text, inside=inside)
 
 
 class RecordEvent(Call, tag="call.record_event"):

@@ -71,7 +71,8 @@ class Migration:
             case HostRaised(reason=None):
                 return replace(event, reason=_reason_in(event.error), absent=self._absent(event))
             case KernelError():
-                return replace(event, reason=_reason_in(event.error))
+                text = event.error.partition(": ")[2] if event.is_bad_index else ""
+                return replace(event, reason=_reason_in(event.error), device_text=text)
             case RunAbort():
                 return replace(event, is_stuck=event.reason.startswith("StuckError"))
             case Weights(moment="end"):

@@ -13,7 +13,7 @@ from npu_async.dropin.native.values import IssuedOp, StreamCount
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.core_thread import Request
 from npu_async.dropin.process.landings import STEP, Landings
-from npu_async.errors import Failure, reason_of, repeatable_text
+from npu_async.errors import Failure
 from npu_async.events import inputs
 from npu_async.runtime.free_run import free_launches, free_streams
 from npu_async.settings.limits import SECOND
@@ -78,9 +78,7 @@ class Launches:
         call = _as_call(op)
 
         def fail(error: Exception, is_bad_index: bool) -> None:
-            failed = inputs.KernelError(repeatable_text(error), is_bad_index, inside=call.op)
-            failed.reason = reason_of(error)
-            self._process.call(failed, error)
+            self._process.call(inputs.kernel_error(error, is_bad_index, inside=call.op), error)
 
         def run() -> None:
             try:
