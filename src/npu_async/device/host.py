@@ -81,7 +81,7 @@ class Pending(Struct, eq=False):
 
 
 class Interrupt(Struct):
-    """Asks the host to change its own state."""
+    """A message that has the host's task run `action`, such as ending a delay."""
 
     action: Callable[[], None]
 

@@ -89,7 +89,7 @@ def operator(
                     continue
                 if takes_all or name in used:
                     arguments[name] = value
-                elif not _is_default(value, signature.parameters[name].default):
+                elif not _is_unset(value, signature.parameters[name].default):
                     raise not_emulated(f"`{name}`")
             results = run(**arguments)
             if on_host:
@@ -130,7 +130,8 @@ def _parameter(argument: Any) -> inspect.Parameter:
     return inspect.Parameter(argument.name, kind, default=default)
 
 
-def _is_default(value: Any, default: Any) -> bool:
+def _is_unset(value: Any, default: Any) -> bool:
+    """Return whether an argument is None, an empty list or its scalar default."""
     if isinstance(value, list | tuple):
         return not value
     return value is None or (not isinstance(value, torch.Tensor) and value == default)

@@ -48,7 +48,10 @@ class ShapeOnly:
 
 
 class Kernel:
-    """A function to call with keywords. `writes` names the arguments that it changes in place."""
+    """Registers a function as one op of torch's dispatcher, to be called with keywords.
+
+    `writes` names the arguments that it changes in place.
+    """
 
     def __init__(self, name: str, function: Callable[..., Any], writes: Sequence[str] = ()) -> None:
         self.name, self.function, self._writes = name, function, writes
@@ -210,7 +213,7 @@ def listed(values: Any) -> Outputs:
 
 
 def _own(result: Tensor | None, inputs: Sequence[Tensor]) -> Tensor | None:
-    """Return the result in a new, contiguous block, to which hardware writes each output."""
+    """Copy a result that is a view or is not contiguous, since hardware gives each a new block."""
     if result is None:
         return None
     is_view = result._base is not None or any(

@@ -31,7 +31,7 @@ Call::Call(const c10::OperatorHandle& op, Arguments arguments, const LaunchOptio
   }
 }
 
-IssuedOp Call::describe() const {
+IssuedOp Call::as_issued_op() const {
   const auto& name = op.schema().name();
   std::vector<TensorMeta> tensors;
   for (const auto& argument : arguments) {
@@ -80,7 +80,7 @@ Stack Call::device_results(Stack host_results) const {
   return host_results;
 }
 
-bool Call::is_on_an_argument(const at::Tensor& result) const {
+bool Call::shares_storage_with_an_argument(const at::Tensor& result) const {
   return std::any_of(aliases_.begin(), aliases_.end(),
                      [&](const Alias& alias) { return alias.on_device.is_alias_of(result); });
 }
@@ -113,7 +113,7 @@ at::Tensor Call::to_device(const at::Tensor& result) const {
   auto made = over({c10::Storage::use_byte_size_t(), bytes.nbytes(),
                     own(bytes, device, fresh.itemsize()), device_allocator(), true},
                    fresh);
-  npu::describe(made);
+  describe(made);
   return made;
 }
 

@@ -16,7 +16,8 @@ class Call {
   // Draws the op's seed if it is random, so that the draws are in the program's order.
   Call(const c10::OperatorHandle& op, Arguments arguments, const LaunchOptions& options);
 
-  IssuedOp describe() const;
+  IssuedOp as_issued_op() const;
+  // Returns whether the op writes the device, or the host from the device.
   Writing writing() const;
   // Returns the arguments for a CPU kernel, with `make_alias` applied to each device tensor.
   // A queued op needs `copy_host_tensors`, since the host may change those once the call returns.
@@ -25,7 +26,7 @@ class Call {
   c10::ArrayRef<Alias> aliases() const { return aliases_; }
   // Returns a CPU kernel's results as device tensors. Each new one gets a block.
   Stack device_results(Stack host_results) const;
-  bool is_on_an_argument(const at::Tensor& result) const;
+  bool shares_storage_with_an_argument(const at::Tensor& result) const;
 
   const c10::OperatorHandle& op;
   const Arguments arguments;

@@ -149,7 +149,7 @@ class Computing final : public Executor {
     int64_t new_bytes = 0;
     for (const auto& result : *results) {
       each_tensor(result, [&](const at::Tensor& tensor) {
-        const bool is_new = is_on_npu(tensor) && !call.is_on_an_argument(tensor);
+        const bool is_new = is_on_npu(tensor) && !call.shares_storage_with_an_argument(tensor);
         if (is_new) new_bytes += tensor.storage().nbytes();
         targets.push_back(is_new ? poisoned(on_host(tensor)) : at::Tensor());
       });

@@ -22,13 +22,13 @@ std::optional<Stack> try_to_queue(Call& call, const std::function<void()>& after
     if (afterwards) afterwards();
     return std::nullopt;
   };
-  core().queue(call.describe(), {std::move(body)}, promise->new_bytes);
+  core().queue(call.as_issued_op(), {std::move(body)}, promise->new_bytes);
   return std::move(promise->results);
 }
 
 Stack run_or_queue(Call& call, Lane lane, const std::function<void()>& afterwards) {
   if (!pass_gate(lane.first, lane.second)) {
-    const IssuedOp issued = call.describe();
+    const IssuedOp issued = call.as_issued_op();
     if (!core().admit(issued, call.options.blocking)) {
       if (auto results = try_to_queue(call, afterwards)) return std::move(*results);
       core().admit(issued, /*blocking=*/true);
