@@ -22,14 +22,18 @@ from npu_async.ops import launch_key, overloads
 from npu_async.ops.autocast import Autocaster, autocast_ops
 from npu_async.ops.calls import OpCall, op_named, operand_of
 from npu_async.ops.indices import has_bad_index
+from npu_async.ops.kernel import has_values
 from npu_async.ops.row import Row, Runs
 from npu_async.ops.rulings import Operand, Ruling, ruling_for
 from npu_async.ops.table import row_of
 
 _DEVICE = "npu"  # within a launch, a host tensor cannot be told from the device's
-_AUTOCASTER = Autocaster("cpu", "AutocastCPU", lambda dtype, tensor: tensor.to(dtype))
+_CPU_AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU)
 _ABOVE_AUTOGRAD = DispatchKeySet(launch_key.ABOVE_AUTOGRAD_KEY)
-_CURRENT: contextvars.ContextVar["Interpreter"] = contextvars.ContextVar("npu_async launch")
+# It is None on torch's own threads, which inherit the dispatch keys from a launch.
+_CURRENT: contextvars.ContextVar["Interpreter | None"] = contextvars.ContextVar(
+    "npu_async launch", default=None
+)
 _lasting_rulings: dict[Hashable, Ruling] = {}
 
 
@@ -38,6 +42,7 @@ class Interpreter:
 
     def __init__(self, client: RankClient) -> None:
         self.bad_index: Exception | None = None  # the error that is the device's, not the call's
+        self.is_fetching_a_cast = False
         self._client = client
         settings = client.process.backend.settings
         self.chip_family = client.process.job.topology.chip.family
@@ -65,8 +70,28 @@ class Interpreter:
         finally:
             _CURRENT.reset(token)
 
-    def apply_rules(self, call: OpCall) -> Ruling:
-        """Raise what the device would, or else adjust the call's arguments."""
+    def cast(self, dtype: torch.dtype, tensor: Tensor) -> Tensor:
+        """Cast a tensor as autocast does, which casts a weight once however often it is used."""
+        if dtype is torch.float32:
+            return tensor.to(dtype)
+        # Python cannot reach that cache. So the CPU's autocast is given an op that it casts for,
+        # and `_run_above_autograd` returns the argument in place of running the op.
+        unused = torch.empty(0, dtype=dtype)
+        self.is_fetching_a_cast = True
+        try:
+            cast: Tensor = torch.ops.aten.prelu.default.redispatch(_CPU_AUTOCAST, tensor, unused)
+        finally:
+            self.is_fetching_a_cast = False
+        return cast
+
+    def apply_rules(self, call: OpCall) -> Ruling | None:
+        """Raise what the device would, or else adjust the call's arguments.
+
+        It returns None for a call on tensors that have no values, which are on no device.
+        """
+        if not all(has_values(tensor) for _, tensor in call.tensors()):
+            call.restore_scalars()
+            return None
         signature = call.signature(_DEVICE, self._operand_of)
         key = call.op, signature, self.chip_family, self.gelu_is_tanh
         if (ruling := _lasting_rulings.get(key)) is None:
@@ -88,7 +113,8 @@ class Interpreter:
                 if row.has_rules_on_formats:
                     parts.append(self._operand_of(0, value))
                 else:
-                    parts += value.dtype, value.ndim, value.is_contiguous(), not value.numel()
+                    parts += value.dtype, value.ndim, value.is_contiguous(), not value.nbytes
+                parts.append(value.is_meta)
             elif isinstance(value, list):
                 parts.append(frozenset(self.outline(row, (item,)) for item in value))
             elif isinstance(value, torch.dtype | torch.memory_format):
@@ -98,7 +124,8 @@ class Interpreter:
         return tuple(parts)
 
     def _operand_of(self, position: int, tensor: Tensor) -> Operand:
-        record = self._client.storage_record(tensor)
+        # The tensors that `torch.func` wraps have no storage.
+        record = self._client.storage_record(tensor) if torch._C._has_storage(tensor) else None
         if record is None or not record.descriptor.format.is_internal:
             return operand_of(position, tensor, _DEVICE, None)
         return operand_of(position, tensor, _DEVICE, int(record.descriptor.format))
@@ -110,33 +137,47 @@ class _DeviceKernel:
     def __init__(self, name: str) -> None:
         self._name = name
         # Describing a call takes longer than a small op, so the calls that need nothing are known
-        # by their outline. Each has the `packs_above` of its ruling.
-        self._plain_calls: dict[Hashable, int] = {}
+        # by their outline.
+        self._plain_calls: dict[Hashable, Ruling] = {}
+
+    @functools.cached_property
+    def _op(self) -> OpOverload:
+        return op_named(self._name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        interpreter, op = _CURRENT.get(), op_named(self._name)
-        outline = interpreter.outline(row_of(self._name), (*args, *kwargs.values()))
-        result_dtype = None
         with launch_key.without_rules():
-            if (packs_above := self._plain_calls.get(outline)) is None:
-                call = OpCall(op, args, kwargs)
-                ruling = interpreter.apply_rules(call)
-                packs_above, result_dtype = ruling.packs_above, ruling.result_dtype
+            interpreter = _CURRENT.get()
+            if interpreter is None:
+                return self._run_without_rules(OpCall(self._op, args, kwargs))
+            outline = interpreter.outline(row_of(self._name), (*args, *kwargs.values()))
+            if (ruling := self._plain_calls.get(outline)) is None:
+                call = OpCall(self._op, args, kwargs)
+                if (ruling := interpreter.apply_rules(call)) is None:
+                    return self._run_without_rules(call)
                 if ruling.is_lasting and not call.is_changed:
-                    self._plain_calls[outline] = packs_above
+                    self._plain_calls[outline] = ruling
                 args, kwargs = tuple(call.args), call.kwargs
             try:
-                results = run_kernel(op, args, kwargs, packs_above)
+                results = run_kernel(self._op, args, kwargs, ruling.packs_above)
             except (IndexError, RuntimeError) as error:
-                if has_bad_index(OpCall(op, args, kwargs)):
+                if has_bad_index(OpCall(self._op, args, kwargs)):
                     interpreter.bad_index = error
                 raise
-            return results if result_dtype is None else results.to(result_dtype)
+            return results if ruling.result_dtype is None else results.to(ruling.result_dtype)
+
+    def _run_without_rules(self, call: OpCall) -> Any:
+        call.restore_scalars()
+        return self._op(*call.args, **call.kwargs)
+
+
+def _apply_rules(call: OpCall) -> None:
+    if (interpreter := _CURRENT.get()) is not None:
+        interpreter.apply_rules(call)
 
 
 def _run_composed(op: OpOverload, composed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = OpCall(op, args, kwargs)
-    _CURRENT.get().apply_rules(call)
+    _apply_rules(call)
     return composed(*call.args, **call.kwargs)
 
 
@@ -144,13 +185,16 @@ def _run_above_autograd(
     op: OpOverload, is_cast: bool, keys: DispatchKeySet, *args: Any, **kwargs: Any
 ) -> Any:
     """Apply the device's autocast in place of the CPU's, and the rules of a composite op."""
-    call = OpCall(op, args, kwargs)
-    if is_cast and torch.is_autocast_enabled("cpu"):
+    interpreter, call = _CURRENT.get(), OpCall(op, args, kwargs)
+    if interpreter and interpreter.is_fetching_a_cast and op is torch.ops.aten.prelu.default:
+        return args[0]
+    if interpreter and is_cast and torch.is_autocast_enabled("cpu"):
         call.restore_scalars()
-        return _AUTOCASTER.run(op, *call.args, **call.kwargs)
+        autocaster = Autocaster("cpu", "AutocastCPU", interpreter.cast)
+        return autocaster.run(op, *call.args, **call.kwargs)
     below = keys.remove(launch_key.ABOVE_AUTOGRAD_KEY).remove(DispatchKey.AutocastCPU)
     if row_of(op.name()).runs is Runs.ON_MEMORY:
-        _CURRENT.get().apply_rules(call)
+        _apply_rules(call)
         # What it allocates in turn is torch's choice and not the program's.
         with torch._C._ExcludeDispatchKeyGuard(_ABOVE_AUTOGRAD):
             return op.redispatch(below, *call.args, **call.kwargs)
@@ -159,7 +203,7 @@ def _run_above_autograd(
     elif (composed := overloads.composed_kernel(op)) is not None:
         return _run_composed(op, composed, *args, **kwargs)
     else:
-        _CURRENT.get().apply_rules(call)
+        _apply_rules(call)
     return op.redispatch(below, *call.args, **call.kwargs)
 
 

@@ -78,6 +78,7 @@ class Replica:
         return nn.functional.cross_entropy(self.model(inputs), labels)
 
     def _step(self) -> None:
+        """Step the optimizer, and count the step as done."""
         self.optimizer.step()
         self.steps_done += 1
 
@@ -194,7 +195,7 @@ class Training:
             raise RuntimeError("a device could not be stopped")
         while len(incident.parked) < len(self._cluster.ranks):
             await anyio.sleep(0.01)
-        verdicts = await _on_each(survivors, _check)
+        verdicts = await _on_each(survivors, _check_memory)
         for rank, verdict in zip(survivors, verdicts, strict=True):
             if verdict == _IN_A_LIVE_TENSOR:
                 incident.damaged.add(rank.index)
@@ -217,7 +218,7 @@ async def _stop(rank: npu.Rank) -> int:
     return await rank.stop_device()
 
 
-async def _check(rank: npu.Rank) -> int:
+async def _check_memory(rank: npu.Rank) -> int:
     return await rank.check_uce_in_memory()
 
 

@@ -14,7 +14,6 @@ _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
-@functools.cache
 def op_named(name: str) -> OpOverload:
     """Return the op for a name such as `aten::relu` or `aten::add.Tensor`."""
     namespace, _, own_name = name.partition("::")
@@ -81,12 +80,10 @@ class OpCall:
         """
         for position in self._formals.tensor_positions:
             number: Any = self.args[position] if position < len(self.args) else None
-            if type(number) not in _NUMBERS:
+            if type(number) not in _NUMBERS or _takes_numbers(self.op):
                 continue
-            other = next((other for _, other in self.tensors()), None)
-            if other is not None and _takes_numbers(self.op):
-                return
             tensor = torch.tensor(number, dtype=_NUMBERS[type(number)])
+            other = next((other for _, other in self.tensors()), None)
             dtype = tensor.dtype if other is None else torch.result_type(other, number)
             self._set(position, tensor.to(dtype))
 
@@ -101,8 +98,10 @@ class OpCall:
 def operand_of(position: int, tensor: Tensor, device: str, format: int | None) -> Operand:
     """Describe a tensor. `format` is its internal format, if it has one."""
     shape = () if format is None else tuple(tensor.shape)
-    is_empty = tensor.numel() == 0
-    is_contiguous = tensor.layout is not torch.strided or tensor.is_contiguous()
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    # `torch.jit.trace` would record `numel`, with ops that come here in turn.
+    is_empty = is_dense and tensor.nbytes == 0
+    is_contiguous = not is_dense or tensor.is_contiguous()
     return Operand(
         position, device, tensor.dtype, tensor.dim(), is_empty, is_contiguous, format, shape
     )
@@ -110,4 +109,6 @@ def operand_of(position: int, tensor: Tensor, device: str, format: int | None) -
 
 @functools.cache
 def _takes_numbers(op: OpOverload) -> bool:
-    return bool(torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__))
+    """Return whether it takes a number for a tensor. A view would give that back as a number."""
+    allows = torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)
+    return bool(allows) and not op.is_view

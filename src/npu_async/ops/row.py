@@ -50,7 +50,7 @@ class Spreads(Enum):
 
 
 class Indices(NamedTuple):
-    """The argument whose values the device checks only as it runs, and what they point into."""
+    """Names an op's argument of indices, whose bounds the device checks, and what they index."""
 
     argument: str = "index"
     into: str = "self"

@@ -35,7 +35,7 @@ def ranks_by_mistake(history: History, has_failed: bool) -> dict[Mistake, list[i
 
 
 def notes_of(history: History, harmless: Iterable[derived.ProcessRaised]) -> Iterator[str]:
-    """Yield the notes. `harmless` are the exceptions outside the ranks that are no finding."""
+    """Yield remarks on limits, notices, harmless errors, a cut log, skips and slow ranks."""
     yield from why_it_may_not_repeat(history.limits)
     for text, ranks in history.notices.items():
         who = [rank for rank in ranks if rank is not None]
@@ -73,7 +73,7 @@ def why_it_may_not_repeat(events: Iterable[Event]) -> list[str]:
 
 
 def stacks_of(history: History) -> list[str]:
-    """Say how long the devices had been left alone when the run was ended, and by which lines."""
+    """Say for how long no device call had come when the run ended, and where threads stood."""
     if not history.stacks:
         return []
     ranks: defaultdict[str, list[int]] = defaultdict(list)

@@ -78,7 +78,7 @@ class DamageFlow:
                 marked.step, marked.name = self.step, fault.tensor
 
     def put(self, tensor: Tensor, elements: Ranges, way: Way, is_exposed: bool) -> Marked | None:
-        """Mark these elements and clear the others. Exposed memory may change with no op."""
+        """Mark just these elements. Copy exposed memory, to see if it changes with no op."""
         marked = self.marks.write(tensor, elements, way)
         if marked is not None and is_exposed and marked.last_seen is None:
             marked.last_seen = memory_of(tensor).copy()
@@ -108,17 +108,19 @@ class DamageFlow:
                 if has_bytes(tensor) and not before[id(tensor)].is_all_of(tensor.numel())
             }
 
-        def marks_of(tensor: Tensor) -> Ranges:
+        def marks_before(tensor: Tensor) -> Ranges:
             return before.get(id(tensor), NOTHING)
 
         def after_op(results: object) -> None:
             with self.paused(), torch.no_grad():
                 hop = op.overloadpacket.__name__.removeprefix("_foreach_")
-                for effect in list(op_rules.effects_of(op, rule, arguments, results, marks_of)):
+                for effect in list(op_rules.effects_of(op, rule, arguments, results, marks_before)):
                     former = former_bytes.get(id(effect.result))
                     if former is not None and former == _bytes_in(effect.result):
                         # The op changed nothing, as in a step that the scaler made it skip.
-                        effect = effect._replace(elements=effect.elements & marks_of(effect.result))
+                        effect = effect._replace(
+                            elements=effect.elements & marks_before(effect.result)
+                        )
                     self._apply(effect, hop, site)
 
         return after_op
@@ -201,7 +203,7 @@ class DamageFlow:
     def _keeps_its_way(
         self, own: Marked, tensor: Tensor, carried: Carried, buffers: Buffers
     ) -> bool:
-        """Return whether a call adds nothing to an input's way: it only read it, or is on it."""
+        """Return whether a call only read an input, or is a hop of its damage's way already."""
         if any(hop.op == buffers.call and hop.rank == own.way[-1].rank for hop in own.way):
             return True
         is_the_same = self.marks.read(tensor).edges.tolist() == carried.edges

@@ -53,7 +53,10 @@ def timer_of(thread: Thread) -> float | None:
 
 
 def waits_for_a_lock(thread: Thread) -> bool:
-    """Return whether it waits for another thread, and not for a file, a socket or a child."""
+    """Return whether it may wait for another thread, and not for a file, socket or child.
+
+    That is assumed of a thread that is in no system call, or cannot be inspected.
+    """
     with contextlib.suppress(OSError):
         number, _ = _system_call(thread)
         return number < 0 or _CALLS.get(number) == (_FUTEX, 3)

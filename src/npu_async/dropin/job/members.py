@@ -102,6 +102,7 @@ class Members:
         self.note_holds(member, dict.fromkeys(member.holds, 0))
 
     def tell_all(self, message: wire.FromCoordinator) -> None:
+        """Put the message in every live member's outbox, to be sent with the next batch."""
         for member in self:
             member.outbox.append(message)
 

@@ -13,8 +13,6 @@ from typing import TYPE_CHECKING
 from npu_async.dropin.own_rank import own_rank
 from npu_async.dropin.process.training import TrainingWatch
 from npu_async.dropin.witness import witness
-from npu_async.errors import repeatable_text
-from npu_async.events.source import raising_line
 
 if TYPE_CHECKING:
     from npu_async.dropin.process.session import Session
@@ -42,7 +40,7 @@ class Ending:
 
         self._has_raised = True
         if (session := self._open_session()) is not None and worker is None:
-            session.end_program(repeatable_text(error), raising_line(error))
+            session.end_program(error)
             return
         is_spawned = witness.is_a_rank and multiprocessing.parent_process() is not None
         rank = own_rank.current() if is_spawned or own_rank.is_known else None

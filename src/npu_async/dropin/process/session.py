@@ -38,9 +38,11 @@ from npu_async.dropin.process.status import StatusWatch
 from npu_async.dropin.process.streams import Streams
 from npu_async.engine.engine import Engine
 from npu_async.engine.paced_loop import GuestLoop
+from npu_async.errors import repeatable_text
 from npu_async.events import inputs
 from npu_async.events.derived import RankDied
 from npu_async.events.journal import Journal
+from npu_async.events.source import raising_line
 from npu_async.hccl.topology import open_ended
 from npu_async.runtime.job import Job
 from npu_async.runtime.program_hooks import ProgramHooks
@@ -68,6 +70,7 @@ class Session:
     ) -> None:
         self._start, self._training = start, training
         self._end: inputs.ProgramEnd | None = None
+        self._was_interrupted = False
         self._is_exiting = False
         self._coordinator = coordinator = CoordinatorClient()
         welcome = coordinator.hello(start.rank or 0)
@@ -121,19 +124,23 @@ class Session:
 
         self.bridge.do(rename)
 
-    def end_program(self, error: str | None, source: str | None) -> None:
+    def end_program(self, error: BaseException | None) -> None:
         """Log how the program's main thread has ended, unless that has been logged."""
         if self._end is None:
-            self._end = inputs.ProgramEnd(error, source=source)
+            self._was_interrupted = isinstance(error, KeyboardInterrupt)
+            if error is None:
+                self._end = inputs.ProgramEnd(None)
+            else:
+                self._end = inputs.ProgramEnd(repeatable_text(error), source=raising_line(error))
             with contextlib.suppress(RuntimeError, KeyboardInterrupt):
                 self.call(self._end)
 
     def close(self) -> None:
         """Do what torch_npu's exit hook does, then leave the job and end the core's thread."""
-        self.end_program(None, None)
+        self.end_program(None)
         error = self._end.error if self._end else None
         with contextlib.suppress(RuntimeError, KeyboardInterrupt):
-            if error is None or not error.startswith("KeyboardInterrupt"):
+            if not self._was_interrupted:
                 self._synchronize_at_exit()
             if error is None:
                 self._training.at_end()
