@@ -29,7 +29,7 @@ test: built
 	$(NO_DNS) $(BIN)/npu-async run -- pytest -q tests/on_device
 
 quick: $(READY)
-	$(BIN)/pytest -q -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 	$(NO_DNS) $(BIN)/npu-async run -- pytest -q tests/on_device --ignore tests/on_device/test_opinfo.py
 
 # PyPI's torch stands in for the CPU build, which needs the same packages less those for CUDA.

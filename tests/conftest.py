@@ -33,6 +33,11 @@ def pytest_configure(config):
     os.environ["NPU_ASYNC_CACHE"] = str(library_path().parents[1])
 
 
+def pytest_collection_modifyitems(items):
+    """Start the tests that need a longer time limit first, so that none runs alone at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+
+
 def pytest_asyncio_loop_factories(config, item):
     return {"virtual": npu.new_event_loop}
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import ctypes
 import sys
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -77,6 +78,16 @@ def split_off_bytes(storage: Any) -> Any:
     memory._swap_data_ptr_(storage)  # no byte moves, as NumPy arrays may point at them
     storage._swap_data_ptr_(memory[:])
     return memory
+
+
+def storage_use_count(storage: Any) -> int:
+    """Return torch's count of the references to a storage."""
+    import torch
+
+    if hasattr(torch._C, "_storage_Use_Count"):
+        return int(torch._C._storage_Use_Count(storage._cdata))
+    # torch 2.7 has that call only with CUDA. The count follows the C++ object's first pointer.
+    return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value
 
 
 def lacks_the_dtype(error: RuntimeError) -> bool:

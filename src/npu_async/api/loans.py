@@ -9,6 +9,7 @@ from collections import Counter
 
 import torch
 
+from npu_async.compat import storage_use_count
 from npu_async.events.inputs import LaunchCall
 
 
@@ -47,8 +48,7 @@ def _tensors_on(tensor: torch.Tensor) -> int:
 
 def _use_count(tensor: torch.Tensor) -> int:
     """Return torch's count of the references to a tensor's storage."""
-    storage = tensor.untyped_storage()
-    return int(torch._C._storage_Use_Count(storage._cdata))
+    return storage_use_count(tensor.untyped_storage())
 
 
 @functools.cache

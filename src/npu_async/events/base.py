@@ -1,5 +1,6 @@
 """What every line of the log has."""
 
+import functools
 from typing import Any, ClassVar
 
 import msgspec
@@ -39,6 +40,10 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_fiel
     def to_dict(self, *, wall: bool = True) -> dict[str, Any]:
         """Return the line as a dict; with `wall=False`, only what identical runs have in common."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
+        # msgspec omits a default by identity, and Python 3.10 has more than one empty tuple.
+        for name in _empty_by_default(type(self)):
+            if fields.get(name) == ():
+                del fields[name]
         if wall:
             return fields
         return {key: value for key, value in fields.items() if not key.startswith("wall_")}
@@ -46,6 +51,13 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_fiel
     def _comparable_fields(self) -> dict[str, Any]:
         """Return the fields that identical runs share, whichever release made them."""
         return self.to_dict(wall=False)
+
+
+@functools.cache
+def _empty_by_default(kind: type[Event]) -> tuple[str, ...]:
+    """Return the fields of an event whose default is the empty tuple."""
+    fields = msgspec.structs.fields(kind)
+    return tuple(field.encode_name for field in fields if field.default == ())
 
 
 class TensorMeta(msgspec.Struct, omit_defaults=True, gc=False, frozen=True):
