@@ -104,6 +104,12 @@ def _argument(formal, form):
 def arguments_for(op, form):
     """Return the arguments by name, with host tensors."""
     arguments = {formal.name: _argument(formal, form) for formal in op._schema.arguments}
+    gates = {"aten::gru_cell": 3, "aten::lstm_cell": 4}.get(op.name())
+    if gates:  # torch 2.7 crashes on weights with fewer rows
+        for name in ("w_ih", "w_hh"):
+            arguments[name] = torch.cat([arguments[name]] * gates)
+        if gates == 4:
+            arguments["hx"] *= 2
     if form.last_dtype:
         for name in reversed(arguments):
             if isinstance(arguments[name], torch.Tensor) and arguments[name].numel():
