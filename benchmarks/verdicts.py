@@ -174,7 +174,8 @@ if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
     CONTEXT.set_forkserver_preload(PRELOADED)
     with ThreadPoolExecutor(2) as pool:
-        judge_culprits(pool, options.faulty, options.correct)
+        if options.faulty or options.correct:
+            judge_culprits(pool, options.faulty, options.correct)
         judge_recoveries(pool, options.only, range(options.seeds), "idle")
         if not options.idle:
             with every_core_busy():

@@ -85,6 +85,8 @@ EXACT = {
     "rows that are not looked up": lambda m: functional.embedding(ROWS, m),
     "a row that is": lambda m: m[ROWS - 1],
     "masked away": lambda m: torch.where(m.isfinite(), m, 0),
+    "filled with a tensor": lambda m: m.masked_fill_(torch.eye(3, 4).bool(), torch.tensor(0.0)),
+    "filled with the damage": lambda m: torch.ones(3).masked_fill_(torch.arange(3) > 0, m[1, 2]),
     "padding": lambda m: functional.pad(m, (1, 1), value=5),
     "out": lambda m: torch.add(m[0], 1, out=m[1]).clone(),
     "an overwrite with gaps": overwritten_column,

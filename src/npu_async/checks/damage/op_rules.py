@@ -159,7 +159,7 @@ def _moved(
     op: OpOverload, rule: Rule, arguments: Arguments, marks_of: MarksOf
 ) -> list[Tensor] | None:
     """Run the op on masks in the place of its data. Return None if an index is damaged."""
-    data = (*rule.row.moves, *rule.writes)
+    data = (*rule.row.moves, *rule.writes, "value")  # what it fills in may be a tensor too
     indices = (arguments[name] for name in rule.reads if name not in data)
     if "reduce" in arguments or any(map(marks_of, tensors_of(tree_leaves(list(indices))))):
         return None
@@ -168,11 +168,11 @@ def _moved(
         mask = marks_of(tensor).mask(tensor.numel())
         return torch.from_numpy(mask).view(tensor.shape).float()
 
-    changed = {"value": 0, "alpha": 1}
+    changed: dict[str, Any] = {"alpha": 1}
     for name in data:
         if name in arguments:
             value = arguments[name]
-            is_a_number = isinstance(value, int | float)
+            is_a_number = isinstance(value, int | float | complex)
             changed[name] = 0 if is_a_number else tree_map_only(Tensor, mask_of, value)
     given = {name: changed.get(name, value) for name, value in arguments.items()}
     keywords = [formal.name for formal in op._schema.arguments if formal.kwarg_only]
