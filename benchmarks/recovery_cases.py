@@ -106,6 +106,7 @@ CORRECT = [
     Case("Normalised", KILL),
     Case("Stepwise", KILL_IN_REDUCE),
     Case("StrictSchedule", KILL),
+    Case("LoadsOntoTheDevice", KILL),
     Case("ShiftedSchedule", KILL),
     Case("RateByHand", KILL_IN_REDUCE),
     Case("WarmsUpFirst", KILL),

@@ -275,6 +275,15 @@ class Stepwise(Restarted):
         return lr_scheduler.StepLR(self.optimizer, step_size=6)
 
 
+class LoadsOntoTheDevice(Restarted):
+    """Adam's step counts were on the host, and are on the device after the load."""
+
+    def load(self, state):
+        super().load(state)
+        for entry in self.optimizer.state.values():
+            entry["step"] = entry["step"].npu()
+
+
 class StrictSchedule(Restarted):
     def make_scheduler(self):
         def factor(step):

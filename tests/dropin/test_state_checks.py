@@ -18,7 +18,7 @@ StepsWithOldGradients RestoresFromDamagedCopy RepairsFromDamagedReplica SavesSaf
 RollsBackAllButPlainAverage UnevenInputs LocalSteps ShiftedSchedule FullySharded Rebuilding
 ThroughNumpy FlatGradients SkipsWithinTheKernel Unseeded SavesInAChild LoadsOneLayer StrictSchedule
 ForgetsAverageOfOneEpoch ForgetsAverageByHand ForgetsTargetNetwork ForgetsScheduleOfOneEpoch
-EvaluatesACopy ForgetsScaler ForgetsOneOfTwoAdams WarmsUpAgain
+EvaluatesACopy ForgetsScaler ForgetsOneOfTwoAdams WarmsUpAgain LoadsOntoTheDevice
 """.split()
 
 

@@ -28,6 +28,15 @@ require_private(GradScaler("cpu"), "_growth_tracker")
 
 
 @dataclass
+class Entry:
+    """Holds one parameter's share of an optimizer's state."""
+
+    counters: dict[str, float] = field(default_factory=dict)  # the host's scalars, by key
+    device_counters: dict[str, str] = field(default_factory=dict)  # the names of their tensors
+    tensors: list[str] = field(default_factory=list)  # the names of the others
+
+
+@dataclass
 class Part:
     """Holds one part's tensors and settings, and the digest of shapes by which it is known."""
 
@@ -36,8 +45,7 @@ class Part:
     label: str
     tensors: dict[str, Tensor] = field(default_factory=dict)  # by name, in host memory
     settings: str = ""  # all that is not a tensor
-    # Each parameter's share of an optimizer's state: its counters, and the names of its tensors.
-    entries: list[tuple[str, list[str]]] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
     # The digests of the tensors that are the host's own; None until they have been read.
     of_the_host: dict[str, int | None] = field(default_factory=dict)
 
@@ -78,12 +86,20 @@ def value_of(part: Part, digests: Mapping[str, int]) -> int:
         return digest(part.settings)
     if part.kind != "optimizer":
         return digest((list(digests.values()), part.settings))
-    entries = [
-        (position, counters, [digests[name] for name in names])
-        for position, (counters, names) in enumerate(part.entries)
-        if any(part.tensors[name].any() for name in names) or (counters and not names)
-    ]
+    entries = []
+    for position, entry in enumerate(part.entries):
+        counters = _counters_of(entry, part)
+        has_values = any(part.tensors[name].any() for name in entry.tensors)
+        if has_values or (not entry.tensors and any(value for _, value in counters)):
+            text = repr(counters) if counters else ""
+            entries.append((position, text, [digests[name] for name in entry.tensors]))
     return digest((entries, part.settings if entries else ""))
+
+
+def _counters_of(entry: Entry, part: Part) -> list[tuple[str, float]]:
+    """Return an entry's scalars wherever they lie, since a load may move a step to the device."""
+    on_device = {key: float(part.tensors[name]) for key, name in entry.device_counters.items()}
+    return sorted((entry.counters | on_device).items())
 
 
 def local(value: object) -> Tensor | None:
@@ -179,17 +195,19 @@ def parts_of_optimizer(
 
 def _add_entry(state: Part, name: str, items: list[tuple[Any, Any]], on_host: OnHost) -> None:
     """Add one parameter's state. A step count is read at once, as the host runs ahead."""
-    counters, tensors = [], []
+    entry = Entry()
     for key, value in items:
         shard = local(value)
-        if isinstance(value, int | float) or (
-            shard is not None and shard.is_cpu and not shard.ndim
-        ):
-            counters.append((key, float(value)))
+        is_scalar = shard is not None and not shard.ndim and not shard.is_complex()
+        if isinstance(value, int | float) or (is_scalar and value.is_cpu):
+            entry.counters[str(key)] = float(value)
         elif shard is not None:
             state.add(f"{name}.{key}", shard, on_host)
-            tensors.append(f"{name}.{key}")
-    state.entries.append((repr(counters) if counters else "", tensors))
+            if is_scalar:
+                entry.device_counters[str(key)] = f"{name}.{key}"
+            else:
+                entry.tensors.append(f"{name}.{key}")
+    state.entries.append(entry)
 
 
 def _shapes_of(tensors: Iterable[Tensor]) -> int:
