@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
+from npu_async.ops.calls import op_named
 from npu_async.ops.device_rules import mixed_devices_error
 from npu_async.ops.launch_key import is_in_a_launch, without_rules
 
@@ -61,8 +62,7 @@ class Kernel:
             _library.define(f"{name}(str call, Tensor[] read) -> Tensor?[]")
         _library.impl(name, self._run, "CPU")
         torch.library.register_fake(f"{NAMESPACE}::{name}", self._run, lib=_library)
-        base, _, overload = name.partition(".")
-        self._op = getattr(getattr(getattr(torch.ops, NAMESPACE), base), overload or "default")
+        self._op = op_named(f"{NAMESPACE}::{name}")
         _names.append(f"{NAMESPACE}::{name}")
         for register in _registrars:
             register(_names[-1])
