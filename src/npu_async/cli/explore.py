@@ -21,7 +21,7 @@ from npu_async.cli.sweep import findings
 from npu_async.cli.sweep.progress_file import ProgressFile
 from npu_async.cli.sweep.target import Target
 from npu_async.dropin.environment import DEFAULT_DEVICES
-from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER, job_spec
+from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER
 from npu_async.errors import InputError, say
 from npu_async.events.checks import known_checks
 from npu_async.faults.fault import Kind
@@ -61,6 +61,8 @@ def explore(
     max_restarts: Annotated[int, typer.Option(metavar="N", help="As for run.", min=0)] = 0,
     keep_survivors: Annotated[bool, typer.Option("--keep-survivors", help="As for run.")] = False,
     unchecked: Annotated[str | None, typer.Option(metavar="PART,...", help="As for run.")] = None,
+    shapes_only: Annotated[bool, typer.Option("--shapes-only", help="As for run.")] = False,
+    expert_skew: Annotated[float, typer.Option(metavar="FACTOR", help="As for run.")] = 1.0,
     skip_after: Annotated[
         float, typer.Option(metavar="SECONDS", help="As for run.")
     ] = DEFAULT_SKIP_AFTER,
@@ -76,27 +78,25 @@ def explore(
     chosen = list(dict.fromkeys(kind.strip() for kind in kinds.split(",")))
     if unknown := [kind for kind in chosen if kind not in get_args(Kind)]:
         raise InputError(f"unknown kind {unknown[0]!r}; choose from {', '.join(get_args(Kind))}")
-    if nproc is None and (max_restarts or keep_survivors):
-        raise InputError("--max-restarts and --keep-survivors need --nproc")
     if timeout is not None:
         seconds_to_ns("--timeout", timeout)
     if out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is not a folder")
     devices = max(DEFAULT_DEVICES, min(nproc or 0, MAX_DEVICES)) if devices is None else devices
-    job_spec(
-        ranks=nproc, devices=devices, chip=chip, seed=0, faults=[], log=None, skip_after=skip_after
-    )
     target = Target(
-        tuple(words),
-        is_script,
-        nproc,
-        devices,
-        chip,
-        max_restarts,
-        keep_survivors,
-        skip_after,
-        known_checks(unchecked or ()),
+        words=tuple(words),
+        is_script=is_script,
+        nproc=nproc,
+        devices=devices,
+        chip=chip,
+        max_restarts=max_restarts,
+        keep_survivors=keep_survivors,
+        skip_after=skip_after,
+        unchecked=known_checks(unchecked or ()),
+        shapes_only=shapes_only,
+        expert_skew=expert_skew,
     )
+    target.spec()  # A bad option is refused here, and not by each run.
     trials = _trials(target, jobs, ray)
     progress = ProgressFile(out, target, trials.run, resume)
     search = Search(progress.run, chosen, seed)
@@ -204,9 +204,12 @@ def _options_of(target: Target, timeout: int | None) -> list[str]:
         "chip": (target.chip, DEFAULT_CHIP),
         "skip-after": (target.skip_after, DEFAULT_SKIP_AFTER),
         "unchecked": (",".join(target.unchecked), ""),
+        "expert-skew": (target.expert_skew, 1.0),
         "timeout": (timeout, None),
     }
     options = [f"--{name}={value}" for name, (value, default) in given.items() if value != default]
     if target.keep_survivors:
         options.append("--keep-survivors")
+    if target.shapes_only:
+        options.append("--shapes-only")
     return options

@@ -12,15 +12,17 @@ from npu_async.cli.programs import check_program, is_a_script, prepare_environme
 from npu_async.cli.sweep.target import Target
 from npu_async.dropin.environment import DEFAULT_DEVICES
 from npu_async.dropin.job.handshake import SECRET, network_secret
-from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER, job_spec
+from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER
 from npu_async.errors import say
+from npu_async.events.checks import known_checks
 from npu_async.events.files import check_log_replaceable
 from npu_async.faults.scenario import Scenario, read_scenario
 from npu_async.settings.chips import DEFAULT_CHIP
 from npu_async.settings.limits import MAX_PROCESSES, seconds_to_ns
 
 _JOB_OPTIONS = ("devices", "chip", "fault", "scenario", "seed", "log", "skip_after", "real_time")
-_HOSTS_OPTIONS = (*_JOB_OPTIONS, "check_races", "compare", "unchecked", "listen", "as_json")
+_CHECK_OPTIONS = ("check_races", "compare", "unchecked")
+_HOSTS_OPTIONS = (*_JOB_OPTIONS, *_CHECK_OPTIONS, "shapes_only", "expert_skew", "listen", "as_json")
 
 
 def _option(metavar: str, text: str, **more: Any) -> object:
@@ -62,6 +64,12 @@ def run(
     unchecked: Annotated[
         str | None, _option("PART,...", "Lost on purpose: optimizer, lr, buffers, scaler, damage.")
     ] = None,
+    shapes_only: Annotated[
+        bool, typer.Option("--shapes-only", help="Keep no values in large tensors, nor any file.")
+    ] = False,
+    expert_skew: Annotated[
+        float, _option("FACTOR", "By shapes, the busiest expert gets this many fair shares.")
+    ] = 1.0,
     listen: Annotated[
         str | None, _option("HOST:PORT", f"Let nodes that have the same {SECRET} join here.")
     ] = None,
@@ -71,8 +79,19 @@ def run(
     """Run a torch_npu program, unmodified. Exit with its status, or 3 if a fault never fired."""
     is_script = is_a_script(words)
     check_program(words[0], is_script)
-    if nproc is None and (max_restarts or keep_survivors):
-        raise npu.InputError("--max-restarts and --keep-survivors need --nproc")
+    target = Target(
+        words=tuple(words),
+        is_script=is_script,
+        nproc=nproc,
+        devices=devices,
+        chip=chip,
+        max_restarts=max_restarts,
+        keep_survivors=keep_survivors,
+        skip_after=None if real_time else skip_after,
+        unchecked=known_checks(unchecked or ()),
+        shapes_only=shapes_only,
+        expert_skew=expert_skew,
+    )
     if timeout is not None:
         seconds_to_ns("--timeout", timeout)
     for name in _HOSTS_OPTIONS if join else ():
@@ -82,16 +101,8 @@ def run(
             raise npu.InputError(f"--{flag} belongs to the run that hosts the job, not to --join")
     from_file = read_scenario(scenario) if scenario else Scenario([], None)
     faults = [*map(npu.Fault.parse, fault or ()), *from_file.faults]
-    spec = job_spec(
-        ranks=None if listen else nproc,
-        devices=devices,
-        chip=chip,
-        seed=seed,
-        faults=faults,
-        log=log,
-        skip_after=None if real_time else skip_after,
-        check_races=check_races,
-        unchecked=unchecked or (),
+    spec = target.spec(
+        faults, log, seed=seed, check_races=check_races, has_other_nodes=bool(listen)
     )
     if compare and (listen or not faults):
         raise npu.InputError("--compare needs a fault, and a job on one machine")
@@ -115,17 +126,6 @@ def run(
         raise typer.Exit(join_host(options, Address.parse(join)))
     expected, fault_free = from_file.expected_result, None
     if compare:
-        target = Target(
-            tuple(words),
-            is_script,
-            nproc,
-            devices,
-            chip,
-            max_restarts,
-            keep_survivors,
-            spec.skip_after,
-            spec.unchecked,
-        )
         fault_free = fault_free_result(target, timeout)
         expected = fault_free.expected
     summary = host(options, spec, Address.parse(listen) if listen else None, expected, fault_free)

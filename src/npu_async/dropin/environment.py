@@ -17,6 +17,8 @@ JOB = autoload.JOB
 NODE = "NPU_ASYNC_NODE"
 CHIP = "NPU_ASYNC_CHIP"
 DEVICES = "NPU_ASYNC_DEVICES"
+SHAPES_ONLY = "NPU_ASYNC_SHAPES_ONLY"
+EXPERT_SKEW = "NPU_ASYNC_EXPERT_SKEW"
 TEMPORARY = "NPU_ASYNC_TEMPORARY"
 SHIM_PATH = "NPU_ASYNC_SITE"  # npu_async.pth reads it
 MASK = "ASCEND_RT_VISIBLE_DEVICES"
@@ -40,6 +42,8 @@ def enter_job(address: str, settings: RunSettings, library: Path) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(paths))
     os.environ[SHIM_PATH] = os.pathsep.join(own)
     os.environ.update({JOB: address, CHIP: settings.chip, DEVICES: str(settings.devices)})
+    os.environ[SHAPES_ONLY] = str(int(settings.shapes_only))
+    os.environ[EXPERT_SKEW] = str(settings.expert_skew)
     os.environ.setdefault(NODE, os.urandom(4).hex())
     sys.path[:0] = own
 
@@ -51,6 +55,15 @@ def node() -> str:
 
 def chip() -> Chip:
     return find_chip(os.environ.get(CHIP, DEFAULT_CHIP))
+
+
+def is_shapes_only() -> bool:
+    """Return whether the job runs with no values in its large tensors."""
+    return os.environ.get(SHAPES_ONLY) == "1"
+
+
+def expert_skew() -> float:
+    return float(os.environ.get(EXPERT_SKEW, 1))
 
 
 def installed_devices() -> int:

@@ -109,6 +109,8 @@ class RunSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     rank_table_problem: str | None = None
     devices: int | None = None  # per server, if not the chip's usual number
     check_races: bool = False
+    shapes_only: bool = False  # large tensors have no values
+    expert_skew: float = 1.0  # by shapes, how many fair shares of tokens the busiest expert gets
 
 
 class RunStart(Event, tag="run.start"):

@@ -1,9 +1,18 @@
-"""The program that a sweep tries, and how it is started. Reading it needs no torch."""
+"""The program that a command runs, and how it is started. Reading it needs no torch."""
+
+from collections.abc import Sequence
+from pathlib import Path
 
 import msgspec
 
+from npu_async.dropin.job.spec import JobSpec, job_spec
+from npu_async.errors import InputError
+from npu_async.faults.fault import Fault
 
-class Target(msgspec.Struct, frozen=True):
+
+class Target(msgspec.Struct, frozen=True, kw_only=True):
+    """Holds the options that every run of one program shares, whatever its faults."""
+
     words: tuple[str, ...]
     is_script: bool
     nproc: int | None
@@ -13,3 +22,33 @@ class Target(msgspec.Struct, frozen=True):
     keep_survivors: bool
     skip_after: float | None
     unchecked: tuple[str, ...]
+    shapes_only: bool
+    expert_skew: float
+
+    def __post_init__(self) -> None:
+        if self.nproc is None and (self.max_restarts or self.keep_survivors):
+            raise InputError("--max-restarts and --keep-survivors need --nproc")
+
+    def spec(
+        self,
+        faults: Sequence[Fault] = (),
+        log: Path | None = None,
+        *,
+        seed: int = 0,
+        check_races: bool = False,
+        has_other_nodes: bool = False,
+    ) -> JobSpec:
+        """Check the options, and return the settings of one run."""
+        return job_spec(
+            ranks=None if has_other_nodes else self.nproc,
+            devices=self.devices,
+            chip=self.chip,
+            seed=seed,
+            faults=faults,
+            log=log,
+            skip_after=self.skip_after,
+            check_races=check_races,
+            unchecked=self.unchecked,
+            shapes_only=self.shapes_only,
+            expert_skew=self.expert_skew,
+        )

@@ -11,7 +11,6 @@ import time
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from npu_async.analysis.explore.ran import Ran, Schedule
@@ -19,7 +18,6 @@ from npu_async.cli.sweep.placeholders import filled_in
 from npu_async.cli.sweep.target import Target
 from npu_async.compat import ExceptionGroup
 from npu_async.dropin.environment import enter_job
-from npu_async.dropin.job.spec import JobSpec, job_spec
 from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.preload import preload
 from npu_async.dropin.launcher.program import Program
@@ -52,11 +50,11 @@ class Trials:
         self._target, self._jobs = target, jobs
         # A script that opens a cluster needs no coordinator and no compiler. So a script is first
         # tried without them, and that run shows whether it is one.
-        self._is_in_process = target.is_script and target.nproc is None
+        self._is_in_process = target.is_script and target.nproc is None and not target.shapes_only
         if target.is_script:
             preload(_PRELOADED)
         if target.is_script and target.nproc is not None:  # each run then gives its own address
-            enter_job("", _spec_for(target, None).settings, build())
+            enter_job("", target.spec().settings, build())
             preload(_PRELOADED_FOR_RANKS)
         gc.freeze()
 
@@ -195,7 +193,7 @@ class _Run:
         options = RunOptions(
             program, target.nproc, target.max_restarts, target.keep_survivors, self._timeout
         )
-        spec = replace(_spec_for(target, self._log), faults=self.faults)
+        spec = target.spec(self.faults, self._log)
         return host_job(options, spec, None, lambda _: None).status
 
     def _run_without_coordinator(self, program: Program) -> int:
@@ -231,20 +229,6 @@ def _interrupts_deferred() -> Iterator[None]:
             signal.signal(number, signal.default_int_handler)
     if caught:
         raise KeyboardInterrupt
-
-
-def _spec_for(target: Target, log: Path | None) -> JobSpec:
-    """Return the settings of a job for this program, with no faults yet."""
-    return job_spec(
-        ranks=target.nproc,
-        devices=target.devices,
-        chip=target.chip,
-        seed=0,
-        faults=[],
-        log=log,
-        skip_after=target.skip_after,
-        unchecked=target.unchecked,
-    )
 
 
 def _last_lines(path: Path) -> str:

@@ -1,5 +1,6 @@
 """What a job of real processes is asked to be. Checking it needs no torch."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -53,6 +54,8 @@ def job_spec(
     skip_after: float | None,
     check_races: bool = False,
     unchecked: Iterable[str] = (),
+    shapes_only: bool = False,
+    expert_skew: float = 1.0,
 ) -> JobSpec:
     """Check a job's options and return its spec. `ranks` is None if the program starts its own."""
     if type(devices) is not int or not 1 <= devices <= MAX_DEVICES:
@@ -60,6 +63,10 @@ def job_spec(
     check_seed(seed)
     if skip_after is not None:
         seconds_to_ns("--skip-after", skip_after)
+    if not 1 <= expert_skew < math.inf:
+        raise InputError(f"--expert-skew must be a number from 1 up, not {expert_skew:g}")
+    if expert_skew != 1 and not shapes_only:
+        raise InputError("--expert-skew needs --shapes-only, since real values choose the experts")
     trial = FaultPlan(ranks or MAX_RANKS)
     for fault in faults:
         trial.arm(arming(fault))
@@ -74,5 +81,7 @@ def job_spec(
         env,
         devices=devices,
         check_races=check_races,
+        shapes_only=shapes_only,
+        expert_skew=expert_skew,
     )
     return JobSpec(settings, seed, faults, log, skip_after, known_checks(unchecked))
