@@ -27,10 +27,12 @@ built: $(READY)
 test: built
 	$(BIN)/pytest -q -n 2 --dist worksteal
 	$(NO_DNS) $(BIN)/npu-async run -- pytest -q tests/on_device
+	$(NO_DNS) $(BIN)/npu-async run --shapes-only -- pytest -q tests/by_shapes
 
 quick: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 	$(NO_DNS) $(BIN)/npu-async run -- pytest -q tests/on_device --ignore tests/on_device/test_opinfo.py
+	$(NO_DNS) $(BIN)/npu-async run --shapes-only -- pytest -q tests/by_shapes/test_values.py
 
 # PyPI's torch stands in for the CPU build, which needs the same packages less those for CUDA.
 lock: .venv/.torch

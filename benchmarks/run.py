@@ -25,7 +25,7 @@ BENCHMARKS = {
     function.__name__: function
     for function in (
         *(collectives.small, collectives.wide, collectives.large, collectives.calls),
-        *(collectives.hang, scripts.ops, scripts.hccl, scripts.many),
+        *(collectives.hang, scripts.ops, scripts.shapes, scripts.hccl, scripts.many),
         *(scripts.steps, scripts.start, tools.explore, tools.explain),
         collectives.long,  # last, since the disk stays busy with its logs
     )

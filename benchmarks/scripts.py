@@ -18,6 +18,12 @@ def ops(folder):
         yield Row(f"Script: {name}", "CPU torch", "µs", *results[name], within=target)
 
 
+def shapes(folder):
+    """A training step at full size, by shapes."""
+    both = json.loads(output_of(*_run(folder), "--shapes-only", PROGRAMS / "by_shapes.py"))
+    yield Row("Script: training step by shapes", "FakeTensorMode", "ms", *both, faster=3)
+
+
 def _all_reduces(folder, ranks, *words):
     options = "--nproc", ranks, "--devices", max(ranks, 8)
     return json.loads(output_of(*_run(folder), *options, PROGRAMS / "all_reduce.py", *words))

@@ -17,6 +17,8 @@ from npu_async.settings.environment import VARIABLES
 pytest_plugins = ["pytester"]
 # Those tests need this very process to be on the emulator.
 collect_ignore = [] if "NPU_ASYNC_JOB" in os.environ else ["on_device"]
+if os.environ.get("NPU_ASYNC_SHAPES_ONLY") != "1":
+    collect_ignore.append("by_shapes")
 collect_ignore.append("clients")  # they need environments of their own: see `make clients`
 
 

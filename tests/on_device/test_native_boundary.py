@@ -20,6 +20,7 @@ PROTOCOL_OF = {
     "state": "StateHooks",
     "hints": "HintHooks",
     "rules": "RuleHooks",
+    "shapes": "ShapeHooks",
     **{
         name: inspect.get_annotations(member.fget)["return"].__name__
         for name, member in vars(hooks.CoreHooks).items()

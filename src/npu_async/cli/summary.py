@@ -15,6 +15,7 @@ from npu_async.settings.limits import SECOND
 
 NEVER_FIRED = 3
 _MAX_LINES = 6  # of each kind
+_MAX_PLACES = 3
 _WIDTH = 160
 
 
@@ -85,6 +86,20 @@ def _trouble_lines(log: EventLog) -> list[str]:
     return lines + _by_text([(death.rank, f"died: {first_words(death.text)}") for death in deaths])
 
 
+def _shapes_lines(log: EventLog) -> list[str]:
+    """Return the line that says, of a run by shapes, where the program has read stand-ins."""
+    [header] = log.find("run.start")
+    if not header.settings.shapes_only:
+        return []
+    reads = log.find("stand_in.read")
+    places = list(dict.fromkeys(read.within or read.source or "no line" for read in reads))
+    shown = ", ".join(places[:_MAX_PLACES])
+    if len(places) > _MAX_PLACES:
+        shown += f" and {_count(len(places) - _MAX_PLACES, 'more line')}"
+    read = f"; the program read stand-ins at {shown}" if places else ""
+    return [f"ran by shapes, with no values in large tensors{read}"]
+
+
 def summarise(
     log: EventLog, completed_works: int, status: int, path: Path | None, explanation: Explanation
 ) -> Summary:
@@ -97,7 +112,7 @@ def summarise(
     fired = log.find("fault.injected")
     recovered = sorted({event.rank for event in log.find("rank.recovered")})
 
-    lines = _trouble_lines(log)
+    lines = [*_shapes_lines(log), *_trouble_lines(log)]
     back = (
         explanation.outcome if explanation.recovered else "completed a collective after a restart"
     )

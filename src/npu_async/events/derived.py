@@ -22,6 +22,13 @@ class Notice(Event, tag="notice"):
     text: str
 
 
+class StandInRead(Event, tag="stand_in.read"):
+    """By shapes, the program has read a value that is unknown, and was given a stand-in."""
+
+    source: str | None
+    within: str | None = None  # the line of a library that made the read
+
+
 class FailedEarly(Event, tag="rank.failed_early"):
     """A rank has failed that had not used a device. Only the rank itself can give the `error`."""
 

@@ -92,6 +92,15 @@ def calling_line() -> str | None:
     return _best_line(_outwards(sys._getframe(1), frame)) or line_of(_waiting_in_backward())
 
 
+def innermost_line() -> str | None:
+    """Return the line that is making the current call, be it the program's or a library's."""
+    for frame, line in _outwards(sys._getframe(1)):
+        owner, name = _origin(frame.f_code.co_filename)
+        if owner in (_USER, _LIBRARY):
+            return f"{name}:{line}"
+    return None
+
+
 def other_threads_frames() -> dict[int, FrameType]:
     """Return the innermost frame of every other thread.
 

@@ -95,6 +95,9 @@ class Row:
     # Its result has its first input's internal format. What the other ops do is unknown.
     keeps_format: bool = False
 
+    # It gives the indices of the largest or smallest values, with which a router chooses experts.
+    chooses: bool = False
+
     autocast: Autocast | None = None
     autocast_overloads: tuple[str, ...] = ("default",)
 

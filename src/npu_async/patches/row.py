@@ -13,6 +13,7 @@ class When(enum.Enum):
     TRANSFER = "From the import of transfer_to_npu"
     FORKED_RANK = "In a script that `--nproc` has forked"
     RACE_CHECK = "With `--check-races`"
+    SHAPES_ONLY = "With `--shapes-only`"
     ASYNC_API = "With the async API"
     DAMAGE = "Only with a fault that damages memory or kills"
 

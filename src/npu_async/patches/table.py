@@ -382,6 +382,16 @@ _RACE_CHECK = (
     Patch(How.CALL, "sys:settrace", "Finds the line that changes a buffer during its upload."),
 )
 
+_SHAPES_ONLY = (
+    Patch(How.REPLACE, members("torch:Tensor", "numpy tolist"), "Logs the read of a stand-in."),
+    Patch(
+        How.SET,
+        "torch:UntypedStorage logging:Logger.filters",
+        "Gives large host storages pages that cost nothing until they are written, and silences "
+        "torch's fake tensors while they work for the emulator.",
+    ),
+)
+
 _ASYNC_API = (
     Patch(
         How.CALL,
@@ -436,6 +446,7 @@ TABLE: dict[When, tuple[Patch, ...]] = {
     When.TRANSFER: TRANSFER_ROWS,
     When.FORKED_RANK: _FORKED_RANK,
     When.RACE_CHECK: _RACE_CHECK,
+    When.SHAPES_ONLY: _SHAPES_ONLY,
     When.ASYNC_API: _ASYNC_API,
     When.DAMAGE: _DAMAGE,
 }

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from npu_async.dropin.clock.threads import Thread
 
-_NOT_THE_PROGRAMS = (b"gloo_tcp_loop", b"pt_", b"TP_")  # torch's
+_NOT_THE_PROGRAMS = (b"gloo_tcp_loop", b"pt_", b"TP_", b"npu_async_pages")  # torch's, and ours
 _MILLISECONDS, _TIMESPEC, _SLEEP, _FUTEX = range(4)
 _GLOO_LOOP = (_MILLISECONDS, 3), [64, 10]  # how its thread waits, which has no name in older torch
 # By system call: the form of its timeout, and which argument has it.

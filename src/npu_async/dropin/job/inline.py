@@ -21,9 +21,10 @@ def inline_results(
         if not isinstance(sent, wire.Inline):
             return None
         return {1: wire.Results({message.received: bytearray(sent.inputs[message.sent])})}
-    copies = [_Copy(side.part, side.offer) for side in sides if isinstance(side.offer, wire.Inline)]
-    if len(copies) < len(sides):
+    offers = [side.offer for side in sides if isinstance(side.offer, wire.Inline)]
+    if len(offers) < len(sides):
         return None
+    copies = [_Copy(side.part, offer) for side, offer in zip(sides, offers, strict=True)]
     transfer.move(plans, [copy.buffers for copy in copies], None)
     return {index: copy.changes() for index, copy in enumerate(copies)}
 

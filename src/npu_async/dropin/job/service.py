@@ -28,7 +28,7 @@ from npu_async.engine.engine import Engine
 from npu_async.engine.paced_loop import PacedLoop
 from npu_async.errors import InputError
 from npu_async.events.base import run_start
-from npu_async.events.derived import Notice, RunEnd
+from npu_async.events.derived import Notice, RunEnd, StandInRead
 from npu_async.events.inputs import RunAbort, RunClose
 from npu_async.events.journal import Journal
 from npu_async.faults.plan import arming
@@ -143,6 +143,9 @@ class JobService:
                 peer.send(self._spec.settings)
             case wire.Note(rank, text):
                 self._journal.emit(Notice(text, rank=rank))
+                peer.send(None)
+            case wire.ReadStandIn(rank, source, within):
+                self._journal.emit(StandInRead(source, within, rank=rank))
                 peer.send(None)
             case wire.Exited():
                 self._failures.note_exit(message)

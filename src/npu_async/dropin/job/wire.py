@@ -74,6 +74,14 @@ class Note(_Message):
     text: str
 
 
+class ReadStandIn(_Message):
+    """Says that the program has read a stand-in, at a line where this process had not yet."""
+
+    rank: Rank
+    source: str | None
+    within: str | None
+
+
 class Exited(_Message):
     """Says, for the launcher, that a rank's process has exited."""
 
@@ -261,6 +269,13 @@ class Inline(_Message):
     inputs: list[bytes]
 
 
+class PartlyKnown(_Message):
+    """Offers a copy of a work's inputs by shapes, with what is known of each one's values."""
+
+    inputs: list[bytes]  # empty for one that is absent
+    values: list[int]  # each a `Values`, whose package would import torch
+
+
 class Staged(_Message):
     """Offers a work's inputs in a file that the other processes of its machine can map."""
 
@@ -278,7 +293,8 @@ class Results(_Message):
     tensors: dict[int, bytearray]  # those that change, by their position in the call
 
 
-Offer = Inline | Staged | Results | None  # None if nothing leaves a work before it has been matched
+# None is offered if nothing leaves a work before it has been matched.
+Offer = Inline | PartlyKnown | Staged | Results | None
 
 
 class Part(msgspec.Struct, array_like=True):
@@ -403,8 +419,9 @@ class Tell(_Message):
 FromFabric = Attendance | Connected | Marks | Matched | AllArrived | Tell | Encoded
 FromCoordinator = Skipping | Skip | AtRest | Outage | AskUsage | OthersHold | FromFabric
 Question = Hello | Goodbye | AskSettings | Note | Exited | Claim | Put | Get | AskUsage | EndJob
+FromProgram = Raised | ReadStandIn
 FromTimekeeper = KeepsTime | Look | Stood
-ToCoordinator = Report | StateNews | Question | AskOthers | Raised | TimedOut | FromTimekeeper
+ToCoordinator = Report | StateNews | Question | AskOthers | FromProgram | TimedOut | FromTimekeeper
 
 
 class Letter(msgspec.Struct, array_like=True):

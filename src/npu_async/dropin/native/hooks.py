@@ -12,7 +12,15 @@ from torch.distributed import ReduceOp
 
 from npu_async.checks.order import Lane
 from npu_async.device.downloads import Download
-from npu_async.dropin.native.values import DescribedUse, IssuedOp, Ruling, Signature, Span
+from npu_async.dropin.native.values import (
+    DescribedUse,
+    IssuedOp,
+    OpFacts,
+    Prediction,
+    Ruling,
+    Signature,
+    Span,
+)
 
 
 class StateHooks(Protocol):
@@ -58,6 +66,17 @@ class RuleHooks(Protocol):
     def refuse_event_device(self, event_device: int, stream_device: int, /) -> None: ...
     def refuse_layout(self, op: str, /) -> None: ...
     def view_needs_a_copy(self, format: int, dims: int, /) -> bool: ...
+
+
+class ShapeHooks(Protocol):
+    """Answers for ops in a job that runs by shapes."""
+
+    def facts_of(self, op: str, overload: str, /) -> OpFacts: ...
+    def predict(self, op: str, overload: str, arguments: list[Any], /) -> Prediction:
+        """Return what a call on host tensors gives, without computing it."""
+
+    def note_stand_in_read(self, /) -> None:
+        """Log that the program is reading a value that is not known."""
 
 
 class LaunchHooks(Protocol):

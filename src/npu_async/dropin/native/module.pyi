@@ -8,8 +8,21 @@ from torch._C import _distributed_c10d
 from torch.distributed import Work
 
 from npu_async.checks.order import Clock, Lane
-from npu_async.dropin.native.hooks import BeforeOp, CoreHooks, HintHooks, RuleHooks, StateHooks
-from npu_async.dropin.native.values import BlockDescriptor, BlockPlace, BlockRounding, Harvest
+from npu_async.dropin.native.hooks import (
+    BeforeOp,
+    CoreHooks,
+    HintHooks,
+    RuleHooks,
+    ShapeHooks,
+    StateHooks,
+)
+from npu_async.dropin.native.values import (
+    BlockDescriptor,
+    BlockPlace,
+    BlockRounding,
+    Harvest,
+    SizeLimits,
+)
 
 # Starting and stopping
 
@@ -48,6 +61,33 @@ def forget_rulings() -> None:
 def set_reports_syncs(reports: bool, /) -> None: ...
 def cached_cast(dtype: torch.dtype, tensor: Tensor, /) -> Tensor:
     """Cast a tensor as autocast does, which keeps the casts of weights."""
+
+# Running by shapes. The tensors are the host's, and a `Values` crosses as its number.
+
+def run_by_shapes(hooks: ShapeHooks, limits: SizeLimits, /) -> None:
+    """Switch to the executor that computes only small tensors. It cannot be undone."""
+
+def register_on_host(name: str, /) -> None:
+    """Have an op go by shapes on CPU tensors too."""
+
+def is_large(nbytes: int, dtype: torch.dtype, /) -> bool: ...
+def values_of(tensor: Tensor, /) -> int: ...
+def stands_for_zero(tensor: Tensor, /) -> bool:
+    """Return whether the tensor is absent, and its elements stand for zero and not for one."""
+
+def note_written(tensor: Tensor, values: int, /) -> None: ...
+def make_unknown(tensor: Tensor, /) -> None:
+    """Overwrite the tensor with unknown values, which stand for one if they are floats."""
+
+def tensor_of_bytes(storage: UntypedStorage, /) -> Tensor:
+    """Return a host tensor over all the bytes of a storage of the host or of a device."""
+
+def add_to_computing_depth(change: int, /) -> None:
+    """Enter or leave a stretch in which this thread's ops on the host are all computed."""
+
+def is_computing() -> bool: ...
+def is_program_reading(tensor: Tensor, /) -> bool:
+    """Return whether it is an ordinary tensor, and this thread is not at the emulator's work."""
 
 # The gate
 

@@ -21,9 +21,13 @@ __all__ = [
     "DescribedUse",
     "Harvest",
     "IssuedOp",
+    "OpFacts",
     "Operand",
+    "PredictedTensor",
+    "Prediction",
     "Ruling",
     "Signature",
+    "SizeLimits",
     "Span",
     "StreamCount",
     "TensorMeta",
@@ -102,3 +106,41 @@ class DescribedUse(_Value, frozen=True):
     span: Span
     writes: bool
     was_freed: bool  # its block has since gone to another tensor
+
+
+class SizeLimits(_Value, frozen=True):
+    """The bytes from which a tensor counts as large, and so has no values by shapes."""
+
+    floats: int
+    integers: int  # and booleans
+
+
+class OpFacts(_Value, frozen=True):
+    """What decides whether an op is computed in a job that runs by shapes."""
+
+    overwrites: bool  # its in-place form does not read what it writes
+    chooses: bool  # it gives the indices of the largest or smallest values
+    checks_indices: bool
+    gathers: bool  # it reads only the elements that its indices name, however large their source
+    runs_its_steps: bool  # its kernel may be made of other ops, which can go by shapes
+
+
+class PredictedTensor(_Value, frozen=True):
+    """A tensor that an op writes or returns."""
+
+    position: int  # among the schema's arguments or results; the items of a list share theirs
+    dtype: torch.dtype | None = None  # None if it is not defined
+    sizes: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    is_zero: bool = False  # its elements stand for zero, and not for one
+    stand_ins: torch.Tensor | None = None  # its elements, if they differ from each other
+
+
+class Prediction(_Value, frozen=True):
+    """What a call gives by shapes."""
+
+    written: tuple[PredictedTensor, ...] = ()
+    results: tuple[PredictedTensor, ...] = ()
+    number: float | None = None  # the result of an op that returns no tensor
+    must_run: bool = False  # only its kernel can tell, and so runs on stand-ins
+    is_lasting: bool = True  # it holds for every call with the same shapes

@@ -32,6 +32,7 @@ from npu_async.dropin.process.memory import Memory
 from npu_async.dropin.process.native_order import NativeOrder
 from npu_async.dropin.process.planes.link import JobLink
 from npu_async.dropin.process.planes.routing import RoutingPlane
+from npu_async.dropin.process.planes.shapes import ShapesPlane
 from npu_async.dropin.process.reports import Reporter
 from npu_async.dropin.process.rest import Rest
 from npu_async.dropin.process.status import StatusWatch
@@ -83,7 +84,7 @@ class Session:
             link = JobLink(
                 coordinator.connection, welcome.process_id, coordinator.send, loop.submit
             )
-            self._plane = RoutingPlane(link)
+            self._plane = ShapesPlane() if welcome.settings.shapes_only else RoutingPlane(link)
             order = NativeOrder(read_settings(start.env))
             self._job, self._fabric = self._new_job(welcome, link, order)
             self.process = self._job.start_process(_as_attempt(start, welcome))

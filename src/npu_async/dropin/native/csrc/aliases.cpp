@@ -11,16 +11,11 @@ at::Tensor tensor_on(c10::Storage storage, caffe2::TypeMeta dtype) {
   return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, dtype);
 }
 
-namespace {
-
-// Returns a flat tensor over the first so many bytes of a storage.
 at::Tensor leading_bytes(c10::Storage storage, size_t count) {
   auto tensor = tensor_on(std::move(storage), caffe2::TypeMeta::Make<uint8_t>());
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(count)});
   return tensor;
 }
-
-}  // namespace
 
 at::Tensor over(c10::Storage storage, const at::Tensor& like) {
   auto tensor = tensor_on(std::move(storage), like.dtype());

@@ -28,6 +28,19 @@ inline bool is_written(const c10::Argument& argument) {
   return argument.alias_info() && argument.alias_info()->isWrite();
 }
 
-void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+// Returns whether its sizes, strides and storage are its own, and can be read with no side effect.
+inline bool is_ordinary(const at::Tensor& tensor) {
+  const auto* impl = tensor.unsafeGetTensorImpl();
+  return tensor.layout() == c10::kStrided && !tensor.is_nested() && !impl->is_python_dispatch() &&
+         !impl->has_symbolic_sizes_strides() &&
+         !tensor.key_set().has_any(c10::functorch_transforms_ks);
+}
+
+// cpu.cpp
+// Replaces an op's arguments on the stack, whose tensors are the host's, by its results.
+using HostKernel = void (*)(const c10::OperatorHandle& op, Stack& stack);
+void run_cpu_kernel(const c10::OperatorHandle& op, Stack& stack);
+// Runs an op of the device through the kernel, with its downloads delivered and its damage followed.
+void run_on_host(HostKernel kernel, const c10::OperatorHandle& op, Stack& stack);
 
 }  // namespace npu

@@ -3,6 +3,8 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include "shapes.h"
+
 namespace npu {
 
 c10::DeviceIndex device_of_call(Arguments arguments, bool takes_the_last) {
@@ -106,7 +108,10 @@ at::Tensor Call::to_device(const at::Tensor& result) const {
   auto bytes = fresh.storage();
   if (const Block* source = format_for(fresh)) {
     auto padded = empty_in_format_of(*source);
-    std::memcpy(padded.mutable_data_ptr(), fresh.const_data_ptr(), fresh.nbytes());
+    if (runs_by_shapes) set_state(bytes_of(padded.storage()), state_of(fresh));
+    if (!is_absent(fresh)) {
+      std::memcpy(padded.mutable_data_ptr(), fresh.const_data_ptr(), fresh.nbytes());
+    }
     follow_copy(on_host(padded), fresh);
     return padded;
   }

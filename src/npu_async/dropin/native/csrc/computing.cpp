@@ -1,17 +1,19 @@
-// The executor that computes: it runs an op's CPU kernel over the device's own bytes.
+// The executor, which runs an op through a kernel of the host over the device's own bytes.
 #include <ATen/EmptyTensor.h>
 
 #include "executor.h"
+#include "shapes.h"
 
 namespace npu {
 namespace {
 
-// Runs the CPU kernel on host tensors, and tells a bad index from any other error.
-void compute(const c10::OperatorHandle& op, Stack& stack, bool checks_indices_late) {
-  if (!checks_indices_late) return run_on_cpu(op, stack);
+// Runs the kernel on host tensors, and tells a bad index from any other error.
+void compute(HostKernel kernel, const c10::OperatorHandle& op, Stack& stack,
+             bool checks_indices_late) {
+  if (!checks_indices_late) return run_on_host(kernel, op, stack);
   const Stack arguments = stack;
   try {
-    run_on_cpu(op, stack);
+    run_on_host(kernel, op, stack);
   } catch (const c10::Error& error) {
     c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
     if (!early.has_bad_index(op.schema().name(), op.schema().overload_name(), {arguments})) throw;
@@ -71,7 +73,7 @@ bool meta_kernel_objects(Call& call) {
 
 // Runs the op on zeros, or failing that on ones, to learn exactly what its results look like.
 // A meta kernel would be cheaper, but describes some results as CUDA has them, and checks less.
-std::optional<Stack> results_for_stand_ins(Call& call) {
+std::optional<Stack> results_for_stand_ins(HostKernel kernel, Call& call) {
   std::string complaint;
   for (const int filling : {0, 1}) {
     ska::flat_hash_map<const void*, c10::Storage> storages;
@@ -86,7 +88,7 @@ std::optional<Stack> results_for_stand_ins(Call& call) {
       for (const auto& stand_in : call.aliases()) {
         if (filling) stand_in.on_host.fill_(filling);
       }
-      run_on_cpu(call.op, stack);
+      run_on_host(kernel, call.op, stack);
     } catch (const c10::Error& error) {
       const auto earlier = std::exchange(complaint, error.what_without_backtrace());
       if (earlier == complaint && meta_kernel_objects(call)) throw;
@@ -103,7 +105,7 @@ std::optional<Stack> results_for_stand_ins(Call& call) {
 // Fills a float tensor with NaN. Others are left, since a wild index could crash a kernel.
 at::Tensor poisoned(at::Tensor tensor) {
   const auto& bytes = tensor.storage();
-  if (bytes.nbytes() && tensor.is_floating_point()) {
+  if (bytes.nbytes() && tensor.is_floating_point() && !is_absent(tensor)) {
     std::memset(bytes.mutable_data(), 0xFF, bytes.nbytes());
   }
   return tensor;
@@ -125,13 +127,15 @@ void fill_targets(const c10::OperatorHandle& op, const Stack& results, const Ten
   }
 }
 
-class Computing final : public Executor {
+class HostExecutor final : public Executor {
  public:
+  explicit HostExecutor(HostKernel kernel) : kernel_(kernel) {}
+
   Stack run(Call& call) const override {
     const Launching launching(call.writing());
     Stack stack = call.host_arguments(on_host);
     try {
-      compute(call.op, stack, call.options.checks_indices_late);
+      compute(kernel_, call.op, stack, call.options.checks_indices_late);
     } catch (const c10::Error& error) {
       const std::string text = error.what_without_backtrace();
       core().explain_cpu_error(text, call.device, current_stream(call.device));
@@ -143,35 +147,35 @@ class Computing final : public Executor {
   }
 
   std::optional<Promise> promise(Call& call) const override {
-    auto results = results_for_stand_ins(call);
+    auto results = results_for_stand_ins(kernel_, call);
     if (!results) return std::nullopt;
     Tensors targets;
     int64_t new_bytes = 0;
     for (const auto& result : *results) {
       each_tensor(result, [&](const at::Tensor& tensor) {
         const bool is_new = is_on_npu(tensor) && !call.shares_storage_with_an_argument(tensor);
-        if (is_new) new_bytes += tensor.storage().nbytes();
+        if (is_new && !is_absent(on_host(tensor))) new_bytes += tensor.storage().nbytes();
         targets.push_back(is_new ? poisoned(on_host(tensor)) : at::Tensor());
       });
     }
     const bool copy_host_tensors = !call.options.reads_pinned_late;
     auto fulfil = [op = call.op, stack = call.host_arguments(on_host, copy_host_tensors), targets,
                    options = call.options, is_undefined = call.is_undefined,
-                   writing = call.writing()]() mutable {
+                   writing = call.writing(), kernel = kernel_]() mutable {
       const Launching launching(writing);
-      compute(op, stack, options.checks_indices_late);
+      compute(kernel, op, stack, options.checks_indices_late);
       if (is_undefined) make_undefined(stack);
       fill_targets(op, stack, targets);
     };
     return Promise{std::move(*results), new_bytes, std::move(fulfil)};
   }
+
+ private:
+  const HostKernel kernel_;
 };
 
 }  // namespace
 
-const Executor& computing_executor() {
-  static const auto& executor = *new Computing;  // never destroyed, since ops run during exit too
-  return executor;
-}
+const Executor& executor_over(HostKernel kernel) { return *new HostExecutor(kernel); }
 
 }  // namespace npu

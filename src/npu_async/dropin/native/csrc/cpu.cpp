@@ -38,12 +38,19 @@ torch::jit::Stack run_widened(const c10::OperatorHandle& op, const torch::jit::S
   return stack;
 }
 
-void run_kernel(const c10::OperatorHandle& op, torch::jit::Stack& stack,
-                std::optional<c10::ScalarType> half) {
+}  // namespace
+
+void run_cpu_kernel(const c10::OperatorHandle& op, Stack& stack) {
+  std::optional<c10::ScalarType> half;
+  for (const auto& value : stack) {
+    each_tensor(value, [&](const at::Tensor& tensor) {
+      if (is_half(tensor)) half = tensor.scalar_type();
+    });
+  }
   c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
   std::shared_lock bytes_stay(bytes_mutex);
   if (!half) return op.redispatchBoxed(kCpu, &stack);
-  const torch::jit::Stack given = stack;
+  const Stack given = stack;
   try {
     op.redispatchBoxed(kCpu, &stack);
   } catch (const c10::Error& error) {
@@ -52,21 +59,17 @@ void run_kernel(const c10::OperatorHandle& op, torch::jit::Stack& stack,
   }
 }
 
-}  // namespace
-
-void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
-  std::optional<c10::ScalarType> half;
-  for (const auto& value : stack) {
-    each_tensor(value, [&](const at::Tensor& tensor) {
-      if (held_downloads && tensor.has_storage() && is_pinned(tensor.storage().data())) {
+void run_on_host(HostKernel kernel, const c10::OperatorHandle& op, Stack& stack) {
+  for (size_t position = 0; held_downloads && position < stack.size(); ++position) {
+    each_tensor(stack[position], [&](const at::Tensor& tensor) {
+      if (tensor.has_storage() && is_pinned(tensor.storage().data())) {
         core().deliver_into(reinterpret_cast<uintptr_t>(tensor.storage().data()));
       }
-      if (is_half(tensor)) half = tensor.scalar_type();
     });
   }
-  if (!follows_damage) return run_kernel(op, stack, half);
+  if (!follows_damage) return kernel(op, stack);
   FollowedOp followed(op, stack);
-  run_kernel(op, stack, half);
+  kernel(op, stack);
   followed.finish(stack);
 }
 

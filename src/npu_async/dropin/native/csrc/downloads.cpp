@@ -1,5 +1,5 @@
 // Holds back a non-blocking copy to the host until the host has waited for it.
-#include "runtime.h"
+#include "shapes.h"
 
 namespace npu {
 
@@ -15,11 +15,14 @@ Download::~Download() { held_downloads -= data_.defined(); }
 void Download::deliver() {
   if (!data_.defined()) return;
   static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
+  // By shapes, the first key has the kernel that leaves large tensors alone.
+  const auto keys = runs_by_shapes ? c10::DispatchKeySet(c10::DispatchKey::BackendSelect)
+                                   : c10::DispatchKeySet();
   c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
   const at::Tensor data = std::move(data_);
   torch::jit::Stack stack{destination, data, false};
   const auto write = [&] {
-    copy.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    copy.redispatchBoxed(keys | c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
     --held_downloads;
   };
   const auto use = use_of_pinned(destination);

@@ -27,6 +27,11 @@ class Executor {
 };
 
 // computing.cpp
-const Executor& computing_executor();
+// Returns an executor that runs each op over the device's own bytes, with `run_cpu_kernel` to compute
+// it or with `run_by_shapes`. It is never destroyed, since ops run during exit too.
+const Executor& executor_over(HostKernel kernel);
+
+// kernel.cpp
+void use_executor(const Executor& executor);
 
 }  // namespace npu

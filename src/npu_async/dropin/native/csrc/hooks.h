@@ -93,12 +93,20 @@ class Download;
   HOOK(groups, work_is_completed, bool(int64_t work))                                            \
   HOOK(groups, work_seq, uint64_t(int64_t work))
 
+// These hooks exist only in a job that runs by shapes, where they also serve ops on the host.
+#define NPU_SHAPE_HOOKS(HOOK)                                                                    \
+  HOOK(shapes, facts_of, OpFacts(Text op, Text overload))                                        \
+  HOOK(shapes, predict, Prediction(Text op, Text overload, HostArguments arguments))             \
+  HOOK(shapes, note_stand_in_read, void())
+
 #define NPU_DECLARE(object, name, signature) std::function<signature> name;
 struct EarlyHooks { NPU_EARLY_HOOKS(NPU_DECLARE) };
+struct ShapeHooks { NPU_SHAPE_HOOKS(NPU_DECLARE) };
 struct CoreHooks { NPU_CORE_HOOKS(NPU_DECLARE) };
 
 // These are never destroyed, since hooks are called while Python shuts down.
 inline EarlyHooks& early = *new EarlyHooks;
+inline ShapeHooks& shape_hooks = *new ShapeHooks;
 inline std::atomic<const CoreHooks*> core_hooks{nullptr};
 // Returns the core's hooks, after starting the core if it has not been started.
 inline const CoreHooks& core() {

@@ -6,12 +6,12 @@
 namespace npu {
 namespace {
 
-const Executor& executor() { return computing_executor(); }
+const Executor* executor = &executor_over(run_cpu_kernel);
 
 // Queues the op, and returns its results before they have values. It returns nothing, and queues
 // nothing, if their shapes cannot be known yet.
 std::optional<Stack> try_to_queue(Call& call, const std::function<void()>& afterwards) {
-  auto promise = executor().promise(call);
+  auto promise = executor->promise(call);
   if (!promise) return std::nullopt;
   auto body = [fulfil = std::move(promise->fulfil), afterwards]() -> std::optional<std::string> {
     try {
@@ -36,7 +36,7 @@ Stack run_or_queue(Call& call, Lane lane, const std::function<void()>& afterward
   }
   if (call.options.blocking) note_host_waited(lane);
   try {
-    Stack results = executor().run(call);
+    Stack results = executor->run(call);
     if (afterwards) afterwards();
     return results;
   } catch (const BadIndex& error) {
@@ -60,6 +60,8 @@ void fall_back(const c10::OperatorHandle& op, Stack* stack) {
 }
 
 }  // namespace
+
+void use_executor(const Executor& chosen) { executor = &chosen; }
 
 void launch(const c10::OperatorHandle& op, Stack* stack, const LaunchOptions& options,
             const std::function<void()>& afterwards) {

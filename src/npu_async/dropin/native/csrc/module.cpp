@@ -4,8 +4,9 @@
 #include <torch/csrc/utils/device_lazy_init.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "boxed.h"
 #include "casters.h"
+#include "executor.h"
+#include "shapes.h"
 
 namespace at::autocast {
 // Declared here because its header takes half a minute to compile.
@@ -73,6 +74,7 @@ std::map<std::string, std::map<std::string, std::string>> hook_signatures() {
   std::map<std::string, std::map<std::string, std::string>> signatures;
 #define NPU_DESCRIBE(object, name, signature) signatures[#object][#name] = #signature;
   NPU_EARLY_HOOKS(NPU_DESCRIBE)
+  NPU_SHAPE_HOOKS(NPU_DESCRIBE)
   NPU_CORE_HOOKS(NPU_DESCRIBE)
   return signatures;
 }
@@ -159,6 +161,41 @@ void bind_storage(py::module_& module) {
   module.def("open_shared", open_shared);
 }
 
+void start_running_by_shapes(py::object shapes, SizeLimits limits) {
+#define NPU_BIND_SHAPES(object, name, signature) bind_hook(shape_hooks.name, object, #name);
+  NPU_SHAPE_HOOKS(NPU_BIND_SHAPES)
+  size_limits = limits;
+  runs_by_shapes = true;
+  replace_cpu_allocator();
+  use_executor(executor_over(run_by_shapes));
+}
+
+void bind_shapes(py::module_& module) {
+  bind_twins<OpFacts, PredictedTensor, Prediction, SizeLimits>();
+  module.def("run_by_shapes", start_running_by_shapes);
+  module.def("register_on_host", register_on_host);
+  module.def("is_large", is_large);
+  module.def("values_of", [](const at::Tensor& tensor) { return int(state_of(tensor).values); });
+  module.def("stands_for_zero", [](const at::Tensor& tensor) {
+    return is_absent(tensor) && state_of(tensor).is_zero;
+  });
+  module.def("note_written", [](const at::Tensor& tensor, int values) {
+    if (runs_by_shapes) note_written(tensor, {Values(values)});
+  });
+  module.def("make_unknown", [](const at::Tensor& tensor) {
+    make_unknown(tensor, /*is_zero=*/c10::isIntegralType(tensor.scalar_type(), false));
+  });
+  module.def("tensor_of_bytes", [](const c10::Storage& storage) {
+    const bool is_on_device = storage.device_type() == kNpu;
+    return leading_bytes(is_on_device ? bytes_of(storage) : storage, storage.nbytes());
+  });
+  module.def("add_to_computing_depth", [](int change) { computing_depth += change; });
+  module.def("is_computing", [] { return computing_depth > 0; });
+  module.def("is_program_reading", [](const at::Tensor& tensor) {
+    return !computing_depth && !is_within_an_op && is_ordinary(tensor);
+  });
+}
+
 void bind_races(py::module_& module) {
   module.def("next_tick", next_tick);
   module.def("set_clock", set_clock);
@@ -236,6 +273,7 @@ PYBIND11_MODULE(npu_async_native, module) {
     return at::autocast::cached_cast(to, from, kNpu);
   }));
   bind_storage(module);
+  bind_shapes(module);
   bind_races(module);
   bind_backend(module);
 }

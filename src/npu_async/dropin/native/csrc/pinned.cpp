@@ -1,9 +1,7 @@
 // Allocates pinned host memory, and knows which of the host's bytes are pinned.
-#include <c10/core/impl/alloc_cpu.h>
-
 #include <map>
 
-#include "runtime.h"
+#include "shapes.h"
 
 namespace npu {
 namespace {
@@ -20,14 +18,15 @@ int64_t last_pinned = 0;
 
 void free_pinned(void* data) {
   unpin(data);
-  c10::free_cpu(data);
+  free_on_host(data);
 }
 
 struct PinnedAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t nbytes) override {
     if (nbytes == 0) return {nullptr, c10::kCPU};
-    void* data = c10::alloc_cpu(nbytes);
-    std::memset(data, 0xFF, nbytes);  // so that reading a download early is never right by luck
+    void* data = allocate_on_host(nbytes);
+    // It is filled so that reading a download early is never right by luck.
+    if (!is_large(nbytes, c10::kFloat)) std::memset(data, 0xFF, nbytes);
     pin(data, nbytes);
     return {data, data, free_pinned, c10::kCPU};
   }

@@ -23,14 +23,6 @@ const bool rulings_fork_safe = guard_against_fork<rulings_mutex>();
 auto& rulings = *new std::unordered_map<SignatureKey, Ruling, HashSignatureKey>;
 std::atomic<uint64_t> settings_version{0};
 
-// Returns whether its sizes, strides and storage are its own, and can be read with no side effect.
-bool is_ordinary(const at::Tensor& tensor) {
-  const auto* impl = tensor.unsafeGetTensorImpl();
-  return tensor.layout() == c10::kStrided && !tensor.is_nested() && !impl->is_python_dispatch() &&
-         !impl->has_symbolic_sizes_strides() &&
-         !tensor.key_set().has_any(c10::functorch_transforms_ks);
-}
-
 // The facts of an `Operand`, before any of them has taken memory.
 struct OperandView {
   OperandView(size_t position, const at::Tensor& tensor) : position(position), tensor(tensor) {

@@ -190,6 +190,8 @@ class Download {
 // aliases.cpp
 // Returns an empty tensor on the storage.
 at::Tensor tensor_on(c10::Storage storage, caffe2::TypeMeta dtype);
+// Returns a flat tensor over the first so many bytes of a storage.
+at::Tensor leading_bytes(c10::Storage storage, size_t count);
 // Returns a tensor over the storage that has the dtype, shape, strides and offset of `like`.
 at::Tensor over(c10::Storage storage, const at::Tensor& like);
 // Returns a CPU tensor over the bytes of a device tensor.

@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "runtime.h"
+#include "shapes.h"
 
 namespace npu {
 namespace {
@@ -53,7 +53,9 @@ c10::Storage move_to_file(const c10::Storage& storage, int file, int64_t offset)
   const auto mapped = map_bytes(file, offset, block->nbytes);
   std::unique_lock no_op_runs(bytes_mutex);  // a queue pickles on a thread of its own
   void* data = mapped.mutable_data();
-  std::memcpy(data, block->bytes.data(), block->nbytes);
+  if (state_of(block->bytes).values != Values::kAbsent) {
+    std::memcpy(data, block->bytes.data(), block->nbytes);
+  }
   // The block gets only a reference, or a kernel that grows it would end the mapping.
   auto former = block->bytes.set_data_ptr(reference_to(mapped));
   if (block->bytes.use_count() > 1) block->former = std::move(former);  // gloo may be reading it

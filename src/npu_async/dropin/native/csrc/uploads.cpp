@@ -1,7 +1,7 @@
 // Compares a pinned buffer with what its upload was given, which shows writes that no op makes.
 #include <list>
 
-#include "runtime.h"
+#include "shapes.h"
 
 namespace npu {
 namespace {
@@ -74,6 +74,7 @@ class Ended {
 }  // namespace
 
 void watch_upload(const at::Tensor& source, const Use& use) {
+  if (is_absent(source)) return;
   Ended ended;
   {
     std::lock_guard lock(uploads_mutex);

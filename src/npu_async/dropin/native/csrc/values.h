@@ -78,6 +78,33 @@ struct Ruling {
                  checks_indices_late, is_lasting)
 };
 
+// The next four are described in values.py.
+struct SizeLimits {
+  int64_t floats = INT64_MAX, integers = INT64_MAX;
+  NPU_CROSSES_AS(SizeLimits, floats, integers)
+};
+
+struct OpFacts {
+  bool overwrites, chooses, checks_indices, gathers, runs_its_steps;
+  NPU_CROSSES_AS(OpFacts, overwrites, chooses, checks_indices, gathers, runs_its_steps)
+};
+
+struct PredictedTensor {
+  int64_t position;
+  std::optional<c10::ScalarType> dtype;
+  Ints sizes, strides;
+  bool is_zero = false;
+  std::optional<at::Tensor> stand_ins;
+  NPU_CROSSES_AS(PredictedTensor, position, dtype, sizes, strides, is_zero, stand_ins)
+};
+
+struct Prediction {
+  std::vector<PredictedTensor> written, results;
+  std::optional<double> number;
+  bool must_run = false, is_lasting = true;
+  NPU_CROSSES_AS(Prediction, written, results, number, must_run, is_lasting)
+};
+
 struct StreamCount {
   int64_t device, stream, ops;
   NPU_CROSSES_AS(StreamCount, device, stream, ops)

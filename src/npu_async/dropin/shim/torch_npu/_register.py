@@ -7,12 +7,13 @@ import sys
 import torch
 
 from npu_async import patches
-from npu_async.dropin import notes
+from npu_async.dropin import environment, notes
 from npu_async.dropin.machine import CANN_VERSION
 from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.operators import register_operators
 from npu_async.dropin.process.state import state
+from npu_async.dropin.shapes.start import run_by_shapes
 from torch_npu import distributed, npu
 from torch_npu._C._distributed_c10d import create_backend
 from torch_npu._extensions import serve_extensions
@@ -64,6 +65,8 @@ def _register_device() -> None:
             patches.call("sys:modules.update", {name.replace("torch_npu", "torch", 1): module})
     native.install(state, notes, rules)
     register_operators()
+    if environment.is_shapes_only():
+        run_by_shapes()
     patches.call(
         "torch.utils:generate_methods_for_privateuse1_backend",
         for_storage=True,

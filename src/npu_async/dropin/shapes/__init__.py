@@ -1,0 +1,1 @@
+"""Runs a script with no values in its large tensors."""
