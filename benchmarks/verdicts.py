@@ -114,6 +114,22 @@ def is_misjudged(case, seed):
     return True
 
 
+def differs_by_shapes(case):
+    """Return whether a recovery with wide layers ends otherwise by shapes than with values."""
+    statuses, outputs = [], []
+    for mode in ((), ("--shapes-only",)):
+        with tempfile.TemporaryDirectory() as folder:
+            words, output = [*mode, *case.words(folder), "wide"], Path(folder, "output")
+            log = Path(folder, "run.jsonl")
+            statuses.append(status_of_run(["--timeout", 300, "--log", log, *words], output))
+            outputs.append(output.read_text())
+    with_values, by_shapes = statuses
+    if with_values != by_shapes:
+        text = f"{case.name}: status {with_values} with values and {by_shapes} by shapes"
+        print(f"{text}\n{outputs[1]}", flush=True)
+    return with_values != by_shapes
+
+
 def spin():
     while True:
         pass
@@ -159,6 +175,14 @@ def judge_recoveries(pool, names, seeds, machine):
     )
 
 
+def judge_by_shapes(pool, names):
+    """Print how many recoveries get the same verdict by shapes as with values."""
+    for kind, cases in (("broken", BROKEN), ("correct", CORRECT)):
+        chosen = [case for case in cases if not names or case.name in names]
+        same = len(chosen) - sum(pool.map(differs_by_shapes, chosen))
+        print(f"the same verdict by shapes for {same} of {len(chosen)} {kind} recoveries")
+
+
 CONTEXT = multiprocessing.get_context("forkserver")
 
 if __name__ == "__main__":
@@ -170,10 +194,16 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=1, help="for each correct recovery")
     parser.add_argument("--only", nargs="+", metavar="CLASS", help="these recoveries")
     parser.add_argument("--idle", action="store_true", help="leave out the pass with busy cores")
+    parser.add_argument(
+        "--by-shapes", action="store_true", help="only compare verdicts by shapes and with values"
+    )
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     CONTEXT.set_forkserver_preload(PRELOADED)
     with ThreadPoolExecutor(2) as pool:
+        if options.by_shapes:
+            judge_by_shapes(pool, options.only)
+            sys.exit()
         if options.faulty or options.correct:
             judge_culprits(pool, options.faulty, options.correct)
         judge_recoveries(pool, options.only, range(options.seeds), "idle")

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from recovery_kit import FOLDER, RANK, InPlace, Job, Restarted, RolledBack, main, on_host
+from recovery_kit import FOLDER, RANK, WIDTH, InPlace, Job, Restarted, RolledBack, main, on_host
 
 
 class Forgetting:
@@ -212,7 +212,7 @@ class NeverNotices(correct.WithoutCheckpoints):
 class HasNoModule(Job):
     def build(self):
         self.seed()
-        self.weights = torch.randn(16, 16).npu()
+        self.weights = torch.randn(WIDTH, WIDTH).npu()
 
     def run(self):
         for self.step in range(self.steps):  # noqa: B020

@@ -7,7 +7,7 @@ import time
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from recovery_kit import FOLDER, RANK, RANKS, InPlace, Restarted, RolledBack, main
+from recovery_kit import FOLDER, RANK, RANKS, WIDTH, InPlace, Restarted, RolledBack, layer, main
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
@@ -228,7 +228,7 @@ class CarriesTensors(Restarted):
         super().build()
         self.averages = [tensor.detach().clone() for tensor in self.trained]
         self.early = [tensor.detach().clone() for tensor in self.trained]
-        self.total, self.losses = torch.zeros((), device="npu"), torch.zeros(16, device="npu")
+        self.total, self.losses = torch.zeros((), device="npu"), torch.zeros(WIDTH, device="npu")
         self.batches = []
 
     def state(self):
@@ -255,7 +255,7 @@ class CarriesTensors(Restarted):
 
 class Frozen(InPlace):
     def make_model(self):
-        model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(6)))
+        model = nn.Sequential(*(layer() for _ in range(6)))
         model[:-1].requires_grad_(False)
         return model
 
@@ -264,7 +264,7 @@ class Normalised(Restarted):
     """Each rank has statistics of its own, and all load the first rank's."""
 
     def make_model(self):
-        return nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Linear(16, 16))
+        return nn.Sequential(layer(), nn.BatchNorm1d(WIDTH), layer())
 
     def make_scheduler(self):
         return lr_scheduler.LambdaLR(self.optimizer, lambda step: 0.8**step)
@@ -330,7 +330,7 @@ class Accumulating(Restarted):
 class TwoModels(Restarted):
     def build(self):
         super().build()
-        self.critic = nn.Linear(16, 1).npu()
+        self.critic = nn.Linear(WIDTH, 1).npu()
         self.critics_optimizer = torch.optim.RMSprop(self.critic.parameters())
 
     def holders(self):
@@ -347,7 +347,7 @@ class TwoModels(Restarted):
 
 class WithDropout(OwnCheckpoints):
     def make_model(self):
-        return nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.5), nn.Linear(16, 16))
+        return nn.Sequential(layer(), nn.Dropout(0.5), layer())
 
     def state(self):
         return {**super().state(), "random": torch.npu.get_rng_state()}

@@ -17,12 +17,19 @@ import torch_npu
 os.environ["TORCH_HCCL_ASYNC_ERROR_HANDLING"] = "0"
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 FOLDER = Path(sys.argv[2])
+# From this width on, even half of a weight is large enough to have no values by shapes.
+WIDTH = 384 if "wide" in sys.argv[3:] else 16
+HAS_BIASES = "no-biases" not in sys.argv[3:]
 DEVICE_ERRORS = ("UCE ERROR", "ECC", "FORCE STOP", "LINK ERROR")
 
 
 def on_host(value):
     """Return a deep copy of a value, with its tensors on the host."""
     return copy.deepcopy(tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), value))
+
+
+def layer():
+    return nn.Linear(WIDTH, WIDTH, bias=HAS_BIASES)
 
 
 class Job:
@@ -43,7 +50,7 @@ class Job:
         torch.manual_seed(0)
 
     def make_model(self):
-        return nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16))
+        return nn.Sequential(layer(), nn.Tanh(), layer())
 
     def make_optimizer(self):
         return torch.optim.Adam(self.trained, lr=0.01)
@@ -65,7 +72,7 @@ class Job:
 
     def batch(self):
         seed = torch.Generator().manual_seed(100 * self.step + RANK)
-        return torch.randn(8, 16, generator=seed).npu()
+        return torch.randn(8, WIDTH, generator=seed).npu()
 
     def loss(self):
         inputs = self.batch()

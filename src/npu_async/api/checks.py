@@ -157,7 +157,7 @@ class ClusterChecks:
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if (watch := self._running_watch()) and not is_inner_step():
-            watch.after_step()
+            watch.after_step(optimizer)
 
 
 def raise_corruption(checks: Checks | None) -> None:

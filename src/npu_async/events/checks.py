@@ -75,6 +75,10 @@ class Resume(Struct, frozen=True, omit_defaults=True):
     unknown: tuple[str, ...] = ()  # the labels of parts that could not be judged
     apart_from: tuple[int, ...] = ()  # ranks that resumed from another point of the job
     recovery: int = 0  # the same for the ranks that recovered together
+    # The labels of the parts whose values were unknown: those that were copied from tensors which
+    # that step had made, and the others.
+    traced: tuple[str, ...] = ()
+    untraced: tuple[str, ...] = ()
 
 
 class Checks(Struct, frozen=True, omit_defaults=True):
@@ -93,3 +97,4 @@ class Compared(Event, tag="run.compared"):
     differences: tuple[str, ...]
     included: tuple[str, ...] = ()  # what was compared beside the modules and optimizers
     left_out: tuple[str, ...] = ()  # the program's other device tensors
+    unread: tuple[str, ...] = ()  # the parts whose values were unknown, in a run by shapes

@@ -7,6 +7,7 @@ from npu_async.faults import digest
 VERSION = "v2-"
 VERSIONS = (digest.VERSION, VERSION)
 _AFTER_PLACE = "="
+_BY_SHAPES = VERSION + "shapes."
 
 
 def placed(place: int, value: str) -> str:
@@ -23,7 +24,7 @@ def _place_of(whole: str) -> str | None:
 
 
 def _digests_in(expected: str) -> set[str]:
-    return set(expected.removeprefix(VERSION).split("."))
+    return set(expected.removeprefix(_BY_SHAPES).removeprefix(VERSION).split("."))
 
 
 class FinalPart(Struct, array_like=True, frozen=True):
@@ -33,6 +34,8 @@ class FinalPart(Struct, array_like=True, frozen=True):
     digest: str
     label: str
     is_needed: bool  # or else another run may well end without it, as with a spare copy
+    # For a module's or an optimizer's tensors in a run by shapes, how many have unknown values.
+    unknown: int | None = None
 
 
 class Opening(Struct, array_like=True, frozen=True):
@@ -56,7 +59,16 @@ class Result(Struct, frozen=True):
     def expected(self) -> str | None:
         """What a run with faults has to end with, in the form that a scenario file has."""
         needed = sorted({part.digest for part in self.parts if part.is_needed})
-        return VERSION + ".".join(needed) if needed else None
+        prefix = _BY_SHAPES if self._is_by_shapes else VERSION
+        return prefix + ".".join(needed) if needed else None
+
+    @property
+    def _is_by_shapes(self) -> bool:
+        return any(part.unknown is not None for part in self.parts)
+
+    def is_comparable_with(self, expected: str) -> bool:
+        """Return whether both runs had real values, or both went by shapes."""
+        return not self.parts or self._is_by_shapes == expected.startswith(_BY_SHAPES)
 
     def differences(self, expected: str) -> list[FinalPart]:
         """Return the parts that are not the expected ones. Extra parts are allowed."""

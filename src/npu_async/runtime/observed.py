@@ -3,6 +3,7 @@
 import abc
 
 import torch
+from msgspec.structs import replace
 
 from npu_async.checks.damage.exits import Exits
 from npu_async.checks.damage.messages import DamageLeft
@@ -39,6 +40,10 @@ class ObservedProcess(FrontDoor):
     def rank(self) -> int:
         return self.process.log.rank
 
+    @property
+    def attempt(self) -> int:
+        return self.process.log.attempt
+
     def now(self) -> int:
         return self.process.job.engine.now()
 
@@ -65,7 +70,7 @@ class ObservedProcess(FrontDoor):
             weights = [
                 reading.value
                 for reading in news.readings
-                if reading.kind == "weights" and reading.is_needed
+                if reading.kind == "weights" and reading.is_needed and reading.aspect == "values"
             ]
             if None not in weights:
                 opening = Opening(self.rank, self._openings_left, news.t_ns, digest(weights))
@@ -74,15 +79,23 @@ class ObservedProcess(FrontDoor):
     def end(self) -> None:
         """Check the final state of a program that has ended well, and record it for a trial."""
         is_sound = all(device.is_healthy for device in self.process.devices.values())
-        final = self.watch.at_end(is_sound)
+        # A stamp counts the steps since a restart, and so is not that of a fault-free run.
+        final = [found for found in self.watch.at_end(is_sound) if found.aspect != "stamps"]
         if self._trial is not None:
             self._trial.record_parts(self.rank, [*map(self._final_part, final), *self._carried()])
 
     def _final_part(self, reading: Reading) -> FinalPart:
-        value = f"{digest((self.rank, reading.key, reading.value)):08x}"
+        key = reading.part if reading.aspect == "values" else reading.key
+        value = f"{digest((self.rank, key, reading.value)):08x}"
+        part = FinalPart(self.rank, value, reading.label, reading.is_needed)
         if reading.kind == "scaler":
-            value = placed(digest((self.rank, reading.key)), value)
-        return FinalPart(self.rank, value, reading.label, reading.is_needed)
+            return replace(part, digest=placed(digest((self.rank, key)), value))
+        has_tensors = reading.kind in ("weights", "buffers", "optimizer")
+        if self.process.job.damage.contents.is_by_shapes and has_tensors and key == reading.part:
+            # Two runs can be compared only where they know the same tensors.
+            place = digest((self.rank, key, reading.unknown))
+            return replace(part, digest=placed(place, value), unknown=reading.unknown)
+        return part
 
     def _carried(self) -> list[FinalPart]:
         """Return a part for each variable that holds device tensors of no module or optimizer."""

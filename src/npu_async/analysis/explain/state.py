@@ -1,7 +1,7 @@
 """Words for what the checks of a job's state found, and for what they could not tell."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -11,7 +11,7 @@ from npu_async.checks.flaws import Flaw, advice_on, flaws_in
 from npu_async.events.base import Event
 from npu_async.events.checks import Checks, Compared, Resume
 from npu_async.events.ranks import ranks_named
-from npu_async.faults.result import Result
+from npu_async.faults.result import FinalPart, Result
 
 _RESULT_UNCHECKED = (
     "whether the result is the fault-free one; a batch that is used twice, for one, shows only "
@@ -32,13 +32,24 @@ def comparison_of(result: Result, expected: str, after: Event) -> Compared:
         if part.rank is not None:
             differing.append(part.rank)
     lines = (f"{label} on {ranks_named(who)}" if who else label for label, who in ranks.items())
-    included, left_out = (
-        tuple(dict.fromkeys(part.label for part in parts))
-        for parts in result.placed_parts(expected)
-    )
+    compared, rest = result.placed_parts(expected)
+    unread = [
+        *(part for part in compared if part.unknown),
+        *(part for part in rest if part.unknown is not None),
+    ]
     return Compared(
-        tuple(lines), included, left_out, seq=after.seq + 1, t_ns=after.t_ns, wall_ns=after.wall_ns
+        tuple(lines),
+        _labels(part for part in compared if part.unknown is None),
+        _labels(part for part in rest if part.unknown is None),
+        _labels(part for part in unread if part.is_needed),
+        seq=after.seq + 1,
+        t_ns=after.t_ns,
+        wall_ns=after.wall_ns,
     )
+
+
+def _labels(parts: Iterable[FinalPart]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(part.label for part in parts))
 
 
 class StateReport(NamedTuple):
@@ -55,6 +66,8 @@ class StateReport(NamedTuple):
 def report_on(checks: Checks | None, compared: Compared | None) -> StateReport:
     """Turn the checks and the comparison into findings, advice and the lines on their scope."""
     is_the_same = None if compared is None else not compared.differences
+    if is_the_same and compared is not None and compared.unread:
+        is_the_same = None
     findings: list[Finding] = []
     advice: list[str] = []
     if checks is not None:
@@ -103,7 +116,10 @@ def _not_restored(resumes: Sequence[Resume]) -> Iterator[str]:
 def _checked(checks: Checks | None, compared: Compared | None, is_right: bool) -> Iterator[str]:
     """Yield a line for each check that held. One that did not is a finding."""
     if compared is not None and not compared.differences:
-        yield "the modules and optimizers end as in the fault-free run, bit for bit"
+        if compared.unread:
+            yield "step counts, learning rates and known values end as in the fault-free run"
+        else:
+            yield "the modules and optimizers end as in the fault-free run, bit for bit"
         if compared.included:
             yield f"the same holds for {_listed(compared.included)}"
     if checks is None or not checks.ranks:
@@ -114,12 +130,47 @@ def _checked(checks: Checks | None, compared: Compared | None, is_right: bool) -
     is_known = all(resume.step is not None and not resume.unknown for resume in checks.resumes)
     if steps and is_known and is_right:
         after = f"step{'s' if len(steps) > 1 else ''} {', '.join(map(str, steps))}"
-        yield f"the modules and optimizers resumed from a state that the job had, after {after}"
+        if not any(resume.traced or resume.untraced for resume in checks.resumes):
+            yield f"the modules and optimizers resumed from a state that the job had, after {after}"
+            return
+        yield f"step counts, learning rates and known values resumed as they were after {after}"
+        if traced := _traced(checks.resumes):
+            yield f"{_listed(traced)} came by copies from tensors that were made then"
+
+
+def _untraced(resumes: Sequence[Resume]) -> list[str]:
+    return list(dict.fromkeys(label for resume in resumes for label in resume.untraced))
+
+
+def _traced(resumes: Sequence[Resume]) -> list[str]:
+    """Return the parts with unknown values whose step is known on every rank."""
+    labels = dict.fromkeys(label for resume in resumes for label in resume.traced)
+    untraced = _untraced(resumes)
+    return [label for label in labels if label not in untraced]
+
+
+def _unread(resumes: Sequence[Resume]) -> Iterator[str]:
+    """Yield a line for each thing about a resume that a run by shapes cannot tell."""
+    if traced := _traced(resumes):
+        yield (
+            f"the values of {_listed(traced)}, which are unknown by shapes: a copy that is "
+            "partial, rounded or of another rank's shard would pass"
+        )
+    if untraced := _untraced(resumes):
+        ranks = ranks_named(resume.rank for resume in resumes if resume.untraced)
+        yield (
+            f"whether {ranks} restored {_listed(untraced)}: the values are unknown by shapes, and "
+            "no copy of a step's tensors could be followed into them"
+        )
 
 
 def _unchecked(checks: Checks | None, compared: Compared | None) -> Iterator[str]:
     """Yield a line for each thing that could still be wrong with the result."""
     if compared is not None:
+        if compared.unread:
+            yield from _unread(checks.resumes if checks else ())
+            yield from _unfollowed(checks.unfollowed if checks else ())
+            yield f"whether {_listed(compared.unread)} end with the fault-free run's values"
         tensors = f"{_listed(compared.left_out)}, and " if compared.left_out else ""
         yield f"{tensors}what else the program keeps, such as counters and other values on the host"
         return
@@ -128,17 +179,24 @@ def _unchecked(checks: Checks | None, compared: Compared | None) -> Iterator[str
     elif not checks.ranks:
         yield "what a recovery restored: no rank tracked a model"
     else:
-        yield from (f"where damage went once it had left torch at {at}" for at in checks.unfollowed)
+        yield from _unfollowed(checks.unfollowed)
         yield from (f"{kind}, as the job has asked" for kind in checks.unchecked)
         unplaced = [resume.rank for resume in checks.resumes if resume.step is None]
-        if unplaced:
+        if unplaced and _untraced(checks.resumes):
+            yield f"which step {ranks_named(unplaced)} resumed from: shapes do not show it"
+        elif unplaced:
             yield f"which state {ranks_named(unplaced)} resumed from: none like it was seen before"
         placed = (resume for resume in checks.resumes if resume.step is not None)
         for label in dict.fromkeys(label for resume in placed for label in resume.unknown):
             yield f"{label}: the right values for the step that was resumed were never seen"
+        yield from _unread(checks.resumes)
     yield _RESULT_UNCHECKED
     if checks is not None and checks.resumes:
         yield _LOOSE_TENSORS_UNCHECKED
+
+
+def _unfollowed(sources: Sequence[str]) -> Iterator[str]:
+    return (f"where damage went once it had left torch at {source}" for source in sources)
 
 
 def _listed(labels: Sequence[str]) -> str:

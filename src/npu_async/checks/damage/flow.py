@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -10,11 +11,14 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from npu_async.checks.contents import Contents
 from npu_async.checks.damage import op_rules, ways
 from npu_async.checks.damage.marks import Marked, Marks, has_bytes, memory_of, span_of
 from npu_async.checks.damage.messages import CallMarks, Carried
-from npu_async.checks.damage.op_rules import Arguments, Effect, tensors_of
+from npu_async.checks.damage.moves import Arguments
+from npu_async.checks.damage.op_rules import Effect, tensors_of
 from npu_async.checks.damage.ranges import NOTHING, Ranges
+from npu_async.checks.damage.stamps import Stamps
 from npu_async.events.checks import Hop, Way
 from npu_async.hccl.buffers import Buffers
 from npu_async.ops.launch_key import without_rules
@@ -36,8 +40,10 @@ class DamageFlow:
     Its tensors are in host memory: a script's device tensors come as aliases of their bytes.
     """
 
-    def __init__(self) -> None:
-        self.marks = Marks(self._note_freed)
+    def __init__(self, contents: Contents | None = None) -> None:
+        self.contents = contents or Contents()
+        self.marks = Marks(self._note_freed, self.contents)
+        self.stamps = Stamps(self.contents)
         self.on_first_mark: list[Callable[[], None]] = []
         self.step = 0
         # A program's state often dies with its main function, so what is freed counts for a while:
@@ -61,7 +67,7 @@ class DamageFlow:
         """Take this thread's ops for the emulator's own meanwhile, and hold the marks still."""
         was_paused, self._thread.is_paused = self.is_paused, True
         try:
-            with self._lock, _without_the_programs_modes():
+            with self._lock, _without_the_programs_modes(), self.contents.computing():
                 yield
         finally:
             self._thread.is_paused = was_paused
@@ -78,10 +84,10 @@ class DamageFlow:
                 marked.step, marked.name = self.step, fault.tensor
 
     def put(self, tensor: Tensor, elements: Ranges, way: Way, is_exposed: bool) -> Marked | None:
-        """Mark just these elements. Copy exposed memory, to see if it changes with no op."""
+        """Mark just these elements. Exposed memory may change with no op."""
         marked = self.marks.write(tensor, elements, way)
-        if marked is not None and is_exposed and marked.last_seen is None:
-            marked.last_seen = memory_of(tensor).copy()
+        if marked is not None and is_exposed:
+            self.marks.expose(marked, tensor)
         while marked is not None and self.on_first_mark:
             self.on_first_mark.pop()()
         return marked
@@ -95,14 +101,17 @@ class DamageFlow:
             return None
         if site.rank is not None and not site.is_on_host:
             self._just_freed.pop(site.rank, None)
+        stamp_results = self.stamps.before_op(op, arguments)
+        if not self.marks.by_storage:
+            return stamp_results
         tensors = [tensor for value in arguments.values() for tensor in tensors_of(value)]
         if not any(map(self.marks.find, tensors)):
-            return None
+            return stamp_results
         with self.paused():
             before = {id(tensor): self.marks.read(tensor) for tensor in tensors}
             updated = set(op_rules.written_by(rule, arguments)) & set(rule.reads)
-            former_bytes = {
-                id(tensor): _bytes_in(tensor)
+            checksums = {
+                id(tensor): self._checksum(tensor)
                 for name in updated
                 for tensor in tensors_of(arguments[name])
                 if has_bytes(tensor) and not before[id(tensor)].is_all_of(tensor.numel())
@@ -112,12 +121,15 @@ class DamageFlow:
             return before.get(id(tensor), NOTHING)
 
         def after_op(results: object) -> None:
+            if stamp_results is not None:
+                stamp_results(results)
             with self.paused(), torch.no_grad():
                 hop = op.overloadpacket.__name__.removeprefix("_foreach_")
-                for effect in list(op_rules.effects_of(op, rule, arguments, results, marks_before)):
-                    former = former_bytes.get(id(effect.result))
-                    if former is not None and former == _bytes_in(effect.result):
-                        # The op changed nothing, as in a step that the scaler made it skip.
+                call = op_rules.OpCall(op, rule, arguments, marks_before, self.contents)
+                for effect in list(op_rules.effects_of(call, results)):
+                    former = checksums.get(id(effect.result))
+                    if former is not None and former == self._checksum(effect.result):
+                        # The op changed nothing, as when a step has a learning rate of zero.
                         effect = effect._replace(
                             elements=effect.elements & marks_before(effect.result)
                         )
@@ -180,6 +192,13 @@ class DamageFlow:
         is_state = self._outlasts_steps if has_a_model else _is_kept
         nameless = (marked for marked in self._of_rank(rank) if marked.name is None)
         return [marked.way for marked in nameless if marked.bytes and is_state(marked)]
+
+    def _checksum(self, tensor: Tensor) -> int | None:
+        """Return a checksum of the bytes that the tensor spans, or None if they tell nothing."""
+        if not self.contents.is_known(tensor):
+            return None
+        start, end = span_of(tensor)
+        return zlib.crc32(memory_of(tensor)[start:end].data)
 
     def _of_rank(self, rank: int) -> list[Marked]:
         """Return a rank's damaged storages, with the freed ones that still count."""
@@ -252,9 +271,3 @@ def _without_the_programs_modes() -> Iterator[None]:
 def _is_kept(marked: Marked) -> bool:
     """Return whether it is a device tensor in use, which may be state where there is no model."""
     return marked.is_in_use and not marked.way[-1].is_on_host
-
-
-def _bytes_in(tensor: Tensor) -> bytes:
-    """Return a copy of the bytes that the tensor spans."""
-    start, end = span_of(tensor)
-    return memory_of(tensor)[start:end].tobytes()

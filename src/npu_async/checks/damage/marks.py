@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import numpy
 import torch
-from numpy.lib.stride_tricks import as_strided
-from numpy.typing import NDArray
 from torch import Tensor
 
-from npu_async.checks.damage.ranges import NOTHING, Mask, Ranges
+from npu_async.checks.contents import Contents
+from npu_async.checks.damage.layouts import Layout
+from npu_async.checks.damage.ranges import NOTHING, Ranges
+from npu_async.checks.damage.snapshots import Memory, Snapshot
 from npu_async.events.checks import Way
 
 
@@ -23,8 +24,7 @@ class Marked:
     storage: weakref.ref[torch.UntypedStorage]
     way: Way
     bytes: Ranges = NOTHING
-    # A copy of memory that can be written with no op, as through NumPy, to show such writes.
-    last_seen: NDArray[numpy.uint8] | None = None
+    last_seen: Snapshot | None = None  # of memory that can be written with no op
     name: str | None = None  # if the model or the optimizer has one for it
     elements: int = 0  # of the last tensor that was written to it
     step: int = 0  # of the job, when it was last written
@@ -53,7 +53,7 @@ def span_of(tensor: Tensor) -> tuple[int, int]:
     return start * tensor.itemsize, (start + length) * tensor.itemsize
 
 
-def memory_of(tensor: Tensor) -> NDArray[numpy.uint8]:
+def memory_of(tensor: Tensor) -> Memory:
     """Return the bytes of a host tensor's whole storage, with no op that would be followed."""
     storage = tensor.untyped_storage()
     memory = (ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())
@@ -65,20 +65,15 @@ def everything_in(tensor: Tensor) -> Ranges:
     return Ranges.between(0, tensor.numel())
 
 
-def _strided(flat: Mask, like: Tensor) -> Mask:
-    """View a flat mask with a tensor's shape and strides."""
-    return as_strided(flat, tuple(like.shape), like.stride())
-
-
 class Marks:
     """Keeps the damaged bytes of each storage.
 
     Its tensors are in host memory, and their elements are numbered as `reshape(-1)` has them.
     """
 
-    def __init__(self, on_freed: Callable[[Marked], None]) -> None:
+    def __init__(self, on_freed: Callable[[Marked], None], contents: Contents) -> None:
         self.by_storage: dict[int, Marked] = {}  # by the address of torch's own object
-        self._on_freed = on_freed
+        self._on_freed, self._contents = on_freed, contents
 
     def find(self, tensor: Tensor) -> Marked | None:
         """Return the record of the tensor's storage, if any of that is damaged."""
@@ -93,13 +88,10 @@ class Marks:
             return NOTHING
         start, end = span_of(tensor)
         self._forget_overwritten(marked, tensor)
-        elements = (marked.bytes & Ranges.between(start, end)).as_elements(start, tensor.itemsize)
-        length = (end - start) // tensor.itemsize
-        if not elements or tensor.is_contiguous():
-            return elements
-        if elements.is_all_of(length):
-            return everything_in(tensor)
-        return Ranges.where(_strided(elements.mask(length), tensor).ravel())
+        places = (marked.bytes & Ranges.between(start, end)).as_elements(start, tensor.itemsize)
+        if not places or tensor.is_contiguous():
+            return places
+        return Layout.of(tensor).elements_at(places)
 
     def write(self, tensor: Tensor, elements: Ranges, way: Way) -> Marked | None:
         """Mark these elements and clear the tensor's others. Return its storage, if marked."""
@@ -107,48 +99,50 @@ class Marks:
         if marked is None and not (elements and has_bytes(tensor)):
             return None
         storage, (start, end) = tensor.untyped_storage(), span_of(tensor)
-        covered = everything_in(tensor)
-        if not tensor.is_contiguous():
-            length = (end - start) // tensor.itemsize
-            covered, elements = (_in_memory(part, tensor, length) for part in (covered, elements))
         if marked is None:
             reference = weakref.ref(storage, functools.partial(self._forget, storage._cdata))
             marked = self.by_storage[storage._cdata] = Marked(reference, way)
-        others = marked.bytes - covered.as_bytes(start, tensor.itemsize)
-        marked.bytes = others | elements.as_bytes(start, tensor.itemsize)
+        overwritten, places = Ranges.between(start, end), elements
+        if not tensor.is_contiguous():
+            layout, former = Layout.of(tensor), marked.bytes.as_elements(start, tensor.itemsize)
+            overwritten = layout.filled_among(former).as_bytes(start, tensor.itemsize)
+            places = layout.places_of(elements)
+        marked.bytes = (marked.bytes - overwritten) | places.as_bytes(start, tensor.itemsize)
         if not marked.bytes:
             del self.by_storage[storage._cdata]
             return None
         if elements:
             marked.way = way
-        if marked.last_seen is not None and len(marked.last_seen) == storage.nbytes():
-            marked.last_seen[start:end] = memory_of(tensor)[start:end]
+        if (snapshot := self._snapshot_of(marked, tensor)) is not None:
+            snapshot.renew(memory_of(tensor), start, end)
         return marked
+
+    def expose(self, marked: Marked, tensor: Tensor) -> None:
+        """Watch the tensor's storage from now on for bytes that change with no op."""
+        if marked.last_seen is None and self._contents.is_known(tensor):
+            marked.last_seen = Snapshot(memory_of(tensor))
 
     def _forget(self, storage: int, _: object) -> None:
         """Drop the marks of a storage that has been freed."""
         if (marked := self.by_storage.pop(storage, None)) is not None:
             self._on_freed(marked)
 
-    @staticmethod
-    def _forget_overwritten(marked: Marked, tensor: Tensor) -> None:
+    def _snapshot_of(self, marked: Marked, tensor: Tensor) -> Snapshot | None:
+        """Return the snapshot of a storage, if its bytes can still be compared with that."""
+        snapshot = marked.last_seen
+        if snapshot is None or snapshot.nbytes != tensor.untyped_storage().nbytes():
+            return None
+        if not self._contents.is_known(tensor):
+            marked.last_seen = None
+        return marked.last_seen
+
+    def _forget_overwritten(self, marked: Marked, tensor: Tensor) -> None:
         """Clear the bytes that have changed with no op: they hold new data, as from gloo."""
-        if marked.last_seen is None or len(marked.last_seen) != tensor.untyped_storage().nbytes():
+        if (snapshot := self._snapshot_of(marked, tensor)) is None:
             return
         start, end = span_of(tensor)
-        before, now = marked.last_seen[start:end], memory_of(tensor)[start:end]
-        changed = Ranges.where(before != now)
-        if changed:
+        if changed := snapshot.changes(memory_of(tensor), start, end):
             # A whole range goes, as the bytes in it that kept their values were already right.
             damaged = marked.bytes & Ranges.between(start, end)
-            marked.bytes -= damaged.touching(changed.as_bytes(start, 1))
-            before[:] = now
-
-
-def _in_memory(elements: Ranges, tensor: Tensor, length: int) -> Ranges:
-    """Renumber a view's elements by where they lie, counting from its first."""
-    if not elements or (elements.is_all_of(tensor.numel()) and tensor.numel() >= length):
-        return Ranges.between(0, length) if elements else NOTHING
-    flat = numpy.zeros(length, bool)
-    _strided(flat, tensor)[...] = elements.mask(tensor.numel()).reshape(tuple(tensor.shape))
-    return Ranges.where(flat)
+            marked.bytes -= damaged.touching(changed)
+            snapshot.renew(memory_of(tensor), start, end)

@@ -4,26 +4,28 @@ An op whose row says nothing of that spreads any damage that it reads over all i
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import operator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from npu_async.checks.contents import Contents
+from npu_async.checks.damage import moves
+from npu_async.checks.damage.layouts import Layout
 from npu_async.checks.damage.marks import everything_in
+from npu_async.checks.damage.moves import Arguments, MarksOf
 from npu_async.checks.damage.ranges import NOTHING, Ranges
 from npu_async.ops.row import Row, Spreads
 from npu_async.ops.table import row_of, touches_data
 
-Arguments = Mapping[str, Any]
-MarksOf = Callable[[Tensor], Ranges]
-
 # The gradient scaler's arguments hold its decisions, which are not damage.
 _OF_THE_SCALER = ("found_inf", "inv_scale", "grad_scale")
 _STATISTICS = ("running_mean", "running_var")
+_LARGEST_MASK = 1 << 22  # elements
 
 
 class Rule(NamedTuple):
@@ -34,6 +36,16 @@ class Rule(NamedTuple):
     writes: tuple[str, ...]
     is_elementwise: bool
     is_by_list: bool  # the n-th result comes from the n-th tensor of each list
+
+
+class OpCall(NamedTuple):
+    """One call of an op, with the marks that its arguments had before it."""
+
+    op: OpOverload
+    rule: Rule
+    arguments: Arguments
+    marks_of: MarksOf
+    contents: Contents
 
 
 class Effect(NamedTuple):
@@ -78,6 +90,11 @@ def tensors_of(value: object) -> list[Tensor]:
     return [item for item in items if isinstance(item, Tensor)]
 
 
+def tensors_within(value: object) -> list[Tensor]:
+    """Return the tensors in a value, however deep in lists they are."""
+    return tensors_of(tree_leaves(value))
+
+
 def written_by(rule: Rule, arguments: Arguments) -> tuple[str, ...]:
     """Return the arguments that it changes, with the statistics that a batch norm omits."""
     if arguments.get("training") or rule.row.updates_statistics:
@@ -86,37 +103,53 @@ def written_by(rule: Rule, arguments: Arguments) -> tuple[str, ...]:
     return rule.writes
 
 
-def effects_of(
-    op: OpOverload, rule: Rule, arguments: Arguments, results: object, marks_of: MarksOf
-) -> Iterator[Effect]:
-    """Yield the damage in each tensor that an op wrote. `marks_of` gives the marks before it."""
+def effects_of(call: OpCall, results: object) -> Iterator[Effect]:
+    """Yield the damage in each tensor that an op wrote."""
+    rule, arguments, marks_of = call.rule, call.arguments, call.marks_of
+    if _is_skipped(call):
+        return
     targets = {name: tensors_of(arguments[name]) for name in written_by(rule, arguments)}
-    given = {_storage_of(tensor) for tensor in tensors_of(tree_leaves(list(arguments.values())))}
-    new = [item for item in tensors_of(tree_leaves(results)) if _storage_of(item) not in given]
+    given = {_storage_of(tensor) for tensor in tensors_within(list(arguments.values()))}
+    new = [item for item in tensors_within(results) if _storage_of(item) not in given]
     targets[""] = new
-    moved = _moved(op, rule, arguments, marks_of) if rule.row.moves else None
+    moved = (
+        _moved(call, targets[rule.writes[0]] if rule.writes else new) if rule.row.moves else None
+    )
     for target, tensors in targets.items():
         for position, result in enumerate(tensors):
-            sources = _sources(rule, arguments, target, position)
+            sources = sources_of(rule, arguments, target, position)
             damaged = [source for source in sources if marks_of(source)]
             is_a_decision = result.dtype is torch.bool and result.numel() == 1
-            if not damaged or is_a_decision or _is_zeroed(rule, arguments, result, marks_of):
+            if not damaged or is_a_decision or _is_zeroed(call, result):
                 elements = NOTHING
             elif moved is not None:
-                elements = Ranges.where(moved[position].ne(0).reshape(-1).numpy())
-            elif rule.is_elementwise and not rule.row.moves:
+                elements = moved[position]
+            elif rule.is_elementwise or (rule.row.moves and _is_only_itself(damaged, result)):
                 spread = (_broadcast(marks_of(source), source, result) for source in damaged)
-                elements = functools.reduce(Ranges.__or__, spread)
+                elements = functools.reduce(operator.or_, spread)
             else:
                 elements = everything_in(result)
             yield Effect(result, elements, damaged)
+
+
+def _is_skipped(call: OpCall) -> bool:
+    """Return whether it is a fused optimizer's step that the scaler has told to do nothing."""
+    if call.rule.row.spreads is not Spreads.AS_AN_OPTIMIZER:
+        return False
+    found = call.arguments.get("found_inf")
+    return found is not None and not call.contents.is_absent(found) and float(found) == 1
+
+
+def _is_only_itself(damaged: list[Tensor], result: Tensor) -> bool:
+    """Return whether an op in place has brought no damage into its tensor from another."""
+    return len(damaged) == 1 and damaged[0] is result
 
 
 def _storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
-def _sources(rule: Rule, arguments: Arguments, target: str, position: int) -> list[Tensor]:
+def sources_of(rule: Rule, arguments: Arguments, target: str, position: int) -> list[Tensor]:
     """Return the tensors from which the one at this position of `target` is computed."""
     names = list(rule.reads)
     if target in _STATISTICS:
@@ -128,9 +161,9 @@ def _sources(rule: Rule, arguments: Arguments, target: str, position: int) -> li
         names = ["grads", target, "self"] if decays else ["grads", target]
     sources = []
     for name in names:
-        tensors = tensors_of(arguments[name])
-        is_a_list = rule.is_by_list and isinstance(arguments[name], list | tuple)
-        sources += tensors[position : position + 1] if is_a_list else tensors
+        value = arguments[name]
+        is_a_list = rule.is_by_list and isinstance(value, list | tuple)
+        sources += tensors_of(value[position : position + 1] if is_a_list else value)
     return sources
 
 
@@ -140,29 +173,46 @@ def _broadcast(elements: Ranges, source: Tensor, result: Tensor) -> Ranges:
         return elements
     if elements.is_all_of(source.numel()) or source.numel() > result.numel():
         return everything_in(result)
-    mask = elements.mask(source.numel()).reshape(tuple(source.shape))
-    return Ranges.where(numpy.broadcast_to(mask, tuple(result.shape)).ravel())
+    repeated = torch.empty(source.shape, device="meta").expand(result.shape)
+    return Layout.of(repeated).elements_at(elements)
 
 
-def _is_zeroed(rule: Rule, arguments: Arguments, result: Tensor, marks_of: MarksOf) -> bool:
+def _is_zeroed(call: OpCall, result: Tensor) -> bool:
     """Return whether a sound zero has multiplied the damage away, which it cannot do to a NaN."""
-    if not rule.row.is_cleared_by_zero or result.any():
+    if not call.rule.row.is_cleared_by_zero:
         return False
-    factors = (arguments.get(name) for name in ("self", "other", "scalar"))
-    return any(
-        not marks_of(factor) and not factor.any() if isinstance(factor, Tensor) else factor == 0
-        for factor in factors
-    )
+
+    def is_zero(factor: object) -> bool:
+        if not isinstance(factor, Tensor):
+            return factor == 0
+        return not call.marks_of(factor) and call.contents.is_known(factor) and not factor.any()
+
+    factors = (call.arguments.get(name) for name in ("self", "other", "scalar"))
+    return any(map(is_zero, factors)) and not (call.contents.is_known(result) and result.any())
 
 
-def _moved(
-    op: OpOverload, rule: Rule, arguments: Arguments, marks_of: MarksOf
-) -> list[Tensor] | None:
-    """Run the op on masks in the place of its data. Return None if an index is damaged."""
+def _moved(call: OpCall, results: list[Tensor]) -> list[Ranges] | None:
+    """Return where an op that only moves elements has put the damage, if that can be told."""
+    rule, arguments = call.rule, call.arguments
+    if (placed := moves.placed(rule.row.op_name, arguments, results, call.marks_of)) is not None:
+        return placed
     data = (*rule.row.moves, *rule.writes, "value")  # what it fills in may be a tensor too
-    indices = (arguments[name] for name in rule.reads if name not in data)
-    if "reduce" in arguments or any(map(marks_of, tensors_of(tree_leaves(list(indices))))):
+    indices = tensors_within([arguments[name] for name in rule.reads if name not in data])
+    if "reduce" in arguments or any(map(call.marks_of, indices)):
         return None
+    tensors = [*tensors_within(list(arguments.values())), *results]
+    if max(map(Tensor.numel, tensors)) > _LARGEST_MASK or any(
+        map(call.contents.is_absent, tensors)
+    ):
+        return None
+    if not all(map(call.contents.is_known, indices)):
+        return None
+    return [Ranges.where(mask.ne(0).reshape(-1).numpy()) for mask in _on_masks(call, data)]
+
+
+def _on_masks(call: OpCall, data: tuple[str, ...]) -> list[Tensor]:
+    """Run the op with masks of the damage in place of the arguments named in `data`."""
+    op, rule, arguments, marks_of, _ = call
 
     def mask_of(tensor: Tensor) -> Tensor:
         mask = marks_of(tensor).mask(tensor.numel())

@@ -6,6 +6,10 @@ import numpy
 from numpy.typing import NDArray
 
 Mask = NDArray[numpy.bool_]
+Numbers = NDArray[numpy.int64]
+
+# Work that would take more ranges than about this many gives a cover that is too wide.
+MAX_RANGES = 1 << 18
 
 
 class Ranges:
@@ -16,7 +20,7 @@ class Ranges:
 
     __slots__ = ("edges",)
 
-    def __init__(self, edges: NDArray[numpy.int64]) -> None:
+    def __init__(self, edges: Numbers) -> None:
         self.edges = edges
 
     @classmethod
@@ -34,6 +38,39 @@ class Ranges:
         """Return the positions at which a flat mask is true."""
         return cls(numpy.flatnonzero(numpy.diff(mask, prepend=False, append=False)))
 
+    @classmethod
+    def covering(cls, firsts: Numbers, ends: Numbers) -> "Ranges":
+        """Return the union of ranges that are not empty. They may overlap, and be in any order."""
+        order = numpy.argsort(firsts, kind="stable")
+        firsts, ends = firsts[order], numpy.maximum.accumulate(ends[order])
+        has_gap = firsts[1:] > ends[:-1]
+        firsts = numpy.concatenate((firsts[:1], firsts[1:][has_gap]))
+        ends = numpy.concatenate((ends[:-1][has_gap], ends[-1:]))
+        return cls(numpy.column_stack((firsts, ends)).ravel())
+
+    @property
+    def firsts(self) -> Numbers:
+        return self.edges[::2]
+
+    @property
+    def ends(self) -> Numbers:
+        return self.edges[1::2]
+
+    @property
+    def count(self) -> int:
+        """How many numbers it has."""
+        return int((self.ends - self.firsts).sum())
+
+    def numbers(self) -> Numbers:
+        """Return each of its numbers."""
+        lengths = self.ends - self.firsts
+        before = numpy.cumsum(lengths) - lengths
+        shifts: Numbers = numpy.repeat(self.firsts - before, lengths)
+        return shifts + numpy.arange(len(shifts), dtype=numpy.int64)
+
+    def shifted(self, by: int) -> "Ranges":
+        return Ranges(self.edges + by)
+
     def mask(self, length: int) -> Mask:
         """Return a flat mask that is true at these positions."""
         lengths = numpy.diff(self.edges, prepend=0, append=length)
@@ -50,11 +87,7 @@ class Ranges:
     def as_elements(self, start: int, itemsize: int) -> "Ranges":
         """Return the elements that have any of these bytes, in such an array."""
         edges = self.edges - start
-        firsts, ends = edges[::2] // itemsize, -(-edges[1::2] // itemsize)
-        has_gap = firsts[1:] > ends[:-1]
-        firsts = numpy.concatenate((firsts[:1], firsts[1:][has_gap]))
-        ends = numpy.concatenate((ends[:-1][has_gap], ends[-1:]))
-        return Ranges(numpy.column_stack((firsts, ends)).ravel())
+        return Ranges.covering(edges[::2] // itemsize, -(-edges[1::2] // itemsize))
 
     def touching(self, other: "Ranges") -> "Ranges":
         """Return those of its ranges, whole, that have a number in common with the other's."""
@@ -71,10 +104,22 @@ class Ranges:
         return self._combined(other, numpy.logical_or)
 
     def __and__(self, other: "Ranges") -> "Ranges":
-        return self._combined(other, numpy.logical_and) if self and other else NOTHING
+        if not (self and other):
+            return NOTHING
+        if len(other.edges) == 2:  # This is the commonest case, and needs no sorting.
+            return self._clipped(*other.edges.tolist())
+        return self._combined(other, numpy.logical_and)
 
     def __sub__(self, other: "Ranges") -> "Ranges":
         return self._combined(other, numpy.greater) if self and other else self
+
+    def _clipped(self, start: int, end: int) -> "Ranges":
+        """Return its numbers from `start` up to `end`."""
+        first = self.ends.searchsorted(start, side="right")
+        edges = self.edges[2 * first : 2 * self.firsts.searchsorted(end)].copy()
+        if len(edges):
+            edges[0], edges[-1] = max(edges[0], start), min(edges[-1], end)
+        return Ranges(edges)
 
     def _combined(self, other: "Ranges", keeps: Callable[[Mask, Mask], Mask]) -> "Ranges":
         """Return the numbers for which `keeps(is in this set, is in the other)` holds."""
@@ -82,7 +127,7 @@ class Ranges:
         is_inside = keeps(self._contains(edges), other._contains(edges))
         return Ranges(edges[numpy.diff(is_inside, prepend=False)])
 
-    def _contains(self, numbers: NDArray[numpy.int64]) -> Mask:
+    def _contains(self, numbers: Numbers) -> Mask:
         is_inside: Mask = numpy.searchsorted(self.edges, numbers, side="right") % 2 == 1
         return is_inside
 

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from npu_async.checks.contents import Contents
 from npu_async.checks.state import variables
-from npu_async.checks.state.parts import OnHost, Part, digest, digest_of_tensor, local
+from npu_async.checks.state.parts import UNKNOWN, OnHost, Part, digest, digest_of_tensor, local
 from npu_async.checks.state.variables import Variable
 
 
@@ -32,8 +33,8 @@ class Held:
     def addresses(self) -> list[int]:
         return [_address_of(tensor) for tensor in self.tensors]
 
-    def digests(self) -> list[int]:
-        return [digest_of_tensor(tensor) for tensor in self.tensors]
+    def digests(self, contents: Contents) -> list[int]:
+        return [digest_of_tensor(tensor, contents) for tensor in self.tensors]
 
 
 class Final(NamedTuple):
@@ -48,8 +49,8 @@ class Final(NamedTuple):
 class CarriedTensors:
     """Follows a script's variables. It keeps none of the device's memory."""
 
-    def __init__(self, on_host: OnHost) -> None:
-        self._on_host = on_host
+    def __init__(self, on_host: OnHost, contents: Contents) -> None:
+        self._on_host, self._contents = on_host, contents
         self._held: dict[str, Held] = {}
         self._first: dict[str, Final] = {}
         self._originals: set[int] = set()
@@ -71,7 +72,8 @@ class CarriedTensors:
 
     def note_first_values(self, new: dict[str, Held]) -> None:
         for name, held in new.items():
-            self._first.setdefault(name, Final(name, held.shapes, digest(held.digests()), False))
+            value = digest(held.digests(self._contents))
+            self._first.setdefault(name, Final(name, held.shapes, value, False))
 
     def note_originals(self, digests: Iterable[int]) -> None:
         """Remember the tensors of modules and optimizers, by which their copies are known."""
@@ -80,7 +82,10 @@ class CarriedTensors:
     def final(self) -> Iterator[Final]:
         """Yield what each variable ended with."""
         for name, held in self._held.items():
-            digests, first = held.digests(), self._first.get(name)
+            digests, first = held.digests(self._contents), self._first.get(name)
+            if UNKNOWN in digests:  # Without its shapes it has no counterpart in another run.
+                yield Final(name, UNKNOWN, UNKNOWN, is_state=False)
+                continue
             value = digest(digests)
             is_updated = first is not None and first.shapes == held.shapes and first.value != value
             is_carried = held.mirrors_weights or (held.is_in_place and _are_matrices(held.tensors))

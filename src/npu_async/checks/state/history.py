@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from npu_async.checks.state.observations import Observation, Progress, Reading
+from npu_async.checks.state.observations import Key, Observation, Progress, Reading
 from npu_async.events.checks import Resume
 
-Key = tuple[str, int]
 ByHolder = dict[int, set[int]]
 # A program goes on changing these after its optimizer has stepped, as when it updates an average.
 _UPDATED_BETWEEN_STEPS = ("weights", "buffers", "schedule", "scaler")
@@ -29,6 +28,7 @@ class State:
     spares: dict[Key, dict[int, int]] = field(default_factory=dict)  # of weights, as last seen
     rates: dict[Key, int] = field(default_factory=dict)  # that the next step began with
     early_rates: dict[Key, int] = field(default_factory=dict)  # as last seen before that step
+    unknown: dict[Key, set[int]] = field(default_factory=dict)  # as its readings have counted
     moments: set[str] = field(default_factory=set)
     first: Progress | None = None
     last: Progress | None = None
@@ -122,6 +122,7 @@ class History:
                     state.spares.setdefault(reading.key, {})[reading.holder] = reading.value
                 continue
             _add(state.values, reading, reading.value)
+            state.unknown.setdefault(reading.key, set()).add(reading.unknown)
             if reading.kind in _UPDATED_BETWEEN_STEPS and observation.moment != "stepped":
                 _add(
                     state.saved if observation.moment == "saved" else state.used,
@@ -159,7 +160,12 @@ class History:
         }
 
     def were_replicas(self, rank: int, other: int, key: Key, step: int) -> bool:
-        """Return whether the part was the same on both ranks, when both last had it sound."""
+        """Return whether the part was the same on both ranks, when both last had it sound.
+
+        Stamps only say which step has made a part, and so cannot tell.
+        """
+        if key[2] == "stamps":
+            return True
         for earlier in range(step, -1, -1):
             own, theirs = (self._values(who, earlier, key) for who in (rank, other))
             if own and theirs:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from npu_async.checks.state.history import History, Key, State
-from npu_async.checks.state.observations import Observation, Progress, Reading
+from npu_async.checks.state.history import History, State
+from npu_async.checks.state.observations import Key, Observation, Progress, Reading
 from npu_async.events.checks import Lost
 
 _ASIDE = ("random", "scaler")  # which do not tell what step a rank has resumed from
@@ -25,7 +25,19 @@ class Match:
     @property
     def restored_kinds(self) -> list[str]:
         """Return the kinds of the restored parts that speak for this step."""
-        return [reading.kind for reading in self.restored if reading.kind not in _ASIDE]
+        # Step counts add nothing where the values that include them are known.
+        known = {found.part for found in self.restored if found.aspect == "values"}
+        return [
+            reading.kind
+            for reading in self.restored
+            if reading.kind not in _ASIDE
+            and not (reading.aspect == "counts" and reading.part in known)
+        ]
+
+    @property
+    def traced(self) -> set[tuple[str, int]]:
+        """Return the parts whose unknown tensors all have the stamp of this step."""
+        return {reading.part for reading in self.restored if reading.aspect == "stamps"}
 
     @property
     def score(self) -> tuple[bool, int, int]:
@@ -78,6 +90,11 @@ class Resuming:
         weights = (reading for reading in self.parts.values() if reading.kind == "weights")
         return not any(map(self._has_been_seen, weights))
 
+    def unread(self) -> list[Reading]:
+        """Return the readings of the parts that have tensors whose values are unknown."""
+        needed = (reading for reading in self.last.readings if reading.is_needed)
+        return [reading for reading in needed if reading.aspect == "values" and reading.unknown]
+
     def stray_copies(self, match: Match) -> list[tuple[Reading, Lost]]:
         """Return the models whose weights none had at that step, beside a twin that is right.
 
@@ -95,6 +112,7 @@ class Resuming:
             had = own.values.get(key, {}).keys() | own.spares.get(key, {}).keys()
             if len(twins) <= len(had):  # or else some have no counterpart at that step
                 strays += self._lacking(twins, _weights_that_fit(key, own, states))
+        strays = [reading for reading in strays if self._can_refute(own, reading)]
         return [(reading, self._loss(reading, match.step)) for reading in strays]
 
     def _lacking(self, readings: Iterable[Reading], values: set[int]) -> list[Reading]:
@@ -128,6 +146,8 @@ class Resuming:
         """Sort the rank's parts into restored, lost and unknown, had it resumed at this step."""
         match = Match(step, own)
         for key, reading in self.parts.items():
+            if any(reading.part == lost.part for lost, _ in match.lost):
+                continue  # Another aspect has already shown it.
             if reading.kind == "random":
                 self._judge_random(match, reading)
             elif donor := self._holder_of(key, reading, step, own):
@@ -135,8 +155,9 @@ class Resuming:
                 match.donors.append(donor)
             elif (reference := self._reference(key, step, own)) is None:
                 self._judge_foreign(match, reading)
+            elif not self._can_refute(reference, wrong := self._wrong_one(reading, reference)):
+                continue
             elif self._is_known(reference, reading):
-                wrong = self._wrong_one(reading, reference)
                 match.lost.append((wrong, self._loss(wrong, step)))
             else:
                 match.unknown.append(reading)
@@ -184,6 +205,18 @@ class Resuming:
             None,
         )
 
+    def _can_refute(self, reference: State, reading: Reading) -> bool:
+        """Return whether a reading that differs from the reference's shows other values.
+
+        By shapes it may only know more or fewer of them, after a way through a file or a large
+        buffer. If it knows more, or is of stamps, it has to be one that another step had.
+        """
+        then = reference.unknown.get(reading.key, {0})
+        if reading.aspect != "stamps" and then == {reading.unknown}:
+            return True
+        had = self._older(self._history.that_had(reading.key, self._own_values(reading)))
+        return bool(had) and reading.unknown <= min(then)
+
     def _is_known(self, reference: State, reading: Reading) -> bool:
         """Return whether the right value was seen. A program may change it between steps."""
         if reading.kind == "lr":
@@ -217,7 +250,7 @@ class Resuming:
         has_it = any(
             reading.key in state.values for state in self._older(self._history.at_step(match.step))
         )
-        if has_it and self._has_been_seen(reading):
+        if has_it and self._has_been_seen(reading) and not reading.unknown:
             match.lost.append((reading, self._loss(reading, match.step)))
         elif has_it or reading.kind == "weights":
             match.unknown.append(reading)

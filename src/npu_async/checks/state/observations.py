@@ -10,6 +10,11 @@ from npu_async.events.checks import Damaged, PartKind
 # optimizer, "backward" stands for both. "restart" is before anything has been repaired.
 Moment = Literal["forward", "step", "stepped", "backward", "saved", "restart", "end"]
 
+# By shapes a part's "values" may be unknown. So an optimizer's step "counts" are read by themselves
+# too, and so are the "stamps" that say which step has made its weights and its state.
+Aspect = Literal["values", "counts", "stamps"]
+Key = tuple[str, int, Aspect]
+
 
 class Reading(Struct, array_like=True, frozen=True):
     """Describes one part of the state, such as an optimizer's tensors or a model's buffers."""
@@ -20,10 +25,17 @@ class Reading(Struct, array_like=True, frozen=True):
     value: int | None  # a digest; None if the part is damaged
     label: str
     is_needed: bool  # or else it is a copy that the program only keeps
+    aspect: Aspect = "values"
+    unknown: int = 0  # how many of the part's tensors the digest says nothing of
 
     @property
-    def key(self) -> tuple[str, int]:
-        """Return what identifies the part in every process and at every step."""
+    def key(self) -> Key:
+        """Return what identifies the reading in every process and at every step."""
+        return self.kind, self.shapes, self.aspect
+
+    @property
+    def part(self) -> tuple[str, int]:
+        """Return what identifies the part, which all of its aspects share."""
         return self.kind, self.shapes
 
 

@@ -1,17 +1,17 @@
 """Divides what a model, an optimizer or a scaler holds into the parts that a recovery restores."""
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
-import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from npu_async.checks.contents import Contents
 from npu_async.checks.damage.marks import has_bytes
 from npu_async.checks.state.names import modules_in, own_shard, own_tensors, parameters_of
 from npu_async.checks.state.schedules import rounded
@@ -22,6 +22,7 @@ from npu_async.hccl.buffers import as_bytes
 # Gives a tensor's bytes in host memory, without copying them or keeping the device's block.
 OnHost = Callable[[Tensor], Tensor]
 Names = Mapping[Tensor, str]
+UNKNOWN = -1  # the digest of a tensor that has no known values
 
 # This is read with a default, for a scaler that is half built, so a new name would go unnoticed.
 require_private(GradScaler("cpu"), "_growth_tracker")
@@ -46,6 +47,7 @@ class Part:
     tensors: dict[str, Tensor] = field(default_factory=dict)  # by name, in host memory
     settings: str = ""  # all that is not a tensor
     entries: list[Entry] = field(default_factory=list)
+    has_group_steps: bool = False  # an optimizer has counted steps in its groups
     # The digests of the tensors that are the host's own; None until they have been read.
     of_the_host: dict[str, int | None] = field(default_factory=dict)
 
@@ -54,16 +56,28 @@ class Part:
         if shard.is_cpu:
             self.of_the_host[name] = None
 
-    def digest_host_tensors(self) -> None:
+    def digest_host_tensors(self, contents: Contents) -> None:
         """Digest the host's tensors now, since it changes them while the device catches up."""
-        self.of_the_host = {name: digest_of_tensor(self.tensors[name]) for name in self.of_the_host}
-
-    def digests(self) -> dict[str, int]:
-        """Return the digest of each tensor, by name."""
-        tensors = self.tensors.items()
-        return {
-            name: self.of_the_host.get(name) or digest_of_tensor(tensor) for name, tensor in tensors
+        self.of_the_host = {
+            name: digest_of_tensor(self.tensors[name], contents) for name in self.of_the_host
         }
+
+    def digests(self, contents: Contents) -> dict[str, int]:
+        """Return the digest of each tensor, by name."""
+        return {
+            name: self.of_the_host.get(name) or digest_of_tensor(tensor, contents)
+            for name, tensor in self.tensors.items()
+        }
+
+    def unknown_tensors(self, digests: Mapping[str, int]) -> list[str]:
+        """Return the names of the tensors that its value says nothing of.
+
+        Counters and scales are read even if they follow from stand-ins, since copies keep them.
+        """
+        if self.kind == "scaler":
+            return []
+        counters = {name for entry in self.entries for name in entry.device_counters.values()}
+        return [name for name in digests if digests[name] == UNKNOWN and name not in counters]
 
 
 def digest(value: object) -> int:
@@ -71,29 +85,54 @@ def digest(value: object) -> int:
     return zlib.crc32(repr(value).encode())
 
 
-def digest_of_tensor(tensor: Tensor) -> int:
+def digest_of_tensor(tensor: Tensor, contents: Contents) -> int:
+    """Return a checksum of the tensor's values, or `UNKNOWN`.
+
+    Stand-ins are not read, since a right copy loses them on its way through a large buffer.
+    """
+    if not contents.is_known(tensor):
+        return UNKNOWN
     return zlib.crc32(as_bytes(tensor.resolve_conj().resolve_neg().reshape(-1)).numpy().data)
 
 
 def value_of(part: Part, digests: Mapping[str, int]) -> int:
-    """Return one digest for a whole part.
-
-    An optimizer's entry of zeros counts as none, since loading a checkpoint may create it.
-    """
+    """Return one digest for a whole part."""
     if part.kind == "scaler" and part.tensors:
         return digest(_scaler_settings(*(tensor.item() for tensor in part.tensors.values())))
     if part.kind == "scaler":
         return digest(part.settings)
     if part.kind != "optimizer":
         return digest((list(digests.values()), part.settings))
-    entries = []
+    entries = [
+        (position, repr(counters) if counters else "", [digests[name] for name in entry.tensors])
+        for position, entry, counters in _used_entries(part, digests)
+    ]
+    return digest((entries, part.settings if entries else ""))
+
+
+def counts_of(part: Part, digests: Mapping[str, int]) -> int:
+    """Return one digest for an optimizer's step counts and other scalars."""
+    entries = [
+        (position, counters)
+        for position, _, counters in _used_entries(part, digests)
+        if any(value for _, value in counters)
+    ]
+    return digest((entries, part.settings if part.has_group_steps else ""))
+
+
+def _used_entries(
+    part: Part, digests: Mapping[str, int]
+) -> Iterator[tuple[int, Entry, list[tuple[str, float]]]]:
+    """Yield an optimizer's entries, each with its position and its scalars.
+
+    An entry of zeros counts as none, since loading a checkpoint may create it.
+    """
     for position, entry in enumerate(part.entries):
         counters = _counters_of(entry, part)
-        has_values = any(part.tensors[name].any() for name in entry.tensors)
-        if has_values or (not entry.tensors and any(value for _, value in counters)):
-            text = repr(counters) if counters else ""
-            entries.append((position, text, [digests[name] for name in entry.tensors]))
-    return digest((entries, part.settings if entries else ""))
+        names = entry.tensors
+        has_values = any(digests[name] == UNKNOWN or part.tensors[name].any() for name in names)
+        if has_values or (not names and any(value for _, value in counters)):
+            yield position, entry, counters
 
 
 def _counters_of(entry: Entry, part: Part) -> list[tuple[str, float]]:
@@ -184,7 +223,8 @@ def parts_of_optimizer(
         first, *_ = weights.tensors
         owner += f" no. {alike.index(optimizer) + 1} of {len(alike)} (it steps {first})"
     state.label = f"the state of the optimizer {owner}" + (f" ({', '.join(keys)})" if keys else "")
-    state.settings = repr(rounded(group.get("step") for group in optimizer.param_groups))
+    steps = rounded(group.get("step") for group in optimizer.param_groups)
+    state.settings, state.has_group_steps = repr(steps), any(map(float, steps))
     rates = repr(rounded(group.get("lr") for group in optimizer.param_groups))
     return [
         weights,
@@ -219,7 +259,3 @@ def _first_and_count(names: Mapping[str, object]) -> str:
     """Return a text such as "(0.weight and 3 more)"."""
     first, *others = names
     return f"({first} and {len(others)} more)" if others else f"({first})"
-
-
-def is_all_zeros(tensors: Iterable[Tensor]) -> bool:
-    return not any(map(torch.any, tensors))

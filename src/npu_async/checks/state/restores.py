@@ -202,13 +202,18 @@ class StateCheck:
             lost = [(reading, _excusing_a_scaler(loss)) for reading, loss in lost]
         rank.dormant = {part: loss for part, loss in lost if loss.kind in ("optimizer", "random")}
         rank.dormant.update(resuming.stray_copies(best))
+        unread = resuming.unread()
+        # Without values, steps that differ may fit equally well.
+        is_one_of_many = bool(unread) and any(match.step != best.step for match in matches)
         resume = Resume(
             number,
             resuming.last.t_ns,
-            best.step if is_placed or lost else None,
+            best.step if (is_placed and not is_one_of_many) or lost else None,
             tuple(loss for reading, loss in lost if reading not in rank.dormant),
-            tuple(reading.label for reading in best.unknown),
+            tuple(reading.label for reading in best.unknown if reading.aspect != "stamps"),
             recovery=self._faults,
+            traced=tuple(reading.label for reading in unread if reading.part in best.traced),
+            untraced=tuple(reading.label for reading in unread if reading.part not in best.traced),
         )
         origins = [state for match in matches if (state := _origin_of(match))] if is_placed else []
         origin = best.own or next(iter(origins), rank.state)
@@ -217,7 +222,8 @@ class StateCheck:
         rank.state = self._history.add(
             State(number, best.step, self._faults, resumes, is_resumed=True)
         )
-        rank.former, rank.faults_met, rank.steps_since_resume = best.own, self._faults, 0
+        rank.former = None if is_one_of_many else best.own
+        rank.faults_met, rank.steps_since_resume = self._faults, 0
         rank.is_resuming = rank.is_new_process = False
         rank.since_step = [seen for seen in rank.since_step if seen.moment != "saved"]
 

@@ -46,6 +46,9 @@ class SaveWatch:
         """Note a read, unless no line of the program is behind it: that is the emulator's own."""
         if self.flow.marks.by_storage and not self.flow.is_paused and (source := calling_line()):
             self.exits.note_leaving((tensor for _, tensor in self._tensors_in(value)), how, source)
+        if how == "numpy" and self.flow.contents.is_by_shapes and not self.flow.is_paused:
+            for _, tensor in self._tensors_in(value):
+                self.exits.note_exposed(tensor)
 
     def _tensors_in(self, value: object) -> list[tuple[str | None, Tensor]]:
         with self.flow.paused():

@@ -1,8 +1,9 @@
 """Observes one rank's state around each step, and says where damage lies in it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
+from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -13,10 +14,11 @@ from npu_async.checks.damage.flow import DamageFlow
 from npu_async.checks.damage.messages import DamageLeft
 from npu_async.checks.state import parts
 from npu_async.checks.state.carried import CarriedTensors
-from npu_async.checks.state.holders import HeldPart, Holders
+from npu_async.checks.state.holders import HeldPart, Holder, Holders
 from npu_async.checks.state.names import parameters_of
 from npu_async.checks.state.observations import Moment, Observation, Progress, Reading
-from npu_async.checks.state.parts import Part
+from npu_async.checks.state.parts import UNKNOWN, Part
+from npu_async.checks.state.schedules import rounded
 from npu_async.errors import loggable
 from npu_async.events.checks import Damaged, Way
 
@@ -28,6 +30,8 @@ class FrontDoor(Protocol):
 
     @property
     def rank(self) -> int: ...
+    @property
+    def attempt(self) -> int: ...
     def now(self) -> int: ...
     def progress(self) -> Progress: ...
     def on_host(self, tensor: Tensor) -> Tensor: ...
@@ -54,6 +58,8 @@ class StateWatch:
         self._door, self._holders, self._flow, self._exits = door, holders, flow, exits
         self.carried: CarriedTensors | None = None  # only where final states are compared
         self._steps = 0
+        self._restarts = 0
+        self._steps_issued = 0  # since the last restart, which all ranks count alike
         self._is_in_a_step = False  # as far as the device has come
         self._entry: int | None = None  # the module that the forward passes of this step begin in
         self._forwards = 0
@@ -90,12 +96,24 @@ class StateWatch:
                 parts.local(tensor.grad) for tensor in parameters_of(optimizer) if tensor.is_leaf
             )
             gradients = [self._door.on_host(shard) for shard in shards if shard is not None]
+            rates = rounded(group.get("lr") for group in optimizer.param_groups)
+        # Gradients whose values are unknown are zeros, if there is no rate and no forward pass.
+        may_train = any(map(float, rates)) or self._entry is not None
         self._find_carried(found)
-        self._observe("step", found, stepping, gradients)
 
-    def after_step(self) -> None:
+        def note_whether_real() -> None:
+            # A step with no gradient only makes the optimizer create its state, for a load.
+            with self._flow.paused():
+                is_known = self._flow.contents.is_known
+                are_real = (tensor.any() if is_known(tensor) else may_train for tensor in gradients)
+                self._is_in_a_step = not gradients or any(are_real)
+
+        self._observe("step", found, stepping, first=note_whether_real)
+
+    def after_step(self, optimizer: Optimizer) -> None:
         """Observe the state that a step has made."""
-        self._observe("stepped", self._read())
+        found = self._read()
+        self._observe("stepped", found, first=self._prepare_stamping(optimizer, found))
         self._begin_interval()
 
     def after_save(self, source: str | None) -> None:
@@ -115,6 +133,8 @@ class StateWatch:
         if self._is_in_a_step:
             found = [held for held in found if held.part.kind == "buffers"]
         self._is_in_a_step = False
+        self._restarts, self._steps_issued = self._restarts + 1, 0
+        self._flow.stamps.drop_promises()
         self._begin_interval()
         if self.carried is not None:
             self.carried.forget()
@@ -132,6 +152,26 @@ class StateWatch:
             if self.carried is not None:
                 self.carried.find_at_end([part for _, part in found])
             return self._readings(found, skips_damage=False)
+
+    def _prepare_stamping(
+        self, optimizer: Optimizer, found: list[HeldPart]
+    ) -> Callable[[], None] | None:
+        """Return a function that stamps the tensors of a step, in a job that runs by shapes."""
+        flow = self._flow
+        if not flow.contents.is_by_shapes:
+            return None
+        self._steps_issued += 1
+        stamp = 1 + parts.digest((self._door.attempt, self._restarts, self._steps_issued))
+        own = (part for holder, part in found if holder.anchor() is optimizer)
+        tensors = [tensor for part in own for tensor in part.tensors.values()]
+        flow.stamps.promise(tensors, stamp)
+
+        def stamp_if_unknown() -> None:
+            if self._is_in_a_step and not all(map(flow.contents.is_known, tensors)):
+                flow.stamps.put(tensors, stamp)
+                flow.stamps.promise(tensors, stamp)
+
+        return stamp_if_unknown
 
     def _find_carried(self, found: list[HeldPart]) -> None:
         """Find the program's other tensors, and read the new ones once the device is that far."""
@@ -164,19 +204,18 @@ class StateWatch:
         moment: Moment,
         found: list[HeldPart],
         stepping: int | None = None,
-        gradients: list[Tensor] | None = None,
+        first: Callable[[], None] | None = None,
     ) -> None:
         """Observe these parts in stream order, unless the device is then at the wrong point.
 
-        A step's two moments count only within a real step, and the others only outside one.
+        A step's two moments count only within a real step, and the others only outside one. `first`
+        runs at that point in any case.
         """
         observe = self._prepare_observation(moment, found, stepping)
 
         def observe_if_due() -> None:
-            if moment == "step":
-                # A step with no gradient only makes the optimizer create its state, for a load.
-                with self._flow.paused():
-                    self._is_in_a_step = not gradients or not parts.is_all_zeros(gradients)
+            if first is not None:
+                first()
             is_due = self._is_in_a_step == (moment in ("step", "stepped"))
             if moment == "stepped":
                 self._is_in_a_step = False
@@ -193,7 +232,7 @@ class StateWatch:
         with self._flow.paused():
             gradients = list(self._door.gradients()) if self._flow.marks.by_storage else []
             for _, part in found or ():
-                part.digest_host_tensors()
+                part.digest_host_tensors(self._flow.contents)
             states = {} if moment == "restart" else self._door.random_states()
         random = [
             Reading("random", parts.digest(label), 0, parts.digest(state), label, is_needed=True)
@@ -218,27 +257,48 @@ class StateWatch:
 
     def _readings(self, found: list[HeldPart], skips_damage: bool) -> list[Reading]:
         """Return a reading of each part. With `skips_damage`, a damaged one gets no value."""
-        values = []
+        digested = []
         for holder, part in sorted(found, key=lambda held: held.holder.is_a_model):
             if part.kind is not None:
-                digests = part.digests()
+                digests = part.digests(self._flow.contents)
                 if self.carried is not None:
                     self.carried.note_originals(digests.values())
-                self._holders.note_value(holder, part, contents=sum(digests.values()))
-                is_damaged = skips_damage and any(map(self._flow.way_to, part.tensors.values()))
-                values.append((holder, part, None if is_damaged else parts.value_of(part, digests)))
-        return [
-            Reading(
-                part.kind,
-                part.shapes,
-                holder.number,
-                value,
-                loggable(part.label),
-                self._holders.is_needed(holder),
-            )
-            for holder, part, value in values
-            if part.kind is not None
-        ]
+                self._holders.note_value(holder, part, self._contents_of(part, digests))
+                digested.append((holder, part, digests))
+        readings = []
+        for holder, part, digests in digested:
+            aspects = list(self._aspects_of(holder, part, digests))
+            if skips_damage and any(map(self._flow.way_to, part.tensors.values())):
+                aspects = [replace(reading, value=None) for reading in aspects]
+            readings += aspects
+        return readings
+
+    def _contents_of(self, part: Part, digests: Mapping[str, int]) -> int:
+        """Return a number that changes when a part is written to, and that its copies share."""
+        stamps = (
+            self._flow.stamps.of(part.tensors[name]) for name in digests if digests[name] == UNKNOWN
+        )
+        return sum(digests.values()) + sum(1 + stamp for stamp in stamps if stamp is not None)
+
+    def _aspects_of(
+        self, holder: Holder, part: Part, digests: Mapping[str, int]
+    ) -> Iterator[Reading]:
+        """Yield the reading of a part's values, and by shapes those of its counts and stamps."""
+        assert part.kind is not None
+        unknown = part.unknown_tensors(digests)
+        value, is_needed = parts.value_of(part, digests), self._holders.is_needed(holder)
+        whole = Reading(
+            part.kind, part.shapes, holder.number, value, loggable(part.label), is_needed
+        )
+        yield replace(whole, unknown=len(unknown))
+        if not self._flow.contents.is_by_shapes or holder.is_a_model:
+            return
+        if part.kind == "optimizer":
+            yield replace(whole, aspect="counts", value=parts.counts_of(part, digests))
+        # A right recovery may leave a tensor that has not changed, with the stamp of a later step.
+        stamps = {self._flow.stamps.of(part.tensors[name]) or 0 for name in unknown}
+        if stamps and all(stamps):
+            yield replace(whole, aspect="stamps", value=parts.digest(sorted(stamps)))
 
     def _damage_in(self, found: list[HeldPart], is_the_end: bool) -> Damaged | None:
         """Return the most telling damage in these parts, or at the end in nameless tensors."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from npu_async.checks.damage.exits import Exits
 from npu_async.checks.damage.flow import Site
@@ -22,6 +23,14 @@ def on_host(tensor: Tensor) -> Tensor:
     return alias
 
 
+@functools.cache
+def _op_named(name: str, overload: str) -> tuple[OpOverload, list[str]]:
+    """Return an op and the names of its arguments."""
+    namespace, _, base = name.partition("::")
+    op = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
+    return op, [formal.name for formal in op._schema.arguments]
+
+
 class DamageHooks:
     """Turns the following of ops on and off.
 
@@ -33,11 +42,13 @@ class DamageHooks:
         self._flow = bridge.process.job.damage
         native.connect_damage(self.before_op)
         self._flow.on_first_mark.append(self._follow_ops)
+        self._flow.stamps.on_first_stamp = self._follow_ops
 
     def rest_if_clean(self) -> None:
         """Let ops run at full speed again, once a recovery has overwritten all damage."""
         with self._flow.paused():
-            is_clean = not (self._flow.is_active or self._exits.has_samples)
+            flow = self._flow
+            is_clean = not (flow.is_active or flow.stamps.is_active or self._exits.has_samples)
             if is_clean and self._follow_ops not in self._flow.on_first_mark:
                 native.follow_damage(False)
                 self._flow.on_first_mark.append(self._follow_ops)
@@ -49,9 +60,7 @@ class DamageHooks:
         is_a_transfer = not is_launched and threading.current_thread() is self._bridge.thread
         if is_a_transfer or self._flow.is_paused:
             return None
-        namespace, _, base = name.partition("::")
-        op = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
-        names = (formal.name for formal in op._schema.arguments)
+        op, names = _op_named(name, overload)
         arguments = dict(zip(names, values, strict=True))
         site = Site(self._bridge.process.log.rank, is_on_host)
         after = self._guarded(self._exits.before_op, op, arguments, site)

@@ -89,6 +89,7 @@ class FabricClient(BaseFabric):
     def _apply_to_work(self, work: Work, message: wire.Marks | wire.Matched | wire.Tell) -> None:
         match message:
             case wire.Matched():
+                self._damage.stamps.note_transfer(buffers_of(work), work.plan, work.group_rank)
                 if written := self._plane.complete(_transfer_of(work, message)):
                     work.wait_for_bytes(written)
             case wire.Tell(op, update):

@@ -42,7 +42,7 @@ class ScriptObserver(ObservedProcess):
         self._bridge, self._send, self._named_tensors = bridge, send, named_tensors
         self._hooks = DamageHooks(bridge, self.exits)
         if trial is not None:
-            self.watch.carried = CarriedTensors(on_host)
+            self.watch.carried = CarriedTensors(on_host, bridge.process.job.damage.contents)
 
     def gradients(self) -> Iterable[tuple[str, Tensor]]:
         named = (found for found in self._named_tensors() if found.label == "grad")

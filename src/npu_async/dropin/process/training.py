@@ -168,7 +168,7 @@ class TrainingWatch:
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._observer is not None and not torch.compiler.is_compiling() and not is_inner_step():
-            self._observer.watch.after_step()
+            self._observer.watch.after_step(optimizer)
             self._log_phase("forward")
 
     def _check_silently(self, optimizer: torch.optim.Optimizer) -> None:

@@ -1,0 +1,105 @@
+"""Follows which optimizer step has made a tensor whose values are unknown.
+
+With no bytes to fingerprint, this is what tells restored weights from fresh ones. A step stamps its
+tensors' storages, copies pass the stamp on, and any other write removes it. A tensor with no stamp
+may still be right, so only the stamp of a wrong step ever counts against a program.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+
+from torch import Tensor, UntypedStorage
+from torch._ops import OpOverload
+
+from npu_async.checks.contents import Contents
+from npu_async.checks.damage import moves, op_rules
+from npu_async.checks.damage.marks import has_bytes
+from npu_async.checks.damage.moves import Arguments
+from npu_async.checks.damage.op_rules import Rule, tensors_of
+from npu_async.hccl.buffers import Buffers
+from npu_async.hccl.lowering import Plan
+
+WRITTEN = 0  # in place of a stamp, for a storage that something else has been written to
+
+
+class Stamps:
+    """Keeps one stamp for each storage: that of the last write. Its tensors are in host memory."""
+
+    def __init__(self, contents: Contents) -> None:
+        self.is_active = False
+        self.on_first_stamp: Callable[[], None] = lambda: None
+        self._contents = contents
+        self._stamps = weakref.WeakKeyDictionary[UntypedStorage, int]()
+        # The host may have gone past a step that the device has yet to run.
+        self._promised = weakref.WeakKeyDictionary[UntypedStorage, int]()
+
+    def of(self, tensor: Tensor) -> int | None:
+        """Return the tensor's stamp, `WRITTEN`, or None if no write to it has been seen."""
+        return self._stamps.get(tensor.untyped_storage()) if has_bytes(tensor) else None
+
+    def promised_to(self, tensor: Tensor) -> int | None:
+        """Return the stamp of the last step that was issued for the tensor, run or not."""
+        return self._promised.get(tensor.untyped_storage())
+
+    def promise(self, tensors: Iterable[Tensor], stamp: int) -> None:
+        """Note that a step has been issued which will give the tensors this stamp."""
+        for tensor in tensors:
+            self._promised[tensor.untyped_storage()] = stamp
+
+    def drop_promises(self) -> None:
+        """Forget the steps that were issued, since a stop may have dropped them."""
+        self._promised.clear()
+
+    def put(self, tensors: Iterable[Tensor], stamp: int) -> None:
+        for tensor in tensors:
+            self._stamps[tensor.untyped_storage()] = stamp
+        if not self.is_active:
+            self.is_active = True
+            self.on_first_stamp()
+
+    def note_written(self, tensors: Iterable[Tensor]) -> None:
+        """Note that the tensors now hold what no step is known to have made."""
+        if self.is_active:
+            for tensor in filter(has_bytes, tensors):
+                storage = tensor.untyped_storage()
+                if storage in self._stamps or not self._contents.is_known(tensor):
+                    self._stamps[storage] = WRITTEN
+
+    def note_transfer(self, buffers: Buffers, plan: Plan, group_rank: int) -> None:
+        """Remove the stamps of what a collective or a receive writes over."""
+        if not self.is_active:
+            return
+        first = plan.primitives[0]
+        is_root = first.root == group_rank
+        is_in_place = first.kind in ("allreduce", "reduce") or (
+            first.kind == "broadcast" and not is_root
+        )
+        self.note_written(buffers.inputs if is_in_place else buffers.outputs)
+
+    def before_op(self, op: OpOverload, arguments: Arguments) -> Callable[[object], None] | None:
+        """Stamp what an op writes in place. Return what to call with the results of a new copy."""
+        rule = op_rules.rule_for(op) if self.is_active else None
+        if rule is None:
+            return None
+        if rule.row.copies is None and rule.row.op_name not in moves.PLACINGS:
+            for name in rule.writes:
+                self.note_written(tensors_of(arguments[name]))
+            return None
+        for name in rule.writes:
+            self._pass_on(rule, arguments, name, arguments[name])
+        if rule.writes:
+            return None
+        return lambda results: self._pass_on(rule, arguments, "", results)
+
+    def _pass_on(self, rule: Rule, arguments: Arguments, target: str, copies: object) -> None:
+        """Give each copy the stamp of its sources, if those that have one agree."""
+        for position, copy in enumerate(op_rules.tensors_within(copies)):
+            if not has_bytes(copy):
+                continue
+            sources = op_rules.sources_of(rule, arguments, target, position)
+            stamps = {stamp for source in sources if (stamp := self.of(source))}
+            self._promised.pop(copy.untyped_storage(), None)
+            if len(stamps) == 1:
+                self.put([copy], *stamps)
+            elif target:
+                self.note_written([copy])
