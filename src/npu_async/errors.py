@@ -228,6 +228,9 @@ SYNC_TIMEOUT = DriverCode(507046, "The stream's tasks were not completed in the 
 EVENT_TIMEOUT = DriverCode(107020, "")
 PEER_TIMEOUT = DriverCode(507048, "The execution of the internal task times out.")
 TIMEOUTS = (EVENT_TIMEOUT.number, PEER_TIMEOUT.number, OP_TIMEOUT.number)
+TAGGED = tuple(
+    code.number for code in (UCE, ECC, SUSPECT_MEM, LINK, SUSPECT_REMOTE, RETRY_FAILED, FORCE_STOP)
+)
 INVALID_DEVICE = 107001
 
 
@@ -253,15 +256,6 @@ def host_tensor_failure() -> Failure:
         ErrCode.TYPE,
         Module.OPS,
     )
-
-
-def need_of_operator(holds: object, operator: str, text: str) -> None:
-    """Raise an operator's error for a bad argument, unless `holds` is true.
-
-    An operator may be called from anywhere, so the error names no device or rank.
-    """
-    if not holds:
-        raise Failure(f"{operator}: {text}", ErrCode.PARAM, Module.OPS).as_raised(-1, -1, False)
 
 
 def hccl_call_text(call: str, result: HcclResult) -> str:

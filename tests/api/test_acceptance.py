@@ -47,7 +47,41 @@ async def test_a_bad_index_breaks_the_device(single):
         rank.stream.launch(torch.gather, rank.device.zeros(2), 0, rank.device.tensor([2]))
         for _ in range(2):
             assert "507035" in await error_of(rank.device.synchronize())
-    assert "it was in gather at" in str(npu.explain(job.log))
+    explanation = str(npu.explain(job.log))
+    assert "rank 0 used a bad index, and had the device error 507035: The vector" in explanation
+    assert "it was in gather at" in explanation
+
+
+async def test_a_fused_operators_refusal_names_the_device_and_the_rank(cluster):
+    async with cluster(2) as job:
+        rank = job.ranks[1]
+        launch = rank.stream.launch(npu.ops.npu_gelu, rank.device.zeros(2), approximate="fast")
+        assert "Device:1, RankID:1) ERR01001" in await error_of(launch)
+
+
+async def test_a_custom_op_that_is_defined_anew_passes_damage_on_by_its_new_schema():
+    def add_to_first(first: torch.Tensor, second: torch.Tensor) -> None:
+        first.add_(second)
+
+    def add_to_second(first: torch.Tensor, second: torch.Tensor) -> None:
+        second.add_(first)
+
+    async def program(rank):
+        model = torch.nn.Linear(2, 1, bias=False).requires_grad_(False)
+        for name in ("early", "late", "spared"):
+            model.register_buffer(name, torch.zeros(1, 2))
+        rank.track(model)
+        flipped = model.weight
+        await rank.stream.launch(flipped.mul_, 1)
+        add = torch.library.custom_op("defined_anew::add", add_to_first, mutates_args=["first"])
+        await rank.stream.launch(lambda: add(model.early, flipped))
+        add = torch.library.custom_op("defined_anew::add", add_to_second, mutates_args=["second"])
+        await rank.stream.launch(lambda: add(flipped, model.late))
+        return model
+
+    with pytest.raises(npu.RunError, match="ended with it in weight and 2 more"):
+        async with npu.Cluster(1, faults=["bitflip:rank=0,op=1,target=param"]) as job:
+            await job.run(program)
 
 
 def test_the_table_has_one_row_for_each_op_and_names_only_real_ones():

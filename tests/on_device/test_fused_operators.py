@@ -32,6 +32,13 @@ def test_tracing_gives_the_same_shapes_and_draws_nothing(name):
     assert traced == described(inputs)
 
 
+@pytest.mark.usefixtures("either_way")
+def test_a_bad_argument_names_the_device_and_the_rank(monkeypatch):
+    monkeypatch.setenv("RANK", "5")
+    with torch.npu.device(1), pytest.raises(RuntimeError, match=r"Device:1, RankID:5\) ERR01001"):
+        torch_npu.npu_gelu(torch.ones(2).npu(), approximate="fast")
+
+
 def test_an_operator_takes_device_memory_for_its_results_alone():
     x = torch.randn(1, 1, 1024, 8, device="npu", requires_grad=True)
     torch.npu.reset_peak_memory_stats()

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from npu_async.api.arguments import tensors_in
 from npu_async.api.rank_client import RankClient
 from npu_async.events.base import Span
 from npu_async.events.inputs import Access, LaunchCall
+from npu_async.ops.calls import tensors_of
 from npu_async.ops.table import touches_data
 from npu_async.runtime.describe import span_of
 
@@ -27,7 +27,7 @@ class AccessRecorder(TorchDispatchMode):
         if not func.is_view and touches_data(func.overloadpacket.__name__):
             for position, formal in enumerate(func._schema.arguments):
                 value = args[position] if position < len(args) else kwargs.get(formal.name)
-                for tensor in tensors_in(value):
+                for tensor in tensors_of(value):
                     self.note(tensor, bool(formal.alias_info and formal.alias_info.is_write))
         return func(*args, **kwargs)
 

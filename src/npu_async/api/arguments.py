@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 
 class ByReference:
     """A base for objects that RPC passes as they are, without a copy."""
@@ -14,10 +12,6 @@ def items_in(*values: object) -> Iterator[object]:
     """Yield the arguments themselves, and the items of those that are lists."""
     for value in values:
         yield from value if isinstance(value, list | tuple) else (value,)
-
-
-def tensors_in(*values: object) -> Iterator[torch.Tensor]:
-    return (item for item in items_in(*values) if isinstance(item, torch.Tensor))
 
 
 def converted(value: Any, convert: Callable[[Any], Any]) -> Any:

@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,21 +20,33 @@ from npu_async.api.rank_client import RankClient
 from npu_async.errors import Failure
 from npu_async.ops import launch_key, overloads
 from npu_async.ops.autocast import Autocaster, autocast_ops
-from npu_async.ops.calls import OpCall, op_named, operand_of
+from npu_async.ops.calls import OpCall, op_named, operand_of, traits_of, with_scalars_restored
+from npu_async.ops.declare import raise_refusals_as
 from npu_async.ops.indices import has_bad_index
 from npu_async.ops.kernel import has_values
-from npu_async.ops.row import Row, Runs
+from npu_async.ops.row import Runs
 from npu_async.ops.rulings import Operand, Ruling, ruling_for
 from npu_async.ops.table import row_of
 
 _DEVICE = "npu"  # within a launch, a host tensor cannot be told from the device's
 _CPU_AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU)
 _ABOVE_AUTOGRAD = DispatchKeySet(launch_key.ABOVE_AUTOGRAD_KEY)
+_CHOICES = (torch.dtype, torch.memory_format)  # the other arguments that a signature has
 # It is None on torch's own threads, which inherit the dispatch keys from a launch.
 _CURRENT: contextvars.ContextVar["Interpreter | None"] = contextvars.ContextVar(
     "npu_async launch", default=None
 )
-_lasting_rulings: dict[Hashable, Ruling] = {}
+
+
+class _Known(NamedTuple):
+    """A lasting ruling, and whether the calls that it is for need their arguments adjusted."""
+
+    ruling: Ruling
+    adjusts: bool
+
+
+# Describing a call takes longer than a small op, so rulings are remembered by the call's outline.
+_known_rulings: dict[Hashable, _Known] = {}
 
 
 class Interpreter:
@@ -55,6 +67,9 @@ class Interpreter:
 
     def note(self, text: str) -> None:
         self._client.note_once(text)
+
+    def to_exception(self, failure: Failure) -> Exception:
+        return self._client.process.host.to_exception(failure)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -92,36 +107,39 @@ class Interpreter:
         if not all(has_values(tensor) for _, tensor in call.tensors()):
             call.restore_scalars()
             return None
-        signature = call.signature(_DEVICE, self._operand_of)
-        key = call.op, signature, self.chip_family, self.gelu_is_tanh
-        if (ruling := _lasting_rulings.get(key)) is None:
-            try:
-                ruling = ruling_for(call.op, signature, self)
-            except Failure as failure:
-                raise self._client.process.host.to_exception(failure) from None
-            if ruling.is_lasting:
-                _lasting_rulings[key] = ruling
+        outline = self.outline(call.op.name(), call.args, call.kwargs)
+        known = _known_rulings.get(outline)
+        ruling = self._rule_on(call) if known is None else known.ruling
         call.restore_scalars()
         call.adjust(ruling)
+        if known is None and ruling.is_lasting:
+            _known_rulings[outline] = _Known(ruling, call.is_changed)
         return ruling
 
-    def outline(self, row: Row, values: Iterable[Any]) -> Hashable:
-        """Return a key that two calls of an op share only if they have the same signature."""
-        parts: list[object] = [self.chip_family, self.gelu_is_tanh]
+    def outline(self, op: str, args: Iterable[Any], kwargs: dict[str, Any]) -> Hashable:
+        """Return a key that two calls share only if they get the same ruling."""
+        values = self._outlines_of((*args, *kwargs.values()), row_of(op).has_rules_on_formats)
+        return op, self.chip_family, self.gelu_is_tanh, *kwargs, *values
+
+    def _outlines_of(self, values: Iterable[Any], with_formats: bool) -> list[object]:
+        outlines: list[object] = []
         for value in values:
             if isinstance(value, Tensor):
-                if row.has_rules_on_formats:
-                    parts.append(self._operand_of(0, value))
-                else:
-                    parts += value.dtype, value.ndim, value.is_contiguous(), not value.nbytes
-                parts.append(value.is_meta)
+                traits = self._operand_of(0, value) if with_formats else traits_of(value)
+                outlines.append((traits, value.is_meta))
             elif isinstance(value, list):
-                parts.append(frozenset(self.outline(row, (item,)) for item in value))
-            elif isinstance(value, torch.dtype | torch.memory_format):
-                parts.append(value)
+                outlines.append(tuple(dict.fromkeys(self._outlines_of(value, with_formats))))
+            elif isinstance(value, _CHOICES):
+                outlines.append(value)
             else:
-                parts.append(type(value))
-        return tuple(parts)
+                outlines.append(type(value))
+        return outlines
+
+    def _rule_on(self, call: OpCall) -> Ruling:
+        try:
+            return ruling_for(call.op, call.signature(_DEVICE, self._operand_of), self)
+        except Failure as failure:
+            raise self.to_exception(failure) from None
 
     def _operand_of(self, position: int, tensor: Tensor) -> Operand:
         # The tensors that `torch.func` wraps have no storage.
@@ -136,9 +154,6 @@ class _DeviceKernel:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        # Describing a call takes longer than a small op, so the calls that need nothing are known
-        # by their outline.
-        self._plain_calls: dict[Hashable, Ruling] = {}
 
     @functools.cached_property
     def _op(self) -> OpOverload:
@@ -148,15 +163,15 @@ class _DeviceKernel:
         with launch_key.without_rules():
             interpreter = _CURRENT.get()
             if interpreter is None:
-                return self._run_without_rules(OpCall(self._op, args, kwargs))
-            outline = interpreter.outline(row_of(self._name), (*args, *kwargs.values()))
-            if (ruling := self._plain_calls.get(outline)) is None:
+                return self._op(*with_scalars_restored(self._op, args, kwargs), **kwargs)
+            known = _known_rulings.get(interpreter.outline(self._name, args, kwargs))
+            if known is not None and not known.adjusts:
+                ruling = known.ruling
+            else:
                 call = OpCall(self._op, args, kwargs)
-                if (ruling := interpreter.apply_rules(call)) is None:
-                    return self._run_without_rules(call)
-                if ruling.is_lasting and not call.is_changed:
-                    self._plain_calls[outline] = ruling
-                args, kwargs = tuple(call.args), call.kwargs
+                if (applied := interpreter.apply_rules(call)) is None:
+                    return self._op(*call.args, **call.kwargs)
+                ruling, args, kwargs = applied, tuple(call.args), call.kwargs
             try:
                 results = run_kernel(self._op, args, kwargs, ruling.packs_above)
             except (IndexError, RuntimeError) as error:
@@ -165,19 +180,17 @@ class _DeviceKernel:
                 raise
             return results if ruling.result_dtype is None else results.to(ruling.result_dtype)
 
-    def _run_without_rules(self, call: OpCall) -> Any:
-        call.restore_scalars()
-        return self._op(*call.args, **call.kwargs)
 
-
-def _apply_rules(call: OpCall) -> None:
+def _ruled(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpCall:
+    """Return the call as the rules leave it, if this thread is in a launch."""
+    call = OpCall(op, args, kwargs)
     if (interpreter := _CURRENT.get()) is not None:
         interpreter.apply_rules(call)
+    return call
 
 
 def _run_composed(op: OpOverload, composed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    call = OpCall(op, args, kwargs)
-    _apply_rules(call)
+    call = _ruled(op, args, kwargs)
     return composed(*call.args, **call.kwargs)
 
 
@@ -185,31 +198,35 @@ def _run_above_autograd(
     op: OpOverload, is_cast: bool, keys: DispatchKeySet, *args: Any, **kwargs: Any
 ) -> Any:
     """Apply the device's autocast in place of the CPU's, and the rules of a composite op."""
-    interpreter, call = _CURRENT.get(), OpCall(op, args, kwargs)
+    interpreter = _CURRENT.get()
     if interpreter and interpreter.is_fetching_a_cast and op is torch.ops.aten.prelu.default:
         return args[0]
     if interpreter and is_cast and torch.is_autocast_enabled("cpu"):
-        call.restore_scalars()
         autocaster = Autocaster("cpu", "AutocastCPU", interpreter.cast)
-        return autocaster.run(op, *call.args, **call.kwargs)
+        return autocaster.run(op, *with_scalars_restored(op, args, kwargs), **kwargs)
     below = keys.remove(launch_key.ABOVE_AUTOGRAD_KEY).remove(DispatchKey.AutocastCPU)
     if row_of(op.name()).runs is Runs.ON_MEMORY:
-        _apply_rules(call)
+        call = _ruled(op, args, kwargs)
         # What it allocates in turn is torch's choice and not the program's.
         with torch._C._ExcludeDispatchKeyGuard(_ABOVE_AUTOGRAD):
             return op.redispatch(below, *call.args, **call.kwargs)
     if not overloads.runs_by_steps(op):
-        call.restore_scalars()
-    elif (composed := overloads.composed_kernel(op)) is not None:
+        return op.redispatch(below, *with_scalars_restored(op, args, kwargs), **kwargs)
+    if (composed := overloads.composed_kernel(op)) is not None:
         return _run_composed(op, composed, *args, **kwargs)
-    else:
-        _apply_rules(call)
+    call = _ruled(op, args, kwargs)
     return op.redispatch(below, *call.args, **call.kwargs)
+
+
+def _exception_in_a_launch(failure: Failure) -> Exception | None:
+    interpreter = _CURRENT.get()
+    return None if interpreter is None else interpreter.to_exception(failure)
 
 
 @functools.cache
 def _register_kernels() -> list[torch.library.Library]:
     """Register the kernels for both keys, once. They last as long as the returned libraries."""
+    raise_refusals_as(_exception_in_a_launch)
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for key in (launch_key.ABOVE_AUTOGRAD, launch_key.AS_THE_DEVICE):
         everything.fallback(torch.library.fallthrough_kernel, key)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from typing_extensions import Self
 
 from npu_async.api.accesses import AccessRecorder
-from npu_async.api.arguments import ByReference, converted, items_in, tensors_in
+from npu_async.api.arguments import ByReference, converted, items_in
 from npu_async.api.interpreter import Interpreter
 from npu_async.api.loans import Loan
 from npu_async.api.rank_client import RankClient
@@ -24,6 +24,7 @@ from npu_async.device.ops import Halted, Op
 from npu_async.device.sharing import OTHER_SERVER, bad_handle
 from npu_async.errors import loggable
 from npu_async.events import inputs
+from npu_async.ops.calls import tensors_of
 from npu_async.ops.table import row_of
 from npu_async.runtime.storage_calls import when_reached
 from npu_async.settings.limits import MICROSECOND, MILLISECOND, seconds_to_ns
@@ -157,15 +158,16 @@ class Stream:
         bound_to = getattr(function, "__self__", None)
         operands = (bound_to, *args) if isinstance(bound_to, torch.Tensor) else args
         everything = (*operands, *kwargs.values())
+        tensors = tensors_of(*everything)
         chained = any(type(item) is Launch for item in items_in(*everything))
         is_a_copy = name.endswith("_") and row_of(name).is_a_copy_in_place
         call = inputs.LaunchCall(
             self._client.next_id(),
             name,
-            tuple(map(self._client.describe, tensors_in(*everything))),
+            tuple(map(self._client.describe, tensors)),
             seconds_to_ns("duration", duration),
             opaque=chained or not isinstance(function, _TORCH_OPS),
-            copies=len(list(tensors_in(*operands[:1]))) if is_a_copy else 0,
+            copies=len(tensors_of(*operands[:1])) if is_a_copy else 0,
             stream=self._id,
         )
         if any(tensor.block is None for tensor in call.tensors) and not kwargs.get("non_blocking"):
@@ -179,7 +181,7 @@ class Stream:
             keywords = {key: converted(value, _resolved) for key, value in kwargs.items()}
             return function(*(converted(arg, _resolved) for arg in args), **keywords)
 
-        self._tracker.before_launch(call.op, tensors_in(*everything))
+        self._tracker.before_launch(call.op, tensors)
         launch: Launch[T] = Launch(self._client, call.op, name)
         body = functools.partial(self._execute, call, run, current_modes(), launch._outcome)
         launch._kernel = self._client.call(call, body)

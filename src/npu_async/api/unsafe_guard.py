@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from npu_async.api.arguments import tensors_in
 from npu_async.api.rank_client import RankClient
 from npu_async.errors import Failure
 from npu_async.events.inputs import MarkSafe
+from npu_async.ops.calls import tensors_of
 from npu_async.ops.row import Runs
 from npu_async.ops.table import row_of
 
@@ -35,4 +35,4 @@ class UnsafeGuard(TorchDispatchMode):
         return func(*args, **kwargs)
 
     def _blocks(self, *values: object) -> Iterator[int | None]:
-        return map(self._client.block_of, tensors_in(*values))
+        return map(self._client.block_of, tensors_of(*values))

@@ -1,7 +1,7 @@
 """An op's call as Python gets it from the dispatcher: describes it, and applies a ruling to it."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,15 @@ def op_named(name: str) -> OpOverload:
     base, _, overload = own_name.partition(".")
     op: OpOverload = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
     return op
+
+
+def tensors_of(*values: object) -> list[Tensor]:
+    """Return the arguments that are tensors, and the tensors in those that are lists or tuples."""
+    tensors = []
+    for value in values:
+        items = value if isinstance(value, list | tuple) else (value,)
+        tensors += [item for item in items if isinstance(item, Tensor)]
+    return tensors
 
 
 class _Formals(NamedTuple):
@@ -95,16 +104,31 @@ class OpCall:
             self.kwargs[self._formals.names[position]] = value
 
 
-def operand_of(position: int, tensor: Tensor, device: str, format: int | None) -> Operand:
-    """Describe a tensor. `format` is its internal format, if it has one."""
-    shape = () if format is None else tuple(tensor.shape)
+def with_scalars_restored(
+    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Sequence[Any]:
+    """Return `args` after `OpCall.restore_scalars`, which few calls need."""
+    for position in _formals_of(op).tensor_positions:
+        if position < len(args) and type(args[position]) in _NUMBERS:
+            call = OpCall(op, args, kwargs)
+            call.restore_scalars()
+            return call.args
+    return args
+
+
+def traits_of(tensor: Tensor) -> tuple[torch.dtype, int, bool, bool]:
+    """Return the fields of an `Operand` that come from the tensor alone."""
     is_dense = tensor.layout is torch.strided and not tensor.is_nested
     # `torch.jit.trace` would record `numel`, with ops that come here in turn.
     is_empty = is_dense and tensor.nbytes == 0
     is_contiguous = not is_dense or tensor.is_contiguous()
-    return Operand(
-        position, device, tensor.dtype, tensor.dim(), is_empty, is_contiguous, format, shape
-    )
+    return tensor.dtype, tensor.ndim, is_empty, is_contiguous
+
+
+def operand_of(position: int, tensor: Tensor, device: str, format: int | None) -> Operand:
+    """Describe a tensor. `format` is its internal format, if it has one."""
+    shape = () if format is None else tuple(tensor.shape)
+    return Operand(position, device, *traits_of(tensor), format, shape)
 
 
 @functools.cache

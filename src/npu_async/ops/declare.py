@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from npu_async.errors import NotEmulatedError, need_of_operator
+from npu_async.errors import ErrCode, Failure, Module, NotEmulatedError
 from npu_async.ops.derivative import Derivative, DifferentiableKernel
 from npu_async.ops.kernel import Kernel
 
@@ -37,11 +37,26 @@ class Operator:
 
 DECLARED: list[Operator] = []
 _running = contextvars.ContextVar("running", default="an operator")
+_front_doors: list[Callable[[Failure], Exception | None]] = []
+
+
+def raise_refusals_as(to_exception: Callable[[Failure], Exception | None]) -> None:
+    """Have a front door give its device and rank to the errors of `need`.
+
+    It returns None for a call that is not its own. The one that was added last is asked first.
+    """
+    _front_doors.insert(0, to_exception)
 
 
 def need(holds: object, text: str) -> None:
     """Unless a condition holds, refuse the running operator's arguments as torch_npu does."""
-    need_of_operator(holds, _running.get(), text)
+    if holds:
+        return
+    failure = Failure(f"{_running.get()}: {text}", ErrCode.PARAM, Module.OPS)
+    for to_exception in _front_doors:
+        if (error := to_exception(failure)) is not None:
+            raise error
+    raise failure.as_raised(device=-1, rank=-1, compact=False)
 
 
 def not_emulated(what: str) -> NotEmulatedError:

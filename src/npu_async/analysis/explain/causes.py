@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from npu_async import errors
 from npu_async.analysis.explain.episodes import Episode, Sign, is_link_error
 from npu_async.analysis.explain.history import History
 from npu_async.analysis.explain.mismatch import mismatch
@@ -120,7 +121,12 @@ def _fault_finding(episode: Episode, process: Process) -> Finding:
 def _fault_words(event: Event) -> str:
     """Say what a rank had, as the rest of a sentence that begins with the rank."""
     if isinstance(event, derived.DeviceFailed):
-        return f"had {event.text.partition(' reason=')[0].rstrip('.')} (error {event.code})"
+        text = event.text.partition(" reason=")[0].rstrip(".")
+        if event.code in errors.TAGGED:  # a tag is a name, and any other text is a sentence
+            return f"had {text} (error {event.code})"
+        if event.code == errors.VECTOR_CORE.number:
+            return f"used a bad index, and had the device error {event.code}: {text}"
+        return f"had the device error {event.code}: {text}"
     assert isinstance(event, derived.CommAsyncError | derived.CommPollFailed)
     return f"had the asynchronous HCCL error {event.code} on group {event.group}"
 

@@ -23,11 +23,12 @@ from npu_async.checks.damage.flow import DamageFlow, Site
 from npu_async.checks.damage.marks import has_bytes, memory_of, span_of
 from npu_async.checks.damage.messages import DamageLeft
 from npu_async.checks.damage.moves import Arguments
-from npu_async.checks.damage.op_rules import tensors_of, tensors_within
+from npu_async.checks.damage.op_rules import tensors_within
 from npu_async.checks.damage.ranges import NOTHING, Ranges
 from npu_async.errors import loggable
 from npu_async.events.checks import Damaged, Hop, Way
 from npu_async.events.source import calling_line
+from npu_async.ops.calls import tensors_of
 from npu_async.ops.table import row_of
 
 _SHORTEST_SAMPLE = 32

@@ -16,11 +16,12 @@ from npu_async.checks.damage import op_rules, ways
 from npu_async.checks.damage.marks import Marked, Marks, has_bytes, memory_of, span_of
 from npu_async.checks.damage.messages import CallMarks, Carried
 from npu_async.checks.damage.moves import Arguments
-from npu_async.checks.damage.op_rules import Effect, tensors_of
+from npu_async.checks.damage.op_rules import Effect
 from npu_async.checks.damage.ranges import NOTHING, Ranges
 from npu_async.checks.damage.stamps import Stamps
 from npu_async.events.checks import Hop, Way
 from npu_async.hccl.buffers import Buffers
+from npu_async.ops.calls import tensors_of
 from npu_async.ops.launch_key import without_rules
 
 # A nameless tensor that has held damage for so many steps running is state, and no leftover.

@@ -19,6 +19,7 @@ from npu_async.checks.damage.layouts import Layout
 from npu_async.checks.damage.marks import everything_in
 from npu_async.checks.damage.moves import Arguments, MarksOf
 from npu_async.checks.damage.ranges import NOTHING, Ranges
+from npu_async.ops.calls import tensors_of
 from npu_async.ops.row import Row, Spreads
 from npu_async.ops.table import row_of, touches_data
 
@@ -82,12 +83,6 @@ def _is_pointwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None)
     forms = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     return any(torch.Tag.pointwise in form.tags for form in forms)
-
-
-def tensors_of(value: object) -> list[Tensor]:
-    """Return the value if it is a tensor, or the tensors in it if it is a list."""
-    items = value if isinstance(value, list | tuple) else (value,)
-    return [item for item in items if isinstance(item, Tensor)]
 
 
 def tensors_within(value: object) -> list[Tensor]:

@@ -15,9 +15,10 @@ from npu_async.checks.contents import Contents
 from npu_async.checks.damage import moves, op_rules
 from npu_async.checks.damage.marks import has_bytes
 from npu_async.checks.damage.moves import Arguments
-from npu_async.checks.damage.op_rules import Rule, tensors_of
+from npu_async.checks.damage.op_rules import Rule
 from npu_async.hccl.buffers import Buffers
 from npu_async.hccl.lowering import Plan
+from npu_async.ops.calls import tensors_of
 
 WRITTEN = 0  # in place of a stamp, for a storage that something else has been written to
 

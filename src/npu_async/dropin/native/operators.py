@@ -14,6 +14,7 @@ from npu_async.errors import NotEmulatedError
 from npu_async.ops import overloads
 from npu_async.ops.autocast import Autocaster, autocast_ops
 from npu_async.ops.calls import OpCall, operand_of
+from npu_async.ops.declare import raise_refusals_as
 from npu_async.ops.kernel import has_values, on_each_kernel
 from npu_async.ops.row import Runs
 from npu_async.ops.rulings import Operand
@@ -31,6 +32,7 @@ def register_operators() -> None:
     for op in overloads.ops_run_by_steps():
         if overloads.composed_kernel(op) is None:
             native.register_steps(op.name())
+    raise_refusals_as(rules.to_exception)
     on_each_kernel(native.register_launch)
     _register_cpu_kernels()
     for name in _registered_for("PrivateUse1"):
