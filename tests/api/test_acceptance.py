@@ -130,3 +130,11 @@ async def test_a_fused_operator_with_a_collective_says_why_it_cannot_be_launched
         matrix = rank.device.zeros(2, 2, dtype=torch.half)
         launch = rank.stream.launch(npu.ops.npu_mm_all_reduce_base, matrix, matrix, "world")
         assert "a launched function cannot call" in await error_of(launch)
+
+
+async def test_a_bad_class_breaks_the_device_unless_it_is_the_ignored_one(single):
+    async with single() as (rank, _):
+        scores, loss = rank.device.zeros(2, 3), torch.nn.functional.cross_entropy
+        await rank.stream.launch(loss, scores, rank.device.tensor([-100, 2]))
+        rank.stream.launch(loss, scores, rank.device.tensor([-100, 3]))
+        assert "507035" in await error_of(rank.device.synchronize())

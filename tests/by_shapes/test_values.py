@@ -60,6 +60,8 @@ def test_a_huge_mask_from_small_tensors_has_no_values(device):
     positions = torch.arange(65_536, device=device)
     mask = positions[:, None] >= positions
     assert values_of(mask) is Values.ABSENT
+    of_each_layer = ~mask[:2048, :2048].clone().fill_(True).expand(2, 1, -1, -1)
+    assert values_of(of_each_layer) is Values.ABSENT
     assert values_of(torch.outer(torch.ones(30_000), torch.ones(30_000))) is Values.ABSENT
 
 
@@ -135,9 +137,13 @@ def test_a_wrong_call_fails_as_it_does_with_values(device):
         large.long().add_(large)
 
 
-def test_a_token_beyond_the_vocabulary_is_found():
+def test_a_token_or_a_label_beyond_the_vocabulary_is_found():
     with pytest.raises(IndexError):
         nn.Embedding(50_000, 4096)(torch.tensor([7, 50_000]))
+    logits = torch.randn(2, 50_000)
+    assert nn.functional.cross_entropy(logits, torch.tensor([-100, 49_999])) == 1
+    with pytest.raises(IndexError):
+        nn.functional.cross_entropy(logits, torch.tensor([-100, 50_000]))
 
 
 def test_the_device_still_refuses_and_runs_out_of_memory():

@@ -18,17 +18,23 @@ def has_bad_index(call: OpCall) -> bool:
     indices = row_of(call.op.name()).indices
     if indices is None:
         return False
+    arguments = call.by_name()
+    ignored = arguments["ignore_index"] if indices.are_classes else None
     bad = [
         index
-        for index, size in _with_sizes(indices, call.by_name())
-        if _is_out_of_bounds(index, -size if indices.may_be_negative else 0, size)
+        for index, size in _with_sizes(indices, arguments)
+        if _is_out_of_bounds(index, -size if indices.may_be_negative else 0, size, ignored)
     ]
     return bool(bad) and _runs_with_zeros_for(bad, call)
 
 
-def _is_out_of_bounds(index: Tensor, start: int, end: int) -> bool:
-    is_integral = index.dtype in (torch.int32, torch.int64)
-    return is_integral and bool(((index < start) | (index >= end)).any())
+def _is_out_of_bounds(index: Tensor, start: int, end: int, ignored: int | None) -> bool:
+    if index.dtype not in (torch.int32, torch.int64):
+        return False
+    is_outside = (index < start) | (index >= end)
+    if ignored is not None:
+        is_outside &= index != ignored
+    return bool(is_outside.any())
 
 
 def _runs_with_zeros_for(bad: list[Tensor], call: OpCall) -> bool:
@@ -50,7 +56,7 @@ def _with_sizes(indices: Indices, arguments: Mapping[str, Any]) -> Iterator[tupl
     """Yield each tensor of indices, with the size of the dimension that it points into."""
     given, shape = arguments[indices.argument], arguments[indices.into].shape or (1,)
     if isinstance(given, Tensor):
-        dimension = arguments.get("dim", 0)
+        dimension = min(1, len(shape) - 1) if indices.are_classes else arguments.get("dim", 0)
         if -len(shape) <= dimension < len(shape):
             yield given, shape[dimension]
         return

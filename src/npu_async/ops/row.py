@@ -55,6 +55,7 @@ class Indices(NamedTuple):
     argument: str = "index"
     into: str = "self"
     may_be_negative: bool = False
+    are_classes: bool = False  # they are a loss's, which skips those equal to its `ignore_index`
 
 
 @dataclass(frozen=True)

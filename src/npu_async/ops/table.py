@@ -447,6 +447,7 @@ ROWS = (
         "nll_loss2d_forward",
         accepts=FLOATS | {uint8, int32, int64},
         aclnn="NLLLoss2d",
+        indices=Indices("target", are_classes=True),
         takes_int32="target",
     ),
     Row(
@@ -459,6 +460,7 @@ ROWS = (
         "nll_loss_forward",
         accepts=FLOATS | {uint8, int32, int64},
         aclnn="NLLLoss",
+        indices=Indices("target", are_classes=True),
         takes_int32="target",
     ),
     Row("nonzero", accepts=REAL | BOOL, limits_dimensions=True),

@@ -113,6 +113,7 @@ class SizeLimits(_Value, frozen=True):
 
     floats: int
     integers: int  # and booleans
+    mask_dimensions: int  # booleans with so many dimensions have the limit of floats
 
 
 class OpFacts(_Value, frozen=True):

@@ -11,7 +11,8 @@ from npu_async.dropin.native.values import SizeLimits
 from npu_async.ops.values import Values
 
 # Integers are token ids, routing and pickled objects, on whose values a program's course depends.
-LIMITS = SizeLimits(floats=256 << 10, integers=64 << 20)
+# Attention's masks are not, and each layer may keep a copy of one.
+LIMITS = SizeLimits(floats=256 << 10, integers=64 << 20, mask_dimensions=4)
 
 
 def values_of(holder: Tensor | UntypedStorage) -> Values:

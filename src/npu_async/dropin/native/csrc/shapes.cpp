@@ -28,6 +28,11 @@ bool is_integral(const at::Tensor& tensor) {
   return c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
 }
 
+bool is_a_large_mask(const at::Tensor& tensor) {
+  return tensor.scalar_type() == c10::kBool && tensor.dim() >= size_limits.mask_dimensions &&
+         tensor.numel() >= size_limits.floats;
+}
+
 // Returns whether it has real integers, which an op may read to find its results or its errors.
 bool holds_integers(const at::Tensor& tensor) {
   return c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false) && !is_absent(tensor);
@@ -64,6 +69,7 @@ class ShapesCall {
         const StorageState state = state_of(tensor);
         int64_t& largest = is_integral(tensor) ? largest_integer : largest_float;
         largest = std::max<int64_t>(largest, tensor.numel() * tensor.itemsize());
+        has_large_ |= is_a_large_mask(tensor);
         if (is_written(formal)) written_.push_back(tensor);
         if (state.values == Values::kAbsent && (is_read || !covers_its_storage(tensor))) {
           has_absent_ = true;
@@ -77,7 +83,7 @@ class ShapesCall {
       });
     }
     reads_only_integers_ = reads_integers && !reads_floats;
-    has_large_ = largest_float >= float_limit() || largest_integer >= size_limits.integers;
+    has_large_ |= largest_float >= float_limit() || largest_integer >= size_limits.integers;
   }
 
   int64_t float_limit() const {

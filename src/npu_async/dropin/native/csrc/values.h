@@ -80,8 +80,8 @@ struct Ruling {
 
 // The next four are described in values.py.
 struct SizeLimits {
-  int64_t floats = INT64_MAX, integers = INT64_MAX;
-  NPU_CROSSES_AS(SizeLimits, floats, integers)
+  int64_t floats = INT64_MAX, integers = INT64_MAX, mask_dimensions = INT64_MAX;
+  NPU_CROSSES_AS(SizeLimits, floats, integers, mask_dimensions)
 };
 
 struct OpFacts {
