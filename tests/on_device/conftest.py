@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from npu_async.dropin.native.load import native
 from npu_async.dropin.process.state import state
 
 
@@ -21,3 +22,12 @@ def either_way(request):
     """Run a test twice: with ops that run at once, and with ops that are queued."""
     if request.param == "queued":
         request.getfixturevalue("always_queue")
+
+
+@pytest.fixture
+def workspaces_apart(monkeypatch):
+    """Keep the ops' workspaces out of the allocator's statistics, as TASK_QUEUE_ENABLE=2 does."""
+    monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
+    native.forget_rulings()
+    yield
+    native.forget_rulings()

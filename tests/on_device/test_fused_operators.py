@@ -39,7 +39,7 @@ def test_a_bad_argument_names_the_device_and_the_rank(monkeypatch):
         torch_npu.npu_gelu(torch.ones(2).npu(), approximate="fast")
 
 
-def test_an_operator_takes_device_memory_for_its_results_alone():
+def test_an_operator_takes_device_memory_for_its_results_alone(workspaces_apart):
     x = torch.randn(1, 1, 1024, 8, device="npu", requires_grad=True)
     torch.npu.reset_peak_memory_stats()
     before = torch.npu.memory_allocated()

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from npu_async.dropin.native import rules
 
 
-def test_attention_holds_no_score_matrix(either_way):
+def test_attention_holds_no_score_matrix(either_way, workspaces_apart):
     torch.manual_seed(0)
     on_host = torch.randn(1, 2, 1024, 8, requires_grad=True)
     query, mask = on_host.detach().npu(6).requires_grad_(), torch.rand(1, 1, 1, 1024) > 0.3

@@ -164,6 +164,7 @@ class Allocator:
     def empty_cache(self) -> None:
         """Give every segment, or page of an expandable one, that is wholly free to the device."""
         self.stats.counts["num_sync_all_streams"] += 1
+        self.outside.workspaces.clear()
         self.drop_stream_events()
         for block in [block for pool in self._cache.values() for block in pool]:
             if self.config.expandable and block.stream != _WORKSPACE:

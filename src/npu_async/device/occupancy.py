@@ -2,24 +2,31 @@
 
 from collections.abc import Hashable
 
+import torch
+
+from npu_async.device.block_sizes import round_up
+from npu_async.device.memory_stats import format_size
+from npu_async.errors import ErrCode, Failure
 from npu_async.events.base import MemoryHolders
 
 CONTEXT_BYTES = 110 << 20
+_WORKSPACE_PADDING, _WORKSPACE_STEP = 32, 2 << 20
 
 
 class Occupancy:
     """Counts a process's context and communicators on one device, and what others hold there."""
 
-    __slots__ = ("buffers", "others")
+    __slots__ = ("buffers", "others", "workspaces")
 
     def __init__(self) -> None:
         self.buffers: dict[Hashable, int] = {}  # by communicator, or by the name that some share
         self.others: tuple[tuple[int, int], ...] = ()  # each other process's rank and bytes
+        self.workspaces: dict[int, int] = {}  # by stream, if they are kept apart
 
     @property
     def own(self) -> int:
-        """The bytes of this process's context and its communicators' buffers."""
-        return CONTEXT_BYTES + sum(self.buffers.values())
+        """The bytes of this process's context, communicators' buffers and workspaces."""
+        return CONTEXT_BYTES + sum(self.buffers.values()) + sum(self.workspaces.values())
 
     @property
     def total(self) -> int:
@@ -29,4 +36,30 @@ class Occupancy:
     def holders(self) -> MemoryHolders:
         """Return who holds the memory, for the log of an out-of-memory error."""
         buffer_bytes = sum(self.buffers.values())
-        return MemoryHolders(CONTEXT_BYTES, len(self.buffers), buffer_bytes, self.others)
+        workspaces = sum(self.workspaces.values())
+        return MemoryHolders(
+            CONTEXT_BYTES, len(self.buffers), buffer_bytes, self.others, workspaces
+        )
+
+    def has_workspace(self, stream: int, nbytes: int) -> bool:
+        return self.workspaces.get(stream, 0) >= nbytes + _WORKSPACE_PADDING
+
+    def replace_workspace(
+        self, stream: int, nbytes: int, device: int, free: int, total: int
+    ) -> None:
+        """Give a stream a larger workspace, or raise. No cached block is released for it."""
+        size = round_up(nbytes + _WORKSPACE_PADDING, _WORKSPACE_STEP)
+        free += self.workspaces.pop(stream, 0)
+        if size > free:
+            failure = Failure(
+                f"NPU out of memory. NPUWorkspaceAllocator tried to allocate {format_size(nbytes)}"
+                f"(NPU {device}; {format_size(total)} total capacity; {format_size(free)} free). "
+                "If you want to reduce memory usage, take a try to set the environment variable "
+                "TASK_QUEUE_ENABLE=1.",
+                ErrCode.MEMORY,
+                kind=torch.OutOfMemoryError,
+                reason="out-of-memory",
+            )
+            failure.memory = self.holders()
+            raise failure
+        self.workspaces[stream] = size

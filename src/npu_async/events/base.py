@@ -95,6 +95,7 @@ class MemoryHolders(msgspec.Struct, frozen=True):
     communicators: int  # how many it has
     buffers: int  # theirs
     others: tuple[tuple[int, int], ...]  # each other process's rank and bytes
+    workspaces: int = 0  # its streams', if TASK_QUEUE_ENABLE is 2
 
 
 class RunSettings(msgspec.Struct, frozen=True, omit_defaults=True):

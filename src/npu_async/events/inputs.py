@@ -113,6 +113,12 @@ class Label(Call, tag="call.label"):
     label: str
 
 
+class KeepWorkspace(Call, tag="call.keep_workspace"):
+    """With TASK_QUEUE_ENABLE=2, an op needs a larger workspace than its stream has."""
+
+    nbytes: int
+
+
 class FirstUse(Call, tag="call.first_use"):
     """A script calls a fused operator for the first time, which shows its NPU code paths."""
 

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from npu_async.ops import workspaces
 from npu_async.ops.declare import need, operator
 from npu_async.ops.derivative import Derivative, gradients
 from npu_async.ops.dtypes import need_floats, wide
@@ -51,11 +52,15 @@ npu_swiglu = operator("npu_swiglu(Tensor self, int dim=-1) -> Tensor", _OF_SELF)
 operator(
     "npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False) "
     "-> (Tensor, Tensor)",
-    _OF_SELF,
+    Derivative("self", keeps=(1,)),
 )(_geglu)
-operator("npu_gelu(Tensor self, *, str approximate='none') -> Tensor", _OF_SELF)(_gelu)
-operator("npu_fast_gelu(Tensor self) -> Tensor", _OF_SELF)(_fast_gelu)
-operator("fast_gelu(Tensor self) -> Tensor", _OF_SELF)(_fast_gelu)
+operator(
+    "npu_gelu(Tensor self, *, str approximate='none') -> Tensor",
+    _OF_SELF,
+    workspace=workspaces.packing,
+)(_gelu)
+operator("npu_fast_gelu(Tensor self) -> Tensor", _OF_SELF, workspace=workspaces.packing)(_fast_gelu)
+operator("fast_gelu(Tensor self) -> Tensor", _OF_SELF, workspace=workspaces.packing)(_fast_gelu)
 
 
 @operator("npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor")
@@ -72,17 +77,24 @@ def npu_geglu_grad(grad_output: Tensor, **arguments: object) -> list[Tensor]:
     return gradients(_geglu, ["self"], [grad_output], **arguments)
 
 
-@operator("npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor")
+@operator(
+    "npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor",
+    workspace=workspaces.packing,
+)
 def npu_gelu_backward(grad_output: Tensor, self: Tensor, approximate: str) -> list[Tensor]:
     return gradients(_gelu, ["self"], [grad_output], self=self, approximate=approximate)
 
 
-@operator("npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor")
+@operator(
+    "npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor", workspace=workspaces.packing
+)
 def npu_fast_gelu_backward(grad: Tensor, self: Tensor) -> list[Tensor]:
     return gradients(_fast_gelu, ["self"], [grad], self=self)
 
 
-@operator("npu_silu(Tensor self) -> Tensor", _OF_SELF)
+@operator(
+    "npu_silu(Tensor self) -> Tensor", Derivative("self", keeps=(0,)), workspace=workspaces.packing
+)
 def npu_silu(self: Tensor) -> Tensor:
     need_floats(self)
     return F.silu(self)

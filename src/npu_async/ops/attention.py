@@ -210,6 +210,20 @@ def _biased(scores: Tensor, options: Options) -> Tensor:
     return scores * options.scale - pse[..., None, None] * distance
 
 
+def _check_batched(query: Tensor, key: Tensor, value: Tensor, options: Options) -> None:
+    """Refuse shapes that do not fit each other, in the layout BNSD."""
+    batch, heads, rows, width = query.shape
+    need(heads == options.head_num, f"head_num is {options.head_num}, but query has {heads} heads")
+    fits = key.shape[:3] == value.shape[:3] and (key.shape[0], key.shape[3]) == (batch, width)
+    need(fits, "the shapes of query, key and value do not fit each other")
+    need(key.shape[1] and heads % key.shape[1] == 0, "key's heads should divide head_num")
+    if (mask := options.atten_mask) is not None:
+        scores = batch, heads, rows, key.shape[2]
+        attention_masks.check_mask(mask, options.sparse_mode, options.prefix, scores)
+    if options.sink is not None:
+        need(options.sink.shape == (heads,), f"sink should have the shape [{heads}]")
+
+
 def _attend_batched(
     query: Tensor,
     key: Tensor,
@@ -219,11 +233,12 @@ def _attend_batched(
     given: Results | None,
 ) -> Results:
     """Compute attention in the layout BNSD."""
-    batch, heads, rows, width = query.shape
-    need(heads == options.head_num, f"head_num is {options.head_num}, but query has {heads} heads")
-    fits = key.shape[:3] == value.shape[:3] and (key.shape[0], key.shape[3]) == (batch, width)
-    need(fits, "the shapes of query, key and value do not fit each other")
-    need(key.shape[1] and heads % key.shape[1] == 0, "key's heads should divide head_num")
+    _check_batched(query, key, value, options)
+    batch, heads, rows, _ = query.shape
+    if not has_values(query) and not torch.is_grad_enabled() and options.pse is None:
+        # Each step on a fake tensor is slow, and a packed batch may have hundreds of sequences.
+        statistic = query.new_empty(batch, heads, rows, STATISTIC_WIDTH, dtype=torch.float32)
+        return query.new_empty(batch, heads, rows, value.shape[3]), statistic, statistic.clone()
     keys, values = (wide(t).repeat_interleave(heads // key.shape[1], 1) for t in (key, value))
     scores = _biased(wide(query) @ keys.mT, options)
     if (mask := options.atten_mask) is not None:
@@ -233,7 +248,6 @@ def _attend_batched(
     # One more logit, which is dropped again. Where no key is left it takes all the weight.
     extra = scores.new_full((batch, heads, rows, 1), torch.finfo(scores.dtype).min)
     if options.sink is not None:
-        need(options.sink.shape == (heads,), f"sink should have the shape [{heads}]")
         extra = wide(options.sink).view(1, heads, 1, 1).expand_as(extra)
     scores = torch.cat([scores, extra], -1)
     largest = scores.detach().amax(-1, keepdim=True) if given is None else given[1][..., :1]

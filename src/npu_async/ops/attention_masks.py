@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npu_async.ops.declare import need, not_emulated
 
-_PATTERN_SIZE = 2048
+PATTERN_SIZE = 2048
 _BAND, _PREFIX, _COMPRESSED_PREFIX = 4, 5, 6
 
 
@@ -24,34 +24,39 @@ def is_whole(mode: int) -> bool:
     return mode in (0, 1, _PREFIX)
 
 
-def excluded(
-    mask: Tensor, mode: int, window: Sequence[int], prefix: Sequence[int] | None, shape: torch.Size
-) -> Tensor:
-    """Return a mask that is true where a score of this shape is left out."""
+def check_mask(mask: Tensor, mode: int, prefix: Sequence[int] | None, shape: Sequence[int]) -> None:
+    """Refuse a mask that does not fit the mode, for scores of this shape."""
     batch, heads, rows, columns = shape
     need(mask.dtype in (torch.bool, torch.uint8), "atten_mask should be bool or uint8")
-    row, column = (torch.arange(count, device=mask.device) for count in (rows, columns))
-    ahead = column - row[:, None] - (columns - rows if mode > 2 else 0)
-    before, after = window
     if is_whole(mode):
         fits = mask.shape[:-2] in ((), (1, 1), (batch, 1), (batch, heads))
         text = f"atten_mask has the shape {list(mask.shape)}, for scores of {list(shape)}"
         need(fits and mask.shape[-2:] == (rows, columns), text)
-        return mask.bool() if mode else mask.bool() | (ahead < -before) | (ahead > after)
-    pattern = [
-        _PATTERN_SIZE * 3 // 2 if mode == _COMPRESSED_PREFIX else _PATTERN_SIZE,
-        _PATTERN_SIZE,
-    ]
+        return
+    has_prefix = mode == _COMPRESSED_PREFIX
+    pattern = [PATTERN_SIZE * 3 // 2 if has_prefix else PATTERN_SIZE, PATTERN_SIZE]
     text = f"sparse_mode={mode} needs an atten_mask of {pattern}, not {list(mask.shape)}"
     need(list(mask.shape) == pattern, text)
+    need(not has_prefix or len(prefix or ()) == batch, "prefix needs a length for each sequence")
+
+
+def excluded(
+    mask: Tensor, mode: int, window: Sequence[int], prefix: Sequence[int] | None, shape: torch.Size
+) -> Tensor:
+    """Return a mask that is true where a score of this shape is left out."""
+    rows, columns = shape[2:]
+    row, column = (torch.arange(count, device=mask.device) for count in (rows, columns))
+    ahead = column - row[:, None] - (columns - rows if mode > 2 else 0)
+    before, after = window
+    if is_whole(mode):
+        return mask.bool() if mode else mask.bool() | (ahead < -before) | (ahead > after)
     # The mask's own diagonals give the pattern, so that an inverted one gives wrong values.
-    diagonals = torch.cat([mask[1:_PATTERN_SIZE, 0].flip(0), mask[0]]).bool()
-    last = _PATTERN_SIZE - 1
+    diagonals = torch.cat([mask[1:PATTERN_SIZE, 0].flip(0), mask[0]]).bool()
+    last = PATTERN_SIZE - 1
     distances = (ahead - after, -before - ahead) if mode == _BAND else (ahead,)
     found = torch.stack(
         [diagonals[distance.clamp(-last, last) + last] for distance in distances]
     ).any(0)
     if mode != _COMPRESSED_PREFIX:
         return found
-    need(prefix is not None and len(prefix) == batch, "prefix needs a length for each sequence")
     return found & (column >= column.new_tensor(prefix).view(-1, 1, 1, 1))

@@ -5,14 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_async.ops import attention, dropout
+from npu_async.ops import attention, dropout, workspaces
 from npu_async.ops.attention import Options, Results
 from npu_async.ops.declare import kernel, need, operator
 from npu_async.ops.derivative import Derivative, gradients
 from npu_async.ops.dtypes import need_floats, wide
 from npu_async.ops.kernel import Arguments, Outputs, has_values
 
-_DERIVATIVE = Derivative("query key value pse query_rope key_rope sink")
+_DERIVATIVE = Derivative(
+    "query key value pse query_rope key_rope sink",
+    keeps=(0, 1, 2),
+    workspace=workspaces.attention_backward,
+)
 _HINTS = "inner_precise gen_mask_parallel sync numels softmax_in"
 _RENAMED = {"pre_tockens": "pre_tokens", "next_tockens": "next_tokens", "scale_value": "scale"}
 
@@ -59,8 +63,15 @@ def _differentiate(dy: Tensor, outputs: list[str], **arguments: Any) -> Outputs:
     return [found.get(name, dy.new_empty(0)) for name in outputs]
 
 
-_forward = kernel("npu_fusion_attention", _attend, _DERIVATIVE)
-_backward = kernel("npu_fusion_attention_grad", _differentiate)
+_forward = kernel(
+    "npu_fusion_attention", _attend, _DERIVATIVE, workspace=workspaces.attention, opaque=True
+)
+_backward = kernel(
+    "npu_fusion_attention_grad",
+    _differentiate,
+    workspace=workspaces.attention_backward,
+    opaque=True,
+)
 
 
 def _checked(given: Arguments) -> tuple[Arguments, int]:
@@ -93,8 +104,7 @@ def fusion_attention(**given: Any) -> tuple[Any, ...]:
         if has_values(query):
             seed, offset = arguments["seed"], arguments["offset"] = dropout.draw_seed(query.device)
         else:
-            drawn = torch.ops.npu_async.draw_seed(query.detach())
-            arguments["seed"], arguments["offset"] = (number.reshape(()) for number in drawn)
+            arguments["seed"], arguments["offset"] = dropout.draw_for(query)
     return *_forward(**arguments), seed, offset, scores
 
 

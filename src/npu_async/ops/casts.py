@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from npu_async.ops import workspaces
 from npu_async.ops.declare import operator
-from npu_async.ops.derivative import Derivative
+from npu_async.ops.derivative import Derivative, only_shapes
 
-_OF_SELF = Derivative("self")
+_OF_SELF = Derivative("self", saved=only_shapes("self"))
 
 
 def _cast(self: Tensor, dtype: torch.dtype | int) -> Tensor:
@@ -24,6 +25,7 @@ for _schema in (
 @operator(
     "npu_confusion_transpose(Tensor self, int[] perm, int[] shape, bool transpose_first) -> Tensor",
     _OF_SELF,
+    workspace=workspaces.packing,
 )
 def npu_confusion_transpose(
     self: Tensor, perm: list[int], shape: list[int], transpose_first: bool

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from npu_async.ops import workspaces
 from npu_async.ops.declare import kernel, need, not_emulated, operator
 from npu_async.ops.dtypes import HALF, need_dtypes
 from npu_async.ops.matmul import SPLIT_ROWS, check_product, npu_grouped_matmul
@@ -48,7 +49,7 @@ def _matmul(x1: Tensor, x2: Tensor, bias: Tensor | None) -> Tensor:
     return x1 @ x2 if bias is None else (x1 @ x2 + bias).to(x1.dtype)
 
 
-_matmul_kernel = kernel("matmul_with_collective", _matmul)
+_matmul_kernel = kernel("matmul_with_collective", _matmul, workspace=workspaces.grouped_matmul)
 
 
 def launch_matmul(x1: Tensor, x2: Tensor, bias: Tensor | None) -> Tensor:

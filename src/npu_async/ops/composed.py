@@ -7,12 +7,30 @@ import torch
 from torch import Tensor
 
 
-def dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    """Draw the mask from the device's generator, which the CPU's kernel cannot take."""
-    if train is False:
-        return input.clone(), torch.ones_like(input, dtype=torch.bool)
-    kept = torch.empty_like(input).bernoulli_(1 - p)
-    return (input * kept).mul_(0.0 if p == 1 else 1 / (1 - p)), kept.bool()
+def matmul_backward(
+    grad: Tensor | None, self: Tensor, other: Tensor, mask: list[bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    """Return the gradients of a matmul's factors. Autograd sums them over what was broadcast."""
+    if grad is None:
+        return None, None
+    left, right = self, other
+    if other.dim() == 1:
+        right, grad = other[:, None], grad[..., None]
+    if self.dim() == 1:
+        left, grad = self[None], grad[..., None, :]
+    of_left = of_right = None
+    if mask[1]:
+        of_right = _summed_product(left, grad) if right.dim() == 2 else left.mH @ grad
+        of_right = of_right.squeeze(-1) if other.dim() == 1 else of_right
+    if mask[0]:
+        of_left = _summed_product(grad.mH, right.mH) if left.dim() == 2 else grad @ right.mH
+        of_left = of_left.squeeze(-2) if self.dim() == 1 else of_left
+    return of_left, of_right
+
+
+def _summed_product(left: Tensor, right: Tensor) -> Tensor:
+    """Return the sum of `left.mH @ right` over the batch, which takes no result for each."""
+    return left.flatten(0, -2).mH @ right.flatten(0, -2)
 
 
 def zeros(size: list[int], **options: Any) -> Tensor:

@@ -1,12 +1,26 @@
-"""`scaled_dot_product_attention` as one kernel, which holds no score matrix in device memory."""
+"""`scaled_dot_product_attention` as torch_npu has it: fused if it can be, and else step by step.
 
+The fused form takes the device memory of `npu_fusion_attention`. It has kernels of its own only
+because they can be quicker, with the CPU's flash attention.
+"""
+
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from npu_async.errors import ErrCode, Failure, Module
+from npu_async.ops import dropout, workspaces
+from npu_async.ops.attention import STATISTIC_WIDTH
+from npu_async.ops.attention_masks import PATTERN_SIZE
+from npu_async.ops.declare import kernel
+from npu_async.ops.derivative import Derivative
+from npu_async.ops.dtypes import FLOATS, wide
+from npu_async.ops.kernel import Arguments, Outputs, has_values
+
 _aten = torch.ops.aten
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_MOST_HEADS, _WIDEST_HEAD = 2048, 512
 
 
 def attend(
@@ -20,44 +34,211 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Attend in one kernel if that can take the arguments, and else step by step."""
-    given = query, key, value, attn_mask, dropout_p, is_causal
-    if enable_gqa and query.dim() == key.dim() == value.dim() == 4 and key.shape[1]:
-        key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
-        value = value.repeat_interleave(query.shape[1] // value.shape[1], 1)
-    if (
-        dropout_p
-        or not _fits(query, key, value, attn_mask)
-        or (is_causal and attn_mask is not None)
-    ):
-        composite = _aten.scaled_dot_product_attention.default.decompose
-        return composite(*given, scale=scale, enable_gqa=enable_gqa)
+    """Attend in one kernel if hardware does, and else by steps that hold the scores."""
+    _check(query, key, value, attn_mask)
+    has_two_masks = is_causal and attn_mask is not None  # the steps raise for that
+    if dropout_p < 1 and not has_two_masks and _is_fused(query, key, value, attn_mask):
+        options = attn_mask, 1 - dropout_p, is_causal, scale
+        if not any(hasattr(tensor, "device_mesh") for tensor in (query, key, value, attn_mask)):
+            return _attend_fused(query, key, value, *options)
+        if _is_split_by_heads_or_batch(query, key, value) and attn_mask is None:
+            return _attend_to_own_shards(query, key, value, *options)
     if attn_mask is not None and attn_mask.dtype is torch.bool:
-        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(
-            ~attn_mask, -torch.inf
+        attn_mask = _additive(attn_mask.logical_not(), query.dtype)
+    return _aten._scaled_dot_product_attention_math(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )[0]
+
+
+def _check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
+    if not query.dtype == key.dtype == value.dtype:
+        text = (
+            "Expected query, key, and value to have the same dtype, but got query.dtype: "
+            f"{query.dtype} key.dtype: {key.dtype} and value.dtype: {value.dtype} instead."
         )
-    query, key, value = (tensor.contiguous() for tensor in (query, key, value))
-    flash = _aten._scaled_dot_product_flash_attention_for_cpu
-    return flash(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
+    elif mask is not None and mask.dtype not in (torch.bool, query.dtype):
+        text = (
+            "Expected attn_mask dtype to be bool or to match query dtype, but got "
+            f"attn_mask.dtype: {mask.dtype} and  query.dtype: {query.dtype} instead."
+        )
+    else:
+        return
+    raise Failure(text, ErrCode.NOT_SUPPORT, Module.OPS).as_raised(-1, -1, True)
 
 
-def _fits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+def _is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     """Return whether the fused kernel takes these shapes and dtypes."""
     tensors = query, key, value
-    if not all(
-        type(tensor) is Tensor and tensor.dim() == 4 and tensor.numel() for tensor in tensors
-    ):
+    # `torch.func` would see the kernel's steps, which are not written for it.
+    if torch._C._are_functorch_transforms_active():
+        return False
+    if not all(t.dim() == 4 and not t.is_nested and t.numel() for t in tensors):
+        return False
+    if query.dtype is torch.float32 and any(tensor.shape[3] % 4 for tensor in tensors):
         return False
     batch, heads, rows, width = query.shape
     scores = batch, heads, rows, key.shape[2]
-    has_plain_mask = mask is None or (
-        mask.dim() in (2, 4)
-        and not mask.requires_grad
-        and mask.dtype in (torch.bool, query.dtype)
+    takes_mask = mask is None or (
+        mask.dtype is torch.bool
+        and 2 <= mask.dim() <= 4
         and all(
             size in (1, full) for size, full in zip(mask.shape[::-1], scores[::-1], strict=False)
         )
     )
-    is_alike = key.shape == value.shape == (batch, heads, key.shape[2], width)
-    has_one_dtype = query.dtype == key.dtype == value.dtype and query.dtype in _DTYPES
-    return has_plain_mask and is_alike and has_one_dtype
+    fits = key.shape[:3] == value.shape[:3] and (len(key), key.shape[3]) == (batch, width)
+    takes_heads = heads <= _MOST_HEADS and heads % key.shape[1] == 0 and width <= _WIDEST_HEAD
+    return bool(query.dtype in FLOATS and takes_mask and fits and takes_heads)
+
+
+def _is_split_by_heads_or_batch(*tensors: Any) -> bool:
+    """Return whether they are DTensors whose shards can each be attended to by themselves."""
+    placements = {getattr(tensor, "placements", None) for tensor in tensors}
+    if len(placements) > 1 or None in placements:
+        return False
+    mesh = tensors[0].device_mesh
+    return all(
+        placement.is_replicate()
+        or any(
+            placement.is_shard(dim) and all(t.shape[dim] % mesh.size() == 0 for t in tensors)
+            for dim in (0, 1)
+        )
+        for placement in tensors[0].placements
+    )
+
+
+def _attend_to_own_shards(query: Any, key: Any, value: Any, *options: Any) -> Any:
+    output = _attend_fused(query.to_local(), key.to_local(), value.to_local(), *options)
+    return type(query).from_local(output, query.device_mesh, query.placements)
+
+
+def _attend_fused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    keep_prob: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Any:
+    """Make the mask that hardware makes and keeps for each call, and launch the kernel."""
+    if is_causal:  # the kernel goes by the flag, so the pattern needs no values
+        mask = query.new_empty((PATTERN_SIZE, PATTERN_SIZE), dtype=torch.bool)
+    elif mask is not None:
+        scores = (*query.shape[:3], key.shape[2])
+        is_taken = mask.shape[:-2] in ((), (1, 1), (scores[0], 1), scores[:2])
+        mask = (
+            mask if is_taken and mask.shape[-2:] == scores[2:] else mask.expand(scores)
+        ).logical_not()
+    return _fused(
+        query=query,
+        key=key,
+        value=value,
+        left_out=mask,
+        is_causal=is_causal,
+        scale=1 / math.sqrt(query.shape[3]) if scale is None else scale,
+        keep_prob=keep_prob,
+        draw=dropout.draw_for(query) if keep_prob < 1 else None,
+    )[0]
+
+
+def _additive(left_out: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(left_out, dtype=dtype).masked_fill_(left_out, -math.inf)
+
+
+class _Call:
+    """One call of the fused kernel or its backward, with a key and a value for each head."""
+
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> None:
+        self.group = query.shape[1] // key.shape[1]
+        self.query = query.contiguous()
+        self.key, self.value = (
+            t.contiguous() if self.group == 1 else t.repeat_interleave(self.group, 1)
+            for t in (key, value)
+        )
+        self.is_causal, self.scale = options["is_causal"], options["scale"]
+        self.keep_prob, self.draw = options["keep_prob"], options["draw"]
+        left_out = None if self.is_causal else options["left_out"]
+        self.mask = None if left_out is None else _additive(left_out, query.dtype)
+        self.is_flash = self.keep_prob == 1 and key.shape == value.shape
+
+    def scores(self) -> Tensor:
+        scores: Tensor = (wide(self.query) * self.scale) @ wide(self.key).mT
+        if self.is_causal:
+            return scores.add_(scores.new_full(scores.shape[2:], -math.inf).triu_(1))
+        return scores if self.mask is None else scores.add_(self.mask)
+
+    def dropped(self, weights: Tensor) -> Tensor:
+        """Apply dropout to the weights or to their gradient, with the same mask each time."""
+        if self.keep_prob == 1:
+            return weights
+        kept = dropout.kept(weights.numel(), self.keep_prob, *map(int, self.draw))
+        return weights.mul(torch.from_numpy(kept).view(weights.shape)).div_(self.keep_prob)
+
+
+def _forward(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Outputs:
+    """Return the output and the two statistics of each row's softmax.
+
+    The first is the logarithm of the row's sum, next to which the second is always 1.
+    """
+    statistic = query.new_ones((*query.shape[:3], STATISTIC_WIDTH), dtype=torch.float32)
+    if not has_values(query):
+        return [query.new_empty(*query.shape[:3], value.shape[3]), statistic, statistic.clone()]
+    call = _Call(query, key, value, **options)
+    if call.is_flash:
+        output, log_sum = _aten._scaled_dot_product_flash_attention_for_cpu(
+            *(call.query, call.key, call.value, 0.0, call.is_causal),
+            attn_mask=call.mask,
+            scale=call.scale,
+        )
+    else:
+        scores = call.scores()
+        log_sum = scores.logsumexp(-1).nan_to_num_(nan=math.nan, neginf=0.0)  # no key is left
+        weights = scores.sub_(log_sum[..., None]).exp_()
+        output = (call.dropped(weights) @ wide(call.value)).to(query.dtype)
+    return [output, statistic * log_sum[..., None], statistic]
+
+
+def _backward(
+    given: Outputs, query: Tensor, key: Tensor, value: Tensor, output: Tensor, **options: Any
+) -> Outputs:
+    """Return the gradients of the query, the key and the value."""
+    if not has_values(query):
+        return [tensor.new_empty(tensor.shape) for tensor in (query, key, value)]
+    call, gradient = _Call(query, key, value, **options), given[0].contiguous()
+    log_sum = options["log_sum"][..., 0].contiguous()
+    if call.is_flash:
+        of_query, *others = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *(gradient, call.query, call.key, call.value, output, log_sum, 0.0, call.is_causal),
+            attn_mask=call.mask,
+            scale=call.scale,
+        )
+    else:
+        weights, gradient = call.scores().sub_(log_sum[..., None]).exp_(), wide(gradient)
+        applied = call.dropped(weights)
+        of_scores = (gradient @ wide(call.value).mT).mul_(applied)
+        of_scores -= weights * of_scores.sum(-1, keepdim=True)
+        of_query = (of_scores @ wide(call.key)).mul_(call.scale)
+        others = [(of_scores.mT @ wide(call.query)).mul_(call.scale), applied.mT @ gradient]
+    if call.group > 1:
+        others = [tensor.unflatten(1, (-1, call.group)).sum(2) for tensor in others]
+    return [tensor.to(query.dtype) for tensor in (of_query, *others)]
+
+
+def _with_results(_: Arguments, outputs: Outputs) -> Arguments:
+    return {"output": outputs[0], "log_sum": outputs[1]}
+
+
+_DERIVATIVE = Derivative(
+    "query key value",
+    saved=_with_results,
+    keeps=(2,),
+    function=_backward,
+    workspace=workspaces.attention_backward,
+)
+_fused = kernel(
+    "scaled_dot_product_attention",
+    _forward,
+    _DERIVATIVE,
+    workspace=workspaces.attention,
+    opaque=True,
+)

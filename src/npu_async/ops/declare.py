@@ -12,6 +12,7 @@ import torch
 from npu_async.errors import ErrCode, Failure, Module, NotEmulatedError
 from npu_async.ops.derivative import Derivative, DifferentiableKernel
 from npu_async.ops.kernel import Kernel
+from npu_async.ops.workspaces import Workspace, of_ascend_c
 
 Function = Callable[..., Any]
 
@@ -65,23 +66,33 @@ def not_emulated(what: str) -> NotEmulatedError:
 
 
 def kernel(
-    name: str, function: Function, derivative: Derivative | None = None, writes: Sequence[str] = ()
+    name: str,
+    function: Function,
+    derivative: Derivative | None = None,
+    writes: Sequence[str] = (),
+    workspace: Workspace = of_ascend_c,
+    opaque: bool = False,
 ) -> Kernel:
     """Return the function as one launch, which is logged under this name."""
     named = _named(name.partition(".")[0], function)
     if derivative is None:
-        return Kernel(name, named, writes)
-    return DifferentiableKernel(name, named, derivative)
+        return Kernel(name, named, workspace, writes, opaque)
+    return DifferentiableKernel(name, named, workspace, derivative, opaque)
 
 
 def operator(
-    schema: str, derivative: Derivative | None = None, ignores: str = "", on_host: bool = False
+    schema: str,
+    derivative: Derivative | None = None,
+    ignores: str = "",
+    on_host: bool = False,
+    workspace: Workspace = of_ascend_c,
 ) -> Callable[[Function], Function]:
     """Declare an operator by op-plugin's schema. The result takes the schema's arguments.
 
     The function names the arguments that it uses. Of the others, those in `ignores` are tuning
     hints, and the rest raise "not emulated" unless they keep their defaults. It runs as one
-    kernel, unless it is `on_host`: then it launches kernels itself, and they have the derivative.
+    kernel, unless it is `on_host`: then it launches kernels itself, and they have the derivative
+    and the workspace.
     """
     parsed = torch._C.parse_schema(schema)
     overload = schema.partition("(")[0]
@@ -93,7 +104,7 @@ def operator(
     def declare(function: Function) -> Function:
         used = inspect.signature(function).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in used.values())
-        run = function if on_host else kernel(overload, function, derivative, writes)
+        run = function if on_host else kernel(overload, function, derivative, writes, workspace)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             bound = signature.bind(*args, **kwargs)

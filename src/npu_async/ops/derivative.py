@@ -1,4 +1,4 @@
-"""The backward of a kernel: a second kernel, which runs the forward again under autograd."""
+"""The backward of a kernel, which is a second kernel, and what is saved for it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,20 +7,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_async.ops.kernel import Arguments, Kernel, Outputs, has_values, listed, pack, unpack
+from npu_async.ops.kernel import (
+    Arguments,
+    Kernel,
+    Outputs,
+    ShapeOnly,
+    has_values,
+    listed,
+    pack,
+    unpack,
+)
+from npu_async.ops.workspaces import Workspace, WorkspaceCall
 
 
 @dataclass(frozen=True)
 class Derivative:
     """Which arguments get a gradient, from which outputs, as in op-plugin's derivatives.yaml.
 
-    `saved` replaces arguments that hardware does not keep for the backward, and that a program
-    may therefore free or overwrite.
+    The backward keeps the call's arguments, and by default runs the forward again under autograd.
     """
 
     inputs: str
     outputs: tuple[int, ...] = (0,)
+    # Replaces the arguments that hardware does not keep, and that a program may therefore free or
+    # overwrite. It may also add outputs, for `function` to read.
     saved: Callable[[Arguments, Outputs], Arguments] | None = None
+    # The other outputs that hardware keeps. They take memory, and must not be changed in place.
+    keeps: tuple[int, ...] = ()
+    # Returns the gradient of each of `inputs`, from those of the outputs and from what was saved.
+    function: Callable[..., Outputs] | None = None
+    workspace: Workspace | None = None  # of the backward, if it is not found as the forward's is
+
+
+def only_shapes(*names: str) -> Callable[[Arguments, Outputs], Arguments]:
+    """Return a `saved` that keeps no values of the named arguments."""
+
+    def saved(arguments: Arguments, _: Outputs) -> Arguments:
+        given = (name for name in names if arguments.get(name) is not None)
+        return {name: ShapeOnly.of(arguments[name]) for name in given}
+
+    return saved
 
 
 def gradients(
@@ -55,10 +81,22 @@ def gradients(
 class DifferentiableKernel(Kernel):
     """A kernel that autograd records, with a second kernel for its backward."""
 
-    def __init__(self, name: str, function: Callable[..., Any], derivative: Derivative) -> None:
-        super().__init__(name, function)
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        workspace: Workspace,
+        derivative: Derivative,
+        opaque: bool,
+    ) -> None:
+        super().__init__(name, function, workspace, opaque=opaque)
         self.derivative = derivative
-        self.backward = Kernel(f"{name}_backward.derived", self._differentiate)
+        self.backward = Kernel(
+            f"{name}_backward.derived",
+            self._differentiate,
+            self._workspace_of_backward,
+            opaque=opaque,
+        )
 
     def record(self, arguments: Arguments) -> Outputs:
         """Launch the kernel, as a node of autograd's graph if any input needs a gradient."""
@@ -76,7 +114,14 @@ class DifferentiableKernel(Kernel):
         return torch.is_grad_enabled()
 
     def _differentiate(self, names: list[str], given: Outputs, arguments: Arguments) -> Outputs:
-        return gradients(self.function, names, given, **arguments)
+        if self.derivative.function is None:
+            return gradients(self.function, names, given, **arguments)
+        found = self.derivative.function(given, **arguments)
+        return [found[self.derivative.inputs.split().index(name)] for name in names]
+
+    def _workspace_of_backward(self, call: WorkspaceCall) -> int:
+        arguments = call.arguments["arguments"] | {"given": call.arguments["given"]}
+        return (self.derivative.workspace or self._workspace)(call._replace(arguments=arguments))
 
 
 class _Recorded(torch.autograd.Function):
@@ -86,12 +131,12 @@ class _Recorded(torch.autograd.Function):
     def forward(
         ctx: Any, kernel: DifferentiableKernel, arguments: Arguments, names: list[str], *_: Tensor
     ) -> tuple[Any, ...]:
-        """Launch the kernel, and save the arguments with which its backward runs it again."""
+        """Launch the kernel, and save what its backward needs and what hardware keeps."""
         outputs, derivative = kernel.launch(arguments), kernel.derivative
         replaced = derivative.saved(arguments, outputs) if derivative.saved else {}
         ctx.call, tensors = pack(arguments | replaced)
         ctx.kernel, ctx.names = kernel, names
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*tensors, *(outputs[index] for index in derivative.keeps))
         ctx.set_materialize_grads(False)
         others = [output for index, output in enumerate(outputs) if index not in derivative.outputs]
         ctx.mark_non_differentiable(*(output for output in others if output is not None))

@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 
 import numpy
+import numpy.typing
 import torch
 from torch import Tensor
 
-from npu_async.ops.declare import need, operator
+from npu_async.ops import workspaces
+from npu_async.ops.declare import kernel, need, operator
 from npu_async.ops.kernel import NAMESPACE, has_values
 
 _MASK_ALIGNMENT = 128  # bits
@@ -41,31 +43,90 @@ torch.library.register_fake(
 )
 
 
+def draw_for(like: Tensor) -> list[Tensor]:
+    """Return a new seed and offset for this tensor's device, as scalars on the host."""
+    return [number.reshape(()) for number in torch.ops.npu_async.draw_seed(like.detach())]
+
+
+def kept(count: int, keep_prob: float, seed: int, offset: int) -> numpy.typing.NDArray[numpy.bool_]:
+    """Return a flag for each of `count` values, which is set if dropout keeps it."""
+    generator = numpy.random.PCG64([seed % 2**64, offset % 2**64])
+    draws = generator.random_raw((count + 1) // 2).view(numpy.uint32)[:count]
+    return draws <= int(keep_prob * 2**32) - 1
+
+
 def packed_mask(count: int, keep_prob: float, seed: int, offset: int, like: Tensor) -> Tensor:
     """Return the mask of `count` values, as bytes whose set bits mark those that are kept."""
-    bits = (count + _MASK_ALIGNMENT - 1) // _MASK_ALIGNMENT * _MASK_ALIGNMENT
     if not has_values(like):
-        return like.new_empty(bits // 8, dtype=torch.uint8)
-    generator = numpy.random.default_rng([seed % 2**64, offset % 2**64])
-    kept = generator.random(bits, numpy.float32) < keep_prob
-    return torch.tensor(numpy.packbits(kept, bitorder="little"))
+        return like.new_empty(_bits_for(count) // 8, dtype=torch.uint8)
+    flags = kept(_bits_for(count), keep_prob, seed, offset)
+    return torch.tensor(numpy.packbits(flags, bitorder="little"))
+
+
+def _bits_for(count: int) -> int:
+    return (count + _MASK_ALIGNMENT - 1) // _MASK_ALIGNMENT * _MASK_ALIGNMENT
 
 
 def unpacked(mask: Tensor, count: int) -> Tensor:
     """Return the first `count` bits of a packed mask, as bools."""
     need(mask.dtype == torch.uint8, f"dropout_mask should be uint8, not {mask.dtype}")
     need(8 * mask.numel() >= count, f"dropout_mask has {8 * mask.numel()} bits, not {count}")
-    places = torch.arange(8, dtype=torch.uint8, device=mask.device)
-    return (mask.reshape(-1, 1) >> places & 1).flatten()[:count].bool()
+    if not has_values(mask):
+        return mask.new_empty(count, dtype=torch.bool)
+    flags = numpy.unpackbits(mask.numpy().ravel(), count=count, bitorder="little")
+    return torch.from_numpy(flags).view(torch.bool)
+
+
+def _generate_mask(like: Tensor, count: int, p: float, seed: int, offset: int) -> Tensor:
+    return packed_mask(count, 1 - p, seed, offset, like)
+
+
+_generate = kernel(
+    "_npu_dropout_gen_mask", _generate_mask, workspace=workspaces.nothing, opaque=True
+)
 
 
 @operator(
     "_npu_dropout_gen_mask.Tensor(Tensor self, int[] size, float p, int seed, int offset, *, "
     "bool? parallel=True, bool? sync=None) -> Tensor",
     ignores="parallel sync",
+    on_host=True,
 )
 def _npu_dropout_gen_mask(
     self: Tensor, size: Sequence[int], p: float, seed: int, offset: int
 ) -> Tensor:
     need(0 <= p <= 1, f"dropout probability has to be between 0 and 1, but got {p}")
-    return packed_mask(math.prod(size), 1 - p, seed, offset, self)
+    options = {"count": math.prod(size), "p": p, "seed": seed, "offset": offset}
+    mask: Tensor = _generate(like=self.detach(), **options)[0]
+    return mask
+
+
+def _masked(input: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return input.mul(unpacked(mask, input.numel()).view(input.shape)).mul_(scale)
+
+
+def _dropped(input: Tensor, p: float, draw: list[Tensor]) -> tuple[Tensor, Tensor]:
+    seed, offset = map(int, draw) if has_values(input) else (0, 0)
+    mask = packed_mask(input.numel(), 1 - p, seed, offset, input)
+    return _masked(input, mask, 1 / (1 - p)), mask
+
+
+_drop = kernel("native_dropout", _dropped, workspace=workspaces.packing, opaque=True)
+_apply_mask = kernel("native_dropout_backward", _masked, workspace=workspaces.packing, opaque=True)
+
+
+def native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, ...]:
+    """Serve torch's op. Its mask is packed, unless all values are kept or none."""
+    if p == 0 or train is False:
+        return input.clone(), torch.ones_like(input, dtype=torch.bool)
+    if p == 1:
+        return torch.zeros_like(input), torch.zeros_like(input, dtype=torch.bool)
+    return tuple(_drop.launch({"input": input, "p": p, "draw": draw_for(input)}))
+
+
+def native_dropout_backward(grad_output: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Serve torch's op, for either kind of mask."""
+    if mask.dtype is not torch.uint8:
+        return grad_output * mask * scale
+    result: Tensor = _apply_mask.launch({"input": grad_output, "mask": mask, "scale": scale})[0]
+    return result

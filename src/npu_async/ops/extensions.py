@@ -9,14 +9,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from npu_async.ops import attention_operators, matmul, moe_permute
+from npu_async.ops import attention_operators, matmul, moe_permute, workspaces
 from npu_async.ops.activations import npu_swiglu
 from npu_async.ops.collective_matmul import Communicator, launch_matmul
 from npu_async.ops.declare import kernel, need
 from npu_async.ops.dtypes import need_dtypes
 from npu_async.ops.norms import npu_rms_norm
 from npu_async.ops.optimizers import adam_w
-from npu_async.ops.rotary import npu_rotary_mul
+from npu_async.ops.rotary import rotary_position_embedding
 
 Functions = dict[str, Callable[..., Any]]
 
@@ -58,10 +58,11 @@ def _rotary(x: Tensor, cos: Tensor, sin: Tensor, mode: int) -> Any:
     """Apply the rotary embedding, with its mode given as a number."""
     need(x.dim() == 4, f"x should have 4 dimensions, not {x.dim()}")
     need(mode in (0, 1), f"mode should be 0 (half) or 1 (interleave), not {mode}")
-    return npu_rotary_mul(x, cos, sin, "interleave" if mode else "half")
+    named_mode = "interleave" if mode else "half"
+    return rotary_position_embedding(x=x, r1=cos, r2=sin, mode=named_mode, rotate=None)[0]
 
 
-_grouped = kernel("npu_gmm", matmul.grouped_matmul)
+_grouped = kernel("npu_gmm", matmul.grouped_matmul, workspace=workspaces.grouped_matmul)
 
 
 def _gmm(x: Any, weight: Any, bias: Any, groups: Any, group_type: Any, list_type: Any) -> Any:

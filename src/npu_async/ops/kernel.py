@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
-from npu_async.ops.calls import op_named
 from npu_async.ops.device_rules import mixed_devices_error
 from npu_async.ops.launch_key import is_in_a_launch, without_rules
+from npu_async.ops.workspaces import Workspace, WorkspaceCall
 
 NAMESPACE = "npu_async"
 
@@ -25,15 +25,20 @@ Arguments = dict[str, Any]
 Outputs = list[Any]  # tensors, or None for an output that is not defined
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
-_names: list[str] = []
+_kernels: dict[str, "Kernel"] = {}  # by the name of the op
 _registrars: list[Callable[[str], object]] = []
 
 
 def on_each_kernel(register: Callable[[str], object]) -> None:
     """Tell a device each kernel's op name, now and as more are made."""
     _registrars.append(register)
-    for name in _names:
+    for name in _kernels:
         register(name)
+
+
+def named(op: str) -> "Kernel":
+    """Return the kernel that is registered as this op."""
+    return _kernels[op]
 
 
 @dataclass(frozen=True)
@@ -51,21 +56,32 @@ class ShapeOnly:
 class Kernel:
     """Registers a function as one op of torch's dispatcher, to be called with keywords.
 
-    `writes` names the arguments that it changes in place.
+    `writes` names the arguments that it changes in place. In a job that runs by shapes, one that
+    is `opaque` gets fake tensors in place of large ones. Others run their steps, so that they
+    still compute with indices and counts.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any], writes: Sequence[str] = ()) -> None:
-        self.name, self.function, self._writes = name, function, writes
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        workspace: Workspace,
+        writes: Sequence[str] = (),
+        opaque: bool = False,
+    ) -> None:
+        self.name, self.function, self.is_opaque = name, function, opaque
+        self._workspace, self._writes = workspace, writes
         if writes:
             _library.define(f"{name}(str call, Tensor[] read, Tensor(a!)[] written) -> ()")
         else:
             _library.define(f"{name}(str call, Tensor[] read) -> Tensor?[]")
         _library.impl(name, self._run, "CPU")
         torch.library.register_fake(f"{NAMESPACE}::{name}", self._run, lib=_library)
-        self._op = op_named(f"{NAMESPACE}::{name}")
-        _names.append(f"{NAMESPACE}::{name}")
+        overload = name if "." in name else f"{name}.default"
+        self._op = operator.attrgetter(overload)(getattr(torch.ops, NAMESPACE))
+        _kernels[self._op.name()] = self
         for register in _registrars:
-            register(_names[-1])
+            register(self._op.name())
 
     def __call__(self, /, **arguments: Any) -> Outputs:
         tensors = {
@@ -108,6 +124,13 @@ class Kernel:
             self._op(call, tensors[len(written) :], written)
         torch.autograd.graph.increment_version(written)
         return written
+
+    def workspace_bytes(
+        self, vector_cores: int, call: str, read: list[Tensor], written: Sequence[Tensor] = ()
+    ) -> int:
+        """Return the workspace of one call of its op."""
+        arguments = unpack(call, [*written, *read])
+        return self._workspace(WorkspaceCall(arguments, vector_cores, tuple(self._writes)))
 
     def _run(self, call: str, read: list[Tensor], written: Sequence[Tensor] = ()) -> Outputs | None:
         """Serve as the op's kernel, for CPU tensors and fake ones."""

@@ -7,6 +7,7 @@ from torch import Tensor
 from npu_async.ops.declare import need, operator
 from npu_async.ops.derivative import Derivative, gradients
 from npu_async.ops.dtypes import need_dtypes, need_floats, wide
+from npu_async.ops.kernel import Outputs
 
 _MASKED_SCORE = -10000.0
 _SOFTMAX_SIZES = range(32, 4097, 32)
@@ -16,10 +17,23 @@ _LOSS_OPTIONS = (
 )
 
 
+def _left_out(x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> Tensor:
+    return x.new_ones(x.shape[2:], dtype=torch.bool).triu(1) if fixed_triu_mask else mask
+
+
+def _masked_softmax_backward(
+    given: Outputs, x: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool
+) -> Outputs:
+    """Return the gradient of the scores. The softmax's result was saved as `x`."""
+    weighted = wide(given[0]) * x
+    gradient = (weighted - wide(x) * weighted.sum(-1, keepdim=True)) * scale
+    return [gradient.masked_fill(_left_out(x, mask, fixed_triu_mask), 0).to(x.dtype)]
+
+
 @operator(
     "npu_scaled_masked_softmax(Tensor x, Tensor mask, Scalar scale=1, bool fixed_triu_mask=False) "
     "-> Tensor",
-    Derivative("x"),
+    Derivative("x", saved=lambda _, outputs: {"x": outputs[0]}, function=_masked_softmax_backward),
 )
 def npu_scaled_masked_softmax(
     x: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool
@@ -29,8 +43,7 @@ def npu_scaled_masked_softmax(
     need(x.dim() == 4, f"x should have 4 dimensions, not {x.dim()}")
     text = f"the last two sizes should be multiples of 32 up to 4096, not {list(x.shape[2:])}"
     need(all(size in _SOFTMAX_SIZES for size in x.shape[2:]), text)
-    if fixed_triu_mask:
-        mask = x.new_ones(x.shape[2:], dtype=torch.bool).triu(1)
+    mask = _left_out(x, mask, fixed_triu_mask)
     need_dtypes((torch.bool,), mask)
     return (wide(x) * scale).masked_fill(mask, _MASKED_SCORE).softmax(-1).to(x.dtype)
 

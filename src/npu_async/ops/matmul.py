@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_async.ops import workspaces
 from npu_async.ops.declare import need, not_emulated, operator
-from npu_async.ops.derivative import Derivative
+from npu_async.ops.derivative import Derivative, only_shapes
 from npu_async.ops.dtypes import FLOATS, need_dtypes, need_floats, wide
 from npu_async.ops.kernel import has_values
 
@@ -133,10 +134,12 @@ npu_grouped_matmul = operator(
         "int? weight_dtype=None, int? scale_dtype=None, int? per_token_scale_dtype=None",
     ),
     ignores="tuning_config",
+    workspace=workspaces.grouped_matmul,
 )(grouped_matmul)
-operator("npu_grouped_matmul.List" + _GROUPED.format("int[]", "ScalarType? output_dtype=None"))(
-    grouped_matmul
-)
+operator(
+    "npu_grouped_matmul.List" + _GROUPED.format("int[]", "ScalarType? output_dtype=None"),
+    workspace=workspaces.grouped_matmul,
+)(grouped_matmul)
 
 
 @operator(f"npu_grouped_matmul_add_(Tensor(a!) self, {_GROUPED_ADD}) -> Tensor(a!)")
@@ -159,9 +162,15 @@ def _grouped_matmul_add(
 operator(f"npu_grouped_matmul_add(Tensor self, {_GROUPED_ADD}) -> Tensor")(_grouped_matmul_add)
 
 
+def _workspace_of_linear(call: workspaces.WorkspaceCall) -> int:
+    input, weight = call.tensors("input", "weight")
+    return workspaces.packing_factors(call) + workspaces.product_of(input, weight.T)
+
+
 @operator(
     "npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor",
-    Derivative("input weight bias"),
+    Derivative("input weight bias", saved=only_shapes("bias")),
+    workspace=_workspace_of_linear,
 )
 def npu_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     need(input.dim() == 2, f"input should have 2 dimensions, not {input.dim()}")

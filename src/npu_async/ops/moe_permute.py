@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from npu_async.ops.declare import need, operator
-from npu_async.ops.derivative import Derivative, gradients
+from npu_async.ops.derivative import Derivative, gradients, only_shapes
 from npu_async.ops.dtypes import INDICES, need_dtypes, need_floats, wide
 from npu_async.ops.kernel import Arguments, Outputs, ShapeOnly
 
@@ -17,11 +17,6 @@ _UNPERMUTE_BY_MAP = (
 )
 
 
-def _without_tokens(arguments: Arguments, _: Outputs) -> Arguments:
-    """Keep only the tokens' shape for the backward, as hardware does."""
-    return {"tokens": ShapeOnly.of(arguments["tokens"])}
-
-
 def _tokens_only_for_probs(arguments: Arguments, _: Outputs) -> Arguments:
     """Keep the tokens' values for the backward only with `probs`, whose gradient needs them."""
     if arguments["probs"] is not None:
@@ -29,7 +24,7 @@ def _tokens_only_for_probs(arguments: Arguments, _: Outputs) -> Arguments:
     return {"permuted_tokens": ShapeOnly.of(arguments["permuted_tokens"])}
 
 
-_OF_UNPERMUTE = Derivative("permuted_tokens probs", saved=_tokens_only_for_probs)
+_OF_UNPERMUTE = Derivative("permuted_tokens probs")
 
 
 def stable_order(values: Tensor, descending: bool = False) -> Tensor:
@@ -76,15 +71,24 @@ def _unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | 
     return (wide(rows).view(*probs.shape, rows.shape[1]) * probs[..., None]).sum(1).to(rows.dtype)
 
 
+def _places_alone(arguments: Arguments, outputs: Outputs) -> Arguments:
+    """Keep where each choice went, and of the arguments only how many tokens there were."""
+    return {"tokens": len(arguments["tokens"]), "indices": outputs[1]}
+
+
+def _permute_backward(given: Outputs, tokens: int, indices: Tensor, **_: object) -> Outputs:
+    return [_summed_by_token(given[0], indices, tokens)]
+
+
 npu_moe_token_permute = operator(
     "npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None, "
     "bool padded_mode=False) -> (Tensor, Tensor)",
-    Derivative("tokens", saved=_without_tokens),
+    Derivative("tokens", saved=_places_alone, function=_permute_backward),
 )(_permute)
 npu_moe_token_unpermute = operator(
     "npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, "
     "bool padded_mode=False, int[]? restore_shape=None) -> Tensor",
-    _OF_UNPERMUTE,
+    Derivative("permuted_tokens probs", saved=_tokens_only_for_probs),
     ignores="restore_shape",
 )(_unpermute)
 
@@ -151,7 +155,7 @@ def _expert_of_padded(rows: int, experts: int, device: torch.device) -> Tensor:
     "npu_moe_token_permute_with_routing_map(Tensor tokens, Tensor routing_map, *, "
     "Tensor? probs=None, int? num_out_tokens=None, bool drop_and_pad=False) "
     "-> (Tensor, Tensor, Tensor)",
-    Derivative("tokens probs", outputs=(0, 1), saved=_without_tokens),
+    Derivative("tokens probs", outputs=(0, 1), saved=only_shapes("tokens", "probs"), keeps=(2,)),
 )
 def npu_moe_token_permute_with_routing_map(
     tokens: Tensor,

@@ -1,13 +1,15 @@
 """Choosing each token's experts, and laying the tokens out for them."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from npu_async.ops.declare import need, not_emulated, operator
-from npu_async.ops.derivative import Derivative
+from npu_async.ops.derivative import Derivative, gradients
 from npu_async.ops.dtypes import need_dtypes, need_floats, wide
+from npu_async.ops.kernel import Arguments, Outputs
 from npu_async.ops.moe_permute import rows_at, stable_order
 
 
@@ -17,12 +19,43 @@ def _top(scores: Tensor, count: int) -> Tensor:
     return stable_order(scores, descending=True)[..., :count]
 
 
+def _weights(
+    scores: Tensor, experts: Tensor, is_normalized: bool, factor: float, eps: float
+) -> Tensor:
+    """Return the weight of each expert that a token has chosen."""
+    weights = scores.gather(1, experts.long())
+    return factor * (weights / (weights.sum(-1, keepdim=True) + eps) if is_normalized else weights)
+
+
+def _choices_and_scores(_: Arguments, outputs: Outputs) -> Arguments:
+    return {"x": None, "bias": None, "experts": outputs[1], "scores": outputs[2]}
+
+
+def _gating_backward(given: Outputs, scores: Tensor, experts: Tensor, **options: Any) -> Outputs:
+    """Return the gradient of the logits, from the scores that they gave."""
+    (gradient,) = gradients(
+        _weights,
+        ["scores"],
+        [wide(given[0])],
+        scores=scores,
+        experts=experts,
+        is_normalized=options["norm_type"] or options["renorm"],
+        factor=options["routed_scaling_factor"],
+        eps=options["eps"],
+    )
+    if options["norm_type"]:
+        gradient = gradient * (1 - scores)
+    else:
+        gradient = gradient - (gradient * scores).sum(-1, keepdim=True)
+    return [(gradient * scores).to(given[0].dtype)]
+
+
 @operator(
     "npu_moe_gating_top_k(Tensor x, int k, *, Tensor? bias=None, Tensor? input_ids=None, "
     "Tensor? tid2eid=None, int k_group=1, int group_count=1, int group_select_mode=0, "
     "int renorm=0, int norm_type=0, bool out_flag=False, float routed_scaling_factor=1.0, "
     "float eps=1e-20) -> (Tensor, Tensor, Tensor)",
-    Derivative("x"),
+    Derivative("x", saved=_choices_and_scores, function=_gating_backward),
     ignores="out_flag",
 )
 def npu_moe_gating_top_k(
@@ -52,10 +85,8 @@ def npu_moe_gating_top_k(
     merit = groups.topk(2).values.sum(-1) if group_select_mode else groups.amax(-1)
     left_out = torch.ones_like(merit, dtype=torch.bool).scatter(1, _top(merit, k_group), False)
     experts = _top(groups.masked_fill(left_out[..., None], -math.inf).flatten(1), k)
-    weights = scores.gather(1, experts)
-    if norm_type or renorm:
-        weights = weights / (weights.sum(-1, keepdim=True) + eps)
-    return (weights * routed_scaling_factor).to(x.dtype), experts.int(), scores
+    weights = _weights(scores, experts, bool(norm_type or renorm), routed_scaling_factor, eps)
+    return weights.to(x.dtype), experts.int(), scores
 
 
 @operator(

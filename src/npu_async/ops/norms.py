@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from npu_async.ops.declare import need, operator
-from npu_async.ops.derivative import Derivative
+from npu_async.ops.derivative import Derivative, only_shapes
 from npu_async.ops.dtypes import need_floats, wide
 
 
@@ -28,7 +28,7 @@ def _checked_sum(x1: Tensor, x2: Tensor) -> Tensor:
 
 @operator(
     "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
-    Derivative("self gamma"),
+    Derivative("self gamma", keeps=(1,)),
 )
 def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """Return the normalized input, and the reciprocal of its root mean square."""
@@ -68,7 +68,7 @@ def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> t
 @operator(
     "npu_add_layer_norm(Tensor x1, Tensor x2, Tensor gamma, Tensor beta, float epsilon=1e-05, "
     "bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)",
-    Derivative("x1 x2 gamma beta", outputs=(0, 3)),
+    Derivative("x1 x2 gamma beta", outputs=(0, 3), saved=only_shapes("beta"), keeps=(1, 2)),
     ignores="additional_output",
 )
 def npu_add_layer_norm(

@@ -8,6 +8,7 @@ from torch import Tensor
 from npu_async.ops.declare import kernel, need, operator
 from npu_async.ops.derivative import Derivative, gradients
 from npu_async.ops.dtypes import need_floats, wide
+from npu_async.ops.kernel import Arguments, Outputs, ShapeOnly
 
 _DERIVATIVE = Derivative("x r1 r2")
 
@@ -31,7 +32,20 @@ def _rotary_mul(x: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Tensor | N
     return result.to(x.dtype)
 
 
+def _input_only_for_factors(arguments: Arguments, _: Outputs) -> Arguments:
+    """Keep the input's values only if the factors get gradients, which alone depend on them."""
+    if arguments["r1"].requires_grad or arguments["r2"].requires_grad:
+        return {}
+    return {"x": ShapeOnly.of(arguments["x"])}
+
+
 _launch = kernel("npu_rotary_mul", _rotary_mul, _DERIVATIVE)
+# The extension of this name computes the same, but keeps less.
+rotary_position_embedding = kernel(
+    "npu_rotary_position_embedding",
+    _rotary_mul,
+    Derivative("x r1 r2", saved=_input_only_for_factors),
+)
 
 
 def _refuse_backward(_: Any) -> NoReturn:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from npu_async.ops.workspaces import Workspace, packing_and_casts
+
 FLOATS = frozenset((torch.float32, torch.float16, torch.bfloat16))
 DOUBLE = frozenset((torch.float64,))
 INTS = frozenset((torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64))
@@ -69,6 +71,10 @@ class Row:
     composed: Callable[..., Any] | None = None
     # It has no kernel on hardware, so it warns, waits for its stream and runs on the CPU.
     falls_back: bool = False
+    # The scratch memory that it takes while it runs.
+    workspace: Workspace = packing_and_casts
+    # Hardware records it as one op, and so saves its arguments and not what its steps make of them.
+    has_own_derivative: bool = False
 
     # The dtypes that its first tensor may have, if they are known.
     accepts: frozenset[torch.dtype] | None = None

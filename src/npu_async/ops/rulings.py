@@ -12,6 +12,7 @@ from npu_async.errors import ErrCode, Failure, Module, NotEmulatedError, host_te
 from npu_async.ops.device_rules import mixed_devices_error
 from npu_async.ops.row import ALL, Runs
 from npu_async.ops.table import LACKING, row_of
+from npu_async.ops.workspaces import ONLY_FOR_COPIES
 
 MAX_DIMENSIONS = 8
 _FRACTAL_NZ = 29
@@ -80,6 +81,8 @@ class Ruling(NamedTuple):
     packs_above: int  # a new result with more dimensions than this is made contiguous
     keeps_format: bool
     checks_indices_late: bool
+    may_need_workspace: bool  # only then are its shapes looked at, to find the size
+    keeps_its_arguments: bool  # for the backward, in place of the copies that its steps would make
     is_lasting: bool  # if not, each such call has to ask again, since it may be refused
 
 
@@ -167,7 +170,24 @@ class _Case:
             packs_above=0 if is_pointwise else _MOST_DIMENSIONS_WITH_ANY_STRIDES,
             keeps_format=self._row.keeps_format,
             checks_indices_late=self._row.indices is not None,
+            may_need_workspace=self._may_need_workspace(),
+            keeps_its_arguments=self._row.has_own_derivative and self._has_batches_to_copy(),
             is_lasting=self._is_lasting,
+        )
+
+    def _may_need_workspace(self) -> bool:
+        """Return False where the signature is enough to tell that the call needs none."""
+        if self._op.namespace == "aten" and self._row.workspace in ONLY_FOR_COPIES:
+            dtypes = {operand.dtype for operand in self._filled if operand.dimensions}
+            casts = len(dtypes) > 1 and torch.Tag.pointwise in self._op.tags
+            return casts or not all(operand.is_contiguous for operand in self._filled)
+        return True
+
+    def _has_batches_to_copy(self) -> bool:
+        """Return whether a matmul's steps may copy a factor, to fold or to broadcast its batch."""
+        return not self._op._schema.is_mutable and any(
+            operand.dimensions > 2 and (operand.position == 1 or not operand.is_contiguous)
+            for operand in self._filled
         )
 
     def _argument_of(self, operand: Operand) -> str:

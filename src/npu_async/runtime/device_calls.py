@@ -57,6 +57,17 @@ def _empty_cache(process: Process, call: inputs.EmptyCache, _: None) -> Pending:
     return process.host.block(call, steps())
 
 
+def _keep_workspace(process: Process, call: inputs.KeepWorkspace, _: None) -> None:
+    allocator = process.device_at(call.device).allocator
+    allocator.outside.replace_workspace(
+        call.stream or 0,
+        call.nbytes,
+        allocator.device_index,
+        allocator.free_bytes,
+        allocator.capacity,
+    )
+
+
 def _set_memory_fraction(process: Process, call: inputs.SetMemoryFraction, _: None) -> None:
     allocator = process.device_at(call.device).allocator
     allocator.allowed = int(call.fraction * allocator.capacity)
@@ -260,6 +271,7 @@ HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.Free: _free,
     inputs.RecordStream: _record_stream,
     inputs.EmptyCache: _empty_cache,
+    inputs.KeepWorkspace: _keep_workspace,
     inputs.SetMemoryFraction: _set_memory_fraction,
     inputs.SetAllocatorSettings: _set_allocator_settings,
     inputs.OthersHold: _others_hold,

@@ -20,6 +20,10 @@ class Chip:
     roce_bytes_per_second: float = 25e9
     l2_cache: int = 192 * _MIB
 
+    @property
+    def vector_cores(self) -> int:
+        return self.cube_cores if self.family == "310P" else 2 * self.cube_cores
+
 
 def _a2(name: str, soc_version: int, mebibytes: int = 62_432) -> Chip:
     """Return the profile of an Atlas A2 chip."""

@@ -50,6 +50,7 @@ class Settings:
 
     visible_devices: str | None
     task_queue: bool
+    keeps_workspaces_apart: bool  # from the caching allocator, and so from its statistics
     launch_blocking: bool
     streams_per_pool: int
     compact_errors: bool
@@ -199,6 +200,7 @@ def _op_retry_after(read: _Reader) -> int | None:
 def _read(read: _Reader) -> Settings:
     """Read every setting. This is the one place that names the variables."""
     launch_blocking = read.integer("ASCEND_LAUNCH_BLOCKING", 0) != 0
+    task_queue = read.integer("TASK_QUEUE_ENABLE", 1, 0, 2)
     blocking_wait = read.flag(read.preferring_torch("HCCL_BLOCKING_WAIT"))
     exec_timeout = read.timeout("HCCL_EXEC_TIMEOUT", DEFAULT_EXEC_TIMEOUT)
     event_timeout = read.timeout("HCCL_EVENT_TIMEOUT", exec_timeout and exec_timeout + 30)
@@ -207,7 +209,8 @@ def _read(read: _Reader) -> Settings:
     folder = read.text("TORCH_HCCL_STATUS_SAVE_PATH") or "/tmp"
     return Settings(
         visible_devices=read.text("ASCEND_RT_VISIBLE_DEVICES"),
-        task_queue=read.integer("TASK_QUEUE_ENABLE", 1, 0, 2) != 0 and not launch_blocking,
+        task_queue=task_queue != 0 and not launch_blocking,
+        keeps_workspaces_apart=task_queue == 2 and not launch_blocking,
         launch_blocking=launch_blocking,
         streams_per_pool=8 if read.text("STREAMS_PER_DEVICE") == "8" else 32,
         compact_errors=read.flag("TORCH_NPU_COMPACT_ERROR_OUTPUT"),

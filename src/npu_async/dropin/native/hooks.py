@@ -16,6 +16,7 @@ from npu_async.dropin.native.values import (
     DescribedUse,
     IssuedOp,
     OpFacts,
+    OpWorkspace,
     Prediction,
     Ruling,
     Signature,
@@ -57,6 +58,9 @@ class RuleHooks(Protocol):
 
     def has_bad_index(self, op: str, overload: str, arguments: list[Any], /) -> bool:
         """Return whether an index among the arguments is out of its bounds."""
+
+    def workspace_of(self, op: str, overload: str, arguments: list[Any], /) -> OpWorkspace:
+        """Return a call's workspace. Meta tensors stand for those on the device."""
 
     def report_sync(self, /) -> None: ...
     def check_rng_state(self, nbytes: int, /) -> None: ...
@@ -147,6 +151,9 @@ class MemoryHooks(Protocol):
         self, block: int, device: int, stream: int, nbytes: int, itemsize: int, padding: int, /
     ) -> None:
         """Ask the allocator for a block, and raise if the device is out of memory."""
+
+    def keep_workspace(self, device: int, stream: int, nbytes: int, /) -> None:
+        """Make a stream's workspace outside the allocator this large, unless it is already."""
 
     def explain_cpu_error(self, error: str, device: int, stream: int, /) -> None:
         """Raise the device's own error, if a CPU kernel has failed for want of memory."""

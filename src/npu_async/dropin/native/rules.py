@@ -15,6 +15,7 @@ from npu_async.events.program_warnings import warn_the_program
 from npu_async.hccl import support
 from npu_async.ops import device_rules, indices, rulings
 from npu_async.ops.calls import OpCall, op_named
+from npu_async.ops.workspace_of import OpWorkspace, workspace_bytes
 from npu_async.settings.environment import Settings, read_settings
 
 P = ParamSpec("P")
@@ -90,6 +91,16 @@ def set_gelu_is_tanh(is_tanh: bool) -> None:
 @_raising
 def rule_on(op: str, overload: str, signature: rulings.Signature) -> rulings.Ruling:
     return rulings.ruling_for(op_named(f"{op}.{overload}"), signature, this_process)
+
+
+@never_compiled
+def workspace_of(op: str, overload: str, arguments: list[Any]) -> OpWorkspace:
+    vector_cores = environment.chip().vector_cores
+    nbytes = workspace_bytes(op_named(f"{op}.{overload}"), arguments, vector_cores)
+    if not nbytes:
+        return OpWorkspace(0, is_apart=False)
+    is_apart = setting("TASK_QUEUE_ENABLE", "ASCEND_LAUNCH_BLOCKING").keeps_workspaces_apart
+    return OpWorkspace(nbytes, is_apart)
 
 
 def has_bad_index(op: str, overload: str, arguments: list[Any]) -> bool:

@@ -11,6 +11,7 @@ import torch
 from npu_async.device.block_sizes import BlockRounding
 from npu_async.events.base import Span, TensorMeta
 from npu_async.ops.rulings import Cast, Operand, Ruling, Signature, TextArgument
+from npu_async.ops.workspace_of import OpWorkspace
 
 __all__ = [
     "BlockDescriptor",
@@ -22,6 +23,7 @@ __all__ = [
     "Harvest",
     "IssuedOp",
     "OpFacts",
+    "OpWorkspace",
     "Operand",
     "PredictedTensor",
     "Prediction",

@@ -95,6 +95,12 @@ class Memory:
         self._attach_bytes(self._bridge.call(call, None, lambda: self._ask_about_others(device)))
         self._set_unchecked_bytes(device)
 
+    def keep_workspace(self, device: int, stream: int, nbytes: int) -> None:
+        """Grow a stream's workspace outside the allocator, and raise if there is no room."""
+        if not self._process.devices[device].allocator.outside.has_workspace(stream, nbytes):
+            call = inputs.KeepWorkspace(nbytes, device=device, stream=stream)
+            self._bridge.call(call, None, lambda: self._ask_about_others(device))
+
     def explain_cpu_error(self, text: str, device: int, stream: int) -> None:
         """Raise the device's error if a result that the host had no room for exceeds it as well."""
         if wanted := re.search(r"DefaultCPUAllocator: .* tried to allocate (\d+) bytes", text):

@@ -16,6 +16,7 @@ from npu_async.dropin.native.values import OpFacts, PredictedTensor, Prediction
 from npu_async.dropin.shapes import stand_ins
 from npu_async.dropin.shapes.stand_ins import is_absent
 from npu_async.dropin.shapes.storages import is_large
+from npu_async.ops import kernel
 from npu_async.ops.calls import OpCall, op_named
 from npu_async.ops.kernel import listed
 from npu_async.ops.rulings import is_a_mask
@@ -35,8 +36,12 @@ def facts_of(op: str, overload: str) -> OpFacts:
         chooses=row.chooses and _gives_indices(found),
         checks_indices=has_indices,
         gathers=has_indices and not found._schema.is_mutable,
-        runs_its_steps=found.namespace != "aten",
+        runs_its_steps=found.namespace != "aten" and not _is_opaque(found),
     )
+
+
+def _is_opaque(op: OpOverload) -> bool:
+    return op.namespace == kernel.NAMESPACE and kernel.named(op.name()).is_opaque
 
 
 def predict(op: str, overload: str, arguments: list[Any]) -> Prediction:

@@ -47,4 +47,9 @@ class Call {
   c10::SmallVector<Alias, 4> aliases_;
 };
 
+// workspaces.cpp
+// Takes the call's workspace from the device, and throws if there is no room for it.
+void take_workspace(const Call& call);
+void forget_workspaces();
+
 }  // namespace npu

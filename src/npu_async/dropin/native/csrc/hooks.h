@@ -40,6 +40,7 @@ class Download;
   HOOK(hints, note_default_device, void(int chosen))                                             \
   HOOK(rules, rule_on, Ruling(Text op, Text overload, const Signature& signature))               \
   HOOK(rules, has_bad_index, bool(Text op, Text overload, HostArguments arguments))              \
+  HOOK(rules, workspace_of, OpWorkspace(Text op, Text overload, HostArguments arguments))        \
   HOOK(rules, report_sync, void())                                                               \
   HOOK(rules, check_rng_state, void(int64_t nbytes))                                             \
   HOOK(rules, check_rng_offset, void(uint64_t offset))                                           \
@@ -74,6 +75,7 @@ class Download;
                               int64_t itemsize, int64_t padding))                                \
   HOOK(memory, explain_cpu_error, void(Text error, int device, int64_t stream))                  \
   HOOK(memory, record_stream, void(int64_t block, int device, int64_t stream))                   \
+  HOOK(memory, keep_workspace, void(int device, int64_t stream, int64_t nbytes))                 \
   HOOK(memory, empty_cache, void())                                                              \
   HOOK(memory, stats, Stats(int device))                                                         \
   HOOK(memory, reset_accumulated_stats, void(int device))                                        \

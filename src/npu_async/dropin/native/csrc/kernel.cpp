@@ -71,7 +71,12 @@ void launch(const c10::OperatorHandle& op, Stack* stack, const LaunchOptions& op
   const Lane lane{call.device, current_stream(call.device)};
   Accesses accesses(op.operator_name().name, lane, options.blocking, options.reads_pinned_late);
   call.is_undefined = accesses.add_arguments(op.schema(), call.arguments);
+  // The workspace comes after the results. An op that changes its arguments has no new results,
+  // and must not run if there is no room.
+  const bool takes_it_first = options.may_need_workspace && op.schema().is_mutable();
+  if (takes_it_first) take_workspace(call);
   Stack results = run_or_queue(call, lane, afterwards);
+  if (options.may_need_workspace && !takes_it_first) take_workspace(call);
   accesses.add_results(results);
   accesses.finish();
   torch::jit::drop(*stack, count);

@@ -225,6 +225,7 @@ PYBIND11_MODULE(npu_async_native, module) {
   using namespace npu;
   bind_twins<BlockNote, BlockPlace, BlockRounding, Cast, DescribedUse, Descriptor, Harvest,
              IssuedOp, Operand, Ruling, Signature, Span, StreamCount, TensorMeta, TextArgument>();
+  bind_twins<OpWorkspace>();
   py::class_<Deferred>(module, "Deferred")
       .def("__call__",
            torch::wrap_pybind_function_no_gil([](Deferred& self) { return self.body(); }));

@@ -1,9 +1,10 @@
 // A script's interpreter of the op table. It asks Python for a ruling on each new signature of a
 // call, remembers the answer, and applies it.
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/hash.h>
 #include <torch/library.h>
 
-#include "boxed.h"
+#include "call.h"
 
 namespace npu {
 namespace {
@@ -128,6 +129,25 @@ void run_steps(const c10::OperatorHandle& op, Stack* stack, const Ruling&) {
   op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
 }
 
+// Returns whether only autograd's backward is watching. A subclass, a mode or a transform may know
+// an op's steps and not the op.
+bool is_plain_call(Arguments arguments) {
+  bool is_plain = !c10::impl::dispatch_mode_enabled();
+  for (const auto& argument : arguments) {
+    each_tensor(argument, [&](const at::Tensor& tensor) {
+      is_plain = is_plain && is_ordinary(tensor) && !tensor._fw_grad(/*level=*/0).defined();
+    });
+  }
+  return is_plain;
+}
+
+// Has autograd follow the op's steps, or record the op itself and run them below that.
+void record_steps(const c10::OperatorHandle& op, Stack* stack, const Ruling& ruling) {
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  if (!ruling.keeps_its_arguments || !is_plain_call(arguments)) return run_steps(op, stack, ruling);
+  op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
+}
+
 }  // namespace
 
 const Ruling& apply_rules(const c10::OperatorHandle& op, Stack& stack) {
@@ -145,7 +165,8 @@ LaunchOptions options_of(const Ruling& ruling) {
   return {.blocking = ruling.waits,
           .packs_above = ruling.packs_above,
           .keeps_format = ruling.keeps_format,
-          .checks_indices_late = ruling.checks_indices_late};
+          .checks_indices_late = ruling.checks_indices_late,
+          .may_need_workspace = ruling.may_need_workspace};
 }
 
 torch::CppFunction ruled(Mechanism mechanism) {
@@ -153,13 +174,15 @@ torch::CppFunction ruled(Mechanism mechanism) {
       std::make_unique<RuledKernel>(std::move(mechanism)));
 }
 
-// Such an op has no derivative of its own, and so has to run above autograd too.
+// Such an op has to run above autograd too, since its steps have the derivatives.
 void register_steps(const std::string& name) {
-  for (const auto key : {c10::DispatchKey::PrivateUse1, c10::DispatchKey::AutogradPrivateUse1}) {
-    library_for(key).impl(name.c_str(), ruled(run_steps));
-  }
+  library_for(c10::DispatchKey::PrivateUse1).impl(name.c_str(), ruled(run_steps));
+  library_for(c10::DispatchKey::AutogradPrivateUse1).impl(name.c_str(), ruled(record_steps));
 }
 
-void forget_rulings() { ++settings_version; }
+void forget_rulings() {
+  ++settings_version;
+  forget_workspaces();
+}
 
 }  // namespace npu

@@ -207,12 +207,13 @@ void resize_storage(const c10::Storage& storage, size_t nbytes);
 c10::DeviceIndex device_of_call(Arguments arguments, bool takes_the_last);
 
 // kernel.cpp
-// The first four are a `Ruling`'s, and the others are set by a copy.
+// The first five are a `Ruling`'s, and the others are set by a copy.
 struct LaunchOptions {
   bool blocking = false;
   int64_t packs_above = INT64_MAX;
   bool keeps_format = false;
   bool checks_indices_late = false;
+  bool may_need_workspace = false;
   bool copies = false;
   bool reads_pinned_late = false;  // it uses a pinned buffer when it runs, and not at the call
 };

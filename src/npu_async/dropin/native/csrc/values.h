@@ -73,9 +73,9 @@ struct Ruling {
   std::optional<c10::ScalarType> result_dtype;
   bool waits;
   int64_t packs_above;
-  bool keeps_format, checks_indices_late, is_lasting;
+  bool keeps_format, checks_indices_late, may_need_workspace, keeps_its_arguments, is_lasting;
   NPU_CROSSES_AS(Ruling, casts, texts, result_dtype, waits, packs_above, keeps_format,
-                 checks_indices_late, is_lasting)
+                 checks_indices_late, may_need_workspace, keeps_its_arguments, is_lasting)
 };
 
 // The next four are described in values.py.
@@ -139,6 +139,12 @@ struct Descriptor {
   int64_t format = -1;                                 // that of a new tensor
   bool is_internal = false;
   NPU_CROSSES_AS(BlockDescriptor, sizes, strides, dtype, format, is_internal)
+};
+
+struct OpWorkspace {
+  int64_t nbytes;
+  bool is_apart;
+  NPU_CROSSES_AS(OpWorkspace, nbytes, is_apart)
 };
 
 struct Span {

@@ -1,0 +1,56 @@
+// Takes the scratch memory of an op. Python gives its size once for each set of shapes.
+#include <ATen/EmptyTensor.h>
+
+#include "call.h"
+#include "shape_key.h"
+
+namespace npu {
+namespace {
+
+// A job whose shapes never repeat would otherwise fill the host with these.
+constexpr size_t kMostRemembered = 1 << 14;
+
+std::mutex workspaces_mutex;
+const bool workspaces_fork_safe = guard_against_fork<workspaces_mutex>();
+auto& workspaces = *new std::unordered_map<ShapeKey, OpWorkspace, HashShapeKey>;
+
+at::Tensor without_values(const at::Tensor& tensor) {
+  if (!is_on_npu(tensor)) return tensor;
+  return at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
+}
+
+OpWorkspace workspace_of(const Call& call) {
+  ShapeKey key = shape_key(call.op, call.arguments);
+  {
+    std::lock_guard lock(workspaces_mutex);
+    if (const auto found = workspaces.find(key); found != workspaces.end()) return found->second;
+  }
+  Stack described;
+  for (const auto& argument : call.arguments) {
+    described.push_back(converted(argument, without_values));
+  }
+  c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
+  const auto& schema = call.op.schema();
+  // The lock is not held meanwhile, since Python may be waiting for it on another thread.
+  const auto workspace = early.workspace_of(schema.name(), schema.overload_name(), {described});
+  std::lock_guard lock(workspaces_mutex);
+  if (workspaces.size() == kMostRemembered) workspaces.clear();
+  return workspaces[std::move(key)] = workspace;
+}
+
+}  // namespace
+
+void take_workspace(const Call& call) {
+  const auto [nbytes, is_apart] = workspace_of(call);
+  if (nbytes == 0) return;
+  if (is_apart) return core().keep_workspace(call.device, current_stream(call.device), nbytes);
+  // The block is freed at once, as upstream's is: only its own stream can be given it next.
+  new_block(call.device, nbytes, 1, 0, [] { return zeroed_bytes(0); });
+}
+
+void forget_workspaces() {
+  std::lock_guard lock(workspaces_mutex);
+  workspaces.clear();
+}
+
+}  // namespace npu

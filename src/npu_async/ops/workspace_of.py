@@ -1,0 +1,41 @@
+"""Finds the workspace of a call, in its op's row or in its fused kernel's declaration."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+
+from npu_async.ops import kernel
+from npu_async.ops.table import row_of
+from npu_async.ops.workspaces import WorkspaceCall
+
+# Smaller ones are left out, which spares each small op on a view two entries in the log.
+_SMALLEST = 1 << 20
+
+
+class OpWorkspace(NamedTuple):
+    """The workspace that a call needs."""
+
+    nbytes: int
+    is_apart: bool  # it is outside the caching allocator, and kept for its stream's next op
+
+
+def workspace_bytes(op: OpOverload, values: Sequence[Any], vector_cores: int) -> int:
+    """Return the size of a call's workspace. Meta tensors stand for those on the device."""
+    row = row_of(op.name())
+    if op.namespace == kernel.NAMESPACE:
+        nbytes = kernel.named(op.name()).workspace_bytes(vector_cores, *values)
+    elif op.namespace == "aten" and not row.falls_back:
+        formals = op._schema.arguments
+        arguments = {formal.name: value for formal, value in zip(formals, values, strict=True)}
+        written = tuple(
+            formal.name
+            for formal in formals
+            if formal.is_write and not formal.is_out and not row.overwrites
+        )
+        is_pointwise = torch.Tag.pointwise in op.tags
+        nbytes = row.workspace(WorkspaceCall(arguments, vector_cores, written, is_pointwise))
+    else:
+        return 0
+    return nbytes if nbytes >= _SMALLEST else 0
