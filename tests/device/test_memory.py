@@ -89,7 +89,7 @@ async def test_out_of_memory_has_upstreams_text_and_leaves_the_device_usable(sin
             raw(rank, 100 << 30)
         assert str(info.value).startswith(
             "NPU out of memory. Tried to allocate 100.00 GiB (NPU 0; 60.97 GiB total capacity; "
-            "512 bytes already allocated; 512 bytes current active; 60.86 GiB free; "
+            "512 bytes already allocated; 512 bytes current active; 60.66 GiB free; "
             "2.00 MiB reserved in total by PyTorch).If reserved memory is >> allocated"
         )
         with pytest.raises(torch.OutOfMemoryError, match="more than 1EB"):
@@ -188,3 +188,17 @@ async def test_expandable_segments_cure_fragmentation(single, expandable):
         with contextlib.nullcontext() if expandable else pytest.raises(torch.OutOfMemoryError):
             raw(rank, 500 * MIB)
         assert rank.device.memory_allocated() >= kept.nbytes
+
+
+async def test_a_collective_on_a_list_needs_room_for_its_flat_buffer(single):
+    async with single() as (rank, _):
+        tensor, gathered = raw(rank, 40 * MIB), [raw(rank, 40 * MIB)]
+        before = rank.device.memory_allocated()
+        await rank.world.all_gather(gathered, tensor)
+        assert rank.device.memory_allocated() == before
+        assert rank.device.memory_stats()["requested_bytes.all.peak"] == 120 * MIB
+        await rank.device.empty_cache()
+        rank.device.set_memory_fraction(100 * MIB / rank.device.total_memory)
+        with pytest.raises(torch.OutOfMemoryError):
+            await rank.world.all_gather(gathered, tensor)
+        await rank.world.all_gather_into_tensor(gathered[0], tensor)

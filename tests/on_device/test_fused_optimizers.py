@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import pytest
 import torch
@@ -62,6 +63,52 @@ def test_parameters_and_gradients_move_into_flat_buffers():
     assert optimizer.clip_grad_norm_fused_(0.01) > 0.01
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
     assert norm.item() == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "lasting", "temporaries"),
+    [
+        ("AdamW", {}, 2, 2),
+        ("Adam", {"weight_decay": 0.1}, 2, 3),
+        ("SGD", {"momentum": 0.9}, 1, 0),
+        ("Adadelta", {}, 2, 2),
+        ("RMSprop", {}, 1, 1),
+        ("RMSpropTF", {}, 1, 2),
+        ("Lamb", {}, 5, 2),
+        ("BertAdam", {}, 2, 2),
+    ],
+)
+def test_a_step_takes_whole_flat_buffers(name, options, lasting, temporaries):
+    params = [torch.ones(2048, device="npu") for _ in range(32)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    flat_bytes = sum(param.nbytes for param in params)
+    optimizer = getattr(optim, f"NpuFused{name}")(params, lr=0.1, **options)
+    optimizer.zero_grad()
+    gc.collect()
+    before = torch.npu.memory_stats()["requested_bytes.all.current"]
+    optimizer.step()
+    torch.npu.reset_peak_memory_stats()
+    optimizer.step()
+    stats = torch.npu.memory_stats()
+    at_rest, peak = stats["requested_bytes.all.current"], stats["requested_bytes.all.peak"]
+    assert round((at_rest - before) / flat_bytes) == lasting
+    assert round((peak - at_rest) / flat_bytes) == temporaries
+
+
+@pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9})])
+def test_it_goes_on_from_a_state_that_was_loaded_before_its_first_step(name, options):
+    kind = getattr(optim, f"NpuFused{name}")
+    model, optimizer = trained(kind, **DECAY, **options)
+    twin = copy.deepcopy(model)
+    resumed = kind(twin.parameters(), **DECAY, **options)
+    resumed.load_state_dict(optimizer.state_dict())
+    for own, other in zip(twin.parameters(), model.parameters(), strict=True):
+        own.grad = other.grad.clone()
+    resumed.step()
+    optimizer.step()
+    assert_close(twin.state_dict(), model.state_dict())
+    assert_close(resumed.state_dict()["state"], optimizer.state_dict()["state"])
 
 
 def test_a_replaced_gradient_is_not_seen_as_on_hardware():

@@ -1,83 +1,76 @@
 """Keeps the caching allocator's books. The bytes themselves live in CPU tensors."""
 
-import bisect
-import operator
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterable, Iterator
 
 import torch
 
-from npu_async.device.allocator_config import AllocatorConfig
-from npu_async.device.block_sizes import ROUNDING, round_up
+from npu_async.device.allocator_config import MIB, SMALL_SIZE, AllocatorConfig
+from npu_async.device.block_sizes import ROUNDING
+from npu_async.device.blocks import Allocation, Block, Pool, Waiting, Watcher
 from npu_async.device.driver_error import Range
+from npu_async.device.host_lead import HostLead
 from npu_async.device.memory_stats import MemoryStats, format_size
 from npu_async.device.occupancy import Occupancy
-from npu_async.device.ops import Op
+from npu_async.device.segments import Segments
 from npu_async.device.stream import Stream
+from npu_async.engine.actor import Signal
 from npu_async.errors import Failure
 
-_MIB = 1 << 20
-BASE_ADDRESS = 0x12C0_0000_0000
-_ADDRESS_SPACE = 1 << 40  # of an expandable segment
+__all__ = ["Allocation", "Allocator"]
+
 _WORKSPACE = -1  # a stream of its own, so that no tensor ever reuses the segment
-
-
-@dataclass(slots=True, eq=False)
-class Allocation:
-    """The storage that occupies a block."""
-
-    id: int
-    nbytes: int
-    itemsize: int
-    padding: int = 0  # its last bytes, which hold no data
-    label: str | None = None
-    used_on: list[Stream] = field(default_factory=list)
-    # This returns the bytes, which a front door has only after the allocation has succeeded, and
-    # which move when they are shared. In a replay there are none.
-    storage: Callable[[], torch.UntypedStorage | None] = lambda: None
-
-
-@dataclass(slots=True, eq=False)
-class Block:
-    """A range of a segment, linked to its neighbours there. It is live, cached or waiting."""
-
-    address: int
-    size: int
-    stream: int
-    small: bool
-    allocation: Allocation | None = None
-    cached: bool = False
-    previous: "Block | None" = None
-    next: "Block | None" = None
-
-    @property
-    def is_split(self) -> bool:
-        return self.previous is not None or self.next is not None
-
-    def overlaps(self, span: Range) -> bool:
-        return self.address < span.address + span.nbytes and span.address < self.address + self.size
-
-
-_by_fit = operator.attrgetter("size", "address")
+_FIRST_LIBRARY_ID = -(1 << 48)  # the ids of the blocks of no tensor go down from here
+_LEAST_ALIGNED = 2 * MIB
+_MOST_WAITING_LAZILY = 512
 
 
 class Allocator:
-    """Hands out the blocks of one process on one device, as torch_npu's allocator does."""
+    """Hands out the blocks of one process on one device, as torch_npu's allocator does.
+
+    Each tensor of a script passes through `place` and `free`, so they avoid needless calls.
+    """
 
     def __init__(
-        self, device_index: int, capacity: int, outside: Occupancy, config: AllocatorConfig
+        self,
+        device_index: int,
+        capacity: int,
+        outside: Occupancy,
+        config: AllocatorConfig,
+        lead: HostLead | None = None,
     ) -> None:
+        """Begin with no memory. A script has a `lead`, as its streams keep no exact time."""
+        self.lead = lead
         self.outside = outside
-        self.config = config
-        self.live: dict[int, Block] = {}  # by allocation id
-        self.stats = MemoryStats()
-        self.allowed = None if config.fraction is None else int(config.fraction * capacity)
         self.capacity = capacity
         self.device_index = device_index
-        self._cache: dict[tuple[int, bool], list[Block]] = {}
-        self._awaiting_streams: list[tuple[Block, list[Op]]] = []
-        self._next_address = BASE_ADDRESS
-        self._ends: dict[tuple[int, bool], Block] = {}  # the last of each expandable segment
+        self.live: dict[int, Block] = {}  # by allocation id
+        self.allocated = 0  # the bytes of those blocks, which `stats` takes longer to tell
+        self.stats = MemoryStats(-1 if config.max_split == math.inf else int(config.max_split))
+        self.watchers: list[Watcher] = []
+        self.pools: dict[tuple[int, bool], Pool] = {}  # by stream, and by whether it is small
+        self.segments = Segments(capacity, outside, config, self.stats, self.watchers)
+        self.allowed: int | None = None
+        self._config = config
+        self._waiting: dict[int, Waiting] = {}  # by allocation id
+        self._stashes: dict[int, int] = {}  # how many works keep each allocation alive
+        self._dropped: dict[int, None] = {}  # those of them that the program has freed
+        self._library_id = _FIRST_LIBRARY_ID
+        self._large_requests = 0
+        self.set_fraction(config.fraction)
+
+    @property
+    def config(self) -> AllocatorConfig:
+        return self._config
+
+    @config.setter
+    def config(self, config: AllocatorConfig) -> None:
+        self._config = self.segments.config = config
+
+    @property
+    def reserved(self) -> int:
+        """The bytes of all its segments."""
+        return self.segments.reserved
 
     @property
     def limit(self) -> int:
@@ -92,7 +85,16 @@ class Allocator:
     @property
     def free_bytes(self) -> int:
         """The bytes of the device that no process holds."""
-        return max(0, self.capacity - self.outside.total - self.stats.current("reserved_bytes"))
+        return self.segments.free_bytes
+
+    @property
+    def collects_garbage(self) -> bool:
+        """Whether unused segments are given back by their age, which takes a memory fraction."""
+        return self.allowed is not None and self._config.garbage_threshold > 0
+
+    def set_fraction(self, fraction: float) -> None:
+        """Limit the reserved bytes to a fraction of the device. A fraction of 1 is no limit."""
+        self.allowed = int(fraction * self.capacity) if fraction < 1 else None
 
     def allocate(self, allocation: Allocation, stream: int) -> None:
         """Give the allocation a cached block or a new one, or raise if there is no room."""
@@ -101,44 +103,107 @@ class Allocator:
         if allocation.nbytes >= 1 << 60:
             text = "NPU out of memory. Tried to allocate more than 1EB memory."
             raise Failure(text, kind=torch.OutOfMemoryError, reason="out-of-memory")
-        self._release_finished()
-        size = self._block_size(allocation.nbytes)
-        block = self._best_fit(size, stream)
-        if block is not None:
-            self._uncache(block)
-        else:
-            if not self._has_room(size, stream):
-                self.stats.counts["num_alloc_retries"] += 1
-                self.empty_cache()
-                if not self._has_room(size, stream):
-                    raise self.out_of_memory(allocation.nbytes)
-            block = self._new_segment(size, stream)
-        self._split(block, size)
+        self.reclaim()
+        size = self._config.block_size(allocation.nbytes)
+        self.place(allocation, size, self.pool_for(size, stream))
+
+    def allocate_for_library(self, nbytes: int, stream: int, label: str) -> int:
+        """Allocate a block that is no tensor of the program's, and return its negative id."""
+        self._library_id -= 1
+        self.allocate(Allocation(self._library_id, nbytes, 1, label=label), stream)
+        return self._library_id
+
+    def pool_for(self, size: int, stream: int) -> Pool:
+        """Return the pool that serves blocks of this size on a stream."""
+        key = stream, size <= SMALL_SIZE
+        if key not in self.pools:
+            self.pools[key] = Pool(*key)
+        return self.pools[key]
+
+    def reclaim(self) -> None:
+        """Take back the freed blocks whose other streams have caught up, ahead of a request."""
+        if len(self._waiting) > (_MOST_WAITING_LAZILY if self._config.reclaims_lazily else 0):
+            self._release_finished()
+
+    def place(self, allocation: Allocation, size: int, pool: Pool) -> None:
+        """Give the allocation a block of this size from the pool, or raise if there is no room."""
+        config, small = self._config, pool.small
+        if not small:
+            self._large_requests += 1
+        block = self._best_fit(pool, size) or self._make_room(pool, size, allocation.nbytes)
+        pool.remove(block)
+        if config.expandable and size >= _LEAST_ALIGNED:
+            block = self._aligned(block, size)
+        inactive_blocks = inactive_bytes = 0
+        if block.pages is None and (block.previous is not None or block.next is not None):
+            inactive_blocks, inactive_bytes = -1, -block.size
+        spare = block.size - size
+        if spare and (small or config.expandable or (spare > MIB and size < config.max_split)):
+            pool.add(block.cut(size))
+            if block.pages is None:
+                inactive_blocks += 1
+                inactive_bytes += spare
+        size = block.size
         block.allocation = allocation
         self.live[allocation.id] = block
-        self.stats.change_blocks("allocation", "allocated_bytes", block.small, block.size)
-        self._count_active(block, 1)
+        self.allocated += size
+        self.stats.note((small, size, size, allocation.nbytes, inactive_blocks, inactive_bytes))
+        if size >= config.max_split:
+            self.stats.change("oversize_allocations", small, 1)
+        for watcher in self.watchers:
+            watcher("alloc", block)
 
     def fits(self, nbytes: int, stream: int) -> bool:
-        """Return whether a request can be served without emptying the cache."""
-        return self._has_room(self._block_size(nbytes), stream) or self.has_cached(nbytes, stream)
+        """Return whether a request is sure to be served without emptying the cache."""
+        size = self._config.block_size(nbytes)
+        growth = self._config.segment_size(size) + self._config.page_size(size <= SMALL_SIZE)
+        return self.reserved + growth <= self.limit or self.has_cached(nbytes, stream)
 
     def has_cached(self, nbytes: int, stream: int) -> bool:
         """Return whether a cached block can serve a request."""
-        return self._best_fit(self._block_size(nbytes), stream) is not None
+        size = self._config.block_size(nbytes)
+        return self._best_fit(self.pool_for(size, stream), size) is not None
 
     def free(self, allocation_id: int) -> None:
         """Put a block in the cache, once the streams that it was recorded on are done with it."""
+        if allocation_id in self._stashes:
+            self._dropped[allocation_id] = None
+            return
         block = self.live.pop(allocation_id, None)
         if block is None:  # it had no bytes
             return
-        assert block.allocation is not None
-        self.stats.change_blocks("allocation", "allocated_bytes", block.small, -block.size)
-        ops = [op for stream in block.allocation.used_on if (op := stream.unfinished())]
-        if ops:
-            self._awaiting_streams.append((block, ops))
+        allocation, size = block.allocation, block.size
+        assert allocation is not None
+        self.allocated -= size
+        if size >= self._config.max_split:
+            self.stats.change("oversize_allocations", block.small, -1)
+        for watcher in self.watchers:
+            watcher("free_requested", block)
+        if allocation.used_on and (signals := self._signals_of(allocation.used_on)):
+            self.stats.note((block.small, -size, 0, 0, 0, 0))
+            self._waiting[allocation_id] = Waiting(block, signals)
         else:
-            self._release(block)
+            self._release(block, size)
+
+    def stash(self, ids: Iterable[int]) -> None:
+        """Keep these allocations live until `unstash`, even if the program frees them."""
+        for allocation_id in ids:
+            self._stashes[allocation_id] = self._stashes.get(allocation_id, 0) + 1
+
+    def unstash(self, ids: Iterable[int]) -> None:
+        for allocation_id in ids:
+            if left := self._stashes.pop(allocation_id) - 1:
+                self._stashes[allocation_id] = left
+            elif allocation_id in self._dropped:
+                del self._dropped[allocation_id]
+                self.free(allocation_id)
+
+    def renumber(self, ids: list[int], by: int) -> None:
+        """Add a number to the ids of these live allocations."""
+        for block in [self.live.pop(allocation_id) for allocation_id in ids]:
+            assert block.allocation is not None
+            block.allocation.id += by
+            self.live[block.allocation.id] = block
 
     def allocation(self, allocation_id: int | None) -> Allocation | None:
         block = None if allocation_id is None else self.live.get(allocation_id)
@@ -153,58 +218,59 @@ class Allocator:
         if block is None or block.allocation is None or block.stream == stream.id:
             return
         if stream not in block.allocation.used_on:
-            block.allocation.used_on.append(stream)
+            block.allocation.used_on += (stream,)
+
+    def erase_stream(self, allocation_id: int, stream: Stream, even_if_freed: bool) -> None:
+        """Undo `record_stream`."""
+        if allocation := self.allocation(allocation_id):
+            allocation.used_on = tuple(used for used in allocation.used_on if used is not stream)
+        elif even_if_freed and (waiting := self._waiting.get(allocation_id)):
+            waiting.signals.pop(stream, None)
+            if not waiting.signals:
+                self._release(self._waiting.pop(allocation_id).block, 0)
 
     def drop_stream_events(self) -> None:
         """Free the blocks that wait for other streams, whether or not those are done."""
-        waiting, self._awaiting_streams = self._awaiting_streams, []
-        for block, _ in waiting:
-            self._release(block)
+        dropped, self._waiting = self._waiting, {}
+        for waiting in dropped.values():
+            self._release(waiting.block, 0)
 
     def empty_cache(self) -> None:
         """Give every segment, or page of an expandable one, that is wholly free to the device."""
         self.stats.counts["num_sync_all_streams"] += 1
         self.outside.workspaces.clear()
         self.drop_stream_events()
-        for block in [block for pool in self._cache.values() for block in pool]:
-            if self.config.expandable and block.stream != _WORKSPACE:
-                self._unmap(block)
-            elif not block.is_split:
-                self._uncache(block)
-                self.stats.change_blocks("segment", "reserved_bytes", block.small, -block.size)
-                self.stats.counts["num_device_free"] += 1
+        for pool in sorted(self.pools.values(), key=lambda pool: pool.small):
+            self.segments.release_unused(pool)
 
     def used_workspace(self) -> Block:
         """Return a block that an operator has used and freed."""
-        block = self._best_fit(ROUNDING.step, _WORKSPACE)
-        if block is None:
-            block = self._new_segment(ROUNDING.step, _WORKSPACE)
-            self._put_in_cache(block)
-        return block
+        pool = self.pool_for(ROUNDING.step, _WORKSPACE)
+        if not pool.blocks:
+            self.segments.add_plain(pool, self._config.segment_size(ROUNDING.step))
+        return pool.blocks[0]
 
     def overlapping(self, span: Range) -> list[Block]:
         return [block for block in self.blocks() if block.overlaps(span)]
 
     def blocks(self) -> list[Block]:
-        """Return every block, be it live, waiting for a stream or cached."""
-        cached = (block for pool in self._cache.values() for block in pool)
-        waiting = (block for block, _ in self._awaiting_streams)
-        return [*self.live.values(), *waiting, *cached]
+        """Return every block that has memory, be it live, waiting for a stream or cached."""
+        cached = (block for pool in self.pools.values() for block in pool.blocks)
+        freed = (waiting.block for waiting in self._waiting.values())
+        return [*self.live.values(), *freed, *cached]
 
     def out_of_memory(self, nbytes: int) -> Failure:
         """Count a request that cannot be served, and return its failure."""
         self.stats.counts["num_ooms"] += 1
-        allocated, active, reserved = (
-            self.stats.current(f"{name}_bytes") for name in ("allocated", "active", "reserved")
-        )
+        wanted = self._config.segment_size(self._config.block_size(nbytes))
         allowed = "" if self.allowed is None else f"{format_size(self.allowed)} allowed; "
         failure = Failure(
-            "NPU out of memory. "
-            f"Tried to allocate {format_size(self._segment_size(self._block_size(nbytes)))} "
+            f"NPU out of memory. Tried to allocate {format_size(wanted)} "
             f"(NPU {self.device_index}; {format_size(self.capacity)} total capacity; "
-            f"{format_size(allocated)} already allocated; {format_size(active)} current active; "
+            f"{format_size(self.allocated)} already allocated; "
+            f"{format_size(self.stats.current('active_bytes'))} current active; "
             f"{format_size(self.free_bytes)} free; {allowed}"
-            f"{format_size(reserved)} reserved in total by PyTorch)."
+            f"{format_size(self.reserved)} reserved in total by PyTorch)."
             "If reserved memory is >> allocated memory try setting max_split_size_mb "
             "to avoid fragmentation.",
             kind=torch.OutOfMemoryError,
@@ -213,162 +279,122 @@ class Allocator:
         failure.memory = self.outside.holders()
         return failure
 
-    def _block_size(self, nbytes: int) -> int:
-        """Return the size of a request's block, which the configuration may round up further."""
-        size = nbytes + ROUNDING.padding
-        divisions = next((count for below, count in self.config.divisions if size < below), 0)
-        if divisions > 1 and size > ROUNDING.step * divisions:
-            return round_up(size, (1 << (size.bit_length() - 1)) // divisions)
-        return ROUNDING.size_of(nbytes)
-
-    def _page_size(self, small: bool) -> int:
-        """Return the least that is reserved at a time for the small or the large pool."""
-        return 2 * _MIB if small else self.config.large_segment
-
-    def _segment_size(self, block_size: int) -> int:
-        if block_size < 10 * _MIB:
-            return self._page_size(block_size <= _MIB)
-        return round_up(block_size, 2 * _MIB)
-
-    def _growth(self, size: int, stream: int) -> int:
-        """Return what a block of this size adds to the reserved bytes, if no cached one fits."""
-        if not self.config.expandable:
-            return self._segment_size(size)
-        end = self._ends.get((stream, size <= _MIB))
-        return round_up(
-            size - (end.size if end and end.cached else 0), self._page_size(size <= _MIB)
-        )
-
-    def _has_room(self, size: int, stream: int) -> bool:
-        return self.stats.current("reserved_bytes") + self._growth(size, stream) <= self.limit
-
-    def _best_fit(self, size: int, stream: int) -> Block | None:
-        """Return the stream's smallest cached block that is neither too small nor too big."""
-        pool, config = self._cache.get((stream, size <= _MIB), []), self.config
-        index = bisect.bisect_left(pool, (size, 0), key=_by_fit)
+    def _best_fit(self, pool: Pool, size: int) -> Block | None:
+        """Return the pool's smallest cached block that is neither too small nor too big."""
+        config, blocks = self._config, pool.blocks
+        index = pool.first_with(size)
+        if index == len(blocks):
+            return None
+        block = blocks[index]
+        if block.pages is not None:
+            if config.expandable:
+                return _least_expandable(blocks, index)
+            plain = next((block for block in blocks[index:] if block.pages is None), None)
+            if plain is None:
+                return None
+            block = plain
         too_large = config.max_split if size < config.max_split else size + config.max_rounding
-        return pool[index] if index < len(pool) and pool[index].size < too_large else None
+        return block if block.size < too_large else None
 
-    def _new_segment(self, size: int, stream: int) -> Block:
-        """Reserve a segment, or grow the expandable one, and return its free block."""
-        block = Block(self._next_address, self._growth(size, stream), stream, size <= _MIB)
-        self.stats.counts["num_device_alloc"] += 1
-        if not self.config.expandable or stream == _WORKSPACE:
-            self._next_address += block.size
-            self.stats.change_blocks("segment", "reserved_bytes", block.small, block.size)
+    def _make_room(self, pool: Pool, size: int, nbytes: int) -> Block:
+        """Return a cached block for a request that none could serve, or raise."""
+        config, segments = self._config, self.segments
+        if config.reclaims_lazily:
+            self._release_finished()
+            if block := self._best_fit(pool, size):
+                return block
+        if self.collects_garbage:
+            threshold = int(config.garbage_threshold * self.share)
+            segments.collect_garbage(self.pools.values(), threshold, self._large_requests)
+        if block := self._grow(pool, size):
             return block
-        self.stats.change("reserved_bytes", block.small, block.size)
-        end, self._ends[stream, block.small] = self._ends.get((stream, block.small)), block
-        if end is None:
-            self._next_address += _ADDRESS_SPACE
+        if segments.release_oversize(pool, size) and (block := self._grow(pool, size)):
             return block
-        block.address = end.address + end.size
-        if end.cached:
-            self._uncache(end)
-        block.previous, end.next = end, block
-        if end.allocation is not None:
+        self.stats.counts["num_alloc_retries"] += 1
+        self.empty_cache()
+        if block := self._grow(pool, size):
             return block
-        self._absorb_next(end)
-        return end
+        raise self.out_of_memory(nbytes)
 
-    def _unmap(self, block: Block) -> None:
-        """Give back the whole pages of a free part of an expandable segment."""
-        page, stop = self._page_size(block.small), block.address + block.size
-        first, last = round_up(block.address, page), stop // page * page
-        if block.previous is None:
-            first = block.address
-        if block.next is None:
-            last = stop
-        if first >= last:
-            return
-        self._uncache(block)
-        self.stats.change("reserved_bytes", block.small, first - last)
-        self.stats.counts["num_device_free"] += 1
-        before = Block(block.address, first - block.address, block.stream, block.small)
-        after = Block(last, stop - last, block.stream, block.small)
-        if block.previous is not None:
-            before.previous, block.previous.next = block.previous, before if before.size else None
-        if block.next is not None:
-            after.next, block.next.previous = block.next, after if after.size else None
-        key = block.stream, block.small
-        if self._ends.get(key) is block:
-            del self._ends[key]
-            end = before if before.size else block.previous
-            if end is not None:
-                self._ends[key] = end
-        for rest in (before, after):
-            if rest.size:
-                self._put_in_cache(rest)
+    def _grow(self, pool: Pool, size: int) -> Block | None:
+        """Reserve a block, if the fraction and the device allow it.
 
-    def _split(self, block: Block, size: int) -> None:
-        """Cut a block down to `size` and cache the remainder, if that is worth keeping."""
-        spare, config = block.size - size, self.config
-        is_worth_keeping = spare > _MIB and size < config.max_split
-        if spare < ROUNDING.step or not (block.small or config.expandable or is_worth_keeping):
-            return
-        rest = Block(block.address + size, spare, block.stream, block.small)
-        rest.previous, rest.next = block, block.next
-        if block.next is not None:
-            block.next.previous = rest
-        block.size, block.next = size, rest
-        self._pass_end(block, rest)
-        self._put_in_cache(rest)
+        As upstream, the fraction must allow a plain segment, even where fewer pages would do.
+        """
+        wanted = self._config.segment_size(size)
+        if self.allowed is not None and self.reserved + wanted > self.allowed:
+            return None
+        return self.segments.grow(pool, size)
+
+    def _aligned(self, block: Block, size: int) -> Block:
+        """Cache a block's bytes before the next aligned address, if the rest is large enough."""
+        alignment = self._config.alignment
+        offset = -block.address % alignment if alignment else 0
+        if offset == 0 or offset + size > block.size:
+            return block
+        aligned = block.cut(offset)
+        block.pool.add(block)
+        return aligned
+
+    def _signals_of(self, streams: Iterable[Stream]) -> dict[Stream, Signal]:
+        """Return what says that each stream has done all that it has now, unless it has already."""
+        if self.lead is not None:
+            return dict.fromkeys(streams, self.lead.marker())
+        return {stream: op for stream in streams if (op := stream.unfinished())}
 
     def _release_finished(self) -> None:
         """Release the freed blocks whose other streams have caught up."""
-        waiting, self._awaiting_streams = self._awaiting_streams, []
-        for block, ops in waiting:
-            if all(op.done for op in ops):
-                self._release(block)
-            else:
-                self._awaiting_streams.append((block, ops))
+        for allocation_id, waiting in list(self._waiting.items()):
+            if all(signal.done for signal in waiting.signals.values()):
+                self._release(self._waiting.pop(allocation_id).block, 0)
 
-    def _release(self, block: Block) -> None:
-        """Put a freed block in the cache, merged with its cached neighbours."""
-        self._count_active(block, -1)
+    def _release(self, block: Block, allocated: int) -> None:
+        """Cache a freed block, merged with its cached neighbours.
+
+        `allocated` is how many of its bytes the statistics have counted as allocated until now.
+        """
+        for watcher in self.watchers:
+            watcher("free_completed", block)
+        pool, size, allocation = block.pool, block.size, block.allocation
+        assert allocation is not None
         block.allocation = None
-        if block.next is not None and block.next.cached:
-            self._uncache(block.next)
-            self._absorb_next(block)
-        if block.previous is not None and block.previous.cached:
-            block = block.previous
-            self._uncache(block)
-            self._absorb_next(block)
-        self._put_in_cache(block)
+        merged = 0
+        if (following := block.next) is not None and following.cached:
+            pool.remove(following)
+            block.absorb(following)
+            merged += 1
+        if (previous := block.previous) is not None and previous.cached:
+            pool.remove(previous)
+            previous.absorb(block)
+            block = previous
+            merged += 1
+        pool.add(block)
+        if block.pages is not None:
+            inactive_blocks = inactive_bytes = 0
+        elif block.previous is not None or block.next is not None:
+            inactive_blocks, inactive_bytes = 1 - merged, size
+        else:
+            inactive_blocks, inactive_bytes = -merged, size - block.size
+            block.cached_at = self._large_requests
+        self.stats.note(
+            (pool.small, -allocated, -size, -allocation.nbytes, inactive_blocks, inactive_bytes)
+        )
 
-    def _pass_end(self, old: Block, new: Block) -> None:
-        """Make `new` the last block of an expandable segment, if `old` was."""
-        if self._ends and self._ends.get((old.stream, old.small)) is old:
-            self._ends[old.stream, old.small] = new
 
-    def _absorb_next(self, block: Block) -> None:
-        """Merge the next block of the segment into this one."""
-        assert block.next is not None
-        self._pass_end(block.next, block)
-        block.size += block.next.size
-        block.next = block.next.next
-        if block.next is not None:
-            block.next.previous = block
+def _least_expandable(blocks: list[Block], index: int) -> Block:
+    """Return the block at the index, or a later one for as long as each has less room to grow.
 
-    def _count_active(self, block: Block, sign: int) -> None:
-        """Add a block to the statistics of active ones, or with a sign of -1 take it out."""
-        assert block.allocation is not None
-        self.stats.change_blocks("active", "active_bytes", block.small, sign * block.size)
-        self.stats.change("requested_bytes", block.small, sign * block.allocation.nbytes)
+    A block counts with the hole behind it, so that the end of a segment is used last.
+    """
+    block = blocks[index]
+    while block.next is not None and not block.next.mapped and index + 1 < len(blocks):
+        index += 1
+        if _size_with_hole(blocks[index]) >= _size_with_hole(block):
+            break
+        block = blocks[index]
+    return block
 
-    def _put_in_cache(self, block: Block) -> None:
-        block.cached = True
-        bisect.insort(self._cache.setdefault((block.stream, block.small), []), block, key=_by_fit)
-        self._count_inactive(block, 1)
 
-    def _uncache(self, block: Block) -> None:
-        block.cached = False
-        pool = self._cache[block.stream, block.small]
-        del pool[bisect.bisect_left(pool, _by_fit(block), key=_by_fit)]
-        self._count_inactive(block, -1)
-
-    def _count_inactive(self, block: Block, sign: int) -> None:
-        """Add a split block to the statistics of inactive ones, or with -1 take it out."""
-        if block.is_split and not self.config.expandable:
-            nbytes = sign * block.size
-            self.stats.change_blocks("inactive_split", "inactive_split_bytes", block.small, nbytes)
+def _size_with_hole(block: Block) -> int:
+    following = block.next
+    return block.size if following is None or following.mapped else block.size + following.size

@@ -4,9 +4,15 @@ import math
 import re
 from dataclasses import dataclass, replace
 
+from npu_async.device.block_sizes import ROUNDING, round_up
 from npu_async.errors import ErrCode, Failure, Module
 
 MIB = 1 << 20
+SMALL_SIZE = MIB  # the largest block that the small pool serves
+_SMALL_SEGMENT = 2 * MIB
+_LARGE_SEGMENT = 20 * MIB
+_LEAST_ALONE = 10 * MIB  # a block of this size gets a segment of its own
+_HUGE_PAGE = 1 << 30
 _SWITCHES = """
     expandable_segments pin_memory_expandable_segments pinned_mem_register throw_on_npumalloc_oom
     multi_stream_lazy_reclaim release_lock_on_npumalloc pinned_use_background_threads
@@ -33,10 +39,39 @@ class AllocatorConfig:
     expandable: bool = False
     max_split: float = math.inf
     max_rounding: int = 20 * MIB  # by how much an oversize block may exceed the request
-    large_segment: int = 20 * MIB
+    large_segment: int = _LARGE_SEGMENT
+    large_page: int = _LARGE_SEGMENT  # of an expandable segment, unless `large_segment` is set
+    has_huge_pages: bool = False
+    alignment: int = 16 << 10  # of a block of 2 MiB or more, with expandable segments
     divisions: tuple[tuple[float, int], ...] = ()  # below each size, of a power of two
-    collects_garbage: bool = False  # no allocation's outcome depends on it
-    fraction: float | None = None
+    garbage_threshold: float = 0  # a share of what the fraction allows
+    reclaims_lazily: bool = False
+    fraction: float = 1
+
+    def block_size(self, nbytes: int) -> int:
+        """Return the size of the smallest block that a request can get."""
+        if self.divisions:
+            size = nbytes + ROUNDING.padding
+            divisions = next((count for below, count in self.divisions if size < below), 0)
+            if divisions > 1 and size > ROUNDING.step * divisions:
+                return round_up(size, (1 << (size.bit_length() - 1)) // divisions)
+        return ROUNDING.size_of(nbytes)
+
+    def segment_size(self, block_size: int) -> int:
+        """Return the size of the plain segment that is reserved for a block."""
+        if block_size <= SMALL_SIZE:
+            return _SMALL_SEGMENT
+        if self.has_huge_pages:
+            return round_up(block_size, _HUGE_PAGE)
+        return self.large_segment if block_size < _LEAST_ALONE else round_up(block_size, 2 * MIB)
+
+    def page_size(self, small: bool) -> int:
+        """Return the step by which an expandable segment of the small or large pool grows."""
+        if small:
+            return _SMALL_SEGMENT
+        if self.has_huge_pages:
+            return _HUGE_PAGE
+        return self.large_page if self.large_segment == _LARGE_SEGMENT else self.large_segment
 
     def changed_by(self, text: str) -> "AllocatorConfig":
         """Return the configuration with the options of a text such as `key:value,key:value`."""
@@ -44,7 +79,7 @@ class AllocatorConfig:
         for option in filter(None, re.split(r",(?![^\[]*\])", text.replace(" ", ""))):
             key, _, value = option.partition(":")
             config = _with_option(config, key, value)
-        if config.expandable and (config.max_split < math.inf or config.collects_garbage):
+        if config.expandable and (config.max_split < math.inf or config.garbage_threshold):
             raise _refusal(
                 "`max_split_size_mb` or `garbage_collection_threshold`, cannot be enabled with "
                 "`expandable_segments`, please set `expandable_segments` to `False`."
@@ -67,11 +102,13 @@ def _with_option(config: AllocatorConfig, key: str, value: str) -> AllocatorConf
             raise _refusal(f"Expected a single True/False argument for {key}")
         if key == "expandable_segments":
             return replace(config, expandable=value == "True")
+        if key == "multi_stream_lazy_reclaim":
+            return replace(config, reclaims_lazily=value == "True")
         return config
     if key == "page_size":
         if value != "1g":
             raise _refusal(f"Unsupported page_size value: {value}", ErrCode.VALUE)
-        return replace(config, large_segment=1024 * MIB)
+        return replace(config, has_huge_pages=True)
     if key == "roundup_power2_divisions":
         return replace(config, divisions=_divisions(value))
     if key not in _NUMBERS:
@@ -87,8 +124,9 @@ def _with_option(config: AllocatorConfig, key: str, value: str) -> AllocatorConf
         "max_split_size_mb": replace(config, max_split=nbytes),
         "max_non_split_rounding_mb": replace(config, max_rounding=nbytes),
         "large_segment_size_mb": replace(config, large_segment=nbytes),
-        "segment_size_mb": replace(config, large_segment=nbytes),
-        "garbage_collection_threshold": replace(config, collects_garbage=True),
+        "segment_size_mb": replace(config, large_page=nbytes),
+        "base_addr_aligned_kb": replace(config, alignment=int(number) << 10),
+        "garbage_collection_threshold": replace(config, garbage_threshold=number),
         "per_process_memory_fraction": replace(config, fraction=number),
     }.get(key, config)
 

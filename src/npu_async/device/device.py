@@ -84,6 +84,15 @@ class Device(Actor):
         has_work = any(stream.unfinished() for stream in self.streams.values())
         return 100 if has_work else 0
 
+    def note_wait(self, is_of_the_host: bool) -> None:
+        """Note a wait of the host or of a stream, by which the allocator tells a script's time."""
+        if (lead := self.allocator.lead) is None:
+            return
+        if is_of_the_host:
+            lead.note_host_wait()
+        else:
+            lead.note_stream_wait()
+
     def draw_stream(self, pool: str) -> Stream:
         """Return a pool's next stream. Pools go round, so it may have been handed out before."""
         size = self.settings.streams_per_pool

@@ -2,12 +2,17 @@
 
 from typing import Any
 
-from npu_async.device.allocator import Allocator, Block
+from npu_async.device.allocator import Allocator
+from npu_async.device.blocks import Block
 
 
 def segments(allocator: Allocator) -> list[dict[str, Any]]:
-    """Describe each of the allocator's segments, in order of address."""
-    firsts = (block for block in allocator.blocks() if block.previous is None)
+    """Describe each of the allocator's segments, in order of address.
+
+    Each stretch of mapped pages in an expandable segment counts as a segment.
+    """
+    blocks = allocator.blocks()
+    firsts = (block for block in blocks if block.previous is None or not block.previous.mapped)
     in_order = sorted(firsts, key=lambda block: block.address)
     return [_describe_segment(allocator, first) for first in in_order]
 
@@ -15,7 +20,7 @@ def segments(allocator: Allocator) -> list[dict[str, Any]]:
 def _describe_segment(allocator: Allocator, first: Block) -> dict[str, Any]:
     """Describe the segment that begins with this block."""
     chain = [first]
-    while chain[-1].next is not None:
+    while chain[-1].next is not None and chain[-1].next.mapped:
         chain.append(chain[-1].next)
     blocks = [_describe_block(allocator, block) for block in chain]
     return {
@@ -24,7 +29,7 @@ def _describe_segment(allocator: Allocator, first: Block) -> dict[str, Any]:
         "stream": first.stream,
         "segment_type": "small" if first.small else "large",
         "segment_pool_id": (0, 0),
-        "is_expandable": False,
+        "is_expandable": first.pages is not None,
         "total_size": sum(block.size for block in chain),
         "allocated_size": sum(
             entry["size"] for entry in blocks if entry["state"] == "active_allocated"

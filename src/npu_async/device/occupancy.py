@@ -9,7 +9,8 @@ from npu_async.device.memory_stats import format_size
 from npu_async.errors import ErrCode, Failure
 from npu_async.events.base import MemoryHolders
 
-CONTEXT_BYTES = 110 << 20
+# This is fitted: it is what a profiled process held on hardware besides its allocator and HCCL.
+CONTEXT_BYTES = 310 << 20
 _WORKSPACE_PADDING, _WORKSPACE_STEP = 32, 2 << 20
 
 

@@ -12,6 +12,10 @@ class UnsafeMarks:
         self.check_enabled = False
         self._marked: dict[int | None, None] = {}  # an empty set is three times the size
 
+    @property
+    def has_marks(self) -> bool:
+        return bool(self._marked)
+
     def is_safe(self, block: int | None) -> bool:
         return block not in self._marked
 
@@ -20,7 +24,8 @@ class UnsafeMarks:
         return self.check_enabled and bool(self._marked)
 
     def mark(self, blocks: Iterable[int]) -> None:
-        self._marked.update(dict.fromkeys(blocks))
+        """Mark the blocks of tensors. One with a negative id is a library's, and no op gets it."""
+        self._marked.update({block: None for block in blocks if block >= 0})
 
     def mark_safe(self, block: int | None) -> None:
         self._marked.pop(block, None)

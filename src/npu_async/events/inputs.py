@@ -3,7 +3,7 @@
 The core takes them as its commands, so whatever changes its state is in the log by construction.
 """
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import msgspec
 
@@ -106,6 +106,46 @@ class Allocate(Call, tag="call.allocate"):
     written_by: str | None = None  # "copy" or "fill", which need a working device
     reported: bool = False  # told of afterwards, so no fault can refuse it
     padding: int = 0  # how many of its bytes an internal format adds
+
+
+class BlockRequest(msgspec.Struct, array_like=True, gc=False, frozen=True):
+    """What one or more allocations of a batch have asked for."""
+
+    nbytes: Annotated[int, msgspec.Meta(ge=1)]
+    itemsize: int
+    stream: int
+    padding: int
+
+
+class BlockBatch(Call, tag="call.blocks"):
+    """Allocations and frees that a script has made without asking, since they were sure to fit.
+
+    A change of 0 or more allocates the request with that index. The blocks get the ids from
+    `first_block` on. A change of -n frees the block whose id is n less than the next one's.
+    """
+
+    first_block: int
+    requests: tuple[BlockRequest, ...]
+    changes: tuple[int, ...]
+    repeats: Annotated[int, msgspec.Meta(ge=1, le=1 << 16)] = 1  # of all the changes
+
+    def _allocations(self) -> int:
+        """Return how many blocks each repeat allocates."""
+        return sum(change >= 0 for change in self.changes)
+
+    def _freed_older_blocks(self) -> set[int]:
+        """Return the blocks that it frees and has not allocated itself."""
+        freed, next_block = set(), self.first_block
+        reach = -min(self.changes, default=0)
+        for _ in range(self.repeats):
+            if next_block - reach >= self.first_block:
+                break
+            for change in self.changes:
+                if change >= 0:
+                    next_block += 1
+                elif next_block + change < self.first_block:
+                    freed.add(next_block + change)
+        return freed
 
 
 class Label(Call, tag="call.label"):
@@ -456,6 +496,10 @@ class WaitWork(CallOnOp, tag="call.wait_work"):
 
 class QueryWork(CallOnOp, tag="call.query_work"):
     pass
+
+
+class DropWork(CallOnOp, tag="call.drop_work"):
+    """A script has dropped a work that it never waited for, and that still held memory."""
 
 
 class PollAsyncError(Call, tag="call.poll_async_error"):

@@ -25,6 +25,7 @@ from npu_async.hccl.support import Checked, arguments_of
 from npu_async.hccl.topology import Ranks
 from npu_async.hccl.watchdog import Poke, SetStatus, Watchdog, WatchdogState
 from npu_async.hccl.work import Work
+from npu_async.hccl.work_memory import WorkMemory, copies_of
 from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT, ErrorMode
 from npu_async.settings.limits import MILLISECOND, SECOND
 
@@ -237,12 +238,18 @@ class Group:
             text = f"rank {self.backend.log.rank} cannot be its own peer in {call.name}"
             raise Failure(text, kind=ValueError)
         plan = lower(call, len(self.ranks), self.index)
-        return Checked(plan, tuple(self.ranks[peer] for peer in call.peers))
+        copies = copies_of(call, plan, len(self.ranks), self.backend.settings)
+        return Checked(plan, tuple(self.ranks[peer] for peer in call.peers), copies)
 
     def enqueue(self, work: Work, current: Stream, frames: list[dict[str, Any]]) -> Steps:
         """Number a work, connect if need be, and queue it behind what is on the current stream."""
         backend, call, record = self.backend, work.call, self.record
-        device = work.device
+        device, copies = work.device, work.checked.copies
+        # The async API keeps a work's tensors alive itself, until the work has ended.
+        if copies is not None or backend.host.threaded:
+            work.memory = WorkMemory(device.allocator)
+            if copies is not None:
+                work.memory.take_flat_buffers(copies, current)
         key, ranks = self._collective_key(device), self.ranks
         if call.name in ("send", "recv"):
             record.p2p_calls += 1
@@ -265,7 +272,12 @@ class Group:
             checked.check_against(call, self._spread, backend.fabric.topology.chip.family)
         work.hccl_limit = checked.hccl_limit
         work.after = current.unfinished()
-        yield from stream_calls.enqueue(device, work, self._stream(device, key))
+        stream = self._stream(device, key)
+        if work.memory is not None and copies is not None:
+            work.memory.widen(copies, stream)
+        yield from stream_calls.enqueue(device, work, stream)
+        if work.memory is not None and backend.host.threaded:
+            work.memory.protect(call, stream, backend.settings.memory_reuse)
         if backend.settings.error_mode or call.name == "batch_isend_irecv":
             self._watch(work)
 

@@ -9,6 +9,7 @@ from npu_async.events.inputs import Collective
 from npu_async.hccl.dtypes import hccl_type, scalar_type_name
 from npu_async.hccl.lowering import Plan, Primitive
 from npu_async.hccl.topology import Spread
+from npu_async.hccl.work_memory import Copies
 
 REDUCE_OPS = ("sum", "avg", "product", "max", "min", "premul_sum", "band", "bor", "bxor")
 # These average with a true division, and the others round an integer toward zero.
@@ -39,6 +40,7 @@ class Checked:
 
     plan: Plan
     peers: tuple[int, ...]  # as global ranks
+    copies: Copies | None  # if it makes any
     spread: Spread | None = None  # for which the late checks have passed
     hccl_limit: str | None = None
 

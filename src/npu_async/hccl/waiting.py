@@ -16,6 +16,9 @@ from npu_async.settings.limits import MILLISECOND
 def wait(backend: Backend, work: Work, call: WaitWork, current: Stream) -> Steps:
     """Make the current stream wait for a work, and the host if the call or a setting says so."""
     device = work.device
+    device.note_wait(is_of_the_host=work.name == "barrier" or backend.settings.blocking_wait)
+    if work.memory is not None:
+        work.memory.after_wait()
     if work.state == "withdrawn":
         device.queue.check()
         return

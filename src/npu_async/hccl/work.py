@@ -17,6 +17,7 @@ from npu_async.hccl.buffers import Buffers
 from npu_async.hccl.comm import Comm, ToCommunicator, name_ranks, position
 from npu_async.hccl.lowering import Plan, numel
 from npu_async.hccl.support import Checked
+from npu_async.hccl.work_memory import WorkMemory
 from npu_async.settings.limits import MILLISECOND
 
 _DISAGREEMENT = DriverCode(HcclResult.INTERNAL, "")
@@ -59,6 +60,7 @@ class Work(BaseWork):
         "group_rank",
         "group_size",
         "hccl_limit",
+        "memory",
         "retired_ns",
         "seq",
         "started",
@@ -84,6 +86,7 @@ class Work(BaseWork):
         self.created_ns = 0
         self.timeout: int | None = None
         self.hccl_limit: str | None = None
+        self.memory: WorkMemory | None = None
         self.started: Event | None = None
         self.retired_ns: int | None = None  # when the watchdog stopped watching it
         self._awaited_bytes: tuple[Signal, ...] = ()
@@ -148,6 +151,10 @@ class Work(BaseWork):
 
     def on_end(self, cause: Event) -> None:
         self.buffers = None
+        # When a script's work completes is a matter of chance, so there only its calls release.
+        has_a_lead = self.device.allocator.lead is not None
+        if self.memory is not None and not (has_a_lead and self.state == "completed"):
+            self.memory.release()
         stream = self.worker.stream_id if self.worker else None
         self.log.emit(
             WorkEnded(self.call.op, self.state, group=self.call.group, stream=stream), cause

@@ -7,7 +7,14 @@ from typing import Any
 from npu_async.device.host import Steps
 from npu_async.errors import force_stop_failure
 from npu_async.events import inputs
-from npu_async.runtime import device_calls, group_calls, recovery, rpc_calls, storage_calls
+from npu_async.runtime import (
+    device_calls,
+    group_calls,
+    memory_calls,
+    recovery,
+    rpc_calls,
+    storage_calls,
+)
 from npu_async.runtime.process import Handler, Process
 from npu_async.settings.environment import read_settings
 
@@ -49,6 +56,7 @@ def _control(steps: Callable[[Process, Any], Steps]) -> Handler:
 
 HANDLERS: dict[type[inputs.Call], Handler] = {
     **device_calls.HANDLERS,
+    **memory_calls.HANDLERS,
     **group_calls.HANDLERS,
     **storage_calls.HANDLERS,
     **rpc_calls.HANDLERS,

@@ -4,8 +4,9 @@ import random
 
 import torch
 
-from npu_async.device.allocator import BASE_ADDRESS, Allocation, Allocator
+from npu_async.device.allocator import Allocation, Allocator
 from npu_async.device.driver_error import Range
+from npu_async.device.segments import BASE_ADDRESS
 
 _BAD_BYTES = 512
 _OUTSIDE = Range(BASE_ADDRESS - (1 << 30), _BAD_BYTES)

@@ -1,9 +1,8 @@
-"""Carries out a program's calls on memory, streams and events."""
+"""Carries out a program's calls on streams and events."""
 
 from collections.abc import Callable
 
 from npu_async.device import stream_calls
-from npu_async.device.allocator import Allocation
 from npu_async.device.host import Interrupt, Pending, Steps, Wait
 from npu_async.device.ops import Halted, Kernel, Op
 from npu_async.device.stream import Fail
@@ -13,75 +12,6 @@ from npu_async.errors import VECTOR_CORE, Failure, host_tensor_failure
 from npu_async.events import inputs
 from npu_async.events.derived import Notice
 from npu_async.runtime.process import Handler, Process
-
-
-def _allocate(process: Process, call: inputs.Allocate, _: None) -> Allocation:
-    """Allocate a block, after the checks of any op that fills it."""
-    if call.inside is None and not call.reported:
-        process.injector.check_memory(call.nbytes)
-    if call.written_by is not None:
-        process.device_at(call.device).admit(process.stream(call), call.written_by)
-    if call.written_by == "copy":
-        process.device_at(call.device).check(SYNC_STREAM)
-    if process.sweeps_limbo(call):
-        process.sharing.sweep(call)
-    allocation = Allocation(call.block, call.nbytes, call.itemsize, call.padding)
-    process.device_at(call.device).allocator.allocate(allocation, call.stream or 0)
-    return allocation
-
-
-def _label(process: Process, call: inputs.Label, _: None) -> None:
-    if allocation := process.allocation(call.block):
-        allocation.label = call.label
-
-
-def _free(process: Process, call: inputs.Free, _: None) -> None:
-    process.unsafe.mark_safe(call.block)
-    if not process.sharing.take_over(call.block, call):
-        process.device_at(call.device).allocator.free(call.block)
-
-
-def _record_stream(process: Process, call: inputs.RecordStream, _: None) -> None:
-    process.unsafe.check([call.block])
-    process.device_at(call.device).allocator.record_stream(call.block, process.stream(call))
-
-
-def _empty_cache(process: Process, call: inputs.EmptyCache, _: None) -> Pending:
-    """Wait for each of the process's devices, and give back its unused segments."""
-
-    def steps() -> Steps:
-        for device in tuple(process.devices.values()):
-            yield from stream_calls.synchronize_device(device)
-            device.allocator.empty_cache()
-
-    return process.host.block(call, steps())
-
-
-def _keep_workspace(process: Process, call: inputs.KeepWorkspace, _: None) -> None:
-    allocator = process.device_at(call.device).allocator
-    allocator.outside.replace_workspace(
-        call.stream or 0,
-        call.nbytes,
-        allocator.device_index,
-        allocator.free_bytes,
-        allocator.capacity,
-    )
-
-
-def _set_memory_fraction(process: Process, call: inputs.SetMemoryFraction, _: None) -> None:
-    allocator = process.device_at(call.device).allocator
-    allocator.allowed = int(call.fraction * allocator.capacity)
-
-
-def _set_allocator_settings(process: Process, call: inputs.SetAllocatorSettings, _: None) -> None:
-    process.allocator_config = process.allocator_config.changed_by(call.text)
-    for device in process.devices.values():
-        device.allocator.config = process.allocator_config
-
-
-def _others_hold(process: Process, call: inputs.OthersHold, _: None) -> None:
-    """Record how much of the device's memory other processes hold."""
-    process.device_at(call.device).allocator.outside.others = call.others
 
 
 def _set_op_timeout(process: Process, call: inputs.SetOpTimeout, _: None) -> None:
@@ -173,10 +103,9 @@ def _record_event(process: Process, call: inputs.RecordEvent, _: None) -> Op:
 
 
 def _wait_event(process: Process, call: inputs.WaitEvent, target: Op) -> None:
-    marker = Op(process.log, call, after=target)
-    process.host.issue(
-        call, stream_calls.enqueue(process.device_at(call.device), marker, process.stream(call))
-    )
+    device, marker = process.device_at(call.device), Op(process.log, call, after=target)
+    device.note_wait(is_of_the_host=False)
+    process.host.issue(call, stream_calls.enqueue(device, marker, process.stream(call)))
 
 
 def _await_launch(process: Process, call: inputs.AwaitLaunch, target: Op) -> Pending:
@@ -192,9 +121,9 @@ def _await_launch(process: Process, call: inputs.AwaitLaunch, target: Op) -> Pen
 
 
 def _synchronize_event(process: Process, call: inputs.SynchronizeEvent, target: Op) -> Pending:
-    steps = stream_calls.wait_for(
-        process.device_at(call.device), [target], SYNC_EVENT, drain=call.timed
-    )
+    device = process.device_at(call.device)
+    device.note_wait(is_of_the_host=True)
+    steps = stream_calls.wait_for(device, [target], SYNC_EVENT, drain=call.timed)
     return process.host.block(call, steps)
 
 
@@ -216,6 +145,8 @@ def _synchronize(process: Process, call: inputs.Synchronize, _: None) -> Pending
 
     def steps() -> Steps:
         device, guarded = process.device_at(call.device), process.last_guarded
+        if not call.within_op:  # since a script makes that call only by chance
+            device.note_wait(is_of_the_host=True)
         if call.reads is not None:
             if guarded is not None and not guarded.done:  # it may yet clear the mark
                 yield from stream_calls.wait_for(device, [guarded], SYNC_STREAM)
@@ -266,15 +197,6 @@ _ONLY_LOGGED = (
     inputs.Threads,
 )
 HANDLERS: dict[type[inputs.Call], Handler] = {
-    inputs.Allocate: _allocate,
-    inputs.Label: _label,
-    inputs.Free: _free,
-    inputs.RecordStream: _record_stream,
-    inputs.EmptyCache: _empty_cache,
-    inputs.KeepWorkspace: _keep_workspace,
-    inputs.SetMemoryFraction: _set_memory_fraction,
-    inputs.SetAllocatorSettings: _set_allocator_settings,
-    inputs.OthersHold: _others_hold,
     inputs.SetOpTimeout: _set_op_timeout,
     inputs.NewStream: lambda process, call, _: (
         process.device_at(call.device).draw_stream(call.pool).id

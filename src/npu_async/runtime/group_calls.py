@@ -66,6 +66,11 @@ def _wait_work(process: Process, call: inputs.WaitWork, work: Work) -> Pending |
     return None
 
 
+def _drop_work(process: Process, call: inputs.DropWork, work: Work) -> None:
+    if work.memory is not None:
+        work.memory.release()
+
+
 def _get_comm_name(process: Process, call: inputs.GetCommName, _: None) -> Pending:
     """Return a call that gives the communicator's name, and first connects if asked to."""
 
@@ -99,6 +104,7 @@ HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.DeleteStoreKeys: lambda process, call, _: process.group(call).delete_store_keys(),
     inputs.Collective: _collective,
     inputs.WaitWork: _wait_work,
+    inputs.DropWork: _drop_work,
     inputs.QueryWork: lambda process, call, work: waiting.is_completed(process.backend, work),
     inputs.PollAsyncError: lambda process, call, _: process.group(call).poll(),
     inputs.GetCommName: _get_comm_name,

@@ -8,6 +8,7 @@ from npu_async.device.allocator_config import read_config
 from npu_async.device.device import Device, PhysicalDevice, Release
 from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Host, Interrupt
+from npu_async.device.host_lead import HostLead
 from npu_async.device.occupancy import Occupancy
 from npu_async.device.ops import Kernel
 from npu_async.device.sharing import Sharing
@@ -79,7 +80,8 @@ class Process:
         assert index is not None
         if index not in self.devices:
             capacity = self.job.topology.chip.total_memory
-            allocator = Allocator(index, capacity, Occupancy(), self.allocator_config)
+            lead = HostLead() if self.host.threaded else None
+            allocator = Allocator(index, capacity, Occupancy(), self.allocator_config, lead)
             device = Device(self.host, self.backend.settings, allocator, self.injector.may_begin)
             device.physical_device = (
                 self._physical_devices[index] if self._physical_devices else None

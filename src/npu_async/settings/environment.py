@@ -24,7 +24,7 @@ _ALGORITHMS = (
 )
 # They change what a program sees on hardware, and are not emulated.
 _IGNORED = """
-    ACL_DUMP_DATA ACL_OP_INIT_MODE CPU_AFFINITY_CONF MULTI_STREAM_MEMORY_REUSE NSLB_CP
+    ACL_DUMP_DATA ACL_OP_INIT_MODE CPU_AFFINITY_CONF NSLB_CP
     OOM_SNAPSHOT_ENABLE PERF_DUMP_CONFIG PER_STREAM_QUEUE PYTORCH_NO_NPU_MEMORY_CACHING
     RESUME_MODE_ENABLE TORCH_NPU_LEGACY_IMPL_LIST TORCH_NPU_LOGS
 """.split()
@@ -42,6 +42,15 @@ class ErrorMode(IntEnum):
     def is_fatal(self) -> bool:
         """Whether the watchdog ends the process over an error."""
         return self in (ErrorMode.TEAR_DOWN, ErrorMode.SKIP_CLEAN_UP)
+
+
+class MemoryReuse(IntEnum):
+    """The values of MULTI_STREAM_MEMORY_REUSE: how a work keeps its tensors' memory."""
+
+    RECORD = 0  # they are recorded on its stream
+    ERASE = 1  # and a wait takes that back, for those that are still alive
+    STASH = 2  # they stay alive until a wait
+    ERASE_FREED_INPUTS = 3  # a wait takes back the records of its inputs, even of freed ones
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +75,8 @@ class Settings:
     device_sync_timeout: int | None
     stream_sync_timeout: int | None
     allocator: tuple[str | None, str | None]  # torch_npu's variable, and torch's
+    memory_reuse: MemoryReuse
+    flattens_lists: bool  # in scatter and all-to-all, which are otherwise sends and receives
     hccl_buffer: int  # bytes; a communicator takes two
     p2p_buffer: int
     has_port_range: bool
@@ -206,6 +217,7 @@ def _read(read: _Reader) -> Settings:
     event_timeout = read.timeout("HCCL_EVENT_TIMEOUT", exec_timeout and exec_timeout + 30)
     ranges = [read.text(f"HCCL_{side}_SOCKET_PORT_RANGE") for side in ("HOST", "NPU")]
     desync_debug = read.integer(read.preferring_torch("HCCL_DESYNC_DEBUG"), 0, 0, 1) != 0
+    is_compatible = read.text("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1"
     folder = read.text("TORCH_HCCL_STATUS_SAVE_PATH") or "/tmp"
     return Settings(
         visible_devices=read.text("ASCEND_RT_VISIBLE_DEVICES"),
@@ -214,7 +226,7 @@ def _read(read: _Reader) -> Settings:
         launch_blocking=launch_blocking,
         streams_per_pool=8 if read.text("STREAMS_PER_DEVICE") == "8" else 32,
         compact_errors=read.flag("TORCH_NPU_COMPACT_ERROR_OUTPUT"),
-        gelu_is_tanh=read.text("TORCH_NPU_USE_COMPATIBLE_IMPL") != "1",
+        gelu_is_tanh=not is_compatible,
         races_only_warn=read.choice("NPU_ASYNC_RACES", "fail", "warn") == "warn",
         refusals_only_warn=read.choice("NPU_ASYNC_OPERATOR_REFUSALS", "raise", "warn") == "warn",
         allows_fallback=read.text("TORCH_NPU_FALLBACK_CPU_DISABLE") != "1",
@@ -227,6 +239,8 @@ def _read(read: _Reader) -> Settings:
         device_sync_timeout=read.integer("ACL_DEVICE_SYNC_TIMEOUT", 0, 1) * SECOND or None,
         stream_sync_timeout=max(0, read.integer("ACL_STREAM_TIMEOUT", 0)) * MILLISECOND or None,
         allocator=(read.text("PYTORCH_NPU_ALLOC_CONF"), read.text("PYTORCH_ALLOC_CONF")),
+        memory_reuse=MemoryReuse(read.integer("MULTI_STREAM_MEMORY_REUSE", 1, 0, 3)),
+        flattens_lists=not is_compatible,
         hccl_buffer=read.integer("HCCL_BUFFSIZE", 200, 1) << 20,
         p2p_buffer=(p2p_buffer := read.integer("P2P_HCCL_BUFFSIZE", 20, 0) << 20),
         has_port_range=all(ranges),

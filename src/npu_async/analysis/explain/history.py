@@ -28,7 +28,7 @@ _UNSEEN = (
     derived.RankRecovered,
 )
 _WAITS = (inputs.Synchronize, inputs.WaitWork, inputs.SynchronizeEvent, inputs.Launches)
-_ON_MEMORY = (inputs.Free, inputs.MarkSafe, inputs.LoadStorage)
+_ON_MEMORY = (inputs.Free, inputs.BlockBatch, inputs.MarkSafe, inputs.LoadStorage)
 _SETTING_UP = (
     inputs.NewGroup,
     inputs.DestroyGroup,

@@ -181,6 +181,8 @@ class RecoverySteps:
                 self._damaged -= {tensor.block for tensor in call.tensors[: call.copies]}
             case inputs.Free() | inputs.MarkSafe(inside=int()):
                 self._damaged.discard(call.block)
+            case inputs.BlockBatch() if self._damaged:
+                self._damaged -= call._freed_older_blocks()
             case inputs.MarkSafe() if call.block in self._damaged:
                 self._lifted = call
             case inputs.SetUnsafeCheck(enabled=False) if self._damaged:

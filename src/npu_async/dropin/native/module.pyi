@@ -17,6 +17,7 @@ from npu_async.dropin.native.hooks import (
     StateHooks,
 )
 from npu_async.dropin.native.values import (
+    Allowance,
     BlockDescriptor,
     BlockPlace,
     BlockRounding,
@@ -113,11 +114,8 @@ def new_handle() -> int:
 # Blocks
 
 def set_block_rounding(rounding: BlockRounding, /) -> None: ...
-def set_unchecked_bytes(device: int, nbytes: int, /) -> None:
-    """Let that many bytes be live before an allocation has to ask the allocator."""
-
-def forget_peak(device: int, /) -> None:
-    """Count the peak of live bytes anew, so that the allocator hears of the next one."""
+def set_allowance(device: int, allowance: Allowance, /) -> None:
+    """Say what may be allocated without asking, counted from the last harvest."""
 
 def block_of(tensor: Tensor, /) -> int | None:
     """Return None off the device, and 0 if the tensor has no block of its own."""

@@ -8,16 +8,20 @@ from typing import NamedTuple
 import msgspec
 import torch
 
+from npu_async.device.allowance import Allowance, CachedRoom
 from npu_async.device.block_sizes import BlockRounding
 from npu_async.events.base import Span, TensorMeta
+from npu_async.events.inputs import BlockRequest
 from npu_async.ops.rulings import Cast, Operand, Ruling, Signature, TextArgument
 from npu_async.ops.workspace_of import OpWorkspace
 
 __all__ = [
+    "Allowance",
     "BlockDescriptor",
-    "BlockNote",
     "BlockPlace",
+    "BlockRequest",
     "BlockRounding",
+    "CachedRoom",
     "Cast",
     "DescribedUse",
     "Harvest",
@@ -25,6 +29,7 @@ __all__ = [
     "OpFacts",
     "OpWorkspace",
     "Operand",
+    "PackedBlocks",
     "PredictedTensor",
     "Prediction",
     "Ruling",
@@ -59,26 +64,21 @@ class StreamCount(_Value, frozen=True):
     ops: int
 
 
-class BlockNote(_Value, frozen=True):
-    """An allocation or a free that the allocator has yet to hear of.
+class PackedBlocks(_Value, frozen=True):
+    """Allocations and frees that the allocator has yet to hear of, as `BlockBatch` has them."""
 
-    The note of a free has only its block and its device filled in.
-    """
-
-    block: int
     device: int
-    stream: int
-    nbytes: int
-    itemsize: int
-    padding: int
-    is_free: bool
+    first_block: int
+    requests: tuple[BlockRequest, ...]
+    changes: tuple[int, ...]
+    repeats: int
 
 
 class Harvest(_Value, frozen=True):
     """All that the native side has done without a call into Python, since the last harvest."""
 
     passed: tuple[StreamCount, ...]
-    notes: tuple[BlockNote, ...]
+    blocks: tuple[PackedBlocks, ...]
     dropped_handles: tuple[int, ...]  # of events and works
 
 

@@ -1,6 +1,5 @@
 """Keeps the core's allocator in step with the native one, and answers questions on memory."""
 
-import contextlib
 import functools
 import itertools
 import re
@@ -9,32 +8,29 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import psutil
-import torch
 
 from npu_async.device import memory_snapshot
 from npu_async.device.allocator import Allocation, Allocator
+from npu_async.device.allowance import allowance_of
 from npu_async.device.block_sizes import ROUNDING
 from npu_async.device.device import Device
 from npu_async.device.downloads import Downloads
 from npu_async.device.driver_error import Range
 from npu_async.dropin.job import wire
 from npu_async.dropin.native.load import native
-from npu_async.dropin.native.values import BlockNote
+from npu_async.dropin.native.values import PackedBlocks
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.coordinator_client import CoordinatorClient
 from npu_async.events import inputs
 
 T = TypeVar("T")
-# Live tensors below this share of the limit, less one segment of each pool, are sure to fit.
-_SURE_SHARE = 4
-_FIRST_SEGMENTS = 22 << 20
 
 
 class Memory:
     """Implements `MemoryHooks`, and serves `torch.npu`'s functions on memory.
 
-    `apply`, `hear`, `tell_of_change` and `usage` run on the core's thread, and the other public
-    methods on the program's.
+    `apply`, `renew_allowances`, `hear`, `tell_of_change` and `usage` run on the core's thread, and
+    the other public methods on the program's.
     """
 
     def __init__(
@@ -42,21 +38,35 @@ class Memory:
     ) -> None:
         self._coordinator = coordinator
         self._told: dict[int, int] = {}
+        # By device, all that its allowance rests on. An entry is dropped when blocks come or go.
+        self._allowance_bases: dict[int, object] = {}
         self._bridge = bridge
         self._process = bridge.process
         self._downloads = downloads
         native.set_block_rounding(ROUNDING)
 
-    def apply(self, notes: Iterable[BlockNote]) -> None:
+    def apply(self, batches: Iterable[PackedBlocks]) -> None:
         """Tell the allocator of the allocations and frees that were made without asking it."""
-        for note in notes:
-            if note.is_free:
-                self._process.call(inputs.Free(note.block, device=note.device))
+        for packed in batches:
+            device, first, changes = packed.device, packed.first_block, packed.changes
+            self._allowance_bases.pop(device, None)
+            if not packed.requests and len(changes) * packed.repeats == 1:  # as for a shared block
+                self._process.call(inputs.Free(first + changes[0], device=device))
                 continue
-            call = inputs.Allocate(note.block, note.nbytes, note.itemsize, padding=note.padding)
-            call.device, call.stream, call.reported = note.device, note.stream, True
-            with contextlib.suppress(torch.OutOfMemoryError):  # too late; the log has it
-                self._attach_bytes(self._process.call(call))
+            call = inputs.BlockBatch(first, packed.requests, changes, packed.repeats, device=device)
+            for allocation in self._process.call(call):
+                self._attach_bytes(allocation)
+
+    def renew_allowances(self) -> None:
+        """Tell the native side what is now sure to fit on each device, if that may have changed."""
+        may_grow = not self._process.sharing.limbo  # which is swept before the allocator grows
+        for index, device in self._process.devices.items():
+            allocator = device.allocator
+            held = allocator.allocated, allocator.reserved  # a collective may change either
+            basis = held, allocator.limit, allocator.config, may_grow
+            if self._allowance_bases.get(index) != basis:
+                self._allowance_bases[index] = basis
+                native.set_allowance(index, allowance_of(allocator, may_grow))
 
     def hear(self, held: wire.OthersHold) -> None:
         """Take in how much of a device other processes hold."""
@@ -64,7 +74,6 @@ class Memory:
             is_new = device.allocator.outside.others != held.others and self._process.ended is None
             if is_new and _physical_id(device) == held.device:
                 self._process.call(inputs.OthersHold(held.others, device=index))
-                self._set_unchecked_bytes(index)
 
     def tell_of_change(self) -> None:
         """Tell the coordinator how much this process holds, if that has changed.
@@ -73,7 +82,7 @@ class Memory:
         the time that the program can tell another process of it.
         """
         holds = {
-            _physical_id(device): device.allocator.outside.own + _reserved_bytes(device)
+            _physical_id(device): device.allocator.outside.own + device.allocator.reserved
             for device in self._process.devices.values()
         }
         if holds != self._told:
@@ -92,8 +101,13 @@ class Memory:
         call = inputs.Allocate(
             block, nbytes, itemsize, padding=padding, device=device, stream=stream
         )
-        self._attach_bytes(self._bridge.call(call, None, lambda: self._ask_about_others(device)))
-        self._set_unchecked_bytes(device)
+
+        def before() -> None:
+            self._allowance_bases.pop(device, None)
+            if not self._process.device_at(device).allocator.has_cached(nbytes, stream):
+                self._ask_about_others(device)
+
+        self._attach_bytes(self._bridge.call(call, None, before))
 
     def keep_workspace(self, device: int, stream: int, nbytes: int) -> None:
         """Grow a stream's workspace outside the allocator, and raise if there is no room."""
@@ -114,13 +128,10 @@ class Memory:
     def empty_cache(self) -> None:
         self._bridge.call(inputs.EmptyCache())
         self._downloads.deliver_arrived()
-        for device in tuple(self._process.devices):
-            native.forget_peak(device)
 
     def set_fraction(self, device: int, fraction: float) -> None:
         """Limit the process to a fraction of the device's memory."""
         self._bridge.call(inputs.SetMemoryFraction(fraction, device=device))
-        self._set_unchecked_bytes(device)
 
     def fraction(self, device: int) -> float:
         return self._with_allocator(device, lambda allocator: allocator.share / allocator.capacity)
@@ -130,7 +141,6 @@ class Memory:
 
     def reset_peaks(self, device: int) -> None:
         self._with_allocator(device, lambda allocator: allocator.stats.reset_peaks())
-        native.forget_peak(device)
 
     def reset_accumulated_stats(self, device: int) -> None:
         self._with_allocator(device, lambda allocator: allocator.stats.reset_totals())
@@ -162,7 +172,7 @@ class Memory:
                 device=_physical_id(device),
                 pid=this.pid,
                 name=this.name(),
-                reserved=_reserved_bytes(device),
+                reserved=device.allocator.reserved,
                 utilization=device.utilization,
                 has_failed=device.error is not None and device.error is not device.stopped,
             )
@@ -193,19 +203,10 @@ class Memory:
         """Run an action on a device's allocator, on the core's thread."""
         return self._bridge.do(lambda: action(self._process.device_at(device).allocator))
 
-    def _set_unchecked_bytes(self, device: int) -> None:
-        """Tell the native side how many live bytes are sure to fit, and so need no asking."""
-        limit = self._process.devices[device].allocator.limit
-        native.set_unchecked_bytes(device, limit // _SURE_SHARE - _FIRST_SEGMENTS)
-
     @staticmethod
     def _attach_bytes(allocation: Allocation) -> None:
         """Let a fault find the allocation's bytes, which the native side holds."""
         allocation.storage = functools.partial(native.block_bytes, allocation.id)
-
-
-def _reserved_bytes(device: Device) -> int:
-    return device.allocator.stats.current("reserved_bytes")
 
 
 def _physical_id(device: Device) -> int:

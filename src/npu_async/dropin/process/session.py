@@ -213,8 +213,8 @@ class Session:
     def _catch_up(self) -> None:
         """Close the gate, and tell the core of all that has passed it while the core slept."""
         harvest = native.harvest()
-        if (harvest.notes or harvest.passed) and self.process.ended is None:
-            self.memory.apply(harvest.notes)
+        if (harvest.blocks or harvest.passed) and self.process.ended is None:
+            self.memory.apply(harvest.blocks)
             self.launches.count(harvest.passed)
         for handle in harvest.dropped_handles:
             self.streams.forget(handle)
@@ -245,6 +245,7 @@ class Session:
         if self._landings is not None:
             self._landings.on_settled()
         self._reporter.report_if_due(is_before_a_return=bool(callers))
+        self.memory.renew_allowances()
         if callers or not self._core.is_waited_in:  # or else another thread's op will ask
             self.launches.open_gate()
         for caller in callers:

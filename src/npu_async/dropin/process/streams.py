@@ -9,6 +9,7 @@ from npu_async.dropin.native.load import native
 from npu_async.dropin.process.accesses import find_every_line
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.events import inputs
+from npu_async.hccl.work import Work
 
 
 class Awaited(NamedTuple):
@@ -24,12 +25,19 @@ class Streams:
 
     def __init__(self, bridge: Bridge, downloads: Downloads) -> None:
         self.awaited: dict[int, list[Awaited]] = {}  # by the handle of an event or a work
-        self._call = bridge.call
+        self._call, self._process = bridge.call, bridge.process
         self._downloads = downloads
 
     def forget(self, handle: int) -> None:
-        """Let go of the ops of an event or a work that the program has dropped."""
-        self.awaited.pop(handle, None)
+        """Let go of the ops of an event or a work that the program has dropped.
+
+        This runs on the core's thread.
+        """
+        for target in self.awaited.pop(handle, ()):
+            memory = target.op.memory if isinstance(target.op, Work) else None
+            if memory is not None and memory.holds_blocks and self._process.ended is None:
+                call = inputs.DropWork(target=target.id, device=target.device)
+                self._process.call(call, target.op)
 
     def new_stream(self, device: int, priority: int) -> int:
         return self.draw_stream(device, "high" if priority < 0 else "normal")

@@ -33,6 +33,8 @@ py::object field_to_python(const Field& field) {
       PyTuple_SET_ITEM(items.ptr(), at, field_to_python(field[at]).release().ptr());
     }
     return items;
+  } else if constexpr (std::same_as<Field, int64_t>) {  // a batch of blocks has thousands of them
+    return py::reinterpret_steal<py::object>(PyLong_FromLongLong(field));
   } else {
     return py::cast(field);
   }

@@ -2,6 +2,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
 
+#include "notes.h"
 #include "shapes.h"
 
 namespace npu {
@@ -9,16 +10,10 @@ namespace {
 
 constexpr size_t kMappedBytes = 1 << 20;
 constexpr size_t kHugeBytes = 1 << 30;
-constexpr size_t kFewNotes = 16;
 
 // Holds the live blocks, and the notes that Python has yet to take.
 struct Ledger {
-  struct Usage {
-    int64_t live = 0, peak = 0;
-    int64_t unchecked = 0;  // up to this many live bytes, the allocator is not asked
-    size_t notes_at_peak = 0;
-  };
-  Usage usage[kMaxDevices];
+  Budget budgets[kMaxDevices];
   std::vector<BlockNote> notes;
   ska::flat_hash_map<int64_t, Block*> blocks;
 };
@@ -29,8 +24,9 @@ Ledger& ledger = *new Ledger;  // never destroyed: storage is freed during exit 
 thread_local Block* block_that_stays = nullptr;
 BlockRounding block_rounding;  // set as the core starts, and so before the first block exists
 
-// Returns what a block adds to the live bytes. The step makes many tiny tensors weigh something.
-int64_t weight_of(const Block& block) { return block.nbytes + block_rounding.step; }
+BlockRequest request_of(const Block& block) {
+  return {block.nbytes, block.itemsize, block.stream, block.padding};
+}
 
 // Frees a block and notes that for Python. It runs on any thread, so it takes no GIL.
 void free_block(void* context) {
@@ -40,8 +36,10 @@ void free_block(void* context) {
   keep_uses_of_freed(*block);
   std::lock_guard lock(ledger_mutex);
   ledger.blocks.erase(block->id);
-  ledger.usage[block->device].live -= weight_of(*block);
-  ledger.notes.push_back({.block = block->id, .device = block->device, .is_free = true});
+  const bool is_reusable = block->recorded_on.empty() && !block->is_shared;
+  ledger.notes.push_back({block->id, block->device, last_block + 1, request_of(*block),
+                          /*is_free=*/true, block->is_shared, is_reusable});
+  ledger.budgets[block->device].refund(ledger.notes.back());
 }
 
 c10::Storage host_bytes(size_t nbytes) {
@@ -114,28 +112,23 @@ struct Allocator final : DeviceAllocator {
 
 }  // namespace
 
-// Allocates a block. Near the device's limit the allocator is asked first, and may refuse.
+// Allocates a block. Unless it is sure to fit, the allocator is asked first, and may refuse.
 c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize, int64_t padding,
                        c10::function_ref<c10::Storage()> make_bytes) {
   if (nbytes == 0) return {nullptr, c10::Device(kNpu, device)};
   note_allocation_on(device);
-  const int64_t id = ++last_block, stream = current_stream(device);
-  auto& usage = ledger.usage[device];
+  const int64_t stream = current_stream(device);
   std::unique_lock lock(ledger_mutex);
-  const bool ask = nbytes > usage.unchecked - usage.live;
-  if (ask) {
+  const int64_t id = ++last_block;
+  const BlockNote note{id, device, id, {nbytes, itemsize, stream, padding}};
+  if (ledger.budgets[device].spend(note)) {
+    ledger.notes.push_back(note);
+  } else {
     lock.unlock();
     core().allocate(id, device, stream, nbytes, itemsize, padding);
     lock.lock();
-  } else {
-    ledger.notes.push_back({id, device, stream, nbytes, itemsize, padding});
   }
   auto* block = ledger.blocks[id] = new Block{id, device, stream, nbytes, itemsize, padding};
-  usage.live += weight_of(*block);
-  if (usage.live > usage.peak) {
-    usage.peak = usage.live;
-    usage.notes_at_peak = ledger.notes.size();
-  }
   lock.unlock();
   std::unique_ptr<void, c10::DeleterFnPtr> owner(block, free_block);
   inherit_uses(*block);
@@ -151,9 +144,9 @@ c10::DataPtr foreign_block(c10::Storage bytes, c10::DeviceIndex device) {
   const auto nbytes = static_cast<int64_t>(bytes.nbytes());
   void* data = bytes.mutable_data();
   auto* block = new Block{++last_block, device, current_stream(device), nbytes, 1, 0, bytes};
+  block->is_shared = true;
   std::lock_guard lock(ledger_mutex);
   ledger.blocks[block->id] = block;
-  ledger.usage[device].live += weight_of(*block);
   return {data, block, free_block, c10::Device(kNpu, device)};
 }
 
@@ -263,41 +256,31 @@ std::optional<c10::Storage> bytes_of_block(int64_t id) {
   return found->second->bytes;
 }
 
-// Returns the allocations and frees that Python has yet to hear of. Blocks that came and went are
-// left out, unless they were part of a new peak.
-std::vector<BlockNote> take_notes() {
-  std::vector<BlockNote> notes, kept;
-  size_t peak_at[kMaxDevices];
-  std::lock_guard lock(ledger_mutex);
-  if (ledger.notes.empty()) return {};
+std::vector<PackedBlocks> take_notes() {
+  std::vector<BlockNote> notes;
+  std::unique_lock lock(ledger_mutex);
   notes.swap(ledger.notes);
-  for (int device = 0; device < kMaxDevices; ++device) {
-    peak_at[device] = std::exchange(ledger.usage[device].notes_at_peak, 0);
-  }
-  std::vector<bool> cancelled(notes.size());
-  ska::flat_hash_map<int64_t, size_t> allocated_at;
-  for (size_t at = 0; notes.size() > kFewNotes && at < notes.size(); ++at) {
-    const BlockNote& note = notes[at];
-    if (!note.is_free) {
-      allocated_at[note.block] = at;
-    } else if (const auto found = allocated_at.find(note.block); found != allocated_at.end()) {
-      const bool at_peak = found->second < peak_at[note.device] && peak_at[note.device] <= at;
-      cancelled[at] = cancelled[found->second] = !at_peak;
-      allocated_at.erase(found);
-    }
-  }
-  for (size_t at = 0; at < notes.size(); ++at) {
-    if (cancelled[at]) continue;
-    auto& note = kept.emplace_back(notes[at]);
+  // A tensor tells its block of its dtype only after the allocation.
+  for (auto& note : notes) {
+    if (note.is_free) continue;
     const auto block = ledger.blocks.find(note.block);
-    if (block != ledger.blocks.end()) note.itemsize = block->second->itemsize;
+    if (block != ledger.blocks.end()) note.request.itemsize = block->second->itemsize;
   }
-  return kept;
+  lock.unlock();
+  return pack(notes);
 }
 
-void set_unchecked_bytes(int device, int64_t nbytes) {
+void set_allowance(int device, const Allowance& allowance) {
   std::lock_guard lock(ledger_mutex);
-  ledger.usage[device].unchecked = nbytes;
+  Budget& budget = ledger.budgets[device] = Budget(allowance);
+  for (const auto& note : ledger.notes) {
+    if (note.device != device) continue;
+    if (note.is_free) {
+      budget.refund(note);
+    } else {
+      budget.spend(note);
+    }
+  }
 }
 
 void set_block_rounding(BlockRounding rounding) { block_rounding = rounding; }
@@ -305,11 +288,6 @@ void set_block_rounding(BlockRounding rounding) { block_rounding = rounding; }
 int64_t rounded_size(int64_t nbytes) {
   const auto [padding, step] = block_rounding;
   return (nbytes + padding + step - 1) / step * step;
-}
-
-void forget_peak(int device) {
-  std::lock_guard lock(ledger_mutex);
-  ledger.usage[device].peak = ledger.usage[device].live;
 }
 
 }  // namespace npu

@@ -223,7 +223,8 @@ void disown() {
 
 PYBIND11_MODULE(npu_async_native, module) {
   using namespace npu;
-  bind_twins<BlockNote, BlockPlace, BlockRounding, Cast, DescribedUse, Descriptor, Harvest,
+  bind_twins<Allowance, BlockRequest, CachedRoom, PackedBlocks>();
+  bind_twins<BlockPlace, BlockRounding, Cast, DescribedUse, Descriptor, Harvest,
              IssuedOp, Operand, Ruling, Signature, Span, StreamCount, TensorMeta, TextArgument>();
   bind_twins<OpWorkspace>();
   py::class_<Deferred>(module, "Deferred")
@@ -254,9 +255,8 @@ PYBIND11_MODULE(npu_async_native, module) {
   module.def("harvest", [] {
     return Harvest{close_gate(), take_notes(), take_dropped_handles()};  // evaluated in this order
   });
-  module.def("set_unchecked_bytes", set_unchecked_bytes);
+  module.def("set_allowance", set_allowance);
   module.def("set_block_rounding", set_block_rounding);
-  module.def("forget_peak", forget_peak);
   module.def("set_check_views", [](bool check) { check_views = check; });
   module.def("set_reports_syncs", [](bool reports) { reports_syncs = reports; });
   module.def("note_chosen_device", note_chosen_device);

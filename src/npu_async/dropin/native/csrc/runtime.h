@@ -102,10 +102,10 @@ c10::Storage zeroed_bytes(size_t nbytes);
 // Returns the CPU storage that holds a device storage's bytes.
 c10::Storage bytes_of(const c10::Storage& storage);
 std::optional<c10::Storage> bytes_of_block(int64_t id);
-std::vector<BlockNote> take_notes();
-// Lets that many bytes be live on the device before an allocation has to ask the allocator.
-void set_unchecked_bytes(int device, int64_t nbytes);
-void forget_peak(int device);
+// Returns the allocations and frees that Python has yet to hear of.
+std::vector<PackedBlocks> take_notes();
+// Says what is sure to fit on the device, counted from the last time that the notes were taken.
+void set_allowance(int device, const Allowance& allowance);
 void set_block_rounding(BlockRounding rounding);
 // Returns the size to which the allocator rounds a request.
 int64_t rounded_size(int64_t nbytes);

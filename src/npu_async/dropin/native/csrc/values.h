@@ -110,17 +110,39 @@ struct StreamCount {
   NPU_CROSSES_AS(StreamCount, device, stream, ops)
 };
 
-struct BlockNote {
-  int64_t block, device, stream, nbytes, itemsize, padding;
-  bool is_free = false;
-  NPU_CROSSES_AS(BlockNote, block, device, stream, nbytes, itemsize, padding, is_free)
+// The next two are described in events/inputs.py, the second as `BlockBatch`.
+struct BlockRequest {
+  int64_t nbytes, itemsize, stream, padding;
+  auto operator<=>(const BlockRequest&) const = default;
+  NPU_CROSSES_AS(BlockRequest, nbytes, itemsize, stream, padding)
+};
+
+struct PackedBlocks {
+  int64_t device, first_block;
+  std::vector<BlockRequest> requests;
+  Ints changes;
+  int64_t repeats;
+  NPU_CROSSES_AS(PackedBlocks, device, first_block, requests, changes, repeats)
+};
+
+// The next two are described in device/allowance.py.
+struct CachedRoom {
+  int64_t stream, small, large;
+  NPU_CROSSES_AS(CachedRoom, stream, small, large)
+};
+
+struct Allowance {
+  std::vector<CachedRoom> cached;
+  int64_t new_bytes = 0, small_size = 0, slack = 0;
+  bool counts_on_cache = false;
+  NPU_CROSSES_AS(Allowance, cached, new_bytes, small_size, slack, counts_on_cache)
 };
 
 struct Harvest {
   std::vector<StreamCount> passed;
-  std::vector<BlockNote> notes;
+  std::vector<PackedBlocks> blocks;
   Ints dropped_handles;
-  NPU_CROSSES_AS(Harvest, passed, notes, dropped_handles)
+  NPU_CROSSES_AS(Harvest, passed, blocks, dropped_handles)
 };
 
 struct BlockPlace {

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import required
 
 from torch_npu.optim.npu_fused_optim_base import (
+    Fused,
     Group,
     NpuFusedOptimizerBase,
     check_not_negative,
@@ -46,8 +47,7 @@ def _check_betas(betas: Betas) -> None:
 
 
 def _move_moments(state: State, grad: Tensor, betas: Betas) -> None:
-    """Count a step, and move both moments towards the gradient."""
-    state["step"] += 1
+    """Move both moments towards the gradient."""
     state["exp_avg"].mul_(betas[0]).add_(grad, alpha=1 - betas[0])
     state["exp_avg_sq"].mul_(betas[1]).addcmul_(grad, grad, value=1 - betas[1])
 
@@ -76,8 +76,10 @@ class NpuFusedAdam(_WithMoments):
         _check_betas(betas)
         super().__init__(params, options | {"amsgrad": amsgrad})
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
-        _move_moments(state, self._decay(grad, param, group), group["betas"])
+    def _update(self, fused: Fused, group: Group) -> None:
+        param, state = fused.param, fused.state
+        grad = self._decay(fused.grad, param, group)
+        _move_moments(state, grad, group["betas"])
         step_size, denominator = _corrected(state, group)
         param.addcdiv_(state["exp_avg"], denominator, value=-step_size)
 
@@ -111,8 +113,24 @@ def _unit_rows(matrix: Tensor, eps: float) -> Tensor:
     return unit
 
 
+def _project(step: Tensor, param: Tensor, grad: Tensor, group: Group) -> bool:
+    """Take the part along a scale-invariant weight out of its step. Return whether it is one."""
+    row_counts = (len(param), 1) if param.dim() > 1 else ()  # by channel, then as a whole
+    for rows in row_counts:
+        weights = param.reshape(rows, -1)
+        unit = _unit_rows(weights, group["eps"])
+        slope = _unit_rows(grad.reshape(rows, -1), group["eps"])
+        if (unit * slope).sum(1).abs().max() < group["delta"] / math.sqrt(weights.shape[1]):
+            along = (unit * step.reshape(rows, -1)).sum(1, keepdim=True)
+            step.sub_((unit * along).view_as(step))
+            return True
+    return False
+
+
 class NpuFusedAdamP(_WithMoments):
     """Drops the part of a step that would only rescale a scale-invariant weight."""
+
+    _scratch_buffers = 2
 
     def __init__(
         self,
@@ -130,25 +148,27 @@ class NpuFusedAdamP(_WithMoments):
             params, options | {"delta": delta, "wd_ratio": wd_ratio, "nesterov": nesterov}
         )
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+    def _update(self, fused: Fused, group: Group) -> None:
+        param, grad, state = fused.param, fused.grad, fused.state
+        step, decay_ratio = fused.scratch
         _move_moments(state, grad, group["betas"])
         step_size, denominator = _corrected(state, group)
-        mean = grad.lerp(state["exp_avg"], group["betas"][0] if group["nesterov"] else 1.0)
-        step, decay = mean / denominator, group["weight_decay"]
-        row_counts = (len(param), 1) if param.dim() > 1 else ()  # by channel, then as a whole
-        for rows in row_counts:
-            weights = param.reshape(rows, -1)
-            unit = _unit_rows(weights, group["eps"])
-            slope = _unit_rows(grad.reshape(rows, -1), group["eps"])
-            if (unit * slope).sum(1).abs().max() < group["delta"] / math.sqrt(weights.shape[1]):
-                along = (unit * step.reshape(rows, -1)).sum(1, keepdim=True)
-                step, decay = step - (unit * along).view_as(step), decay * group["wd_ratio"]
-                break
-        param.mul_(1 - group["lr"] * decay).add_(step, alpha=-step_size)
+        mean = state["exp_avg"]
+        if group["nesterov"]:
+            mean = grad.lerp(mean, group["betas"][0])
+        step.copy_(mean / denominator)
+        parts = zip(*map(fused.parts_of, (step, param, grad, decay_ratio)), strict=True)
+        for own_step, weights, own_grad, ratio in parts:
+            ratio.fill_(group["wd_ratio"] if _project(own_step, weights, own_grad, group) else 1)
+        if group["weight_decay"]:
+            param.mul_(1 - group["lr"] * group["weight_decay"] * decay_ratio)
+        param.add_(step, alpha=-step_size)
 
 
 class NpuFusedLamb(_WithMoments):
     """Scales each parameter's step by the ratio of the parameter's norm to the step's."""
+
+    _scratch_buffers = 3  # one has the ratios; upstream keeps squares in the other two
 
     def __init__(
         self,
@@ -173,15 +193,21 @@ class NpuFusedLamb(_WithMoments):
             self.global_grad_norm = torch.nn.utils.get_total_norm(grads).clamp(min=1)
         super()._group_step(group_index)
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
-        _move_moments(state, grad / self.global_grad_norm, group["betas"])
-        step = with_decay(
-            state["exp_avg"] / (state["exp_avg_sq"].sqrt() + group["eps"]), param, group
-        )
+    def _update(self, fused: Fused, group: Group) -> None:
+        param, grad, state = fused.param, fused.grad, fused.state
+        if self.use_global_grad_norm:
+            grad = grad / self.global_grad_norm
+        _move_moments(state, grad, group["betas"])
+        step = state["exp_avg"] / (state["exp_avg_sq"].sqrt() + group["eps"])
+        if group["weight_decay"]:
+            step.add_(param, alpha=group["weight_decay"])
+        trust = fused.scratch[0].fill_(1)
         if not self.adam:
-            trusted, length = param.norm().clamp(max=_LARGEST_TRUSTED_NORM), step.norm()
-            step *= torch.where((trusted == 0) | (length == 0), 1, trusted / length)
-        param.add_(step, alpha=-group["lr"])
+            parts = zip(*map(fused.parts_of, (param, step, trust)), strict=True)
+            for weights, own_step, ratio in parts:
+                trusted, length = weights.norm().clamp(max=_LARGEST_TRUSTED_NORM), own_step.norm()
+                ratio.fill_(torch.where((trusted == 0) | (length == 0), 1, trusted / length))
+        param.addcmul_(step, trust, value=-group["lr"])
 
 
 class NpuFusedBertAdam(_WithMoments):
@@ -209,21 +235,16 @@ class NpuFusedBertAdam(_WithMoments):
         super().__init__(params, options)
         self.max_grad_norm = max_grad_norm
 
-    def _group_step(self, group_index: int) -> None:
+    def _update(self, fused: Fused, group: Group) -> None:
+        param, grad, state = fused.param, fused.grad, fused.state
         if self.max_grad_norm > 0:
-            grads = [fused.grad for fused in self._fused[group_index]]
-            for dtype in dict.fromkeys(grad.dtype for grad in grads):
-                alike = [grad for grad in grads if grad.dtype == dtype]
-                norm = torch.nn.utils.get_total_norm([grad.float() for grad in alike])
-                scale_down(alike, norm, self.max_grad_norm)
-        super()._group_step(group_index)
-
-    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+            scale_down([grad], grad.float().norm(), self.max_grad_norm)
         lr, warmup = group["lr"], group["warmup"]
         if group["t_total"] != -1:
-            progress = state["step"] / group["t_total"]
+            progress = (state["step"] - 1) / group["t_total"]
             after_warmup = _SCHEDULES[group["schedule"]]
             lr *= progress / warmup if progress < warmup else after_warmup(progress, warmup)
         _move_moments(state, grad, (group["b1"], group["b2"]))
         step = state["exp_avg"] / (state["exp_avg_sq"].sqrt() + group["e"])
-        param.add_(with_decay(step, param, group), alpha=-lr)
+        step = with_decay(step, param, group)
+        param.sub_(step * lr)

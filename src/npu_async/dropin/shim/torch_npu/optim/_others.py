@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import required
 
 from torch_npu.optim.npu_fused_optim_base import (
+    Fused,
     Group,
     NpuFusedOptimizerBase,
     check_not_negative,
@@ -37,13 +39,15 @@ class NpuFusedSGD(NpuFusedOptimizerBase):
         super().__init__(params, options | {"dampening": dampening, "nesterov": nesterov})
 
     def _new_state(self, param: Tensor, group: Group) -> State:
-        return {}
+        return {"momentum_buffer": torch.zeros_like(param)} if group["momentum"] else {}
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+    def _update(self, fused: Fused, group: Group) -> None:
+        param, grad, state = fused.param, fused.grad, fused.state
         step, momentum = with_decay(grad, param, group), group["momentum"]
         if momentum:
-            if (buffer := state.get("momentum_buffer")) is None:
-                buffer = state["momentum_buffer"] = step.clone()
+            buffer = state["momentum_buffer"]
+            if state["step"] == 1:
+                buffer.copy_(step)
             else:
                 buffer.mul_(momentum).add_(step, alpha=1 - group["dampening"])
             step = step.add(buffer, alpha=momentum) if group["nesterov"] else buffer
@@ -67,11 +71,12 @@ class NpuFusedAdadelta(NpuFusedOptimizerBase):
     def _new_state(self, param: Tensor, group: Group) -> State:
         return zeroed_state(param, ["square_avg", "acc_delta"])
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+    def _update(self, fused: Fused, group: Group) -> None:
+        param, grad, state = fused.param, fused.grad, fused.state
         grad, rho, eps = with_decay(grad, param, group), group["rho"], group["eps"]
-        state["step"] += 1
         state["square_avg"].mul_(rho).addcmul_(grad, grad, value=1 - rho)
-        step = (state["acc_delta"] + eps).sqrt() / (state["square_avg"] + eps).sqrt() * grad
+        root = (state["square_avg"] + eps).sqrt_()
+        step = (state["acc_delta"] + eps).sqrt_().div_(root).mul_(grad)
         state["acc_delta"].mul_(rho).addcmul_(step, step, value=1 - rho)
         param.add_(step, alpha=-group["lr"])
 
@@ -92,20 +97,21 @@ class _RMSprop(NpuFusedOptimizerBase):
         return zeroed_state(param, names)
 
     def _variance(self, grad: Tensor, state: State, group: Group) -> Tensor:
-        """Count a step, and return the gradient's moving mean square, or its variance."""
-        state["step"] += 1
-        alpha = group["alpha"]
-        square: Tensor = state["square_avg"].mul_(alpha).addcmul_(grad, grad, value=1 - alpha)
+        """Return a new tensor with the gradient's moving mean square, or with its variance."""
+        square: Tensor = state["square_avg"]
         if not group["centered"]:
-            return square
-        mean = state["grad_avg"].mul_(alpha).add_(grad, alpha=1 - alpha)
+            return square.clone()
+        mean = state["grad_avg"].lerp_(grad, 1 - group["alpha"])
         return square.addcmul(mean, mean, value=-1)
 
-    def _with_momentum(self, step: Tensor, state: State, group: Group) -> Tensor:
-        """Return the step after passing it through the momentum, if there is any."""
+    def _descend(self, fused: Fused, grad: Tensor, root: Tensor, group: Group) -> None:
+        """Step by the gradient over the root, through the momentum if there is any."""
         if group["momentum"] > 0:
-            step = state["momentum_buffer"].mul_(group["momentum"]).add_(step)
-        return step
+            buffer = fused.state["momentum_buffer"].mul_(group["momentum"])
+            inner, outer = (group["lr"], 1) if group.get("lr_in_momentum") else (1, group["lr"])
+            fused.param.add_(buffer.addcdiv_(grad, root, value=inner), alpha=-outer)
+        else:
+            fused.param.addcdiv_(grad, root, value=-group["lr"])
 
 
 class NpuFusedRMSprop(_RMSprop):
@@ -122,10 +128,12 @@ class NpuFusedRMSprop(_RMSprop):
         options = {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, **options, momentum=momentum, centered=centered)
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+    def _update(self, fused: Fused, group: Group) -> None:
+        param, grad, state = fused.param, fused.grad, fused.state
         grad = with_decay(grad, param, group)
-        step = grad / (self._variance(grad, state, group).sqrt() + group["eps"])
-        param.add_(self._with_momentum(step, state, group), alpha=-group["lr"])
+        state["square_avg"].mul_(group["alpha"]).addcmul_(grad, grad, value=1 - group["alpha"])
+        root = self._variance(grad, state, group).sqrt_().add_(group["eps"])
+        self._descend(fused, grad, root, group)
 
 
 class NpuFusedRMSpropTF(_RMSprop):
@@ -152,11 +160,12 @@ class NpuFusedRMSpropTF(_RMSprop):
         state["square_avg"].fill_(1)
         return state
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group) -> None:
+    def _update(self, fused: Fused, group: Group) -> None:
+        param, grad, state = fused.param, fused.grad, fused.state
         if group["decoupled_decay"]:
             param.mul_(1 - group["weight_decay"])
         else:
             grad = with_decay(grad, param, group)
-        step = grad / (self._variance(grad, state, group) + group["eps"]).sqrt()
-        inner, outer = (group["lr"], 1) if group["lr_in_momentum"] else (1, group["lr"])
-        param.add_(self._with_momentum(step * inner, state, group), alpha=-outer)
+        state["square_avg"].add_(grad.square() - state["square_avg"], alpha=1 - group["alpha"])
+        root = self._variance(grad, state, group).add_(group["eps"]).sqrt_()
+        self._descend(fused, grad, root, group)

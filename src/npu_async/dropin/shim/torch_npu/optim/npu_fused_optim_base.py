@@ -23,11 +23,19 @@ _OPTION_NAMES = {"lr": "learning rate", "eps": "epsilon value", "e": "epsilon va
 
 @dataclass(frozen=True)
 class Fused:
-    """Holds a parameter's memory, gradient and state, as they were when it was fused."""
+    """Holds the flat buffers of one group's parameters of one dtype, and those parameters."""
 
     param: Tensor
     grad: Tensor
-    state: dict[str, Any]
+    state: dict[str, Any]  # flat too
+    members: list[Tensor]
+    member_states: list[dict[str, Any]]
+    scratch: list[Tensor]  # flat buffers that last, but are no state
+
+    def parts_of(self, flat: Tensor) -> list[Tensor]:
+        """Return each member's part of a flat tensor, in the member's shape."""
+        parts = flat.split([member.numel() for member in self.members])
+        return [part.view_as(member) for part, member in zip(parts, self.members, strict=True)]
 
 
 def check_option(holds: bool, what: str, value: object) -> None:
@@ -45,8 +53,11 @@ def check_not_negative(options: Group, names: str) -> None:
 class NpuFusedOptimizerBase(torch.optim.Optimizer):
     """Fuses parameters and gradients at its first use.
 
-    As on hardware, it keeps reading the gradients that it fused, and no later ones.
+    As on hardware, it keeps reading the gradients that it fused, and no later ones. It steps whole
+    flat buffers, with as many temporaries of their size as upstream's makes.
     """
+
+    _scratch_buffers = 0
 
     def __init__(self, params: Iterable[Any], default: Group) -> None:
         super().__init__(params, default)
@@ -96,13 +107,16 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
         """Return a parameter's state before its first step."""
         raise NotImplementedError(pta_error(ErrCode.NOT_SUPPORT))
 
-    def _update(self, param: Tensor, grad: Tensor, state: dict[str, Any], group: Group) -> None:
-        """Step one parameter and its state in place."""
+    def _update(self, fused: Fused, group: Group) -> None:
+        """Step the flat parameters and their state in place. The step has been counted."""
         raise NotImplementedError(pta_error(ErrCode.NOT_SUPPORT))
 
     def _group_step(self, group_index: int) -> None:
         for fused in self._fused[group_index]:
-            self._update(fused.param, fused.grad, fused.state, self.param_groups[group_index])
+            for state in (fused.state, *fused.member_states):
+                if "step" in state:
+                    state["step"] += 1
+            self._update(fused, self.param_groups[group_index])
 
     def _combined_grads(self) -> list[Tensor]:
         """Return the flat buffer of gradients of each dtype that has any."""
@@ -150,11 +164,38 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
         if self.is_states_combined:
             return
         self._fused = [[] for _ in self.param_groups]
-        for fused, group in zip(self._fused, self.param_groups, strict=True):
-            for param in filter(self._grads.__contains__, group["params"]):
-                state = self.state[param] = self.state[param] or self._new_state(param, group)
-                fused.append(Fused(param.data, self._grads[param], state))
+        for index, lists in enumerate(self.params_lists_indexed_by_group):
+            params = self.combined_params_indexed_by_group[index]
+            grads = self.combined_grads_indexed_by_group[index]
+            for members, param, grad in zip(lists, params, grads, strict=True):
+                if param is not None and grad is not None:
+                    state = self._flat_state(members, self.param_groups[index])
+                    states = [self.state[member] for member in members]
+                    scratch = [torch.zeros_like(param) for _ in range(self._scratch_buffers)]
+                    self._fused[index].append(Fused(param, grad, state, members, states, scratch))
         self.is_states_combined = self.is_params_grads_combined
+
+    def _flat_state(self, members: list[Tensor], group: Group) -> dict[str, Any]:
+        """Give each parameter its state, move that into flat buffers, and return those.
+
+        A state that was loaded is copied, so that the tensors of its source stay as they are.
+        """
+        tensors: dict[str, list[Tensor]] = {}
+        was_loaded = False
+        for member in members:
+            state = self.state[member]
+            for name, value in self._new_state(member, group).items():
+                if not isinstance(value, Tensor):
+                    state.setdefault(name, value)
+                    continue
+                if state.get(name) is not None:
+                    value.copy_(state[name])
+                    was_loaded = True
+                state[name] = value
+                tensors.setdefault(name, []).append(value)
+        # A state with no count of its own tells by this one whether it has been stepped.
+        step = int(self.state[members[0]].get("step", was_loaded))
+        return {"step": step} | {name: npu_combine_tensors(tensors[name]) for name in tensors}
 
     def _warn_of_replaced_gradients(self) -> None:
         for dtype, buffer in zip(_DTYPES, self.grads_all_group_combined, strict=True):
