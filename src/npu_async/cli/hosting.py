@@ -19,7 +19,7 @@ from npu_async.dropin.job.connection import Address
 from npu_async.dropin.job.spec import JobSpec
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.launcher.run import RunOptions, host_job, join_job
-from npu_async.errors import InputError
+from npu_async.errors import InputError, say
 from npu_async.events.derived import WorkEnded
 from npu_async.events.files import writing_log
 from npu_async.events.inputs import RunClose
@@ -29,6 +29,9 @@ from npu_async.faults.result import Result
 from npu_async.faults.trial import Plan, Trial, scratch_folder
 
 RACE = 4
+_OTHER_MODE = (
+    "the scenario's expected_result was not compared, as only one of the two runs went by shapes"
+)
 _DOES_NOT_REPEAT = (
     "the run cannot be compared, as its weights differed from the fault-free run's before any "
     f"fault; seed the program, and if it resumes from a folder, pass {NEW_FOLDER} for that"
@@ -65,7 +68,9 @@ def host(
     first_fault_ns = min((fault.t_ns for fault in log.find("fault.injected")), default=math.inf)
     if fault_free is not None and not result.starts_as(fault_free, first_fault_ns):
         raise InputError(_DOES_NOT_REPEAT)
-    if expected is not None and not status:
+    if expected is not None and not status and not result.is_comparable_with(expected):
+        say(_OTHER_MODE)
+    elif expected is not None and not status:
         compared = comparison_of(result, expected, after=log[-1])
         if spec.log is not None and spec.log.is_file():
             with spec.log.open("ab") as file:

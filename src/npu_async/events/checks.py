@@ -53,6 +53,7 @@ class Damaged(Struct, frozen=True, omit_defaults=True):
     file: str | None = None
     source: str | None = None
     is_compared: bool = False  # a comparison with a fault-free run covers the tensor
+    is_by_shapes: bool = False  # it was only a mark, which the program could not see
 
 
 class Lost(Struct, frozen=True, omit_defaults=True):

@@ -385,6 +385,12 @@ _RACE_CHECK = (
 _SHAPES_ONLY = (
     Patch(How.REPLACE, members("torch:Tensor", "numpy tolist"), "Logs the read of a stand-in."),
     Patch(
+        How.REPLACE,
+        "torch:Tensor.__reduce_ex__",
+        "In a job with faults, puts a tensor's damage and the step that made it in its pickle.",
+    ),
+    Patch(How.ADD, "torch:Tensor._npu_async_origin", "Takes them from the pickle again."),
+    Patch(
         How.SET,
         "torch:UntypedStorage logging:Logger.filters",
         "Gives large host storages pages that cost nothing until they are written, and silences "

@@ -4,6 +4,7 @@ import random
 
 import torch
 
+from npu_async.checks.contents import Contents
 from npu_async.device.allocator import Allocation, Allocator
 from npu_async.device.driver_error import Range
 from npu_async.device.segments import BASE_ADDRESS
@@ -26,14 +27,17 @@ def _bytes_of(allocation: Allocation, offset: int, count: int) -> torch.Tensor |
     return torch.empty(0, dtype=torch.uint8).set_(storage)[offset : offset + count]
 
 
-def _xor(allocation: Allocation, offset: int, pattern: list[int]) -> None:
-    """Flip the bits that `pattern` has set, from `offset` on."""
+def _xor(allocation: Allocation, offset: int, pattern: list[int], contents: Contents) -> None:
+    """Flip the bits that `pattern` has set, from `offset` on, if there are any to flip."""
     with torch.inference_mode():
-        if (data := _bytes_of(allocation, offset, len(pattern))) is not None:
+        data = _bytes_of(allocation, offset, len(pattern))
+        if data is not None and not contents.is_absent(data):
             data ^= torch.tensor(pattern[: len(data)], dtype=torch.uint8)
 
 
-def scramble(allocator: Allocator, allocation: Allocation, rng: random.Random) -> Range:
+def scramble(
+    allocator: Allocator, allocation: Allocation, rng: random.Random, contents: Contents
+) -> Range:
     """Change every byte of a random stretch, and return where it lies.
 
     The values do not become NaN, which a program could cheaply look for.
@@ -42,16 +46,18 @@ def scramble(allocator: Allocator, allocation: Allocation, rng: random.Random) -
     stretches = (nbytes + _BAD_BYTES - 1) // _BAD_BYTES
     offset = _BAD_BYTES * rng.randrange(stretches)
     count = min(_BAD_BYTES, nbytes - offset)
-    _xor(allocation, offset, [rng.randrange(1, 256) for _ in range(count)])
+    _xor(allocation, offset, [rng.randrange(1, 256) for _ in range(count)], contents)
     return Range(address_of(allocator, allocation) + offset, count)
 
 
-def flip_bit(allocator: Allocator, allocation: Allocation, rng: random.Random) -> Range:
+def flip_bit(
+    allocator: Allocator, allocation: Allocation, rng: random.Random, contents: Contents
+) -> Range:
     """Flip a bit of a random element's top byte, so that rounding cannot hide it."""
     nbytes = allocation.nbytes - allocation.padding
     elements = max(1, nbytes // allocation.itemsize)
     offset = min(nbytes, (rng.randrange(elements) + 1) * allocation.itemsize) - 1
-    _xor(allocation, offset, [1 << rng.randrange(6)])
+    _xor(allocation, offset, [1 << rng.randrange(6)], contents)
     return Range(address_of(allocator, allocation) + offset, 1)
 
 

@@ -264,7 +264,7 @@ class Injector:
         if allocation is not None:
             harm = damage.flip_bit if fault.kind == "bitflip" else damage.scramble
             with self._job.damage.paused():
-                span = harm(allocator, allocation, rng)
+                span = harm(allocator, allocation, rng, self._job.damage.contents)
             event.block, event.label = allocation.id, allocation.label
             offset = span.address - damage.address_of(allocator, allocation)
             extents = [extent for block, _, extent in tensors if block == allocation.id]

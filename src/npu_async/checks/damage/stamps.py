@@ -20,7 +20,9 @@ from npu_async.hccl.buffers import Buffers
 from npu_async.hccl.lowering import Plan
 from npu_async.ops.calls import tensors_of
 
-WRITTEN = 0  # in place of a stamp, for a storage that something else has been written to
+# Stamps are positive. These take their place after any other write.
+OVERWRITTEN = -1
+UPDATED = -2  # by an op that also read it
 
 
 class Stamps:
@@ -35,8 +37,13 @@ class Stamps:
         self._promised = weakref.WeakKeyDictionary[UntypedStorage, int]()
 
     def of(self, tensor: Tensor) -> int | None:
-        """Return the tensor's stamp, `WRITTEN`, or None if no write to it has been seen."""
-        return self._stamps.get(tensor.untyped_storage()) if has_bytes(tensor) else None
+        """Return the tensor's stamp, if it has one."""
+        last = self.last_write(tensor)
+        return last if last > 0 else None
+
+    def last_write(self, tensor: Tensor) -> int:
+        """Return a stamp, `OVERWRITTEN` or `UPDATED`, or 0 if no write has been seen."""
+        return self._stamps.get(tensor.untyped_storage(), 0) if has_bytes(tensor) else 0
 
     def promised_to(self, tensor: Tensor) -> int | None:
         """Return the stamp of the last step that was issued for the tensor, run or not."""
@@ -58,13 +65,13 @@ class Stamps:
             self.is_active = True
             self.on_first_stamp()
 
-    def note_written(self, tensors: Iterable[Tensor]) -> None:
+    def note_written(self, tensors: Iterable[Tensor], how: int = OVERWRITTEN) -> None:
         """Note that the tensors now hold what no step is known to have made."""
         if self.is_active:
             for tensor in filter(has_bytes, tensors):
                 storage = tensor.untyped_storage()
                 if storage in self._stamps or not self._contents.is_known(tensor):
-                    self._stamps[storage] = WRITTEN
+                    self._stamps[storage] = how
 
     def note_transfer(self, buffers: Buffers, plan: Plan, group_rank: int) -> None:
         """Remove the stamps of what a collective or a receive writes over."""
@@ -84,7 +91,8 @@ class Stamps:
             return None
         if rule.row.copies is None and rule.row.op_name not in moves.PLACINGS:
             for name in rule.writes:
-                self.note_written(tensors_of(arguments[name]))
+                how = UPDATED if name in rule.reads else OVERWRITTEN
+                self.note_written(tensors_of(arguments[name]), how)
             return None
         for name in rule.writes:
             self._pass_on(rule, arguments, name, arguments[name])

@@ -31,6 +31,15 @@ _READERS = (
     "torch:UntypedStorage._share_fd_cpu_",
     "torch:UntypedStorage._share_filename_cpu_",
 )
+# torch pickles a tensor's attributes, and sets them again even under `weights_only`.
+_ORIGIN = "_npu_async_origin"
+
+
+class Carrier(Protocol):
+    """Writes and reads a text that travels in a tensor's pickle."""
+
+    def describe(self, tensor: torch.Tensor) -> str | None: ...
+    def restore(self, tensor: torch.Tensor, text: str) -> None: ...
 
 
 class SaveListener(Protocol):
@@ -70,6 +79,29 @@ def before_forwards(
 def after_saves(listener: SaveListener) -> contextlib.AbstractContextManager[None]:
     """Return a context in which `listener` hears of each save, and each read of elements."""
     return _listed(_save_listeners, listener)
+
+
+def carry_in_pickles(current: Callable[[], Carrier | None]) -> None:
+    """Patch the pickling of tensors. `current` gives the carrier, while the process has one."""
+
+    def with_origin(reduce: Callable[..., Any]) -> Callable[..., Any]:
+        @never_compiled
+        def __reduce_ex__(tensor: torch.Tensor, protocol: int) -> Any:
+            rebuild, arguments = reduce(tensor, protocol)
+            carrier = current()
+            if carrier is None or (text := carrier.describe(tensor)) is None:
+                return rebuild, arguments
+            state = {_ORIGIN: text}
+            return torch._tensor._rebuild_from_type_v2, (rebuild, type(tensor), arguments, state)
+
+        return __reduce_ex__
+
+    def restore(tensor: torch.Tensor, text: str) -> None:
+        if (carrier := current()) is not None:
+            carrier.restore(tensor, text)
+
+    patches.wrap("torch:Tensor.__reduce_ex__", with_origin)
+    patches.assign(f"torch:Tensor.{_ORIGIN}", property(fset=restore))
 
 
 def never_compiled(function: _Function, with_callees: bool = True) -> _Function:

@@ -35,11 +35,6 @@ class Match:
         ]
 
     @property
-    def traced(self) -> set[tuple[str, int]]:
-        """Return the parts whose unknown tensors all have the stamp of this step."""
-        return {reading.part for reading in self.restored if reading.aspect == "stamps"}
-
-    @property
     def score(self) -> tuple[bool, int, int]:
         """Return a key by which the best match is the greatest.
 
@@ -90,10 +85,18 @@ class Resuming:
         weights = (reading for reading in self.parts.values() if reading.kind == "weights")
         return not any(map(self._has_been_seen, weights))
 
-    def unread(self) -> list[Reading]:
-        """Return the readings of the parts that have tensors whose values are unknown."""
-        needed = (reading for reading in self.last.readings if reading.is_needed)
-        return [reading for reading in needed if reading.aspect == "values" and reading.unknown]
+    def unread(self, match: Match) -> tuple[list[str], list[str]]:
+        """Return the labels of parts with unknown values: those of the match's step, and others."""
+        keys = {reading.key for reading in match.restored if reading.aspect == "stamps"}
+        readings = self.last.readings
+        stamped = {(reading.part, reading.holder) for reading in readings if reading.key in keys}
+        traced: list[str] = []
+        untraced: list[str] = []
+        for reading in readings:
+            if reading.unknown:
+                is_traced = (reading.part, reading.holder) in stamped
+                (traced if is_traced else untraced).append(reading.label)
+        return traced, untraced
 
     def stray_copies(self, match: Match) -> list[tuple[Reading, Lost]]:
         """Return the models whose weights none had at that step, beside a twin that is right.
@@ -209,11 +212,14 @@ class Resuming:
         """Return whether a reading that differs from the reference's shows other values.
 
         By shapes it may only know more or fewer of them, after a way through a file or a large
-        buffer. If it knows more, or is of stamps, it has to be one that another step had.
+        buffer. If it knows more, or is of stamps, it has to be one that another step had. What
+        seems known may also be the reference's stand-ins, which NumPy or a file has passed on.
         """
         then = reference.unknown.get(reading.key, {0})
         if reading.aspect != "stamps" and then == {reading.unknown}:
             return True
+        if reading.bytes in reference.stand_ins:
+            return False
         had = self._older(self._history.that_had(reading.key, self._own_values(reading)))
         return bool(had) and reading.unknown <= min(then)
 

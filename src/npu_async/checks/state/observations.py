@@ -27,6 +27,8 @@ class Reading(Struct, array_like=True, frozen=True):
     is_needed: bool  # or else it is a copy that the program only keeps
     aspect: Aspect = "values"
     unknown: int = 0  # how many of the part's tensors the digest says nothing of
+    is_updated: bool = False  # one of those was last computed from itself, and so is no copy
+    bytes: int | None = None  # by shapes, a digest of its tensors' bytes with the stand-ins
 
     @property
     def key(self) -> Key:

@@ -90,8 +90,10 @@ def digest_of_tensor(tensor: Tensor, contents: Contents) -> int:
 
     Stand-ins are not read, since a right copy loses them on its way through a large buffer.
     """
-    if not contents.is_known(tensor):
-        return UNKNOWN
+    return _checksum(tensor) if contents.is_known(tensor) else UNKNOWN
+
+
+def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(as_bytes(tensor.resolve_conj().resolve_neg().reshape(-1)).numpy().data)
 
 
@@ -111,13 +113,24 @@ def value_of(part: Part, digests: Mapping[str, int]) -> int:
 
 
 def counts_of(part: Part, digests: Mapping[str, int]) -> int:
-    """Return one digest for an optimizer's step counts and other scalars."""
-    entries = [
-        (position, counters)
-        for position, _, counters in _used_entries(part, digests)
-        if any(value for _, value in counters)
-    ]
-    return digest((entries, part.settings if part.has_group_steps else ""))
+    """Return one digest for the greatest of each of an optimizer's scalars, such as its step."""
+    greatest: dict[str, float] = {}
+    if any(_used_entries(part, digests)):
+        counters = sorted(
+            counter for entry in part.entries for counter in _counters_of(entry, part)
+        )
+        greatest = {key: value for key, value in counters if value}
+    return digest((greatest, part.settings if part.has_group_steps else ""))
+
+
+def bytes_of(part: Part, digests: Mapping[str, int], contents: Contents) -> int:
+    """Return one digest for all the bytes that a part's tensors have, stand-ins too."""
+    stand_ins = {
+        name: _checksum(tensor)
+        for name, tensor in part.tensors.items()
+        if digests[name] == UNKNOWN and not contents.is_absent(tensor)
+    }
+    return digest(list({**digests, **stand_ins}.values()))
 
 
 def _used_entries(

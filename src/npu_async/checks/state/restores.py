@@ -202,9 +202,9 @@ class StateCheck:
             lost = [(reading, _excusing_a_scaler(loss)) for reading, loss in lost]
         rank.dormant = {part: loss for part, loss in lost if loss.kind in ("optimizer", "random")}
         rank.dormant.update(resuming.stray_copies(best))
-        unread = resuming.unread()
+        traced, untraced = resuming.unread(best)
         # Without values, steps that differ may fit equally well.
-        is_one_of_many = bool(unread) and any(match.step != best.step for match in matches)
+        is_one_of_many = bool(traced or untraced) and len({match.step for match in matches}) > 1
         resume = Resume(
             number,
             resuming.last.t_ns,
@@ -212,8 +212,8 @@ class StateCheck:
             tuple(loss for reading, loss in lost if reading not in rank.dormant),
             tuple(reading.label for reading in best.unknown if reading.aspect != "stamps"),
             recovery=self._faults,
-            traced=tuple(reading.label for reading in unread if reading.part in best.traced),
-            untraced=tuple(reading.label for reading in unread if reading.part not in best.traced),
+            traced=tuple(traced),
+            untraced=tuple(untraced),
         )
         origins = [state for match in matches if (state := _origin_of(match))] if is_placed else []
         origin = best.own or next(iter(origins), rank.state)
@@ -252,6 +252,8 @@ class StateCheck:
 
     def _is_a_copy(self, reading: Reading, observation: Observation) -> bool:
         """Return whether another holder has the reading's value, or the job has had it before."""
+        if reading.unknown:
+            return not reading.is_updated
         twins = (twin for twin in observation.readings if twin.key == reading.key)
         values = [twin.value for twin in twins if twin.holder != reading.holder]
         had = self._history.that_had(reading.key, [reading.value or 0])

@@ -12,6 +12,7 @@ from npu_async.checks.damage import ways
 from npu_async.checks.damage.exits import Exits
 from npu_async.checks.damage.flow import DamageFlow
 from npu_async.checks.damage.messages import DamageLeft
+from npu_async.checks.damage.stamps import UPDATED
 from npu_async.checks.state import parts
 from npu_async.checks.state.carried import CarriedTensors
 from npu_async.checks.state.holders import HeldPart, Holder, Holders
@@ -244,6 +245,8 @@ class StateWatch:
                 self._flow.name(gradients)
                 readings = self._readings(found or [], skips_damage=True)
                 damaged = None if found is None else self._damage_in(found, moment == "end")
+            if damaged is not None:
+                damaged = replace(damaged, is_by_shapes=self._flow.contents.is_by_shapes)
             now = self._door.now()
             self._door.tell(
                 Observation(moment, now, readings + random, progress, stepping, damaged)
@@ -275,10 +278,8 @@ class StateWatch:
 
     def _contents_of(self, part: Part, digests: Mapping[str, int]) -> int:
         """Return a number that changes when a part is written to, and that its copies share."""
-        stamps = (
-            self._flow.stamps.of(part.tensors[name]) for name in digests if digests[name] == UNKNOWN
-        )
-        return sum(digests.values()) + sum(1 + stamp for stamp in stamps if stamp is not None)
+        unknown = (part.tensors[name] for name in digests if digests[name] == UNKNOWN)
+        return sum(digests.values()) + sum(map(self._flow.stamps.last_write, unknown))
 
     def _aspects_of(
         self, holder: Holder, part: Part, digests: Mapping[str, int]
@@ -290,15 +291,19 @@ class StateWatch:
         whole = Reading(
             part.kind, part.shapes, holder.number, value, loggable(part.label), is_needed
         )
-        yield replace(whole, unknown=len(unknown))
-        if not self._flow.contents.is_by_shapes or holder.is_a_model:
+        if not self._flow.contents.is_by_shapes:
+            yield whole
+            return
+        writes = {self._flow.stamps.last_write(part.tensors[name]) for name in unknown}
+        raw = parts.bytes_of(part, digests, self._flow.contents)
+        yield replace(whole, unknown=len(unknown), is_updated=UPDATED in writes, bytes=raw)
+        if holder.is_a_model:
             return
         if part.kind == "optimizer":
             yield replace(whole, aspect="counts", value=parts.counts_of(part, digests))
         # A right recovery may leave a tensor that has not changed, with the stamp of a later step.
-        stamps = {self._flow.stamps.of(part.tensors[name]) or 0 for name in unknown}
-        if stamps and all(stamps):
-            yield replace(whole, aspect="stamps", value=parts.digest(sorted(stamps)))
+        if min(writes, default=0) > 0:
+            yield replace(whole, aspect="stamps", value=parts.digest(sorted(writes)))
 
     def _damage_in(self, found: list[HeldPart], is_the_end: bool) -> Damaged | None:
         """Return the most telling damage in these parts, or at the end in nameless tensors."""

@@ -37,6 +37,7 @@ from npu_async.dropin.process.reports import Reporter
 from npu_async.dropin.process.rest import Rest
 from npu_async.dropin.process.status import StatusWatch
 from npu_async.dropin.process.streams import Streams
+from npu_async.dropin.shapes.contents import ContentsByShapes
 from npu_async.engine.engine import Engine
 from npu_async.engine.paced_loop import GuestLoop
 from npu_async.errors import repeatable_text
@@ -179,7 +180,7 @@ class Session:
         journal = Journal(engine.now, self._coordinator, (), engine.fail, order.feed)
         journal.number_as_process(welcome.process_id)
         journal.set_wall_origin(self._loop.origin)
-        damage = DamageFlow()
+        damage = DamageFlow(ContentsByShapes() if welcome.settings.shapes_only else None)
         fabric = FabricClient(engine, open_ended(welcome.settings), link, self._plane, damage)
         plan = SharedPlan(welcome.faults, self._coordinator.connection)
         hooks = ProgramHooks(

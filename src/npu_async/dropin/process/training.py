@@ -13,6 +13,7 @@ from npu_async import patches
 from npu_async.checks.silent_corruption import SilentCheck
 from npu_async.checks.state import hooks
 from npu_async.checks.state.registry import Registry
+from npu_async.dropin.environment import is_shapes_only
 from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
 from npu_async.dropin.notes import note
@@ -23,6 +24,7 @@ from npu_async.runtime.training import Located, Named, is_inner_step, named_tens
 
 if TYPE_CHECKING:
     from npu_async.checks.state.holders import Holders
+    from npu_async.checks.state.pickles import PickleWatch
     from npu_async.checks.state.saves import SaveWatch
     from npu_async.dropin.process.observer import ScriptObserver
     from npu_async.dropin.process.session import Session
@@ -43,6 +45,7 @@ class TrainingWatch:
         self._holders: Holders | None = None
         self._observer: ScriptObserver | None = None
         self._saves: SaveWatch | None = None
+        self._pickles: PickleWatch | None = None
         self._hooks = contextlib.ExitStack()  # never closed, since they last as long as the process
 
     def watch(self) -> None:
@@ -53,6 +56,8 @@ class TrainingWatch:
         patches.wrap("torch.autograd:backward", _calling_first(self._before_backward))
         patches.call("torch.optim.optimizer:register_optimizer_step_pre_hook", self._before_step)
         patches.call("torch.optim.optimizer:register_optimizer_step_post_hook", self._after_step)
+        if is_shapes_only():
+            hooks.carry_in_pickles(lambda: self._pickles)
 
     def use(self, session: "Session") -> None:
         """Begin to report to the session, and to check the state if anything depends on that."""
@@ -78,9 +83,11 @@ class TrainingWatch:
         if self._session is not None and self._observer is not None:
             self._session.bridge.do(self._observer.end)
             if self._trial is not None and self._holders is not None:
-                with self._session.process.job.damage.paused():
+                flow = self._session.process.job.damage
+                with flow.paused():
                     parameters = self._holders.final_parameters()
-                    self._trial.record_parameters(self._observer.rank, parameters)
+                    if all(map(flow.contents.is_known, parameters)):
+                        self._trial.record_parameters(self._observer.rank, parameters)
 
     def close(self) -> None:
         """Stop the checks, since no op may call into Python while that shuts down."""
@@ -102,6 +109,7 @@ class TrainingWatch:
 
     def _begin_checks(self, session: "Session") -> None:
         from npu_async.checks.state.holders import Holders
+        from npu_async.checks.state.pickles import PickleWatch
         from npu_async.checks.state.saves import SaveWatch
         from npu_async.dropin.process.damage import on_host
         from npu_async.dropin.process.observer import ScriptObserver
@@ -111,6 +119,7 @@ class TrainingWatch:
         observer = ScriptObserver(session.bridge, session.send, self._holders, named, self._trial)
         self._observer, flow = observer, session.process.job.damage
         self._saves = SaveWatch(flow, observer.exits, on_host, observer.watch.after_save)
+        self._pickles = PickleWatch(observer, flow, observer.exits)
         self._hooks.enter_context(self._saves.watching())
         self._hooks.enter_context(hooks.before_forwards(self._before_forward))
 
