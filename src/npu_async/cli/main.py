@@ -103,10 +103,12 @@ def build(as_json: AsJson = False) -> None:
     """Build the native backend that `run` needs, if it is not built, and print where it is."""
     with importing():
         from npu_async.dropin.clock.library import build_clock
+        from npu_async.dropin.files.private import build_tracer
         from npu_async.dropin.native import build as builder
 
     library = str(builder.build())
     build_clock(Path(library).parent)
+    build_tracer(Path(library).parent)
     print(json.dumps({"library": library}) if as_json else library)
 
 

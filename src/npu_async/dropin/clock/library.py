@@ -3,17 +3,12 @@
 import contextlib
 import ctypes
 import functools
-import hashlib
 import os
 import re
-import shlex
-import shutil
-import subprocess
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from npu_async.errors import InputError
+from npu_async.dropin.compiler import compiled
 
 CLOCK = "NPU_ASYNC_CLOCK"  # the node's shared file; `shift.c` reads it too
 _LIBRARY = "NPU_ASYNC_CLOCK_LIBRARY"
@@ -24,23 +19,7 @@ _FLAGS = "-x c -std=gnu11 -O2 -shared -fPIC -fvisibility=hidden -Wl,--as-needed"
 
 def build_clock(cache: Path) -> Path:
     """Return the library, after building it if the folder has no sound one."""
-    sources = sorted(_SOURCE.parent.glob("*.[ch]"))
-    prefix = f"clock-{_digest(b''.join(source.read_bytes() for source in sources))}"
-    for library in cache.glob(f"{prefix}-*.so"):
-        if library.stem == f"{prefix}-{_digest(library.read_bytes())}":
-            return library
-    compiler = shlex.split(os.environ.get("CXX", ""))
-    compiler = compiler or [next(filter(shutil.which, ("c++", "g++", "clang++")), "c++")]
-    try:
-        with tempfile.TemporaryDirectory(dir=cache) as work:
-            built = Path(work, "clock.so")
-            command = [*compiler, *_FLAGS, str(_SOURCE), "-o", str(built), "-ldl", "-lpthread"]
-            subprocess.run(command, check=True, capture_output=True, text=True)
-            return built.replace(cache / f"{prefix}-{_digest(built.read_bytes())}.so")
-    except OSError as error:
-        raise InputError(f"cannot build the job's clock in {cache}: {error}") from None
-    except subprocess.CalledProcessError as error:
-        raise InputError(f"{compiler[0]} cannot build the job's clock:\n{error.stderr}") from None
+    return compiled(_SOURCE, _FLAGS, cache / "clock.so", "the job's clock")
 
 
 def offer_clock(library: Path, shared_file: Path) -> None:
@@ -84,7 +63,3 @@ def _loaded() -> ctypes.PyDLL:
     library = ctypes.PyDLL(os.environ[_LIBRARY])
     library.npu_async_attach.restype = library.npu_async_keep_real_time.restype = ctypes.c_bool
     return library
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:12]

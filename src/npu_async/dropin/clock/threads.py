@@ -5,11 +5,13 @@ import os
 import threading
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 _RUNNING = (b"R", b"D")  # the second is a wait for a disk
+_TRACED = b"t"
 _ENDED = (b"Z", b"X", b"")
 
 
@@ -26,11 +28,21 @@ class Thread(NamedTuple):
     @property
     def is_running(self) -> bool:
         """Return whether it runs or waits for a core, so that a busy machine changes nothing."""
-        return self._state() in _RUNNING
+        state = self._state()
+        if state == _TRACED:  # It waits for its tracer, unless a signal has stopped it.
+            return self._is_tracer_running() or self._state() in _RUNNING
+        return state in _RUNNING
 
     @property
     def has_ended(self) -> bool:
         return self._state() in _ENDED
+
+    def _is_tracer_running(self) -> bool:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            status = Path(self.folder, "status").read_bytes()
+            tracer = int(status.partition(b"\nTracerPid:")[2].split()[0])
+            return Thread(tracer, tracer)._state() in _RUNNING
+        return False
 
     def _state(self) -> bytes:
         """Return the letter of its state, or nothing if it is gone. psutil has no such call."""

@@ -20,6 +20,7 @@ from typing import NoReturn
 import psutil
 
 from npu_async.dropin import environment
+from npu_async.dropin.files.private import PrivateFiles
 from npu_async.dropin.job.connection import Address, Connection, listen
 from npu_async.dropin.job.coordinator import Coordinator
 from npu_async.dropin.job.spec import JobSpec
@@ -76,7 +77,7 @@ def host_job(
         file = None if spec.log is None else FileSink(spec.log)
         environment.enter_job(str(address), spec.settings, library)
         set_up_node(Path(folder), library.parent)
-        supervisor = _Supervisor(options, folder)
+        supervisor = _Supervisor(options, folder, library.parent)
         if supervisor.is_this_process:  # forked before the coordinator has any thread
             listener.close()
             supervisor.supervise()
@@ -104,7 +105,7 @@ def join_job(options: RunOptions, address: Address) -> int:
         environment.enter_job(str(address), job.ask(AskSettings(), RunSettings), library)
     with _private_folder() as folder:
         set_up_node(Path(folder), library.parent)
-        supervisor = _Supervisor(options, folder)
+        supervisor = _Supervisor(options, folder, library.parent)
         if supervisor.is_this_process:
             supervisor.supervise()
         try:
@@ -127,12 +128,15 @@ def _private_folder() -> Iterator[str]:
 class _Supervisor:
     """Forks on creation. The child calls `supervise`, and the host uses the other methods."""
 
-    def __init__(self, options: RunOptions, folder: str) -> None:
+    def __init__(self, options: RunOptions, folder: str, cache: Path) -> None:
         self.why_stopped: str | None = None
         self._options = options
         self._status: int | None = None
         self._has_ended = False
         self._stopping = threading.Event()
+        self._files: PrivateFiles | None = None
+        if environment.is_shapes_only():  # Its tracer starts now, so that it is spared below.
+            self._files = PrivateFiles(Path(folder), cache, options.scratch)
         self._strangers = process_tree.descendants()  # a shell can hand children down through exec
         self._parent = os.getpid()
         self._folder = folder
@@ -169,6 +173,9 @@ class _Supervisor:
                 self._status, self.why_stopped = TIMED_OUT, f"it ran past --timeout {timeout:g}"
                 self._log_stacks()
                 break
+            if self._files and (excess := self._files.end_if_full()):
+                self.why_stopped = excess
+                break
             time.sleep(0.02)
         if self.why_stopped is not None:
             say(f"ending the program: {self.why_stopped}")
@@ -179,6 +186,8 @@ class _Supervisor:
         if self._status == 128 + signal.SIGTERM and self._options.nproc and not self._has_ended:
             process_tree.end([psutil.Process(self._pid)], LIMITS.rank_exit + 5)
         process_tree.end_descendants(self._strangers)
+        if self._files:
+            self._files.close()
 
     @staticmethod
     def _log_stacks() -> None:
@@ -204,17 +213,22 @@ class _Supervisor:
                 signal.signal(signal.SIGTERM, _raise_stop)
                 process_tree.signal_on_death_of(self._parent, signal.SIGTERM)
                 process_tree.adopt_orphans()
+                if self._files:
+                    self._files.enter()
                 status = self._run_program()
             finally:
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
         except _Stop:
             status = 128 + signal.SIGTERM
+        except InputError as refusal:
+            say(str(refusal))
+            status = 2
         except BaseException:
             traceback.print_exc()
         finally:
             with contextlib.suppress(BaseException):
                 process_tree.end_descendants(spare=[])
-                if os.getppid() != self._parent:
+                if os.getppid() != self._parent and not self._files:  # or else its tracer does
                     shutil.rmtree(self._folder)
                     shutil.rmtree(self._options.scratch or self._folder, ignore_errors=True)
             os._exit(status)

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from npu_async.dropin.files.private import VIEW
 from npu_async.dropin.job import wire
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.planes.link import JobLink
@@ -38,7 +39,8 @@ def machine_identity() -> str:
     """Return a text that is the same for processes that can open each other's files in /proc."""
     if os.stat("/proc/self/fd").st_uid != os.getuid():  # it is not dumpable, so no other can
         return os.urandom(8).hex()
-    return f"{clock_identity()} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+    view = os.environ.get(VIEW, "")  # Landlock keeps apart the processes of different views.
+    return f"{clock_identity()} {os.readlink('/proc/self/ns/pid')} {os.getuid()} {view}"
 
 
 class MemoryPlane(DataPlane[wire.Offer]):
