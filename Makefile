@@ -10,6 +10,9 @@ LOCK := constraints.txt
 MATRIX ?= 3.10-2.7.1 3.11-2.10 3.13-newest # Python and torch
 PIP := pip install --disable-pip-version-check
 CLIENTS ?= huggingface deepspeed llamafactory swift
+BY_SHAPES := tests/by_shapes
+SIDE_BY_SIDE = $(MAKE) --no-print-directory --jobs 2 --output-sync
+.PHONY: test-opinfo test-on-device test-by-shapes
 .PHONY: demo built test quick lock matrix oldest clients stress lint golden bench bench-recovery
 
 demo: $(INSTALLED)
@@ -26,13 +29,21 @@ built: $(READY)
 
 test: built
 	$(BIN)/pytest -q -n 2 --dist worksteal
-	$(NO_DNS) $(BIN)/npu-async run -- pytest -q tests/on_device
-	$(NO_DNS) $(BIN)/npu-async run --shapes-only -- pytest -q tests/by_shapes
+	$(SIDE_BY_SIDE) test-opinfo test-on-device test-by-shapes
 
-quick: $(READY)
+quick: built
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+	$(SIDE_BY_SIDE) test-on-device test-by-shapes BY_SHAPES=tests/by_shapes/test_values.py
+
+# Each of these is one process on the emulator, and so keeps one core busy.
+test-opinfo:
+	$(NO_DNS) $(BIN)/npu-async run -- pytest -q tests/on_device/test_opinfo.py
+
+test-on-device:
 	$(NO_DNS) $(BIN)/npu-async run -- pytest -q tests/on_device --ignore tests/on_device/test_opinfo.py
-	$(NO_DNS) $(BIN)/npu-async run --shapes-only -- pytest -q tests/by_shapes/test_values.py
+
+test-by-shapes:
+	$(NO_DNS) $(BIN)/npu-async run --shapes-only -- pytest -q $(BY_SHAPES)
 
 # PyPI's torch stands in for the CPU build, which needs the same packages less those for CUDA.
 lock: .venv/.torch

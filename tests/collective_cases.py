@@ -80,4 +80,4 @@ def _gloo_rank(rank, folder):
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(_gloo_rank, (sys.argv[1],), SIZE)
+    torch.multiprocessing.start_processes(_gloo_rank, (sys.argv[1],), SIZE, start_method="fork")

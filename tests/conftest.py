@@ -1,10 +1,14 @@
 import contextlib
+import gc
 import itertools
 import os
 import secrets
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+
+# torch's idle threads would spin after each op, on the core that the other tests need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch  # noqa: F401  # first: within a job it imports parts of the package
@@ -38,6 +42,11 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """Start the tests that need a longer time limit first, so that none runs alone at the end."""
     items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+
+
+def pytest_collection_finish(session):
+    """Spare each later collection of garbage the walk through all that has been imported."""
+    gc.freeze()
 
 
 def pytest_asyncio_loop_factories(config, item):
@@ -117,6 +126,7 @@ def offline():
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_worker_niceness": "0",  # or other tests would starve its workers
+            "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.3",  # each report waits for the next check
             "HF_HUB_OFFLINE": "1",
             "OMP_NUM_THREADS": "1",
         }

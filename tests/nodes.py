@@ -18,6 +18,8 @@ class Node:
     enter: tuple[str, ...] = ()  # goes before a command
     address: str = "127.0.0.1"
     interface: str = "lo"
+    network: str | None = None  # the file of its network namespace
+    is_apart: bool = False
 
     def apart(self, hiding=None):
         """Return this node with its own process ids and shared memory, and with `hiding` empty."""
@@ -25,7 +27,7 @@ class Node:
             return self
         mounts = 'for path in /dev/shm ${0:+"$0"}; do mount -t tmpfs none "$path"; done; exec "$@"'
         alone = ("unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-c", mounts)
-        return replace(self, enter=(*self.enter, *alone, str(hiding or "")))
+        return replace(self, enter=(*self.enter, *alone, str(hiding or "")), is_apart=True)
 
     def run(self, command):
         subprocess.run([*self.enter, *command.split()], check=True)
@@ -53,7 +55,8 @@ def _namespace():
     command = ["unshare", "--net", "sh", "-c", "ip link set lo up; echo; cat"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
-        yield holder.pid, Node(("nsenter", f"--net=/proc/{holder.pid}/ns/net"))
+        network = f"/proc/{holder.pid}/ns/net"
+        yield holder.pid, Node(("nsenter", f"--net={network}"), network=network)
 
 
 @contextlib.contextmanager

@@ -5,8 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forked
 import pytest
-from support import ROOT, TESTS, command, python
+from support import ROOT, TESTS, command
 
 from npu_async.dropin.native.build import library_path
 from npu_async.events.schema import EVENT_TYPES
@@ -22,7 +23,7 @@ ASYNC_EXAMPLES = [path for path in sorted(EXAMPLES.glob("*.py")) if "npu.run(" i
 @pytest.mark.parametrize("example", ASYNC_EXAMPLES, ids=lambda path: path.name)
 def test_the_async_example_runs(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    done = python(example)
+    done = forked.python(example)
     assert done.returncode == 0, done.stderr
     assert done.stderr == ""
     if example.name == "first_fault.py":
@@ -34,7 +35,7 @@ def test_the_async_example_runs(example, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_demo_survives_the_example_scenario():
     assert (EXAMPLES / "scenario.toml").read_text() in (DOCS / "faults.md").read_text()
-    done = command("demo", "--scenario", EXAMPLES / "scenario.toml")
+    done = forked.command("demo", "--scenario", EXAMPLES / "scenario.toml")
     assert done.returncode == 0, done.stderr
     assert done.stderr == ""
 

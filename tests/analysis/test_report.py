@@ -6,6 +6,7 @@ import os
 import tracemalloc
 
 import anyio
+import forked
 import pytest
 import torch
 from jobs import QUICK_SKIP
@@ -321,7 +322,7 @@ def test_a_call_that_is_a_task_of_its_own_is_not_given_the_line_that_started_the
 
 @pytest.mark.slow
 def test_each_recovery_call_of_the_demo_has_its_own_line(tmp_path):
-    assert command("demo", "--ranks", 2, "--log", tmp_path / "log").returncode == 0
+    assert forked.command("demo", "--ranks", 2, "--log", tmp_path / "log").returncode == 0
     lines = (ROOT / "src/npu_async/cli/demo_job.py").read_text().splitlines()
     calls = [e for e in npu.read_log(tmp_path / "log") if isinstance(e, inputs.ControlCall)]
     assert len(calls) == 8

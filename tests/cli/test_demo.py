@@ -1,7 +1,8 @@
 import json
 
+import forked
 import pytest
-from support import ROOT, TESTS, command, python
+from support import ROOT, TESTS, command
 
 import npu_async as npu
 from npu_async.cli.demo import demo
@@ -59,12 +60,12 @@ class TestCommands:
         assert done.stderr == ""
         for text in ("on 8 ranks", "0-2,4-7   work.blocked", "work-meta cleared", "bit for bit"):
             assert text in done.stdout
-        replayed = command("replay", tmp_path / "demo.jsonl")
+        replayed = forked.command("replay", tmp_path / "demo.jsonl")
         assert replayed.returncode == 0
         assert "derived events match" in replayed.stdout
 
     def test_the_demo_exits_1_on_wrong_weights(self):
-        done = command("demo", "--ranks", 2, "--seed", 3, "--no-repair", "--json")
+        done = forked.command("demo", "--ranks", 2, "--seed", 3, "--no-repair", "--json")
         result = json.loads(done.stdout)
         assert done.returncode == 1
         assert result["weights_equal"] is False
@@ -74,12 +75,12 @@ class TestCommands:
 
     def test_the_demo_takes_faults_and_says_when_it_cannot_recover(self, tmp_path):
         (tmp_path / "s.toml").write_text('[[fault]]\nkind = "link"\nrank = 1\ncollective = 2')
-        done = command("demo", "--ranks", 2, "--scenario", tmp_path / "s.toml")
+        done = forked.command("demo", "--ranks", 2, "--scenario", tmp_path / "s.toml")
         assert done.returncode == 1
         assert "The job failed: there is still a fault after 20 recoveries" in done.stdout
 
     def test_the_demo_exits_3_if_its_fault_never_fired(self):
-        done = command("demo", "--ranks", 2, "--fault", "uce:rank=1,step=999")
+        done = forked.command("demo", "--ranks", 2, "--fault", "uce:rank=1,step=999")
         assert done.returncode == 3
         assert "never fired" in done.stderr
 
@@ -87,13 +88,13 @@ class TestCommands:
         lines = (TESTS / "golden" / "uce_recovery.jsonl").read_text().splitlines(keepends=True)
         lines.remove(next(line for line in lines if "workmeta.cleared" in line))
         (tmp_path / "log").write_text("".join(lines))
-        done = command("replay", tmp_path / "log", "--json")
+        done = forked.command("replay", tmp_path / "log", "--json")
         assert done.returncode == 1
         assert "the log lacks workmeta.cleared" in json.loads(done.stdout)["difference"]
 
     def test_a_cut_log_replays_with_a_warning(self, tmp_path):
         (tmp_path / "log").write_bytes((TESTS / "golden" / "stuck.jsonl").read_bytes()[:-9])
-        done = command("replay", tmp_path / "log")
+        done = forked.command("replay", tmp_path / "log")
         assert done.returncode == 0
         assert done.stderr.startswith("npu-async: warning: ")
 
@@ -107,14 +108,14 @@ class TestCommands:
         ],
     )
     def test_bad_input_gets_one_line_and_exit_2(self, args, message):
-        done = command(*args)
+        done = forked.command(*args)
         assert done.returncode == 2
         assert done.stdout == ""
         assert done.stderr.count("\n") == 1
         assert message in done.stderr
 
     def test_the_benchmarks_run(self, tmp_path):
-        done = python(ROOT / "benchmarks/run.py", "large", "--json", tmp_path / "rows")
+        done = forked.python(ROOT / "benchmarks/run.py", "large", "--json", tmp_path / "rows")
         assert done.returncode == 0, done.stderr
         [row] = json.loads((tmp_path / "rows").read_text())
         assert row["work"] in done.stdout

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from jobs import FinishedJob, replayed
+from jobs import QUICK_START, FinishedJob, replayed
 from nodes import one_node
 from support import ROOT
 
@@ -28,6 +28,7 @@ class Client:
         env = os.environ | {
             "PATH": f"{self._bin}{os.pathsep}{os.environ['PATH']}",
             "HOME": str(self.folder),
+            "PYTHONPATH": str(QUICK_START),
             "HF_HUB_OFFLINE": "1",
             "OMP_NUM_THREADS": "1",
         }

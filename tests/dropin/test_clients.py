@@ -1,7 +1,7 @@
 """Ray, Accelerate and Transformers as released, and jobs on two nodes."""
 
 import pytest
-from jobs import case, faults, finished_job, replayed, start
+from jobs import case, faults, finished_job, replayed, start, start_forked
 from nodes import free_port, one_node, two_nodes
 from support import ROOT, SECOND
 
@@ -100,7 +100,7 @@ def test_another_machine_reports_a_lost_process_at_once(tmp_path):
     with two_nodes() as (first, second):
         hub, done = f"{first.address}:{free_port()}", tmp_path / "done"
         waits = ("--", "sh", "-c", 'until [ -e "$0" ]; do sleep 0.1; done', done)
-        with start(
+        with start_forked(
             "--listen", hub, "--timeout", 100, "--log", tmp_path / "log", *waits, node=first
         ):
             start("--join", hub, "--", "python", "-c", dies, node=second.apart()).communicate()
@@ -119,7 +119,9 @@ def test_torchrun_on_two_nodes_recovers_from_a_dead_link_between_them(tmp_path):
         roles = ("--listen", hub, "--log", tmp_path / "log", *link), ("--join", hub)
         torchrun = ("--timeout", 200, "--", "torchrun", "--nnodes=2", *master)
         runs = [
-            start(*role, *torchrun, f"--node-rank={rank}", script, node=node, TMPDIR=tmp_path)
+            start_forked(
+                *role, *torchrun, f"--node-rank={rank}", script, node=node, TMPDIR=tmp_path
+            )
             for rank, (node, role) in enumerate(zip(nodes, roles, strict=True))
         ]
         outputs = [run.communicate() for run in runs]

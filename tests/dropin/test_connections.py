@@ -7,7 +7,7 @@ import socket
 import stat
 
 import pytest
-from jobs import replayed, start
+from jobs import replayed, start_forked
 
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import GREETING, Address, ask_job, framed
@@ -45,7 +45,7 @@ def running(tmp_path):
     @contextlib.contextmanager
     def run(*options):
         program = "python", "-c", WAITS_FOR_A_FILE, tmp_path / "go"
-        with start(*options, "--log", tmp_path / "log", "--", *program) as job:
+        with start_forked(*options, "--log", tmp_path / "log", "--", *program) as job:
             try:
                 yield job.stdout.readline().split()[1]
             finally:

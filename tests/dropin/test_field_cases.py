@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 from culprits import explained
-from jobs import PROGRAMS, QUICK_SKIP, case, faults, start
+from jobs import PROGRAMS, QUICK_SKIP, case, faults, start_forked
 from support import SECOND
 
 pytestmark = pytest.mark.slow
@@ -148,7 +148,7 @@ def test_a_link_that_comes_back(job):
 def test_second_faults_fail_or_hang_the_recovery_calls(tmp_path):
     specs = "uce:rank=0,op=1", "ecc:rank=0,call=stop_device", "hang:rank=0,call=restart_device"
     words = (*QUICK_SKIP, "--log", tmp_path / "log", *faults(*specs))
-    with start(*words, *case("field_cases", "second_fault_in_recovery")) as run:
+    with start_forked(*words, *case("field_cases", "second_fault_in_recovery")) as run:
         warning = run.stderr.readline()
         run.terminate()
         out = run.stdout.read()

@@ -4,7 +4,7 @@ import json
 import signal
 
 import pytest
-from jobs import QUICK_SKIP, case, faults, start
+from jobs import QUICK_SKIP, case, faults, start_forked
 
 import npu_async as npu
 
@@ -56,7 +56,7 @@ def test_a_peer_that_dies_in_mid_transfer_leaves_the_survivor_stoppable(job):
 
 def test_a_hang_ends_within_ten_seconds_but_a_busy_rank_is_waited_for(tmp_path):
     runs = {
-        tmp_path / busy: start(
+        tmp_path / busy: start_forked(
             *TWO, "--log", tmp_path / busy, *case("hosts", "hung", busy, 30), **NO_WATCHDOG
         )
         for busy in ("sleeps", "computes")

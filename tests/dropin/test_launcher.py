@@ -4,18 +4,21 @@ import json
 import os
 import random
 import resource
+import shlex
 import signal
 import sys
 import time
 from pathlib import Path
 
+import forked
 import psutil
 import pytest
-from jobs import case, faults, start
+from jobs import NPU_ASYNC, case, faults, start, start_forked
 from nodes import free_port
 from support import command, python
 
 import npu_async as npu
+from npu_async.dropin.native.build import build
 
 pytestmark = pytest.mark.slow
 ALL_REDUCE = case("launched", "all_reduce")
@@ -89,7 +92,7 @@ def test_the_summary_names_an_error_that_the_program_never_saw(job):
 
 
 def test_two_runs_at_once_do_not_collide():
-    runs = {count: start("--nproc", count, *ALL_REDUCE) for count in (2, 3)}
+    runs = {count: start_forked("--nproc", count, *ALL_REDUCE) for count in (2, 3)}
     for count, run in runs.items():
         with run:
             out, err = run.communicate()
@@ -116,6 +119,13 @@ def test_nothing_is_shadowed_unasked():
     assert python("-c", check).stdout == "False None\n"
 
 
+# A rank that ignores SIGTERM would be given 30 s.
+SHORT_GRACE = (
+    "import msgspec, _npu_async_command; from npu_async.settings.real_time import LIMITS;"
+    "msgspec.structs.force_setattr(LIMITS, 'rank_exit', 2.0); _npu_async_command.main()"
+)
+
+
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -135,7 +145,8 @@ def is_gone(process):
 def test_nothing_is_left_behind(tmp_path, victim, number, status):
     (temporary := tmp_path / "tmp").mkdir()
     words = ("--nproc", 2, "--log", tmp_path / "log", *case("launched", "stubborn"))
-    with start(*words, TMPDIR=str(temporary)) as run:
+    tool = (sys.executable, "-c", SHORT_GRACE) if victim == "rank" else (NPU_ASYNC,)
+    with start(*words, tool=tool, TMPDIR=str(temporary)) as run:
         shared = [Path("/dev/shm", run.stdout.readline().strip()) for _ in range(2)]
         assert all(path.is_file() for path in shared)
         family = psutil.Process(run.pid).children(recursive=True)
@@ -171,7 +182,7 @@ def test_nothing_is_left_behind(tmp_path, victim, number, status):
     ],
 )
 def test_bad_usage(words, message):
-    done = command("run", *words)
+    done = forked.command("run", *words)
     assert done.returncode == 2
     assert done.stderr.count("\n") == 1
     assert message in done.stderr
@@ -184,31 +195,43 @@ def test_the_number_of_processes_has_a_limit():
 
 
 def test_with_no_compiler_one_message_says_what_to_install(tmp_path):
-    tool = Path(sys.executable).with_name("npu-async")
-    done = python(tool, "build", NPU_ASYNC_CACHE=str(tmp_path), PATH=str(tmp_path), CXX="")
+    done = forked.command("build", NPU_ASYNC_CACHE=str(tmp_path), PATH=str(tmp_path), CXX="")
     assert done.returncode == 2
     assert done.stderr.count("\n") == 1
     assert "apt install g++" in done.stderr
 
 
+# It compiles nothing, and takes until a file is there. Only the small clock is really built.
+STAND_IN_COMPILER = """
+case "$*" in
+    *clock.so*) exec c++ "$@" ;;
+    *-shared*) cp "$BUILT" . ;;
+    *) until [ -e "$GO" ]; do sleep 0.05; done ;;
+esac
+"""
+
+
 def test_a_killed_build_and_builds_at_once_end_in_one_library(tmp_path):
-    cache = {"NPU_ASYNC_CACHE": str(tmp_path)}
-    with start("--", "true", **cache) as first:
+    cache, go = tmp_path / "cache", tmp_path / "go"
+    compiler = shlex.join(["sh", "-c", STAND_IN_COMPILER, "c++"])
+    env = {"NPU_ASYNC_CACHE": cache, "CXX": compiler, "BUILT": build(), "GO": go}
+    with start_forked("--", "true", **env) as first:
         assert "building the native backend" in first.stderr.readline()
-        while len(compilers := psutil.Process(first.pid).children(recursive=True)) < 3:
+        while len(compilers := psutil.Process(first.pid).children()) < 2:
             time.sleep(0.05)
-        for process in (psutil.Process(first.pid), *compilers):
+        for process in (first, *compilers):
             process.kill()
-    runs = [
-        start("--", "python", "-c", "import torch; torch.ones(1).npu()", **cache) for _ in range(2)
-    ]
-    errors = []
-    for run in runs:
-        with run:
-            errors.append(run.communicate()[1])
-        assert run.returncode == 0, errors
+    assert list(cache.glob("*/work-*"))
+    program = "--", "python", "-c", "import torch; torch.ones(1).npu()"
+    with start_forked(*program, **env) as builder:
+        assert "building the native backend" in builder.stderr.readline()
+        with start_forked(*program, **env) as other:
+            assert "waiting for another process" in other.stderr.readline()
+            go.touch()
+            errors = [run.communicate()[1] for run in (builder, other)]
+    assert [builder.returncode, other.returncode] == [0, 0], errors
     assert "".join(errors).count("built it in") == 1
-    [folder] = tmp_path.iterdir()
+    [folder] = cache.iterdir()
     left = {path.name.partition("-")[0] for path in folder.iterdir()} - {"lock"}
     assert left == {"npu_async_native.so", "crc32", "clock", "machine"}
 
@@ -217,14 +240,13 @@ def test_an_unsupported_torch_and_a_failed_build_each_get_one_line(tmp_path):
     older = "import torch.torch_version as v; v.__version__ = v.TorchVersion('2.6.0')"
     done = python("-c", f"{older}; from npu_async.cli.main import main; main()", "build")
     assert done.stderr == "npu-async: npu_async needs torch 2.7.1 or newer, and this is 2.6.0\n"
-    tool = Path(sys.executable).with_name("npu-async")
-    done = python(tool, "build", NPU_ASYNC_CACHE=str(tmp_path), CXX="g++ --no-such-flag")
+    done = forked.command("build", NPU_ASYNC_CACHE=str(tmp_path), CXX="g++ --no-such-flag")
     _, line = done.stderr.splitlines()
     assert "--no-such-flag" in Path(line.rpartition("see ")[2]).read_text()
 
 
 def test_a_rank_has_time_to_save_after_sigterm(tmp_path):
-    with start("--nproc", 1, *case("launched", "saves_slowly", tmp_path / "saved")) as run:
+    with start_forked("--nproc", 1, *case("launched", "saves_slowly", tmp_path / "saved")) as run:
         run.stdout.readline()
         run.terminate()
         run.communicate()
@@ -236,7 +258,9 @@ def test_a_rank_has_time_to_save_after_sigterm(tmp_path):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("KILLS", 2))))
 def test_a_kill_amid_large_collectives_leaves_no_process_and_no_memory(seed, tmp_path):
     rng, before = random.Random(seed), set(os.listdir("/dev/shm"))
-    with start("--nproc", 3, *case("hosts", "reduces_for_ever"), TMPDIR=str(tmp_path)) as run:
+    with start_forked(
+        "--nproc", 3, *case("hosts", "reduces_for_ever"), TMPDIR=str(tmp_path)
+    ) as run:
         assert run.stdout.readline() == "running\n"
         family = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
         time.sleep(rng.random() / 2)

@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from jobs import NPU_ASYNC, case, replayed, start
+from jobs import NPU_ASYNC, case, replayed, start_forked
 from nodes import can_make_namespaces, free_port, one_node, two_nodes
 from support import ROOT
 
@@ -27,7 +27,9 @@ def on_two_agents(tmp_path, program):
     roles = ("--listen", hub, "--log", tmp_path / "log"), ("--join", hub)
     torchrun = "--timeout", 200, "--", "torchrun", "--nnodes=2", "--master-addr=127.0.0.1", master
     runs = [
-        start(*role, *torchrun, f"--node-rank={node}", f"--nproc-per-node={2 - node}", *program)
+        start_forked(
+            *role, *torchrun, f"--node-rank={node}", f"--nproc-per-node={2 - node}", *program
+        )
         for node, role in enumerate(roles)
     ]
     return "".join(run.communicate()[0] for run in runs), replayed(tmp_path / "log")
@@ -77,7 +79,8 @@ def test_the_emulator_sends_nothing_outside_loopback(tmp_path, monkeypatch):
 def test_the_ray_example_tries_no_address_outside_loopback():
     example = ROOT / "docs/examples/ray_train.py"
     with one_node() as node:
-        with start("--timeout", 200, example, node=node, RAY_worker_niceness="0") as run:
+        env = {"RAY_worker_niceness": "0", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.3"}
+        with start_forked("--timeout", 200, example, node=node, **env) as run:
             out, err = run.communicate()
         unroutable = ip_counter(node, "OutNoRoutes")
     assert "final loss" in out, err

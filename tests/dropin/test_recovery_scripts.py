@@ -1,9 +1,10 @@
 """The torch_npu scripts of docs/examples, and what happens with a step of theirs left out."""
 
+import forked
 import pytest
 from example_edits import edited
 from jobs import faults, finished_job
-from support import ROOT, command
+from support import ROOT
 
 import npu_async as npu
 
@@ -105,4 +106,4 @@ def test_replay_takes_the_log_of_a_killed_run(healthy, tmp_path):
     for end in range(1, len(lines), 97):
         (tmp_path / "cut.jsonl").write_text("".join(lines[:end]))
         assert npu.replay(tmp_path / "cut.jsonl").difference is None
-    assert "outcomes match" in command("replay", healthy.path).stdout
+    assert "outcomes match" in forked.command("replay", healthy.path).stdout

@@ -5,7 +5,7 @@ import os
 import socket
 
 import pytest
-from jobs import replayed, start
+from jobs import replayed, start_forked
 from support import command
 
 import npu_async as npu
@@ -30,7 +30,7 @@ def address(tmp_path_factory):
     """Give the address of a job, which must end well and log nothing that tests send it."""
     folder = tmp_path_factory.mktemp("secret")
     waits = "sh", "-c", 'echo $NPU_ASYNC_JOB; until [ -e "$0" ]; do sleep 0.05; done', folder / "go"
-    with start("--listen", "127.0.0.1:0", "--log", folder / "log", "--", *waits) as job:
+    with start_forked("--listen", "127.0.0.1:0", "--log", folder / "log", "--", *waits) as job:
         try:
             yield Address.parse(job.stdout.readline().strip())
         finally:

@@ -2,8 +2,9 @@
 
 import gzip
 
+import forked
 import pytest
-from support import ROOT, command
+from support import ROOT
 
 import npu_async as npu
 
@@ -44,6 +45,6 @@ def test_a_number_out_of_range_is_refused_with_its_line(tmp_path, number, line):
 
 @pytest.mark.slow
 def test_a_full_disk_is_said_in_one_line():
-    done = command("demo", "--ranks", 2, "--log", "/dev/full")
+    done = forked.command("demo", "--ranks", 2, "--log", "/dev/full")
     assert done.returncode == 2
     assert done.stderr == "npu-async: /dev/full: No space left on device\n"

@@ -1,9 +1,10 @@
 import sys
 
 import collective_cases
+import forked
 import pytest
 import torch
-from support import SECOND, TESTS, error_of, mode, one_all_reduce, python
+from support import SECOND, TESTS, error_of, mode, one_all_reduce
 from torch.distributed import ReduceOp, _make_nccl_premul_sum
 
 from npu_async.hccl.dtypes import HCCL_TYPES, scalar_type_name
@@ -33,7 +34,7 @@ async def test_collectives_agree_with_gloo(run, tmp_path):
         return results
 
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    gloo = python(TESTS / "collective_cases.py", tmp_path, GLOO_SOCKET_IFNAME=loopback)
+    gloo = forked.python(TESTS / "collective_cases.py", tmp_path, GLOO_SOCKET_IFNAME=loopback)
     assert gloo.returncode == 0, gloo.stderr
     for index, ours in enumerate((await run(program, collective_cases.SIZE)).results):
         theirs = torch.load(tmp_path / f"{index}.pt")

@@ -1,9 +1,10 @@
 import json
 import pickle
 
+import forked
 import pytest
 import torch
-from support import SECOND, error_of, mode, one_all_reduce, python
+from support import SECOND, error_of, mode, one_all_reduce
 from torch.distributed import DistBackendError
 
 import npu_async as npu
@@ -129,7 +130,7 @@ async def test_pytorchs_analyser_reads_the_dumps_and_finds_the_bug(run, tmp_path
 
     (tmp_path / "dumps").mkdir()
     await run(program, 3, env=dumping(tmp_path / "dumps"), may_fail=True)
-    analysed = python("-m", "torch.distributed.flight_recorder.fr_trace", tmp_path / "dumps")
+    analysed = forked.python("-m", "torch.distributed.flight_recorder.fr_trace", tmp_path / "dumps")
     report = analysed.stdout + analysed.stderr
     assert analysed.returncode == 0, report
     assert finding in report

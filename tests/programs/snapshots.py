@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import operator
 import sys
 import types
 import warnings
@@ -52,15 +53,15 @@ def snapshot():
         if issubclass(type(module), types.ModuleType)
         and vars(module).get("__name__", "").partition(".")[0] in WATCHED
     ]
-    classes = [
-        (f"{value.__module__}:{value.__qualname__}.", value)
+    classes = {
+        id(value): (f"{value.__module__}:{value.__qualname__}.", value)
         for _, module in modules
         for value in tuple(vars(module).values())
         if issubclass(type(value), type) and package_of(value) in WATCHED
-    ]
+    }
     return {
         (id(owner), name): Attribute(prefix + name, owner, value, items_of(value))
-        for prefix, owner in (*modules, *classes)
+        for prefix, owner in (*modules, *classes.values())
         for name, value in tuple(vars(owner).items())
     }
 
@@ -86,7 +87,14 @@ def is_bookkeeping(attribute):
     return name == "next_id" or (name.startswith("_") and not is_code)
 
 
+def is_untouched(old, new):
+    has_as_many = len(old.items) == len(new.items)
+    return old.value is new.value and has_as_many and all(map(operator.is_, old.items, new.items))
+
+
 def has_changed(old, new, known_owners):
+    if old is not None and is_untouched(old, new):
+        return False
     if any(is_ours(item) and not (old and id(item) in map(id, old.items)) for item in new.items):
         return True
     if is_bookkeeping(new):

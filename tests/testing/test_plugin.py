@@ -1,3 +1,4 @@
+import forked
 import pytest
 from example_edits import edited
 from support import ROOT, TESTS
@@ -40,6 +41,12 @@ async def test_unmarked_is_on_the_ordinary_loop():
 """
 
 
+def run_pytest(*options):
+    """Run pytest here, in a process of its own."""
+    done = forked.python("-m", "pytest", "--basetemp=temporary", *options)
+    return pytest.RunResult(done.returncode, done.stdout.splitlines(), done.stderr.splitlines(), 0)
+
+
 def test_order():
     assert_order(LOG, "fault.injected", "device.stopped", "device.restarted", rank=1)
     with pytest.raises(AssertionError, match=r"no device\.stopped with rank=1 after device\.rest"):
@@ -76,14 +83,14 @@ def test_unused_it_imports_no_torch_and_changes_no_test(pytester):
 def test_clusters_faults_and_golden_logs(pytester, monkeypatch):
     pytester.makepyfile(test_job=CLUSTER_TESTS)
     monkeypatch.setenv("SIZE", "2")
-    done = pytester.runpytest_subprocess("--npu-update-golden")
+    done = run_pytest("--npu-update-golden")
     done.assert_outcomes(passed=3, failed=1, errors=2)
     done.stdout.fnmatch_lines(["faults that never fired: hang:rank=2,collective=9"])
     done.stdout.fnmatch_lines(["*npu-async explain*", "verdict: device-fault, caused by rank 2;*"])
     pytester.makepyfile(test_job="# Every line moves.\n" + CLUSTER_TESTS)
-    pytester.runpytest_subprocess("-k", "test_golden").assert_outcomes(passed=1)
+    run_pytest("-k", "test_golden").assert_outcomes(passed=1)
     monkeypatch.setenv("SIZE", "3")
-    done = pytester.runpytest_subprocess("-k", "test_golden")
+    done = run_pytest("-k", "test_golden")
     done.stdout.fnmatch_lines(["*the run differs from it:", "*golden: *'nbytes': 8*"])
 
 
@@ -95,11 +102,11 @@ def test_the_tutorial(pytester):
     assert script in page
     assert test in page
     pytester.makepyfile(skip=script, test_skip=test)
-    done = pytester.runpytest_subprocess()
+    done = run_pytest()
     done.assert_outcomes(failed=1)
     done.stdout.fnmatch_lines(["*npu-async explain*", "verdict: diverged, caused by rank 1;*"])
     [fix] = (block for block in page.split("```") if block.startswith("diff"))
     old = "".join(f"{line[1:]}\n" for line in fix.splitlines() if line.startswith(("-", " ")))
     new = "".join(f"{line[1:]}\n" for line in fix.splitlines() if line.startswith(("+", " ")))
     edited(folder / "skip.py", pytester.path / "skip.py", {old: new})
-    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+    run_pytest().assert_outcomes(passed=1)

@@ -31,6 +31,8 @@ _PRELOADED = (
     "npu_async.api.cluster",
     "npu_async.dropin.launcher.elastic",
     "anyio._backends._asyncio",
+    "numpy.ma",
+    "wrapt",
 )
 _PRELOADED_FOR_RANKS = (
     "torch_npu",

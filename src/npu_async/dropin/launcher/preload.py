@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from _npu_async_command import kept_for_good
 from npu_async import patches
 
 _DYNAMO_CACHE = "torchinductor_*"
@@ -17,8 +18,9 @@ def preload(modules: Iterable[str]) -> None:
     """Import the modules, and remove the folder that importing torch's compiler makes."""
     temporary = Path(tempfile.gettempdir())
     before = set(temporary.glob(_DYNAMO_CACHE))
-    for module in modules:
-        importlib.import_module(module)
+    with kept_for_good():
+        for module in modules:
+            importlib.import_module(module)
     for folder in set(temporary.glob(_DYNAMO_CACHE)) - before:
         with contextlib.suppress(OSError):  # only if empty; torch makes it again when needed
             folder.rmdir()
