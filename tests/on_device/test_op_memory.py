@@ -240,3 +240,17 @@ def test_changing_a_kept_output_in_place_breaks_the_backward():
     output = torch_npu.npu_fusion_attention(x, x, x, 1, "BNSD")[0]
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.mul_(2).sum().backward()
+
+
+def test_the_older_adam_w_steps_a_part_of_a_buffer_in_a_copy():
+    buffer, gradient, mean, variance = (torch.ones(size << 18).npu() for size in (2, 1, 1, 1))
+
+    def step(weights, gradient=gradient):
+        options = 1, 1, 0.5, 0, 0.9, 0.99, 1e-8, gradient, None, False, False
+        return torch_npu.npu_apply_adam_w(*options, out=(weights, mean, variance))
+
+    whole = gradient.clone()
+    assert cost_of(lambda: step(whole)).peak == 0
+    assert cost_of(lambda: step(buffer[: 1 << 18])).peak == 1
+    assert cost_of(lambda: step(whole, buffer[1 << 18 :])).peak == 1
+    assert buffer[0] < buffer[-1] == 1

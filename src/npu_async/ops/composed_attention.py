@@ -168,11 +168,12 @@ class _Call:
         return scores if self.mask is None else scores.add_(self.mask)
 
     def dropped(self, weights: Tensor) -> Tensor:
-        """Apply dropout to the weights or to their gradient, with the same mask each time."""
+        """Apply dropout to the weights, with the same mask each time."""
         if self.keep_prob == 1:
             return weights
         kept = dropout.kept(weights.numel(), self.keep_prob, *map(int, self.draw))
-        return weights.mul(torch.from_numpy(kept).view(weights.shape)).div_(self.keep_prob)
+        flags = torch.from_numpy(kept.view("uint8")).view(weights.shape)
+        return flags.to(weights.dtype).mul_(weights).mul_(1 / self.keep_prob)
 
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Outputs:

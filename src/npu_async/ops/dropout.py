@@ -51,8 +51,8 @@ def draw_for(like: Tensor) -> list[Tensor]:
 def kept(count: int, keep_prob: float, seed: int, offset: int) -> numpy.typing.NDArray[numpy.bool_]:
     """Return a flag for each of `count` values, which is set if dropout keeps it."""
     generator = numpy.random.PCG64([seed % 2**64, offset % 2**64])
-    draws = generator.random_raw((count + 1) // 2).view(numpy.uint32)[:count]
-    return draws <= int(keep_prob * 2**32) - 1
+    draws = generator.random_raw((count + 3) // 4).view(numpy.uint16)[:count]
+    return draws < round(keep_prob * 2**16)
 
 
 def packed_mask(count: int, keep_prob: float, seed: int, offset: int, like: Tensor) -> Tensor:
@@ -102,7 +102,8 @@ def _npu_dropout_gen_mask(
 
 
 def _masked(input: Tensor, mask: Tensor, scale: float) -> Tensor:
-    return input.mul(unpacked(mask, input.numel()).view(input.shape)).mul_(scale)
+    flags = unpacked(mask, input.numel()).view(torch.uint8)  # which is quicker to cast than bool
+    return flags.view(input.shape).to(input.dtype).mul_(input).mul_(scale)
 
 
 def _dropped(input: Tensor, p: float, draw: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -121,7 +122,9 @@ def native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor,
         return input.clone(), torch.ones_like(input, dtype=torch.bool)
     if p == 1:
         return torch.zeros_like(input), torch.zeros_like(input, dtype=torch.bool)
-    return tuple(_drop.launch({"input": input, "p": p, "draw": draw_for(input)}))
+    # As tensors, they do not make each call a new one to what remembers calls by their shapes.
+    draw = [torch.from_numpy(numpy.array(number)) for number in draw_seed(input.device)]
+    return tuple(_drop.launch({"input": input, "p": p, "draw": draw}))
 
 
 def native_dropout_backward(grad_output: Tensor, mask: Tensor, scale: float) -> Tensor:

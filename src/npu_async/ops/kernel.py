@@ -189,7 +189,10 @@ def _check_devices(kernel: str, tensors: dict[str, Tensor]) -> None:
 
 def has_values(tensor: Tensor) -> bool:
     """Return whether its values are known, which they are not while a graph is traced."""
-    return not (tensor.is_meta or is_fake(tensor))
+    # `is_fake` is slow, and only a subclass or a wrapper of torch's own can be or hold a fake.
+    is_wrapper = torch._is_functional_tensor(tensor) or not torch._C._has_storage(tensor)
+    may_be_fake = type(tensor) is not Tensor or is_wrapper
+    return not (tensor.is_meta or (may_be_fake and is_fake(tensor)))
 
 
 def pack(arguments: Arguments, first: Sequence[Tensor] = ()) -> tuple[str, list[Tensor]]:

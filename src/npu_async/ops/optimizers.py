@@ -1,11 +1,12 @@
 """Optimizer steps."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from npu_async.ops.declare import need, operator
+from npu_async.ops import workspaces
+from npu_async.ops.declare import kernel, need, operator
 from npu_async.ops.dtypes import need_floats, wide
 
 _ADAM_W = (
@@ -54,6 +55,31 @@ def adam_w(
     return [target.copy_(new) for target, new in zip(out, (weights, mean, variance), strict=True)]
 
 
-operator(f"npu_apply_adam_w.out({_ADAM_W}, *, Tensor(a!)[] out) -> (Tensor, Tensor, Tensor)")(
-    adam_w
+_launch = kernel("npu_apply_adam_w.out", adam_w, writes=["out"], workspace=workspaces.packing)
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+@operator(
+    f"npu_apply_adam_w.out({_ADAM_W}, *, Tensor(a!)[] out) -> (Tensor, Tensor, Tensor)",
+    on_host=True,
 )
+def _with_out(out: list[Tensor], grad: Tensor, **arguments: Any) -> tuple[Tensor, ...]:
+    """Take the step. As on hardware, a part of a larger buffer is stepped in a copy."""
+    with torch.no_grad():
+        stepped = [
+            tensor
+            if _fills_its_storage(tensor)
+            else tensor.clone(memory_format=torch.contiguous_format)
+            for tensor in out
+        ]
+        if not _fills_its_storage(grad):
+            # torch_npu allocates a copy of such an input too, before it finds that it needs none.
+            grad.new_empty(grad.shape)
+        _launch(out=stepped, grad=grad, **arguments)
+        for tensor, copy in zip(out, stepped, strict=True):
+            if copy is not tensor:
+                tensor.copy_(copy)
+    return tuple(out)

@@ -17,13 +17,14 @@ from npu_async.ops.calls import OpCall, operand_of
 from npu_async.ops.declare import raise_refusals_as
 from npu_async.ops.kernel import has_values, on_each_kernel
 from npu_async.ops.row import Runs
-from npu_async.ops.rulings import Operand
+from npu_async.ops.rulings import Operand, Ruling, Signature
 from npu_async.ops.table import row_of
 
 _AUTOCAST = "AutocastPrivateUse1"
 _aten = torch.library.Library("aten", "IMPL")
 _everything = torch.library.Library("_", "IMPL")
 _registered_for = torch._C._dispatch_get_registrations_for_dispatch_key
+_lasting_rulings: dict[tuple[OpOverload, Signature], Ruling] = {}  # on composed ops
 
 
 def register_operators() -> None:
@@ -67,9 +68,16 @@ def _run_composed(op: OpOverload, composed: Callable[..., Any], *args: Any, **kw
     tensors = [tensor for _, tensor in call.tensors()]
     if tensors and all(map(has_values, tensors)):
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), "npu")
-        signature = call.signature(str(device), _operand_of)
-        call.adjust(rules.rule_on(op._schema.name, op._schema.overload_name, signature))
+        call.adjust(_ruling_on(op, call.signature(str(device), _operand_of)))
     return composed(*call.args, **call.kwargs)
+
+
+def _ruling_on(op: OpOverload, signature: Signature) -> Ruling:
+    if (ruling := _lasting_rulings.get((op, signature))) is None:
+        ruling = rules.rule_on(op._schema.name, op._schema.overload_name, signature)
+        if ruling.is_lasting:
+            _lasting_rulings[op, signature] = ruling
+    return ruling
 
 
 def _operand_of(position: int, tensor: Tensor) -> Operand:
