@@ -1,6 +1,7 @@
 """Logs and helpers that the tests of `report` and `trace` share."""
 
 import asyncio
+import contextlib
 import io
 import json
 import re
@@ -174,6 +175,26 @@ def flapping_link(log, pauses=(3, 7, 13), ranks=3):
     async def recover_soon(job):
         await anyio.sleep(1)
         await recover(job.ranks)
+
+    run_apart(main)
+    return log
+
+
+def out_of_memory(log):
+    """Log a run in which rank 1 fills its share of the device, and catches the error."""
+    floats_in_100_mib = 25 << 20
+
+    async def program(rank):
+        rank.device.set_memory_fraction(0.009)
+        kept = [rank.device.empty(floats_in_100_mib) for _ in range(2 + 2 * rank.index)]
+        with contextlib.suppress(RuntimeError):
+            rank.device.empty(2 * floats_in_100_mib)
+        del kept
+        await rank.world.barrier()
+
+    async def main():
+        async with npu.Cluster(2, log=log) as job:
+            await job.run(program)
 
     run_apart(main)
     return log

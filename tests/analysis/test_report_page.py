@@ -18,6 +18,7 @@ from report_logs import (
     fault,
     flapping_link,
     launch,
+    out_of_memory,
     recovered_late,
     reported,
     run_program,
@@ -312,3 +313,15 @@ class TestInChromium:
         expect(page.get_by_text("round 29")).to_be_hidden()
         page.click("#explanation summary")
         expect(page.get_by_text("round 29")).to_be_visible()
+
+    def test_a_refused_request_is_drawn_above_the_limit_and_told_in_words(self, opened, tmp_path):
+        log = out_of_memory(tmp_path / "log")
+        page = opened(log, npu.explain(log))
+        expect(page.locator("#explanation")).to_contain_text("rank 1 asked npu:0 for 200.00 MiB")
+        expect(page.locator("#memory figure")).to_have_count(2)
+        figure = page.locator("#memory figure").last
+        expect(figure).to_be_in_viewport()
+        expect(figure).to_contain_text("peak 400.00 MiB")
+        shapes = (figure.locator(f"path.{kind}") for kind in ("refused", "limit", "live"))
+        refused, limit, live = (shape.bounding_box()["y"] for shape in shapes)
+        assert refused < limit < live

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import gc
 import itertools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from npu_async.api.tasks import RankTasks
 from npu_async.device.allocator import Allocation
 from npu_async.device.formats import Descriptor
 from npu_async.device.host import Pending
-from npu_async.errors import StuckError
+from npu_async.errors import StuckError, reason_of
 from npu_async.events.base import TensorMeta
 from npu_async.events.inputs import (
     Abandon,
@@ -33,6 +34,8 @@ from npu_async.events.inputs import (
 from npu_async.events.program_warnings import warn_the_program
 from npu_async.events.source import calling_line
 from npu_async.runtime.describe import tensor_meta
+from npu_async.runtime.holdings.origins import Origin, Origins, least_traced
+from npu_async.runtime.holdings.sorting import ModuleNames, explain_refusals
 from npu_async.runtime.process import Process
 
 _MAX_POLLS = 50_000
@@ -82,6 +85,7 @@ class RankClient:
         self._loop, self._thread = process.job.engine.loop, threading.get_ident()
         self._storage_records = storage_records
         self._pacer = pacer
+        self._origins: Origins | None = None  # until it has a block that is worth tracing
         self._polls = 0
         self._freed: list[int] = []
         self._warned: tuple[str, ...] = ()
@@ -122,7 +126,11 @@ class RankClient:
             call.source = calling_line()
         host = self.process.host
         held = host.last_held
-        result = self.process.call(call, payload)
+        try:
+            result = self.process.call(call, payload)
+        except RuntimeError as error:
+            self._explain_if_out_of_memory(error)
+            raise
         self.race_watch.note(call, payload, result)
         if host.last_held is not held and host.last_held is not None:
             others = {
@@ -163,6 +171,8 @@ class RankClient:
             if self.process.ended is None:
                 self.process.call(Abandon(call.seq), pending)
             raise
+        if pending.error is not None:
+            self._explain_if_out_of_memory(pending.error)
         return pending.result()
 
     async def control(self, call: ControlCall) -> Any:
@@ -254,7 +264,14 @@ class RankClient:
         request = Allocate(
             self.next_id(), nbytes, itemsize, written_by, False, padding, stream=stream
         )
-        allocation: Allocation = self.call_from_kernel(request)
+        try:
+            allocation: Allocation = self.call_from_kernel(request)
+        except RuntimeError as error:
+            self._explain_if_out_of_memory(error)
+            raise
+        if nbytes >= least_traced(allocator := self.process.device.allocator):
+            origins = self._origins = self._origins or Origins()
+            origins.keep(allocation.id, self._origin_here(origins), [allocator])
         try:
             tensor = make()
         except BaseException:
@@ -262,6 +279,23 @@ class RankClient:
             raise
         allocation.storage = self.settle(tensor, allocation.id).storage
         return tensor
+
+    def _origin_here(self, origins: Origins) -> Origin:
+        """Return where the program is. A launched op has no frame of it, but its launch's line."""
+        origin, kernel = origins.here(sys._getframe()), self.process.running
+        if origin.source is None and kernel is not None and isinstance(kernel.request, Call):
+            origin.source = kernel.request.source
+        return origin
+
+    def _explain_if_out_of_memory(self, error: BaseException) -> None:
+        """Log who held the device's memory, if a call has failed for want of it."""
+        if reason_of(error) != "out-of-memory" or self.process.ended is not None:
+            return
+        origins = self._origins or Origins()
+        request, allocators = self._origin_here(origins), [self.process.device.allocator]
+        for event in explain_refusals(allocators, origins, request, ModuleNames(())):
+            event.source = calling_line() or request.source
+            self.call_from_kernel(event)
 
     def settle(self, tensor: torch.Tensor, block: int) -> StorageRecord:
         """Record that the tensor's storage is that block, which is to be freed with it."""

@@ -12,7 +12,9 @@ from npu_async.analysis.explain.result import is_corrupted
 from npu_async.analysis.explain.state import comparison_of
 from npu_async.analysis.explore.ran import own_status
 from npu_async.analysis.explore.search import NEW_FOLDER
+from npu_async.analysis.plan import Planner
 from npu_async.checks.flaws import WRONG_RESULT
+from npu_async.cli.plan import conclude
 from npu_async.cli.summary import Summary, summarise
 from npu_async.cli.sweep.placeholders import filled_in
 from npu_async.dropin.job.connection import Address
@@ -20,6 +22,7 @@ from npu_async.dropin.job.spec import JobSpec
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.launcher.run import RunOptions, host_job, join_job
 from npu_async.errors import InputError, say
+from npu_async.events.base import Event
 from npu_async.events.derived import WorkEnded
 from npu_async.events.files import writing_log
 from npu_async.events.inputs import RunClose
@@ -49,12 +52,19 @@ def host(
 
     `expected` is a scenario's result, or that of the `fault_free` run if one was made.
     """
-    explainer = Explainer()
+    explainer, planner = Explainer(), Planner()
+
+    def feed_both(event: Event) -> None:
+        explainer.feed(event)
+        planner.feed(event)
+
+    on_event = feed_both if spec.settings.is_a_plan else explainer.feed
+    options = replace(options, has_run_enough=lambda: planner.has_run_enough)
     with scratch_folder() as folder:
         trial = Trial.create(folder, _plan_for(options.program, spec, wants_result=bool(expected)))
         trial.enter()
         options = _filled_in(options, folder)
-        outcome = host_job(replace(options, scratch=folder), spec, address, explainer.feed)
+        outcome = host_job(replace(options, scratch=folder), spec, address, on_event)
         log, works = EventLog(outcome.events), outcome.completed_works
         status = outcome.status
         if trial.has_cluster_log and not log.find("process.start"):
@@ -81,7 +91,10 @@ def host(
         status = RACE
     elif not status and is_corrupted(explanation):
         status = WRONG_RESULT
-    return summarise(log, works, status, spec.log, explanation)
+    summary = summarise(log, works, status, spec.log, explanation)
+    if spec.settings.is_a_plan:
+        return conclude(planner, explanation, summary)
+    return summary
 
 
 def join_host(options: RunOptions, address: Address) -> int:

@@ -16,7 +16,7 @@ import npu_async as npu
 from _npu_async_command import importing
 from npu_async import autoload
 from npu_async.analysis.latency import recovery_latencies
-from npu_async.cli import explore, render, run, upstream, views
+from npu_async.cli import explore, plan, render, run, upstream, views
 from npu_async.cli.summary import NEVER_FIRED
 from npu_async.errors import printable, say
 from npu_async.settings.limits import MAX_RANKS
@@ -47,7 +47,8 @@ def _options(
 ) -> None:
     """Take the options that come before any command, and set up the output."""
     # A log may hold any character, whatever the locale. The ranks of `run` inherit this stream.
-    if context.invoked_subcommand != "run" and isinstance(sys.stdout, io.TextIOWrapper):
+    starts_ranks = context.invoked_subcommand in ("run", plan.NAME)
+    if not starts_ranks and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
@@ -93,6 +94,12 @@ def demo(
 
 
 app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(run.run)
+app.command(
+    plan.NAME,
+    help=plan.HELP,
+    context_settings={"allow_interspersed_args": False},
+    no_args_is_help=True,
+)(run.run)
 app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(
     explore.explore
 )

@@ -1,4 +1,4 @@
-"""The options of `npu-async run`, and the lines that it ends with."""
+"""The options of `npu-async run` and `npu-async plan`, and the lines that they end with."""
 
 import json
 from pathlib import Path
@@ -8,12 +8,14 @@ import typer
 
 import npu_async as npu
 from _npu_async_command import importing
+from npu_async.cli import plan
 from npu_async.cli.programs import check_program, is_a_script, prepare_environment
 from npu_async.cli.sweep.target import Target
 from npu_async.dropin.environment import DEFAULT_DEVICES
 from npu_async.dropin.job.handshake import SECRET, network_secret
 from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER
-from npu_async.errors import say
+from npu_async.dropin.launcher.host_memory import own_limit
+from npu_async.errors import printable, say
 from npu_async.events.checks import known_checks
 from npu_async.events.files import check_log_replaceable
 from npu_async.faults.scenario import Scenario, read_scenario
@@ -77,6 +79,7 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="End with a line of JSON.")] = False,
 ) -> None:
     """Run a torch_npu program, unmodified. Exit with its status, or 3 if a fault never fired."""
+    is_a_plan = context.info_name == plan.NAME
     is_script = is_a_script(words)
     check_program(words[0], is_script)
     target = Target(
@@ -89,7 +92,7 @@ def run(
         keep_survivors=keep_survivors,
         skip_after=None if real_time else skip_after,
         unchecked=known_checks(unchecked or ()),
-        shapes_only=shapes_only,
+        shapes_only=shapes_only or is_a_plan,
         expert_skew=expert_skew,
     )
     if timeout is not None:
@@ -102,8 +105,15 @@ def run(
     from_file = read_scenario(scenario) if scenario else Scenario([], None)
     faults = [*map(npu.Fault.parse, fault or ()), *from_file.faults]
     spec = target.spec(
-        faults, log, seed=seed, check_races=check_races, has_other_nodes=bool(listen)
+        faults,
+        log,
+        seed=seed,
+        check_races=check_races,
+        has_other_nodes=bool(listen),
+        is_a_plan=is_a_plan,
     )
+    if compare and is_a_plan:
+        raise npu.InputError("--compare needs a whole run, and plan ends after two steps")
     if compare and (listen or not faults):
         raise npu.InputError("--compare needs a fault, and a job on one machine")
     # These are checked again when they are used, but by then the backend has been built.
@@ -111,7 +121,10 @@ def run(
         check_log_replaceable(log)
     if listen or join:
         network_secret()
+    own_limit()
     prepare_environment(nproc)
+    if is_a_plan:
+        plan.silence_cleaning()
     with importing():
         from npu_async.cli.comparison import fault_free_result
         from npu_async.cli.hosting import host, join_host
@@ -134,4 +147,6 @@ def run(
     else:
         for line in summary.lines:
             say(line)
+        for line in summary.answer:
+            print(printable(line))
     raise typer.Exit(summary.status)

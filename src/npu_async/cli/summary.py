@@ -1,11 +1,14 @@
 """What happened in a job of real processes, in a few lines."""
 
+import dataclasses
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from npu_async.analysis.explain import why_it_may_not_repeat
 from npu_async.analysis.explain.result import Explanation, first_words
+from npu_async.analysis.explain.shortages import shortage_lines
 from npu_async.analysis.latency import recovery_latencies
 from npu_async.events.log import EventLog
 from npu_async.events.ranks import ranks_named
@@ -25,6 +28,7 @@ class Summary(NamedTuple):
     status: int
     lines: list[str]
     fields: dict[str, Any]
+    answer: Sequence[str] = ()  # of `plan`, for stdout
 
 
 def _count(number: int, noun: str) -> str:
@@ -126,7 +130,7 @@ def summarise(
     if status and (explanation.culprits or explanation.advice or explanation.stacks or has_details):
         lines += explanation.lines(short=True)
     else:
-        lines += explanation.scope()
+        lines += [*shortage_lines(explanation.out_of_memory, short=True), *explanation.scope()]
     lines += why_it_may_not_repeat(log)
     total = "no process used an NPU"
     if ranks:
@@ -152,5 +156,6 @@ def summarise(
         "checked": explanation.checked,
         "unchecked": explanation.unchecked,
         "same_as_fault_free": explanation.same_as_fault_free,
+        "out_of_memory": list(map(dataclasses.asdict, explanation.out_of_memory)),
     }
     return Summary(status, lines, fields)

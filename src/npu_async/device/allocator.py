@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -16,6 +17,7 @@ from npu_async.device.segments import Segments
 from npu_async.device.stream import Stream
 from npu_async.engine.actor import Signal
 from npu_async.errors import Failure
+from npu_async.events.base import MemoryHolders
 
 __all__ = ["Allocation", "Allocator"]
 
@@ -23,6 +25,14 @@ _WORKSPACE = -1  # a stream of its own, so that no tensor ever reuses the segmen
 _FIRST_LIBRARY_ID = -(1 << 48)  # the ids of the blocks of no tensor go down from here
 _LEAST_ALIGNED = 2 * MIB
 _MOST_WAITING_LAZILY = 512
+
+
+class Overdraft(NamedTuple):
+    """Says by how many bytes a plan has gone beyond the limit, and what that was at the time."""
+
+    nbytes: int
+    limit: int
+    outside: MemoryHolders
 
 
 class Allocator:
@@ -51,6 +61,9 @@ class Allocator:
         self.pools: dict[tuple[int, bool], Pool] = {}  # by stream, and by whether it is small
         self.segments = Segments(capacity, outside, config, self.stats, self.watchers)
         self.allowed: int | None = None
+        self.refused_bytes: int | None = None  # of the latest refusal, until that is explained
+        self.may_overdraw = False  # as in a plan, which goes on to see how much is lacking
+        self.overdraft: Overdraft | None = None  # the largest
         self._config = config
         self._waiting: dict[int, Waiting] = {}  # by allocation id
         self._stashes: dict[int, int] = {}  # how many works keep each allocation alive
@@ -88,6 +101,11 @@ class Allocator:
         return self.segments.free_bytes
 
     @property
+    def balance(self) -> int:
+        """The same, but negative once a plan has taken more than the device has."""
+        return self.capacity - self.outside.total - self.reserved
+
+    @property
     def collects_garbage(self) -> bool:
         """Whether unused segments are given back by their age, which takes a memory fraction."""
         return self.allowed is not None and self._config.garbage_threshold > 0
@@ -101,6 +119,7 @@ class Allocator:
         if allocation.nbytes == 0:
             return
         if allocation.nbytes >= 1 << 60:
+            self.refused_bytes = allocation.nbytes
             text = "NPU out of memory. Tried to allocate more than 1EB memory."
             raise Failure(text, kind=torch.OutOfMemoryError, reason="out-of-memory")
         self.reclaim()
@@ -259,9 +278,16 @@ class Allocator:
         freed = (waiting.block for waiting in self._waiting.values())
         return [*self.live.values(), *freed, *cached]
 
+    def overdraw(self, lacking: int) -> bool:
+        """Return whether a request may go on although so many bytes are lacking, and note that."""
+        if self.may_overdraw and (self.overdraft is None or lacking > self.overdraft.nbytes):
+            self.overdraft = Overdraft(lacking, self.limit, self.outside.holders())
+        return self.may_overdraw
+
     def out_of_memory(self, nbytes: int) -> Failure:
         """Count a request that cannot be served, and return its failure."""
         self.stats.counts["num_ooms"] += 1
+        self.refused_bytes = nbytes
         wanted = self._config.segment_size(self._config.block_size(nbytes))
         allowed = "" if self.allowed is None else f"{format_size(self.allowed)} allowed; "
         failure = Failure(
@@ -314,7 +340,13 @@ class Allocator:
         self.empty_cache()
         if block := self._grow(pool, size):
             return block
-        raise self.out_of_memory(nbytes)
+        if not self.may_overdraw:
+            raise self.out_of_memory(nbytes)
+        beyond_share = self.reserved + config.segment_size(size) - self.share if self.allowed else 0
+        block = segments.grow(pool, size, is_forced=True)
+        assert block is not None
+        self.overdraw(max(self.reserved - self.limit, beyond_share))
+        return block
 
     def _grow(self, pool: Pool, size: int) -> Block | None:
         """Reserve a block, if the fraction and the device allow it.

@@ -1,12 +1,16 @@
 """The allocator's segments, in the form that torch's memory viewer reads."""
 
+from collections.abc import Callable
 from typing import Any
 
 from npu_async.device.allocator import Allocator
 from npu_async.device.blocks import Block
+from npu_async.device.memory_history import Frames
+
+FramesOf = Callable[[int], Frames]  # by allocation id
 
 
-def segments(allocator: Allocator) -> list[dict[str, Any]]:
+def segments(allocator: Allocator, frames_of: FramesOf = lambda _: []) -> list[dict[str, Any]]:
     """Describe each of the allocator's segments, in order of address.
 
     Each stretch of mapped pages in an expandable segment counts as a segment.
@@ -14,15 +18,15 @@ def segments(allocator: Allocator) -> list[dict[str, Any]]:
     blocks = allocator.blocks()
     firsts = (block for block in blocks if block.previous is None or not block.previous.mapped)
     in_order = sorted(firsts, key=lambda block: block.address)
-    return [_describe_segment(allocator, first) for first in in_order]
+    return [_describe_segment(allocator, first, frames_of) for first in in_order]
 
 
-def _describe_segment(allocator: Allocator, first: Block) -> dict[str, Any]:
+def _describe_segment(allocator: Allocator, first: Block, frames_of: FramesOf) -> dict[str, Any]:
     """Describe the segment that begins with this block."""
     chain = [first]
     while chain[-1].next is not None and chain[-1].next.mapped:
         chain.append(chain[-1].next)
-    blocks = [_describe_block(allocator, block) for block in chain]
+    blocks = [_describe_block(allocator, block, frames_of) for block in chain]
     return {
         "device": allocator.device_index,
         "address": first.address,
@@ -41,7 +45,7 @@ def _describe_segment(allocator: Allocator, first: Block) -> dict[str, Any]:
     }
 
 
-def _describe_block(allocator: Allocator, block: Block) -> dict[str, Any]:
+def _describe_block(allocator: Allocator, block: Block, frames_of: FramesOf) -> dict[str, Any]:
     """Describe one block: its place, its size and whether a tensor holds it."""
     allocation, state = block.allocation, "inactive"
     if allocation is not None:
@@ -51,5 +55,5 @@ def _describe_block(allocator: Allocator, block: Block) -> dict[str, Any]:
         "size": block.size,
         "requested_size": allocation.nbytes if allocation else 0,
         "state": state,
-        "frames": [],
+        "frames": list(frames_of(allocation.id)) if allocation else [],
     }

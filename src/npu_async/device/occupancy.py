@@ -45,22 +45,28 @@ class Occupancy:
     def has_workspace(self, stream: int, nbytes: int) -> bool:
         return self.workspaces.get(stream, 0) >= nbytes + _WORKSPACE_PADDING
 
-    def replace_workspace(
-        self, stream: int, nbytes: int, device: int, free: int, total: int
-    ) -> None:
-        """Give a stream a larger workspace, or raise. No cached block is released for it."""
-        size = round_up(nbytes + _WORKSPACE_PADDING, _WORKSPACE_STEP)
-        free += self.workspaces.pop(stream, 0)
-        if size > free:
-            failure = Failure(
-                f"NPU out of memory. NPUWorkspaceAllocator tried to allocate {format_size(nbytes)}"
-                f"(NPU {device}; {format_size(total)} total capacity; {format_size(free)} free). "
-                "If you want to reduce memory usage, take a try to set the environment variable "
-                "TASK_QUEUE_ENABLE=1.",
-                ErrCode.MEMORY,
-                kind=torch.OutOfMemoryError,
-                reason="out-of-memory",
-            )
-            failure.memory = self.holders()
-            raise failure
-        self.workspaces[stream] = size
+    def workspace_growth(self, stream: int, nbytes: int) -> int:
+        """Return how much more of the device a stream takes, to have a workspace of this size."""
+        return _workspace_size(nbytes) - self.workspaces.get(stream, 0)
+
+    def grow_workspace(self, stream: int, nbytes: int) -> None:
+        """Give a stream a larger workspace. No cached block is released for it."""
+        self.workspaces[stream] = _workspace_size(nbytes)
+
+    def workspace_failure(self, nbytes: int, device: int, free: int, total: int) -> Failure:
+        """Return the failure of a workspace for which the device has no room."""
+        failure = Failure(
+            f"NPU out of memory. NPUWorkspaceAllocator tried to allocate {format_size(nbytes)}"
+            f"(NPU {device}; {format_size(total)} total capacity; {format_size(free)} free). "
+            "If you want to reduce memory usage, take a try to set the environment variable "
+            "TASK_QUEUE_ENABLE=1.",
+            ErrCode.MEMORY,
+            kind=torch.OutOfMemoryError,
+            reason="out-of-memory",
+        )
+        failure.memory = self.holders()
+        return failure
+
+
+def _workspace_size(nbytes: int) -> int:
+    return round_up(nbytes + _WORKSPACE_PADDING, _WORKSPACE_STEP)

@@ -41,12 +41,12 @@ class Segments:
         """The bytes of the device that no process holds."""
         return max(0, self._capacity - self._outside.total - self.reserved)
 
-    def grow(self, pool: Pool, size: int) -> Block | None:
+    def grow(self, pool: Pool, size: int, is_forced: bool = False) -> Block | None:
         """Add a block of at least this size to the pool and return it, if the device has room."""
         if self.config.expandable:
-            return self._expand(pool, size)
+            return self._expand(pool, size, is_forced)
         nbytes = self.config.segment_size(size)
-        return self.add_plain(pool, nbytes) if nbytes <= self.free_bytes else None
+        return self.add_plain(pool, nbytes) if is_forced or nbytes <= self.free_bytes else None
 
     def add_plain(self, pool: Pool, nbytes: int) -> Block:
         """Reserve a plain segment, and return it as a cached block."""
@@ -96,7 +96,7 @@ class Segments:
         block.pool.remove(block)
         self._count("segment_free", block, -1)
 
-    def _expand(self, pool: Pool, size: int) -> Block | None:
+    def _expand(self, pool: Pool, size: int, is_forced: bool) -> Block | None:
         """Map pages at the lowest address where a block of this size fits, and return that block.
 
         If the device runs out on the way, the pages that have been mapped so far stay.
@@ -107,7 +107,7 @@ class Segments:
             assert hole is not None
             assert hole.pages is not None
             nbytes = min(hole.size, round_up(lacking, hole.pages.size))
-            if nbytes > self.free_bytes:
+            if nbytes > self.free_bytes and not is_forced:
                 return None
             block = self._map(hole, nbytes)
         return block

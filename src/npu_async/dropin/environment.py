@@ -62,6 +62,13 @@ def is_shapes_only() -> bool:
     return os.environ.get(SHAPES_ONLY) == "1"
 
 
+def advice_on_host_memory() -> str:
+    """Say what to do about a job that the host has too little memory for."""
+    if is_shapes_only():
+        return "Each process takes some even by shapes, so use fewer ranks or loader workers"
+    return "Device tensors take the host's memory here, but with --shapes-only large ones take none"
+
+
 def expert_skew() -> float:
     return float(os.environ.get(EXPERT_SKEW, 1))
 

@@ -4,10 +4,13 @@ This module implements `HintHooks`. `import torch` may load it while the job's m
 imported, so those are imported only when they are needed.
 """
 
+import re
 import sys
 
+from npu_async.dropin import environment
 from npu_async.dropin.own_rank import own_rank
 from npu_async.errors import loggable
+from npu_async.events.sizes import size_in_words
 from npu_async.events.source import calling_line
 
 _noted: set[str] = set()
@@ -50,6 +53,17 @@ def note_late_choice(first_use: str | None) -> None:
         f"a device was used{_at(first_use)} before set_device, which leaves a context on npu:0 "
         "that takes some of its memory; call set_device first"
     )
+
+
+def bytes_refused_by_host(error: str) -> int | None:
+    """Return the size of the tensor that the host had no room for, if torch's error says so."""
+    wanted = re.search(r"DefaultCPUAllocator: .* tried to allocate (\d+) bytes", error)
+    return int(wanted[1]) if wanted else None
+
+
+def note_full_host(nbytes: int) -> None:
+    """Say what to do about a tensor that the host has no room for."""
+    note(f"the host has no room for {size_in_words(nbytes)}. {environment.advice_on_host_memory()}")
 
 
 def _at(line: str | None) -> str:

@@ -112,6 +112,7 @@ class RunSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     check_races: bool = False
     shapes_only: bool = False  # large tensors have no values
     expert_skew: float = 1.0  # by shapes, how many fair shares of tokens the busiest expert gets
+    is_a_plan: bool = False  # a device lets the job take more memory than it has
 
 
 class RunStart(Event, tag="run.start"):

@@ -53,6 +53,20 @@ def is_the_users(path: str) -> bool:
     return _origin(path).owner == _USER
 
 
+def is_the_emulators(path: str) -> bool:
+    return path.startswith(_PACKAGE)
+
+
+def is_the_event_loop(path: str) -> bool:
+    return _origin(path).owner == _LOOP
+
+
+def name_unless_machinery(path: str) -> str | None:
+    """Return the log's name for a file of the program or of a library, but not of torch."""
+    owner, name = _origin(path)
+    return name if owner in (_USER, _LIBRARY) else None
+
+
 def _best_line(places: Iterable[tuple[FrameType, int]]) -> str | None:
     """Return the innermost line that is the user's, or else the innermost in a library."""
     fallback = None
@@ -89,7 +103,7 @@ def calling_line() -> str | None:
         if origin.owner == _LOOP:  # The frames beyond started the loop, and did not make this call.
             break
         frame = frame.f_back
-    return _best_line(_outwards(sys._getframe(1), frame)) or line_of(_waiting_in_backward())
+    return _best_line(_outwards(sys._getframe(1), frame)) or line_of(waiting_in_backward())
 
 
 def innermost_line() -> str | None:
@@ -111,7 +125,7 @@ def other_threads_frames() -> dict[int, FrameType]:
     return frames
 
 
-def _waiting_in_backward() -> FrameType | None:
+def waiting_in_backward() -> FrameType | None:
     """Return the frame of a thread that waits for autograd, if one does."""
     frames = other_threads_frames().values()
     return next((frame for frame in frames if frame.f_code.co_name == "_engine_run_backward"), None)

@@ -73,7 +73,9 @@ def take_buffers(comm: Comm, device: Device, size: int, name: str | None, cause:
     allocator, key = device.allocator, name or comm
     if key in allocator.outside.buffers:
         return
-    if 2 * size > allocator.free_bytes:
+    lacking = 2 * size - allocator.balance
+    if lacking > 0 and not allocator.overdraw(lacking):
+        allocator.refused_bytes = 2 * size
         comm.destroy("failed", cause)
         failure = _not_created(HcclResult.MEMORY, "EL0004: Failed to allocate memory", cause)
         failure.reason, failure.memory = "out-of-memory", allocator.outside.holders()

@@ -6,6 +6,7 @@ from npu_async.device.blocks import Allocation
 from npu_async.device.host import Pending, Steps
 from npu_async.device.stream_calls import SYNC_STREAM
 from npu_async.events import inputs
+from npu_async.events.memory import MemoryPeaks, MemoryRanOut
 from npu_async.runtime.process import Handler, Process
 
 
@@ -66,13 +67,15 @@ def _empty_cache(process: Process, call: inputs.EmptyCache, _: None) -> Pending:
 
 def _keep_workspace(process: Process, call: inputs.KeepWorkspace, _: None) -> None:
     allocator = process.device_at(call.device).allocator
-    allocator.outside.replace_workspace(
-        call.stream or 0,
-        call.nbytes,
-        allocator.device_index,
-        allocator.free_bytes,
-        allocator.capacity,
-    )
+    outside, stream = allocator.outside, call.stream or 0
+    lacking = outside.workspace_growth(stream, call.nbytes) - allocator.balance
+    if lacking > 0 and not allocator.overdraw(lacking):
+        allocator.refused_bytes = call.nbytes
+        outside.workspaces.pop(stream, None)  # The old one is given back first.
+        raise outside.workspace_failure(
+            call.nbytes, allocator.device_index, allocator.free_bytes, allocator.capacity
+        )
+    outside.grow_workspace(stream, call.nbytes)
 
 
 def _set_memory_fraction(process: Process, call: inputs.SetMemoryFraction, _: None) -> None:
@@ -101,4 +104,5 @@ HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.SetMemoryFraction: _set_memory_fraction,
     inputs.SetAllocatorSettings: _set_allocator_settings,
     inputs.OthersHold: _others_hold,
+    **dict.fromkeys((MemoryPeaks, MemoryRanOut), lambda *_: None),  # They are only logged.
 }

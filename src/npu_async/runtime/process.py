@@ -57,6 +57,7 @@ class Process:
         )
         self.injector: Injector = Injector(self)
         self.devices: dict[int, Device] = {}  # those that it has used
+        self.on_new_allocator: tuple[Callable[[Allocator], None], ...] = ()  # they only observe
         self.unsafe: UnsafeMarks = UnsafeMarks()
         self.sharing: Sharing = Sharing(self.log)
         self.rpc: inputs.RpcInit | None = None
@@ -82,6 +83,9 @@ class Process:
             capacity = self.job.topology.chip.total_memory
             lead = HostLead() if self.host.threaded else None
             allocator = Allocator(index, capacity, Occupancy(), self.allocator_config, lead)
+            allocator.may_overdraw = self.job.run.is_a_plan
+            for observe in self.on_new_allocator:
+                observe(allocator)
             device = Device(self.host, self.backend.settings, allocator, self.injector.may_begin)
             device.physical_device = (
                 self._physical_devices[index] if self._physical_devices else None

@@ -1,5 +1,6 @@
 """Reads a log once, and joins what the ranks' behaviour shows with what the checks have found."""
 
+import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -10,15 +11,17 @@ from npu_async.analysis.explain.judgement import diagnose, explanation_of
 from npu_async.analysis.explain.recovery import Mistake
 from npu_async.analysis.explain.remarks import ranks_by_mistake
 from npu_async.analysis.explain.result import Explanation, Finding
+from npu_async.analysis.explain.shortages import Shortages
 from npu_async.analysis.explain.state import report_on
 from npu_async.checks.races import Race, RaceDetector
 from npu_async.events import inputs
 from npu_async.events.base import Event, RunStart
 from npu_async.events.checks import Checks, Compared
+from npu_async.events.memory import MemoryRanOut
 from npu_async.events.ranks import ranks_named
 from npu_async.events.reader import LogReader
 
-_FOR_CHECKS = frozenset({RunStart, inputs.RunClose, Compared})
+_FOR_CHECKS = frozenset({RunStart, inputs.RunClose, Compared, MemoryRanOut})
 
 
 def explain(log: str | os.PathLike[str] | Iterable[Event]) -> Explanation:
@@ -37,6 +40,7 @@ class Explainer:
         self._checks: Checks | None = None
         self._compared: Compared | None = None
         self._races: RaceDetector | None = None
+        self._shortages = Shortages()
 
     @property
     def has_races(self) -> bool:
@@ -51,7 +55,7 @@ class Explainer:
             self._note_checks(event)
 
     def _note_checks(self, event: Event) -> None:
-        """Note what an event says about the checks of the state and of races."""
+        """Note what an event says about the checks of the state and of races, or about memory."""
         match event:
             case RunStart(settings=settings):
                 self._races = RaceDetector(settings.env, settings.check_races)
@@ -59,6 +63,8 @@ class Explainer:
                 self._checks = event.checks
             case Compared():
                 self._compared = event
+            case MemoryRanOut():
+                self._shortages.feed(event)
 
     def finish(self) -> Explanation:
         """Return the explanation of the events so far."""
@@ -66,7 +72,8 @@ class Explainer:
         races = _race_findings(self._races.races if self._races else [])
         state = report_on(self._checks, self._compared)
         checked = [*races, *state.findings]
-        return explanation_of(history, diagnose(history), checked, state)
+        explanation = explanation_of(history, diagnose(history), checked, state)
+        return dataclasses.replace(explanation, out_of_memory=self._shortages.found())
 
     def mistakes(self) -> tuple[Mistake, ...]:
         """Return the mistakes in recovery that the explanation's advice puts into words."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, final
 
+from npu_async.analysis.explain.shortages import Shortage, shortage_lines
 from npu_async.events.ranks import ranks_named
 from npu_async.settings.limits import MILLISECOND, SECOND
 
@@ -127,6 +128,7 @@ class Explanation:
     unchecked: tuple[str, ...] = ()  # what could still be wrong with its result
     not_restored: tuple[str, ...] = ()  # what fails only a comparison, as a random state does
     same_as_fault_free: bool | None = None  # None if the final states were not compared
+    out_of_memory: tuple[Shortage, ...] = ()  # also those that the program caught; the latest first
 
     @property
     def outcome(self) -> str:
@@ -151,6 +153,7 @@ class Explanation:
         lines += [line for finding in shown for line in finding.lines(short)]
         if more := len(self.findings) - len(shown):
             lines.append(f"and {more} more finding{'s' if more > 1 else ''}")
+        lines += shortage_lines(self.out_of_memory, short)
         if self.stacks:
             lines += [self.stacks[0], *(f"  {line}" for line in _few(list(self.stacks[1:])))]
         lines += _few([f"recovery: {text}" for text in self.advice])

@@ -12,16 +12,21 @@ from string import Template
 from typing import Protocol, TextIO
 
 from npu_async.analysis.explain.result import Finding, culprits_of_verdict
+from npu_async.analysis.plan import Answer, NoAnswer, Planner
 from npu_async.analysis.report.latencies import Latencies
+from npu_async.analysis.report.memory import memory_section
+from npu_async.analysis.report.memory_curves import MemoryCurves
 from npu_async.analysis.report.survey import Survey
 from npu_async.analysis.report.tables import duration, folded_table, latency_tables
 from npu_async.analysis.report.timeline import FOLDED, Timeline, script_json
 from npu_async.analysis.report.tracks import Lane, clip
+from npu_async.events.base import Event
 from npu_async.events.ranks import rank_spans
 
 _SCRIPTS = ("scale.js", "chart.js", "details.js", "controls.js", "keys.js")
 _MAX_LINES = 400
 _OPEN_LINES = 16
+_TONES = {"yes": "good", "marginal": "mended", "no": "bad"}
 
 
 class Explained(Protocol):
@@ -52,12 +57,22 @@ class ReportSummary:
 
 def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSummary:
     """Write a log to the file as one HTML page, and return how much of it that shows."""
-    latencies = Latencies()
-    survey = Survey(log, latencies.observe)
+    latencies, curves, planner = Latencies(), MemoryCurves(), Planner()
+
+    def observe(event: Event) -> None:
+        latencies.observe(event)
+        curves.feed(event)
+        planner.feed(event)
+
+    survey = Survey(log, observe)
+    is_a_plan = survey.start.settings.is_a_plan
+    answer = planner.answer(explanation.verdict, explanation.recovered) if is_a_plan else None
+    memory = memory_section(curves.highest_of_each_rank(), answer)
+    is_about_memory = is_a_plan or planner.refusals > 0
     timeline = Timeline(survey, explanation.culprits, latencies.later_rounds)
     style = _asset("page.css")
     script = '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))
-    is_ok = explanation.verdict == "ok"
+    tone, headline = _tone_and_headline(explanation, answer)
     page = Template(_asset("page.html")).substitute(
         # A second line of defence: the browser runs and loads nothing but these two texts.
         policy=f"default-src 'none'; img-src data:; style-src {_hash(style)}; "
@@ -66,10 +81,12 @@ def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSumma
         script=script,
         name=escape(log.name),
         facts=escape(_facts(survey)),
-        tone="good" if is_ok else "mended" if _is_mended(explanation) else "bad",
-        headline=escape(_headline(explanation)),
+        tone=tone,
+        headline=escape(headline),
         explanation=_explanation(explanation.lines(), explanation.scope()),
         omissions=_omissions(survey, timeline),
+        memory_first=memory if is_about_memory else "",
+        memory="" if is_about_memory else memory,
         folded=_folded(timeline),
         latencies=latency_tables(latencies),
         data=_data(survey, timeline, set(explanation.culprits)),
@@ -129,10 +146,17 @@ def _explanation(lines: list[str], scope: list[str]) -> str:
     return f"{block(lines[:cut] + scope)}<details>{summary}{block(rest)}</details>"
 
 
+def _tone_and_headline(explanation: Explained, answer: Answer | NoAnswer | None) -> tuple[str, str]:
+    """Return the page's colour and its heading, which for a plan is whether the job fits."""
+    if isinstance(answer, Answer):
+        return _TONES[answer.worst.fits], answer.headline()
+    if explanation.verdict == "ok":
+        return ("good", "ok") if answer is None else ("bad", "no answer")
+    return "mended" if _is_mended(explanation) else "bad", _headline(explanation)
+
+
 def _headline(explanation: Explained) -> str:
     """Return the verdict, the culprits and, unless it is plain, the outcome."""
-    if explanation.verdict == "ok":
-        return "ok"
     culprits = culprits_of_verdict(explanation.findings)
     who = f", {_ranks(culprits)}" if culprits else ""
     is_plain = explanation.verdict == "corrupted" or explanation.outcome == "not recovered"

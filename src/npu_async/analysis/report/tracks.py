@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from npu_async.analysis.explain.shortages import outside_parts, shortage_details
 from npu_async.analysis.report.error_lines import Line
 from npu_async.events import derived, inputs
-from npu_async.events.base import Event
+from npu_async.events.base import Event, MemoryHolders
+from npu_async.events.memory import MemoryPeaks, MemoryRanOut
+from npu_async.events.sizes import size_in_words
 
 _MAX_TEXT = 600
 _MAX_PENDING = 200_000
@@ -58,7 +61,7 @@ class Item(msgspec.Struct, gc=False):
     @staticmethod
     def of(event: Event) -> "Item":
         """Return the mark for an event."""
-        fields, t_ns = _flattened(event.to_dict()), event.t_ns
+        fields, t_ns = _flattened(_readable_fields(event)), event.t_ns
         return Item(Lane(event.rank), "mark", event.event, t_ns, t_ns, fields, event=event)
 
 
@@ -79,6 +82,25 @@ class _Call(NamedTuple):
 def clip(text: str, limit: int = _MAX_TEXT) -> str:
     """Cut a text short if it is over the limit."""
     return text if len(text) <= limit else text[:limit] + "…"
+
+
+def _readable_fields(event: Event) -> dict[str, Any]:
+    """Return an event's fields, with words in place of its nested figures on memory."""
+    fields = event.to_dict()
+    match event:
+        case derived.HostRaised(memory=MemoryHolders() as outside):
+            parts = outside_parts(outside).items()
+            fields["memory"] = ", ".join(f"{size_in_words(size)} for {who}" for who, size in parts)
+        case MemoryRanOut():
+            limit, *held = shortage_details(event)
+            fields |= {"requested": size_in_words(event.requested), "memory": limit}
+            fields["held"] = "\n".join(line.strip() for line in held)
+        case MemoryPeaks():
+            fields["peaks"] = ", ".join(
+                f"{size_in_words(peak.memory.allocated)} on npu:{peak.memory.device}"
+                for peak in event.peaks
+            )
+    return fields
 
 
 def _flattened(fields: dict[str, Any]) -> dict[str, Any]:

@@ -36,6 +36,9 @@ class Registry:
     def scalers(self) -> list[GradScaler]:
         return _alive(self._scalers)
 
+    def has_module(self, module: Module) -> bool:
+        return id(module) in self._modules
+
     def add_scaler(self, scaler: GradScaler) -> None:
         self._scalers[id(scaler)] = scaler
 

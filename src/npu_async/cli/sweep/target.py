@@ -37,6 +37,7 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
         seed: int = 0,
         check_races: bool = False,
         has_other_nodes: bool = False,
+        is_a_plan: bool = False,
     ) -> JobSpec:
         """Check the options, and return the settings of one run."""
         return job_spec(
@@ -51,4 +52,5 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
             unchecked=self.unchecked,
             shapes_only=self.shapes_only,
             expert_skew=self.expert_skew,
+            is_a_plan=is_a_plan,
         )

@@ -58,6 +58,10 @@ class Coordinator:
             decided = "the job ended while some of its processes still ran"
             self._submit(self._service.limit_log.note, "others_end", decided)
 
+    def dismiss(self) -> None:
+        """Take the end of each process from now on for a normal one, since the job is over."""
+        self._service.roster.is_dismissed = True
+
     def unfired(self) -> tuple[str, ...]:
         """Return the faults that no process has injected."""
         return self._service.unfired()

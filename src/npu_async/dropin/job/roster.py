@@ -33,6 +33,7 @@ class Roster:
         fabric: FabricServer,
     ) -> None:
         self.outages: Outages = {}
+        self.is_dismissed = False  # The launcher sets this, before it kills a job that is done.
         self._spec = spec
         self._loop = loop
         self._journal = journal
@@ -69,7 +70,7 @@ class Roster:
         if member.has_ended:
             return
         rank, attempt = member.log.rank, member.log.attempt
-        if member.status is not None and member.status.may_end:
+        if self.is_dismissed or (member.status is not None and member.status.may_end):
             self._journal.emit(DeviceReleased(rank=rank, attempt=attempt))
             return
         gone = self._journal.emit(ProcessLost(rank=rank, attempt=attempt))

@@ -63,8 +63,8 @@ class JobService:
         self._state_check = StateCheck(spec.unchecked)
         algorithms = read_settings(spec.settings.env).algorithms
         self._fabric = fabric = FabricServer(engine, journal, open_ended(spec.settings), algorithms)
-        self._roster = Roster(spec, loop, journal, members, fabric)
-        self._reports = Reports(merger, members, self._roster, fabric, self._state_check, limit_log)
+        self.roster = Roster(spec, loop, journal, members, fabric)
+        self._reports = Reports(merger, members, self.roster, fabric, self._state_check, limit_log)
         self._skipper = Skipper(spec.limits, loop, journal, members, nodes, limit_log)
         self._rest = JobRest(loop, members, nodes, self._skipper, limit_log)
         self._serving = anyio.CancelScope()
@@ -98,7 +98,7 @@ class JobService:
         if abort is not None:
             self._journal.emit(RunAbort(abort))
         for member in self.members:
-            self._roster.remove(member)
+            self.roster.remove(member)
         checks = self._state_check.conclude(not status) if self._spec.faults else None
         self._journal.emit(RunClose(status, checks))
         self._journal.emit(RunEnd(self.unfired()))
@@ -124,7 +124,7 @@ class JobService:
         member = self.members.live.get(peer)
         match message:
             case None if member:
-                self._roster.remove(member)
+                self.roster.remove(member)
             case wire.Report() if member:
                 try:
                     self._reports.read(member, message)
@@ -133,7 +133,7 @@ class JobService:
             case wire.Goodbye() if member:
                 self._let_leave(member, message)
             case wire.Hello():
-                peer.send(self._roster.welcome(peer, message, list(self._questions.claimed)))
+                peer.send(self.roster.welcome(peer, message, list(self._questions.claimed)))
             case wire.AskOthers(device) if member:
                 peer.send(self.members.others_on(member, device))
             case wire.StateNews(DamageLeft() as news):  # from a forked child
@@ -168,7 +168,7 @@ class JobService:
     def _let_leave(self, member: Member, goodbye: wire.Goodbye) -> None:
         self._reports.read(member, goodbye.report)
         member.has_ended = True
-        self._roster.remove(member)
+        self.roster.remove(member)
         if goodbye.awaits_rest and self._reports.fired:
             self._rest.let_leave_at_rest(member.peer, member.log.rank)
         else:
@@ -191,7 +191,7 @@ class JobService:
             self._awaiting_stacks.pop().send(None)
         if not self._awaiting_stacks:
             claimed = self._questions.claimed
-            is_disturbed = bool(self._roster.outages or claimed - self._reports.fired)
+            is_disturbed = bool(self.roster.outages or claimed - self._reports.fired)
             self._rest.update(is_disturbed, list(claimed))
         for member in self.members:
             if member.outbox:

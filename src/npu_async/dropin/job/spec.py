@@ -56,6 +56,7 @@ def job_spec(
     unchecked: Iterable[str] = (),
     shapes_only: bool = False,
     expert_skew: float = 1.0,
+    is_a_plan: bool = False,
 ) -> JobSpec:
     """Check a job's options and return its spec. `ranks` is None if the program starts its own."""
     if type(devices) is not int or not 1 <= devices <= MAX_DEVICES:
@@ -83,5 +84,6 @@ def job_spec(
         check_races=check_races,
         shapes_only=shapes_only,
         expert_skew=expert_skew,
+        is_a_plan=is_a_plan,
     )
     return JobSpec(settings, seed, faults, log, skip_after, known_checks(unchecked))

@@ -54,10 +54,32 @@ def descendants() -> list[psutil.Process]:
 def end(processes: list[psutil.Process], grace: float = LIMITS.process_exit) -> None:
     """Send the processes SIGTERM, and SIGKILL to those that are left after `grace` seconds."""
     for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, LIMITS.process_exit)):
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(number)
+        _send(processes, number)
         processes = _wait_for(processes, seconds)
+
+
+def kill_at_once(spare: list[psutil.Process]) -> None:
+    """Kill all descendants but `spare` and those that clean up, without a word from any of them.
+
+    All are stopped first, so that none runs a handler or sees another one end.
+    """
+    stopped: list[psutil.Process] = []
+    try:
+        for _ in range(5):  # one may have been starting another
+            known = {*spare, *stopped}
+            found = [process for process in descendants() if process not in known]
+            if not (running := [process for process in found if not _is_janitor(process)]):
+                break
+            stopped += running
+            _send(running, signal.SIGSTOP)
+    finally:
+        _send(stopped, signal.SIGKILL)
+
+
+def _send(processes: list[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
 
 
 def end_descendants(spare: list[psutil.Process], grace: float = LIMITS.process_exit) -> None:

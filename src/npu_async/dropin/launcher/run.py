@@ -26,6 +26,7 @@ from npu_async.dropin.job.coordinator import Coordinator
 from npu_async.dropin.job.spec import JobSpec
 from npu_async.dropin.job.wire import AskSettings, TimedOut
 from npu_async.dropin.launcher import process_tree
+from npu_async.dropin.launcher.host_memory import Host, MemoryGuard
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.launcher.timekeeper import Timekeeper, set_up_node
 from npu_async.dropin.native.build import build
@@ -36,10 +37,7 @@ from npu_async.settings.real_time import LIMITS
 
 TIMED_OUT = 124
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_HOST_OUT_OF_MEMORY = (
-    "this machine ran out of memory during the run, and its kernel killed a process. Device "
-    "tensors take the host's memory here, so use a smaller model or fewer ranks"
-)
+_KERNEL_HAS_KILLED = "this machine ran out of memory, and its kernel killed a process"
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,7 @@ class RunOptions:
     keep_survivors: bool
     timeout: float | None
     scratch: Path | None = None  # the host's folder, which it cannot remove if it is killed
+    has_run_enough: Callable[[], bool] = lambda: False  # If so, the job ends as a success.
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ def host_job(
             if public:
                 say(f"other nodes join with --join {address}")
             with supervisor.keeping_time():
-                status = supervisor.wait()
+                status = supervisor.wait(coordinator.dismiss)
                 coordinator.wait_until_empty(LIMITS.others_end if public and not status else 0)
         finally:
             supervisor.end_processes()
@@ -158,17 +157,26 @@ class _Supervisor:
         """Return a context in which the node's timekeeper watches the program."""
         return contextlib.closing(Timekeeper(Address.of_job(), Path(self._folder), self._pid))
 
-    def wait(self) -> int:
+    def wait(self, before_dismissal: Callable[[], None] = lambda: None) -> int:
         """Wait until the program ends, times out or is to be stopped. Return the run's status."""
         began, timeout = time.monotonic(), self._options.timeout
         kills = process_tree.out_of_memory_kills()
+        guard = MemoryGuard(self._processes, Host())
         while not self._stopping.is_set():
             pid, wait_status = os.waitpid(self._pid, os.WNOHANG)
             if pid:
                 self._has_ended, status = True, process_tree.exit_status(wait_status)
                 if status and process_tree.out_of_memory_kills() > kills:
-                    say(_HOST_OUT_OF_MEMORY)
+                    say(f"{_KERNEL_HAS_KILLED}. {environment.advice_on_host_memory()}")
                 return self._status or status
+            if self._options.has_run_enough():
+                before_dismissal()
+                process_tree.kill_at_once(self._strangers)
+                return 0
+            if shortage := guard.shortage():
+                process_tree.kill_at_once(self._strangers)
+                self.why_stopped = f"{shortage}. {environment.advice_on_host_memory()}"
+                break
             if timeout is not None and time.monotonic() - began > timeout:
                 self._status, self.why_stopped = TIMED_OUT, f"it ran past --timeout {timeout:g}"
                 self._log_stacks()
@@ -188,6 +196,11 @@ class _Supervisor:
         process_tree.end_descendants(self._strangers)
         if self._files:
             self._files.close()
+
+    def _processes(self) -> list[psutil.Process]:
+        """Return the job's processes on this node, with this one."""
+        found = (psutil.Process(), *process_tree.descendants())
+        return [process for process in found if process not in self._strangers]
 
     @staticmethod
     def _log_stacks() -> None:

@@ -167,6 +167,15 @@ class MemoryHooks(Protocol):
     def total_memory(self, device: int, /) -> int: ...
 
 
+class HolderHooks(Protocol):
+    """Keeps where in the program each block of weight was made."""
+
+    def note_block(
+        self, block: int, nbytes: int, is_recorded: bool, is_a_workspace: bool, /
+    ) -> None:
+        """Take a new block. Autograd has recorded an op since the last if it `is_recorded`."""
+
+
 class GroupHooks(Protocol):
     """Serves c10d's backend and its works."""
 
@@ -208,6 +217,8 @@ class CoreHooks(Protocol):
     def streams(self) -> StreamHooks: ...
     @property
     def memory(self) -> MemoryHooks: ...
+    @property
+    def holders(self) -> HolderHooks: ...
     @property
     def groups(self) -> GroupHooks: ...
 

@@ -117,6 +117,9 @@ def set_block_rounding(rounding: BlockRounding, /) -> None: ...
 def set_allowance(device: int, allowance: Allowance, /) -> None:
     """Say what may be allocated without asking, counted from the last harvest."""
 
+def trace_blocks_from(nbytes: int, /) -> None:
+    """Have `note_block` called for each new block of at least this size."""
+
 def block_of(tensor: Tensor, /) -> int | None:
     """Return None off the device, and 0 if the tensor has no block of its own."""
 

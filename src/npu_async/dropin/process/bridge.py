@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from npu_async.device.host import Pending
 from npu_async.dropin.process.core_thread import CoreThread, Request
+from npu_async.errors import reason_of
 from npu_async.events import inputs
 from npu_async.events.source import calling_line
 from npu_async.runtime.process import Process
@@ -58,7 +59,11 @@ class Bridge:
     Only the core's thread may change `process`. The others may read it.
     """
 
-    def __init__(self, core: CoreThread, pacer: Pacer | None) -> None:
+    def __init__(
+        self, core: CoreThread, pacer: Pacer | None, on_refusal: Callable[[int], None]
+    ) -> None:
+        """`on_refusal` is given the stream of each call that fails for want of device memory."""
+        self._on_refusal = on_refusal
         self.process, self.loop, self.thread = core.process, core.loop, core.thread
         self.ask, self.do = core.ask, core.do
         self._core = core
@@ -79,13 +84,16 @@ class Bridge:
         if call.has_source and call.source is None:
             call.source = calling_line()
         request = _CallRequest(self.process, call, payload, before)
-        if self._pacer is None:
-            return self.ask(request)
-        self._pacer.before(call)
+        if self._pacer is not None:
+            self._pacer.before(call)
         try:
             result = self.ask(request)
-        except RuntimeError:
-            self._pacer.before_raising()
+        except RuntimeError as error:
+            if reason_of(error) == "out-of-memory":
+                self._on_refusal(call.stream or 0)
+            if self._pacer is not None:
+                self._pacer.before_raising()
             raise
-        self._pacer.after(call, result)
+        if self._pacer is not None:
+            self._pacer.after(call, result)
         return result

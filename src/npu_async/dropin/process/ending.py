@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from npu_async.dropin import notes
 from npu_async.dropin.own_rank import own_rank
 from npu_async.dropin.process.training import TrainingWatch
 from npu_async.dropin.witness import witness
@@ -39,6 +40,8 @@ class Ending:
         from npu_async.dropin.process import uncaught
 
         self._has_raised = True
+        if isinstance(error, RuntimeError) and (nbytes := notes.bytes_refused_by_host(str(error))):
+            notes.note_full_host(nbytes)
         if (session := self._open_session()) is not None and worker is None:
             session.end_program(error)
             return

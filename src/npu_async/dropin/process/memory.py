@@ -1,21 +1,19 @@
 """Keeps the core's allocator in step with the native one, and answers questions on memory."""
 
 import functools
-import itertools
-import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
 
-from npu_async.device import memory_snapshot
 from npu_async.device.allocator import Allocation, Allocator
 from npu_async.device.allowance import allowance_of
 from npu_async.device.block_sizes import ROUNDING
 from npu_async.device.device import Device
 from npu_async.device.downloads import Downloads
 from npu_async.device.driver_error import Range
+from npu_async.dropin import notes
 from npu_async.dropin.job import wire
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.values import PackedBlocks
@@ -117,10 +115,11 @@ class Memory:
 
     def explain_cpu_error(self, text: str, device: int, stream: int) -> None:
         """Raise the device's error if a result that the host had no room for exceeds it as well."""
-        if wanted := re.search(r"DefaultCPUAllocator: .* tried to allocate (\d+) bytes", text):
+        if nbytes := notes.bytes_refused_by_host(text):
             block = -native.new_handle()  # the native side numbers its blocks from 1
-            self.allocate(block, device, stream, int(wanted[1]), 1)
+            self.allocate(block, device, stream, nbytes, 1)
             self._bridge.call(inputs.Free(block, device=device))
+            notes.note_full_host(nbytes)
 
     def record_stream(self, block: int, device: int, stream: int) -> None:
         self._bridge.call(inputs.RecordStream(block, device=device, stream=stream))
@@ -151,15 +150,6 @@ class Memory:
     def free_memory(self, device: int) -> int:
         self._bridge.do(lambda: self._ask_about_others(device))
         return self._with_allocator(device, lambda allocator: allocator.free_bytes)
-
-    def segments(self) -> list[dict[str, Any]]:
-        """Return the segments of every device, as `memory_snapshot` lists them."""
-
-        def read() -> list[dict[str, Any]]:
-            allocators = (device.allocator for device in self._process.devices.values())
-            return list(itertools.chain.from_iterable(map(memory_snapshot.segments, allocators)))
-
-        return self._bridge.do(read)
 
     def utilization(self, device: int) -> int:
         return self._bridge.do(lambda: self._process.device_at(device).utilization)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import NoReturn, Protocol
 
 from npu_async.checks.damage.flow import DamageFlow
+from npu_async.checks.state.registry import Registry
 from npu_async.device.downloads import Downloads
 from npu_async.dropin import environment
 from npu_async.dropin.clock.library import real_time
@@ -25,6 +26,7 @@ from npu_async.dropin.process.coordinator_client import CoordinatorClient, Share
 from npu_async.dropin.process.core_thread import CoreThread
 from npu_async.dropin.process.fabric_client import FabricClient
 from npu_async.dropin.process.groups import Groups
+from npu_async.dropin.process.holders import Holders
 from npu_async.dropin.process.ipc import Ipc
 from npu_async.dropin.process.landings import Landings
 from npu_async.dropin.process.launches import Launches
@@ -33,6 +35,7 @@ from npu_async.dropin.process.native_order import NativeOrder
 from npu_async.dropin.process.planes.link import JobLink
 from npu_async.dropin.process.planes.routing import RoutingPlane
 from npu_async.dropin.process.planes.shapes import ShapesPlane
+from npu_async.dropin.process.planning import PlanningHolders
 from npu_async.dropin.process.reports import Reporter
 from npu_async.dropin.process.rest import Rest
 from npu_async.dropin.process.status import StatusWatch
@@ -55,6 +58,8 @@ from npu_async.settings.environment import read_settings
 class Training(Protocol):
     """What a session needs of the watch on a script's models."""
 
+    @property
+    def registry(self) -> Registry: ...
     def tensors(self) -> Iterable[Located]: ...
     def after_restart(self) -> None: ...
     def at_end(self) -> None: ...
@@ -98,13 +103,15 @@ class Session:
             )
             self._status = StatusWatch(core, ActivityWatch(core, self._plane, rest, clock), rest)
 
-        self.bridge = bridge = Bridge(core, self._landings)
+        self.bridge = bridge = Bridge(core, self._landings, self._explain_refusal)
         self.call = bridge.call
         self.downloads = downloads = Downloads()
         self.launches = Launches(bridge, self._landings)
         self.accesses = Accesses(bridge, order)
         self.streams = Streams(bridge, downloads)
         self.memory = Memory(bridge, downloads, coordinator)
+        kind = PlanningHolders if welcome.settings.is_a_plan else Holders
+        self.holders = kind(bridge, training.registry)
         self.groups = Groups(bridge, self.streams.awaited, downloads, self.be_rank)
         self.ipc = Ipc(bridge, start.node, physical_ids)
         known_outage = welcome.outages.get(start.rank or 0)
@@ -146,6 +153,7 @@ class Session:
                 self._synchronize_at_exit()
             if error is None:
                 self._training.at_end()
+                self.holders.at_end()
         self.bridge.do(self._begin_exit)
         self.call(inputs.ProcessExit())
         self.bridge.do(self._reporter.say_goodbye)
@@ -192,6 +200,9 @@ class Session:
         for rank, event in welcome.outages.items():
             _note_outage(job, wire.Outage(rank, event))
         return job, fabric
+
+    def _explain_refusal(self, stream: int) -> None:
+        self.holders.explain_refusal(stream)
 
     def _synchronize_at_exit(self) -> None:
         """Wait for the devices, and warn of an error that the program has not seen."""
@@ -245,6 +256,7 @@ class Session:
         callers = self._core.take_finished()
         if self._landings is not None:
             self._landings.on_settled()
+        self.holders.renew_threshold()
         self._reporter.report_if_due(is_before_a_return=bool(callers))
         self.memory.renew_allowances()
         if callers or not self._core.is_waited_in:  # or else another thread's op will ask

@@ -39,7 +39,7 @@ class TrainingWatch:
     def __init__(self) -> None:
         self._session: Session | None = None
         self._silent_check: SilentCheck | None = None
-        self._registry = Registry()
+        self.registry = Registry()
         self._trial: Trial | None = None
         # Only in a job that has faults, or whose result is wanted.
         self._holders: Holders | None = None
@@ -102,10 +102,10 @@ class TrainingWatch:
                 yield block, found.label, found.extent(start)
 
     def _named_tensors(self, with_wrappers: bool = True) -> Iterator[Named]:
-        optimizers = self._registry.optimizers
+        optimizers = self.registry.optimizers
         # Sharding optimizers wrap torch's, and keep the gradients. No hook tells of them.
         wrappers = gc.get_referrers(*optimizers) if optimizers and with_wrappers else []
-        return named_tensors(self._registry.modules, optimizers, wrappers)
+        return named_tensors(self.registry.modules, optimizers, wrappers)
 
     def _begin_checks(self, session: "Session") -> None:
         from npu_async.checks.state.holders import Holders
@@ -114,7 +114,7 @@ class TrainingWatch:
         from npu_async.dropin.process.damage import on_host
         from npu_async.dropin.process.observer import ScriptObserver
 
-        self._holders = Holders(self._registry, on_host)
+        self._holders = Holders(self.registry, on_host)
         named = functools.partial(self._named_tensors, with_wrappers=False)
         observer = ScriptObserver(session.bridge, session.send, self._holders, named, self._trial)
         self._observer, flow = observer, session.process.job.damage
@@ -125,7 +125,7 @@ class TrainingWatch:
 
     def _watch_births(self) -> None:
         """Enter each new module, optimizer, scheduler and scaler in the registry."""
-        registry = self._registry
+        registry = self.registry
 
         def note_module(module: torch.nn.Module, *_: object) -> None:
             registry.add_module(module)
@@ -148,6 +148,8 @@ class TrainingWatch:
 
         @hooks.never_compiled
         def note_death(dying: Any) -> None:
+            if self._session is not None:
+                self._session.holders.note_death(dying)
             if self._holders is not None and self._session is not None:
                 with self._session.process.job.damage.paused():
                     self._holders.note_death(dying)
@@ -168,17 +170,20 @@ class TrainingWatch:
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._session is None or torch.compiler.is_compiling():
             return
-        self._registry.add_optimizer(optimizer)
+        self.registry.add_optimizer(optimizer)
         if not is_inner_step():
             if self._observer is not None:
                 self._observer.watch.before_step(optimizer)
             self._session.launches.step(_device_of(optimizer))
+        self._session.holders.before_step(optimizer)
         self._check_silently(optimizer)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._observer is not None and not torch.compiler.is_compiling() and not is_inner_step():
             self._observer.watch.after_step(optimizer)
             self._log_phase("forward")
+        if self._session is not None and not torch.compiler.is_compiling():
+            self._session.holders.after_step(optimizer)
 
     def _check_silently(self, optimizer: torch.optim.Optimizer) -> None:
         """Run torch_npu's check for silent corruption of gradients, if it is turned on."""

@@ -82,6 +82,8 @@ class Download;
   HOOK(memory, reset_peaks, void(int device))                                                    \
   HOOK(memory, free_memory, int64_t(int device))                                                 \
   HOOK(memory, total_memory, int64_t(int device))                                                \
+  HOOK(holders, note_block,                                                                      \
+       void(int64_t block, int64_t nbytes, bool is_recorded, bool is_a_workspace))               \
   HOOK(groups, collective,                                                                       \
        void(int64_t group, int64_t work, Text name, const Tensors& sent, const Tensors& received, \
             const c10d::ReduceOp* reduction, std::optional<int64_t> rank,                        \

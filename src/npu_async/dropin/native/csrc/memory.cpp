@@ -1,4 +1,5 @@
 // Device memory is host memory. Python's allocator hears of blocks later, from notes.
+#include <ATen/SequenceNumber.h>
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
 
@@ -26,6 +27,16 @@ BlockRounding block_rounding;  // set as the core starts, and so before the firs
 
 BlockRequest request_of(const Block& block) {
   return {block.nbytes, block.itemsize, block.stream, block.padding};
+}
+
+// Has Python find where the program is, if the block is large enough to be worth that. A block
+// with no bytes is an op's workspace, which is gone too soon to matter unless all are wanted.
+void trace_origin(const Block& block, bool is_a_workspace) {
+  thread_local uint64_t seen_nodes = 0;
+  const uint64_t nodes = at::sequence_number::peek();  // that autograd has made on this thread
+  const bool is_recorded = std::exchange(seen_nodes, nodes) != nodes;
+  if ((is_a_workspace ? 0 : block.nbytes) < least_traced_bytes) return;
+  core().note_block(block.id, block.nbytes, is_recorded, is_a_workspace);
 }
 
 // Frees a block and notes that for Python. It runs on any thread, so it takes no GIL.
@@ -133,6 +144,7 @@ c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize
   std::unique_ptr<void, c10::DeleterFnPtr> owner(block, free_block);
   inherit_uses(*block);
   c10::Storage bytes = make_bytes();
+  trace_origin(*block, /*is_a_workspace=*/bytes.nbytes() == 0);
   void* data = bytes.mutable_data();
   lock.lock();
   block->bytes = std::move(bytes);

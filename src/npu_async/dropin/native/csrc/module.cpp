@@ -256,6 +256,7 @@ PYBIND11_MODULE(npu_async_native, module) {
     return Harvest{close_gate(), take_notes(), take_dropped_handles()};  // evaluated in this order
   });
   module.def("set_allowance", set_allowance);
+  module.def("trace_blocks_from", [](int64_t nbytes) { least_traced_bytes = nbytes; });
   module.def("set_block_rounding", set_block_rounding);
   module.def("set_check_views", [](bool check) { check_views = check; });
   module.def("set_reports_syncs", [](bool reports) { reports_syncs = reports; });

@@ -82,6 +82,7 @@ struct Block {
 };
 c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize, int64_t padding,
                        c10::function_ref<c10::Storage()> make_bytes);
+inline std::atomic<int64_t> least_traced_bytes{INT64_MAX};
 c10::DataPtr foreign_block(c10::Storage bytes, c10::DeviceIndex device);
 // Moves the storage's pointer to `data`, and keeps its block.
 void point_at(const c10::Storage& storage, void* data);

@@ -1,6 +1,7 @@
 """The caching allocator's statistics and controls."""
 
 import pickle
+import sys
 import warnings
 from collections import OrderedDict
 from pathlib import Path
@@ -8,8 +9,8 @@ from typing import Any
 
 import torch
 
+from npu_async.device.memory_history import Recording
 from npu_async.device.memory_stats import format_size
-from npu_async.dropin.native.rules import warn_once
 from npu_async.dropin.process.state import state
 from npu_async.events.inputs import SetAllocatorSettings
 from torch_npu._not_emulated import stand_ins
@@ -161,12 +162,13 @@ def get_allocator_backend() -> str:
 
 
 def memory_snapshot(mempool_id: object = None) -> list[dict[str, Any]]:
-    return state.session().memory.segments() if state.is_initialized() else []
+    return state.session().holders.segments() if state.is_initialized() else []
 
 
 def _snapshot(device: Device = None, augment_with_fx_traces: bool = False) -> dict[str, Any]:
-    traces: list[list[object]] = [[] for _ in range(state.device_count())]
-    return {"segments": memory_snapshot(), "device_traces": traces}
+    if state.is_initialized():
+        return state.session().holders.snapshot(state.device_count())
+    return {"segments": [], "device_traces": [[] for _ in range(state.device_count())]}
 
 
 def _dump_snapshot(
@@ -175,9 +177,40 @@ def _dump_snapshot(
     Path(filename).write_bytes(pickle.dumps(_snapshot()))
 
 
-def _record_memory_history(enabled: object = "all", *args: object, **kwargs: object) -> None:
-    if enabled:
-        warn_once("npu_async keeps no history of allocations: a snapshot has only the segments.")
+def _record_memory_history(enabled: str | None = "all", *args: Any, **kwargs: Any) -> None:
+    _record_memory_history_impl(enabled, *args, **kwargs)
+
+
+def _record_memory_history_impl(
+    enabled: str | None = "all",
+    context: str | None = "all",
+    stacks: str = "all",
+    max_entries: int = sys.maxsize,
+    device: Device = None,
+) -> None:
+    """Record the allocators' steps, and the Python stack of each allocation."""
+    session = state.session()
+    for value, choices, text in (
+        (enabled, ("state", "all", None), "state to be 'state', 'all', or None"),
+        (
+            context,
+            ("state", "alloc", "all", None),
+            "context to be 'state', 'alloc', 'all', or None",
+        ),
+        (stacks, ("python", "all"), "stacks to be 'python', or 'all'"),
+    ):
+        if value is not None and not isinstance(value, str):
+            raise TypeError(f"_record_memory_history: expected {text}, not {value!r}")
+        if value not in choices:
+            raise RuntimeError(f"expected {text}{pta_error(ErrCode.NOT_FOUND)}")
+    if not isinstance(max_entries, int) or max_entries < 0:
+        raise TypeError(f"_record_memory_history: max_entries must be a count, not {max_entries!r}")
+    recording = Recording(
+        max_entries=min(max(max_entries, 1), sys.maxsize) if enabled == "all" else 1,
+        has_block_frames=context is not None,
+        has_entry_frames=context in ("alloc", "all"),
+    )
+    session.holders.record_history(recording if enabled else None)
 
 
 def _set_allocator_settings(settings: str) -> None:

@@ -1,0 +1,37 @@
+"""What `npu-async plan` ends with. It takes its options from `run`."""
+
+import os
+
+from npu_async.analysis.explain.result import Explanation
+from npu_async.analysis.plan import Answer, Planner
+from npu_async.cli.summary import Summary
+
+NAME = "plan"
+HELP = "Run two steps by shapes, and say whether the job fits its devices. Exit 1 if it does not."
+DOES_NOT_FIT = 1
+NO_ANSWER = 6
+_NO_PEAKS: dict[str, object] = {
+    "fits": None,
+    "peak_allocated": None,
+    "peak_reserved": None,
+    "ranks": [],
+}
+
+
+def silence_cleaning() -> None:
+    """Keep multiprocessing from warning of what it removes after the processes that are killed."""
+    filters = (os.environ.get("PYTHONWARNINGS"), "ignore:resource_tracker:UserWarning")
+    os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))
+
+
+def conclude(planner: Planner, explanation: Explanation, ran: Summary) -> Summary:
+    """Return the answer, or why there is none. `ran` is what `run` would have ended with."""
+    answer = planner.answer(explanation.verdict, explanation.recovered)
+    lines = ran.lines[:-1]  # The last has the status of `run`.
+    if isinstance(answer, Answer):
+        status = DOES_NOT_FIT if answer.worst.fits == "no" else 0
+        return Summary(status, lines, answer.fields() | {"status": status}, answer.lines())
+    if not ran.status and explanation.findings:
+        lines += explanation.lines(short=True)
+    fields = {**_NO_PEAKS, "problem": answer.problem, "status": NO_ANSWER}
+    return Summary(NO_ANSWER, [*lines, f"no answer: {answer.problem}"], fields)

@@ -1,0 +1,142 @@
+"""A process's part in `npu-async plan`: it watches two steps, and logs its peaks."""
+
+import os
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from npu_async.checks.state.names import own_shard, own_tensors
+from npu_async.checks.state.registry import Registry
+from npu_async.device.allocator import Allocator
+from npu_async.dropin.process.bridge import Bridge
+from npu_async.dropin.process.holders import Holders
+from npu_async.events.memory import MemoryPeaks
+from npu_async.runtime.holdings.origins import BACKWARD, FORWARD, Origin
+from npu_async.runtime.holdings.peaks import PeakWatch
+from npu_async.runtime.holdings.roles import Found, weights_of
+from npu_async.runtime.holdings.sorting import ModuleNames
+from npu_async.runtime.holdings.steps import MOST_BACKWARD_PASSES, StepCount
+
+# A rank that is done sleeps so long on the job's clock, in which the launcher ends the job. If
+# other ranks still need it, the clock skips and it goes on.
+_PAUSE_SECONDS = 10
+_MOST_AWAITED = 16  # parameters whose gradients are looked for
+
+
+class PlanningHolders(Holders):
+    """Traces every block, and finds the roles while the tensors are there to be found."""
+
+    def __init__(self, bridge: Bridge, registry: Registry) -> None:
+        super().__init__(bridge, registry)
+        self._steps = StepCount()
+        self._watches: list[PeakWatch] = []
+        self._names = ModuleNames(())
+        self._awaited: deque[weakref.ref[Tensor]] = deque(maxlen=_MOST_AWAITED)
+        self._backward_passes: set[int] = set()
+        self._has_reported = False
+        self._process.on_new_allocator += (self._watch,)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """Find the gradients, which are gone after the step."""
+        if self._is_worth_a_search(optimizer):
+            self._find_roles(with_wrappers=True)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        """Count the step, and log the peaks if the plan needs no more."""
+        if self._is_worth_a_search(optimizer):
+            self._find_roles(with_wrappers=False)
+        self._steps.note_step(optimizer)
+        if not self._has_reported and self._steps.is_enough(self._registry.optimizers):
+            self._report(has_ended=False)
+            time.sleep(_PAUSE_SECONDS)
+
+    def note_death(self, dying: object) -> None:
+        """Find a dying module's tensors, since a model often dies with the main function."""
+        if isinstance(dying, Module):
+            self._note_weights(dying)
+            for _, parameter in own_tensors(dying, "_parameters"):
+                self._note_roles(_gradient_of(parameter))
+
+    def at_end(self) -> None:
+        """Log the peaks of a program that has ended before its steps were made."""
+        self._report(has_ended=True)
+
+    def _report(self, has_ended: bool) -> None:
+        """Log the peaks, unless that has been done."""
+        if self._has_reported:
+            return
+        self._has_reported = True
+        self._find_roles(with_wrappers=True)
+        found = self._bridge.do(lambda: [watch.peak(self._names) for watch in self._watches])
+        size = os.environ.get("WORLD_SIZE", "")
+        world_size = int(size) if size.isdecimal() else 0
+        if torch.distributed.is_initialized():
+            world_size = torch.distributed.get_world_size()
+        idle = self._steps.idle(self._registry.optimizers)
+        peaks = tuple(filter(None, found))
+        self._bridge.call(MemoryPeaks(peaks, self._steps.most, has_ended, idle, world_size))
+
+    def _watch(self, allocator: Allocator) -> None:
+        self._watches.append(PeakWatch(allocator, self._origins))
+
+    def _traces_every_block(self) -> bool:
+        return True
+
+    def _is_worth_a_search(self, optimizer: Optimizer) -> bool:
+        """Return whether to search at this step. Within a backward pass there may be hundreds."""
+        is_in_backward = torch._C._current_graph_task_id() >= 0
+        return not (self._has_reported or is_in_backward) and self._steps.is_new_step(optimizer)
+
+    def _see_origin(self, origin: Origin) -> None:
+        """Name a new block's module, and find the tensors that may be there only now."""
+        origin.step = self._steps.current
+        if self._has_reported or origin.phase not in (FORWARD, BACKWARD):
+            return
+        self._steps.note_pass()
+        if origin.module is not None and (module := origin.module()) is not None:
+            if not self._names.knows(module) and self._registry.has_module(module):
+                self._names = ModuleNames(self._registry.modules)
+                self._find_roles(with_wrappers=False)
+            origin.name = self._names.name_of(origin)
+            self._note_weights(module)
+        if origin.phase == BACKWARD:
+            self._follow_gradients()
+            if not self._registry.has_had_an_optimizer:
+                self._backward_passes.add(torch._C._current_graph_task_id())
+                if len(self._backward_passes) > MOST_BACKWARD_PASSES:
+                    self._report(has_ended=False)
+
+    def _note_weights(self, module: Module) -> None:
+        path = self._names.path_of(module)
+        self._note_roles(weights_of(module, f"{path}." if path else ""))
+
+    def _follow_gradients(self) -> None:
+        """Find the gradients that have just come, since a sharding wrapper soon frees them."""
+        for reference in tuple(self._awaited):
+            if (parameter := reference()) is not None:
+                self._note_roles(_gradient_of(parameter))
+        awaited = {id(reference()) for reference in self._awaited}
+        for parameter in _leaves_near(torch._C._current_autograd_node()):
+            if id(parameter) not in awaited:
+                self._awaited.append(weakref.ref(parameter))
+
+
+def _gradient_of(parameter: Tensor) -> Iterator[Found]:
+    if parameter.is_leaf and (gradient := parameter.grad) is not None:
+        yield Found(own_shard(gradient), "gradients", "grad")
+
+
+def _leaves_near(node: Any, hops: int = 2) -> Iterator[Tensor]:
+    """Yield the parameters that a node of autograd passes gradients to, as through a transpose."""
+    for following, _ in node.next_functions if node is not None else ():
+        if isinstance(parameter := getattr(following, "variable", None), torch.nn.Parameter):
+            yield parameter
+        elif hops > 1:
+            yield from _leaves_near(following, hops - 1)

@@ -1,0 +1,62 @@
+"""Counts a program's training steps, to say when a plan has seen enough of them."""
+
+import weakref
+from collections.abc import Sequence
+
+from torch.optim import Optimizer
+
+from npu_async.checks.state.names import parameters_of
+
+# An optimizer makes its state in its first step, so only the second has that beside activations.
+WANTED_STEPS = 2
+# One optimizer may step less often than another, as a generator's does, or never.
+MOST_STEPS = 12
+# A program that has no optimizer of torch's may be updating its weights by hand, for ever.
+MOST_BACKWARD_PASSES = 32
+
+
+class StepCount:
+    """Counts each optimizer's steps. Those with no pass between them are one.
+
+    A wrapper may step its optimizer once for each part of the parameters.
+    """
+
+    def __init__(self) -> None:
+        self.most = 0  # of any one optimizer
+        self.current = 1  # the number of the step that is under way
+        self._passes = 0
+        self._steps: weakref.WeakKeyDictionary[Optimizer, tuple[int, int]]
+        self._steps = weakref.WeakKeyDictionary()  # how many, and the passes before the last
+
+    def note_pass(self) -> None:
+        """Note that a forward or a backward pass is running."""
+        self._passes += 1
+
+    def is_new_step(self, optimizer: Optimizer) -> bool:
+        """Return whether a step of this optimizer would count now."""
+        return not self._passes or self._steps.get(optimizer, (0, -1))[1] != self._passes
+
+    def note_step(self, optimizer: Optimizer) -> None:
+        """Count a step that has ended, unless it belongs to the one before."""
+        if self.is_new_step(optimizer):
+            steps = self._steps_of(optimizer) + 1
+            self._steps[optimizer] = steps, self._passes
+            self.most = max(self.most, steps)
+            self.current = 1 + min(steps for steps, _ in self._steps.values())
+
+    def is_enough(self, optimizers: Sequence[Optimizer]) -> bool:
+        """Return whether each of the optimizers has made its steps, or is waited for no longer."""
+        steps = self._steps_by_optimizer(optimizers)
+        return self.most >= MOST_STEPS or min(steps, default=0) >= WANTED_STEPS
+
+    def idle(self, optimizers: Sequence[Optimizer]) -> int:
+        """Count the optimizers that have never stepped."""
+        return self._steps_by_optimizer(optimizers).count(0)
+
+    def _steps_by_optimizer(self, optimizers: Sequence[Optimizer]) -> list[int]:
+        """Count the steps of each optimizer, leaving out an idle one that has no parameters."""
+        counted = ((self._steps_of(optimizer), optimizer) for optimizer in optimizers)
+        return [steps for steps, optimizer in counted if steps or parameters_of(optimizer)]
+
+    def _steps_of(self, optimizer: Optimizer) -> int:
+        return self._steps.get(optimizer, (0, 0))[0]
