@@ -396,6 +396,18 @@ _SHAPES_ONLY = (
         "Gives large host storages pages that cost nothing until they are written, and silences "
         "torch's fake tensors while they work for the emulator.",
     ),
+    Patch(
+        How.REPLACE,
+        members("torch:UntypedStorage", "_write_file _set_from_file")
+        + members("numpy.lib.format", "write_array read_array open_memmap")
+        + "safetensors:safe_open safetensors.torch:save_file",
+        "Saves no bytes of a tensor that has no values, and loads none of a large one.",
+    ),
+    Patch(
+        How.SET,
+        "libc:ptrace libc:prctl",
+        "Has a tracer redirect each system call that names a file, to the job's private view.",
+    ),
 )
 
 _ASYNC_API = (

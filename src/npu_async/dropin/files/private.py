@@ -24,7 +24,7 @@ _KERNELS_OWN = (Path("/proc"), Path("/sys"))
 _REFUSAL = (
     "cannot keep your files safe from a run by shapes, so the program was not started: {cause}. "
     "It needs ptrace and seccomp: run it outside any debugger, strace or other run by shapes, "
-    "with kernel.yama.ptrace_scope at 0 or 1, and in a container allow the ptrace system call"
+    "with kernel.yama.ptrace_scope at 0 or 1, and in a container allow ptrace and process_vm_readv"
 )
 
 

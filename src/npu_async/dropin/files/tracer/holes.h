@@ -1,7 +1,5 @@
 // Keeps zeros off the disk. A tensor with no values reads as zeros, whatever code writes it out.
 #pragma once
-#include <sys/uio.h>
-
 #include "thread.h"
 #include "view.h"
 
@@ -10,9 +8,7 @@ inline bool holds_only_zeros(const Thread& thread, Word address, size_t size) {
   static char chunk[256 << 10], zeros[sizeof chunk];
   for (size_t done = 0; done < size; done += sizeof chunk) {
     const size_t count = std::min(size - done, sizeof chunk);
-    const iovec here{chunk, count}, there{reinterpret_cast<void*>(address + done), count};
-    if (process_vm_readv(thread.id, &here, 1, &there, 1, 0) != ssize_t(count)) return false;
-    if (memcmp(chunk, zeros, count)) return false;
+    if (!thread.copy(address + done, chunk, count) || memcmp(chunk, zeros, count)) return false;
   }
   return true;
 }

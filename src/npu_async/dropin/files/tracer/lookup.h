@@ -1,5 +1,7 @@
 // Looks a path up in the job's view, name by name, as the kernel would on the disk.
 #pragma once
+#include <unordered_set>
+
 #include "thread.h"
 #include "view.h"
 
@@ -86,12 +88,17 @@ class Lookup {
     }
     const Path location = view_.locate(path);
     found_.is_diverted |= location != path && !view_.is_listed_in_place(path);
+    // Most names lead through the same few real folders, which the job cannot change.
+    static std::unordered_set<Path> real_folders;
+    if (!is_last && real_folders.count(location)) return;
     struct stat status;
     if (lstat(location.c_str(), &status)) {
       if (errno != ENOENT) throw Failure{errno};
       status.st_mode = 0;
     }
     found_.type = status.st_mode & S_IFMT;
+    if (found_.type == S_IFDIR && !is_last && !view_.is_scratch(location) && !view_.is_shared(path))
+      real_folders.insert(location);
     if (found_.type != S_IFLNK || !follows) return;
     if (++links_ > kMaxLinks) throw Failure{ELOOP};
     std::string target = link_text(location);

@@ -39,21 +39,31 @@ class Thread {
   // Returns the folder of /proc that describes this thread.
   Path in_proc() const { return "/proc/" + std::to_string(id); }
 
-  std::string read(Word address, size_t size) const {
-    std::string bytes;
-    while (bytes.size() < size) bytes += rest_of_word(address + bytes.size());
-    return bytes.substr(0, size);
+  // Returns whether that much of the thread's memory could be copied.
+  bool copy(Word address, char* to, size_t size) const {
+    const iovec here{to, size}, there{reinterpret_cast<void*>(address), size};
+    return process_vm_readv(id, &here, 1, &there, 1, 0) == static_cast<ssize_t>(size);
   }
 
+  std::string read(Word address, size_t size) const {
+    std::string bytes(size, 0);
+    if (!copy(address, bytes.data(), size)) throw Failure{errno == EPERM ? EPERM : EFAULT};
+    return bytes;
+  }
+
+  // Reads in aligned pieces, since the page after the text may not exist.
   std::string read_text(Word address) const {
+    constexpr size_t kPiece = 512;
     std::string text;
     while (strlen(text.c_str()) == text.size()) {
       if (text.size() >= PATH_MAX) throw Failure{ENAMETOOLONG};
-      text += rest_of_word(address + text.size());
+      const Word next = address + text.size();
+      text += read(next, kPiece - next % kPiece);
     }
     return text.c_str();
   }
 
+  // Goes word by word, as only this way of writing makes a stack grow.
   void write(Word address, const std::string& bytes) const {
     for (size_t done = 0; done < bytes.size();) {
       const size_t offset = (address + done) % sizeof(Word);
@@ -145,13 +155,6 @@ class Thread {
     const Word word = ptrace(PTRACE_PEEKDATA, id, address, nullptr);
     if (errno) throw Failure{EFAULT};
     return word;
-  }
-
-  // Reads no further than the aligned word, since the next page may not exist.
-  std::string rest_of_word(Word address) const {
-    const size_t offset = address % sizeof(Word);
-    const Word word = peek(address - offset);
-    return std::string(reinterpret_cast<const char*>(&word) + offset, sizeof word - offset);
   }
 
   user_regs_struct registers_;

@@ -13,6 +13,7 @@
 #include <cstdio>
 #include <map>
 #include <set>
+#include <string_view>
 
 #include "paths.h"
 
@@ -40,20 +41,16 @@ class View {
   // Returns where on the disk the thing is that the job sees at this path.
   Path locate(const Path& path) const {
     if (is_shared(path)) return path;
-    Path above = path;
-    auto found = origins_.find(above);
-    while (found == origins_.end()) found = origins_.find(above = parent_of(above));
+    const auto found = nearest(origins_, path);
     const Origin& origin = found->second;
-    return origin.is_listed ? scratch + path : origin.location + path.substr(above.size());
+    return origin.is_listed ? scratch + path : origin.location + path.substr(found->first.size());
   }
 
   // Returns the path at which the job sees the thing that is at this place on the disk.
   Path path_of(const Path& location) const {
     if (is_scratch(location)) return location.substr(scratch.size());
-    Path above = location;
-    auto found = paths_.find(above);
-    while (found == paths_.end()) found = paths_.find(above = parent_of(above));
-    return found->second + location.substr(above.size());
+    const auto found = nearest(paths_, location);
+    return found->second + location.substr(found->first.size());
   }
 
   // Returns whether this is a real folder that has been listed, and has not moved.
@@ -144,7 +141,18 @@ class View {
     bool is_listed = false;
     pid_t listed_for = 0;
   };
-  using Origins = std::map<Path, Origin>;
+  template <typename Value>
+  using ByPath = std::map<Path, Value, std::less<>>;
+  using Origins = ByPath<Origin>;
+
+  // Finds the entry for a path, or else for the closest folder above it. The root always has one.
+  template <typename Value>
+  static typename ByPath<Value>::const_iterator nearest(const ByPath<Value>& entries,
+                                                        std::string_view path) {
+    auto found = entries.find(path);
+    while (found == entries.end()) found = entries.find(path = path.substr(0, path.rfind('/')));
+    return found;
+  }
 
   struct OpenFile {
     const int descriptor;
@@ -224,6 +232,6 @@ class View {
   }
 
   const std::vector<Path> shared_;
-  Origins origins_;             // by the path that the job sees
-  std::map<Path, Path> paths_;  // that path, by the origin's location
+  Origins origins_;     // by the path that the job sees
+  ByPath<Path> paths_;  // that path, by the origin's location
 };

@@ -8,6 +8,8 @@ from torch.multiprocessing import reductions as plain
 from torch.multiprocessing.reductions import StorageWeakRef, shared_cache, storage_from_cache
 
 from npu_async import patches
+from npu_async.dropin import environment
+from npu_async.dropin.saving.queues import with_mark
 from npu_async.runtime.storages import check_can_be_sent
 from torch_npu.npu.streams import Event
 
@@ -77,7 +79,8 @@ def _npu_reduce_tensor(tensor: Tensor) -> Any:
 def _npu_reduce_storage(storage: UntypedStorage) -> Any:
     if storage.device.type == "npu":
         raise RuntimeError("Cannot pickle NPU storage; try pickling a NPU tensor instead")
-    return _plain_reduce_storage(storage)
+    reduced = _plain_reduce_storage(storage)
+    return with_mark(storage, reduced) if environment.is_shapes_only() else reduced
 
 
 def _add_reductions_methods() -> None:

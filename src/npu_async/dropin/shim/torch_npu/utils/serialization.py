@@ -12,6 +12,9 @@ from torch import Tensor, UntypedStorage
 from npu_async import patches
 from npu_async.dropin import environment
 from npu_async.dropin.process.storages import storages
+from npu_async.dropin.saving.numpy_files import patch_numpy_files
+from npu_async.dropin.saving.safetensors_files import patch_safetensors
+from npu_async.dropin.saving.torch_files import patch_torch_files
 from npu_async.runtime import checkpoints
 from npu_async.runtime.storages import Held
 from torch_npu.utils._error_code import ErrCode, pta_error
@@ -179,5 +182,9 @@ def _add_serialization_methods() -> None:
 
     patches.assign("torch._utils:get_tensor_metadata", get_with_descriptor)
     patches.assign("torch._utils:set_tensor_metadata", set_with_descriptor)
+    if environment.is_shapes_only():
+        patch_torch_files(_plain)
+        patch_safetensors()
+        patch_numpy_files()
     for function in (_save, _legacy_save, _load, _legacy_load):
         patches.assign(f"torch.serialization:{function.__name__}", function)
