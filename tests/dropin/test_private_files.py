@@ -5,32 +5,32 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 from file_changes import HUGE, contents, lay_out
-from jobs import NPU_ASYNC, PROGRAMS, run_forked, start
+from jobs import NPU_ASYNC, PROGRAMS, run_forked, start_forked
+
+from npu_async.dropin.clock.threads import is_asleep
 
 pytestmark = pytest.mark.slow
 CHANGES = (sys.executable, "-B", PROGRAMS / "file_changes.py")
 
 
-@pytest.fixture
-def by_shapes(tmp_path_factory):
-    """Give a function that runs a command by shapes, and returns its status, stdout and stderr."""
-    output = tmp_path_factory.mktemp("output") / "run"
-    words = ("run", "--shapes-only", "--timeout", 100, "--")
-    return lambda *command, **env: run_forked((*words, *command), output, **env)
+def by_shapes(*command, **env):
+    """Run a command by shapes, and return its status, stdout and stderr."""
+    return run_forked(("run", "--shapes-only", "--timeout", 100, "--", *command), **env)
 
 
 @pytest.fixture
-def shell(by_shapes, tmp_path):
+def shell(tmp_path):
     """Give a function that does the same with a shell's script, in the test's folder."""
     return lambda script, **env: by_shapes("sh", "-ec", f"cd '{tmp_path}'; {script}", **env)
 
 
-def test_the_job_sees_what_it_would_on_the_disk_and_the_disk_stays_as_it_was(by_shapes, tmp_path):
+def test_the_job_sees_what_it_would_on_the_disk_and_the_disk_stays_as_it_was(tmp_path):
     real, here = tmp_path / "real", tmp_path / "here"
     with tempfile.TemporaryDirectory(dir="/dev/shm") as in_memory:
         tops = (here, Path(in_memory))
@@ -92,13 +92,27 @@ def test_a_limit_that_is_no_number_is_refused(shell):
     assert "NPU_ASYNC_SCRATCH_GIB must be a number above 0, not 'lots'" in err
 
 
+def test_a_stopped_process_stays_stopped_and_is_not_taken_for_running(tmp_path):
+    script = f"echo $$; kill -STOP $$; touch {tmp_path}/late; echo woken"
+    with start_forked("--shapes-only", "--", "sh", "-c", script) as process:
+        pid = int(process.stdout.readline())
+        deadline = time.monotonic() + 30
+        while not is_asleep(pid) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert is_asleep(pid)
+        assert psutil.Process(pid).status() == psutil.STATUS_TRACING_STOP
+        psutil.Process(pid).resume()
+        assert process.communicate()[0] == "woken\n"
+    assert contents(tmp_path) == {}
+
+
 def test_a_killed_run_leaves_nothing(tmp_path):
     own, temporary = tmp_path / "own", tmp_path / "temporary"
     lay_out(own)
     temporary.mkdir()
     before = contents(own, with_times=True)
     script = f"cd {own}; rm -r run; echo new > open; echo ready; exec sleep 100"
-    with start("--shapes-only", "--", "sh", "-ec", script, TMPDIR=str(temporary)) as process:
+    with start_forked("--shapes-only", "--", "sh", "-ec", script, TMPDIR=str(temporary)) as process:
         assert process.stdout.readline() == "ready\n"
         host = psutil.Process(process.pid)
         for victim in (host, *host.children(recursive=True)):
@@ -110,7 +124,7 @@ def test_a_killed_run_leaves_nothing(tmp_path):
     assert contents(temporary) == {}
 
 
-def test_the_program_is_not_started_if_it_cannot_be_traced(by_shapes):
+def test_the_program_is_not_started_if_it_cannot_be_traced():
     status, out, err = by_shapes(NPU_ASYNC, "run", "--shapes-only", "--", "echo", "started")
     assert status == 2
     assert out == ""
