@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -90,6 +91,21 @@ def test_a_limit_that_is_no_number_is_refused(shell):
     status, _, err = shell("true", NPU_ASYNC_SCRATCH_GIB="lots")
     assert status == 2
     assert "NPU_ASYNC_SCRATCH_GIB must be a number above 0, not 'lots'" in err
+
+
+def test_a_further_node_has_a_private_view_too(tmp_path):
+    (tmp_path / "tracker").write_text("2")
+    secret = {"NPU_ASYNC_SECRET": secrets.token_hex(16)}
+    with start_forked(
+        "--shapes-only", "--listen", "127.0.0.1:0", "--", "sleep", 100, **secret
+    ) as host:
+        address = host.stderr.readline().split()[-1]
+        script = f"cd {tmp_path}; echo 3 > tracker; cat tracker"
+        status, out, _ = run_forked(("run", "--join", address, "--", "sh", "-c", script), **secret)
+        host.terminate()
+        host.communicate()
+    assert (status, out) == (0, "3\n")
+    assert (tmp_path / "tracker").read_text() == "2"
 
 
 def test_a_stopped_process_stays_stopped_and_is_not_taken_for_running(tmp_path):

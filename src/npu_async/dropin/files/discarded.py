@@ -25,7 +25,7 @@ class Discarded:
                 lists.append([])
             elif b"/__pycache__/" not in name:  # No one misses Python's own cache.
                 lists[-1].append(Path(os.fsdecode(name)))
-        return cls(*lists[:3])
+        return cls(*[*lists, [], []][:3])  # A full disk may have cut the report short.
 
     def line(self) -> str | None:
         """Say in one line what was discarded, if anything was."""

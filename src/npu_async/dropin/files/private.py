@@ -8,7 +8,6 @@ another owner. A preloaded library would miss the calls that Rust and Go make wi
 import contextlib
 import os
 import shutil
-import signal
 from pathlib import Path
 
 from npu_async.dropin.compiler import compiled
@@ -89,11 +88,10 @@ class PrivateFiles:
 
     # In the host.
 
-    def end_if_full(self) -> str | None:
-        """If the job's files take too much space, end its processes at once and say why."""
+    def excess(self) -> str | None:
+        """Say why the job has to end at once, if its files take too much space."""
         if not self._scratch.is_full():
             return None
-        os.kill(self._tracer, signal.SIGKILL)  # The kernel then kills all that it traces.
         return f"it has written too much: by shapes {self._scratch.advice}"
 
     def close(self) -> None:
@@ -114,9 +112,10 @@ class PrivateFiles:
 
 
 def _builds(cache: Path) -> Path:
-    """Return the folder of all builds, or only this build's if the user keeps more in that."""
-    has_only_builds = all(path.name.startswith("torch-") for path in cache.parent.iterdir())
-    return cache.parent if has_only_builds else cache
+    """Return the folder of all builds, or only this build's if the user may keep more in that."""
+    root = cache.parent
+    has_only_builds = all(path.name.startswith("torch-") for path in root.iterdir())
+    return root if root.name == "npu_async" and has_only_builds else cache
 
 
 def _files_of_trial() -> list[Path]:

@@ -181,7 +181,8 @@ class _Supervisor:
                 self._status, self.why_stopped = TIMED_OUT, f"it ran past --timeout {timeout:g}"
                 self._log_stacks()
                 break
-            if self._files and (excess := self._files.end_if_full()):
+            if self._files and (excess := self._files.excess()):
+                process_tree.kill_at_once(self._strangers)
                 self.why_stopped = excess
                 break
             time.sleep(0.02)
