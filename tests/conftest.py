@@ -126,7 +126,6 @@ def offline():
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_worker_niceness": "0",  # or other tests would starve its workers
-            "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.3",  # each report waits for the next check
             "HF_HUB_OFFLINE": "1",
             "OMP_NUM_THREADS": "1",
         }
