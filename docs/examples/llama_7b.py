@@ -125,7 +125,7 @@ def main():
     torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("hccl")
     model = sharded_decoder(options.layers, options.recompute)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, foreach=False)
     shape = (options.batch_size, options.sequence_length + 1)
     for step in range(1, options.steps + 1):
         tokens = torch.randint(VOCABULARY, shape, device="npu")
