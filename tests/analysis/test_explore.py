@@ -60,7 +60,7 @@ def with_bug(name, folder):
 def explore(folder, *words):
     """Run `npu-async explore`, and return its report."""
     words = ("explore", "--json", "--out", folder / "out", *words)
-    status, out, err = run_forked(words, folder / "output")
+    status, out, err = run_forked(words)
     assert status in (0, 1), err
     report = json.loads(out)
     assert bool(report["failures"]) == bool(status)
@@ -70,7 +70,7 @@ def explore(folder, *words):
 def status_of(failure, folder, script=None):
     """Run the command that repeats a failure, on `script` if given, and return its status."""
     *words, own = shlex.split(failure["command"])[1:]
-    return run_forked((*words, script or own), folder / "output")[0]
+    return run_forked((*words, script or own))[0]
 
 
 @pytest.mark.parametrize("bug", BUGS)
@@ -152,7 +152,7 @@ def test_an_interrupted_sweep_leaves_nothing_behind_and_goes_on(tmp_path, number
         sweep.send_signal(number)
     assert sweep.returncode == (130 if number == signal.SIGINT else -number)
     assert number == signal.SIGKILL or list(temporary.iterdir()) == []
-    status, out, _ = run_forked((*command[1:4], "--resume", *words), tmp_path / "output")
+    status, out, _ = run_forked((*command[1:4], "--resume", *words))
     assert status == 0
     assert "6 runs (2 with two faults" in out
     assert re.search(r"forward +backward +optimizer +recovery\necc( +\d){4}\n", out)
@@ -229,7 +229,7 @@ def test_the_digest_that_scenario_files_hold_never_changes():
 )
 def test_what_cannot_be_explored_is_refused(program, words, message, tmp_path):
     (script := tmp_path / "script.py").write_text(program)
-    status, out, err = run_forked(("explore", *words, script), tmp_path / "output")
+    status, out, err = run_forked(("explore", *words, script))
     assert status == 2
     assert out == ""
     assert message in err

@@ -34,7 +34,7 @@ def plan(tmp_path):
 
     def run_plan(*words, status=0):
         path = tmp_path / "plan.jsonl"
-        code, out, err = run_forked(("plan", "--timeout", 200, "--log", path, *words), path)
+        code, out, err = run_forked(("plan", "--timeout", 200, "--log", path, *words))
         assert code == status, f"{out}\n{err}"
         return Planned(out, err, replayed(path), path)
 

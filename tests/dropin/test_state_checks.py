@@ -99,7 +99,7 @@ def test_the_headline_has_the_culprits_of_its_verdict_and_the_outcome(job, tmp_p
     assert f"verdict: {headline}\n" in done.err
     assert npu.explain(done.path).culprits == (0, 1)
     page = tmp_path / "page.html"
-    _, out, _ = run_forked(("report", done.path, "-o", page), tmp_path / "output")
+    _, out, _ = run_forked(("report", done.path, "-o", page))
     assert out.endswith(f"the verdict is {headline}\n")
     assert "dead, rank 1: corrupted, not recovered" in page.read_text().replace("\xa0", " ")
 
@@ -114,6 +114,6 @@ def test_a_folder_and_a_port_are_filled_in_without_a_comparison(job, tmp_path):
 
 def test_an_unseeded_program_cannot_be_compared(tmp_path):
     words = "run", "--compare", *CASES["Unseeded"].words(tmp_path)
-    status, _, err = run_forked(words, tmp_path / "output")
+    status, _, err = run_forked(words)
     assert status == 2
     assert "seed the program" in err
