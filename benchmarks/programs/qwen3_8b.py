@@ -1,4 +1,4 @@
-"""Writes Qwen3-8B's shapes as a model folder whose weights are a hole, and some text to train on."""
+"""Writes a model folder with the shapes of Qwen3-8B and a hole for weights, and text to learn."""
 
 import json
 import struct

@@ -1,4 +1,4 @@
-"""Fine-tunes the model in `model` for two steps under Trainer, with FSDP2 or DeepSpeed, and saves."""
+"""Fine-tunes the folder `model` for two steps under Trainer, with FSDP2 or DeepSpeed."""
 
 import sys
 

@@ -35,6 +35,10 @@ RACE = 4
 _OTHER_MODE = (
     "the scenario's expected_result was not compared, as only one of the two runs went by shapes"
 )
+_CLUSTER_BY_SHAPES = (
+    "the program opened a Cluster, which cannot run by shapes, so its results mean nothing; "
+    "--shapes-only and plan are for torch_npu scripts"
+)
 _DOES_NOT_REPEAT = (
     "the run cannot be compared, as its weights differed from the fault-free run's before any "
     f"fault; seed the program, and if it resumes from a folder, pass {NEW_FOLDER} for that"
@@ -68,6 +72,8 @@ def host(
         log, works = EventLog(outcome.events), outcome.completed_works
         status = outcome.status
         if trial.has_cluster_log and not log.find("process.start"):
+            if spec.settings.shapes_only:
+                raise InputError(_CLUSTER_BY_SHAPES)
             explainer = Explainer()
             log, works = _read_cluster_log(trial.cluster_log, explainer)
             status = _status_of_cluster(status, log, explainer)
