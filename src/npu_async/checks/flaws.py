@@ -37,8 +37,8 @@ def advice_on(checks: Checks) -> Iterator[str]:
     for origin in dict.fromkeys(where.way[0] for where in checks.damaged):
         tensor = origin.tensor or "the damaged tensor"
         yield f"on rank {origin.rank}, {tensor} was not overwritten with good data before its use"
-    if any(where.is_by_shapes and where.way[0].op == "bitflip" for where in checks.damaged):
-        yield "by shapes a flipped bit changes no loss or norm, so no check of those notices it"
+    if any(where.is_by_shapes for where in checks.damaged):
+        yield "by shapes no NaN or spike shows, so a recovery that waits for one needs real values"
     ranks: defaultdict[str, list[int]] = defaultdict(list)
     for (_, lost), who in _losses(checks.resumes).items():
         ranks[check_of(lost.kind)] += who

@@ -135,7 +135,7 @@ def _checked(checks: Checks | None, compared: Compared | None, is_right: bool) -
             return
         yield f"step counts, learning rates and known values resumed as they were after {after}"
         if traced := _traced(checks.resumes):
-            yield f"{_listed(traced)} came by copies from tensors that were made then"
+            yield f"{_parts(traced)} came by copies from tensors that were made then"
 
 
 def _untraced(resumes: Sequence[Resume]) -> list[str]:
@@ -153,13 +153,13 @@ def _unread(resumes: Sequence[Resume]) -> Iterator[str]:
     """Yield a line for each thing about a resume that a run by shapes cannot tell."""
     if traced := _traced(resumes):
         yield (
-            f"the values of {_listed(traced)}, which are unknown by shapes: a copy that is "
+            f"the values of {_parts(traced)}, which are unknown by shapes: a copy that is "
             "partial, rounded or of another rank's shard would pass"
         )
     if untraced := _untraced(resumes):
         ranks = ranks_named(resume.rank for resume in resumes if resume.untraced)
         yield (
-            f"whether {ranks} restored {_listed(untraced)}: the values are unknown by shapes, and "
+            f"whether {ranks} restored {_parts(untraced)}: the values are unknown by shapes, and "
             "no copy of a step's tensors could be followed into them"
         )
 
@@ -170,7 +170,7 @@ def _unchecked(checks: Checks | None, compared: Compared | None) -> Iterator[str
         if compared.unread:
             yield from _unread(checks.resumes if checks else ())
             yield from _unfollowed(checks.unfollowed if checks else ())
-            yield f"whether {_listed(compared.unread)} end with the fault-free run's values"
+            yield f"whether {_parts(compared.unread)} end with the fault-free run's values"
         tensors = f"{_listed(compared.left_out)}, and " if compared.left_out else ""
         yield f"{tensors}what else the program keeps, such as counters and other values on the host"
         return
@@ -199,7 +199,12 @@ def _unfollowed(sources: Sequence[str]) -> Iterator[str]:
     return (f"where damage went once it had left torch at {source}" for source in sources)
 
 
-def _listed(labels: Sequence[str]) -> str:
+def _parts(labels: Sequence[str]) -> str:
+    """Join the labels of parts, which have commas of their own."""
+    return _listed(labels, " and ")
+
+
+def _listed(labels: Sequence[str], separator: str = ", ") -> str:
     """Join the first few labels, and count the rest."""
-    shown = ", ".join(labels[:_MAX_NAMES])
+    shown = separator.join(labels[:_MAX_NAMES])
     return shown if len(labels) <= _MAX_NAMES else f"{shown} and {len(labels) - _MAX_NAMES} more"

@@ -29,7 +29,7 @@ class State:
     rates: dict[Key, int] = field(default_factory=dict)  # that the next step began with
     early_rates: dict[Key, int] = field(default_factory=dict)  # as last seen before that step
     unknown: dict[Key, set[int]] = field(default_factory=dict)  # as its readings have counted
-    stand_ins: set[int] = field(default_factory=set)  # the `bytes` of those that counted any
+    unknown_in: dict[int, int] = field(default_factory=dict)  # the most, by a reading's `bytes`
     moments: set[str] = field(default_factory=set)
     first: Progress | None = None
     last: Progress | None = None
@@ -124,8 +124,9 @@ class History:
                 continue
             _add(state.values, reading, reading.value)
             state.unknown.setdefault(reading.key, set()).add(reading.unknown)
-            if reading.unknown and reading.bytes is not None:
-                state.stand_ins.add(reading.bytes)
+            if reading.bytes is not None:
+                most = max(reading.unknown, state.unknown_in.get(reading.bytes, 0))
+                state.unknown_in[reading.bytes] = most
             if reading.kind in _UPDATED_BETWEEN_STEPS and observation.moment != "stepped":
                 _add(
                     state.saved if observation.moment == "saved" else state.used,

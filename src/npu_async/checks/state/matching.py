@@ -218,7 +218,7 @@ class Resuming:
         then = reference.unknown.get(reading.key, {0})
         if reading.aspect != "stamps" and then == {reading.unknown}:
             return True
-        if reading.bytes in reference.stand_ins:
+        if reading.bytes and reference.unknown_in.get(reading.bytes, 0) > reading.unknown:
             return False
         had = self._older(self._history.that_had(reading.key, self._own_values(reading)))
         return bool(had) and reading.unknown <= min(then)
