@@ -2,7 +2,7 @@
 
 import pytest
 from jobs import PROGRAMS, faults
-from recovery_cases import BROKEN, CORRECT
+from recovery_cases import BROKEN, CORRECT, KILL
 
 import npu_async as npu
 
@@ -50,3 +50,9 @@ def test_a_repair_that_needs_more_memory_than_is_left_fails(job, tmp_path, name,
     found = npu.explain(done.path)
     assert found.recovered is (status == 0)
     assert ("out of memory" in str(found)) is (status == 1)
+
+
+def test_weights_that_were_loaded_are_told_from_a_fresh_start(job, tmp_path):
+    program = PROGRAMS / "resumes_by_shapes.py", "OnlyWeights", tmp_path, "wide"
+    done = job("--shapes-only", "--nproc=2", *KILL, *program, status=5)
+    assert "without the state of the optimizer Adam" in done.err

@@ -18,9 +18,6 @@ class Contents:
         """Return whether the tensor has no bytes at all, not even stand-ins."""
         return False
 
-    def note_stand_ins(self, tensor: Tensor) -> None:
-        """Note that the tensor's bytes were copied from one whose values were unknown."""
-
     def computing(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which this thread's host ops are computed, whatever their size."""
         return contextlib.nullcontext()

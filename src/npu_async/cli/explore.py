@@ -158,6 +158,8 @@ def _run_without_faults(
     search.learn(*runs)
     if search.expected_result is None:
         say("the program has no result that can be compared, so only crashes and hangs count")
+    elif any(part.unknown for part in ran.result.parts):
+        say("by shapes, results are compared only in step counts, learning rates and known values")
     if timeout:
         return timeout
     jobs_on_a_core = math.ceil(jobs / (os.cpu_count() or 1))

@@ -52,6 +52,7 @@ class SaveListener(Protocol):
 # The patches are the whole process's, and so these are.
 _forward_listeners: list[Callable[[torch.nn.Module], None]] = []
 _save_listeners: list[SaveListener] = []
+_carriers: list[Carrier] = []
 _users: list[object] = []
 _undo = contextlib.ExitStack()
 
@@ -81,27 +82,38 @@ def after_saves(listener: SaveListener) -> contextlib.AbstractContextManager[Non
     return _listed(_save_listeners, listener)
 
 
-def carry_in_pickles(current: Callable[[], Carrier | None]) -> None:
-    """Patch the pickling of tensors. `current` gives the carrier, while the process has one."""
+def carrying(carrier: Carrier) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which `carrier` says what travels with a tensor that is saved."""
+    return _listed(_carriers, carrier)
+
+
+def origin_of(tensor: torch.Tensor) -> str | None:
+    """Return the text that is to be saved with a tensor, if there is any."""
+    return _carriers[0].describe(tensor) if _carriers else None
+
+
+def restore_origin(tensor: torch.Tensor, text: str) -> None:
+    """Give a loaded tensor what `origin_of` has said of the saved one."""
+    if _carriers:
+        _carriers[0].restore(tensor, text)
+
+
+def carry_in_pickles() -> None:
+    """Have each tensor's origin travel in its pickle."""
 
     def with_origin(reduce: Callable[..., Any]) -> Callable[..., Any]:
-        @never_compiled
-        def __reduce_ex__(tensor: torch.Tensor, protocol: int) -> Any:
+        @functools.wraps(reduce)
+        def reduce_with_origin(tensor: torch.Tensor, protocol: int) -> Any:
             rebuild, arguments = reduce(tensor, protocol)
-            carrier = current()
-            if carrier is None or (text := carrier.describe(tensor)) is None:
+            if (text := origin_of(tensor)) is None:
                 return rebuild, arguments
             state = {_ORIGIN: text}
             return torch._tensor._rebuild_from_type_v2, (rebuild, type(tensor), arguments, state)
 
-        return __reduce_ex__
-
-    def restore(tensor: torch.Tensor, text: str) -> None:
-        if (carrier := current()) is not None:
-            carrier.restore(tensor, text)
+        return never_compiled(reduce_with_origin)
 
     patches.wrap("torch:Tensor.__reduce_ex__", with_origin)
-    patches.assign(f"torch:Tensor.{_ORIGIN}", property(fset=restore))
+    patches.assign(f"torch:Tensor.{_ORIGIN}", property(fset=restore_origin))
 
 
 def never_compiled(function: _Function, with_callees: bool = True) -> _Function:

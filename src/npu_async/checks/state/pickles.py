@@ -1,6 +1,7 @@
 """Carries a tensor's marks and its stamp in its pickle, if it has no values to be known again by.
 
 So they follow `torch.save` and `torch.load`, a distributed checkpoint, and object collectives.
+A safetensors file has the same text in its metadata.
 """
 
 import secrets
@@ -52,7 +53,7 @@ class PickleWatch:
                 origin.damage = Carried(flow.marks.read(data).edges.tolist(), way)
                 origin.token = secrets.token_hex()
                 self._exits.note_token(origin.token.encode(), way, calling_line() or "pickle")
-        return msgspec.json.encode(origin).decode()
+        return msgspec.json.encode(origin).decode() if origin.stamp or origin.damage else None
 
     def restore(self, tensor: Tensor, text: str) -> None:
         """Give an unpickled tensor the marks and the stamp that the text describes."""
@@ -61,7 +62,6 @@ class PickleWatch:
             return
         with flow.paused():
             data = self._door.on_host(tensor)
-            flow.contents.note_stand_ins(data)
             if origin.stamp:
                 flow.stamps.put([data], origin.stamp)
             if origin.damage is not None:

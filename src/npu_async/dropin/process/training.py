@@ -24,7 +24,6 @@ from npu_async.runtime.training import Located, Named, is_inner_step, named_tens
 
 if TYPE_CHECKING:
     from npu_async.checks.state.holders import Holders
-    from npu_async.checks.state.pickles import PickleWatch
     from npu_async.checks.state.saves import SaveWatch
     from npu_async.dropin.process.observer import ScriptObserver
     from npu_async.dropin.process.session import Session
@@ -45,7 +44,6 @@ class TrainingWatch:
         self._holders: Holders | None = None
         self._observer: ScriptObserver | None = None
         self._saves: SaveWatch | None = None
-        self._pickles: PickleWatch | None = None
         self._hooks = contextlib.ExitStack()  # never closed, since they last as long as the process
 
     def watch(self) -> None:
@@ -57,7 +55,7 @@ class TrainingWatch:
         patches.call("torch.optim.optimizer:register_optimizer_step_pre_hook", self._before_step)
         patches.call("torch.optim.optimizer:register_optimizer_step_post_hook", self._after_step)
         if is_shapes_only():
-            hooks.carry_in_pickles(lambda: self._pickles)
+            hooks.carry_in_pickles()
 
     def use(self, session: "Session") -> None:
         """Begin to report to the session, and to check the state if anything depends on that."""
@@ -119,7 +117,7 @@ class TrainingWatch:
         observer = ScriptObserver(session.bridge, session.send, self._holders, named, self._trial)
         self._observer, flow = observer, session.process.job.damage
         self._saves = SaveWatch(flow, observer.exits, on_host, observer.watch.after_save)
-        self._pickles = PickleWatch(observer, flow, observer.exits)
+        self._hooks.enter_context(hooks.carrying(PickleWatch(observer, flow, observer.exits)))
         self._hooks.enter_context(self._saves.watching())
         self._hooks.enter_context(hooks.before_forwards(self._before_forward))
 

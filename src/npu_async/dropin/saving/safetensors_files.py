@@ -18,12 +18,14 @@ import wrapt
 from torch import Tensor
 
 from npu_async import patches
+from npu_async.checks.state.hooks import origin_of, restore_origin
 from npu_async.dropin.shapes.storages import is_large, mark, values_of
 from npu_async.ops.values import Values
 
 _MODULE = "safetensors.torch"
 _METADATA = "__metadata__"
 _MARKS = "npu_async_values"  # the key of the metadata that lists the tensors with unknown values
+_ORIGINS = "npu_async_origins"  # and the key for what the checks of a recovery know of them
 _HEADER_LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 8
 _DTYPES = {
@@ -64,6 +66,8 @@ def _saving_holes(plain: Function) -> Function:
         marks = {name: values for name, values in states.items() if values is not Values.KNOWN}
         if marks:
             metadata = {**(metadata or {}), _MARKS: json.dumps(marks)}
+        if origins := {name: text for name in marks if (text := origin_of(on_host[name]))}:
+            metadata = {**(metadata or {}), _ORIGINS: json.dumps(origins)}
         absent = {name: on_host[name] for name in marks if marks[name] is Values.ABSENT}
         empty = {name: tensor.new_empty(0, *tensor.shape) for name, tensor in absent.items()}
         plain(on_host | empty, filename, metadata)
@@ -153,6 +157,7 @@ class _Reader(wrapt.ObjectProxy):  # type: ignore[type-arg]
             self._self_start = file.tell()
         metadata = self._self_header.pop(_METADATA, None) or {}
         self._self_marks = json.loads(metadata.get(_MARKS, "{}"))
+        self._self_origins = json.loads(metadata.get(_ORIGINS, "{}"))
 
     def __enter__(self) -> "_Reader":
         return self
@@ -171,6 +176,7 @@ class _Reader(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def metadata(self) -> dict[str, str] | None:
         metadata: dict[str, str] | None = self.__wrapped__.metadata()
         if metadata and metadata.pop(_MARKS, None):
+            metadata.pop(_ORIGINS, None)
             return metadata or None
         return metadata
 
@@ -203,7 +209,10 @@ class _Reader(wrapt.ObjectProxy):  # type: ignore[type-arg]
             data = os.pread(self._self_file, nbytes, self._self_start + entry["data_offsets"][0])
             storage = torch.frombuffer(bytearray(data), dtype=torch.uint8).untyped_storage()
         mark(storage, values)
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
+        tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
+        if name in self._self_origins:
+            restore_origin(tensor, self._self_origins[name])
+        return tensor
 
 
 class _Slice(wrapt.ObjectProxy):  # type: ignore[type-arg]

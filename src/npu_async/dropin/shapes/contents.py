@@ -18,10 +18,6 @@ class ContentsByShapes(Contents):
     def is_absent(self, tensor: Tensor) -> bool:
         return storages.values_of(tensor) is Values.ABSENT or _is_large(tensor)
 
-    def note_stand_ins(self, tensor: Tensor) -> None:
-        if self.is_known(tensor):
-            storages.mark(tensor, Values.STAND_IN)
-
     def computing(self) -> contextlib.AbstractContextManager[None]:
         return storages.computing()
 
