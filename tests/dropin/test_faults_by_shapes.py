@@ -55,4 +55,6 @@ def test_a_repair_that_needs_more_memory_than_is_left_fails(job, tmp_path, name,
 def test_weights_that_were_loaded_are_told_from_a_fresh_start(job, tmp_path):
     program = PROGRAMS / "resumes_by_shapes.py", "OnlyWeights", tmp_path, "wide"
     done = job("--shapes-only", "--nproc=2", *KILL, *program, status=5)
-    assert "without the state of the optimizer Adam" in done.err
+    found = npu.explain(done.path).findings[-1]
+    assert found.culprits == [0, 1]
+    assert found.summary.endswith("without the state of the optimizer Adam")

@@ -6,7 +6,7 @@ may still be right, so only the stamp of a wrong step ever counts against a prog
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
@@ -17,7 +17,7 @@ from npu_async.checks.damage.marks import has_bytes
 from npu_async.checks.damage.moves import Arguments
 from npu_async.checks.damage.op_rules import Rule
 from npu_async.hccl.buffers import Buffers
-from npu_async.hccl.lowering import Plan
+from npu_async.hccl.lowering import Primitive
 from npu_async.ops.calls import tensors_of
 
 # Stamps are positive. These take their place after any other write.
@@ -32,6 +32,7 @@ class Stamps:
         self.is_active = False
         self.on_first_stamp: Callable[[], None] = lambda: None
         self._contents = contents
+        self._has_stepped = False  # since the last restart
         self._stamps = weakref.WeakKeyDictionary[UntypedStorage, int]()
         # The host may have gone past a step that the device has yet to run.
         self._promised = weakref.WeakKeyDictionary[UntypedStorage, int]()
@@ -51,12 +52,14 @@ class Stamps:
 
     def promise(self, tensors: Iterable[Tensor], stamp: int) -> None:
         """Note that a step has been issued which will give the tensors this stamp."""
+        self._has_stepped = True
         for tensor in tensors:
             self._promised[tensor.untyped_storage()] = stamp
 
-    def drop_promises(self) -> None:
+    def restart(self) -> None:
         """Forget the steps that were issued, since a stop may have dropped them."""
         self._promised.clear()
+        self._has_stepped = False
 
     def put(self, tensors: Iterable[Tensor], stamp: int) -> None:
         for tensor in tensors:
@@ -73,16 +76,31 @@ class Stamps:
                 if storage in self._stamps or not self._contents.is_known(tensor):
                     self._stamps[storage] = how
 
-    def note_transfer(self, buffers: Buffers, plan: Plan, group_rank: int) -> None:
-        """Remove the stamps of what a collective or a receive writes over."""
-        if not self.is_active:
-            return
-        first = plan.primitives[0]
-        is_root = first.root == group_rank
-        is_in_place = first.kind in ("allreduce", "reduce") or (
-            first.kind == "broadcast" and not is_root
-        )
-        self.note_written(buffers.inputs if is_in_place else buffers.outputs)
+    def sent_by(self, buffers: Buffers) -> int:
+        """Return the stamp of a call's inputs, or 0 if they have none or several."""
+        return _agreed(map(self.last_write, buffers.inputs)) if self.is_active else 0
+
+    def note_collective(
+        self, buffers: Buffers, primitive: Primitive, group_rank: int, sent: Sequence[int]
+    ) -> None:
+        """Stamp what a collective writes. `sent` has what `sent_by` gave on each rank."""
+        if primitive.kind == "broadcast":
+            if primitive.root != group_rank:
+                self.note_received(buffers.inputs, sent[primitive.root or 0])
+        elif primitive.kind in ("allreduce", "reduce", "reduce_scatter"):
+            self.note_written(buffers.outputs or buffers.inputs)
+        else:
+            self.note_received(buffers.outputs, _agreed(sent))
+
+    def note_received(self, tensors: Sequence[Tensor], stamp: int) -> None:
+        """Give tensors the stamp of their senders, but only during a recovery.
+
+        Ranks that train at their own pace give the same stamp to different steps.
+        """
+        if stamp and not self._has_stepped:
+            self.put(filter(has_bytes, tensors), stamp)
+        else:
+            self.note_written(tensors)
 
     def before_op(self, op: OpOverload, arguments: Arguments) -> Callable[[object], None] | None:
         """Stamp what an op writes in place. Return what to call with the results of a new copy."""
@@ -106,9 +124,14 @@ class Stamps:
             if not has_bytes(copy):
                 continue
             sources = op_rules.sources_of(rule, arguments, target, position)
-            stamps = {stamp for source in sources if (stamp := self.of(source))}
             self._promised.pop(copy.untyped_storage(), None)
-            if len(stamps) == 1:
-                self.put([copy], *stamps)
+            if stamp := _agreed(map(self.last_write, sources)):
+                self.put([copy], stamp)
             elif target:
                 self.note_written([copy])
+
+
+def _agreed(writes: Iterable[int]) -> int:
+    """Return the one stamp among these last writes, or 0 if there is none or there are several."""
+    stamps = {write for write in writes if write > 0}
+    return stamps.pop() if len(stamps) == 1 else 0

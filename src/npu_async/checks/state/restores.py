@@ -218,6 +218,8 @@ class StateCheck:
         origins = [state for match in matches if (state := _origin_of(match))] if is_placed else []
         origin = best.own or next(iter(origins), rank.state)
         earlier = origin.resumes if origin.rank == number else rank.state.resumes
+        if untraced and best.step == 0 and "optimizer" in self._unchecked:
+            origins = []  # A fresh optimizer was all that spoke for the start.
         resumes = (*earlier, Resumed(resume, origins, resuming.last.progress))
         rank.state = self._history.add(
             State(number, best.step, self._faults, resumes, is_resumed=True)

@@ -135,7 +135,7 @@ class StateWatch:
             found = [held for held in found if held.part.kind == "buffers"]
         self._is_in_a_step = False
         self._restarts, self._steps_issued = self._restarts + 1, 0
-        self._flow.stamps.drop_promises()
+        self._flow.stamps.restart()
         self._begin_interval()
         if self.carried is not None:
             self.carried.forget()

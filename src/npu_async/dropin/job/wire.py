@@ -305,6 +305,7 @@ class Part(msgspec.Struct, array_like=True):
     group_rank: int
     group_size: int
     factor: float  # of a PREMUL_SUM
+    stamp: int = 0  # of its inputs, in a job with faults that runs by shapes
 
 
 class Joining(msgspec.Struct, array_like=True):

@@ -89,7 +89,8 @@ class FabricClient(BaseFabric):
     def _apply_to_work(self, work: Work, message: wire.Marks | wire.Matched | wire.Tell) -> None:
         match message:
             case wire.Matched():
-                self._damage.stamps.note_transfer(buffers_of(work), work.plan, work.group_rank)
+                if self._damage.contents.is_by_shapes:
+                    self._pass_stamps_on(work, message)
                 if written := self._plane.complete(_transfer_of(work, message)):
                     work.wait_for_bytes(written)
             case wire.Tell(op, update):
@@ -99,14 +100,27 @@ class FabricClient(BaseFabric):
             case wire.Marks(_, marks):
                 self._damage.deliver(buffers_of(work), marks, work.log.rank)
 
+    def _pass_stamps_on(self, work: Work, matched: wire.Matched) -> None:
+        """Give what a transfer writes here the stamp of what was sent."""
+        if isinstance(matched.offers[0], wire.Results):  # All of its tensors have known values.
+            return
+        stamps, buffers = self._damage.stamps, buffers_of(work)
+        sent = [stamps.sent_by(buffers) if part is None else part.stamp for part in matched.sides]
+        if matched.message is None:
+            stamps.note_collective(buffers, work.plan.primitives[0], work.group_rank, sent)
+        elif matched.sides[1] is None:
+            stamps.note_received([buffers.tensor_at(matched.message[1])], sent[0])
+
     def _for_the_wire(self, value: Comm | Work) -> wire.CommId | wire.Joining:
         """Return what takes the place of an object of this process in a message."""
         return self._joining(value) if isinstance(value, Work) else self._identity(value)
 
     def _joining(self, work: Work) -> wire.Joining:
         buffers = buffers_of(work)
-        factor = float(buffers.factor)
-        part = wire.Part(self._link.process_id, work.call, work.group_rank, work.group_size, factor)
+        factor, stamp = float(buffers.factor), self._damage.stamps.sent_by(buffers)
+        part = wire.Part(
+            self._link.process_id, work.call, work.group_rank, work.group_size, factor, stamp
+        )
         offer, marks = self._plane.offer(work), self._damage.carried_by(buffers)
         return wire.Joining(self._numbers[work.comm], part, work.peers, offer, marks)
 
