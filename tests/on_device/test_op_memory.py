@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import torch_npu
 
 MIB = 1 << 20
+K = 1 << 16  # terms in a product, so that its factors are large
 
 
 class Cost(NamedTuple):
@@ -164,19 +165,22 @@ def test_matmul_saves_views_and_not_copies():
 
 @pytest.mark.parametrize(
     "shapes",
-    [((2, 1, 3, 4), (5, 4, 2)), ((3, 4), (2, 4, 5)), ((4,), (2, 4, 5)), ((2, 3, 4), (4,))],
+    [((2, 1, 3, K), (5, K, 2)), ((3, K), (2, K, 5)), ((K,), (2, K, 5)), ((2, 3, K), (K,))],
     ids=str,
 )
 def test_matmul_as_one_op_has_both_derivatives(shapes):
-    inputs = [torch.randn(shape[::-1]).permute(*range(len(shape))[::-1]) for shape in shapes]
+    torch.manual_seed(0)
+    inputs = [(torch.randn(shape[::-1]) / 16).permute(*range(len(shape))[::-1]) for shape in shapes]
 
     def derivatives(device):
         leaves = [tensor.to(device).detach().requires_grad_() for tensor in inputs]
-        first = torch.autograd.grad(torch.matmul(*leaves).sin().sum(), leaves, create_graph=True)
+        product = torch.matmul(*leaves)
+        assert (product.grad_fn.name() == "MatmulBackward0") == (device == "npu")
+        first = torch.autograd.grad(product.sin().sum(), leaves, create_graph=True)
         second = torch.autograd.grad(sum(t.square().sum() for t in first), leaves)
         return [tensor.cpu() for tensor in (*first, *second)]
 
-    assert_close(derivatives("npu"), derivatives("cpu"), rtol=1e-4, atol=1e-4)
+    assert_close(derivatives("npu"), derivatives("cpu"), rtol=1e-3, atol=1e-2)
 
 
 def test_dropout_keeps_one_bit_for_each_value():

@@ -145,14 +145,19 @@ def _additive(left_out: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(left_out, dtype=dtype).masked_fill_(left_out, -math.inf)
 
 
+def _with_packed_rows(tensor: Tensor) -> Tensor:
+    """Return the tensor as the CPU's flash attention can read it."""
+    return tensor if tensor.stride(-1) == 1 and all(tensor.stride()) else tensor.contiguous()
+
+
 class _Call:
     """One call of the fused kernel or its backward, with a key and a value for each head."""
 
     def __init__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> None:
         self.group = query.shape[1] // key.shape[1]
-        self.query = query.contiguous()
+        self.query = _with_packed_rows(query)
         self.key, self.value = (
-            t.contiguous() if self.group == 1 else t.repeat_interleave(self.group, 1)
+            _with_packed_rows(t) if self.group == 1 else t.repeat_interleave(self.group, 1)
             for t in (key, value)
         )
         self.is_causal, self.scale = options["is_causal"], options["scale"]
@@ -205,7 +210,7 @@ def _backward(
     """Return the gradients of the query, the key and the value."""
     if not has_values(query):
         return [tensor.new_empty(tensor.shape) for tensor in (query, key, value)]
-    call, gradient = _Call(query, key, value, **options), given[0].contiguous()
+    call, gradient = _Call(query, key, value, **options), _with_packed_rows(given[0])
     log_sum = options["log_sum"][..., 0].contiguous()
     if call.is_flash:
         of_query, *others = _aten._scaled_dot_product_flash_attention_for_cpu_backward(

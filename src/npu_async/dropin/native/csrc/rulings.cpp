@@ -141,11 +141,20 @@ bool is_plain_call(Arguments arguments) {
   return is_plain;
 }
 
+// Copies of small tensors weigh nothing, and the steps' own backward is quicker than the op's.
+bool has_a_large_tensor(Arguments arguments) {
+  return std::ranges::any_of(arguments, [](const c10::IValue& argument) {
+    return argument.isTensor() && argument.toTensor().nbytes() >= 1 << 20;
+  });
+}
+
 // Has autograd follow the op's steps, or record the op itself and run them below that.
 void record_steps(const c10::OperatorHandle& op, Stack* stack, const Ruling& ruling) {
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
-  if (!ruling.keeps_its_arguments || !is_plain_call(arguments)) return run_steps(op, stack, ruling);
-  op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
+  if (ruling.keeps_its_arguments && is_plain_call(arguments) && has_a_large_tensor(arguments)) {
+    return op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
+  }
+  run_steps(op, stack, ruling);
 }
 
 }  // namespace
