@@ -119,6 +119,22 @@ def test_a_router_gives_each_expert_an_equal_share(experts):
     assert fused.flatten().bincount().tolist() == share
 
 
+def test_a_mask_with_no_values_counts_as_many_elements_as_it_selects():
+    scores = torch.randn(1024, 512, device="npu")
+    for mask, count in ((scores > 0, 1024 * 512), (scores.isnan(), 0)):
+        assert (len(scores[mask]), len(mask.nonzero()), mask.sum().item()) == (count,) * 3
+
+
+def test_a_remembered_result_follows_the_default_dtype():
+    mask = torch.randn(1024, 512) > 0
+    assert (mask * 0.5).dtype is torch.float32
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert (mask * 0.5).dtype is torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize("k", [1, 2, 8])
 def test_a_skew_gives_the_busiest_expert_that_many_shares(k):
     chosen = choices((1024, k), -1, candidates=64, skew=3)

@@ -33,6 +33,8 @@ def test_shapes_and_values_give_the_same_collectives_and_allocations(job):
     for rank in (0, 1):
         assert collectives(by_shapes, rank) == collectives(real, rank)
         assert printed(by_shapes, rank)["memory"] == printed(real, rank)["memory"]
+        assert printed(by_shapes, rank)["overflowed"] is False
+        assert printed(by_shapes, rank)["gathered"] == [2, 3]
 
     seen = printed(by_shapes)
     assert seen["metadata"] == [1, 256]

@@ -59,6 +59,12 @@ def pass_along():
     seen["metadata"] = received[1].tolist()
     objects = [None, None]
     dist.all_gather_object(objects, bytes([rank]) * 500_000)
+    overflowed = torch.randn(4 * TOKENS, WIDTH).npu().isnan()
+    dist.broadcast(overflowed, 0)
+    seen["overflowed"] = overflowed.any().item()
+    parts = [torch.empty(40_000).npu() for _ in range(2)]
+    dist.all_gather(parts, torch.full((40_000,), rank + 2.0).npu())
+    seen["gathered"] = [part[-1].item() for part in parts]
     seen["objects"] = [sum(data) for data in objects]
     note_memory()
 

@@ -269,11 +269,19 @@ class Inline(_Message):
     inputs: list[bytes]
 
 
+class InputState(msgspec.Struct, array_like=True, frozen=True):
+    """Says what is known of one input's values. The defaults are those of plain known ones."""
+
+    values: int = 0  # a `Values`, whose package would import torch
+    is_zero: bool = False  # it is absent, and its elements stand for zero
+    is_from_integers: bool = False
+
+
 class PartlyKnown(_Message):
     """Offers a copy of a work's inputs by shapes, with what is known of each one's values."""
 
     inputs: list[bytes]  # empty for one that is absent
-    values: list[int]  # each a `Values`, whose package would import torch
+    states: list[InputState]
 
 
 class Staged(_Message):

@@ -72,13 +72,17 @@ def register_on_host(name: str, /) -> None:
     """Have an op go by shapes on CPU tensors too."""
 
 def is_large(nbytes: int, dtype: torch.dtype, /) -> bool: ...
+def is_large_tensor(tensor: Tensor, is_from_integers: bool, /) -> bool: ...
+def is_from_integers(tensor: Tensor, /) -> bool:
+    """Return whether its floats were made from integers alone, and so have their limit."""
+
 def values_of(tensor: Tensor, /) -> int: ...
 def stands_for_zero(tensor: Tensor, /) -> bool:
     """Return whether the tensor is absent, and its elements stand for zero and not for one."""
 
-def note_written(tensor: Tensor, values: int, /) -> None: ...
-def make_unknown(tensor: Tensor, /) -> None:
-    """Overwrite the tensor with unknown values, which stand for one if they are floats."""
+def note_written(tensor: Tensor, values: int, is_from_integers: bool, /) -> None: ...
+def make_unknown(tensor: Tensor, is_zero: bool, /) -> None:
+    """Overwrite the tensor with unknown values, which stand for zero or for one."""
 
 def tensor_of_bytes(storage: UntypedStorage, /) -> Tensor:
     """Return a host tensor over all the bytes of a storage of the host or of a device."""

@@ -122,7 +122,8 @@ class OpFacts(_Value, frozen=True):
     """What decides whether an op is computed in a job that runs by shapes."""
 
     overwrites: bool  # its in-place form does not read what it writes
-    chooses: bool  # it gives the indices of the largest or smallest values
+    # On equal stand-ins it would send every token to the same experts, or find a matrix singular.
+    needs_true_values: bool
     checks_indices: bool
     gathers: bool  # it reads only the elements that its indices name, however large their source
     runs_its_steps: bool  # its kernel may be made of other ops, which can go by shapes

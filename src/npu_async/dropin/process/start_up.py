@@ -32,6 +32,15 @@ def check_variables() -> None:
         note(f"{name} has an effect on hardware, and none here")
 
 
+def check_private_files() -> None:
+    """Raise if this process could write stand-ins to real files, since the tracer does not see it."""
+    if "TracerPid:\t0\n" in Path("/proc/self/status").read_text():
+        raise RuntimeError(
+            "npu_async: this process was not started from within the run by shapes, so it would "
+            "write to your real files. Start its launcher or daemon under `npu-async run` too"
+        )
+
+
 def _check_acl_config(path: str | None) -> None:
     """Raise unless the file of ACL's settings, if there is one, makes device 0 the default."""
     if not path:

@@ -20,7 +20,7 @@ from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
 from npu_async.dropin.own_rank import own_rank
 from npu_async.dropin.process.ending import Ending
-from npu_async.dropin.process.start_up import check_variables
+from npu_async.dropin.process.start_up import check_private_files, check_variables
 from npu_async.dropin.process.training import TrainingWatch
 from npu_async.dropin.process.visible_devices import VisibleDevices
 from npu_async.dropin.process.workers import watch_workers
@@ -135,6 +135,8 @@ class LazyInit:
         """Join the job as this rank, with the variables that the process has now."""
         from npu_async.dropin.process.session import Session
 
+        if environment.is_shapes_only():
+            check_private_files()
         join_clock()
         witness.watch_unless_watching()
         env = emulated_variables(os.environ)

@@ -33,7 +33,7 @@ def facts_of(op: str, overload: str) -> OpFacts:
     has_indices = row.indices is not None
     return OpFacts(
         overwrites=row.overwrites,
-        chooses=row.chooses and _gives_indices(found),
+        needs_true_values=_chooses(found) or "info" in _names_of_outputs(found),
         checks_indices=has_indices,
         gathers=has_indices and not found._schema.is_mutable,
         runs_its_steps=found.namespace != "aten" and not _is_opaque(found),
@@ -76,9 +76,15 @@ def _call_of(op: OpOverload, arguments: list[Any]) -> OpCall:
     return call
 
 
-def _gives_indices(op: OpOverload) -> bool:
-    """Return whether an overload of an op that chooses says which, as `max(x)` does not."""
-    return any(formal.name == "dim" for formal in op._schema.arguments)
+def _chooses(op: OpOverload) -> bool:
+    """Return whether it says which values are the largest or smallest, as `max(x)` does not."""
+    has_a_dimension = any(formal.name == "dim" for formal in op._schema.arguments)
+    return row_of(op.name()).chooses and has_a_dimension
+
+
+def _names_of_outputs(op: OpOverload) -> list[str]:
+    """Return the names of its results. Linear algebra reports a bad matrix in one called `info`."""
+    return [formal.name for formal in op._schema.returns]
 
 
 def _places_known_indices(call: OpCall) -> bool:
@@ -100,6 +106,10 @@ def _without_masks(call: OpCall) -> OpCall:
         repeats = torch.broadcast_shapes(source.shape, mask.shape).numel() // max(mask.numel(), 1)
         if mask.dtype is torch.bool:
             return OpCall(aten.new_empty.default, (source, [_count(mask) * repeats]), {})
+    if call.op is aten.nonzero.default and is_large(call.args[0].nbytes, torch.float32):
+        rows, columns = _count(call.args[0]), call.args[0].dim()
+        shape = call.args[0], [rows, columns], [1, max(rows, 1)]
+        return OpCall(aten.new_empty_strided.default, shape, {"dtype": torch.long})
     if call.op is aten.index.Tensor and _has_fitting_masks(*call.args):
         source, indices = call.args
         return OpCall(call.op, (source, list(_as_positions(indices))), {})
@@ -179,10 +189,15 @@ def _outs_of(op: OpOverload) -> list[str]:
 @functools.cache
 def _functional_form(op: OpOverload) -> OpOverload | None:
     """Return the overload that makes the results which this one writes to `out=`, if any."""
-    inputs = [str(formal) for formal in op._schema.arguments if not formal.is_out]
-    packet = op.overloadpacket
-    forms = (getattr(packet, name) for name in packet.overloads()) if _outs_of(op) else ()
-    return next((form for form in forms if list(map(str, form._schema.arguments)) == inputs), None)
+    if not _outs_of(op):
+        return None
+    forms = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    alike = (form for form in forms if not _outs_of(form) and _inputs_of(form) == _inputs_of(op))
+    return next(alike, None)
+
+
+def _inputs_of(op: OpOverload) -> list[tuple[str, str]]:
+    return [(formal.name, str(formal.type)) for formal in op._schema.arguments if not formal.is_out]
 
 
 def _fake(mode: FakeTensorMode, tensor: Tensor) -> Tensor:
@@ -193,17 +208,26 @@ def _fake(mode: FakeTensorMode, tensor: Tensor) -> Tensor:
 def _with_stand_ins(call: OpCall, outputs: Outputs) -> list[PredictedTensor]:
     dtypes = [torch.float32 if tensor is None else tensor.dtype for _, tensor in outputs]
     are_zero = stand_ins.stand_for_zero(call, dtypes)
-    chooses = facts_of(call.op._schema.name, call.op._schema.overload_name).chooses
     predicted = []
     for (position, tensor), is_zero in zip(outputs, are_zero, strict=True):
         if tensor is None:
             predicted.append(PredictedTensor(position))
             continue
-        is_the_choice = chooses and position == outputs[-1][0]
-        chosen = _choices_for(call, tensor) if is_the_choice else None
+        is_the_choice = _chooses(call.op) and position == outputs[-1][0]
+        chosen = _choices_for(call, tensor) if is_the_choice else _counts_for(call, tensor)
         shape, strides = tuple(tensor.shape), tensor.stride()
         predicted.append(PredictedTensor(position, tensor.dtype, shape, strides, is_zero, chosen))
     return predicted
+
+
+def _counts_for(call: OpCall, counts: Tensor) -> Tensor | None:
+    """Return the result of counting an absent mask, which agrees with what that mask selects."""
+    if call.op.overloadpacket not in (aten.sum, aten.count_nonzero):
+        return None
+    is_a_count = stand_ins.is_integer(counts.dtype) and is_absent(call.args[0])
+    if not is_a_count or not counts.numel() or is_large(counts.nbytes, counts.dtype):
+        return None
+    return torch.tensor(_count(call.args[0]) // counts.numel())
 
 
 def _choices_for(call: OpCall, indices: Tensor) -> Tensor | None:

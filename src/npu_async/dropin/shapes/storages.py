@@ -22,12 +22,17 @@ def values_of(holder: Tensor | UntypedStorage) -> Values:
 
 def mark(holder: Tensor | UntypedStorage, values: Values) -> None:
     """Note what has been written with no op. A tensor's storage stays as unknown as its rest is."""
-    native.note_written(_on_host(holder), values)
+    native.note_written(_on_host(holder), values, False)
 
 
 def is_large(nbytes: int, dtype: torch.dtype) -> bool:
     """Return whether a tensor of that size and dtype gets no values."""
     return native.is_large(nbytes, dtype)
+
+
+def is_too_large(tensor: Tensor) -> bool:
+    """Return whether no op would compute with the tensor, even if it has values."""
+    return native.is_large_tensor(tensor, native.is_from_integers(_on_host(tensor)))
 
 
 @contextlib.contextmanager

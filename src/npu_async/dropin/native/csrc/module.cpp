@@ -174,17 +174,22 @@ void bind_shapes(py::module_& module) {
   bind_twins<OpFacts, PredictedTensor, Prediction, SizeLimits>();
   module.def("run_by_shapes", start_running_by_shapes);
   module.def("register_on_host", register_on_host);
-  module.def("is_large", is_large);
+  module.def("is_large", [](int64_t nbytes, c10::ScalarType dtype) {
+    return is_large(nbytes, dtype);
+  });
+  module.def("is_large_tensor", [](const at::Tensor& tensor, bool is_from_integers) {
+    return is_large(tensor, is_from_integers);
+  });
+  module.def("is_from_integers",
+             [](const at::Tensor& tensor) { return state_of(tensor).is_from_integers; });
   module.def("values_of", [](const at::Tensor& tensor) { return int(state_of(tensor).values); });
   module.def("stands_for_zero", [](const at::Tensor& tensor) {
     return is_absent(tensor) && state_of(tensor).is_zero;
   });
-  module.def("note_written", [](const at::Tensor& tensor, int values) {
-    if (runs_by_shapes) note_written(tensor, {Values(values)});
+  module.def("note_written", [](const at::Tensor& tensor, int values, bool is_from_integers) {
+    if (runs_by_shapes) note_written(tensor, {Values(values), false, is_from_integers});
   });
-  module.def("make_unknown", [](const at::Tensor& tensor) {
-    make_unknown(tensor, /*is_zero=*/c10::isIntegralType(tensor.scalar_type(), false));
-  });
+  module.def("make_unknown", make_unknown);
   module.def("tensor_of_bytes", [](const c10::Storage& storage) {
     const bool is_on_device = storage.device_type() == kNpu;
     return leading_bytes(is_on_device ? bytes_of(storage) : storage, storage.nbytes());

@@ -62,7 +62,8 @@ Prediction ask_python(const c10::OperatorHandle& op, Arguments arguments) {
 PredictedTensor predicted_like(int64_t position, const c10::IValue& value) {
   if (!value.isTensor() || !value.toTensor().defined()) return {position};
   const at::Tensor& tensor = value.toTensor();
-  return {position, tensor.scalar_type(), tensor.sizes().vec(), tensor.strides().vec()};
+  const bool is_zero = is_absent(tensor) && state_of(tensor).is_zero;
+  return {position, tensor.scalar_type(), tensor.sizes().vec(), tensor.strides().vec(), is_zero};
 }
 
 // Gives a tensor that the op writes the predicted shape. Only an `out=` argument can lack it.
@@ -90,7 +91,7 @@ void overwrite(const at::Tensor& tensor, const PredictedTensor& predicted) {
 
 // A small tensor keeps its values, so that a flag or a counter that the op adds to stays harmless.
 void update(const at::Tensor& tensor, const PredictedTensor& predicted) {
-  const bool has_no_values = is_absent(tensor) || is_large(tensor.nbytes(), tensor.scalar_type());
+  const bool has_no_values = is_absent(tensor) || is_large(tensor);
   note_written(tensor, {has_no_values ? Values::kAbsent : Values::kStandIn, predicted.is_zero});
 }
 

@@ -58,7 +58,8 @@ ShapeKey shape_key(const c10::OperatorHandle& op, Arguments arguments) {
   const auto& formals = op.schema().arguments();
   const bool is_in_place = !formals.empty() && is_written(formals[0]);
   const bool floats_give_sizes = !is_in_place && !op.hasTag(at::Tag::pointwise);
-  ShapeKey key{reinterpret_cast<intptr_t>(&op.schema())};
+  ShapeKey key{reinterpret_cast<intptr_t>(&op.schema()),
+               int64_t(c10::get_default_dtype_as_scalartype())};
   for (const auto& argument : arguments) add_value(key, argument, floats_give_sizes);
   return key;
 }

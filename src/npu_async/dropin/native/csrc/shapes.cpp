@@ -28,11 +28,6 @@ bool is_integral(const at::Tensor& tensor) {
   return c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
 }
 
-bool is_a_large_mask(const at::Tensor& tensor) {
-  return tensor.scalar_type() == c10::kBool && tensor.dim() >= size_limits.mask_dimensions &&
-         tensor.numel() >= size_limits.floats;
-}
-
 // Returns whether it has real integers, which an op may read to find its results or its errors.
 bool holds_integers(const at::Tensor& tensor) {
   return c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false) && !is_absent(tensor);
@@ -61,15 +56,11 @@ class ShapesCall {
  private:
   void survey() {
     bool reads_integers = false, reads_floats = false;
-    int64_t largest_float = 0, largest_integer = 0;
     for (size_t position = 0; position < arguments_.size(); ++position) {
       const c10::Argument& formal = op_.schema().arguments()[position];
       const bool is_read = !is_written(formal) || !(formal.is_out() || facts_.overwrites);
       each_tensor(arguments_[position], [&](const at::Tensor& tensor) {
         const StorageState state = state_of(tensor);
-        int64_t& largest = is_integral(tensor) ? largest_integer : largest_float;
-        largest = std::max<int64_t>(largest, tensor.numel() * tensor.itemsize());
-        has_large_ |= is_a_large_mask(tensor);
         if (is_written(formal)) written_.push_back(tensor);
         if (state.values == Values::kAbsent && (is_read || !covers_its_storage(tensor))) {
           has_absent_ = true;
@@ -83,17 +74,14 @@ class ShapesCall {
       });
     }
     reads_only_integers_ = reads_integers && !reads_floats;
-    has_large_ |= largest_float >= float_limit() || largest_integer >= size_limits.integers;
-  }
-
-  int64_t float_limit() const {
-    return reads_only_integers_ ? size_limits.integers : size_limits.floats;
+    has_large_ = any_tensor(arguments_, [&](const at::Tensor& tensor) {
+      return is_large(tensor, reads_only_integers_);
+    });
   }
 
   Stack run_whole() {
-    // Equal stand-ins would have every token choose the same experts.
-    const bool chooses_blindly = facts_.chooses && reads_stand_ins_ && !reads_only_integers_;
-    const bool has_values = !has_absent_ && !chooses_blindly;
+    const bool would_mislead = facts_.needs_true_values && reads_stand_ins_ && !reads_only_integers_;
+    const bool has_values = !has_absent_ && !would_mislead;
     if (has_values && !has_large_) {
       if (auto results = try_to_compute()) return std::move(*results);
     }
@@ -119,7 +107,8 @@ class ShapesCall {
     for (const auto& tensor : written_) {
       if (!is_in_place) former_shapes.push_back(over(tensor.storage(), tensor));
     }
-    const AllocationLimit limit(is_in_place ? SIZE_MAX : float_limit());
+    const size_t least_large = reads_only_integers_ ? size_limits.integers : size_limits.floats;
+    const AllocationLimit limit(is_in_place ? SIZE_MAX : least_large);
     try {
       return compute();
     } catch (const std::exception& error) {
@@ -167,7 +156,7 @@ class ShapesCall {
     const auto is_too_large = [&](const PredictedTensor& tensor) {
       if (!tensor.dtype) return false;
       const int64_t nbytes = c10::multiply_integers(tensor.sizes) * c10::elementSize(*tensor.dtype);
-      return is_large(nbytes, reads_only_integers_ ? c10::kLong : *tensor.dtype);
+      return is_large(nbytes, *tensor.dtype, tensor.sizes.size(), reads_only_integers_);
     };
     return std::ranges::any_of(prediction.results, is_too_large) ||
            std::ranges::any_of(prediction.written, is_too_large);
@@ -228,7 +217,7 @@ class ShapesCall {
 
   void drop_large_outputs(const Stack& results) const {
     each_output(results, [](const at::Tensor& tensor) {
-      if (!is_absent(tensor) && is_large(tensor.nbytes(), tensor.scalar_type())) {
+      if (!is_absent(tensor) && is_large(tensor)) {
         note_written(tensor, {Values::kAbsent});
       }
     });
@@ -253,7 +242,7 @@ class ShapesCall {
   // Arithmetic on stand-ins may divide by zero, and the program would take that for an overflow.
   static void make_finite(at::Tensor tensor) {
     if (!tensor.is_floating_point() || tensor.itemsize() < 2) return;
-    if (tensor.layout() != c10::kStrided || is_large(tensor.nbytes(), tensor.scalar_type())) return;
+    if (tensor.layout() != c10::kStrided || is_large(tensor)) return;
     c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
     tensor.nan_to_num_(1, 1, 1);
   }

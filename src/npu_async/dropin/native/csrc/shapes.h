@@ -42,7 +42,10 @@ bool is_absent(const at::Tensor& tensor);
 bool covers_its_storage(const at::Tensor& tensor);
 // Notes that the tensor has been written. The rest of its storage stays as unknown as it was.
 void note_written(const at::Tensor& tensor, StorageState state);
-bool is_large(int64_t nbytes, c10::ScalarType dtype);
+// Returns whether a tensor is too large to have values.
+bool is_large(int64_t nbytes, c10::ScalarType dtype, int64_t dimensions = 1,
+              bool is_from_integers = false);
+bool is_large(const at::Tensor& tensor, bool is_from_integers = false);
 // Overwrites the tensor with unknown values. Only a small one is filled with stand-ins.
 void make_unknown(const at::Tensor& tensor, bool is_zero);
 // Fills an absent storage with its stand-in, so that it can be computed with.

@@ -16,11 +16,17 @@ const bool states_fork_safe = guard_against_fork<states_mutex>();
 auto& states = *new std::unordered_map<const c10::StorageImpl*, KeptState>;
 size_t size_at_next_purge = 1024;
 
-// Forgets the storages that have been freed, each time that the table has doubled.
-void purge_if_due() {
-  if (states.size() < size_at_next_purge) return;
-  std::erase_if(states, [](const auto& entry) { return entry.second.storage.expired(); });
+// Takes out the storages that have been freed, each time that the table has doubled. The caller
+// destroys them once the lock is released, since that may need the GIL.
+std::vector<KeptState> purge_if_due() {
+  std::vector<KeptState> freed;
+  if (states.size() < size_at_next_purge) return freed;
+  for (auto entry = states.begin(); entry != states.end();) {
+    const auto current = entry++;
+    if (current->second.storage.expired()) freed.push_back(states.extract(current).mapped());
+  }
   size_at_next_purge = 2 * states.size() + 1024;
+  return freed;
 }
 
 void fill(const at::Tensor& tensor, bool is_zero) {
@@ -43,6 +49,7 @@ void set_state(const c10::Storage& bytes, StorageState state) {
   if (was_absent != (state.values == Values::kAbsent)) {
     set_holds_values(const_cast<void*>(bytes.data()), was_absent);
   }
+  std::vector<KeptState> freed;
   std::lock_guard lock(states_mutex);
   if (state.values == Values::kKnown && !state.is_from_integers) {
     states.erase(bytes.unsafeGetStorageImpl());
@@ -50,7 +57,7 @@ void set_state(const c10::Storage& bytes, StorageState state) {
   }
   states.insert_or_assign(bytes.unsafeGetStorageImpl(),
                           KeptState{bytes.getWeakStorageImpl(), state});
-  purge_if_due();
+  freed = purge_if_due();
 }
 
 StorageState state_of(const at::Tensor& tensor) {
@@ -77,16 +84,21 @@ void note_written(const at::Tensor& tensor, StorageState state) {
   set_state(in_owner(tensor).storage(), state);
 }
 
-bool is_large(int64_t nbytes, c10::ScalarType dtype) {
-  const bool is_integral = c10::isIntegralType(dtype, /*includeBool=*/true);
-  return nbytes >= (is_integral ? size_limits.integers : size_limits.floats);
+bool is_large(int64_t nbytes, c10::ScalarType dtype, int64_t dimensions, bool is_from_integers) {
+  const bool is_a_mask = dtype == c10::kBool && dimensions >= size_limits.mask_dimensions;
+  const bool counts = is_from_integers || c10::isIntegralType(dtype, /*includeBool=*/true);
+  return nbytes >= (counts && !is_a_mask ? size_limits.integers : size_limits.floats);
+}
+
+bool is_large(const at::Tensor& tensor, bool is_from_integers) {
+  const int64_t nbytes = tensor.numel() * tensor.itemsize();
+  return is_large(nbytes, tensor.scalar_type(), tensor.dim(), is_from_integers);
 }
 
 // Integers that are unknown are not worth their larger limit, which is there to keep known ones.
 void make_unknown(const at::Tensor& tensor, bool is_zero) {
   const bool loses_its_bytes =
-      int64_t(tensor.nbytes()) >= size_limits.floats &&
-      (covers_its_storage(tensor) || is_large(tensor.nbytes(), tensor.scalar_type()));
+      is_large(tensor) || (covers_its_storage(tensor) && is_large(tensor.nbytes(), c10::kFloat));
   if (loses_its_bytes || is_absent(tensor)) return note_written(tensor, {Values::kAbsent, is_zero});
   fill(tensor, is_zero);
   note_written(tensor, {Values::kStandIn});

@@ -8,13 +8,16 @@ from torch import Tensor
 from npu_async.dropin.job import wire
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.planes.inline import InlinePlane
-from npu_async.dropin.shapes.storages import computing, is_large, mark, values_of
+from npu_async.dropin.shapes.stand_ins import is_integer
+from npu_async.dropin.shapes.storages import LIMITS, computing, is_too_large, mark, values_of
 from npu_async.hccl.buffers import Buffers, dtype_of, tensor_over
 from npu_async.hccl.lowering import Plan, numel
 from npu_async.hccl.plane import DataPlane, RemoteWork, Transfer, buffers_of
 from npu_async.hccl.transfer import flows, move
 from npu_async.hccl.work import Work
 from npu_async.ops.values import Values
+
+_KNOWN = wire.InputState()
 
 
 class ShapesPlane(DataPlane[wire.Offer]):
@@ -25,15 +28,16 @@ class ShapesPlane(DataPlane[wire.Offer]):
 
     def offer(self, work: Work) -> wire.Inline | wire.PartlyKnown:
         buffers = buffers_of(work)
-        values = _values_of_inputs(buffers, is_a_batch=bool(work.peers))
+        is_too_much = not work.peers and buffers.nbytes >= LIMITS.integers
+        states = [_state_of(tensor, is_too_much) for tensor in buffers.inputs]
         with computing():
             inputs = [
-                b"" if known is Values.ABSENT else buffers.packed_bytes(position)
-                for position, known in enumerate(values)
+                b"" if state.values == Values.ABSENT else buffers.packed_bytes(position)
+                for position, state in enumerate(states)
             ]
-        if any(values) or any(map(values_of, buffers.outputs)):
-            return wire.PartlyKnown(inputs, list(values))
-        return wire.Inline(inputs)
+        if buffers.nbytes < LIMITS.floats and all(state == _KNOWN for state in states):
+            return wire.Inline(inputs)
+        return wire.PartlyKnown(inputs, states)
 
     def complete(self, transfer: Transfer[wire.Offer]) -> None:
         if isinstance(transfer.offers[0], wire.Results):
@@ -52,20 +56,33 @@ class ShapesPlane(DataPlane[wire.Offer]):
             self._inline.complete(transfer)
 
 
-def _values_of_inputs(buffers: Buffers, is_a_batch: bool) -> list[Values]:
-    """Return what is known of each input. One that is too large to send counts as absent."""
-    if not is_a_batch and (_are_large(buffers.inputs) or _are_large(buffers.outputs)):
-        return [Values.ABSENT] * len(buffers.inputs)
-    return [Values.ABSENT if _are_large([item]) else values_of(item) for item in buffers.inputs]
+def _state_of(tensor: Tensor, is_too_much: bool) -> wire.InputState:
+    """Return what is known of an input. One that is too large to send counts as absent."""
+    values = values_of(tensor)
+    if values is Values.ABSENT:
+        return wire.InputState(values, is_zero=native.stands_for_zero(tensor))
+    if is_too_much or is_too_large(tensor):
+        return wire.InputState(Values.ABSENT, is_zero=is_integer(tensor.dtype))
+    return wire.InputState(values, is_from_integers=native.is_from_integers(tensor))
 
 
-def _are_large(tensors: Sequence[Tensor]) -> bool:
-    return bool(tensors) and is_large(sum(tensor.nbytes for tensor in tensors), tensors[0].dtype)
+def _prepare(written: Sequence[Tensor], sources: Sequence[wire.InputState]) -> bool:
+    """Give tensors the state that follows from their sources'. Return whether they get bytes."""
+    values = max((source.values for source in sources), default=Values.KNOWN)
+    is_from_integers = all(source.is_from_integers for source in sources)
+    zeros = [source.is_zero for source in sources if source.values == Values.ABSENT]
+    if zeros or any(native.is_large_tensor(tensor, is_from_integers) for tensor in written):
+        for tensor in written:
+            native.make_unknown(tensor, all(zeros) if zeros else is_integer(tensor.dtype))
+        return False
+    for tensor in written:
+        native.note_written(tensor, values, is_from_integers)
+    return True
 
 
 def _as_offered(offer: wire.Offer) -> wire.PartlyKnown:
     if isinstance(offer, wire.Inline):
-        return wire.PartlyKnown(offer.inputs, [Values.KNOWN] * len(offer.inputs))
+        return wire.PartlyKnown(offer.inputs, [_KNOWN] * len(offer.inputs))
     assert isinstance(offer, wire.PartlyKnown)
     return offer
 
@@ -76,13 +93,9 @@ def _complete_message(transfer: Transfer[wire.Offer]) -> None:
     if not isinstance(receiver, Work):
         return
     offer, buffers = _as_offered(transfer.offers[0]), buffers_of(receiver)
-    values = Values(offer.values[sent])
-    if values is Values.ABSENT:
-        native.make_unknown(buffers.tensor_at(received))
-        return
-    mark(buffers.tensor_at(received), values)
-    with computing():
-        buffers.overwrite(received, bytearray(offer.inputs[sent]))
+    if _prepare([buffers.tensor_at(received)], [offer.states[sent]]):
+        with computing():
+            buffers.overwrite(received, bytearray(offer.inputs[sent]))
 
 
 def _complete_collective(transfer: Transfer[wire.Offer]) -> None:
@@ -90,16 +103,9 @@ def _complete_collective(transfer: Transfer[wire.Offer]) -> None:
     assert isinstance(work, Work)
     offers, buffers = list(map(_as_offered, transfer.offers)), buffers_of(work)
     sources = _sources_of(work.plan, own, len(offers))
-    if not sources:
+    states = [state for source in sources for state in offers[source].states]
+    if not sources or not _prepare(buffers.outputs or buffers.inputs, states):
         return
-    values = Values(max((known for rank in sources for known in offers[rank].values), default=0))
-    written = buffers.outputs or buffers.inputs
-    if values is Values.ABSENT or _are_large(written):
-        for tensor in written:
-            native.make_unknown(tensor)
-        return
-    for tensor in written:
-        mark(tensor, values)
     with computing():
         ranks = [
             buffers if isinstance(side, Work) else _copy_of(side, offer)
