@@ -5,7 +5,7 @@ The samples are small, so their floats are marked as absent to send them that wa
 
 import pytest
 import torch
-from opinfo import OPS, dtype_of, evaluate, samples_of
+from opinfo import OPS, dtype_of, evaluate, is_listed, samples_of
 from torch.utils._pytree import tree_map
 
 from npu_async.dropin.shapes.storages import mark
@@ -13,6 +13,11 @@ from npu_async.ops.values import Values
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SAMPLES_PER_OP = 3
+# Of these, all is compared but what they do to an empty `out=`.
+OTHER_OUT = {
+    "the CPU's kernel copies its result into one, unlike those of `linalg`": "cholesky",
+    "the CPU's kernel refuses one": "normal normal.number_mean",
+}
 
 
 def forget_floats(tensor):
@@ -48,6 +53,8 @@ def test_an_op_by_shapes_agrees_with_the_computed_one(op, dtype, monkeypatch):
             continue
         computed, _ = evaluate(op, sample, "npu")
         by_shapes, _ = evaluate(op, sample, "npu", forget_floats)
+        if is_listed(op, OTHER_OUT):
+            by_shapes["out"] = computed["out"] = None
         assert by_shapes["views"] == computed["views"]
         assert tree_map(outline, by_shapes) == tree_map(outline, computed)
         if (compared := compared + 1) == SAMPLES_PER_OP:

@@ -392,7 +392,7 @@ _SHAPES_ONLY = (
     Patch(How.ADD, "torch:Tensor._npu_async_origin", "Takes them from the pickle again."),
     Patch(
         How.SET,
-        "torch:UntypedStorage logging:Logger.filters",
+        "torch:UntypedStorage torch._subclasses.fake_tensor:log.filters",
         "Gives large host storages pages that cost nothing until they are written, and silences "
         "torch's fake tensors while they work for the emulator.",
     ),

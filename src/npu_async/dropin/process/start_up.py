@@ -33,7 +33,7 @@ def check_variables() -> None:
 
 
 def check_private_files() -> None:
-    """Raise if this process could write stand-ins to real files, since the tracer does not see it."""
+    """Raise if the tracer does not see this process, which could then save stand-ins for good."""
     if "TracerPid:\t0\n" in Path("/proc/self/status").read_text():
         raise RuntimeError(
             "npu_async: this process was not started from within the run by shapes, so it would "
