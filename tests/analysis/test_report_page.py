@@ -317,7 +317,7 @@ class TestInChromium:
     def test_a_refused_request_is_drawn_above_the_limit_and_told_in_words(self, opened, tmp_path):
         log = out_of_memory(tmp_path / "log")
         page = opened(log, npu.explain(log))
-        expect(page.locator("#explanation")).to_contain_text("rank 1 asked npu:0 for 200.00 MiB")
+        expect(page.locator("#explanation")).to_contain_text("rank 1 asked npu:1 for 200.00 MiB")
         expect(page.locator("#memory figure")).to_have_count(2)
         figure = page.locator("#memory figure").last
         expect(figure).to_be_in_viewport()

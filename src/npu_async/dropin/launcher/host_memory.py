@@ -22,6 +22,7 @@ _LEAST_RESERVE = 64 << 20  # for the kernel, and for ending the job
 _LOOKS_AHEAD = 2  # The job must be able to grow for so many more looks, as it did since the last.
 # A job that holds less than both of these is not to blame for a shortage.
 _BLAMED_SHARE, _BLAMED_BYTES = 0.25, 2 << 30
+_FASTEST_GROWTH = 100 << 30  # bytes a second, by which a roomy host needs fewer looks
 _SECONDS_BETWEEN_COUNTS = 0.25  # of the job's processes, which takes a walk over all of /proc
 
 
@@ -118,11 +119,14 @@ class MemoryGuard:
         self._own_limit = own_limit()
         self._left = host.tightest().left
         self._processes: list[psutil.Process] = []
-        self._count_at = 0.0
+        self._count_at = self._look_at = 0.0
 
     def shortage(self) -> str | None:
         """Say what the job is about to exhaust, if anything."""
+        if self._own_limit is None and time.monotonic() < self._look_at:
+            return None
         room = self._host.tightest()
+        self._look_at = time.monotonic() + room.left / _FASTEST_GROWTH
         taken, self._left = self._left - room.left, room.left
         # What the job takes at a stroke says little of its next moments, so it counts only so far.
         reserve = _LEAST_RESERVE + min(_LOOKS_AHEAD * max(taken, 0), room.limit // 20)

@@ -28,7 +28,6 @@ class Holders:
         self._bridge, self._process, self._registry = bridge, bridge.process, registry
         self._origins = Origins()
         self._history = MemoryHistory()
-        self._threshold: int | None = None
         self._process.on_new_allocator += (self._history.watch,)
 
     @never_compiled
@@ -46,12 +45,10 @@ class Holders:
 
     def renew_threshold(self) -> None:
         """Tell the native side from which size on it is to call `note_block`."""
-        threshold = min(map(least_traced, self._allocators()), default=None)
+        threshold = min(map(least_traced, self._allocators()), default=sys.maxsize)
         if self._traces_every_block():
             threshold = 0
-        if threshold is not None and threshold != self._threshold:
-            self._threshold = threshold
-            native.trace_blocks_from(threshold)
+        native.trace_blocks_from(threshold)
 
     @never_compiled
     def explain_refusal(self, stream: int) -> None:
@@ -65,7 +62,7 @@ class Holders:
             for event in explain_refusals(self._allocators(), self._origins, request, names):
                 allocator = self._process.device_at(event.device).allocator
                 self._history.note_refusal(allocator, event.requested, stream, stack)
-                event.source = source
+                event.source = source or request.source
                 if self._process.ended is None:
                     self._process.call(event)
 
@@ -80,7 +77,12 @@ class Holders:
 
     def record_history(self, recording: Recording | None) -> None:
         """Start, change or stop the recording of the allocators' steps."""
-        self._bridge.do(lambda: self._history.record(recording, list(self._allocators())))
+
+        def record() -> None:
+            self._history.record(recording, list(self._allocators()))
+            self.renew_threshold()
+
+        self._bridge.do(record)
 
     def segments(self) -> list[dict[str, Any]]:
         """Return the segments of every device, as `memory_snapshot` lists them."""

@@ -32,8 +32,14 @@ class Memory:
     """
 
     def __init__(
-        self, bridge: Bridge, downloads: Downloads, coordinator: CoordinatorClient
+        self,
+        bridge: Bridge,
+        downloads: Downloads,
+        coordinator: CoordinatorClient,
+        on_change: Callable[[], None],
     ) -> None:
+        """`on_change` is called on the core's thread when the process holds or may hold more."""
+        self._on_change = on_change
         self._coordinator = coordinator
         self._told: dict[int, int] = {}
         # By device, all that its allowance rests on. An entry is dropped when blocks come or go.
@@ -86,6 +92,7 @@ class Memory:
         if holds != self._told:
             self._told = holds
             self._coordinator.send(wire.Holds(holds))
+            self._on_change()
 
     def _ask_about_others(self, device: int) -> None:
         """Find out now how much of a device other processes hold."""
@@ -131,6 +138,7 @@ class Memory:
     def set_fraction(self, device: int, fraction: float) -> None:
         """Limit the process to a fraction of the device's memory."""
         self._bridge.call(inputs.SetMemoryFraction(fraction, device=device))
+        self._bridge.do(self._on_change)
 
     def fraction(self, device: int) -> float:
         return self._with_allocator(device, lambda allocator: allocator.share / allocator.capacity)

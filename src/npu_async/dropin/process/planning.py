@@ -15,8 +15,10 @@ from torch.optim import Optimizer
 from npu_async.checks.state.names import own_shard, own_tensors
 from npu_async.checks.state.registry import Registry
 from npu_async.device.allocator import Allocator
+from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.holders import Holders
+from npu_async.events.inputs import Synchronize
 from npu_async.events.memory import MemoryPeaks
 from npu_async.runtime.holdings.origins import BACKWARD, FORWARD, Origin
 from npu_async.runtime.holdings.peaks import PeakWatch
@@ -54,6 +56,7 @@ class PlanningHolders(Holders):
             self._find_roles(with_wrappers=False)
         self._steps.note_step(optimizer)
         if not self._has_reported and self._steps.is_enough(self._registry.optimizers):
+            self._wait_for_stream()
             self._report(has_ended=False)
             time.sleep(_PAUSE_SECONDS)
 
@@ -82,6 +85,11 @@ class PlanningHolders(Holders):
         idle = self._steps.idle(self._registry.optimizers)
         peaks = tuple(filter(None, found))
         self._bridge.call(MemoryPeaks(peaks, self._steps.most, has_ended, idle, world_size))
+
+    def _wait_for_stream(self) -> None:
+        """Wait as a read of the loss would, so that a hang or an error of the steps shows."""
+        device = self._process.log.device
+        self._bridge.call(Synchronize(device=device, stream=native.current_stream(device)))
 
     def _watch(self, allocator: Allocator) -> None:
         self._watches.append(PeakWatch(allocator, self._origins))

@@ -109,9 +109,9 @@ class Session:
         self.launches = Launches(bridge, self._landings)
         self.accesses = Accesses(bridge, order)
         self.streams = Streams(bridge, downloads)
-        self.memory = Memory(bridge, downloads, coordinator)
         kind = PlanningHolders if welcome.settings.is_a_plan else Holders
         self.holders = kind(bridge, training.registry)
+        self.memory = Memory(bridge, downloads, coordinator, self.holders.renew_threshold)
         self.groups = Groups(bridge, self.streams.awaited, downloads, self.be_rank)
         self.ipc = Ipc(bridge, start.node, physical_ids)
         known_outage = welcome.outages.get(start.rank or 0)
@@ -256,7 +256,6 @@ class Session:
         callers = self._core.take_finished()
         if self._landings is not None:
             self._landings.on_settled()
-        self.holders.renew_threshold()
         self._reporter.report_if_due(is_before_a_return=bool(callers))
         self.memory.renew_allowances()
         if callers or not self._core.is_waited_in:  # or else another thread's op will ask

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,7 +20,9 @@ from npu_async.events.source import (
     calling_line,
     is_the_emulators,
     is_the_event_loop,
+    line_of,
     name_unless_machinery,
+    other_threads_frames,
 )
 
 FORWARD, BACKWARD, STEP = "forward", "backward", "step"
@@ -131,9 +134,13 @@ class Origins:
         return "weights" if is_gathered else origin.role
 
     def _line_waiting_for(self, task: int) -> str | None:
-        """Return the line that waits in `backward`. It looks once, as that reads every thread."""
+        """Return the line that waits in `backward`. It looks once, as that reads every thread.
+
+        A program that calls autograd's engine by itself leaves no frame of torch's to look for.
+        """
         if self._backward[0] != task:
-            self._backward = task, calling_line()
+            main = threading.main_thread().ident or 0
+            self._backward = task, calling_line() or line_of(other_threads_frames().get(main))
         return self._backward[1]
 
 
@@ -178,5 +185,7 @@ def _read_stack(frame: FrameType | None) -> tuple[Origin, Role | None]:
                 origin.source = f"{file.name}:{frame.f_lineno}"
             elif origin.phase is None:
                 role = role or file.role
+        if origin.source is not None and code.co_name == "<module>":  # Beyond it is the launcher.
+            break
         frame = frame.f_back
     return origin, role
