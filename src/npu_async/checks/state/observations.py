@@ -28,6 +28,7 @@ class Reading(Struct, array_like=True, frozen=True):
     aspect: Aspect = "values"
     unknown: int = 0  # how many of the part's tensors the digest says nothing of
     is_updated: bool = False  # one of those was last computed from itself, and so is no copy
+    is_stamped: bool = False  # all of those are what a step has made, or copies of that
     bytes: int | None = None  # by shapes, a digest of its tensors' bytes with the stand-ins
 
     @property

@@ -242,6 +242,11 @@ class StateCheck:
             if loss.kind == "weights" and has_changed and self._is_a_copy(now, observation):
                 del rank.dormant[reading]  # overwritten, so its lost weights were not needed
                 continue
+            if loss.kind == "weights" and has_changed and now.unknown and not now.is_updated:
+                # Shapes cannot tell new random weights from a copy of a frozen or averaged model.
+                del rank.dormant[reading]
+                self._add_unjudged(rank, now.label)
+                continue
             if loss.kind == "weights":
                 is_used = now.is_needed
             elif loss.kind == "random":
@@ -255,7 +260,7 @@ class StateCheck:
     def _is_a_copy(self, reading: Reading, observation: Observation) -> bool:
         """Return whether another holder has the reading's value, or the job has had it before."""
         if reading.unknown:
-            return not reading.is_updated
+            return reading.is_stamped
         twins = (twin for twin in observation.readings if twin.key == reading.key)
         values = [twin.value for twin in twins if twin.holder != reading.holder]
         had = self._history.that_had(reading.key, [reading.value or 0])
@@ -280,6 +285,13 @@ class StateCheck:
         """Add a loss to the rank's latest resume."""
         resumed = rank.state.resumes[-1]
         resumed.resume = replace(resumed.resume, lost=(*resumed.resume.lost, loss))
+
+    @staticmethod
+    def _add_unjudged(rank: _Rank, label: str) -> None:
+        """List a part as not checked in the rank's latest resume."""
+        resumed = rank.state.resumes[-1]
+        if label not in resumed.resume.untraced:
+            resumed.resume = replace(resumed.resume, untraced=(*resumed.resume.untraced, label))
 
 
 def _excusing_a_scaler(loss: Lost) -> Lost:

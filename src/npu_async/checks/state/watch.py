@@ -296,13 +296,16 @@ class StateWatch:
             return
         writes = {self._flow.stamps.last_write(part.tensors[name]) for name in unknown}
         raw = parts.bytes_of(part, digests, self._flow.contents)
-        yield replace(whole, unknown=len(unknown), is_updated=UPDATED in writes, bytes=raw)
+        is_updated, is_stamped = UPDATED in writes, min(writes, default=0) > 0
+        yield replace(
+            whole, unknown=len(unknown), is_updated=is_updated, is_stamped=is_stamped, bytes=raw
+        )
         if holder.is_a_model:
             return
         if part.kind == "optimizer":
             yield replace(whole, aspect="counts", value=parts.counts_of(part, digests))
         # A right recovery may leave a tensor that has not changed, with the stamp of a later step.
-        if min(writes, default=0) > 0:
+        if is_stamped:
             yield replace(whole, aspect="stamps", value=parts.digest(sorted(writes)))
 
     def _damage_in(self, found: list[HeldPart], is_the_end: bool) -> Damaged | None:
