@@ -11,6 +11,7 @@ from npu_async.device.allocator import Allocation, Allocator
 from npu_async.device.allocator_config import read_config
 from npu_async.device.memory_stats import format_size
 from npu_async.device.occupancy import Occupancy
+from npu_async.events.inputs import BlockBatch, BlockRequest
 from npu_async.settings.visible import visible_devices
 
 MIB = 1 << 20
@@ -202,3 +203,13 @@ async def test_a_collective_on_a_list_needs_room_for_its_flat_buffer(single):
         with pytest.raises(torch.OutOfMemoryError):
             await rank.world.all_gather(gathered, tensor)
         await rank.world.all_gather_into_tensor(gathered[0], tensor)
+
+
+async def test_a_batched_allocation_that_fails_is_raised_by_the_next_call(single):
+    async with single() as (rank, opened):
+        too_large = BlockRequest(rank.device.total_memory, 1, 0, 0)
+        rank.device._process.call(BlockBatch(1 << 40, (too_large,), (0,)))
+        with pytest.raises(torch.OutOfMemoryError, match="NPU out of memory"):
+            await rank.device.synchronize()
+        await rank.device.synchronize()
+    assert len(opened.log.find("host.raised")) == 1

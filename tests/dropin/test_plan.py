@@ -9,7 +9,8 @@ from report_logs import reported
 from support import ROOT
 
 import npu_async as npu
-from npu_async.analysis.plan import Planner
+from npu_async.analysis.plan.answer import Planner
+from npu_async.analysis.plan.wording import lines_of
 
 pytestmark = pytest.mark.slow
 MIB, GIB = 1 << 20, 1 << 30
@@ -56,6 +57,7 @@ def test_a_plan_waits_for_each_optimizers_second_step_and_says_what_holds_the_pe
     answer, held = done.answer, done.answer["held"]
     assert answer["fits"] == "yes"
     assert answer["steps"] == 4
+    assert answer["model_error"] == 0.15, "for its top-k"
     assert held["weights"] == about(3 * WEIGHT)
     assert held["gradients"] >= 3 * WEIGHT
     assert held["optimizer"] == about(6 * WEIGHT)
@@ -86,6 +88,7 @@ def test_a_job_that_does_not_fit_goes_on_and_each_rank_has_its_own_answer(plan):
     assert with_ddp["held"]["weights"] == about(4 * WEIGHT)
     assert with_ddp["held"]["gradients"] >= 4 * WEIGHT  # its buckets
     assert with_ddp["held"]["hccl"] == 400 * MIB
+    assert with_flat_buffers["held"]["activations"] > 0
     assert with_flat_buffers["held"]["weights"] == about(2 * WEIGHT)
     assert with_flat_buffers["held"]["gradients"] == pytest.approx(4 * WEIGHT, rel=0.15)
     assert with_flat_buffers["held"]["optimizer"] == about(3 * 4 * WEIGHT)
@@ -114,7 +117,7 @@ def test_a_short_program_that_nearly_fills_its_device_is_marginal_by_its_log_alo
     planner = Planner()
     for event in done.log:
         planner.feed(event)
-    assert planner.answer("ok", recovered=False).lines() == done.out.splitlines()
+    assert lines_of(planner.answer("ok", recovered=False)) == done.out.splitlines()
 
 
 def test_a_crash_is_neither_yes_nor_no(plan):

@@ -43,6 +43,7 @@ def plain():
     first, second = model_of(2), model_of(1)
     optimizers = [torch.optim.AdamW(model.parameters()) for model in (first, second)]
     stray = of_size(100 * MIB)
+    batch().topk(2)
     for step in itertools.count(1):
         for _ in range(3):
             second(first(batch(8 * WIDTH))).sum().backward()  # forward
@@ -98,6 +99,7 @@ class MasterWeights:
 def flat_buffers():
     model = model_of(4, dtype=torch.bfloat16)
     optimizer = MasterWeights(model)
+    optimizer.step()  # This makes the state before any pass.
     while True:
         model(batch(16 * WIDTH, dtype=torch.bfloat16)).sum().backward()
         optimizer.step()
@@ -124,7 +126,7 @@ def pipeline():
 
 def nearly_full():
     model = model_of(1)
-    model(batch())
+    model(batch()).argmax(dim=1)
     of_size(58 * GIB)
 
 

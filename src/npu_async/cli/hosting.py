@@ -12,7 +12,7 @@ from npu_async.analysis.explain.result import is_corrupted
 from npu_async.analysis.explain.state import comparison_of
 from npu_async.analysis.explore.ran import own_status
 from npu_async.analysis.explore.search import NEW_FOLDER
-from npu_async.analysis.plan import Planner
+from npu_async.analysis.plan.answer import Planner
 from npu_async.checks.flaws import WRONG_RESULT
 from npu_async.cli.plan import conclude
 from npu_async.cli.summary import Summary, summarise
@@ -63,7 +63,7 @@ def host(
         planner.feed(event)
 
     on_event = feed_both if spec.settings.is_a_plan else explainer.feed
-    options = replace(options, has_run_enough=lambda: planner.has_run_enough)
+    options = replace(options, has_run_enough=lambda: planner.progress.has_run_enough)
     with scratch_folder() as folder:
         trial = Trial.create(folder, _plan_for(options.program, spec, wants_result=bool(expected)))
         trial.enter()

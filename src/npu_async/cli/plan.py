@@ -3,7 +3,8 @@
 import os
 
 from npu_async.analysis.explain.result import Explanation
-from npu_async.analysis.plan import Answer, Planner
+from npu_async.analysis.plan.answer import Answer, Planner
+from npu_async.analysis.plan.wording import fields_of, lines_of
 from npu_async.cli.summary import Summary
 
 NAME = "plan"
@@ -30,7 +31,7 @@ def conclude(planner: Planner, explanation: Explanation, ran: Summary) -> Summar
     lines = ran.lines[:-1]  # The last has the status of `run`.
     if isinstance(answer, Answer):
         status = DOES_NOT_FIT if answer.worst.fits == "no" else 0
-        return Summary(status, lines, answer.fields() | {"status": status}, answer.lines())
+        return Summary(status, lines, fields_of(answer) | {"status": status}, lines_of(answer))
     if not ran.status and explanation.findings:
         lines += explanation.lines(short=True)
     fields = {**_NO_PEAKS, "problem": answer.problem, "status": NO_ANSWER}

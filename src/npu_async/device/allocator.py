@@ -27,10 +27,10 @@ _LEAST_ALIGNED = 2 * MIB
 _MOST_WAITING_LAZILY = 512
 
 
-class Overdraft(NamedTuple):
-    """Says by how many bytes a plan has gone beyond the limit, and what that was at the time."""
+class Headroom(NamedTuple):
+    """Says how many bytes a request has left below the limit. A plan may go beyond it."""
 
-    nbytes: int
+    spare: int
     limit: int
     outside: MemoryHolders
 
@@ -63,7 +63,8 @@ class Allocator:
         self.allowed: int | None = None
         self.refused_bytes: int | None = None  # of the latest refusal, until that is explained
         self.may_overdraw = False  # as in a plan, which goes on to see how much is lacking
-        self.overdraft: Overdraft | None = None  # the largest
+        # The least that was left by a request which the cache could not help.
+        self.least_headroom: Headroom | None = None
         self._config = config
         self._waiting: dict[int, Waiting] = {}  # by allocation id
         self._stashes: dict[int, int] = {}  # how many works keep each allocation alive
@@ -278,11 +279,16 @@ class Allocator:
         freed = (waiting.block for waiting in self._waiting.values())
         return [*self.live.values(), *freed, *cached]
 
-    def overdraw(self, lacking: int) -> bool:
-        """Return whether a request may go on although so many bytes are lacking, and note that."""
-        if self.may_overdraw and (self.overdraft is None or lacking > self.overdraft.nbytes):
-            self.overdraft = Overdraft(lacking, self.limit, self.outside.holders())
-        return self.may_overdraw
+    def has_room_outside(self, nbytes: int) -> bool:
+        """Return whether HCCL or a separate workspace may take so many more bytes.
+
+        As upstream, the cache is not released for them.
+        """
+        return nbytes <= self.balance or self.may_overdraw
+
+    def note_growth_outside(self) -> None:
+        """Note what is left, now that HCCL or a separate workspace has taken its bytes."""
+        self._note_headroom(self.balance, self.capacity - self.outside.total)
 
     def out_of_memory(self, nbytes: int) -> Failure:
         """Count a request that cannot be served, and return its failure."""
@@ -345,8 +351,12 @@ class Allocator:
         beyond_share = self.reserved + config.segment_size(size) - self.share if self.allowed else 0
         block = segments.grow(pool, size, is_forced=True)
         assert block is not None
-        self.overdraw(max(self.reserved - self.limit, beyond_share))
+        self._note_headroom(-max(self.reserved - self.limit, beyond_share), self.limit)
         return block
+
+    def _note_headroom(self, spare: int, limit: int) -> None:
+        if self.least_headroom is None or spare < self.least_headroom.spare:
+            self.least_headroom = Headroom(spare, limit, self.outside.holders())
 
     def _grow(self, pool: Pool, size: int) -> Block | None:
         """Reserve a block, if the fraction and the device allow it.

@@ -149,7 +149,7 @@ class Segments:
     def _unmap(self, block: Block, pages: Pages) -> None:
         """Turn the whole pages within a cached block into a hole."""
         pool, offset = block.pool, block.address - pages.base
-        first, last = round_up(offset, pages.size), (offset + block.size) // pages.size * pages.size
+        first, last = _whole_pages_of(block, pages)
         if first >= last:
             return
         pool.remove(block)
@@ -182,6 +182,24 @@ class Segments:
                 stats.change("oversize_segments", block.small, sign)
         for watcher in self._watchers:
             watcher(action, block)
+
+
+def unreleasable_bytes(pools: Iterable[Pool]) -> int:
+    """Return the cached bytes that share a plain segment, or a page, with a block in use."""
+    nbytes = 0
+    for block in (block for pool in pools for block in pool.blocks):
+        if block.pages is not None:
+            first, last = _whole_pages_of(block, block.pages)
+            nbytes += block.size - max(0, last - first)
+        elif block.is_split:
+            nbytes += block.size
+    return nbytes
+
+
+def _whole_pages_of(block: Block, pages: Pages) -> tuple[int, int]:
+    """Return the offsets in its segment of the first and the last page boundary within a block."""
+    offset = block.address - pages.base
+    return round_up(offset, pages.size), (offset + block.size) // pages.size * pages.size
 
 
 def _is_whole(block: Block) -> bool:

@@ -46,7 +46,7 @@ class Peak(Struct, frozen=True, omit_defaults=True):
 
     memory: DeviceMemory  # when the most was allocated
     reserved: int
-    spare: int  # the least that was left, had the cache been emptied; negative if it did not fit
+    spare: int  # the least that any request left of what it could use; negative if it did not fit
     outside: MemoryHolders  # at that moment, as is the limit
     limit: int
     step: int  # during which the most was allocated, from 1
@@ -76,3 +76,5 @@ class MemoryPeaks(Call, tag="memory.peaks"):
     has_ended: bool = False
     idle_optimizers: int = 0  # how many have never stepped, and so may have no state yet
     world_size: int = 0  # as its launcher has said
+    has_had_a_pass: bool = True  # forward or backward
+    has_made_up_routing: bool = False  # a top-k or a sort has chosen among unknown values

@@ -73,14 +73,14 @@ def take_buffers(comm: Comm, device: Device, size: int, name: str | None, cause:
     allocator, key = device.allocator, name or comm
     if key in allocator.outside.buffers:
         return
-    lacking = 2 * size - allocator.balance
-    if lacking > 0 and not allocator.overdraw(lacking):
+    if not allocator.has_room_outside(2 * size):
         allocator.refused_bytes = 2 * size
         comm.destroy("failed", cause)
         failure = _not_created(HcclResult.MEMORY, "EL0004: Failed to allocate memory", cause)
         failure.reason, failure.memory = "out-of-memory", allocator.outside.holders()
         raise failure
     comm.hold_buffers(allocator.outside, key, 2 * size)
+    allocator.note_growth_outside()
 
 
 def _timed_out(comm: Comm, cause: Event) -> Failure:

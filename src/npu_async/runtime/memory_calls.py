@@ -5,6 +5,7 @@ from npu_async.device.batches import BatchRun
 from npu_async.device.blocks import Allocation
 from npu_async.device.host import Pending, Steps
 from npu_async.device.stream_calls import SYNC_STREAM
+from npu_async.errors import Failure
 from npu_async.events import inputs
 from npu_async.events.memory import MemoryPeaks, MemoryRanOut
 from npu_async.runtime.process import Handler, Process
@@ -28,14 +29,18 @@ def _allocate(process: Process, call: inputs.Allocate, _: None) -> Allocation:
 def _run_batch(process: Process, call: inputs.BlockBatch, _: None) -> list[Allocation]:
     """Make a batch of allocations and frees, and return the new allocations that are still live.
 
-    One can fail only if another thread or process took the room meanwhile. It is too late to raise
-    that, so it is only logged.
+    One can fail only if another thread or process took the room meanwhile. The program has its
+    tensor by then, so its next launch, collective or wait raises the failure.
     """
+
+    def raise_later(failure: Failure) -> None:
+        process.host.raise_later(process.host.raised(failure, call))
+
     if process.unsafe.has_marks:
         for block in call._freed_older_blocks():
             process.unsafe.mark_safe(block)
     allocator = process.device_at(call.device).allocator
-    return BatchRun(allocator, call, lambda failure: process.host.raised(failure, call)).run()
+    return BatchRun(allocator, call, raise_later).run()
 
 
 def _label(process: Process, call: inputs.Label, _: None) -> None:
@@ -68,14 +73,14 @@ def _empty_cache(process: Process, call: inputs.EmptyCache, _: None) -> Pending:
 def _keep_workspace(process: Process, call: inputs.KeepWorkspace, _: None) -> None:
     allocator = process.device_at(call.device).allocator
     outside, stream = allocator.outside, call.stream or 0
-    lacking = outside.workspace_growth(stream, call.nbytes) - allocator.balance
-    if lacking > 0 and not allocator.overdraw(lacking):
+    if not allocator.has_room_outside(outside.workspace_growth(stream, call.nbytes)):
         allocator.refused_bytes = call.nbytes
         outside.workspaces.pop(stream, None)  # The old one is given back first.
         raise outside.workspace_failure(
             call.nbytes, allocator.device_index, allocator.free_bytes, allocator.capacity
         )
     outside.grow_workspace(stream, call.nbytes)
+    allocator.note_growth_outside()
 
 
 def _set_memory_fraction(process: Process, call: inputs.SetMemoryFraction, _: None) -> None:

@@ -2,7 +2,8 @@
 
 from html import escape
 
-from npu_async.analysis.plan import Answer, NoAnswer
+from npu_async.analysis.plan.answer import Answer, NoAnswer
+from npu_async.analysis.plan.wording import lines_of
 from npu_async.analysis.report.memory_curves import Curve, DeviceCurves
 from npu_async.analysis.report.tracks import clip
 from npu_async.events.sizes import size_in_words
@@ -23,7 +24,10 @@ def memory_section(ranks: list[DeviceCurves], answer: Answer | NoAnswer | None) 
         return ""
     parts = ["<h2>Memory</h2>"]
     if answer is not None:
-        lines = answer.lines() if isinstance(answer, Answer) else [f"No answer: {answer.problem}."]
+        if isinstance(answer, Answer):
+            lines = lines_of(answer)
+        else:
+            lines = [f"No answer: {answer.problem}."]
         text = "\n".join(map(clip, lines))
         parts.append(f'<pre id="answer">{escape(text)}</pre>')
     if ranks:

@@ -12,7 +12,8 @@ from string import Template
 from typing import Protocol, TextIO
 
 from npu_async.analysis.explain.result import Finding, culprits_of_verdict
-from npu_async.analysis.plan import Answer, NoAnswer, Planner
+from npu_async.analysis.plan.answer import Answer, NoAnswer, Planner
+from npu_async.analysis.plan.wording import headline_of
 from npu_async.analysis.report.latencies import Latencies
 from npu_async.analysis.report.memory import memory_section
 from npu_async.analysis.report.memory_curves import MemoryCurves
@@ -149,7 +150,7 @@ def _explanation(lines: list[str], scope: list[str]) -> str:
 def _tone_and_headline(explanation: Explained, answer: Answer | NoAnswer | None) -> tuple[str, str]:
     """Return the page's colour and its heading, which for a plan is whether the job fits."""
     if isinstance(answer, Answer):
-        return _TONES[answer.worst.fits], answer.headline()
+        return _TONES[answer.worst.fits], headline_of(answer)
     if explanation.verdict == "ok":
         return ("good", "ok") if answer is None else ("bad", "no answer")
     return "mended" if _is_mended(explanation) else "bad", _headline(explanation)

@@ -18,6 +18,7 @@ from npu_async.device.allocator import Allocator
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.holders import Holders
+from npu_async.dropin.shapes.predictions import has_made_up_routing
 from npu_async.events.inputs import Synchronize
 from npu_async.events.memory import MemoryPeaks
 from npu_async.runtime.holdings.origins import BACKWARD, FORWARD, Origin
@@ -55,7 +56,8 @@ class PlanningHolders(Holders):
         if self._is_worth_a_search(optimizer):
             self._find_roles(with_wrappers=False)
         self._steps.note_step(optimizer)
-        if not self._has_reported and self._steps.is_enough(self._registry.optimizers):
+        optimizers, has_modules = self._registry.optimizers, bool(self._registry.modules)
+        if not self._has_reported and self._steps.is_enough(optimizers, has_modules):
             self._wait_for_stream()
             self._report(has_ended=False)
             time.sleep(_PAUSE_SECONDS)
@@ -82,9 +84,16 @@ class PlanningHolders(Holders):
         world_size = int(size) if size.isdecimal() else 0
         if torch.distributed.is_initialized():
             world_size = torch.distributed.get_world_size()
-        idle = self._steps.idle(self._registry.optimizers)
-        peaks = tuple(filter(None, found))
-        self._bridge.call(MemoryPeaks(peaks, self._steps.most, has_ended, idle, world_size))
+        report = MemoryPeaks(
+            peaks=tuple(filter(None, found)),
+            steps=self._steps.most,
+            has_ended=has_ended,
+            idle_optimizers=self._steps.idle(self._registry.optimizers),
+            world_size=world_size,
+            has_had_a_pass=self._steps.has_had_a_pass,
+            has_made_up_routing=has_made_up_routing(),
+        )
+        self._bridge.call(report)
 
     def _wait_for_stream(self) -> None:
         """Wait as a read of the loss would, so that a hang or an error of the steps shows."""

@@ -24,6 +24,14 @@ from npu_async.ops.table import row_of
 
 aten = torch.ops.aten
 _MUST_RUN = Prediction(must_run=True)
+# An argmax is left out, since by itself it is far more often a metric's than a router's.
+_ROUTING_OPS = (aten.topk, aten.sort)
+_made_up_choices: set[OpOverload] = set()
+
+
+def has_made_up_routing() -> bool:
+    """Return whether this process has been given stand-ins for the indices of a top-k or a sort."""
+    return any(op.overloadpacket in _ROUTING_OPS for op in tuple(_made_up_choices))
 
 
 def facts_of(op: str, overload: str) -> OpFacts:
@@ -235,6 +243,7 @@ def _choices_for(call: OpCall, indices: Tensor) -> Tensor | None:
     scores, dim = call.args[0], call.by_name()["dim"]
     if dim is None or not scores.dim() or not indices.numel():
         return None
+    _made_up_choices.add(call.op)
     if is_large(indices.nbytes, indices.dtype):
         return None
     shape = list(scores.shape)

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from npu_async.device.allocator import Allocator
 from npu_async.device.blocks import Action, Allocation, Block
+from npu_async.device.segments import unreleasable_bytes
 from npu_async.events.memory import Peak
 from npu_async.runtime.holdings.origins import Origin, Origins
 from npu_async.runtime.holdings.sorting import (
@@ -49,8 +50,8 @@ class PeakWatch:
         )
         holdings = holdings_of((*kept, *self._freed), origins, names)
         spare, limit, outside = self._spare, self._limit, self._outside
-        if (overdraft := allocator.overdraft) is not None:
-            spare, limit, outside = -overdraft.nbytes, overdraft.limit, overdraft.outside
+        if (headroom := allocator.least_headroom) is not None and headroom.spare < spare:
+            spare, limit, outside = headroom
         last = self._origin_of_last or origins.by_block.get(self._last.id) or Origin()
         memory = replace(self._memory, holdings=holdings)
         return Peak(
@@ -88,9 +89,9 @@ class PeakWatch:
             self._note_spare()
 
     def _note_spare(self) -> None:
-        """Note what is left, without the cached segments, which the allocator can give back."""
+        """Note what is left, without the cached segments and pages, which can be given back."""
         allocator = self._allocator
-        needed = allocator.allocated + allocator.stats.current("inactive_split_bytes")
+        needed = allocator.allocated + unreleasable_bytes(allocator.pools.values())
         spare = max(0, allocator.limit - needed)  # Only a refusal says that it does not fit.
         if spare < self._spare:
             self._spare, self._limit = spare, allocator.limit
