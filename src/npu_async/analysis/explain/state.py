@@ -22,6 +22,7 @@ _LOOSE_TENSORS_UNCHECKED = (
     "plain list"
 )
 _MAX_NAMES = 6
+_MAX_PARTS = 3
 
 
 def comparison_of(result: Result, expected: str, after: Event) -> Compared:
@@ -200,11 +201,12 @@ def _unfollowed(sources: Sequence[str]) -> Iterator[str]:
 
 
 def _parts(labels: Sequence[str]) -> str:
-    """Join the labels of parts, which have commas of their own."""
-    return _listed(labels, " and ")
+    """Join the first few labels of parts, which are long and have commas of their own."""
+    shown, rest = " and ".join(labels[:_MAX_PARTS]), len(labels) - _MAX_PARTS
+    return f"{shown} and {rest} more like them" if rest > 0 else shown
 
 
-def _listed(labels: Sequence[str], separator: str = ", ") -> str:
+def _listed(labels: Sequence[str]) -> str:
     """Join the first few labels, and count the rest."""
-    shown = separator.join(labels[:_MAX_NAMES])
+    shown = ", ".join(labels[:_MAX_NAMES])
     return shown if len(labels) <= _MAX_NAMES else f"{shown} and {len(labels) - _MAX_NAMES} more"

@@ -48,6 +48,8 @@ def has_bytes(tensor: Tensor) -> bool:
 def span_of(tensor: Tensor) -> tuple[int, int]:
     """Return the tensor's first byte in its storage, and one past its last."""
     start = int(tensor.storage_offset())
+    if tensor.is_contiguous():
+        return start * tensor.itemsize, (start + tensor.numel()) * tensor.itemsize
     dimensions = zip(tensor.shape, tensor.stride(), strict=True)
     length = 1 + sum((size - 1) * stride for size, stride in dimensions)
     return start * tensor.itemsize, (start + length) * tensor.itemsize

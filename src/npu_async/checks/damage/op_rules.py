@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from npu_async.checks.contents import Contents
 from npu_async.checks.damage import moves
@@ -87,7 +87,9 @@ def _is_pointwise(name: str) -> bool:
 
 def tensors_within(value: object) -> list[Tensor]:
     """Return the tensors in a value, however deep in lists they are."""
-    return tensors_of(tree_leaves(value))
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_within(item)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def written_by(rule: Rule, arguments: Arguments) -> tuple[str, ...]:

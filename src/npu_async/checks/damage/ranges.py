@@ -86,6 +86,9 @@ class Ranges:
 
     def as_elements(self, start: int, itemsize: int) -> "Ranges":
         """Return the elements that have any of these bytes, in such an array."""
+        if len(self.edges) == 2:
+            first, end = self.edges.tolist()
+            return Ranges.between((first - start) // itemsize, -((start - end) // itemsize))
         edges = self.edges - start
         return Ranges.covering(edges[::2] // itemsize, -(-edges[1::2] // itemsize))
 
@@ -101,7 +104,7 @@ class Ranges:
     def __or__(self, other: "Ranges") -> "Ranges":
         if not (self and other):
             return self or other
-        return self._combined(other, numpy.logical_or)
+        return self if self._spans(other) else self._combined(other, numpy.logical_or)
 
     def __and__(self, other: "Ranges") -> "Ranges":
         if not (self and other):
@@ -111,7 +114,14 @@ class Ranges:
         return self._combined(other, numpy.logical_and)
 
     def __sub__(self, other: "Ranges") -> "Ranges":
-        return self._combined(other, numpy.greater) if self and other else self
+        if not (self and other):
+            return self
+        return NOTHING if other._spans(self) else self._combined(other, numpy.greater)
+
+    def _spans(self, other: "Ranges") -> bool:
+        """Return whether it is one range that holds all of another set that is not empty."""
+        edges = self.edges
+        return len(edges) == 2 and edges[0] <= other.edges[0] and other.edges[-1] <= edges[1]
 
     def _clipped(self, start: int, end: int) -> "Ranges":
         """Return its numbers from `start` up to `end`."""

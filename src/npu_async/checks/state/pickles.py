@@ -4,6 +4,7 @@ So they follow `torch.save` and `torch.load`, a distributed checkpoint, and obje
 A safetensors file has the same text in its metadata.
 """
 
+import os
 import secrets
 
 import msgspec
@@ -33,6 +34,7 @@ class PickleWatch:
 
     def __init__(self, door: FrontDoor, flow: DamageFlow, exits: Exits) -> None:
         self._door, self._flow, self._exits = door, flow, exits
+        self._pid = os.getpid()  # A forked child has no device, and follows no op.
 
     def describe(self, tensor: Tensor) -> str | None:
         """Return the text for a tensor's pickle, or None if there is nothing to carry."""
@@ -58,7 +60,7 @@ class PickleWatch:
     def restore(self, tensor: Tensor, text: str) -> None:
         """Give an unpickled tensor the marks and the stamp that the text describes."""
         origin, flow = msgspec.json.decode(text, type=_Origin), self._flow
-        if not has_bytes(tensor):
+        if not has_bytes(tensor) or os.getpid() != self._pid:
             return
         with flow.paused():
             data = self._door.on_host(tensor)
@@ -71,5 +73,6 @@ class PickleWatch:
 
     def _is_stream_idle(self) -> bool:
         reached: list[bool] = []
-        self._door.in_stream_order(lambda: reached.append(True))
+        if os.getpid() == self._pid:
+            self._door.in_stream_order(lambda: reached.append(True))
         return bool(reached)

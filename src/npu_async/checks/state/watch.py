@@ -74,6 +74,8 @@ class StateWatch:
             self._entry, self._forwards = id(module), self._forwards + 1
             found = self._read()
             buffers = [held for held in found if held.part.kind == "buffers"]
+            if not buffers:  # Later passes would have nothing to observe.
+                self._forwards = _MAX_FORWARDS
             if is_first or buffers:
                 self._observe("forward", found if is_first else buffers)
 
