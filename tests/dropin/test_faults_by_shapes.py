@@ -2,7 +2,7 @@
 
 import pytest
 from jobs import PROGRAMS, faults
-from recovery_cases import BROKEN, CORRECT, KILL
+from recovery_cases import BROKEN, CORRECT, KILL, WEIGHT
 
 import npu_async as npu
 
@@ -58,3 +58,10 @@ def test_weights_that_were_loaded_are_told_from_a_fresh_start(job, tmp_path):
     found = npu.explain(done.path).findings[-1]
     assert found.culprits == [0, 1]
     assert found.summary.endswith("without the state of the optimizer Adam")
+
+
+def test_a_repair_that_no_op_shows_raises_no_alarm_and_is_listed_as_not_checked(job, tmp_path):
+    program = PROGRAMS / "resumes_by_shapes.py", "OverGloo", tmp_path, "wide"
+    done = job("--shapes-only", "--nproc=2", *WEIGHT, *program)
+    assert "not checked: where damage went once it had left torch" in done.err
+    assert "not checked: whether ranks 0-1 restored the weights" in done.err

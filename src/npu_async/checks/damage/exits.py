@@ -12,7 +12,6 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 from msgspec.structs import replace
 from torch import Tensor
 from torch._ops import OpOverload
@@ -216,14 +215,11 @@ class Exits:
 
 
 def _written_by_gloo(name: str, arguments: Arguments) -> list[Tensor]:
-    """Return the tensors that one of c10d's ops writes, which its schema does not say."""
-    if name == "send":
-        return []
-    if name == "broadcast_":
-        group = torch.distributed.ProcessGroup.unbox(arguments["process_group"])
-        if group.rank() == arguments["root_rank"]:
-            return []
-    return tensors_within(next(iter(arguments.values())))
+    """Return the tensors that one of c10d's ops may write, which its schema does not say.
+
+    The root of a broadcast counts too, since the op's group is not passed on to Python.
+    """
+    return [] if name == "send" else tensors_within(next(iter(arguments.values())))
 
 
 def _has_nan(tensor: Tensor, first: int, last: int) -> bool:
