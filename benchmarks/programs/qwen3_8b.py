@@ -44,7 +44,8 @@ with open("model/model.safetensors", "wb") as file:
     file.truncate(file.tell() + end)
 
 Path("data").mkdir()
-Path("data/text.json").write_text(
-    json.dumps([{"instruction": f"Count from {n}.", "output": "more " * 500} for n in range(64)])
-)
+rows = [
+    {"instruction": f"Count from {n}.", "input": "", "output": "more " * 500} for n in range(64)
+]
+Path("data/text.json").write_text(json.dumps(rows))
 Path("data/dataset_info.json").write_text(json.dumps({"text": {"file_name": "text.json"}}))
