@@ -84,7 +84,7 @@ EXACT = {
     "cat": lambda m: torch.cat([torch.ones(3, 1), m], dim=1),
     "stack": lambda m: torch.stack([torch.ones(3, 4), m], dim=-1),
     "cat with an empty tensor": lambda m: torch.cat([torch.ones(0), m.t(), m.t()], dim=-1),
-    "chunks": lambda m: torch._chunk_cat([torch.ones(5), m, m.t()], 0, 2),
+    "chunks": lambda m: torch._chunk_cat([torch.ones(5), m, m.view(4, 3)], 0, 2),
     "split": lambda m: torch.split_with_sizes_copy(m, [1, 0, 3], dim=1)[2],
     "rows that are not looked up": lambda m: functional.embedding(ROWS, m),
     "a row that is": lambda m: m[ROWS - 1],
