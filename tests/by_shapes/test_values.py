@@ -93,6 +93,10 @@ def test_the_scaler_skips_no_step():
     assert optimizer.state[weight]["step"] == 1
 
 
+def test_the_bytes_of_weights_that_were_never_initialised_have_no_values():
+    assert values_of(torch.empty(4096, 4096, device="npu").view(torch.uint8)) is Values.ABSENT
+
+
 def test_a_stand_in_is_known_again_once_it_is_overwritten():
     total = torch.zeros(2, device="npu")
     total[0] = torch.randn(4096, 4096, device="npu").sum()

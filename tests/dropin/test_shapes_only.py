@@ -35,6 +35,7 @@ def test_shapes_and_values_give_the_same_collectives_and_allocations(job):
         assert printed(by_shapes, rank)["memory"] == printed(real, rank)["memory"]
         assert printed(by_shapes, rank)["overflowed"] is False
         assert printed(by_shapes, rank)["gathered"] == [2, 3]
+        assert printed(by_shapes, rank)["order"] == 99_999
 
     seen = printed(by_shapes)
     assert seen["metadata"] == [1, 256]

@@ -65,6 +65,9 @@ def pass_along():
     parts = [torch.empty(40_000).npu() for _ in range(2)]
     dist.all_gather(parts, torch.full((40_000,), rank + 2.0).npu())
     seen["gathered"] = [part[-1].item() for part in parts]
+    order = (torch.arange(100_000) * (1 - rank)).npu()
+    dist.broadcast(order, 0)
+    seen["order"] = order[-1].item()
     seen["objects"] = [sum(data) for data in objects]
     note_memory()
 

@@ -8,7 +8,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
-#include "runtime.h"
+#include "shapes.h"
 
 namespace npu {
 namespace {
@@ -48,8 +48,13 @@ void as_strided(const c10::OperatorHandle& op, Stack* stack) {
   view(op, stack);
 }
 
+// Describes a new tensor. A large one is absent from the start, or a view of it as bytes would
+// count as integers with values.
 at::Tensor described(at::TensorBase tensor) {
   describe(tensor);
+  if (is_large(tensor.storage().nbytes(), tensor.scalar_type())) {
+    set_state(bytes_of(tensor.storage()), {Values::kAbsent});
+  }
   return tensor;
 }
 

@@ -30,14 +30,14 @@ class ShapesPlane(DataPlane[wire.Offer]):
         buffers = buffers_of(work)
         is_too_much = not work.peers and buffers.nbytes >= LIMITS.integers
         states = [_state_of(tensor, is_too_much) for tensor in buffers.inputs]
+        is_plain = buffers.nbytes < LIMITS.floats and all(state == _KNOWN for state in states)
+        is_read = is_plain or not _only_receives(work)
         with computing():
             inputs = [
-                b"" if state.values == Values.ABSENT else buffers.packed_bytes(position)
+                buffers.packed_bytes(position) if is_read and state.values != Values.ABSENT else b""
                 for position, state in enumerate(states)
             ]
-        if buffers.nbytes < LIMITS.floats and all(state == _KNOWN for state in states):
-            return wire.Inline(inputs)
-        return wire.PartlyKnown(inputs, states)
+        return wire.Inline(inputs) if is_plain else wire.PartlyKnown(inputs, states)
 
     def complete(self, transfer: Transfer[wire.Offer]) -> None:
         if isinstance(transfer.offers[0], wire.Results):
@@ -54,6 +54,12 @@ class ShapesPlane(DataPlane[wire.Offer]):
             mark(buffers_of(work).tensor_at(position), Values.KNOWN)
         with computing():
             self._inline.complete(transfer)
+
+
+def _only_receives(work: Work) -> bool:
+    """Return whether it is a broadcast from another rank, so that no one reads its input."""
+    primitives = () if work.peers else work.plan.primitives
+    return any(part.kind == "broadcast" and part.root != work.group_rank for part in primitives)
 
 
 def _state_of(tensor: Tensor, is_too_much: bool) -> wire.InputState:
