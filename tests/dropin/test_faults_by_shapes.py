@@ -60,6 +60,23 @@ def test_weights_that_were_loaded_are_told_from_a_fresh_start(job, tmp_path):
     assert found.summary.endswith("without the state of the optimizer Adam")
 
 
+def test_weights_that_were_never_loaded_fail_the_run(job, tmp_path):
+    program = PROGRAMS / "resumes_by_shapes.py", "WrongPrefix", tmp_path, "wide", "no-biases"
+    done = job("--shapes-only", "--nproc=2", *KILL, *program, status=5)
+    found = npu.explain(done.path).findings[-1]
+    assert found.culprits == [0, 1]
+    assert found.summary.endswith("without the weights (module.0.weight and 1 more)")
+    assert "not checked: whether" not in done.err
+
+
+def test_weights_that_were_loaded_by_any_way_are_not_taken_for_fresh_ones(job, tmp_path):
+    program = PROGRAMS / "resumes_by_shapes.py", "EachWay", tmp_path, "wide", "no-biases"
+    done = job("--shapes-only", "--nproc=2", *KILL, *program)
+    resumed = "step counts, learning rates and known values resumed as they were after step"
+    assert resumed in done.err
+    assert "not checked: whether ranks 0-1 restored the weights" in done.err
+
+
 def test_a_repair_that_no_op_shows_raises_no_alarm_and_is_listed_as_not_checked(job, tmp_path):
     program = PROGRAMS / "resumes_by_shapes.py", "OverGloo", tmp_path, "wide"
     done = job("--shapes-only", "--nproc=2", *WEIGHT, *program)

@@ -100,6 +100,7 @@ class Exits:
         """
         with self._flow.paused():
             self._flow.stamps.note_written([tensor])
+            self._flow.fresh.note_exposed([tensor])
             if self._flow.marks.find(tensor) and not self._flow.contents.is_known(tensor):
                 self._flow.put(tensor, NOTHING, (), is_exposed=False)
 
@@ -159,6 +160,7 @@ class Exits:
         written = _written_by_gloo(name, arguments)
         if name.startswith(("allreduce", "reduce_")):
             self._flow.stamps.note_written(written)
+            self._flow.fresh.note_exposed(written)
             for marked in filter(None, map(self._flow.marks.find, tensors)):
                 marked.last_seen = None
         else:

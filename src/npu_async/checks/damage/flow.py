@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 
 from npu_async.checks.contents import Contents
 from npu_async.checks.damage import op_rules, ways
+from npu_async.checks.damage.fresh import FreshTensors
 from npu_async.checks.damage.marks import Marked, Marks, has_bytes, memory_of, span_of
 from npu_async.checks.damage.messages import CallMarks, Carried
 from npu_async.checks.damage.moves import Arguments
@@ -45,6 +46,7 @@ class DamageFlow:
         self.contents = contents or Contents()
         self.marks = Marks(self._note_freed, self.contents)
         self.stamps = Stamps(self.contents)
+        self.fresh = FreshTensors()
         self.on_first_mark: list[Callable[[], None]] = []
         self.step = 0
         # A program's state often dies with its main function, so what is freed counts for a while:
@@ -102,7 +104,9 @@ class DamageFlow:
             return None
         if site.rank is not None and not site.is_on_host:
             self._just_freed.pop(site.rank, None)
-        stamp_results = self.stamps.before_op(op, arguments)
+        stamp_results = _both(
+            self.stamps.before_op(op, arguments), self.fresh.before_op(op, arguments)
+        )
         if not self.marks.by_storage:
             return stamp_results
         tensors = [tensor for value in arguments.values() for tensor in tensors_of(value)]
@@ -267,6 +271,20 @@ def _without_the_programs_modes() -> Iterator[None]:
         without_rules(),
     ):
         yield
+
+
+def _both(
+    first: Callable[[object], None] | None, second: Callable[[object], None] | None
+) -> Callable[[object], None] | None:
+    """Return a function that gives an op's results to each of these that there is."""
+    if first is None or second is None:
+        return first or second
+
+    def call_both(results: object) -> None:
+        first(results)
+        second(results)
+
+    return call_both
 
 
 def _is_kept(marked: Marked) -> bool:

@@ -2,7 +2,7 @@
 
 With no bytes to fingerprint, this is what tells restored weights from fresh ones. A step stamps its
 tensors' storages, copies pass the stamp on, and any other write removes it. A tensor with no stamp
-may still be right, so only the stamp of a wrong step ever counts against a program.
+may still be right, so here only the stamp of a wrong step counts against a program.
 """
 
 import weakref

@@ -30,6 +30,7 @@ class State:
     early_rates: dict[Key, int] = field(default_factory=dict)  # as last seen before that step
     unknown: dict[Key, set[int]] = field(default_factory=dict)  # as its readings have counted
     unknown_in: dict[int, int] = field(default_factory=dict)  # the most, by a reading's `bytes`
+    trained: dict[Key, tuple[int, ...]] = field(default_factory=dict)  # in all of its readings
     moments: set[str] = field(default_factory=set)
     first: Progress | None = None
     last: Progress | None = None
@@ -125,6 +126,9 @@ class History:
             _add(state.values, reading, reading.value)
             state.unknown.setdefault(reading.key, set()).add(reading.unknown)
             if reading.bytes is not None:
+                trained = state.trained.setdefault(reading.key, reading.trained)
+                if trained != reading.trained:
+                    state.trained[reading.key] = tuple(set(trained) & set(reading.trained))
                 most = max(reading.unknown, state.unknown_in.get(reading.bytes, 0))
                 state.unknown_in[reading.bytes] = most
             if reading.kind in _UPDATED_BETWEEN_STEPS and observation.moment != "stepped":

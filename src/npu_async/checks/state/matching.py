@@ -56,6 +56,7 @@ class Resuming:
     ) -> None:
         self._history, self._rank, self._recovery = history, rank, recovery
         self.last = observations[-1]
+        self._used = [seen for seen in observations if seen.moment != "saved"]
         self._values: defaultdict[Key, set[int]] = defaultdict(set)
         self._values_by_holder: defaultdict[tuple[Key, int], set[int]] = defaultdict(set)
         for observation in observations:
@@ -117,6 +118,50 @@ class Resuming:
                 strays += self._lacking(twins, _weights_that_fit(key, own, states))
         strays = [reading for reading in strays if self._can_refute(own, reading)]
         return [(reading, self._loss(reading, match.step)) for reading in strays]
+
+    def fresh_weights(self, matches: Sequence[Match]) -> list[tuple[Reading, Lost]]:
+        """Return the weights that were drawn at random, although every match had them trained.
+
+        This is how weights that were never loaded show by shapes. A rank that has restored nothing
+        else has only begun again.
+        """
+        if self.last.moment == "end" or not all(map(self._is_past_the_start, matches)):
+            return []
+        lost = {reading.part for reading, _ in matches[0].lost}
+        return [
+            (reading, Lost("weights", reading.label, 0))
+            for reading in self.last.readings
+            if reading.fresh and reading.is_needed and reading.part not in lost
+            if all(self._lacks_training(reading, match.step) for match in matches)
+        ]
+
+    def _is_past_the_start(self, match: Match) -> bool:
+        """Return whether a restored optimizer or schedule is not as the job began with it."""
+        for reading in match.restored:
+            if reading.kind in ("optimizer", "schedule") and not reading.unknown:
+                at_start = self._history.at_start[reading.key]
+                if reading.aspect == "stamps" or (at_start and reading.value not in at_start):
+                    return True
+        return False
+
+    def _lacks_training(self, reading: Reading, step: int) -> bool:
+        """Return whether a weight that the rank had trained by that step was fresh at each use."""
+        key, fresh = reading.key, set(reading.fresh)
+        for observation in self._used:
+            for earlier in observation.readings:
+                if (earlier.key, earlier.holder) == (key, reading.holder):
+                    fresh &= set(earlier.fresh)
+        twins = [twin for twin in self.last.readings if twin.key == key and twin.is_needed]
+        states = self._older(self._history.of_rank(self._rank, step))
+        if not states:  # It died within that step, so the others show what the step has left.
+            states = self._older(self._history.of_rank(self._rank, step - 1))
+            for other in self._older(self._history.at_step(step)):
+                fresh &= set(other.trained.get(key, fresh))
+        return any(
+            fresh.intersection(state.trained.get(key, ()))
+            for state in states
+            if len(twins) <= len(state.values.get(key, ()))  # or else one has no counterpart
+        )
 
     def _lacking(self, readings: Iterable[Reading], values: set[int]) -> list[Reading]:
         """Return the sound readings whose holders have resumed with none of the values."""

@@ -30,6 +30,10 @@ class Reading(Struct, array_like=True, frozen=True):
     is_updated: bool = False  # one of those was last computed from itself, and so is no copy
     is_stamped: bool = False  # all of those are what a step has made, or copies of that
     bytes: int | None = None  # by shapes, a digest of its tensors' bytes with the stand-ins
+    # By shapes, positions among an optimizer's weights: those that steps have changed and that
+    # still have a stamp, and those that a recovery has drawn at random.
+    trained: tuple[int, ...] = ()
+    fresh: tuple[int, ...] = ()
 
     @property
     def key(self) -> Key:

@@ -246,6 +246,21 @@ def parts_of_optimizer(
     ]
 
 
+def positions_in_training(optimizer: Optimizer) -> set[int]:
+    """Return the positions, among its weights, of those that have a gradient and a rate."""
+    rated = [
+        (parameter, any(map(float, rounded([group.get("lr")]))))
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if local(parameter) is not None
+    ]
+    return {
+        position
+        for position, (parameter, has_a_rate) in enumerate(rated)
+        if has_a_rate and parameter.is_leaf and parameter.grad is not None
+    }
+
+
 def _add_entry(state: Part, name: str, items: list[tuple[Any, Any]], on_host: OnHost) -> None:
     """Add one parameter's state. A step count is read at once, as the host runs ahead."""
     entry = Entry()

@@ -197,12 +197,14 @@ class StateCheck:
             best = Match(0, best.own, unknown=weights)
         is_placed = is_afresh or bool(best.restored_kinds)
         is_placed &= not (resuming.last.moment == "end" and best.unknown)
-        lost = [(reading, loss) for reading, loss in best.lost if not self._is_meant(loss)]
+        fresh = resuming.fresh_weights(matches)
+        lost = [(part, loss) for part, loss in best.lost + fresh if not self._is_meant(loss)]
         if not rank.is_new_process:
             lost = [(reading, _excusing_a_scaler(loss)) for reading, loss in lost]
         rank.dormant = {part: loss for part, loss in lost if loss.kind in ("optimizer", "random")}
         rank.dormant.update(resuming.stray_copies(best))
         traced, untraced = resuming.unread(best)
+        untraced = [label for label in untraced if all(label != loss.label for _, loss in fresh)]
         # Without values, steps that differ may fit equally well.
         is_one_of_many = bool(traced or untraced) and len({match.step for match in matches}) > 1
         resume = Resume(

@@ -49,6 +49,8 @@ class SaveWatch:
         if how == "numpy" and self.flow.contents.is_by_shapes and not self.flow.is_paused:
             for _, tensor in self._tensors_in(value):
                 self.exits.note_exposed(tensor)
+        if how.startswith("_share") and self.flow.fresh.is_active:
+            self.flow.fresh.note_exposed(tensor for _, tensor in self._tensors_in(value))
 
     def _tensors_in(self, value: object) -> list[tuple[str | None, Tensor]]:
         with self.flow.paused():

@@ -65,6 +65,15 @@ class StateWatch:
         self._entry: int | None = None  # the module that the forward passes of this step begin in
         self._forwards = 0
         self._saves: set[str | None] = set()  # the lines that have saved since the last step
+        # By shapes, the positions of the weights that each optimizer has changed since a restart.
+        self._trained: dict[int, set[int]] = {}
+        self._training: tuple[int, set[int]] = 0, set()  # the same, for the step under way
+
+    def begin_recovery(self) -> None:
+        """Follow, by shapes, which tensors are made from nothing until the next step."""
+        self._trained.clear()
+        if self._flow.contents.is_by_shapes:
+            self._flow.fresh.begin()
 
     def before_forward(self, module: Module) -> None:
         """Observe all of the state at a step's first forward pass, and buffers at later ones."""
@@ -100,6 +109,9 @@ class StateWatch:
             )
             gradients = [self._door.on_host(shard) for shard in shards if shard is not None]
             rates = rounded(group.get("lr") for group in optimizer.param_groups)
+            is_by_shapes = self._flow.contents.is_by_shapes
+            in_training = parts.positions_in_training(optimizer) if is_by_shapes else set()
+        number = next((holder.number for holder, _ in found if holder.anchor() is optimizer), 0)
         # Gradients whose values are unknown are zeros, if there is no rate and no forward pass.
         may_train = any(map(float, rates)) or self._entry is not None
         self._find_carried(found)
@@ -110,6 +122,8 @@ class StateWatch:
                 is_known = self._flow.contents.is_known
                 are_real = (tensor.any() if is_known(tensor) else may_train for tensor in gradients)
                 self._is_in_a_step = not gradients or any(are_real)
+            if self._is_in_a_step:
+                self._training = number, in_training
 
         self._observe("step", found, stepping, first=note_whether_real)
 
@@ -143,6 +157,7 @@ class StateWatch:
             self.carried.forget()
         self._flow.restart(self._door.rank)
         self._prepare_observation("restart", found)()
+        self.begin_recovery()
 
     def at_end(self, is_sound: bool) -> list[Reading]:
         """Observe and return the final state.
@@ -171,6 +186,8 @@ class StateWatch:
 
         def stamp_if_unknown() -> None:
             if self._is_in_a_step and not all(map(flow.contents.is_known, tensors)):
+                number, positions = self._training
+                self._trained.setdefault(number, set()).update(positions)
                 flow.stamps.put(tensors, stamp)
                 flow.stamps.promise(tensors, stamp)
 
@@ -254,6 +271,7 @@ class StateWatch:
                 Observation(moment, now, readings + random, progress, stepping, damaged)
             )
             if moment in ("step", "backward"):
+                self._flow.fresh.end()
                 self._steps += 1
                 self._flow.begin_step(self._steps)
             self._tell_of_exits()
@@ -299,9 +317,11 @@ class StateWatch:
         writes = {self._flow.stamps.last_write(part.tensors[name]) for name in unknown}
         raw = parts.bytes_of(part, digests, self._flow.contents)
         is_updated, is_stamped = UPDATED in writes, min(writes, default=0) > 0
-        yield replace(
+        values = replace(
             whole, unknown=len(unknown), is_updated=is_updated, is_stamped=is_stamped, bytes=raw
         )
+        is_stepped = part.kind == "weights" and not holder.is_a_model
+        yield self._with_origins(values, part) if is_stepped else values
         if holder.is_a_model:
             return
         if part.kind == "optimizer":
@@ -309,6 +329,20 @@ class StateWatch:
         # A right recovery may leave a tensor that has not changed, with the stamp of a later step.
         if is_stamped:
             yield replace(whole, aspect="stamps", value=parts.digest(sorted(writes)))
+
+    def _with_origins(self, reading: Reading, weights: Part) -> Reading:
+        """Add which of an optimizer's weights have been trained, and which are fresh."""
+        flow, changed = self._flow, self._trained.get(reading.holder, set())
+        trained, fresh = [], []
+        for position, (name, tensor) in enumerate(weights.tensors.items()):
+            # Native code may write the host's weights with no op, and small ones may have values.
+            if name in weights.of_the_host or not flow.contents.is_absent(tensor):
+                continue
+            if flow.fresh.is_random(tensor):
+                fresh.append(position)
+            elif position in changed and flow.stamps.of(tensor):
+                trained.append(position)
+        return replace(reading, trained=tuple(trained), fresh=tuple(fresh))
 
     def _damage_in(self, found: list[HeldPart], is_the_end: bool) -> Damaged | None:
         """Return the most telling damage in these parts, or at the end in nameless tensors."""

@@ -314,6 +314,7 @@ class Part(msgspec.Struct, array_like=True):
     group_size: int
     factor: float  # of a PREMUL_SUM
     stamp: int = 0  # of its inputs, in a job with faults that runs by shapes
+    source: int = 2  # of those inputs too, as a `Source`; by default they may be anything
 
 
 class Joining(msgspec.Struct, array_like=True):

@@ -42,13 +42,14 @@ class DamageHooks:
         self._flow = bridge.process.job.damage
         native.connect_damage(self.before_op)
         self._flow.on_first_mark.append(self._follow_ops)
-        self._flow.stamps.on_first_stamp = self._follow_ops
+        self._flow.stamps.on_first_stamp = self._flow.fresh.on_begin = self._follow_ops
 
     def rest_if_clean(self) -> None:
         """Let ops run at full speed again, once a recovery has overwritten all damage."""
         with self._flow.paused():
             flow = self._flow
-            is_clean = not (flow.is_active or flow.stamps.is_active or self._exits.has_samples)
+            follows_origins = flow.stamps.is_active or flow.fresh.is_active
+            is_clean = not (flow.is_active or follows_origins or self._exits.has_samples)
             if is_clean and self._follow_ops not in self._flow.on_first_mark:
                 native.follow_damage(False)
                 self._flow.on_first_mark.append(self._follow_ops)

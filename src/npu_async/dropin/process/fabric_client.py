@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from npu_async.checks.damage.flow import DamageFlow
+from npu_async.checks.damage.fresh import Source
 from npu_async.dropin.job import wire
 from npu_async.dropin.process.planes.link import JobLink
 from npu_async.engine.engine import Engine
@@ -101,15 +102,20 @@ class FabricClient(BaseFabric):
                 self._damage.deliver(buffers_of(work), marks, work.log.rank)
 
     def _pass_stamps_on(self, work: Work, matched: wire.Matched) -> None:
-        """Give what a transfer writes here the stamp of what was sent."""
+        """Give what a transfer writes here the stamp and the source of what was sent."""
         if isinstance(matched.offers[0], wire.Results):  # All of its tensors have known values.
             return
         stamps, buffers = self._damage.stamps, buffers_of(work)
         sent = [stamps.sent_by(buffers) if part is None else part.stamp for part in matched.sides]
+        fresh = self._damage.fresh
+        sources = [part.source if part else fresh.sent_by(buffers) for part in matched.sides]
         if matched.message is None:
             stamps.note_collective(buffers, work.plan.primitives[0], work.group_rank, sent)
+            fresh.note_collective(buffers, work.plan.primitives[0], work.group_rank, sources)
         elif matched.sides[1] is None:
-            stamps.note_received([buffers.tensor_at(matched.message[1])], sent[0])
+            received = [buffers.tensor_at(matched.message[1])]
+            stamps.note_received(received, sent[0])
+            fresh.note_written(received, Source(sources[0]))
 
     def _for_the_wire(self, value: Comm | Work) -> wire.CommId | wire.Joining:
         """Return what takes the place of an object of this process in a message."""
@@ -119,7 +125,13 @@ class FabricClient(BaseFabric):
         buffers = buffers_of(work)
         factor, stamp = float(buffers.factor), self._damage.stamps.sent_by(buffers)
         part = wire.Part(
-            self._link.process_id, work.call, work.group_rank, work.group_size, factor, stamp
+            self._link.process_id,
+            work.call,
+            work.group_rank,
+            work.group_size,
+            factor,
+            stamp,
+            int(self._damage.fresh.sent_by(buffers)),
         )
         offer, marks = self._plane.offer(work), self._damage.carried_by(buffers)
         return wire.Joining(self._numbers[work.comm], part, work.peers, offer, marks)

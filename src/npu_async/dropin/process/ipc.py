@@ -14,6 +14,7 @@ from npu_async.dropin.native.load import native
 from npu_async.dropin.notes import note
 from npu_async.dropin.process import shared_memory as shared
 from npu_async.dropin.process.bridge import Bridge
+from npu_async.dropin.process.damage import on_host
 from npu_async.dropin.process.shared_events import SharedEvent, SharedEvents
 from npu_async.dropin.process.shared_memory import COUNTERS, EVENT, SLOT_BYTES, STORAGE, Location
 from npu_async.errors import Failure, NotEmulatedError, invalid_device_failure
@@ -55,6 +56,9 @@ class Ipc:
         if not held.block:  # as after a lazy clone
             storage.resize_(nbytes)
             held = held._replace(block=native.place_of(storage).block)
+        if (damage := self._process.job.damage).fresh.is_active:
+            with damage.paused():  # Another process may load weights into it.
+                damage.fresh.note_exposed([on_host(native.tensor_of_bytes(storage))])
         items: list[Any] = []
 
         def export() -> Share:

@@ -41,6 +41,8 @@ class ScriptObserver(ObservedProcess):
         super().__init__(bridge.process, holders, self.exits, trial)
         self._bridge, self._send, self._named_tensors = bridge, send, named_tensors
         self._hooks = DamageHooks(bridge, self.exits)
+        if self.attempt:
+            self.watch.begin_recovery()
         if trial is not None:
             self.watch.carried = CarriedTensors(on_host, bridge.process.job.damage.contents)
 
