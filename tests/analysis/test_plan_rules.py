@@ -90,6 +90,15 @@ def test_made_up_routing_widens_the_margin_and_is_named():
     assert "--expert-skew" not in " ".join(dense["notes"])
 
 
+def test_an_optimizer_that_never_steps_allows_no_answer_but_no():
+    roomy, full = (
+        answer_of(planner_after(started(0, 0), replace(report, steps=0, idle_optimizers=1)))
+        for report in (stepped(0, 0, 10 * GIB), stepped(0, 0, -GIB))
+    )
+    assert "no optimizer stepped on rank 0" in roomy.problem
+    assert full.worst.fits == "no"
+
+
 def test_an_answer_says_that_no_pass_was_seen():
     planner = planner_after(started(0, 0), stepped(0, 0, GIB, has_had_a_pass=False))
     assert "with no forward or backward pass" in " ".join(fields_of(answer_of(planner))["notes"])

@@ -83,11 +83,16 @@ def test_no_way_to_look_for_an_overflow_finds_one(device, has_overflowed):
 
 
 @pytest.mark.filterwarnings("ignore:Device do not support double")
-def test_the_scaler_skips_no_step():
+def test_the_scaler_skips_no_step_and_a_small_parameter_is_computed():
     weight = nn.Parameter(torch.randn(4096, 4096, device="npu"))
-    optimizer, scaler = torch.optim.Adam([weight]), torch_npu.npu.amp.GradScaler(init_scale=8)
-    scaler.scale(weight.sum()).backward()
+    bias = nn.Parameter(torch.zeros(2, device="npu"))
+    optimizer = torch.optim.AdamW([weight, bias], lr=0.5, fused=True)
+    scaler = torch_npu.npu.amp.GradScaler(init_scale=8)
+    scaler.scale(weight.sum() + bias.sum()).backward()
+    scaler.unscale_(optimizer)
+    assert bias.grad.tolist() == [1, 1]
     scaler.step(optimizer)
+    assert bias.tolist() == pytest.approx([-0.5, -0.5])
     scaler.update()
     assert scaler.get_scale() == 8
     assert optimizer.state[weight]["step"] == 1
@@ -141,8 +146,10 @@ def test_a_remembered_result_follows_the_default_dtype():
 
 @pytest.mark.parametrize("k", [1, 2, 8])
 def test_a_skew_gives_the_busiest_expert_that_many_shares(k):
-    chosen = choices((1024, k), -1, candidates=64, skew=3)
-    assert chosen.flatten().bincount().max() == 3 * 1024 * k // 64
+    chosen = choices((4032, k), -1, candidates=64, skew=3)
+    busiest, *others = chosen.flatten().bincount().tolist()
+    assert busiest == 3 * 4032 * k // 64
+    assert max(others) == min(others)
     assert all(len(set(row)) == k for row in chosen.tolist())
 
 

@@ -111,7 +111,7 @@ def test_pipeline_stages_under_torchrun_are_ended_without_a_word(plan):
 def test_a_short_program_that_nearly_fills_its_device_is_marginal_by_its_log_alone(plan):
     done = plan("--nproc", 1, *case("planned", "nearly_full"))
     assert done.out.startswith("Fits: marginal.")
-    assert "off by up to about 10% of the peak" in done.out
+    assert "the margin is 10% of the peak" in done.out
     assert "64.00 MiB  weights" in done.out
     assert "ended with no step of a torch optimizer" in done.out
     planner = Planner()

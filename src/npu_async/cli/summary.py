@@ -99,7 +99,8 @@ def _shapes_lines(log: EventLog) -> list[str]:
     places = list(dict.fromkeys(read.within or read.source or "no line" for read in reads))
     shown = ", ".join(places[:_MAX_PLACES])
     if len(places) > _MAX_PLACES:
-        shown += f" and {_count(len(places) - _MAX_PLACES, 'more line')}"
+        more = _count(len(places) - _MAX_PLACES, "more line")
+        shown += f" and {more}, which --log keeps as stand_in.read"
     read = f"; the program read stand-ins at {shown}" if places else ""
     return [f"ran by shapes, with no values in large tensors{read}"]
 

@@ -11,7 +11,7 @@ from npu_async.events.memory import MemoryPeaks, MemoryRanOut, Peak
 from npu_async.events.ranks import ranks_named
 
 Fits = Literal["yes", "marginal", "no"]
-# The most by which a dense model's peak has differed from hardware's, as docs/hardware.md shows.
+# The margin for a dense model's peak. Of the runs in docs/hardware.md, one old one is beyond it.
 MODEL_ERROR = 0.10
 # A mixture of experts may be further off, since its routing is made up.
 MOE_MODEL_ERROR = 0.15
@@ -40,6 +40,12 @@ class RankAnswer:
         if self.peak.spare < 0:
             return "no"
         return "marginal" if self.peak.spare < self.margin else "yes"
+
+    @property
+    def has_missed_its_optimizer(self) -> bool:
+        """Whether it was ended with an optimizer in place, before any had stepped."""
+        report = self.report
+        return not report.has_ended and report.steps == 0 and report.idle_optimizers > 0
 
     @property
     def fragmentation(self) -> int:
@@ -118,7 +124,14 @@ class Planner:
         if not by_rank:
             return NoAnswer("no process of the program used an NPU's memory")
         ranks = tuple(min(by_rank[rank], key=_worst_first) for rank in sorted(by_rank))
-        return Answer(self._settings, ranks, self.refusals, len(self.progress.silent()))
+        answer = Answer(self._settings, ranks, self.refusals, len(self.progress.silent()))
+        waiting = [rank.rank for rank in ranks if rank.has_missed_its_optimizer]
+        if waiting and answer.worst.fits != "no":
+            return NoAnswer(
+                f"no optimizer stepped on {ranks_named(waiting)}, so its state was never made; "
+                "the program may have skipped its steps on reading a stand-in"
+            )
+        return answer
 
 
 def _worst_first(rank: RankAnswer) -> tuple[int, int]:

@@ -127,6 +127,7 @@ class OpFacts(_Value, frozen=True):
     checks_indices: bool
     gathers: bool  # it reads only the elements that its indices name, however large their source
     runs_its_steps: bool  # its kernel may be made of other ops, which can go by shapes
+    works_by_list: bool  # it updates the n-th tensor of each list from the n-th of the others
 
 
 class PredictedTensor(_Value, frozen=True):

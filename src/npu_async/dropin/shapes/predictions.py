@@ -19,6 +19,7 @@ from npu_async.dropin.shapes.storages import is_large
 from npu_async.ops import kernel
 from npu_async.ops.calls import OpCall, op_named
 from npu_async.ops.kernel import listed
+from npu_async.ops.row import Spreads
 from npu_async.ops.rulings import is_a_mask
 from npu_async.ops.table import row_of
 
@@ -39,12 +40,14 @@ def facts_of(op: str, overload: str) -> OpFacts:
     found = op_named(f"{op}.{overload}")
     row = row_of(found.name())
     has_indices = row.indices is not None
+    takes_lists = row.spreads in (Spreads.BY_LIST, Spreads.AS_AN_OPTIMIZER)
     return OpFacts(
         overwrites=row.overwrites,
         needs_true_values=_chooses(found) or "info" in _names_of_outputs(found),
         checks_indices=has_indices,
         gathers=has_indices and not found._schema.is_mutable,
         runs_its_steps=found.namespace != "aten" and not _is_opaque(found),
+        works_by_list=takes_lists and not found._schema.returns,
     )
 
 

@@ -59,6 +59,9 @@ def choices(shape: Sequence[int], dim: int, candidates: int, skew: float) -> Ten
     usual_place = -rows % candidates
     new_place = (usual_place / skew).long()
     indices = torch.where(columns == usual_place, (rows + new_place) % candidates, indices)
+    if skew > 1 and candidates > 1:
+        # The others take turns, or it would always be the same ones that make way.
+        indices = 1 + (indices - 1 + rows // candidates) % (candidates - 1)
     indices = indices.masked_fill(columns == new_place, 0)
     return indices.view(*lengths, chosen).movedim(-1, dim)
 

@@ -49,7 +49,11 @@ class ShapesCall {
     survey();
   }
 
-  Stack run() { return facts_.runs_its_steps ? run_steps() : run_whole(); }
+  Stack run() {
+    if (facts_.runs_its_steps) return run_steps();
+    if (facts_.works_by_list && (has_absent_ || has_large_)) return run_in_two_parts();
+    return run_whole();
+  }
   // Returns whether the results of `run` rest on any value that is unknown.
   bool has_used_unknowns() const { return is_predicted_ || reads_stand_ins_; }
 
@@ -97,6 +101,35 @@ class ShapesCall {
     if (prediction->must_run) return run_on_stand_ins();
     if (facts_.checks_indices) check_indices();
     return results_from(*prediction, op_, arguments_, facts_);
+  }
+
+  // Computes the small items of an op's lists, which one large item would else leave unchanged.
+  Stack run_in_two_parts() {
+    std::vector<bool> lacks_values;
+    for (const auto& argument : arguments_) {
+      if (!argument.isTensorList()) continue;
+      const auto items = argument.toListRef();
+      lacks_values.resize(std::max(lacks_values.size(), items.size()));
+      for (size_t at = 0; at < items.size(); ++at) {
+        const at::Tensor& tensor = items[at].toTensor();
+        if (is_absent(tensor) || is_large(tensor)) lacks_values[at] = true;
+      }
+    }
+    for (const bool is_large_part : {false, true}) {
+      if (std::count(lacks_values.begin(), lacks_values.end(), is_large_part) == 0) continue;
+      Stack part = arguments_;
+      for (auto& argument : part) {
+        if (!argument.isTensorList()) continue;
+        const auto items = argument.toListRef();
+        c10::List<at::Tensor> chosen;
+        for (size_t at = 0; at < items.size(); ++at) {
+          if (lacks_values[at] == is_large_part) chosen.push_back(items[at].toTensor());
+        }
+        argument = std::move(chosen);
+      }
+      ShapesCall(op_, std::move(part), compute_).run_whole();
+    }
+    return {};
   }
 
   // Returns nothing if the kernel asks for much memory, so that a small op needs no prediction.

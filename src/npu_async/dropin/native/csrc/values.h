@@ -85,8 +85,8 @@ struct SizeLimits {
 };
 
 struct OpFacts {
-  bool overwrites, needs_true_values, checks_indices, gathers, runs_its_steps;
-  NPU_CROSSES_AS(OpFacts, overwrites, needs_true_values, checks_indices, gathers, runs_its_steps)
+  bool overwrites, needs_true_values, checks_indices, gathers, runs_its_steps, works_by_list;
+  NPU_CROSSES_AS(OpFacts, overwrites, needs_true_values, checks_indices, gathers, runs_its_steps, works_by_list)
 };
 
 struct PredictedTensor {
