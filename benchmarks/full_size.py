@@ -1,4 +1,4 @@
-"""Trains Qwen3-8B by shapes on 8 ranks in three stacks, and prints the time and the host's memory.
+"""Trains Qwen3-8B by shapes on 8 ranks in three stacks, and prints CPU time and host memory.
 
 The stacks come from the environments that `make clients` makes.
 """
@@ -49,21 +49,27 @@ def memory_of(root):
     return total
 
 
+def cpu_seconds():
+    """Return the CPU time of the children that have ended, with that of their own."""
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def measure(client, *words):
-    """Run a job in a new folder, and return its seconds and its peak of host memory."""
+    """Run a job in a new folder, and return its seconds of CPU time and its peak of host memory."""
     commands = CLIENTS / client / "bin"
     path = f"{commands}{os.pathsep}{os.environ['PATH']}"
     env = os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["python", PROGRAMS / "qwen3_8b.py"], cwd=folder, env=env, check=True)
         Path(folder, "lora.yaml").write_text(json.dumps(LORA))
-        began, peak = time.monotonic(), 0
+        before, peak = cpu_seconds(), 0
         job = psutil.Popen(["npu-async", "run", "--shapes-only", *words], cwd=folder, env=env)
         while job.poll() is None:
             peak = max(peak, memory_of(job))
             time.sleep(1)
     check(job.returncode == 0, f"the job exited with {job.returncode}")
-    return time.monotonic() - began, peak
+    return cpu_seconds() - before, peak
 
 
 def main():
@@ -74,7 +80,7 @@ def main():
         parser.error(f"there is no job {min(unknown)}")
     figures = {name: measure(*JOBS[name]) for name in names}
     for name, (seconds, peak) in figures.items():
-        print(f"{name}: {seconds:.0f} s, {peak / 2**30:.1f} GiB")
+        print(f"{name}: {seconds:.0f} s of CPU time, {peak / 2**30:.1f} GiB")
 
 
 if __name__ == "__main__":
