@@ -79,7 +79,8 @@ def test_ctrl_c_during_the_build_gives_no_traceback(tmp_path):
 def test_a_damaged_backend_is_rebuilt(tmp_path, monkeypatch, capsys, damage):
     good = build()
     monkeypatch.setenv("NPU_ASYNC_CACHE", str(tmp_path))
-    monkeypatch.setenv("CXX", compiler_that_runs(f"cp {shlex.quote(str(good))} ."))  # for speed
+    # A copy is quicker than a build. Two compilers run at once, and `cp` could lose the race.
+    monkeypatch.setenv("CXX", compiler_that_runs(f"cat {shlex.quote(str(good))} > {good.name}"))
     cached, data = build(), good.read_bytes()
     cached.write_bytes(data[:5000] if damage == "cut short" else data[::-1])
     assert build().read_bytes() == data
