@@ -44,7 +44,8 @@ def forms_for(row, op):
     forms += [Form(accepted), nine_dimensions]
     # A further step on the failed device would end its launch thread for good.
     if row.indices and op.name() in ONE_KERNEL:
-        forms += [Form(shape=shape, has_bad_index=True) for shape in ((2,), (2, 2))]
+        images = [(2, 2, 2, 2)] if row.indices.are_classes else []
+        forms += [Form(shape=shape, has_bad_index=True) for shape in ((2,), (2, 2), *images)]
     if op._schema.is_mutable and any(not other._schema.is_mutable for other in ops_for(row)):
         return forms  # its functional form gets the rest
     forms += [Form(dtype) for dtype in DTYPES[1:] if dtype not in refused[:1]]
@@ -67,6 +68,8 @@ def _tensor(name, form):
     count = torch.Size(form.shape).numel()
     if name in INDICES:
         shape = form.shape[:1] if name in ("target", "repeats") else form.shape
+        if name == "target" and len(form.shape) == 4:  # An image has a class for each pixel.
+            shape += form.shape[2:]
         return torch.full(shape, 9 if form.has_bad_index else 0, dtype=form.index_dtype)
     if name in MASKS:
         return (torch.arange(count) % 2 == 0).view(form.shape)

@@ -123,7 +123,8 @@ def test_attention_holds_the_scores_only_where_hardware_cannot_fuse_it():
     assert cost_of(lambda: attend(parameter, parameter, parameter)).kept == 0.5
     with FakeTensorMode() as mode:
         fake = mode.from_tensor(query)
-        saved = attend(fake, fake, fake).grad_fn.saved_tensors
+        output = attend(fake, fake, fake)
+        saved = output.grad_fn.saved_tensors
     assert max(tensor.numel() for tensor in saved) == query.numel()
     with pytest.raises(RuntimeError, match="attn_mask dtype to be bool or to match query dtype"):
         attend(query.half(), query.half(), query.half(), bias)
