@@ -14,10 +14,7 @@ from npu_async.ops.values import Values
 pytestmark = pytest.mark.filterwarnings("ignore")
 SAMPLES_PER_OP = 3
 # Of these, all is compared but what they do to an empty `out=`.
-OTHER_OUT = {
-    "the CPU's kernel copies its result into one, unlike those of `linalg`": "cholesky",
-    "the CPU's kernel refuses one": "normal normal.number_mean",
-}
+OTHER_OUT = {"the CPU's kernel refuses one": "normal normal.number_mean"}
 
 
 def forget_floats(tensor):

@@ -104,6 +104,8 @@ class Row:
 
     # It gives the indices of the largest or smallest values, with which a router chooses experts.
     chooses: bool = False
+    # It copies its result into `out=`, so an empty one does not get that result's strides.
+    copies_to_out: bool = False
 
     autocast: Autocast | None = None
     autocast_overloads: tuple[str, ...] = ("default",)

@@ -199,8 +199,8 @@ def _outs_of(op: OpOverload) -> list[str]:
 
 @functools.cache
 def _functional_form(op: OpOverload) -> OpOverload | None:
-    """Return the overload that makes the results which this one writes to `out=`, if any."""
-    if not _outs_of(op):
+    """Return the overload that makes the results whose strides this one gives `out=`, if any."""
+    if not _outs_of(op) or row_of(op.name()).copies_to_out:
         return None
     forms = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
     alike = (form for form in forms if not _outs_of(form) and _inputs_of(form) == _inputs_of(op))
