@@ -4,7 +4,6 @@ The stacks come from the environments that `make clients` makes.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import subprocess
@@ -13,7 +12,7 @@ import time
 from pathlib import Path
 
 import psutil
-from measure import PROGRAMS, check
+from measure import PROGRAMS, check, cpu_seconds_of_children, summed_pss
 
 CLIENTS = Path(__file__).parents[1] / ".clients"
 LORA = {
@@ -39,22 +38,6 @@ JOBS = {
 }
 
 
-def memory_of(root):
-    """Return the bytes that a process and its descendants hold, with shared pages counted once."""
-    total = 0
-    with contextlib.suppress(psutil.Error):
-        for process in (root, *root.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                total += process.memory_full_info().pss
-    return total
-
-
-def cpu_seconds():
-    """Return the CPU time of the children that have ended, with that of their own."""
-    times = os.times()
-    return times.children_user + times.children_system
-
-
 def measure(client, *words):
     """Run a job in a new folder, and return its seconds of CPU time and its peak of host memory."""
     commands = CLIENTS / client / "bin"
@@ -63,13 +46,13 @@ def measure(client, *words):
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["python", PROGRAMS / "qwen3_8b.py"], cwd=folder, env=env, check=True)
         Path(folder, "lora.yaml").write_text(json.dumps(LORA))
-        before, peak = cpu_seconds(), 0
+        before, peak = cpu_seconds_of_children(), 0
         job = psutil.Popen(["npu-async", "run", "--shapes-only", *words], cwd=folder, env=env)
         while job.poll() is None:
-            peak = max(peak, memory_of(job))
+            peak = max(peak, summed_pss(job))
             time.sleep(1)
     check(job.returncode == 0, f"the job exited with {job.returncode}")
-    return cpu_seconds() - before, peak
+    return cpu_seconds_of_children() - before, peak
 
 
 def main():

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import psutil
 from ci_scripts import CannotRunError, job_of, shorten_iteration, use_stand_ins
-from measure import BIN
+from measure import BIN, cpu_seconds_of_children, summed_pss
 
 # The runs that the emulator's model of memory was developed against.
 SCRIPTS = """
@@ -98,21 +98,6 @@ def baseline_of(script, checkout):
         entry["rank"]: Memory(entry["allocated memory"], entry["max allocated memory"])
         for entry in entries
     }
-
-
-def summed_pss(process):
-    """Return the host memory of a process and its descendants, with shared pages counted once."""
-    total = 0
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for member in (process, *process.children(recursive=True)):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                total += member.memory_full_info().pss
-    return total
-
-
-def cpu_seconds_of_children():
-    times = os.times()
-    return times.children_user + times.children_system
 
 
 def run_first_iteration(job, folder, options, python_path):

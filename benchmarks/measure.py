@@ -1,7 +1,9 @@
 """What all benchmarks share: a row of the table, and measuring two things in turn."""
 
+import contextlib
 import gc
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
@@ -9,6 +11,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import psutil
 
 BIN = Path(sys.executable).parent
 PROGRAMS = Path(__file__).with_name("programs")
@@ -76,6 +80,22 @@ def peak_kib():
     """Return this process's peak memory. Unlike `ru_maxrss`, the figure is not inherited."""
     status = Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0])
+
+
+def summed_pss(root):
+    """Return the bytes that a process and its descendants hold, with shared pages counted once."""
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        for process in (root, *root.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_full_info().pss
+    return total
+
+
+def cpu_seconds_of_children():
+    """Return the CPU time of the children that have ended, with that of their own."""
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def seconds_of(function, *args):
