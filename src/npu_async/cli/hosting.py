@@ -20,7 +20,7 @@ from npu_async.cli.sweep.placeholders import filled_in
 from npu_async.dropin.job.connection import Address
 from npu_async.dropin.job.spec import JobSpec
 from npu_async.dropin.launcher.program import Program
-from npu_async.dropin.launcher.run import RunOptions, host_job, join_job
+from npu_async.dropin.launcher.run import Outcome, RunOptions, host_job, join_job, refolding
 from npu_async.errors import InputError, say
 from npu_async.events.base import Event
 from npu_async.events.derived import WorkEnded
@@ -45,6 +45,32 @@ _DOES_NOT_REPEAT = (
 )
 
 
+class _Attempt:
+    """Hosts a job, and holds what has followed its latest start."""
+
+    explainer: Explainer
+    planner: Planner
+    trial: Trial
+
+    def __init__(self, options: RunOptions, plan: Plan, address: Address | None) -> None:
+        self._options, self._plan, self._address = options, plan, address
+
+    def host(self, spec: JobSpec) -> Outcome:
+        """Start the job afresh, and return how it has ended."""
+        assert self._options.scratch is not None
+        self.explainer, self.planner = Explainer(), Planner()
+        self.trial = Trial.create(self._options.scratch, self._plan)
+        self.trial.enter()
+        progress = self.planner.progress
+        options = replace(self._options, has_run_enough=lambda: progress.has_run_enough)
+        on_event = self._feed_both if spec.settings.is_a_plan else self.explainer.feed
+        return host_job(options, spec, self._address, on_event)
+
+    def _feed_both(self, event: Event) -> None:
+        self.explainer.feed(event)
+        self.planner.feed(event)
+
+
 def host(
     options: RunOptions,
     spec: JobSpec,
@@ -56,19 +82,12 @@ def host(
 
     `expected` is a scenario's result, or that of the `fault_free` run if one was made.
     """
-    explainer, planner = Explainer(), Planner()
-
-    def feed_both(event: Event) -> None:
-        explainer.feed(event)
-        planner.feed(event)
-
-    on_event = feed_both if spec.settings.is_a_plan else explainer.feed
-    options = replace(options, has_run_enough=lambda: planner.progress.has_run_enough)
     with scratch_folder() as folder:
-        trial = Trial.create(folder, _plan_for(options.program, spec, wants_result=bool(expected)))
-        trial.enter()
-        options = _filled_in(options, folder)
-        outcome = host_job(replace(options, scratch=folder), spec, address, on_event)
+        plan = _plan_for(options.program, spec, wants_result=bool(expected))
+        options = replace(_filled_in(options, folder), scratch=folder)
+        attempt = _Attempt(options, plan, address)
+        outcome = refolding(spec, attempt.host)
+        explainer, planner, trial = attempt.explainer, attempt.planner, attempt.trial
         log, works = EventLog(outcome.events), outcome.completed_works
         status = outcome.status
         if trial.has_cluster_log and not log.find("process.start"):

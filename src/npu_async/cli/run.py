@@ -11,7 +11,6 @@ from _npu_async_command import importing
 from npu_async.cli import plan
 from npu_async.cli.programs import check_program, is_a_script, prepare_environment
 from npu_async.cli.sweep.target import Target
-from npu_async.dropin.environment import DEFAULT_DEVICES
 from npu_async.dropin.job.handshake import SECRET, network_secret
 from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER
 from npu_async.dropin.launcher.host_memory import own_limit
@@ -19,12 +18,13 @@ from npu_async.errors import printable, say
 from npu_async.events.checks import known_checks
 from npu_async.events.files import check_log_replaceable
 from npu_async.faults.scenario import Scenario, read_scenario
-from npu_async.settings.chips import DEFAULT_CHIP
-from npu_async.settings.limits import MAX_PROCESSES, seconds_to_ns
+from npu_async.settings.chips import DEFAULT_CHIP, find_chip
+from npu_async.settings.limits import MAX_PROCESSES, MAX_RANKS, seconds_to_ns
 
 _JOB_OPTIONS = ("devices", "chip", "fault", "scenario", "seed", "log", "skip_after", "real_time")
 _CHECK_OPTIONS = ("check_races", "compare", "unchecked")
-_HOSTS_OPTIONS = (*_JOB_OPTIONS, *_CHECK_OPTIONS, "shapes_only", "expert_skew", "listen", "as_json")
+_SHAPES_OPTIONS = ("shapes_only", "expert_skew", "nnodes", "real_ranks")
+_HOSTS_OPTIONS = (*_JOB_OPTIONS, *_CHECK_OPTIONS, *_SHAPES_OPTIONS, "listen", "as_json")
 
 
 def _option(metavar: str, text: str, **more: Any) -> object:
@@ -37,7 +37,16 @@ def run(
     nproc: Annotated[
         int | None, _option("N", "Start N ranks, as torchrun would.", min=1, max=MAX_PROCESSES)
     ] = None,
-    devices: Annotated[int, _option("N", "Devices on each node.")] = DEFAULT_DEVICES,
+    nnodes: Annotated[
+        int | None,
+        _option("M", "By shapes, M nodes of N ranks. Few really run.", min=1, max=MAX_RANKS),
+    ] = None,
+    real_ranks: Annotated[
+        str | None, _option("RANKS", "Of several nodes, run these too: 3,8-11 or all.")
+    ] = None,
+    devices: Annotated[
+        int | None, _option("N", "Devices on each node. Default: 8, or 16 on A3.")
+    ] = None,
     chip: Annotated[str, _option("NAME", "A chip's name, A2 or A3.")] = DEFAULT_CHIP,
     fault: Annotated[
         list[str] | None, _option("SPEC", "Such as uce:rank=1,step=3,target=param. Repeatable.")
@@ -86,7 +95,7 @@ def run(
         words=tuple(words),
         is_script=is_script,
         nproc=nproc,
-        devices=devices,
+        devices=find_chip(chip).devices_per_server if devices is None else devices,
         chip=chip,
         max_restarts=max_restarts,
         keep_survivors=keep_survivors,
@@ -94,6 +103,8 @@ def run(
         unchecked=known_checks(unchecked or ()),
         shapes_only=shapes_only or is_a_plan,
         expert_skew=expert_skew,
+        nodes=nnodes,
+        real_ranks=real_ranks,
     )
     if timeout is not None:
         seconds_to_ns("--timeout", timeout)
@@ -102,6 +113,8 @@ def run(
         if source is not None and source.name == "COMMANDLINE":
             flag = name.removeprefix("as_").replace("_", "-")
             raise npu.InputError(f"--{flag} belongs to the run that hosts the job, not to --join")
+    if nnodes and (listen or compare):
+        raise npu.InputError("--listen and --compare need every rank, and --nnodes plays most")
     from_file = read_scenario(scenario) if scenario else Scenario([], None)
     faults = [*map(npu.Fault.parse, fault or ()), *from_file.faults]
     spec = target.spec(

@@ -1,5 +1,6 @@
 """The variables by which a job's processes find it, and what they say before any is started."""
 
+import functools
 import os
 import socket
 import sys
@@ -7,10 +8,13 @@ from multiprocessing import context
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+import msgspec
+
 from npu_async import autoload
 from npu_async.dropin.machine import set_up_machine
 from npu_async.events.base import RunSettings
 from npu_async.settings.chips import DEFAULT_CHIP, Chip, find_chip
+from npu_async.settings.fold import Fold
 from npu_async.settings.visible import Visible, visible_devices
 
 JOB = autoload.JOB
@@ -19,6 +23,7 @@ CHIP = "NPU_ASYNC_CHIP"
 DEVICES = "NPU_ASYNC_DEVICES"
 SHAPES_ONLY = "NPU_ASYNC_SHAPES_ONLY"
 EXPERT_SKEW = "NPU_ASYNC_EXPERT_SKEW"
+FOLD = "NPU_ASYNC_FOLD"
 TEMPORARY = "NPU_ASYNC_TEMPORARY"
 SHIM_PATH = "NPU_ASYNC_SITE"  # npu_async.pth reads it
 MASK = "ASCEND_RT_VISIBLE_DEVICES"
@@ -44,6 +49,7 @@ def enter_job(address: str, settings: RunSettings, library: Path) -> None:
     os.environ.update({JOB: address, CHIP: settings.chip, DEVICES: str(settings.devices)})
     os.environ[SHAPES_ONLY] = str(int(settings.shapes_only))
     os.environ[EXPERT_SKEW] = str(settings.expert_skew)
+    os.environ[FOLD] = msgspec.json.encode(settings.fold).decode()
     os.environ.setdefault(NODE, os.urandom(4).hex())
     sys.path[:0] = own
 
@@ -60,6 +66,17 @@ def chip() -> Chip:
 def is_shapes_only() -> bool:
     """Return whether the job runs with no values in its large tensors."""
     return os.environ.get(SHAPES_ONLY) == "1"
+
+
+def fold() -> Fold | None:
+    """Return which ranks are real, or None unless a few processes stand for all."""
+    return _decoded_fold(os.environ.get(FOLD, "null"))
+
+
+@functools.lru_cache(1)
+def _decoded_fold(text: str) -> Fold | None:
+    decoded: Fold | None = msgspec.json.decode(text, type=Fold | None)
+    return decoded
 
 
 def advice_on_host_memory() -> str:

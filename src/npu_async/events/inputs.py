@@ -338,6 +338,16 @@ class Launches(Call, tag="call.launches"):
     count: int
 
 
+class OpTimes(Call, tag="call.op_times"):
+    """What consecutive ops of one stream would take on hardware, in a job that runs by shapes."""
+
+    count: int
+    host_ns: int  # to issue all of them
+    device_ns: int  # to run all of them
+    span_ns: int  # from the start of issuing the first to the end of the last, on an idle stream
+    waits: bool = False  # The host then waits for the stream, as it does to read a value.
+
+
 class Access(Call, tag="call.access"):
     """The bytes that an op reads and writes, for finding races.
 

@@ -71,11 +71,13 @@ class Communicator(Actor):
     """Matches the calls of one set of ranks, and tells each work what becomes of it.
 
     A call that cannot be matched is simply kept waiting: only its own timeout tells its rank.
+    In a folded job only the real ranks meet, since a played one is always ready.
     """
 
     def __init__(self, fabric: Interconnect, name: str, ranks: Ranks) -> None:
         super().__init__(fabric.engine, f"communicator {name}")
-        self.ranks = ranks
+        self.ranks = fabric.topology.real_in(ranks)
+        self._with_played = ranks
         self.is_complete = False  # whether all ranks have connected
         self.has_timed_out = False
         self._fabric = fabric
@@ -100,7 +102,8 @@ class Communicator(Actor):
     def absent(self, ranks: Iterable[int]) -> Iterator[int]:
         """Yield those that have not connected, or once all have, are in no call that can match."""
         there = self._present if self.is_complete else self._members
-        return (rank for rank in ranks if rank not in there)
+        is_played = self._fabric.topology.is_played
+        return (rank for rank in ranks if rank not in there and not is_played(rank))
 
     def ask_for_review(self) -> None:
         """Queue a look at links and waits. When thousands of ranks fail at once, one serves all."""
@@ -166,7 +169,7 @@ class Communicator(Actor):
         refusal = matching.shared_device(members) or self._fabric.bind_ports(members)
         nodes = {comm.log.rank: comm.physical_device[0] for comm in members if comm.physical_device}
         self._fabric.topology.place(nodes)
-        self._levels = self._fabric.levels(self.ranks)
+        self._levels = self._fabric.levels(self._with_played)
         for member in members:
             self._fabric.welcome(member, refusal, nodes)
 
@@ -214,14 +217,19 @@ class Communicator(Actor):
     def _match_collective(self) -> None:
         """Start the collective that every rank has now joined, if their calls agree."""
         works = [self._gathered[rank] for rank in self.ranks]
+        plans = [self._gathered[model].plan for model in self._models()]
         self._gathered.clear()
-        plans = [work.plan for work in works]
-        kinds: set[str] = {plan.primitives[0].kind for plan in plans}
+        kinds: set[str] = {work.plan.primitives[0].kind for work in works}
         if self._check_agreement(works, kinds, matching.collective_mismatch(works)):
             for work in works:
                 self._transfers_left[work.log.rank] = 1
             duration = cost.collective_duration(plans, self._levels)
             self._start_transfer(works, duration, None)
+
+    def _models(self) -> Ranks:
+        """Return, for each rank, the real one whose calls it makes."""
+        fold = self._fabric.topology.fold
+        return self.ranks if fold is None else fold.models_in(self._with_played)
 
     def _match_messages(self, work: BaseWork) -> None:
         """Pair each of a work's sends and receives with the oldest that fits, or queue it."""
@@ -230,6 +238,9 @@ class Communicator(Actor):
         for index, (primitive, peer) in enumerate(
             zip(work.plan.primitives, work.peers, strict=True)
         ):
+            if self._fabric.topology.is_played(peer):
+                self._start_played_message(work, index, peer)
+                continue
             sending = primitive.kind == "send"
             source, target = (me, peer) if sending else (peer, me)
             partners = self._unmatched[source, target, "recv" if sending else "send"]
@@ -248,6 +259,11 @@ class Communicator(Actor):
             link = self._fabric.levels(pair)[-1]
             duration = cost.message_duration(sender.plan.primitives[send], link)
             self._start_transfer(works, duration, Positions(send, receive))
+
+    def _start_played_message(self, work: BaseWork, index: int, peer: int) -> None:
+        link = self._fabric.levels(tuple(sorted((work.log.rank, peer))))[-1]
+        duration = cost.message_duration(work.plan.primitives[index], link)
+        self._start_transfer([work], duration, Positions(index, index))
 
     def _check_agreement(
         self, works: Sequence[BaseWork], kinds: set[str], mismatch: str | None

@@ -34,7 +34,8 @@ def connect(
     `index` is the rank's in its group, and `timeout` is the group's.
     """
     engine, log = backend.host.engine, backend.log
-    comm, ranks = request.comm, request.comm.ranks
+    comm = request.comm
+    ranks = backend.fabric.topology.real_in(comm.ranks)
     backend.to_release.append(comm)
     backend.fabric.send(request)
 

@@ -125,6 +125,7 @@ class Fabric(BaseFabric):
     def move(self, works: Sequence[BaseWork], message: Positions | None) -> None:
         """Have the data of a collective moved, or that of one message from a sender to a receiver.
 
+        In a folded job these are only the real ranks' works, so a message may have one side.
         By itself a fabric knows of no tensors, which is all that a replay needs.
         """
 
@@ -156,7 +157,7 @@ class Fabric(BaseFabric):
         self._keys[comm] = key
         stored = self._store.get(key)
         if by_root_info:
-            creates = comm.log.rank == comm.ranks[0]
+            creates = comm.log.rank == self.topology.real_in(comm.ranks)[0]
         else:
             creates = stored is None or stored.is_complete
         self._awaiting_root[key][comm] = None

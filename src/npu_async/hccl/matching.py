@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from npu_async.errors import HcclResult
-from npu_async.hccl.comm import Comm
+from npu_async.hccl.comm import Comm, position
 from npu_async.hccl.dtypes import hccl_type
 from npu_async.hccl.lowering import Primitive
 from npu_async.hccl.work import BaseWork
@@ -29,7 +29,7 @@ def _is_given(value: object) -> bool:
 
 
 def collective_mismatch(works: Sequence[BaseWork]) -> str | None:
-    """Return how the calls of all ranks, given in rank order, disagree, or None if they agree."""
+    """Return how the calls of the real ranks, given in rank order, disagree, if they do."""
     first = works[0]
     expected = first.plan.primitives
     for work in works:
@@ -38,10 +38,13 @@ def collective_mismatch(works: Sequence[BaseWork]) -> str | None:
             return f"{_describe(first, expected)}, but {_describe(work, own)}"
     if expected[0].kind not in ("alltoall", "gather"):
         return None
-    for receiver_index, receiver in enumerate(works):
-        slot = receiver_index if expected[0].kind == "alltoall" else 0
-        for sender, wanted in zip(works, receiver.plan.receives, strict=False):
-            if sender.plan.sends[slot] != wanted:
+    places = [position(first.comm.ranks, work.log.rank) or 0 for work in works]
+    for receiver_place, receiver in zip(places, works, strict=True):
+        slot = receiver_place if expected[0].kind == "alltoall" else 0
+        for sender_place, sender in zip(places, works, strict=True):
+            if not receiver.plan.receives:  # Only the root of a gather has any.
+                break
+            if sender.plan.sends[slot] != (wanted := receiver.plan.receives[sender_place]):
                 return (
                     f"rank {sender.log.rank} sends {sender.plan.sends[slot]} elements to "
                     f"rank {receiver.log.rank}, which expects {wanted}"

@@ -10,6 +10,7 @@ import msgspec
 from npu_async.errors import InputError
 from npu_async.events.base import Placement, RunSettings
 from npu_async.settings.chips import Chip, find_chip
+from npu_async.settings.fold import Fold
 from npu_async.settings.limits import MAX_RANKS
 from npu_async.settings.visible import visible_devices
 
@@ -31,8 +32,16 @@ class Spread:
 class Topology:
     """Places each rank on a device of a server in a pod, by a rank table or else in order."""
 
-    def __init__(self, ranks: int, chip: Chip, mask: str | None, table: Placement | None) -> None:
+    def __init__(
+        self,
+        ranks: int,
+        chip: Chip,
+        mask: str | None,
+        table: Placement | None,
+        fold: Fold | None = None,
+    ) -> None:
         self.chip = chip
+        self.fold = fold
         self.visible, self.mask_problem = visible_devices(mask, chip.devices_per_server)
         if not self.visible:
             raise InputError(
@@ -47,13 +56,24 @@ class Topology:
         self._spreads: dict[Ranks, Spread] = {}
 
     def place(self, nodes: Mapping[int, str]) -> None:
-        """Make each node a server, given the nodes from which real processes have connected."""
-        if nodes:
+        """Make each node a server, given the nodes from which real processes have connected.
+
+        A folded job's servers are known beforehand, also those that have only played ranks.
+        """
+        if nodes and self.fold is None:
             servers = list(self.placement.servers)
             for rank, node in nodes.items():
                 servers[rank] = MAX_RANKS + zlib.crc32(node.encode())  # the same in every process
             self.placement = msgspec.structs.replace(self.placement, servers=tuple(servers))
             self._spreads.clear()
+
+    def is_played(self, rank: int) -> bool:
+        """Return whether a rank has no process, and so is never waited for."""
+        return self.fold is not None and not self.fold.is_real(rank)
+
+    def real_in(self, ranks: Ranks) -> Ranks:
+        """Return those of the ranks that are not played."""
+        return ranks if self.fold is None else self.fold.real_in(ranks)
 
     def device_index(self, rank: int) -> int:
         """Return a rank's logical device: its position among the visible devices."""
@@ -81,10 +101,11 @@ class Topology:
     def _fill_servers(self, ranks: int) -> Placement:
         """Return the placement that fills each server's visible devices in rank order."""
         width = len(self.visible)
-        servers = tuple(rank // width for rank in range(ranks))
+        per_server = width if self.fold is None else self.fold.per_node
+        servers = tuple(rank // per_server for rank in range(ranks))
         has_pods = self.chip.family == "A3"
         return Placement(
-            devices=tuple(self.visible[rank % width] for rank in range(ranks)),
+            devices=tuple(self.visible[rank % per_server % width] for rank in range(ranks)),
             servers=servers,
             pods=tuple(server // _SERVERS_PER_POD if has_pods else 0 for server in servers),
         )
@@ -94,4 +115,4 @@ def open_ended(run: RunSettings) -> Topology:
     """Return the topology of a job of real processes, whose size is known only as they arrive."""
     chip = find_chip(run.chip)
     chip = replace(chip, devices_per_server=run.devices or chip.devices_per_server)
-    return Topology(MAX_RANKS, chip, None, None)
+    return Topology(MAX_RANKS, chip, None, None, run.fold)

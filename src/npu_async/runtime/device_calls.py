@@ -192,6 +192,7 @@ _ONLY_LOGGED = (
     inputs.FirstUse,
     inputs.Landed,
     inputs.Mstx,
+    inputs.OpTimes,
     inputs.Phase,
     inputs.RaceFound,
     inputs.Threads,

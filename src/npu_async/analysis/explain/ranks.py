@@ -43,6 +43,7 @@ class Issued(Struct, frozen=True, gc=False):
 
 class Group(NamedTuple):
     ranks: Sequence[int]
+    real: Sequence[int]  # those of them that are not played
     timeout_ns: int
     made_seq: int = -1
 
@@ -89,11 +90,13 @@ class Process(Struct, frozen=True):
         return self.groups[group].ranks if group in self.groups else ()
 
     def partners(self, op: Issued) -> Sequence[int]:
-        """Return the ranks that an op needs, which for a collective include this one."""
-        members = self.members(op.call.group)
+        """Return the real ranks that an op needs, which for a collective include this one."""
+        if (group := self.groups.get(op.call.group)) is None:
+            return ()
         if peers := getattr(op.call, "peers", ()):
-            return [members[peer] for peer in peers if peer < len(members)]
-        return members
+            named = (group.ranks[peer] for peer in peers if peer < len(group.ranks))
+            return [rank for rank in named if group.real is group.ranks or rank in group.real]
+        return group.real
 
     def unseen_partners(self, seen: Container[int]) -> list[int]:
         """Return the ranks that its oldest op needs, and of which the log has nothing."""

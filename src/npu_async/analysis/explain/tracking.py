@@ -26,6 +26,7 @@ class ProcessTracker:
         self.has_timed_out = False
         self.exit_status = 0
         self._meetings = meetings
+        self._fold = settings.fold
         self._op_timeout_ns: int | None = None
         self._first_used: dict[str | None, int] = {}
         self._collectives: defaultdict[str | None, int] = defaultdict(int)
@@ -76,7 +77,7 @@ class ProcessTracker:
             op = self.pending[event.op] = Issued(op.call, event.t_ns, event.work_seq)
             if op.call.name not in MESSAGES:
                 group = self.groups.get(op.call.group)
-                self._meetings.start(self.rank, op, len(group.ranks) if group else 0)
+                self._meetings.start(self.rank, op, len(group.real) if group else 0)
         return op
 
     def wait(self, call: inputs.Call) -> None:
@@ -93,7 +94,8 @@ class ProcessTracker:
         self._recovery.see(event)
         match event:
             case inputs.NewGroup():
-                self.groups[event.group] = Group(event.ranks, event.timeout_ns, event.seq)
+                real = event.ranks if self._fold is None else self._fold.real_in(event.ranks)
+                self.groups[event.group] = Group(event.ranks, real, event.timeout_ns, event.seq)
             # With ops pending the call waits for them, and they may yet need explaining.
             case inputs.DestroyGroup() if not self.pending:
                 self.groups.pop(event.group, None)
@@ -144,7 +146,7 @@ class JobTracker:
             tracker = ProcessTracker(rank, settings, self.meetings)
         if not tracker.is_real:
             world = range(min(settings.ranks, MAX_RANKS))
-            tracker.groups[_WORLD] = Group(world, settings.timeout_ns)
+            tracker.groups[_WORLD] = Group(world, world, settings.timeout_ns)
         if event.attempt:
             self.meetings.forget()
         else:

@@ -4,6 +4,7 @@ from npu_async.events import inputs
 from npu_async.events.base import Event, RunStart
 from npu_async.events.derived import RankDied
 from npu_async.events.memory import MemoryPeaks
+from npu_async.settings.fold import Fold
 
 # A rank and an attempt. Processes that have no rank all count as rank 0, in successive attempts.
 ProcessId = tuple[int, int]
@@ -18,6 +19,7 @@ class Progress:
         self._started: set[ProcessId] = set()
         self._dead: set[ProcessId] = set()
         self._world_size = 0
+        self._fold: Fold | None = None
         self._stepped: set[int] = set()  # the ranks of which a process has made its steps
         self._stepped_with_peers: set[int] = set()
 
@@ -26,7 +28,7 @@ class Progress:
         process = event.rank or 0, event.attempt or 0
         match event:
             case RunStart():
-                self._world_size = event.settings.ranks
+                self._world_size, self._fold = event.settings.ranks, event.settings.fold
             case inputs.ProcessStart():
                 if event.was is not None:
                     self._started.discard(event.was)
@@ -64,7 +66,8 @@ class Progress:
         A job whose rank has ended by itself is left to end, as that may fail. Beside a rank of a
         distributed job, another process is its parent or its helper, and will never step.
         """
-        if len(self._stepped) < max(1, self._world_size):
+        running_ranks = self._world_size if self._fold is None else len(self._fold.real)
+        if len(self._stepped) < max(1, running_ranks):
             return False
         if any(rank not in self._stepped for rank, _ in self._started):
             return False

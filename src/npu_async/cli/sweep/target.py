@@ -24,6 +24,8 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
     unchecked: tuple[str, ...]
     shapes_only: bool
     expert_skew: float
+    nodes: int | None = None
+    real_ranks: str | None = None
 
     def __post_init__(self) -> None:
         if self.nproc is None and (self.max_restarts or self.keep_survivors):
@@ -53,4 +55,6 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
             shapes_only=self.shapes_only,
             expert_skew=self.expert_skew,
             is_a_plan=is_a_plan,
+            nodes=self.nodes,
+            real_ranks=self.real_ranks,
         )

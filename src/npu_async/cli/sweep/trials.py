@@ -21,7 +21,7 @@ from npu_async.dropin.environment import enter_job
 from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.preload import preload
 from npu_async.dropin.launcher.program import Program
-from npu_async.dropin.launcher.run import STOP_SIGNALS, TIMED_OUT, RunOptions, host_job
+from npu_async.dropin.launcher.run import STOP_SIGNALS, TIMED_OUT, RunOptions, host_job, refolding
 from npu_async.dropin.native.build import build
 from npu_async.errors import InputError, repeatable_text, say
 from npu_async.faults.trial import Plan, Trial
@@ -196,7 +196,7 @@ class _Run:
             program, target.nproc, target.max_restarts, target.keep_survivors, self._timeout
         )
         spec = target.spec(self.faults, self._log)
-        return host_job(options, spec, None, lambda _: None).status
+        return refolding(spec, lambda spec: host_job(options, spec, None, lambda _: None)).status
 
     def _run_without_coordinator(self, program: Program) -> int:
         """Run a script in this process, and record its exception, since no job's log has that."""

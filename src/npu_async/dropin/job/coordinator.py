@@ -14,6 +14,7 @@ from npu_async.dropin.job.problem import FirstProblem
 from npu_async.dropin.job.roster import NOT_STARTED
 from npu_async.dropin.job.service import JobService
 from npu_async.dropin.job.spec import JobSpec
+from npu_async.dropin.job.wire import Refold
 from npu_async.engine.paced_loop import PacedLoop
 from npu_async.events.base import Event
 from npu_async.events.sinks import FileSink
@@ -48,6 +49,11 @@ class Coordinator:
     def problem(self) -> str | None:
         """Return why the job has to end with status 2, if it has to."""
         return self._problem.text
+
+    @property
+    def refold(self) -> Refold | None:
+        """Return how the job has to start again, if it has to."""
+        return self._service.refold
 
     def wait_until_empty(self, seconds: float) -> None:
         """Wait at most so long for the job's processes to leave, and log it if they have not."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import cast
 
 import msgspec
@@ -156,6 +156,9 @@ class FabricServer(Fabric):
 
     def move(self, works: Sequence[BaseWork], message: Positions | None) -> None:
         sides = cast("Sequence[_Work]", works)  # all of them were made by a `_Decoder`
+        if len(sides) < (len(sides[0].comm.ranks) if message is None else 2):
+            self._move_folded(sides, message)
+            return
         joinings, plans = [side.joining for side in sides], [side.plan for side in sides]
         if any(joining.marks for joining in joinings):
             _send_marks(sides, message)
@@ -168,13 +171,39 @@ class FabricServer(Fabric):
             side = sides[index]  # it needs to know nothing of the others
             side.member.outbox.append(wire.Matched(side.call.op, number, [None], [own_results]))
 
+    def _move_folded(self, sides: Sequence[_Work], message: Positions | None) -> None:
+        """Tell the real sides of a transfer of each other. Each adds the played ones itself."""
+        first, fold = sides[0], self.topology.fold
+        assert fold is not None
+        if message is not None and first.plan.primitives[message.sent].kind == "send":
+            return
+        if message is not None and first.joining.marks:
+            _send_marks([first, first], message, played={0})
+        elif any(side.joining.marks for side in sides):
+            by_rank = {side.log.rank: side for side in sides}
+            played = {place for place, rank in enumerate(first.comm.ranks) if rank not in by_rank}
+            _send_marks([by_rank[rank] for rank in fold.models_in(first.comm.ranks)], None, played)
+        number = next(self._transfer_numbers)
+        parts = [side.joining.part for side in sides]
+        offers = [side.joining.offer for side in sides]
+        for own in sides:
+            own.member.outbox.append(
+                wire.MatchedFolded(own.call.op, number, parts, offers, message)
+            )
 
-def _send_marks(sides: Sequence[_Work], message: Positions | None) -> None:
-    """Tell each side which of its elements the transfer leaves damaged."""
+
+def _send_marks(
+    sides: Sequence[_Work], message: Positions | None, played: Container[int] = ()
+) -> None:
+    """Tell each side which of its elements the transfer leaves damaged.
+
+    At the `played` places stands a rank's model, and what such a rank sends is not damaged.
+    """
     calls, plans = [side.call for side in sides], [side.plan for side in sides]
-    results = spread(calls, plans, [side.joining.marks for side in sides], message)
-    for side, marks in zip(sides, results, strict=True):
-        side.member.outbox.append(wire.Marks(side.call.op, marks))
+    before = [{} if place in played else side.joining.marks for place, side in enumerate(sides)]
+    for place, marks in enumerate(spread(calls, plans, before, message)):
+        if place not in played:
+            sides[place].member.outbox.append(wire.Marks(sides[place].call.op, marks))
 
 
 def _send_offers(sides: Sequence[_Work], message: Positions | None, number: int) -> None:

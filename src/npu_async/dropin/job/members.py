@@ -10,6 +10,7 @@ from npu_async.dropin.job import wire
 from npu_async.dropin.job.server import Peer
 from npu_async.events.inputs import NewGroup
 from npu_async.events.rank_log import RankLog
+from npu_async.settings.fold import Fold
 from npu_async.settings.real_time import LIMITS
 
 _FRESH_SECONDS = 1.0
@@ -42,7 +43,7 @@ class Member:
     usage_askers: list[Peer] = field(default_factory=list)
     holds: dict[int, int] = field(default_factory=dict)  # bytes, by physical id
     status: wire.ProcessStatus | None = None  # None once it has done something since
-    groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # ranks, by store
+    groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # real ranks, by store
 
     @property
     def host(self) -> str:
@@ -82,7 +83,8 @@ class Member:
 class Members:
     """Holds the live members. The coordinator's thread changes it, and the launcher polls it."""
 
-    def __init__(self) -> None:
+    def __init__(self, fold: Fold | None = None) -> None:
+        self._fold = fold
         self.live: dict[Peer, Member] = {}
         self.exited: dict[int, float] = {}  # by rank, as the launcher has told
         self.welcomed: dict[int, float] = {}  # by rank, the last time
@@ -93,7 +95,8 @@ class Members:
         return iter(tuple(self.live.values()))
 
     def join_group(self, member: Member, group: NewGroup) -> None:
-        member.groups[group.store or ""] = group.ranks
+        real = group.ranks if self._fold is None else self._fold.real_in(group.ranks)
+        member.groups[group.store or ""] = real
         self._by_group[group.store or ""][group.rank or 0] = member
 
     def remove(self, member: Member) -> None:

@@ -18,6 +18,7 @@ from npu_async.dropin.job.merge import Merger
 from npu_async.dropin.job.nodes import Nodes
 from npu_async.dropin.job.problem import FirstProblem
 from npu_async.dropin.job.questions import Questions
+from npu_async.dropin.job.refolding import refold_for
 from npu_async.dropin.job.reports import Reports
 from npu_async.dropin.job.rest import JobRest
 from npu_async.dropin.job.roster import Roster
@@ -55,7 +56,8 @@ class JobService:
         self._journal = journal = Journal(engine.now, merger, (), engine.fail)
         journal.number_as_process(0)
         self.server = Server(self._receive)
-        self.members = members = Members()
+        self.members = members = Members(spec.settings.fold)
+        self.refold: wire.Refold | None = None  # The launcher polls this.
         self.limit_log = limit_log = LimitLog(spec.limits, journal)
         self._nodes = nodes = Nodes()
         self._questions = Questions(members)
@@ -153,6 +155,8 @@ class JobService:
             case wire.Raised():
                 self._failures.note_exception(message)
                 peer.send(None)
+            case wire.FoldNodes() | wire.Refold() | wire.Unfoldable():
+                self.refold = self.refold or refold_for(message, self._spec)
             case wire.TimedOut():
                 self._nodes.ask_for_stacks()
                 self._awaiting_stacks.append(peer)

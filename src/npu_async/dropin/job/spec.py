@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -11,10 +11,12 @@ import msgspec
 from npu_async.errors import InputError
 from npu_async.events.base import RunSettings
 from npu_async.events.checks import known_checks
+from npu_async.events.ranks import ranks_in
 from npu_async.faults.fault import Fault
 from npu_async.faults.plan import FaultPlan, arming
 from npu_async.settings.chips import find_chip
 from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT, emulated_variables, read_settings
+from npu_async.settings.fold import Fold
 from npu_async.settings.limits import MAX_DEVICES, MAX_RANKS, SECOND, check_seed, seconds_to_ns
 from npu_async.settings.real_time import DEFAULT_SKIP_AFTER as DEFAULT_SKIP_AFTER
 from npu_async.settings.real_time import LIMITS, RealTimeLimits
@@ -30,6 +32,21 @@ class JobSpec:
     log: Path | None
     skip_after: float | None  # None is never
     unchecked: tuple[str, ...] = ()
+    real_ranks: str | None = None  # those that the user wants run if the job is folded
+
+    def first_fold(self, nodes: int, per_node: int) -> Fold:
+        """Return the fold with which a job of so many ranks starts."""
+        world_size = Fold(nodes, per_node).checked().world_size
+        _check_faults(self.faults, world_size)
+        named = {rank for fault in self.faults for rank in (fault.rank, fault.peer)}
+        faulty = tuple(sorted(rank for rank in named if rank is not None))
+        chains = () if self.real_ranks is None else ranks_in(self.real_ranks, world_size)
+        return Fold(nodes, per_node, faulty, chains).checked()
+
+    def folded(self, fold: Fold) -> "JobSpec":
+        """Return the spec of the same job with this fold."""
+        settings = msgspec.structs.replace(self.settings, ranks=fold.world_size, fold=fold)
+        return replace(self, settings=settings)
 
     @property
     def limits(self) -> RealTimeLimits:
@@ -57,8 +74,13 @@ def job_spec(
     shapes_only: bool = False,
     expert_skew: float = 1.0,
     is_a_plan: bool = False,
+    nodes: int | None = None,
+    real_ranks: str | None = None,
 ) -> JobSpec:
-    """Check a job's options and return its spec. `ranks` is None if the program starts its own."""
+    """Check a job's options and return its spec. `ranks` is None if the program starts its own.
+
+    With `nodes` the job is folded, and has `ranks` on each node.
+    """
     if type(devices) is not int or not 1 <= devices <= MAX_DEVICES:
         raise InputError(f"devices must be a whole number from 1 to {MAX_DEVICES}, not {devices!r}")
     check_seed(seed)
@@ -68,9 +90,13 @@ def job_spec(
         raise InputError(f"--expert-skew must be a number from 1 up, not {expert_skew:g}")
     if expert_skew != 1 and not shapes_only:
         raise InputError("--expert-skew needs --shapes-only, since real values choose the experts")
-    trial = FaultPlan(ranks or MAX_RANKS)
-    for fault in faults:
-        trial.arm(arming(fault))
+    if (nodes or real_ranks) and not shapes_only:
+        raise InputError("--nnodes and --real-ranks need --shapes-only, as most ranks are played")
+    if nodes and not ranks:
+        raise InputError("--nnodes needs --nproc; a launch script's own --nnodes is read from it")
+    if real_ranks is not None:
+        ranks_in(real_ranks, MAX_RANKS)
+    _check_faults(faults, (ranks or MAX_RANKS) * (nodes or 1))
     env = emulated_variables(os.environ)
     read_settings(env)
     name, timeout = find_chip(chip).name, DEFAULT_GROUP_TIMEOUT * SECOND
@@ -86,4 +112,11 @@ def job_spec(
         expert_skew=expert_skew,
         is_a_plan=is_a_plan,
     )
-    return JobSpec(settings, seed, faults, log, skip_after, known_checks(unchecked))
+    spec = JobSpec(settings, seed, faults, log, skip_after, known_checks(unchecked), real_ranks)
+    return spec.folded(spec.first_fold(nodes, ranks)) if nodes and ranks else spec
+
+
+def _check_faults(faults: Sequence[Fault], ranks: int) -> None:
+    trial = FaultPlan(ranks)
+    for fault in faults:
+        trial.arm(arming(fault))

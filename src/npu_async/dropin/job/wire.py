@@ -13,6 +13,7 @@ from npu_async.events.base import Event, RunSettings
 from npu_async.events.inputs import Collective
 from npu_async.events.schema import EVENT_TYPES
 from npu_async.hccl.work_update import Positions, Refusal, WorkUpdate
+from npu_async.settings.fold import Fold
 from npu_async.settings.limits import MAX_RANKS
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ else:
 
 
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
+ANY_SOURCE = 2  # a `Source`, whose package would import torch
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -137,6 +139,26 @@ class AskOthers(_Message):
 
 class EndJob(_Message):
     """Ends the job over a problem. It is answered only by that end."""
+
+    why: str
+
+
+class FoldNodes(_Message):
+    """Says that a launcher asks for several nodes. This and the next two end all processes."""
+
+    nodes: int
+    per_node: int
+
+
+class Refold(_Message):
+    """Has the job start again, with other ranks real."""
+
+    fold: Fold
+    why: str
+
+
+class Unfoldable(_Message):
+    """Ends the job, since a few processes cannot stand for all of its ranks."""
 
     why: str
 
@@ -314,7 +336,7 @@ class Part(msgspec.Struct, array_like=True):
     group_size: int
     factor: float  # of a PREMUL_SUM
     stamp: int = 0  # of its inputs, in a job with faults that runs by shapes
-    source: int = 2  # of those inputs too, as a `Source`; by default they may be anything
+    source: int = ANY_SOURCE  # of those inputs too
 
 
 class Joining(msgspec.Struct, array_like=True):
@@ -413,6 +435,16 @@ class Matched(_Message):
     is_on_one_machine: bool = True
 
 
+class MatchedFolded(_Message):
+    """Is a `Matched` that has only the real sides. For a message, that is only its receiver."""
+
+    op: int
+    number: int
+    sides: list[Part]
+    offers: list[Offer]
+    message: Positions | None
+
+
 class AllArrived(_Message):
     """Says that every rank of the work's transfer has sent `Arrived`."""
 
@@ -426,10 +458,11 @@ class Tell(_Message):
     update: WorkUpdate
 
 
-FromFabric = Attendance | Connected | Marks | Matched | AllArrived | Tell | Encoded
+FromFabric = Attendance | Connected | Marks | Matched | MatchedFolded | AllArrived | Tell | Encoded
 FromCoordinator = Skipping | Skip | AtRest | Outage | AskUsage | OthersHold | FromFabric
 Question = Hello | Goodbye | AskSettings | Note | Exited | Claim | Put | Get | AskUsage | EndJob
-FromProgram = Raised | ReadStandIn
+AboutTheFold = FoldNodes | Refold | Unfoldable
+FromProgram = Raised | ReadStandIn | AboutTheFold
 FromTimekeeper = KeepsTime | Look | Stood
 ToCoordinator = Report | StateNews | Question | AskOthers | FromProgram | TimedOut | FromTimekeeper
 

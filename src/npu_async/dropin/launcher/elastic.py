@@ -8,6 +8,7 @@ import os
 import signal
 import time
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import psutil
@@ -68,8 +69,11 @@ class _Agent(SimpleElasticAgent):
     torch's own fork mode keeps finished ranks alive, and cannot let survivors go on.
     """
 
-    def __init__(self, spec: WorkerSpec, program: Program, keep_survivors: bool) -> None:
+    def __init__(
+        self, spec: WorkerSpec, ranks: Sequence[int], program: Program, keep_survivors: bool
+    ) -> None:
         super().__init__(spec)
+        self._ranks = ranks
         self.status = 0  # of the attempt's first failure
         self._began = 0.0
         self._host = os.getppid()
@@ -83,11 +87,12 @@ class _Agent(SimpleElasticAgent):
         if restarts:
             say(f"restarting the ranks ({restarts} of {spec.max_restarts})")
         self.status, self._began = 0, time.monotonic()
-        size = spec.local_world_size
+        fold = environment.fold()
+        nodes, per_node = (fold.nodes, fold.per_node) if fold else (1, len(self._ranks))
         shared = {
-            **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
-            "GROUP_RANK": 0,
-            "GROUP_WORLD_SIZE": 1,
+            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), nodes * per_node),
+            "LOCAL_WORLD_SIZE": per_node,
+            "GROUP_WORLD_SIZE": nodes,
             "ROLE_NAME": spec.role,
             "MASTER_ADDR": worker_group.master_addr,
             "MASTER_PORT": worker_group.master_port,
@@ -96,10 +101,11 @@ class _Agent(SimpleElasticAgent):
             "TORCHELASTIC_RUN_ID": spec.rdzv_handler.get_run_id(),
             "TORCHELASTIC_USE_AGENT_STORE": True,
         }
-        for rank in range(size):
+        for rank in self._ranks:
             if not (pid := os.fork()):
                 process_tree.signal_on_death_of(parent, signal.SIGKILL)
-                own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank)
+                own = dict.fromkeys(("RANK", "ROLE_RANK"), rank)
+                own["GROUP_RANK"], own["LOCAL_RANK"] = divmod(rank, per_node)
                 os.environ.update({key: str(value) for key, value in (shared | own).items()})
                 reach_without_dns(LOOPBACK, worker_group.master_port or 0)
                 if self._program.is_script:
@@ -107,7 +113,7 @@ class _Agent(SimpleElasticAgent):
                 else:
                     self._program.execute()
             self._running[rank] = psutil.Process(pid)
-        return {rank: process.pid for rank, process in self._running.items()}
+        return {place: self._running[rank].pid for place, rank in enumerate(self._ranks)}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         for rank, process in tuple(self._running.items()):
@@ -158,14 +164,16 @@ def run_ranks(program: Program, nproc: int, max_restarts: int, keep_survivors: b
         _preload()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # all the ranks are on this machine
     logging.getLogger("torch.distributed.elastic.agent").setLevel(logging.ERROR)
+    fold = environment.fold()
+    ranks = range(nproc) if fold is None else fold.real
     spec = WorkerSpec(
         "default",
-        nproc,
+        len(ranks),
         _Rendezvous(),
         entrypoint=program.words[0],
         max_restarts=max_restarts,
         monitor_interval=0.03,
     )
-    agent = _Agent(spec, program, keep_survivors)
+    agent = _Agent(spec, ranks, program, keep_survivors)
     agent.run()
     return agent.status

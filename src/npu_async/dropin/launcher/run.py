@@ -24,7 +24,7 @@ from npu_async.dropin.files.private import PrivateFiles
 from npu_async.dropin.job.connection import Address, Connection, listen
 from npu_async.dropin.job.coordinator import Coordinator
 from npu_async.dropin.job.spec import JobSpec
-from npu_async.dropin.job.wire import AskSettings, TimedOut
+from npu_async.dropin.job.wire import AskSettings, Refold, TimedOut
 from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.host_memory import Host, MemoryGuard
 from npu_async.dropin.launcher.program import Program
@@ -32,6 +32,7 @@ from npu_async.dropin.launcher.timekeeper import Timekeeper, set_up_node
 from npu_async.dropin.native.build import build
 from npu_async.errors import InputError, say
 from npu_async.events.base import Event, RunSettings
+from npu_async.events.ranks import ranks_named
 from npu_async.events.sinks import FileSink
 from npu_async.settings.real_time import LIMITS
 
@@ -60,10 +61,19 @@ class Outcome:
     status: int
     completed_works: int = 0
     events: list[Event] = field(default_factory=list)  # all but the routine ones
+    refold: Refold | None = None  # It was cut short, and is to start again.
 
 
 class _Stop(BaseException):
     """Unwinds the supervisor when it gets SIGTERM."""
+
+
+def refolding(spec: JobSpec, host: Callable[[JobSpec], Outcome]) -> Outcome:
+    """Host a job, and start it again for as long as it turns out to need other real ranks."""
+    while (refold := (outcome := host(spec)).refold) is not None:
+        say(f"{refold.why}, so the job starts again with {ranks_named(refold.fold.real)}")
+        spec = spec.folded(refold.fold)
+    return outcome
 
 
 def host_job(
@@ -86,7 +96,7 @@ def host_job(
             if public:
                 say(f"other nodes join with --join {address}")
             with supervisor.keeping_time():
-                status = supervisor.wait(coordinator.dismiss)
+                status = supervisor.wait(coordinator)
                 coordinator.wait_until_empty(LIMITS.others_end if public and not status else 0)
         finally:
             supervisor.end_processes()
@@ -94,7 +104,8 @@ def host_job(
                 coordinator.close(supervisor.why_stopped, status)
     if coordinator.problem is not None:
         raise InputError(coordinator.problem)
-    return Outcome(status, coordinator.merger.completed_works, coordinator.merger.notable)
+    merger = coordinator.merger
+    return Outcome(status, merger.completed_works, merger.notable, coordinator.refold)
 
 
 def join_job(options: RunOptions, address: Address) -> int:
@@ -157,7 +168,7 @@ class _Supervisor:
         """Return a context in which the node's timekeeper watches the program."""
         return contextlib.closing(Timekeeper(Address.of_job(), Path(self._folder), self._pid))
 
-    def wait(self, before_dismissal: Callable[[], None] = lambda: None) -> int:
+    def wait(self, coordinator: Coordinator | None = None) -> int:
         """Wait until the program ends, times out or is to be stopped. Return the run's status."""
         began, timeout = time.monotonic(), self._options.timeout
         kills = process_tree.out_of_memory_kills()
@@ -169,8 +180,8 @@ class _Supervisor:
                 if status and process_tree.out_of_memory_kills() > kills:
                     say(f"{_KERNEL_HAS_KILLED}. {environment.advice_on_host_memory()}")
                 return self._status or status
-            if self._options.has_run_enough():
-                before_dismissal()
+            if coordinator and (coordinator.refold or self._options.has_run_enough()):
+                coordinator.dismiss()
                 process_tree.kill_at_once(self._strangers)
                 return 0
             if shortage := guard.shortage():

@@ -8,6 +8,7 @@ from npu_async.checks.damage.flow import DamageFlow
 from npu_async.checks.damage.fresh import Source
 from npu_async.dropin.job import wire
 from npu_async.dropin.process.planes.link import JobLink
+from npu_async.dropin.process.played import with_played_sides
 from npu_async.engine.engine import Engine
 from npu_async.hccl.comm import Comm, Disconnect, Message
 from npu_async.hccl.fabric import BaseFabric, DumpSignal
@@ -87,8 +88,13 @@ class FabricClient(BaseFabric):
             case _ if (work := self._works.get(message.op)) and not work.done:
                 self._apply_to_work(work, message)
 
-    def _apply_to_work(self, work: Work, message: wire.Marks | wire.Matched | wire.Tell) -> None:
+    def _apply_to_work(
+        self, work: Work, message: wire.Marks | wire.Matched | wire.MatchedFolded | wire.Tell
+    ) -> None:
         match message:
+            case wire.MatchedFolded():
+                assert self.topology.fold is not None
+                self._apply_to_work(work, with_played_sides(message, work, self.topology.fold))
             case wire.Matched():
                 if self._damage.contents.is_by_shapes:
                     self._pass_stamps_on(work, message)
@@ -146,7 +152,9 @@ class FabricClient(BaseFabric):
 
 
 def _transfer_of(work: Work, matched: wire.Matched) -> Transfer[wire.Offer]:
-    sides = [work if part is None else _remote_work(part) for part in matched.sides]
+    parts = {id(part): part for part in matched.sides}  # Played ranks share their model's.
+    works = {key: work if part is None else _remote_work(part) for key, part in parts.items()}
+    sides = [works[id(part)] for part in matched.sides]
     return Transfer(
         sides, matched.offers, matched.message, matched.number, matched.is_on_one_machine
     )

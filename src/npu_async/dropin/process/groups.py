@@ -11,6 +11,7 @@ import torch
 
 from npu_async.device.downloads import Downloads
 from npu_async.device.formats import Format
+from npu_async.dropin.folding import CallWatch
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.streams import Awaited
@@ -90,6 +91,8 @@ class Groups:
         self._groups: dict[int, Group] = {}  # by the native backend's handle
         self._owners: dict[int, Any] = {}  # keeps each one's Python half alive
         self._batches: dict[int, _Batch] = {}
+        fold = bridge.process.job.run.fold
+        self.fold_watch = None if fold is None else CallWatch(fold)
 
     def create(self, owner: Any, call: inputs.NewGroup, is_world: bool) -> None:
         """Make the core's group for a new `ProcessGroupHCCL`, and take the rank from it."""
@@ -228,6 +231,8 @@ class Groups:
         call.group, call.device = group.name, devices[0] if devices else used
         call.stream = native.current_stream(call.device)
         call.inputs, call.outputs = tuple(map(_describe, sent)), tuple(map(_describe, received))
+        if self.fold_watch is not None:
+            self.fold_watch.before_call(call, group.ranks, group.ranks[group.index])
         buffers = Buffers(call.name, list(map(_on_host, sent)), list(map(_on_host, received)))
         if reduction is not None:
             call.reduce_op, factor = reduction_of(reduction)

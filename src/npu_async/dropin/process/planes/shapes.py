@@ -107,16 +107,19 @@ def _complete_message(transfer: Transfer[wire.Offer]) -> None:
 def _complete_collective(transfer: Transfer[wire.Offer]) -> None:
     [(own, work)] = [pair for pair in enumerate(transfer.sides) if isinstance(pair[1], Work)]
     assert isinstance(work, Work)
-    offers, buffers = list(map(_as_offered, transfer.offers)), buffers_of(work)
+    offers, buffers = transfer.offers, buffers_of(work)
     sources = _sources_of(work.plan, own, len(offers))
-    states = [state for source in sources for state in offers[source].states]
+    distinct = {id(offers[source]): offers[source] for source in sources}  # Played ranks share one.
+    states = [state for offer in distinct.values() for state in _as_offered(offer).states]
     if not sources or not _prepare(buffers.outputs or buffers.inputs, states):
         return
     with computing():
-        ranks = [
-            buffers if isinstance(side, Work) else _copy_of(side, offer)
-            for side, offer in zip(transfer.sides, offers, strict=True)
-        ]
+        copies: dict[int, Buffers] = {}
+        ranks = []
+        for side, offer in zip(transfer.sides, offers, strict=True):
+            if isinstance(side, RemoteWork) and id(offer) not in copies:
+                copies[id(offer)] = _copy_of(side, _as_offered(offer))
+            ranks.append(buffers if isinstance(side, Work) else copies[id(offer)])
         move(transfer.plans(), ranks, None)
 
 

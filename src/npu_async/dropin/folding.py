@@ -1,0 +1,106 @@
+"""Finds, within a process of a folded job, the played ranks that have to be real after all.
+
+The job then starts again with those. That is safe, since a run by shapes keeps no file.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from npu_async.dropin import environment
+from npu_async.dropin.job import wire
+from npu_async.dropin.job.connection import ask_job
+from npu_async.errors import InputError
+from npu_async.events.base import TensorMeta
+from npu_async.events.inputs import Collective
+from npu_async.events.ranks import ranks_named
+from npu_async.settings.fold import Fold, Messages
+
+_FROM_A_ROOT = ("broadcast", "scatter")
+_REDUCTIONS = ("all_reduce", "reduce_scatter")
+
+
+def start_again_on(nodes: int, per_node: int) -> NoReturn:
+    """Have the job start again as a folded one, since its launcher has asked for several nodes."""
+    _wait_for_the_end(wire.FoldNodes(nodes, per_node))
+
+
+def need_integers_from(source: int, rank: int) -> None:
+    """Return only if `source` is real. No stand-in would do for a count, an index or an object."""
+    why = f"rank {rank} needs values that only rank {source} has"
+    _refold(lambda fold: fold.with_source(source), why)
+
+
+def need_peers(messages: Messages) -> None:
+    """Return only if the peers of these messages are real, or can be played."""
+    peers = ranks_named((*messages.targets, *messages.sources))
+    why = f"rank {messages.rank} exchanges messages with {peers}"
+    _refold(lambda fold: fold.with_messages(messages), why)
+
+
+class CallWatch:
+    """Looks at each HCCL call of a real rank before it is issued."""
+
+    def __init__(self, fold: Fold) -> None:
+        self._fold = fold
+        self._reduced_in: dict[str | None, Sequence[int]] = {}  # by group, until the first step
+        self._has_stepped = False
+
+    def before_call(self, call: Collective, group: Sequence[int], rank: int) -> None:
+        """Return only if the call can be made with the ranks that are real."""
+        places = (*call.peers, call.root or 0)
+        if not all(0 <= place < len(group) for place in places):
+            return  # The core refuses it.
+        if call.peers:
+            need_peers(_messages_of(call, group, rank))
+        elif call.name in _FROM_A_ROOT and any(map(_has_integers, call.outputs or call.inputs)):
+            need_integers_from(group[call.root or 0], rank)
+        elif call.name.startswith(_REDUCTIONS) and not self._has_stepped:
+            self._reduced_in[call.group] = group
+
+    def before_step(self, rank: int) -> None:
+        """In a job with faults, return only if this rank has reduced with a lower real one.
+
+        Played ranks never wait. So without such a tie, a fault here would not hold the others up.
+        """
+        fold, is_first = self._fold, not self._has_stepped
+        self._has_stepped = True
+        if not (is_first and fold.faulty) or fold.kind_of(rank) == rank:
+            return
+        groups = self._reduced_in.values()
+        if any(fold.real_in(group)[0] < rank for group in groups):
+            return
+        is_tied_by_messages = fold.has_real_chain(rank) and fold.kind_of(rank) > 0
+        lowest = min((group[0] for group in groups), default=rank)
+        if lowest < rank and not is_tied_by_messages:
+            why = f"rank {lowest} is what ties rank {rank} to the others"
+            _refold(lambda fold: fold.with_source(lowest), why)
+
+
+def _has_integers(tensor: TensorMeta) -> bool:
+    return "float" not in tensor.dtype and "complex" not in tensor.dtype
+
+
+def _messages_of(call: Collective, group: Sequence[int], rank: int) -> Messages:
+    peers = [group[peer] for peer in call.peers]
+    targets, sources = peers[: len(call.inputs)], peers[len(call.inputs) :]
+    received = zip(sources, call.outputs, strict=False)
+    of_integers = [source for source, tensor in received if _has_integers(tensor)]
+    return Messages(group, rank, targets, sources, of_integers)
+
+
+def _refold(change: Callable[[Fold], Fold], why: str) -> None:
+    """Have the job start again if the change gives another fold, or end if it gives none."""
+    fold = environment.fold()
+    assert fold is not None
+    try:
+        changed = change(fold)
+    except InputError as refusal:
+        _wait_for_the_end(wire.Unfoldable(f"{why}, and {refusal}"))
+    if changed is not fold:
+        _wait_for_the_end(wire.Refold(changed, why))
+
+
+def _wait_for_the_end(request: wire.AboutTheFold) -> NoReturn:
+    """Send a request that is answered only by the end of the job's processes."""
+    ask_job(request)
+    raise AssertionError("the job has gone on")

@@ -1,0 +1,186 @@
+"""Which ranks of a large job really run, and from which of those each other rank is played."""
+
+import functools
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Annotated, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from npu_async.errors import InputError
+from npu_async.settings.limits import MAX_PROCESSES, MAX_RANKS
+
+# No more ranks than this are run because they exchange messages. Further peers are played.
+MAX_CHAIN = 64
+# A ring of up to so many ranks is run whole, since its ranks may have unequal work.
+_MAX_RING = 8
+_MAX_SOURCES = 16
+Positive = Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
+
+
+class Axis(NamedTuple):
+    """Says that ranks exchange messages in chains of `length`, each rank `stride` from the next."""
+
+    stride: Positive
+    length: Positive
+
+
+class Messages(NamedTuple):
+    """Describes one rank's call that sends or receives. All ranks are those of the whole job."""
+
+    group: Sequence[int]
+    rank: int
+    targets: Collection[int]
+    sources: Collection[int]
+    sources_of_integers: Collection[int]
+
+
+class Fold(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
+    """Splits a job's ranks into the real ones and those that are played.
+
+    Ranks that exchange messages, such as a pipeline's stages, form a *chain*. Ranks at the same
+    place of their chains are of one *kind*. The first rank's chain is real, and so has every kind.
+    """
+
+    nodes: Positive
+    per_node: Positive
+    faulty: tuple[int, ...] = ()  # A fault names these, so others are not played from them.
+    chains: tuple[int, ...] = ()  # These are real too, each with its whole chain.
+    sources: tuple[int, ...] = ()  # These are real by themselves.
+    axes: tuple[Axis, ...] = ()
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.per_node
+
+    @functools.cached_property
+    def real(self) -> tuple[int, ...]:
+        """The ranks that have a process, in ascending order."""
+        alone = {self.world_size - 1, *self.sources}
+        ranks = range(self.world_size)
+        return tuple(rank for rank in ranks if rank in alone or self.has_real_chain(rank))
+
+    def is_real(self, rank: int) -> bool:
+        return rank in self._real_set
+
+    def real_in(self, group: Sequence[int]) -> tuple[int, ...]:
+        """Return the real ranks of a group."""
+        return tuple(rank for rank in group if rank in self._real_set)
+
+    def kind_of(self, rank: int) -> int:
+        """Return the rank of the first chain that is of this one's kind."""
+        return rank - self._head_of(rank)
+
+    def has_real_chain(self, rank: int) -> bool:
+        return self._head_of(rank) in self._real_heads
+
+    def models_in(self, group: Sequence[int]) -> tuple[int, ...]:
+        """Return, for each rank of a group, the real one of that group whose calls it makes.
+
+        That is the rank itself, or else the first healthy one of its kind, if the group has one.
+        """
+        key = tuple(group)
+        if key not in self._models:
+            real = sorted(self.real_in(key), key=lambda rank: (rank in self.faulty, rank))
+            by_kind = {self.kind_of(rank): rank for rank in reversed(real)}
+            self._models[key] = tuple(
+                rank if rank in self._real_set else by_kind.get(self.kind_of(rank), real[0])
+                for rank in key
+            )
+        return self._models[key]
+
+    def played_from(self, rank: int) -> tuple[int, ...]:
+        """Return the ranks of the whole job that a real one stands for, with itself."""
+        models = self.models_in(range(self.world_size))
+        return tuple(other for other, model in enumerate(models) if model == rank)
+
+    def with_source(self, rank: int) -> "Fold":
+        """Return the fold in which this rank is real, as one must be whose values others need."""
+        if self.is_real(rank):
+            return self
+        if len(self.sources) >= _MAX_SOURCES:
+            raise InputError(
+                f"the job needs values from more than {_MAX_SOURCES} ranks that differ, so a few "
+                "processes cannot stand for all; run it on fewer ranks, with --real-ranks all"
+            )
+        return replace(self, sources=(*self.sources, rank)).checked()
+
+    def with_messages(self, messages: Messages) -> "Fold":
+        """Return the fold that a call needs. That is this one if its played peers can stay so."""
+        rank = messages.rank
+        played = [peer for peer in (*messages.sources, *messages.targets) if not self.is_real(peer)]
+        strangers = [peer for peer in played if self._head_of(peer) != self._head_of(rank)]
+        goes_round = bool(messages.targets) and bool(messages.sources)
+        is_a_long_ring = goes_round and len(messages.group) > _MAX_RING
+        if strangers and not is_a_long_ring:
+            longer = self._joining(messages.group, rank, strangers[0])
+            if longer is not None:
+                return longer.checked()
+        for source in messages.sources_of_integers:
+            if not self.is_real(source):
+                if source in strangers:
+                    return self.with_source(source)
+                return replace(self, chains=(*self.chains, rank)).checked()
+        return self
+
+    def checked(self) -> "Fold":
+        """Return this fold, or refuse it if it names a rank that it lacks or needs too many."""
+        if self.world_size > MAX_RANKS:
+            raise InputError(
+                f"{self.nodes} nodes of {self.per_node} ranks are more than the limit of "
+                f"{MAX_RANKS} ranks"
+            )
+        if (highest := max((0, *self.faulty, *self.chains))) >= self.world_size:
+            raise InputError(f"no rank {highest} among ranks 0 to {self.world_size - 1}")
+        if len(self.real) > MAX_PROCESSES:
+            raise InputError(
+                f"{len(self.real)} ranks would have to run, and the limit is {MAX_PROCESSES}"
+            )
+        return self
+
+    @functools.cached_property
+    def _real_set(self) -> frozenset[int]:
+        return frozenset(self.real)
+
+    @functools.cached_property
+    def _real_heads(self) -> frozenset[int]:
+        return frozenset(map(self._head_of, (0, *self.faulty, *self.chains)))
+
+    @functools.cached_property
+    def _models(self) -> dict[tuple[int, ...], tuple[int, ...]]:
+        return {}
+
+    def _head_of(self, rank: int) -> int:
+        """Return the first rank of this one's chain."""
+        for stride, length in self.axes:
+            rank -= rank // stride % length * stride
+        return rank
+
+    def _joining(self, group: Sequence[int], rank: int, peer: int) -> "Fold | None":
+        """Return the fold with the shortest chains that hold both ranks, unless they are too long.
+
+        A group of its own, such as a pipeline's, is taken whole. Messages in the world's group
+        show only their distance, so that chain grows until no message leaves it.
+        """
+        distance = abs(peer - rank)
+        lengths = range(2, MAX_CHAIN + 1)
+        candidates = [Axis(distance, length) for length in lengths]
+        strides = {second - first for first, second in itertools.pairwise(group)}
+        if len(strides) == 1 and len(group) < self.world_size:
+            candidates = [Axis(strides.pop(), len(group))]
+        for axis in candidates:
+            others = (other for other in self.axes if not _is_replaced(other, by=axis))
+            fold = replace(self, axes=(*others, axis))
+            tiles_the_job = self.world_size % (axis.stride * axis.length) == 0
+            if tiles_the_job and fold._head_of(rank) == fold._head_of(peer):
+                chain = sum(fold._head_of(other) == 0 for other in range(self.world_size))
+                if chain > MAX_CHAIN:
+                    return None
+                if chain > sum(self._head_of(other) == 0 for other in range(self.world_size)):
+                    return fold
+        return None
+
+
+def _is_replaced(axis: Axis, by: Axis) -> bool:
+    return axis.stride == by.stride and axis.length <= by.length
