@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from npu_async.analysis.explain import why_it_may_not_repeat
 from npu_async.analysis.explain.result import Explanation, first_words
 from npu_async.analysis.explain.shortages import shortage_lines
+from npu_async.analysis.folded import fold_fields, fold_lines
 from npu_async.analysis.latency import recovery_latencies
 from npu_async.events.log import EventLog
 from npu_async.events.ranks import ranks_named
@@ -117,7 +118,10 @@ def summarise(
     fired = log.find("fault.injected")
     recovered = sorted({event.rank for event in log.find("rank.recovered")})
 
-    lines = [*_shapes_lines(log), *_trouble_lines(log)]
+    [header] = log.find("run.start")
+    fold = header.settings.fold
+    has_raised = explanation.verdict == "error"
+    lines = [*_shapes_lines(log), *fold_lines(fold, has_raised), *_trouble_lines(log)]
     back = (
         explanation.outcome if explanation.recovered else "completed a collective after a restart"
     )
@@ -143,6 +147,7 @@ def summarise(
     fields = {
         "status": status,
         "ranks": ranks,
+        **fold_fields(fold),
         "completed_works": completed_works,
         "emulated_seconds": end.t_ns / SECOND,
         "skipped_seconds": skipped,

@@ -9,14 +9,15 @@ from typing import NoReturn
 from npu_async.dropin import environment
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import ask_job
+from npu_async.dropin.notes import note
 from npu_async.errors import InputError
-from npu_async.events.base import TensorMeta
 from npu_async.events.inputs import Collective
 from npu_async.events.ranks import ranks_named
 from npu_async.settings.fold import Fold, Messages
 
 _FROM_A_ROOT = ("broadcast", "scatter")
 _REDUCTIONS = ("all_reduce", "reduce_scatter")
+_PLAYED_PEERS = "its messages go to too many ranks to run them all, so played ones answer at once"
 
 
 def start_again_on(nodes: int, per_node: int) -> NoReturn:
@@ -50,9 +51,13 @@ class CallWatch:
         places = (*call.peers, call.root or 0)
         if not all(0 <= place < len(group) for place in places):
             return  # The core refuses it.
+        written = call.outputs or call.inputs
         if call.peers:
             need_peers(_messages_of(call, group, rank))
-        elif call.name in _FROM_A_ROOT and any(map(_has_integers, call.outputs or call.inputs)):
+            peers_are_real = all(self._fold.is_real(group[peer]) for peer in call.peers)
+            if self._fold.has_real_chain(rank) and not peers_are_real:
+                note(_PLAYED_PEERS)
+        elif call.name in _FROM_A_ROOT and any(tensor.is_integer for tensor in written):
             need_integers_from(group[call.root or 0], rank)
         elif call.name.startswith(_REDUCTIONS) and not self._has_stepped:
             self._reduced_in[call.group] = group
@@ -76,15 +81,11 @@ class CallWatch:
             _refold(lambda fold: fold.with_source(lowest), why)
 
 
-def _has_integers(tensor: TensorMeta) -> bool:
-    return "float" not in tensor.dtype and "complex" not in tensor.dtype
-
-
 def _messages_of(call: Collective, group: Sequence[int], rank: int) -> Messages:
     peers = [group[peer] for peer in call.peers]
     targets, sources = peers[: len(call.inputs)], peers[len(call.inputs) :]
     received = zip(sources, call.outputs, strict=False)
-    of_integers = [source for source, tensor in received if _has_integers(tensor)]
+    of_integers = [source for source, tensor in received if tensor.is_integer]
     return Messages(group, rank, targets, sources, of_integers)
 
 

@@ -71,6 +71,11 @@ class TensorMeta(msgspec.Struct, omit_defaults=True, gc=False, frozen=True):
     format: str | None = None  # an internal one
     offset: int = 0  # in its storage, if that has an internal format
 
+    @property
+    def is_integer(self) -> bool:
+        """Whether it holds whole numbers or booleans."""
+        return "float" not in self.dtype and "complex" not in self.dtype
+
 
 class Span(msgspec.Struct, array_like=True, gc=False, frozen=True):
     """The bytes of a block that a view covers. A negative block is pinned host memory."""

@@ -11,6 +11,8 @@ from npu_async.errors import Reason, reason_of, repeatable_message, repeatable_t
 from npu_async.events.base import Event, Span, TensorMeta
 from npu_async.events.checks import Checks
 
+STEP = "optimizer step"  # the name of the launch that marks one in a script
+
 
 class Input(Event):
     """An event that a replay feeds in, as opposed to one that it derives."""

@@ -11,6 +11,7 @@ from npu_async.analysis.explain.shortages import (
     outside_parts,
     place_words,
 )
+from npu_async.analysis.folded import fold_fields
 from npu_async.analysis.plan.answer import Answer, RankAnswer
 from npu_async.events.memory import MemoryPeaks
 from npu_async.events.ranks import ranks_named
@@ -31,6 +32,7 @@ def fields_of(answer: Answer) -> dict[str, Any]:
         "model_error": worst.model_error,
         "notes": list(_notes(answer)),
         "ranks": [_fields_of_rank(rank) for rank in answer.ranks],
+        **fold_fields(answer.settings.fold),
     }
 
 
@@ -88,6 +90,9 @@ def _notes(answer: Answer) -> Iterator[str]:
     else:
         yield f"{basis}."
     yield from _notes_on_steps(answer)
+    if (fold := answer.settings.fold) is not None and len(fold.real) < fold.world_size:
+        played = fold.world_size - len(fold.real)
+        yield f"The other {played:,} ranks were played, and are taken to be like those."
     if routed := [rank.rank for rank in answer.ranks if rank.report.has_made_up_routing]:
         skew = answer.settings.expert_skew
         share = "its fair share" if skew == 1 else f"{skew:g} times its fair share"

@@ -53,7 +53,7 @@ class Coordinator:
     @property
     def refold(self) -> Refold | None:
         """Return how the job has to start again, if it has to."""
-        return self._service.refold
+        return self._service.refolding.wanted
 
     def wait_until_empty(self, seconds: float) -> None:
         """Wait at most so long for the job's processes to leave, and log it if they have not."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from npu_async.events.base import Event
 from npu_async.events.derived import DeviceFailed, FaultInjected, RankRecovered, RunEnd, WorkEnded
-from npu_async.events.inputs import Abandon, StopDevice
+from npu_async.events.inputs import Abandon, KernelStep, ProcessStart, StopDevice
 from npu_async.events.sinks import FileSink
 from npu_async.settings.limits import MAX_PROCESS_IDS
 
@@ -32,13 +32,14 @@ class _Renumbering:
 class Merger:
     """Holds events back until their order is known, and then numbers and writes them.
 
-    The coordinator's thread uses it, and the launcher reads it once that has ended.
+    The coordinator's thread uses it, and the launcher reads its counts and its events.
     """
 
     def __init__(self, file: FileSink | None, on_event: Callable[[Event], None]) -> None:
         self._on_event = on_event
         self.notable: list[Event] = []  # all but the routine ones, for the summary
         self.completed_works = 0
+        self.steps: dict[int | None, int] = {}  # by the rank of each process that has started
         self._file = file
         self._held: list[tuple[int, int, Event]] = []  # a heap, by time and then by number
         self._written = 0
@@ -72,6 +73,10 @@ class Merger:
             event.call = self._renumbered(event.call) or 0
         if isinstance(event, WorkEnded) and event.state == "completed":
             self.completed_works += 1
+        elif type(event) is KernelStep:
+            self.steps[event.rank] = self.steps.get(event.rank, 0) + 1
+        elif type(event) is ProcessStart:
+            self.steps[event.rank] = 0
         has_room = len(self.notable) < _MAX_NOTABLE or isinstance(event, RunEnd | FaultInjected)
         if not event._routine and has_room:
             self.notable.append(event)

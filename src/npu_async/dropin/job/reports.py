@@ -8,6 +8,7 @@ from npu_async.dropin.job.fabric_server import FabricServer
 from npu_async.dropin.job.limit_log import LimitLog
 from npu_async.dropin.job.members import Member, Members
 from npu_async.dropin.job.merge import Merger
+from npu_async.dropin.job.refolding import Refolding
 from npu_async.dropin.job.roster import Roster
 from npu_async.events.base import Event
 from npu_async.events.derived import DeviceReleased, FaultInjected, RankDied
@@ -26,6 +27,7 @@ class Reports:
         fabric: FabricServer,
         state_check: StateCheck,
         limit_log: LimitLog,
+        refolding: Refolding,
     ) -> None:
         self.fired: set[int] = set()  # the numbers of the faults that have been injected
         self._merger = merger
@@ -34,6 +36,7 @@ class Reports:
         self._fabric = fabric
         self._state_check = state_check
         self._limit_log = limit_log
+        self._refolding = refolding
 
     def read(self, member: Member, report: wire.Report) -> None:
         member.t_ns = report.t_ns
@@ -48,6 +51,7 @@ class Reports:
 
     def _read_event(self, member: Member, event: Event) -> None:
         self._merger.info(event)
+        self._refolding.see(event)
         if isinstance(event, Call) and type(event) is not Threads:
             member.last_call = member.last_heard
         if type(event) is FaultInjected:

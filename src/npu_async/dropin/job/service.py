@@ -18,7 +18,7 @@ from npu_async.dropin.job.merge import Merger
 from npu_async.dropin.job.nodes import Nodes
 from npu_async.dropin.job.problem import FirstProblem
 from npu_async.dropin.job.questions import Questions
-from npu_async.dropin.job.refolding import refold_for
+from npu_async.dropin.job.refolding import Refolding
 from npu_async.dropin.job.reports import Reports
 from npu_async.dropin.job.rest import JobRest
 from npu_async.dropin.job.roster import Roster
@@ -57,7 +57,7 @@ class JobService:
         journal.number_as_process(0)
         self.server = Server(self._receive)
         self.members = members = Members(spec.settings.fold)
-        self.refold: wire.Refold | None = None  # The launcher polls this.
+        self.refolding = refolding = Refolding(spec, journal)
         self.limit_log = limit_log = LimitLog(spec.limits, journal)
         self._nodes = nodes = Nodes()
         self._questions = Questions(members)
@@ -66,7 +66,9 @@ class JobService:
         algorithms = read_settings(spec.settings.env).algorithms
         self._fabric = fabric = FabricServer(engine, journal, open_ended(spec.settings), algorithms)
         self.roster = Roster(spec, loop, journal, members, fabric)
-        self._reports = Reports(merger, members, self.roster, fabric, self._state_check, limit_log)
+        self._reports = Reports(
+            merger, members, self.roster, fabric, self._state_check, limit_log, refolding
+        )
         self._skipper = Skipper(spec.limits, loop, journal, members, nodes, limit_log)
         self._rest = JobRest(loop, members, nodes, self._skipper, limit_log)
         self._serving = anyio.CancelScope()
@@ -156,7 +158,7 @@ class JobService:
                 self._failures.note_exception(message)
                 peer.send(None)
             case wire.FoldNodes() | wire.Refold() | wire.Unfoldable():
-                self.refold = self.refold or refold_for(message, self._spec)
+                self.refolding.hear(message)
             case wire.TimedOut():
                 self._nodes.ask_for_stacks()
                 self._awaiting_stacks.append(peer)

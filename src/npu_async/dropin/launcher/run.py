@@ -28,6 +28,7 @@ from npu_async.dropin.job.wire import AskSettings, Refold, TimedOut
 from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.host_memory import Host, MemoryGuard
 from npu_async.dropin.launcher.program import Program
+from npu_async.dropin.launcher.progress import ProgressLines
 from npu_async.dropin.launcher.timekeeper import Timekeeper, set_up_node
 from npu_async.dropin.native.build import build
 from npu_async.errors import InputError, say
@@ -95,8 +96,10 @@ def host_job(
             coordinator = Coordinator(spec, listener, file, supervisor.stop, on_event)
             if public:
                 say(f"other nodes join with --join {address}")
+            is_long = spec.settings.is_a_plan or spec.settings.fold is not None
+            progress = ProgressLines(coordinator.merger) if is_long else None
             with supervisor.keeping_time():
-                status = supervisor.wait(coordinator)
+                status = supervisor.wait(coordinator, progress)
                 coordinator.wait_until_empty(LIMITS.others_end if public and not status else 0)
         finally:
             supervisor.end_processes()
@@ -168,7 +171,9 @@ class _Supervisor:
         """Return a context in which the node's timekeeper watches the program."""
         return contextlib.closing(Timekeeper(Address.of_job(), Path(self._folder), self._pid))
 
-    def wait(self, coordinator: Coordinator | None = None) -> int:
+    def wait(
+        self, coordinator: Coordinator | None = None, progress: ProgressLines | None = None
+    ) -> int:
         """Wait until the program ends, times out or is to be stopped. Return the run's status."""
         began, timeout = time.monotonic(), self._options.timeout
         kills = process_tree.out_of_memory_kills()
@@ -196,6 +201,8 @@ class _Supervisor:
                 process_tree.kill_at_once(self._strangers)
                 self.why_stopped = excess
                 break
+            if progress is not None:
+                progress.write_if_due()
             time.sleep(0.02)
         if self.why_stopped is not None:
             say(f"ending the program: {self.why_stopped}")

@@ -19,13 +19,13 @@ from npu_async.dropin.process.core_thread import CoreThread, Request
 from npu_async.dropin.process.rest import Rest
 from npu_async.dropin.process.stream_hold import StreamHold
 from npu_async.events import inputs
+from npu_async.events.inputs import STEP
 from npu_async.faults.landing import LATE, ops_until_landing, seeded_landing
 from npu_async.faults.plan import Armed
 from npu_async.hccl.work import Work
 from npu_async.runtime.injector import HOST_KINDS
 from npu_async.settings.real_time import LIMITS
 
-STEP = "optimizer step"
 _SILENT_KINDS = ("bitflip", "delay")  # no stop follows them
 _QUERIES = (inputs.QueryEvent, inputs.QueryStream, inputs.QueryWork)
 

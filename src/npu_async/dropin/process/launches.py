@@ -12,7 +12,7 @@ from npu_async.dropin.native.load import native
 from npu_async.dropin.native.values import IssuedOp, StreamCount
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.core_thread import Request
-from npu_async.dropin.process.landings import STEP, Landings
+from npu_async.dropin.process.landings import Landings
 from npu_async.errors import Failure
 from npu_async.events import inputs
 from npu_async.runtime.free_run import free_launches, free_streams
@@ -102,7 +102,7 @@ class Launches:
         device = self._process.log.device if device is None else device  # as with offloading
         if device in self._process.devices and not self._process.devices[device].is_healthy:
             return  # only the step's own ops may raise
-        call = _as_call(IssuedOp(STEP, device, native.current_stream(device)))
+        call = _as_call(IssuedOp(inputs.STEP, device, native.current_stream(device)))
         self._bridge.call(call, lambda: self._process.call(inputs.KernelStep(inside=call.op)))
 
     def check_safe(self, block: int) -> None:

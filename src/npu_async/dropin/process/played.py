@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import msgspec
 
 from npu_async.dropin.job import wire
-from npu_async.dropin.shapes.stand_ins import is_integer
 from npu_async.dropin.shapes.storages import computing
 from npu_async.hccl.buffers import as_bytes, dtype_of, tensor_over
 from npu_async.hccl.lowering import Plan, lower
@@ -42,7 +41,7 @@ def with_played_sides(met: wire.MatchedFolded, work: Work, fold: Fold) -> wire.M
 def _unknown(work: Work, position: int) -> wire.PartlyKnown:
     """Return the offer of one input with no values, of the type of a tensor of the work."""
     meta = (*work.call.inputs, *work.call.outputs)[position]
-    state = wire.InputState(Values.ABSENT, is_zero=is_integer(dtype_of(meta)))
+    state = wire.InputState(Values.ABSENT, is_zero=meta.is_integer)
     return wire.PartlyKnown([b""], [state])
 
 
