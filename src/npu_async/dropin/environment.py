@@ -24,6 +24,9 @@ DEVICES = "NPU_ASYNC_DEVICES"
 SHAPES_ONLY = "NPU_ASYNC_SHAPES_ONLY"
 EXPERT_SKEW = "NPU_ASYNC_EXPERT_SKEW"
 FOLD = "NPU_ASYNC_FOLD"
+# This is 1 in a job by shapes that no other node can join, and which may therefore be folded.
+MAY_FOLD = "NPU_ASYNC_MAY_FOLD"
+MOVED_PORT = "NPU_ASYNC_MOVED_PORT"  # the port that torchrun was given, and the one that it took
 TEMPORARY = "NPU_ASYNC_TEMPORARY"
 SHIM_PATH = "NPU_ASYNC_SITE"  # npu_async.pth reads it
 MASK = "ASCEND_RT_VISIBLE_DEVICES"
@@ -42,7 +45,8 @@ _STARTED_PROCESSES = (context.SpawnProcess, context.ForkProcess, context.ForkSer
 
 def enter_job(address: str, settings: RunSettings, library: Path) -> None:
     """Let this process and its children find `torch_npu`, and through it the job."""
-    own = [str(SHIM), str(set_up_machine(library.parent))]
+    may_fold = settings.shapes_only and os.path.isabs(address)
+    own = [str(SHIM), str(set_up_machine(library.parent, has_remote_shells=not may_fold))]
     paths = [*own, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(paths))
     os.environ[SHIM_PATH] = os.pathsep.join(own)
@@ -50,6 +54,7 @@ def enter_job(address: str, settings: RunSettings, library: Path) -> None:
     os.environ[SHAPES_ONLY] = str(int(settings.shapes_only))
     os.environ[EXPERT_SKEW] = str(settings.expert_skew)
     os.environ[FOLD] = msgspec.json.encode(settings.fold).decode()
+    os.environ[MAY_FOLD] = str(int(may_fold))
     os.environ.setdefault(NODE, os.urandom(4).hex())
     sys.path[:0] = own
 

@@ -13,6 +13,8 @@ from filelock import FileLock
 CANN_VERSION = "9.0.0"
 DRIVER_VERSION = "25.5.0"
 _PACKAGES = "packages"
+_REFUSED = "refused"  # the folder of the commands that stand in for remote shells
+_REMOTE_SHELLS = ("ssh", "pdsh")
 
 
 def torch_npu_version() -> str:
@@ -22,7 +24,9 @@ def torch_npu_version() -> str:
 def _files() -> dict[str, str]:
     """Return the text of each file, by its path within the machine's folder."""
     version = torch_npu_version()
+    refuse = f"#!/bin/sh\nexec {shlex.quote(sys.executable)} -m npu_async.dropin.remote_shell"
     return {
+        **{f"{_REFUSED}/{command}": f"{refuse} {command}\n" for command in _REMOTE_SHELLS},
         f"cann/{platform.machine()}-linux/ascend_toolkit_install.info": (
             f"package_name=Ascend-cann-toolkit\nversion={CANN_VERSION}\narch={platform.machine()}\n"
         ),
@@ -39,7 +43,7 @@ def _files() -> dict[str, str]:
     }
 
 
-def set_up_machine(cache: Path) -> Path:
+def set_up_machine(cache: Path, has_remote_shells: bool = True) -> Path:
     """Write the files, and set the variables for children. Return a folder for Python's path."""
     files = _files()
     root = cache / f"machine-{hashlib.sha256(repr(files).encode()).hexdigest()[:12]}"
@@ -56,6 +60,8 @@ def set_up_machine(cache: Path) -> Path:
         ATB_HOME_PATH=str(root / "atb"),
         PATH=os.pathsep.join([str(root / "bin"), *os.get_exec_path()]),
     )
+    if not has_remote_shells:
+        os.environ["PATH"] = os.pathsep.join([str(root / _REFUSED), *os.get_exec_path()])
     return root / _PACKAGES
 
 

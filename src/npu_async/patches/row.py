@@ -14,6 +14,7 @@ class When(enum.Enum):
     FORKED_RANK = "In a script that `--nproc` has forked"
     RACE_CHECK = "With `--check-races`"
     SHAPES_ONLY = "With `--shapes-only`"
+    FOLDED = "By shapes, with several nodes"
     ASYNC_API = "With the async API"
     DAMAGE = "Only with a fault that damages memory or kills"
 

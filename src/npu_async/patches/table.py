@@ -3,6 +3,7 @@
 Kernels are not listed. They are registered with torch's dispatcher, from the op table.
 """
 
+from npu_async.patches.fold_rows import FOLD_ROWS
 from npu_async.patches.row import How, Patch, When, members
 from npu_async.patches.transfer_rows import TRANSFER_ROWS
 
@@ -465,6 +466,7 @@ TABLE: dict[When, tuple[Patch, ...]] = {
     When.FORKED_RANK: _FORKED_RANK,
     When.RACE_CHECK: _RACE_CHECK,
     When.SHAPES_ONLY: _SHAPES_ONLY,
+    When.FOLDED: FOLD_ROWS,
     When.ASYNC_API: _ASYNC_API,
     When.DAMAGE: _DAMAGE,
 }

@@ -1,6 +1,5 @@
 """`--nproc`: torch's elastic agent, with workers that are forked once torch is imported."""
 
-import ctypes
 import gc
 import importlib
 import logging
@@ -12,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import psutil
-from torch.distributed import TCPStore
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
     SimpleElasticAgent,
@@ -20,47 +18,22 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerSpec,
     WorkerState,
 )
-from torch.distributed.elastic.rendezvous import RendezvousInfo
-from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 from torch.library import Library
 
 from npu_async import patches
-from npu_async.compat import libuv_takes_a_socket
 from npu_async.dropin import environment
 from npu_async.dropin.job import wire
-from npu_async.dropin.job.connection import LOOPBACK, Address, listen, tell_job
+from npu_async.dropin.job.connection import LOOPBACK, tell_job
 from npu_async.dropin.launcher import process_tree
-from npu_async.dropin.launcher.name_lookup import reach_without_dns, without_dns
+from npu_async.dropin.launcher.name_lookup import reach_without_dns
 from npu_async.dropin.launcher.preload import preload
 from npu_async.dropin.launcher.program import Program
+from npu_async.dropin.launcher.ranks import LoopbackRendezvous, placement_variables
 from npu_async.errors import say
 from npu_async.settings.real_time import LIMITS
 
 # Each would cost every rank seconds. No op is run before the fork.
 _PRELOADED = ("torch_npu", "torch._dynamo", "npu_async.dropin.process.session")
-
-
-class _Rendezvous(StaticTCPRendezvous):
-    """Makes a new store for each attempt, or a restarted rank would read dead addresses."""
-
-    def __init__(self) -> None:
-        super().__init__(LOOPBACK, 0, 0, 1, "npu_async", 600)
-
-    @without_dns()
-    def next_rendezvous(self) -> RendezvousInfo:
-        listener, address = listen(Address(LOOPBACK, 0))  # the store's own is on every interface
-        self.master_port = port = address.port or 0
-        self._store = TCPStore(
-            LOOPBACK,
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-            use_libuv=libuv_takes_a_socket(),
-        )
-        # A worker that destroyed its copy would wait for a thread that it does not have.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))
-        return super().next_rendezvous()
 
 
 class _Agent(SimpleElasticAgent):
@@ -90,9 +63,6 @@ class _Agent(SimpleElasticAgent):
         fold = environment.fold()
         nodes, per_node = (fold.nodes, fold.per_node) if fold else (1, len(self._ranks))
         shared = {
-            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), nodes * per_node),
-            "LOCAL_WORLD_SIZE": per_node,
-            "GROUP_WORLD_SIZE": nodes,
             "ROLE_NAME": spec.role,
             "MASTER_ADDR": worker_group.master_addr,
             "MASTER_PORT": worker_group.master_port,
@@ -104,9 +74,8 @@ class _Agent(SimpleElasticAgent):
         for rank in self._ranks:
             if not (pid := os.fork()):
                 process_tree.signal_on_death_of(parent, signal.SIGKILL)
-                own = dict.fromkeys(("RANK", "ROLE_RANK"), rank)
-                own["GROUP_RANK"], own["LOCAL_RANK"] = divmod(rank, per_node)
-                os.environ.update({key: str(value) for key, value in (shared | own).items()})
+                os.environ.update({key: str(value) for key, value in shared.items()})
+                os.environ.update(placement_variables(rank, nodes, per_node))
                 reach_without_dns(LOOPBACK, worker_group.master_port or 0)
                 if self._program.is_script:
                     self._program.run_here()
@@ -169,7 +138,7 @@ def run_ranks(program: Program, nproc: int, max_restarts: int, keep_survivors: b
     spec = WorkerSpec(
         "default",
         len(ranks),
-        _Rendezvous(),
+        LoopbackRendezvous(),
         entrypoint=program.words[0],
         max_restarts=max_restarts,
         monitor_interval=0.03,

@@ -24,10 +24,14 @@ def _import_alone(name: str, path: str) -> None:
 
 
 _WITNESS = "npu_async.dropin.witness"
+_OTHER_NODES = "npu_async.dropin.other_nodes"
 if sys.version_info >= (3, 10) and _WITNESS not in sys.modules:
     _import_alone("npu_async.patches", "patches/__init__.py")
     _import_alone(_WITNESS, "dropin/witness.py")
     sys.modules[_WITNESS].witness.watch()
+    if os.environ.get("NPU_ASYNC_MAY_FOLD") == "1":
+        _import_alone(_OTHER_NODES, "dropin/other_nodes.py")
+        sys.modules[_OTHER_NODES].fold_torchrun()
 
 # This file hides the environment's own, if it has one.
 _REST_OF_PATH = [folder for folder in sys.path if os.path.realpath(folder) != _REAL_FOLDER]

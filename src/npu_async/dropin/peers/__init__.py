@@ -1,0 +1,1 @@
+"""Plays the absent ranks of a folded job wherever ranks meet outside HCCL."""
