@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_async.ops import attention, dropout, workspaces
+from npu_async.ops import attention, cube_costs, dropout, workspaces
 from npu_async.ops.attention import Options, Results
 from npu_async.ops.declare import kernel, need, operator
 from npu_async.ops.derivative import Derivative, gradients
@@ -64,13 +64,19 @@ def _differentiate(dy: Tensor, outputs: list[str], **arguments: Any) -> Outputs:
 
 
 _forward = kernel(
-    "npu_fusion_attention", _attend, _DERIVATIVE, workspace=workspaces.attention, opaque=True
+    "npu_fusion_attention",
+    _attend,
+    _DERIVATIVE,
+    workspace=workspaces.attention,
+    opaque=True,
+    cost=cube_costs.attention,
 )
 _backward = kernel(
     "npu_fusion_attention_grad",
     _differentiate,
     workspace=workspaces.attention_backward,
     opaque=True,
+    cost=cube_costs.attention,
 )
 
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from npu_async.ops import workspaces
+from npu_async.ops import cube_costs, workspaces
 from npu_async.ops.declare import kernel, need, not_emulated, operator
 from npu_async.ops.dtypes import HALF, need_dtypes
 from npu_async.ops.matmul import SPLIT_ROWS, check_product, npu_grouped_matmul
@@ -49,7 +49,12 @@ def _matmul(x1: Tensor, x2: Tensor, bias: Tensor | None) -> Tensor:
     return x1 @ x2 if bias is None else (x1 @ x2 + bias).to(x1.dtype)
 
 
-_matmul_kernel = kernel("matmul_with_collective", _matmul, workspace=workspaces.grouped_matmul)
+_matmul_kernel = kernel(
+    "matmul_with_collective",
+    _matmul,
+    workspace=workspaces.grouped_matmul,
+    cost=cube_costs.matmul("x1", "x2"),
+)
 
 
 def launch_matmul(x1: Tensor, x2: Tensor, bias: Tensor | None) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from npu_async.errors import ErrCode, Failure, Module
-from npu_async.ops import dropout, workspaces
+from npu_async.ops import cube_costs, dropout, workspaces
 from npu_async.ops.attention import STATISTIC_WIDTH
 from npu_async.ops.attention_masks import PATTERN_SIZE
 from npu_async.ops.declare import kernel
@@ -247,4 +247,5 @@ _fused = kernel(
     _DERIVATIVE,
     workspace=workspaces.attention,
     opaque=True,
+    cost=cube_costs.attention,
 )

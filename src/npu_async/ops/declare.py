@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from npu_async.errors import ErrCode, Failure, Module, NotEmulatedError
+from npu_async.ops.costs import CostRule, by_bytes
 from npu_async.ops.derivative import Derivative, DifferentiableKernel
 from npu_async.ops.kernel import Kernel
 from npu_async.ops.workspaces import Workspace, of_ascend_c
@@ -72,12 +73,13 @@ def kernel(
     writes: Sequence[str] = (),
     workspace: Workspace = of_ascend_c,
     opaque: bool = False,
+    cost: CostRule = by_bytes,
 ) -> Kernel:
     """Return the function as one launch, which is logged under this name."""
     named = _named(name.partition(".")[0], function)
     if derivative is None:
-        return Kernel(name, named, workspace, writes, opaque)
-    return DifferentiableKernel(name, named, workspace, derivative, opaque)
+        return Kernel(name, named, workspace, cost, writes, opaque)
+    return DifferentiableKernel(name, named, workspace, cost, derivative, opaque)
 
 
 def operator(
@@ -86,13 +88,14 @@ def operator(
     ignores: str = "",
     on_host: bool = False,
     workspace: Workspace = of_ascend_c,
+    cost: CostRule = by_bytes,
 ) -> Callable[[Function], Function]:
     """Declare an operator by op-plugin's schema. The result takes the schema's arguments.
 
     The function names the arguments that it uses. Of the others, those in `ignores` are tuning
     hints, and the rest raise "not emulated" unless they keep their defaults. It runs as one
-    kernel, unless it is `on_host`: then it launches kernels itself, and they have the derivative
-    and the workspace.
+    kernel, unless it is `on_host`: then it launches kernels itself, and they have the derivative,
+    the workspace and the cost.
     """
     parsed = torch._C.parse_schema(schema)
     overload = schema.partition("(")[0]
@@ -104,7 +107,9 @@ def operator(
     def declare(function: Function) -> Function:
         used = inspect.signature(function).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in used.values())
-        run = function if on_host else kernel(overload, function, derivative, writes, workspace)
+        run = function
+        if not on_host:
+            run = kernel(overload, function, derivative, writes, workspace, cost=cost)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             bound = signature.bind(*args, **kwargs)

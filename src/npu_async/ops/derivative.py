@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_async.ops.costs import Cost, CostCall, CostRule
 from npu_async.ops.kernel import (
     Arguments,
     Kernel,
@@ -86,15 +87,17 @@ class DifferentiableKernel(Kernel):
         name: str,
         function: Callable[..., Any],
         workspace: Workspace,
+        cost: CostRule,
         derivative: Derivative,
         opaque: bool,
     ) -> None:
-        super().__init__(name, function, workspace, opaque=opaque)
+        super().__init__(name, function, workspace, cost, opaque=opaque)
         self.derivative = derivative
         self.backward = Kernel(
             f"{name}_backward.derived",
             self._differentiate,
             self._workspace_of_backward,
+            self._cost_of_backward,
             opaque=opaque,
         )
 
@@ -122,6 +125,9 @@ class DifferentiableKernel(Kernel):
     def _workspace_of_backward(self, call: WorkspaceCall) -> int:
         arguments = call.arguments["arguments"] | {"given": call.arguments["given"]}
         return (self.derivative.workspace or self._workspace)(call._replace(arguments=arguments))
+
+    def _cost_of_backward(self, call: CostCall) -> Cost:
+        return self._cost(call._replace(arguments=call.arguments["arguments"], is_backward=True))
 
 
 class _Recorded(torch.autograd.Function):

@@ -8,7 +8,7 @@ import numpy.typing
 import torch
 from torch import Tensor
 
-from npu_async.ops import workspaces
+from npu_async.ops import costs, workspaces
 from npu_async.ops.declare import kernel, need, operator
 from npu_async.ops.kernel import NAMESPACE, has_values
 
@@ -82,7 +82,11 @@ def _generate_mask(like: Tensor, count: int, p: float, seed: int, offset: int) -
 
 
 _generate = kernel(
-    "_npu_dropout_gen_mask", _generate_mask, workspace=workspaces.nothing, opaque=True
+    "_npu_dropout_gen_mask",
+    _generate_mask,
+    workspace=workspaces.nothing,
+    opaque=True,
+    cost=costs.results_only,
 )
 
 

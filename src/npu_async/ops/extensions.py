@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from npu_async.ops import attention_operators, matmul, moe_permute, workspaces
+from npu_async.ops import attention_operators, cube_costs, matmul, moe_permute, workspaces
 from npu_async.ops.activations import npu_swiglu
 from npu_async.ops.collective_matmul import Communicator, launch_matmul
 from npu_async.ops.declare import kernel, need
@@ -62,7 +62,12 @@ def _rotary(x: Tensor, cos: Tensor, sin: Tensor, mode: int) -> Any:
     return rotary_position_embedding(x=x, r1=cos, r2=sin, mode=named_mode, rotate=None)[0]
 
 
-_grouped = kernel("npu_gmm", matmul.grouped_matmul, workspace=workspaces.grouped_matmul)
+_grouped = kernel(
+    "npu_gmm",
+    matmul.grouped_matmul,
+    workspace=workspaces.grouped_matmul,
+    cost=cube_costs.grouped_matmul,
+)
 
 
 def _gmm(x: Any, weight: Any, bias: Any, groups: Any, group_type: Any, list_type: Any) -> Any:
@@ -90,7 +95,12 @@ def _add_product(x: Tensor, weight: Tensor, total: Tensor) -> Tensor:
     return total.add_(matmul.product(x.T, weight))
 
 
-_matmul_add = kernel("npu_matmul_add_fp32", _add_product, writes=["total"])
+_matmul_add = kernel(
+    "npu_matmul_add_fp32",
+    _add_product,
+    writes=["total"],
+    cost=cube_costs.matmul("x", "weight", transposes="x"),
+)
 
 
 def _adam_w_at_step(step: Tensor, beta1: float, beta2: float, **arguments: Any) -> None:

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
+from npu_async.ops.costs import Cost, CostCall, CostRule
 from npu_async.ops.device_rules import mixed_devices_error
 from npu_async.ops.launch_key import is_in_a_launch, without_rules
-from npu_async.ops.workspaces import Workspace, WorkspaceCall
+from npu_async.ops.workspaces import Workspace, WorkspaceCall, packing_factors
 
 NAMESPACE = "npu_async"
 
@@ -66,11 +67,12 @@ class Kernel:
         name: str,
         function: Callable[..., Any],
         workspace: Workspace,
+        cost: CostRule,
         writes: Sequence[str] = (),
         opaque: bool = False,
     ) -> None:
         self.name, self.function, self.is_opaque = name, function, opaque
-        self._workspace, self._writes = workspace, writes
+        self._workspace, self._cost, self._writes = workspace, cost, writes
         if writes:
             _library.define(f"{name}(str call, Tensor[] read, Tensor(a!)[] written) -> ()")
         else:
@@ -131,6 +133,16 @@ class Kernel:
         """Return the workspace of one call of its op."""
         arguments = unpack(call, [*written, *read])
         return self._workspace(WorkspaceCall(arguments, vector_cores, tuple(self._writes)))
+
+    def cost(
+        self, results: list[Tensor], call: str, read: list[Tensor], written: Sequence[Tensor] = ()
+    ) -> Cost:
+        """Return the cost of one call of its op, which has given these results."""
+        tensors = [*written, *read]
+        arguments = unpack(call, tensors)
+        copied = packing_factors(WorkspaceCall(arguments, vector_cores=0))
+        on_device = [tensor for tensor in tensors if tensor.is_meta]
+        return self._cost(CostCall(arguments, on_device, [*written, *results], copied))
 
     def _run(self, call: str, read: list[Tensor], written: Sequence[Tensor] = ()) -> Outputs | None:
         """Serve as the op's kernel, for CPU tensors and fake ones."""

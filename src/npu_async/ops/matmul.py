@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_async.ops import workspaces
+from npu_async.ops import cube_costs, workspaces
 from npu_async.ops.declare import need, not_emulated, operator
 from npu_async.ops.derivative import Derivative, only_shapes
 from npu_async.ops.dtypes import FLOATS, need_dtypes, need_floats, wide
@@ -135,14 +135,19 @@ npu_grouped_matmul = operator(
     ),
     ignores="tuning_config",
     workspace=workspaces.grouped_matmul,
+    cost=cube_costs.grouped_matmul,
 )(grouped_matmul)
 operator(
     "npu_grouped_matmul.List" + _GROUPED.format("int[]", "ScalarType? output_dtype=None"),
     workspace=workspaces.grouped_matmul,
+    cost=cube_costs.grouped_matmul,
 )(grouped_matmul)
 
 
-@operator(f"npu_grouped_matmul_add_(Tensor(a!) self, {_GROUPED_ADD}) -> Tensor(a!)")
+@operator(
+    f"npu_grouped_matmul_add_(Tensor(a!) self, {_GROUPED_ADD}) -> Tensor(a!)",
+    cost=cube_costs.grouped_matmul_add,
+)
 def npu_grouped_matmul_add_(
     self: Tensor, x: Tensor, weight: Tensor, group_list: Tensor, group_list_type: int | None
 ) -> Tensor:
@@ -159,7 +164,10 @@ def _grouped_matmul_add(
     return self + added.view(self.shape)
 
 
-operator(f"npu_grouped_matmul_add(Tensor self, {_GROUPED_ADD}) -> Tensor")(_grouped_matmul_add)
+operator(
+    f"npu_grouped_matmul_add(Tensor self, {_GROUPED_ADD}) -> Tensor",
+    cost=cube_costs.grouped_matmul_add,
+)(_grouped_matmul_add)
 
 
 def _workspace_of_linear(call: workspaces.WorkspaceCall) -> int:
@@ -171,6 +179,7 @@ def _workspace_of_linear(call: workspaces.WorkspaceCall) -> int:
     "npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor",
     Derivative("input weight bias", saved=only_shapes("bias")),
     workspace=_workspace_of_linear,
+    cost=cube_costs.matmul("input", "weight", transposes="weight"),
 )
 def npu_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     need(input.dim() == 2, f"input should have 2 dimensions, not {input.dim()}")

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from npu_async.ops import costs
 from npu_async.ops.declare import need, operator
 from npu_async.ops.derivative import Derivative, only_shapes
 from npu_async.ops.dtypes import need_floats, wide
@@ -29,6 +30,7 @@ def _checked_sum(x1: Tensor, x2: Tensor) -> Tensor:
 @operator(
     "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
     Derivative("self gamma", keeps=(1,)),
+    cost=costs.norm,
 )
 def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """Return the normalized input, and the reciprocal of its root mean square."""
@@ -36,7 +38,8 @@ def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, T
 
 
 @operator(
-    "npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)"
+    "npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)",
+    cost=costs.norm_backward,
 )
 def npu_rms_norm_backward(
     dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor
@@ -48,7 +51,10 @@ def npu_rms_norm_backward(
     return dx.to(self.dtype), (dy * normalized).sum_to_size(gamma.shape)
 
 
-@operator("npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)")
+@operator(
+    "npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+    cost=costs.norm,
+)
 def npu_gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """Return what `npu_rms_norm` does, with a scale of `1 + gamma`."""
     return _rms_norm(self, 1 + wide(gamma), epsilon)
@@ -56,7 +62,8 @@ def npu_gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Ten
 
 @operator(
     "npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06) "
-    "-> (Tensor, Tensor, Tensor)"
+    "-> (Tensor, Tensor, Tensor)",
+    cost=costs.norm,
 )
 def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, ...]:
     """Return the RMS norm of `x1 + x2`, its reciprocal root mean square, and the sum itself."""
@@ -70,6 +77,7 @@ def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> t
     "bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)",
     Derivative("x1 x2 gamma beta", outputs=(0, 3), saved=only_shapes("beta"), keeps=(1, 2)),
     ignores="additional_output",
+    cost=costs.norm,
 )
 def npu_add_layer_norm(
     x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float

@@ -66,6 +66,14 @@ def names_with_a_cpu_kernel() -> set[str]:
     return names
 
 
+def names_of_one_kernel() -> list[str]:
+    """Return the names of the overloads that run as other ops here, but not on hardware."""
+    names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    return sorted(
+        {name for name in names if row_of(name).is_one_kernel} - names_with_a_cpu_kernel()
+    )
+
+
 @functools.cache
 def runs_by_steps(op: OpOverload) -> bool:
     """Return whether it is one of the overloads that a row's `Runs.BY_STEPS` applies to."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from npu_async.ops.costs import CostRule, by_bytes
 from npu_async.ops.workspaces import Workspace, packing_and_casts
 
 FLOATS = frozenset((torch.float32, torch.float16, torch.bfloat16))
@@ -73,6 +74,10 @@ class Row:
     falls_back: bool = False
     # The scratch memory that it takes while it runs.
     workspace: Workspace = packing_and_casts
+    # The work from which its time on hardware is predicted.
+    cost: CostRule = by_bytes
+    # It runs as other ops here, but as one kernel on hardware, and so has that kernel's cost.
+    is_one_kernel: bool = False
     # Hardware records it as one op, and so saves its arguments and not what its steps make of them.
     has_own_derivative: bool = False
 

@@ -96,13 +96,13 @@ def embedding_backward(call: WorkspaceCall) -> int:
     return of_ascend_c(call) + (table + int(gradient.numel())) * _FLOAT32
 
 
-def _is_transposed(matrix: Tensor) -> bool:
+def is_transposed(matrix: Tensor) -> bool:
     return matrix.dim() > 1 and not matrix.is_contiguous() and matrix.mT.is_contiguous()
 
 
 def packing_factors(call: WorkspaceCall) -> int:
     """For a matmul, which reads a transposed factor where it is."""
-    copied = (t for t in call.tensors() if not t.is_contiguous() and not _is_transposed(t))
+    copied = (t for t in call.tensors() if not t.is_contiguous() and not is_transposed(t))
     return sum(tensor.nbytes for tensor in copied)
 
 
@@ -110,9 +110,9 @@ def grouped_matmul(call: WorkspaceCall) -> int:
     return SYSTEM + packing_factors(call)
 
 
-def _is_tiled_first(factor: Tensor) -> bool:
+def is_tiled_first(factor: Tensor) -> bool:
     """Return whether a factor's rows in memory are so long or odd that it is copied into tiles."""
-    row = factor.shape[0 if _is_transposed(factor) else 1]
+    row = factor.shape[0 if is_transposed(factor) else 1]
     nbytes = row * factor.itemsize
     is_odd = nbytes % _ROW_ALIGNMENT != 0 and nbytes not in _OTHER_READABLE_ROWS
     return row > _LONGEST_ROW or (is_odd and factor.itemsize < _FLOAT32)
@@ -123,10 +123,10 @@ def product_of(left: Tensor, right: Tensor) -> int:
     rows, terms, columns = left.shape[0], left.shape[1], right.shape[1]
     if rows * terms * columns < _LEAST_LARGE_PRODUCT:
         return 0
-    if _is_transposed(left) and rows > _LONGEST_ROW:
+    if is_transposed(left) and rows > _LONGEST_ROW:
         # Fitted: this goes to the other kernel, with both factors and the result in tiles.
         return left.nbytes + right.nbytes + rows * columns * left.itemsize
-    tiles = sum(factor.nbytes for factor in (left, right) if _is_tiled_first(factor))
+    tiles = sum(factor.nbytes for factor in (left, right) if is_tiled_first(factor))
     partial_sums = rows * columns * _FLOAT32 if terms >= _LEAST_SPLIT_SUM else 0
     return _MATMUL_SYSTEM + tiles + partial_sums
 

@@ -6,6 +6,13 @@ from npu_async.errors import InputError
 
 DEFAULT_CHIP = "Ascend910B3"
 _MIB = 1 << 20
+_TIB = 1 << 40
+# In half precision. Those of A2 and A3 are from Ascend's msmodeling, which names grades and not
+# models, so an A3 model's grade is inferred. The 310P's is from its data sheet.
+_PEAK_FLOPS = {"Ascend910B3": 295e12, "Ascend310P3": 70e12} | dict.fromkeys(
+    ("Ascend910B4", "Ascend910B4-1", "Ascend910_9372", "Ascend910_9362", "Ascend910_9363"), 246e12
+)
+_MEMORY_BYTES_PER_SECOND = {"Ascend910B4": 0.8 * _TIB, "Ascend310P3": 204e9}
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +30,19 @@ class Chip:
     @property
     def vector_cores(self) -> int:
         return self.cube_cores if self.family == "310P" else 2 * self.cube_cores
+
+    @property
+    def peak_flops(self) -> float:
+        return _PEAK_FLOPS.get(self.name, 354e12)
+
+    @property
+    def memory_bytes_per_second(self) -> float:
+        return _MEMORY_BYTES_PER_SECOND.get(self.name, 1.6 * _TIB)
+
+    @property
+    def host_bytes_per_second(self) -> float:
+        """Of a copy to or from the host. It is not measured, but four fifths of PCIe 4.0 x16."""
+        return 25e9
 
 
 def _a2(name: str, soc_version: int, mebibytes: int = 62_432) -> Chip:

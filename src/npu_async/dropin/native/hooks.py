@@ -16,6 +16,7 @@ from npu_async.dropin.native.values import (
     DescribedUse,
     IssuedOp,
     OpFacts,
+    OpTime,
     OpWorkspace,
     Prediction,
     Ruling,
@@ -94,6 +95,22 @@ class LaunchHooks(Protocol):
 
     def check_safe(self, block: int, /) -> None:
         """Raise if the block is marked as unsafe."""
+
+
+class OpTimeHooks(Protocol):
+    """Says what ops would take on hardware, in a job that runs by shapes."""
+
+    def time_of(
+        self,
+        op: str,
+        overload: str,
+        arguments: list[Any],
+        results: list[Any],
+        blocks: bool,
+        is_pinned: bool,
+        /,
+    ) -> OpTime:
+        """Return a call's time. Meta tensors stand for those on the device."""
 
 
 class AccessHooks(Protocol):
@@ -209,6 +226,8 @@ class CoreHooks(Protocol):
 
     @property
     def launches(self) -> LaunchHooks: ...
+    @property
+    def op_times(self) -> OpTimeHooks: ...
     @property
     def accesses(self) -> AccessHooks: ...
     @property

@@ -68,6 +68,9 @@ def cached_cast(dtype: torch.dtype, tensor: Tensor, /) -> Tensor:
 def run_by_shapes(hooks: ShapeHooks, limits: SizeLimits, /) -> None:
     """Switch to the executor that computes only small tensors. It cannot be undone."""
 
+def time_as_one_kernel(name: str, /) -> None:
+    """Have an op that runs as other ops take the time of one kernel, in the place of theirs."""
+
 def register_on_host(name: str, /) -> None:
     """Have an op go by shapes on CPU tensors too."""
 

@@ -12,6 +12,7 @@ from npu_async.device.allowance import Allowance, CachedRoom
 from npu_async.device.block_sizes import BlockRounding
 from npu_async.events.base import Span, TensorMeta
 from npu_async.events.inputs import BlockRequest
+from npu_async.ops.cost_of import OpTime
 from npu_async.ops.rulings import Cast, Operand, Ruling, Signature, TextArgument
 from npu_async.ops.workspace_of import OpWorkspace
 
@@ -27,6 +28,7 @@ __all__ = [
     "Harvest",
     "IssuedOp",
     "OpFacts",
+    "OpTime",
     "OpWorkspace",
     "Operand",
     "PackedBlocks",
@@ -37,6 +39,7 @@ __all__ = [
     "SizeLimits",
     "Span",
     "StreamCount",
+    "StreamTimes",
     "TensorMeta",
     "TextArgument",
 ]
@@ -64,6 +67,18 @@ class StreamCount(_Value, frozen=True):
     ops: int
 
 
+class StreamTimes(_Value, frozen=True):
+    """What consecutive ops of one stream would take on hardware, as `OpTimes` has it."""
+
+    device: int
+    stream: int
+    count: int
+    host_ns: int
+    device_ns: int
+    span_ns: int
+    waits: bool
+
+
 class PackedBlocks(_Value, frozen=True):
     """Allocations and frees that the allocator has yet to hear of, as `BlockBatch` has them."""
 
@@ -80,6 +95,7 @@ class Harvest(_Value, frozen=True):
     passed: tuple[StreamCount, ...]
     blocks: tuple[PackedBlocks, ...]
     dropped_handles: tuple[int, ...]  # of events and works
+    times: tuple[StreamTimes, ...]  # only in a job that runs by shapes
 
 
 class BlockPlace(NamedTuple):

@@ -32,6 +32,7 @@ from npu_async.dropin.process.landings import Landings
 from npu_async.dropin.process.launches import Launches
 from npu_async.dropin.process.memory import Memory
 from npu_async.dropin.process.native_order import NativeOrder
+from npu_async.dropin.process.op_times import OpTimer
 from npu_async.dropin.process.planes.link import JobLink
 from npu_async.dropin.process.planes.routing import RoutingPlane
 from npu_async.dropin.process.planes.shapes import ShapesPlane
@@ -107,6 +108,7 @@ class Session:
         self.call = bridge.call
         self.downloads = downloads = Downloads()
         self.launches = Launches(bridge, self._landings)
+        self.op_times = OpTimer(self.process)
         self.accesses = Accesses(bridge, order)
         self.streams = Streams(bridge, downloads)
         kind = PlanningHolders if welcome.settings.is_a_plan else Holders
@@ -228,6 +230,8 @@ class Session:
         if (harvest.blocks or harvest.passed) and self.process.ended is None:
             self.memory.apply(harvest.blocks)
             self.launches.count(harvest.passed)
+        if harvest.times and self.process.ended is None:
+            self.op_times.log(harvest.times)
         for handle in harvest.dropped_handles:
             self.streams.forget(handle)
 

@@ -26,6 +26,8 @@ def run_by_shapes() -> None:
     native.run_by_shapes(_Hooks(), LIMITS)
     for name in _ops_on_host_data():
         native.register_on_host(name)
+    for name in overloads.names_of_one_kernel():
+        native.time_as_one_kernel(name)
     reads.watch_reads()
     # It would print a traceback for each call that only the CPU's kernel can judge.
     of_fake_tensors = logging.getLogger("torch._subclasses.fake_tensor")

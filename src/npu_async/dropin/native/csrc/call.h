@@ -48,6 +48,8 @@ class Call {
 };
 
 // workspaces.cpp
+// Returns the values with a meta tensor in the place of each of the device's.
+Stack without_values(Arguments values);
 // Takes the call's workspace from the device, and throws if there is no room for it.
 void take_workspace(const Call& call);
 void forget_workspaces();

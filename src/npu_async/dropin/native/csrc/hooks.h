@@ -55,6 +55,8 @@ class Download;
   HOOK(launches, admit, bool(const IssuedOp& op, bool blocking))                                 \
   HOOK(launches, queue, void(const IssuedOp& op, Deferred body, int64_t new_bytes))              \
   HOOK(launches, check_safe, void(int64_t block))                                                \
+  HOOK(op_times, time_of, OpTime(Text op, Text overload, HostArguments arguments,                \
+                                 HostArguments results, bool blocks, bool is_pinned))            \
   HOOK(accesses, current_line, Source())                                                         \
   HOOK(accesses, judge_uses, bool(DescribedUse first, DescribedUse second))                      \
   HOOK(accesses, note_changed_upload, void(DescribedUse upload, Source writer))                  \

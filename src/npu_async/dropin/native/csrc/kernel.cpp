@@ -2,6 +2,8 @@
 #include <torch/library.h>
 
 #include "executor.h"
+#include "op_times.h"
+#include "shapes.h"
 
 namespace npu {
 namespace {
@@ -77,6 +79,7 @@ void launch(const c10::OperatorHandle& op, Stack* stack, const LaunchOptions& op
   if (takes_it_first) take_workspace(call);
   Stack results = run_or_queue(call, lane, afterwards);
   if (options.may_need_workspace && !takes_it_first) take_workspace(call);
+  if (runs_by_shapes) add_op_time(op, call.arguments, results, lane, options);
   accesses.add_results(results);
   accesses.finish();
   torch::jit::drop(*stack, count);

@@ -6,6 +6,7 @@
 
 #include "casters.h"
 #include "executor.h"
+#include "op_times.h"
 #include "shapes.h"
 
 namespace at::autocast {
@@ -174,6 +175,7 @@ void bind_shapes(py::module_& module) {
   bind_twins<OpFacts, PredictedTensor, Prediction, SizeLimits>();
   module.def("run_by_shapes", start_running_by_shapes);
   module.def("register_on_host", register_on_host);
+  module.def("time_as_one_kernel", time_as_one_kernel);
   module.def("is_large", [](int64_t nbytes, c10::ScalarType dtype) {
     return is_large(nbytes, dtype);
   });
@@ -231,7 +233,7 @@ PYBIND11_MODULE(npu_async_native, module) {
   bind_twins<Allowance, BlockRequest, CachedRoom, PackedBlocks>();
   bind_twins<BlockPlace, BlockRounding, Cast, DescribedUse, Descriptor, Harvest,
              IssuedOp, Operand, Ruling, Signature, Span, StreamCount, TensorMeta, TextArgument>();
-  bind_twins<OpWorkspace>();
+  bind_twins<OpTime, OpWorkspace, StreamTimes>();
   py::class_<Deferred>(module, "Deferred")
       .def("__call__",
            torch::wrap_pybind_function_no_gil([](Deferred& self) { return self.body(); }));
@@ -258,7 +260,8 @@ PYBIND11_MODULE(npu_async_native, module) {
   module.def("new_handle", new_handle);
   module.def("open_gate", open_gate);
   module.def("harvest", [] {
-    return Harvest{close_gate(), take_notes(), take_dropped_handles()};  // evaluated in this order
+    // These are evaluated in this order.
+    return Harvest{close_gate(), take_notes(), take_dropped_handles(), take_op_times()};
   });
   module.def("set_allowance", set_allowance);
   module.def("trace_blocks_from", [](int64_t nbytes) { least_traced_bytes = nbytes; });

@@ -110,6 +110,18 @@ struct StreamCount {
   NPU_CROSSES_AS(StreamCount, device, stream, ops)
 };
 
+struct OpTime {
+  int64_t host_ns, device_ns;
+  bool waits;
+  NPU_CROSSES_AS(OpTime, host_ns, device_ns, waits)
+};
+
+struct StreamTimes {
+  int64_t device, stream, count = 0, host_ns = 0, device_ns = 0, span_ns = 0;
+  bool waits = false;
+  NPU_CROSSES_AS(StreamTimes, device, stream, count, host_ns, device_ns, span_ns, waits)
+};
+
 // The next two are described in events/inputs.py, the second as `BlockBatch`.
 struct BlockRequest {
   int64_t nbytes, itemsize, stream, padding;
@@ -142,7 +154,8 @@ struct Harvest {
   std::vector<StreamCount> passed;
   std::vector<PackedBlocks> blocks;
   Ints dropped_handles;
-  NPU_CROSSES_AS(Harvest, passed, blocks, dropped_handles)
+  std::vector<StreamTimes> times;
+  NPU_CROSSES_AS(Harvest, passed, blocks, dropped_handles, times)
 };
 
 struct BlockPlace {

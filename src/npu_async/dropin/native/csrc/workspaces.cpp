@@ -14,21 +14,13 @@ std::mutex workspaces_mutex;
 const bool workspaces_fork_safe = guard_against_fork<workspaces_mutex>();
 auto& workspaces = *new std::unordered_map<ShapeKey, OpWorkspace, HashShapeKey>;
 
-at::Tensor without_values(const at::Tensor& tensor) {
-  if (!is_on_npu(tensor)) return tensor;
-  return at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
-}
-
 OpWorkspace workspace_of(const Call& call) {
   ShapeKey key = shape_key(call.op, call.arguments);
   {
     std::lock_guard lock(workspaces_mutex);
     if (const auto found = workspaces.find(key); found != workspaces.end()) return found->second;
   }
-  Stack described;
-  for (const auto& argument : call.arguments) {
-    described.push_back(converted(argument, without_values));
-  }
+  const Stack described = without_values(call.arguments);
   c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
   const auto& schema = call.op.schema();
   // The lock is not held meanwhile, since Python may be waiting for it on another thread.
@@ -39,6 +31,16 @@ OpWorkspace workspace_of(const Call& call) {
 }
 
 }  // namespace
+
+Stack without_values(Arguments values) {
+  const auto as_meta = [](const at::Tensor& tensor) -> at::Tensor {
+    if (!is_on_npu(tensor)) return tensor;
+    return at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
+  };
+  Stack described;
+  for (const auto& value : values) described.push_back(converted(value, as_meta));
+  return described;
+}
 
 void take_workspace(const Call& call) {
   const auto [nbytes, is_apart] = workspace_of(call);
