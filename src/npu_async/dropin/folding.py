@@ -17,6 +17,8 @@ from npu_async.settings.fold import Fold, Messages
 
 _FROM_A_ROOT = ("broadcast", "scatter")
 _REDUCTIONS = ("all_reduce", "reduce_scatter")
+# The first step may have reductions that only set the job up, and tie no ranks later on.
+_WATCHED_STEPS = 2
 _PLAYED_PEERS = "its messages go to too many ranks to run them all, so played ones answer at once"
 
 
@@ -43,8 +45,8 @@ class CallWatch:
 
     def __init__(self, fold: Fold) -> None:
         self._fold = fold
-        self._reduced_in: dict[str | None, Sequence[int]] = {}  # by group, until the first step
-        self._has_stepped = False
+        self._reduced_in: dict[str | None, Sequence[int]] = {}  # in this step; the latest is last
+        self._steps = 0
 
     def before_call(self, call: Collective, group: Sequence[int], rank: int) -> None:
         """Return only if the call can be made with the ranks that are real."""
@@ -59,26 +61,17 @@ class CallWatch:
                 note(_PLAYED_PEERS)
         elif call.name in _FROM_A_ROOT and any(tensor.is_integer for tensor in written):
             need_integers_from(group[call.root or 0], rank)
-        elif call.name.startswith(_REDUCTIONS) and not self._has_stepped:
+        elif call.name.startswith(_REDUCTIONS):
+            self._reduced_in.pop(call.group, None)
             self._reduced_in[call.group] = group
 
-    def before_step(self, rank: int) -> None:
-        """In a job with faults, return only if this rank has reduced with a lower real one.
-
-        Played ranks never wait. So without such a tie, a fault here would not hold the others up.
-        """
-        fold, is_first = self._fold, not self._has_stepped
-        self._has_stepped = True
-        if not (is_first and fold.faulty) or fold.kind_of(rank) == rank:
-            return
-        groups = self._reduced_in.values()
-        if any(fold.real_in(group)[0] < rank for group in groups):
-            return
-        is_tied_by_messages = fold.has_real_chain(rank) and fold.kind_of(rank) > 0
-        lowest = min((group[0] for group in groups), default=rank)
-        if lowest < rank and not is_tied_by_messages:
-            why = f"rank {lowest} is what ties rank {rank} to the others"
-            _refold(lambda fold: fold.with_source(lowest), why)
+    def before_step(self) -> None:
+        """In a job with faults, return only if real ranks tie the faulty ones to the others."""
+        groups, self._reduced_in = list(reversed(self._reduced_in.values())), {}
+        self._steps += 1
+        if self._fold.faulty and self._steps <= _WATCHED_STEPS:
+            why = f"a fault on {ranks_named(self._fold.faulty)} holds up others through more ranks"
+            _refold(lambda fold: fold.with_ties(groups), why)
 
 
 def _messages_of(call: Collective, group: Sequence[int], rank: int) -> Messages:

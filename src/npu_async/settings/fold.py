@@ -20,10 +20,15 @@ Positive = Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
 
 
 class Axis(NamedTuple):
-    """Says that ranks exchange messages in chains of `length`, each rank `stride` from the next."""
+    """Says that ranks form chains or groups of `length`, each rank `stride` from the next."""
 
     stride: Positive
     length: Positive
+
+    def towards(self, rank: int, goal: int) -> int:
+        """Return the rank of this one's group that has the place which `goal` has in its own."""
+        own, wanted = (number // self.stride % self.length for number in (rank, goal))
+        return rank + (wanted - own) * self.stride
 
 
 class Messages(NamedTuple):
@@ -124,6 +129,22 @@ class Fold(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
                 return replace(self, chains=(*self.chains, rank)).checked()
         return self
 
+    def with_ties(self, groups: Sequence[Sequence[int]]) -> "Fold":
+        """Return the fold in which a fault holds every real rank up as it would among all ranks.
+
+        Played ranks never wait, so the ranks through which a wait spreads have to be real.
+        `groups` are those in which one rank reduces during a step, the latest first.
+        """
+        axes = [axis for group in groups if (axis := self._axis_of(group))]
+        fold = self
+        for faulty, rank in itertools.product(self.faulty, self.real):
+            for tie in _ranks_between(rank, self._head_of(faulty) + self.kind_of(rank), axes):
+                if self.has_real_chain(rank) and not fold.has_real_chain(tie):
+                    fold = replace(fold, chains=(*fold.chains, tie))
+                elif not fold.is_real(tie):
+                    fold = replace(fold, sources=(*fold.sources, tie))
+        return self if fold.real == self.real else fold.checked()
+
     def checked(self) -> "Fold":
         """Return this fold, or refuse it if it names a rank that it lacks or needs too many."""
         if self.world_size > MAX_RANKS:
@@ -157,6 +178,14 @@ class Fold(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
             rank -= rank // stride % length * stride
         return rank
 
+    def _axis_of(self, group: Sequence[int]) -> Axis | None:
+        """Return the axis along which groups like this one divide the job, if they do."""
+        strides = {second - first for first, second in itertools.pairwise(group)}
+        if len(strides) != 1:
+            return None
+        axis = Axis(strides.pop(), len(group))
+        return axis if self.world_size % (axis.stride * axis.length) == 0 else None
+
     def _joining(self, group: Sequence[int], rank: int, peer: int) -> "Fold | None":
         """Return the fold with the shortest chains that hold both ranks, unless they are too long.
 
@@ -180,6 +209,19 @@ class Fold(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
                 if chain > sum(self._head_of(other) == 0 for other in range(self.world_size)):
                     return fold
         return None
+
+
+def _ranks_between(rank: int, goal: int, axes: Sequence[Axis]) -> list[int]:
+    """Return the ranks that lead from one rank to another, each in a group with the one before."""
+    if any(axis.towards(rank, goal) == goal for axis in axes):
+        return []
+    between: list[int] = []
+    for axis in axes:
+        rank = axis.towards(rank, goal)
+        if rank == goal:
+            return between
+        between.append(rank)
+    return []
 
 
 def _is_replaced(axis: Axis, by: Axis) -> bool:

@@ -173,7 +173,7 @@ class TrainingWatch:
             if self._observer is not None:
                 self._observer.watch.before_step(optimizer)
             if (fold_watch := self._session.groups.fold_watch) is not None:
-                fold_watch.before_step(self._session.process.log.rank)
+                fold_watch.before_step()
             self._session.launches.step(_device_of(optimizer))
         self._session.holders.before_step(optimizer)
         self._check_silently(optimizer)
