@@ -48,11 +48,11 @@ def test_a_collective_between_nodes_takes_the_time_of_their_network():
     topology = open_ended(RunSettings(0, "A2", 0, "paced", {}))
     topology.place({0: "a", 1: "a", 2: "b"})
 
-    def seconds(*ranks):
+    def duration(*ranks):
         levels = cost.levels_of(topology.spread(ranks), topology.chip, {})
-        return cost.collective_seconds("allreduce", levels, 1 << 20)
+        return cost.collective_cost("allreduce", levels, 1 << 20).duration
 
-    assert seconds(0, 2) == seconds(1, 2) > seconds(0, 1)
+    assert duration(0, 2) == duration(1, 2) > duration(0, 1)
 
 
 @pytest.mark.skipif(not can_make_namespaces(), reason="it needs network namespaces")

@@ -320,7 +320,7 @@ async def test_a_transfer_takes_the_time_of_its_formula(run):
 
     log = (await run(program, 8)).log
     nbytes = 4 << 20
-    expected = 2 * 10e-6 + 2 * nbytes / 8 / 28e9 + 7 / 8 * nbytes / 800e9
+    expected = 2 * 8.2e-6 + (2 + 0.14) * nbytes / 8 / 19e9
     took = log.find("work.ended")[0].t_ns - log.find("work.started")[-1].t_ns
     assert took == round(expected * SECOND)
 

@@ -43,8 +43,9 @@ class LoggedPace(Fabric):
     def __init__(
         self, engine: Engine, journal: Journal, start: RunStart, events: list[Event]
     ) -> None:
-        algorithms = read_settings(start.settings.env).algorithms
-        super().__init__(engine, journal, open_ended(start.settings), algorithms)
+        run = start.settings
+        algorithms = read_settings(run.env).algorithms
+        super().__init__(engine, journal, open_ended(run), algorithms, is_instant=run.shapes_only)
         self._heard: dict[int, int] = {}  # by rank, up to what time
         self._in_transit: defaultdict[int, deque[tuple[int, Actor, object]]] = defaultdict(deque)
         self._ends = {

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from npu_async.engine.actor import Actor
-from npu_async.engine.engine import Engine, Timer
+from npu_async.engine.engine import Engine
 from npu_async.events.base import Event
 from npu_async.events.derived import Notice
-from npu_async.hccl import cost, matching, work_update
+from npu_async.hccl import matching, work_update
 from npu_async.hccl.comm import (
     Break,
     Comm,
@@ -19,7 +19,10 @@ from npu_async.hccl.comm import (
     Resume,
     Suspend,
 )
+from npu_async.hccl.lowering import Primitive
+from npu_async.hccl.route import Route
 from npu_async.hccl.topology import Ranks, Topology
+from npu_async.hccl.traffic import Flow, Traffic
 from npu_async.hccl.work import BaseWork, Join, Leave
 from npu_async.hccl.work_update import Positions, Refusal
 from npu_async.settings.limits import MILLISECOND
@@ -33,8 +36,9 @@ class Interconnect(Protocol):
     engine: Engine
     topology: Topology
     dead_links: list[LinkDown]
+    traffic: Traffic | None
 
-    def levels(self, ranks: Ranks) -> list[cost.Level]: ...
+    def route(self, ranks: Ranks) -> Route: ...
     def bind_ports(self, members: Sequence[Comm]) -> Refusal | None: ...
     def has_gone(self, work: BaseWork) -> bool: ...
     def welcome(self, comm: Comm, refusal: Refusal | None, nodes: dict[int, str]) -> None: ...
@@ -63,7 +67,7 @@ class _TimedTransfer:
 
     works: Sequence[BaseWork]
     message: Positions | None
-    timer: Timer | None = None
+    flow: Flow | None = None  # while it is on its links
     is_due: bool = False  # its time is up, but a retry holds it up
 
 
@@ -81,7 +85,7 @@ class Communicator(Actor):
         self.is_complete = False  # whether all ranks have connected
         self.has_timed_out = False
         self._fabric = fabric
-        self._levels: list[cost.Level] = []  # known once all have connected
+        self._routes: dict[Ranks, Route] = {}  # of the whole group, and of pairs in it
         self._members: dict[int, Comm] = {}
         self._linked: set[str] = set()  # the kinds of call that HCCL has built links for
         self._unresumed: set[int] = set()
@@ -169,7 +173,6 @@ class Communicator(Actor):
         refusal = matching.shared_device(members) or self._fabric.bind_ports(members)
         nodes = {comm.log.rank: comm.physical_device[0] for comm in members if comm.physical_device}
         self._fabric.topology.place(nodes)
-        self._levels = self._fabric.levels(self._with_played)
         for member in members:
             self._fabric.welcome(member, refusal, nodes)
 
@@ -217,19 +220,24 @@ class Communicator(Actor):
     def _match_collective(self) -> None:
         """Start the collective that every rank has now joined, if their calls agree."""
         works = [self._gathered[rank] for rank in self.ranks]
-        plans = [self._gathered[model].plan for model in self._models()]
         self._gathered.clear()
         kinds: set[str] = {work.plan.primitives[0].kind for work in works}
         if self._check_agreement(works, kinds, matching.collective_mismatch(works)):
             for work in works:
                 self._transfers_left[work.log.rank] = 1
-            duration = cost.collective_duration(plans, self._levels)
-            self._start_transfer(works, duration, None)
+            started = self._start_transfer(works, None)
+            if self._fabric.traffic is not None:
+                route = self._route(self._with_played)
+                cost = route.collective_cost([work.plan for work in works])
+                started.flow = Flow(route, cost, None, self, started)
+                self._fabric.traffic.start(started.flow)
 
-    def _models(self) -> Ranks:
-        """Return, for each rank, the real one whose calls it makes."""
-        fold = self._fabric.topology.fold
-        return self.ranks if fold is None else fold.models_in(self._with_played)
+    def _route(self, ranks: Ranks) -> Route:
+        """Return the route between some of the ranks, whose places are known once they connect."""
+        route = self._routes.get(ranks)
+        if route is None:
+            route = self._routes[ranks] = self._fabric.route(ranks)
+        return route
 
     def _match_messages(self, work: BaseWork) -> None:
         """Pair each of a work's sends and receives with the oldest that fits, or queue it."""
@@ -256,14 +264,24 @@ class Communicator(Actor):
         pair = tuple(sorted(work.log.rank for work in works))
         mismatch = matching.message_mismatch(sender, send, receiver, receive)
         if self._check_agreement(works, {f"p2p {pair}"}, mismatch):
-            link = self._fabric.levels(pair)[-1]
-            duration = cost.message_duration(sender.plan.primitives[send], link)
-            self._start_transfer(works, duration, Positions(send, receive))
+            started = self._start_transfer(works, Positions(send, receive))
+            self._time_message(
+                started, sender.plan.primitives[send], sender.log.rank, receiver.log.rank
+            )
 
     def _start_played_message(self, work: BaseWork, index: int, peer: int) -> None:
-        link = self._fabric.levels(tuple(sorted((work.log.rank, peer))))[-1]
-        duration = cost.message_duration(work.plan.primitives[index], link)
-        self._start_transfer([work], duration, Positions(index, index))
+        started = self._start_transfer([work], Positions(index, index))
+        primitive, me = work.plan.primitives[index], work.log.rank
+        source, target = (me, peer) if primitive.kind == "send" else (peer, me)
+        self._time_message(started, primitive, source, target)
+
+    def _time_message(
+        self, started: _TimedTransfer, primitive: Primitive, source: int, target: int
+    ) -> None:
+        if self._fabric.traffic is not None:
+            route = self._route(tuple(sorted({source, target})))
+            started.flow = Flow(route, route.message_cost(primitive), source, self, started)
+            self._fabric.traffic.start(started.flow)
 
     def _check_agreement(
         self, works: Sequence[BaseWork], kinds: set[str], mismatch: str | None
@@ -282,16 +300,25 @@ class Communicator(Actor):
         return False
 
     def _start_transfer(
-        self, works: Sequence[BaseWork], duration: int, message: Positions | None
-    ) -> None:
+        self, works: Sequence[BaseWork], message: Positions | None
+    ) -> _TimedTransfer:
+        """Return a new transfer, which is due at once unless the fabric times its traffic."""
         started = _TimedTransfer(works, message)
-        started.timer = self.send_after(duration, started)
         self._transfers[started] = None
+        if self._fabric.traffic is None:
+            self.send_after(0, started)
+        return started
+
+    def _free_links(self, transfer: _TimedTransfer) -> None:
+        flow, transfer.flow = transfer.flow, None
+        if flow is not None and self._fabric.traffic is not None:
+            self._fabric.traffic.end(flow)
 
     def _finish_transfer(self, finished: _TimedTransfer) -> None:
         """Have a transfer's data moved, and tell each work for which it was the last."""
         if finished not in self._transfers:
             return
+        self._free_links(finished)
         if self._retrying and any(work.log.rank in self._retrying for work in finished.works):
             finished.is_due = True
             return
@@ -330,7 +357,7 @@ class Communicator(Actor):
 
     def _cancel(self, transfers: list[_TimedTransfer]) -> None:
         for cancelled in transfers:
-            self.engine.cancel(cancelled.timer)
+            self._free_links(cancelled)
             del self._transfers[cancelled]
 
     def _passes_link_check(self, work: BaseWork) -> bool:
@@ -353,7 +380,7 @@ class Communicator(Actor):
         """Return whether a work's rank is at one end of the link, and its data would cross it."""
         rank = work.log.rank
         if link.peer is None:
-            return rank == link.rank and len(self.ranks) > 1
+            return rank == link.rank and len(self._with_played) > 1
         if rank == link.rank:
             return work.involves(link.peer)
         return rank == link.peer and work.involves(link.rank)

@@ -22,8 +22,9 @@ from npu_async.hccl.comm import (
     ToCommunicator,
 )
 from npu_async.hccl.communicator import Communicator
-from npu_async.hccl.cost import Level, levels_of
+from npu_async.hccl.route import Route
 from npu_async.hccl.topology import Ranks, Topology
+from npu_async.hccl.traffic import Traffic
 from npu_async.hccl.work import BaseWork
 from npu_async.hccl.work_update import Positions, Refusal, WorkUpdate
 
@@ -83,9 +84,16 @@ class Fabric(BaseFabric):
     communicator_type = Communicator
 
     def __init__(
-        self, engine: Engine, journal: Journal, topology: Topology, algorithms: Mapping[int, str]
+        self,
+        engine: Engine,
+        journal: Journal,
+        topology: Topology,
+        algorithms: Mapping[int, str],
+        is_instant: bool = False,
     ) -> None:
+        """With `is_instant` transfers take no time, as real processes that run by shapes need."""
         super().__init__(engine, topology)
+        self.traffic = None if is_instant else Traffic(engine)
         self.dead_links: list[LinkDown] = []
         self._journal = journal
         self._algorithms = algorithms
@@ -95,9 +103,9 @@ class Fabric(BaseFabric):
         self._keys: dict[Comm, StoreKey] = {}
         self._joined: defaultdict[int, dict[Comm, Communicator]] = defaultdict(dict)  # by rank
 
-    def levels(self, ranks: Ranks) -> list[Level]:
-        """Return the levels of links that join these ranks, from within a server outwards."""
-        return levels_of(self.topology.spread(ranks), self.topology.chip, self._algorithms)
+    def route(self, ranks: Ranks) -> Route:
+        """Return the links that join these ranks."""
+        return Route(self.topology, self._algorithms, ranks)
 
     def bind_ports(self, members: Sequence[Comm]) -> Refusal | None:
         """Take the ports of the members' devices, or return why HCCL cannot.

@@ -23,6 +23,7 @@ class Spread:
     """Says how a group's ranks are spread over servers and super pods."""
 
     ranks_per_server: int  # at most
+    cards_per_server: int  # at most
     servers_per_pod: int  # at most
     pods: int
     servers: int
@@ -79,6 +80,11 @@ class Topology:
         """Return a rank's logical device: its position among the visible devices."""
         return self.visible.index(self.placement.devices[rank])
 
+    def card_of(self, rank: int) -> tuple[int, int]:
+        """Return a rank's server, and its card there. An A3 card has two dies, each a device."""
+        dies = 2 if self.chip.family == "A3" else 1
+        return self.placement.servers[rank], self.placement.devices[rank] // dies
+
     def server_mates(self, rank: int, among: Ranks) -> tuple[int, ...]:
         """Return those of `among` that are on the rank's server."""
         servers = self.placement.servers
@@ -89,8 +95,10 @@ class Topology:
             place = self.placement
             per_server = Counter((place.pods[rank], place.servers[rank]) for rank in ranks)
             per_pod = Counter(pod for pod, _ in per_server)
+            cards = Counter(server for server, _ in set(map(self.card_of, ranks)))
             self._spreads[ranks] = Spread(
                 ranks_per_server=max(per_server.values()),
+                cards_per_server=max(cards.values()),
                 servers_per_pod=max(per_pod.values()),
                 pods=len(per_pod),
                 servers=len(per_server),

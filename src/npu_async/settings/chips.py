@@ -22,9 +22,10 @@ class Chip:
     soc_version: int
     total_memory: int
     devices_per_server: int
-    hccs_bytes_per_second: float
+    hccs_bytes_per_second: float  # each way: of a link between two A2s, or of an A3 die's port
     cube_cores: int
-    roce_bytes_per_second: float = 25e9
+    roce_bytes_per_second: float = 22.6e9
+    die_bytes_per_second: float = 157e9  # between the two dies of an A3 card; not measured
     l2_cache: int = 192 * _MIB
 
     @property
@@ -53,7 +54,7 @@ def _a2(name: str, soc_version: int, mebibytes: int = 62_432) -> Chip:
         soc_version,
         total_memory=mebibytes * _MIB,
         devices_per_server=8,
-        hccs_bytes_per_second=28e9,
+        hccs_bytes_per_second=19e9,
         cube_cores=24 if soc_version < 223 else 20,
     )
 
@@ -66,7 +67,7 @@ def _a3(model: int, soc_version: int) -> Chip:
         soc_version,
         total_memory=62_740 * _MIB,
         devices_per_server=16,
-        hccs_bytes_per_second=196e9,
+        hccs_bytes_per_second=106e9,
         cube_cores=24,
     )
 

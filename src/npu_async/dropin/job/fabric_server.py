@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from typing import cast
 
 import msgspec
@@ -12,6 +12,7 @@ from npu_async.dropin.job import wire
 from npu_async.dropin.job.inline import inline_results
 from npu_async.dropin.job.members import Member
 from npu_async.engine.engine import Engine
+from npu_async.events.base import RunSettings
 from npu_async.events.journal import Journal
 from npu_async.hccl.comm import (
     Break,
@@ -26,9 +27,10 @@ from npu_async.hccl.comm import (
 )
 from npu_async.hccl.fabric import DeleteKeys, DumpSignal, Fabric
 from npu_async.hccl.lowering import lower
-from npu_async.hccl.topology import Topology
+from npu_async.hccl.topology import open_ended
 from npu_async.hccl.work import BaseWork, Join, Leave
 from npu_async.hccl.work_update import Positions, Refusal, WorkUpdate
+from npu_async.settings.environment import read_settings
 
 _ToCommunicator = Join | Leave | Suspend | Resume | Break | ReportDesync
 _Message = Connect | Disconnect | DeleteKeys | LinkDown | DumpSignal | _ToCommunicator
@@ -89,10 +91,9 @@ class _Decoder:
 class FabricServer(Fabric):
     """Serves the job's processes on the coordinator's thread, and answers by their outboxes."""
 
-    def __init__(
-        self, engine: Engine, journal: Journal, topology: Topology, algorithms: Mapping[int, str]
-    ) -> None:
-        super().__init__(engine, journal, topology, algorithms)
+    def __init__(self, engine: Engine, journal: Journal, run: RunSettings) -> None:
+        algorithms = read_settings(run.env).algorithms
+        super().__init__(engine, journal, open_ended(run), algorithms, is_instant=run.shapes_only)
         self._decoders: dict[Member, _Decoder] = {}
         self._connecting: dict[_Comm, None] = {}
         self._transfer_numbers = itertools.count(1)

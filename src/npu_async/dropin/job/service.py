@@ -33,8 +33,6 @@ from npu_async.events.derived import Notice, RunEnd, StandInRead
 from npu_async.events.inputs import RunAbort, RunClose
 from npu_async.events.journal import Journal
 from npu_async.faults.plan import arming
-from npu_async.hccl.topology import open_ended
-from npu_async.settings.environment import read_settings
 
 _ROUND_SECONDS = 0.1  # between two rounds of what is too costly to do whenever the loop settles
 
@@ -63,8 +61,7 @@ class JobService:
         self._questions = Questions(members)
         self._failures = Failures(journal, members)
         self._state_check = StateCheck(spec.unchecked)
-        algorithms = read_settings(spec.settings.env).algorithms
-        self._fabric = fabric = FabricServer(engine, journal, open_ended(spec.settings), algorithms)
+        self._fabric = fabric = FabricServer(engine, journal, spec.settings)
         self.roster = Roster(spec, loop, journal, members, fabric)
         self._reports = Reports(
             merger, members, self.roster, fabric, self._state_check, limit_log, refolding
