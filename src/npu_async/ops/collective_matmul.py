@@ -1,14 +1,16 @@
 """Matmuls fused with a collective. Each takes a communicator in place of its name, `hcom`."""
 
+import math
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from npu_async.ops import cube_costs, workspaces
+from npu_async.ops.costs import FusedCollective, with_collective
 from npu_async.ops.declare import kernel, need, not_emulated, operator
 from npu_async.ops.dtypes import HALF, need_dtypes
-from npu_async.ops.matmul import SPLIT_ROWS, check_product, npu_grouped_matmul
+from npu_async.ops.matmul import SPLIT_ROWS, check_product, grouped_matmul
 
 _WORLD_SIZES = (2, 4, 8, 16, 32)
 _HINTS = "comm_turn comm_mode"
@@ -40,7 +42,7 @@ class Communicator(Protocol):
     ) -> None: ...
 
 
-def _matmul(x1: Tensor, x2: Tensor, bias: Tensor | None) -> Tensor:
+def _matmul(x1: Tensor, x2: Tensor, bias: Tensor | None, beside: object) -> Tensor:
     """Multiply two matrices and add the bias.
 
     As on hardware, it has the very bits of `torch.matmul`.
@@ -53,12 +55,21 @@ _matmul_kernel = kernel(
     "matmul_with_collective",
     _matmul,
     workspace=workspaces.grouped_matmul,
-    cost=cube_costs.matmul("x1", "x2"),
+    cost=with_collective(cube_costs.matmul("x1", "x2")),
 )
 
 
-def launch_matmul(x1: Tensor, x2: Tensor, bias: Tensor | None) -> Tensor:
-    result: Tensor = _matmul_kernel(x1=x1, x2=x2, bias=bias)[0]
+def launch_matmul(
+    x1: Tensor, x2: Tensor, bias: Tensor | None, collective: str | None = None, ranks: int = 1
+) -> Tensor:
+    """Launch a matmul. It runs after or before its collective here, but beside that on hardware."""
+    beside = None
+    if collective is not None:
+        columns = x1.shape[-1] if collective == "allgather" else x2.shape[-1]
+        beside = FusedCollective(
+            collective, ranks, math.prod(x1.shape[:-1]) * columns * x1.itemsize
+        )
+    result: Tensor = _matmul_kernel(x1=x1, x2=x2, bias=bias, beside=beside)[0]
     return result
 
 
@@ -101,7 +112,8 @@ def npu_all_gather_base_mm(
     _check_matmul(self, x2)
     gathered = self.new_empty(world_size * len(self), self.shape[1])
     hcom.all_gather(gathered, self.detach().contiguous())
-    return launch_matmul(gathered, x2, bias), gathered if gather_output else self.new_empty(0)
+    output = launch_matmul(gathered, x2, bias, "allgather", world_size)
+    return output, gathered if gather_output else self.new_empty(0)
 
 
 @operator(
@@ -125,7 +137,9 @@ def npu_mm_reduce_scatter_base(
     text = f"The M-axis in input of Matmul should be divisible by world_size, but is {len(self)}"
     need(len(self) % world_size == 0, text)
     output = self.new_empty(len(self) // world_size, x2.shape[1])
-    hcom.reduce_scatter(output, launch_matmul(self, x2, bias).detach())
+    hcom.reduce_scatter(
+        output, launch_matmul(self, x2, bias, "reduce_scatter", world_size).detach()
+    )
     return output
 
 
@@ -151,7 +165,7 @@ def npu_mm_all_reduce_base(
     """Multiply, add `x3`, and return the sum of that over all ranks."""
     need(x1.dim() in (2, 3), f"x1 should have 2 or 3 dimensions, not {x1.dim()}")
     _check_matmul(x1, x2, reduce_op)
-    output = launch_matmul(x1, x2, bias).detach()
+    output = launch_matmul(x1, x2, bias, "allreduce", hcom.size).detach()
     hcom.all_reduce(output if x3 is None else output.add_(x3.detach()))
     return output
 
@@ -179,11 +193,26 @@ def _exchanged(rows: Tensor, hcom: Communicator, sent: Tensor, received: Tensor)
     return output
 
 
-def _by_expert(rows: Tensor, weights: Tensor, transpose: bool, counts: Tensor) -> Tensor:
-    """Multiply each expert's tokens by its weights."""
-    options = {"split_item": 3, "group_type": SPLIT_ROWS, "group_list_type": 1}
-    weights, sizes = weights.mT if transpose else weights, counts.sum(0).to(rows.device)
-    output: Tensor = npu_grouped_matmul([rows], [weights.detach()], group_list=sizes, **options)[0]
+def _grouped(beside: object, **arguments: Any) -> list[Tensor]:
+    return grouped_matmul(bias=None, split_item=3, group_list_type=1, **arguments)
+
+
+_grouped_kernel = kernel(
+    "grouped_matmul_with_collective",
+    _grouped,
+    workspace=workspaces.grouped_matmul,
+    cost=with_collective(cube_costs.grouped_matmul),
+)
+
+
+def _by_expert(rows: Tensor, weights: Tensor, counts: Tensor, exchanged_width: int) -> Tensor:
+    """Multiply each expert's tokens by its weights. Tokens of that width travel beside this."""
+    # An even all-to-all loads each link as an all-gather of the same buffer does.
+    beside = FusedCollective("allgather", len(counts), len(rows) * exchanged_width * rows.itemsize)
+    groups = {"group_list": counts.sum(0).tolist(), "group_type": SPLIT_ROWS}
+    output: Tensor = _grouped_kernel(x=[rows], weight=[weights.detach()], beside=beside, **groups)[
+        0
+    ]
     return output
 
 
@@ -219,7 +248,8 @@ def npu_alltoallv_gmm(
         _counts(counts, ep_world_size, gmm_weight) for counts in (send_counts, recv_counts)
     )
     rows = _transposed(_exchanged(gmm_x.detach(), hcom, sent, received), received)
-    output = _by_expert(rows, gmm_weight, trans_gmm_weight, received)
+    weights = gmm_weight.mT if trans_gmm_weight else gmm_weight
+    output = _by_expert(rows, weights, received, exchanged_width=rows.shape[1])
     shared = _shared_expert(mm_x, mm_weight, trans_mm_weight)
     return output, shared, rows if permute_out_flag else None
 
@@ -246,5 +276,7 @@ def npu_gmm_alltoallv(
     sent, received = (
         _counts(counts, ep_world_size, gmm_weight) for counts in (send_counts, recv_counts)
     )
-    rows = _transposed(_by_expert(gmm_x.detach(), gmm_weight, trans_gmm_weight, sent), sent.T)
+    weights = gmm_weight.mT if trans_gmm_weight else gmm_weight
+    rows = _by_expert(gmm_x.detach(), weights, sent, exchanged_width=weights.shape[2])
+    rows = _transposed(rows, sent.T)
     return _exchanged(rows, hcom, sent, received), _shared_expert(mm_x, mm_weight, trans_mm_weight)

@@ -22,6 +22,14 @@ _TENSORS_OF_A_KERNEL = 48
 _SLOWDOWN_ON_THE_CPU = 4
 
 
+class FusedCollective(NamedTuple):
+    """A collective that hardware runs within a kernel, beside that kernel's own work."""
+
+    kind: str  # as hccl/cost.py names it
+    ranks: int
+    nbytes: int  # of the whole buffer
+
+
 class Cost(NamedTuple):
     """The work of one call, which a chip's rates turn into time."""
 
@@ -32,6 +40,7 @@ class Cost(NamedTuple):
     kernels: int = 1
     issues: int = 1  # how many ops the host makes of it
     waits: bool = False  # the host waits for it on hardware, even if it does not here
+    beside: FusedCollective | None = None
 
 
 class CostCall(NamedTuple):
@@ -85,6 +94,16 @@ NORM_PASSES, NORM_BACKWARD_PASSES = 1.3, 2.3
 norm = in_passes(NORM_PASSES, NORM_BACKWARD_PASSES)
 norm_backward = in_passes(NORM_BACKWARD_PASSES)
 softmax = in_passes(NORM_PASSES)
+
+
+def with_collective(rule: CostRule) -> CostRule:
+    """Return the cost of a kernel whose argument `beside` is a `FusedCollective`, or None."""
+
+    def cost(call: CostCall) -> Cost:
+        beside = call.arguments["beside"]
+        return rule(call)._replace(beside=FusedCollective(*beside) if beside else None)
+
+    return cost
 
 
 def results_only(call: CostCall) -> Cost:

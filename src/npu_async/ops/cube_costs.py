@@ -85,13 +85,14 @@ def matmul(left: str, right: str, transposes: str = "") -> CostRule:
     return cost
 
 
-def _grouped(call: CostCall, rows: int, groups: int, one_weight: int, itemsize: int) -> Cost:
+def grouped(call: CostCall, rows: int, groups: int, one_weight: int, itemsize: int) -> Cost:
     """Return the cost of multiplying each row by a weight of so many elements.
 
     How the rows are shared among the groups is not looked at. Each group leaves half a tile empty.
     """
     padded_rows = rows + min(groups, rows) * _ROWS_OF_A_TILE // 2
-    return _on_the_cube(call, 2 * padded_rows * one_weight, itemsize)
+    cost = _on_the_cube(call, 2 * padded_rows * one_weight, itemsize)
+    return cost._replace(family="grouped matmul")
 
 
 def grouped_matmul(call: CostCall) -> Cost:
@@ -104,13 +105,13 @@ def grouped_matmul(call: CostCall) -> Cost:
     else:
         rows = sum(math.prod(part.shape[:-1]) for part in inputs)
         one_weight = math.prod(weight.shape[-2:])
-    return _grouped(call, rows, groups, one_weight, weight.itemsize)
+    return grouped(call, rows, groups, one_weight, weight.itemsize)
 
 
 def grouped_matmul_add(call: CostCall) -> Cost:
     x, weight = call.arguments["x"], call.arguments["weight"]
     groups = len(call.arguments["group_list"])
-    return _grouped(call, len(x), groups, x.shape[-1] * weight.shape[-1], x.itemsize)
+    return grouped(call, len(x), groups, x.shape[-1] * weight.shape[-1], x.itemsize)
 
 
 def convolution(call: CostCall) -> Cost:

@@ -129,9 +129,10 @@ def _fused_adam_w(param: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, *
 def _overlapped_matmuls(device: Device) -> Functions:
     """Return the matmuls that overlap with a collective, each of which writes to `output`."""
 
-    def multiplied(x1: Tensor, x2: Tensor, bias: Tensor | None = None) -> Tensor:
+    def multiplied(x1: Tensor, x2: Tensor, collective: str | None = None, size: int = 1) -> Tensor:
         """Multiply two matrices. The second is transposed if only then it fits."""
-        return launch_matmul(x1, x2 if x1.shape[1] == len(x2) else x2.T, bias).detach()
+        fitting = x2 if x1.shape[1] == len(x2) else x2.T
+        return launch_matmul(x1, fitting, None, collective, size).detach()
 
     def write_result(output: Tensor, result: Tensor, bias: Tensor | None) -> None:
         """Write the result, plus any bias, to `output`."""
@@ -143,7 +144,7 @@ def _overlapped_matmuls(device: Device) -> Functions:
     def all_reduce(
         x1: Tensor, x2: Tensor, bias: Any, output: Tensor, _rank: int, size: int, *_: object
     ) -> None:
-        result = multiplied(x1, x2)
+        result = multiplied(x1, x2, "allreduce", size)
         device.neighbours(size).all_reduce(result)
         write_result(output, result, bias)
 
@@ -151,13 +152,14 @@ def _overlapped_matmuls(device: Device) -> Functions:
         x1: Tensor, x2: Tensor, bias: Any, output: Tensor, _rank: int, size: int, *_: object
     ) -> None:
         result = torch.empty_like(output)
-        device.neighbours(size).reduce_scatter(result, multiplied(x1, x2))
+        device.neighbours(size).reduce_scatter(result, multiplied(x1, x2, "reduce_scatter", size))
         write_result(output, result, bias)
 
     def all_gather_v2(x1: Tensor, x2: Tensor, bias: Any, output: Tensor, *rest: Any) -> None:
         gathered, _, size, _ = rest
         device.neighbours(size).all_gather(gathered.detach(), x1.detach().contiguous())
-        pure(gathered.view(-1, x1.shape[1]), x2, bias, output)
+        rows = gathered.view(-1, x1.shape[1])
+        write_result(output, multiplied(rows, x2, "allgather", size), bias)
 
     def all_gather(
         x1: Tensor, x2: Tensor, bias: Any, output: Tensor, rank: int, size: int, domain: object

@@ -3,13 +3,16 @@
 docs/operators.md says what each figure was fitted to.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+import msgspec
 
 from npu_async.settings.limits import MICROSECOND
 
 # The kernels of one family are calibrated together. A transfer is a copy to or from the host.
-Family = Literal["matmul", "attention", "vector", "transfer"]
+Family = Literal["matmul", "grouped matmul", "attention", "vector", "transfer"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +26,32 @@ class Rates:
     # or a fused operator, stands for the Python of its module and of its autograd function too.
     host_ns_for_an_op: int = 30 * MICROSECOND
     host_ns_for_a_layer: int = 150 * MICROSECOND
+    # Of a matmul and the collective that is fused with it, this share of the shorter is hidden.
+    fused_overlap: float = 0.7
 
 
 RATES = Rates()
+
+
+class Calibrated(msgspec.Struct, frozen=True):
+    """What a user's profile says of one family of kernels."""
+
+    family: Family
+    factor: float  # They took so many times as long as the chip's rates give.
+    kernels: int
+
+
+def factor_of(family: Family, calibration: Sequence[Calibrated]) -> float:
+    """Return by what a family's times are multiplied. Grouped matmuls may go by the others."""
+    factors = {calibrated.family: calibrated.factor for calibrated in calibration}
+    otherwise = factors.get("matmul", 1.0) if family == "grouped matmul" else 1.0
+    return factors.get(family, otherwise)
+
+
+def calibration_in_words(calibration: Sequence[Calibrated]) -> str:
+    parts = (
+        f"{fit.family} times by {fit.factor:.2f} ({fit.kernels:,} "
+        f"kernel{'s' if fit.kernels > 1 else ''})"
+        for fit in calibration
+    )
+    return f"the profile multiplies {', '.join(parts)}; the host and the links are not calibrated"
