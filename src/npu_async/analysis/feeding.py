@@ -13,7 +13,6 @@ from npu_async.errors import InputError, RankDeadError
 from npu_async.events import inputs
 from npu_async.events.base import Event
 from npu_async.events.derived import FaultInjected
-from npu_async.hccl.flight_recorder import DebugInfoWriter
 from npu_async.runtime.process import Process
 
 # What the core raises over an input that no run could have logged.
@@ -25,19 +24,6 @@ _MAKING_AN_OP = (
     inputs.ShareStorage,
     inputs.WatchEvent,
 )
-
-
-class _Discard(DebugInfoWriter):
-    """Takes the flight recorder's dumps, and drops them."""
-
-    def write(self, trace: bytes) -> None:
-        pass
-
-
-def write_no_files(process: Process) -> None:
-    """Turn off a process's dumps and status file, since a log must not make a replay write any."""
-    process.backend.recorder.register_writer(_Discard())
-    process.backend.status_file.folder = None
 
 
 class Caller:

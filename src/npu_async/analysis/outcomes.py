@@ -17,6 +17,7 @@ from npu_async.events.journal import Journal
 from npu_async.events.sinks import MemorySink
 from npu_async.faults.plan import FaultPlan
 from npu_async.runtime.job import WIND_DOWN, Job
+from npu_async.runtime.no_files import write_no_files
 from npu_async.runtime.process import Process
 from npu_async.settings.limits import MAX_RANKS
 
@@ -96,7 +97,7 @@ class _Driver:
                 renamed = None if was is None else self._processes[was]
                 self._processes[who] = self.job.start_process(feeding.unlinked(event), renamed)
                 if renamed is None:
-                    feeding.write_no_files(self._processes[who])
+                    write_no_files(self._processes[who])
             case inputs.ProcessLost() if who in self._processes:
                 lost = self.job.journal.emit(feeding.unlinked(event))
                 self._processes[who].die("lost", derived.RankDied.LOST, lost)

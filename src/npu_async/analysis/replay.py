@@ -1,15 +1,9 @@
 """Replay: feeds a log's inputs to a fresh runtime, and compares what follows with the log."""
 
-import asyncio
-import concurrent.futures
 import json
 import os
-from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
-
-import anyio
 
 from npu_async.analysis.feeding import (
     MALFORMED,
@@ -18,10 +12,9 @@ from npu_async.analysis.feeding import (
     recorded_faults,
     unlinked,
     unusable,
-    write_no_files,
 )
 from npu_async.analysis.outcomes import replay_outcomes
-from npu_async.engine.loop import VirtualLoop
+from npu_async.engine.own_loop import on_own_loop
 from npu_async.errors import InputError
 from npu_async.events import inputs
 from npu_async.events.base import Event, RunStart
@@ -29,8 +22,8 @@ from npu_async.events.checks import Compared
 from npu_async.events.migration import earlier_release_of
 from npu_async.events.reader import LogReader
 from npu_async.runtime.job import Job
+from npu_async.runtime.no_files import write_no_files
 
-T = TypeVar("T")
 _RECORD_ANEW = (
     "To record it anew, run the same program with the same faults and seed, and with --log or "
     "Cluster(log=...); for a golden log, run pytest --npu-update-golden."
@@ -172,18 +165,6 @@ class _Driver:
         return unusable(self._comparison.place, error, event)
 
 
-def _on_own_loop(drive: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """Run a coroutine on a new virtual loop, also if the caller is on a loop itself."""
-
-    def run() -> T:
-        return anyio.run(drive, backend_options={"loop_factory": VirtualLoop})
-
-    if asyncio._get_running_loop() is None:
-        return run()
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:  # a thread can run only one loop
-        return pool.submit(run).result()
-
-
 def replay(path: str | os.PathLike[str]) -> ReplayResult:
     """Run a log's inputs through a fresh runtime, with no user code and no tensor data.
 
@@ -221,13 +202,13 @@ def _replay_recorded(
 ) -> ReplayResult:
     """Replay the events that `reader` has given, each of which comes with its line number."""
     if start.settings.clock == "paced":
-        replayed = _on_own_loop(lambda: replay_outcomes(reader.path, recorded))
+        replayed = on_own_loop(lambda: replay_outcomes(reader.path, recorded))
         return ReplayResult(*replayed, outcomes_only=True)
     events = [event for _, event in recorded]
     is_closed = any(isinstance(event, inputs.RunClose) for event in events)
     comparison = _Comparison(reader.path, recorded, is_whole=is_closed and not reader.cut_short)
     driver = _Driver(events, comparison)
-    _on_own_loop(lambda: driver.drive(start))
+    on_own_loop(lambda: driver.drive(start))
     matched = events[: comparison.matched]
     input_count = sum(isinstance(event, inputs.Input) for event in matched)
     return ReplayResult(len(matched), input_count, comparison.difference)

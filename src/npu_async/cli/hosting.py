@@ -15,6 +15,7 @@ from npu_async.analysis.explore.search import NEW_FOLDER
 from npu_async.analysis.plan.answer import Planner
 from npu_async.checks.flaws import WRONG_RESULT
 from npu_async.cli.plan import conclude
+from npu_async.cli.step import MOST_CALLS_OF_A_RUN, with_the_step
 from npu_async.cli.summary import Summary, summarise
 from npu_async.cli.sweep.placeholders import filled_in
 from npu_async.dropin.job.connection import Address
@@ -30,6 +31,7 @@ from npu_async.events.log import EventLog
 from npu_async.events.reader import LogReader
 from npu_async.faults.result import Result
 from npu_async.faults.trial import Plan, Trial, scratch_folder
+from npu_async.timing.recording import Recorder
 
 RACE = 4
 _OTHER_MODE = (
@@ -50,6 +52,7 @@ class _Attempt:
 
     explainer: Explainer
     planner: Planner
+    recorder: Recorder
     trial: Trial
 
     def __init__(self, options: RunOptions, plan: Plan, address: Address | None) -> None:
@@ -59,16 +62,20 @@ class _Attempt:
         """Start the job afresh, and return how it has ended."""
         assert self._options.scratch is not None
         self.explainer, self.planner = Explainer(), Planner()
+        self.recorder = Recorder(
+            most_calls=None if spec.settings.is_a_plan else MOST_CALLS_OF_A_RUN
+        )
         self.trial = Trial.create(self._options.scratch, self._plan)
         self.trial.enter()
         progress = self.planner.progress
         options = replace(self._options, has_run_enough=lambda: progress.has_run_enough)
-        on_event = self._feed_both if spec.settings.is_a_plan else self.explainer.feed
+        on_event = self._feed_all if spec.settings.shapes_only else self.explainer.feed
         return host_job(options, spec, self._address, on_event)
 
-    def _feed_both(self, event: Event) -> None:
+    def _feed_all(self, event: Event) -> None:
         self.explainer.feed(event)
         self.planner.feed(event)
+        self.recorder.feed(event)
 
 
 def host(
@@ -118,7 +125,9 @@ def host(
         status = WRONG_RESULT
     summary = summarise(log, works, status, spec.log, explanation)
     if spec.settings.is_a_plan:
-        return conclude(planner, explanation, summary)
+        return conclude(planner, attempt.recorder.recording, explanation, summary)
+    if spec.settings.shapes_only:
+        return with_the_step(summary, attempt.recorder.recording)
     return summary
 
 

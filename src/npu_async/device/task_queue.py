@@ -12,7 +12,7 @@ from npu_async.events.base import Event
 from npu_async.events.derived import QueueStatusChanged
 from npu_async.events.rank_log import RankLog
 
-_CAPACITY = 4095
+CAPACITY = 4095
 
 
 class QueueStatus(IntEnum):
@@ -122,9 +122,9 @@ class TaskQueue:
 
     def oldest_if_full(self) -> Op | None:
         """Return the op that a launch must wait for if the queue is full, or else None."""
-        if len(self._issued) >= _CAPACITY:
+        if len(self._issued) >= CAPACITY:
             self._issued = self.unfinished()
-        return self._issued[0] if len(self._issued) >= _CAPACITY else None
+        return self._issued[0] if len(self._issued) >= CAPACITY else None
 
     def unfinished(self) -> list[Op]:
         return [op for op in self._issued if not op.done]

@@ -66,6 +66,8 @@ class Call(Input, kw_only=True):
     is_an_op: ClassVar[bool] = False
     inside: int | None = None  # the launch whose function did it, if not the host
     source: str | None = None  # the program's file and line
+    # In a script, if it is neither the main one nor autograd's. Only a collective always has it.
+    thread: str | None = None
 
 
 class CallOnOp(Call, kw_only=True):
@@ -350,6 +352,15 @@ class OpTimes(Call, tag="call.op_times"):
     waits: bool = False  # The host then waits for the stream, as it does to read a value.
 
 
+class StepEnded(Call, tag="call.step_ended"):
+    """By shapes, an optimizer has issued a step. Those with no pass between them are one."""
+
+    optimizer: int  # They are numbered from 0, in the order of their first steps.
+    number: int  # among that optimizer's steps, from 1; the count starts anew at the first pass
+    has_had_a_pass: bool = True  # forward or backward
+    has_made_up_routing: bool = False
+
+
 class Access(Call, tag="call.access"):
     """The bytes that an op reads and writes, for finding races.
 
@@ -498,7 +509,6 @@ class Collective(Call, tag="call.collective"):
     output_splits: tuple[int, ...] = ()
     peers: tuple[int, ...] = ()  # one for each input (sent), then one for each output (received)
     spans_devices: bool = False
-    thread: str | None = None  # in a script, if it is neither the main one nor autograd's
 
 
 class WaitWork(CallOnOp, tag="call.wait_work"):

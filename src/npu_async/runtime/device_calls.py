@@ -195,6 +195,7 @@ _ONLY_LOGGED = (
     inputs.OpTimes,
     inputs.Phase,
     inputs.RaceFound,
+    inputs.StepEnded,
     inputs.Threads,
 )
 HANDLERS: dict[type[inputs.Call], Handler] = {

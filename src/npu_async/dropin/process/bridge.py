@@ -1,14 +1,26 @@
 """Lets the program's threads call a core that runs on a thread of its own."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from npu_async.device.host import Pending
 from npu_async.dropin.process.core_thread import CoreThread, Request
-from npu_async.errors import reason_of
+from npu_async.errors import loggable, reason_of
 from npu_async.events import inputs
 from npu_async.events.source import calling_line
 from npu_async.runtime.process import Process
+
+
+def thread_name() -> str | None:
+    """Return this thread's name if the program has started it, and otherwise None."""
+    ident = threading.get_ident()
+    if ident == threading.main_thread().ident:
+        return None
+    for thread in threading.enumerate():
+        if thread.ident == ident and not thread.name.startswith("Dummy-"):
+            return loggable(thread.name)
+    return None
 
 
 class Pacer(Protocol):
@@ -68,6 +80,7 @@ class Bridge:
         self.ask, self.do = core.ask, core.do
         self._core = core
         self._pacer = pacer
+        self._names_threads = core.process.job.run.shapes_only  # for the prediction of its step
 
     @property
     def closed(self) -> bool:
@@ -83,6 +96,8 @@ class Bridge:
         """
         if call.has_source and call.source is None:
             call.source = calling_line()
+        if self._names_threads:
+            call.thread = thread_name()
         request = _CallRequest(self.process, call, payload, before)
         if self._pacer is not None:
             self._pacer.before(call)

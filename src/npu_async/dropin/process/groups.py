@@ -1,7 +1,6 @@
 """Turns the native backend's calls into the core's collectives."""
 
 import os
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,9 +12,9 @@ from npu_async.device.downloads import Downloads
 from npu_async.device.formats import Format
 from npu_async.dropin.folding import CallWatch
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process.bridge import Bridge
+from npu_async.dropin.process.bridge import Bridge, thread_name
 from npu_async.dropin.process.streams import Awaited
-from npu_async.errors import InputError, NotEmulatedError, loggable
+from npu_async.errors import InputError, NotEmulatedError
 from npu_async.events import inputs
 from npu_async.events.base import TensorMeta
 from npu_async.events.derived import Notice
@@ -59,17 +58,6 @@ def _on_host(tensor: Any) -> Any:
     """Return a CPU tensor over a device tensor's bytes, and any other value as it is."""
     is_on_device = isinstance(tensor, torch.Tensor) and native.block_of(tensor) is not None
     return native.on_host(tensor) if is_on_device else tensor
-
-
-def _thread_name() -> str | None:
-    """Return this thread's name if the program has started it, and otherwise None."""
-    ident = threading.get_ident()
-    if ident == threading.main_thread().ident:
-        return None
-    for thread in threading.enumerate():
-        if thread.ident == ident and not thread.name.startswith("Dummy-"):
-            return loggable(thread.name)
-    return None
 
 
 class Groups:
@@ -237,7 +225,7 @@ class Groups:
         if reduction is not None:
             call.reduce_op, factor = reduction_of(reduction)
             buffers.factor = _on_host(factor)
-        call.thread = _thread_name()
+        call.thread = thread_name()
         buffers.frames = caller_frames() if recorder.size else []
         work = self._bridge.call(call, buffers)
         reads, writes = ((), sent) if overwrites_inputs(call, group.index) else (sent, received)

@@ -15,10 +15,13 @@ from npu_async.device.allocator import Allocator
 from npu_async.device.memory_history import MemoryHistory, Recording, stack_from
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
+from npu_async.dropin.shapes.predictions import has_made_up_routing
+from npu_async.events.inputs import StepEnded
 from npu_async.events.source import calling_line, waiting_in_backward
-from npu_async.runtime.holdings.origins import Origin, Origins, least_traced
+from npu_async.runtime.holdings.origins import BACKWARD, FORWARD, Origin, Origins, least_traced
 from npu_async.runtime.holdings.roles import Found, find_roles
 from npu_async.runtime.holdings.sorting import ModuleNames, explain_refusals
+from npu_async.runtime.holdings.steps import StepCount
 
 
 class Holders:
@@ -27,6 +30,7 @@ class Holders:
     def __init__(self, bridge: Bridge, registry: Registry) -> None:
         self._bridge, self._process, self._registry = bridge, bridge.process, registry
         self._origins = Origins()
+        self._steps = StepCount()
         self._history = MemoryHistory()
         self._process.on_new_allocator += (self._history.watch,)
 
@@ -69,11 +73,22 @@ class Holders:
         self._bridge.do(log)
 
     def before_step(self, optimizer: Optimizer) -> None:
-        """Do nothing, like the next three. Only a plan follows the program's course."""
+        """Do nothing, like the next two. Only a plan follows the program's memory."""
 
-    def after_step(self, optimizer: Optimizer) -> None: ...
     def note_death(self, dying: object) -> None: ...
     def at_end(self) -> None: ...
+
+    def before_backward(self) -> None:
+        self._steps.note_pass()
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        """By shapes, count the step and log its end, by which its time is predicted."""
+        steps = self._steps
+        if self._process.job.run.shapes_only and (number := steps.note_step(optimizer)):
+            index, device = steps.index_of(optimizer), self._process.log.device
+            ended = StepEnded(index, number, steps.has_had_a_pass, has_made_up_routing())
+            ended.device, ended.stream = device, native.current_stream(device)
+            self._bridge.call(ended)
 
     def record_history(self, recording: Recording | None) -> None:
         """Start, change or stop the recording of the allocators' steps."""
@@ -111,7 +126,9 @@ class Holders:
         return self._history.recording is not None
 
     def _see_origin(self, origin: Origin) -> None:
-        """Do nothing more. A plan has more to do with each new block."""
+        """Note that a pass is running, if the block is one of its own."""
+        if origin.phase in (FORWARD, BACKWARD):
+            self._steps.note_pass()
 
     def _find_roles(self, with_wrappers: bool) -> None:
         """Give their roles to the blocks that modules and optimizers refer to now."""

@@ -25,7 +25,7 @@ from npu_async.runtime.holdings.origins import BACKWARD, FORWARD, Origin
 from npu_async.runtime.holdings.peaks import PeakWatch
 from npu_async.runtime.holdings.roles import Found, weights_of
 from npu_async.runtime.holdings.sorting import ModuleNames
-from npu_async.runtime.holdings.steps import MOST_BACKWARD_PASSES, StepCount
+from npu_async.runtime.holdings.steps import MOST_BACKWARD_PASSES
 
 # A rank that is done sleeps so long on the job's clock, in which the launcher ends the job. If
 # other ranks still need it, the clock skips and it goes on.
@@ -38,7 +38,6 @@ class PlanningHolders(Holders):
 
     def __init__(self, bridge: Bridge, registry: Registry) -> None:
         super().__init__(bridge, registry)
-        self._steps = StepCount()
         self._watches: list[PeakWatch] = []
         self._names = ModuleNames(())
         self._awaited: deque[weakref.ref[Tensor]] = deque(maxlen=_MOST_AWAITED)
@@ -55,7 +54,7 @@ class PlanningHolders(Holders):
         """Count the step, and log the peaks if the plan needs no more."""
         if self._is_worth_a_search(optimizer):
             self._find_roles(with_wrappers=False)
-        self._steps.note_step(optimizer)
+        super().after_step(optimizer)
         optimizers, has_modules = self._registry.optimizers, bool(self._registry.modules)
         if not self._has_reported and self._steps.is_enough(optimizers, has_modules):
             self._wait_for_stream()

@@ -161,6 +161,8 @@ class TrainingWatch:
             self._observer.watch.before_forward(module)
 
     def _before_backward(self, _: object) -> None:
+        if self._session is not None and not torch.compiler.is_compiling():
+            self._session.holders.before_backward()
         if self._observer is not None and not torch.compiler.is_compiling():
             self._observer.watch.before_backward()
             self._log_phase("backward")

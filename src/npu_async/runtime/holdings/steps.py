@@ -1,5 +1,6 @@
 """Counts a program's training steps, to say when a plan has seen enough of them."""
 
+import itertools
 import weakref
 from collections.abc import Sequence
 
@@ -32,6 +33,8 @@ class StepCount:
         self._most_early = 0
         self._steps: weakref.WeakKeyDictionary[Optimizer, tuple[int, int]]
         self._steps = weakref.WeakKeyDictionary()  # how many, and the passes before the last
+        self._indices = weakref.WeakKeyDictionary[Optimizer, int]()
+        self._next_index = itertools.count()
 
     @property
     def has_had_a_pass(self) -> bool:
@@ -52,16 +55,25 @@ class StepCount:
             return self._most_early < MOST_STEPS
         return self._steps.get(optimizer, (0, -1))[1] != self._passes
 
-    def note_step(self, optimizer: Optimizer) -> None:
-        """Count a step that has ended, unless it belongs to the one before."""
+    def note_step(self, optimizer: Optimizer) -> int | None:
+        """Count a step that has ended and return its number, unless it is a part of the last."""
         if not self.has_had_a_pass:
             steps = self._early_steps[optimizer] = self._early_steps.get(optimizer, 0) + 1
             self._most_early = max(self._most_early, steps)
-        elif self.is_new_step(optimizer):
-            steps = self._steps_of(optimizer) + 1
-            self._steps[optimizer] = steps, self._passes
-            self._most = max(self._most, steps)
-            self.current = 1 + min(steps for steps, _ in self._steps.values())
+            return steps
+        if not self.is_new_step(optimizer):
+            return None
+        steps = self._steps_of(optimizer) + 1
+        self._steps[optimizer] = steps, self._passes
+        self._most = max(self._most, steps)
+        self.current = 1 + min(steps for steps, _ in self._steps.values())
+        return steps
+
+    def index_of(self, optimizer: Optimizer) -> int:
+        """Return an optimizer's place among those that this has been asked about."""
+        if optimizer not in self._indices:
+            self._indices[optimizer] = next(self._next_index)
+        return self._indices[optimizer]
 
     def is_enough(self, optimizers: Sequence[Optimizer], has_modules: bool) -> bool:
         """Return whether each of the optimizers has made its steps, or is waited for no longer."""

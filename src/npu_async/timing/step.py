@@ -1,0 +1,191 @@
+"""Predicts how long a job's step takes, by playing its first two."""
+
+import asyncio
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from npu_async.engine.own_loop import on_own_loop
+from npu_async.errors import InputError, RankDeadError
+from npu_async.events import derived, inputs
+from npu_async.events.base import Event, RunSettings
+from npu_async.settings.limits import SECOND
+from npu_async.timing import accuracy
+from npu_async.timing.host import RecordedHost
+from npu_async.timing.periods import NoPredictionError, Part, parts_of
+from npu_async.timing.play import Play
+from npu_async.timing.recording import Recording
+from npu_async.timing.shares import RankStep, Shares, measure, shares_of
+
+# What the core raises over a call that it refuses, or that no run could have logged.
+_ERRORS = (
+    *(RuntimeError, RankDeadError, InputError, ArithmeticError),
+    *(LookupError, TypeError, ValueError, AssertionError, AttributeError),
+)
+_GIVING_UP = (derived.DeviceFailed, derived.WatchdogTimeout, derived.CommMismatch, derived.RankDied)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A job's step in one play. It has each rank that steps and whose waits are true ones."""
+
+    ranks: tuple[RankStep, ...]
+    typical: tuple[RankStep, ...]  # those of them that stand for the whole job
+
+    @property
+    def slowest(self) -> RankStep:
+        return max(self.ranks, key=lambda rank: rank.duration_ns)
+
+    @property
+    def seconds(self) -> float:
+        return self.slowest.duration_ns / SECOND
+
+    @property
+    def shares(self) -> Shares:
+        return shares_of(self.typical)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A job's predicted step, and what that rests on."""
+
+    settings: RunSettings
+    step: Step
+    accuracy: accuracy.Accuracy
+    has_polled: bool  # Such a program may take another course on hardware.
+
+    @property
+    def seconds_range(self) -> tuple[float, float]:
+        return self.accuracy.range_of(self.step.seconds)
+
+
+@dataclass(frozen=True)
+class NoPrediction:
+    problem: str
+
+
+def predict_step(recording: Recording) -> Prediction | NoPrediction:
+    """Return the step of a job that ran by shapes, or why there is no prediction."""
+    try:
+        parts = parts_of(recording)
+        step = _played_step(recording, parts, ())
+    except NoPredictionError as error:
+        return NoPrediction(str(error))
+    tracks = [part.track for part in parts]
+    is_moe = any(end.call.has_made_up_routing for track in tracks for end in track.step_ends)
+    measured = accuracy.MOE if is_moe else accuracy.DENSE
+    return Prediction(recording.settings, step, measured, any(track.has_polled for track in tracks))
+
+
+def _played_step(
+    recording: Recording, parts: list[Part], faults: Sequence[inputs.FaultArmed]
+) -> Step:
+    """Play the parts with these faults, and return their step.
+
+    Each host stops at the end of its step, since how much further it came is chance. Only if
+    another rank needs its later calls are those played too.
+    """
+    ends = [part.period.end + 1 if part.period else part.track.healthy_calls for part in parts]
+    try:
+        ranks = on_own_loop(lambda: _StepPlay(recording, parts, faults).run(ends))
+    except NoPredictionError:
+        ends = [part.track.healthy_calls for part in parts]
+        ranks = on_own_loop(lambda: _StepPlay(recording, parts, faults).run(ends))
+    typical = ranks
+    if (fold := recording.settings.fold) is not None:
+        ranks = [rank for rank in ranks if fold.has_real_chain(rank.rank)]
+        typical = [rank for rank in ranks if fold.kind_of(rank.rank) == rank.rank]
+    if not typical or not all(rank.duration_ns > 0 for rank in ranks):
+        raise NoPredictionError("its steps launch nothing on a device")
+    return Step(tuple(ranks), tuple(typical))
+
+
+class _StepPlay:
+    """Plays a job until every rank's stream has reached the end of its period."""
+
+    def __init__(
+        self, recording: Recording, parts: list[Part], faults: Sequence[inputs.FaultArmed]
+    ) -> None:
+        self._parts, self._faults = parts, faults
+        self._problem: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._recording = recording
+        self._hosts: list[RecordedHost] = []
+        self._unreached = {(track.rank, at) for track, period in parts for at in period or ()}
+
+    async def run(self, ends: list[int]) -> list[RankStep]:
+        """Play each part up to its end, and return the steps of those that have a period."""
+        try:
+            problem = await self._play(ends)
+        except _ERRORS as error:
+            problem = _in_words(error)
+        if problem is not None:
+            raise NoPredictionError(problem)
+        return [
+            measure(
+                track.rank,
+                host.timeline,
+                on_host=(host.issued_at[period.start], host.issued_at[period.end]),
+                on_device=(
+                    host.step_ends[period.start].ended_ns,
+                    host.step_ends[period.end].ended_ns,
+                ),
+            )
+            for host, (track, period) in zip(self._hosts, self._parts, strict=True)
+            if period is not None
+        ]
+
+    async def _play(self, ends: list[int]) -> str | None:
+        """Return what has gone wrong, if anything has."""
+        play = Play(self._recording, self._hear, lambda error: self._end(_in_words(error)))
+        tasks = []
+        try:
+            for fault in self._faults:
+                play.arm(fault)
+            for part, end in zip(self._parts, ends, strict=True):
+                self._hosts.append(host := play.start(part.track))
+                host.on_step_end = functools.partial(self._reach, part.track.rank)
+                tasks.append(asyncio.create_task(self._follow(host, end)))
+            with play.engine.watching(self._on_stuck):
+                return await self._problem
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await play.close()
+
+    async def _follow(self, host: RecordedHost, end: int) -> None:
+        try:
+            await host.play(end)
+        except _ERRORS as error:
+            self._end(f"on rank {host.track.rank} {_in_words(error)}")
+
+    def _reach(self, rank: int, position: int) -> None:
+        self._unreached.discard((rank, position))
+        if not self._unreached:
+            self._end(None)
+
+    def _hear(self, event: Event) -> None:
+        if isinstance(event, _GIVING_UP):
+            self._end(
+                f"a timeout or an error ends it after {event.t_ns / SECOND:,.0f} s{self._waits()}"
+            )
+
+    def _on_stuck(self, _: str) -> bool:
+        self._end(f"its ranks wait for ever{self._waits()}")
+        return True
+
+    def _waits(self) -> str:
+        """Say what the first rank that waits is waiting for, as the end of a sentence."""
+        for host in self._hosts:
+            if waits := host.process.waits():
+                return f": on rank {host.track.rank}, {waits[-1]}"
+        return ""
+
+    def _end(self, problem: str | None) -> None:
+        if not self._problem.done():
+            self._problem.set_result(problem and f"when its calls are played again, {problem}")
+
+
+def _in_words(error: BaseException) -> str:
+    first_line = str(error).partition("\n")[0]
+    return f"a call fails with {type(error).__name__}: {first_line}"
