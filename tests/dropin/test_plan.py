@@ -117,7 +117,8 @@ def test_a_short_program_that_nearly_fills_its_device_is_marginal_by_its_log_alo
     planner = Planner()
     for event in done.log:
         planner.feed(event)
-    assert lines_of(planner.answer("ok", recovered=False)) == done.out.splitlines()
+    no_step = ["", "Step: no prediction, since no torch optimizer made two steps."]
+    assert lines_of(planner.answer("ok", recovered=False)) + no_step == done.out.splitlines()
 
 
 def test_a_crash_is_neither_yes_nor_no(plan):

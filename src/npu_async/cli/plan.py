@@ -8,7 +8,6 @@ from npu_async.analysis.plan.step_wording import fields_of_step, lines_of_step
 from npu_async.analysis.plan.wording import fields_of, lines_of
 from npu_async.cli.summary import Summary
 from npu_async.timing.recording import Recording
-from npu_async.timing.step import predict_step
 
 NAME = "plan"
 HELP = "Run two steps by shapes, and say whether the job fits its devices. Exit 1 if it does not."
@@ -37,6 +36,8 @@ def conclude(
     lines = ran.lines[:-1]  # The last has the status of `run`.
     if isinstance(answer, Answer):
         status = DOES_NOT_FIT if answer.worst.fits == "no" else 0
+        from npu_async.timing.step import predict_step  # It imports torch.
+
         step = predict_step(recording)
         fields = fields_of(answer) | fields_of_step(step) | {"status": status}
         return Summary(status, lines, fields, [*lines_of(answer), "", *lines_of_step(step)])

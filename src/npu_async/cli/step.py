@@ -2,8 +2,9 @@
 
 from npu_async.analysis.plan.step_wording import fields_of_step, one_line_of_step
 from npu_async.cli.summary import Summary
+from npu_async.timing.prediction import Prediction
 from npu_async.timing.recording import Recording
-from npu_async.timing.step import Prediction, predict_step
+from npu_async.timing.step import predict_step
 
 # Of each process. A job whose two steps take more is left to `plan`, which is run for the answer.
 MOST_CALLS_OF_A_RUN = 100_000

@@ -15,7 +15,12 @@ from npu_async.timing.track import SETTING_UP, StepEnd, Track, can_merge, merged
 
 C = TypeVar("C", bound=inputs.Call)
 ProcessId = tuple[int, int]  # a rank and an attempt
-_AS_THEY_ARE = SETTING_UP | {inputs.DestroyGroup, inputs.GetCommName, inputs.EmptyCache}
+_AS_THEY_ARE: list[type[Event]] = [
+    *SETTING_UP,
+    inputs.DestroyGroup,
+    inputs.GetCommName,
+    inputs.EmptyCache,
+]
 _FAILURES = (derived.DeviceFailed, derived.RankDied, derived.CommMismatch)
 
 

@@ -3,19 +3,19 @@
 import asyncio
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from npu_async.engine.own_loop import on_own_loop
 from npu_async.errors import InputError, RankDeadError
 from npu_async.events import derived, inputs
-from npu_async.events.base import Event, RunSettings
+from npu_async.events.base import Event
 from npu_async.settings.limits import SECOND
 from npu_async.timing import accuracy
 from npu_async.timing.host import RecordedHost
 from npu_async.timing.periods import NoPredictionError, Part, parts_of
 from npu_async.timing.play import Play
+from npu_async.timing.prediction import NoPrediction, Prediction, Step
 from npu_async.timing.recording import Recording
-from npu_async.timing.shares import RankStep, Shares, measure, shares_of
+from npu_async.timing.shares import RankStep, measure
 
 # What the core raises over a call that it refuses, or that no run could have logged.
 _ERRORS = (
@@ -23,45 +23,6 @@ _ERRORS = (
     *(LookupError, TypeError, ValueError, AssertionError, AttributeError),
 )
 _GIVING_UP = (derived.DeviceFailed, derived.WatchdogTimeout, derived.CommMismatch, derived.RankDied)
-
-
-@dataclass(frozen=True)
-class Step:
-    """A job's step in one play. It has each rank that steps and whose waits are true ones."""
-
-    ranks: tuple[RankStep, ...]
-    typical: tuple[RankStep, ...]  # those of them that stand for the whole job
-
-    @property
-    def slowest(self) -> RankStep:
-        return max(self.ranks, key=lambda rank: rank.duration_ns)
-
-    @property
-    def seconds(self) -> float:
-        return self.slowest.duration_ns / SECOND
-
-    @property
-    def shares(self) -> Shares:
-        return shares_of(self.typical)
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """A job's predicted step, and what that rests on."""
-
-    settings: RunSettings
-    step: Step
-    accuracy: accuracy.Accuracy
-    has_polled: bool  # Such a program may take another course on hardware.
-
-    @property
-    def seconds_range(self) -> tuple[float, float]:
-        return self.accuracy.range_of(self.step.seconds)
-
-
-@dataclass(frozen=True)
-class NoPrediction:
-    problem: str
 
 
 def predict_step(recording: Recording) -> Prediction | NoPrediction:

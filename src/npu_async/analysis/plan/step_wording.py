@@ -6,8 +6,8 @@ from typing import Any
 from npu_async.events.ranks import ranks_named
 from npu_async.settings.limits import SECOND
 from npu_async.timing.accuracy import Accuracy
+from npu_async.timing.prediction import NoPrediction, Prediction
 from npu_async.timing.shares import RankStep, shares_of
-from npu_async.timing.step import NoPrediction, Prediction
 
 _MAX_RANK_LINES = 16
 _UNSEEN = "The job's own sleeps, data loading, work on the CPU and gloo calls take no time in this."
@@ -21,7 +21,7 @@ def time_in_words(seconds: float) -> str:
     """Write a predicted time to three digits, which is more than it is good for."""
     if seconds >= 0.9995:
         return f"{seconds:,.0f} s" if seconds >= 99.95 else f"{seconds:#.3g} s"
-    return f"{seconds * 1e3:.3g} ms"
+    return f"{round(seconds * 1e3, 3):.3g} ms"
 
 
 def fields_of_step(prediction: Prediction | NoPrediction) -> dict[str, Any]:
