@@ -14,9 +14,10 @@ from typing import get_args
 
 import npu_async as npu
 from npu_async.cli.demo_job import GaveUpError, Training
-from npu_async.faults.fault import Kind
+from npu_async.faults.fault import SLOWDOWNS, Kind
 
-KINDS = [kind for kind in get_args(Kind) if kind != "bitflip"]  # that one leaves no trace
+# A flipped bit leaves no trace, and a slow rank or link is no failure.
+KINDS = [kind for kind in get_args(Kind) if kind not in ("bitflip", *SLOWDOWNS)]
 ROUNDS = 4
 
 

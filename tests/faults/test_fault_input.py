@@ -15,15 +15,25 @@ rank = 0
 peer = 2
 at = 1.5
 seconds = 10
+
+[[fault]]
+kind = "slow-link"
+rank = 3
+factor = 4
 """
 FAULTS = [
     npu.Fault("uce", rank=1, step=3, target="param"),
     npu.Fault("link", rank=0, peer=2, at=1.5, seconds=10),
+    npu.Fault("slow-link", rank=3, factor=4),
 ]
 
 
 def test_specs_and_objects_are_the_same_thing():
-    specs = ["uce:rank=1,step=3,target=param", "link:rank=0,peer=2,at=1.5,seconds=10"]
+    specs = [
+        "uce:rank=1,step=3,target=param",
+        "link:rank=0,peer=2,at=1.5,seconds=10",
+        "slow-link:rank=3,factor=4",
+    ]
     assert list(map(npu.Fault.parse, specs)) == FAULTS
     assert list(map(str, FAULTS)) == specs
     assert npu.Fault.parse(" uce: target = param, rank=1 ,step=3, ") == FAULTS[0]
@@ -48,6 +58,14 @@ def test_specs_and_objects_are_the_same_thing():
         ("kill:rank=1,op=1,target=param", "target does not apply to kill"),
         ("delay:rank=1,op=1", "with seconds=S"),
         ("link:rank=1,peer=1,op=1", "two ends"),
+        ("slow:rank=1", "with factor=F"),
+        ("slow:rank=1,factor=0.5", "factor must be a number from 1 to 1000000, not 0.5"),
+        ("slow:rank=1,factor=nan", "factor must be a number from 1"),
+        ("slow-link:rank=1,factor=twice", "factor must be a number from 1"),
+        ("slow:rank=1,peer=2,factor=2", "peer does not apply to slow"),
+        ("slow:rank=1,factor=2,op=1,at=1", "got op and at"),
+        ("slow:rank=1,factor=2,op=1,landing=0/late", "a landing does not apply to slow"),
+        ("hang:rank=1,op=1,factor=2", "factor does not apply to hang"),
         ("bitflip:rank=1,op=1,target=temp", "would change nothing"),
         ("uce:" + "x" * 1000, "at most 1000 characters"),
     ],

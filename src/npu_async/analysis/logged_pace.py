@@ -39,6 +39,7 @@ class LoggedPace(Fabric):
     """
 
     communicator_type = _Communicator
+    is_paced = True
 
     def __init__(
         self, engine: Engine, journal: Journal, start: RunStart, events: list[Event]

@@ -13,7 +13,7 @@ from npu_async.analysis.folded import fold_fields, fold_lines
 from npu_async.analysis.latency import recovery_latencies
 from npu_async.events.log import EventLog
 from npu_async.events.ranks import ranks_named
-from npu_async.faults.fault import Fault
+from npu_async.faults.fault import SLOWDOWNS, Fault
 from npu_async.faults.plan import waits_for_collective
 from npu_async.settings.limits import SECOND
 
@@ -75,12 +75,22 @@ def _unseen_errors(log: EventLog) -> list[Any]:
     ]
 
 
+def _slowdown_lines(log: EventLog) -> list[str]:
+    """Return the line that says what a slow rank or link does not do to real processes."""
+    [header] = log.find("run.start")
+    has_one = any(fault.kind in SLOWDOWNS for fault in log.find("fault.injected"))
+    if not has_one or header.settings.clock != "paced" or header.settings.is_a_plan:
+        return []
+    return ["a slow rank or link changes no wall time; `plan` shows what it does to the step"]
+
+
 def _trouble_lines(log: EventLog) -> list[str]:
     """Return the lines on the faults that fired, and on the notices, errors and deaths."""
     lines = []
     for fault in log.find("fault.injected")[:_MAX_LINES]:
         where = f", in {fault.tensor}" if fault.tensor else ""
         lines.append(f"{fault.spec} fired at {fault.t_ns / SECOND:,.2f} s{where}")
+    lines += _slowdown_lines(log)
     lines += _by_text([(notice.rank, f"noted: {notice.text}") for notice in log.find("notice")])
     errors = [(event.rank, f"saw {first_words(event.error)}") for event in log.find("host.raised")]
     for error in _unseen_errors(log):
@@ -126,8 +136,9 @@ def summarise(
         explanation.outcome if explanation.recovered else "completed a collective after a restart"
     )
     lines += _by_text([(rank, back) for rank in recovered])
+    failures = [fault for fault in fired if fault.kind not in SLOWDOWNS]
     for row in recovery_latencies(log):
-        if row.stage == "first good collective" and len(fired) == 1:
+        if row.stage == "first good collective" and len(failures) == 1:
             since = "the fault" if row.round == 1 else f"the error of round {row.round}"
             lines[-1] += f", {row.emulated_ns / SECOND:,.2f} s after {since}"
     lines += [f"never fired: {spec}{_hint(spec)}" for spec in unfired[:_MAX_LINES]]

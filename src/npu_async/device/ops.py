@@ -144,7 +144,7 @@ class ForeignEvent(Op):
 class Kernel(Op):
     """A launched function."""
 
-    __slots__ = ("_body", "_call", "_unrun_before", "guarded", "name")
+    __slots__ = ("_body", "_call", "_unrun_before", "guarded", "name", "slowed_ns")
 
     def __init__(
         self,
@@ -157,15 +157,21 @@ class Kernel(Op):
         self._unrun_before = unrun_before
         self.name = request.name
         self.guarded = False  # checks for unsafe tensors as it runs, op by op
+        self.slowed_ns: int | None = None  # how long it takes on a slow rank
         self._call = request
         self._body: Callable[[], None] | None = body
+
+    @property
+    def duration_ns(self) -> int:
+        """How long it takes on a healthy rank."""
+        return self._call.duration_ns
 
     def begin(self, worker: Worker) -> None:
         # The function takes no emulated time, so it runs at one end of the kernel's span: the
         # last, unless running first exposes a missing wait for an op on another stream.
         racing = any(map(self._may_share_data, self._unrun_before(self)))
         if not racing or self._run():
-            worker.complete_after(self._call.duration_ns)
+            worker.complete_after(self.slowed_ns or self._call.duration_ns)
 
     def complete(self, worker: Worker) -> None:
         if self._run():
@@ -197,4 +203,5 @@ class Kernel(Op):
 
     def on_end(self, cause: Event) -> None:
         self._body = None  # lets go of its tensors
-        self.log.emit(KernelEnded(self._call.op, self.state, stream=self.request.stream), cause)
+        ended = KernelEnded(self._call.op, self.state, self.slowed_ns, stream=self.request.stream)
+        self.log.emit(ended, cause)

@@ -110,6 +110,7 @@ class HostRaised(Event, tag="host.raised"):
 class KernelEnded(Routine, tag="kernel.ended"):
     op: int
     state: str
+    slowed_ns: int | None = None  # its duration, on a rank that a `slow` fault has struck
 
 
 class LimboEntered(Routine, tag="ipc.limbo"):

@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 from npu_async.errors import InputError
 from npu_async.faults.landing import check_landing
@@ -25,12 +25,17 @@ Kind = Literal[
     "hang",
     "delay",
     "kill",
+    "slow",
+    "slow-link",
 ]
 Target = Literal["param", "grad", "optimizer", "shared", "temp", "outside"]
 CallName = Literal["stop_device", "restart_device", "check_uce_in_memory", "reinit_process_group"]
 
 TRIGGERS = ("op", "collective", "step", "at", "call")
 ALWAYS_DAMAGING = ("uce", "ecc", "bitflip")
+# These break nothing, and need no trigger.
+SLOWDOWNS = ("slow", "slow-link")
+_MAX_FACTOR = 1_000_000
 _MAX_COUNT = 2**63 - 1
 _INTEGER_RANGES = {
     "rank": (0, MAX_RANKS - 1),
@@ -43,9 +48,10 @@ _INTEGER_RANGES = {
 }
 _TIMES = ("at", "seconds")
 _KINDS_TAKING = {
-    "peer": ("link",),
+    "peer": ("link", "slow-link"),
+    "factor": SLOWDOWNS,
     "target": (*ALWAYS_DAMAGING, "suspect-mem", "suspect-remote"),
-    "seconds": ("delay", "link"),
+    "seconds": ("delay", "link", *SLOWDOWNS),
     "code": ("async-error",),
     "failed_polls": ("async-error",),
 }
@@ -59,6 +65,7 @@ class Fault:
     _: KW_ONLY
     rank: int
     peer: int | None = None
+    factor: float | None = None
     op: int | None = None
     collective: int | None = None
     step: int | None = None
@@ -81,7 +88,12 @@ class Fault:
                 kinds = ", ".join(_KINDS_TAKING[key])
                 raise InputError(f"{key} does not apply to {self.kind}, only to {kinds}")
         triggers = [key for key in TRIGGERS if key in given]
-        if len(triggers) != 1:
+        if self.kind in SLOWDOWNS:
+            if self.factor is None:
+                raise InputError("say how many times slower, with factor=F")
+            if self.landing is not None:
+                raise InputError(f"a landing does not apply to {self.kind}, which raises no error")
+        if len(triggers) > 1 or not (triggers or self.kind in SLOWDOWNS):
             raise InputError(
                 f"say when, with exactly one of {', '.join(TRIGGERS)}; "
                 f"got {' and '.join(triggers) or 'none'}"
@@ -162,7 +174,7 @@ def _converted(key: str, text: str) -> int | float | str:
     with contextlib.suppress(ValueError):
         if key in _INTEGER_RANGES:
             return int(text)
-        if key in _TIMES:
+        if key in (*_TIMES, "factor"):
             return float(text)
     return text
 
@@ -176,6 +188,10 @@ def _check_value(key: str, value: object) -> None:
         if type(value) is not int or not low <= value <= high:
             upto = "" if high == _MAX_COUNT else f" to {high}"
             raise InputError(f"{key} must be a whole number from {low}{upto}, not {value!r}")
+    elif key == "factor":
+        is_a_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if not (is_a_number and 1 <= cast("float", value) <= _MAX_FACTOR):
+            raise InputError(f"factor must be a number from 1 to {_MAX_FACTOR}, not {value!r}")
     elif key == "landing":
         check_landing(value)
     else:
@@ -188,6 +204,17 @@ def _check_choice(what: str, value: object, choices: Collection[str]) -> None:
         close = difflib.get_close_matches(str(value).lower(), choices, 1)
         hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
         raise InputError(f"unknown {what} {value!r}; {hint}")
+
+
+def time_of(fault: Fault) -> float | None:
+    """Return the seconds at which a fault is due, or None if another trigger fires it."""
+    has_a_trigger = any(getattr(fault, key) is not None for key in TRIGGERS)
+    return fault.at if has_a_trigger else 0
+
+
+def any_is_a_failure(faults: Iterable[Fault]) -> bool:
+    """Return whether any of these faults does more than slow the job down."""
+    return any(fault.kind not in SLOWDOWNS for fault in faults)
 
 
 def does_damage(fault: Fault) -> bool:

@@ -24,7 +24,7 @@ from npu_async.hccl.comm import (
 from npu_async.hccl.communicator import Communicator
 from npu_async.hccl.route import Route
 from npu_async.hccl.topology import Ranks, Topology
-from npu_async.hccl.traffic import Traffic
+from npu_async.hccl.traffic import SlowLink, Traffic
 from npu_async.hccl.work import BaseWork
 from npu_async.hccl.work_update import Positions, Refusal, WorkUpdate
 
@@ -54,6 +54,8 @@ class _LinkUp(Struct):
 
 class BaseFabric(Actor):
     """The fabric as a rank sees it: the task to which it sends each `Message`."""
+
+    is_paced = False  # whether its ranks keep the time of real processes, which no slowdown changes
 
     def __init__(self, engine: Engine, topology: Topology) -> None:
         super().__init__(engine, "fabric")
@@ -155,6 +157,8 @@ class Fabric(BaseFabric):
             case _LinkUp(link):
                 self.dead_links.remove(link)
                 self._journal.emit(LinkRestored(link.peer, rank=link.rank), link.event)
+            case SlowLink() if self.traffic is not None:
+                self.traffic.slow_down(message)
             case OutageBegan(rank):
                 self._ask_for_reviews(rank)
             case DumpSignal():

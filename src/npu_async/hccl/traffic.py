@@ -23,6 +23,17 @@ class SlowLink(Struct, eq=False):
     rank: int
     peer: int | None
     factor: float
+    duration: int | None  # None if it has no end
+
+
+class _Restored(Struct):
+    """Says that a slow link's time is up."""
+
+    link: SlowLink
+
+
+class _ShareOut:
+    """Says that a transfer has started or ended at a rank that has others."""
 
 
 @dataclass(slots=True, eq=False)
@@ -101,20 +112,21 @@ class Traffic(Actor):
 
     def slow_down(self, link: SlowLink) -> None:
         self._slow_links.append(link)
-        self._set_paces(self._flows)
-
-    def restore(self, link: SlowLink) -> None:
-        self._slow_links.remove(link)
+        self.send_after(link.duration, _Restored(link))
         self._set_paces(self._flows)
 
     def handle(self, message: object) -> None:
-        """Share out the lanes of the ranks at which transfers have started or ended."""
-        changed, self._changed = self._changed, {}
-        self._set_paces({flow: None for rank in changed for flow in self._share_out(rank)})
+        match message:
+            case _ShareOut():
+                changed, self._changed = self._changed, {}
+                self._set_paces({flow: None for rank in changed for flow in self._share_out(rank)})
+            case _Restored(link):
+                self._slow_links.remove(link)
+                self._set_paces(self._flows)
 
     def _note_change(self, rank: int) -> None:
         if not self._changed:
-            self.deliver(None)
+            self.deliver(_ShareOut())
         self._changed[rank] = None
 
     def _share_out(self, rank: int) -> Iterator[Flow]:

@@ -18,10 +18,11 @@ from npu_async.events.base import Event
 from npu_async.events.checks import Hop
 from npu_async.events.derived import FaultInjected, FaultMissed
 from npu_async.events.rank_log import RankLog
-from npu_async.faults.fault import Fault, does_damage
+from npu_async.faults.fault import SLOWDOWNS, Fault, any_is_a_failure, does_damage
 from npu_async.faults.plan import Armed
 from npu_async.hccl.comm import Comm, LinkDown
 from npu_async.hccl.groups import Groups
+from npu_async.hccl.traffic import SlowLink
 from npu_async.hccl.watchdog import Poke
 from npu_async.hccl.work import Work
 from npu_async.runtime import damage
@@ -119,6 +120,9 @@ class Injector:
         if self._job.plan.waiting.get(self._log.rank):
             for armed in self._claim(lambda armed: self._rides_on(armed, op), op):
                 halted |= self._fire(armed, op.request, op)
+        slow_ranks, rank = self._job.slow_ranks, self._log.rank
+        if rank in slow_ranks.by_rank and isinstance(op, Kernel):
+            op.slowed_ns = slow_ranks.stretched(rank, self._job.engine.now(), op.duration_ns)
         return not halted
 
     def on_step(self, kernel: Kernel, cause: Event) -> None:
@@ -166,7 +170,7 @@ class Injector:
             return isinstance(op, Work) and armed in self._awaiting_collective
 
         due = self._job.plan.claim(self._log.rank, may_fire)
-        if due:
+        if due and any_is_a_failure(armed.fault for armed in due):
             self._job.program.on_fault()
         return due
 
@@ -212,6 +216,10 @@ class Injector:
         """Log a fault and apply it, and return whether `op` goes no further."""
         fault, process = armed.fault, self._process
         event, span = self._describe(armed), None
+        if fault.kind in SLOWDOWNS:
+            self._log.emit(event, cause)
+            self._slow_down(fault)
+            return False
         device = process.device_at(cause.device if cause else self._log.device)
         if does_damage(fault):
             span = self._damage(armed, event, device.allocator)
@@ -248,6 +256,18 @@ class Injector:
                 ranges = (span,) if span and code is errors.UCE else ()
                 device.send(Fail(code, text, event, ranges))
         return fault.kind in _HALTING_KINDS
+
+    def _slow_down(self, fault: Fault) -> None:
+        """Slow a rank's kernels or links, unless the machine sets the job's pace."""
+        job, duration = self._job, _duration(fault)
+        if job.fabric.is_paced:
+            return
+        assert fault.factor is not None
+        if fault.kind == "slow-link":
+            job.fabric.send(SlowLink(fault.rank, fault.peer, fault.factor, duration))
+        else:
+            until = None if duration is None else job.engine.now() + duration
+            job.slow_ranks.add(fault.rank, fault.factor, until)
 
     def _damage(self, armed: Armed, event: FaultInjected, allocator: Allocator) -> Range | None:
         """Damage the memory that a fault aims at, note where in `event`, and return the range.

@@ -14,6 +14,7 @@ from npu_async.events.derived import Notice, RunEnd
 from npu_async.events.inputs import FaultArmed, Input, ProcessStart, Respawn, RunAbort, RunClose
 from npu_async.events.journal import Journal
 from npu_async.events.sinks import Sink
+from npu_async.faults.fault import time_of
 from npu_async.faults.plan import Armed, FaultPlan
 from npu_async.hccl.fabric import BaseFabric
 from npu_async.hccl.group import WORLD
@@ -158,8 +159,8 @@ class Job(JobContext):
 
     def _set_timer(self, armed: Armed) -> None:
         """Schedule a fault, if it is due at a time."""
-        if armed.fault.at is not None:
-            self._fault_timer.send_at(round(armed.fault.at * SECOND), armed)
+        if (seconds := time_of(armed.fault)) is not None:
+            self._fault_timer.send_at(round(seconds * SECOND), armed)
 
     def _spawn(self, rank: int, attempt: int) -> Process:
         """Start a rank's emulated process, with its world group."""

@@ -9,6 +9,7 @@ from npu_async.events.rank_log import Outages
 from npu_async.faults.plan import FaultPlan
 from npu_async.hccl.fabric import BaseFabric, OutageBegan
 from npu_async.runtime.program_hooks import ProgramHooks
+from npu_async.runtime.slow_ranks import SlowRanks
 
 
 class JobContext:
@@ -32,6 +33,7 @@ class JobContext:
         self.engine = fabric.engine
         self.topology = fabric.topology
         self.outages: Outages = {}
+        self.slow_ranks = SlowRanks()
         self.damage = damage
         self.program = program
         self.running: Kernel | None = None

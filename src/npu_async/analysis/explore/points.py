@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, get_args
 from npu_async.analysis.explain.recovery import call_name
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event
-from npu_async.faults.fault import ALWAYS_DAMAGING, CallName, Fault
+from npu_async.faults.fault import ALWAYS_DAMAGING, SLOWDOWNS, CallName, Fault
 from npu_async.faults.landing import DEFAULT, draw_landing
 
 PHASES = ("forward", "backward", "optimizer", "recovery", "no step")
 _REPAIR_COLLECTIVES = 4  # after a restart, that still count as part of the recovery
 _SECONDS = {"link": 0.05, "delay": 10.0}
+_FACTOR = 4  # of a slow rank or link
 _SCRIPT_LINK_SECONDS = 0.005  # real time, so it is back before any recovery can be over
 
 
@@ -145,7 +146,9 @@ def _fault_at(kind: str, rank: int, point: Point, rng: random.Random, own: RankP
         fields["target"] = rng.choice(["param", "optimizer", "grad", None])
     if own.is_a_script and kind == "link":
         fields["seconds"] = _SCRIPT_LINK_SECONDS
-    if own.is_a_script and point.trigger != "call":
+    if kind in SLOWDOWNS:
+        fields["factor"] = _FACTOR
+    elif own.is_a_script and point.trigger != "call":
         fields["landing"] = DEFAULT
     return Fault(rank=rank, **fields)
 
@@ -161,7 +164,7 @@ def draw_first(points: dict[int, RankPoints], kind: str, rng: random.Random) -> 
         return None
     trigger = rng.choice(triggers)
     fault = _fault_at(kind, rank, Point(trigger, rng.choice(ranges[trigger])), rng, own)
-    if own.is_a_script and rng.random() < 0.5:
+    if fault.landing is not None and rng.random() < 0.5:
         in_a_step = (own.ops + own.collectives) // max(1, len(own.steps))
         return dataclasses.replace(fault, landing=draw_landing(rng, len(points), in_a_step))
     return fault

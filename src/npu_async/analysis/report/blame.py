@@ -14,6 +14,7 @@ from npu_async.analysis.explain.timers import is_timeout
 from npu_async.analysis.explain.waits import wait_graph
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event
+from npu_async.faults.fault import SLOWDOWNS
 
 _MAX_REMEMBERED = 200_000
 _ACTS = frozenset(
@@ -62,7 +63,7 @@ class Blame:
             blamed = self._blamed_for(event)
         if gives_up and (waiter := self._waiter(rank)):
             self._gave_up[rank] = waiter
-        elif isinstance(event, derived.FaultInjected):
+        elif isinstance(event, derived.FaultInjected) and event.kind not in SLOWDOWNS:
             self._faults[event.rank] = event
         elif type(event) in _FRESH_STARTS:
             self._begin_afresh(rank)

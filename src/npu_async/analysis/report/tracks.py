@@ -248,6 +248,8 @@ class Tracks:
         elif call.duration_ns is None and end.stream is None and end.t_ns > call.t_ns:
             # It waited without reaching a stream, as the first one does while it connects.
             lane = call.lane._replace(stream=_UNKNOWN_STREAM)
+        elif isinstance(end, derived.KernelEnded) and end.slowed_ns is not None:
+            call = call._replace(duration_ns=end.slowed_ns)
         fields = {"op": end.op, "group": end.group, "seq": end.seq}
         if end.state != "completed":
             fields["cause"] = end.cause

@@ -7,6 +7,7 @@ from npu_async.errors import InputError
 from npu_async.events.base import Event
 from npu_async.events.derived import FaultInjected, Notice
 from npu_async.events.journal import Journal
+from npu_async.faults.fault import SLOWDOWNS
 
 
 class Refolding:
@@ -33,7 +34,7 @@ class Refolding:
 
     def see(self, event: Event) -> None:
         """Take a process's event. After a fault, ranks may rightly differ."""
-        if type(event) is FaultInjected:
+        if type(event) is FaultInjected and event.kind not in SLOWDOWNS:
             self._likeness = None
         if self._likeness is not None:
             for difference in self._likeness.see(event):

@@ -13,6 +13,7 @@ from npu_async.dropin.job.roster import Roster
 from npu_async.events.base import Event
 from npu_async.events.derived import DeviceReleased, FaultInjected, RankDied
 from npu_async.events.inputs import Call, NewGroup, Threads
+from npu_async.faults.fault import SLOWDOWNS
 from npu_async.hccl.fabric import DumpSignal
 
 
@@ -56,7 +57,8 @@ class Reports:
             member.last_call = member.last_heard
         if type(event) is FaultInjected:
             self.fired.add(event.fault)
-            self._state_check.note_fault()
+            if event.kind not in SLOWDOWNS:
+                self._state_check.note_fault()
         elif type(event) is NewGroup:
             self._members.join_group(member, event)
         elif type(event) in (DeviceReleased, RankDied):

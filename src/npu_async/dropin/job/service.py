@@ -32,6 +32,7 @@ from npu_async.events.base import run_start
 from npu_async.events.derived import Notice, RunEnd, StandInRead
 from npu_async.events.inputs import RunAbort, RunClose
 from npu_async.events.journal import Journal
+from npu_async.faults.fault import any_is_a_failure
 from npu_async.faults.plan import arming
 
 _ROUND_SECONDS = 0.1  # between two rounds of what is too costly to do whenever the loop settles
@@ -100,7 +101,8 @@ class JobService:
             self._journal.emit(RunAbort(abort))
         for member in self.members:
             self.roster.remove(member)
-        checks = self._state_check.conclude(not status) if self._spec.faults else None
+        is_checked = any_is_a_failure(self._spec.faults)
+        checks = self._state_check.conclude(not status) if is_checked else None
         self._journal.emit(RunClose(status, checks))
         self._journal.emit(RunEnd(self.unfired()))
         self._merger.write_until(math.inf)

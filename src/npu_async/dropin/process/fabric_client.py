@@ -38,6 +38,8 @@ class _RemoteCommunicator:
 class FabricClient(BaseFabric):
     """Runs on the core's thread. It leaves bytes to its data plane, and carries marks itself."""
 
+    is_paced = True
+
     def __init__(
         self,
         engine: Engine,

@@ -20,6 +20,7 @@ from npu_async.dropin.process.rest import Rest
 from npu_async.dropin.process.stream_hold import StreamHold
 from npu_async.events import inputs
 from npu_async.events.inputs import STEP
+from npu_async.faults.fault import SLOWDOWNS, Fault
 from npu_async.faults.landing import LATE, ops_until_landing, seeded_landing
 from npu_async.faults.plan import Armed
 from npu_async.hccl.work import Work
@@ -28,6 +29,10 @@ from npu_async.settings.real_time import LIMITS
 
 _SILENT_KINDS = ("bitflip", "delay")  # no stop follows them
 _QUERIES = (inputs.QueryEvent, inputs.QueryStream, inputs.QueryWork)
+
+
+def _has_a_landing(fault: Fault) -> bool:
+    return fault.at is None and fault.call is None and fault.kind not in SLOWDOWNS
 
 
 @dataclass(eq=False)
@@ -115,7 +120,7 @@ class Landings:
             _Landing(armed, armed.fault.landing or seeded_landing(process.job.seed, armed.number))
             for waiting in process.job.plan.waiting.values()
             for armed in waiting
-            if armed.number not in fired and armed.fault.at is None and armed.fault.call is None
+            if armed.number not in fired and _has_a_landing(armed.fault)
         ]
         self._has_schedule = bool(self._landings)
         self._raised: set[int] = set()  # the device errors that the program has got, by event

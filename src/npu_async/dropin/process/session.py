@@ -49,6 +49,7 @@ from npu_async.events import inputs
 from npu_async.events.derived import RankDied
 from npu_async.events.journal import Journal
 from npu_async.events.source import raising_line
+from npu_async.faults.fault import Fault, any_is_a_failure
 from npu_async.hccl.topology import open_ended
 from npu_async.runtime.job import Job
 from npu_async.runtime.program_hooks import ProgramHooks
@@ -83,7 +84,7 @@ class Session:
         self._coordinator = coordinator = CoordinatorClient()
         welcome = coordinator.hello(start.rank or 0)
         clock = SharedClock.of_this_node()
-        self.has_faults = bool(welcome.faults)
+        self.has_faults = any_is_a_failure(map(Fault.parse, welcome.faults))
         self.send = coordinator.send  # for the core's thread only
 
         with real_time():  # which is what the core's thread keeps
