@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+
 import torch_npu  # noqa: F401
 
 dist.init_process_group("hccl")
