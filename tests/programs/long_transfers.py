@@ -1,12 +1,14 @@
 """Steps whose all-reduces would keep hardware's links busy for over a minute."""
 
+import os
+
 import torch
 import torch.distributed as dist
 
 import torch_npu  # noqa: F401
 
+torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("hccl")
-torch.npu.set_device(dist.get_rank() % 8)
 weight = torch.nn.Parameter(torch.zeros(4, device="npu"))
 optimizer = torch.optim.SGD([weight], lr=0.1)
 gradients = torch.empty(8 << 30, device="npu")
