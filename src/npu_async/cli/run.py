@@ -23,7 +23,7 @@ from npu_async.settings.limits import MAX_PROCESSES, MAX_RANKS, seconds_to_ns
 
 _JOB_OPTIONS = ("devices", "chip", "fault", "scenario", "seed", "log", "skip_after", "real_time")
 _CHECK_OPTIONS = ("check_races", "compare", "unchecked")
-_SHAPES_OPTIONS = ("shapes_only", "expert_skew", "nnodes", "real_ranks")
+_SHAPES_OPTIONS = ("shapes_only", "expert_skew", "nnodes", "real_ranks", "profile")
 _HOSTS_OPTIONS = (*_JOB_OPTIONS, *_CHECK_OPTIONS, *_SHAPES_OPTIONS, "listen", "as_json")
 
 
@@ -81,6 +81,9 @@ def run(
     expert_skew: Annotated[
         float, _option("FACTOR", "By shapes, the busiest expert gets this many fair shares.")
     ] = 1.0,
+    profile: Annotated[
+        Path | None, _option("FILE", "By shapes, time kernels as in this kernel_details.csv.")
+    ] = None,
     listen: Annotated[
         str | None, _option("HOST:PORT", f"Let nodes that have the same {SECRET} join here.")
     ] = None,
@@ -115,6 +118,8 @@ def run(
             raise npu.InputError(f"--{flag} belongs to the run that hosts the job, not to --join")
     if nnodes and (listen or compare):
         raise npu.InputError("--listen and --compare need every rank, and --nnodes plays most")
+    if profile is not None and not target.shapes_only:
+        raise npu.InputError("--profile needs --shapes-only, since only then are ops timed")
     from_file = read_scenario(scenario) if scenario else Scenario([], None)
     faults = [*map(npu.Fault.parse, fault or ()), *from_file.faults]
     spec = target.spec(
@@ -144,7 +149,10 @@ def run(
         from npu_async.dropin.job.connection import Address
         from npu_async.dropin.launcher.program import Program
         from npu_async.dropin.launcher.run import RunOptions
+        from npu_async.ops.calibration import calibrate
 
+    if profile is not None:
+        spec = spec.calibrated(calibrate(profile, find_chip(chip)))
     options = RunOptions(
         Program(tuple(words), is_script), nproc, max_restarts, keep_survivors, timeout
     )

@@ -16,6 +16,7 @@ from npu_async.events.ranks import ranks_named
 from npu_async.faults.fault import SLOWDOWNS, Fault
 from npu_async.faults.plan import waits_for_collective
 from npu_async.settings.limits import SECOND
+from npu_async.settings.rates import calibration_in_words
 
 NEVER_FIRED = 3
 _MAX_LINES = 6  # of each kind
@@ -102,7 +103,7 @@ def _trouble_lines(log: EventLog) -> list[str]:
 
 
 def _shapes_lines(log: EventLog) -> list[str]:
-    """Return the line that says, of a run by shapes, where the program has read stand-ins."""
+    """Say of a run by shapes where the program has read stand-ins, and what a profile changed."""
     [header] = log.find("run.start")
     if not header.settings.shapes_only:
         return []
@@ -113,7 +114,10 @@ def _shapes_lines(log: EventLog) -> list[str]:
         more = _count(len(places) - _MAX_PLACES, "more line")
         shown += f" and {more}, which --log keeps as stand_in.read"
     read = f"; the program read stand-ins at {shown}" if places else ""
-    return [f"ran by shapes, with no values in large tensors{read}"]
+    lines = [f"ran by shapes, with no values in large tensors{read}"]
+    if calibration := header.settings.calibration:
+        lines.append(calibration_in_words(calibration))
+    return lines
 
 
 def summarise(

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from npu_async.settings.fold import Fold
+from npu_async.settings.rates import Calibrated
 from npu_async.settings.real_time import RealTimeLimits
 from npu_async.settings.version import VERSION
 
@@ -120,6 +121,7 @@ class RunSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     expert_skew: float = 1.0  # by shapes, how many fair shares of tokens the busiest expert gets
     is_a_plan: bool = False  # a device lets the job take more memory than it has
     fold: Fold | None = None  # which ranks are real, if a few processes stand for all
+    calibration: tuple[Calibrated, ...] = ()  # from the user's profile, for the times of ops
 
 
 class RunStart(Event, tag="run.start"):

@@ -14,6 +14,8 @@ from npu_async.settings.chips import Chip
 from npu_async.settings.limits import SECOND
 from npu_async.settings.rates import RATES, Rates
 
+_PASSES_OF_ADAM = 7  # It reads the weights, their gradient and two moments, and writes three.
+
 
 class OpTime(NamedTuple):
     """What one call takes on hardware."""
@@ -66,5 +68,10 @@ def device_ns(cost: Cost, chip: Chip, rates: Rates = RATES) -> float:
 
 def host_ns(op: OpOverload, cost: Cost, rates: Rates = RATES) -> int:
     """Return how long the host takes to issue a call, with its share of the program's Python."""
-    is_a_layer = cost.family == "matmul" or op.namespace == kernel.NAMESPACE
+    is_a_layer = cost.flops > 0 or op.namespace == kernel.NAMESPACE
     return cost.issues * (rates.host_ns_for_a_layer if is_a_layer else rates.host_ns_for_an_op)
+
+
+def host_step_ns(nbytes: int, rates: Rates = RATES) -> int:
+    """Return how long the host takes to update parameters of so many bytes, as Adam does."""
+    return round(_PASSES_OF_ADAM * nbytes / rates.host_memory_bytes_per_second * SECOND)

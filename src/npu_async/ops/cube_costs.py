@@ -15,7 +15,7 @@ _ROWS_OF_A_TILE = 128
 _SLOWDOWN_BY_ITEMSIZE = {1: 0.5, 2: 1.0}
 _SLOWDOWN_IN_FLOAT32 = 4.0
 # Fitted: the share of a matmul's tensors that moves while its cube cores wait.
-_EXPOSED_SHARE = 0.6
+_EXPOSED_SHARE = 0.5
 # A factor that has to be put into tiles is read and written once more.
 _PASSES_TO_TILE = 2
 # Fitted to one kernel: it is slower still if its rows are long and are what is summed over.
@@ -25,7 +25,7 @@ _LONG_SUM = 1 << 16
 _EFFICIENCY_OF_A_CONVOLUTION = 0.6
 
 # Fitted: the vector cores' work on one score takes as long as so many of the cube cores' FLOPs.
-_FLOPS_OF_A_SOFTMAX = 930
+_FLOPS_OF_A_SOFTMAX = 830
 _ATTENTION_BACKWARD = 2.5  # times the forward, since it has five products for the forward's two
 _SCORE_BLOCK = 512  # a mask spares only whole blocks of so many keys
 _ALL_SCORES, _TOP_LEFT_CAUSAL, _BAND = 1, 2, 4  # values of sparse_mode

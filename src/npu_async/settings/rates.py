@@ -28,6 +28,8 @@ class Rates:
     host_ns_for_a_layer: int = 150 * MICROSECOND
     # Of a matmul and the collective that is fused with it, this share of the shorter is hidden.
     fused_overlap: float = 0.7
+    # Assumed: what one rank gets of its server's memory, for an optimizer that runs on the host.
+    host_memory_bytes_per_second: float = 30e9
 
 
 RATES = Rates()

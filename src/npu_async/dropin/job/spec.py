@@ -18,6 +18,7 @@ from npu_async.settings.chips import find_chip
 from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT, emulated_variables, read_settings
 from npu_async.settings.fold import Fold
 from npu_async.settings.limits import MAX_DEVICES, MAX_RANKS, SECOND, check_seed, seconds_to_ns
+from npu_async.settings.rates import Calibrated
 from npu_async.settings.real_time import DEFAULT_SKIP_AFTER as DEFAULT_SKIP_AFTER
 from npu_async.settings.real_time import LIMITS, RealTimeLimits
 
@@ -47,6 +48,12 @@ class JobSpec:
         """Return the spec of the same job with this fold."""
         settings = msgspec.structs.replace(self.settings, ranks=fold.world_size, fold=fold)
         return replace(self, settings=settings)
+
+    def calibrated(self, calibration: tuple[Calibrated, ...]) -> "JobSpec":
+        """Return the spec of the same job, whose ops take the times that a profile gives."""
+        return replace(
+            self, settings=msgspec.structs.replace(self.settings, calibration=calibration)
+        )
 
     @property
     def limits(self) -> RealTimeLimits:

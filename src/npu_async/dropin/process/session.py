@@ -109,7 +109,7 @@ class Session:
         self.call = bridge.call
         self.downloads = downloads = Downloads()
         self.launches = Launches(bridge, self._landings)
-        self.op_times = OpTimer(self.process)
+        self.op_times = OpTimer(bridge)
         self.accesses = Accesses(bridge, order)
         self.streams = Streams(bridge, downloads)
         kind = PlanningHolders if welcome.settings.is_a_plan else Holders

@@ -177,6 +177,7 @@ class TrainingWatch:
             if (fold_watch := self._session.groups.fold_watch) is not None:
                 fold_watch.before_step()
             self._session.launches.step(_device_of(optimizer))
+            self._session.op_times.before_step(optimizer)
         self._session.holders.before_step(optimizer)
         self._check_silently(optimizer)
 
