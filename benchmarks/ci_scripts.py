@@ -39,6 +39,7 @@ class Job:
     flags: dict[str, list[str]]
     ranks: int
     variables: dict[str, str]
+    nodes: int = 1
 
     @property
     def words(self):
@@ -77,22 +78,21 @@ def job_of(script: Path, folder: Path) -> Job:
         }
         if "--nproc-per-node" not in launcher:
             continue
-        if launcher.get("--nnodes", ["1"]) != ["1"]:
-            raise CannotRunError("it takes several nodes")
         own = {name: value for name, value in variables.items() if name not in _SET_BY_THE_SHELL}
-        ranks = int(launcher["--nproc-per-node"][0])
-        return Job(Path(words[at]).name, _flags_in(words[at + 1 :]), ranks, own)
+        nodes = int(launcher.get("--nnodes", ["1"])[0])
+        ranks = nodes * int(launcher["--nproc-per-node"][0])
+        return Job(Path(words[at]).name, _flags_in(words[at + 1 :]), ranks, own, nodes)
     raise CannotRunError("it launches no distributed job")
 
 
-def shorten_iteration(job: Job) -> None:
-    """Cut the batch to two micro-batches for each stage, which is enough to fill the pipeline."""
+def shorten_iteration(job: Job, micro_batches: int = 2) -> None:
+    """Cut the batch to so many micro-batches for each stage. Two are enough to fill a pipeline."""
     stages = job.number("--pipeline-model-parallel-size", 1)
     splits = job.number("--tensor-model-parallel-size", 1) * job.number(
         "--context-parallel-size", 1
     )
     replicas = job.ranks // (stages * splits)
-    enough = 2 * stages * replicas * job.number("--micro-batch-size")
+    enough = micro_batches * stages * replicas * job.number("--micro-batch-size")
     job.flags["--global-batch-size"] = [str(min(enough, job.number("--global-batch-size", enough)))]
 
 

@@ -1,9 +1,9 @@
-"""Compares memory by shapes with what Huawei's CI measured on hardware. docs/hardware.md has more.
+"""Compares the memory and the step that `plan` gives with what Huawei's CI measured on hardware.
 
     python benchmarks/hardware.py MINDSPEED_LLM MINDSPEED MEGATRON_LM [SCRIPT]...
 
 Run it with the Python that has that stack's requirements and npu-async. It exits with 1 if a target
-is missed or a script gives no figures.
+is missed or a script gives no figures. docs/hardware.md has more.
 """
 
 import argparse
@@ -24,7 +24,7 @@ import psutil
 from ci_scripts import CannotRunError, job_of, shorten_iteration, use_stand_ins
 from measure import BIN, cpu_seconds_of_children, summed_pss
 
-# The runs that the emulator's model of memory was developed against.
+# The runs that the emulator's models of memory and time were developed against.
 SCRIPTS = """
     tests/st/shell_scripts/qwen3_8b_tp2_pp4_vpp2.sh
     tests/st/shell_scripts/qwen3_8b_tp2_pp2_vpp2_noop_layer.sh
@@ -46,6 +46,9 @@ MEMORY_LINE = re.compile(
     r"\| allocated: ([\d.]+) \| max allocated: ([\d.]+)"
 )
 SECONDS_BETWEEN_SAMPLES = 2
+# The baselines do not name their chip. docs/hardware.md says why it is taken to be this one.
+CHIP = "Ascend910B3"
+SETTLED_ITERATIONS = 10  # The last so many of a baseline give its step.
 
 
 class Memory(NamedTuple):
@@ -76,6 +79,19 @@ class Comparison:
     hardware: dict[int, Memory]
     emulated: dict[int, Memory]
     cost: Cost
+    hardware_seconds: float | None = None  # of a step
+    predicted_seconds: float | None = None
+
+    @property
+    def title(self):
+        return f"`{self.name}`" + (" (MoE)" if self.is_moe else "")
+
+    @property
+    def step_error(self):
+        """By how many percent the predicted step is above hardware's, if both are known."""
+        if self.hardware_seconds is None or self.predicted_seconds is None:
+            return None
+        return 100 * (self.predicted_seconds / self.hardware_seconds - 1)
 
     def error(self, rank, figure):
         """Return by how many percent the emulated figure is above hardware's."""
@@ -85,61 +101,96 @@ class Comparison:
         return 100 * (emulated / measured - 1)
 
 
-def baseline_of(script, checkout):
-    """Return hardware's figures by rank. No other script's baseline is opened."""
+def read_baseline(script, checkout):
+    """Return what the CI has recorded of a script. No other script's baseline is opened."""
     folders = (folder for folder in script.parents if folder.is_relative_to(checkout))
     paths = (path for folder in folders for path in folder.glob(f"baseline*/{script.stem}.json"))
     if (path := next(paths, None)) is None:
         raise CannotRunError("it has no baseline")
-    entries = json.loads(path.read_text()).get("memo info")
-    if not entries:
-        raise CannotRunError("its baseline has no figures for memory")
+    return json.loads(path.read_text())
+
+
+def baseline_of(script, checkout):
+    """Return hardware's memory by rank."""
     return {
         entry["rank"]: Memory(entry["allocated memory"], entry["max allocated memory"])
-        for entry in entries
+        for entry in read_baseline(script, checkout).get("memo info", ())
     }
 
 
-def run_first_iteration(job, folder, options, python_path):
-    """Run the job by shapes until its first iteration is logged. Return what that cost."""
-    words = [BIN / "npu-async", "run", "--shapes-only", "--nproc", job.ranks]
-    words += ["--devices", max(job.ranks, 8), "--timeout", options.timeout]
+def step_seconds_of(script, checkout):
+    """Return hardware's step, or None if the baseline has no times."""
+    milliseconds = read_baseline(script, checkout).get("time info")
+    return statistics.median(milliseconds[-SETTLED_ITERATIONS:]) / 1000 if milliseconds else None
+
+
+def run_plan(job, folder, options, chip):
+    """Plan the job, with stand-ins for its inputs. Return the answer, and what it cost."""
+    checkouts = options.mindspeed_llm, options.mindspeed, options.megatron_lm
+    python_path = os.pathsep.join(filter(None, [*map(str, checkouts), os.getenv("PYTHONPATH")]))
+    use_stand_ins(job, folder, options.vocab_size, python_path)
+    words = [BIN / "npu-async", "plan", "--json", "--chip", chip, "--timeout", options.timeout]
+    words += ["--nproc", job.ranks // job.nodes, "--nnodes", job.nodes]
+    words += ["--real-ranks", "all"] if options.all_ranks else []
     words += ["--log", folder / "run.jsonl"] if options.log else []
-    words += [job.program, *job.words, "--exit-interval", 1]
+    words += [job.program, *job.words]
     variables = os.environ | job.variables | {"PYTHONPATH": python_path}
     most, began, cpu_before = 0, time.monotonic(), cpu_seconds_of_children()
-    with (folder / "output.txt").open("w") as output:
+    with (folder / "stdout.txt").open("w") as output, (folder / "stderr.txt").open("w") as errors:
         process = psutil.Popen(
             list(map(str, words)),
             cwd=options.mindspeed_llm,
             env=variables,
             stdout=output,
-            stderr=subprocess.STDOUT,
+            stderr=errors,
         )
         while process.poll() is None:
             most = max(most, summed_pss(process))
             with contextlib.suppress(psutil.TimeoutExpired):
                 process.wait(SECONDS_BETWEEN_SAMPLES)
                 break
-    return Cost(time.monotonic() - began, cpu_seconds_of_children() - cpu_before, most)
+    cost = Cost(time.monotonic() - began, cpu_seconds_of_children() - cpu_before, most)
+    try:
+        return json.loads(
+            (folder / "stdout.txt").read_text(errors="replace").splitlines()[-1]
+        ), cost
+    except (IndexError, ValueError):
+        raise CannotRunError(f"plan gave no answer; see {folder}") from None
+
+
+def predicted_seconds_in(answer, folder):
+    if answer.get("step_seconds") is None:
+        why = answer.get("step_problem") or answer.get("problem")
+        raise CannotRunError(f"plan gave no step, since {why}; see {folder}")
+    return answer["step_seconds"]
+
+
+def memory_by_rank(job, folder, ranks):
+    """Return what each rank has printed. A played one has the figures of its stage's first."""
+    text = "".join(path.read_text(errors="replace") for path in sorted(folder.glob("*.txt")))
+    lines = MEMORY_LINE.findall(text)
+    printed = {int(rank): Memory(float(at_rest), float(peak)) for rank, at_rest, peak in lines}
+    per_stage = job.ranks // job.number("--pipeline-model-parallel-size", 1)
+    found = {rank: printed.get(rank) or printed.get(rank - rank % per_stage) for rank in ranks}
+    if missing := sorted(rank for rank, memory in found.items() if memory is None):
+        raise CannotRunError(f"ranks {missing} printed no memory; see {folder}")
+    return found
 
 
 def compare(script, folder, options):
     if not script.is_file():
         raise CannotRunError(f"there is no {script}")
     hardware, job = baseline_of(script, options.mindspeed_llm), job_of(script, folder)
-    checkouts = options.mindspeed_llm, options.mindspeed, options.megatron_lm
-    python_path = os.pathsep.join(filter(None, [*map(str, checkouts), os.getenv("PYTHONPATH")]))
-    use_stand_ins(job, folder, options.vocab_size, python_path)
+    seconds = None if options.short else step_seconds_of(script, options.mindspeed_llm)
+    if not hardware and seconds is None:
+        raise CannotRunError("its baseline has no figures to compare with")
     if options.short:
         shorten_iteration(job)
-    cost = run_first_iteration(job, folder, options, python_path)
-    lines = MEMORY_LINE.findall((folder / "output.txt").read_text(errors="replace"))
-    emulated = {int(rank): Memory(float(at_rest), float(peak)) for rank, at_rest, peak in lines}
-    if missing := sorted(hardware.keys() - emulated.keys()):
-        raise CannotRunError(f"ranks {missing} printed no memory; see {folder / 'output.txt'}")
+    answer, cost = run_plan(job, folder, options, options.chip)
+    emulated = memory_by_rank(job, folder, hardware)
+    predicted = None if seconds is None else predicted_seconds_in(answer, folder)
     is_moe = job.number("--num-experts", 0) > 1
-    return Comparison(script.stem, is_moe, hardware, emulated, cost)
+    return Comparison(script.stem, is_moe, hardware, emulated, cost, seconds, predicted)
 
 
 def rows_of(comparison):
@@ -149,7 +200,7 @@ def rows_of(comparison):
         groups.setdefault(tuple(map(round, (*measured, *comparison.emulated[rank]))), []).append(
             rank
         )
-    title = f"`{comparison.name}`" + (" (MoE)" if comparison.is_moe else "")
+    title = comparison.title
     for ranks in groups.values():
         cells = [title, ", ".join(map(str, ranks))]
         for figure in Memory._fields:
@@ -179,16 +230,47 @@ def report_targets(comparisons):
     return are_met
 
 
-def parse_options():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def report_steps(comparisons):
+    """Print each step, and the errors beside their targets. Return whether all are met."""
+    timed = [comparison for comparison in comparisons if comparison.step_error is not None]
+    if not timed:
+        return True
+    print("\n| Script | Step: hardware, ms | Here | Error |\n|---|---|---|---|")
+    for run in timed:
+        steps = f"{1000 * run.hardware_seconds:,.0f} | {1000 * run.predicted_seconds:,.0f}"
+        print(f"| {run.title} | {steps} | {run.step_error:+.1f}% |")
+    print("\n| Error of the step | Measured | Target |\n|---|---|---|")
+    are_met = True
+    for title, is_moe, summary, target in (
+        ("Dense models, median", False, statistics.median, 15),
+        ("Dense models, worst", False, max, 30),
+        ("MoE, median", True, statistics.median, 35),
+        ("MoE, worst", True, max, 35),
+    ):
+        if errors := [abs(run.step_error) for run in timed if run.is_moe == is_moe]:
+            print(f"| {title} | {summary(errors):.1f}% | {target}% |")
+            are_met &= summary(errors) <= target
+    return are_met
+
+
+def parser_for(description):
+    """Return a parser with the options that `run_plan` reads."""
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
     for checkout in ("mindspeed_llm", "mindspeed", "megatron_lm"):
         parser.add_argument(checkout, type=lambda text: Path(text).resolve(), help="its checkout")
-    parser.add_argument("scripts", nargs="*", default=SCRIPTS, help="paths within MindSpeed-LLM")
+    parser.add_argument("--chip", default=CHIP, help="the chip of the runs on Atlas A2")
     parser.add_argument("--vocab-size", type=int, help="for a script that does not give it")
     parser.add_argument("--timeout", type=int, default=1800, help="in seconds, for each script")
-    parser.add_argument("--short", action="store_true", help="run fewer micro-batches")
+    parser.add_argument("--all-ranks", action="store_true", help="play no rank from another")
     parser.add_argument("--log", action="store_true", help="keep each job's event log too")
-    return parser.parse_args()
+    return parser
+
+
+def parse_options():
+    parser = parser_for(__doc__)
+    parser.add_argument("scripts", nargs="*", default=SCRIPTS, help="paths within MindSpeed-LLM")
+    parser.add_argument("--short", action="store_true", help="fewer micro-batches, and no step")
+    return parser.parse_intermixed_args()
 
 
 def main():
@@ -209,6 +291,7 @@ def main():
         else:
             print(*rows_of(comparisons[-1]), sep="\n", flush=True)
     are_met = report_targets(comparisons)
+    are_met &= report_steps(comparisons)
     print()
     for run in comparisons:
         print(f"{run.name}: {run.cost}")
