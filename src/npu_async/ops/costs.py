@@ -128,6 +128,14 @@ def gather_elements(call: CostCall) -> Cost:
     return Cost(nbytes=2 * bytes_of(call.written) + _lookups(call) * _LEAST_READ)
 
 
+def permute(call: CostCall) -> Cost:
+    """For sorting tokens by expert, or back, which looks up and moves each copy of each token."""
+    copies = max((*call.read, *call.written), key=lambda tensor: tensor.nbytes)
+    lookups = math.prod(copies.shape[:-1])
+    moved = max(by_bytes(call).nbytes, 2 * copies.nbytes)
+    return Cost(nbytes=moved + lookups * _BYTES_OF_A_LOOKUP, kernels=2)
+
+
 def _scattered(call: CostCall, elements: int, bytes_of_a_lookup: int) -> Cost:
     """Return the cost of updating so many elements of `self`, or of a copy of it."""
     target = call.arguments["self"]
@@ -150,10 +158,17 @@ def scatter_elements(call: CostCall) -> Cost:
 
 
 def index_put(call: CostCall) -> Cost:
-    """With a mask, the host first waits for the places at which that is set."""
+    """With a mask, the host first waits for the places at which that is set.
+
+    A number from the host that only replaces what one mask selects is filled in without that.
+    """
     target, indices = call.arguments["self"], call.arguments["indices"]
     if any(index.itemsize == 1 for index in tensors_in(indices)):
-        return by_bytes(call)._replace(kernels=3, issues=2, waits=True)
+        values = tensors_in(call.arguments["values"])
+        is_from_the_device = any(tensor.is_meta for tensor in values)
+        if is_from_the_device or call.arguments["accumulate"] or len(tensors_in(indices)) > 1:
+            return by_bytes(call)._replace(kernels=3, issues=2, waits=True)
+        return by_bytes(call)
     indexed = (
         size for size, index in zip(target.shape, indices, strict=False) if index is not None
     )
@@ -173,15 +188,16 @@ def embedding_backward(call: CostCall) -> Cost:
 def sort(call: CostCall) -> Cost:
     """Assumed: a merge sort, which passes over the values and their indices at each level."""
     values = call.arguments["self"]
-    length = values.shape[call.arguments.get("dim") or -1] if values.dim() else 1
+    dim = call.arguments.get("dim")
+    length = values.shape[dim] if dim is not None and values.dim() else values.numel()
     return in_passes(max(1, math.log(max(length, 1), _WAYS_OF_A_MERGE)))(call)
 
 
 def optimizer(call: CostCall) -> Cost:
     """For a fused optimizer, which the host issues for one parameter at a time."""
     parameters = len(call.arguments["self"])
-    # Each parameter takes two small ops for its step's number, besides the update.
-    return by_bytes(call)._replace(kernels=3 * parameters, issues=3 * parameters)
+    # Each parameter takes a small op on its step's number, besides the update.
+    return by_bytes(call)._replace(kernels=2 * parameters, issues=2 * parameters)
 
 
 def by_list(call: CostCall) -> Cost:

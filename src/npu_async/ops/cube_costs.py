@@ -122,9 +122,8 @@ def convolution(call: CostCall) -> Cost:
     # A transposed convolution applies the whole weight at each place of its input.
     placed = input if arguments["transposed"] else output
     places = placed.numel() // max(weight.shape[0], 1)
-    groups = arguments["groups"]
     terms = _padded(weight.shape[1]) * math.prod(weight.shape[2:])
-    flops = groups * _flops(places, terms, weight.shape[0] // groups)
+    flops = _flops(places, terms, weight.shape[0])
     products = sum(arguments.get("output_mask", [True])[:2])
     return _on_the_cube(call, products * flops / _EFFICIENCY_OF_A_CONVOLUTION, weight.itemsize)
 

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from npu_async.ops import costs
 from npu_async.ops.declare import need, operator
 from npu_async.ops.derivative import Derivative, gradients
 from npu_async.ops.dtypes import need_dtypes, need_floats, wide
@@ -34,6 +35,7 @@ def _masked_softmax_backward(
     "npu_scaled_masked_softmax(Tensor x, Tensor mask, Scalar scale=1, bool fixed_triu_mask=False) "
     "-> Tensor",
     Derivative("x", saved=lambda _, outputs: {"x": outputs[0]}, function=_masked_softmax_backward),
+    cost=costs.softmax,
 )
 def npu_scaled_masked_softmax(
     x: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool
@@ -82,6 +84,7 @@ operator(
     f"npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None, {_LOSS_OPTIONS}, "
     "bool return_zloss=False) -> (Tensor, Tensor, Tensor, Tensor)",
     Derivative("input", saved=lambda _, outputs: {"input": outputs[1]}),
+    cost=costs.softmax,
 )(_cross_entropy)
 
 
@@ -90,6 +93,7 @@ operator(
     "Tensor? weight=None, Tensor? grad_zloss=None, Tensor? lse_for_zloss=None, "
     f"{_LOSS_OPTIONS}) -> Tensor",
     ignores="grad_zloss lse_for_zloss lse_square_scale_for_zloss",
+    cost=costs.softmax,
 )
 def npu_cross_entropy_loss_backward(
     grad_loss: Tensor, log_prob: Tensor, **arguments: object

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from npu_async.ops import costs
 from npu_async.ops.declare import need, operator
 from npu_async.ops.derivative import Derivative, gradients, only_shapes
 from npu_async.ops.dtypes import INDICES, need_dtypes, need_floats, wide
@@ -84,12 +85,14 @@ npu_moe_token_permute = operator(
     "npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None, "
     "bool padded_mode=False) -> (Tensor, Tensor)",
     Derivative("tokens", saved=_places_alone, function=_permute_backward),
+    cost=costs.permute,
 )(_permute)
 npu_moe_token_unpermute = operator(
     "npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, "
     "bool padded_mode=False, int[]? restore_shape=None) -> Tensor",
     Derivative("permuted_tokens probs", saved=_tokens_only_for_probs),
     ignores="restore_shape",
+    cost=costs.permute,
 )(_unpermute)
 
 
@@ -103,6 +106,7 @@ def _summed_by_token(gradient: Tensor, sorted_indices: Tensor, tokens: int) -> T
     "npu_moe_token_permute_grad(Tensor tokens, Tensor grad_permuted_tokens, Tensor indices, "
     "Tensor sorted_indices, bool padded_mode=False) -> Tensor",
     ignores="tokens",
+    cost=costs.permute,
 )
 def npu_moe_token_permute_grad(
     grad_permuted_tokens: Tensor, indices: Tensor, sorted_indices: Tensor
@@ -124,6 +128,7 @@ def _unpermute_gradients(
     "Tensor sorted_indices, Tensor? probs=None, bool padded_mode=False, "
     "int[]? restore_shape=None) -> (Tensor, Tensor)",
     ignores="restore_shape",
+    cost=costs.permute,
 )
 def npu_moe_token_unpermute_grad(
     permuted_tokens: Tensor,
@@ -156,6 +161,7 @@ def _expert_of_padded(rows: int, experts: int, device: torch.device) -> Tensor:
     "Tensor? probs=None, int? num_out_tokens=None, bool drop_and_pad=False) "
     "-> (Tensor, Tensor, Tensor)",
     Derivative("tokens probs", outputs=(0, 1), saved=only_shapes("tokens", "probs"), keeps=(2,)),
+    cost=costs.permute,
 )
 def npu_moe_token_permute_with_routing_map(
     tokens: Tensor,
@@ -181,7 +187,8 @@ def npu_moe_token_permute_with_routing_map(
 @operator(
     "npu_moe_token_permute_with_routing_map_grad(Tensor permuted_token_out_grad, "
     "Tensor? probs_grad, Tensor sorted_indices, Tensor routing_map, SymInt experts_num, "
-    "SymInt tokens_num, bool drop_and_pad) -> (Tensor, Tensor)"
+    "SymInt tokens_num, bool drop_and_pad) -> (Tensor, Tensor)",
+    cost=costs.permute,
 )
 def npu_moe_token_permute_with_routing_map_grad(
     permuted_token_out_grad: Tensor,
@@ -241,12 +248,12 @@ def _unpermute_by_map(
     return [merged, order.int(), token[order].int(), weights]
 
 
-operator(f"_{_UNPERMUTE_BY_MAP} -> (Tensor, Tensor, Tensor, Tensor)", _OF_UNPERMUTE)(
-    _unpermute_by_map
-)
+operator(
+    f"_{_UNPERMUTE_BY_MAP} -> (Tensor, Tensor, Tensor, Tensor)", _OF_UNPERMUTE, cost=costs.permute
+)(_unpermute_by_map)
 
 
-@operator(f"{_UNPERMUTE_BY_MAP} -> Tensor", _OF_UNPERMUTE)
+@operator(f"{_UNPERMUTE_BY_MAP} -> Tensor", _OF_UNPERMUTE, cost=costs.permute)
 def npu_moe_token_unpermute_with_routing_map(**arguments: Tensor) -> Outputs:
     return _unpermute_by_map(**arguments)[:1]  # type: ignore[arg-type]
 
@@ -254,7 +261,8 @@ def npu_moe_token_unpermute_with_routing_map(**arguments: Tensor) -> Outputs:
 @operator(
     "npu_moe_token_unpermute_with_routing_map_grad(Tensor unpermuted_tokens_grad, "
     "Tensor out_index, Tensor permuted_token_id, Tensor? routing_map, Tensor? permuted_tokens, "
-    "Tensor? probs, bool drop_and_pad, int[] restore_shape) -> (Tensor, Tensor)"
+    "Tensor? probs, bool drop_and_pad, int[] restore_shape) -> (Tensor, Tensor)",
+    cost=costs.permute,
 )
 def npu_moe_token_unpermute_with_routing_map_grad(
     unpermuted_tokens_grad: Tensor,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_async.ops import costs
 from npu_async.ops.declare import need, not_emulated, operator
 from npu_async.ops.derivative import Derivative, gradients
 from npu_async.ops.dtypes import need_dtypes, need_floats, wide
@@ -57,6 +58,7 @@ def _gating_backward(given: Outputs, scores: Tensor, experts: Tensor, **options:
     "float eps=1e-20) -> (Tensor, Tensor, Tensor)",
     Derivative("x", saved=_choices_and_scores, function=_gating_backward),
     ignores="out_flag",
+    cost=costs.softmax,
 )
 def npu_moe_gating_top_k(
     x: Tensor,
@@ -91,7 +93,8 @@ def npu_moe_gating_top_k(
 
 @operator(
     "npu_moe_gating_top_k_softmax(Tensor x, Tensor? finished=None, int k=1) "
-    "-> (Tensor, Tensor, Tensor)"
+    "-> (Tensor, Tensor, Tensor)",
+    cost=costs.softmax,
 )
 def npu_moe_gating_top_k_softmax(x: Tensor, finished: Tensor | None, k: int) -> tuple[Tensor, ...]:
     """Choose each token's `k` experts by softmax.
@@ -118,7 +121,8 @@ def _check_routing(x: Tensor, expert_idx: Tensor) -> None:
 
 @operator(
     "npu_moe_init_routing(Tensor x, Tensor row_idx, Tensor expert_idx, int active_num) "
-    "-> (Tensor, Tensor, Tensor)"
+    "-> (Tensor, Tensor, Tensor)",
+    cost=costs.permute,
 )
 def npu_moe_init_routing(
     x: Tensor, row_idx: Tensor, expert_idx: Tensor, active_num: int
@@ -139,6 +143,7 @@ def npu_moe_init_routing(
     "int quant_mode=-1, int[2] active_expert_range=[], int row_idx_type=0, int? x_dtype=None) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     ignores="expert_tokens_num_flag",
+    cost=costs.permute,
 )
 def npu_moe_init_routing_v2(
     x: Tensor,
@@ -195,7 +200,8 @@ def npu_moe_compute_expert_tokens(sorted_expert_for_source_row: Tensor, num_expe
 @operator(
     "npu_moe_finalize_routing(Tensor expanded_permuted_rows, Tensor? skip1, Tensor? skip2, "
     "Tensor? bias, Tensor? scales, Tensor expanded_src_to_dst_row, "
-    "Tensor? export_for_source_row, int? drop_pad_mode=0, int? k=1) -> Tensor"
+    "Tensor? export_for_source_row, int? drop_pad_mode=0, int? k=1) -> Tensor",
+    cost=costs.permute,
 )
 def npu_moe_finalize_routing(
     expanded_permuted_rows: Tensor,
