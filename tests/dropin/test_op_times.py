@@ -33,11 +33,12 @@ def sums(run):
 
 def test_each_kind_of_op_is_timed(job):
     times = times_by_mark(job("--shapes-only", *case("timed_ops", "each_kind_of_op")))
+    del times[None], times["between"]
     assert "view" not in times
     assert times["matmul"].count == 1
     assert 200e12 < 2 * 4096**3 / times["matmul"].device_ns * 1e9 < 295e12
 
-    waiting = {name for name, run in times.items() if run.waits and name and "fused" not in name}
+    waiting = {name for name, run in times.items() if run.waits and "fused" not in name}
     assert waiting == {"item", "nonzero", "blocking download", "pageable upload", "fallback"}
     assert times["pinned upload"].device_ns == times["pinned download"].device_ns
     assert times["pinned upload"].device_ns > 10 * times["relu"].device_ns

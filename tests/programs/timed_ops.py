@@ -49,6 +49,7 @@ def each_kind_of_op():
     for name, call in calls.items():
         mark(name)
         call()
+        mark("between")
         torch.npu.synchronize()
     for name, case in CASES.items():
         inputs = case.inputs("npu")
@@ -57,6 +58,7 @@ def each_kind_of_op():
         outputs = found if isinstance(found, list | tuple) else [found]
         if sums := [output.sum() for output in outputs if getattr(output, "requires_grad", False)]:
             torch.autograd.backward(sums)
+        mark("between")
 
 
 def behind_a_collective():
