@@ -26,7 +26,8 @@ EXPERT_SKEW = "NPU_ASYNC_EXPERT_SKEW"
 FOLD = "NPU_ASYNC_FOLD"
 # This is 1 in a job by shapes that no other node can join, and which may therefore be folded.
 MAY_FOLD = "NPU_ASYNC_MAY_FOLD"
-MOVED_PORT = "NPU_ASYNC_MOVED_PORT"  # the port that torchrun was given, and the one that it took
+# This is ASKED:TAKEN, the ports of a folded job's launcher. The first is 0 if it was given none.
+MOVED_PORT = "NPU_ASYNC_MOVED_PORT"
 TEMPORARY = "NPU_ASYNC_TEMPORARY"
 SHIM_PATH = "NPU_ASYNC_SITE"  # npu_async.pth reads it
 MASK = "ASCEND_RT_VISIBLE_DEVICES"

@@ -1,6 +1,6 @@
 """The rows of the table of patches by which a few processes stand for all ranks."""
 
-from npu_async.patches.row import How, Patch
+from npu_async.patches.row import How, Patch, members
 
 _AGENT = "torch.distributed.elastic.agent.server"
 
@@ -17,5 +17,39 @@ FOLD_ROWS = (
         How.CALL,
         "torch.distributed.elastic.rendezvous:rendezvous_handler_registry.register",
         "Gives that torchrun a rendezvous on loopback.",
+    ),
+    Patch(
+        How.REPLACE,
+        """
+        torch.distributed.distributed_c10d:_new_process_group_helper
+        torch.distributed:ProcessGroupGloo.__init__
+        """,
+        "Connects only the real ranks of a gloo group. Kernels for c10d's ops then play the rest.",
+    ),
+    Patch(
+        How.REPLACE,
+        """
+        torch.distributed:TCPStore.__init__ torch.distributed:FileStore.__init__
+        torch.distributed.rendezvous:_create_c10d_store
+        """,
+        "Finds every store on loopback, and has it wait only for real ranks.",
+    ),
+    Patch(
+        How.REPLACE,
+        members("torch.distributed:Store", "set multi_set append compare_set add")
+        + members("torch.distributed:Store", "get multi_get wait check"),
+        "Answers for the keys and counts of played ranks.",
+    ),
+    Patch(
+        How.REPLACE,
+        "torch.distributed:Store.barrier",
+        "Waits only for real ranks.",
+        only_in="newer torch",
+    ),
+    Patch(
+        How.REPLACE,
+        members("torch.distributed.checkpoint.utils:_DistWrapper", "gather_object scatter_object")
+        + "torch.distributed.checkpoint.default_planner:_validate_global_plan",
+        "Gives played ranks no part in a distributed checkpoint, and lets it lack their shards.",
     ),
 )

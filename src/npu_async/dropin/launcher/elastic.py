@@ -25,10 +25,10 @@ from npu_async.dropin import environment
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import LOOPBACK, tell_job
 from npu_async.dropin.launcher import process_tree
-from npu_async.dropin.launcher.name_lookup import reach_without_dns
 from npu_async.dropin.launcher.preload import preload
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.launcher.ranks import LoopbackRendezvous, placement_variables
+from npu_async.dropin.name_lookup import reach_without_dns
 from npu_async.errors import say
 from npu_async.settings.real_time import LIMITS
 
@@ -71,6 +71,9 @@ class _Agent(SimpleElasticAgent):
             "TORCHELASTIC_RUN_ID": spec.rdzv_handler.get_run_id(),
             "TORCHELASTIC_USE_AGENT_STORE": True,
         }
+        if fold is not None:
+            shared[environment.MOVED_PORT] = f"0:{worker_group.master_port}"
+            shared["GLOO_SOCKET_IFNAME"] = "lo"
         for rank in self._ranks:
             if not (pid := os.fork()):
                 process_tree.signal_on_death_of(parent, signal.SIGKILL)

@@ -9,7 +9,7 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 
 from npu_async.compat import libuv_takes_a_socket
 from npu_async.dropin.job.connection import LOOPBACK, Address, listen
-from npu_async.dropin.launcher.name_lookup import without_dns
+from npu_async.dropin.name_lookup import without_dns
 
 RENDEZVOUS = "npu_async"
 

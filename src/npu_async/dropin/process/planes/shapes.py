@@ -29,7 +29,7 @@ class ShapesPlane(DataPlane[wire.Offer]):
     def offer(self, work: Work) -> wire.Inline | wire.PartlyKnown:
         buffers = buffers_of(work)
         is_too_much = not work.peers and buffers.nbytes >= LIMITS.integers
-        states = [_state_of(tensor, is_too_much) for tensor in buffers.inputs]
+        states = [state_of_input(tensor, is_too_much) for tensor in buffers.inputs]
         is_plain = buffers.nbytes < LIMITS.floats and all(state == _KNOWN for state in states)
         is_read = is_plain or not _only_receives(work)
         with computing():
@@ -62,7 +62,7 @@ def _only_receives(work: Work) -> bool:
     return any(part.kind == "broadcast" and part.root != work.group_rank for part in primitives)
 
 
-def _state_of(tensor: Tensor, is_too_much: bool) -> wire.InputState:
+def state_of_input(tensor: Tensor, is_too_much: bool) -> wire.InputState:
     """Return what is known of an input. One that is too large to send counts as absent."""
     values = values_of(tensor)
     if values is Values.ABSENT:
@@ -72,7 +72,7 @@ def _state_of(tensor: Tensor, is_too_much: bool) -> wire.InputState:
     return wire.InputState(values, is_from_integers=native.is_from_integers(tensor))
 
 
-def _prepare(written: Sequence[Tensor], sources: Sequence[wire.InputState]) -> bool:
+def prepare_results(written: Sequence[Tensor], sources: Sequence[wire.InputState]) -> bool:
     """Give tensors the state that follows from their sources'. Return whether they get bytes."""
     values = max((source.values for source in sources), default=Values.KNOWN)
     is_from_integers = all(source.is_from_integers for source in sources)
@@ -99,7 +99,7 @@ def _complete_message(transfer: Transfer[wire.Offer]) -> None:
     if not isinstance(receiver, Work):
         return
     offer, buffers = _as_offered(transfer.offers[0]), buffers_of(receiver)
-    if _prepare([buffers.tensor_at(received)], [offer.states[sent]]):
+    if prepare_results([buffers.tensor_at(received)], [offer.states[sent]]):
         with computing():
             buffers.overwrite(received, bytearray(offer.inputs[sent]))
 
@@ -111,7 +111,7 @@ def _complete_collective(transfer: Transfer[wire.Offer]) -> None:
     sources = _sources_of(work.plan, own, len(offers))
     distinct = {id(offers[source]): offers[source] for source in sources}  # Played ranks share one.
     states = [state for offer in distinct.values() for state in _as_offered(offer).states]
-    if not sources or not _prepare(buffers.outputs or buffers.inputs, states):
+    if not sources or not prepare_results(buffers.outputs or buffers.inputs, states):
         return
     with computing():
         copies: dict[int, Buffers] = {}

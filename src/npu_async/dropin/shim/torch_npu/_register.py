@@ -12,6 +12,7 @@ from npu_async.dropin.machine import CANN_VERSION
 from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.operators import register_operators
+from npu_async.dropin.peers.start import play_absent_ranks
 from npu_async.dropin.process.state import state
 from npu_async.dropin.shapes.start import run_by_shapes
 from torch_npu import distributed, npu
@@ -39,6 +40,7 @@ def register_with_torch() -> None:
     patches.call("sys:meta_path.append", MissingPackages())
     _register_device()
     _register_distributed()
+    play_absent_ranks()
     storage._add_storage_methods()
     serialization._add_serialization_methods()
     reductions._add_reductions_methods()

@@ -1,0 +1,24 @@
+"""Has a process of a folded job play the absent ranks, as torch_npu is imported."""
+
+import os
+
+from npu_async.dropin import environment
+from npu_async.dropin.peers.checkpoints import leave_played_ranks_out
+from npu_async.dropin.peers.gloo import GlooGroups
+from npu_async.dropin.peers.store import PlayedStore
+from npu_async.dropin.peers.store_hosts import StoreHosts, refuse_other_nodes
+
+
+def play_absent_ranks() -> None:
+    """Patch gloo, the stores and distributed checkpoints, if the job is folded."""
+    fold = environment.fold()
+    if fold is None:
+        if os.environ.get(environment.MAY_FOLD) == "1":
+            refuse_other_nodes()
+        return
+    groups = GlooGroups(fold)
+    groups.install()
+    StoreHosts(fold).install()
+    if len(fold.real) < fold.world_size:
+        PlayedStore(fold, groups.ranks_of).install()
+        leave_played_ranks_out(fold)
