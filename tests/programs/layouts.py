@@ -49,14 +49,14 @@ def data():
         optimizer.zero_grad()
 
 
-def tensor(odd_rank=-1):
-    """Each group's first rank has the batch, and the last may be given a gradient that is odd."""
+def tensor():
+    """Groups of four, in each of which only the first rank has the batch."""
     shards, replicas = own_group(1, 4), own_group(4, RANKS // 4)
 
     def step(layer):
         batch = [TOKENS if dist.get_rank(shards) == 0 else None]
         dist.broadcast_object_list(batch, group_src=0, group=shards)
-        partial = layer(torch.empty(batch[0] + (int(odd_rank) == RANK), WIDTH, device="npu"))
+        partial = layer(torch.empty(batch[0], WIDTH, device="npu"))
         dist.all_reduce(partial.detach(), group=shards)
         partial.sum().backward()
 
@@ -128,6 +128,18 @@ def expert():
         result.sum().backward()
 
     train(step, replicas)
+
+
+def odd_ones():
+    """The last rank's gradient is too long, and some ranks in the middle have a group more."""
+    _, replicas = own_group(1, 2), own_group(2, RANKS // 2)
+    dist.new_group(range(20, 24))
+    weight = torch.zeros(4 + (RANK == RANKS - 1), device="npu", requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    for _ in range(STEPS):
+        weight.sum().backward()
+        dist.all_reduce(weight.grad, group=replicas)
+        optimizer.step()
 
 
 def values():

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -110,6 +110,23 @@ class Fold(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
                 "processes cannot stand for all; run it on fewer ranks, with --real-ranks all"
             )
         return replace(self, sources=(*self.sources, rank)).checked()
+
+    def with_groups(self, groups: Iterable[Sequence[int]]) -> "Fold":
+        """Return the fold that has a real rank for each role that the job's groups show.
+
+        Ranks have the same role if the groups that they are in have the same sizes.
+        """
+        sizes: list[list[int]] = [[] for _ in range(self.world_size)]
+        for group in groups:
+            for rank in group:
+                sizes[rank].append(len(group))
+        roles = [tuple(sorted(own)) for own in sizes]
+        fold, represented = self, {roles[rank] for rank in self.real}
+        for rank, role in enumerate(roles):
+            if role not in represented:
+                represented.add(role)
+                fold = fold.with_source(rank)
+        return fold
 
     def with_messages(self, messages: Messages) -> "Fold":
         """Return the fold that a call needs. That is this one if its played peers can stay so."""

@@ -11,6 +11,7 @@ from npu_async.settings.fold import Fold
 _Pattern = tuple[int, ...]
 # These have other sizes on each rank if routing is uneven, without being any less alike.
 _UNEVEN = ("all_to_all", "all_to_all_single")
+_ALIKE_IN_OUTPUTS = ("all_gather", "scatter")
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def _signature(call: inputs.Collective) -> object:
 
     The sizes of integers are left out, since objects and lists of lengths differ with the data.
     """
-    tensors = call.outputs if call.name == "scatter" else call.inputs
+    tensors = call.outputs if call.name.startswith(_ALIKE_IN_OUTPUTS) else call.inputs
     has_size = call.name not in _UNEVEN and not any(tensor.is_integer for tensor in tensors)
     sizes = tuple(tensor.shape for tensor in tensors) if has_size else ()
     return call.name, call.reduce_op, call.root, tensors[0].dtype if tensors else None, sizes
