@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+from made_up_jobs import Job, pipeline
 from playwright.sync_api import expect, sync_playwright
 from report_logs import (
     GOLDEN,
@@ -325,3 +326,14 @@ class TestInChromium:
         shapes = (figure.locator(f"path.{kind}") for kind in ("refused", "limit", "live"))
         refused, limit, live = (shape.bounding_box()["y"] for shape in shapes)
         assert refused < limit < live
+
+    def test_a_pipelines_last_stage_is_seen_to_wait_before_it_computes(self, opened, tmp_path):
+        page = opened(Job(2).train(pipeline(2, 3)).write(tmp_path / "log"))
+        expect(page.locator("#step-answer")).to_contain_text("Step: 1.20 s predicted")
+        expect(page.locator("#step h3").last).to_contain_text("rank 1 75% compute")
+        waiting, compute = (
+            page.locator(f"#step path.{kind}").last.bounding_box()
+            for kind in ("waiting", "compute")
+        )
+        assert waiting["x"] < compute["x"]
+        assert compute["width"] > 500

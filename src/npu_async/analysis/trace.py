@@ -1,5 +1,6 @@
 """A log in the JSON trace event format, which Perfetto imports."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,13 +9,18 @@ from typing import Any, TextIO
 
 import msgspec
 
+from npu_async.analysis.predicted_step import StepFinder
 from npu_async.analysis.report.survey import Survey
 from npu_async.analysis.report.tracks import Item, Lane
+from npu_async.analysis.step_trace import Slice, slices_of
 from npu_async.settings.limits import MAX_PROCESS_IDS, MICROSECOND
+from npu_async.timing.prediction import Prediction
 
 _JOB_PID = MAX_PROCESS_IDS + 1  # a rank's is its number plus 1: Perfetto reserves 0
 _MAX_STACKED = 100  # Perfetto stacks the instants of one moment, and drops what gets too deep
 _NOTE = "Times are emulated. wall_latency_ns times the emulator. Neither measures Ascend hardware."
+_NOTE_ON_THE_STEP = "The processes named predicted have times of their own, which a model gives."
+_PREDICTED_PID = 1 << 28  # that of rank 0, which is above the id of any thread
 
 _Record = dict[str, Any]
 
@@ -30,17 +36,24 @@ class TraceSummary:
 
 def write_trace(log: Path, file: TextIO) -> TraceSummary:
     """Write a log to the file as a trace, and return how much that holds."""
-    survey = Survey(log)
+    finder = StepFinder()
+    survey = Survey(log, finder.feed)
     converter = _Converter(survey)
     slices = 0
     file.write('{"traceEvents":[')
     separator = "\n"
-    for item in survey.tracks().all_of(survey.again(), survey.end_ns):
+    items = survey.tracks().all_of(survey.again(), survey.end_ns)
+    groups: Iterator[Iterator[_Record]] = map(converter.records, items)
+    note = _NOTE
+    if isinstance(prediction := finder.prediction(), Prediction):
+        predicted = map(converter.predicted_records, slices_of(prediction))
+        groups, note = itertools.chain(predicted, groups), f"{_NOTE} {_NOTE_ON_THE_STEP}"
+    for records in groups:
         slices += 1
-        for record in converter.records(item):
+        for record in records:
             file.write(separator + msgspec.json.encode(record).decode())
             separator = ",\n"
-    file.write(f'\n],"displayTimeUnit":"ns","otherData":{{"note":"{_NOTE}"}}}}\n')
+    file.write(f'\n],"displayTimeUnit":"ns","otherData":{{"note":"{note}"}}}}\n')
     arrows = converter.arrows
     return TraceSummary(survey.events, len(survey.ops), slices, arrows, survey.arrows - arrows)
 
@@ -61,6 +74,7 @@ class _Converter:
         self.arrows = 0
         self._survey = survey
         self._pids: set[int] = set()
+        self._predicted_tids: dict[tuple[int, str], int] = {}
         self._tids: dict[tuple[Lane, bool, int], int] = {}
         self._stacked: dict[Lane, tuple[int, int]] = {}  # the latest instant, and how many it has
         self._flows: dict[int | None, range] = {}  # by cause: the ids that have yet to arrive
@@ -88,6 +102,25 @@ class _Converter:
         length = _microseconds(item.end_ns - item.start_ns)
         yield {"ph": "X", "name": name, "cat": item.kind, **at, "dur": length, "args": item.fields}
         yield from self._flow_records(item, at)
+
+    def predicted_records(self, span: Slice) -> Iterator[_Record]:
+        """Yield a slice of the predicted step, after the names of its tracks if those are new."""
+        pid, key = _PREDICTED_PID + span.rank, (span.rank, span.track)
+        if pid not in self._pids:
+            self._pids.add(pid)
+            name = f"predicted step of rank {span.rank}"
+            yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
+        tids = self._predicted_tids
+        is_new = key not in tids
+        place = {"pid": pid, "tid": tids.setdefault(key, 2 * _PREDICTED_PID + len(tids))}
+        if is_new:
+            yield {"ph": "M", "name": "thread_name", **place, "args": {"name": span.track}}
+        times = {
+            "ts": _microseconds(span.start_ns),
+            "dur": _microseconds(span.end_ns - span.start_ns),
+        }
+        category = f"predicted {span.category}"
+        yield {"ph": "X", "name": span.name, "cat": category, **place, **times, "args": span.fields}
 
     def _overflow(self, item: Item) -> int:
         """Return which spare track an instant goes on, or 0 if its own still has room."""

@@ -78,6 +78,8 @@ class Communicator(Actor):
     In a folded job only the real ranks meet, since a played one is always ready.
     """
 
+    connect_time = CONNECT_TIME
+
     def __init__(self, fabric: Interconnect, name: str, ranks: Ranks) -> None:
         super().__init__(fabric.engine, f"communicator {name}")
         self.ranks = fabric.topology.real_in(ranks)
@@ -165,7 +167,7 @@ class Communicator(Actor):
         self._members[comm.log.rank] = comm
         if len(self._members) == len(self.ranks):
             self.is_complete = True
-            self.send_after(CONNECT_TIME, _Connected())
+            self.send_after(self.connect_time, _Connected())
 
     def _welcome_members(self) -> None:
         """Learn where the members sit, and tell each whether HCCL accepts the communicator."""

@@ -19,6 +19,8 @@ _COMPUTE = Label("compute", "compute")
 _ISSUING = Label("issuing", "issuing ops and calls")
 _FULL_QUEUE = Label("blocked", "waiting for room in the task queue")
 _READING = Label("blocked", "waiting for an op's result")
+# A full queue is left to drain a little, which spares the play a wait for each kernel.
+_CALLS_AFTER_A_WAIT = CAPACITY * 7 // 8
 
 
 class RecordedHost:
@@ -54,8 +56,9 @@ class RecordedHost:
         if type(call) is inputs.OpTimes:
             await self._run_ops(position, call)
             return
-        self._clock += HOST_COSTS.get(type(call), 0)
-        self._calls_since_kernel += 1
+        if type(call) in HOST_COSTS:
+            self._clock += HOST_COSTS[type(call)]
+            self._calls_since_kernel += 1
         is_awaited = self.track.last_waits[position] > 0
         if type(call) is inputs.RecordEvent and not is_awaited:
             return
@@ -83,7 +86,7 @@ class RecordedHost:
     async def _run_ops(self, position: int, run: inputs.OpTimes) -> None:
         """Launch a run of ops as one kernel, so late that it ends when their last would."""
         began = self._clock
-        await self._catch_up(began + min(run.span_ns - run.device_ns, run.host_ns))
+        await self._catch_up(began + self._delay_of(run))
         launch = inputs.LaunchCall(position, "ops", (), run.device_ns)
         launch.device, launch.stream = run.device, run.stream
         ahead, issued = self.process.stream(launch).last, self._engine.now()
@@ -100,17 +103,34 @@ class RecordedHost:
             await self._wait_for(kernel, _READING)
         await self._keep_within_the_queue(kernel, run.count)
 
+    def _delay_of(self, run: inputs.OpTimes) -> int:
+        """Return for how much of a run's span its stream would be waiting for the host."""
+        delay = min(run.span_ns - run.device_ns, run.host_ns)
+        slow_ranks, rank = self.process.job.slow_ranks, self.process.log.rank
+        if rank not in slow_ranks.by_rank or not run.count:
+            return delay
+        # Slow kernels fill those waits first, but for the one for the first op.
+        added = slow_ranks.stretched(rank, self._clock, run.device_ns) - run.device_ns
+        return min(delay, max(delay - added, run.host_ns // run.count))
+
     async def _keep_within_the_queue(self, kernel: Op, ops: int) -> None:
         """Wait while the task queue would be full. The core counts a whole run as one op."""
         queued, calls = self._queued, ops + self._calls_since_kernel
         self._calls_since_kernel = 0
         self._queued_calls += calls if queued else 0
         queued.append((kernel, calls))
-        while queued and (queued[0][0].done or self._queued_calls >= CAPACITY):
-            oldest, _ = queued.popleft()
-            self._queued_calls -= queued[0][1] if queued else 0
-            if not oldest.done:
-                await self._wait_for(oldest, _FULL_QUEUE)
+        while queued and queued[0][0].done:
+            self._pop_oldest()
+        if self._queued_calls >= CAPACITY:
+            while self._queued_calls >= _CALLS_AFTER_A_WAIT:
+                oldest = self._pop_oldest()
+            await self._wait_for(oldest, _FULL_QUEUE)
+
+    def _pop_oldest(self) -> Op:
+        oldest, _ = self._queued.popleft()
+        if self._queued:
+            self._queued_calls -= self._queued[0][1]
+        return oldest
 
     async def _end_step(self, position: int, call: inputs.StepEnded) -> None:
         """Put a marker on the stream, behind the optimizer's kernels."""

@@ -10,7 +10,7 @@ from npu_async.timing.track import Track
 
 # A thread that does not train may do so little, as a loader or a monitor does, and be left out.
 _MOST_ELEMENTS_ASIDE = 1 << 14  # in one collective
-_MOST_SHARE_ASIDE = 0.5  # of the time of all ops
+_MOST_SHARE_ASIDE = 0.25  # of the time of all ops
 
 
 class NoPredictionError(Exception):
@@ -109,6 +109,6 @@ def _check_threads(part: Part) -> None:
                 )
     if aside_ns > _MOST_SHARE_ASIDE * (own_ns + aside_ns):
         raise NoPredictionError(
-            f"rank {track.rank} runs most of its ops on other threads than the one that steps, and "
+            f"rank {track.rank} runs many of its ops on other threads than the one that steps, and "
             "the order of two threads' calls depends on chance"
         )

@@ -12,6 +12,7 @@ from npu_async.events.base import Event
 from npu_async.events.journal import E, Journal
 from npu_async.events.sinks import MemorySink
 from npu_async.faults.plan import FaultPlan
+from npu_async.hccl.communicator import Communicator
 from npu_async.hccl.fabric import Fabric
 from npu_async.hccl.topology import open_ended
 from npu_async.hccl.work import BaseWork, Work
@@ -29,7 +30,8 @@ from npu_async.timing.track import Track
 class Play:
     """Holds the core on which tracks are played. Make it on a virtual loop, and close it there.
 
-    `on_event` is given the core's events, but for the routine ones.
+    `on_event` is given the core's events, but for the routine ones. A steady job has made its
+    communicators long ago, and for that there is `connects_at_once`.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class Play:
         recording: Recording,
         on_event: Callable[[Event], None],
         on_crash: Callable[[BaseException], object],
+        connects_at_once: bool = False,
     ) -> None:
         # The play has no tensors, so its allocator could only refuse something by mistake.
         settings = replace(recording.settings, is_a_plan=True)
@@ -44,6 +47,8 @@ class Play:
         journal = _UnwrittenJournal(engine, on_event)
         algorithms = read_settings(settings.env).algorithms
         self._fabric = _WatchedFabric(engine, journal, open_ended(settings), algorithms)
+        if connects_at_once:
+            self._fabric.communicator_type = _ConnectedAtOnce
         plan = FaultPlan(MAX_RANKS)
         self.job = Job(settings, recording.seed, journal, self._fabric, plan, DamageFlow())
         self._nodes: dict[str, str] = {}
@@ -66,8 +71,12 @@ class Play:
         await self.engine.close()
 
 
+class _ConnectedAtOnce(Communicator):
+    connect_time = 0
+
+
 class _UnwrittenJournal(Journal):
-    """Numbers events and writes none, which halves the cost of a call."""
+    """Numbers events and writes none."""
 
     def __init__(self, engine: Engine, on_event: Callable[[Event], None]) -> None:
         super().__init__(engine.now, MemorySink(), (), engine.fail)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from npu_async.events.base import RunSettings
+from npu_async.faults.fault import Fault
 from npu_async.settings.limits import SECOND
 from npu_async.timing.accuracy import Accuracy
 from npu_async.timing.shares import RankStep, Shares, shares_of
@@ -33,7 +34,9 @@ class Prediction:
     """A job's predicted step, and what that rests on."""
 
     settings: RunSettings
-    step: Step
+    step: Step  # while the slowdowns last, if there are any
+    slowdowns: tuple[Fault, ...]
+    healthy_step: Step  # without them
     accuracy: Accuracy
     has_polled: bool  # Such a program may take another course on hardware.
 

@@ -1,13 +1,17 @@
 """Predicts how long a job's step takes, by playing its first two."""
 
 import asyncio
+import contextlib
 import functools
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
 
 from npu_async.engine.own_loop import on_own_loop
 from npu_async.errors import InputError, RankDeadError
-from npu_async.events import derived, inputs
+from npu_async.events import derived
 from npu_async.events.base import Event
+from npu_async.faults.fault import SLOWDOWNS, Fault
+from npu_async.faults.plan import arming
 from npu_async.settings.limits import SECOND
 from npu_async.timing import accuracy
 from npu_async.timing.host import RecordedHost
@@ -22,25 +26,56 @@ _ERRORS = (
     *(RuntimeError, RankDeadError, InputError, ArithmeticError),
     *(LookupError, TypeError, ValueError, AssertionError, AttributeError),
 )
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
 _GIVING_UP = (derived.DeviceFailed, derived.WatchdogTimeout, derived.CommMismatch, derived.RankDied)
 
 
 def predict_step(recording: Recording) -> Prediction | NoPrediction:
     """Return the step of a job that ran by shapes, or why there is no prediction."""
     try:
-        parts = parts_of(recording)
-        step = _played_step(recording, parts, ())
+        parts, slowdowns = parts_of(recording), _slowdowns_of(recording)
+        with _collecting_rarely():
+            healthy = _played_step(recording, parts, ())
+            step = _played_step(recording, parts, slowdowns) if slowdowns else healthy
     except NoPredictionError as error:
         return NoPrediction(str(error))
     tracks = [part.track for part in parts]
     is_moe = any(end.call.has_made_up_routing for track in tracks for end in track.step_ends)
-    measured = accuracy.MOE if is_moe else accuracy.DENSE
-    return Prediction(recording.settings, step, measured, any(track.has_polled for track in tracks))
+    return Prediction(
+        recording.settings,
+        step,
+        slowdowns,
+        healthy,
+        accuracy.MOE if is_moe else accuracy.DENSE,
+        has_polled=any(track.has_polled for track in tracks),
+    )
 
 
-def _played_step(
-    recording: Recording, parts: list[Part], faults: Sequence[inputs.FaultArmed]
-) -> Step:
+def _slowdowns_of(recording: Recording) -> tuple[Fault, ...]:
+    """Return the job's slow ranks and links, as faults that are there all the time."""
+    try:
+        faults = [Fault.parse(armed.spec) for armed in recording.faults]
+    except InputError as error:
+        raise NoPredictionError(f"the log has a bad {error}") from None
+    return tuple(
+        Fault(fault.kind, rank=fault.rank, peer=fault.peer, factor=fault.factor)
+        for fault in faults
+        if fault.kind in SLOWDOWNS
+    )
+
+
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Collect garbage rarely, since passes over the queued ops nearly double a play's time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def _played_step(recording: Recording, parts: list[Part], faults: Sequence[Fault]) -> Step:
     """Play the parts with these faults, and return their step.
 
     Each host stops at the end of its step, since how much further it came is chance. Only if
@@ -56,7 +91,8 @@ def _played_step(
     if (fold := recording.settings.fold) is not None:
         ranks = [rank for rank in ranks if fold.has_real_chain(rank.rank)]
         typical = [rank for rank in ranks if fold.kind_of(rank.rank) == rank.rank]
-    if not typical or not all(rank.duration_ns > 0 for rank in ranks):
+    is_busy = any(rank.compute_ns or rank.communication_ns for rank in typical)
+    if not is_busy or not all(rank.duration_ns > 0 for rank in ranks):
         raise NoPredictionError("its steps launch nothing on a device")
     return Step(tuple(ranks), tuple(typical))
 
@@ -64,9 +100,7 @@ def _played_step(
 class _StepPlay:
     """Plays a job until every rank's stream has reached the end of its period."""
 
-    def __init__(
-        self, recording: Recording, parts: list[Part], faults: Sequence[inputs.FaultArmed]
-    ) -> None:
+    def __init__(self, recording: Recording, parts: list[Part], faults: Sequence[Fault]) -> None:
         self._parts, self._faults = parts, faults
         self._problem: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._recording = recording
@@ -97,11 +131,16 @@ class _StepPlay:
 
     async def _play(self, ends: list[int]) -> str | None:
         """Return what has gone wrong, if anything has."""
-        play = Play(self._recording, self._hear, lambda error: self._end(_in_words(error)))
+        play = Play(
+            self._recording,
+            self._hear,
+            lambda error: self._end(_in_words(error)),
+            connects_at_once=True,
+        )
         tasks = []
         try:
             for fault in self._faults:
-                play.arm(fault)
+                play.arm(arming(fault))
             for part, end in zip(self._parts, ends, strict=True):
                 self._hosts.append(host := play.start(part.track))
                 host.on_step_end = functools.partial(self._reach, part.track.rank)

@@ -32,6 +32,10 @@ class Label(NamedTuple):
     crosses_servers: bool = False
     is_all_to_all: bool = False
 
+    @property
+    def title(self) -> str:
+        return f"{self.name}, waiting for peers" if self.activity == "waiting" else self.name
+
 
 class Span(NamedTuple):
     start: int

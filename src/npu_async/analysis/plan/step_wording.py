@@ -10,7 +10,11 @@ from npu_async.timing.prediction import NoPrediction, Prediction
 from npu_async.timing.shares import RankStep, shares_of
 
 _MAX_RANK_LINES = 16
-_UNSEEN = "The job's own sleeps, data loading, work on the CPU and gloo calls take no time in this."
+_WORTH_A_WORD = 0.01  # of the step
+_UNSEEN = (
+    "The job's own sleeps, data loading, gloo calls, other threads and ops on the CPU take no time "
+    "in this, but for an optimizer's."
+)
 _POLLS = (
     "The job polls its events or works. Each poll that succeeded counts as a wait, and what the "
     "job does meanwhile may differ from run to run."
@@ -35,12 +39,13 @@ def fields_of_step(prediction: Prediction | NoPrediction) -> dict[str, Any]:
         "step_seconds_range": list(prediction.seconds_range),
         "shares": step.shares._asdict(),
         "step_error": prediction.accuracy.worst,
-        "step_ranks": list(map(_fields_of_rank, step.ranks)),
+        "healthy_step_seconds": prediction.healthy_step.seconds,
+        "step_ranks": list(map(fields_of_rank, step.ranks)),
         "step_notes": list(notes_on_step(prediction)),
     }
 
 
-def _fields_of_rank(rank: RankStep) -> dict[str, Any]:
+def fields_of_rank(rank: RankStep) -> dict[str, Any]:
     return {
         "rank": rank.rank,
         "step_seconds": rank.duration_ns / SECOND,
@@ -55,7 +60,8 @@ def lines_of_step(prediction: Prediction | NoPrediction) -> list[str]:
     if isinstance(prediction, NoPrediction):
         return [f"Step: no prediction, since {prediction.problem}."]
     table, ranks = _table(prediction.step.typical), _rank_lines(prediction.step.ranks)
-    return [headline_of_step(prediction), *table, "", *ranks, *notes_on_step(prediction)]
+    slowed = _slowdown_lines(prediction) if prediction.slowdowns else []
+    return [headline_of_step(prediction), *table, "", *slowed, *ranks, *notes_on_step(prediction)]
 
 
 def headline_of_step(prediction: Prediction) -> str:
@@ -67,10 +73,14 @@ def headline_of_step(prediction: Prediction) -> str:
 def one_line_of_step(prediction: Prediction) -> str:
     """Return all that `run` says of the step."""
     low, high = map(time_in_words, prediction.seconds_range)
+    which, without = "a healthy step", ""
+    if prediction.slowdowns:
+        which = f"with {_slowdowns_in_words(prediction)} a step"
+        without = f", and {time_in_words(prediction.healthy_step.seconds)} without"
     return (
-        f"a healthy step is predicted to take {time_in_words(prediction.step.seconds)} "
-        f"({low} to {high}, by the model's error of up to {prediction.accuracy.worst:.0%}): "
-        f"{shares_in_words(prediction.step.typical)}"
+        f"{which} is predicted to take {time_in_words(prediction.step.seconds)} "
+        f"({low} to {high}, by the model's error of up to {prediction.accuracy.worst:.0%}){without}"
+        f"; {shares_in_words(prediction.step.typical)}"
     )
 
 
@@ -109,6 +119,34 @@ def _error_in_words(accuracy: Accuracy) -> str:
     )
 
 
+def _slowdowns_in_words(prediction: Prediction) -> str:
+    return " and ".join(map(str, prediction.slowdowns))
+
+
+def _slowdown_lines(prediction: Prediction) -> list[str]:
+    """Return the lines on what the slow ranks and links do to the step, and to whom."""
+    step, healthy = prediction.step, prediction.healthy_step
+    changes: dict[str, list[int]] = {}
+    for slowed, before in zip(step.ranks, healthy.ranks, strict=True):
+        growth = {
+            "compute": slowed.compute_ns - before.compute_ns,
+            "exposed communication": slowed.communication_ns - before.communication_ns,
+            "waiting for other ranks": slowed.waiting_ns - before.waiting_ns,
+        }
+        words = [
+            f"{time_in_words(added / SECOND)} more {what}"
+            for what, added in growth.items()
+            if added >= _WORTH_A_WORD * slowed.duration_ns
+        ]
+        if words:
+            changes.setdefault(", ".join(words), []).append(slowed.rank)
+    return [
+        f"That is with {_slowdowns_in_words(prediction)}, and {step.seconds / healthy.seconds:.2f} "
+        f"times the healthy step of {time_in_words(healthy.seconds)}.",
+        *(f"  {line}" for line in _lines_by_ranks(changes)),
+    ]
+
+
 def _table(ranks: Sequence[RankStep]) -> list[str]:
     """Return the lines that divide these ranks' mean step."""
     total = sum(rank.duration_ns for rank in ranks)
@@ -134,7 +172,12 @@ def _rank_lines(ranks: Sequence[RankStep]) -> list[str]:
     alike: dict[str, list[int]] = {}
     for rank in ranks:
         alike.setdefault(shares_in_words([rank]), []).append(rank.rank)
-    lines = [f"{ranks_named(who).capitalize()}: {text}." for text, who in alike.items()]
+    return _lines_by_ranks(alike) if len(alike) > 1 else []
+
+
+def _lines_by_ranks(ranks: dict[str, list[int]]) -> list[str]:
+    """Return a line for each text, with the ranks of which it is true."""
+    lines = [f"{ranks_named(who).capitalize()}: {text}." for text, who in ranks.items()]
     if len(lines) > _MAX_RANK_LINES:
         lines[_MAX_RANK_LINES:] = ["--json lists the other ranks."]
-    return lines if len(lines) > 1 else []
+    return lines

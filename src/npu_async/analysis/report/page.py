@@ -14,9 +14,11 @@ from typing import Protocol, TextIO
 from npu_async.analysis.explain.result import Finding, culprits_of_verdict
 from npu_async.analysis.plan.answer import Answer, NoAnswer, Planner
 from npu_async.analysis.plan.wording import headline_of
+from npu_async.analysis.predicted_step import StepFinder
 from npu_async.analysis.report.latencies import Latencies
 from npu_async.analysis.report.memory import memory_section
 from npu_async.analysis.report.memory_curves import MemoryCurves
+from npu_async.analysis.report.step import step_section
 from npu_async.analysis.report.survey import Survey
 from npu_async.analysis.report.tables import duration, folded_table, latency_tables
 from npu_async.analysis.report.timeline import FOLDED, Timeline, script_json
@@ -59,11 +61,13 @@ class ReportSummary:
 def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSummary:
     """Write a log to the file as one HTML page, and return how much of it that shows."""
     latencies, curves, planner = Latencies(), MemoryCurves(), Planner()
+    finder = StepFinder()
 
     def observe(event: Event) -> None:
         latencies.observe(event)
         curves.feed(event)
         planner.feed(event)
+        finder.feed(event)
 
     survey = Survey(log, observe)
     is_a_plan = survey.start.settings.is_a_plan
@@ -88,6 +92,7 @@ def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSumma
         omissions=_omissions(survey, timeline),
         memory_first=memory if is_about_memory else "",
         memory="" if is_about_memory else memory,
+        step=step_section(finder.prediction()),
         folded=_folded(timeline),
         latencies=latency_tables(latencies),
         data=_data(survey, timeline, set(explanation.culprits)),

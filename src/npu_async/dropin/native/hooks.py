@@ -112,6 +112,9 @@ class OpTimeHooks(Protocol):
     ) -> OpTime:
         """Return a call's time. Meta tensors stand for those on the device."""
 
+    def name_of_thread(self) -> str | None:
+        """Return the calling thread's name, as a call has it. Each thread asks once."""
+
 
 class AccessHooks(Protocol):
     """Judges and logs what ops read and write."""

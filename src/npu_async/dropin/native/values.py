@@ -77,6 +77,7 @@ class StreamTimes(_Value, frozen=True):
     device_ns: int
     span_ns: int
     waits: bool
+    thread: str | None
 
 
 class PackedBlocks(_Value, frozen=True):

@@ -10,7 +10,7 @@ from npu_async.checks.state.hooks import never_compiled
 from npu_async.checks.state.names import own_shard, parameters_of
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.values import StreamTimes
-from npu_async.dropin.process.bridge import Bridge
+from npu_async.dropin.process.bridge import Bridge, thread_name
 from npu_async.events import inputs
 from npu_async.hccl.cost import collective_cost, levels_of
 from npu_async.ops.calls import op_named
@@ -53,11 +53,17 @@ class OpTimer:
             times.device, times.stream = device, native.current_stream(device)
             self._bridge.call(times)
 
+    @never_compiled
+    def name_of_thread(self) -> str | None:
+        return thread_name()
+
     def log(self, harvested: Iterable[StreamTimes]) -> None:
         """Log the times of the ops since the last harvest. This runs on the core's thread."""
         for times in harvested:
             sums = times.count, times.host_ns, times.device_ns, times.span_ns, times.waits
-            self._process.call(inputs.OpTimes(*sums, device=times.device, stream=times.stream))
+            run = inputs.OpTimes(*sums, device=times.device, stream=times.stream)
+            run.thread = times.thread
+            self._process.call(run)
 
     def _device_ns(self, cost: Cost) -> float:
         """Return a kernel's time, less what a collective that is logged apart from it hides."""

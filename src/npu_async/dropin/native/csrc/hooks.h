@@ -57,6 +57,7 @@ class Download;
   HOOK(launches, check_safe, void(int64_t block))                                                \
   HOOK(op_times, time_of, OpTime(Text op, Text overload, HostArguments arguments,                \
                                  HostArguments results, bool blocks, bool is_pinned))            \
+  HOOK(op_times, name_of_thread, std::optional<std::string>())                                   \
   HOOK(accesses, current_line, Source())                                                         \
   HOOK(accesses, judge_uses, bool(DescribedUse first, DescribedUse second))                      \
   HOOK(accesses, note_changed_upload, void(DescribedUse upload, Source writer))                  \

@@ -81,11 +81,14 @@ void add_op_time(const c10::OperatorHandle& op, Arguments arguments, Arguments r
     return;
   }
   const OpTime time = time_of(op, arguments, results, options);
+  thread_local const std::optional<std::string> thread = core().name_of_thread();
   std::lock_guard lock(times_mutex);
   const bool continues = !untold_times.empty() && !untold_times.back().waits &&
+                         untold_times.back().thread == thread &&
                          Lane(untold_times.back().device, untold_times.back().stream) == lane;
   if (!continues) untold_times.push_back({lane.first, lane.second});
   StreamTimes& times = untold_times.back();
+  if (!continues) times.thread = thread;
   ++times.count;
   times.host_ns += time.host_ns;
   times.device_ns += time.device_ns;

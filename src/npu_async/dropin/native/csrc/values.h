@@ -119,7 +119,8 @@ struct OpTime {
 struct StreamTimes {
   int64_t device, stream, count = 0, host_ns = 0, device_ns = 0, span_ns = 0;
   bool waits = false;
-  NPU_CROSSES_AS(StreamTimes, device, stream, count, host_ns, device_ns, span_ns, waits)
+  std::optional<std::string> thread;
+  NPU_CROSSES_AS(StreamTimes, device, stream, count, host_ns, device_ns, span_ns, waits, thread)
 };
 
 // The next two are described in events/inputs.py, the second as `BlockBatch`.
