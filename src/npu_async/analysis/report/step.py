@@ -111,10 +111,11 @@ def _coverage(spans: list[Span], window: Interval) -> list[float]:
 
 def _area(covered: list[float]) -> str:
     """Return the path of the stairs under these shares. What is there at all gets one level."""
-    path, last = [f"M0 {_LEVELS}"], 0
+    path, last = [], 0
     for column, share in enumerate([*covered, 0.0]):
         level = max(1, round(share * _LEVELS)) if share > 0 else 0
         if level != last:
-            path.append(f"H{column}V{_LEVELS - level}")
+            path.append(f"H{column}" if last else f"M{column} {_LEVELS}")
+            path.append(f"V{_LEVELS - level}")
             last = level
-    return "".join(path) + "Z"
+    return "".join(path)
