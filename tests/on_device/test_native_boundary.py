@@ -44,6 +44,7 @@ PYTHON_TYPE_OF = {
     "bool": "bool",
     **dict.fromkeys(("int", "int64_t", "uint64_t", "uintptr_t"), "int"),
     "std::optional<int64_t>": "int | None",
+    "std::optional<std::string>": "str | None",
     "Text": "str",
     "Source": "str | None",
     "Ints": "Sequence[int]",
