@@ -9,6 +9,7 @@ from typing import NoReturn
 from npu_async.dropin import environment
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import ask_job
+from npu_async.dropin.job_groups import groups_of_the_job
 from npu_async.dropin.notes import note
 from npu_async.errors import InputError
 from npu_async.events.inputs import Collective
@@ -66,9 +67,12 @@ class CallWatch:
             self._reduced_in[call.group] = group
 
     def before_step(self) -> None:
-        """In a job with faults, return only if real ranks tie the faulty ones to the others."""
+        """Return only if each role has a real rank, and real ones tie faulty ones to the others."""
         groups, self._reduced_in = list(reversed(self._reduced_in.values())), {}
         self._steps += 1
+        if self._steps == 1:
+            why = "some ranks are in groups of other sizes than any that runs"
+            _refold(lambda fold: fold.with_groups(groups_of_the_job), why)
         if self._fold.faulty and self._steps <= _WATCHED_STEPS:
             why = f"a fault on {ranks_named(self._fold.faulty)} holds up others through more ranks"
             _refold(lambda fold: fold.with_ties(groups), why)

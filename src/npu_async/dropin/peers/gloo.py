@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from npu_async import patches
 from npu_async.dropin import notes
+from npu_async.dropin.job_groups import groups_of_the_job
 from npu_async.settings.fold import Fold
 
 _HOST = torch.device("cpu")
@@ -51,6 +52,7 @@ class GlooGroups:
             if size == 1 and not ranks:  # A world of one is this rank, whichever it is.
                 members = self._fold.real[:1]
             self._making.ranks = members
+            groups_of_the_job.append(members)
             try:
                 group, store = make(size, place, ranks, *args, **more)
             finally:
