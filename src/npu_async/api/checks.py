@@ -147,7 +147,7 @@ class ClusterChecks:
             self._observers[rank] = _RankObserver(rank, self._check, self._exits, self._trial)
         return self._observers[rank]
 
-    def _before_forward(self, module: torch.nn.Module) -> None:
+    def _before_forward(self, module: torch.nn.Module, _: object) -> None:
         if watch := self._running_watch():
             watch.before_forward(module)
 

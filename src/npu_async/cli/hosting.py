@@ -31,6 +31,7 @@ from npu_async.events.log import EventLog
 from npu_async.events.reader import LogReader
 from npu_async.faults.result import Result
 from npu_async.faults.trial import Plan, Trial, scratch_folder
+from npu_async.settings.failures import ClusterFigures
 from npu_async.timing.recording import Recorder
 
 RACE = 4
@@ -84,6 +85,7 @@ def host(
     address: Address | None,
     expected: str | None,
     fault_free: Result | None,
+    cluster: ClusterFigures,
 ) -> Summary:
     """Run the program once, judge it, and return what the command is to print.
 
@@ -125,7 +127,7 @@ def host(
         status = WRONG_RESULT
     summary = summarise(log, works, status, spec.log, explanation)
     if spec.settings.is_a_plan:
-        return conclude(planner, attempt.recorder.recording, explanation, summary)
+        return conclude(planner, attempt.recorder.recording, explanation, summary, cluster)
     if spec.settings.shapes_only:
         return with_the_step(summary, attempt.recorder.recording)
     return summary

@@ -16,7 +16,7 @@ import npu_async as npu
 from _npu_async_command import importing
 from npu_async import autoload
 from npu_async.analysis.latency import recovery_latencies
-from npu_async.cli import explore, plan, render, run, upstream, views
+from npu_async.cli import explore, plan, plan_options, render, run, upstream, views
 from npu_async.cli.summary import NEVER_FIRED
 from npu_async.errors import printable, say
 from npu_async.settings.limits import MAX_RANKS
@@ -99,7 +99,7 @@ app.command(
     help=plan.HELP,
     context_settings={"allow_interspersed_args": False},
     no_args_is_help=True,
-)(run.run)
+)(plan_options.plan)
 app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(
     explore.explore
 )

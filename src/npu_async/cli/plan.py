@@ -1,12 +1,14 @@
-"""What `npu-async plan` ends with. It takes its options from `run`."""
+"""What `npu-async plan` ends with. Its options are in `plan_options.py`."""
 
 import os
 
 from npu_async.analysis.explain.result import Explanation
 from npu_async.analysis.plan.answer import Answer, Planner
+from npu_async.analysis.plan.outlook import fields_of_outlook, lines_of_outlook, outlook_of
 from npu_async.analysis.plan.step_wording import fields_of_step, lines_of_step
 from npu_async.analysis.plan.wording import fields_of, lines_of
 from npu_async.cli.summary import Summary
+from npu_async.settings.failures import ClusterFigures
 from npu_async.timing.recording import Recording
 
 NAME = "plan"
@@ -19,6 +21,10 @@ _NO_PEAKS: dict[str, object] = {
     "peak_reserved": None,
     "ranks": [],
     "step_seconds": None,
+    "tokens_per_step": None,
+    "tokens_per_second": None,
+    "samples_per_second": None,
+    "checkpoint": None,
 }
 
 
@@ -29,7 +35,11 @@ def silence_cleaning() -> None:
 
 
 def conclude(
-    planner: Planner, recording: Recording, explanation: Explanation, ran: Summary
+    planner: Planner,
+    recording: Recording,
+    explanation: Explanation,
+    ran: Summary,
+    cluster: ClusterFigures,
 ) -> Summary:
     """Return the answer, or why there is none. `ran` is what `run` would have ended with."""
     answer = planner.answer(explanation.verdict, explanation.recovered)
@@ -39,8 +49,12 @@ def conclude(
         from npu_async.timing.step import predict_step  # It imports torch.
 
         step = predict_step(recording)
-        fields = fields_of(answer) | fields_of_step(step) | {"status": status}
-        return Summary(status, lines, fields, [*lines_of(answer), "", *lines_of_step(step)])
+        outlook = outlook_of(answer, step, cluster)
+        fields = fields_of(answer) | fields_of_step(step) | fields_of_outlook(outlook)
+        text = [*lines_of(answer), "", *lines_of_step(step)]
+        if answer.worst.fits != "no":
+            text += lines_of_outlook(outlook)
+        return Summary(status, lines, fields | {"status": status}, text)
     if not ran.status and explanation.findings:
         lines += explanation.lines(short=True)
     fields = {**_NO_PEAKS, "problem": answer.problem, "status": NO_ANSWER}

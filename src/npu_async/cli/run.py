@@ -19,6 +19,7 @@ from npu_async.events.checks import known_checks
 from npu_async.events.files import check_log_replaceable
 from npu_async.faults.scenario import Scenario, read_scenario
 from npu_async.settings.chips import DEFAULT_CHIP, find_chip
+from npu_async.settings.failures import ClusterFigures
 from npu_async.settings.limits import MAX_PROCESSES, MAX_RANKS, seconds_to_ns
 
 _JOB_OPTIONS = ("devices", "chip", "fault", "scenario", "seed", "log", "skip_after", "real_time")
@@ -162,7 +163,9 @@ def run(
     if compare:
         fault_free = fault_free_result(target, timeout)
         expected = fault_free.expected
-    summary = host(options, spec, Address.parse(listen) if listen else None, expected, fault_free)
+    address = Address.parse(listen) if listen else None
+    cluster = context.ensure_object(ClusterFigures)  # Only `plan` has options for these.
+    summary = host(options, spec, address, expected, fault_free, cluster)
     if as_json:
         print(json.dumps(summary.fields))
     else:

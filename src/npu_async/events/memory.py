@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from npu_async.events.base import MemoryHolders
 from npu_async.events.inputs import Call
+from npu_async.events.training import Training
 
 Role = Literal[
     "weights",
@@ -78,3 +79,4 @@ class MemoryPeaks(Call, tag="memory.peaks"):
     world_size: int = 0  # as its launcher has said
     has_had_a_pass: bool = True  # forward or backward
     has_made_up_routing: bool = False  # a top-k or a sort has chosen among unknown values
+    training: Training | None = None  # once an optimizer has stepped

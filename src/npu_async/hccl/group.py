@@ -109,6 +109,14 @@ class Group:
             raise dist_failure(text, ErrCode.VALUE)
         self._own_comm_name = name
 
+    @property
+    def hang_timeout(self) -> int | None:
+        """How long a work waits for a hung peer before it fails, or None if it waits for ever."""
+        settings = self.backend.settings
+        acts_on_timeout = settings.error_mode.is_fatal or settings.blocking_wait
+        timers = (self.exec_timeout, self._work_timeout if acts_on_timeout else None)
+        return min((timer for timer in timers if timer is not None), default=None)
+
     def set_timeout(self, timeout: int) -> None:
         self._work_timeout = timeout
 

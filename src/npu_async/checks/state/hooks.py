@@ -17,6 +17,7 @@ from npu_async import patches
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Listener = TypeVar("_Listener")
+ForwardListener = Callable[[torch.nn.Module, object], None]
 
 # Each with its parameters for what is saved and for where, if that is a file.
 _SAVERS = {
@@ -50,7 +51,7 @@ class SaveListener(Protocol):
 
 
 # The patches are the whole process's, and so these are.
-_forward_listeners: list[Callable[[torch.nn.Module], None]] = []
+_forward_listeners: list[ForwardListener] = []
 _save_listeners: list[SaveListener] = []
 _carriers: list[Carrier] = []
 _users: list[object] = []
@@ -70,10 +71,8 @@ def in_place() -> Iterator[None]:
             _undo.close()
 
 
-def before_forwards(
-    listener: Callable[[torch.nn.Module], None],
-) -> contextlib.AbstractContextManager[None]:
-    """Return a context in which `listener` gets each module that is about to run eagerly."""
+def before_forwards(listener: ForwardListener) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which `listener` gets each module about to run eagerly, and its input."""
     return _listed(_forward_listeners, listener)
 
 
@@ -150,17 +149,17 @@ def _hooked_forward(run_module: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run_module)
     def tell_and_run(module: torch.nn.Module, /, *args: Any, **options: Any) -> Any:
         if _forward_listeners:
-            _tell_of_forward(module)
+            _tell_of_forward(module, (args, options))
         return run_module(module, *args, **options)
 
     return never_compiled(tell_and_run, with_callees=False)
 
 
 @never_compiled
-def _tell_of_forward(module: torch.nn.Module) -> None:
+def _tell_of_forward(module: torch.nn.Module, arguments: object) -> None:
     if not (torch.compiler.is_compiling() or torch._C._is_tracing()):
         for listener in tuple(_forward_listeners):
-            listener(module)
+            listener(module, arguments)
 
 
 def _hooked_saver(save: Callable[..., Any], what: str, where: str | None) -> Callable[..., Any]:

@@ -69,12 +69,13 @@ class Groups:
         awaited: dict[int, list[Awaited]],
         downloads: Downloads,
         be_rank: Callable[[int], None],
+        note_call: Callable[[inputs.Collective, Group], None],
     ) -> None:
         self._bridge = bridge
         self._backend = bridge.process.backend
         self._awaited = awaited
         self._downloads = downloads
-        self._be_rank = be_rank
+        self._be_rank, self._note_call = be_rank, note_call
         self._env = emulated_variables(os.environ)
         self._groups: dict[int, Group] = {}  # by the native backend's handle
         self._owners: dict[int, Any] = {}  # keeps each one's Python half alive
@@ -230,6 +231,7 @@ class Groups:
         work = self._bridge.call(call, buffers)
         reads, writes = ((), sent) if overwrites_inputs(call, group.index) else (sent, received)
         native.note_work(call.op, call.name, call.source, reads, writes)
+        self._note_call(call, group)
         if self._bridge.process.job.run.check_races:
             access = access_of(call, group.index, sent, received)
             access.is_checked = True

@@ -16,8 +16,9 @@ from npu_async.device.memory_history import MemoryHistory, Recording, stack_from
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.shapes.predictions import has_made_up_routing
-from npu_async.events.inputs import StepEnded
+from npu_async.events.inputs import Collective, StepEnded
 from npu_async.events.source import calling_line, waiting_in_backward
+from npu_async.hccl.group import Group
 from npu_async.runtime.holdings.origins import BACKWARD, FORWARD, Origin, Origins, least_traced
 from npu_async.runtime.holdings.roles import Found, find_roles
 from npu_async.runtime.holdings.sorting import ModuleNames, explain_refusals
@@ -98,6 +99,9 @@ class Holders:
             self.renew_threshold()
 
         self._bridge.do(record)
+
+    def note_call(self, call: Collective, group: Group) -> None:
+        """Do nothing. Only a plan asks what a collective is for."""
 
     def segments(self) -> list[dict[str, Any]]:
         """Return the segments of every device, as `memory_snapshot` lists them."""

@@ -1,5 +1,6 @@
 """A process's part in `npu-async plan`: it watches two steps, and logs its peaks."""
 
+import contextlib
 import os
 import time
 import weakref
@@ -12,15 +13,18 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from npu_async.checks.state import hooks
 from npu_async.checks.state.names import own_shard, own_tensors
 from npu_async.checks.state.registry import Registry
 from npu_async.device.allocator import Allocator
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.holders import Holders
+from npu_async.dropin.process.stepping import StepWatch
 from npu_async.dropin.shapes.predictions import has_made_up_routing
-from npu_async.events.inputs import Synchronize
+from npu_async.events.inputs import Collective, Synchronize
 from npu_async.events.memory import MemoryPeaks
+from npu_async.hccl.group import Group
 from npu_async.runtime.holdings.origins import BACKWARD, FORWARD, Origin
 from npu_async.runtime.holdings.peaks import PeakWatch
 from npu_async.runtime.holdings.roles import Found, weights_of
@@ -44,6 +48,9 @@ class PlanningHolders(Holders):
         self._backward_passes: set[int] = set()
         self._has_reported = False
         self._process.on_new_allocator += (self._watch,)
+        self._step_watch = StepWatch(registry, self._is_activation)
+        self._listening = contextlib.ExitStack()
+        self._listening.enter_context(hooks.before_forwards(self._step_watch.before_forward))
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Find the gradients, which are gone after the step."""
@@ -52,7 +59,9 @@ class PlanningHolders(Holders):
 
     def after_step(self, optimizer: Optimizer) -> None:
         """Count the step, and log the peaks if the plan needs no more."""
+        self._step_watch.after_step(optimizer)
         if self._is_worth_a_search(optimizer):
+            self._step_watch.read_state()
             self._find_roles(with_wrappers=False)
         super().after_step(optimizer)
         optimizers, has_modules = self._registry.optimizers, bool(self._registry.modules)
@@ -60,6 +69,9 @@ class PlanningHolders(Holders):
             self._wait_for_stream()
             self._report(has_ended=False)
             time.sleep(_PAUSE_SECONDS)
+
+    def note_call(self, call: Collective, group: Group) -> None:
+        self._step_watch.note_call(call, group)
 
     def note_death(self, dying: object) -> None:
         """Find a dying module's tensors, since a model often dies with the main function."""
@@ -77,6 +89,9 @@ class PlanningHolders(Holders):
         if self._has_reported:
             return
         self._has_reported = True
+        self._listening.close()
+        if self._steps.most and not has_ended:
+            self._step_watch.read_state()
         self._find_roles(with_wrappers=True)
         found = self._bridge.do(lambda: [watch.peak(self._names) for watch in self._watches])
         size = os.environ.get("WORLD_SIZE", "")
@@ -91,6 +106,7 @@ class PlanningHolders(Holders):
             world_size=world_size,
             has_had_a_pass=self._steps.has_had_a_pass,
             has_made_up_routing=has_made_up_routing(),
+            training=self._step_watch.training(),
         )
         self._bridge.call(report)
 
@@ -101,6 +117,10 @@ class PlanningHolders(Holders):
 
     def _watch(self, allocator: Allocator) -> None:
         self._watches.append(PeakWatch(allocator, self._origins))
+
+    def _is_activation(self, block: int | None) -> bool:
+        origin = self._origins.by_block.get(block or 0)
+        return origin is not None and self._origins.role_of(origin) == "activations"
 
     def _traces_every_block(self) -> bool:
         return True
@@ -123,6 +143,7 @@ class PlanningHolders(Holders):
             origin.name = self._names.name_of(origin)
             self._note_weights(module)
         if origin.phase == BACKWARD:
+            self._step_watch.note_backward()
             self._follow_gradients()
             if not self._registry.has_had_an_optimizer:
                 self._backward_passes.add(torch._C._current_graph_task_id())

@@ -115,7 +115,9 @@ class Session:
         kind = PlanningHolders if welcome.settings.is_a_plan else Holders
         self.holders = kind(bridge, training.registry)
         self.memory = Memory(bridge, downloads, coordinator, self.holders.renew_threshold)
-        self.groups = Groups(bridge, self.streams.awaited, downloads, self.be_rank)
+        self.groups = Groups(
+            bridge, self.streams.awaited, downloads, self.be_rank, self.holders.note_call
+        )
         self.ipc = Ipc(bridge, start.node, physical_ids)
         known_outage = welcome.outages.get(start.rank or 0)
         self._reporter = Reporter(coordinator, core, self._status, self.memory, known_outage)

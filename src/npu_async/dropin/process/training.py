@@ -156,7 +156,7 @@ class TrainingWatch:
         patches.assign("torch.optim:Optimizer.__del__", note_death)
         patches.assign("torch.amp:GradScaler.__del__", note_death)
 
-    def _before_forward(self, module: torch.nn.Module) -> None:
+    def _before_forward(self, module: torch.nn.Module, _: object) -> None:
         if self._observer is not None:
             self._observer.watch.before_forward(module)
 

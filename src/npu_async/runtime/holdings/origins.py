@@ -71,6 +71,16 @@ def least_traced(allocator: Allocator) -> int:
     return share // (_TRACED_PART_IF_CROWDED if is_crowded else _TRACED_PART)
 
 
+def modules_running(frame: FrameType | None, at_most: int) -> int:
+    """Count the calls of modules that a frame lies within."""
+    count = 0
+    while frame is not None and count < at_most:
+        if frame.f_code is _CALLING_A_MODULE:
+            count += 1
+        frame = frame.f_back
+    return count
+
+
 class Origins:
     """Keeps the origins of a process's blocks. Any thread may call it."""
 
