@@ -59,7 +59,17 @@ def gloo_groups():
     dist.barrier(group)
 
 
-def stores():
+def gloo_messages():
+    if RANK == 0:
+        dist.send(torch.tensor([7]), LAST, tag=1)
+        dist.isend(torch.ones(1 << 26), LAST, tag=2).wait()
+    elif RANK == LAST:
+        assert dist.recv(count := torch.empty(1, dtype=int), tag=1) == 0
+        assert count.item() == 7
+        dist.recv(torch.empty(1 << 26), 0, tag=2)
+
+
+def stores(folder):
     from torch.distributed.elastic.utils.store import barrier, synchronize
 
     tcp = dist.TCPStore("node0.invalid", 29611, RANKS, RANK == 0, timedelta(seconds=100))
@@ -88,39 +98,27 @@ def stores():
         store.wait(["step/1"], timedelta(seconds=0.05))
     if RANK == 0:
         assert store.multi_get([f"ready/{rank}" for rank in range(1, RANKS)]) == [b"yes"] * LAST
-    files = dist.FileStore(f"{sys.argv[2]}/store", RANKS)
+    files = dist.FileStore(f"{folder}/store", RANKS)
     barrier(files, RANKS, "end")
     dist.barrier()
 
 
-def meetings(_folder):
+def meetings(folder):
     os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
     address = "tcp://node0.invalid:29610"
     dist.init_process_group("cpu:gloo,npu:hccl", address, rank=RANK, world_size=RANKS)
     gloo_collectives()
     gloo_groups()
-    stores()
+    gloo_messages()
+    stores(folder)
 
 
-def gloo_pipeline():
-    dist.init_process_group("gloo")
-    stages, _ = dist.new_subgroups(2)
-    if RANK % 2:
-        dist.recv(count := torch.empty(1, dtype=int), RANK - 1, stages)
-        assert count.item() == 7
-    else:
-        dist.send(torch.tensor([7]), RANK + 1, stages)
-    dist.barrier()
-
-
-def checkpoints(folder, *words):
+def checkpoints(folder):
     """Trains with FSDP2, saves after each step, and resumes from the last whole checkpoint."""
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
     from torch.distributed.fsdp import fully_shard
 
-    names = "RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR"
-    print("variables", *map(os.environ.get, names), *words)
     dist.init_process_group("cpu:gloo,npu:hccl")
     model = fully_shard(torch.nn.Linear(1024, 1024, device="npu"))
     optimizer = torch.optim.AdamW(model.parameters())
@@ -135,7 +133,7 @@ def checkpoints(folder, *words):
         parts = {"model_state_dict": loaded["model"], "optim_state_dict": loaded["optimizer"]}
         set_state_dict(model, optimizer, **parts)
         print(f"rank {RANK} resumes after step {loaded['step']}")
-    for step in range(loaded["step"] + 1, 5):
+    for step in range(loaded["step"] + 1, 4):
         model(torch.ones(2, 1024, device="npu")).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -148,6 +146,7 @@ def checkpoints(folder, *words):
 def files_of_all(folder, seconds):
     """Sleeps for a while, and then waits for a file from each rank."""
     dist.init_process_group("hccl")
+    dist.barrier()
     time.sleep(float(seconds))
     print("has slept")
     Path(folder, f"ready-{RANK}").touch()

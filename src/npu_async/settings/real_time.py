@@ -44,6 +44,9 @@ class RealTimeLimits(msgspec.Struct, frozen=True):
     node_silence: float = 60.0
     # The job waits this long for its other nodes or ranks once its host's own program has ended.
     others_end: float = 60.0
+    # A job with played ranks is ended once it has only waited for this long, since it then waits
+    # for one of those. It is in proportion to `skip_after`, down to 10 s.
+    standstill: float = 25.0
     # The log waits this long for the last messages of processes that have ended.
     last_messages: float = 1.0
     # A process has this long to write where its threads stand, since it may be stopped.

@@ -34,6 +34,10 @@ class Thread(NamedTuple):
         return state in _RUNNING
 
     @property
+    def waits_for_a_disk(self) -> bool:
+        return self._state() == b"D"
+
+    @property
     def has_ended(self) -> bool:
         return self._state() in _ENDED
 

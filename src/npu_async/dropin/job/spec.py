@@ -22,6 +22,8 @@ from npu_async.settings.rates import Calibrated
 from npu_async.settings.real_time import DEFAULT_SKIP_AFTER as DEFAULT_SKIP_AFTER
 from npu_async.settings.real_time import LIMITS, RealTimeLimits
 
+_LEAST_SCALE_OF_STANDSTILL = 0.4  # It has to outlast the other limits that hold a rank.
+
 
 @dataclass(frozen=True)
 class JobSpec:
@@ -64,6 +66,7 @@ class JobSpec:
             skip_after=self.skip_after,
             native_poll=LIMITS.native_poll * scale,
             native_timer=LIMITS.native_timer * scale,
+            standstill=LIMITS.standstill * max(scale or 1, _LEAST_SCALE_OF_STANDSTILL),
         )
 
 

@@ -95,10 +95,10 @@ class Lookout:
         now = self._clock.now()
         timers = [wait.deadline for wait in waits if not wait.timeouts]
         if repeated := _next_poll(
-            [wait for wait in waits if wait.timeouts and not _is_a_poll(wait)]
+            [wait for wait in waits if wait.timeouts and not is_a_poll(wait)]
         ):
             timers.append(repeated)
-        polls = list(filter(_is_a_poll, waits))
+        polls = list(filter(is_a_poll, waits))
         quick = _next_poll([poll for poll in polls if poll.length < SECOND])
         slow = _next_poll([poll for poll in polls if poll.length >= SECOND])
 
@@ -145,7 +145,7 @@ def _is_out(waiter: Waiter) -> bool:
     return waiter.kind != Kind.REAL_TIME and (bool(waiter.deadline) or has_just_left)
 
 
-def _is_a_poll(wait: Waiter) -> bool:
+def is_a_poll(wait: Waiter) -> bool:
     """Return whether the thread keeps waiting in vain, and does next to nothing in between."""
     return wait.timeouts >= _POLLS_IN_A_ROW and wait.work < max(_IDLE_WORK, wait.length // 10)
 

@@ -29,7 +29,8 @@ from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.host_memory import Host, MemoryGuard
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.launcher.progress import ProgressLines
-from npu_async.dropin.launcher.timekeeper import Timekeeper, set_up_node
+from npu_async.dropin.launcher.standstill import StandstillWatch
+from npu_async.dropin.launcher.timekeeper import Timekeeper, clock_of_node, set_up_node
 from npu_async.dropin.native.build import build
 from npu_async.errors import InputError, say
 from npu_async.events.base import Event, RunSettings
@@ -74,6 +75,8 @@ def refolding(spec: JobSpec, host: Callable[[JobSpec], Outcome]) -> Outcome:
     while (refold := (outcome := host(spec)).refold) is not None:
         say(f"{refold.why}, so the job starts again with {ranks_named(refold.fold.real)}")
         spec = spec.folded(refold.fold)
+    if spec.real_ranks is not None and spec.settings.fold is None:
+        say("--real-ranks had no effect, since no rank of this job was played")
     return outcome
 
 
@@ -98,8 +101,9 @@ def host_job(
                 say(f"other nodes join with --join {address}")
             is_long = spec.settings.is_a_plan or spec.settings.fold is not None
             progress = ProgressLines(coordinator.merger) if is_long else None
+            standstill = supervisor.standstill_watch(spec, coordinator)
             with supervisor.keeping_time():
-                status = supervisor.wait(coordinator, progress)
+                status = supervisor.wait(coordinator, progress, standstill)
                 coordinator.wait_until_empty(LIMITS.others_end if public and not status else 0)
         finally:
             supervisor.end_processes()
@@ -171,8 +175,19 @@ class _Supervisor:
         """Return a context in which the node's timekeeper watches the program."""
         return contextlib.closing(Timekeeper(Address.of_job(), Path(self._folder), self._pid))
 
+    def standstill_watch(self, spec: JobSpec, coordinator: Coordinator) -> StandstillWatch | None:
+        """Return the watch for a wait on a played rank, or None if the job has no such rank."""
+        fold = spec.settings.fold
+        if fold is None or len(fold.real) == fold.world_size:
+            return None
+        clock = clock_of_node(Path(self._folder))
+        return StandstillWatch(fold, spec.limits.standstill, coordinator, clock, self._processes)
+
     def wait(
-        self, coordinator: Coordinator | None = None, progress: ProgressLines | None = None
+        self,
+        coordinator: Coordinator | None = None,
+        progress: ProgressLines | None = None,
+        standstill: StandstillWatch | None = None,
     ) -> int:
         """Wait until the program ends, times out or is to be stopped. Return the run's status."""
         began, timeout = time.monotonic(), self._options.timeout
@@ -195,6 +210,10 @@ class _Supervisor:
                 break
             if timeout is not None and time.monotonic() - began > timeout:
                 self._status, self.why_stopped = TIMED_OUT, f"it ran past --timeout {timeout:g}"
+                self._log_stacks()
+                break
+            if standstill and (problem := standstill.problem()):
+                self.why_stopped = problem
                 self._log_stacks()
                 break
             if self._files and (excess := self._files.excess()):

@@ -33,13 +33,17 @@ def use_node(folder: Path, cache: Path) -> None:
     os.environ[FOLDER] = str(folder / _STACKS_FOLDER)
 
 
+def clock_of_node(folder: Path) -> SharedClock:
+    return SharedClock(folder / _CLOCK_FILE)
+
+
 class Timekeeper:
     """Carries out the coordinator's orders on a thread of its own, until it is closed."""
 
     def __init__(self, address: Address, folder: Path, root: int) -> None:
         """Watch the process `root` and its descendants."""
         self._folder = folder
-        self._clock = SharedClock(folder / _CLOCK_FILE)
+        self._clock = clock_of_node(folder)
         self._lookout = Lookout(self._clock, root)
         self._connection = Connection(address)
         self._node = environment.node()
