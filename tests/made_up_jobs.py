@@ -93,11 +93,14 @@ class Job:
     def events(self):
         return [*self._head, *(event for rank in self.ranks for event in rank.events)]
 
-    def predict(self):
+    def recording(self):
         recorder = Recorder()
         for event in self.events():
             recorder.feed(event)
-        return predict_step(recorder.recording)
+        return recorder.recording
+
+    def predict(self):
+        return predict_step(self.recording())
 
     def write(self, path):
         events = [*self.events(), inputs.RunClose(), derived.RunEnd(())]

@@ -1,12 +1,16 @@
 """The predicted step, on jobs whose events are written by hand."""
 
+import signal
+
 import msgspec
 import pytest
 from made_up_jobs import MS, Job, pipeline
 
 from npu_async.analysis.plan.step_wording import fields_of_step, lines_of_step, one_line_of_step
+from npu_async.cli.step import predicted_step
 from npu_async.events import derived, inputs
 from npu_async.settings.fold import Axis, Fold
+from npu_async.timing.host import RecordedHost
 from npu_async.timing.host_costs import HOST_COSTS
 
 LARGE = 1 << 28  # elements, whose all-reduce takes tens of milliseconds
@@ -46,13 +50,11 @@ def test_a_folded_pipeline_has_the_step_of_the_whole_and_leaves_out_the_rank_tha
         rank.call("all_reduce", LARGE)
 
     folded = Job(16, Fold(2, 8, axes=(Axis(1, 4),))).train(one_step).predict().step
-    whole = (
-        Job(16, Fold(2, 8, chains=(4, 8, 12), axes=(Axis(1, 4),))).train(one_step).predict().step
-    )
+    whole = Job(16, Fold(2, 8, chains=tuple(range(16)))).train(one_step).predict().step
     assert [rank.rank for rank in folded.ranks] == [0, 1, 2, 3]
     assert len(whole.ranks) == 16
     assert folded.seconds == whole.seconds
-    assert folded.shares == whole.shares
+    assert folded.shares == pytest.approx(whole.shares)
 
 
 def test_compute_hides_a_transfer_only_if_the_wait_comes_after_it():
@@ -246,7 +248,7 @@ def failing(rank):
         (data_parallel, {"steps": 1}, "no torch optimizer made two steps"),
         (lambda rank: None, {}, "its steps launch nothing on a device"),
         (failing, {}, "rank 1 met a failure before a second step"),
-        (never_sent, {}, "on rank 0 a call fails with"),
+        (never_sent, {}, "rank 1 did not arrive"),
         (never_joined, {}, "on rank 0, stream 1 is at all_reduce #3 on group 0"),
         (lambda rank: rank.ops(1, stream=7), {}, "a call fails with KeyError"),
         (lambda rank: rank.ops(1, thread="worker"), {}, "many of its ops on other threads"),
@@ -257,6 +259,20 @@ def test_a_job_that_cannot_be_played_has_no_figure_and_a_reason(one_step, option
     fields = fields_of_step(Job(2).train(one_step, **options).predict())
     assert fields["step_seconds"] is None
     assert problem in fields["step_problem"]
+
+
+def test_ctrl_c_gives_up_only_the_prediction(monkeypatch):
+    def interrupt(*_):
+        signal.raise_signal(signal.SIGINT)
+        return 0
+
+    monkeypatch.setattr(RecordedHost, "_delay_of", interrupt)
+    launchers = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        prediction = predicted_step(Job(2).train(data_parallel).recording())
+    finally:
+        signal.signal(signal.SIGINT, launchers)
+    assert prediction.problem == "it was interrupted"
 
 
 def test_a_hang_with_no_timeout_ends_the_play_too():

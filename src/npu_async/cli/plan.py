@@ -7,6 +7,7 @@ from npu_async.analysis.plan.answer import Answer, Planner
 from npu_async.analysis.plan.outlook import fields_of_outlook, lines_of_outlook, outlook_of
 from npu_async.analysis.plan.step_wording import fields_of_step, lines_of_step
 from npu_async.analysis.plan.wording import fields_of, lines_of
+from npu_async.cli.step import predicted_step
 from npu_async.cli.summary import Summary
 from npu_async.settings.failures import ClusterFigures
 from npu_async.timing.recording import Recording
@@ -46,9 +47,7 @@ def conclude(
     lines = ran.lines[:-1]  # The last has the status of `run`.
     if isinstance(answer, Answer):
         status = DOES_NOT_FIT if answer.worst.fits == "no" else 0
-        from npu_async.timing.step import predict_step  # It imports torch.
-
-        step = predict_step(recording)
+        step = predicted_step(recording)
         outlook = outlook_of(answer, step, cluster)
         fields = fields_of(answer) | fields_of_step(step) | fields_of_outlook(outlook)
         text = [*lines_of(answer), "", *lines_of_step(step)]

@@ -68,7 +68,8 @@ class RecordedHost:
             payload = self._ops.pop(target, None) if is_last else self._ops.get(target)
             if payload is None:  # Another thread has made it.
                 return
-        await self._catch_up(self._clock)
+        if not self._only_holds_its_stream(call):
+            await self._catch_up(self._clock)
         if type(call) is inputs.StepEnded:
             await self._end_step(position, call)
             return
@@ -82,6 +83,12 @@ class RecordedHost:
                 await self._call(call, payload)
         elif (result := await self._call(call, payload)) is not None and is_awaited:
             self._ops[position] = result
+
+    def _only_holds_its_stream(self, call: inputs.Call) -> bool:
+        """Return whether it is a wait that may be issued early, as it delays only later calls."""
+        if type(call) is inputs.WaitWork:
+            return not self.process.backend.settings.blocking_wait
+        return type(call) is inputs.WaitEvent
 
     async def _run_ops(self, position: int, run: inputs.OpTimes) -> None:
         """Launch a run of ops as one kernel, so late that it ends when their last would."""

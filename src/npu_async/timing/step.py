@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import functools
 import gc
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from npu_async.engine.own_loop import on_own_loop
-from npu_async.errors import InputError, RankDeadError
+from npu_async.errors import InputError, RankDeadError, repeatable_text
 from npu_async.events import derived
 from npu_async.events.base import Event
 from npu_async.faults.fault import SLOWDOWNS, Fault
@@ -27,6 +28,7 @@ _ERRORS = (
     *(LookupError, TypeError, ValueError, AssertionError, AttributeError),
 )
 _OBJECTS_BETWEEN_COLLECTIONS = 500_000
+_MOST_CHARACTERS = 400  # of an error
 _GIVING_UP = (derived.DeviceFailed, derived.WatchdogTimeout, derived.CommMismatch, derived.RankDied)
 
 
@@ -88,7 +90,8 @@ def _played_step(recording: Recording, parts: list[Part], faults: Sequence[Fault
         ends = [part.track.healthy_calls for part in parts]
         ranks = on_own_loop(lambda: _StepPlay(recording, parts, faults).run(ends))
     typical = ranks
-    if (fold := recording.settings.fold) is not None:
+    fold = recording.settings.fold
+    if fold is not None and len(fold.real) < fold.world_size:
         ranks = [rank for rank in ranks if fold.has_real_chain(rank.rank)]
         typical = [rank for rank in ranks if fold.kind_of(rank.rank) == rank.rank]
     is_busy = any(rank.compute_ns or rank.communication_ns for rank in typical)
@@ -187,5 +190,5 @@ class _StepPlay:
 
 
 def _in_words(error: BaseException) -> str:
-    first_line = str(error).partition("\n")[0]
-    return f"a call fails with {type(error).__name__}: {first_line}"
+    text = textwrap.shorten(repeatable_text(error), _MOST_CHARACTERS, placeholder=" ...")
+    return f"a call fails with {text.rstrip('.')}"
