@@ -1,5 +1,6 @@
 """The options of `npu-async run` and `npu-async plan`, and the lines that they end with."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,7 +26,15 @@ from npu_async.settings.limits import MAX_PROCESSES, MAX_RANKS, seconds_to_ns
 _JOB_OPTIONS = ("devices", "chip", "fault", "scenario", "seed", "log", "skip_after", "real_time")
 _CHECK_OPTIONS = ("check_races", "compare", "unchecked")
 _SHAPES_OPTIONS = ("shapes_only", "expert_skew", "nnodes", "real_ranks", "profile")
-_HOSTS_OPTIONS = (*_JOB_OPTIONS, *_CHECK_OPTIONS, *_SHAPES_OPTIONS, "listen", "as_json")
+_PLAN_OPTIONS = tuple(field.name for field in dataclasses.fields(ClusterFigures))
+_HOSTS_OPTIONS = (
+    *_JOB_OPTIONS,
+    *_CHECK_OPTIONS,
+    *_SHAPES_OPTIONS,
+    *_PLAN_OPTIONS,
+    "listen",
+    "as_json",
+)
 
 
 def _option(metavar: str, text: str, **more: Any) -> object:

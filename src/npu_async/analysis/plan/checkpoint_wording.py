@@ -128,7 +128,7 @@ def _percent(share: float) -> str:
     """Write a share with enough digits that it never reads as all of the time."""
     if share > 0.9999:
         return "over 99.99%"
-    return f"{share:.2%}" if share > 0.99 else f"{share:.1%}"
+    return f"{share:.2%}" if share > 0.999 else f"{share:.1%}"
 
 
 def _size(nbytes: float) -> str:

@@ -41,9 +41,7 @@ class StepWatch:
             self._batches.note_module(module, arguments)
         elif torch.is_grad_enabled() and _has_parameters(module):
             self._models[id(module)], self._is_in_forward = module, True
-            blocks = (native.block_of(own_shard(tensor)) for tensor in tensors_in(arguments))
-            was_received = any(map(self._traffic.has_received, blocks))
-            self._batches.begin_pass(module, arguments, was_received)
+            self._batches.begin_pass(module, arguments, self._was_received(arguments))
         else:
             self._batches.entry = None
         if (entry := self._batches.entry) is not None:
@@ -103,6 +101,16 @@ class StepWatch:
             exchanges_activations=traffic.exchanges_activations,
             hang_timeout_ns=None if None in timeouts else max(filter(None, timeouts), default=None),
         )
+
+    def _was_received(self, arguments: object) -> bool:
+        """Return whether another rank has sent one of these floats, as an earlier stage does."""
+        if not self._traffic.stage_peers:
+            return False
+        floats = (
+            own_shard(tensor) for tensor in tensors_in(arguments) if tensor.is_floating_point()
+        )
+        stored = (tensor for tensor in floats if torch._C._has_storage(tensor))
+        return any(self._traffic.has_received(native.block_of(tensor)) for tensor in stored)
 
     def _batch(self) -> Batch | None:
         if (tally := self._batches.second_step()) is None:

@@ -1,8 +1,8 @@
 """Counts the tokens and samples that enter a model, from the arguments of its modules."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, UserDict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -146,8 +146,9 @@ def tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         if not value.is_nested:
             yield value
-    elif depth <= _CONTAINER_DEPTH and isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif depth <= _CONTAINER_DEPTH and isinstance(value, list | tuple | dict | UserDict):
+        # Any other mapping may compute its values, or raise, as a configuration does.
+        for item in value if isinstance(value, list | tuple) else value.values():
             yield from tensors_in(item, depth + 1)
 
 

@@ -70,7 +70,7 @@ def _updated_by(optimizers: Sequence[Optimizer]) -> set[Tensor]:
         parameter
         for optimizer in optimizers
         for parameter, state in tuple(optimizer.state.items())
-        if isinstance(parameter, Tensor) and state
+        if isinstance(parameter, Tensor) and next(tensors_in(state), None) is not None
     }
     innermost = (optimizer for optimizer in optimizers if not _wraps_another(optimizer))
     listed = (parameter for optimizer in innermost for parameter in parameters_of(optimizer))
