@@ -59,6 +59,13 @@ def gloo_groups():
     dist.barrier(group)
 
 
+def large_objects():
+    """Gathers objects that together are more bytes than have values."""
+    group, text = dist.new_group(backend="hccl"), "x" * ((80 << 20) // RANKS)
+    dist.all_gather_object(texts := [None] * RANKS, text if RANK < LAST else "last", group)
+    assert texts == [text] * LAST + ["last"]
+
+
 def gloo_messages():
     if RANK == 0:
         dist.send(torch.tensor([7]), LAST, tag=1)
@@ -108,6 +115,7 @@ def meetings(folder):
     address = "tcp://node0.invalid:29610"
     dist.init_process_group("cpu:gloo,npu:hccl", address, rank=RANK, world_size=RANKS)
     gloo_collectives()
+    large_objects()
     gloo_groups()
     gloo_messages()
     stores(folder)

@@ -3,6 +3,7 @@
 from npu_async.patches.row import How, Patch, members
 
 _AGENT = "torch.distributed.elastic.agent.server"
+_C10D = "torch.distributed.distributed_c10d"
 
 FOLD_ROWS = (
     Patch(
@@ -25,6 +26,12 @@ FOLD_ROWS = (
         torch.distributed:ProcessGroupGloo.__init__
         """,
         "Connects only the real ranks of a gloo group. Kernels for c10d's ops then play the rest.",
+    ),
+    Patch(
+        How.REPLACE,
+        members(_C10D, "all_gather_object gather_object _tensor_to_object"),
+        "Passes objects beside a gather that is too large to have values.",
+        also_changes=members("torch.distributed", "all_gather_object gather_object"),
     ),
     Patch(
         How.REPLACE,

@@ -102,7 +102,7 @@ def _emptied(given: Any) -> Any:
 def _put(item: object) -> str:
     """Write an object to the job's folder, and return the name that travels in its place.
 
-    All ranks' plans in one tensor would be too large to have values.
+    Otherwise the coordinator would unpickle a whole plan for each played rank.
     """
     descriptor, path = tempfile.mkstemp(dir=os.environ[environment.TEMPORARY])
     with open(descriptor, "wb") as file:

@@ -5,6 +5,7 @@ import os
 from npu_async.dropin import environment
 from npu_async.dropin.peers.checkpoints import leave_played_ranks_out
 from npu_async.dropin.peers.gloo import GlooGroups
+from npu_async.dropin.peers.objects import GatheredObjects
 from npu_async.dropin.peers.store import PlayedStore
 from npu_async.dropin.peers.store_hosts import StoreHosts, refuse_other_nodes
 
@@ -18,6 +19,7 @@ def play_absent_ranks() -> None:
         return
     groups = GlooGroups(fold)
     groups.install()
+    GatheredObjects(fold).install()
     StoreHosts(fold).install()
     if len(fold.real) < fold.world_size:
         PlayedStore(fold, groups.ranks_of).install()
