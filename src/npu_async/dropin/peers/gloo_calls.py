@@ -15,22 +15,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from npu_async.dropin.peers.gloo_group import Exchange, Piece, PlayedGroup, PlayedWork, overwrite
+from npu_async.dropin.peers.reduce_ops import OPS, unboxed
 from npu_async.dropin.shapes.storages import computing
 from npu_async.events.ranks import rank_spans
 
 Tensors = list[Tensor]
 KERNELS: dict[str, Callable[..., Any]] = {}
-_OPS: Any = dist.ReduceOp.RedOpType
 # How two inputs combine, and what so many equal inputs combine to.
 _REDUCTIONS: dict[Any, tuple[Callable[..., Tensor], Callable[[Tensor, int], Tensor]]] = {
-    _OPS.SUM: (torch.add, torch.mul),
-    _OPS.AVG: (torch.add, torch.mul),
-    _OPS.PRODUCT: (torch.mul, torch.pow),
-    _OPS.MIN: (torch.minimum, lambda tensor, _: tensor),
-    _OPS.MAX: (torch.maximum, lambda tensor, _: tensor),
-    _OPS.BAND: (torch.bitwise_and, lambda tensor, _: tensor),
-    _OPS.BOR: (torch.bitwise_or, lambda tensor, _: tensor),
-    _OPS.BXOR: (torch.bitwise_xor, lambda tensor, count: tensor * (count % 2)),
+    OPS.SUM: (torch.add, torch.mul),
+    OPS.AVG: (torch.add, torch.mul),
+    OPS.PRODUCT: (torch.mul, torch.pow),
+    OPS.MIN: (torch.minimum, lambda tensor, _: tensor),
+    OPS.MAX: (torch.maximum, lambda tensor, _: tensor),
+    OPS.BAND: (torch.bitwise_and, lambda tensor, _: tensor),
+    OPS.BOR: (torch.bitwise_or, lambda tensor, _: tensor),
+    OPS.BXOR: (torch.bitwise_xor, lambda tensor, count: tensor * (count % 2)),
 }
 
 
@@ -241,7 +241,7 @@ def _reducing(
     group: PlayedGroup, sent: Mapping[int, Tensor], output: Tensor, reduce_op: Any
 ) -> Exchange:
     """Return the exchange that reduces all ranks' pieces into the output."""
-    op = _OPS(reduce_op.op())
+    op = unboxed(reduce_op)
     _try_alone("allreduce", op, output.dtype)
     combine, repeat = _REDUCTIONS[op]
 
@@ -249,7 +249,7 @@ def _reducing(
         counts, distinct = Counter(map(id, inputs)), {id(tensor): tensor for tensor in inputs}
         parts = (repeat(tensor, counts[key]) for key, tensor in distinct.items())
         total = functools.reduce(combine, parts)
-        return total / len(inputs) if op == _OPS.AVG else total
+        return total / len(inputs) if op == OPS.AVG else total
 
     return Exchange(sent, group.to_all(output), lambda pieces: overwrite(output, pieces, reduce))
 
@@ -289,7 +289,7 @@ def _contiguous(tensors: Tensors) -> Tensor:
 
 
 @functools.cache
-def _try_alone(name: str, op: Any = _OPS.SUM, dtype: torch.dtype = torch.float32) -> None:
+def _try_alone(name: str, op: Any = OPS.SUM, dtype: torch.dtype = torch.float32) -> None:
     """Make a call in a gloo group of one, so that it raises if this torch's gloo lacks it."""
     gloo: Any = dist.ProcessGroupGloo
     alone = gloo(dist.HashStore(), 0, 1)
