@@ -3,7 +3,6 @@
 Those in `released/45db985/` are from that commit, and the others from 0891323.
 """
 
-import dataclasses
 import json
 
 import pytest
@@ -12,8 +11,6 @@ from support import TESTS
 
 import npu_async as npu
 from npu_async.cli import views
-from npu_async.hccl import cost
-from npu_async.settings.chips import CHIPS, DEFAULT_CHIP
 from npu_async.testing import golden
 
 RELEASED = TESTS / "released"
@@ -31,15 +28,6 @@ VERDICTS = {
 
 def log_path(name):
     return RELEASED / f"{name}.jsonl"
-
-
-@pytest.fixture
-def released_links(monkeypatch):
-    """Give the links the figures that both releases had, so that only other rules can differ."""
-    chip = dataclasses.replace(CHIPS[DEFAULT_CHIP], hccs_bytes_per_second=28e9)
-    monkeypatch.setitem(CHIPS, DEFAULT_CHIP, chip)
-    monkeypatch.setattr(cost, "HCCS_LATENCY", 10e-6)
-    monkeypatch.setattr(cost, "REDUCTION", 28 / 800)
 
 
 def test_every_released_log_has_its_verdict_here():
@@ -101,20 +89,13 @@ def test_a_use_of_unsafe_data_is_found_although_only_the_text_said_so():
     assert "was used before anything was copied into it" in advice
 
 
-def test_a_golden_log_of_an_earlier_release_says_so_only_if_it_differs(released_links):
+def test_a_golden_log_of_an_earlier_release_says_so_only_if_it_differs():
     path = log_path("45db985/async_recovery")
     assert golden.difference(npu.read_log(path), path) is None
     other_run = npu.read_log(log_path("uce_recovery"))
     assert "from an earlier release, 0.1.0" in golden.difference(other_run, path)
     todays = TESTS / "golden/uce_recovery.jsonl"
     assert "earlier release" not in golden.difference(npu.read_log(path), todays)
-
-
-def test_a_log_with_a_collective_differs_in_its_time_and_says_how_to_record_it_anew():
-    difference = npu.replay(log_path("45db985/async_recovery")).difference
-    assert "work.ended (seq 80) differs in t_ns, latency_ns" in difference
-    assert "from an earlier release, 0.1.0" in difference
-    assert "To record it anew, run the same program" in difference
 
 
 @pytest.mark.parametrize("name", ["45db985/script_recovery", "45db985/script_corrupted"])
@@ -127,7 +108,7 @@ def test_the_outcomes_of_a_script_replay(name):
 @pytest.mark.parametrize(
     "name", ["connect_timeout", "45db985/async_recovery", "45db985/unsafe_data"]
 )
-def test_a_log_replays_if_no_rule_that_it_needs_has_changed(name, released_links):
+def test_a_log_replays_if_no_rule_that_it_needs_has_changed(name):
     path = RELEASED / f"{name}.jsonl"
     result = npu.replay(path)
     assert result.difference is None
@@ -138,9 +119,7 @@ def test_a_log_replays_if_no_rule_that_it_needs_has_changed(name, released_links
     ("name", "logged"),
     [("retry_failed_in_a_step", "fault.injected"), ("uce_recovery", "work.blocked")],
 )
-def test_a_log_that_a_corrected_rule_makes_differ_says_how_to_record_it_anew(
-    name, logged, released_links
-):
+def test_a_log_that_a_corrected_rule_makes_differ_says_how_to_record_it_anew(name, logged):
     difference = npu.replay(log_path(name)).difference
     assert f"the log has {logged} where the replay gives kernel.ended" in difference
     assert "from an earlier release, 0.1.0" in difference

@@ -13,6 +13,7 @@ from npu_async.analysis.feeding import (
     unlinked,
     unusable,
 )
+from npu_async.analysis.logged_traffic import LoggedTraffic
 from npu_async.analysis.outcomes import replay_outcomes
 from npu_async.engine.own_loop import on_own_loop
 from npu_async.errors import InputError
@@ -21,6 +22,7 @@ from npu_async.events.base import Event, RunStart
 from npu_async.events.checks import Compared
 from npu_async.events.migration import earlier_release_of
 from npu_async.events.reader import LogReader
+from npu_async.hccl.fabric import Fabric
 from npu_async.runtime.job import Job
 from npu_async.runtime.no_files import write_no_files
 
@@ -123,6 +125,8 @@ class _Driver:
             job = Job.with_every_rank(start.settings, start.seed, self._comparison)
         except InputError as error:
             raise self._unusable(error, start) from None
+        if earlier_release_of(start) and isinstance(job.fabric, Fabric):
+            job.fabric.traffic = LoggedTraffic(job.engine, self._events)
         job.recorded_faults = recorded_faults(self._events)
         for process in job.processes:
             write_no_files(process)

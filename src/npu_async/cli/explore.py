@@ -19,12 +19,12 @@ from npu_async.analysis.explore.search import Failure, Runner, Search
 from npu_async.cli.programs import check_program, is_a_script, prepare_environment
 from npu_async.cli.sweep import findings
 from npu_async.cli.sweep.progress_file import ProgressFile
-from npu_async.cli.sweep.target import Target
+from npu_async.cli.sweep.target import Target, usual_devices
 from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER
 from npu_async.errors import InputError, say
 from npu_async.events.checks import known_checks
 from npu_async.faults.fault import Kind
-from npu_async.settings.chips import DEFAULT_CHIP, find_chip
+from npu_async.settings.chips import DEFAULT_CHIP
 from npu_async.settings.limits import MAX_DEVICES, MAX_PROCESSES, seconds_to_ns
 
 _INTERRUPTED = 130
@@ -82,7 +82,7 @@ def explore(
     if out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is not a folder")
     if devices is None:
-        devices = max(find_chip(chip).devices_per_server, min(nproc or 0, MAX_DEVICES))
+        devices = max(usual_devices(chip, shapes_only), min(nproc or 0, MAX_DEVICES))
     target = Target(
         words=tuple(words),
         is_script=is_script,
@@ -202,7 +202,7 @@ def _options_of(target: Target, timeout: int | None) -> list[str]:
     given = {
         "nproc": (target.nproc, None),
         "max-restarts": (target.max_restarts, 0),
-        "devices": (target.devices, find_chip(target.chip).devices_per_server),
+        "devices": (target.devices, usual_devices(target.chip, target.shapes_only)),
         "chip": (target.chip, DEFAULT_CHIP),
         "skip-after": (target.skip_after, DEFAULT_SKIP_AFTER),
         "unchecked": (",".join(target.unchecked), ""),

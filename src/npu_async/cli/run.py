@@ -11,7 +11,8 @@ import npu_async as npu
 from _npu_async_command import importing
 from npu_async.cli import plan
 from npu_async.cli.programs import check_program, is_a_script, prepare_environment
-from npu_async.cli.sweep.target import Target
+from npu_async.cli.sweep.target import Target, usual_devices
+from npu_async.dropin.environment import DEFAULT_DEVICES
 from npu_async.dropin.job.handshake import SECRET, network_secret
 from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER
 from npu_async.dropin.launcher.host_memory import own_limit
@@ -41,6 +42,11 @@ def _option(metavar: str, text: str, **more: Any) -> object:
     return typer.Option(metavar=metavar, help=text, **more)
 
 
+def _is_given(context: typer.Context, option: str) -> bool:
+    source = context.get_parameter_source(option)
+    return source is not None and source.name == "COMMANDLINE"
+
+
 def run(
     context: typer.Context,
     words: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS] | -- COMMAND...")],
@@ -55,8 +61,8 @@ def run(
         str | None, _option("RANKS", "Of several nodes, run these too: 3,8-11 or all.")
     ] = None,
     devices: Annotated[
-        int | None, _option("N", "Devices on each node. Default: 8, or 16 on A3.")
-    ] = None,
+        int, _option("N", "Devices on each node. By shapes, an A3 node has 16.")
+    ] = DEFAULT_DEVICES,
     chip: Annotated[str, _option("NAME", "A chip's name, A2 or A3.")] = DEFAULT_CHIP,
     fault: Annotated[
         list[str] | None, _option("SPEC", "Such as uce:rank=1,step=3,target=param. Repeatable.")
@@ -104,11 +110,13 @@ def run(
     is_a_plan = context.info_name == plan.NAME
     is_script = is_a_script(words)
     check_program(words[0], is_script)
+    if not _is_given(context, "devices"):
+        devices = usual_devices(chip, shapes_only or is_a_plan)
     target = Target(
         words=tuple(words),
         is_script=is_script,
         nproc=nproc,
-        devices=find_chip(chip).devices_per_server if devices is None else devices,
+        devices=devices,
         chip=chip,
         max_restarts=max_restarts,
         keep_survivors=keep_survivors,
@@ -122,8 +130,7 @@ def run(
     if timeout is not None:
         seconds_to_ns("--timeout", timeout)
     for name in _HOSTS_OPTIONS if join else ():
-        source = context.get_parameter_source(name)
-        if source is not None and source.name == "COMMANDLINE":
+        if _is_given(context, name):
             flag = name.removeprefix("as_").replace("_", "-")
             raise npu.InputError(f"--{flag} belongs to the run that hosts the job, not to --join")
     if nnodes and (listen or compare):

@@ -231,7 +231,7 @@ class Communicator(Actor):
             if self._fabric.traffic is not None:
                 route = self._route(self._with_played)
                 cost = route.collective_cost([work.plan for work in works])
-                started.flow = Flow(route, cost, None, self, started)
+                started.flow = Flow(works, route, cost, None, self, started)
                 self._fabric.traffic.start(started.flow)
 
     def _route(self, ranks: Ranks) -> Route:
@@ -282,7 +282,8 @@ class Communicator(Actor):
     ) -> None:
         if self._fabric.traffic is not None:
             route = self._route(tuple(sorted({source, target})))
-            started.flow = Flow(route, route.message_cost(primitive), source, self, started)
+            cost = route.message_cost(primitive)
+            started.flow = Flow(started.works, route, cost, source, self, started)
             self._fabric.traffic.start(started.flow)
 
     def _check_agreement(

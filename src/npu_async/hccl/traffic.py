@@ -1,7 +1,7 @@
 """The transfers that are under way, and how they and slow links hold each other up."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -10,6 +10,7 @@ from npu_async.engine.actor import Actor
 from npu_async.engine.engine import Engine, Timer
 from npu_async.hccl.cost import WHOLE, Cost, Link
 from npu_async.hccl.route import Route
+from npu_async.hccl.work import BaseWork
 
 # One direction of a link at a rank: its kind, the other end unless it is a port, and if outwards.
 _Lane = tuple[Link, int | None, bool]
@@ -40,6 +41,7 @@ class _ShareOut:
 class Flow:
     """A transfer on its links. Once its time is up, `arrival` is sent to `owner`."""
 
+    works: Sequence[BaseWork]
     route: Route
     cost: Cost
     sender: int | None  # None for a collective, which uses its links in both directions

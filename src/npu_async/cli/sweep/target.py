@@ -5,9 +5,16 @@ from pathlib import Path
 
 import msgspec
 
+from npu_async.dropin.environment import DEFAULT_DEVICES
 from npu_async.dropin.job.spec import JobSpec, job_spec
 from npu_async.errors import InputError
 from npu_async.faults.fault import Fault
+from npu_async.settings.chips import find_chip
+
+
+def usual_devices(chip: str, shapes_only: bool) -> int:
+    """Return a node's devices if the user does not say. A job at full size gets a real server's."""
+    return find_chip(chip).devices_per_server if shapes_only else DEFAULT_DEVICES
 
 
 class Target(msgspec.Struct, frozen=True, kw_only=True):
