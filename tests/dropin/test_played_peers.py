@@ -64,6 +64,11 @@ def test_a_folded_job_resumes_from_a_distributed_checkpoint_after_a_kill(job, tm
     assert {line for line in done.out.splitlines() if "resumes" in line} == resumed
 
 
+def test_the_rank_that_saves_a_file_for_a_real_one_becomes_real(job, tmp_path):
+    done = job(*THOUSAND, *case("played_peers", "shared_files", tmp_path))
+    assert "rank 1 may have had to save, so the job starts again with ranks 0-1,1023" in done.err
+
+
 def test_a_wait_for_a_played_ranks_file_ends_with_a_message_but_a_sleep_does_not(job, tmp_path):
     program = case("played_peers", "files_of_all", tmp_path, 12)
     done = job(*THOUSAND, *QUICK_SKIP, *program, status=2)

@@ -151,6 +151,16 @@ def checkpoints(folder):
             dcp.async_save(state(step), checkpoint_id=f"{folder}/{step}").result()
 
 
+def shared_files(folder):
+    """Has the first rank of each group of replicas save a file, which all of them load."""
+    dist.init_process_group("gloo")
+    dist.new_subgroups_by_enumeration([list(range(first, RANKS, 2)) for first in range(2)])
+    if RANK < 2:
+        torch.save(RANK, f"{folder}/part{RANK}")
+    dist.barrier()
+    assert torch.load(f"{folder}/part{RANK % 2}") == RANK % 2
+
+
 def files_of_all(folder, seconds):
     """Sleeps for a while, and then waits for a file from each rank."""
     dist.init_process_group("hccl")

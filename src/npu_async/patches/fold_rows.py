@@ -59,4 +59,9 @@ FOLD_ROWS = (
         + "torch.distributed.checkpoint.default_planner:_validate_global_plan",
         "Gives played ranks no part in a distributed checkpoint, and lets it lack their shards.",
     ),
+    Patch(
+        How.REPLACE,
+        members("torch.serialization", "_open_zipfile_writer _open_file_like"),
+        "Finds the played rank that would have saved a file which a real one loads.",
+    ),
 )

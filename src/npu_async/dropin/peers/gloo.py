@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from npu_async import patches
-from npu_async.dropin import notes
+from npu_async.dropin import environment, notes
 from npu_async.dropin.job_groups import groups_of_the_job
 from npu_async.settings.fold import Fold
 
@@ -50,7 +50,8 @@ class GlooGroups:
         def make_and_note(size: int, place: int, ranks: list[int], *args: Any, **more: Any) -> Any:
             members = tuple(ranks or range(size))
             if size == 1 and not ranks:  # A world of one is this rank, whichever it is.
-                members = self._fold.real[:1]
+                rank = environment.rank_id()
+                members = (rank if self._fold.is_real(rank) else 0,)
             self._making.ranks = members
             groups_of_the_job.append(members)
             try:
@@ -68,6 +69,11 @@ class GlooGroups:
             if ranks := self._making.ranks:
                 store, place, _size, *rest = args
                 real = self._fold.real_in(ranks)
+                if ranks[place] not in real:
+                    _give_up(
+                        f"a process joins a gloo group as rank {ranks[place]}, which is played; "
+                        "in a job with played ranks each process has to use its own RANK"
+                    )
                 args = (store, real.index(ranks[place]), len(real), *rest)
                 self._replace_kernels()
             connect(gloo, *args, **options)
@@ -110,9 +116,13 @@ class GlooGroups:
             notes.note_missing_backend(_HOST.type)
             raise
         if group not in self._ranks or backend.name() != "gloo":
-            importlib.import_module(f"{_PEERS}.refusal").give_up(
+            _give_up(
                 f"the program uses a {backend.name()} group on the host in which ranks cannot be "
                 "played; only gloo groups from init_process_group and new_group can"
             )
         played = importlib.import_module(f"{_PEERS}.gloo_group")
         return played.PlayedGroup(self._fold, self._ranks[group], group.rank(), backend)
+
+
+def _give_up(why: str) -> None:
+    importlib.import_module(f"{_PEERS}.refusal").give_up(why)

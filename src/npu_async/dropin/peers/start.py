@@ -6,6 +6,7 @@ from npu_async.dropin import environment
 from npu_async.dropin.peers.checkpoints import leave_played_ranks_out
 from npu_async.dropin.peers.gloo import GlooGroups
 from npu_async.dropin.peers.objects import GatheredObjects
+from npu_async.dropin.peers.saved_files import watch_saved_files
 from npu_async.dropin.peers.store import PlayedStore
 from npu_async.dropin.peers.store_hosts import StoreHosts, refuse_other_nodes
 
@@ -24,3 +25,4 @@ def play_absent_ranks() -> None:
     if len(fold.real) < fold.world_size:
         PlayedStore(fold, groups.ranks_of).install()
         leave_played_ranks_out(fold)
+        watch_saved_files(fold)
