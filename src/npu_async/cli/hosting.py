@@ -13,6 +13,9 @@ from npu_async.analysis.explain.state import comparison_of
 from npu_async.analysis.explore.ran import own_status
 from npu_async.analysis.explore.search import NEW_FOLDER
 from npu_async.analysis.plan.answer import Planner
+from npu_async.analysis.recovery_time.incidents import IncidentReader
+from npu_async.analysis.recovery_time.prediction import recovery_times
+from npu_async.analysis.recovery_time.wording import recovery_fields, recovery_lines
 from npu_async.checks.flaws import WRONG_RESULT
 from npu_async.cli.plan import conclude
 from npu_async.cli.step import MOST_CALLS_OF_A_RUN, with_the_step
@@ -54,6 +57,7 @@ class _Attempt:
     explainer: Explainer
     planner: Planner
     recorder: Recorder
+    incidents: IncidentReader
     trial: Trial
 
     def __init__(self, options: RunOptions, plan: Plan, address: Address | None) -> None:
@@ -66,6 +70,7 @@ class _Attempt:
         self.recorder = Recorder(
             most_calls=None if spec.settings.is_a_plan else MOST_CALLS_OF_A_RUN
         )
+        self.incidents = IncidentReader()
         self.trial = Trial.create(self._options.scratch, self._plan)
         self.trial.enter()
         progress = self.planner.progress
@@ -77,6 +82,7 @@ class _Attempt:
         self.explainer.feed(event)
         self.planner.feed(event)
         self.recorder.feed(event)
+        self.incidents.feed(event)
 
 
 def host(
@@ -126,11 +132,16 @@ def host(
     elif not status and is_corrupted(explanation):
         status = WRONG_RESULT
     summary = summarise(log, works, status, spec.log, explanation)
+    if not spec.settings.shapes_only:
+        return summary
+    recoveries = recovery_times(attempt.incidents)
+    *lines, last = summary.lines
+    summary = summary._replace(lines=[*lines, *recovery_lines(recoveries), last])
     if spec.settings.is_a_plan:
-        return conclude(planner, attempt.recorder.recording, explanation, summary, cluster)
-    if spec.settings.shapes_only:
-        return with_the_step(summary, attempt.recorder.recording)
-    return summary
+        summary = conclude(planner, attempt.recorder.recording, explanation, summary, cluster)
+    else:
+        summary = with_the_step(summary, attempt.recorder.recording)
+    return summary._replace(fields=summary.fields | recovery_fields(recoveries))
 
 
 def join_host(options: RunOptions, address: Address) -> int:

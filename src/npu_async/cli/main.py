@@ -15,10 +15,15 @@ from rich.console import Console
 import npu_async as npu
 from _npu_async_command import importing
 from npu_async import autoload
+from npu_async.analysis.explain import Explainer
 from npu_async.analysis.latency import recovery_latencies
+from npu_async.analysis.recovery_time.incidents import IncidentReader
+from npu_async.analysis.recovery_time.prediction import recovery_times
+from npu_async.analysis.recovery_time.wording import recovery_fields, recovery_lines
 from npu_async.cli import explore, plan, plan_options, render, run, upstream, views
 from npu_async.cli.summary import NEVER_FIRED
 from npu_async.errors import printable, say
+from npu_async.events.reader import LogReader
 from npu_async.settings.limits import MAX_RANKS
 from npu_async.settings.version import VERSION
 
@@ -147,8 +152,15 @@ def explain(
 ) -> None:
     """Say what went wrong in a run: the verdict, the culprits, their lines, and what followed."""
     _own_warnings()
-    explanation = npu.explain(log)
-    print(json.dumps(explanation.to_dict()) if as_json else printable(str(explanation)))
+    explainer, incidents = Explainer(), IncidentReader()
+    for event in LogReader(log):
+        explainer.feed(event)
+        incidents.feed(event)
+    explanation, recoveries = explainer.finish(), recovery_times(incidents)
+    if as_json:
+        print(json.dumps(explanation.to_dict() | recovery_fields(recoveries)))
+    else:
+        print(printable("\n".join([*explanation.lines(), *recovery_lines(recoveries)])))
 
 
 app.command()(views.report)

@@ -141,7 +141,8 @@ def summarise(
     )
     lines += _by_text([(rank, back) for rank in recovered])
     failures = [fault for fault in fired if fault.kind not in SLOWDOWNS]
-    for row in recovery_latencies(log):
+    # By shapes the times are predicted, and this machine's would only be mistaken for them.
+    for row in () if header.settings.shapes_only else recovery_latencies(log):
         if row.stage == "first good collective" and len(failures) == 1:
             since = "the fault" if row.round == 1 else f"the error of round {row.round}"
             lines[-1] += f", {row.emulated_ns / SECOND:,.2f} s after {since}"

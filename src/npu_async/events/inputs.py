@@ -361,6 +361,14 @@ class StepEnded(Call, tag="call.step_ended"):
     has_made_up_routing: bool = False
 
 
+class OwnWait(Call, tag="call.own_wait"):
+    """By shapes, a thread that takes part in a recovery has slept at `source`, or timed out."""
+
+    length_ns: int  # that the program asked for, the last time
+    repeats: int  # since that line was last logged
+    ago_ns: int  # how long before this event the last one ended
+
+
 class Access(Call, tag="call.access"):
     """The bytes that an op reads and writes, for finding races.
 

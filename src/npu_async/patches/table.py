@@ -392,6 +392,11 @@ _SHAPES_ONLY = (
     ),
     Patch(How.ADD, "torch:Tensor._npu_async_origin", "Takes them from the pickle again."),
     Patch(
+        How.REPLACE,
+        "time:sleep threading:Event.wait",
+        "In a job with faults, notes how long a recovery asks to wait, for its predicted times.",
+    ),
+    Patch(
         How.SET,
         "torch:UntypedStorage torch._subclasses.fake_tensor:log.filters",
         "Gives large host storages pages that cost nothing until they are written, and silences "

@@ -193,6 +193,7 @@ _ONLY_LOGGED = (
     inputs.Landed,
     inputs.Mstx,
     inputs.OpTimes,
+    inputs.OwnWait,
     inputs.Phase,
     inputs.RaceFound,
     inputs.StepEnded,

@@ -9,12 +9,18 @@ from typing import Any
 from npu_async.device.host import Pending
 from npu_async.device.ops import Op
 from npu_async.device.task_queue import CAPACITY
+from npu_async.errors import InputError, RankDeadError
 from npu_async.events import inputs
 from npu_async.runtime.process import Process
 from npu_async.timing.host_costs import HOST_COSTS
 from npu_async.timing.timeline import HOST, Label, Lane, Timeline
 from npu_async.timing.track import NO_TARGET, Track
 
+# What the core raises over a call that it refuses, or that no run could have logged.
+CALL_ERRORS = (
+    *(RuntimeError, RankDeadError, InputError, ArithmeticError),
+    *(LookupError, TypeError, ValueError, AssertionError, AttributeError),
+)
 _COMPUTE = Label("compute", "compute")
 _ISSUING = Label("issuing", "issuing ops and calls")
 _FULL_QUEUE = Label("blocked", "waiting for room in the task queue")

@@ -8,25 +8,20 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from npu_async.engine.own_loop import on_own_loop
-from npu_async.errors import InputError, RankDeadError, repeatable_text
+from npu_async.errors import InputError, repeatable_text
 from npu_async.events import derived
 from npu_async.events.base import Event
 from npu_async.faults.fault import SLOWDOWNS, Fault
 from npu_async.faults.plan import arming
 from npu_async.settings.limits import SECOND
 from npu_async.timing import accuracy
-from npu_async.timing.host import RecordedHost
+from npu_async.timing.host import CALL_ERRORS, RecordedHost
 from npu_async.timing.periods import NoPredictionError, Part, parts_of
 from npu_async.timing.play import Play
 from npu_async.timing.prediction import NoPrediction, Prediction, Step
 from npu_async.timing.recording import Recording
 from npu_async.timing.shares import RankStep, measure
 
-# What the core raises over a call that it refuses, or that no run could have logged.
-_ERRORS = (
-    *(RuntimeError, RankDeadError, InputError, ArithmeticError),
-    *(LookupError, TypeError, ValueError, AssertionError, AttributeError),
-)
 _OBJECTS_BETWEEN_COLLECTIONS = 500_000
 _MOST_CHARACTERS = 400  # of an error
 _GIVING_UP = (derived.DeviceFailed, derived.WatchdogTimeout, derived.CommMismatch, derived.RankDied)
@@ -114,7 +109,7 @@ class _StepPlay:
         """Play each part up to its end, and return the steps of those that have a period."""
         try:
             problem = await self._play(ends)
-        except _ERRORS as error:
+        except CALL_ERRORS as error:
             problem = _in_words(error)
         if problem is not None:
             raise NoPredictionError(problem)
@@ -159,7 +154,7 @@ class _StepPlay:
     async def _follow(self, host: RecordedHost, end: int) -> None:
         try:
             await host.play(end)
-        except _ERRORS as error:
+        except CALL_ERRORS as error:
             self._end(f"on rank {host.track.rank} {_in_words(error)}")
 
     def _reach(self, rank: int, position: int) -> None:

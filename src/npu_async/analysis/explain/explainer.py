@@ -22,6 +22,7 @@ from npu_async.events.ranks import ranks_named
 from npu_async.events.reader import LogReader
 
 _FOR_CHECKS = frozenset({RunStart, inputs.RunClose, Compared, MemoryRanOut})
+_OWN_CLOCK = "the findings' times are this machine's, with the skips, and say nothing of a cluster"
 
 
 def explain(log: str | os.PathLike[str] | Iterable[Event]) -> Explanation:
@@ -73,7 +74,10 @@ class Explainer:
         state = report_on(self._checks, self._compared)
         checked = [*races, *state.findings]
         explanation = explanation_of(history, diagnose(history), checked, state)
-        return dataclasses.replace(explanation, out_of_memory=self._shortages.found())
+        notes = explanation.notes
+        if explanation.findings and self._reader.job.settings.shapes_only:
+            notes = (_OWN_CLOCK, *notes)
+        return dataclasses.replace(explanation, notes=notes, out_of_memory=self._shortages.found())
 
     def mistakes(self) -> tuple[Mistake, ...]:
         """Return the mistakes in recovery that the explanation's advice puts into words."""

@@ -15,6 +15,8 @@ from npu_async.analysis.explain.result import Finding, culprits_of_verdict
 from npu_async.analysis.plan.answer import Answer, NoAnswer, Planner
 from npu_async.analysis.plan.wording import headline_of
 from npu_async.analysis.predicted_step import StepFinder
+from npu_async.analysis.recovery_time.incidents import IncidentReader
+from npu_async.analysis.recovery_time.prediction import recovery_times
 from npu_async.analysis.report.latencies import Latencies
 from npu_async.analysis.report.memory import memory_section
 from npu_async.analysis.report.memory_curves import MemoryCurves
@@ -62,8 +64,10 @@ def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSumma
     """Write a log to the file as one HTML page, and return how much of it that shows."""
     latencies, curves, planner = Latencies(), MemoryCurves(), Planner()
     finder = StepFinder()
+    incidents = IncidentReader()
 
     def observe(event: Event) -> None:
+        incidents.feed(event)
         latencies.observe(event)
         curves.feed(event)
         planner.feed(event)
@@ -94,7 +98,7 @@ def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSumma
         memory="" if is_about_memory else memory,
         step=step_section(finder.prediction()),
         folded=_folded(timeline),
-        latencies=latency_tables(latencies),
+        latencies=latency_tables(latencies, recovery_times(incidents) if incidents.run else None),
         data=_data(survey, timeline, set(explanation.culprits)),
     )
     file.write(page)

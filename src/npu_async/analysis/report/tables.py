@@ -1,9 +1,11 @@
 """The page's tables. Every cell is escaped here."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 from npu_async.analysis.latency import STAGES, Round
+from npu_async.analysis.recovery_time.result import RecoveryTime
+from npu_async.analysis.recovery_time.wording import CAVEAT, rows_of
 from npu_async.analysis.report.latencies import Clocks, Histogram, Latencies, Stage
 from npu_async.analysis.report.timeline import Tally
 from npu_async.analysis.report.tracks import clip
@@ -101,11 +103,34 @@ def _round_table(round_: Round, stages: Mapping[str, Stage]) -> str:
     return _latency_table(_caption(round_), "ranks", rows)
 
 
-def latency_tables(latencies: Latencies) -> str:
-    """Return a table for each round, and one for every kind of event, as HTML."""
+def _round_tables(latencies: Latencies) -> list[str]:
     tables = [_round_table(round_, stages) for round_, stages in latencies.rounds.items() if stages]
     if latencies.rounds_left_out:
         tables.append(f"<p>{latencies.rounds_left_out:,} later faults or rounds have no table.</p>")
+    return tables
+
+
+def _predicted_tables(recoveries: Sequence[RecoveryTime]) -> list[str]:
+    """Return a table of the predicted times of each recovery, and what they all rest on."""
+    head = _row("th", ("to", "from the fault", "of which, since the stage before"))
+    tables = [
+        _table(
+            "predicted",
+            f"Predicted on a cluster, from the fault {clip(recovery.fault)}",
+            head,
+            (_row("td", (row.stage, row.when(), row.why())) for row in rows_of(recovery)),
+        )
+        for recovery in recoveries
+    ]
+    return [*tables, f"<p>So far {escape(CAVEAT)}.</p>"] if tables else []
+
+
+def latency_tables(latencies: Latencies, predicted: Sequence[RecoveryTime] | None = None) -> str:
+    """Return a table for each round, and one for every kind of event, as HTML.
+
+    A job by shapes has `predicted` times in place of its rounds, which are on this machine's clock.
+    """
+    tables = _round_tables(latencies) if predicted is None else _predicted_tables(predicted)
     if latencies.since_cause:
         rows = (
             _percentile_row(name, f"{clocks.emulated.count:,}", clocks)

@@ -21,7 +21,7 @@ from npu_async.dropin.job import wire
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.accesses import Accesses
 from npu_async.dropin.process.activity import ActivityWatch
-from npu_async.dropin.process.bridge import Bridge
+from npu_async.dropin.process.bridge import Bridge, Pacer
 from npu_async.dropin.process.coordinator_client import CoordinatorClient, SharedPlan
 from npu_async.dropin.process.core_thread import CoreThread
 from npu_async.dropin.process.fabric_client import FabricClient
@@ -33,6 +33,7 @@ from npu_async.dropin.process.launches import Launches
 from npu_async.dropin.process.memory import Memory
 from npu_async.dropin.process.native_order import NativeOrder
 from npu_async.dropin.process.op_times import OpTimer
+from npu_async.dropin.process.own_waits import OwnWaits
 from npu_async.dropin.process.planes.link import JobLink
 from npu_async.dropin.process.planes.routing import RoutingPlane
 from npu_async.dropin.process.planes.shapes import ShapesPlane
@@ -105,7 +106,10 @@ class Session:
             )
             self._status = StatusWatch(core, ActivityWatch(core, self._plane, rest, clock), rest)
 
-        self.bridge = bridge = Bridge(core, self._landings, self._explain_refusal)
+        pacer: Pacer | None = self._landings
+        if pacer is not None and welcome.settings.shapes_only:
+            pacer = OwnWaits(core, pacer)
+        self.bridge = bridge = Bridge(core, pacer, self._explain_refusal)
         self.call = bridge.call
         self.downloads = downloads = Downloads()
         self.launches = Launches(bridge, self._landings)
