@@ -17,6 +17,7 @@ NO_LIMIT = 2**31 - 1
 STATISTIC_WIDTH = 8  # each row's maximum and sum are repeated this often
 _ADD_THEN_SCALE, _ALIBI, _ALIBI_OF_ROOT = 1, 2, 3  # values of pse_type; 0 scales, then adds
 
+Shape = tuple[int, ...]
 Results = tuple[Tensor, Tensor, Tensor]  # the output, and each row's softmax maximum and sum
 
 
@@ -161,7 +162,10 @@ def _attend_packed(
     if options.pse is not None and options.pse_type < _ALIBI:
         raise not_emulated("pse in the layout TND")
     parts, scores_before, heads = [], 0, query.shape[1]
-    for index, (rows, columns) in enumerate(_sequences(query, key, options)):
+    sequences = _sequences(query, key, options)
+    if _needs_only_shapes(query, options):
+        return _shapes_of_packed(query, key, value, options, sequences)
+    for index, (rows, columns) in enumerate(sequences):
         q, k, v = (t.transpose(0, 1)[None] for t in (query[rows], key[columns], value[columns]))
         own, own_given = _for_sequence(options, index, q.shape[2], k.shape[2]), None
         own_kept = None if kept is None else kept[scores_before:]
@@ -180,6 +184,33 @@ def _attend_packed(
         )
     output, largest, total = (torch.cat(column) for column in zip(*parts, strict=True))
     return output, largest, total
+
+
+def _needs_only_shapes(query: Tensor, options: Options) -> bool:
+    """Return whether the steps can be left out, each of which is slow on a fake tensor."""
+    return not has_values(query) and not torch.is_grad_enabled() and options.pse is None
+
+
+def _shapes_of_packed(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: Options,
+    sequences: list[tuple[slice, slice]],
+) -> Results:
+    """Check each packed sequence, of which a batch may have hundreds, and return empty results."""
+    (tokens, heads, width), key_shape, value_shape = query.shape, key.shape, value.shape
+    for index, (rows, columns) in enumerate(sequences):
+        queries, keys = rows.stop - rows.start, columns.stop - columns.start
+        values = len(range(value_shape[0])[columns])
+        _check_batched(
+            (1, heads, queries, width),
+            (1, key_shape[1], keys, key_shape[2]),
+            (1, value_shape[1], values, value_shape[2]),
+            _for_sequence(options, index, queries, keys),
+        )
+    statistic = query.new_empty(tokens, heads, STATISTIC_WIDTH, dtype=torch.float32)
+    return query.new_empty(tokens, heads, value_shape[2]), statistic, statistic.clone()
 
 
 def _for_sequence(options: Options, index: int, rows: int, columns: int) -> Options:
@@ -210,15 +241,15 @@ def _biased(scores: Tensor, options: Options) -> Tensor:
     return scores * options.scale - pse[..., None, None] * distance
 
 
-def _check_batched(query: Tensor, key: Tensor, value: Tensor, options: Options) -> None:
+def _check_batched(query: Shape, key: Shape, value: Shape, options: Options) -> None:
     """Refuse shapes that do not fit each other, in the layout BNSD."""
-    batch, heads, rows, width = query.shape
+    batch, heads, rows, width = query
     need(heads == options.head_num, f"head_num is {options.head_num}, but query has {heads} heads")
-    fits = key.shape[:3] == value.shape[:3] and (key.shape[0], key.shape[3]) == (batch, width)
+    fits = key[:3] == value[:3] and (key[0], key[3]) == (batch, width)
     need(fits, "the shapes of query, key and value do not fit each other")
-    need(key.shape[1] and heads % key.shape[1] == 0, "key's heads should divide head_num")
+    need(key[1] and heads % key[1] == 0, "key's heads should divide head_num")
     if (mask := options.atten_mask) is not None:
-        scores = batch, heads, rows, key.shape[2]
+        scores = batch, heads, rows, key[2]
         attention_masks.check_mask(mask, options.sparse_mode, options.prefix, scores)
     if options.sink is not None:
         need(options.sink.shape == (heads,), f"sink should have the shape [{heads}]")
@@ -233,10 +264,9 @@ def _attend_batched(
     given: Results | None,
 ) -> Results:
     """Compute attention in the layout BNSD."""
-    _check_batched(query, key, value, options)
+    _check_batched(query.shape, key.shape, value.shape, options)
     batch, heads, rows, _ = query.shape
-    if not has_values(query) and not torch.is_grad_enabled() and options.pse is None:
-        # Each step on a fake tensor is slow, and a packed batch may have hundreds of sequences.
+    if _needs_only_shapes(query, options):
         statistic = query.new_empty(batch, heads, rows, STATISTIC_WIDTH, dtype=torch.float32)
         return query.new_empty(batch, heads, rows, value.shape[3]), statistic, statistic.clone()
     keys, values = (wide(t).repeat_interleave(heads // key.shape[1], 1) for t in (key, value))

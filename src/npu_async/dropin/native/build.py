@@ -124,7 +124,7 @@ def _build(compiler: list[str], library: Path) -> None:
     flags += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
     kernels = [path.name for path in sorted(_SOURCES.glob("*.cpp")) if path.name not in _BINDINGS]
     commands = []
-    for unit, names, level in (("kernels", kernels, "-O2"), ("bindings", _BINDINGS, "-O0")):
+    for unit, names, level in (("kernels", kernels, "-O2"), ("bindings", _BINDINGS, "-O1")):
         (work / f"{unit}.cpp").write_text("".join(f'#include "{name}"\n' for name in names))
         commands.append([*compiler, *flags, level, "-c", f"{unit}.cpp", "-o", f"{unit}.o"])
     link = [*compiler, "-shared", "kernels.o", "bindings.o", "-o", library.name]

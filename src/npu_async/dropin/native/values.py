@@ -145,6 +145,8 @@ class OpFacts(_Value, frozen=True):
     gathers: bool  # it reads only the elements that its indices name, however large their source
     runs_its_steps: bool  # its kernel may be made of other ops, which can go by shapes
     works_by_list: bool  # it updates the n-th tensor of each list from the n-th of the others
+    # Its results depend only on its arguments, and copying them is quicker than computing them.
+    is_worth_repeating: bool
 
 
 class PredictedTensor(_Value, frozen=True):

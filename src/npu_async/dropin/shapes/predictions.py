@@ -1,6 +1,7 @@
 """Says what a call gives by shapes. The native side remembers each answer by the call's shapes."""
 
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,19 @@ _ROUTING_OPS = (aten.topk, aten.sort)
 _made_up_choices: set[OpOverload] = set()
 
 
+class _PerThread(threading.local):
+    """Keeps a mode for each thread, since making one reads the source of the whole stack."""
+
+    @functools.cached_property
+    def fake_mode(self) -> FakeTensorMode:
+        mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+        mode.cache_enabled = False
+        return mode
+
+
+_of_this_thread = _PerThread()
+
+
 def has_made_up_routing() -> bool:
     """Return whether this process has been given stand-ins for the indices of a top-k or a sort."""
     return any(op.overloadpacket in _ROUTING_OPS for op in tuple(_made_up_choices))
@@ -48,7 +62,14 @@ def facts_of(op: str, overload: str) -> OpFacts:
         gathers=has_indices and not found._schema.is_mutable,
         runs_its_steps=found.namespace != "aten" and not _is_opaque(found),
         works_by_list=takes_lists and not found._schema.returns,
+        is_worth_repeating=_is_worth_repeating(found),
     )
+
+
+def _is_worth_repeating(op: OpOverload) -> bool:
+    is_known = op.namespace in ("aten", kernel.NAMESPACE)  # Another library's may keep a state.
+    is_one_pass = row_of(op.name()).overwrites or torch.Tag.pointwise in op.tags
+    return is_known and not is_one_pass and torch.Tag.nondeterministic_seeded not in op.tags
 
 
 def _is_opaque(op: OpOverload) -> bool:
@@ -163,8 +184,7 @@ def _outputs_of(call: OpCall) -> tuple[Outputs, Outputs]:
 
     Meta tensors would not do: their kernels describe some results as CUDA has them.
     """
-    mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
-    mode.cache_enabled = False
+    mode = _of_this_thread.fake_mode
     args, kwargs = tree_map_only(Tensor, functools.partial(_fake, mode), (call.args, call.kwargs))
     if "generator" in kwargs:
         kwargs["generator"] = None

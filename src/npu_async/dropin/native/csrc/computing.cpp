@@ -80,6 +80,10 @@ std::optional<Stack> results_for_stand_ins(HostKernel kernel, Call& call) {
     const auto stand_in_for = [&](const at::Tensor& tensor) {
       auto& bytes = storages[tensor.storage().unsafeGetStorageImpl()];
       if (!bytes) bytes = zeroed_bytes(tensor.storage().nbytes());
+      // The kernel then finds what it has remembered of the calls that were not queued.
+      if (runs_by_shapes && is_large(tensor) && is_absent(on_host(tensor))) {
+        set_state(bytes, state_of(on_host(tensor)));
+      }
       return over(bytes, tensor);
     };
     Stack stack = call.host_arguments(stand_in_for, /*copy_host_tensors=*/true);

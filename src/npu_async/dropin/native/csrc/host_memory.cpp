@@ -15,6 +15,8 @@ namespace {
 
 constexpr timespec kCpuTimeBetweenLooks{0, 20'000'000};
 constexpr int64_t kGrowthBeforeDropping = 32 << 20;
+constexpr size_t kMostSpares = 128;
+constexpr size_t kMostSpareBytesWithValues = 32 << 20;
 
 struct Pages {
   size_t nbytes;
@@ -25,6 +27,10 @@ struct Pages {
 std::mutex pages_mutex;
 const bool pages_fork_safe = guard_against_fork<pages_mutex>();
 auto& mapped_pages = *new ska::flat_hash_map<void*, Pages>;  // never destroyed: frees follow exit
+// Freed pages, oldest first. A layer asks for the sizes that the last one has freed, and mapping
+// and first touching pages takes longer than most ops do.
+auto& spares = *new std::vector<std::pair<void*, Pages>>;
+size_t spare_bytes_with_values = 0;
 pid_t process_with_dropper = 0;
 thread_local size_t refused_from = SIZE_MAX;
 thread_local bool has_refused = false;
@@ -56,11 +62,48 @@ void keep_dropping_pages() {
     for (const auto& [data, pages] : mapped_pages) {
       if (!pages.holds_values) drop(data, pages);
     }
+    for (const auto& [data, pages] : spares) {
+      if (!pages.holds_values) drop(data, pages);
+    }
     least = resident_bytes();
   }
 }
 
+// The caller holds the lock.
+std::pair<void*, Pages> take_out_spare(size_t position) {
+  const auto spare = spares[position];
+  spares.erase(spares.begin() + position);
+  if (spare.second.holds_values) spare_bytes_with_values -= spare.second.nbytes;
+  return spare;
+}
+
+// Returns freed pages of that size, or null. Those in memory are wasted on a predicted result.
+void* reuse_pages(size_t nbytes) {
+  const bool is_predicted = is_within_an_op && !computing_depth;
+  std::lock_guard lock(pages_mutex);
+  for (size_t position = spares.size(); position-- > 0;) {
+    const Pages& pages = spares[position].second;
+    if (pages.nbytes != nbytes || (is_predicted && pages.holds_values)) continue;
+    if (computing_depth && !pages.holds_values) continue;
+    void* data = take_out_spare(position).first;
+    mapped_pages[data] = {nbytes, /*is_shared=*/false};
+    return data;
+  }
+  return nullptr;
+}
+
+// Keeps freed pages for another request, and unmaps the oldest. The caller holds the lock.
+void keep_as_spare(void* data, const Pages& pages) {
+  spares.emplace_back(data, pages);
+  if (pages.holds_values) spare_bytes_with_values += pages.nbytes;
+  while (spares.size() > kMostSpares || spare_bytes_with_values > kMostSpareBytesWithValues) {
+    const auto [oldest, its_pages] = take_out_spare(0);
+    munmap(oldest, its_pages.nbytes);
+  }
+}
+
 void* map_pages(size_t nbytes) {
+  if (void* data = reuse_pages(nbytes)) return data;
   constexpr int kFlags = MAP_ANONYMOUS | MAP_NORESERVE, kAccess = PROT_READ | PROT_WRITE;
   Pages pages{nbytes, /*is_shared=*/false};
   void* data = mmap(nullptr, nbytes, kAccess, kFlags | MAP_PRIVATE, -1, 0);
@@ -83,10 +126,15 @@ bool unmap_pages(void* data) {
   std::unique_lock lock(pages_mutex);
   const auto found = mapped_pages.find(data);
   if (found == mapped_pages.end()) return false;
-  const size_t nbytes = found->second.nbytes;
+  const Pages pages = found->second;
   mapped_pages.erase(found);
+  // A forked child may still use shared pages.
+  if (!pages.is_shared && !(pages.holds_values && pages.nbytes > kMostSpareBytesWithValues / 4)) {
+    keep_as_spare(data, pages);
+    return true;
+  }
   lock.unlock();
-  munmap(data, nbytes);
+  munmap(data, pages.nbytes);
   return true;
 }
 
@@ -116,6 +164,13 @@ void* allocate_on_host(size_t nbytes) {
 
 void free_on_host(void* data) {
   if (!unmap_pages(data)) c10::free_cpu(data);
+}
+
+void clear_pages(void* data) {
+  std::lock_guard lock(pages_mutex);
+  if (const auto found = mapped_pages.find(data); found != mapped_pages.end()) {
+    drop(data, found->second);
+  }
 }
 
 void set_holds_values(void* data, bool holds_values) {

@@ -240,7 +240,11 @@ c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize) 
 
 // A large storage costs no real memory until it is written.
 c10::Storage zeroed_bytes(size_t nbytes) {
-  if (is_large(nbytes, c10::kFloat)) return host_bytes(nbytes);  // By shapes those are new pages.
+  if (is_large(nbytes, c10::kFloat)) {
+    auto bytes = host_bytes(nbytes);
+    clear_pages(bytes.mutable_data());
+    return bytes;
+  }
   if (nbytes < kMappedBytes) {
     auto bytes = host_bytes(nbytes);
     if (nbytes) std::memset(bytes.mutable_data(), 0, nbytes);

@@ -66,21 +66,6 @@ PredictedTensor predicted_like(int64_t position, const c10::IValue& value) {
   return {position, tensor.scalar_type(), tensor.sizes().vec(), tensor.strides().vec(), is_zero};
 }
 
-// Gives a tensor that the op writes the predicted shape. Only an `out=` argument can lack it.
-void resize_as_predicted(const at::Tensor& tensor, const PredictedTensor& predicted) {
-  if (tensor.sizes() == c10::IntArrayRef(predicted.sizes)) return;
-  const size_t needed = at::detail::computeStorageNbytes(predicted.sizes, predicted.strides,
-                                                         tensor.itemsize(), tensor.storage_offset());
-  const c10::Storage& bytes = tensor.storage();
-  if (needed > bytes.nbytes()) {
-    TORCH_CHECK(bytes.resizable(), "Trying to resize storage that is not resizable");
-    set_state(bytes, {});
-    bytes.set_data_ptr_noswap(bytes.allocator()->allocate(needed));
-    bytes.set_nbytes(needed);
-  }
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(predicted.sizes, predicted.strides);
-}
-
 void overwrite(const at::Tensor& tensor, const PredictedTensor& predicted) {
   if (!predicted.stand_ins) return make_unknown(tensor, predicted.is_zero);
   const Computing computing;
@@ -163,6 +148,20 @@ void remember_results(const c10::OperatorHandle& op, Arguments arguments, Argume
   remember(key_for(op, arguments), std::make_shared<const Prediction>(std::move(prediction)));
 }
 
+void resize_as_predicted(const at::Tensor& tensor, const Ints& sizes, const Ints& strides) {
+  if (tensor.sizes() == c10::IntArrayRef(sizes)) return;
+  const size_t needed =
+      at::detail::computeStorageNbytes(sizes, strides, tensor.itemsize(), tensor.storage_offset());
+  const c10::Storage& bytes = tensor.storage();
+  if (needed > bytes.nbytes()) {
+    TORCH_CHECK(bytes.resizable(), "Trying to resize storage that is not resizable");
+    set_state(bytes, {});
+    bytes.set_data_ptr_noswap(bytes.allocator()->allocate(needed));
+    bytes.set_nbytes(needed);
+  }
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+}
+
 Stack results_from(const Prediction& prediction, const c10::OperatorHandle& op, Arguments arguments,
                    const OpFacts& facts) {
   const auto& schema = op.schema();
@@ -172,7 +171,7 @@ Stack results_from(const Prediction& prediction, const c10::OperatorHandle& op, 
     if (!is_written(formal)) continue;
     each_tensor(arguments[position], [&](const at::Tensor& tensor) {
       const PredictedTensor& predicted = prediction.written.at(next++);
-      resize_as_predicted(tensor, predicted);
+      resize_as_predicted(tensor, predicted.sizes, predicted.strides);
       if (formal.is_out() || facts.overwrites) {
         overwrite(tensor, predicted);
       } else {

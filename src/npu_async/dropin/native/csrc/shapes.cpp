@@ -3,10 +3,15 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "repeats.h"
+
 namespace npu {
 namespace {
 
 using Compute = c10::function_ref<void(Stack&)>;
+
+// A kernel of torch's that reads less than this is about as quick as finding its earlier results.
+constexpr size_t kLeastBytesToRemember = 32 << 10;
 
 std::mutex facts_mutex;
 const bool facts_fork_safe = guard_against_fork<facts_mutex>();
@@ -201,13 +206,26 @@ class ShapesCall {
     for (const auto& tensor : written_) {
       if (is_absent(tensor) && !has_absent_) note_written(tensor, {});
     }
-    Stack results = arguments_;
-    compute_(results);
+    Stack results = compute_or_repeat();
     each_output(results, [&](const at::Tensor& tensor) {
       if (reads_stand_ins_) make_finite(tensor);
       note_written(tensor, {.values = reads_stand_ins_ ? Values::kStandIn : Values::kKnown,
                             .is_from_integers = reads_only_integers_ && !is_integral(tensor)});
     });
+    return results;
+  }
+
+  // Runs the kernel, unless it works on many integers and has had the same ones before.
+  Stack compute_or_repeat() const {
+    std::optional<RepeatableCall> call;
+    if (facts_.is_worth_repeating && reads_only_integers_ && !has_absent_) {
+      call = RepeatableCall::of(op_, arguments_);
+    }
+    if (call && call->bytes_read() < kLeastBytesToRemember) call.reset();
+    if (auto results = call ? call->repeat() : std::nullopt) return std::move(*results);
+    Stack results = arguments_;
+    compute_(results);
+    if (call) call->remember(results);
     return results;
   }
 
@@ -226,14 +244,20 @@ class ShapesCall {
     return results;
   }
 
-  // Runs a kernel that is made of other ops, each of which comes here in turn. Only a call in
-  // which no integers matter is remembered.
+  // Runs a kernel that is made of other ops, each of which comes here in turn. A call in which
+  // no integers matter is remembered by its shapes, and another by its values too.
   Stack run_steps() {
     if (has_absent_) {
       if (const auto prediction = remembered_prediction(op_, arguments_)) {
         is_predicted_ = true;
         return results_from(*prediction, op_, arguments_, facts_);
       }
+    }
+    std::optional<RepeatableCall> call;
+    if (has_absent_ && facts_.is_worth_repeating) call = RepeatableCall::of(op_, arguments_);
+    if (auto results = call ? call->repeat() : std::nullopt) {
+      is_predicted_ = true;
+      return std::move(*results);
     }
     Stack results = arguments_;
     compute_(results);
@@ -243,8 +267,10 @@ class ShapesCall {
     if (!has_numbers && !any_tensor(arguments_, holds_integers) &&
         !any_tensor(results, holds_integers)) {
       remember_results(op_, arguments_, results);
+      call.reset();
     }
     drop_large_outputs(results);
+    if (call) call->remember(results);
     return results;
   }
 

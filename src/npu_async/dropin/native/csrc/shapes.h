@@ -14,6 +14,8 @@ void replace_cpu_allocator();
 // Returns host memory. By shapes, a large request gets pages that cost nothing until written.
 void* allocate_on_host(size_t nbytes);
 void free_on_host(void* data);
+// Makes the pages of a large request read as zeros, since they may have served another before.
+void clear_pages(void* data);
 // Says whether the pages that start there hold values. Those that do not are given back to the
 // system, now and whenever native code has written them.
 void set_holds_values(void* data, bool holds_values);
@@ -74,6 +76,8 @@ std::shared_ptr<const Prediction> remembered_prediction(const c10::OperatorHandl
                                                         Arguments arguments);
 // Remembers the results of a call that has run as the prediction for its like.
 void remember_results(const c10::OperatorHandle& op, Arguments arguments, Arguments results);
+// Gives a tensor that the op writes the predicted shape. Only an `out=` argument can lack it.
+void resize_as_predicted(const at::Tensor& tensor, const Ints& sizes, const Ints& strides);
 // Makes the tensors that the op writes unknown, and returns its results.
 Stack results_from(const Prediction& prediction, const c10::OperatorHandle& op, Arguments arguments,
                    const OpFacts& facts);

@@ -86,7 +86,9 @@ struct SizeLimits {
 
 struct OpFacts {
   bool overwrites, needs_true_values, checks_indices, gathers, runs_its_steps, works_by_list;
-  NPU_CROSSES_AS(OpFacts, overwrites, needs_true_values, checks_indices, gathers, runs_its_steps, works_by_list)
+  bool is_worth_repeating;
+  NPU_CROSSES_AS(OpFacts, overwrites, needs_true_values, checks_indices, gathers, runs_its_steps,
+                 works_by_list, is_worth_repeating)
 };
 
 struct PredictedTensor {
