@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from npu_async.engine.actor import Actor
 from npu_async.engine.engine import Engine
-from npu_async.events import derived
+from npu_async.events import derived, inputs
 from npu_async.events.base import Event, RunStart
 from npu_async.events.journal import Journal
 from npu_async.hccl import work_update
@@ -13,7 +13,7 @@ from npu_async.hccl.comm import Comm, Connect, Disconnect, LinkDown, ToCommunica
 from npu_async.hccl.communicator import Communicator
 from npu_async.hccl.fabric import DeleteKeys, Fabric
 from npu_async.hccl.topology import open_ended
-from npu_async.hccl.work import BaseWork
+from npu_async.hccl.work import BaseWork, Join
 from npu_async.hccl.work_update import Refusal
 from npu_async.settings.environment import read_settings
 from npu_async.settings.limits import SECOND
@@ -26,8 +26,11 @@ class _Communicator(Communicator):
     _fabric: "LoggedPace"
 
     def deliver(self, message: object) -> None:
-        if isinstance(message, ToCommunicator):
-            self._fabric.carry(message.comm.log.rank, self, message)
+        fabric = self._fabric
+        if isinstance(message, Join) and fabric.ends_at_once(message.work, fabric.has_faults):
+            fabric.tell(message.work, work_update.Transferred())
+        elif isinstance(message, ToCommunicator):
+            fabric.carry(message.comm.log.rank, self, message)
         else:
             super().deliver(message)
 
@@ -47,6 +50,7 @@ class LoggedPace(Fabric):
         run = start.settings
         algorithms = read_settings(run.env).algorithms
         super().__init__(engine, journal, open_ended(run), algorithms, is_instant=run.shapes_only)
+        self.has_faults = any(isinstance(event, inputs.FaultArmed) for event in events)
         self._heard: dict[int, int] = {}  # by rank, up to what time
         self._in_transit: defaultdict[int, deque[tuple[int, Actor, object]]] = defaultdict(deque)
         self._ends = {

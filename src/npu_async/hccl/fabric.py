@@ -12,6 +12,7 @@ from npu_async.errors import HcclResult
 from npu_async.events.base import Event
 from npu_async.events.derived import LinkRestored
 from npu_async.events.journal import Journal
+from npu_async.hccl import matching
 from npu_async.hccl.comm import (
     Comm,
     Connect,
@@ -62,6 +63,15 @@ class BaseFabric(Actor):
         self.topology = topology
         self.monitors: dict[int, Actor] = {}  # by rank: who polls the store for a dump signal
         self._dump_signalled = False
+
+    def ends_at_once(self, work: BaseWork, has_faults: bool) -> bool:
+        """Return whether a real process can complete a work without its communicator's task.
+
+        That task could only complete a collective at once, if all its other ranks are played.
+        """
+        if has_faults or work.peers or not self.topology.is_alone_in(work.comm.ranks):
+            return False
+        return matching.collective_mismatch([work]) is None
 
     def tell(self, work: BaseWork, update: WorkUpdate) -> None:
         """Send an update to the task that runs a work."""

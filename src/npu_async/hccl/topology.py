@@ -76,6 +76,10 @@ class Topology:
         """Return those of the ranks that are not played."""
         return ranks if self.fold is None else self.fold.real_in(ranks)
 
+    def is_alone_in(self, ranks: Ranks) -> bool:
+        """Return whether the job is folded, and only one of these ranks is real."""
+        return self.fold is not None and self.fold.has_one_real_in(ranks)
+
     def device_index(self, rank: int) -> int:
         """Return a rank's logical device: its position among the visible devices."""
         return self.visible.index(self.placement.devices[rank])

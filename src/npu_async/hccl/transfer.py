@@ -3,7 +3,7 @@
 Every data plane computes with these functions, so all of them give the same bits.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -103,6 +103,10 @@ def _shares(primitive: Primitive, ranks: Sequence[Buffers]) -> list[int]:
     return list(primitive.shares) or [primitive.numel] * len(ranks)
 
 
+def _distinct(ranks: Sequence[Buffers]) -> Iterable[Buffers]:
+    return {id(rank): rank for rank in ranks}.values()
+
+
 def _deal_out(flat: Tensor, primitive: Primitive, ranks: Sequence[Buffers]) -> None:
     """Write to each rank its own share of a flat buffer."""
     for share, rank in zip(flat.split(_shares(primitive, ranks)), ranks, strict=True):
@@ -135,9 +139,15 @@ def _broadcast(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[P
 
 def _allgather(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
     shares = _shares(primitive, ranks)
-    gathered = ranks[0].inputs[0].new_zeros(sum(shares))
-    for share, rank in zip(gathered.split(shares), ranks, strict=True):
-        share[: rank.inputs[0].numel()].copy_(rank.read())
+    # Played ranks have their model's very buffers, which are read once.
+    flats = {id(rank): rank.read() for rank in _distinct(ranks)}
+    terms = [flats[id(rank)] for rank in ranks]
+    gathered = terms[0].new_zeros(sum(shares))
+    if [len(term) for term in terms] == shares and len({term.dtype for term in terms}) == 1:
+        torch.cat(terms, out=gathered)
+    else:
+        for share, term in zip(gathered.split(shares), terms, strict=True):
+            share[: len(term)].copy_(term)
     for rank in ranks:
         rank.write(gathered, shares)
 
@@ -165,7 +175,9 @@ def _gather(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan
 
 
 def _alltoall(primitive: Primitive, ranks: Sequence[Buffers], plans: Sequence[Plan]) -> None:
-    sent = [rank.read().split(list(plan.sends)) for rank, plan in zip(ranks, plans, strict=True)]
+    senders = {id(rank): (rank, plan) for rank, plan in zip(ranks, plans, strict=True)}
+    parts = {key: rank.read().split(list(plan.sends)) for key, (rank, plan) in senders.items()}
+    sent = [parts[id(rank)] for rank in ranks]
     # Read everything before writing anything: an output may be its rank's input.
     here = (index for index, rank in enumerate(ranks) if rank.is_here)
     received = {index: torch.cat([row[index] for row in sent]) for index in here}

@@ -73,6 +73,9 @@ class Fold(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         """Return the real ranks of a group."""
         return tuple(rank for rank in group if rank in self._real_set)
 
+    def has_one_real_in(self, group: Sequence[int]) -> bool:
+        return len(self._real_set.intersection(group)) == 1
+
     def kind_of(self, rank: int) -> int:
         """Return the rank of the first chain that is of this one's kind."""
         return rank - self._head_of(rank)

@@ -20,6 +20,7 @@ from npu_async.events import inputs
 from npu_async.events.base import Event
 from npu_async.faults.fault import Fault
 from npu_async.faults.plan import Armed, FaultPlan, arming
+from npu_async.settings.fold import Fold
 from npu_async.settings.limits import MAX_RANKS
 
 _REPORT_SECONDS = 0.09  # a little under the loop's longest sleep
@@ -37,6 +38,8 @@ class CoordinatorClient:
         self._events: list[Event] = []
         self._messages: list[wire.FromProcess] = []
         self._report_at = 0.0
+        self._fold: Fold | None = None  # of a job with no faults, in which no rank is killed
+        self._lone_groups: set[str | None] = set()  # whose other ranks are all played
 
     def hello(self, rank: int) -> wire.Welcome:
         """Join the job as this rank, and return what the coordinator says of the job."""
@@ -44,6 +47,7 @@ class CoordinatorClient:
             rank, environment.node(), clock_identity(), machine_identity(), os.getpid()
         )
         welcome: wire.Welcome = self.connection.ask(hello, wire.Welcome)
+        self._fold = None if welcome.faults else welcome.settings.fold
         return welcome
 
     def listen(
@@ -85,8 +89,19 @@ class CoordinatorClient:
     def info(self, event: Event, extra: object) -> None:
         """Keep a logged event for the next report. structlog calls it by this name."""
         self._events.append(event)
+        if type(event) is inputs.NewGroup:
+            self._note_group(event)
+        elif type(event) is inputs.Collective and event.group in self._lone_groups:
+            return
         if not event._routine or type(event) in _NEEDED_AFTER_A_KILL:
             self.hurry()
+
+    def _note_group(self, call: inputs.NewGroup) -> None:
+        """Note whether another real rank could wait for this one in a group."""
+        if self._fold is not None and self._fold.has_one_real_in(call.ranks):
+            self._lone_groups.add(call.group)
+        else:
+            self._lone_groups.discard(call.group)
 
     def send(self, message: wire.FromProcess) -> None:
         """Add a message to the next report, and make that due."""

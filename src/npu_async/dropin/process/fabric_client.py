@@ -8,11 +8,10 @@ from npu_async.checks.damage.flow import DamageFlow
 from npu_async.checks.damage.fresh import Source
 from npu_async.dropin.job import wire
 from npu_async.dropin.process.planes.link import JobLink
-from npu_async.dropin.process.played import with_played_sides
+from npu_async.dropin.process.played import plan_of, with_played_sides
 from npu_async.engine.engine import Engine
 from npu_async.hccl.comm import Comm, Disconnect, Message
 from npu_async.hccl.fabric import BaseFabric, DumpSignal
-from npu_async.hccl.lowering import lower
 from npu_async.hccl.plane import DataPlane, RemoteWork, Transfer, buffers_of
 from npu_async.hccl.topology import Topology
 from npu_async.hccl.work import Join, Leave, Work
@@ -47,8 +46,10 @@ class FabricClient(BaseFabric):
         link: JobLink,
         plane: DataPlane[wire.Offer],
         damage: DamageFlow,
+        has_faults: bool,
     ) -> None:
         super().__init__(engine, topology)
+        self._has_faults = has_faults
         self._link = link
         self._plane = plane
         self._damage = damage
@@ -60,6 +61,9 @@ class FabricClient(BaseFabric):
     def handle(self, message: object) -> None:
         match message:
             case Join(_, work) if work.done:
+                return
+            case Join(_, Work() as work) if self.ends_at_once(work, self._has_faults):
+                self._complete_alone(work)
                 return
             case Join(_, Work() as work):
                 self._works[work.call.op] = work
@@ -89,6 +93,13 @@ class FabricClient(BaseFabric):
                 self._link.all_have_arrived(op)
             case _ if (work := self._works.get(message.op)) and not work.done:
                 self._apply_to_work(work, message)
+
+    def _complete_alone(self, work: Work) -> None:
+        """Complete a collective whose other ranks are all played from this one."""
+        joining = self._joining(work)
+        met = wire.MatchedFolded(work.call.op, 0, [joining.part], [joining.offer], None)
+        self._apply_to_work(work, met)
+        self.tell(work, Transferred())
 
     def _apply_to_work(
         self, work: Work, message: wire.Marks | wire.Matched | wire.MatchedFolded | wire.Tell
@@ -155,13 +166,12 @@ class FabricClient(BaseFabric):
 
 def _transfer_of(work: Work, matched: wire.Matched) -> Transfer[wire.Offer]:
     parts = {id(part): part for part in matched.sides}  # Played ranks share their model's.
-    works = {key: work if part is None else _remote_work(part) for key, part in parts.items()}
+    works = {key: work if part is None else _remote_work(part, work) for key, part in parts.items()}
     sides = [works[id(part)] for part in matched.sides]
     return Transfer(
         sides, matched.offers, matched.message, matched.number, matched.is_on_one_machine
     )
 
 
-def _remote_work(part: wire.Part) -> RemoteWork:
-    plan = lower(part.call, part.group_size, part.group_rank)
-    return RemoteWork(part.call, plan, part.factor, part.process_id)
+def _remote_work(part: wire.Part, own: Work) -> RemoteWork:
+    return RemoteWork(part.call, plan_of(part, own), part.factor, part.process_id)

@@ -45,6 +45,7 @@ class PlanningHolders(Holders):
         self._watches: list[PeakWatch] = []
         self._names = ModuleNames(())
         self._awaited: deque[weakref.ref[Tensor]] = deque(maxlen=_MOST_AWAITED)
+        self._last_node: object = None  # by its numbers, since a node keeps its tensors alive
         self._backward_passes: set[int] = set()
         self._has_reported = False
         self._process.on_new_allocator += (self._watch,)
@@ -151,16 +152,26 @@ class PlanningHolders(Holders):
                     self._report(has_ended=False)
 
     def _note_weights(self, module: Module) -> None:
+        """Find a module's own weights. This runs for each block, and seldom finds a new one."""
+        tensors = own_tensors(module, "_parameters") + own_tensors(module, "_buffers")
+        if all(self._origins.is_found(native.block_of(tensor)) for _, tensor in tensors):
+            return
         path = self._names.path_of(module)
         self._note_roles(weights_of(module, f"{path}." if path else ""))
 
     def _follow_gradients(self) -> None:
         """Find the gradients that have just come, since a sharding wrapper soon frees them."""
         for reference in tuple(self._awaited):
-            if (parameter := reference()) is not None:
+            parameter = reference()
+            if parameter is not None and parameter.is_leaf and parameter.grad is not None:
                 self._note_roles(_gradient_of(parameter))
+        node = torch._C._current_autograd_node()
+        place = torch._C._current_graph_task_id(), node and node._sequence_nr()
+        if place == self._last_node:
+            return
+        self._last_node = place
         awaited = {id(reference()) for reference in self._awaited}
-        for parameter in _leaves_near(torch._C._current_autograd_node()):
+        for parameter in _leaves_near(node):
             if id(parameter) not in awaited:
                 self._awaited.append(weakref.ref(parameter))
 

@@ -32,10 +32,17 @@ def with_played_sides(met: wire.MatchedFolded, work: Work, fold: Fold) -> wire.M
     sides: list[wire.Part | None] = [parts[model] for model in models]
     sides[work.group_rank] = None
     offers = _numbered(work, fold, offered) or [offered[model] for model in models]
-    plans = {rank: lower(part.call, len(group), part.group_rank) for rank, part in parts.items()}
+    plans = {rank: plan_of(part, work) for rank, part in parts.items()}
     for place in _unplayable(work, group, models, plans):
         offers[place] = _unknown(work, 0)
     return wire.Matched(met.op, met.number, sides, offers)
+
+
+def plan_of(part: wire.Part, own: Work) -> Plan:
+    """Return the plan of one side of a work's transfer."""
+    if part.call is own.call:
+        return own.plan
+    return lower(part.call, part.group_size, part.group_rank)
 
 
 def _unknown(work: Work, position: int) -> wire.PartlyKnown:

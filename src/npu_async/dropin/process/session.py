@@ -198,7 +198,8 @@ class Session:
         journal.number_as_process(welcome.process_id)
         journal.set_wall_origin(self._loop.origin)
         damage = DamageFlow(ContentsByShapes() if welcome.settings.shapes_only else None)
-        fabric = FabricClient(engine, open_ended(welcome.settings), link, self._plane, damage)
+        topology = open_ended(welcome.settings)
+        fabric = FabricClient(engine, topology, link, self._plane, damage, self.has_faults)
         plan = SharedPlan(welcome.faults, self._coordinator.connection)
         hooks = ProgramHooks(
             find_tensors=lambda rank: self._training.tensors(),

@@ -134,6 +134,11 @@ class Origins:
             if role == "weights" and origin.phase in (FORWARD, BACKWARD):
                 self._gathered.add((origin.site, origin.nbytes))
 
+    def is_found(self, block: int | None) -> bool:
+        """Return whether a tensor has given the block its role."""
+        origin = self.by_block.get(block or 0)
+        return origin is not None and origin.is_found
+
     def role_of(self, origin: Origin) -> Role:
         """Return a block's role.
 
