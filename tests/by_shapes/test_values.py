@@ -192,3 +192,43 @@ def test_offloaded_state_takes_no_memory_even_if_native_code_writes_it():
     while time.process_time() < until:
         pass
     assert resident() - before < GIB / 8
+
+
+@on_both
+def test_a_repeated_call_on_integers_follows_every_argument(device):
+    counts = torch.arange(1 << 16, device=device) % 7
+    first, again = counts.cumsum(0), counts.cumsum(0)
+    assert first.equal(again)
+    again.zero_()
+    assert counts.cumsum(0)[-1].item() == first[-1].item() == 196_603
+    counts[-1] += 1
+    assert counts.cumsum(0)[-1].item() == 196_604
+    for _ in range(2):
+        assert torch.histc(counts.float(), 2, 0, 3.5).tolist() == [18_725, 18_725]
+        assert torch.histc(counts.float(), 2, 0, 5.5).tolist() == [28_088, 28_086]
+
+
+def test_a_repeated_fused_operator_follows_its_routing():
+    tokens = torch.randn(2048, 4096, device="npu")
+    experts = (torch.arange(2048, device="npu") % 4).int()
+    for last, place in [(3, 2047), (3, 2047), (0, 512)]:
+        experts[-1] = last
+        rows, places = torch_npu.npu_moe_token_permute(tokens, experts)
+        assert values_of(rows) is Values.ABSENT
+        assert values_of(places) is Values.KNOWN
+        assert places[-1].item() == place
+
+
+def test_a_large_tensor_shows_nothing_of_the_one_that_had_its_pages():
+    torch.arange(1 << 17).add(1)
+    assert not torch.randn(1 << 18).numpy().any()
+
+
+def test_packed_attention_has_its_shapes_and_checks_each_sequence():
+    query, value = (torch.randn(4096, 8, width, device="npu").half() for width in (192, 128))
+    ends = {"actual_seq_qlen": [96, 4096], "actual_seq_kvlen": [96, 4096]}
+    output, largest, *_ = torch_npu.npu_fusion_attention(query, query, value, 8, "TND", **ends)
+    assert output.shape == (4096, 8, 128)
+    assert (largest.shape, largest.dtype) == ((4096, 8, 8), torch.float32)
+    with pytest.raises(RuntimeError, match="do not fit each other"):
+        torch_npu.npu_fusion_attention(query, query, value[:4000], 8, "TND", **ends)
