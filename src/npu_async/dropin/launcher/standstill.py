@@ -96,18 +96,29 @@ class StandstillWatch:
         return False
 
     def _is_sleeping(self, waits: list[Waiter]) -> bool:
-        """Return whether a main thread is in a long sleep. A second one in a row is a poll."""
+        """Return whether the program is in a long sleep. A second one in a row is a poll."""
         ends = [
             wait.deadline
             for wait in waits
-            if wait.thread == wait.process and wait.deadline and not _thread_of(wait).has_ended
-            if wait.length > self._seconds * SECOND / 2
-            if wait.kind == Kind.SLEEP or wait.length <= _LONGEST_TIMEOUT
+            if wait.deadline and wait.length > self._seconds * SECOND / 2
+            if _may_hold_the_job_up(wait) and not _thread_of(wait).has_ended
             if self._sleeps_end is None or wait.deadline - wait.length < self._sleeps_end
         ]
         if ends and self._sleeps_end is None:
             self._sleeps_end = min(ends)
         return bool(ends)
+
+
+def _may_hold_the_job_up(wait: Waiter) -> bool:
+    """Return whether the job may go on once a wait has ended.
+
+    A thread beside the main one may be a monitor that pauses in a recovery, but a long sleep there
+    is more likely that of a logger.
+    """
+    is_a_sleep, is_short = wait.kind == Kind.SLEEP, wait.length <= _LONGEST_TIMEOUT
+    if wait.thread == wait.process:
+        return is_a_sleep or is_short
+    return is_a_sleep and is_short
 
 
 def _thread_of(wait: Waiter) -> Thread:
