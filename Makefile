@@ -21,8 +21,8 @@ demo: $(INSTALLED)
 	$(TRAIN) docs/examples/train.py > $(ENV)/healthy.txt && cat $(ENV)/healthy.txt
 	$(TRAIN) --fault uce:rank=1,step=3,target=param docs/examples/train.py > $(ENV)/recovered.txt
 	cat $(ENV)/recovered.txt && cmp $(ENV)/healthy.txt $(ENV)/recovered.txt
-	@echo; echo "Does a 7B model fit on 8 devices? It runs at full size, by shapes alone."
-	$(BIN)/npu-async plan --nproc 8 docs/examples/llama_7b.py
+	@echo; echo "How would a 7B model do on 1,024 devices? It runs at full size, by shapes alone."
+	$(BIN)/npu-async plan --nproc 8 --nnodes 128 docs/examples/llama_7b.py
 
 # Bytecode too, as an installed package has it, even where Python is told to write none.
 built: $(READY)
