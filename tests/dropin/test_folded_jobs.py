@@ -48,8 +48,8 @@ def test_a_mismatch_is_found_in_a_group_that_had_one_real_rank(tmp_path):
     [
         ("data", [0, 15]),
         ("tensor", [0, 12, 15]),
-        ("pipeline", [0, 4, 8, 12, 15]),
-        ("context", [0, 1, 2, 3, 15]),
+        ("pipeline", [0, 1, 4, 8, 12, 15]),
+        ("context", [0, 1, 2, 3, 4, 15]),
         ("expert", [0, 15]),
     ],
 )
@@ -63,6 +63,7 @@ def test_a_folded_job_has_the_figures_of_one_with_every_rank_real(tmp_path, layo
     assert folded["needed"] == whole["needed"]
     for rank in real:
         assert collectives_of(few, rank) == collectives_of(every, rank)
+    assert whole["step_seconds"] > 0
     assert folded["step_seconds"] == pytest.approx(whole["step_seconds"], rel=1e-3)
 
 

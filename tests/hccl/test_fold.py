@@ -32,7 +32,7 @@ def test_no_rank_is_played_from_a_faulty_one_while_a_healthy_one_is_there():
 
 def test_a_pipelines_group_becomes_real_at_its_first_message():
     fold = after_a_send(LARGE, range(0, 1024, 256), 0, 256)
-    assert fold.real == (0, 256, 512, 768, 1023)
+    assert fold.real == (0, 1, 256, 512, 768, 1023), "rank 1 shows what only rank 0 does"
     assert fold.played_from(512) == tuple(range(512, 768))
     assert after_a_send(fold, range(255, 1024, 256), 1023, 767) is fold
 
@@ -47,12 +47,35 @@ def test_a_pipeline_in_the_worlds_group_grows_to_its_true_length(stride, stages)
     fold = Fold(12, 8)
     for stage in range(stages - 1):
         fold = after_a_send(fold, range(96), stage * stride, (stage + 1) * stride)
-    assert set(fold.real) == {*range(0, stages * stride, stride), 95}
+    chain = list(filter(fold.has_real_chain, range(96)))
+    assert chain == list(range(0, stages * stride, stride))
+
+
+def test_a_pipeline_of_pair_groups_grows_too():
+    fold = Fold(2, 8)
+    for stage in range(3):
+        pair = (4 * stage, 4 * stage + 4)
+        fold = after_a_send(fold, pair, *pair)
+    assert fold.real == (0, 1, 4, 8, 12, 15)
+
+
+def test_a_pipeline_is_run_in_place_of_a_ring_whichever_comes_first():
+    ring = Messages(range(8), 0, [1], [7], [])
+    stages = Messages(range(0, 1024, 64), 0, [64], [], [])
+    ring_first = LARGE.with_messages(ring).with_messages(stages).with_messages(ring)
+    assert ring_first.real == LARGE.with_messages(stages).with_messages(ring).real
+    assert all(map(ring_first.is_real, stages.group))
+
+
+def test_a_group_with_one_real_rank_gets_a_partner():
+    fold = Fold(2, 8, faulty=(6,))
+    assert fold.with_partners([range(16), (6,)]) is fold
+    assert fold.with_partners([(2, 6, 10, 14)]).real == (0, 2, 6, 15)
 
 
 def test_a_ring_within_each_stage_multiplies_the_chain():
     fold = LARGE.with_messages(Messages(range(0, 4, 2), 0, [2], [2], []))
-    assert after_a_send(fold, (0, 512), 0, 512).real == (0, 2, 512, 514, 1023)
+    assert after_a_send(fold, (0, 512), 0, 512).real == (0, 1, 2, 512, 514, 1023)
 
 
 def test_a_long_ring_stays_played():
@@ -83,6 +106,11 @@ def test_a_played_rank_gives_its_own_number_only_where_the_real_ones_do():
     real = {0: torch.tensor([0, 1, 9, 5]), 3: torch.tensor([3, 4, 9, 8])}
     given = [tensor.tolist() for tensor in played_inputs(Fold(1, 4), range(4), real)]
     assert given == [[0, 1, 9, 5], [1, 2, 9, 5], [2, 3, 9, 5], [3, 4, 9, 8]]
+
+
+def test_a_flag_of_the_second_rank_is_not_taken_for_its_number():
+    real = {0: torch.tensor(0), 1: torch.tensor(1)}
+    assert sum(played_inputs(Fold(2, 4, faulty=(1,)), range(4), real)) == 1
 
 
 def test_ranks_are_read_as_they_are_written():

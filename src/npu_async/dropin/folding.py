@@ -20,7 +20,10 @@ _FROM_A_ROOT = ("broadcast", "scatter")
 _REDUCTIONS = ("all_reduce", "reduce_scatter")
 # The first step may have reductions that only set the job up, and tie no ranks later on.
 _WATCHED_STEPS = 2
-_PLAYED_PEERS = "its messages go to too many ranks to run them all, so played ones answer at once"
+_PLAYED_PEERS = (
+    "its messages go to too many ranks to run them all, so played ones answer at once, and the "
+    "predicted step has no wait for them"
+)
 
 
 def start_again_on(nodes: int, per_node: int) -> NoReturn:
@@ -48,12 +51,18 @@ class CallWatch:
         self._fold = fold
         self._reduced_in: dict[str | None, Sequence[int]] = {}  # in this step; the latest is last
         self._steps = 0
+        self._used_by_faulty: dict[str | None, Sequence[int]] = {}  # if this rank is faulty
 
     def before_call(self, call: Collective, group: Sequence[int], rank: int) -> None:
         """Return only if the call can be made with the ranks that are real."""
         places = (*call.peers, call.root or 0)
         if not all(0 <= place < len(group) for place in places):
             return  # The core refuses it.
+        if rank in self._fold.faulty and not call.peers and call.group not in self._used_by_faulty:
+            self._used_by_faulty[call.group] = group
+            if self._steps:  # Until the first step they are gathered, to start again only once.
+                why = f"rank {rank} needs a real partner in each group that it may recover in"
+                _refold(lambda fold: fold.with_partners([group]), why)
         written = call.outputs or call.inputs
         if call.peers:
             need_peers(_messages_of(call, group, rank))
@@ -75,7 +84,8 @@ class CallWatch:
             _refold(lambda fold: fold.with_groups(groups_of_the_job), why)
         if self._fold.faulty and self._steps <= _WATCHED_STEPS:
             why = f"a fault on {ranks_named(self._fold.faulty)} holds up others through more ranks"
-            _refold(lambda fold: fold.with_ties(groups), why)
+            own = list(self._used_by_faulty.values())
+            _refold(lambda fold: fold.with_ties(groups).with_partners(own), why)
 
 
 def _messages_of(call: Collective, group: Sequence[int], rank: int) -> Messages:

@@ -32,6 +32,8 @@ def _where_ranks_give_their_number(real: Mapping[int, Tensor]) -> Tensor | None:
     is_text = first.dtype in (torch.uint8, torch.bool)  # as a pickled object is
     if is_text or not others or any(other.shape != first.shape for other in others):
         return None
+    if max(real) == 1:  # Their numbers could as well be a flag that only one has set.
+        return None
     mask = torch.zeros(first.shape, dtype=torch.bool)
     for start in _FIRST_NUMBERS:
         matches = [tensor == rank + start for rank, tensor in real.items()]

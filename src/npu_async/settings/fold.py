@@ -25,6 +25,9 @@ class Axis(NamedTuple):
     stride: Positive
     length: Positive
 
+    def divides(self, ranks: int) -> bool:
+        return ranks % (self.stride * self.length) == 0
+
     def towards(self, rank: int, goal: int) -> int:
         """Return the rank of this one's group that has the place which `goal` has in its own."""
         own, wanted = (number // self.stride % self.length for number in (rank, goal))
@@ -54,6 +57,7 @@ class Fold(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     chains: tuple[int, ...] = ()  # These are real too, each with its whole chain.
     sources: tuple[int, ...] = ()  # These are real by themselves.
     axes: tuple[Axis, ...] = ()
+    rings: tuple[Axis, ...] = ()  # those of the axes along which messages go round
 
     @property
     def world_size(self) -> int:
@@ -61,10 +65,16 @@ class Fold(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
 
     @functools.cached_property
     def real(self) -> tuple[int, ...]:
-        """The ranks that have a process, in ascending order."""
-        alone = {self.world_size - 1, *self.sources}
+        """The ranks that have a process, in ascending order.
+
+        They include a second of the first rank's kind, to show what only that rank does.
+        """
         ranks = range(self.world_size)
-        return tuple(rank for rank in ranks if rank in alone or self.has_real_chain(rank))
+        real = {self.world_size - 1, *self.sources, *filter(self.has_real_chain, ranks)}
+        like_the_first = [rank for rank in ranks[1:] if self.kind_of(rank) == 0]
+        if real.isdisjoint(like_the_first):
+            real.update(like_the_first[:1])
+        return tuple(sorted(real))
 
     def is_real(self, rank: int) -> bool:
         return rank in self._real_set
@@ -133,13 +143,15 @@ class Fold(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
 
     def with_messages(self, messages: Messages) -> "Fold":
         """Return the fold that a call needs. That is this one if its played peers can stay so."""
-        rank = messages.rank
-        played = [peer for peer in (*messages.sources, *messages.targets) if not self.is_real(peer)]
-        strangers = [peer for peer in played if self._head_of(peer) != self._head_of(rank)]
+        rank, peers = messages.rank, (*messages.sources, *messages.targets)
+        unchained = (peer for peer in peers if not self.has_real_chain(peer))
+        strangers = [peer for peer in unchained if self._head_of(peer) != self._head_of(rank)]
         goes_round = bool(messages.targets) and bool(messages.sources)
         is_a_long_ring = goes_round and len(messages.group) > _MAX_RING
-        if strangers and not is_a_long_ring:
-            longer = self._joining(messages.group, rank, strangers[0])
+        for peer in () if is_a_long_ring else strangers:
+            longer = self._joining(messages.group, rank, peer, goes_round)
+            if longer is None and not goes_round:  # A pipeline's stages differ more than a ring's.
+                longer = self._without_rings()._joining(messages.group, rank, peer, False)
             if longer is not None:
                 return longer.checked()
         for source in messages.sources_of_integers:
@@ -164,6 +176,15 @@ class Fold(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
                 elif not fold.is_real(tie):
                     fold = replace(fold, sources=(*fold.sources, tie))
         return self if fold.real == self.real else fold.checked()
+
+    def with_partners(self, groups: Iterable[Sequence[int]]) -> "Fold":
+        """Return the fold in which each of these groups has a second real rank to disagree with."""
+        fold = self
+        for group in groups:
+            if len(group) > 1 and fold.has_one_real_in(group):
+                partner = next(rank for rank in group if not fold.is_real(rank))
+                fold = replace(fold, sources=(*fold.sources, partner))
+        return fold.checked()
 
     def checked(self) -> "Fold":
         """Return this fold, or refuse it if it names a rank that it lacks or needs too many."""
@@ -204,29 +225,34 @@ class Fold(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         if len(strides) != 1:
             return None
         axis = Axis(strides.pop(), len(group))
-        return axis if self.world_size % (axis.stride * axis.length) == 0 else None
+        return axis if axis.divides(self.world_size) else None
 
-    def _joining(self, group: Sequence[int], rank: int, peer: int) -> "Fold | None":
+    def _without_rings(self) -> "Fold":
+        return replace(self, axes=tuple(axis for axis in self.axes if axis not in self.rings))
+
+    def _chain_length(self) -> int:
+        return sum(self._head_of(rank) == 0 for rank in range(self.world_size))
+
+    def _joining(
+        self, group: Sequence[int], rank: int, peer: int, is_a_ring: bool
+    ) -> "Fold | None":
         """Return the fold with the shortest chains that hold both ranks, unless they are too long.
 
-        A group of its own, such as a pipeline's, is taken whole. Messages in the world's group
-        show only their distance, so that chain grows until no message leaves it.
+        A group of its own, such as a pipeline's, is taken whole. Messages in the world's group or
+        in a pair's show only their distance, so that chain grows until no message leaves it.
         """
-        distance = abs(peer - rank)
-        lengths = range(2, MAX_CHAIN + 1)
-        candidates = [Axis(distance, length) for length in lengths]
-        strides = {second - first for first, second in itertools.pairwise(group)}
-        if len(strides) == 1 and len(group) < self.world_size:
-            candidates = [Axis(strides.pop(), len(group))]
+        by_distance = (Axis(abs(peer - rank), length) for length in range(2, MAX_CHAIN + 1))
+        candidates = [axis for axis in by_distance if axis.divides(self.world_size)]
+        if len(group) < self.world_size and (whole := self._axis_of(group)):
+            candidates.insert(0, whole)
         for axis in candidates:
             others = (other for other in self.axes if not _is_replaced(other, by=axis))
-            fold = replace(self, axes=(*others, axis))
-            tiles_the_job = self.world_size % (axis.stride * axis.length) == 0
-            if tiles_the_job and fold._head_of(rank) == fold._head_of(peer):
-                chain = sum(fold._head_of(other) == 0 for other in range(self.world_size))
-                if chain > MAX_CHAIN:
+            rings = (*self.rings, axis) if is_a_ring else self.rings
+            fold = replace(self, axes=(*others, axis), rings=rings)
+            if fold._head_of(rank) == fold._head_of(peer):
+                if fold._chain_length() > MAX_CHAIN:
                     return None
-                if chain > sum(self._head_of(other) == 0 for other in range(self.world_size)):
+                if fold._chain_length() > self._chain_length():
                     return fold
         return None
 

@@ -45,12 +45,9 @@ class Refolding:
 
         If they have one, the difference is harmless among the real ranks, and is only noted.
         """
-        fold = self._fold
-        assert fold is not None
+        assert self._fold is not None
+        fold = self._fold.with_partners(difference.groups)
         why = f"ranks {difference.model} and {difference.rank} make different collectives"
-        for group in difference.groups:
-            if len(fold.real_in(group)) == 1:
-                fold = fold.with_source(next(rank for rank in group if not fold.is_real(rank)))
         if fold is not self._fold:
             self.hear(wire.Refold(fold, why))
         elif difference.rank not in self._unlike:
