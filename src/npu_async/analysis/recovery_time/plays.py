@@ -141,10 +141,10 @@ def showings_of(
     needs_a_timer: bool,
 ) -> list[Showing]:
     """Return the signs of a fault, among all that have fired, or none if it cannot be played."""
-    if not _can_be_played(fault):
+    if not can_be_played(fault):
         return []
     play = _UntilSigns(run, stretches, _without_target(fault), needs_a_timer)
-    play.run([_without_target(fired) for fired in faults if _can_be_played(fired)])
+    play.run([_without_target(fired) for fired in faults if can_be_played(fired)])
     return play.showings
 
 
@@ -158,7 +158,7 @@ def time_to_good_collectives(run: RunStart, stretches: dict[int, Stretch]) -> in
     return play.ended_ns
 
 
-def _can_be_played(fault: Fault) -> bool:
+def can_be_played(fault: Fault) -> bool:
     """Return whether a fault has a place among the calls, and an effect without tensors."""
     return fault.at is None and fault.call is None and fault.kind != "bitflip"
 

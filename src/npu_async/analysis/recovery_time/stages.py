@@ -93,6 +93,9 @@ class _IncidentTiming:
         if sign is not None and sign.timeout is not None:
             return self._timeout
         if sign is not None and (sign.is_from_the_runtime or incident.fault.kind == "oom"):
+            has_failed_to_play = not showings and plays.can_be_played(incident.fault)
+            if has_failed_to_play and sign.is_from_the_runtime:
+                return Time({_UNPLAYED: 0})
             played_ns = showings[0].after_ns if showings and not showings[0].timer else 0
             return Time({_OPS: played_ns, _REPORTING: HOST_LAG})
         is_a_stop = sign is not None and isinstance(sign.event, StopDevice)
