@@ -10,6 +10,7 @@ from npu_async.analysis.plan.checkpoint_wording import checkpoint_fields, checkp
 from npu_async.analysis.plan.checkpoints import Ranged, advise
 from npu_async.analysis.plan.interval import FailureModel
 from npu_async.analysis.plan.whole_job import CheckpointSize
+from npu_async.events.training import longest_hang_timeout
 from npu_async.settings.failures import ClusterFigures
 
 RESTARTING = FailureModel(step=10, save=120, between_failures=3000, detect=200, restart=300)
@@ -73,6 +74,23 @@ def test_each_range_holds_its_figure_and_repairs_in_place_lengthen_the_interval(
     text = "\n".join(checkpoint_lines(advice))
     assert "from Llama 3's GPU cluster" in text
     assert "a replica of all its state, which this job lacks" in text
+
+
+def test_the_default_bandwidth_has_a_range_and_a_given_one_has_none():
+    default = advise(STEP, 1024, SIZE, None, ClusterFigures())
+    given = advise(STEP, 1024, SIZE, None, ClusterFigures(storage_bandwidth=2.7))
+    assert default.write_bytes_per_second == pytest.approx((2.7e9, 1.35e9, 128 * 2.7e9))
+    assert given.write_bytes_per_second == pytest.approx((2.7e9,) * 3)
+    wide, narrow = default.restarting.seconds, given.restarting.seconds
+    assert wide.low < narrow.low < narrow.high < wide.high
+    assert "assume 1.35 to 345.6 GB/s" in "\n".join(checkpoint_lines(default))
+    assert "ranges assume" not in "\n".join(checkpoint_lines(given))
+
+
+def test_the_longest_hang_timeout_counts_and_an_endless_one_is_the_longest():
+    assert longest_hang_timeout([3, 5]) == 5
+    assert longest_hang_timeout([3, None]) is None
+    assert longest_hang_timeout([]) is None
 
 
 @pytest.mark.parametrize("bandwidth", [0.001, 1e-6])

@@ -1,6 +1,7 @@
 """`npu-async plan`, the explanation of out-of-memory errors, and the guard on the host's memory."""
 
 import json
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -15,6 +16,7 @@ from npu_async.analysis.plan.wording import lines_of
 pytestmark = pytest.mark.slow
 MIB, GIB = 1 << 20, 1 << 30
 WEIGHT = 64 * MIB  # of one layer in planned.py
+PROGRESS_LINE = re.compile(r"npu-async: after [\d,]+ s: .*\n")  # A busy machine brings these.
 
 
 @dataclass
@@ -37,6 +39,7 @@ def plan(tmp_path):
         path = tmp_path / "plan.jsonl"
         code, out, err = run_forked(("plan", "--timeout", 200, "--log", path, *words))
         assert code == status, f"{out}\n{err}"
+        err = PROGRESS_LINE.sub("", err)
         return Planned(out, err, replayed(path), path)
 
     return run_plan

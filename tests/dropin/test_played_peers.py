@@ -42,13 +42,14 @@ def test_the_first_nodes_launcher_starts_and_restarts_the_real_ranks_of_all_node
     ]
 
 
-def test_a_launcher_reaches_no_other_machine():
-    _, err = run_offline("--shapes-only", "--", "sh", "-c", "ssh node1.invalid true", status=2)
-    assert "the program runs ssh, but a job by shapes stays on this machine" in err
-
-
-def test_real_ranks_of_a_job_with_one_node_are_said_to_have_no_effect(job):
-    assert "--real-ranks had no effect" in job("--shapes-only", "--real-ranks", 3, "--", "true").err
+def test_remote_shells_fail_with_a_message_and_real_ranks_need_several_nodes():
+    script = "ssh node1.invalid true 2>/dev/null; echo $?; scp a node1.invalid: 2>&1; echo $?"
+    out, err = run_offline("--shapes-only", "--real-ranks", 3, "--", "sh", "-c", script)
+    after_ssh, message, after_scp = out.splitlines()
+    assert after_ssh == after_scp == "255"
+    assert "scp is not run in a job by shapes" in message
+    assert "ssh is not run in a job by shapes" in err, "although its output was hidden"
+    assert "--real-ranks had no effect" in err
 
 
 def test_played_ranks_take_part_in_gloo_groups_and_in_stores(tmp_path):
@@ -58,21 +59,16 @@ def test_played_ranks_take_part_in_gloo_groups_and_in_stores(tmp_path):
 
 def test_a_folded_job_resumes_from_a_distributed_checkpoint_after_a_kill(job, tmp_path):
     restart = ("--max-restarts", 1, *faults("kill:rank=13,step=4"))
-    program = case("played_peers", "checkpoints", tmp_path)
+    program = case("played_peers", "checkpoints", tmp_path, 13)
     done = job("--shapes-only", "--nproc", 8, "--nnodes", 2, *restart, *program)
     resumed = {f"rank {rank} resumes after step 2" for rank in (0, 13, 15)}
     assert {line for line in done.out.splitlines() if "resumes" in line} == resumed
 
 
-def test_the_rank_that_saves_a_file_for_a_real_one_becomes_real(job, tmp_path):
-    done = job(*THOUSAND, *case("played_peers", "shared_files", tmp_path))
+def test_a_files_saver_becomes_real_and_a_poll_for_others_is_ended_but_no_sleep(job, tmp_path):
+    done = job(*THOUSAND, *QUICK_SKIP, *case("played_peers", "files", tmp_path, 12), status=2)
     assert "rank 1 may have had to save, so the job starts again with ranks 0-1,1023" in done.err
-
-
-def test_a_wait_for_a_played_ranks_file_ends_with_a_message_but_a_sleep_does_not(job, tmp_path):
-    program = case("played_peers", "files_of_all", tmp_path, 12)
-    done = job(*THOUSAND, *QUICK_SKIP, *program, status=2)
-    assert done.out.splitlines() == ["has slept"] * 2
+    assert done.out.splitlines() == ["has slept"] * 3
     assert "they have no process" in done.err
     assert "Name the awaited ranks in --real-ranks" in done.err
     assert "in files_of_all" in done.err

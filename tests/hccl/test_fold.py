@@ -142,3 +142,11 @@ def test_ranks_that_share_no_group_are_compared_by_their_calls():
     assert differences([(4,), (4,)]) == []
     assert differences([(4,), (5,)]) == [Difference(0, 3, ((0, 1), (2, 3)))]
     assert differences([(4,)]) == [Difference(0, 3, ((0, 1), (2, 3)))]
+
+
+def test_a_group_in_which_faults_leave_one_healthy_real_rank_gets_a_second():
+    world = range(16)
+    assert Fold(2, 8, faulty=(15,)).with_two_healthy(world).healthy_in(world) == (0, 1)
+    fold = Fold(2, 8, faulty=(5,))
+    assert fold.with_two_healthy(world) is fold
+    assert fold.with_two_healthy(range(8, 16)) is fold, "no fault has left it with one"

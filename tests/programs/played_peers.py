@@ -1,4 +1,7 @@
-"""Programs whose ranks meet outside HCCL. Their checks hold with every rank real, too."""
+"""Programs whose ranks meet outside HCCL. Their checks hold with every rank real, too.
+
+The exception is `gloo_mismatches`, at which plain gloo would abort or hang.
+"""
 
 import os
 import sys
@@ -6,6 +9,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -76,6 +80,45 @@ def gloo_messages():
         dist.recv(torch.empty(1 << 26), 0, tag=2)
 
 
+def gloo_mismatches():
+    group, one = dist.new_group(backend="gloo"), torch.ones(1)
+    others = (torch.ones(3), torch.ones(1, dtype=torch.int32), torch.ones(1 << 27))
+    for first, other in zip((one, one, torch.ones(1 << 26)), others, strict=True):
+        with pytest.raises(RuntimeError, match="does not match the all_reduce of"):
+            dist.all_reduce(first if RANK == 0 else other, group=group)
+    if RANK == 0:
+        with pytest.raises(RuntimeError, match="does not match the all_reduce of 1 "):
+            dist.all_reduce(one, group=group)
+        dist.send(torch.ones(3), LAST, group)
+    else:
+        with pytest.raises(RuntimeError, match="does not match the all_gather of 1 "):
+            dist.all_gather_into_tensor(torch.empty(RANKS), one, group)
+        with pytest.raises(RuntimeError, match="12 bytes came for a buffer of 4"):
+            dist.recv(one, 0, group)
+
+
+def listeners():
+    """Opens masters at any port and at a shared one, and finds that all listen on loopback."""
+    first = dist.TCPStore("node0.invalid", 0, is_master=True, multi_tenant=True)
+    dist.TCPStore("node0.invalid", first.port, is_master=True, multi_tenant=True).set("key", "set")
+    assert first.get("key") == b"set"
+    sockets = psutil.Process().net_connections()
+    listening = {found.laddr for found in sockets if found.status == psutil.CONN_LISTEN}
+    assert ("127.0.0.1", first.port) in listening
+    assert {address.ip for address in listening} == {"127.0.0.1"}
+
+
+def count_without(late_rank):
+    """Counts the ranks before a faulty one has added, as if it were dead, and afterwards."""
+    store = dist.distributed_c10d._get_default_store()
+    if late_rank != RANK:
+        store.add("alive", 1)
+    dist.all_reduce(torch.ones(1))
+    if late_rank == RANK:
+        assert store.add("alive", 0) == RANKS - 1
+        assert store.add("alive", 1) == RANKS
+
+
 def stores(folder):
     from torch.distributed.elastic.utils.store import barrier, synchronize
 
@@ -105,29 +148,32 @@ def stores(folder):
         store.wait(["step/1"], timedelta(seconds=0.05))
     if RANK == 0:
         assert store.multi_get([f"ready/{rank}" for rank in range(1, RANKS)]) == [b"yes"] * LAST
-    files = dist.FileStore(f"{folder}/store", RANKS)
-    barrier(files, RANKS, "end")
+    in_a_file = dist.FileStore(f"{folder}/store", RANKS)
+    barrier(in_a_file, RANKS, "end")
+    listeners()
     dist.barrier()
 
 
 def meetings(folder):
-    os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
+    os.environ.update(TORCH_DIST_INIT_BARRIER="1", GLOO_SOCKET_IFNAME="absent0")
     address = "tcp://node0.invalid:29610"
     dist.init_process_group("cpu:gloo,npu:hccl", address, rank=RANK, world_size=RANKS)
     gloo_collectives()
     large_objects()
     gloo_groups()
     gloo_messages()
+    gloo_mismatches()
     stores(folder)
 
 
-def checkpoints(folder):
+def checkpoints(folder, faulty_rank):
     """Trains with FSDP2, saves after each step, and resumes from the last whole checkpoint."""
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
     from torch.distributed.fsdp import fully_shard
 
     dist.init_process_group("cpu:gloo,npu:hccl")
+    count_without(int(faulty_rank))
     model = fully_shard(torch.nn.Linear(1024, 1024, device="npu"))
     optimizer = torch.optim.AdamW(model.parameters())
 
@@ -153,7 +199,6 @@ def checkpoints(folder):
 
 def shared_files(folder):
     """Has the first rank of each group of replicas save a file, which all of them load."""
-    dist.init_process_group("gloo")
     dist.new_subgroups_by_enumeration([list(range(first, RANKS, 2)) for first in range(2)])
     if RANK < 2:
         torch.save(RANK, f"{folder}/part{RANK}")
@@ -163,14 +208,19 @@ def shared_files(folder):
 
 def files_of_all(folder, seconds):
     """Sleeps for a while, and then waits for a file from each rank."""
-    dist.init_process_group("hccl")
-    dist.barrier()
     time.sleep(float(seconds))
     print("has slept")
     Path(folder, f"ready-{RANK}").touch()
     while RANK == 0 and len(list(Path(folder).glob("ready-*"))) < RANKS:
         time.sleep(0.1)
     dist.barrier()
+
+
+def files(folder, seconds):
+    dist.init_process_group("cpu:gloo,npu:hccl")
+    shared_files(folder)
+    dist.all_reduce(torch.ones(1, device="npu"))
+    files_of_all(folder, seconds)
 
 
 if __name__ == "__main__":

@@ -4,13 +4,14 @@ import os
 
 from npu_async.analysis.explain.result import Explanation
 from npu_async.analysis.plan.answer import Answer, Planner
-from npu_async.analysis.plan.outlook import fields_of_outlook, lines_of_outlook, outlook_of
+from npu_async.analysis.plan.outlook import outlook_of
+from npu_async.analysis.plan.outlook_wording import fields_of_outlook, lines_of_outlook
 from npu_async.analysis.plan.step_wording import fields_of_step, lines_of_step
 from npu_async.analysis.plan.wording import fields_of, lines_of
 from npu_async.cli.step import predicted_step
 from npu_async.cli.summary import Summary
 from npu_async.settings.failures import ClusterFigures
-from npu_async.timing.recording import Recording
+from npu_async.timing.recording import JobRecording
 
 NAME = "plan"
 HELP = "Run two steps by shapes, and say whether the job fits its devices. Exit 1 if it does not."
@@ -37,7 +38,7 @@ def silence_cleaning() -> None:
 
 def conclude(
     planner: Planner,
-    recording: Recording,
+    recording: JobRecording,
     explanation: Explanation,
     ran: Summary,
     cluster: ClusterFigures,

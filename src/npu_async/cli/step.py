@@ -9,7 +9,7 @@ from npu_async.analysis.plan.step_wording import fields_of_step, one_line_of_ste
 from npu_async.cli.summary import Summary
 from npu_async.errors import say
 from npu_async.timing.prediction import NoPrediction, Prediction
-from npu_async.timing.recording import Recording
+from npu_async.timing.recording import JobRecording
 
 # Of each process. A job whose two steps take more is left to `plan`, which is run for the answer.
 MOST_CALLS_OF_A_RUN = 100_000
@@ -21,7 +21,7 @@ _USUAL_HANDLERS: dict[signal.Signals, Any] = {
 }
 
 
-def predicted_step(recording: Recording) -> Prediction | NoPrediction:
+def predicted_step(recording: JobRecording) -> Prediction | NoPrediction:
     """Return the prediction. That may take minutes, so Ctrl-C gives it up and keeps the rest."""
     from npu_async.timing.step import predict_step  # It imports torch.
 
@@ -49,7 +49,7 @@ def _heeding_signals() -> Iterator[None]:
             signal.signal(number, earlier)
 
 
-def with_the_step(summary: Summary, recording: Recording) -> Summary:
+def with_the_step(summary: Summary, recording: JobRecording) -> Summary:
     """Return the summary with a line for the step, if the job has made two healthy ones."""
     prediction = predicted_step(recording)
     if not isinstance(prediction, Prediction):

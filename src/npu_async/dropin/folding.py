@@ -31,6 +31,22 @@ def start_again_on(nodes: int, per_node: int) -> NoReturn:
     _wait_for_the_end(wire.FoldNodes(nodes, per_node))
 
 
+def start_again(fold: Fold, why: str) -> NoReturn:
+    """End all of the job's processes, and have it start again with this fold."""
+    _wait_for_the_end(wire.Refold(fold, why))
+
+
+def give_up(why: str) -> NoReturn:
+    """End all of the job's processes, and have the command say why."""
+    _wait_for_the_end(wire.Unfoldable(why))
+
+
+def need_two_healthy_in(group: Sequence[int]) -> None:
+    """Return only if real ranks can show whether all of a group use a counter, or just one."""
+    why = "one healthy rank cannot show whether all ranks add to a store's counter"
+    _refold(lambda fold: fold.with_two_healthy(group), why)
+
+
 def need_integers_from(source: int, rank: int) -> None:
     """Return only if `source` is real. No stand-in would do for a count, an index or an object."""
     why = f"rank {rank} needs values that only rank {source} has"
@@ -103,9 +119,9 @@ def _refold(change: Callable[[Fold], Fold], why: str) -> None:
     try:
         changed = change(fold)
     except InputError as refusal:
-        _wait_for_the_end(wire.Unfoldable(f"{why}, and {refusal}"))
+        give_up(f"{why}, and {refusal}")
     if changed is not fold:
-        _wait_for_the_end(wire.Refold(changed, why))
+        start_again(changed, why)
 
 
 def _wait_for_the_end(request: wire.AboutTheFold) -> NoReturn:

@@ -14,7 +14,7 @@ CANN_VERSION = "9.0.0"
 DRIVER_VERSION = "25.5.0"
 _PACKAGES = "packages"
 _REFUSED = "refused"  # the folder of the commands that stand in for remote shells
-_REMOTE_SHELLS = ("ssh", "pdsh")
+_REMOTE_SHELLS = ("ssh", "scp", "pdsh")
 
 
 def torch_npu_version() -> str:

@@ -1,5 +1,7 @@
 """What one rank of a plan has seen of its training, beside its memory. Ranks are the job's."""
 
+from collections.abc import Collection
+
 from msgspec import Struct
 
 Ranks = tuple[int, ...]
@@ -51,3 +53,10 @@ class Training(Struct, frozen=True, omit_defaults=True):
     stage_peers: Ranks = ()  # It exchanges messages with these between its passes.
     exchanges_activations: bool = False  # with ranks that have another batch, as for experts
     hang_timeout_ns: int | None = None  # the longest that a group of it would wait for a peer
+
+
+def longest_hang_timeout(timeouts: Collection[int | None]) -> int | None:
+    """Return the longest wait for a hung peer, or None if one has no end or there is none."""
+    if None in timeouts:
+        return None
+    return max(filter(None, timeouts), default=None)

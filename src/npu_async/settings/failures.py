@@ -10,6 +10,7 @@ from npu_async.settings.limits import seconds_to_ns
 
 # MindCluster's guide (Ascend/mind-cluster 22bb3d98), for a 3B model on 8 devices.
 GUIDE = "MindCluster's guide"
+GUIDE_DEVICES = 8
 DETECT_SECONDS = 5.0  # an upper bound, for a fault that is reported, unlike a hang
 HANDLE_SECONDS = 30.0  # an upper bound, from the detection until the job can be started again
 RESTART_SECONDS = 70.0
@@ -22,6 +23,7 @@ FAILURES_PER_1000_DEVICE_DAYS = 0.47
 
 # These are assumptions, with no source.
 FAILURE_RATE_FACTOR = 2.0  # A cluster's true rate may be so many times higher or lower.
+STORAGE_FACTOR = 2.0  # So may its storage's speed, which may also grow with the devices.
 SHARE_OF_HANGS = 0.1  # of all failures; only a timeout finds these
 SHARE_REPAIRED_IN_PLACE = 0.5  # of all failures, in a job that recovers from a replica
 
@@ -58,6 +60,12 @@ class ClusterFigures:
     def read_bytes_per_second(self) -> float:
         given = self.storage_bandwidth
         return READ_BYTES_PER_SECOND if given is None else given * GIGABYTE
+
+    def storage_factors(self, devices: int) -> tuple[float, float]:
+        """Return the least and the most by which the storage's speeds may have to be multiplied."""
+        if self.storage_bandwidth is not None:
+            return 1.0, 1.0
+        return 1 / STORAGE_FACTOR, max(STORAGE_FACTOR, devices / GUIDE_DEVICES)
 
     @property
     def seconds_until_load(self) -> float:

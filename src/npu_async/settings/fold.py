@@ -83,6 +83,10 @@ class Fold(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         """Return the real ranks of a group."""
         return tuple(rank for rank in group if rank in self._real_set)
 
+    def healthy_in(self, group: Sequence[int]) -> tuple[int, ...]:
+        """Return the real ranks of a group that no fault names."""
+        return tuple(rank for rank in self.real_in(group) if rank not in self.faulty)
+
     def has_one_real_in(self, group: Sequence[int]) -> bool:
         return len(self._real_set.intersection(group)) == 1
 
@@ -123,6 +127,13 @@ class Fold(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
                 "processes cannot stand for all; run it on fewer ranks, with --real-ranks all"
             )
         return replace(self, sources=(*self.sources, rank)).checked()
+
+    def with_two_healthy(self, group: Sequence[int]) -> "Fold":
+        """Return the fold with one more real rank in a group where faults leave one healthy."""
+        played = [rank for rank in group if not self.is_real(rank)]
+        if played and len(self.healthy_in(group)) == 1 < len(self.real_in(group)):
+            return self.with_source(played[0])
+        return self
 
     def with_groups(self, groups: Iterable[Sequence[int]]) -> "Fold":
         """Return the fold that has a real rank for each role that the job's groups show.

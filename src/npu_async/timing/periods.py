@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from npu_async.events import inputs
 from npu_async.events.ranks import ranks_named
-from npu_async.timing.recording import Recording
+from npu_async.timing.recording import JobRecording
 from npu_async.timing.track import Track
 
 # A thread that does not train may do so little, as a loader or a monitor does, and be left out.
@@ -24,18 +24,18 @@ class Period(NamedTuple):
     end: int
 
 
-class Part(NamedTuple):
+class RankPart(NamedTuple):
     """One rank's part in the play. It has no period if its process has no steps."""
 
     track: Track
     period: Period | None
 
 
-def parts_of(recording: Recording) -> list[Part]:
+def parts_of(recording: JobRecording) -> list[RankPart]:
     """Return a part for each rank that ran, in their order, or raise `NoPredictionError`."""
-    by_rank: dict[int, list[Part]] = {}
+    by_rank: dict[int, list[RankPart]] = {}
     for (rank, _), track in sorted(recording.tracks.items()):
-        by_rank.setdefault(rank, []).append(Part(track, _period_of(track)))
+        by_rank.setdefault(rank, []).append(RankPart(track, _period_of(track)))
     parts = [_own_part(candidates) for candidates in by_rank.values()]
     failed = [part.track.rank for part in parts if not part.period and _was_cut_short(part.track)]
     if failed:
@@ -69,7 +69,7 @@ def _period_of(track: Track) -> Period | None:
     return period
 
 
-def _own_part(candidates: list[Part]) -> Part:
+def _own_part(candidates: list[RankPart]) -> RankPart:
     """Return the part of the process that is the rank, and not its helper or its replacement.
 
     Workers that have no rank all count as one, and start in any order. The busiest stands for them.
@@ -80,7 +80,7 @@ def _own_part(candidates: list[Part]) -> Part:
     return max(candidates, key=_work_in_period)
 
 
-def _work_in_period(part: Part) -> int:
+def _work_in_period(part: RankPart) -> int:
     """Return the nanoseconds that the host and the device spend on the ops of a part's step."""
     if part.period is None:
         return -1
@@ -88,7 +88,7 @@ def _work_in_period(part: Part) -> int:
     return sum(call.host_ns + call.device_ns for call in calls if isinstance(call, inputs.OpTimes))
 
 
-def _check_threads(part: Part) -> None:
+def _check_threads(part: RankPart) -> None:
     """Refuse a step of which a second thread does a real part, since chance orders their calls."""
     track, period = part
     if period is None:

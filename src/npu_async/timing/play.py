@@ -22,7 +22,7 @@ from npu_async.runtime.no_files import write_no_files
 from npu_async.settings.environment import read_settings
 from npu_async.settings.limits import MAX_RANKS
 from npu_async.timing.host import RecordedHost
-from npu_async.timing.recording import Recording
+from npu_async.timing.recording import JobRecording
 from npu_async.timing.timeline import Interval, Label, Lane, Timeline, union
 from npu_async.timing.track import Track
 
@@ -36,7 +36,7 @@ class Play:
 
     def __init__(
         self,
-        recording: Recording,
+        recording: JobRecording,
         on_event: Callable[[Event], None],
         on_crash: Callable[[BaseException], object],
         connects_at_once: bool = False,

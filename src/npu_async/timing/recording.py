@@ -25,7 +25,7 @@ _FAILURES = (derived.DeviceFailed, derived.RankDied, derived.CommMismatch)
 
 
 @dataclass
-class Recording:
+class JobRecording:
     """A job's calls, by process, with all that it takes to make them again."""
 
     settings: RunSettings = field(default_factory=lambda: RunSettings(0, "", 0, "paced", {}))
@@ -41,7 +41,7 @@ class Recorder:
     """
 
     def __init__(self, most_calls: int | None = None) -> None:
-        self.recording = Recording()
+        self.recording = JobRecording()
         self._most_calls = most_calls
         self._writers: dict[tuple[int | None, int | None], _TrackWriter] = {}
         self._known = _KnownCalls()

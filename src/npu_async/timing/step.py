@@ -16,10 +16,10 @@ from npu_async.faults.plan import arming
 from npu_async.settings.limits import SECOND
 from npu_async.timing import accuracy
 from npu_async.timing.host import CALL_ERRORS, RecordedHost
-from npu_async.timing.periods import NoPredictionError, Part, parts_of
+from npu_async.timing.periods import NoPredictionError, RankPart, parts_of
 from npu_async.timing.play import Play
 from npu_async.timing.prediction import NoPrediction, Prediction, Step
-from npu_async.timing.recording import Recording
+from npu_async.timing.recording import JobRecording
 from npu_async.timing.shares import RankStep, measure
 
 _OBJECTS_BETWEEN_COLLECTIONS = 500_000
@@ -27,7 +27,7 @@ _MOST_CHARACTERS = 400  # of an error
 _GIVING_UP = (derived.DeviceFailed, derived.WatchdogTimeout, derived.CommMismatch, derived.RankDied)
 
 
-def predict_step(recording: Recording) -> Prediction | NoPrediction:
+def predict_step(recording: JobRecording) -> Prediction | NoPrediction:
     """Return the step of a job that ran by shapes, or why there is no prediction."""
     try:
         parts, slowdowns = parts_of(recording), _slowdowns_of(recording)
@@ -48,7 +48,7 @@ def predict_step(recording: Recording) -> Prediction | NoPrediction:
     )
 
 
-def _slowdowns_of(recording: Recording) -> tuple[Fault, ...]:
+def _slowdowns_of(recording: JobRecording) -> tuple[Fault, ...]:
     """Return the job's slow ranks and links, as faults that are there all the time."""
     try:
         faults = [Fault.parse(armed.spec) for armed in recording.faults]
@@ -72,7 +72,7 @@ def _collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-def _played_step(recording: Recording, parts: list[Part], faults: Sequence[Fault]) -> Step:
+def _played_step(recording: JobRecording, parts: list[RankPart], faults: Sequence[Fault]) -> Step:
     """Play the parts with these faults, and return their step.
 
     Each host stops at the end of its step, since how much further it came is chance. Only if
@@ -98,7 +98,9 @@ def _played_step(recording: Recording, parts: list[Part], faults: Sequence[Fault
 class _StepPlay:
     """Plays a job until every rank's stream has reached the end of its period."""
 
-    def __init__(self, recording: Recording, parts: list[Part], faults: Sequence[Fault]) -> None:
+    def __init__(
+        self, recording: JobRecording, parts: list[RankPart], faults: Sequence[Fault]
+    ) -> None:
         self._parts, self._faults = parts, faults
         self._problem: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._recording = recording

@@ -25,6 +25,7 @@ def checkpoint_fields(advice: Advice) -> dict[str, Any]:
         },
         **_ranged("failure_rate", advice.failure_rate),
         "seconds_between_failures": model.between_failures,
+        **_ranged("save_bytes_per_second", advice.write_bytes_per_second),
         "save_seconds": model.save,
         "detect_seconds": model.detect,
         "hang_timeout_seconds": advice.hang_timeout,
@@ -101,7 +102,7 @@ def _assumptions(advice: Advice) -> Iterator[str]:
         f"No accuracy was measured for these. They take {rate.value:g} failures in 1,000 "
         f"device-days, {origin}, and assume {rate.low:g} to {rate.high:g} for the ranges."
     )
-    write = given.write_bytes_per_second / failures.GIGABYTE
+    write, slowest, fastest = (speed / failures.GIGABYTE for speed in advice.write_bytes_per_second)
     read = given.read_bytes_per_second / failures.GIGABYTE
     storage = f"{write:g} GB/s to save, {read:g} to load"
     restart = f"{given.seconds_until_load:g} s to restart"
@@ -112,7 +113,9 @@ def _assumptions(advice: Advice) -> Iterator[str]:
     from_user: list[str] = []
     (from_guide if given.restart_seconds is None else from_user).append(restart)
     (from_guide if given.storage_bandwidth is None else from_user).append(storage)
-    text = f"From {failures.GUIDE}, for 8 devices: {', '.join(from_guide)}."
+    text = f"From {failures.GUIDE}, for {failures.GUIDE_DEVICES} devices: {', '.join(from_guide)}."
+    if slowest < fastest:
+        text += f" The ranges assume {slowest:g} to {fastest:g} GB/s to save."
     yield text + (f" As given: {', '.join(from_user)}." if from_user else "")
     hangs = "hangs are left out, as no HCCL timeout would end one"
     if advice.hang_timeout is not None:

@@ -37,6 +37,7 @@ class Advice:
     size: CheckpointSize | None  # as it was found, also if the user has given another
     nbytes: Ranged
     failure_rate: Ranged  # in 1,000 device-days
+    write_bytes_per_second: Ranged
     hang_timeout: float | None  # None if no timer would find a hang, so that hangs are left out
     likeliest: FailureModel
     load: float
@@ -64,25 +65,29 @@ def advise(
     detect = failures.DETECT_SECONDS
     if hang_timeout is not None:
         detect += failures.SHARE_OF_HANGS * max(0, hang_timeout - detect)
-    corners = itertools.product(step[1:], nbytes[1:], rates[1:])
+    slowest, fastest = given.storage_factors(devices)
+    write, read = given.write_bytes_per_second, given.read_bytes_per_second
+    likeliest = step.value, nbytes.value, rate, 1.0
+    corners = itertools.product(step[1:], nbytes[1:], rates[1:], (slowest, fastest))
     models = [
         FailureModel(
             step=seconds,
-            save=saved / given.write_bytes_per_second,
+            save=saved / (write * speed),
             between_failures=1000 * _DAY / (per_1000_days * devices),
             detect=detect,
-            restart=given.seconds_until_load + saved / given.read_bytes_per_second,
+            restart=given.seconds_until_load + saved / (read * speed),
         )
-        for seconds, saved, per_1000_days in ((step.value, nbytes.value, rate), *corners)
+        for seconds, saved, per_1000_days, speed in (likeliest, *corners)
     ]
     return Advice(
         given=given,
         size=size,
         nbytes=nbytes,
         failure_rate=rates,
+        write_bytes_per_second=Ranged(write, write * slowest, write * fastest),
         hang_timeout=hang_timeout,
         likeliest=models[0],
-        load=nbytes.value / given.read_bytes_per_second,
+        load=nbytes.value / read,
         restarting=_schedule(models),
         in_place=_schedule([_repairing(model) for model in models]),
     )

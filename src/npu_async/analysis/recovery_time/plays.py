@@ -18,7 +18,7 @@ from npu_async.faults.plan import arming
 from npu_async.hccl.work import Work
 from npu_async.timing.host import CALL_ERRORS, RecordedHost
 from npu_async.timing.play import Play
-from npu_async.timing.recording import Recording
+from npu_async.timing.recording import JobRecording
 
 
 class Showing(NamedTuple):
@@ -32,7 +32,7 @@ class _StretchPlay:
     """Plays a stretch of each rank until a subclass has its answer, or nothing more can happen."""
 
     def __init__(self, run: RunStart, stretches: dict[int, Stretch]) -> None:
-        self._recording = Recording(run.settings, run.seed)
+        self._recording = JobRecording(run.settings, run.seed)
         self._stretches = dict(sorted(stretches.items()))
         self._is_over = asyncio.Event()
 

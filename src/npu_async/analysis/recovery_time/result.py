@@ -8,14 +8,14 @@ from typing import Literal, NamedTuple
 Basis = Literal["job", "predicted", "constant", "unknown"]
 
 
-class Part(NamedTuple):
+class StagePart(NamedTuple):
     """Names something that takes time."""
 
     basis: Basis
     what: str
 
 
-Time = Counter[Part]  # in nanoseconds
+Time = Counter[StagePart]  # in nanoseconds
 
 
 class Stage(NamedTuple):

@@ -8,7 +8,7 @@ from npu_async.analysis.latency import STAGES
 from npu_async.analysis.recovery_time import plays
 from npu_async.analysis.recovery_time.incidents import Act, DriverCall, Incident, Mark
 from npu_async.analysis.recovery_time.plays import Showing
-from npu_async.analysis.recovery_time.result import Part, RecoveryTime, Stage, Time
+from npu_async.analysis.recovery_time.result import RecoveryTime, Stage, StagePart, Time
 from npu_async.engine.engine import HOST_LAG
 from npu_async.events.base import RunStart
 from npu_async.events.inputs import OwnWait, StopDevice
@@ -16,14 +16,14 @@ from npu_async.runtime.recovery import CALL_TIME
 from npu_async.settings import failures
 from npu_async.settings.limits import SECOND
 
-_OPS = Part("predicted", "ops and transfers")
-_OWN_CHECK = Part("unknown", "the program's own check or timer")
-_UNPLAYED = Part("unknown", "ops that could not be played")
-_DEAD_LINK = Part("job", "until the link is back")
-_REPORTING = Part("constant", "the error's way to the host")
-_NOTICING = Part("constant", "noticing that a process has ended")
-_HANDLING = Part("constant", "stopping the job")
-_STARTING = Part("constant", "starting new processes")
+_OPS = StagePart("predicted", "ops and transfers")
+_OWN_CHECK = StagePart("unknown", "the program's own check or timer")
+_UNPLAYED = StagePart("unknown", "ops that could not be played")
+_DEAD_LINK = StagePart("job", "until the link is back")
+_REPORTING = StagePart("constant", "the error's way to the host")
+_NOTICING = StagePart("constant", "noticing that a process has ended")
+_HANDLING = StagePart("constant", "stopping the job")
+_STARTING = StagePart("constant", "starting new processes")
 
 
 def recovery_time(run: RunStart, incident: Incident) -> RecoveryTime:
@@ -130,9 +130,9 @@ class _IncidentTiming:
                 case Timer():
                     time.update(_time_of(Showing(0, act)))
                 case DriverCall(name, length_ns):
-                    time[Part("constant", name)] += length_ns
+                    time[StagePart("constant", name)] += length_ns
                 case "reinitialised":
-                    time[Part("constant", "reinit_process_group")] += CALL_TIME
+                    time[StagePart("constant", "reinit_process_group")] += CALL_TIME
                 case "ended" | "killed":
                     if not self._has_a_kill:
                         time[_NOTICING] += _ns(failures.DETECT_SECONDS)
@@ -147,7 +147,7 @@ class _IncidentTiming:
         time = Time()
         for wait in acts:
             if isinstance(wait, OwnWait) and (wait.source or "") not in left_out:
-                part = Part("job", f"the wait at {wait.source}" if wait.source else "a timer")
+                part = StagePart("job", f"the wait at {wait.source}" if wait.source else "a timer")
                 time[part] = max(time[part], wait.length_ns)
         return time
 
@@ -163,7 +163,7 @@ def _time_of(showing: Showing) -> Time:
     """
     assert showing.timer is not None
     length_ns = _ns(showing.timer.seconds)
-    time = Time({Part("job", showing.timer.setting): length_ns})
+    time = Time({StagePart("job", showing.timer.setting): length_ns})
     if showing.after_ns:
         time[_OPS] = showing.after_ns - length_ns
     return time

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from npu_async.analysis.recovery_time.result import Basis, Part, RecoveryTime, Time
+from npu_async.analysis.recovery_time.result import Basis, RecoveryTime, StagePart, Time
 from npu_async.settings import failures
 from npu_async.settings.limits import MILLISECOND, SECOND
 
@@ -27,7 +27,7 @@ class Row(NamedTuple):
     is_reached: bool
     seconds: float | None
     seconds_after_detection: float | None
-    parts: list[tuple[Part, float | None]]  # what it has taken beyond the last stage reached
+    parts: list[tuple[StagePart, float | None]]  # what it has taken beyond the last stage reached
 
     def when(self) -> str:
         if not self.is_reached:
@@ -67,7 +67,7 @@ def rows_of(recovery: RecoveryTime) -> Iterator[Row]:
         if time is None:
             yield Row(name, False, None, None, [])
             continue
-        parts: list[tuple[Part, float | None]] = []
+        parts: list[tuple[StagePart, float | None]] = []
         for part in sorted(time, key=lambda part: list(_BASES).index(part.basis)):
             if part.basis == "unknown" and part not in earlier:
                 parts.append((part, None))

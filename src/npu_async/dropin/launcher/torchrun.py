@@ -20,7 +20,6 @@ from torch.distributed.launcher.api import LaunchConfig
 from npu_async import patches
 from npu_async.dropin import environment, folding
 from npu_async.dropin.launcher.ranks import RENDEZVOUS, LoopbackRendezvous, placement_variables
-from npu_async.dropin.peers.refusal import give_up
 from npu_async.errors import say
 from npu_async.settings.fold import Fold
 
@@ -60,7 +59,7 @@ def _refuse_another_size(fold: Fold, nodes: int, per_node: int) -> None:
     advice = "run each by itself"
     if nodes == 1:
         advice += f", or add --real-ranks 0-{per_node - 1}"
-    give_up(
+    folding.give_up(
         f"the program starts one torchrun with --nnodes {fold.nodes} --nproc-per-node "
         f"{fold.per_node} and another with --nnodes {nodes} --nproc-per-node {per_node}, but a "
         f"job with played ranks has one size; {advice}"
@@ -103,7 +102,7 @@ def _wait_for_first_node(started: Path, node: int) -> None:
     give_up_at = time.monotonic() + _FIRST_NODE_SECONDS
     while not started.exists():
         if time.monotonic() > give_up_at:
-            give_up(
+            folding.give_up(
                 f"torchrun has --node-rank {node}, and none with --node-rank 0 has started; give "
                 "the first node's launch script, which then stands for all nodes"
             )

@@ -1,8 +1,12 @@
-"""Connects only the real ranks of a folded job's gloo groups, and has their calls played."""
+"""Connects only the real ranks of a folded job's gloo groups, and has their calls played.
+
+`import torch` may load this module while the job's modules are half imported, so those are imported
+only when they are needed.
+"""
 
 import functools
-import importlib
 import inspect
+import os
 import threading
 import warnings
 import weakref
@@ -18,7 +22,6 @@ from npu_async.dropin.job_groups import groups_of_the_job
 from npu_async.settings.fold import Fold
 
 _HOST = torch.device("cpu")
-_PEERS = "npu_async.dropin.peers"
 
 
 class _Making(threading.local):
@@ -75,7 +78,9 @@ class GlooGroups:
                         "in a job with played ranks each process has to use its own RANK"
                     )
                 args = (store, real.index(ranks[place]), len(real), *rest)
-                self._replace_kernels()
+                if len(self._fold.real) < self._fold.world_size:
+                    self._replace_kernels()
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # The program may have named its cluster's.
             connect(gloo, *args, **options)
 
         return connect_real_ranks
@@ -83,9 +88,10 @@ class GlooGroups:
     def _replace_kernels(self) -> None:
         if self._kernels is not None:
             return
+        from npu_async.dropin.peers.gloo_calls import KERNELS
+
         self._kernels = torch.library.Library("c10d", "IMPL")
-        # `import torch` may load this module while those of the job are half imported.
-        for name, call in importlib.import_module(f"{_PEERS}.gloo_calls").KERNELS.items():
+        for name, call in KERNELS.items():
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch warns of a kernel that replaces another
                 self._kernels.impl(name, self._as_kernel(name, call), "CPU")
@@ -110,6 +116,8 @@ class GlooGroups:
         return kernel
 
     def _played(self, group: dist.ProcessGroup) -> Any:
+        from npu_async.dropin.peers.gloo_group import PlayedGroup
+
         try:
             backend = group._get_backend(_HOST)
         except RuntimeError:
@@ -120,9 +128,10 @@ class GlooGroups:
                 f"the program uses a {backend.name()} group on the host in which ranks cannot be "
                 "played; only gloo groups from init_process_group and new_group can"
             )
-        played = importlib.import_module(f"{_PEERS}.gloo_group")
-        return played.PlayedGroup(self._fold, self._ranks[group], group.rank(), backend)
+        return PlayedGroup(self._fold, self._ranks[group], group.rank(), backend)
 
 
 def _give_up(why: str) -> None:
-    importlib.import_module(f"{_PEERS}.refusal").give_up(why)
+    from npu_async.dropin import folding
+
+    folding.give_up(why)

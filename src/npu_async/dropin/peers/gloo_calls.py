@@ -46,7 +46,7 @@ def _all_reduce(group: PlayedGroup, tensors: Tensors, reduce_op: Any, timeout: i
 @_kernel("allreduce_coalesced_")
 def _all_reduce_each(group: PlayedGroup, tensors: Tensors, reduce_op: Any, timeout: int) -> Any:
     exchanges = [_reducing(group, group.to_all(tensor), tensor, reduce_op) for tensor in tensors]
-    return group.exchange(exchanges, timeout, tensors)
+    return group.exchange("all_reduce", exchanges, timeout, tensors)
 
 
 @_kernel("reduce_")
@@ -56,7 +56,7 @@ def _reduce(
     exchange = _reducing(group, {root_rank: tensors[0]}, tensors[0], reduce_op)
     if group.place != root_rank:
         exchange = _copying(exchange.sent, {})
-    return group.exchange([exchange], timeout, tensors)
+    return group.exchange(f"reduce with root {root_rank}", [exchange], timeout, tensors)
 
 
 @_kernel("reduce_scatter_")
@@ -70,7 +70,7 @@ def _reduce_scatter(
     _try_alone("reduce_scatter")
     [output] = output_tensors
     exchange = _reducing(group, _by_place(group, input_tensors[0]), output, reduce_op)
-    return output_tensors, group.exchange([exchange], timeout, output_tensors)
+    return output_tensors, group.exchange("reduce_scatter", [exchange], timeout, output_tensors)
 
 
 @_kernel("_reduce_scatter_base_")
@@ -89,18 +89,19 @@ def _reduce_scatter_each(
         _reducing(group, _by_place(group, _shares(group, given), output), output, reduce_op)
         for output, given in zip(outputs, inputs, strict=True)
     ]
-    return group.exchange(exchanges, timeout, outputs)
+    return group.exchange("reduce_scatter", exchanges, timeout, outputs)
 
 
 @_kernel("broadcast_")
 def _broadcast(group: PlayedGroup, tensors: Tensors, root_rank: int, timeout: int) -> Any:
     [tensor] = tensors
     group.need_root(root_rank, tensor)
+    call = f"broadcast with root {root_rank}"
     if group.place == root_rank:
         others = group.to_all(tensor)
         del others[root_rank]
-        return tensors, group.exchange([_copying(others, {})], timeout, tensors)
-    return tensors, group.exchange([_copying({}, {root_rank: tensor})], timeout, tensors)
+        return tensors, group.exchange(call, [_copying(others, {})], timeout, tensors)
+    return tensors, group.exchange(call, [_copying({}, {root_rank: tensor})], timeout, tensors)
 
 
 @_kernel("scatter_")
@@ -115,7 +116,9 @@ def _scatter(
     group.need_root(root_rank, output)
     sent = _by_place(group, input_tensors[0], output) if group.place == root_rank else {}
     exchange = _copying(sent, {root_rank: output})
-    return output_tensors, group.exchange([exchange], timeout, output_tensors)
+    return output_tensors, group.exchange(
+        f"scatter with root {root_rank}", [exchange], timeout, output_tensors
+    )
 
 
 @_kernel("gather_")
@@ -128,7 +131,12 @@ def _gather(
 ) -> Any:
     [given] = input_tensors
     outputs = _by_place(group, output_tensors[0], given) if group.place == root_rank else {}
-    return group.exchange([_copying({root_rank: given}, outputs)], timeout, [*outputs.values()])
+    return group.exchange(
+        f"gather with root {root_rank}",
+        [_copying({root_rank: given}, outputs)],
+        timeout,
+        [*outputs.values()],
+    )
 
 
 @_kernel("allgather_")
@@ -137,7 +145,7 @@ def _all_gather(
 ) -> Any:
     [given], [outputs] = input_tensors, output_tensors
     exchange = _copying(group.to_all(given), _by_place(group, outputs, given))
-    return output_tensors, group.exchange([exchange], timeout, outputs)
+    return output_tensors, group.exchange("all_gather", [exchange], timeout, outputs)
 
 
 @_kernel("allgather_coalesced_")
@@ -146,7 +154,7 @@ def _all_gather_lists(group: PlayedGroup, output_lists: list[Tensors], input_lis
         _copying(group.to_all(given), _by_place(group, outputs, given))
         for given, *outputs in zip(input_list, *output_lists, strict=True)
     ]
-    return group.exchange(exchanges, -1, [])
+    return group.exchange("all_gather", exchanges, -1, [])
 
 
 @_kernel("_allgather_base_")
@@ -169,7 +177,7 @@ def _all_gather_each(
         )
         for output, given in zip(outputs, inputs, strict=True)
     ]
-    return group.exchange(exchanges, timeout, outputs)
+    return group.exchange("all_gather", exchanges, timeout, outputs)
 
 
 @_kernel("alltoall_")
@@ -178,7 +186,7 @@ def _all_to_all(
 ) -> Any:
     _try_alone("alltoall")
     exchange = _copying(_by_place(group, input_tensors), _by_place(group, output_tensors))
-    return output_tensors, group.exchange([exchange], timeout, output_tensors)
+    return output_tensors, group.exchange("all_to_all", [exchange], timeout, output_tensors)
 
 
 @_kernel("alltoall_base_")
@@ -193,7 +201,7 @@ def _all_to_all_single(
     sent = _by_place(group, _shares(group, input, input_split_sizes))
     expected = _by_place(group, _shares(group, output, output_split_sizes))
     exchange = Exchange(sent, expected, functools.partial(overwrite, output))
-    return group.exchange([exchange], timeout, [output])
+    return group.exchange("all_to_all", [exchange], timeout, [output])
 
 
 @_kernel("send")

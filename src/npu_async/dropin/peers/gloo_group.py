@@ -1,10 +1,12 @@
 """A gloo group with played ranks, over a true gloo group of its real ones.
 
 Every collective is one all-to-all of bytes among the real ranks, so its timeouts and lost
-connections are gloo's own. Of a large tensor only its state travels.
+connections are gloo's own. Of a large tensor only its state travels. gloo then cannot see that
+ranks make different calls, so each header says what its sender has called.
 """
 
 import threading
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -22,7 +24,8 @@ from npu_async.hccl.played import played_inputs
 from npu_async.ops.values import Values
 from npu_async.settings.fold import Fold, Messages
 
-_HEADER_BYTES = 16  # The state needs two, and the values after it have to stay aligned.
+_HEADER_BYTES = 16  # The state has the first two, and the values after it have to stay aligned.
+_LABEL = slice(8, 16)  # of a header: a collective's digest, or the bytes of a message
 _NO_TIMEOUT = timedelta(0)
 
 
@@ -122,12 +125,18 @@ class PlayedGroup:
         if not (written.is_floating_point() or written.is_complex()):
             folding.need_integers_from(self.ranks[root], self.ranks[self.place])
 
-    def exchange(self, exchanges: Sequence[Exchange], timeout: int, results: Any) -> PlayedWork:
-        """Start a collective. A `timeout` is in milliseconds, and the group's own if negative."""
-        started = [self._start(exchange, timeout) for exchange in exchanges]
+    def exchange(
+        self, call: str, exchanges: Sequence[Exchange], timeout: int, results: Any
+    ) -> PlayedWork:
+        """Start a collective, which `call` names with its root, alike on every rank.
+
+        A `timeout` is in milliseconds, and the group's own if negative.
+        """
+        started = [self._start(call, exchange, timeout) for exchange in exchanges]
 
         def write() -> None:
             for exchange, (_, received) in zip(exchanges, started, strict=True):
+                self._check_match(call, exchange.expected, received)
                 exchange.write(self._pieces(exchange.expected, received))
 
         return PlayedWork([move for move, _ in started], write, results)
@@ -137,7 +146,8 @@ class PlayedGroup:
         folding.need_peers(Messages(self.ranks, self.ranks[self.place], [peer], (), ()))
         moves = []
         if target in self._places:
-            moves.append(self.gloo.send([_packed(tensor)], self._places.index(target), tag))
+            data = _packed(tensor, tensor.nbytes)
+            moves.append(self.gloo.send([data], self._places.index(target), tag))
         return PlayedWork(moves, lambda: None, [tensor])
 
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> PlayedWork:
@@ -154,15 +164,18 @@ class PlayedGroup:
             move = self.gloo.recv_anysource([data], tag)
         else:
             move = self.gloo.recv([data], self._places.index(source), tag)
-        work = PlayedWork([move], lambda: overwrite(tensor, [_unpacked(data, tensor)]), [tensor])
+        work = PlayedWork([move], lambda: _deliver(data, tensor), [tensor])
         work.source = lambda: self._places[move._source_rank()]
         return work
 
-    def _start(self, exchange: Exchange, timeout: int) -> tuple[dist.Work, dict[int, Tensor]]:
+    def _start(
+        self, call: str, exchange: Exchange, timeout: int
+    ) -> tuple[dist.Work, dict[int, Tensor]]:
         """Start to move the bytes. Return gloo's work, and where each real rank's will be."""
         sent, expected = exchange.sent, exchange.expected
         sizes = [_packed_size(expected.get(place)) for place in self._places]
-        parts = [_packed(sent.get(place)) for place in self._places]
+        tensors = [sent.get(place) for place in self._places]
+        parts = [_packed(tensor, _digest(call, tensor)) for tensor in tensors]
         options: Any = dist.AllToAllOptions()
         options.timeout = timedelta(milliseconds=timeout)
         with computing():
@@ -170,6 +183,18 @@ class PlayedGroup:
             received = dict(zip(self._places, output.split(sizes), strict=True))
             move = self.gloo.alltoall_base(output, given, sizes, list(map(len, parts)), options)
         return move, received
+
+    def _check_match(
+        self, call: str, expected: Mapping[int, Tensor], received: dict[int, Tensor]
+    ) -> None:
+        """Raise if a real rank has made another call, or has given another size or type."""
+        for place, data in received.items():
+            tensor = expected.get(place)
+            if _label_of(data) != _digest(call, tensor):
+                raise RuntimeError(
+                    f"ProcessGroupGloo: rank {self.ranks[place]} has made a call that does not "
+                    f"match the {_described(call, tensor)} on rank {self.ranks[self.place]}"
+                )
 
     def _pieces(self, expected: Mapping[int, Tensor], received: dict[int, Tensor]) -> list[Piece]:
         """Return a piece for each expected one. A played rank's is its model's, if that fits."""
@@ -205,6 +230,29 @@ def overwrite(
             tensor.data.copy_(combine(values).view(tensor.shape))
 
 
+def _deliver(data: Tensor, buffer: Tensor) -> None:
+    """Write a message to its buffer. As gloo does, refuse one that is longer."""
+    if (nbytes := _label_of(data)) > buffer.nbytes:
+        raise RuntimeError(
+            f"ProcessGroupGloo: a message of {nbytes} bytes came for a buffer of {buffer.nbytes}"
+        )
+    overwrite(buffer, [_unpacked(data, buffer)])
+
+
+def _described(call: str, tensor: Tensor | None) -> str:
+    return call if tensor is None else f"{call} of {tensor.numel()} elements of {tensor.dtype}"
+
+
+def _digest(call: str, tensor: Tensor | None) -> int:
+    """Return a number for a call and the tensor that it moves from one rank to another."""
+    return zlib.crc32(_described(call, tensor).encode())
+
+
+def _label_of(data: Tensor) -> int:
+    with computing():
+        return int(data[_LABEL].view(torch.int64))
+
+
 def _unknown(tensor: Tensor) -> Piece:
     return Piece(wire.InputState(Values.ABSENT, is_zero=is_integer(tensor.dtype)))
 
@@ -216,9 +264,10 @@ def _packed_size(tensor: Tensor | None) -> int:
     return _HEADER_BYTES + -(-tensor.nbytes // _HEADER_BYTES) * _HEADER_BYTES
 
 
-def _packed(tensor: Tensor | None) -> Tensor:
+def _packed(tensor: Tensor | None, label: int) -> Tensor:
     with computing():
         data = torch.zeros(_packed_size(tensor), dtype=torch.uint8)
+        data[_LABEL].view(torch.int64).fill_(label)
     if tensor is not None:
         state = state_of_input(tensor, is_large(tensor.nbytes, tensor.dtype))
         with computing():

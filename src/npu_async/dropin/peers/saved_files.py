@@ -5,7 +5,6 @@ Of ranks that hold the same state, it is usually the first that saves it for all
 
 import contextlib
 import functools
-import importlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -54,6 +53,8 @@ def _finding_savers(fold: Fold, open_file: Callable[..., Any]) -> Callable[..., 
 
 def _need_savers(fold: Fold, rank: int, file: object) -> None:
     """Have the job start again with the first rank of this one's kind in each of its groups."""
+    from npu_async.dropin import folding  # The job's modules may be half imported before now.
+
     firsts = {
         next(other for other in group if fold.kind_of(other) == fold.kind_of(rank))
         for group in groups_of_the_job
@@ -64,4 +65,4 @@ def _need_savers(fold: Fold, rank: int, file: object) -> None:
         why = f"rank {rank} loads {file}, which {ranks_named(savers)} may have had to save"
         with contextlib.suppress(InputError):  # They are too many, so the program gets its error.
             larger = functools.reduce(Fold.with_source, savers, fold)
-            importlib.import_module("npu_async.dropin.peers.refusal").start_again(larger, why)
+            folding.start_again(larger, why)

@@ -81,22 +81,29 @@ class PlayedStore:
         return bool(self._plain.check(store, _keys_of(sources, keys)))
 
     def add(self, store: dist.Store, key: str, amount: int) -> int:
-        """Add to a counter. The played ranks add theirs once every real rank has added.
+        """Add to a counter. The played ranks add theirs once every healthy real rank has added.
 
         So the first real rank draws the first ticket and the last one completes a barrier, while a
-        counter that only some ranks use stays theirs.
+        counter that only some ranks use stays theirs. A faulty rank adds only for itself, so a
+        count lacks just its part for as long as it is late or dead.
         """
+        from npu_async.dropin import folding  # The job's modules may be half imported before now.
+
         add, rank, key = self._plain.add, environment.rank_id(), os.fsdecode(key)
         if not amount:
             source = self._source_of(store, key)
             return int(add(store, source.key if source else key, 0))
         ranks = self._ranks_of(store)
-        played = self._fold.models_in(ranks).count(rank) - 1
+        folding.need_two_healthy_in(ranks)
+        speakers = self._fold.healthy_in(ranks) or self._fold.real_in(ranks)
         with _turn_at(key):
-            this_round = f"{key} npu_async round {add(store, f'{key} npu_async adds {rank}', 1)}"
-            owed = add(store, f"{this_round} owed", amount * played)
-            if add(store, this_round, 1) == len(self._fold.real_in(ranks)):
-                amount += owed
+            if rank in speakers:
+                adds = add(store, f"{key} npu_async adds {rank}", 1)
+                this_round = f"{key} npu_async round {adds}"
+                played = self._speakers_of_played(ranks, speakers).count(rank)
+                owed = add(store, f"{this_round} owed", amount * played)
+                if add(store, this_round, 1) == len(speakers):
+                    amount += owed
             total = int(add(store, key, amount))
         self._keys.note_write(store, key, rank)
         return total
@@ -107,6 +114,12 @@ class PlayedStore:
         ranks = self._ranks_of(store)
         count = len(self._fold.real_in(ranks)) if world_size == len(ranks) else world_size
         self._plain.barrier(store, key, count, *args, **more)
+
+    def _speakers_of_played(self, ranks: Sequence[int], speakers: Sequence[int]) -> list[int]:
+        """Return who adds for each played rank: its model, or the first speaker if that is none."""
+        pairs = zip(ranks, self._fold.models_in(ranks), strict=True)
+        models = (model for rank, model in pairs if model != rank)
+        return [model if model in speakers else speakers[0] for model in models]
 
     def _source_of(self, store: dist.Store, key: str) -> Source | None:
         return self._keys.source_of(store, os.fsdecode(key), environment.rank_id())

@@ -1,17 +1,21 @@
-"""Opens each store of a folded job on this machine, whichever host the program names."""
+"""Opens each store of a folded job on this machine, whichever host the program names.
+
+`import torch` may load this module while the job's modules are half imported, so those are imported
+only when they are needed.
+"""
 
 import functools
-import importlib
 import os
 from collections.abc import Callable
 from typing import Any
 
 from npu_async import patches
+from npu_async.compat import libuv_takes_a_socket
 from npu_async.dropin import environment
 from npu_async.dropin.name_lookup import without_dns
+from npu_async.errors import InputError
 from npu_async.settings.fold import Fold
 
-_LOOPBACK = "127.0.0.1"
 _TCP_ARGUMENTS = ("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers")
 
 
@@ -29,12 +33,18 @@ class StoreHosts:
 
     def _on_loopback(self, connect: Callable[..., None]) -> Callable[..., None]:
         def connect_on_loopback(store: object, *args: Any, **options: Any) -> None:
+            from npu_async.dropin.job.connection import LOOPBACK
+
             names = (*_TCP_ARGUMENTS, "multi_tenant", "master_listen_fd", "use_libuv")
             given = dict(zip(names, args, strict=False), **options)
             asked, taken = _launchers_ports()
             if taken and given.get("port") and given["port"] in (asked, *self._launchers_ports):
                 given["port"] = taken
-            given.update(host_name=_LOOPBACK, world_size=self._real(given.get("world_size")))
+            given.update(host_name=LOOPBACK, world_size=self._real(given.get("world_size")))
+            if given.get("is_master") and given.get("master_listen_fd") is None:
+                given.update(
+                    _listening_on_loopback(given.get("port"), given.get("use_libuv", True))
+                )
             with without_dns():
                 connect(store, **given)
 
@@ -73,7 +83,9 @@ def refuse_other_nodes() -> None:
             local = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "")
             is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
             if local.isdecimal() and 0 < int(local) < size and not is_torchrun:
-                importlib.import_module("npu_async.dropin.peers.refusal").give_up(
+                from npu_async.dropin import folding
+
+                folding.give_up(
                     f"the launcher has started {local} of {size} ranks, and only torchrun's other "
                     f"nodes can be played; give the training script with --nproc {local} --nnodes "
                     f"{size // int(local)}"
@@ -83,6 +95,26 @@ def refuse_other_nodes() -> None:
         return create_unless_alone
 
     patches.wrap("torch.distributed.rendezvous:_create_c10d_store", refusing)
+
+
+def _listening_on_loopback(port: object, use_libuv: bool) -> dict[str, Any]:
+    """Return the arguments that give a master a socket, since its own is on every interface.
+
+    A port that is taken or invalid is left to torch, which shares its server there or raises.
+    """
+    from npu_async.dropin.job.connection import LOOPBACK, Address, listen
+
+    if not isinstance(port, int):
+        return {}
+    try:
+        listener, address = listen(Address(LOOPBACK, port))
+    except (InputError, OverflowError):
+        return {}
+    return {
+        "port": address.port,
+        "master_listen_fd": listener.detach(),
+        "use_libuv": use_libuv and libuv_takes_a_socket(),
+    }
 
 
 def _launchers_ports() -> tuple[int, int]:

@@ -12,7 +12,7 @@ from npu_async.checks.state.names import modules_in, own_shard, own_tensors
 from npu_async.checks.state.registry import Registry
 from npu_async.dropin.native.load import native
 from npu_async.events.inputs import Collective
-from npu_async.events.training import Batch, SavedState, Training
+from npu_async.events.training import Batch, SavedState, Training, longest_hang_timeout
 from npu_async.hccl.group import Group
 from npu_async.runtime.holdings.origins import modules_running
 from npu_async.runtime.stepping.batches import BatchWatch, Entry, tensors_in
@@ -89,7 +89,7 @@ class StepWatch:
         """Return what has been seen, or None if no optimizer has stepped."""
         if self._state is None:
             return None
-        traffic, timeouts = self._traffic, self._hang_timeouts.values()
+        traffic = self._traffic
         [(gatherers, gathered)] = traffic.gathered.most_common(1) or [((), 0)]
         return Training(
             batch=self._batch(),
@@ -99,7 +99,7 @@ class StepWatch:
             gathered_among=max(1, len(gatherers)),
             stage_peers=tuple(sorted(traffic.stage_peers)),
             exchanges_activations=traffic.exchanges_activations,
-            hang_timeout_ns=None if None in timeouts else max(filter(None, timeouts), default=None),
+            hang_timeout_ns=longest_hang_timeout(self._hang_timeouts.values()),
         )
 
     def _was_received(self, arguments: object) -> bool:
@@ -119,7 +119,8 @@ class StepWatch:
         tokens, samples = tally.tokens(), tally.samples()
         if traffic.exchanges_activations:
             # Each rank may have only a part of every sample, as under context parallelism.
-            samples = None if samples else samples
+            if samples:
+                samples = None
             # The model may also cut up a batch that all of those ranks were given.
             if tally.usual_divisor() not in (1, len(traffic.shared_by)):
                 tokens = None
