@@ -1,6 +1,6 @@
 """Finds, within a process of a folded job, the played ranks that have to be real after all.
 
-The job then starts again with those. That is safe, since a run by shapes keeps no file.
+The job then starts again with those. No file is harmed, since a run by shapes keeps none.
 """
 
 from collections.abc import Callable, Sequence
