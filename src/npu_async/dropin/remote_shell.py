@@ -13,8 +13,8 @@ _UNREACHABLE = 255  # the status of ssh
 def refuse(command: str) -> int:
     """Say why the command is not run. The job notes it too, as a launcher may hide the output."""
     why = (
-        f"{command} is not run in a job by shapes; to launch several nodes, start the first one's "
-        "ranks with torchrun --nnodes M, or give the training script with --nproc N --nnodes M"
+        f"{command} is not run in a job by shapes; for several nodes use torchrun --nnodes M, or "
+        "give the training script with --nproc N --nnodes M"
     )
     say(why)
     tell_job(wire.Note(max(0, environment.rank_id()), why))
