@@ -123,6 +123,15 @@ def test_a_lookup_after_a_layer_is_not_the_models_input():
     assert counted(indices(4, 9), layer, (nn.Embedding(9, 2), indices(4, 9))).tokens() == 0
 
 
+@pytest.mark.parametrize(("kind", "tokens"), [(torch.clone, 0), (nn.Parameter, 36)])
+def test_a_stage_that_has_activations_before_its_lookup_is_not_the_first(kind, tokens):
+    watch = BatchWatch()
+    watch.begin_pass(nn.Module(), indices(4, 9), was_received=False)
+    watch.note_arguments_of_a_stage((kind(torch.zeros(4, 9, 2, requires_grad=True)),))
+    watch.note_module(nn.Embedding(9, 2), (indices(4, 9),))
+    assert watch.tally.tokens() == tokens
+
+
 def test_a_model_that_halves_its_tokens_or_has_the_sequence_first_shows_that():
     lookup = nn.Embedding(9, 2), indices(8, 4)
     tally = counted(indices(8, 4), lookup, (nn.Linear(2, 2), torch.zeros(4, 4, 2)))

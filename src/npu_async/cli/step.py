@@ -7,6 +7,7 @@ from typing import Any
 
 from npu_async.analysis.plan.step_wording import fields_of_step, one_line_of_step
 from npu_async.cli.summary import Summary
+from npu_async.dropin.launcher.progress import ProgressClock
 from npu_async.errors import say
 from npu_async.timing.prediction import NoPrediction, Prediction
 from npu_async.timing.recording import JobRecording
@@ -28,9 +29,14 @@ def predicted_step(recording: JobRecording) -> Prediction | NoPrediction:
     calls = sum(len(track.calls) for track in recording.tracks.values())
     if recording.settings.is_a_plan and calls >= _CALLS_WORTH_A_LINE:
         say(f"playing {calls:,} calls on virtual time, to predict the step")
+    clock = ProgressClock()
+
+    def on_progress(share: float) -> None:
+        clock.write_if_due(lambda: f"played {share:.0%} of the calls, to predict the step")
+
     try:
         with _heeding_signals():
-            return predict_step(recording)
+            return predict_step(recording, on_progress)
     except KeyboardInterrupt:
         return NoPrediction("it was interrupted")
 
@@ -50,10 +56,8 @@ def _heeding_signals() -> Iterator[None]:
 
 
 def with_the_step(summary: Summary, recording: JobRecording) -> Summary:
-    """Return the summary with a line for the step, if the job has made two healthy ones."""
-    prediction = predicted_step(recording)
-    if not isinstance(prediction, Prediction):
-        return summary
-    *lines, last = summary.lines
-    lines += [one_line_of_step(prediction), last]
+    """Return the summary with a line for the step. If there is none, only its fields say why."""
+    prediction, lines = predicted_step(recording), summary.lines
+    if isinstance(prediction, Prediction):
+        lines = [*lines[:-1], one_line_of_step(prediction), lines[-1]]
     return summary._replace(lines=lines, fields=summary.fields | fields_of_step(prediction))

@@ -12,6 +12,8 @@ from npu_async.events.base import Event, Span, TensorMeta
 from npu_async.events.checks import Checks
 
 STEP = "optimizer step"  # the name of the launch that marks one in a script
+# A long step is measured from this backward pass to the same of the next. Start-up is over by then.
+CYCLE_PASS = 3
 
 
 class Input(Event):
@@ -359,6 +361,13 @@ class StepEnded(Call, tag="call.step_ended"):
     number: int  # among that optimizer's steps, from 1; the count starts anew at the first pass
     has_had_a_pass: bool = True  # forward or backward
     has_made_up_routing: bool = False
+
+
+class BackwardBegan(Call, tag="call.backward_began"):
+    """In a plan's first two steps, a backward pass has begun that no other has started."""
+
+    step: int
+    number: int  # in that step, from 1
 
 
 class OwnWait(Call, tag="call.own_wait"):

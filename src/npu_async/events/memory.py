@@ -80,3 +80,6 @@ class MemoryPeaks(Call, tag="memory.peaks"):
     has_had_a_pass: bool = True  # forward or backward
     has_made_up_routing: bool = False  # a top-k or a sort has chosen among unknown values
     training: Training | None = None  # once an optimizer has stepped
+    # If only the beginning of a long second step was needed: its backward passes, and the first's.
+    passes_run: int = 0
+    passes_of_a_step: int = 0

@@ -290,6 +290,7 @@ _CHECKS = (
         "Keeps the final state for the checks, which often dies with the main function.",
     ),
     Patch(How.REPLACE, "torch.autograd:backward", "Counts steps where there is no optimizer."),
+    Patch(How.REPLACE, "torch.optim:Optimizer.zero_grad", "Tells a plan a warm-up from a step."),
     Patch(
         How.CALL,
         members(_HOOKS_OF_OPTIMIZERS, "register_optimizer_step_pre_hook")

@@ -189,6 +189,7 @@ def _set_unsafe_check(process: Process, call: inputs.SetUnsafeCheck, _: None) ->
 
 _ONLY_LOGGED = (
     inputs.Access,
+    inputs.BackwardBegan,
     inputs.FirstUse,
     inputs.Landed,
     inputs.Mstx,

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from npu_async.device.host import Pending
@@ -27,6 +27,7 @@ _FULL_QUEUE = Label("blocked", "waiting for room in the task queue")
 _READING = Label("blocked", "waiting for an op's result")
 # A full queue is left to drain a little, which spares the play a wait for each kernel.
 _CALLS_AFTER_A_WAIT = CAPACITY * 7 // 8
+_CALLS_BETWEEN_REPORTS = 1024
 
 
 class RecordedHost:
@@ -43,6 +44,7 @@ class RecordedHost:
         self.issued_at: dict[int, int] = {}  # when it came to each end of a step, by position
         self.step_ends: dict[int, Op] = {}  # the marker of each on its stream
         self.on_step_end: Callable[[int], None] = lambda position: None  # as the stream reaches it
+        self.on_progress: Callable[[int], None] = lambda position: None  # now and then
         self._engine = process.job.engine
         self._clock = self._busy_since = self._engine.now()
         self._ops: dict[int, Op] = {}  # the events and works that a later call waits for
@@ -51,10 +53,16 @@ class RecordedHost:
         self._calls_since_kernel = 0
         process.host.lag = 0  # The costs have all the time that a call takes.
 
-    async def play(self, end: int) -> None:
-        """Make the calls of the threads that train, up to that position, or until one raises."""
-        for position, call in self.track.in_sequence(self.track.own_threads(), end):
+    async def play(self, end: int, marks: Collection[int] = ()) -> None:
+        """Make the calls of the threads that train, up to that position, or until one raises.
+
+        A backward pass that begins at one of the `marks` counts as the end of a step.
+        """
+        calls = self.track.in_sequence(self.track.own_threads(), end, marks)
+        for count, (position, call) in enumerate(calls):
             await self.make(position, call)
+            if count % _CALLS_BETWEEN_REPORTS == 0:
+                self.on_progress(position)
         self.timeline[HOST].add(self._busy_since, self._clock, _ISSUING)
 
     async def make(self, position: int, call: inputs.Call) -> None:
@@ -78,6 +86,9 @@ class RecordedHost:
             await self._catch_up(self._clock)
         if type(call) is inputs.StepEnded:
             await self._end_step(position, call)
+            return
+        if type(call) is inputs.BackwardBegan:
+            await self._end_step(position, self.track.step_ends[0].call)
             return
         call = copy.copy(call)
         if isinstance(call, inputs.Collective | inputs.RecordEvent | inputs.LaunchCall):
@@ -146,7 +157,9 @@ class RecordedHost:
         return oldest
 
     async def _end_step(self, position: int, call: inputs.StepEnded) -> None:
-        """Put a marker on the stream, behind the optimizer's kernels."""
+        """Put a marker on an optimizer's stream, behind the kernels so far."""
+        self.timeline[HOST].add(self._busy_since, self._clock, _ISSUING)
+        self._busy_since = self._clock
         self.issued_at[position] = self._clock
         marker = await self._call(
             inputs.RecordEvent(position, device=call.device, stream=call.stream)

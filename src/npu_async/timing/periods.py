@@ -18,7 +18,10 @@ class NoPredictionError(Exception):
 
 
 class Period(NamedTuple):
-    """Says where among a track's calls an optimizer ends its first step, and its second."""
+    """Says where among a track's calls the first step has a point, and the second has the same.
+
+    That is the end of an optimizer's step, or the start of a backward pass.
+    """
 
     start: int
     end: int
@@ -30,17 +33,37 @@ class RankPart(NamedTuple):
     track: Track
     period: Period | None
 
+    @property
+    def needed_calls(self) -> int:
+        """How many calls are to be played. How much further the process came is chance."""
+        track, period = self
+        if period is None:
+            return track.healthy_calls
+        if period.end in track.cycle_starts.values():
+            # Other stages of a pipeline need this one's next few passes to end their periods.
+            return min(track.planned_calls or track.healthy_calls, track.healthy_calls)
+        return period.end + 1
+
 
 def parts_of(recording: JobRecording) -> list[RankPart]:
     """Return a part for each rank that ran, in their order, or raise `NoPredictionError`."""
     by_rank: dict[int, list[RankPart]] = {}
+    has_long_steps = any(track.is_within_a_step for track in recording.tracks.values())
     for (rank, _), track in sorted(recording.tracks.items()):
-        by_rank.setdefault(rank, []).append(RankPart(track, _period_of(track)))
+        cycle = _cycle_of(track) if has_long_steps else None
+        by_rank.setdefault(rank, []).append(RankPart(track, cycle or _period_of(track)))
     parts = [_own_part(candidates) for candidates in by_rank.values()]
     failed = [part.track.rank for part in parts if not part.period and _was_cut_short(part.track)]
     if failed:
         raise NoPredictionError(f"{ranks_named(failed)} met a failure before a second step")
-    if not any(part.period for part in parts):
+    has_steps = any(part.period for part in parts)
+    for track, period in parts:
+        if track.has_lost_calls and not period and (track.has_a_group or not has_steps):
+            raise NoPredictionError(
+                f"rank {track.rank} made no two steps within its first {len(track.calls):,} calls; "
+                "`plan` has no such limit"
+            )
+    if not has_steps:
         raise NoPredictionError("no torch optimizer made two steps")
     for part in parts:
         _check_threads(part)
@@ -50,6 +73,14 @@ def parts_of(recording: JobRecording) -> list[RankPart]:
 def _was_cut_short(track: Track) -> bool:
     """Return whether a process that may have been training has failed."""
     return track.first_trouble is not None and (track.has_a_group or bool(track.step_ends))
+
+
+def _cycle_of(track: Track) -> Period | None:
+    """Return the period from an early backward pass of the first step to the same of the second."""
+    start, end = track.cycle_starts.get(1), track.cycle_starts.get(2)
+    if start is None or end is None or end >= track.healthy_calls or not track.step_ends:
+        return None
+    return Period(start, end)
 
 
 def _period_of(track: Track) -> Period | None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event, RunSettings, RunStart, TensorMeta
-from npu_async.events.memory import MemoryRanOut
+from npu_async.events.memory import MemoryPeaks, MemoryRanOut
 from npu_async.events.schema import EVENT_TYPES
 from npu_async.timing.track import SETTING_UP, StepEnd, Track, can_merge, merged
 
@@ -53,6 +53,8 @@ class Recorder:
             writer = self._writers.get((event.rank, event.attempt))
             if writer is not None and writer.has_room(self._most_calls):
                 write(writer, event)
+            elif writer is not None:
+                writer.track.has_lost_calls = True
         elif isinstance(event, inputs.ProcessStart):
             self._start(event)
         elif isinstance(event, inputs.FaultArmed):
@@ -121,6 +123,16 @@ class _TrackWriter:
 
     def add_step_end(self, call: inputs.StepEnded) -> None:
         self.track.step_ends.append(StepEnd(self._add(call), call))
+
+    def add_backward(self, call: inputs.BackwardBegan) -> None:
+        if call.number == inputs.CYCLE_PASS:
+            self.track.cycle_starts[call.step] = self._add(call, thread=None)
+
+    def note_peaks(self, report: MemoryPeaks) -> None:
+        if not report.has_ended:
+            self._close_run()
+            self.track.planned_calls = len(self.track.calls)
+            self.track.is_within_a_step = report.passes_run > 0
 
     def add_event(self, call: inputs.RecordEvent) -> None:
         self._positions[call.op] = self._add(call, op=0)
@@ -201,6 +213,8 @@ _WRITERS: dict[type[Event], Callable[[_TrackWriter, Any], None]] = {
     inputs.OpTimes: _TrackWriter.add_ops,
     inputs.LaunchCall: _TrackWriter.add_launch,
     inputs.StepEnded: _TrackWriter.add_step_end,
+    inputs.BackwardBegan: _TrackWriter.add_backward,
+    MemoryPeaks: _TrackWriter.note_peaks,
     inputs.RecordEvent: _TrackWriter.add_event,
     inputs.Collective: _TrackWriter.add_collective,
     inputs.WaitEvent: _TrackWriter.add_wait,

@@ -1,11 +1,11 @@
-"""Predicts how long a job's step takes, by playing its first two."""
+"""Predicts how long a job's step takes, by playing as much of its first two as was run."""
 
 import asyncio
 import contextlib
 import functools
 import gc
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from npu_async.engine.own_loop import on_own_loop
 from npu_async.errors import InputError, repeatable_text
@@ -25,15 +25,18 @@ from npu_async.timing.shares import RankStep, measure
 _OBJECTS_BETWEEN_COLLECTIONS = 500_000
 _MOST_CHARACTERS = 400  # of an error
 _GIVING_UP = (derived.DeviceFailed, derived.WatchdogTimeout, derived.CommMismatch, derived.RankDied)
+OnProgress = Callable[[float], None]  # is given the share of a play's calls that have been made
 
 
-def predict_step(recording: JobRecording) -> Prediction | NoPrediction:
+def predict_step(
+    recording: JobRecording, on_progress: OnProgress = lambda share: None
+) -> Prediction | NoPrediction:
     """Return the step of a job that ran by shapes, or why there is no prediction."""
     try:
         parts, slowdowns = parts_of(recording), _slowdowns_of(recording)
         with _collecting_rarely():
-            healthy = _played_step(recording, parts, ())
-            step = _played_step(recording, parts, slowdowns) if slowdowns else healthy
+            healthy = _played_step(recording, parts, (), on_progress)
+            step = _played_step(recording, parts, slowdowns, on_progress) if slowdowns else healthy
     except NoPredictionError as error:
         return NoPrediction(str(error))
     tracks = [part.track for part in parts]
@@ -72,18 +75,21 @@ def _collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-def _played_step(recording: JobRecording, parts: list[RankPart], faults: Sequence[Fault]) -> Step:
+def _played_step(
+    recording: JobRecording, parts: list[RankPart], faults: Sequence[Fault], on_progress: OnProgress
+) -> Step:
     """Play the parts with these faults, and return their step.
 
-    Each host stops at the end of its step, since how much further it came is chance. Only if
-    another rank needs its later calls are those played too.
+    Only if a rank needs more of another's calls than its part has are all of them played.
     """
-    ends = [part.period.end + 1 if part.period else part.track.healthy_calls for part in parts]
+
+    def played_to(ends: list[int]) -> list[RankStep]:
+        return on_own_loop(lambda: _StepPlay(recording, parts, faults, on_progress).run(ends))
+
     try:
-        ranks = on_own_loop(lambda: _StepPlay(recording, parts, faults).run(ends))
+        ranks = played_to([part.needed_calls for part in parts])
     except NoPredictionError:
-        ends = [part.track.healthy_calls for part in parts]
-        ranks = on_own_loop(lambda: _StepPlay(recording, parts, faults).run(ends))
+        ranks = played_to([part.track.healthy_calls for part in parts])
     typical = ranks
     fold = recording.settings.fold
     if fold is not None and len(fold.real) < fold.world_size:
@@ -99,9 +105,14 @@ class _StepPlay:
     """Plays a job until every rank's stream has reached the end of its period."""
 
     def __init__(
-        self, recording: JobRecording, parts: list[RankPart], faults: Sequence[Fault]
+        self,
+        recording: JobRecording,
+        parts: list[RankPart],
+        faults: Sequence[Fault],
+        on_progress: OnProgress,
     ) -> None:
-        self._parts, self._faults = parts, faults
+        self._parts, self._faults, self._on_progress = parts, faults, on_progress
+        self._positions: dict[int, int] = {}  # how far each rank has come
         self._problem: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._recording = recording
         self._hosts: list[RecordedHost] = []
@@ -144,7 +155,8 @@ class _StepPlay:
             for part, end in zip(self._parts, ends, strict=True):
                 self._hosts.append(host := play.start(part.track))
                 host.on_step_end = functools.partial(self._reach, part.track.rank)
-                tasks.append(asyncio.create_task(self._follow(host, end)))
+                host.on_progress = functools.partial(self._advance, sum(ends), part.track.rank)
+                tasks.append(asyncio.create_task(self._follow(host, end, part.period or ())))
             with play.engine.watching(self._on_stuck):
                 return await self._problem
         finally:
@@ -153,11 +165,15 @@ class _StepPlay:
             await asyncio.gather(*tasks, return_exceptions=True)
             await play.close()
 
-    async def _follow(self, host: RecordedHost, end: int) -> None:
+    async def _follow(self, host: RecordedHost, end: int, marks: Sequence[int]) -> None:
         try:
-            await host.play(end)
+            await host.play(end, marks)
         except CALL_ERRORS as error:
             self._end(f"on rank {host.track.rank} {_in_words(error)}")
+
+    def _advance(self, all_calls: int, rank: int, position: int) -> None:
+        self._positions[rank] = position
+        self._on_progress(sum(self._positions.values()) / all_calls)
 
     def _reach(self, rank: int, position: int) -> None:
         self._unreached.discard((rank, position))

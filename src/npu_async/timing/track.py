@@ -57,6 +57,10 @@ class Track:
         self.targets = array("i")  # for each call, the position of the one that it waits for
         self.last_waits = array("i")  # and of the last that waits for it, or 0 if none does
         self.step_ends: list[StepEnd] = []
+        self.cycle_starts: dict[int, int] = {}  # the position of `CYCLE_PASS`, by step
+        self.planned_calls: int | None = None  # how many came before a plan had seen enough
+        self.is_within_a_step = False  # The plan had seen enough before its second step's end.
+        self.has_lost_calls = False  # It was given more than it may keep.
         self.refused: set[int] = set()  # the positions of collectives whose arguments were refused
         self.first_trouble: int | None = None  # the position at which a failure first showed
         self.has_a_group = False
@@ -86,16 +90,19 @@ class Track:
         return {None, *(end.call.thread for end in self.step_ends)}
 
     def in_sequence(
-        self, threads: Collection[str | None], end: int
+        self, threads: Collection[str | None], end: int, marks: Collection[int] = ()
     ) -> Iterator[tuple[int, inputs.Call]]:
         """Yield these threads' calls before position `end`, each with its position.
 
-        Other threads cut in by chance, so the runs of ops that they have cut are joined again.
+        Other threads cut in by chance, so the runs of ops that they have cut are joined again. So
+        are those around the start of a backward pass, unless its position is among the `marks`.
         """
         run: tuple[int, inputs.OpTimes] | None = None
         for position, call in zip(range(end), self.calls, strict=False):
             if type(call) in SETTING_UP:
                 yield position, call
+            elif type(call) is inputs.BackwardBegan and position not in marks:
+                continue
             elif call.thread not in threads:
                 if isinstance(call, inputs.Collective):  # It has drawn a stream from the pool.
                     yield position, inputs.GetGroupStream(group=call.group, device=call.device)

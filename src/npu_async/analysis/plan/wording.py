@@ -137,6 +137,12 @@ def _steps_words(report: MemoryPeaks) -> str:
         text = f"made {steps} with no forward or backward pass; the answer is only for what ran"
     elif not report.has_ended and report.steps == 0:
         text = "had no torch optimizer after many backward passes; the answer is only for what ran"
+    elif report.passes_run:
+        text = (
+            f"ran {steps} of {report.passes_of_a_step:,} backward passes by shapes, and "
+            f"{report.passes_run:,} of the next, whose rest would peak no higher if it is like the "
+            "first; what comes later, such as an evaluation, was not seen"
+        )
     elif not report.has_ended:
         text = f"ran {steps} by shapes; what comes later, such as an evaluation, was not seen"
     elif report.steps == 0:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from npu_async.events.base import Event
 from npu_async.events.derived import DeviceFailed, FaultInjected, RankRecovered, RunEnd, WorkEnded
-from npu_async.events.inputs import Abandon, KernelStep, ProcessStart, StopDevice
+from npu_async.events.inputs import Abandon, BackwardBegan, ProcessStart, StepEnded, StopDevice
 from npu_async.events.sinks import FileSink
 from npu_async.settings.limits import MAX_PROCESS_IDS
 
@@ -39,7 +39,8 @@ class Merger:
         self._on_event = on_event
         self.notable: list[Event] = []  # all but the routine ones, for the summary
         self.completed_works = 0
-        self.steps: dict[int | None, int] = {}  # by the rank of each process that has started
+        # For each rank that has started, its optimizer steps and the backward passes since.
+        self.places: dict[int | None, tuple[int, int]] = {}
         self._file = file
         self._held: list[tuple[int, int, Event]] = []  # a heap, by time and then by number
         self._written = 0
@@ -73,10 +74,12 @@ class Merger:
             event.call = self._renumbered(event.call) or 0
         if isinstance(event, WorkEnded) and event.state == "completed":
             self.completed_works += 1
-        elif type(event) is KernelStep:
-            self.steps[event.rank] = self.steps.get(event.rank, 0) + 1
+        elif type(event) is StepEnded and event.has_had_a_pass:
+            self.places[event.rank] = max(self.places.get(event.rank, (0, 0)), (event.number, 0))
+        elif type(event) is BackwardBegan:
+            self.places[event.rank] = event.step - 1, event.number
         elif type(event) is ProcessStart:
-            self.steps[event.rank] = 0
+            self.places[event.rank] = 0, 0
         has_room = len(self.notable) < _MAX_NOTABLE or isinstance(event, RunEnd | FaultInjected)
         if not event._routine and has_room:
             self.notable.append(event)

@@ -74,8 +74,9 @@ class Holders:
         self._bridge.do(log)
 
     def before_step(self, optimizer: Optimizer) -> None:
-        """Do nothing, like the next two. Only a plan follows the program's memory."""
+        """Do nothing, like the next three. Only a plan follows the program's memory."""
 
+    def before_zero_grad(self) -> None: ...
     def note_death(self, dying: object) -> None: ...
     def at_end(self) -> None: ...
 

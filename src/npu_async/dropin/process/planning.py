@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,15 +23,17 @@ from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.holders import Holders
 from npu_async.dropin.process.stepping import StepWatch
 from npu_async.dropin.shapes.predictions import has_made_up_routing
-from npu_async.events.inputs import Collective, Synchronize
+from npu_async.events.inputs import CYCLE_PASS, BackwardBegan, Collective, Synchronize
 from npu_async.events.memory import MemoryPeaks
 from npu_async.hccl.group import Group
+from npu_async.runtime.holdings.long_steps import PassCount, StepHighs
 from npu_async.runtime.holdings.origins import BACKWARD, FORWARD, Origin
 from npu_async.runtime.holdings.peaks import PeakWatch
 from npu_async.runtime.holdings.roles import Found, weights_of
 from npu_async.runtime.holdings.sorting import ModuleNames
 from npu_async.runtime.holdings.steps import MOST_BACKWARD_PASSES
 
+T = TypeVar("T")
 # A rank that is done sleeps so long on the job's clock, in which the launcher ends the job. If
 # other ranks still need it, the clock skips and it goes on.
 _PAUSE_SECONDS = 10
@@ -47,7 +50,12 @@ class PlanningHolders(Holders):
         self._awaited: deque[weakref.ref[Tensor]] = deque(maxlen=_MOST_AWAITED)
         self._last_node: object = None  # by its numbers, since a node keeps its tensors alive
         self._backward_passes: set[int] = set()
-        self._has_reported = False
+        self._has_reported = self._has_paused = False
+        self._passes = PassCount()
+        self._highs: list[StepHighs] = []
+        self._stepping_stream = (0, 0)  # the device and the stream of an optimizer's latest step
+        # A fault may be aimed at any part of the two steps.
+        self._needs_whole_steps = bool(self._process.job.plan.waiting)
         self._process.on_new_allocator += (self._watch,)
         self._step_watch = StepWatch(registry, self._is_activation)
         self._listening = contextlib.ExitStack()
@@ -57,6 +65,8 @@ class PlanningHolders(Holders):
         """Find the gradients, which are gone after the step."""
         if self._is_worth_a_search(optimizer):
             self._find_roles(with_wrappers=True)
+        if self._passes.step == 1 and (passes := self._passes.begun):
+            self._for_each_device(lambda highs: highs.before_optimizers(passes))
 
     def after_step(self, optimizer: Optimizer) -> None:
         """Count the step, and log the peaks if the plan needs no more."""
@@ -65,11 +75,21 @@ class PlanningHolders(Holders):
             self._step_watch.read_state()
             self._find_roles(with_wrappers=False)
         super().after_step(optimizer)
+        self._passes.end_step()
+        if self._passes.step == 2:
+            self._for_each_device(StepHighs.after_an_optimizer)
+        device = self._process.log.device or 0
+        self._stepping_stream = device, native.current_stream(device)
         optimizers, has_modules = self._registry.optimizers, bool(self._registry.modules)
-        if not self._has_reported and self._steps.is_enough(optimizers, has_modules):
+        if not self._has_paused and self._steps.is_enough(optimizers, has_modules):
+            self._has_paused = True
             self._wait_for_stream()
             self._report(has_ended=False)
             time.sleep(_PAUSE_SECONDS)
+
+    def before_zero_grad(self) -> None:
+        """Note a first step that drops gradients, as after a warm-up. The second will differ."""
+        self._needs_whole_steps |= self._passes.step == 1 and self._passes.begun > 0
 
     def note_call(self, call: Collective, group: Group) -> None:
         self._step_watch.note_call(call, group)
@@ -85,13 +105,13 @@ class PlanningHolders(Holders):
         """Log the peaks of a program that has ended before its steps were made."""
         self._report(has_ended=True)
 
-    def _report(self, has_ended: bool) -> None:
+    def _report(self, has_ended: bool, is_within_a_step: bool = False) -> None:
         """Log the peaks, unless that has been done."""
         if self._has_reported:
             return
         self._has_reported = True
         self._listening.close()
-        if self._steps.most and not has_ended:
+        if self._steps.most and not (has_ended or is_within_a_step):
             self._step_watch.read_state()
         self._find_roles(with_wrappers=True)
         found = self._bridge.do(lambda: [watch.peak(self._names) for watch in self._watches])
@@ -107,17 +127,44 @@ class PlanningHolders(Holders):
             world_size=world_size,
             has_had_a_pass=self._steps.has_had_a_pass,
             has_made_up_routing=has_made_up_routing(),
-            training=self._step_watch.training(),
+            training=self._step_watch.training(is_within_a_step),
         )
+        if is_within_a_step:
+            report.passes_run = self._passes.begun - 1
+            report.passes_of_a_step = self._passes.of_first_step
         self._bridge.call(report)
 
     def _wait_for_stream(self) -> None:
         """Wait as a read of the loss would, so that a hang or an error of the steps shows."""
-        device = self._process.log.device
-        self._bridge.call(Synchronize(device=device, stream=native.current_stream(device)))
+        device, stream = self._stepping_stream
+        self._bridge.call(Synchronize(device=device, stream=stream))
+
+    def _begin_backward(self) -> None:
+        """Log that a pass begins, and log the peaks if the rest of a long step would add nothing.
+
+        The rank then goes on until the launcher ends the job, since others may need it.
+        """
+        step, begun = self._passes.step, self._passes.begun
+        if step > 2 or self._needs_whole_steps:
+            return
+        self._bridge.call(BackwardBegan(step, begun))
+        self._for_each_device(lambda highs: highs.end_pass(step, begun - 1))
+        if begun == CYCLE_PASS:
+            self._step_watch.begin_cycle()
+        if (
+            self._passes.may_stop
+            and self._steps.has_each_stepped_once(self._registry.optimizers)
+            and all(self._for_each_device(lambda highs: highs.has_peaked(begun)))
+        ):
+            self._wait_for_stream()
+            self._report(has_ended=False, is_within_a_step=True)
+
+    def _for_each_device(self, action: Callable[[StepHighs], T]) -> list[T]:
+        return self._bridge.do(lambda: list(map(action, self._highs)))
 
     def _watch(self, allocator: Allocator) -> None:
         self._watches.append(PeakWatch(allocator, self._origins))
+        self._highs.append(StepHighs(allocator))
 
     def _is_activation(self, block: int | None) -> bool:
         origin = self._origins.by_block.get(block or 0)
@@ -134,9 +181,9 @@ class PlanningHolders(Holders):
     def _see_origin(self, origin: Origin) -> None:
         """Name a new block's module, and find the tensors that may be there only now."""
         origin.step = self._steps.current
+        super()._see_origin(origin)
         if self._has_reported or origin.phase not in (FORWARD, BACKWARD):
             return
-        self._steps.note_pass()
         if origin.module is not None and (module := origin.module()) is not None:
             if not self._names.knows(module) and self._registry.has_module(module):
                 self._names = ModuleNames(self._registry.modules)
@@ -146,8 +193,11 @@ class PlanningHolders(Holders):
         if origin.phase == BACKWARD:
             self._step_watch.note_backward()
             self._follow_gradients()
+            task = torch._C._current_graph_task_id()
+            if self._passes.note_task(task, sys._getframe()):
+                self._begin_backward()
             if not self._registry.has_had_an_optimizer:
-                self._backward_passes.add(torch._C._current_graph_task_id())
+                self._backward_passes.add(task)
                 if len(self._backward_passes) > MOST_BACKWARD_PASSES:
                     self._report(has_ended=False)
 

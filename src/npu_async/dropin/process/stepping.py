@@ -12,10 +12,10 @@ from npu_async.checks.state.names import modules_in, own_shard, own_tensors
 from npu_async.checks.state.registry import Registry
 from npu_async.dropin.native.load import native
 from npu_async.events.inputs import Collective
-from npu_async.events.training import Batch, SavedState, Training, longest_hang_timeout
+from npu_async.events.training import Batch, GradientSum, SavedState, Training, longest_hang_timeout
 from npu_async.hccl.group import Group
 from npu_async.runtime.holdings.origins import modules_running
-from npu_async.runtime.stepping.batches import BatchWatch, Entry, tensors_in
+from npu_async.runtime.stepping.batches import BatchWatch, Entry, Tally, tensors_in
 from npu_async.runtime.stepping.saved import saved_state
 from npu_async.runtime.stepping.traffic import TrafficWatch
 
@@ -31,6 +31,7 @@ class StepWatch:
         self._has_had_backward = False
         self._fed: Entry | None = None  # the latest pass that was given a batch
         self._state: SavedState | None = None
+        self._sums_of_last_step: tuple[GradientSum, ...] = ()
         self._hang_timeouts: dict[str, int | None] = {}  # by group
 
     def before_forward(self, module: Module, arguments: object) -> None:
@@ -38,6 +39,8 @@ class StepWatch:
         if _is_in_backward():
             return
         if modules_running(sys._getframe(), at_most=2) > 1:
+            if self._traffic.stage_peers:
+                self._batches.note_arguments_of_a_stage(arguments)
             self._batches.note_module(module, arguments)
         elif torch.is_grad_enabled() and _has_parameters(module):
             self._models[id(module)], self._is_in_forward = module, True
@@ -78,6 +81,10 @@ class StepWatch:
     def after_step(self, optimizer: Optimizer) -> None:
         self._is_in_forward = False
         self._batches.end_step(id(optimizer))
+        self._sums_of_last_step = self._traffic.gradient_sums()
+
+    def begin_cycle(self) -> None:
+        self._batches.begin_cycle()
 
     def read_state(self) -> None:
         """Add up the weights and the optimizers' state, which may be gone when the program ends."""
@@ -85,16 +92,19 @@ class StepWatch:
         models, split_over = list(self._models.values()), self._traffic.split_over
         self._state = saved_state(models, registry.modules, registry.optimizers, split_over)
 
-    def training(self) -> Training | None:
+    def training(self, is_within_a_step: bool) -> Training | None:
         """Return what has been seen, or None if no optimizer has stepped."""
         if self._state is None:
             return None
         traffic = self._traffic
+        tally, sums = self._batches.second_step(), traffic.gradient_sums()
+        if is_within_a_step:
+            tally, sums = self._batches.first_cycle(), self._sums_of_last_step
         [(gatherers, gathered)] = traffic.gathered.most_common(1) or [((), 0)]
         return Training(
-            batch=self._batch(),
+            batch=None if tally is None else self._batch_of(tally),
             state=self._state,
-            gradient_sums=traffic.gradient_sums(),
+            gradient_sums=sums,
             gathered_elements=gathered,
             gathered_among=max(1, len(gatherers)),
             stage_peers=tuple(sorted(traffic.stage_peers)),
@@ -112,9 +122,7 @@ class StepWatch:
         stored = (tensor for tensor in floats if torch._C._has_storage(tensor))
         return any(self._traffic.has_received(native.block_of(tensor)) for tensor in stored)
 
-    def _batch(self) -> Batch | None:
-        if (tally := self._batches.second_step()) is None:
-            return None
+    def _batch_of(self, tally: Tally) -> Batch:
         traffic = self._traffic
         tokens, samples = tally.tokens(), tally.samples()
         if traffic.exchanges_activations:

@@ -52,6 +52,7 @@ class TrainingWatch:
         self._watch_deaths()
         self._hooks.enter_context(hooks.in_place())
         patches.wrap("torch.autograd:backward", _calling_first(self._before_backward))
+        patches.wrap("torch.optim:Optimizer.zero_grad", _calling_first(self._before_zero_grad))
         patches.call("torch.optim.optimizer:register_optimizer_step_pre_hook", self._before_step)
         patches.call("torch.optim.optimizer:register_optimizer_step_post_hook", self._after_step)
         if is_shapes_only():
@@ -166,6 +167,10 @@ class TrainingWatch:
         if self._observer is not None and not torch.compiler.is_compiling():
             self._observer.watch.before_backward()
             self._log_phase("backward")
+
+    def _before_zero_grad(self, _: object) -> None:
+        if self._session is not None:
+            self._session.holders.before_zero_grad()
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._session is None or torch.compiler.is_compiling():

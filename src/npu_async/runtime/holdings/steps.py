@@ -82,6 +82,9 @@ class StepCount:
         steps = self._steps_by_optimizer(optimizers)
         return self.most >= MOST_STEPS or min(steps, default=0) >= WANTED_STEPS
 
+    def has_each_stepped_once(self, optimizers: Sequence[Optimizer]) -> bool:
+        return set(self._steps_by_optimizer(optimizers)) == {1}
+
     def idle(self, optimizers: Sequence[Optimizer]) -> int:
         """Count the optimizers that have never stepped."""
         unprimed = [optimizer for optimizer in optimizers if optimizer not in self._early_steps]

@@ -3,11 +3,11 @@
 import math
 from collections import Counter, UserDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from npu_async.checks.state.names import modules_in, own_shard, own_tensors
 
@@ -71,6 +71,7 @@ class BatchWatch:
         self.entry: Entry | None = None  # of the pass that is under way
         self._ended: list[tuple[int, Tally]] = []  # each with the optimizer that stepped next
         self._ends: dict[int, list[int]] = {}  # for each optimizer's steps, how many had ended
+        self._cycle_starts: list[int] = []  # in each step, how many passes came before
 
     def begin_pass(self, model: Module, arguments: object, was_received: bool) -> None:
         """Note the call of an outermost module. `was_received` says that a peer sent its input."""
@@ -95,6 +96,17 @@ class BatchWatch:
         embedding = next((module for module in members if "embedding_dim" in vars(module)), None)
         if embedding is not None and first is not None:
             self.note_module(embedding, (first,))
+
+    def note_arguments_of_a_stage(self, arguments: object) -> None:
+        """Note what a module within a pipeline's stage is given.
+
+        Activations that come before any lookup show a later stage, even if the stage was not called
+        with them. It may still look tokens up, for a head that predicts further ones.
+        """
+        entry = self.entry
+        if entry is not None and entry.takes_tokens and not entry.tokens:
+            given = (tensor for tensor in tensors_in(arguments) if tensor.requires_grad)
+            entry.takes_tokens = all(isinstance(tensor, Parameter) for tensor in given)
 
     def note_module(self, module: Module, arguments: object) -> None:
         """Note the call of any module within the pass."""
@@ -123,6 +135,17 @@ class BatchWatch:
         ends = self._ends.setdefault(optimizer, [])
         if self._ended and len(self._ended) not in ends[-1:]:
             ends.append(len(self._ended))
+
+    def begin_cycle(self) -> None:
+        """Note that a step has come to the point from which a long one is measured."""
+        self._cycle_starts.append(len(self.tally.entries))
+
+    def first_cycle(self) -> Tally | None:
+        """Return the passes from that point of the first step to the same of the second."""
+        if len(self._ended) != 1 or len(self._cycle_starts) != 2:
+            return None
+        [(_, first)], (start, end) = self._ended, self._cycle_starts
+        return replace(first, entries=first.entries[start:] + self.tally.entries[:end])
 
     def second_step(self) -> Tally | None:
         """Return the passes of the step that is timed: the second of the slowest optimizer.
