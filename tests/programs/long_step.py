@@ -54,7 +54,8 @@ def pipeline(rank, schedule_name):
     from torch.distributed import pipelining
 
     model = layers(is_first=rank == 0)
-    stage = pipelining.PipelineStage(model, rank, dist.get_world_size(), torch.device("npu", rank))
+    device = torch.device("npu", torch.npu.current_device())
+    stage = pipelining.PipelineStage(model, rank, dist.get_world_size(), device)
     schedule = getattr(pipelining, schedule_name)(stage, PASSES, lambda output, _: output.sum())
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(STEPS):
@@ -76,7 +77,6 @@ JOBS = {
 }
 
 if __name__ == "__main__":
-    own_rank = int(os.environ["RANK"])
-    torch.npu.set_device(own_rank)
+    torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("hccl")
-    JOBS[sys.argv[1]](own_rank)
+    JOBS[sys.argv[1]](dist.get_rank())
