@@ -115,8 +115,8 @@ def _shapes_lines(log: EventLog) -> list[str]:
         shown += f" and {more}, which --log keeps as stand_in.read"
     read = f"; the program read stand-ins at {shown}" if places else ""
     lines = [f"ran by shapes, with no values in large tensors{read}"]
-    if calibration := header.settings.calibration:
-        lines.append(calibration_in_words(calibration))
+    if header.settings.calibration and not header.settings.is_a_plan:  # whose answer says so
+        lines.append(f"the {calibration_in_words(header.settings.calibration)}")
     return lines
 
 

@@ -56,4 +56,4 @@ def calibration_in_words(calibration: Sequence[Calibrated]) -> str:
         f"kernel{'s' if fit.kernels > 1 else ''})"
         for fit in calibration
     )
-    return f"the profile multiplies {', '.join(parts)}; the host and the links are not calibrated"
+    return f"profile multiplies {', '.join(parts)}; the host and the links are not calibrated"

@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import msgspec
+
 from npu_async.events.ranks import ranks_named
 from npu_async.settings.limits import SECOND
+from npu_async.settings.rates import calibration_in_words
 from npu_async.timing.accuracy import Accuracy
 from npu_async.timing.prediction import NoPrediction, Prediction
 from npu_async.timing.shares import RankStep, shares_of
@@ -41,6 +44,7 @@ def fields_of_step(prediction: Prediction | NoPrediction) -> dict[str, Any]:
         "step_error": prediction.accuracy.worst,
         "healthy_step_seconds": prediction.healthy_step.seconds,
         "step_ranks": list(map(fields_of_rank, step.ranks)),
+        "calibration": msgspec.to_builtins(prediction.settings.calibration),
         "step_notes": list(notes_on_step(prediction)),
     }
 
@@ -92,6 +96,8 @@ def shares_in_words(ranks: Sequence[RankStep]) -> str:
 def notes_on_step(prediction: Prediction) -> Iterator[str]:
     """Yield what the prediction rests on, and what it leaves out."""
     yield _error_in_words(prediction.accuracy)
+    if calibration := prediction.settings.calibration:
+        yield f"Your {calibration_in_words(calibration)}. The error with a profile is not measured."
     transfers = {label for rank in prediction.step.ranks for label in rank.transfers}
     unmeasured = []
     if any(label.crosses_servers for label in transfers):
