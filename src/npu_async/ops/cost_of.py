@@ -54,7 +54,9 @@ def cost_of(
         for_copies.arguments, _on_device(read), _on_device(written), copied, is_pinned=is_pinned
     )
     # An op of another library has no kernel for the device either.
-    return costs.on_the_cpu(call) if row.falls_back or op.namespace != "aten" else row.cost(call)
+    cost = costs.on_the_cpu(call) if row.falls_back or op.namespace != "aten" else row.cost(call)
+    lists = [value for value in values if isinstance(value, list)]
+    return cost._replace(listed=len(_on_device(lists)))
 
 
 def device_ns(cost: Cost, chip: Chip, rates: Rates = RATES) -> float:
@@ -69,7 +71,8 @@ def device_ns(cost: Cost, chip: Chip, rates: Rates = RATES) -> float:
 def host_ns(op: OpOverload, cost: Cost, rates: Rates = RATES) -> int:
     """Return how long the host takes to issue a call, with its share of the program's Python."""
     is_a_layer = cost.flops > 0 or op.namespace == kernel.NAMESPACE
-    return cost.issues * (rates.host_ns_for_a_layer if is_a_layer else rates.host_ns_for_an_op)
+    for_an_issue = rates.host_ns_for_a_layer if is_a_layer else rates.host_ns_for_an_op
+    return cost.issues * for_an_issue + cost.listed * rates.host_ns_for_a_listed_tensor
 
 
 def host_step_ns(nbytes: int, rates: Rates = RATES) -> int:

@@ -39,6 +39,7 @@ class Cost(NamedTuple):
     host_bytes: float = 0  # that move between the host and the device
     kernels: int = 1
     issues: int = 1  # how many ops the host makes of it
+    listed: int = 0  # how many tensors it takes in lists, each of which the host has to describe
     waits: bool = False  # the host waits for it on hardware, even if it does not here
     beside: FusedCollective | None = None
 
@@ -100,8 +101,10 @@ def with_collective(rule: CostRule) -> CostRule:
     """Return the cost of a kernel whose argument `beside` is a `FusedCollective`, or None."""
 
     def cost(call: CostCall) -> Cost:
-        beside = call.arguments["beside"]
-        return rule(call)._replace(beside=FusedCollective(*beside) if beside else None)
+        if (beside := call.arguments["beside"]) is None:
+            return rule(call)
+        # The host makes one call for both, which is timed as the collective's.
+        return rule(call)._replace(beside=FusedCollective(*beside), issues=0)
 
     return cost
 

@@ -26,6 +26,7 @@ class Rates:
     # or a fused operator, stands for the Python of its module and of its autograd function too.
     host_ns_for_an_op: int = 30 * MICROSECOND
     host_ns_for_a_layer: int = 150 * MICROSECOND
+    host_ns_for_a_listed_tensor: int = 5 * MICROSECOND  # Assumed: as for each that `cat` joins.
     # Of a matmul and the collective that is fused with it, this share of the shorter is hidden.
     fused_overlap: float = 0.7
     # Assumed: what one rank gets of its server's memory, for an optimizer that runs on the host.
