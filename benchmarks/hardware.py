@@ -47,7 +47,7 @@ MEMORY_LINE = re.compile(
 SECONDS_BETWEEN_SAMPLES = 2
 # The baselines do not name their chip. docs/hardware.md says why it is taken to be this one.
 CHIP = "Ascend910B3"
-SETTLED_ITERATIONS = 10  # The last so many of a baseline give its step.
+WARM_UP_ITERATIONS = 5  # The median of a baseline's later ones is its step.
 
 
 class Memory(NamedTuple):
@@ -119,8 +119,8 @@ def baseline_of(script, checkout):
 
 def step_seconds_of(script, checkout):
     """Return hardware's step, or None if the baseline has no times."""
-    milliseconds = read_baseline(script, checkout).get("time info")
-    return statistics.median(milliseconds[-SETTLED_ITERATIONS:]) / 1000 if milliseconds else None
+    milliseconds = read_baseline(script, checkout).get("time info", [])[WARM_UP_ITERATIONS:]
+    return statistics.median(milliseconds) / 1000 if milliseconds else None
 
 
 def run_plan(job, folder, options, chip):

@@ -45,7 +45,7 @@ def test_each_kind_of_op_is_timed(job):
     assert times["fallback"].device_ns > 2 * times["blocking download"].device_ns
 
     assert (times["foreach"].count, times["loop"].count) == (1, 30)
-    assert times["foreach"].host_ns < times["loop"].host_ns / 10
+    assert times["foreach"].host_ns < times["loop"].host_ns / 5
     assert times["loop"].span_ns > times["loop"].host_ns > times["loop"].device_ns
     assert times["step on the host"].host_ns > 10e6
     assert times["step on the host"].device_ns == 0
@@ -68,7 +68,7 @@ def test_a_queued_op_takes_as_long_as_one_that_ran_at_once_and_a_profile_sets_th
     assert queued["matmul"].device_ns == pytest.approx(1_500_000, rel=0.001)
     [calibrated] = done.log[0].settings.calibration
     assert f"matmul times by {calibrated.factor:.2f} (1 kernel)" in done.err
-    assert queued["matmul with a collective"].device_ns < 0.8 * queued["matmul"].device_ns
+    assert queued["matmul with a collective"].device_ns < 0.9 * queued["matmul"].device_ns
 
 
 @pytest.mark.parametrize(

@@ -42,8 +42,8 @@ class Chip:
 
     @property
     def host_bytes_per_second(self) -> float:
-        """Of a copy to or from the host. It is not measured, but four fifths of PCIe 4.0 x16."""
-        return 25e9
+        """Of a copy to or from the host. Fitted to two runs in which all ranks swap at once."""
+        return 12.5e9
 
 
 def _a2(name: str, soc_version: int, mebibytes: int = 62_432) -> Chip:

@@ -21,14 +21,15 @@ class Rates:
     cube_efficiency: float = 0.95
     memory_efficiency: float = 0.74
     least_kernel_ns: int = 3 * MICROSECOND
-    least_transfer_ns: int = 30 * MICROSECOND
+    least_transfer_ns: int = 45 * MICROSECOND
     # Fitted to the step times of the published runs. An op that makes up a layer, such as a matmul
     # or a fused operator, stands for the Python of its module and of its autograd function too.
-    host_ns_for_an_op: int = 30 * MICROSECOND
+    host_ns_for_an_op: int = 50 * MICROSECOND
     host_ns_for_a_layer: int = 150 * MICROSECOND
-    host_ns_for_a_listed_tensor: int = 5 * MICROSECOND  # Assumed: as for each that `cat` joins.
-    # Of a matmul and the collective that is fused with it, this share of the shorter is hidden.
-    fused_overlap: float = 0.7
+    # Fitted too: of a matmul and the collective fused with it, this share of the shorter is hidden.
+    fused_overlap: float = 0.5
+    # Assumed: the host's time for each tensor of a list, as of those that `cat` joins.
+    host_ns_for_a_listed_tensor: int = 5 * MICROSECOND
     # Assumed: what one rank gets of its server's memory, for an optimizer that runs on the host.
     host_memory_bytes_per_second: float = 30e9
 

@@ -3,9 +3,10 @@
 from npu_async.events import inputs
 from npu_async.settings.limits import MICROSECOND
 
-# These are assumed. Any other call is taken to cost nothing.
+# A collective's is fitted to the published runs in docs/hardware.md, and the others are assumed.
+# Any other call is taken to cost nothing.
 HOST_COSTS: dict[type[inputs.Call], int] = {
-    inputs.Collective: 100 * MICROSECOND,
+    inputs.Collective: 300 * MICROSECOND,
     inputs.WaitWork: 10 * MICROSECOND,
     inputs.RecordEvent: 10 * MICROSECOND,
     inputs.WaitEvent: 10 * MICROSECOND,
