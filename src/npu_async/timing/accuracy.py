@@ -7,7 +7,7 @@ class Accuracy(NamedTuple):
     """The model's error on one kind of job, as a share of the step that hardware took."""
 
     kind: str  # of model, in words
-    runs: int  # With none, the errors are only what the model aims for.
+    runs: int  # The host's times were fitted to these same runs.
     median: float
     worst: float
 
@@ -16,5 +16,5 @@ class Accuracy(NamedTuple):
         return predicted / (1 + self.worst), predicted / (1 - self.worst)
 
 
-DENSE = Accuracy("dense models", runs=0, median=0.15, worst=0.30)
-MOE = Accuracy("mixtures of experts", runs=0, median=0.35, worst=0.35)
+DENSE = Accuracy("dense models", runs=10, median=0.10, worst=0.217)
+MOE = Accuracy("mixtures of experts", runs=4, median=0.11, worst=0.272)

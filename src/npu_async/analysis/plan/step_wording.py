@@ -115,13 +115,10 @@ def notes_on_step(prediction: Prediction) -> Iterator[str]:
 
 
 def _error_in_words(accuracy: Accuracy) -> str:
-    if not accuracy.runs:
-        return (
-            f"No run of {accuracy.kind} has been compared; the range assumes {accuracy.worst:.0%}."
-        )
     return (
         f"The steps of {accuracy.runs} published runs of {accuracy.kind} are predicted within "
-        f"{accuracy.median:.0%} in the median, and {accuracy.worst:.0%} at worst."
+        f"{accuracy.median:.0%} in the median, and {accuracy.worst:.0%} at worst. "
+        "The model was fitted to them."
     )
 
 
