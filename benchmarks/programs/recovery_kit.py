@@ -156,6 +156,17 @@ class InPlace(RolledBack):
         self.snapshots = {0: self.snapshot()}
         monitor = Monitor(self)
         monitor.start()
+        try:
+            self.train_and_recover(monitor)
+        except BaseException:
+            monitor.is_over.set()
+            monitor.join(1)  # Python aborts if it exits while a thread is in the store.
+            raise
+        monitor.is_over.set()
+        monitor.join()
+        monitor.gather("end")
+
+    def train_and_recover(self, monitor):
         is_recovering = False
         while True:
             try:
@@ -172,9 +183,6 @@ class InPlace(RolledBack):
                     raise
                 monitor.report()
                 is_recovering = True
-        monitor.is_over.set()
-        monitor.join()
-        monitor.gather("end")
 
     def recover(self, monitor):
         self.step = min(monitor.gather(f"step {monitor.round}", max(self.snapshots)))

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from jobs import case, replayed, run_forked
+from support import ROOT
 
 pytestmark = pytest.mark.slow
 BY_SHAPES = ("run", "--shapes-only", "--json", "--timeout", 200)
@@ -82,3 +83,9 @@ def test_a_size_that_cannot_be_run_is_refused(options, cause):
     status, _, err = run_forked((*options.split(), *case("layouts", "data")))
     assert status == 2
     assert cause in err
+
+
+def test_a_shell_script_in_place_of_a_python_one_is_refused():
+    status, _, err = run_forked(("plan", ROOT / "docs/examples/launch_llama_7b.sh"))
+    assert status == 2
+    assert "run a shell's as -- bash " in err

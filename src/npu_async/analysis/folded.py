@@ -11,7 +11,7 @@ def fold_fields(fold: Fold | None) -> dict[str, Any]:
     return {} if fold is None else {"world_size": fold.world_size, "real_ranks": fold.real}
 
 
-def fold_lines(fold: Fold | None, has_failed: bool) -> list[str]:
+def fold_lines(fold: Fold | None, verdict: str) -> list[str]:
     """Return the lines that say which ranks ran, and what a failure may have to do with that."""
     if fold is None or len(fold.real) == fold.world_size:
         return []
@@ -19,7 +19,9 @@ def fold_lines(fold: Fold | None, has_failed: bool) -> list[str]:
         f"of {fold.world_size:,} ranks, {ranks_named(fold.real)} ran and the others were played "
         "from those; --real-ranks runs more"
     ]
-    if has_failed:
+    if verdict in ("diverged", "mismatch"):
+        lines.append("only real ranks are named below, and each may stand for many played ones")
+    if verdict == "error":
         lines.append(
             "a played rank gives copies of a real one's values; if the program needs them to "
             "differ, try it on fewer nodes with --real-ranks all"

@@ -60,21 +60,21 @@ class _Attempt:
     incidents: IncidentReader
     trial: Trial
 
-    def __init__(self, options: RunOptions, plan: Plan, address: Address | None) -> None:
-        self._options, self._plan, self._address = options, plan, address
+    def __init__(self, plan: Plan, address: Address | None) -> None:
+        self._plan, self._address = plan, address
 
-    def host(self, spec: JobSpec) -> Outcome:
+    def host(self, options: RunOptions, spec: JobSpec) -> Outcome:
         """Start the job afresh, and return how it has ended."""
-        assert self._options.scratch is not None
+        assert options.scratch is not None
         self.explainer, self.planner = Explainer(), Planner()
         self.recorder = Recorder(
             most_calls=None if spec.settings.is_a_plan else MOST_CALLS_OF_A_RUN
         )
         self.incidents = IncidentReader()
-        self.trial = Trial.create(self._options.scratch, self._plan)
+        self.trial = Trial.create(options.scratch, self._plan)
         self.trial.enter()
         progress = self.planner.progress
-        options = replace(self._options, has_run_enough=lambda: progress.has_run_enough)
+        options = replace(options, has_run_enough=lambda: progress.has_run_enough)
         on_event = self._feed_all if spec.settings.shapes_only else self.explainer.feed
         return host_job(options, spec, self._address, on_event)
 
@@ -100,8 +100,8 @@ def host(
     with scratch_folder() as folder:
         plan = _plan_for(options.program, spec, wants_result=bool(expected))
         options = replace(_filled_in(options, folder), scratch=folder)
-        attempt = _Attempt(options, plan, address)
-        outcome = refolding(spec, attempt.host)
+        attempt = _Attempt(plan, address)
+        outcome = refolding(options, spec, attempt.host)
         explainer, planner, trial = attempt.explainer, attempt.planner, attempt.trial
         log, works = EventLog(outcome.events), outcome.completed_works
         status = outcome.status

@@ -35,3 +35,5 @@ def check_program(word: str, is_script: bool) -> None:
     elif not os.path.isfile(word):
         hint = f"; to run a command, put -- before it: run -- {word}" if shutil.which(word) else ""
         raise npu.InputError(f"{word}: no such script{hint}")
+    elif word.endswith(".sh"):
+        raise npu.InputError(f"{word}: a script is Python; run a shell's as -- bash {word}")

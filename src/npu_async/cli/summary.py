@@ -134,8 +134,7 @@ def summarise(
 
     [header] = log.find("run.start")
     fold = header.settings.fold
-    has_raised = explanation.verdict == "error"
-    lines = [*_shapes_lines(log), *fold_lines(fold, has_raised), *_trouble_lines(log)]
+    lines = [*_shapes_lines(log), *fold_lines(fold, explanation.verdict), *_trouble_lines(log)]
     back = (
         explanation.outcome if explanation.recovered else "completed a collective after a restart"
     )

@@ -196,7 +196,7 @@ class _Run:
             program, target.nproc, target.max_restarts, target.keep_survivors, self._timeout
         )
         spec = target.spec(self.faults, self._log)
-        return refolding(spec, lambda spec: host_job(options, spec, None, lambda _: None)).status
+        return refolding(options, spec, lambda *job: host_job(*job, None, lambda _: None)).status
 
     def _run_without_coordinator(self, program: Program) -> int:
         """Run a script in this process, and record its exception, since no job's log has that."""

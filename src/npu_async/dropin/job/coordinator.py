@@ -58,16 +58,15 @@ class Coordinator:
     def has_moved_since(self, moment: float) -> bool:
         """Return whether a rank has made a call since then, or the job is in an emulated hang.
 
-        After a fault one blocked rank is enough, since its timer may be what releases the others.
+        After a fault one blocked rank is enough, since the others may wait for it, as in gloo.
         """
         members = self._service.members
         if any(member.last_call > moment for member in members):
             return True
         has_fault = len(self.unfired()) < len(self._spec.faults)
-        if has_fault and self._service.roster.outages:
-            statuses = [member.status for member in members if member.is_blocked(0)]
-            if any(status and status.deadline is not None for status in statuses):
-                return True
+        is_one_blocked = any(member.is_blocked(0) for member in members)
+        if has_fault and self._service.roster.outages and is_one_blocked:
+            return True
         return members.all_blocked(0) is not None
 
     def wait_until_empty(self, seconds: float) -> None:

@@ -74,9 +74,15 @@ class _Agent(SimpleElasticAgent):
         if fold is not None:
             shared[environment.MOVED_PORT] = f"0:{worker_group.master_port}"
             shared["GLOO_SOCKET_IFNAME"] = "lo"
+        # No rank starts until all are forked. The store's thread looks each new client's address
+        # up, and a fork in the meantime would inherit a lock of libc that is never released.
+        waiting_end, starting_end = os.pipe()
         for rank in self._ranks:
             if not (pid := os.fork()):
                 process_tree.signal_on_death_of(parent, signal.SIGKILL)
+                os.close(starting_end)
+                os.read(waiting_end, 1)
+                os.close(waiting_end)
                 os.environ.update({key: str(value) for key, value in shared.items()})
                 os.environ.update(placement_variables(rank, nodes, per_node))
                 reach_without_dns(LOOPBACK, worker_group.master_port or 0)
@@ -85,6 +91,8 @@ class _Agent(SimpleElasticAgent):
                 else:
                     self._program.execute()
             self._running[rank] = psutil.Process(pid)
+        os.close(waiting_end)
+        os.close(starting_end)
         return {place: self._running[rank].pid for place, rank in enumerate(self._ranks)}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:

@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -54,6 +54,7 @@ class RunOptions:
     timeout: float | None
     scratch: Path | None = None  # the host's folder, which it cannot remove if it is killed
     has_run_enough: Callable[[], bool] = lambda: False  # If so, the job ends as a success.
+    seconds_used: float = 0.0  # of the timeout, by earlier starts of a folded job
 
 
 @dataclass(frozen=True)
@@ -64,17 +65,21 @@ class Outcome:
     completed_works: int = 0
     events: list[Event] = field(default_factory=list)  # all but the routine ones
     refold: Refold | None = None  # It was cut short, and is to start again.
+    seconds: float = 0.0  # for which the program ran
 
 
 class _Stop(BaseException):
     """Unwinds the supervisor when it gets SIGTERM."""
 
 
-def refolding(spec: JobSpec, host: Callable[[JobSpec], Outcome]) -> Outcome:
+def refolding(
+    options: RunOptions, spec: JobSpec, host: Callable[[RunOptions, JobSpec], Outcome]
+) -> Outcome:
     """Host a job, and start it again for as long as it turns out to need other real ranks."""
-    while (refold := (outcome := host(spec)).refold) is not None:
+    while (refold := (outcome := host(options, spec)).refold) is not None:
         say(f"{refold.why}, so the job starts again with {ranks_named(refold.fold.real)}")
         spec = spec.folded(refold.fold)
+        options = replace(options, seconds_used=options.seconds_used + outcome.seconds)
     if spec.real_ranks is not None and spec.settings.fold is None:
         say("--real-ranks had no effect, since no rank of this job was played")
     return outcome
@@ -94,7 +99,7 @@ def host_job(
         if supervisor.is_this_process:  # forked before the coordinator has any thread
             listener.close()
             supervisor.supervise()
-        coordinator, status = None, 0
+        coordinator, status, began = None, 0, time.monotonic()
         try:
             coordinator = Coordinator(spec, listener, file, supervisor.stop, on_event)
             if public:
@@ -111,8 +116,8 @@ def host_job(
                 coordinator.close(supervisor.why_stopped, status)
     if coordinator.problem is not None:
         raise InputError(coordinator.problem)
-    merger = coordinator.merger
-    return Outcome(status, merger.completed_works, merger.notable, coordinator.refold)
+    merger, seconds = coordinator.merger, time.monotonic() - began
+    return Outcome(status, merger.completed_works, merger.notable, coordinator.refold, seconds)
 
 
 def join_job(options: RunOptions, address: Address) -> int:
@@ -190,7 +195,7 @@ class _Supervisor:
         standstill: StandstillWatch | None = None,
     ) -> int:
         """Wait until the program ends, times out or is to be stopped. Return the run's status."""
-        began, timeout = time.monotonic(), self._options.timeout
+        began, timeout = time.monotonic() - self._options.seconds_used, self._options.timeout
         kills = process_tree.out_of_memory_kills()
         guard = MemoryGuard(self._processes, Host())
         while not self._stopping.is_set():
