@@ -1,6 +1,7 @@
 """Runs a program again and again on this machine, each time in a fork that has torch imported."""
 
 import contextlib
+import functools
 import gc
 import os
 import shutil
@@ -196,7 +197,8 @@ class _Run:
             program, target.nproc, target.max_restarts, target.keep_survivors, self._timeout
         )
         spec = target.spec(self.faults, self._log)
-        return refolding(options, spec, lambda *job: host_job(*job, None, lambda _: None)).status
+        host = functools.partial(host_job, public=None, on_event=lambda _: None)
+        return refolding(options, spec, host).status
 
     def _run_without_coordinator(self, program: Program) -> int:
         """Run a script in this process, and record its exception, since no job's log has that."""
