@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from jobs import case, replayed, run_forked
+from jobs import case, faults, replayed, run_forked
 from support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -34,6 +34,13 @@ def test_small_collectives_give_a_thousand_ranks_values(tmp_path):
     assert {notice.text.partition(",")[0] for notice in log.find("notice")} == {
         "its messages go to too many ranks to run them all"
     }
+
+
+@pytest.mark.parametrize("kind", ["slow", "slow-link"])
+def test_a_slowed_job_replays_with_a_group_that_has_one_real_rank(tmp_path, kind):
+    options = "--nproc", 8, "--nnodes", 2, *faults(f"{kind}:rank=3,factor=2")
+    ran, _ = finished(tmp_path / "log", *BY_SHAPES, *options, *case("layouts", "pairs"))
+    assert ran["verdict"] == "ok"
 
 
 def test_a_mismatch_is_found_in_a_group_that_had_one_real_rank(tmp_path):

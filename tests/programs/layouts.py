@@ -130,6 +130,12 @@ def expert():
     train(step, replicas)
 
 
+def pairs():
+    """Each rank's only replica is half the job away, and the job ends on a call of that pair."""
+    train(lambda layer: layer(activations()).sum().backward(), own_group(RANKS // 2, 2))
+    torch.npu.synchronize()
+
+
 def odd_ones():
     """The last rank's gradient is too long, and some ranks in the middle have a group more."""
     _, replicas = own_group(1, 2), own_group(2, RANKS // 2)

@@ -1,5 +1,6 @@
 """The fabric on which a job of real processes is replayed."""
 
+import functools
 from collections import defaultdict, deque
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ from npu_async.engine.engine import Engine
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event, RunStart
 from npu_async.events.journal import Journal
+from npu_async.faults.fault import Fault, any_is_a_failure
 from npu_async.hccl import work_update
 from npu_async.hccl.comm import Comm, Connect, Disconnect, LinkDown, ToCommunicator
 from npu_async.hccl.communicator import Communicator
@@ -50,7 +52,7 @@ class LoggedPace(Fabric):
         run = start.settings
         algorithms = read_settings(run.env).algorithms
         super().__init__(engine, journal, open_ended(run), algorithms, is_instant=run.shapes_only)
-        self.has_faults = any(isinstance(event, inputs.FaultArmed) for event in events)
+        self._specs = [event.spec for event in events if isinstance(event, inputs.FaultArmed)]
         self._heard: dict[int, int] = {}  # by rank, up to what time
         self._in_transit: defaultdict[int, deque[tuple[int, Actor, object]]] = defaultdict(deque)
         self._ends = {
@@ -60,6 +62,11 @@ class LoggedPace(Fabric):
         for event in events:
             if isinstance(event, derived.CommCreated):
                 self._created[event.rank, event.attempt, event.comm].append(event.t_ns)
+
+    @functools.cached_property
+    def has_faults(self) -> bool:
+        """As a real process has it. It is read late, so that a bad spec is refused at its line."""
+        return any_is_a_failure(map(Fault.parse, self._specs))
 
     def deliver(self, message: object) -> None:
         match message:
