@@ -13,7 +13,7 @@ def fold_fields(fold: Fold | None) -> dict[str, Any]:
 
 def fold_lines(fold: Fold | None, verdict: str) -> list[str]:
     """Return the lines that say which ranks ran, and what a failure may have to do with that."""
-    if fold is None or len(fold.real) == fold.world_size:
+    if fold is None or not fold.has_played_ranks:
         return []
     lines = [
         f"of {fold.world_size:,} ranks, {ranks_named(fold.real)} ran and the others were played "

@@ -76,6 +76,10 @@ class Fold(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
             real.update(like_the_first[:1])
         return tuple(sorted(real))
 
+    @property
+    def has_played_ranks(self) -> bool:
+        return len(self.real) < self.world_size
+
     def is_real(self, rank: int) -> bool:
         return rank in self._real_set
 

@@ -92,7 +92,7 @@ def _played_step(
         ranks = played_to([part.track.healthy_calls for part in parts])
     typical = ranks
     fold = recording.settings.fold
-    if fold is not None and len(fold.real) < fold.world_size:
+    if fold is not None and fold.has_played_ranks:
         ranks = [rank for rank in ranks if fold.has_real_chain(rank.rank)]
         typical = [rank for rank in ranks if fold.kind_of(rank.rank) == rank.rank]
     is_busy = any(rank.compute_ns or rank.communication_ns for rank in typical)

@@ -46,7 +46,7 @@ def members_of(trainings: Mapping[int, Training | None], fold: Fold | None) -> l
     for rank, training in trainings.items():
         if training is None:
             return []
-        if fold is None or len(fold.real) == fold.world_size:
+        if fold is None or not fold.has_played_ranks:
             members.append(Member(training, 1))
         elif any(fold.kind_of(peer) == fold.kind_of(rank) for peer in training.stage_peers):
             return []  # Stages are played from other stages, as in too long a chain.

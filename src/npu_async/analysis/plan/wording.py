@@ -90,7 +90,7 @@ def _notes(answer: Answer) -> Iterator[str]:
     else:
         yield f"{basis}."
     yield from _notes_on_steps(answer)
-    if (fold := answer.settings.fold) is not None and len(fold.real) < fold.world_size:
+    if (fold := answer.settings.fold) is not None and fold.has_played_ranks:
         played = fold.world_size - len(fold.real)
         yield f"The other {played:,} ranks were played, and are taken to be like those."
     if routed := [rank.rank for rank in answer.ranks if rank.report.has_made_up_routing]:

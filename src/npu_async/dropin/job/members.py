@@ -83,7 +83,7 @@ class Member:
 class Members:
     """Holds the live members. The coordinator's thread changes it, and the launcher polls it."""
 
-    def __init__(self, fold: Fold | None = None) -> None:
+    def __init__(self, fold: Fold | None) -> None:
         self._fold = fold
         self.live: dict[Peer, Member] = {}
         self.exited: dict[int, float] = {}  # by rank, as the launcher has told

@@ -18,8 +18,7 @@ class Refolding:
         self._spec = spec
         self._journal = journal
         self._fold = fold = spec.settings.fold
-        has_played_ranks = fold is not None and len(fold.real) < fold.world_size
-        self._likeness = Likeness(fold) if fold is not None and has_played_ranks else None
+        self._likeness = Likeness(fold) if fold is not None and fold.has_played_ranks else None
         self._unlike: set[int] = set()
 
     def hear(self, request: wire.AboutTheFold) -> None:

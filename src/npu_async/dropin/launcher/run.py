@@ -183,7 +183,7 @@ class _Supervisor:
     def standstill_watch(self, spec: JobSpec, coordinator: Coordinator) -> StandstillWatch | None:
         """Return the watch for a wait on a played rank, or None if the job has no such rank."""
         fold = spec.settings.fold
-        if fold is None or len(fold.real) == fold.world_size:
+        if fold is None or not fold.has_played_ranks:
             return None
         clock = clock_of_node(Path(self._folder))
         return StandstillWatch(fold, spec.limits.standstill, coordinator, clock, self._processes)

@@ -78,7 +78,7 @@ class GlooGroups:
                         "in a job with played ranks each process has to use its own RANK"
                     )
                 args = (store, real.index(ranks[place]), len(real), *rest)
-                if len(self._fold.real) < self._fold.world_size:
+                if self._fold.has_played_ranks:
                     self._replace_kernels()
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # The program may have named its cluster's.
             connect(gloo, *args, **options)

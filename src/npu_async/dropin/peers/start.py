@@ -22,7 +22,7 @@ def play_absent_ranks() -> None:
     groups.install()
     GatheredObjects(fold).install()
     StoreHosts(fold).install()
-    if len(fold.real) < fold.world_size:
+    if fold.has_played_ranks:
         PlayedStore(fold, groups.ranks_of).install()
         leave_played_ranks_out(fold)
         watch_saved_files(fold)

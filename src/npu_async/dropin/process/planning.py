@@ -21,7 +21,7 @@ from npu_async.device.allocator import Allocator
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.holders import Holders
-from npu_async.dropin.process.stepping import StepWatch
+from npu_async.dropin.process.stepping import StepWatch, is_in_backward
 from npu_async.dropin.shapes.predictions import has_made_up_routing
 from npu_async.events.inputs import CYCLE_PASS, BackwardBegan, Collective, Synchronize
 from npu_async.events.memory import MemoryPeaks
@@ -175,8 +175,7 @@ class PlanningHolders(Holders):
 
     def _is_worth_a_search(self, optimizer: Optimizer) -> bool:
         """Return whether to search at this step. Within a backward pass there may be hundreds."""
-        is_in_backward = torch._C._current_graph_task_id() >= 0
-        return not (self._has_reported or is_in_backward) and self._steps.is_new_step(optimizer)
+        return not (self._has_reported or is_in_backward()) and self._steps.is_new_step(optimizer)
 
     def _see_origin(self, origin: Origin) -> None:
         """Name a new block's module, and find the tensors that may be there only now."""

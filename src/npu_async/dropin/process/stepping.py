@@ -36,7 +36,7 @@ class StepWatch:
 
     def before_forward(self, module: Module, arguments: object) -> None:
         """Note a module's call, unless it is for an evaluation or a recomputation."""
-        if _is_in_backward():
+        if is_in_backward():
             return
         if modules_running(sys._getframe(), at_most=2) > 1:
             if self._traffic.stage_peers:
@@ -66,7 +66,7 @@ class StepWatch:
             return
         self._hang_timeouts[group.name] = group.hang_timeout
         is_in_module = modules_running(sys._getframe(), at_most=1) > 0
-        if _is_in_backward():
+        if is_in_backward():
             self.note_backward()
             if not is_in_module:
                 traffic.note_in_backward(call, ranks, self._fed)
@@ -135,7 +135,7 @@ class StepWatch:
         return Batch(tokens, samples, traffic.shared_by)
 
 
-def _is_in_backward() -> bool:
+def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 

@@ -9,12 +9,9 @@
 namespace npu {
 namespace {
 
-// A job whose shapes never repeat would otherwise fill the host with these.
-constexpr size_t kMostTimes = 1 << 14;
-
 std::mutex times_mutex;
 const bool times_fork_safe = guard_against_fork<times_mutex>();
-auto& known_times = *new std::unordered_map<ShapeKey, OpTime, HashShapeKey>;
+auto& known_times = *new AnswersByShapes<OpTime>;
 auto& untold_times = *new std::vector<StreamTimes>;
 // While an op that counts as one kernel runs its steps, this says whether one of them has blocked.
 thread_local bool* has_a_step_blocked = nullptr;
@@ -35,22 +32,16 @@ ShapeKey time_key(const c10::OperatorHandle& op, Arguments arguments, Arguments 
 
 OpTime time_of(const c10::OperatorHandle& op, Arguments arguments, Arguments results,
                const LaunchOptions& options) {
-  ShapeKey key = time_key(op, arguments, results, options);
-  {
-    std::lock_guard lock(times_mutex);
-    if (const auto found = known_times.find(key); found != known_times.end()) return found->second;
-  }
-  const Stack described_arguments = without_values(arguments);
-  const Stack described_results = without_values(results);
-  c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
-  const auto& schema = op.schema();
-  // The lock is not held meanwhile, since Python may be waiting for it on another thread.
-  const OpTime time =
-      core().time_of(schema.name(), schema.overload_name(), {described_arguments},
-                     {described_results}, options.blocking, options.reads_pinned_late);
-  std::lock_guard lock(times_mutex);
-  if (known_times.size() == kMostTimes) known_times.clear();
-  return known_times[std::move(key)] = time;
+  const auto ask_for_time = [&] {
+    const Stack described_arguments = without_values(arguments);
+    const Stack described_results = without_values(results);
+    c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
+    const auto& schema = op.schema();
+    return core().time_of(schema.name(), schema.overload_name(), {described_arguments},
+                          {described_results}, options.blocking, options.reads_pinned_late);
+  };
+  return remembered_answer(known_times, times_mutex, time_key(op, arguments, results, options),
+                           ask_for_time);
 }
 
 // Is the kernel for the last dispatch key before the backend's, which every thread has on.

@@ -14,7 +14,7 @@ constexpr size_t kMostPredictions = 50'000;
 
 std::mutex predictions_mutex;
 const bool predictions_fork_safe = guard_against_fork<predictions_mutex>();
-using Predictions = std::unordered_map<ShapeKey, std::shared_ptr<const Prediction>, HashShapeKey>;
+using Predictions = AnswersByShapes<std::shared_ptr<const Prediction>>;
 auto& predictions = *new Predictions;  // never destroyed: ops run during exit too
 
 ShapeKey key_for(const c10::OperatorHandle& op, Arguments arguments) {

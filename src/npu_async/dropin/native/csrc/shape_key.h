@@ -18,4 +18,25 @@ struct HashShapeKey {
 // Returns the op with its tensors' dtypes, sizes and strides, and its other arguments' values.
 ShapeKey shape_key(const c10::OperatorHandle& op, Arguments arguments);
 
+template <class Answer>
+using AnswersByShapes = std::unordered_map<ShapeKey, Answer, HashShapeKey>;
+
+// A job whose shapes never repeat would otherwise fill the host with answers.
+constexpr size_t kMostAnswers = 1 << 14;
+
+// Returns the answer that is known for the key, or else asks for it and keeps it.
+template <class Answer, class Ask>
+Answer remembered_answer(AnswersByShapes<Answer>& known, std::mutex& mutex, ShapeKey key,
+                         Ask&& ask) {
+  {
+    std::lock_guard lock(mutex);
+    if (const auto found = known.find(key); found != known.end()) return found->second;
+  }
+  // The lock is not held meanwhile, since Python may be waiting for it on another thread.
+  const Answer answer = ask();
+  std::lock_guard lock(mutex);
+  if (known.size() == kMostAnswers) known.clear();
+  return known[std::move(key)] = answer;
+}
+
 }  // namespace npu

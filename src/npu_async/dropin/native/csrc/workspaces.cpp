@@ -7,27 +7,17 @@
 namespace npu {
 namespace {
 
-// A job whose shapes never repeat would otherwise fill the host with these.
-constexpr size_t kMostRemembered = 1 << 14;
-
 std::mutex workspaces_mutex;
 const bool workspaces_fork_safe = guard_against_fork<workspaces_mutex>();
-auto& workspaces = *new std::unordered_map<ShapeKey, OpWorkspace, HashShapeKey>;
+auto& workspaces = *new AnswersByShapes<OpWorkspace>;
 
 OpWorkspace workspace_of(const Call& call) {
-  ShapeKey key = shape_key(call.op, call.arguments);
-  {
-    std::lock_guard lock(workspaces_mutex);
-    if (const auto found = workspaces.find(key); found != workspaces.end()) return found->second;
-  }
-  const Stack described = without_values(call.arguments);
-  c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
-  const auto& schema = call.op.schema();
-  // The lock is not held meanwhile, since Python may be waiting for it on another thread.
-  const auto workspace = early.workspace_of(schema.name(), schema.overload_name(), {described});
-  std::lock_guard lock(workspaces_mutex);
-  if (workspaces.size() == kMostRemembered) workspaces.clear();
-  return workspaces[std::move(key)] = workspace;
+  return remembered_answer(workspaces, workspaces_mutex, shape_key(call.op, call.arguments), [&] {
+    const Stack described = without_values(call.arguments);
+    c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
+    const auto& schema = call.op.schema();
+    return early.workspace_of(schema.name(), schema.overload_name(), {described});
+  });
 }
 
 }  // namespace
