@@ -34,8 +34,8 @@ def test_a_wait_that_ends_after_the_emulators_timer_comes_too_late(job):
     assert done.log.find("device.error")[0].code == 507048
 
 
-def test_the_clock_does_not_skip_while_a_child_computes(job):
-    done = job(*TWO, *case("timers", "a_child_computes"))
+def test_the_clock_does_not_skip_while_children_compute_one_after_another(job):
+    done = job(*TWO, *case("timers", "children_compute"))
     assert done.log.find("time.skipped") == []
 
 

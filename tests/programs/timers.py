@@ -120,9 +120,15 @@ def waits_for(seconds):
     _rank_1_is_late(lambda: time.sleep(float(seconds)))
 
 
-def a_child_computes():
-    code = "import time\nwhile time.process_time() < 2: pass"
-    _rank_1_is_late(lambda: subprocess.run([sys.executable, "-c", code]))
+def children_compute():
+    """One child outlasts a look at the node. Many brief ones then end in the middle of a look."""
+
+    def run_children():
+        for seconds in [1, *[0.01] * 100]:
+            code = f"import time\nwhile time.process_time() < {seconds}: pass"
+            subprocess.run([sys.executable, "-S", "-I", "-c", code])
+
+    _rank_1_is_late(run_children)
 
 
 def alarm_and_heartbeat(folder):

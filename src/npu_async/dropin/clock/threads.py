@@ -71,13 +71,13 @@ def is_asleep(process: int) -> bool:
 
     Threads that take turns at the GIL can each be seen asleep, so none may have run meanwhile.
     """
-    spent, own = _cpu_time(process), threading.get_native_id()
+    spent, own = cpu_time(process), threading.get_native_id()
     if any(thread.is_running for thread in threads_of(process) if thread.id != own):
         return False
-    return process == os.getpid() or _cpu_time(process) == spent
+    return process == os.getpid() or cpu_time(process) == spent
 
 
-def _cpu_time(process: int) -> int:
+def cpu_time(process: int) -> int:
     """Return a process's CPU time in nanoseconds.
 
     This is the clock that `clock_getcpuclockid` names, since psutil's counts only in ticks.

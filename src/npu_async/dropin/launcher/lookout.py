@@ -9,7 +9,7 @@ from typing import NamedTuple
 from npu_async.dropin.clock import native_waits
 from npu_async.dropin.clock.library import nudge
 from npu_async.dropin.clock.shared import Kind, SharedClock, Waiter
-from npu_async.dropin.clock.threads import Processes, Thread, is_asleep, threads_of
+from npu_async.dropin.clock.threads import Processes, Thread, cpu_time, is_asleep, threads_of
 from npu_async.dropin.job import wire
 from npu_async.settings.limits import MILLISECOND, SECOND
 
@@ -20,6 +20,8 @@ _NUDGE_AGAIN = 10 * MILLISECOND
 _GIL_WAIT = 0.02  # seconds, after which a wait for the GIL no longer looks like a timer
 _POLLS_IN_A_ROW = 30  # a thread that has timed out less often may be waiting for a peer's reply
 _IDLE_WORK = MILLISECOND  # of CPU time between two waits, or a tenth of a wait
+_IDLE_SHARE = 1 / 3  # of a core, which leaves room for a process's threads that poll
+_LONGEST_PAUSE = 0.1  # seconds, in which a thread gets a core even on a busy machine
 
 
 class _Timer(NamedTuple):
@@ -36,6 +38,7 @@ class Lookout:
         self._clock = clock
         self._root = root
         self._processes = Processes()
+        self._quiet_at = 0.0  # when the node was last seen quiet
 
     def look(self, order: wire.Order) -> wire.Look:
         """Wake the threads whose waits are due, and wait until every thread has gone to sleep."""
@@ -44,11 +47,7 @@ class Lookout:
 
         if not self._gather(waits, give_up_at):
             return wire.Look(is_quiet=False)
-        # Those that run may wake or start others, which the first pass has been past already.
-        awake = list(itertools.filterfalse(is_asleep, self._pids()))
-        if awake and not (
-            _fall_asleep(awake, give_up_at) and _fall_asleep(self._pids(), give_up_at)
-        ):
+        if not self._await_quiet(give_up_at):
             return wire.Look(is_quiet=False)
         if not self._gather(waits, give_up_at):
             return wire.Look(is_quiet=False)
@@ -62,6 +61,30 @@ class Lookout:
                 if main.id in order.ranks
             )
         return look
+
+    def _await_quiet(self, give_up_at: float) -> bool:
+        """Return whether every process is seen asleep twice, with little work in between.
+
+        One pass proves nothing: a process may wake or start another that the pass has been past,
+        and the kernel shows a thread as asleep if it lost its core inside a call such as `wait`.
+        The pause between the two grows with the time that the node has been busy.
+        """
+        while time.monotonic() < give_up_at and _fall_asleep(self._pids(), give_up_at):
+            began, before = time.monotonic(), self._cpu_times()
+            time.sleep(min(_LONGEST_PAUSE, (began - self._quiet_at) / 4))
+            if not _fall_asleep(list(before), give_up_at):
+                break
+            after = self._cpu_times()
+            allowed = max(_IDLE_WORK, (time.monotonic() - began) * SECOND * _IDLE_SHARE)
+            has_same_processes = after.keys() == before.keys()
+            if has_same_processes and all(after[pid] - before[pid] < allowed for pid in after):
+                self._quiet_at = time.monotonic()
+                return True
+        return False
+
+    def _cpu_times(self) -> dict[int, int]:
+        """Return each watched process's CPU time, but 0 for this one, which runs as it looks."""
+        return {pid: 0 if pid == os.getpid() else cpu_time(pid) for pid in self._pids()}
 
     def _pids(self) -> list[int]:
         """Return the processes that are watched now."""
