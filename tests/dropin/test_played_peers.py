@@ -42,6 +42,12 @@ def test_the_first_nodes_launcher_starts_and_restarts_the_real_ranks_of_all_node
     ]
 
 
+def test_a_launch_script_for_several_nodes_is_not_compared():
+    words = ("--shapes-only", "--compare", *faults("kill:rank=5,step=1"))
+    _, err = run_offline(*words, "--", "bash", "-c", LAUNCH_SCRIPT, status=2)
+    assert "32 nodes of 8 ranks, most of which would be played" in err
+
+
 def test_remote_shells_fail_with_a_message_and_real_ranks_need_several_nodes():
     script = "ssh node1.invalid true 2>/dev/null; echo $?; scp a node1.invalid: 2>&1; echo $?"
     out, err = run_offline("--shapes-only", "--real-ranks", 3, "--", "sh", "-c", script)

@@ -1,7 +1,7 @@
 """Runs a program again and again on this machine, each time in a fork that has torch imported."""
 
 import contextlib
-import functools
+import dataclasses
 import gc
 import os
 import shutil
@@ -22,7 +22,7 @@ from npu_async.dropin.environment import enter_job
 from npu_async.dropin.launcher import process_tree
 from npu_async.dropin.launcher.preload import preload
 from npu_async.dropin.launcher.program import Program
-from npu_async.dropin.launcher.run import STOP_SIGNALS, TIMED_OUT, RunOptions, host_job, refolding
+from npu_async.dropin.launcher.run import STOP_SIGNALS, TIMED_OUT, RunOptions, host_job
 from npu_async.dropin.native.build import build
 from npu_async.errors import InputError, repeatable_text, say
 from npu_async.faults.trial import Plan, Trial
@@ -196,9 +196,8 @@ class _Run:
         options = RunOptions(
             program, target.nproc, target.max_restarts, target.keep_survivors, self._timeout
         )
-        spec = target.spec(self.faults, self._log)
-        host = functools.partial(host_job, public=None, on_event=lambda _: None)
-        return refolding(options, spec, host).status
+        spec = dataclasses.replace(target.spec(self.faults, self._log), is_compared=True)
+        return host_job(options, spec, public=None, on_event=lambda _: None).status
 
     def _run_without_coordinator(self, program: Program) -> int:
         """Run a script in this process, and record its exception, since no job's log has that."""

@@ -26,6 +26,11 @@ class Refolding:
         match request:
             case wire.FoldNodes(nodes, per_node):
                 why = f"the launcher asks for {nodes} nodes of {per_node} ranks"
+                if self._spec.is_compared:
+                    raise InputError(
+                        f"{why}, most of which would be played, and explore and --compare need "
+                        "every rank; give it one node"
+                    )
                 request = wire.Refold(self._spec.first_fold(nodes, per_node), why)
             case wire.Unfoldable(why):
                 raise InputError(why)

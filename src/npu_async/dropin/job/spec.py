@@ -36,6 +36,7 @@ class JobSpec:
     skip_after: float | None  # None is never
     unchecked: tuple[str, ...] = ()
     real_ranks: str | None = None  # those that the user wants run if the job is folded
+    is_compared: bool = False  # with another run, in which other ranks might be real
 
     def first_fold(self, nodes: int, per_node: int) -> Fold:
         """Return the fold with which a job of so many ranks starts."""
