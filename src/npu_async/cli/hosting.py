@@ -135,13 +135,12 @@ def host(
     if not spec.settings.shapes_only:
         return summary
     recoveries = recovery_times(attempt.incidents)
-    *lines, last = summary.lines
-    summary = summary._replace(lines=[*lines, *recovery_lines(recoveries), last])
-    if spec.settings.is_a_plan:
-        summary = conclude(planner, attempt.recorder.recording, explanation, summary, cluster)
-    else:
-        summary = with_the_step(summary, attempt.recorder.recording)
-    return summary._replace(fields=summary.fields | recovery_fields(recoveries))
+    of_recoveries = recovery_fields(recoveries)
+    summary = summary.extended(recovery_lines(recoveries), of_recoveries)
+    if not spec.settings.is_a_plan:
+        return with_the_step(summary, attempt.recorder.recording)
+    answer = conclude(planner, attempt.recorder.recording, explanation, summary, cluster)
+    return answer._replace(fields=answer.fields | of_recoveries)
 
 
 def join_host(options: RunOptions, address: Address) -> int:

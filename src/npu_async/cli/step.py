@@ -57,7 +57,6 @@ def _heeding_signals() -> Iterator[None]:
 
 def with_the_step(summary: Summary, recording: JobRecording) -> Summary:
     """Return the summary with a line for the step. If there is none, only its fields say why."""
-    prediction, lines = predicted_step(recording), summary.lines
-    if isinstance(prediction, Prediction):
-        lines = [*lines[:-1], one_line_of_step(prediction), lines[-1]]
-    return summary._replace(lines=lines, fields=summary.fields | fields_of_step(prediction))
+    prediction = predicted_step(recording)
+    lines = [one_line_of_step(prediction)] if isinstance(prediction, Prediction) else []
+    return summary.extended(lines, fields_of_step(prediction))

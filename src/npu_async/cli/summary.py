@@ -32,6 +32,11 @@ class Summary(NamedTuple):
     fields: dict[str, Any]
     answer: Sequence[str] = ()  # of `plan`, for stdout
 
+    def extended(self, lines: Sequence[str], fields: dict[str, Any]) -> "Summary":
+        """Return it with more lines and fields. The line with the status stays the last."""
+        *earlier, last = self.lines
+        return self._replace(lines=[*earlier, *lines, last], fields=self.fields | fields)
+
 
 def _count(number: int, noun: str) -> str:
     """Write a number with its noun, such as "1 rank" or "2 ranks"."""

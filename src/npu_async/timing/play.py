@@ -1,6 +1,7 @@
 """A recorded job's processes on one core, with no program and no tensors."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, cast
 
 from msgspec.structs import replace
@@ -52,6 +53,7 @@ class Play:
         plan = FaultPlan(MAX_RANKS)
         self.job = Job(settings, recording.seed, journal, self._fabric, plan, DamageFlow())
         self._nodes: dict[str, str] = {}
+        self._tasks: list[asyncio.Task[None]] = []
 
     def arm(self, fault: inputs.FaultArmed) -> None:
         """Add a fault. Do so before the processes start."""
@@ -67,7 +69,14 @@ class Play:
         self._fabric.timelines[process.log] = host.timeline
         return host
 
-    async def close(self) -> None:
+    def follow(self, calls: Coroutine[None, None, None]) -> None:
+        """Make a host's calls in a task, which is cancelled when the play is closed."""
+        self._tasks.append(asyncio.create_task(calls))
+
+    async def aclose(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.engine.close()
 
 

@@ -148,22 +148,16 @@ class _StepPlay:
             lambda error: self._end(_in_words(error)),
             connects_at_once=True,
         )
-        tasks = []
-        try:
+        async with contextlib.aclosing(play):
             for fault in self._faults:
                 play.arm(arming(fault))
             for part, end in zip(self._parts, ends, strict=True):
                 self._hosts.append(host := play.start(part.track))
                 host.on_step_end = functools.partial(self._reach, part.track.rank)
                 host.on_progress = functools.partial(self._advance, sum(ends), part.track.rank)
-                tasks.append(asyncio.create_task(self._follow(host, end, part.period or ())))
+                play.follow(self._follow(host, end, part.period or ()))
             with play.engine.watching(self._on_stuck):
                 return await self._problem
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-            await play.close()
 
     async def _follow(self, host: RecordedHost, end: int, marks: Sequence[int]) -> None:
         try:

@@ -42,8 +42,7 @@ class _StretchPlay:
 
     async def _play(self, faults: Sequence[Fault], connects_at_once: bool) -> None:
         play = Play(self._recording, self._hear, self._give_up, connects_at_once)
-        tasks = []
-        try:
+        async with contextlib.aclosing(play):
             for fault in faults:
                 play.arm(arming(fault))
             for stretch in self._stretches.values():
@@ -51,14 +50,9 @@ class _StretchPlay:
                 injector, counts = host.process.injector, stretch.counts_before
                 injector.counts = {Kernel: counts.launches, Work: counts.collectives}
                 injector.steps = counts.steps
-                tasks.append(asyncio.create_task(self._follow(host)))
+                play.follow(self._follow(host))
             with play.engine.watching(self._give_up):
                 await self._is_over.wait()
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-            await play.close()
 
     async def _follow(self, host: RecordedHost) -> None:
         """Make a host's calls, until one raises or none is left. Its device runs on."""

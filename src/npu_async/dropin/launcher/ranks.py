@@ -7,9 +7,9 @@ from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousInfo
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-from npu_async.compat import libuv_takes_a_socket
-from npu_async.dropin.job.connection import LOOPBACK, Address, listen
+from npu_async.dropin.job.connection import LOOPBACK
 from npu_async.dropin.name_lookup import without_dns
+from npu_async.dropin.store_socket import listening_on_loopback
 
 RENDEZVOUS = "npu_async"
 
@@ -25,16 +25,9 @@ class LoopbackRendezvous(StaticTCPRendezvous):
 
     @without_dns()
     def next_rendezvous(self) -> RendezvousInfo:
-        listener, address = listen(Address(LOOPBACK, 0))  # the store's own is on every interface
-        self.master_port = port = address.port or 0
-        self._store = TCPStore(
-            LOOPBACK,
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-            use_libuv=libuv_takes_a_socket(),
-        )
+        own_socket = listening_on_loopback(0)
+        self.master_port = own_socket["port"]
+        self._store = TCPStore(LOOPBACK, is_master=True, wait_for_workers=False, **own_socket)
         # A worker that destroyed its copy would wait for a thread that it does not have.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))
         return super().next_rendezvous()

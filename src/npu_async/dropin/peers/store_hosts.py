@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 from npu_async import patches
-from npu_async.compat import libuv_takes_a_socket
 from npu_async.dropin import environment
 from npu_async.dropin.name_lookup import without_dns
 from npu_async.errors import InputError
@@ -42,9 +41,7 @@ class StoreHosts:
                 given["port"] = taken
             given.update(host_name=LOOPBACK, world_size=self._real(given.get("world_size")))
             if given.get("is_master") and given.get("master_listen_fd") is None:
-                given.update(
-                    _listening_on_loopback(given.get("port"), given.get("use_libuv", True))
-                )
+                given.update(_socket_if_free(given.get("port"), given.get("use_libuv", True)))
             with without_dns():
                 connect(store, **given)
 
@@ -97,24 +94,19 @@ def refuse_other_nodes() -> None:
     patches.wrap("torch.distributed.rendezvous:_create_c10d_store", refusing)
 
 
-def _listening_on_loopback(port: object, use_libuv: bool) -> dict[str, Any]:
-    """Return the arguments that give a master a socket, since its own is on every interface.
+def _socket_if_free(port: object, use_libuv: bool) -> dict[str, Any]:
+    """Return the arguments that give a master a socket on loopback.
 
     A port that is taken or invalid is left to torch, which shares its server there or raises.
     """
-    from npu_async.dropin.job.connection import LOOPBACK, Address, listen
+    from npu_async.dropin.store_socket import listening_on_loopback
 
     if not isinstance(port, int):
         return {}
     try:
-        listener, address = listen(Address(LOOPBACK, port))
+        return listening_on_loopback(port, use_libuv)
     except (InputError, OverflowError):
         return {}
-    return {
-        "port": address.port,
-        "master_listen_fd": listener.detach(),
-        "use_libuv": use_libuv and libuv_takes_a_socket(),
-    }
 
 
 def _launchers_ports() -> tuple[int, int]:

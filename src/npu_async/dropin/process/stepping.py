@@ -15,7 +15,7 @@ from npu_async.events.inputs import Collective
 from npu_async.events.training import Batch, GradientSum, SavedState, Training, longest_hang_timeout
 from npu_async.hccl.group import Group
 from npu_async.runtime.holdings.origins import modules_running
-from npu_async.runtime.stepping.batches import BatchWatch, Entry, Tally, tensors_in
+from npu_async.runtime.stepping.batches import BatchWatch, Entry, Tally, dense_tensors_in
 from npu_async.runtime.stepping.saved import saved_state
 from npu_async.runtime.stepping.traffic import TrafficWatch
 
@@ -117,7 +117,9 @@ class StepWatch:
         if not self._traffic.stage_peers:
             return False
         floats = (
-            own_shard(tensor) for tensor in tensors_in(arguments) if tensor.is_floating_point()
+            own_shard(tensor)
+            for tensor in dense_tensors_in(arguments)
+            if tensor.is_floating_point()
         )
         stored = (tensor for tensor in floats if torch._C._has_storage(tensor))
         return any(self._traffic.has_received(native.block_of(tensor)) for tensor in stored)

@@ -75,7 +75,7 @@ class BatchWatch:
 
     def begin_pass(self, model: Module, arguments: object, was_received: bool) -> None:
         """Note the call of an outermost module. `was_received` says that a peer sent its input."""
-        tensors = list(tensors_in(arguments))
+        tensors = list(dense_tensors_in(arguments))
         entry = self.entry = Entry(id(model))
         self.tally.entries.append(entry)
         floats = [tensor for tensor in tensors if tensor.is_floating_point() and tensor.dim() > 1]
@@ -90,7 +90,7 @@ class BatchWatch:
 
     def note_compiled(self, model: Module, arguments: object) -> None:
         """Take the tokens from a compiled model's arguments, as its modules are never called."""
-        first = next(tensors_in(arguments), None)
+        first = next(dense_tensors_in(arguments), None)
         members = [module for _, module in modules_in(model)]
         self.tally.has_batch_second |= any(map(_has_batch_second, members))
         embedding = next((module for module in members if "embedding_dim" in vars(module)), None)
@@ -105,7 +105,7 @@ class BatchWatch:
         """
         entry = self.entry
         if entry is not None and entry.takes_tokens and not entry.tokens:
-            given = (tensor for tensor in tensors_in(arguments) if tensor.requires_grad)
+            given = (tensor for tensor in dense_tensors_in(arguments) if tensor.requires_grad)
             entry.takes_tokens = all(isinstance(tensor, Parameter) for tensor in given)
 
     def note_module(self, module: Module, arguments: object) -> None:
@@ -113,7 +113,7 @@ class BatchWatch:
         if (entry := self.entry) is None:
             return
         self.tally.has_batch_second |= _has_batch_second(module)
-        first = next(tensors_in(arguments), None)
+        first = next(dense_tensors_in(arguments), None)
         if first is None or (weight := _weight_of(module)) is None:
             return
         if first.dtype not in _INDEX_TYPES:
@@ -164,7 +164,7 @@ class BatchWatch:
         )
 
 
-def tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:
+def dense_tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:
     """Yield the dense tensors among a call's arguments, in their order."""
     if isinstance(value, Tensor):
         if not value.is_nested:
@@ -172,7 +172,7 @@ def tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:
     elif depth <= _CONTAINER_DEPTH and isinstance(value, list | tuple | dict | UserDict):
         # Any other mapping may compute its values, or raise, as a configuration does.
         for item in value if isinstance(value, list | tuple) else value.values():
-            yield from tensors_in(item, depth + 1)
+            yield from dense_tensors_in(item, depth + 1)
 
 
 def _could_be_tokens(tensor: Tensor) -> bool:

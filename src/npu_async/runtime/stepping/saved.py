@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from npu_async.checks.state.names import modules_in, own_shard, own_tensors, parameters_of
 from npu_async.events.training import Ranks, SavedState
-from npu_async.runtime.stepping.batches import tensors_in
+from npu_async.runtime.stepping.batches import dense_tensors_in
 
 
 def saved_state(
@@ -54,7 +54,7 @@ def saved_state(
         frozen_bytes=_nbytes(held.values()) - _nbytes(trained),
         buffer_bytes=_nbytes(_saved_buffers(module for _, module in members.values())),
         updated_elements=round(sum(map(_elements, updated))),
-        optimizer_bytes=_nbytes((*masters, *tensors_in(tuple(states)))),
+        optimizer_bytes=_nbytes((*masters, *dense_tensors_in(tuple(states)))),
         split_among=max(1, len(split_over)),
         unsplit_share=unsplit,
         maybe_unsplit_share=maybe_unsplit,
@@ -70,7 +70,7 @@ def _updated_by(optimizers: Sequence[Optimizer]) -> set[Tensor]:
         parameter
         for optimizer in optimizers
         for parameter, state in tuple(optimizer.state.items())
-        if isinstance(parameter, Tensor) and next(tensors_in(state), None) is not None
+        if isinstance(parameter, Tensor) and next(dense_tensors_in(state), None) is not None
     }
     innermost = (optimizer for optimizer in optimizers if not _wraps_another(optimizer))
     listed = (parameter for optimizer in innermost for parameter in parameters_of(optimizer))
