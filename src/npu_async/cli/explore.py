@@ -16,10 +16,11 @@ from rich.progress import MofNCompleteColumn, Progress
 from _npu_async_command import importing
 from npu_async.analysis.explore.ran import check_fault_free
 from npu_async.analysis.explore.search import Failure, Runner, Search
-from npu_async.cli.programs import check_program, is_a_script, prepare_environment
+from npu_async.cli.programs import IsAModule, Words, check_program, is_a_script, prepare_environment
 from npu_async.cli.sweep import findings
 from npu_async.cli.sweep.progress_file import ProgressFile
 from npu_async.cli.sweep.target import Target, usual_devices
+from npu_async.dropin.environment import MODULE_FLAG
 from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER
 from npu_async.errors import InputError, say
 from npu_async.events.checks import known_checks
@@ -34,7 +35,8 @@ _SECONDS_BETWEEN_LINES = 10  # of progress, where no terminal can show a bar
 
 
 def explore(
-    words: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS] | -- COMMAND...")],
+    words: Words,
+    is_a_module: IsAModule = False,
     nproc: Annotated[
         int | None,
         typer.Option(metavar="N", help="Ranks of a torch_npu script.", min=1, max=MAX_PROCESSES),
@@ -73,7 +75,9 @@ def explore(
 ) -> None:
     """Try faults all over a program. Exit 1, with a scenario file for each way that it fails."""
     is_script = is_a_script(words) or (words[0].endswith(".py") and Path(words[0]).is_file())
-    check_program(words[0], is_script)
+    if is_a_module:
+        words, is_script = [MODULE_FLAG, *words], True
+    check_program(words, is_script)
     chosen = list(dict.fromkeys(kind.strip() for kind in kinds.split(",")))
     if unknown := [kind for kind in chosen if kind not in get_args(Kind)]:
         raise InputError(f"unknown kind {unknown[0]!r}; choose from {', '.join(get_args(Kind))}")

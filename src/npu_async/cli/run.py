@@ -10,9 +10,9 @@ import typer
 import npu_async as npu
 from _npu_async_command import importing
 from npu_async.cli import plan
-from npu_async.cli.programs import check_program, is_a_script, prepare_environment
+from npu_async.cli.programs import IsAModule, Words, check_program, is_a_script, prepare_environment
 from npu_async.cli.sweep.target import Target, usual_devices
-from npu_async.dropin.environment import DEFAULT_DEVICES
+from npu_async.dropin.environment import DEFAULT_DEVICES, MODULE_FLAG
 from npu_async.dropin.job.handshake import SECRET, network_secret
 from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER
 from npu_async.dropin.launcher.host_memory import own_limit
@@ -49,7 +49,8 @@ def _is_given(context: typer.Context, option: str) -> bool:
 
 def run(
     context: typer.Context,
-    words: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS] | -- COMMAND...")],
+    words: Words,
+    is_a_module: IsAModule = False,
     nproc: Annotated[
         int | None, _option("N", "Start N ranks, as torchrun would.", min=1, max=MAX_PROCESSES)
     ] = None,
@@ -109,7 +110,9 @@ def run(
     """Run a torch_npu program, unmodified. Exit with its status, or 3 if a fault never fired."""
     is_a_plan = context.info_name == plan.NAME
     is_script = is_a_script(words)
-    check_program(words[0], is_script)
+    if is_a_module:
+        words, is_script = [MODULE_FLAG, *words], True
+    check_program(words, is_script)
     if not _is_given(context, "devices"):
         devices = usual_devices(chip, shapes_only or is_a_plan)
     target = Target(

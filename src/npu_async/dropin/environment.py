@@ -32,6 +32,7 @@ TEMPORARY = "NPU_ASYNC_TEMPORARY"
 SHIM_PATH = "NPU_ASYNC_SITE"  # npu_async.pth reads it
 MASK = "ASCEND_RT_VISIBLE_DEVICES"
 UPSTREAM = "NPU_ASYNC_UPSTREAM"  # a checkout, whose test helpers the emulated package lends
+MODULE_FLAG = "-m"  # before a module's name, in place of a script's path
 DEFAULT_DEVICES = 8
 # `npu-async` of this very Python, without the working directory on its path.
 COMMAND = (

@@ -1,6 +1,7 @@
 """Finds the line of the user's program that a call comes from."""
 
 import functools
+import itertools
 import os
 import sys
 import sysconfig
@@ -12,13 +13,15 @@ from typing import NamedTuple
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
+_LAUNCHER = os.path.join(_PACKAGE, "dropin", "launcher", "program.py")
+_COMMANDS = sysconfig.get_path("scripts") + os.sep  # Each only calls its package's main function.
 _EVENT_LOOP = tuple(
     os.path.join(_STANDARD, "asyncio", name) for name in ("events.py", "runners.py")
 )
 _PLUMBING = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch", "anyio", "_pytest", "pluggy"))
 _OUTLINED_FRAMES = 4
 # Whose a file is. Plain numbers are quicker than an enum, and every launch compares them.
-_LOOP, _MACHINERY, _LIBRARY, _USER = range(4)
+_STARTER, _MACHINERY, _LIBRARY, _USER = range(4)
 
 
 class Place(NamedTuple):
@@ -35,11 +38,13 @@ class _Origin(NamedTuple):
 @functools.cache
 def _origin(path: str) -> _Origin:
     """Return whose a file is, and its name for the log. The demo's job counts as the user's."""
-    if path in _EVENT_LOOP:
-        return _Origin(_LOOP)
+    if path in _EVENT_LOOP or path == _LAUNCHER:
+        return _Origin(_STARTER)
     if path.startswith(_PACKAGE):
         is_the_demo = path.endswith("demo_job.py")
         return _Origin(_USER, os.path.basename(path)) if is_the_demo else _Origin(_MACHINERY)
+    if path.startswith(_COMMANDS):
+        return _Origin(_MACHINERY)
     if "site-packages" in path or "dist-packages" in path:
         owner = _MACHINERY if any(name in path for name in _PLUMBING) else _LIBRARY
         return _Origin(owner, path.rpartition("-packages/")[2])
@@ -57,8 +62,9 @@ def is_the_emulators(path: str) -> bool:
     return path.startswith(_PACKAGE)
 
 
-def is_the_event_loop(path: str) -> bool:
-    return _origin(path).owner == _LOOP
+def starts_the_program(path: str) -> bool:
+    """Return whether a file is the event loop's or the launcher's. No frame beyond made a call."""
+    return _origin(path).owner == _STARTER
 
 
 def name_unless_machinery(path: str) -> str | None:
@@ -82,8 +88,8 @@ def _best_line(places: Iterable[tuple[FrameType, int]]) -> str | None:
 def _outwards(
     frame: FrameType | None, end: FrameType | None = None
 ) -> Iterable[tuple[FrameType, int]]:
-    """Yield each frame and its line number, from this one out to `end`."""
-    while frame is not None and frame is not end:
+    """Yield each frame and its line number, from this one out to `end` or the launcher."""
+    while frame is not None and frame is not end and frame.f_code.co_filename != _LAUNCHER:
         yield frame, frame.f_lineno
         frame = frame.f_back
 
@@ -100,7 +106,7 @@ def calling_line() -> str | None:
         origin = _origin(frame.f_code.co_filename)
         if origin.owner == _USER:
             return sys.intern(f"{origin.name}:{frame.f_lineno}")
-        if origin.owner == _LOOP:  # The frames beyond started the loop, and did not make this call.
+        if origin.owner == _STARTER:
             break
         frame = frame.f_back
     return _best_line(_outwards(sys._getframe(1), frame)) or line_of(waiting_in_backward())
@@ -133,6 +139,7 @@ def waiting_in_backward() -> FrameType | None:
 
 def outline(places: list[Place]) -> tuple[str, ...]:
     """Describe a stack by its innermost frames outside the emulator, and the program's own."""
+    places = list(itertools.takewhile(lambda place: place.path != _LAUNCHER, places))
     outside = [place for place in places if not place.path.startswith(_PACKAGE)]
     own = [place for place in places if _origin(place.path).owner == _USER]
     shown = outside[:_OUTLINED_FRAMES]

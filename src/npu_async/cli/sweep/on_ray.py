@@ -127,7 +127,7 @@ def serve() -> None:
 def _trials_for(order: _Order) -> Any:
     """Set this process up as `explore` does, and return what runs its trials."""
     os.chdir(order.folder)
-    check_program(order.target.words[0], order.target.is_script)
+    check_program(order.target.words, order.target.is_script)
     prepare_environment(order.target.nproc)
     from npu_async.cli.sweep.trials import Trials
 

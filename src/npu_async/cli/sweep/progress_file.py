@@ -10,6 +10,7 @@ import msgspec
 from npu_async.analysis.explore.ran import Ran, Schedule
 from npu_async.analysis.explore.search import Runner
 from npu_async.cli.sweep.target import Target
+from npu_async.dropin.environment import MODULE_FLAG
 from npu_async.errors import InputError
 from npu_async.settings.version import VERSION
 
@@ -18,7 +19,8 @@ class ProgressFile:
     """Runs schedules, and keeps their outcomes in a file that is named after the program."""
 
     def __init__(self, out: Path, target: Target, run: Runner, resume: bool) -> None:
-        script = Path(target.words[0]).read_bytes() if target.is_script else b""
+        is_a_file = target.is_script and target.words[0] != MODULE_FLAG
+        script = Path(target.words[0]).read_bytes() if is_a_file else b""
         identity = hashlib.sha256(f"{VERSION} {target!r}".encode() + script).hexdigest()[:12]
         self.path = out / f"unfinished-{identity}.jsonl"
         self._made_folder = resume or not out.exists()

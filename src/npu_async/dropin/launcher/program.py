@@ -3,18 +3,21 @@
 import builtins
 import ctypes
 import importlib.machinery
+import importlib.util
 import os
 import signal
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
-from typing import NoReturn
+from types import CodeType, ModuleType
+from typing import Any, NoReturn
 
 import numpy
 import torch
 
 from npu_async.dropin.clock.joining import join_clock
+from npu_async.dropin.environment import MODULE_FLAG
 from npu_async.dropin.launcher.preload import skip_teardown_of_preloaded
 from npu_async.dropin.witness import witness
 from npu_async.errors import say
@@ -27,7 +30,7 @@ class Program:
     """Holds the words of a script or a command, and the ways to become it."""
 
     words: tuple[str, ...]
-    is_script: bool  # or else a command
+    is_script: bool  # Its words are then Python's own, be they a path's or a module's.
 
     def execute(self) -> NoReturn:
         """Replace this process with the program."""
@@ -51,7 +54,7 @@ class Program:
         raise AssertionError("Py_Exit has returned")
 
     def run_as_main(self) -> int:
-        """Run it as `python SCRIPT` would, but with torch imported. Return its exit status."""
+        """Run it as `python WORDS` would, but with torch imported. Return its exit status."""
         _default_signals()
         # Or every rank would draw the same numbers, and hide a missing broadcast.
         torch.default_generator.seed()
@@ -59,13 +62,42 @@ class Program:
         # One write a line, even with PYTHONUNBUFFERED, or the ranks' lines would mix.
         for stream in (sys.stdout, sys.stderr):
             stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
-        path = Path(self.words[0]).absolute()
         main = sys.modules["__main__"] = ModuleType("__main__")
-        loader = importlib.machinery.SourceFileLoader("__main__", str(path))
-        vars(main).update(__file__=str(path), __loader__=loader, __builtins__=builtins)
+        vars(main).update(__builtins__=builtins)
         sys.argv[:] = self.words
-        sys.path.insert(0, str(path.resolve().parent))
-        return _run(path, main)
+        return _run(_load_module if self.words[0] == MODULE_FLAG else _load_script, main)
+
+
+def _load_script(main: ModuleType) -> CodeType:
+    """Set `main` and the search path up for the script in `sys.argv`, and return its code."""
+    path = Path(sys.argv[0]).absolute()
+    loader = importlib.machinery.SourceFileLoader("__main__", str(path))
+    vars(main).update(__file__=str(path), __loader__=loader)
+    sys.path.insert(0, str(path.resolve().parent))
+    return compile(path.read_bytes(), path, "exec", dont_inherit=True)
+
+
+def _load_module(main: ModuleType) -> CodeType:
+    """Do the same for a module. runpy's public calls would drop its variables when it ends."""
+    name = sys.argv.pop(1)
+    sys.path.insert(0, os.getcwd())
+    spec = importlib.util.find_spec(name)
+    if spec is not None and spec.submodule_search_locations is not None:
+        name += ".__main__"
+        spec = importlib.util.find_spec(name)
+    loader: Any = spec and spec.loader
+    code: CodeType | None = loader and loader.get_code(name)
+    if spec is None or code is None:
+        raise SystemExit(f"{sys.executable}: No module named {name}")
+    vars(main).update(
+        __file__=spec.origin,
+        __cached__=spec.cached,
+        __loader__=loader,
+        __package__=spec.parent,
+        __spec__=spec,
+    )
+    sys.argv[0] = spec.origin or name
+    return code
 
 
 def _default_signals() -> None:
@@ -75,16 +107,18 @@ def _default_signals() -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
-def _run(path: Path, main: ModuleType) -> int:
-    """Execute the script in `main`, and turn its end into a status as the interpreter does."""
+def _run(load: Callable[[ModuleType], CodeType], main: ModuleType) -> int:
+    """Execute the program in `main`, and turn its end into a status as the interpreter does."""
     try:
-        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(main))
+        exec(load(main), vars(main))
     except SystemExit as leaving:
         if leaving.code is None or isinstance(leaving.code, int):
             return leaving.code or 0
         print(leaving.code, file=sys.stderr)
     except BaseException as error:
-        trace = error.__traceback__ and error.__traceback__.tb_next
+        trace = error.__traceback__
+        while trace is not None and trace.tb_frame.f_code.co_filename == __file__:
+            trace = trace.tb_next
         sys.last_value, sys.last_traceback = error, trace
         try:
             sys.excepthook(type(error), error.with_traceback(trace), trace)

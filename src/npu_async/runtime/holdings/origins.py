@@ -19,10 +19,10 @@ from npu_async.events.memory import Role
 from npu_async.events.source import (
     calling_line,
     is_the_emulators,
-    is_the_event_loop,
     line_of,
     name_unless_machinery,
     other_threads_frames,
+    starts_the_program,
 )
 
 FORWARD, BACKWARD, STEP = "forward", "backward", "step"
@@ -172,13 +172,15 @@ class _File(NamedTuple):
     name: str | None  # for the log, if it is the program's or a library's
     role: Role | None
     is_the_emulators: bool
-    is_the_event_loop: bool
+    starts_the_program: bool
 
 
 @functools.cache
 def _file_at(path: str) -> _File:
     role = next((role for start, role in _ROLES_BY_FOLDER.items() if path.startswith(start)), None)
-    return _File(name_unless_machinery(path), role, is_the_emulators(path), is_the_event_loop(path))
+    return _File(
+        name_unless_machinery(path), role, is_the_emulators(path), starts_the_program(path)
+    )
 
 
 def _read_stack(frame: FrameType | None) -> tuple[Origin, Role | None]:
@@ -192,7 +194,7 @@ def _read_stack(frame: FrameType | None) -> tuple[Origin, Role | None]:
             origin.phase = STEP
         elif origin.source is None:
             file = _file_at(code.co_filename)
-            if file.is_the_event_loop:  # The frames beyond started the loop, and made no block.
+            if file.starts_the_program:
                 break
             if origin.site is None and not file.is_the_emulators:
                 origin.site = id(code), frame.f_lasti
