@@ -36,8 +36,24 @@ class RunError(Exception):
 class NotEmulatedError(NotImplementedError, AttributeError):
     """Real torch_npu may have this, but the emulator does not. `hasattr` gives False."""
 
-    def __init__(self, what: str) -> None:
-        super().__init__(f"{what} is not emulated by npu_async")
+    def __init__(self, what: str, may_be_a_typo: bool = False) -> None:
+        """`may_be_a_typo` is for a name that torch_npu is not known to have either."""
+        super().__init__(what)
+        self.gap = None if may_be_a_typo else what
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is not emulated by npu_async"
+
+
+def gap_behind(error: BaseException | None) -> str | None:
+    """Return what the emulator lacks, if an exception, or one that led to it, is about that."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, NotEmulatedError) and error.gap is not None:
+            return loggable(error.gap.partition("\n")[0])
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def printable(text: str) -> str:

@@ -5,6 +5,8 @@ import signal
 import pytest
 from jobs import PROGRAMS, case
 
+import npu_async as npu
+
 pytestmark = pytest.mark.slow
 ONE, TWO = ("--nproc", 1), ("--nproc", 2)
 
@@ -74,3 +76,20 @@ def test_a_timeout_logs_where_each_ranks_threads_stood(job):
     assert line_with("before any device") in without_a_device.threads["MainThread"][0]
     assert without_a_device.idle_seconds is None
     assert without_a_device.seq < done.log.find("run.abort")[0].seq
+
+
+@pytest.mark.parametrize("name", ["lacks_an_operator", "lacks_an_operator_in_a_child"])
+def test_a_missing_operator_is_the_emulators_gap_and_no_ranks_fault(job, name):
+    done = job(*TWO, *case("causes", name), status=1)
+    found = npu.explain(done.log)
+    assert found.verdict == "not-emulated"
+    assert found.findings[0].culprits == []
+    assert "needs torch_npu.npu_ciou" in found.findings[0].summary
+    assert "verdict: not-emulated; not recovered" in done.err
+
+
+def test_a_name_that_torch_npu_lacks_too_is_the_ranks_error(job):
+    found = npu.explain(job(*ONE, *case("causes", "misspells_an_operator"), status=1).log)
+    assert found.verdict == "error"
+    assert found.culprits == (0,)
+    assert "torch_npu.npu_ciou is not emulated" in str(found), "which the program had caught"

@@ -1,5 +1,6 @@
 """Programs that fail or get stuck where no device sees it."""
 
+import contextlib
 import ctypes
 import multiprocessing
 import os
@@ -11,6 +12,8 @@ import time
 import torch
 import torch.distributed as dist
 from rank_kit import RANK, join, main, ones, summed
+
+import torch_npu
 
 
 class _Data(torch.utils.data.Dataset):
@@ -73,6 +76,34 @@ def gets_stuck():
         ones().tolist()
         ctypes.PyDLL(None).system(b"sleep 600")  # with the GIL
     time.sleep(600)  # before any device
+
+
+def _load_model():
+    try:
+        torch_npu.npu_ciou()
+    except Exception as error:
+        raise ValueError("the model cannot be loaded") from error
+
+
+def lacks_an_operator():
+    join()
+    summed()
+    if RANK == 1:
+        _load_model()
+    summed()
+
+
+def lacks_an_operator_in_a_child():
+    child = multiprocessing.get_context("fork").Process(target=_load_model)
+    child.start()
+    child.join()
+    sys.exit(child.exitcode)
+
+
+def misspells_an_operator():
+    with contextlib.suppress(NotImplementedError):
+        torch_npu.npu_ciou(ones())
+    torch_npu.npu_cioux()
 
 
 if __name__ == "__main__":

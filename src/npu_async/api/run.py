@@ -11,8 +11,7 @@ from npu_async.api.rank_client import RankClient
 from npu_async.engine.engine import wake
 from npu_async.errors import RankDeadError, RunError, repeatable_text
 from npu_async.events.inputs import ProcessExit, ProgramEnd, Synchronize
-from npu_async.events.source import raising_line
-from npu_async.events.tracebacks import with_users_frames
+from npu_async.events.tracebacks import program_end, with_users_frames
 from npu_async.hccl.comm import name_ranks
 
 _MAX_REPORT_LINES = 12
@@ -104,7 +103,7 @@ class Run:
 def _as_reported(client: RankClient, error: BaseException) -> BaseException:
     """Log an uncaught exception, and return it, or the FORCE STOP that takes its place."""
     try:
-        client.call(ProgramEnd(repeatable_text(error), source=raising_line(error)))
+        client.call(program_end(error))
     except RuntimeError as force_stop:
         force_stop.__cause__ = error
         return force_stop

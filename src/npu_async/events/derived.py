@@ -35,6 +35,7 @@ class FailedEarly(Event, tag="rank.failed_early"):
     status: int
     error: str | None = None
     source: str | None = None
+    gap: str | None = None  # what the emulator lacks, if that is why
 
 
 class RankFailed(Event, tag="rank.failed"):
@@ -52,6 +53,7 @@ class ProcessRaised(Event, tag="process.raised"):
     process: str
     error: str
     source: str | None = None
+    gap: str | None = None  # what the emulator lacks, if that is why
 
 
 class Stacks(Event, tag="process.stacks"):

@@ -99,6 +99,7 @@ class Abandon(Call, tag="call.abandon"):
 
 class ProgramEnd(Call, tag="program.end"):
     error: str | None = None
+    gap: str | None = None  # what the emulator lacks, if that is why
 
 
 class ProcessExit(Call, tag="program.exit"):

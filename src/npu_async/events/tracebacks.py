@@ -1,10 +1,12 @@
-"""Leaves the emulator's own frames out of the traceback of a user's error."""
+"""Presents a user's error: in a traceback without the emulator's frames, and as an event."""
 
 import os
 from types import TracebackType
 from typing import TypeVar
 
-from npu_async.errors import NotEmulatedError
+from npu_async.errors import NotEmulatedError, gap_behind, repeatable_text
+from npu_async.events.inputs import ProgramEnd
+from npu_async.events.source import raising_line
 
 E = TypeVar("E", bound=BaseException)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -45,3 +47,10 @@ def _trimmed(error: BaseException) -> TracebackType | None:
 
 def _is_ours(entry: TracebackType) -> bool:
     return entry.tb_frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def program_end(error: BaseException | None) -> ProgramEnd:
+    """Return the event for a program that has returned, or that this exception has ended."""
+    if error is None:
+        return ProgramEnd()
+    return ProgramEnd(repeatable_text(error), gap_behind(error), source=raising_line(error))

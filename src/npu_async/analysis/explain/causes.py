@@ -53,6 +53,13 @@ def exception_details(event: Event, source: str | None, history: History) -> lis
     return [f"raised{at(source)}", *notices[-2:]] if source else notices[-2:]
 
 
+def gap_finding(gap: str, t_ns: int, source: str | None) -> Finding:
+    """Return the finding for something that the emulator lacks. No rank is to blame for that."""
+    text = f"the program needs {gap}{at(source)}, which npu_async lacks"
+    details = ["this is a gap of the emulator's, and says nothing of the program on hardware"]
+    return Finding("not-emulated", [], t_ns, text, details, sources=distinct([source]))
+
+
 def _root_cause(episode: Episode, history: History) -> Finding:
     """Say what an episode's first sign shows, and who is to blame for it."""
     sign = episode.sign
@@ -63,6 +70,8 @@ def _root_cause(episode: Episode, history: History) -> Finding:
     if sign.graph is not None:
         return stall_finding(episode, sign.graph, history.moved_on)
     match event:
+        case inputs.ProgramEnd(gap=str(gap)) | derived.FailedEarly(gap=str(gap)):
+            return gap_finding(gap, event.t_ns, event.source)
         case inputs.RunAbort():
             return Finding("error", [], event.t_ns, first_words(event.reason))
         case derived.FailedEarly(error=error, source=source):

@@ -49,7 +49,7 @@ def has_mended(history: History, last: Finding) -> bool:
     was_restarted = any(
         process.recovery.was_stopped or process.is_replacement for process in processes
     )
-    was_handled = was_restarted or last.verdict == "error"
+    was_handled = was_restarted or last.verdict in ("error", "not-emulated")
     return is_clear and was_handled and not history.is_timer_the_last_word
 
 

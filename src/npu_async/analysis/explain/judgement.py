@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from npu_async.analysis.explain import ending, remarks
-from npu_async.analysis.explain.causes import exception_details, finding_of
+from npu_async.analysis.explain.causes import exception_details, finding_of, gap_finding
 from npu_async.analysis.explain.episodes import Episode, Sign, stall_sign
 from npu_async.analysis.explain.history import History
 from npu_async.analysis.explain.result import Explanation, Finding, distinct
@@ -142,6 +142,9 @@ def _exception_causes(exceptions: list[derived.ProcessRaised], history: History)
         by_text[raised.error, raised.source].append(raised)
     for alike in by_text.values():
         first = alike[0]
+        if first.gap is not None:
+            yield Cause(first.t_ns, gap_finding(first.gap, first.t_ns, first.source))
+            continue
         finding = Finding(
             "error",
             sorted(raised.rank for raised in alike if raised.rank is not None),

@@ -21,6 +21,7 @@ Verdict = Literal[
     "dead",
     "race",
     "error",
+    "not-emulated",
     "corrupted",
 ]
 _MAX_SHOWN = 8

@@ -28,13 +28,12 @@ class Failures:
 
     def note_exception(self, raised: wire.Raised) -> None:
         """Log an uncaught exception of a process that has not used a device."""
-        rank = self._rank_of(raised)
+        rank, facts = self._rank_of(raised), (raised.error, raised.source, raised.gap)
         if rank is not None:
             self._has_failed_early = True
-            self._journal.emit(FailedEarly(1, raised.error, raised.source, rank=rank))
+            self._journal.emit(FailedEarly(1, *facts, rank=rank))
         else:
-            event = ProcessRaised(raised.process, raised.error, raised.source, rank=raised.rank)
-            self._journal.emit(event)
+            self._journal.emit(ProcessRaised(raised.process, *facts, rank=raised.rank))
 
     def note_stacks(self, members: Iterable[Member], processes: list[wire.ProcessStacks]) -> None:
         """Log the stacks of one node's ranks, be they `members` or yet to use a device."""

@@ -100,6 +100,7 @@ class Raised(_Message):
     process: str
     error: str
     source: str | None
+    gap: str | None
 
 
 class TimedOut(_Message):

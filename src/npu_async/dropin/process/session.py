@@ -45,11 +45,10 @@ from npu_async.dropin.process.streams import Streams
 from npu_async.dropin.shapes.contents import ContentsByShapes
 from npu_async.engine.engine import Engine
 from npu_async.engine.paced_loop import GuestLoop
-from npu_async.errors import repeatable_text
 from npu_async.events import inputs
 from npu_async.events.derived import RankDied
 from npu_async.events.journal import Journal
-from npu_async.events.source import raising_line
+from npu_async.events.tracebacks import program_end
 from npu_async.faults.fault import Fault, any_is_a_failure
 from npu_async.hccl.topology import open_ended
 from npu_async.runtime.job import Job
@@ -146,10 +145,7 @@ class Session:
         """Log how the program's main thread has ended, unless that has been logged."""
         if self._end is None:
             self._was_interrupted = isinstance(error, KeyboardInterrupt)
-            if error is None:
-                self._end = inputs.ProgramEnd(None)
-            else:
-                self._end = inputs.ProgramEnd(repeatable_text(error), source=raising_line(error))
+            self._end = program_end(error)
             with contextlib.suppress(RuntimeError, KeyboardInterrupt):
                 self.call(self._end)
 

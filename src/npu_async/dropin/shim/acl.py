@@ -15,7 +15,7 @@ def _get_device_count() -> tuple[int, int]:
 
 class _Runtime(SimpleNamespace):
     def __getattr__(self, name: str) -> NoReturn:
-        raise NotEmulatedError(f"acl.rt.{name}")
+        raise NotEmulatedError(f"acl.rt.{name}", may_be_a_typo=True)
 
 
 rt = _Runtime(get_device_count=_get_device_count)
@@ -26,4 +26,4 @@ def get_soc_name() -> str:
 
 
 def __getattr__(name: str) -> NoReturn:
-    raise NotEmulatedError(f"acl.{name}")
+    raise NotEmulatedError(f"acl.{name}", may_be_a_typo=True)

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 from npu_async import patches
 from npu_async.compat import tomllib
 from npu_async.dropin.environment import UPSTREAM
+from npu_async.dropin.notes import note
 from npu_async.errors import NotEmulatedError
 
 _TEST_HELPERS = ("torch_npu.testing", "torch_npu.utils._path_manager")
@@ -33,7 +34,9 @@ class _StandIn(type):
     """Makes classes that can be imported, subclassed and looked into, but not called."""
 
     def __call__(cls, *args: object, **kwargs: object) -> NoReturn:
-        raise NotEmulatedError(cls.__qualname__)
+        error = NotEmulatedError(cls.__qualname__)
+        note(str(error))  # The program may catch it, or pass it to another process as text.
+        raise error
 
     def __getattr__(cls, name: str) -> Any:
         is_a_class = cls.__qualname__.rpartition(".")[2][0].isupper()
@@ -51,7 +54,7 @@ def stand_ins(module: str) -> Callable[[str], Any]:
             return _defined_above(module, name) or _StandIn(full, (), {})
         if not name.startswith("__") and full in _upstream():
             return importlib.import_module(full)
-        raise NotEmulatedError(full)
+        raise NotEmulatedError(full, may_be_a_typo=True)
 
     return find
 

@@ -200,7 +200,7 @@ class ProcessGroupHCCL(native.Backend):
                 raise to_exception(dist_failure(text, ErrCode.TYPE))
 
     def __getattr__(self, name: str) -> Any:
-        raise NotEmulatedError(f"ProcessGroupHCCL.{name}")
+        raise NotEmulatedError(f"ProcessGroupHCCL.{name}", may_be_a_typo=True)
 
 
 def create_backend(group: Any, given: object) -> ProcessGroupHCCL:
