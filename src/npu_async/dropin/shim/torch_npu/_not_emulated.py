@@ -25,9 +25,23 @@ _VENDORED_TORCHAIR = "torch_npu.dynamo.torchair"
 
 
 @functools.cache
-def _upstream() -> dict[str, str]:
-    """Return the names that torch_npu has, by module, each list as one text."""
+def _made_at_run_time() -> dict[str, str]:
+    """Return the names that torch_npu's source does not show, by module, each list as one text."""
     return tomllib.loads(Path(__file__).with_name("upstream_names.toml").read_text())
+
+
+@functools.cache
+def _upstream() -> dict[str, str]:
+    """Return all the names that torch_npu has, in the same form."""
+    names = dict(_made_at_run_time())
+    for line in Path(__file__).with_name("upstream_tree.txt").read_text().splitlines():
+        module, _, in_source = line.partition(" ")
+        names[module] = f"{names.get(module, '')} {in_source}"
+    return names
+
+
+def _known_as(module: str) -> str:
+    return module.replace(_VENDORED_TORCHAIR, "torchair")
 
 
 class _StandIn(type):
@@ -50,10 +64,12 @@ def stand_ins(module: str) -> Callable[[str], Any]:
 
     def find(name: str) -> Any:
         full = f"{module}.{name}"
-        if not name.startswith("__") and name in _upstream().get(module, "").split():
-            return _defined_above(module, name) or _StandIn(full, (), {})
-        if not name.startswith("__") and full in _upstream():
+        if name.startswith("__"):  # Python's own probes, which need not read the lists.
+            raise AttributeError(full)
+        if _known_as(full) in _upstream():
             return importlib.import_module(full)
+        if name in _upstream().get(module, "").split():
+            return _defined_above(module, name) or _StandIn(full, (), {})
         raise NotEmulatedError(full, may_be_a_typo=True)
 
     return find
@@ -61,7 +77,7 @@ def stand_ins(module: str) -> Callable[[str], Any]:
 
 def add_missing_operators(emulated: Container[str]) -> None:
     """Give `torch.ops.npu` a stand-in for each of upstream's operators that is not emulated."""
-    for name in _upstream()["torch_npu"].split():
+    for name in _made_at_run_time()["torch_npu"].split():
         if name.startswith(("npu_", "_npu_")) and name not in emulated:
             patches.assign(f"torch:ops.npu.{name}", _StandIn(f"torch.ops.npu.{name}", (), {}))
 
@@ -97,14 +113,12 @@ class MissingPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return None
         if name in _TEST_HELPERS and (checkout := os.environ.get(UPSTREAM)):
             return _test_helper(name, Path(checkout))
-        if name.replace(_VENDORED_TORCHAIR, "torchair") not in _upstream():
+        if _known_as(name) not in _upstream():
             return None
         return importlib.machinery.ModuleSpec(name, self, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         if name.startswith(_VENDORED_TORCHAIR):
-            sys.modules[name] = importlib.import_module(
-                name.replace(_VENDORED_TORCHAIR, "torchair")
-            )
+            sys.modules[name] = importlib.import_module(_known_as(name))
         vars(module)["__getattr__"] = stand_ins(name)

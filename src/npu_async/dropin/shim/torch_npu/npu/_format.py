@@ -3,6 +3,9 @@
 from enum import IntEnum
 
 from npu_async.device import formats
+from torch_npu._not_emulated import stand_ins
+
+__getattr__ = stand_ins(__name__)
 
 
 class _Named(IntEnum):

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_npu._C import _mstx
+from torch_npu._not_emulated import stand_ins
 from torch_npu.npu.streams import Stream
+
+__getattr__ = stand_ins(__name__)
 
 __all__ = ["annotate", "mstx"]
 

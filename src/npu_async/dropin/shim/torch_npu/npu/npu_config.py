@@ -6,7 +6,10 @@ from npu_async.dropin.native import rules
 from npu_async.dropin.process.state import state
 from npu_async.dropin.process.storages import storages
 from npu_async.errors import NotEmulatedError
+from torch_npu._not_emulated import stand_ins
 from torch_npu.utils._error_code import ErrCode, pta_error
+
+__getattr__ = stand_ins(__name__)
 
 __all__ = [
     "are_compatible_impl_enabled",

@@ -6,7 +6,10 @@ import torch
 
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.state import state
+from torch_npu._not_emulated import stand_ins
 from torch_npu.npu.utils import Device, _checked_index
+
+__getattr__ = stand_ins(__name__)
 
 __all__ = [
     "get_rng_state",

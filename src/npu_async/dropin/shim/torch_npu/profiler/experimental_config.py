@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+from torch_npu._not_emulated import stand_ins
+
+__getattr__ = stand_ins(__name__)
+
 
 class ProfilerLevel:
     Level0, Level1, Level2, Level_none = "Level0", "Level1", "Level2", "Level_none"

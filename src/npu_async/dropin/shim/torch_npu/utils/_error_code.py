@@ -21,6 +21,9 @@ from npu_async.errors import Module as _SubModuleID
 from npu_async.events.inputs import SetForceStop
 from npu_async.events.source import raising_line
 from npu_async.events.tracebacks import with_users_frames
+from torch_npu._not_emulated import stand_ins
+
+__getattr__ = stand_ins(__name__)
 
 
 def _format_error_msg(submodule: _SubModuleID, error_code: ErrCode) -> str:

@@ -17,7 +17,10 @@ from npu_async.dropin.saving.safetensors_files import patch_safetensors
 from npu_async.dropin.saving.torch_files import patch_torch_files
 from npu_async.runtime import checkpoints
 from npu_async.runtime.storages import Held
+from torch_npu._not_emulated import stand_ins
 from torch_npu.utils._error_code import ErrCode, pta_error
+
+__getattr__ = stand_ins(__name__)
 
 __all__ = ["load", "save", "save_async"]
 ALWAYS_WARN_LEGACY_SERIALIZATION = False

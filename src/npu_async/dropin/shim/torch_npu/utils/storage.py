@@ -12,7 +12,10 @@ from npu_async.dropin.process.storages import storages
 from npu_async.runtime.checkpoints import rebuild_old_layout
 from npu_async.runtime.storages import leading_bytes
 from torch_npu import _C
+from torch_npu._not_emulated import stand_ins
 from torch_npu.utils import serialization
+
+__getattr__ = stand_ins(__name__)
 
 _plain_cpu: Any = UntypedStorage.cpu
 _plain_deepcopy: Any = TypedStorage._deepcopy

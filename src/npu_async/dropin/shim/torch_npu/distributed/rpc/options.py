@@ -12,6 +12,9 @@ from npu_async.dropin.native.rules import to_exception
 from npu_async.errors import Failure
 from npu_async.runtime import device_maps as rules
 from npu_async.runtime.device_maps import DeviceLike, DeviceMap
+from torch_npu._not_emulated import stand_ins
+
+__getattr__ = stand_ins(__name__)
 
 __all__ = ["NPUTensorPipeRpcBackendOptions"]
 

@@ -4,6 +4,10 @@ import functools
 
 import torch
 
+from torch_npu._not_emulated import stand_ins
+
+__getattr__ = stand_ins(__name__)
+
 
 class autocast(torch.autocast):
     def __init__(

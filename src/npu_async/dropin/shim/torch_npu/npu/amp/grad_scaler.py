@@ -4,7 +4,10 @@ from typing import Any
 
 import torch
 
+from torch_npu._not_emulated import stand_ins
 from torch_npu.npu.utils import is_support_inf_nan
+
+__getattr__ = stand_ins(__name__)
 
 
 class GradScaler(torch.amp.GradScaler):
