@@ -248,3 +248,10 @@ def test_float64_cannot_be_reduced():
         assert tensor.item() == 1
     finally:
         dist.destroy_process_group()
+
+
+def test_a_groups_options_are_a_kind_of_torchs_own():
+    options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
+    assert isinstance(options, torch._C._distributed_c10d.Backend.Options), "as DeviceMesh asks"
+    assert options.backend == "hccl"
+    assert options.global_ranks_in_group == []

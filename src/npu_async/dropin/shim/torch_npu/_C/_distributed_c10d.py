@@ -31,17 +31,16 @@ _CONFIG_TYPES = {
 _NAME_LENGTH = 127
 
 
-class _Options:
+class _Options(torch._C._distributed_c10d.Backend.Options):
     """Holds the options of an HCCL group, with upstream's names and defaults."""
 
     def __init__(self) -> None:
+        super().__init__("hccl", timedelta(seconds=DEFAULT_GROUP_TIMEOUT))
         self.op_timeout = timedelta(seconds=10)
         self.is_high_priority_stream = False
         self.global_ranks_in_group: list[int] = []
         self.group_id = ""
         self.hccl_config: dict[str, int | str] = {}
-        self._timeout = timedelta(seconds=DEFAULT_GROUP_TIMEOUT)
-        self.backend = "hccl"
 
 
 class ProcessGroupHCCL(native.Backend):
