@@ -177,6 +177,61 @@ def casts(npu, x):
     return found, (x.half(), x.half(), x.view(3, 4).T)
 
 
+# Quantization and sampling.
+
+
+@case(
+    torch.tensor([[2, -1, 0.5], [0, 0, 0], [1, 3, -4]]).half(),
+    torch.tensor([[1, 4, 1], [8, 1, 1]]).half(),
+    ints(2, 3),
+    ints(127, -64, 32, 0, 0, 0, 32, 95, -127, dtype=torch.int8).view(3, 3),
+    ints(64, -127, 16, 0, 0, 0, 127, 48, -64, dtype=torch.int8).view(3, 3),
+    torch.tensor([[2, 0, 4], [4, 0, 8]]) / 127,
+)
+def dynamic_quant(npu, x, smooth, ends, plain, smoothed, scales):
+    by_expert = npu.npu_dynamic_quant(x, smooth_scales=smooth, group_index=ends)
+    found = npu.npu_dynamic_quant(x, dst_type=torch.int8), by_expert
+    return found, ((plain, scales[0]), (smoothed, scales[1]))
+
+
+@case(
+    ints(1, 2, 100, -100, dtype=torch.int8).view(1, 2, 2),
+    ints(3, -1, 1, 2, dtype=torch.int8).view(2, 2),
+    torch.tensor([2, 0.5]),
+    ints(1, -3),
+    torch.tensor([[[5.0, 3], [200, -300]]]),
+)
+def quant_matmul(npu, x, weight, scale, bias, product):
+    def call(dtype, **options):
+        return npu.npu_quant_matmul(x, weight, scale, output_dtype=dtype, **options)
+
+    found = (
+        call(None, offset=scale * 2, bias=bias),
+        call(torch.half, bias=bias),
+        call(torch.bfloat16, pertoken_scale=scale, bias=scale),
+    )
+    scaled = (product + bias) * scale
+    by_token = product * scale * scale.view(2, 1) + scale
+    return found, (
+        (scaled + scale * 2).clamp(-128, 127).to(torch.int8),
+        scaled.half(),
+        by_token.bfloat16(),
+    )
+
+
+@case(
+    torch.tensor([[0.1, 0.4, 0.2, 0.3], [0.3, 0.1, 0.3, 0.3]]).log(),
+    torch.tensor([0.75, 0]),
+    ints(3, 2),
+    torch.tensor([[[0, 1, 1, 1], [1, 0, 1, 1]], [[0, 1, 1, 1], [0, 0, 0, 1]]]).bool(),
+    torch.tensor([[0, 1, 0, 1], [0, 0, 0, 1]]).bool(),
+)
+def top_k_top_p(npu, logits, p, k, kept_by_one, kept_by_both):
+    found = [npu.npu_top_k_top_p(logits, *limits) for limits in ((None, k), (p, None), (p, k))]
+    kept = *kept_by_one, kept_by_both
+    return found, [logits.masked_fill(~mask, -math.inf) for mask in kept]
+
+
 # Matmuls.
 
 

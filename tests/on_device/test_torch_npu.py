@@ -45,9 +45,9 @@ def test_device_queries():
 
 def test_names_that_are_not_emulated_say_so():
     import torch_npu.asd.asd
-    from torch_npu import npu_quant_matmul
+    from torch_npu import npu_ciou
 
-    for use in (npu_quant_matmul, torch.npu.MemPool, torch_npu.npu.graphs.make_graphed_callables):
+    for use in (npu_ciou, torch.npu.MemPool, torch_npu.npu.graphs.make_graphed_callables):
         with pytest.raises(NotImplementedError, match="is not emulated by npu_async"):
             use()
     with pytest.raises(AttributeError, match=r"torch_npu.npu.made_up is not emulated"):

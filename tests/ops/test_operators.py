@@ -69,6 +69,7 @@ def test_on_the_cpu_they_are_plain_compositions():
 
 
 X, GROUPS = torch.ones(4, 4), torch.tensor([2, 4])
+BYTES = X.to(torch.int8)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +90,16 @@ X, GROUPS = torch.ones(4, 4), torch.tensor([2, 4])
         (lambda: npu.npu_cross_entropy_loss(X, GROUPS), r"\[N, C\] and \[N\]"),
         (lambda: npu.npu_moe_gating_top_k_softmax(X, None, 5), "k should be 1 to 4"),
         (lambda: npu.npu_gelu(X, approximate="fast"), "none or tanh"),
+        (lambda: npu.npu_dynamic_quant(X), "float16 or bfloat16, not torch.float32"),
+        (lambda: npu.npu_dynamic_quant(X[0].half()), "greater than 1"),
+        (lambda: npu.npu_dynamic_quant(X.half(), smooth_scales=X.half()), r"the shape \[4\]"),
+        (lambda: npu.npu_quant_matmul(X, X, X[0]), "takes int8"),
+        (lambda: npu.npu_quant_matmul(BYTES, BYTES[:3], X[0]), "k-axes"),
+        (lambda: npu.npu_quant_matmul(BYTES, BYTES, X[0, :2]), r"\[1\] or \[4\], not \[2\]"),
+        (lambda: npu.npu_quant_matmul(BYTES, BYTES, X[0], bias=X[0]), "takes int32"),
+        (lambda: npu.npu_quant_matmul(BYTES, BYTES, X[0], pertoken_scale=X[0]), "cannot give"),
+        (lambda: npu.npu_top_k_top_p(X, X[0].half()), "takes float32"),
+        (lambda: npu.npu_top_k_top_p(X, None, GROUPS.int()), r"k should have the shape \[4\]"),
     ],
 )
 def test_bad_arguments(call, text):

@@ -21,6 +21,8 @@ FAMILIES = {
     "losses": "Softmax and loss",
     "optimizers": "Optimizer steps",
     "casts": "Casts",
+    "quantization": "Quantization",
+    "sampling": "Sampling",
 }
 
 

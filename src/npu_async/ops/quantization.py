@@ -1,0 +1,179 @@
+"""Quantization to int8, and the matmul of tensors that have been quantized."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from npu_async.ops import costs, cube_costs
+from npu_async.ops.declare import need, not_emulated, operator
+from npu_async.ops.dtypes import FLOATS, HALF, need_dtypes, wide
+
+_INT8_MIN, _INT8_MAX = -128, 127
+_MOST_DIMENSIONS, _LONGEST_ROW = 6, 65535
+# The schemas take a dtype as an integer, and the dispatcher then passes torch's number for it.
+_DTYPES_BY_NUMBER = {1: torch.int8, 3: torch.int32, 5: torch.float16, 15: torch.bfloat16}
+_INT4_BY_NUMBER = 16
+
+
+class _Form(NamedTuple):
+    """The dtypes that a quantized matmul takes beside its factors."""
+
+    scale: tuple[torch.dtype, ...]
+    bias: tuple[torch.dtype, ...] = (torch.int32,)
+
+
+_TO_BFLOAT16 = _Form((torch.float32, torch.bfloat16), (torch.int32, torch.bfloat16, torch.float32))
+# By the result's dtype, and by whether each token has a scale.
+_FORMS: dict[tuple[object, bool], _Form] = {
+    (torch.int8, False): _Form((torch.float32,)),
+    (torch.int32, False): _Form((torch.float32, torch.bfloat16)),
+    (torch.float16, False): _Form((torch.float32,)),
+    (torch.float16, True): _Form((torch.float32,), (torch.int32, *FLOATS)),
+    (torch.bfloat16, False): _TO_BFLOAT16,
+    (torch.bfloat16, True): _TO_BFLOAT16,
+}
+
+
+def _dtype_of(given: torch.dtype | int | None) -> torch.dtype:
+    """Return the dtype that is asked for as a result, which is int8 if none is."""
+    if given in (_INT4_BY_NUMBER, torch.quint4x2):
+        raise not_emulated("int4")
+    if isinstance(given, int):
+        need(given in _DTYPES_BY_NUMBER, f"it cannot give the dtype with the number {given}")
+        return _DTYPES_BY_NUMBER[given]
+    return given or torch.int8
+
+
+def _as_int8(values: Tensor) -> Tensor:
+    return values.round().clamp(_INT8_MIN, _INT8_MAX).to(torch.int8)
+
+
+@operator(
+    "npu_dynamic_quant(Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None, "
+    'int? dst_type=None, str quant_mode="pertoken", float dst_type_max=0.0) -> (Tensor, Tensor)',
+    cost=costs.norm,
+)
+def npu_dynamic_quant(
+    input: Tensor, smooth_scales: Tensor | None, group_index: Tensor | None, dst_type: int | None
+) -> tuple[Tensor, Tensor]:
+    """Return the input in int8, and the scale by which each row's largest magnitude is 127."""
+    need(input.dim() > 1, "Input shape dim should be greater than 1")
+    need_dtypes(HALF, input, smooth_scales)
+    dtype = _dtype_of(dst_type)
+    need(dtype == torch.int8, f"dst_type should be int8 or quint4x2, not {dtype}")
+    rows = wide(input)
+    if smooth_scales is not None:
+        rows = rows * _smoothing_of(input, smooth_scales, group_index)
+    scale = rows.abs().amax(-1, keepdim=True) / _INT8_MAX
+    return _as_int8((rows / scale).nan_to_num(0)), scale.squeeze(-1)
+
+
+def _smoothing_of(input: Tensor, scales: Tensor, group_ends: Tensor | None) -> Tensor:
+    """Return the factors for the input: one row for all tokens, or one for each expert's."""
+    width = input.shape[-1]
+    wanted = (width,) if group_ends is None else (*group_ends.shape, width)
+    text = f"smooth_scales should have the shape {list(wanted)}, not {list(scales.shape)}"
+    need(scales.shape == wanted, text)
+    if group_ends is None:
+        return scales
+    need_dtypes((torch.int32,), group_ends)
+    need(group_ends.dim() == 1, f"group_index should have 1 dimension, not {group_ends.dim()}")
+    tokens = torch.arange(input.shape[:-1].numel(), device=input.device)
+    groups = (tokens[:, None] >= group_ends[:-1]).sum(1)
+    return scales.index_select(0, groups).view(input.shape)
+
+
+@operator(
+    "npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None, "
+    "Tensor? pertoken_scale=None, Tensor? bias=None, int? output_dtype=None, int? x1_dtype=None, "
+    "int? x2_dtype=None, int? pertoken_scale_dtype=None, int? scale_dtype=None, "
+    "int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor",
+    cost=cube_costs.matmul("x1", "x2"),
+)
+def npu_quant_matmul(
+    x1: Tensor,
+    x2: Tensor,
+    scale: Tensor,
+    offset: Tensor | None,
+    pertoken_scale: Tensor | None,
+    bias: Tensor | None,
+    output_dtype: int | None,
+) -> Tensor:
+    """Return the scaled product. A bias of integers is added before the scales, any other after."""
+    dtype = _dtype_of(output_dtype)
+    _check_dtypes(x1, x2, scale, offset, pertoken_scale, bias, dtype)
+    _check_factors(x1, x2)
+    result = x1.double() @ x2.double()  # Sums of int8's products are exact in this.
+    _check_addends(result, scale, offset, pertoken_scale, bias)
+    if bias is not None and not bias.is_floating_point():
+        result = result + bias
+    if dtype == torch.int32:
+        return result.to(dtype)
+    result = result * scale
+    if pertoken_scale is not None:
+        result = result * pertoken_scale[:, None]
+    if bias is not None and bias.is_floating_point():
+        result = result + bias
+    if offset is not None:
+        result = result + offset
+    return _as_int8(result) if dtype == torch.int8 else result.to(dtype)
+
+
+def _check_dtypes(
+    x1: Tensor,
+    x2: Tensor,
+    scale: Tensor,
+    offset: Tensor | None,
+    pertoken_scale: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> None:
+    if torch.int32 in (x1.dtype, x2.dtype):
+        raise not_emulated("int4")
+    if scale.dtype == torch.int64:
+        raise not_emulated("a scale that `npu_trans_quant_param` has packed")
+    need_dtypes((torch.int8,), x1, x2)
+    need_dtypes((torch.float32,), offset, pertoken_scale)
+    form = _FORMS.get((dtype, pertoken_scale is not None))
+    need(form, f"it cannot give {dtype}{'' if pertoken_scale is None else ' with pertoken_scale'}")
+    assert form is not None
+    need_dtypes(form.scale, scale)
+    need_dtypes(form.bias, bias)
+    need(offset is None or dtype == torch.int8, f"offset is for a result in int8, not {dtype}")
+
+
+def _check_factors(x1: Tensor, x2: Tensor) -> None:
+    for name, factor in (("x1", x1), ("x2", x2)):
+        text = f"{name} dim num should be 2 ~ 6, not {factor.dim()}"
+        need(2 <= factor.dim() <= _MOST_DIMENSIONS, text)
+        # The limit is for the dimension that lies innermost in memory.
+        row = factor.shape[-2] if factor.stride(-2) == 1 < factor.stride(-1) else factor.shape[-1]
+        need(row <= _LONGEST_ROW, f"{name} has rows of {row}, and the limit is {_LONGEST_ROW}")
+    shapes = f"{list(x1.shape)} and {list(x2.shape)}"
+    need(x1.shape[-1] == x2.shape[-2], f"the k-axes of the shapes {shapes} should be the same")
+    batches = zip(reversed(x1.shape[:-2]), reversed(x2.shape[:-2]), strict=False)
+    text = f"the x1 shape and x2 shape not supported for broadcast: {shapes}"
+    need(all(first == second or 1 in (first, second) for first, second in batches), text)
+
+
+def _check_addends(
+    product: Tensor,
+    scale: Tensor,
+    offset: Tensor | None,
+    pertoken_scale: Tensor | None,
+    bias: Tensor | None,
+) -> None:
+    """Refuse a scale, an offset or a bias whose shape does not suit the product's."""
+    *batch, rows, columns = product.shape
+    of_a_bias = [[columns], [*batch, 1, columns]] if len(batch) == 1 else [[columns]]
+    for name, tensor, shapes in (
+        ("scale", scale, [[1], [columns]]),
+        ("offset", offset, [[1], [columns]]),
+        ("pertoken_scale", pertoken_scale, [[rows]]),
+        ("bias", bias, of_a_bias),
+    ):
+        if tensor is not None:
+            wanted = " or ".join(map(str, shapes))
+            text = f"{name} should have the shape {wanted}, not {list(tensor.shape)}"
+            need(list(tensor.shape) in shapes, text)
