@@ -240,6 +240,13 @@ def linear(npu, x, weight, bias):
     return npu.npu_linear(x, weight, bias), x @ weight.T + bias
 
 
+@case((5, 3), (5, 2), (3, 2))
+def matmul_add(npu, x, dy, total):
+    found = total.clone()
+    npu._npu_matmul_add_fp32(x, dy, found)
+    return found, total + x.T @ dy
+
+
 @case((5, 3), (3, 3, 4), (3, 4), ints(2, 0, 3, dtype=torch.int64))
 def grouped_by_rows(npu, x, weight, bias, sizes):
     def call(groups, kind=0, split=3):
@@ -462,6 +469,81 @@ def packed_attention_backward(npu, query, key, value, dy):
         )
 
     return found, [gradient(whole, dy, query, key, value)] * 2
+
+
+def causal(query, key, value):
+    """Attend within one sequence of [S, N, D], whose queries are its last tokens."""
+    rows, columns = len(query), len(key)
+    bias = torch.full((rows, columns), -1e4, device=query.device).triu(columns - rows + 1)
+    by_head = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    return attended(*by_head, bias)[0].transpose(0, 1)
+
+
+@case((5, 4, 6), (7, 2, 6), (7, 2, 6), TRIANGLE)
+def packed_inference(npu, query, key, value, mask):
+    lengths = {"actual_seq_lengths": [2, 5], "actual_seq_lengths_kv": [4, 7]}
+    options = {"num_heads": 4, "num_key_value_heads": 2, "input_layout": "TND", **lengths}
+    found, _ = npu.npu_fused_infer_attention_score(
+        query, key, value, atten_mask=mask.to(torch.int8), sparse_mode=3, **options
+    )
+    parts = causal(query[:2], key[:4], value[:4]), causal(query[2:], key[4:], value[4:])
+    return found, torch.cat(parts)
+
+
+@case((3, 4, 6), (3, 16, 12), (3, 16, 12), ints(2, 0, 1, -1).view(2, 2), TRIANGLE)
+def paged_inference(npu, query, key, value, table, mask):
+    """The second sequence fills only one page, so the rest of its row is never read."""
+    options = {"num_heads": 4, "num_key_value_heads": 2, "block_table": table, "block_size": 16}
+    options["actual_seq_lengths_kv"] = [19, 3]
+    packed = {"input_layout": "TND", "actual_seq_lengths": [2, 3], "sparse_mode": 3}
+    found = [
+        npu.npu_fused_infer_attention_score(
+            query, key, value, atten_mask=mask, **packed, **options
+        ),
+        npu.npu_fused_infer_attention_score(query[1:].view(2, 1, 24), key, value, **options),
+    ]
+    first = [torch.cat([pages[2], pages[0, :3]]).view(19, 2, 6) for pages in (key, value)]
+    second = [pages[1, :3].view(3, 2, 6) for pages in (key, value)]
+    whole = torch.cat([causal(query[:2], *first), causal(query[2:], *second)])
+    return [output for output, _ in found], [whole, whole[1:].view(2, 1, 24)]
+
+
+@case((2, 3, 4), (2, 3, 4))
+def inference_into_given_tensors(npu, query, key):
+    output = torch.zeros_like(query)
+    out = [output, query.new_zeros(1)]
+    npu.npu_fused_infer_attention_score(query, key, key, scale=0.5, out=out)
+    return output, (query @ key.mT / 2).softmax(-1) @ key
+
+
+@case((3, 2, 4), (3, 2, 5), ints(5, -1, 2))
+def reshape_and_cache(npu, key, value, slots):
+    caches = key.new_zeros(2, 4, 2, 4), key.new_zeros(2, 4, 2, 5)
+    npu._npu_reshape_and_cache(key, value, *caches, slots)
+    expected = [torch.zeros_like(cache) for cache in caches]
+    for cache, tokens in zip(expected, (key, value), strict=True):
+        cache[1, 1], cache[0, 2] = tokens[0], tokens[2]
+    return caches, expected
+
+
+@case((2, 4, 3, 6), (2, 4, 5, 6), (2, 4, 5, 4))
+def padded_inference_with_rotary_parts(npu, query, key, value):
+    output, sums = npu.npu_fused_infer_attention_score(
+        query[..., :4],
+        key[..., :4],
+        value,
+        query_rope=query[..., 4:],
+        key_rope=key[..., 4:],
+        num_heads=4,
+        input_layout="BNSD_BSND",
+        actual_seq_lengths=[3, 1],
+        actual_seq_lengths_kv=[4],
+        softmax_lse_flag=True,
+    )
+    scores = query @ key[:, :, :4].mT
+    whole = (scores.softmax(-1) @ value[:, :, :4]).transpose(1, 2)
+    found = output[0], output[1, :1], output[1, 1:], sums[0, ..., 0]
+    return found, (whole[0], whole[1, :1], whole[1, 1:] * 0, scores[0].logsumexp(-1))
 
 
 def check(name, npu, device):

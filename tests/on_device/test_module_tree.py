@@ -25,7 +25,7 @@ def test_every_name_of_every_module_can_be_imported():
 @pytest.mark.parametrize(
     "target",
     [
-        "torch_npu._npu_reshape_and_cache",
+        "torch_npu._npu_paged_attention_mla",
         "torch_npu.atb.npu_ring_mla",
         "torch_npu.op_plugin.atb._atb_ops._register_atb_extensions",
     ],

@@ -72,6 +72,11 @@ X, GROUPS = torch.ones(4, 4), torch.tensor([2, 4])
 BYTES = X.to(torch.int8)
 
 
+def infer(**changes):
+    options = {"input_layout": "TND", "actual_seq_lengths": [1, 4], "actual_seq_lengths_kv": [1, 4]}
+    return npu.npu_fused_infer_attention_score(*[X[:, None]] * 3, **options | changes)
+
+
 @pytest.mark.parametrize(
     ("call", "text"),
     [
@@ -98,6 +103,13 @@ BYTES = X.to(torch.int8)
         (lambda: npu.npu_quant_matmul(BYTES, BYTES, X[0, :2]), r"\[1\] or \[4\], not \[2\]"),
         (lambda: npu.npu_quant_matmul(BYTES, BYTES, X[0], bias=X[0]), "takes int32"),
         (lambda: npu.npu_quant_matmul(BYTES, BYTES, X[0], pertoken_scale=X[0]), "cannot give"),
+        (lambda: infer(actual_seq_lengths=[1, 3]), r"queryT\(4\) must be equal to the last"),
+        (lambda: infer(actual_seq_lengths_kv=[1, 3]), r"keyT\(4\) must be equal to the last"),
+        (lambda: infer(num_heads=2), "does not have 2 heads"),
+        (lambda: infer(sparse_mode=3), "needs an atten_mask"),
+        (lambda: infer(sparse_mode=3, atten_mask=X > 0), r"atten_mask of \[2048, 2048\]"),
+        (lambda: infer(block_table=CHOICES.int(), block_size=10), "a multiple of 16"),
+        (lambda: npu.npu_top_k_top_p(X), "not be nullptr at the same time"),
         (lambda: npu.npu_top_k_top_p(X, X[0].half()), "takes float32"),
         (lambda: npu.npu_top_k_top_p(X, None, GROUPS.int()), r"k should have the shape \[4\]"),
     ],

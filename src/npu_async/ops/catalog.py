@@ -10,6 +10,8 @@ from npu_async.ops.declare import DECLARED, Operator
 
 FAMILIES = {
     "attention_operators": "Attention",
+    "inference_attention": "Attention for inference",
+    "kv_cache": "Cache of keys and values",
     "dropout": "Dropout",
     "norms": "Norms",
     "rotary": "Rotary embedding",

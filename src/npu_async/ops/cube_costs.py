@@ -146,7 +146,7 @@ def scores_in_band(rows: int, columns: int, before: float, after: float) -> floa
     return max(0.0, up_to_the_last - _scores_up_to(-before - margin, rows, columns))
 
 
-def _computed_scores(arguments: Any, rows: int, columns: int) -> float:
+def computed_scores(arguments: Any, rows: int, columns: int) -> float:
     """Return how many scores of one head and one sequence the kernel cannot skip."""
     if arguments.get("is_causal"):
         return scores_in_band(rows, columns, math.inf, 0)
@@ -183,10 +183,10 @@ def attention(call: CostCall) -> Cost:
         widths += width * rope.shape[-1] // max(query.shape[-1], 1)
     if layout == "TND":
         lengths = (_lengths(arguments[name]) for name in ("actual_seq_qlen", "actual_seq_kvlen"))
-        scores = sum(_computed_scores(arguments, *sizes) for sizes in zip(*lengths, strict=True))
+        scores = sum(computed_scores(arguments, *sizes) for sizes in zip(*lengths, strict=True))
     else:
         rows, columns = (tensor.shape[layout.index("S")] for tensor in (query, key))
-        scores = query.shape[layout.index("B")] * _computed_scores(arguments, rows, columns)
+        scores = query.shape[layout.index("B")] * computed_scores(arguments, rows, columns)
     is_backward = call.is_backward or "dy" in arguments
     cost = attention_of(heads * scores, widths, query.itemsize, is_backward)
     # Short sequences take the time of moving their tensors. Of the mask, only a little is read.

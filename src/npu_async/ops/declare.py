@@ -26,6 +26,7 @@ class Operator:
     schema: str
     function: Function
     has_backward: bool
+    library: str  # its namespace in `torch.ops`
 
     @property
     def name(self) -> str:
@@ -89,13 +90,15 @@ def operator(
     on_host: bool = False,
     workspace: Workspace = of_ascend_c,
     cost: CostRule = by_bytes,
+    takes: Sequence[str] = (),
+    library: str = "npu",
 ) -> Callable[[Function], Function]:
     """Declare an operator by op-plugin's schema. The result takes the schema's arguments.
 
-    The function names the arguments that it uses. Of the others, those in `ignores` are tuning
-    hints, and the rest raise "not emulated" unless they keep their defaults. It runs as one
-    kernel, unless it is `on_host`: then it launches kernels itself, and they have the derivative,
-    the workspace and the cost.
+    The function names the arguments that it uses, or else `takes` does. Of the others, those in
+    `ignores` are tuning hints, and the rest raise "not emulated" unless they keep their defaults.
+    It runs as one kernel, unless it is `on_host`: then it launches kernels itself, and they have
+    the derivative, the workspace and the cost.
     """
     parsed = torch._C.parse_schema(schema)
     overload = schema.partition("(")[0]
@@ -105,8 +108,9 @@ def operator(
     returns_one = [str(result.type) for result in parsed.returns] == ["Tensor"]
 
     def declare(function: Function) -> Function:
-        used = inspect.signature(function).parameters
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in used.values())
+        parameters = inspect.signature(function).parameters
+        has_keywords = any(given.kind is given.VAR_KEYWORD for given in parameters.values())
+        used = takes or (signature.parameters if has_keywords else parameters)
         run = function
         if not on_host:
             run = kernel(overload, function, derivative, writes, workspace, cost=cost)
@@ -118,13 +122,15 @@ def operator(
             for name, value in bound.arguments.items():
                 if name in ignored:
                     continue
-                if takes_all or name in used:
+                if name in used:
                     arguments[name] = value
                 elif not _is_unset(value, signature.parameters[name].default):
                     raise not_emulated(f"`{name}`")
             results = run(**arguments)
             if on_host:
                 return results
+            if not parsed.returns:
+                return None
             if returns_one:
                 return results[0]
             return tuple(results) if len(parsed.returns) > 1 else results
@@ -133,7 +139,7 @@ def operator(
         declared.__name__ = declared.__qualname__ = parsed.name
         declared.__doc__, declared.__module__ = function.__doc__, function.__module__
         declared.__signature__ = signature
-        DECLARED.append(Operator(overload, schema, declared, derivative is not None))
+        DECLARED.append(Operator(overload, schema, declared, derivative is not None, library))
         return declared  # type: ignore[no-any-return]
 
     return declare

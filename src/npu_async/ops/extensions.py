@@ -13,7 +13,6 @@ from npu_async.ops import attention_operators, cube_costs, matmul, moe_permute, 
 from npu_async.ops.activations import npu_swiglu
 from npu_async.ops.collective_matmul import Communicator, launch_matmul
 from npu_async.ops.declare import kernel, need
-from npu_async.ops.dtypes import need_dtypes
 from npu_async.ops.norms import npu_rms_norm
 from npu_async.ops.optimizers import adam_w
 from npu_async.ops.rotary import rotary_position_embedding
@@ -89,15 +88,9 @@ def _gmm_backward(grad: Any, x: Any, weight: Any, groups: Any, list_type: Any) -
     return of_x, [of_weight[0].view(weight[0].shape)], []
 
 
-def _add_product(x: Tensor, weight: Tensor, total: Tensor) -> Tensor:
-    """Add `x.T @ weight` to a float32 total, in place."""
-    need_dtypes((torch.float32,), total)
-    return total.add_(matmul.product(x.T, weight))
-
-
 _matmul_add = kernel(
     "npu_matmul_add_fp32",
-    _add_product,
+    matmul.add_product,
     writes=["total"],
     cost=cube_costs.matmul("x", "weight", transposes="x"),
 )

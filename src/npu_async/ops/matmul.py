@@ -45,6 +45,12 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return result if bias is None else result + bias
 
 
+def add_product(x: Tensor, weight: Tensor, total: Tensor) -> Tensor:
+    """Add `x.T @ weight` to a float32 total, in place."""
+    need_dtypes((torch.float32,), total)
+    return total.add_(product(x.T, weight))
+
+
 def group_rows(group_list: GroupList, kind: int | None, rows: int) -> list[slice]:
     """Return each group's slice of the rows.
 
@@ -184,3 +190,12 @@ def _workspace_of_linear(call: workspaces.WorkspaceCall) -> int:
 def npu_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     need(input.dim() == 2, f"input should have 2 dimensions, not {input.dim()}")
     return product(input, weight.T, bias).to(input.dtype)
+
+
+@operator(
+    "_npu_matmul_add_fp32(Tensor x, Tensor weight, Tensor(a!) C) -> ()",
+    cost=cube_costs.matmul("x", "weight", transposes="x"),
+    library="atb",
+)
+def _npu_matmul_add_fp32(x: Tensor, weight: Tensor, C: Tensor) -> None:
+    add_product(x, weight, C)

@@ -20,6 +20,8 @@ def npu_top_k_top_p(logits: Tensor, p: Tensor | None, k: Tensor | None) -> Tenso
     """
     need_floats(logits)
     need(logits.dim() == 2, f"logits should have 2 dimensions, not {logits.dim()}")
+    text = "The inputs, p and k, should not be nullptr at the same time."
+    need(p is not None or k is not None, text)
     need_dtypes((logits.dtype,), p)
     need_dtypes((torch.int32,), k)
     rows, width = logits.shape

@@ -1,4 +1,4 @@
-"""Defines `torch.ops.npu`: the fused operators, and those on storages and formats."""
+"""Defines `torch.ops.npu` and `.atb`: the fused operators, and those on storages and formats."""
 
 import functools
 import inspect
@@ -18,7 +18,7 @@ from torch_npu.npu._format import Format
 from torch_npu.npu.utils import _checked_index
 from torch_npu.utils._error_code import ErrCode, pta_error
 
-_library = torch.library.Library("npu", "FRAGMENT")
+_libraries = {name: torch.library.Library(name, "FRAGMENT") for name in ("npu", "atb")}
 _CAST_OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
 
 
@@ -112,21 +112,23 @@ def _logging_first_use(function: Callable[..., Any], name: str) -> Callable[...,
 
 
 def register_operators() -> dict[str, Any]:
-    """Define each operator in `torch.ops.npu`, and return them by name."""
-    names = []
+    """Define each operator in `torch.ops`, and return them by name."""
+    library_of = {}
     for row in catalog.operators():
-        _library.define(row.schema)
+        _libraries[row.library].define(row.schema)
         function = _with_communicator(row.function) if row.communicates else row.function
         function = _logging_first_use(function, row.name)
         # It runs above autograd, which then sees its kernels. As upstream, the CPU has none.
         for key in ("PrivateUse1", "AutogradPrivateUse1", "Meta", "AutogradMeta"):
-            _library.impl(row.overload, function, key)
-        names.append(row.name)
+            _libraries[row.library].impl(row.overload, function, key)
+        library_of[row.name] = row.library
     for schema, kernel in _ON_STORAGES.items():
-        _library.define(schema)
+        _libraries["npu"].define(schema)
         overload = schema.partition("(")[0]
-        _library.impl(overload, kernel, "CompositeImplicitAutograd")
-        names.append(overload.partition(".")[0])
-    add_missing_operators(names)
-    operators = {name: getattr(torch.ops.npu, name) for name in names}
+        _libraries["npu"].impl(overload, kernel, "CompositeImplicitAutograd")
+        library_of[overload.partition(".")[0]] = "npu"
+    add_missing_operators(library_of)
+    operators = {
+        name: getattr(getattr(torch.ops, library), name) for name, library in library_of.items()
+    }
     return operators | {"get_npu_format": get_npu_format}

@@ -77,7 +77,7 @@ class ProcessGroupHCCL(native.Backend):
             self._set_hccl_comm_name(config["group_name"][:_NAME_LENGTH])
 
     @property
-    def options(self) -> _Options:  # type: ignore[override]
+    def options(self) -> _Options:
         return self._options
 
     def get_hccl_comm(self, rankid: int) -> int:
