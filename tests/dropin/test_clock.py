@@ -34,8 +34,9 @@ def test_a_wait_that_ends_after_the_emulators_timer_comes_too_late(job):
     assert done.log.find("device.error")[0].code == 507048
 
 
-def test_the_clock_does_not_skip_while_children_compute_one_after_another(job):
-    done = job(*TWO, *case("timers", "children_compute"))
+@pytest.mark.parametrize("name", ["children_compute", "children_take_turns"])
+def test_the_clock_does_not_skip_while_children_compute_one_after_another(job, name):
+    done = job(*TWO, *case("timers", name))
     assert done.log.find("time.skipped") == []
 
 

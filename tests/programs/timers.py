@@ -131,6 +131,32 @@ def children_compute():
     _rank_1_is_late(run_children)
 
 
+def _take_turns(own, following):
+    for _ in range(100):
+        own.acquire()
+        until = time.process_time() + 0.003
+        while time.process_time() < until:
+            pass
+        following.release()
+
+
+def children_take_turns():
+    """One of the children always works, and each of them sleeps most of the time."""
+    context = multiprocessing.get_context("fork")
+    turns = [context.Semaphore(0) for _ in range(5)]
+    pairs = zip(turns, [*turns[1:], turns[0]], strict=True)
+    children = [context.Process(target=_take_turns, args=pair) for pair in pairs if RANK == 1]
+    for child in children:
+        child.start()
+
+    def let_them_work():
+        turns[0].release()
+        for child in children:
+            child.join()
+
+    _rank_1_is_late(let_them_work)
+
+
 def alarm_and_heartbeat(folder):
     def interrupt(*_):
         raise TimeoutError("by the alarm")

@@ -21,6 +21,7 @@ _GIL_WAIT = 0.02  # seconds, after which a wait for the GIL no longer looks like
 _POLLS_IN_A_ROW = 30  # a thread that has timed out less often may be waiting for a peer's reply
 _IDLE_WORK = MILLISECOND  # of CPU time between two waits, or a tenth of a wait
 _IDLE_SHARE = 1 / 3  # of a core, which leaves room for a process's threads that poll
+_LEAST_SHARE_OF_A_WORKER = 1 / 20
 _LONGEST_PAUSE = 0.1  # seconds, in which a thread gets a core even on a busy machine
 
 
@@ -47,7 +48,8 @@ class Lookout:
 
         if not self._gather(waits, give_up_at):
             return wire.Look(is_quiet=False)
-        if not self._await_quiet(give_up_at):
+        pollers = {wait.process for wait in waits.values() if is_a_poll(wait)}
+        if not self._await_quiet(pollers, give_up_at):
             return wire.Look(is_quiet=False)
         if not self._gather(waits, give_up_at):
             return wire.Look(is_quiet=False)
@@ -62,7 +64,7 @@ class Lookout:
             )
         return look
 
-    def _await_quiet(self, give_up_at: float) -> bool:
+    def _await_quiet(self, pollers: Collection[int], give_up_at: float) -> bool:
         """Return whether every process is seen asleep twice, with little work in between.
 
         One pass proves nothing: a process may wake or start another that the pass has been past,
@@ -75,9 +77,10 @@ class Lookout:
             if not _fall_asleep(list(before), give_up_at):
                 break
             after = self._cpu_times()
-            allowed = max(_IDLE_WORK, (time.monotonic() - began) * SECOND * _IDLE_SHARE)
-            has_same_processes = after.keys() == before.keys()
-            if has_same_processes and all(after[pid] - before[pid] < allowed for pid in after):
+            if after.keys() != before.keys():
+                continue
+            spent = {pid: after[pid] - before[pid] for pid in after}
+            if _is_idle(spent, pollers, (time.monotonic() - began) * SECOND):
                 self._quiet_at = time.monotonic()
                 return True
         return False
@@ -151,6 +154,17 @@ class Lookout:
             return []
         time.sleep(_GIL_WAIT)
         return list(timers(first).values())
+
+
+def _is_idle(spent: dict[int, int], pollers: Collection[int], period: float) -> bool:
+    """Return whether so much CPU time, by process, is no work in a period of nanoseconds.
+
+    Processes that take turns at work count together. Those that poll or hardly run count each by
+    itself, since a large job has so many that they can fill a core.
+    """
+    allowed, least = max(_IDLE_WORK, period * _IDLE_SHARE), period * _LEAST_SHARE_OF_A_WORKER
+    together = sum(used for pid, used in spent.items() if used > least and pid not in pollers)
+    return max(together, *spent.values(), 0) < allowed
 
 
 def _fall_asleep(pids: list[int], give_up_at: float) -> bool:
