@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 import torch_npu
 
@@ -36,6 +37,12 @@ def test_a_name_that_is_not_emulated_can_be_patched(target):
         assert getattr(importlib.import_module(module), name)() == 7
     with pytest.raises(NotImplementedError, match=f"{name} is not emulated"):
         getattr(importlib.import_module(module), name)()
+
+
+def test_atbs_operators_are_in_a_library_of_their_own():
+    assert not hasattr(torch.ops.npu, "_npu_paged_attention_mla")
+    with pytest.raises(NotImplementedError, match=r"atb\._npu_paged_attention_mla is not emulated"):
+        torch.ops.atb._npu_paged_attention_mla()
 
 
 def test_what_torch_npu_lacks_is_not_there():

@@ -109,14 +109,22 @@ def infer(**changes):
         (lambda: infer(sparse_mode=3), "needs an atten_mask"),
         (lambda: infer(sparse_mode=3, atten_mask=X > 0), r"atten_mask of \[2048, 2048\]"),
         (lambda: infer(block_table=CHOICES.int(), block_size=10), "a multiple of 16"),
+        (lambda: infer(block_table=CHOICES.int(), block_size=16, atten_mask=X > 0), "32 keys"),
+        (lambda: npu._npu_matmul_add_fp32(X[:, :1], X, X), r"C should have the shape \[1, 4\]"),
         (lambda: npu.npu_top_k_top_p(X), "not be nullptr at the same time"),
         (lambda: npu.npu_top_k_top_p(X, X[0].half()), "takes float32"),
         (lambda: npu.npu_top_k_top_p(X, None, GROUPS.int()), r"k should have the shape \[4\]"),
     ],
 )
 def test_bad_arguments(call, text):
-    with pytest.raises(RuntimeError, match=f"(?s)^npu_.*{text}.*ERR01001"):
+    with pytest.raises(RuntimeError, match=f"(?s)^_?npu_.*{text}.*ERR01001"):
         call()
+
+
+def test_a_row_of_inference_with_no_keys_is_zeros_and_marked_as_invalid():
+    output, sums = infer(actual_seq_lengths_kv=[0, 4], softmax_lse_flag=True)
+    assert output[:, 0, 0].tolist() == [0, 1, 1, 1]
+    assert sums.isposinf().flatten().tolist() == [True, False, False, False]
 
 
 def test_an_argument_that_is_not_emulated_says_so():

@@ -19,7 +19,6 @@ _LAYOUTS = (
     "TND_NTD"
 ).split()
 _WHOLE_MASK, _LAST_MODE = 1, 4  # values of sparse_mode
-_BLOCK_UNIT, _LARGEST_BLOCK = 16, 1024  # in tokens
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, *, Tensor? pse_shift=None, Tensor? atten_mask=None, "
     "SymInt[]? actual_seq_lengths=None, SymInt[]? actual_seq_lengths_kv=None, "
@@ -143,8 +142,20 @@ def _check(call: _Call) -> None:
     if call.block_table is not None:
         need_dtypes((torch.int32,), call.block_table)
         need(call.block_table.dim() == 2, "block_table should have 2 dimensions")
-        is_allowed = 0 < call.block_size <= _LARGEST_BLOCK and call.block_size % _BLOCK_UNIT == 0
-        need(is_allowed, f"block_size should be a multiple of 16 up to 1024, not {call.block_size}")
+        unit, most = _block_sizes_for(call)
+        text = f"block_size should be a multiple of {unit} up to {most}, not {call.block_size}"
+        need(0 < call.block_size <= most and call.block_size % unit == 0, text)
+        if call.atten_mask is not None and (call.is_decoding or call.sparse_mode <= _WHOLE_MASK):
+            slots = call.block_table.shape[1] * call.block_size
+            text = f"atten_mask should cover the {slots} keys that block_table has room for"
+            need(call.atten_mask.shape[-1] >= slots, text)
+
+
+def _block_sizes_for(call: _Call) -> tuple[int, int]:
+    """Return the unit and the limit of a page's tokens, which differ among hardware's kernels."""
+    if call.is_packed or call.query_rope is not None:
+        return 16, 1024
+    return (16, 512) if call.is_decoding else (128, 512)
 
 
 def _by_head(tensor: Tensor, layout: str, heads: int) -> Tensor:
@@ -209,7 +220,7 @@ def _options_for(call: _Call, sequence: int, rows: int, columns: int) -> attenti
 
 
 def _attend(**arguments: Any) -> tuple[Tensor, Tensor]:
-    """Attend within each sequence. The rows beyond a padded sequence's length are zeros."""
+    """Attend within each sequence. A row with no keys, or of padding, is zeros and sums to inf."""
     call = _Call(**arguments)
     _check(call)
     queries = _by_head(call.query, call.layout, call.num_heads)
@@ -224,7 +235,9 @@ def _attend(**arguments: Any) -> tuple[Tensor, Tensor]:
         options = _options_for(call, sequence, query.shape[1], key.shape[1])
         output, largest, total = attention.attend(query[None], key[None], value[None], options)
         padding = (0, 0, 0, 0 if call.is_packed else queries.shape[2] - query.shape[1])
-        results.append((F.pad(output, padding), F.pad((largest + total.log())[..., :1], padding)))
+        has_no_keys = largest == torch.finfo(largest.dtype).min
+        sums = (largest + total.log()).masked_fill(has_no_keys, math.inf)[..., :1]
+        results.append((F.pad(output, padding), F.pad(sums, padding, value=math.inf)))
     output, sums = (
         torch.cat(parts, 2 if call.is_packed else 0) for parts in zip(*results, strict=True)
     )

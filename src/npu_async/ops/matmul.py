@@ -198,4 +198,6 @@ def npu_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     library="atb",
 )
 def _npu_matmul_add_fp32(x: Tensor, weight: Tensor, C: Tensor) -> None:
+    wanted = x.shape[-1:] + weight.shape[-1:]
+    need(C.shape == wanted, f"C should have the shape {list(wanted)}, not {list(C.shape)}")
     add_product(x, weight, C)

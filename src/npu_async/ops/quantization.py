@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npu_async.ops import costs, cube_costs
 from npu_async.ops.declare import need, not_emulated, operator
-from npu_async.ops.dtypes import FLOATS, HALF, need_dtypes, wide
+from npu_async.ops.dtypes import HALF, need_dtypes, wide
 
 _INT8_MIN, _INT8_MAX = -128, 127
 _MOST_DIMENSIONS, _LONGEST_ROW = 6, 65535
@@ -29,7 +29,8 @@ _FORMS: dict[tuple[object, bool], _Form] = {
     (torch.int8, False): _Form((torch.float32,)),
     (torch.int32, False): _Form((torch.float32, torch.bfloat16)),
     (torch.float16, False): _Form((torch.float32,)),
-    (torch.float16, True): _Form((torch.float32,), (torch.int32, *FLOATS)),
+    # The manual has a bias in bfloat16 here, which torch_npu's own check refuses.
+    (torch.float16, True): _Form((torch.float32,), (torch.int32, torch.float16, torch.float32)),
     (torch.bfloat16, False): _TO_BFLOAT16,
     (torch.bfloat16, True): _TO_BFLOAT16,
 }

@@ -76,7 +76,11 @@ _DEVICE = (
         in_torch_npu=True,
     ),
     Patch(How.ADD, "torch.version:cann", "Gives CANN's version.", in_torch_npu=True),
-    Patch(How.ADD, "torch:ops.npu.*", "Gives an operator that is not emulated a stand-in."),
+    Patch(
+        How.ADD,
+        members("torch", "ops.npu.* ops.atb.*"),
+        "Gives an operator that is not emulated a stand-in.",
+    ),
     Patch(
         How.ADD,
         members("torch._C", "_scatter _gather _broadcast_coalesced"),

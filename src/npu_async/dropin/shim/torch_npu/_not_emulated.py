@@ -21,6 +21,7 @@ from npu_async.dropin.notes import note
 from npu_async.errors import NotEmulatedError
 
 _TEST_HELPERS = ("torch_npu.testing", "torch_npu.utils._path_manager")
+_ATB = "torch_npu.op_plugin.atb._atb_ops"
 _VENDORED_TORCHAIR = "torch_npu.dynamo.torchair"
 
 
@@ -66,9 +67,11 @@ def stand_ins(module: str) -> Callable[[str], Any]:
         full = f"{module}.{name}"
         if name.startswith("__"):  # Python's own probes, which need not read the lists.
             raise AttributeError(full)
-        if _known_as(full) in _upstream():
+        # A package that takes a function from a submodule of the same name hides that submodule.
+        is_own = name in _names_in(module)
+        if _known_as(full) in _upstream() and not (is_own and name in _names_in(full)):
             return importlib.import_module(full)
-        if name in _upstream().get(module, "").split():
+        if is_own:
             return _defined_above(module, name) or _StandIn(full, (), {})
         raise NotEmulatedError(full, may_be_a_typo=True)
 
@@ -76,10 +79,18 @@ def stand_ins(module: str) -> Callable[[str], Any]:
 
 
 def add_missing_operators(emulated: Container[str]) -> None:
-    """Give `torch.ops.npu` a stand-in for each of upstream's operators that is not emulated."""
-    for name in _made_at_run_time()["torch_npu"].split():
-        if name.startswith(("npu_", "_npu_")) and name not in emulated:
-            patches.assign(f"torch:ops.npu.{name}", _StandIn(f"torch.ops.npu.{name}", (), {}))
+    """Give `torch.ops` a stand-in for each of upstream's operators that is not emulated."""
+    names = _made_at_run_time()
+    own = (name for name in names["torch_npu"].split() if name.startswith(("npu_", "_npu_")))
+    library_of = dict.fromkeys(own, "npu") | dict.fromkeys(names[_ATB].split(), "atb")
+    for name, library in library_of.items():
+        if name not in emulated:
+            path = f"ops.{library}.{name}"
+            patches.assign(f"torch:{path}", _StandIn(f"torch.{path}", (), {}))
+
+
+def _names_in(module: str) -> list[str]:
+    return _upstream().get(_known_as(module), "").split()
 
 
 def _defined_above(module: str, name: str) -> Any:
