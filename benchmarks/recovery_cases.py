@@ -6,6 +6,10 @@ from typing import NamedTuple
 PROGRAMS = Path(__file__).with_name("programs")
 KILL = ("--max-restarts=1", "--fault=kill:rank=1,step=5")
 KILL_IN_REDUCE = ("--max-restarts=1", "--fault=kill:rank=0,collective=24")
+# A rank that is killed in its step leaves the other free to end that step and save it, before the
+# launcher ends it too. These two kill in the fifth step's reduction, so only the fourth is saved.
+KILL_SECOND_IN_REDUCE = ("--max-restarts=1", "--fault=kill:rank=1,collective=28")
+KILL_EXPERT_IN_REDUCE = ("--max-restarts=1", "--fault=kill:rank=1,collective=14")
 WEIGHT = ("--fault=ecc:rank=1,step=4,target=param",)
 GRADIENT = ("--fault=ecc:rank=1,step=4,target=grad",)
 MOMENT = ("--fault=uce:rank=0,step=4,target=optimizer",)
@@ -49,8 +53,8 @@ BROKEN = [
     Case("ForgetsOuterOptimizer", KILL, "without the state of the optimizer SGD"),
     Case("ForgetsSecondModel", KILL, "without the weights (weight and 1 more)"),
     Case("ForgetsShardedOptimizer", KILL, "without the state of the optimizer Adam"),
-    Case("SavesOnlyFirstExperts", KILL, "came from rank 0, which is no replica"),
-    Case("ResumesFromOwnStep", KILL, "rank 1 from step 3, rank 0 from step 4"),
+    Case("SavesOnlyFirstExperts", KILL_EXPERT_IN_REDUCE, "came from rank 0, which is no replica"),
+    Case("ResumesFromOwnStep", KILL_SECOND_IN_REDUCE, "rank 1 from step 3, rank 0 from step 4"),
     Case("KeepsLaterOptimizerShard", WEIGHT, "came from step 4"),
     Case("RollsBackOnlyWeights", FLIPPED_GRADIENT, "exp_avg"),
     Case("RestoresOnlyTrainable", WEIGHT, "reached the final state"),
