@@ -9,7 +9,7 @@ TORCH_VERSION := 2.13.0
 LOCK := constraints.txt
 MATRIX ?= 3.10-2.7.1 3.11-2.10 3.13-newest # Python and torch
 PIP := pip install --disable-pip-version-check
-CLIENTS ?= huggingface deepspeed llamafactory swift
+CLIENTS ?= huggingface deepspeed llamafactory swift torchtitan vllm verl
 BY_SHAPES := tests/by_shapes
 SIDE_BY_SIDE = $(MAKE) --no-print-directory --jobs 2 --output-sync
 .PHONY: test-opinfo test-on-device test-by-shapes
@@ -113,10 +113,12 @@ $(READY): $(INSTALLED)
 	$(BIN)/$(PIP) --quiet --upgrade --no-deps --target $(ENV)/real-torch-npu torch-npu==2.13.0
 	@touch $@
 
+# A package that pins a torch of its own, or needs the real torch_npu, is in a .no-deps.txt file.
 # No job needs torchvision or torchaudio's compiled part, which do not load beside a CPU-only torch.
 .clients/%/.ready: tests/clients/requirements/%.txt pyproject.toml
 	$(call cpu_torch,$(@D))
 	$(@D)/bin/$(PIP) --quiet torch==$(TORCH_VERSION) -r $< --editable .
+	for list in $(wildcard $(<:.txt=.no-deps.txt)); do $(@D)/bin/$(PIP) --quiet --no-deps -r $$list; done
 	$(@D)/bin/pip uninstall --quiet --yes torchvision
 	rm -rf $(@D)/lib/*/site-packages/torchaudio/lib
 	@touch $@
