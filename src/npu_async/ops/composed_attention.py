@@ -18,6 +18,7 @@ from npu_async.ops.declare import kernel
 from npu_async.ops.derivative import Derivative
 from npu_async.ops.dtypes import FLOATS, wide
 from npu_async.ops.kernel import Arguments, Outputs, has_values
+from npu_async.ops.sharding import has_dtensors
 
 _aten = torch.ops.aten
 _MOST_HEADS, _WIDEST_HEAD = 2048, 512
@@ -38,11 +39,10 @@ def attend(
     _check(query, key, value, attn_mask)
     has_two_masks = is_causal and attn_mask is not None  # the steps raise for that
     if dropout_p < 1 and not has_two_masks and _is_fused(query, key, value, attn_mask):
-        options = attn_mask, 1 - dropout_p, is_causal, scale
-        if not any(hasattr(tensor, "device_mesh") for tensor in (query, key, value, attn_mask)):
-            return _attend_fused(query, key, value, *options)
-        if _is_split_by_heads_or_batch(query, key, value) and attn_mask is None:
-            return _attend_to_own_shards(query, key, value, *options)
+        options = 1 - dropout_p, is_causal, scale
+        if has_dtensors(query, key, value, attn_mask):
+            return _attend_to_shards(query, key, value, attn_mask, *options)
+        return _attend_fused(query, key, value, attn_mask, *options)
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         attn_mask = _additive(attn_mask.logical_not(), query.dtype)
     return _aten._scaled_dot_product_attention_math(
@@ -90,25 +90,16 @@ def _is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) ->
     return bool(query.dtype in FLOATS and takes_mask and fits and takes_heads)
 
 
-def _is_split_by_heads_or_batch(*tensors: Any) -> bool:
-    """Return whether they are DTensors whose shards can each be attended to by themselves."""
-    placements = {getattr(tensor, "placements", None) for tensor in tensors}
-    if len(placements) > 1 or None in placements:
-        return False
-    mesh = tensors[0].device_mesh
-    return all(
-        placement.is_replicate()
-        or any(
-            placement.is_shard(dim) and all(t.shape[dim] % mesh.size() == 0 for t in tensors)
-            for dim in (0, 1)
-        )
-        for placement in tensors[0].placements
-    )
+def _attend_to_shards(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, keep_prob: float, *options: Any
+) -> Any:
+    from npu_async.ops.sharding.shards import attend_to_shards
 
+    def attend_to_own(query: Tensor, key: Tensor, value: Tensor, atten_mask: Tensor | None) -> Any:
+        return _attend_fused(query, key, value, atten_mask, keep_prob, *options)
 
-def _attend_to_own_shards(query: Any, key: Any, value: Any, *options: Any) -> Any:
-    output = _attend_fused(query.to_local(), key.to_local(), value.to_local(), *options)
-    return type(query).from_local(output, query.device_mesh, query.placements)
+    tensors = {"query": query, "key": key, "value": value, "atten_mask": mask}
+    return attend_to_shards(attend_to_own, keep_prob, **tensors)
 
 
 def _attend_fused(

@@ -100,7 +100,7 @@ def grouped_matmul(call: CostCall) -> Cost:
     inputs, weight = call.arguments["x"], call.arguments["weight"][0]
     group_list = call.arguments["group_list"]
     groups = len(inputs) if group_list is None else len(group_list)
-    if call.arguments["group_type"] == 2:
+    if call.arguments.get("group_type") == 2:
         rows, one_weight = inputs[0].shape[-1], inputs[0].shape[0] * weight.shape[-1]
     else:
         rows = sum(math.prod(part.shape[:-1]) for part in inputs)

@@ -104,12 +104,7 @@ class Kernel:
     def record(self, arguments: Arguments) -> Outputs:
         """Launch it and tell autograd, which for this class has no derivative to use."""
         outputs = self.launch(arguments)
-        values = listed(list(arguments.values()))
-        leaves = [value for value in values if getattr(value, "requires_grad", False)]
-        if self._writes or not leaves or not torch.is_grad_enabled():
-            return outputs
-        function: Any = _WithoutDerivative
-        return list(function.apply(self.name, outputs, *leaves))
+        return outputs if self._writes else without_derivative(self.name, outputs, arguments)
 
     def _follows_steps(self) -> bool:
         """Return whether autograd records the function's steps, when it runs as those."""
@@ -163,6 +158,16 @@ class Kernel:
             return [_own(result, tensors) for result in listed(results)]
 
 
+def without_derivative(operator: str, outputs: Outputs, arguments: Arguments) -> Outputs:
+    """Return the outputs of an operator that has no derivative, as autograd is to know them."""
+    values = listed(list(arguments.values()))
+    leaves = [value for value in values if getattr(value, "requires_grad", False)]
+    if not leaves or not torch.is_grad_enabled():
+        return outputs
+    function: Any = _WithoutDerivative
+    return list(function.apply(operator, outputs, *leaves))
+
+
 class _WithoutDerivative(torch.autograd.Function):
     """Warns in a backward and gives no gradient, as torch does for an op with no derivative."""
 
@@ -181,11 +186,9 @@ class _WithoutDerivative(torch.autograd.Function):
 def _needs_its_steps(tensors: Collection[Tensor]) -> bool:
     """Return whether a kernel has to run as its steps, and cannot be one op.
 
-    DTensor and `torch.func` transform each op, and plain CPU tensors have no device to launch on.
+    `torch.func` transforms each op, and plain CPU tensors have no device to launch on.
     """
     if torch._C._are_functorch_transforms_active():
-        return True
-    if any(hasattr(tensor, "device_mesh") for tensor in tensors):
         return True
     has_a_device = is_in_a_launch() or not all(tensor.is_cpu for tensor in tensors)
     return not (tensors and has_a_device)

@@ -143,11 +143,19 @@ npu_grouped_matmul = operator(
     workspace=workspaces.grouped_matmul,
     cost=cube_costs.grouped_matmul,
 )(grouped_matmul)
-operator(
+
+
+@operator(
     "npu_grouped_matmul.List" + _GROUPED.format("int[]", "ScalarType? output_dtype=None"),
+    ignores="group_type group_list_type",
+    takes=("x", "weight", "bias", "group_list", "split_item", "output_dtype"),
     workspace=workspaces.grouped_matmul,
     cost=cube_costs.grouped_matmul,
-)(grouped_matmul)
+)
+def _grouped_matmul_by_list(group_list: Sequence[int] | None, **arguments: Any) -> list[Tensor]:
+    """Multiply as the older kernel does, whose groups are always rows and given by their ends."""
+    groups = group_list or None
+    return grouped_matmul(group_list=groups, group_type=SPLIT_ROWS, group_list_type=0, **arguments)
 
 
 @operator(

@@ -174,6 +174,15 @@ _DISTRIBUTED = (
         "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._root_pre_forward",
         "Opens FSDP2 to the NPU in torch 2.7, as torch_npu 2.7 does. Later ones need no change.",
     ),
+    Patch(
+        How.CALL,
+        members(
+            "torch.distributed.tensor:DTensor._op_dispatcher",
+            "sharding_propagator.register_op_strategy _custom_op_handlers.update",
+        ),
+        "Gives DTensor torch_npu's sharding rules.",
+        in_torch_npu=True,
+    ),
 )
 
 _STORAGES = (

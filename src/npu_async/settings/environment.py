@@ -64,6 +64,7 @@ class Settings:
     streams_per_pool: int
     compact_errors: bool
     gelu_is_tanh: bool  # whatever form is asked for
+    matmul_is_one_op: bool  # to DTensor, which otherwise sees its steps
     races_only_warn: bool
     refusals_only_warn: bool
     allows_fallback: bool  # of an op with no kernel, to the CPU
@@ -227,6 +228,7 @@ def _read(read: _Reader) -> Settings:
         streams_per_pool=8 if read.text("STREAMS_PER_DEVICE") == "8" else 32,
         compact_errors=read.flag("TORCH_NPU_COMPACT_ERROR_OUTPUT"),
         gelu_is_tanh=not is_compatible,
+        matmul_is_one_op=not is_compatible,
         races_only_warn=read.choice("NPU_ASYNC_RACES", "fail", "warn") == "warn",
         refusals_only_warn=read.choice("NPU_ASYNC_OPERATOR_REFUSALS", "raise", "warn") == "warn",
         allows_fallback=read.text("TORCH_NPU_FALLBACK_CPU_DISABLE") != "1",

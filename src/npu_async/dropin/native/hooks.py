@@ -63,6 +63,9 @@ class RuleHooks(Protocol):
     def workspace_of(self, op: str, overload: str, arguments: list[Any], /) -> OpWorkspace:
         """Return a call's workspace. Meta tensors stand for those on the device."""
 
+    def has_sharding_rule(self, op: str, overload: str, tensor: Tensor, /) -> bool:
+        """Return whether the tensor is a DTensor that has a rule for the op as a whole."""
+
     def report_sync(self, /) -> None: ...
     def check_rng_state(self, nbytes: int, /) -> None: ...
     def check_rng_offset(self, offset: int, /) -> None: ...

@@ -59,7 +59,19 @@ def _register_composed() -> None:
         kernel = functools.partial(_run_composed, op, composed)
         _aten.impl(op, kernel, "PrivateUse1")
         if overloads.runs_by_steps(op):
-            _aten.impl(op, kernel, "AutogradPrivateUse1")
+            above_autograd = functools.partial(_run_above_autograd, op, kernel)
+            _aten.impl(op, above_autograd, "AutogradPrivateUse1")
+
+
+def _run_above_autograd(
+    op: OpOverload, steps: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Run the op's steps, unless a DTensor takes it whole and autograd need not follow them."""
+    name, overload = op._schema.name, op._schema.overload_name
+    if not torch.is_grad_enabled() and rules.has_sharding_rule(name, overload, args[0]):
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*args, **kwargs)
+    return steps(*args, **kwargs)
 
 
 def _run_composed(op: OpOverload, composed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -108,6 +108,14 @@ def has_bad_index(op: str, overload: str, arguments: list[Any]) -> bool:
     return indices.has_bad_index(call)
 
 
+@never_compiled
+def has_sharding_rule(op: str, overload: str, tensor: Any) -> bool:
+    dispatcher = getattr(tensor, "_op_dispatcher", None)  # Only a DTensor has one.
+    if dispatcher is None:
+        return False
+    return op_named(f"{op}.{overload}") in dispatcher.sharding_propagator.op_strategy_funcs
+
+
 @_raising
 def fall_back(op: str, has_cpu_kernel: bool) -> None:
     rulings.fall_back(op, has_cpu_kernel, this_process)

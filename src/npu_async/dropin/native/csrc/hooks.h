@@ -41,6 +41,7 @@ class Download;
   HOOK(rules, rule_on, Ruling(Text op, Text overload, const Signature& signature))               \
   HOOK(rules, has_bad_index, bool(Text op, Text overload, HostArguments arguments))              \
   HOOK(rules, workspace_of, OpWorkspace(Text op, Text overload, HostArguments arguments))        \
+  HOOK(rules, has_sharding_rule, bool(Text op, Text overload, const at::Tensor& tensor))         \
   HOOK(rules, report_sync, void())                                                               \
   HOOK(rules, check_rng_state, void(int64_t nbytes))                                             \
   HOOK(rules, check_rng_offset, void(uint64_t offset))                                           \

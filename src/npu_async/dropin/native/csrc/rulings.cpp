@@ -148,10 +148,26 @@ bool has_a_large_tensor(Arguments arguments) {
   });
 }
 
+// Returns whether a DTensor can take the op whole, as it does on hardware. The steps would reshape
+// it, and so need other collectives or refuse its placements.
+bool is_sharded_whole(const c10::OperatorHandle& op, Arguments arguments) {
+  const auto& [name, overload] = op.operator_name();
+  for (const auto& argument : arguments) {
+    if (argument.isTensor() && argument.toTensor().unsafeGetTensorImpl()->is_python_dispatch() &&
+        op.hasKernelForDispatchKey(c10::DispatchKey::Autograd) &&
+        early.has_sharding_rule(name, overload, argument.toTensor())) {
+      return true;
+    }
+  }
+  return false;
+}
+
 // Has autograd follow the op's steps, or record the op itself and run them below that.
 void record_steps(const c10::OperatorHandle& op, Stack* stack, const Ruling& ruling) {
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
-  if (ruling.keeps_its_arguments && is_plain_call(arguments) && has_a_large_tensor(arguments)) {
+  const bool spares_copies =
+      ruling.keeps_its_arguments && is_plain_call(arguments) && has_a_large_tensor(arguments);
+  if (spares_copies || is_sharded_whole(op, arguments)) {
     return op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
   }
   run_steps(op, stack, ruling);

@@ -12,6 +12,8 @@ from npu_async.dropin.process.state import state
 from npu_async.dropin.process.storages import storages
 from npu_async.events.inputs import FirstUse
 from npu_async.ops import catalog
+from npu_async.ops.declare import Operator
+from npu_async.ops.sharding import has_dtensors
 from torch_npu._not_emulated import add_missing_operators
 from torch_npu.distributed import _communicators
 from torch_npu.npu._format import Format
@@ -111,6 +113,19 @@ def _logging_first_use(function: Callable[..., Any], name: str) -> Callable[...,
     return call
 
 
+def _or_dtensor(function: Callable[..., Any], row: Operator) -> Callable[..., Any]:
+    """Return the operator such that DTensor sees it whole, and not the kernels that it launches."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not has_dtensors(*args, *kwargs.values()):
+            return function(*args, **kwargs)
+        from torch_npu._sharding import call_with_dtensors
+
+        return call_with_dtensors(row, args, kwargs)
+
+    return call
+
+
 def register_operators() -> dict[str, Any]:
     """Define each operator in `torch.ops`, and return them by name."""
     library_of = {}
@@ -119,8 +134,9 @@ def register_operators() -> dict[str, Any]:
         function = _with_communicator(row.function) if row.communicates else row.function
         function = _logging_first_use(function, row.name)
         # It runs above autograd, which then sees its kernels. As upstream, the CPU has none.
-        for key in ("PrivateUse1", "AutogradPrivateUse1", "Meta", "AutogradMeta"):
+        for key in ("PrivateUse1", "Meta"):
             _libraries[row.library].impl(row.overload, function, key)
+            _libraries[row.library].impl(row.overload, _or_dtensor(function, row), f"Autograd{key}")
         library_of[row.name] = row.library
     for schema, kernel in _ON_STORAGES.items():
         _libraries["npu"].define(schema)

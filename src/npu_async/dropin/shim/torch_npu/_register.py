@@ -15,6 +15,7 @@ from npu_async.dropin.native.operators import register_operators
 from npu_async.dropin.peers.start import play_absent_ranks
 from npu_async.dropin.process.state import state
 from npu_async.dropin.shapes.start import run_by_shapes
+from npu_async.ops.sharding import DTENSOR_MODULE
 from torch_npu import distributed, npu
 from torch_npu._C._distributed_c10d import create_backend
 from torch_npu._extensions import serve_extensions
@@ -86,3 +87,8 @@ def _register_distributed() -> None:
     patches.assign("torch.distributed:is_hccl_available", distributed.is_hccl_available)
     patches.assign("torch.distributed:reinit_process_group", distributed.reinit_process_group)
     backend_registry._rpc_backend_registry()
+    patches.call("wrapt:register_post_import_hook", _add_sharding_rules, DTENSOR_MODULE)
+
+
+def _add_sharding_rules(_dtensor: object) -> None:
+    importlib.import_module("torch_npu._sharding")
