@@ -82,7 +82,7 @@ def cases():
         yield cross_entropy(reduction), drawn(4, 6), torch.randint(6, (4,)).npu()
     yield grouped, drawn(6, 4), drawn(2, 4, 6), drawn(2, 6), torch.tensor([2, 6]).npu()
     yield adam_w, drawn(5, 4), drawn(5, 4)
-    yield lambda x: x.repeat_interleave(2, 1), drawn(2, 4, 2)
+    yield lambda x: x.repeat_interleave(2, 1), drawn(2, 3)
     yield lambda x: x.repeat_interleave(2), drawn(2, 4)
     yield lambda x, y: F.kl_div(x, y, reduction="sum"), x, x.exp()
     yield lambda x, index: x.gather(1, index), drawn(4, 4), torch.randint(4, (4, 2)).npu()
@@ -163,6 +163,19 @@ def fused_collectives(mesh):
     torch.testing.assert_close([whole(gathered), whole(scattered)], [x @ weight] * 2)
 
 
+def works_for_inference(mesh):
+    """Check the ops where no autograd kernel sees them first."""
+    heads = drawn(2, 4, 4, 4)
+
+    def layer(x):
+        return npu.npu_swiglu(npu.npu_fusion_attention(x, x, x, 4, "BNSD")[0] @ x)
+
+    with torch.inference_mode():
+        found = layer(distribute_tensor(heads, mesh, [Shard(1)]))
+        assert found.placements == (Shard(1),)
+        torch.testing.assert_close(whole(found), layer(heads))
+
+
 def needs_a_rule(mesh):
     x = cut(mesh, Shard(0), 4, 8)
     with raises("npu_gelu.default does not have a sharding strategy", NotImplementedError):
@@ -189,8 +202,11 @@ def check():
     mesh = init_device_mesh("npu", (2,) * (SIZE // 2))
     compare(mesh)
     if mesh.ndim == 1:
-        for part in (needs_no_collective, dropout_keeps_its_mask, fused_collectives, needs_a_rule):
-            part(mesh)
+        needs_no_collective(mesh)
+        dropout_keeps_its_mask(mesh)
+        fused_collectives(mesh)
+        works_for_inference(mesh)
+        needs_a_rule(mesh)
     say("checked")
     dist.destroy_process_group()
 

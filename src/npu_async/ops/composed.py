@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_async.ops.sharding import has_dtensors
+
 
 def matmul_backward(
     grad: Tensor | None, self: Tensor, other: Tensor, mask: list[bool]
@@ -156,6 +158,20 @@ def batch_norm_backward_elemt(
 def one_hot(input: Tensor, num_classes: int = -1) -> Any:
     """Encode classes of any integer dtype, where the CPU takes only int64."""
     return torch.ops.aten.one_hot.default.decompose(input.long(), num_classes)
+
+
+def repeat_interleave(
+    input: Tensor, repeats: int, dim: int | None = None, *, output_size: int | None = None
+) -> Any:
+    """Repeat each element. A DTensor does so shard by shard, since it may refuse the steps."""
+    steps = torch.ops.aten.repeat_interleave.self_int.decompose
+    if not has_dtensors(input):
+        return steps(input, repeats, dim, output_size=output_size)
+    from npu_async.ops.sharding import rules, shards
+
+    arguments = {"input": input, "repeats": repeats, "dim": dim}
+    ways = rules.repeat_interleave(input, dim)
+    return shards.run_on_shards("repeat_interleave", repeat_interleave, arguments, ways)
 
 
 def with_out_dtype(multiply: Callable[..., Tensor]) -> Callable[..., Tensor]:

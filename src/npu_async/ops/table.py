@@ -674,6 +674,13 @@ ROWS = (
         accepts=FLOATS | INTS | BOOL,
         limits_dimensions=True,
     ),
+    Row(
+        "repeat_interleave.self_int",
+        runs=Runs.BY_STEPS,
+        composed=composed.repeat_interleave,
+        accepts=FLOATS | INTS | BOOL,
+        limits_dimensions=True,
+    ),
     Row("replication_pad2d_backward", accepts=FLOATS | DOUBLE | COMPLEX),
     Row("replication_pad3d", accepts=FLOATS),
     Row("replication_pad3d_backward", accepts=FLOATS | DOUBLE | COMPLEX),

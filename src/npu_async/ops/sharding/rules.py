@@ -1,6 +1,6 @@
 """The sharding rules that torch_npu has, as far as their ops are emulated.
 
-An operator that is in neither table takes no DTensor, as on hardware.
+A fused operator that is in neither table takes no DTensor, as on hardware.
 """
 
 import functools
@@ -62,6 +62,13 @@ def _swiglu(self: Any, dim: int, **_: Any) -> Iterator[Way]:
     for other in range(self.ndim):
         if other != dim % self.ndim:
             yield alike(Shard(other), "self grad_output")
+
+
+def repeat_interleave(input: Any, dim: int | None) -> Iterator[Way]:
+    """Yield its ways. With no `dim` the result is flat, and so only the rows can be cut."""
+    yield REPLICATED
+    for cut in range(min(input.ndim, 1) if dim is None else input.ndim):
+        yield alike(Shard(cut), "input")
 
 
 def _moe_permutation(**_: Any) -> Iterator[Way]:
