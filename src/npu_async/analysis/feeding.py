@@ -13,6 +13,7 @@ from npu_async.errors import InputError, RankDeadError
 from npu_async.events import inputs
 from npu_async.events.base import Event
 from npu_async.events.derived import FaultInjected
+from npu_async.events.roles import Who, who_logged
 from npu_async.runtime.process import Process
 
 # What the core raises over an input that no run could have logged.
@@ -33,10 +34,10 @@ class Caller:
         self._ops: dict[tuple[Process, int], Op] = {}
         self._abandoned = {event.call for event in events if isinstance(event, inputs.Abandon)}
         self._pending: dict[int, Pending | None] = {}
-        self._inside: defaultdict[tuple[int | None, ...], list[inputs.Call]] = defaultdict(list)
+        self._inside: defaultdict[tuple[Who, int], list[inputs.Call]] = defaultdict(list)
         for event in events:
             if isinstance(event, inputs.Call) and event.inside is not None:
-                self._inside[event.rank, event.attempt, event.inside].append(event)
+                self._inside[who_logged(event), event.inside].append(event)
 
     def call(self, process: Process, call: inputs.Call) -> None:
         """Make a call again, with a stand-in for what the log cannot hold."""
@@ -60,7 +61,7 @@ class Caller:
         """Return a function that does to the runtime what the user's was logged to have done."""
 
         def body() -> None:
-            for call in self._inside.pop((launch.rank, launch.attempt, launch.op), ()):
+            for call in self._inside.pop((who_logged(launch), launch.op), ()):
                 self.call(process, call)
 
         return body

@@ -24,6 +24,11 @@ _GENERATION = 200_000  # several times what one step of a recovery logs on the l
 _ERRORS = (
     derived.DeviceFailed | derived.CommAsyncError | derived.CommPollFailed | derived.WatchdogTimeout
 )
+_Place = tuple[int, int | None]  # a world and a rank
+
+
+def _place(event: Event) -> _Place:
+    return event.world, event.rank
 
 
 @dataclass(eq=False, slots=True)
@@ -34,7 +39,7 @@ class Round:
     number: int
     start: Event  # the fault in the first round, and then the error with which it came back
     detected: Event | None = None  # the first sign that the job knew: an error, or a recovery call
-    restarted: set[int | None] = field(default_factory=set)
+    restarted: set[_Place] = field(default_factory=set)
 
     def stage_of(self, event: Event) -> str | None:
         """Return the stage that one of its events reaches, if any.
@@ -54,7 +59,7 @@ class Round:
         is_error = isinstance(event, _ERRORS) or (
             isinstance(event, derived.HostRaised) and event.reason == "connect-timeout"
         )
-        return is_error and event.rank in self.restarted
+        return is_error and _place(event) in self.restarted
 
 
 def _replaces_a_process(event: Event) -> bool:
@@ -73,19 +78,18 @@ class Rounds:
         self._rounds: dict[int | None, Round] = {}
         self._older_rounds: dict[int | None, Round] = {}
         # By rank, from when a round reaches it until its next good collective; the newest is last.
-        self._outages: dict[int | None, Round] = {}
+        self._outages: dict[_Place, Round] = {}
 
     def place(self, event: Event) -> Round | None:
         """Take the log's next event, and return its round, or None if no fault led to it."""
         if type(event) is derived.WorkEnded and event.state == "completed":
-            self._outages.pop(event.rank, None)
+            self._outages.pop(_place(event), None)
         if isinstance(event, derived.FaultInjected):
             found = self._begin(Round(event, 1, event))
         elif inherited := self._rounds.get(event.cause) or self._older_rounds.get(event.cause):
             found = self._follow(event, inherited)
-        elif self._outages and _replaces_a_process(event):
-            # A launcher replaces the survivors too, and logs no cause for that.
-            found = next(reversed(self._outages.values()))
+        elif _replaces_a_process(event) and (latest := self._latest_outage(event.world)):
+            found = latest  # A launcher replaces the survivors too, and logs no cause for that.
         else:
             return None
         self._note(found, event)
@@ -94,17 +98,22 @@ class Rounds:
         self._rounds[event.seq] = found
         return found
 
+    def _latest_outage(self, world: int) -> Round | None:
+        """Return the round of the newest outage in a world, if it has one."""
+        outages = reversed(self._outages.items())
+        return next((round_ for (own, _), round_ in outages if own == world), None)
+
     def _note(self, round_: Round, event: Event) -> None:
         """Record what an event means for its round: a detection, a restart or an outage."""
         stage = _STAGE_OF.get(type(event))
         if round_.detected is None and (stage or isinstance(event, inputs.RecoveryCall)):
             round_.detected = event
         if stage == "restart":
-            round_.restarted.add(event.rank)
+            round_.restarted.add(_place(event))
         # A fault alone is no outage, since it may be silent.
         if not event._routine and event is not round_.fault and stage != "first good collective":
-            self._outages.pop(event.rank, None)
-            self._outages[event.rank] = round_
+            self._outages.pop(_place(event), None)
+            self._outages[_place(event)] = round_
 
     def _begin(self, new: Round) -> Round:
         """Make a round the latest of its fault, and return it."""
@@ -119,7 +128,7 @@ class Rounds:
             return self._begin(Round(latest.fault, latest.number + 1, event))
         if event.cause == latest.fault.seq:
             return latest
-        if isinstance(event, inputs.StopDevice) and event.rank in inherited.restarted:
+        if isinstance(event, inputs.StopDevice) and _place(event) in inherited.restarted:
             # A rank that has seen nothing of the new error names its last restart as the cause.
             return next(reversed(self._latest.values()))
         return inherited
@@ -155,7 +164,7 @@ def recovery_latencies(log: EventLog) -> list[Latency]:
 
 def _latency(round_: Round, stage: str, events: list[Event]) -> Latency:
     """Time a stage by the last of its events."""
-    ranks = len({event.rank for event in events})
+    ranks = len({_place(event) for event in events})
     emulated = events[-1].t_ns - round_.start.t_ns
     wall = events[-1].wall_ns - round_.start.wall_ns
     return Latency(round_.fault.spec, stage, ranks, emulated, wall, round_.number)

@@ -9,6 +9,7 @@ from npu_async.engine.engine import Engine
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event, RunStart
 from npu_async.events.journal import Journal
+from npu_async.events.roles import who_logged
 from npu_async.faults.fault import Fault, any_is_a_failure
 from npu_async.hccl import work_update
 from npu_async.hccl.comm import Comm, Connect, Disconnect, LinkDown, ToCommunicator
@@ -22,6 +23,11 @@ from npu_async.settings.limits import SECOND
 
 # A work that could have completed may lose a race with a stop or a fault by this much.
 _LONGEST_TRANSFER = 5 * SECOND
+_Sender = tuple[int, int]  # a world and a rank
+
+
+def _sender(comm: Comm) -> _Sender:
+    return comm.log.world, comm.log.rank
 
 
 class _Communicator(Communicator):
@@ -32,7 +38,7 @@ class _Communicator(Communicator):
         if isinstance(message, Join) and fabric.ends_at_once(message.work, fabric.has_faults):
             fabric.tell(message.work, work_update.Transferred())
         elif isinstance(message, ToCommunicator):
-            fabric.carry(message.comm.log.rank, self, message)
+            fabric.carry(_sender(message.comm), self, message)
         else:
             super().deliver(message)
 
@@ -53,15 +59,14 @@ class LoggedPace(Fabric):
         algorithms = read_settings(run.env).algorithms
         super().__init__(engine, journal, open_ended(run), algorithms, is_instant=run.shapes_only)
         self._specs = [event.spec for event in events if isinstance(event, inputs.FaultArmed)]
-        self._heard: dict[int, int] = {}  # by rank, up to what time
-        self._in_transit: defaultdict[int, deque[tuple[int, Actor, object]]] = defaultdict(deque)
-        self._ends = {
-            (e.rank, e.attempt, e.op): e for e in events if isinstance(e, derived.WorkEnded)
-        }
+        self._heard: dict[_Sender, int] = {}  # up to what time
+        self._in_transit: defaultdict[_Sender, deque[tuple[int, Actor, object]]]
+        self._in_transit = defaultdict(deque)
+        self._ends = {(who_logged(e), e.op): e for e in events if isinstance(e, derived.WorkEnded)}
         self._created: defaultdict[tuple[object, ...], deque[int]] = defaultdict(deque)
         for event in events:
             if isinstance(event, derived.CommCreated):
-                self._created[event.rank, event.attempt, event.comm].append(event.t_ns)
+                self._created[who_logged(event), event.comm].append(event.t_ns)
 
     @functools.cached_property
     def has_faults(self) -> bool:
@@ -71,19 +76,19 @@ class LoggedPace(Fabric):
     def deliver(self, message: object) -> None:
         match message:
             case Connect(comm) | Disconnect(comm):
-                self.carry(comm.log.rank, self, message)
+                self.carry(_sender(comm), self, message)
             case DeleteKeys(rank) | LinkDown(rank):
-                self.carry(rank, self, message)
+                self.carry((message.world, rank), self, message)
             case _:
                 super().deliver(message)
 
-    def carry(self, rank: int, receiver: Actor, message: object) -> None:
-        self._in_transit[rank].append((self.engine.now(), receiver, message))
-        self.hear(rank, self._heard.get(rank, -1))
+    def carry(self, sender: _Sender, receiver: Actor, message: object) -> None:
+        self._in_transit[sender].append((self.engine.now(), receiver, message))
+        self.hear(sender, self._heard.get(sender, -1))
 
-    def hear(self, rank: int, sent_ns: int) -> None:
-        self._heard[rank] = sent_ns
-        in_transit = self._in_transit[rank]
+    def hear(self, sender: _Sender, sent_ns: int) -> None:
+        self._heard[sender] = sent_ns
+        in_transit = self._in_transit[sender]
         while in_transit and in_transit[0][0] <= sent_ns:
             _, receiver, message = in_transit.popleft()
             Actor.deliver(receiver, message)
@@ -92,13 +97,13 @@ class LoggedPace(Fabric):
         return False  # its `Leave` has not arrived yet
 
     def welcome(self, comm: Comm, refusal: Refusal | None, nodes: dict[int, str]) -> None:
-        times = self._created[comm.log.rank, comm.log.attempt, comm.name]
+        times = self._created[comm.log.who, comm.name]
         self._at(
             times.popleft() if times and not refusal else 0, lambda: comm.connected.give(refusal)
         )
 
     def tell(self, work: BaseWork, what: work_update.WorkUpdate) -> None:
-        end = self._ends.get((work.log.rank, work.log.attempt, work.call.op))
+        end = self._ends.get((work.log.who, work.call.op))
         when = 0
         if isinstance(what, work_update.Transferred) and (end is None or end.state != "completed"):
             when = self.engine.now() + _LONGEST_TRANSFER

@@ -14,6 +14,7 @@ from npu_async.errors import InputError
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event, RunStart
 from npu_async.events.journal import Journal
+from npu_async.events.roles import Roles, Who, ranks_of_role, who_it_was, who_logged
 from npu_async.events.sinks import MemorySink
 from npu_async.faults.plan import FaultPlan
 from npu_async.runtime.job import WIND_DOWN, Job
@@ -22,7 +23,6 @@ from npu_async.runtime.process import Process
 from npu_async.settings.limits import MAX_RANKS
 
 _TIMES = re.compile(r"(?<=time us=)\d+|(?<=ran for )\d+")
-Who = tuple[int | None, int | None]  # rank and attempt
 
 
 class _Outcome(NamedTuple):
@@ -48,7 +48,7 @@ def _outcomes(events: Iterable[Event]) -> dict[tuple[Who, str], _Outcome]:
     errors: dict[int | None, str] = {}  # by `seq`
     raised: Counter[Who] = Counter()
     for event in events:
-        who = (event.rank, event.attempt)
+        who = who_logged(event)
         match event:
             case derived.DeviceFailed(code=code):
                 errors[event.seq] = f" with error code {code}"
@@ -85,15 +85,16 @@ class _Driver:
 
     def apply(self, event: inputs.Input) -> None:
         """Give one input to its process, to the fabric or to the job."""
-        who = (event.rank, event.attempt)
+        who = who_logged(event)
         match event:
             case inputs.Call():
                 self._caller.call(self._processes[who], event)
             case inputs.FabricHeard(rank=int(rank), sent_ns=sent_ns):
-                self._fabric.hear(rank, sent_ns)
+                self._fabric.hear((event.world, rank), sent_ns)
             case inputs.FaultArmed():
                 self.job.plan.arm(event)
-            case inputs.ProcessStart(was=was):
+            case inputs.ProcessStart():
+                was = who_it_was(event)
                 renamed = None if was is None else self._processes[was]
                 self._processes[who] = self.job.start_process(feeding.unlinked(event), renamed)
                 if renamed is None:
@@ -142,9 +143,7 @@ def _compare(logged: list[Event], replayed: list[Event], before: int | None) -> 
     """Compare the outcomes in the order of time, up to `before` or the first difference."""
     expected, got = _outcomes(logged), _outcomes(replayed)
     # What a process did after its last report is unknown. The coordinator speaks for a lost one.
-    last_heard = {
-        (event.rank, event.attempt): event.t_ns for event in logged if event.device is not None
-    }
+    last_heard = {who_logged(event): event.t_ns for event in logged if event.device is not None}
     timed = sorted((*expected.items(), *got.items()), key=lambda item: item[1].event.t_ns)
     matched: set[tuple[Who, str]] = set()
     for key, outcome in timed:
@@ -157,7 +156,9 @@ def _compare(logged: list[Event], replayed: list[Event], before: int | None) -> 
             continue
         if theirs is None or ours is None or theirs.text != ours.text:
             in_log, in_replay = (side.text if side else "absent" for side in (theirs, ours))
-            text = f"{outcome.event.event} differs for {what} of rank {who[0]}, attempt {who[1]}"
+            world, rank, attempt = who
+            named = ranks_of_role([rank or 0], Roles(logged).of(world, [rank]))
+            text = f"{outcome.event.event} differs for {what} of {named}, attempt {attempt}"
             text += f"\n  log:    {in_log}\n  replay: {in_replay}"
             return _Comparison(len(matched), text, theirs.event if theirs else None)
         matched.add(key)

@@ -86,7 +86,7 @@ class _Converter:
         pid = _JOB_PID if rank is None else rank + 1
         if pid not in self._pids:
             self._pids.add(pid)
-            name = "job" if rank is None else f"rank {rank}"
+            name = "job" if rank is None else self._survey.seats.name([rank])
             yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
         is_state, overflow = item.kind == "state", self._overflow(item)
         key = item.lane, is_state, overflow

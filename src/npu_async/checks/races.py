@@ -17,6 +17,7 @@ from npu_async.device.block_sizes import ROUNDING
 from npu_async.events import inputs
 from npu_async.events.base import Event, RunSettings, Span
 from npu_async.events.inputs import RaceFound, RacingAccess
+from npu_async.events.roles import who_it_was, who_logged
 from npu_async.settings.environment import Settings, read_settings
 
 MAX_RACES = 100
@@ -31,6 +32,7 @@ class Race:
     t_ns: int
     text: str
     sources: tuple[str | None, str | None]
+    world: int
 
 
 class Use(NamedTuple):
@@ -215,18 +217,19 @@ class RaceDetector:
         if type(event) is RaceFound:
             self._report(event, event)
         elif self._has_accesses and event.rank is not None:
-            key = event.rank, event.attempt
+            key = who_logged(event)
             if type(event) is inputs.ProcessStart and event.was is not None:
-                self._processes[key] = self._processes[event.was]
+                self._processes[key] = self._processes[who_it_was(event)]
             for race in self._processes[key].feed(event):
                 self._report(race, event)
 
     def _report(self, race: RaceFound, call: Event) -> None:
         """Keep a race, unless its rank has had one between the same two lines."""
         sources = race.first.source, race.second.source
-        if (call.rank, sources) not in self._reported and len(self.races) < MAX_RACES:
-            self._reported.add((call.rank, sources))
-            self.races.append(Race(call.rank or 0, call.t_ns, _text_of(race), sources))
+        key = call.world, call.rank, sources
+        if key not in self._reported and len(self.races) < MAX_RACES:
+            self._reported.add(key)
+            self.races.append(Race(call.rank or 0, call.t_ns, _text_of(race), sources, call.world))
 
 
 def _text_of(race: RaceFound) -> str:

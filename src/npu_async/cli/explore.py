@@ -168,7 +168,7 @@ def _run_without_faults(
         return timeout
     jobs_on_a_core = math.ceil(jobs / (os.cpu_count() or 1))
     limit = _SPARE_SECONDS + _HEALTHY_RUNS * ran.seconds * jobs_on_a_core
-    if any(points.is_a_script for points in ran.points.values()):
+    if any(points.is_a_script for points in ran.points):
         limit += _SKIPS * skip_after
     return limit
 

@@ -32,6 +32,7 @@ from npu_async.events.files import writing_log
 from npu_async.events.inputs import RunClose
 from npu_async.events.log import EventLog
 from npu_async.events.reader import LogReader
+from npu_async.events.roles import AsOneWorld
 from npu_async.faults.result import Result
 from npu_async.faults.trial import Plan, Trial, scratch_folder
 from npu_async.settings.failures import ClusterFigures
@@ -71,6 +72,7 @@ class _Attempt:
             most_calls=None if spec.settings.is_a_plan else MOST_CALLS_OF_A_RUN
         )
         self.incidents = IncidentReader()
+        self._as_one_world = AsOneWorld()
         self.trial = Trial.create(options.scratch, self._plan)
         self.trial.enter()
         progress = self.planner.progress
@@ -80,6 +82,7 @@ class _Attempt:
 
     def _feed_all(self, event: Event) -> None:
         self.explainer.feed(event)
+        event = self._as_one_world.view(event)
         self.planner.feed(event)
         self.recorder.feed(event)
         self.incidents.feed(event)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +11,9 @@ from npu_async.analysis.explain.result import Explanation, first_words
 from npu_async.analysis.explain.shortages import shortage_lines
 from npu_async.analysis.folded import fold_fields, fold_lines
 from npu_async.analysis.latency import recovery_latencies
+from npu_async.events.base import Event
 from npu_async.events.log import EventLog
-from npu_async.events.ranks import ranks_named
+from npu_async.events.roles import Roles, ranks_of_role, who_logged
 from npu_async.faults.fault import SLOWDOWNS, Fault
 from npu_async.faults.plan import waits_for_collective
 from npu_async.settings.limits import SECOND
@@ -43,18 +44,23 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _hint(spec: str) -> str:
-    """Say why a fault may never have fired, if its kind gives a reason."""
-    waits = waits_for_collective(Fault.parse(spec))
-    return " (it needs a collective after that point)" if waits else ""
+def _hint(spec: str, roles: Roles) -> str:
+    """Say why a fault may never have fired, if its role or its kind gives a reason."""
+    fault, ranks = Fault.parse(spec), roles.ranks_by_role()
+    if fault.role is not None and fault.rank not in ranks.get(fault.role, ()):
+        what = f"was rank {fault.rank} of" if fault.role in ranks else "had the role"
+        seen = f"; the roles were {roles.in_words()}" if ranks else ""
+        return f" (no process that used a device {what} {fault.role}{seen})"
+    return " (it needs a collective after that point)" if waits_for_collective(fault) else ""
 
 
-def _by_text(pairs: list[tuple[int, str]]) -> list[str]:
+def _by_text(pairs: Iterable[tuple[Event, str]], roles: Roles) -> list[str]:
     """Return one line for all the ranks that have the same text, up to the limit of lines."""
-    ranks: dict[str, list[int]] = {}
-    for rank, text in pairs:
-        ranks.setdefault(text, []).append(rank)
-    lines = [f"{ranks_named(who)} {text}" for text, who in ranks.items()]
+    ranks: dict[tuple[str, str | None], list[int]] = {}
+    for event, text in pairs:
+        role = roles.of(event.world, [event.rank], event.t_ns)
+        ranks.setdefault((text, role), []).append(event.rank or 0)
+    lines = [f"{ranks_of_role(who, role)} {text}" for (text, role), who in ranks.items()]
     lines = [textwrap.shorten(line, _WIDTH, placeholder=" ...") for line in lines]
     if len(lines) <= _MAX_LINES:
         return lines
@@ -62,23 +68,19 @@ def _by_text(pairs: list[tuple[int, str]]) -> list[str]:
 
 
 def _rank_count(log: EventLog) -> int:
-    """Return how many ranks used a device. A rank that a process had only by mistake is none."""
+    """Return how many ranks used a device."""
     [header] = log.find("run.start")
     if header.settings.clock != "paced":
         return int(header.settings.ranks)
-    starts = log.find("process.start")
-    renamed = {start.was for start in starts}
-    return len({start.rank for start in starts if (start.rank, start.attempt) not in renamed})
+    return Roles(log).rank_count
 
 
 def _unseen_errors(log: EventLog) -> list[Any]:
     """Return the errors of devices after which their process neither raised nor died."""
     shown = log.find("host.raised", "rank.died")
-    last_shown = {(event.rank, event.attempt): event.seq for event in shown}
+    last_shown = {who_logged(event): event.seq for event in shown}
     errors = log.find("device.error")
-    return [
-        error for error in errors if last_shown.get((error.rank, error.attempt), -1) < error.seq
-    ]
+    return [error for error in errors if last_shown.get(who_logged(error), -1) < error.seq]
 
 
 def _slowdown_lines(log: EventLog) -> list[str]:
@@ -90,21 +92,25 @@ def _slowdown_lines(log: EventLog) -> list[str]:
     return ["a slow rank or link changes no wall time; `plan` shows what it does to the step"]
 
 
-def _trouble_lines(log: EventLog) -> list[str]:
+def _trouble_lines(log: EventLog, roles: Roles) -> list[str]:
     """Return the lines on the faults that fired, and on the notices, errors and deaths."""
     lines = []
     for fault in log.find("fault.injected")[:_MAX_LINES]:
         where = f", in {fault.tensor}" if fault.tensor else ""
+        if Fault.parse(fault.spec).role is None and roles.are_several:
+            role = roles.of(fault.world, [fault.rank], fault.t_ns)
+            where += f", on {ranks_of_role([fault.rank], role)}"
         lines.append(f"{fault.spec} fired at {fault.t_ns / SECOND:,.2f} s{where}")
     lines += _slowdown_lines(log)
-    lines += _by_text([(notice.rank, f"noted: {notice.text}") for notice in log.find("notice")])
-    errors = [(event.rank, f"saw {first_words(event.error)}") for event in log.find("host.raised")]
+    lines += _by_text([(notice, f"noted: {notice.text}") for notice in log.find("notice")], roles)
+    errors = [(event, f"saw {first_words(event.error)}") for event in log.find("host.raised")]
     for error in _unseen_errors(log):
-        errors.append((error.rank, f"never saw its device's error: {first_words(error.text)}"))
-    lines += _by_text(errors)
+        errors.append((error, f"never saw its device's error: {first_words(error.text)}"))
+    lines += _by_text(errors, roles)
     # The launcher has reported those that a signal ended.
     deaths = [death for death in log.find("rank.died") if death.reason in ("killed", "watchdog")]
-    return lines + _by_text([(death.rank, f"died: {first_words(death.text)}") for death in deaths])
+    last_words = [(death, f"died: {first_words(death.text)}") for death in deaths]
+    return lines + _by_text(last_words, roles)
 
 
 def _shapes_lines(log: EventLog) -> list[str]:
@@ -139,18 +145,22 @@ def summarise(
 
     [header] = log.find("run.start")
     fold = header.settings.fold
-    lines = [*_shapes_lines(log), *fold_lines(fold, explanation.verdict), *_trouble_lines(log)]
+    lines = [*_shapes_lines(log), *fold_lines(fold, explanation.verdict)]
+    roles = Roles(log)
+    if roles.are_several:
+        lines.append(f"roles: {roles.in_words()}")
+    lines += _trouble_lines(log, roles)
     back = (
         explanation.outcome if explanation.recovered else "completed a collective after a restart"
     )
-    lines += _by_text([(rank, back) for rank in recovered])
+    lines += _by_text([(event, back) for event in log.find("rank.recovered")], roles)
     failures = [fault for fault in fired if fault.kind not in SLOWDOWNS]
     # By shapes the times are predicted, and this machine's would only be mistaken for them.
     for row in () if header.settings.shapes_only else recovery_latencies(log):
         if row.stage == "first good collective" and len(failures) == 1:
             since = "the fault" if row.round == 1 else f"the error of round {row.round}"
             lines[-1] += f", {row.emulated_ns / SECOND:,.2f} s after {since}"
-    lines += [f"never fired: {spec}{_hint(spec)}" for spec in unfired[:_MAX_LINES]]
+    lines += [f"never fired: {spec}{_hint(spec, roles)}" for spec in unfired[:_MAX_LINES]]
     has_details = any(finding.details for finding in explanation.findings)
     if status and (explanation.culprits or explanation.advice or explanation.stacks or has_details):
         lines += explanation.lines(short=True)
@@ -167,6 +177,7 @@ def summarise(
     fields = {
         "status": status,
         "ranks": ranks,
+        "roles": roles.ranks_by_role(),
         **fold_fields(fold),
         "completed_works": completed_works,
         "emulated_seconds": end.t_ns / SECOND,
@@ -179,6 +190,7 @@ def summarise(
         "job_recovered": explanation.recovered,
         "verdict": explanation.verdict,
         "culprits": explanation.culprits,
+        "role": explanation.role,
         "checked": explanation.checked,
         "unchecked": explanation.unchecked,
         "same_as_fault_free": explanation.same_as_fault_free,

@@ -21,9 +21,10 @@ def note(text: str) -> None:
     if text not in _noted:
         from npu_async.dropin.job import wire
         from npu_async.dropin.job.connection import ask_job
+        from npu_async.dropin.own_role import own_origin
 
         _noted.add(text)
-        ask_job(wire.Note(own_rank.current(), loggable(text)))
+        ask_job(wire.Note(own_rank.current(), loggable(text), own_origin()))
 
 
 def note_missing_backend(device_type: str) -> None:

@@ -23,6 +23,7 @@ class Event(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_fiel
     t_ns: int = -1
     rank: int | None = None
     attempt: int | None = None
+    world: int = 0  # Each of a job's worlds numbers its ranks and their attempts by itself.
     device: int | None = None
     stream: int | None = None
     group: str | None = None

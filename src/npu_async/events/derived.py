@@ -36,6 +36,7 @@ class FailedEarly(Event, tag="rank.failed_early"):
     error: str | None = None
     source: str | None = None
     gap: str | None = None  # what the emulator lacks, if that is why
+    role: str | None = None
 
 
 class RankFailed(Event, tag="rank.failed"):

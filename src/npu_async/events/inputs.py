@@ -36,16 +36,19 @@ class RunAbort(Input, tag="run.abort"):
 
 class RunClose(Input, tag="run.close"):
     status: int = 0  # a script's exit status, or 1 if the program's exception closed the cluster
-    checks: Checks | None = None  # in a job that had faults
+    checks: Checks | None = None  # of the first world, in a job that had faults
+    other_checks: dict[int, Checks] = msgspec.field(default_factory=dict)  # by world
 
 
 class ProcessStart(Input, tag="process.start"):
-    """A real process first uses a device, or learns that it has another rank than it seemed."""
+    """A real process first uses a device, or learns that it has another rank, world or role."""
 
     node: str
     env: dict[str, str]
     wall_pid: int
     was: tuple[int, int] | None = None  # its rank and attempt until now
+    was_in_world: int = 0
+    role: str | None = None
 
 
 class ProcessLost(Input, tag="process.lost"):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from npu_async.events.base import Event
 from npu_async.events.derived import RankRecovered, WorkBlocked
 from npu_async.events.journal import E, Journal
+from npu_async.events.roles import Who, who_logged
 
 # By rank, oldest first: the event that explains why it may keep its peers waiting.
 Outages = dict[int, Event]
@@ -16,20 +17,27 @@ class RankLog:
     """Logs events as one process's, and links each step of a fault or recovery to the last."""
 
     journal: Journal
-    outages: Outages  # the whole job's
+    outages: Outages  # its whole world's
     rank: int
     attempt: int
     device: int  # the one that it has used last
     _on_outage: Callable[[int], None]
     chain: Event | None = None  # the newest event of a fault or recovery in progress
     recovering: bool = False
+    world: int = 0
+    role: str | None = None  # Only a real process has one.
+
+    @property
+    def who(self) -> Who:
+        return self.world, self.rank, self.attempt
 
     def emit(self, event: E, cause: Event | None = None) -> E:
         """Log an event as this process's, by default on its cause's device or else the latest."""
         event.rank = self.rank
         event.attempt = self.attempt
+        event.world = self.world
         if event.device is None:
-            if cause is not None and cause.rank == self.rank and cause.attempt == self.attempt:
+            if cause is not None and who_logged(cause) == self.who:
                 event.device = cause.device
             if event.device is None:
                 event.device = self.device

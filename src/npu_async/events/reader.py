@@ -57,6 +57,14 @@ class LogReader:
         else:
             yield from map(Migration().upgrade, self._events(first, lines))
 
+    def only(self, *names: str) -> Iterator[Event]:
+        """Yield the valid events of these names, far sooner than a pass over all would."""
+        for text in self._lines():
+            if any(name in text for name in names):
+                with contextlib.suppress(InputError):
+                    if (event := self._decode(text)).event in names:
+                        yield event
+
     def _events(self, first: str, lines: Iterator[str]) -> Iterator[Event]:
         """Decode the lines as they stand in the file."""
         yield self._decode(first)

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, cast, get_args
 
 from npu_async.errors import InputError
+from npu_async.events.roles import ROLE_PATTERN
 from npu_async.faults.landing import check_landing
 from npu_async.settings.limits import MAX_RANKS, MAX_SPEC_CHARS, seconds_to_ns
 
@@ -63,6 +64,7 @@ class Fault:
 
     kind: Kind
     _: KW_ONLY
+    role: str | None = None
     rank: int
     peer: int | None = None
     factor: float | None = None
@@ -118,7 +120,10 @@ class Fault:
             raise InputError(f"fault {spec!r}: {error}") from None
 
     def __str__(self) -> str:
-        items = (f"{key}={value}".removesuffix(".0") for key, value in self._given().items())
+        items = (
+            f"{key}={value}".removesuffix(".0" if isinstance(value, float) else "")
+            for key, value in self._given().items()
+        )
         return f"{self.kind}:{','.join(items)}"
 
     def __repr__(self) -> str:
@@ -192,6 +197,12 @@ def _check_value(key: str, value: object) -> None:
         is_a_number = isinstance(value, int | float) and not isinstance(value, bool)
         if not (is_a_number and 1 <= cast("float", value) <= _MAX_FACTOR):
             raise InputError(f"factor must be a number from 1 to {_MAX_FACTOR}, not {value!r}")
+    elif key == "role":
+        if not (isinstance(value, str) and ROLE_PATTERN.fullmatch(value)):
+            raise InputError(
+                f"a role is a name of letters, digits, _, . and -, such as Worker or Worker#2, "
+                f"not {value!r}"
+            )
     elif key == "landing":
         check_landing(value)
     else:
@@ -210,6 +221,11 @@ def time_of(fault: Fault) -> float | None:
     """Return the seconds at which a fault is due, or None if another trigger fires it."""
     has_a_trigger = any(getattr(fault, key) is not None for key in TRIGGERS)
     return fault.at if has_a_trigger else 0
+
+
+def is_for_role(fault: Fault, role: str | None) -> bool:
+    """Return whether a fault may strike in this role. One that names none may strike in any."""
+    return fault.role in (None, role)
 
 
 def any_is_a_failure(faults: Iterable[Fault]) -> bool:

@@ -36,6 +36,7 @@ class FinalPart(Struct, array_like=True, frozen=True):
     is_needed: bool  # or else another run may well end without it, as with a spare copy
     # For a module's or an optimizer's tensors in a run by shapes, how many have unknown values.
     unknown: int | None = None
+    role: str | None = None
 
 
 class Opening(Struct, array_like=True, frozen=True):
@@ -45,6 +46,12 @@ class Opening(Struct, array_like=True, frozen=True):
     step: int  # tells the rank's openings apart
     t_ns: int
     digest: int
+    role: str | None = None
+
+    @property
+    def place(self) -> tuple[str | None, int, int]:
+        """What it has in common with the same opening of another run."""
+        return self.role, self.rank, self.step
 
 
 class Result(Struct, frozen=True):
@@ -96,6 +103,6 @@ class Result(Struct, frozen=True):
 
     def starts_as(self, other: "Result", until_ns: float) -> bool:
         """Return whether the weights were the other run's at the first steps before a time."""
-        theirs = {(opening.rank, opening.step): opening.digest for opening in other.openings}
+        theirs = {opening.place: opening.digest for opening in other.openings}
         early = (opening for opening in self.openings if opening.t_ns < until_ns)
-        return all(theirs.get((own.rank, own.step), own.digest) == own.digest for own in early)
+        return all(theirs.get(own.place, own.digest) == own.digest for own in early)

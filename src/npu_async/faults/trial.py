@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from npu_async.faults.digest import VERSION, digest_of
 from npu_async.faults.fault import Fault
@@ -54,6 +55,7 @@ class _Parameters(msgspec.Struct, tag=True):
 class _FinalState(msgspec.Struct, tag=True):
     rank: int
     parts: tuple[FinalPart, ...]
+    role: str | None
 
 
 class _Opened(msgspec.Struct, tag=True):
@@ -149,9 +151,9 @@ class Trial:
     def record_parameters(self, rank: int, parameters: object) -> None:
         self._append(_Parameters(rank, digest_of(parameters)))
 
-    def record_parts(self, rank: int, parts: Sequence[FinalPart]) -> None:
+    def record_parts(self, rank: int, parts: Sequence[FinalPart], role: str | None = None) -> None:
         """Record the digests of a rank's final state."""
-        self._append(_FinalState(rank, tuple(parts)))
+        self._append(_FinalState(rank, tuple(parts), role))
 
     def record_opening(self, opening: Opening) -> None:
         """Record the digest of a rank's weights at one of its first steps."""
@@ -165,8 +167,8 @@ class Trial:
         """Gather the records into the run's result. A later one replaces an earlier of its kind."""
         returned: dict[Returner, str | None] = {}
         parameters: dict[int, str | None] = {}
-        states: dict[int, tuple[FinalPart, ...]] = {}
-        openings: dict[tuple[int, int], Opening] = {}
+        states: dict[tuple[str, int], tuple[FinalPart, ...]] = {}
+        openings: dict[object, Opening] = {}
         error = None
         for record in self._records():
             match record:
@@ -175,12 +177,17 @@ class Trial:
                 case _Parameters():
                     parameters[record.rank] = record.digest
                 case _FinalState():
-                    states[record.rank] = record.parts
+                    states[record.role or "", record.rank] = record.parts
                 case _Opened(opening):
-                    openings[opening.rank, opening.step] = opening
+                    openings[opening.place] = opening
                 case _Raised():
                     error = record.error
-        parts = [part for rank in sorted(states) for part in states[rank]]
+        has_roles = len({role for role, _ in states}) > 1
+        parts = [
+            replace(part, role=role) if has_roles else part
+            for (role, _), own in sorted(states.items())
+            for part in own
+        ]
         value = _combined([returned.get("main") or returned.get("ranks")])
         if value is not None:
             label = "what the program returned"

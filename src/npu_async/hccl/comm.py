@@ -235,3 +235,4 @@ class LinkDown(Message):
     duration: int | None
     event: Event
     retry_after: int | None = None  # with HCCL's op retry
+    world: int = 0

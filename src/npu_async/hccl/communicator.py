@@ -382,6 +382,8 @@ class Communicator(Actor):
     def _needs(self, work: BaseWork, link: LinkDown) -> bool:
         """Return whether a work's rank is at one end of the link, and its data would cross it."""
         rank = work.log.rank
+        if link.world != work.log.world:
+            return False
         if link.peer is None:
             return rank == link.rank and len(self._with_played) > 1
         if rank == link.rank:

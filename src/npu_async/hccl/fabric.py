@@ -35,6 +35,7 @@ class DeleteKeys(Message):
 
     rank: int
     keys: tuple[StoreKey, ...]
+    world: int = 0
 
 
 class DumpSignal(Message):
@@ -166,7 +167,8 @@ class Fabric(BaseFabric):
                 self._ask_for_reviews(rank)
             case _LinkUp(link):
                 self.dead_links.remove(link)
-                self._journal.emit(LinkRestored(link.peer, rank=link.rank), link.event)
+                restored = LinkRestored(link.peer, rank=link.rank, world=link.world)
+                self._journal.emit(restored, link.event)
             case SlowLink() if self.traffic is not None:
                 self.traffic.slow_down(message)
             case OutageBegan(rank):

@@ -321,7 +321,8 @@ class Group:
     def delete_store_keys(self) -> None:
         """Delete the keys that it has used, and key "0" even if it never used that."""
         keys = tuple((self.identity, key) for key in ("0", *self._used_keys))
-        self.backend.fabric.send(DeleteKeys(self.backend.log.rank, keys))
+        log = self.backend.log
+        self.backend.fabric.send(DeleteKeys(log.rank, keys, log.world))
         self._used_keys.clear()
 
     def abort_comms(self, cause: Event) -> None:

@@ -18,7 +18,7 @@ from npu_async.events.base import Event
 from npu_async.events.checks import Hop
 from npu_async.events.derived import FaultInjected, FaultMissed
 from npu_async.events.rank_log import RankLog
-from npu_async.faults.fault import SLOWDOWNS, Fault, any_is_a_failure, does_damage
+from npu_async.faults.fault import SLOWDOWNS, Fault, any_is_a_failure, does_damage, is_for_role
 from npu_async.faults.plan import Armed
 from npu_async.hccl.comm import Comm, LinkDown
 from npu_async.hccl.groups import Groups
@@ -87,7 +87,7 @@ class Injector:
         """Number an op as the host issues it, fire the host's faults, and attach the device's."""
         self.counts[type(op)] += 1
         op.number = self.counts[type(op)]
-        for armed in tuple(self._job.plan.waiting.get(self._log.rank, ())):
+        for armed in self._waiting():
             count = _count_for(armed.fault, op)
             if count is not None and count <= op.number and armed.fault.kind in HOST_KINDS:
                 yield from self._fire_on_host(self._claim_one(armed), op.request)
@@ -102,7 +102,7 @@ class Injector:
         """Return how many more launches can run before a fault is due at one."""
         if self._hang_next is not None or self._oom is not None:
             return 0
-        waiting = self._job.plan.waiting.get(self._log.rank, ())
+        waiting = self._waiting()
         first = min((armed.fault.op for armed in waiting if armed.fault.op), default=sys.maxsize)
         return max(0, first - 1 - self.counts[Kernel])
 
@@ -156,6 +156,17 @@ class Injector:
             failure.cause = cause
             raise failure
 
+    def _waiting(self) -> list[Armed]:
+        """Return the faults that may yet strike this process."""
+        waiting = self._job.plan.waiting.get(self._log.rank)
+        return list(filter(self._is_own, waiting)) if waiting else []
+
+    def _is_own(self, armed: Armed) -> bool:
+        """Return whether a fault for this rank is for this process, in a job of several worlds."""
+        struck = (self._job.recorded_faults or {}).get(armed.number)
+        is_elsewhere = struck is not None and struck.world != self._log.world
+        return is_for_role(armed.fault, self._log.role) and not is_elsewhere
+
     def _claim(self, is_due: Callable[[Armed], bool], op: Op | None = None) -> list[Armed]:
         """Take the faults that are due out of the plan, and return them.
 
@@ -163,6 +174,8 @@ class Injector:
         """
 
         def may_fire(armed: Armed) -> bool:
+            if not self._is_own(armed):
+                return False
             if not armed.waits_for_collective:
                 return is_due(armed)
             if is_due(armed):
@@ -232,6 +245,7 @@ class Injector:
         match fault.kind:
             case "link":
                 link = LinkDown(fault.rank, fault.peer, _duration(fault), event._reference())
+                link.world = self._log.world
                 if self._job.topology.chip.family == "A3":  # no other has op retry
                     link.retry_after = device.settings.op_retry_after
                 self._job.fabric.send(link)

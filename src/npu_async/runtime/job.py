@@ -14,7 +14,7 @@ from npu_async.events.derived import Notice, RunEnd
 from npu_async.events.inputs import FaultArmed, Input, ProcessStart, Respawn, RunAbort, RunClose
 from npu_async.events.journal import Journal
 from npu_async.events.sinks import Sink
-from npu_async.faults.fault import time_of
+from npu_async.faults.fault import Fault, time_of
 from npu_async.faults.plan import Armed, FaultPlan
 from npu_async.hccl.fabric import BaseFabric
 from npu_async.hccl.group import WORLD
@@ -42,15 +42,15 @@ def check_rank_count(ranks: object) -> None:
 class _FaultTimer(Actor):
     """Fires the faults that are due at a given time."""
 
-    def __init__(self, engine: Engine, process_of: Callable[[int], Process | None]) -> None:
+    def __init__(self, engine: Engine, processes: Callable[[], Iterable[Process]]) -> None:
         super().__init__(engine, "fault timer")
-        self._process_of = process_of
+        self._processes = processes
 
     def handle(self, message: object) -> None:
         assert isinstance(message, Armed)
-        process = self._process_of(message.fault.rank)
-        if process is not None and process.ended is None:
-            process.injector.on_time(message)
+        for process in tuple(self._processes()):
+            if process.log.rank == message.fault.rank and process.ended is None:
+                process.injector.on_time(message)
 
 
 class Job(JobContext):
@@ -67,9 +67,10 @@ class Job(JobContext):
         program: ProgramHooks = NO_PROGRAM,
     ) -> None:
         super().__init__(run, seed, journal, fabric, plan, damage, program)
-        self.latest: dict[int, Process] = {}  # by rank
+        self.latest: dict[int, Process] = {}  # by rank, of the async API
+        self._real: list[Process] = []  # the newest first
         self._settings = read_settings(run.env)
-        self._fault_timer = _FaultTimer(self.engine, self.latest.get)
+        self._fault_timer = _FaultTimer(self.engine, lambda: self._real or self.processes)
 
     @classmethod
     def with_every_rank(
@@ -110,6 +111,9 @@ class Job(JobContext):
         """Carry out an input that belongs to no program."""
         match event:
             case FaultArmed():
+                if Fault.parse(event.spec).role is not None:
+                    why = "the ranks of a Cluster have no roles; those are for torch_npu scripts"
+                    raise InputError(f"fault '{event.spec}': {why}")
                 armed = self.plan.arm(event)
                 self.journal.emit(event)
                 self._set_timer(armed)
@@ -143,12 +147,11 @@ class Job(JobContext):
             visible = visible_devices(settings.visible_devices, len(self.topology.visible))
             devices = [(start.node, physical) for physical in visible.physical_ids]
             process = Process(self, HANDLERS, rank, attempt, start.device or 0, settings, devices)
-        else:
-            if self.latest.get(process.log.rank) is process:
-                del self.latest[process.log.rank]
-            process.log.rank, process.log.attempt = rank, attempt
-        self.latest[rank] = process
-        predecessor = self.outages.get(rank)
+            self._real.insert(0, process)
+        log = process.log
+        log.rank, log.attempt, log.world, log.role = rank, attempt, start.world, start.role
+        log.outages = self.outages[start.world]
+        predecessor = log.outages.get(rank)
         process.log.emit(start, predecessor)
         if predecessor is not None:
             process.log.chain = start

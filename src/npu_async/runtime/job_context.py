@@ -1,5 +1,7 @@
 """What a job's processes share."""
 
+from collections import defaultdict
+
 from npu_async.checks.damage.flow import DamageFlow
 from npu_async.device.ops import Kernel
 from npu_async.events.base import RunSettings
@@ -32,7 +34,7 @@ class JobContext:
         self.plan = plan
         self.engine = fabric.engine
         self.topology = fabric.topology
-        self.outages: Outages = {}
+        self.outages: defaultdict[int, Outages] = defaultdict(dict)  # by world
         self.slow_ranks = SlowRanks()
         self.damage = damage
         self.program = program

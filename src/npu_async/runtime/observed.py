@@ -73,7 +73,13 @@ class ObservedProcess(FrontDoor):
                 if reading.kind == "weights" and reading.is_needed and reading.aspect == "values"
             ]
             if None not in weights:
-                opening = Opening(self.rank, self._openings_left, news.t_ns, digest(weights))
+                opening = Opening(
+                    self.rank,
+                    self._openings_left,
+                    news.t_ns,
+                    digest(weights),
+                    self.process.log.role,
+                )
                 self._trial.record_opening(opening)
 
     def end(self) -> None:
@@ -82,7 +88,8 @@ class ObservedProcess(FrontDoor):
         # A stamp counts the steps since a restart, and so is not that of a fault-free run.
         final = [found for found in self.watch.at_end(is_sound) if found.aspect != "stamps"]
         if self._trial is not None:
-            self._trial.record_parts(self.rank, [*map(self._final_part, final), *self._carried()])
+            parts = [*map(self._final_part, final), *self._carried()]
+            self._trial.record_parts(self.rank, parts, self.process.log.role)
 
     def _final_part(self, reading: Reading) -> FinalPart:
         key = reading.part if reading.aspect == "values" else reading.key

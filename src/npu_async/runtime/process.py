@@ -50,7 +50,7 @@ class Process:
         self.job: JobContext = job
         self._handlers = handlers
         self.log: RankLog = RankLog(
-            job.journal, job.outages, rank, attempt, device, job.report_outage
+            job.journal, job.outages[0], rank, attempt, device, job.report_outage
         )
         self.host: Host = Host(
             job.engine, self.log, settings.compact_errors, physical_devices is not None

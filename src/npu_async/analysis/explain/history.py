@@ -1,7 +1,7 @@
 """Folds a log into plain facts, in one pass and in memory that does not grow with its length."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from npu_async.analysis.explain import episodes
@@ -60,6 +60,12 @@ class History:
     notices: Mapping[str, Mapping[int | None, int]]  # by text and rank, the first one's `seq`
     skipped_ns: int
     slowest: Latecomer | None
+    is_a_bystander: bool = False  # Another world's explanation says how the job has ended.
+
+    def with_episodes(self, is_kept: Callable[[Episode], bool]) -> "History":
+        """Return the history as if it had had only some of its episodes."""
+        ongoing = self.ongoing if self.ongoing is not None and is_kept(self.ongoing) else None
+        return replace(self, episodes=tuple(filter(is_kept, self.episodes)), ongoing=ongoing)
 
 
 class HistoryReader:
@@ -109,7 +115,7 @@ class HistoryReader:
     def history(self) -> History:
         """Return the facts so far."""
         end = self.job.snapshot()
-        return History(
+        history = History(
             end=end,
             processes=(*self.job.replaced(), *end.processes.values()),
             last=self._last,
@@ -126,6 +132,19 @@ class HistoryReader:
             skipped_ns=self._skipped_ns,
             slowest=self.job.meetings.slowest,
         )
+        return history.with_episodes(lambda episode: not self._is_a_dismissal(episode, end))
+
+    def _is_a_dismissal(self, episode: Episode, end: Snapshot) -> bool:
+        """Return whether an episode is only the end of idle processes in a job that has succeeded.
+
+        A launcher may end its workers by a signal while they still have their groups.
+        """
+        if self._status != 0 or episode is not self._ongoing or not episode.is_mere_loss:
+            return False
+        process = end.processes.get(episode.sign.event.rank or 0)
+        was_replaced = process is None or process.death is not episode.sign.event
+        is_idle = not any(other.pending for other in end.processes.values())
+        return is_idle and not was_replaced and all(map(episodes.is_loss, episode.sequels.values()))
 
     def _on_job_event(self, event: Event) -> None:
         """Handle an event that comes from no process that uses a device."""

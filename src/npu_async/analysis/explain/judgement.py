@@ -56,8 +56,9 @@ def explanation_of(
         key=lambda cause: (cause.t_ns, cause.finding.verdict != "race"),
     )
     findings = [cause.finding for cause in causes]
-    why_ended = ending.ending_of(history, findings)
-    if not findings and history.status:
+    is_untroubled = history.is_a_bystander and not findings
+    why_ended = None if is_untroubled else ending.ending_of(history, findings)
+    if not findings and history.status and not history.is_a_bystander:
         text = f"the program failed (status {history.status}), and the log does not say why"
         findings.append(Finding("error", [], history.last.t_ns, text))
     harmless = [raised for raised in history.raised if raised not in fatal]

@@ -8,6 +8,7 @@ from typing import Any, Literal, final
 
 from npu_async.analysis.explain.shortages import Shortage, shortage_lines
 from npu_async.events.ranks import ranks_named
+from npu_async.events.roles import ranks_of_role
 from npu_async.settings.limits import MILLISECOND, SECOND
 
 Verdict = Literal[
@@ -89,10 +90,13 @@ class Finding:
     sources: list[str] = field(default_factory=list)
     timer: Timer | None = None
     chain: list[Step] = field(default_factory=list)
+    world: int = 0  # whose ranks it speaks of
+    role: str | None = None  # of the culprits, if the job has several
 
     def lines(self, short: bool) -> list[str]:
         """Return the finding as text. The short form leaves out the chain."""
-        lines = [f"{self.verdict} at {duration(self.t_ns)}: {self.summary}", *_few(self.details)]
+        place = duration(self.t_ns) + (f" in {self.role}" if self.role else "")
+        lines = [f"{self.verdict} at {place}: {self.summary}", *_few(self.details)]
         if timer := self.timer:
             value = "" if timer.seconds is None else f", now {timer.seconds:,g} s"
             lines.append(f"{timer.name} fired; it is set by {timer.setting}{value}")
@@ -115,7 +119,10 @@ def _few(lines: list[str], limit: int = _MAX_SHOWN) -> list[str]:
 @final
 @dataclass(frozen=True)
 class Explanation:
-    """What `explain` finds. The verdict is that of the earliest finding; `culprits` are of all."""
+    """What `explain` finds.
+
+    The verdict is that of the earliest finding, and `culprits` are of all in the same world.
+    """
 
     verdict: Verdict
     culprits: tuple[int, ...]
@@ -130,6 +137,11 @@ class Explanation:
     not_restored: tuple[str, ...] = ()  # what fails only a comparison, as a random state does
     same_as_fault_free: bool | None = None  # None if the final states were not compared
     out_of_memory: tuple[Shortage, ...] = ()  # also those that the program caught; the latest first
+
+    @property
+    def role(self) -> str | None:
+        """The role that the verdict blames, if the job has several."""
+        return self.findings[0].role if self.findings else None
 
     @property
     def outcome(self) -> str:
@@ -165,22 +177,26 @@ class Explanation:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as `explain --json` prints them."""
-        return dataclasses.asdict(self)
+        return dataclasses.asdict(self) | {"role": self.role}
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
 
 
 def culprits_of_verdict(findings: Sequence[Finding]) -> list[int]:
-    """Return the culprits of the findings that have the first one's verdict."""
-    alike = (finding for finding in findings if finding.verdict == findings[0].verdict)
+    """Return the culprits of the findings that have the first one's verdict and role."""
+    alike = (
+        finding
+        for finding in findings
+        if (finding.verdict, finding.role) == (findings[0].verdict, findings[0].role)
+    )
     return sorted({rank for finding in alike for rank in finding.culprits})
 
 
 def headline_of(explanation: Explanation) -> str:
     """Return the verdict, the ranks that caused it, and how the job ended."""
     culprits = culprits_of_verdict(explanation.findings)
-    who = f", caused by {ranks_named(culprits)}" if culprits else ""
+    who = f", caused by {ranks_of_role(culprits, explanation.role)}" if culprits else ""
     if explanation.verdict in ("ok", "race"):  # No recovery mends a missing wait.
         return f"{explanation.verdict}{who}"
     return f"{explanation.verdict}{who}; {explanation.outcome}"

@@ -11,6 +11,7 @@ from npu_async.checks.flaws import Flaw, advice_on, flaws_in
 from npu_async.events.base import Event
 from npu_async.events.checks import Checks, Compared, Resume
 from npu_async.events.ranks import ranks_named
+from npu_async.events.roles import ranks_of_role
 from npu_async.faults.result import FinalPart, Result
 
 _RESULT_UNCHECKED = (
@@ -27,12 +28,15 @@ _MAX_PARTS = 3
 
 def comparison_of(result: Result, expected: str, after: Event) -> Compared:
     """Compare a result with the expected one, and return the event to follow a log's last."""
-    ranks: dict[str, list[int]] = {}
+    ranks: dict[tuple[str, str | None], list[int]] = {}
     for part in result.differences(expected):
-        differing = ranks.setdefault(part.label, [])
+        differing = ranks.setdefault((part.label, part.role), [])
         if part.rank is not None:
             differing.append(part.rank)
-    lines = (f"{label} on {ranks_named(who)}" if who else label for label, who in ranks.items())
+    lines = (
+        f"{label} on {ranks_of_role(who, role)}" if who else label
+        for (label, role), who in ranks.items()
+    )
     compared, rest = result.placed_parts(expected)
     unread = [
         *(part for part in compared if part.unknown),

@@ -25,7 +25,7 @@ class ProcessTracker:
         self.memory_fraction: float | None = None
         self.has_timed_out = False
         self.exit_status = 0
-        self._meetings = meetings
+        self.meetings = meetings
         self._fold = settings.fold
         self._op_timeout_ns: int | None = None
         self._first_used: dict[str | None, int] = {}
@@ -77,7 +77,7 @@ class ProcessTracker:
             op = self.pending[event.op] = Issued(op.call, event.t_ns, event.work_seq)
             if op.call.name not in MESSAGES:
                 group = self.groups.get(op.call.group)
-                self._meetings.start(self.rank, op, len(group.real) if group else 0)
+                self.meetings.start(self.rank, op, len(group.real) if group else 0)
         return op
 
     def wait(self, call: inputs.Call) -> None:
@@ -108,7 +108,7 @@ class ProcessTracker:
             case inputs.Threads():
                 self._threads = event.sources
             case inputs.StopDevice():
-                self._meetings.forget()
+                self.meetings.forget()
             case inputs.ProgramEnd():
                 self._returned = event
             case derived.RankDied():
@@ -134,6 +134,19 @@ class JobTracker:
         trackers = dict.fromkeys(self.by_attempt.values())
         return [old.snapshot() for old in trackers if self.latest.get(old.rank) is not old]
 
+    def adopt(self, start: inputs.ProcessStart, former: "JobTracker") -> None:
+        """Take over a process that has turned out to be of this world, and not of the former."""
+        if start.was is None or (tracker := former.by_attempt.get(start.was)) is None:
+            return
+        former.by_attempt = {
+            key: old for key, old in former.by_attempt.items() if old is not tracker
+        }
+        if former.latest.get(tracker.rank) is tracker:
+            del former.latest[tracker.rank]
+        tracker.rank, tracker.meetings = start.rank or 0, self.meetings
+        tracker.is_replacement = True
+        self._enter(tracker, start)
+
     def admit(self, event: Event) -> ProcessTracker:
         """Return the tracker for a rank and attempt that this event is the first to name."""
         rank, settings = event.rank or 0, self.settings
@@ -147,9 +160,13 @@ class JobTracker:
         if not tracker.is_real:
             world = range(min(settings.ranks, MAX_RANKS))
             tracker.groups[_WORLD] = Group(world, world, settings.timeout_ns)
+        return self._enter(tracker, event)
+
+    def _enter(self, tracker: ProcessTracker, event: Event) -> ProcessTracker:
+        """Make a tracker the latest of the event's rank, and return it."""
         if event.attempt:
             self.meetings.forget()
         else:
             tracker.is_replacement = False
-        self.by_attempt[event.rank, event.attempt] = self.latest[rank] = tracker
+        self.by_attempt[event.rank, event.attempt] = self.latest[tracker.rank] = tracker
         return tracker

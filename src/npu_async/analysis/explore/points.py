@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, get_args
 from npu_async.analysis.explain.recovery import call_name
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event
+from npu_async.events.roles import Roles, Who, who_it_was, who_logged
 from npu_async.faults.fault import ALWAYS_DAMAGING, SLOWDOWNS, CallName, Fault
 from npu_async.faults.landing import DEFAULT, draw_landing
 
@@ -44,6 +45,8 @@ class PhaseStart(NamedTuple):
 class RankPoints:
     """Counts what one process did, and so where a fault can strike it."""
 
+    rank: int = 0
+    role: str | None = None  # if the job has several
     is_a_script: bool = False
     ops: int = 0
     collectives: int = 0
@@ -120,25 +123,34 @@ class RankPoints:
         return phases[begun - 1].name if begun else "forward"
 
 
-def points_of(log: Iterable[Event]) -> dict[int, RankPoints]:
-    """Return each rank's points, from the process of that rank that did the most.
+def points_of(log: Sequence[Event]) -> list[RankPoints]:
+    """Return the points of each role's ranks, from the process of that rank that did the most.
 
     The first process may have had the rank only for a moment.
     """
-    processes: defaultdict[tuple[int, int], RankPoints] = defaultdict(RankPoints)
+    processes: defaultdict[Who, RankPoints] = defaultdict(RankPoints)
+    has_roles = Roles(log).are_several
     for event in log:
         if event.rank is not None and event.attempt is not None:
-            if isinstance(event, inputs.ProcessStart) and event.was:
-                processes[event.rank, event.attempt] = processes.pop(event.was, RankPoints())
-            processes[event.rank, event.attempt].see(event)
-    busiest: dict[int, RankPoints] = {}
-    for (rank, _), points in processes.items():
-        if rank not in busiest or sum(points.progress) >= sum(busiest[rank].progress):
-            busiest[rank] = points
-    return dict(sorted(busiest.items()))
+            who = who_logged(event)
+            if isinstance(event, inputs.ProcessStart):
+                if (former := who_it_was(event)) is not None:
+                    processes[who] = processes.pop(former, RankPoints())
+                processes[who].role = event.role if has_roles else None
+            if type(event) is not inputs.FabricHeard or who in processes:
+                processes[who].rank = event.rank
+                processes[who].see(event)
+    by_work = sorted(processes.values(), key=lambda points: sum(points.progress))
+    busiest = {(points.role or "", points.rank): points for points in by_work}
+    return [busiest[place] for place in sorted(busiest)]
 
 
-def _fault_at(kind: str, rank: int, point: Point, rng: random.Random, own: RankPoints) -> Fault:
+def points_for(fault: Fault, points: Iterable[RankPoints]) -> RankPoints:
+    """Return the points of the rank that a drawn fault aims at."""
+    return next(own for own in points if (own.role, own.rank) == (fault.role, fault.rank))
+
+
+def _fault_at(kind: str, point: Point, rng: random.Random, own: RankPoints) -> Fault:
     """Make a fault of this kind at a point, and choose its target, length and landing."""
     fields: dict[str, Any] = {"kind": kind, "seconds": _SECONDS.get(kind)}
     fields[point.trigger] = point.value
@@ -150,38 +162,38 @@ def _fault_at(kind: str, rank: int, point: Point, rng: random.Random, own: RankP
         fields["factor"] = _FACTOR
     elif own.is_a_script and point.trigger != "call":
         fields["landing"] = DEFAULT
-    return Fault(rank=rank, **fields)
+    return Fault(role=own.role, rank=own.rank, **fields)
 
 
-def draw_first(points: dict[int, RankPoints], kind: str, rng: random.Random) -> Fault | None:
+def draw_first(points: Sequence[RankPoints], kind: str, rng: random.Random) -> Fault | None:
     """Draw a fault of this kind at a random rank and point, if the rank has one that suits."""
-    rank = rng.choice(list(points))
-    own = points[rank]
+    own = rng.choice(points)
     ranges = own.ranges()
     # A link that comes back matters only under a collective.
     triggers = [trigger for trigger in ranges if kind != "link" or trigger == "collective"]
     if not triggers:
         return None
     trigger = rng.choice(triggers)
-    fault = _fault_at(kind, rank, Point(trigger, rng.choice(ranges[trigger])), rng, own)
+    fault = _fault_at(kind, Point(trigger, rng.choice(ranges[trigger])), rng, own)
     if fault.landing is not None and rng.random() < 0.5:
         in_a_step = (own.ops + own.collectives) // max(1, len(own.steps))
-        return dataclasses.replace(fault, landing=draw_landing(rng, len(points), in_a_step))
+        ranks = sum(other.role == own.role for other in points)
+        return dataclasses.replace(fault, landing=draw_landing(rng, ranks, in_a_step))
     return fault
 
 
 def draw_second(
-    points: dict[int, RankPoints], kinds: Sequence[str], rng: random.Random
+    points: Sequence[RankPoints], kinds: Sequence[str], rng: random.Random
 ) -> Fault | None:
     """Draw a fault that strikes within the recovery of the run that these points come from."""
     choices = [
-        (kind, rank, point)
+        (kind, own, point)
         for kind in kinds
-        for rank, own in points.items()
+        for own in points
         for point in own.in_recovery
         if kind != "link" or point.trigger == "collective"
     ]
     if not choices:
         return None
-    kind, rank, point = rng.choice(choices)
-    return _fault_at(kind, rank, point, rng, points[rank])
+    kind, own, point = rng.choice(choices)
+    return _fault_at(kind, point, rng, own)

@@ -35,7 +35,7 @@ class Ran(msgspec.Struct, kw_only=True):
     is_stuck: bool = False
     explanation: Explanation | None = None  # None if it left no log
     mistakes: tuple[Mistake, ...] = ()  # in its recovery
-    points: dict[int, RankPoints] = {}
+    points: list[RankPoints] = []
 
     @property
     def error(self) -> str:

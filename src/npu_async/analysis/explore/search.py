@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from npu_async.analysis.explain import Explanation
 from npu_async.analysis.explain.recovery import Mistake
 from npu_async.analysis.explain.result import is_corrupted
-from npu_async.analysis.explore.points import RankPoints, draw_first, draw_second
+from npu_async.analysis.explore.points import RankPoints, draw_first, draw_second, points_for
 from npu_async.analysis.explore.ran import Ran, Schedule
 from npu_async.errors import InputError
 from npu_async.faults.fault import Fault
@@ -76,8 +76,8 @@ class Search:
     failures: dict[Cause, Failure] = field(default_factory=dict)
     covered: Counter[tuple[str, str]] = field(default_factory=Counter)  # by kind and phase
     failed: Counter[tuple[str, str]] = field(default_factory=Counter)
-    _points: dict[int, RankPoints] = field(default_factory=dict)
-    _survived: list[tuple[Fault, dict[int, RankPoints]]] = field(default_factory=list)
+    _points: list[RankPoints] = field(default_factory=list)
+    _survived: list[tuple[Fault, list[RankPoints]]] = field(default_factory=list)
     _seen: set[Schedule] = field(default_factory=set)
 
     def learn(self, healthy: Ran, again: Ran) -> None:
@@ -89,7 +89,7 @@ class Search:
             )
         self.expected_result = healthy.result.expected
         self._points = again.points
-        if not any(points.ranges() for points in self._points.values()):
+        if not any(points.ranges() for points in self._points):
             raise InputError(
                 "the program ran no op or collective on an NPU, so no fault can strike"
             )
@@ -105,7 +105,7 @@ class Search:
             return (draw_first(self._points, next(kinds), rng),)
 
         def draw_double() -> tuple[Fault | None, ...]:
-            first, points = rng.choice(self._survived) if self._survived else (None, {})
+            first, points = rng.choice(self._survived) if self._survived else (None, [])
             return first, draw_second(points, self.kinds, rng)
 
         for draw, spare in (
@@ -144,7 +144,7 @@ class Search:
             for moved in self._earlier(best.faults[0]):
                 if still_fails((moved, *rest)):
                     break
-        if any(points.is_a_script for points in self._points.values()):
+        if any(points.is_a_script for points in self._points):
             # The cause may differ, since of several ranks that fail, any may raise first.
             outcomes = (outcome for _ in range(RERUNS) for outcome in rerun([best.faults]))
             reruns = (self._judge(faults, ran) for faults, ran in outcomes)
@@ -153,7 +153,7 @@ class Search:
 
     def _earlier(self, fault: Fault) -> Iterator[Fault]:
         """Yield copies of the fault that strike at earlier points, the earliest first."""
-        for trigger, values in self._points[fault.rank].ranges().items():
+        for trigger, values in points_for(fault, self._points).ranges().items():
             earlier = range(values.start, min(getattr(fault, trigger) or 0, values.stop))
             for value in _early_ones(earlier):
                 yield dataclasses.replace(fault, **{trigger: value})  # type: ignore[arg-type]
@@ -178,7 +178,7 @@ class Search:
             self.with_two_faults += 1
             cell = last.kind, "recovery"
         else:
-            cell = last.kind, self._points[last.rank].phase_of(last)
+            cell = last.kind, points_for(last, self._points).phase_of(last)
         if ran.is_void:
             self.void_runs += 1
             self.covered.setdefault(cell, 0)

@@ -5,6 +5,7 @@ from html import escape
 from npu_async.analysis.plan.answer import Answer, NoAnswer
 from npu_async.analysis.plan.wording import lines_of
 from npu_async.analysis.report.memory_curves import Curve, DeviceCurves
+from npu_async.analysis.report.seats import Seats
 from npu_async.analysis.report.tracks import clip
 from npu_async.events.sizes import size_in_words
 
@@ -18,7 +19,9 @@ _ABOUT = (
 )
 
 
-def memory_section(ranks: list[DeviceCurves], answer: Answer | NoAnswer | None) -> str:
+def memory_section(
+    ranks: list[DeviceCurves], answer: Answer | NoAnswer | None, seats: Seats
+) -> str:
     """Return the section as HTML, or nothing if the log says nothing of memory."""
     if not ranks and answer is None:
         return ""
@@ -33,7 +36,9 @@ def memory_section(ranks: list[DeviceCurves], answer: Answer | NoAnswer | None) 
     if ranks:
         shown = sorted(ranks, key=lambda curves: (-curves.best().height, curves.rank))[:_MAX_CHARTS]
         top = _top_of_scale(shown)
-        charts = (_chart(curves, top) for curves in sorted(shown, key=lambda curves: curves.rank))
+        charts = (
+            _chart(curves, top, seats) for curves in sorted(shown, key=lambda curves: curves.rank)
+        )
         parts += [_ABOUT, f'<div id="memory">{"".join(charts)}</div>']
     if len(ranks) > _MAX_CHARTS:
         parts.append(f"<p>The other {len(ranks) - _MAX_CHARTS:,} ranks peaked no higher.</p>")
@@ -48,7 +53,7 @@ def _top_of_scale(ranks: list[DeviceCurves]) -> float:
     return _HEADROOM * max(1, peak, *near)
 
 
-def _chart(curves: DeviceCurves, top: float) -> str:
+def _chart(curves: DeviceCurves, top: float, seats: Seats) -> str:
     """Return one rank's figure."""
     curve = curves.best()
 
@@ -64,7 +69,7 @@ def _chart(curves: DeviceCurves, top: float) -> str:
     for kind, nbytes in (("limit", curves.limit), ("refused", curve.refused)):
         if nbytes is not None and (kind == "refused" or nbytes <= top):
             shapes.append(f'<path class="{kind}" d="M0 {y_of(nbytes)}H{_WIDTH}"/>')
-    title = f"rank {curves.rank}, npu:{curves.device}"
+    title = escape(f"{seats.name([curves.rank])}, npu:{curves.device}")
     return (
         f"<figure><figcaption><b>{title}</b> {_caption(curves, curve)}</figcaption>"
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" preserveAspectRatio="none" role="img" '

@@ -20,17 +20,19 @@ from npu_async.analysis.recovery_time.prediction import recovery_times
 from npu_async.analysis.report.latencies import Latencies
 from npu_async.analysis.report.memory import memory_section
 from npu_async.analysis.report.memory_curves import MemoryCurves
+from npu_async.analysis.report.seats import Seats
 from npu_async.analysis.report.step import step_section
 from npu_async.analysis.report.survey import Survey
 from npu_async.analysis.report.tables import duration, folded_table, latency_tables
 from npu_async.analysis.report.timeline import FOLDED, Timeline, script_json
 from npu_async.analysis.report.tracks import Lane, clip
 from npu_async.events.base import Event
-from npu_async.events.ranks import rank_spans
+from npu_async.events.roles import ranks_of_role
 
 _SCRIPTS = ("scale.js", "chart.js", "details.js", "controls.js", "keys.js")
 _MAX_LINES = 400
 _OPEN_LINES = 16
+_MAX_RANKS_TEXT = 206
 _TONES = {"yes": "good", "marginal": "mended", "no": "bad"}
 
 
@@ -39,8 +41,6 @@ class Explained(Protocol):
 
     @property
     def verdict(self) -> str: ...
-    @property
-    def culprits(self) -> Sequence[int]: ...
     @property
     def findings(self) -> Sequence[Finding]: ...
     @property
@@ -66,19 +66,29 @@ def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSumma
     finder = StepFinder()
     incidents = IncidentReader()
 
-    def observe(event: Event) -> None:
+    def predict(event: Event) -> None:
         incidents.feed(event)
-        latencies.observe(event)
-        curves.feed(event)
         planner.feed(event)
         finder.feed(event)
 
-    survey = Survey(log, observe)
+    def observe(event: Event) -> None:
+        latencies.observe(event)
+        curves.feed(event)
+
+    survey = Survey(log, predict, observe)
+    seats = survey.seats
+    culprits = sorted(
+        {
+            seats.seat_of(found.world, rank)
+            for found in explanation.findings
+            for rank in found.culprits
+        }
+    )
     is_a_plan = survey.start.settings.is_a_plan
     answer = planner.answer(explanation.verdict, explanation.recovered) if is_a_plan else None
-    memory = memory_section(curves.highest_of_each_rank(), answer)
+    memory = memory_section(curves.highest_of_each_rank(), answer, seats)
     is_about_memory = is_a_plan or planner.refusals > 0
-    timeline = Timeline(survey, explanation.culprits, latencies.later_rounds)
+    timeline = Timeline(survey, culprits, latencies.later_rounds)
     style = _asset("page.css")
     script = '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))
     tone, headline = _tone_and_headline(explanation, answer)
@@ -97,9 +107,11 @@ def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSumma
         memory_first=memory if is_about_memory else "",
         memory="" if is_about_memory else memory,
         step=step_section(finder.prediction()),
-        folded=_folded(timeline),
-        latencies=latency_tables(latencies, recovery_times(incidents) if incidents.run else None),
-        data=_data(survey, timeline, set(explanation.culprits)),
+        folded=_folded(timeline, seats),
+        latencies=latency_tables(
+            latencies, seats, recovery_times(incidents) if incidents.run else None
+        ),
+        data=_data(survey, timeline, set(culprits)),
     )
     file.write(page)
     folded = len(timeline.folded)
@@ -121,11 +133,6 @@ def _hash(text: str) -> str:
 def _counted(count: int, noun: str) -> str:
     """Write a number with its noun, such as "1 rank" or "2 ranks"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def _ranks(ranks: Sequence[int]) -> str:
-    """Name ranks, cut short if there are very many spans."""
-    return f"rank{'' if len(ranks) == 1 else 's'} {clip(rank_spans(ranks), 200)}"
 
 
 def _is_mended(explanation: Explained) -> bool:
@@ -168,7 +175,8 @@ def _tone_and_headline(explanation: Explained, answer: Answer | NoAnswer | None)
 def _headline(explanation: Explained) -> str:
     """Return the verdict, the culprits and, unless it is plain, the outcome."""
     culprits = culprits_of_verdict(explanation.findings)
-    who = f", {_ranks(culprits)}" if culprits else ""
+    role = explanation.findings[0].role if culprits else None
+    who = f", {clip(ranks_of_role(culprits, role), _MAX_RANKS_TEXT)}" if culprits else ""
     is_plain = explanation.verdict == "corrupted" or explanation.outcome == "not recovered"
     outcome = "" if is_plain else f": {explanation.outcome}"
     return f"{explanation.verdict}{who}{outcome}"
@@ -207,12 +215,12 @@ def _omissions(survey: Survey, timeline: Timeline) -> str:
     )
 
 
-def _folded(timeline: Timeline) -> str:
+def _folded(timeline: Timeline, seats: Seats) -> str:
     """Return the section on the ranks that have no lanes, if there are such."""
     if not timeline.folded:
         return ""
     return "<h2>Folded ranks</h2>" + folded_table(
-        _ranks(timeline.folded), timeline.folded_events.values()
+        clip(seats.name(timeline.folded), _MAX_RANKS_TEXT), timeline.folded_events.values()
     )
 
 
@@ -222,7 +230,7 @@ def _data(survey: Survey, timeline: Timeline, culprits: set[int]) -> str:
     def owner(lane: Lane) -> str:
         if lane == FOLDED:
             return f"{len(timeline.folded):,} more"
-        return "job" if lane.rank is None else f"rank {lane.rank}"
+        return "job" if lane.rank is None else survey.seats.name([lane.rank])
 
     def order(lane: Lane) -> tuple[int, ...]:
         section = lane == FOLDED, lane.rank is not None, lane.rank not in culprits

@@ -1,16 +1,18 @@
 """The first pass over a log: what has to be known before anything is drawn."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from npu_async.analysis.report.blame import Blame
 from npu_async.analysis.report.error_lines import ErrorLines
+from npu_async.analysis.report.seats import Seats
 from npu_async.analysis.report.tracks import Tracks
 from npu_async.events import derived, inputs
 from npu_async.events.base import Event, RunStart
 from npu_async.events.reader import LogReader
+from npu_async.events.roles import AsOneWorld
 from npu_async.settings.limits import MAX_PROCESS_IDS
 
 MAX_ARROWS = 300_000
@@ -30,10 +32,19 @@ def _has_arrow(event: Event) -> bool:
 
 
 class Survey:
-    """Reads a log on creation, and shows each event to `observe` too."""
+    """Reads a log on creation. Its ranks, and those of the events that it gives, are seats.
 
-    def __init__(self, path: Path, observe: Callable[[Event], None] | None = None) -> None:
+    It shows each event to `observe` too, and as one of a single world to `predict`.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        predict: Callable[[Event], None],
+        observe: Callable[[Event], None] | None = None,
+    ) -> None:
         self.path = path
+        self.seats = Seats(path)
         self.start: RunStart
         self.events = 0
         self.end_ns = 0
@@ -47,18 +58,17 @@ class Survey:
         self.blamed: dict[int, int] = {}  # by `seq`: where its arrow starts, if not at its cause
         self.error_lines = ErrorLines()
         self._kinds: set[type[Event]] = set()
-        self._blame = Blame()
-        reader = LogReader(path)
-        for event in reader:
-            if event.t_ns >= 2**63 or not 0 <= (event.rank or 0) < MAX_PROCESS_IDS:
-                raise reader.error("`t_ns` or `rank` is out of range")
-            self._note(event)
+        self._blames: defaultdict[int, Blame] = defaultdict(self._new_blame)  # by world
+        for event in self.seats.settled(self._read(predict)):
+            self._note_blame(event)
+            self._note(seated := self.seats.seated(event))
             if observe is not None:
-                observe(event)
+                observe(seated)
 
     def again(self) -> Iterator[Event]:
         """Read the same events once more, even if the run has written others since."""
-        return itertools.islice(LogReader(self.path), self.events)
+        events = itertools.islice(LogReader(self.path), self.events)
+        return map(self.seats.seated, self.seats.settled(events))
 
     def arrow_from(self, event: Event) -> int | None:
         """Return the `seq` at which the arrow to this event starts, if it has one."""
@@ -68,13 +78,31 @@ class Survey:
         """Return what turns the events of the second pass into items."""
         return Tracks(self.effects, self.blamed, self.error_lines.by_seq)
 
+    def _read(self, predict: Callable[[Event], None]) -> Iterator[Event]:
+        """Yield the log's events, and refuse one that could not be drawn."""
+        reader, as_one_world = LogReader(self.path), AsOneWorld()
+        for event in reader:
+            if event.t_ns >= 2**63 or not 0 <= (event.rank or 0) < MAX_PROCESS_IDS:
+                raise reader.error("`t_ns` or `rank` is out of range")
+            predict(as_one_world.view(event))
+            yield event
+
+    def _new_blame(self) -> Blame:
+        blame = Blame()
+        if self.events:  # A later world needs the job's settings too.
+            blame.see(self.start)
+        return blame
+
+    def _note_blame(self, event: Event) -> None:
+        """Note which act of its own world an event has waited for, if that is not its cause."""
+        if (act := self._blames[event.world].see(event)) and len(self.blamed) < MAX_ARROWS:
+            self.blamed[event.seq] = act.seq
+
     def _note(self, event: Event) -> None:
         """Count an event, and look for its arrow and its source line."""
         self.end_ns = max(self.end_ns, event.t_ns)
         if event.rank is not None:
             self.ops[event.rank] += 1 if isinstance(event, _OPS) else 0
-        if (act := self._blame.see(event)) and len(self.blamed) < MAX_ARROWS:
-            self.blamed[event.seq] = act.seq
         self.error_lines.see(event)
         if not event._routine:
             self._note_rare(event)

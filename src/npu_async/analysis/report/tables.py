@@ -7,6 +7,7 @@ from npu_async.analysis.latency import STAGES, Round
 from npu_async.analysis.recovery_time.result import RecoveryTime
 from npu_async.analysis.recovery_time.wording import CAVEAT, rows_of
 from npu_async.analysis.report.latencies import Clocks, Histogram, Latencies, Stage
+from npu_async.analysis.report.seats import Seats
 from npu_async.analysis.report.timeline import Tally
 from npu_async.analysis.report.tracks import clip
 from npu_async.events.base import Event
@@ -74,37 +75,40 @@ def _latency_table(caption: str, extent: str, rows: Iterable[str]) -> str:
     return _table("latency", caption, head, rows)
 
 
-def _moment(event: Event) -> str:
+def _moment(event: Event, seats: Seats) -> str:
     """Name an event by its rank and time."""
-    return f"rank {event.rank}'s {event.event} at {duration(event.t_ns)}"
+    return f"{seats.name([event.rank or 0])}'s {event.event} at {duration(event.t_ns)}"
 
 
-def _caption(round_: Round) -> str:
+def _caption(round_: Round, seats: Seats) -> str:
     spec = clip(round_.fault.spec)
     if round_.number == 1:
         return f"From the fault {spec} at {duration(round_.start.t_ns)}"
-    return f"Round {round_.number} of {spec}: from {_moment(round_.start)}"
+    return f"Round {round_.number} of {spec}: from {_moment(round_.start, seats)}"
 
 
-def _stage_row(name: str, stage: Stage) -> str:
-    ranks = rank_spans(stage.ranks)
-    if len(ranks) > _MAX_RANKS_TEXT:
+def _stage_row(name: str, stage: Stage, seats: Seats) -> str:
+    spans = rank_spans(stage.ranks)
+    ranks = seats.name(stage.ranks) if seats.have_roles else spans
+    if len(spans) > _MAX_RANKS_TEXT:
         ranks = f"{len(stage.ranks):,} ranks"
     return _percentile_row(name, ranks, stage)
 
 
-def _round_table(round_: Round, stages: Mapping[str, Stage]) -> str:
+def _round_table(round_: Round, stages: Mapping[str, Stage], seats: Seats) -> str:
     """Return a round's table: its detection, and then each stage from the first detection."""
-    rows = [_stage_row("detection", stages["detection"])] if "detection" in stages else []
+    rows = [_stage_row("detection", stages["detection"], seats)] if "detection" in stages else []
     later = [name for name in STAGES if name in stages and name != "detection"]
     if later and round_.detected:
-        rows.append(_heading_row(f"From the first detection: {_moment(round_.detected)}"))
-        rows += [_stage_row(name, stages[name]) for name in later]
-    return _latency_table(_caption(round_), "ranks", rows)
+        rows.append(_heading_row(f"From the first detection: {_moment(round_.detected, seats)}"))
+        rows += [_stage_row(name, stages[name], seats) for name in later]
+    return _latency_table(_caption(round_, seats), "ranks", rows)
 
 
-def _round_tables(latencies: Latencies) -> list[str]:
-    tables = [_round_table(round_, stages) for round_, stages in latencies.rounds.items() if stages]
+def _round_tables(latencies: Latencies, seats: Seats) -> list[str]:
+    tables = [
+        _round_table(round_, stages, seats) for round_, stages in latencies.rounds.items() if stages
+    ]
     if latencies.rounds_left_out:
         tables.append(f"<p>{latencies.rounds_left_out:,} later faults or rounds have no table.</p>")
     return tables
@@ -125,12 +129,14 @@ def _predicted_tables(recoveries: Sequence[RecoveryTime]) -> list[str]:
     return [*tables, f"<p>So far {escape(CAVEAT)}.</p>"] if tables else []
 
 
-def latency_tables(latencies: Latencies, predicted: Sequence[RecoveryTime] | None = None) -> str:
+def latency_tables(
+    latencies: Latencies, seats: Seats, predicted: Sequence[RecoveryTime] | None = None
+) -> str:
     """Return a table for each round, and one for every kind of event, as HTML.
 
     A job by shapes has `predicted` times in place of its rounds, which are on this machine's clock.
     """
-    tables = _round_tables(latencies) if predicted is None else _predicted_tables(predicted)
+    tables = _round_tables(latencies, seats) if predicted is None else _predicted_tables(predicted)
     if latencies.since_cause:
         rows = (
             _percentile_row(name, f"{clocks.emulated.count:,}", clocks)

@@ -187,7 +187,9 @@ class Timeline:
         elif len(self._folded_marks) < _MAX_FOLDED_MARKS:
             mark = self._folded_marks[key] = self._tracks.mark(event)
             mark.lane = FOLDED
-            mark.fields |= {"first on rank": event.rank, "events like it": 1}
+            seats, seat = self._survey.seats, event.rank or 0
+            first = seats.name([seat]) if seats.have_roles else seat
+            mark.fields |= {"first on rank": first, "events like it": 1}
         else:
             self.left_out += 1
 

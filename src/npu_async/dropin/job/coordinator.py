@@ -65,7 +65,7 @@ class Coordinator:
             return True
         has_fault = len(self.unfired()) < len(self._spec.faults)
         is_one_blocked = any(member.is_blocked(0) for member in members)
-        if has_fault and self._service.roster.outages and is_one_blocked:
+        if has_fault and self._service.roster.has_outages and is_one_blocked:
             return True
         return members.all_blocked(0) is not None
 

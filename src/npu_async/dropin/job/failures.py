@@ -5,7 +5,9 @@ import time
 from collections.abc import Iterable
 
 from npu_async.dropin.job import wire
-from npu_async.dropin.job.members import Member, Members
+from npu_async.dropin.job.members import Member, World
+from npu_async.dropin.job.worlds import Worlds
+from npu_async.events.base import Event
 from npu_async.events.derived import FailedEarly, ProcessRaised, RankFailed, Stacks
 from npu_async.events.journal import Journal
 
@@ -13,27 +15,33 @@ from npu_async.events.journal import Journal
 class Failures:
     """Logs what launchers and processes say of failures, on the coordinator's thread."""
 
-    def __init__(self, journal: Journal, members: Members) -> None:
-        self._journal, self._members = journal, members
+    def __init__(self, journal: Journal, worlds: Worlds) -> None:
+        self._journal, self._worlds = journal, worlds
         self._has_failed_early = False
 
     def note_exit(self, exited: wire.Exited) -> None:
         """Log a rank's exit if it failed. It failed early if that process never used a device."""
         rank, now = exited.rank, time.monotonic()
-        self._members.exited[rank] = now
-        is_early = self._members.welcomed.get(rank, -math.inf) < now - exited.lived_seconds
+        world = self._worlds.of_a_child(exited.origin)
+        world.exited[rank] = now
+        is_early = world.welcomed.get(rank, -math.inf) < now - exited.lived_seconds
         if exited.status:
             kind = FailedEarly if is_early else RankFailed
-            self._journal.emit(kind(exited.status, rank=rank))
+            self._journal.emit(kind(exited.status, rank=rank, world=world.number))
 
     def note_exception(self, raised: wire.Raised) -> None:
         """Log an uncaught exception of a process that has not used a device."""
-        rank, facts = self._rank_of(raised), (raised.error, raised.source, raised.gap)
-        if rank is not None:
+        facts, origin = (raised.error, raised.source, raised.gap), raised.origin
+        has_a_rank = raised.is_a_rank and raised.rank is not None
+        world = self._worlds.of_a_rank(origin) if has_a_rank else self._worlds.of_a_helper(origin)
+        if (rank := self._rank_of(raised, world)) is not None:
             self._has_failed_early = True
-            self._journal.emit(FailedEarly(1, *facts, rank=rank))
+            role = self._worlds.enter(world, origin)
+            event: Event = FailedEarly(1, *facts, role, rank=rank)
         else:
-            self._journal.emit(ProcessRaised(raised.process, *facts, rank=raised.rank))
+            event = ProcessRaised(raised.process, *facts, rank=raised.rank)
+        event.world = world.number
+        self._journal.emit(event)
 
     def note_stacks(self, members: Iterable[Member], processes: list[wire.ProcessStacks]) -> None:
         """Log the stacks of one node's ranks, be they `members` or yet to use a device."""
@@ -48,18 +56,20 @@ class Failures:
         for process in processes:
             if (member := by_pid.get(process.pid)) is not None:
                 idle, log = round(time.monotonic() - member.last_call, 1), member.log
-                events.append(Stacks(process.threads, idle, rank=log.rank, attempt=log.attempt))
-            elif (rank := self._rank_of(process)) is not None:
+                stacks = Stacks(process.threads, idle, rank=log.rank, attempt=log.attempt)
+                stacks.world = log.world
+                events.append(stacks)
+            elif (rank := self._rank_of(process, self._worlds.first)) is not None:
                 events.append(Stacks(process.threads, rank=rank))
         for event in sorted(events, key=lambda event: event.rank or 0):
             self._journal.emit(event)
 
-    def _rank_of(self, process: wire.Raised | wire.ProcessStacks) -> int | None:
+    def _rank_of(self, process: wire.Raised | wire.ProcessStacks, world: World) -> int | None:
         """Return which rank a process is that has not used a device, or None if it is none."""
-        members = self._members
-        if not process.is_a_rank or any(member.log.rank == process.rank for member in members):
+        is_taken = any(member.log.rank == process.rank for member in world.live_beside(None))
+        if not process.is_a_rank or is_taken:
             return None
-        has_other_ranks = members.welcomed or members.exited or self._has_failed_early
-        if process.rank is None and not has_other_ranks:
+        has_other_ranks = any(other.welcomed or other.exited for other in self._worlds)
+        if process.rank is None and not (has_other_ranks or self._has_failed_early):
             return 0
         return process.rank

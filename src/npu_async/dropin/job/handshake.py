@@ -13,7 +13,7 @@ from typing import Literal
 from npu_async.errors import InputError
 
 SECRET = "NPU_ASYNC_SECRET"
-GREETING = b"npu_async job 5\n"  # the number is the protocol's version
+GREETING = b"npu_async job 6\n"  # the number is the protocol's version
 PROOF_BYTES = 32
 REFUSAL = bytes(PROOF_BYTES)
 _CHALLENGE_BYTES = 32

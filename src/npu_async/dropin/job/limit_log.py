@@ -2,6 +2,7 @@
 
 from npu_async.events.derived import LimitReached
 from npu_async.events.journal import Journal
+from npu_async.events.rank_log import RankLog
 from npu_async.settings.real_time import RealTimeLimits
 
 
@@ -12,7 +13,10 @@ class LimitLog:
         self._limits = limits
         self._journal = journal
 
-    def note(self, limit: str, decided: str, rank: int | None = None) -> None:
-        """Log what the limit, a field of `RealTimeLimits`, has decided."""
+    def note(self, limit: str, decided: str, log: RankLog | None = None) -> None:
+        """Log what the limit, a field of `RealTimeLimits`, has decided, for a process or all."""
         seconds = getattr(self._limits, limit)
-        self._journal.emit(LimitReached(limit, seconds, decided, rank=rank))
+        reached = LimitReached(limit, seconds, decided)
+        if log is not None:
+            reached.rank, reached.world = log.rank, log.world
+        self._journal.emit(reached)

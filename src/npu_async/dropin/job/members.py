@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.server import Peer
 from npu_async.events.inputs import NewGroup
-from npu_async.events.rank_log import RankLog
+from npu_async.events.rank_log import Outages, RankLog
 from npu_async.settings.fold import Fold
 from npu_async.settings.real_time import LIMITS
 
@@ -22,16 +22,42 @@ def host_of(node: str) -> str:
 
 
 @dataclass(eq=False)
+class World:
+    """Holds what the coordinator knows of the processes whose ranks are numbered together."""
+
+    number: int
+    roles: dict[str, str] = field(default_factory=dict)  # by the name that a process gives
+    members: list["Member"] = field(default_factory=list)  # with those that have left
+    outages: Outages = field(default_factory=dict)
+    latest_outage: float = -math.inf  # when it was heard of
+    attempts: Counter[int] = field(default_factory=Counter)  # by rank, as are the next two
+    exited: dict[int, float] = field(default_factory=dict)  # as the launcher has told
+    welcomed: dict[int, float] = field(default_factory=dict)  # the last time
+
+    def live_beside(self, member: "Member | None") -> list["Member"]:
+        """Return its live members, without this one."""
+        return [other for other in self.members if other.left is None and other is not member]
+
+    def vacated_at(self, rank: int) -> float | None:
+        """Return when a process with this rank last left, or None if none has."""
+        times = (member.left for member in self.members if member.log.rank == rank)
+        return max(filter(None, times), default=None)
+
+
+@dataclass(eq=False)
 class Member:
     """Holds what the coordinator knows of a process that uses a device."""
 
     peer: Peer
     process_id: int
     log: RankLog
+    world: World
     is_remote: bool
     node: str
     machine: str
-    pid: int
+    origin: wire.Origin
+    port: str | None = None  # These two are as in its latest `Hello`.
+    store: str | None = None
     started: float = field(default_factory=time.monotonic)
     last_heard: float = field(default_factory=time.monotonic)
     last_call: float = field(default_factory=time.monotonic)
@@ -44,6 +70,10 @@ class Member:
     holds: dict[int, int] = field(default_factory=dict)  # bytes, by physical id
     status: wire.ProcessStatus | None = None  # None once it has done something since
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # real ranks, by store
+
+    @property
+    def pid(self) -> int:
+        return self.origin.pids[0]
 
     @property
     def host(self) -> str:
@@ -86,8 +116,6 @@ class Members:
     def __init__(self, fold: Fold | None) -> None:
         self._fold = fold
         self.live: dict[Peer, Member] = {}
-        self.exited: dict[int, float] = {}  # by rank, as the launcher has told
-        self.welcomed: dict[int, float] = {}  # by rank, the last time
         self._by_group: defaultdict[str, dict[int, Member]] = defaultdict(dict)  # by group and rank
         self._last_left = -math.inf
 
@@ -129,7 +157,7 @@ class Members:
         log = member.log
         return any(
             other.log.rank == log.rank and other.log.attempt > log.attempt and other.groups
-            for other in self
+            for other in member.world.live_beside(member)
         )
 
     def all_blocked(self, seconds: float) -> list[wire.ProcessStatus] | None:
@@ -167,10 +195,10 @@ class Members:
         partner = self._by_group[store].get(rank)
         if partner is not None and partner.left is None:
             return partner in blocked
-        successors = [member for member in self if member.log.rank == rank]
+        successors = [other for other in waiter.world.live_beside(None) if other.log.rank == rank]
         if successors:
             return all(successor in blocked for successor in successors)
-        left = self.exited.get(rank, 0)
+        left = waiter.world.exited.get(rank, 0)
         if partner is not None and partner.left is not None:
             left = max(left, partner.left)
         return left > waiter.started

@@ -44,7 +44,7 @@ class Merger:
         self._file = file
         self._held: list[tuple[int, int, Event]] = []  # a heap, by time and then by number
         self._written = 0
-        self._error: DeviceFailed | None = None  # the oldest since a rank last recovered
+        self._errors: dict[int, DeviceFailed] = {}  # by world, the oldest since a rank recovered
         self._numbers: defaultdict[int, _Renumbering] = defaultdict(_Renumbering)  # by process id
 
     def info(self, event: Event, extra: object = None) -> None:
@@ -92,11 +92,11 @@ class Merger:
 
         The program's own word of a fault may reach a rank before ours does.
         """
-        error = self._error
+        error = self._errors.get(event.world)
         if isinstance(event, DeviceFailed):
-            self._error = error or event
+            self._errors.setdefault(event.world, event)
         elif isinstance(event, RankRecovered):
-            self._error = None
+            self._errors.pop(event.world, None)
         elif isinstance(event, StopDevice) and event.cause is None and error is not None:
             event.cause, event.latency_ns = error.seq, event.t_ns - error.t_ns
             event.wall_latency_ns = event.wall_ns - error.wall_ns

@@ -2,7 +2,6 @@
 
 import time
 
-from npu_async.checks.state.restores import StateCheck
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.fabric_server import FabricServer
 from npu_async.dropin.job.limit_log import LimitLog
@@ -10,6 +9,7 @@ from npu_async.dropin.job.members import Member, Members
 from npu_async.dropin.job.merge import Merger
 from npu_async.dropin.job.refolding import Refolding
 from npu_async.dropin.job.roster import Roster
+from npu_async.dropin.job.state_checks import StateChecks
 from npu_async.events.base import Event
 from npu_async.events.derived import DeviceReleased, FaultInjected, RankDied
 from npu_async.events.inputs import Call, NewGroup, Threads
@@ -26,7 +26,7 @@ class Reports:
         members: Members,
         roster: Roster,
         fabric: FabricServer,
-        state_check: StateCheck,
+        state_checks: StateChecks,
         limit_log: LimitLog,
         refolding: Refolding,
     ) -> None:
@@ -35,7 +35,7 @@ class Reports:
         self._members = members
         self._roster = roster
         self._fabric = fabric
-        self._state_check = state_check
+        self._state_checks = state_checks
         self._limit_log = limit_log
         self._refolding = refolding
 
@@ -58,7 +58,7 @@ class Reports:
         if type(event) is FaultInjected:
             self.fired.add(event.fault)
             if event.kind not in SLOWDOWNS:
-                self._state_check.note_fault()
+                self._state_checks.note_fault()
         elif type(event) is NewGroup:
             self._members.join_group(member, event)
         elif type(event) in (DeviceReleased, RankDied):
@@ -70,14 +70,16 @@ class Reports:
                 member.status = message
             case wire.Encoded():
                 if type(self._fabric.take(member, message)) is DumpSignal:
-                    self._members.tell_all(message)
+                    for partner in member.world.live_beside(None):
+                        partner.outbox.append(message)
             case wire.Arrived():
                 self._fabric.note_arrival(member, message)
             case wire.Reached(limit, decided):
-                self._limit_log.note(limit, decided, member.log.rank)
+                self._limit_log.note(limit, decided, member.log)
             case wire.StateNews(news):
-                self._state_check.see(member.log.rank, member.log.attempt, news)
-            case wire.Outage(rank, outage):
+                log = member.log
+                self._state_checks.of(log.world).see(log.rank, log.attempt, news)
+            case wire.Outage(rank, outage, world) if world == member.world.number:
                 self._roster.spread_outage(member, rank, outage)
             case wire.Holds(nbytes):
                 self._members.note_holds(member, nbytes)

@@ -10,6 +10,7 @@ from npu_async.dropin.job.nodes import Nodes
 from npu_async.dropin.job.server import Peer
 from npu_async.dropin.job.skipping import Skipper
 from npu_async.engine.paced_loop import PacedLoop
+from npu_async.events.rank_log import RankLog
 from npu_async.settings.limits import SECOND
 from npu_async.settings.real_time import LIMITS
 
@@ -21,7 +22,7 @@ class _Leaver(NamedTuple):
     """Describes a process whose goodbye has not been answered yet."""
 
     since: float
-    rank: int
+    log: RankLog
 
 
 class JobRest:
@@ -49,11 +50,11 @@ class JobRest:
         self._is_quiet = False  # by the latest look
         self._next_look = 0.0
         self._leaving: dict[Peer, _Leaver] = {}
-        self._met_idle: set[tuple[int, int]] = set()  # ranks, with how many faults had fired
+        self._met_idle: set[tuple[int, int, int]] = set()  # a world, a rank and a count of faults
 
-    def let_leave_at_rest(self, peer: Peer, rank: int) -> None:
+    def let_leave_at_rest(self, peer: Peer, log: RankLog) -> None:
         """Answer a dead rank's goodbye only once the job is at rest, or has had its time."""
-        self._leaving[peer] = _Leaver(time.monotonic(), rank)
+        self._leaving[peer] = _Leaver(time.monotonic(), log)
 
     def update(self, is_disturbed: bool, fired: list[int]) -> None:
         """Act on the latest statuses. A stop waits only in a job that a fault has disturbed."""
@@ -115,19 +116,19 @@ class JobRest:
         if is_at_rest or not is_disturbed:
             for member in waiting:
                 member.outbox.append(wire.AtRest(seconds, fired))
-        for peer, (since, rank) in tuple(self._leaving.items()):
+        for peer, (since, log) in tuple(self._leaving.items()):
             if is_at_rest or now - since > LIMITS.landing_wait:
                 if not is_at_rest:
                     decided = "its process ended while others ran on"
-                    self._limit_log.note("landing_wait", decided, rank)
+                    self._limit_log.note("landing_wait", decided, log)
                 del self._leaving[peer]
                 peer.send(None)
 
     def _note_idle_ranks(self, faults: int) -> None:
         """Log, once for each count of faults, the ranks that are idle outside the emulator."""
         for member in self._members:
-            status, key = member.current_status, (member.log.rank, faults)
+            status, key = member.current_status, (member.log.world, member.log.rank, faults)
             if status and status.activity is wire.Activity.IDLE and key not in self._met_idle:
                 self._met_idle.add(key)
                 decided = "the fault met it where it was idle outside the emulator"
-                self._limit_log.note("landing_idle", decided, member.log.rank)
+                self._limit_log.note("landing_idle", decided, member.log)

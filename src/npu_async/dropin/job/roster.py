@@ -2,19 +2,19 @@
 
 import itertools
 import time
-from collections import Counter
 
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.fabric_server import FabricServer
-from npu_async.dropin.job.members import Member, Members
+from npu_async.dropin.job.members import Member, Members, World
 from npu_async.dropin.job.server import Peer
 from npu_async.dropin.job.spec import JobSpec
+from npu_async.dropin.job.worlds import Worlds
 from npu_async.engine.paced_loop import PacedLoop, clock_identity
 from npu_async.events.base import Event
 from npu_async.events.derived import DeviceReleased, RankDied
 from npu_async.events.inputs import FabricHeard, ProcessLost
 from npu_async.events.journal import Journal
-from npu_async.events.rank_log import Outages, RankLog
+from npu_async.events.rank_log import RankLog
 from npu_async.hccl.fabric import OutageBegan
 from npu_async.runtime.job import WIND_DOWN
 
@@ -22,7 +22,7 @@ NOT_STARTED = 1 << 62  # the origin of the job's clock, until a device is first 
 
 
 class Roster:
-    """Admits and removes the job's members, and tells each of the others' outages."""
+    """Admits and removes the job's members, and tells each of the outages in its world."""
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class Roster:
         members: Members,
         fabric: FabricServer,
     ) -> None:
-        self.outages: Outages = {}
+        self.worlds = Worlds(is_folded=spec.settings.fold is not None)
         self.is_dismissed = False  # The launcher sets this, before it kills a job that is done.
         self._spec = spec
         self._loop = loop
@@ -40,7 +40,10 @@ class Roster:
         self._members = members
         self._fabric = fabric
         self._process_ids = itertools.count(1)
-        self._attempts: Counter[int] = Counter()  # by rank
+
+    @property
+    def has_outages(self) -> bool:
+        return any(world.outages for world in self.worlds)
 
     def welcome(self, peer: Peer, hello: wire.Hello, claimed_faults: list[int]) -> wire.Welcome:
         """Admit a process as its rank's next attempt, and return what it must know of the job."""
@@ -52,13 +55,15 @@ class Roster:
         return wire.Welcome(
             process_id=member.process_id,
             attempt=member.log.attempt,
+            world=member.world.number,
+            role=member.world.roles[hello.origin.name],
             t_ns=loop.now_ns,
             origin=None if member.is_remote else loop.origin,
             skipped=loop.skipped,
             settings=spec.settings,
             seed=spec.seed,
             faults=list(map(str, spec.faults)),
-            outages=self.outages,
+            outages=member.world.outages,
             fired=claimed_faults,
         )
 
@@ -69,47 +74,62 @@ class Roster:
         self._fabric.hang_up(member)
         if member.has_ended:
             return
-        rank, attempt = member.log.rank, member.log.attempt
         if self.is_dismissed or (member.status is not None and member.status.may_end):
-            self._journal.emit(DeviceReleased(rank=rank, attempt=attempt))
+            self._emit_for(member, DeviceReleased())
             return
-        gone = self._journal.emit(ProcessLost(rank=rank, attempt=attempt))
-        died = RankDied("lost", RankDied.LOST, rank=rank, attempt=attempt)
-        outage = self._journal.emit(died, gone)._reference()
+        gone = self._emit_for(member, ProcessLost())
+        outage = self._emit_for(member, RankDied("lost", RankDied.LOST), gone)._reference()
         if not self._members.has_successor(member):
-            self.spread_outage(member, rank, outage)
+            self.spread_outage(member, member.log.rank, outage)
 
     def spread_outage(self, sender: Member, rank: int, event: Event | None) -> None:
-        """Tell the fabric and the other members of a rank's outage, or with None of its end."""
+        """Tell the fabric and the sender's world of a rank's outage, or with None of its end."""
+        world = sender.world
         if event is None:
-            self.outages.pop(rank, None)
+            world.outages.pop(rank, None)
         else:
-            self.outages[rank] = event
+            world.outages[rank], world.latest_outage = event, time.monotonic()
             self._fabric.deliver(OutageBegan(rank))
-        for member in self._members:
-            if member is not sender:
-                member.outbox.append(wire.Outage(rank, event))
+        for member in world.live_beside(sender):
+            member.outbox.append(wire.Outage(rank, event, world.number))
 
     def log_heard(self, member: Member, sent_ns: int) -> None:
         """Log that the fabric now has what a process sent until then, which a replay needs."""
-        self._journal.emit(FabricHeard(sent_ns, rank=member.log.rank, attempt=member.log.attempt))
+        self._emit_for(member, FabricHeard(sent_ns))
+
+    def _emit_for(self, member: Member, event: Event, cause: Event | None = None) -> Event:
+        """Log an event about a process, with no device, since the process has not logged it."""
+        log = member.log
+        event.rank, event.attempt, event.world = log.rank, log.attempt, log.world
+        return self._journal.emit(event, cause)
 
     def _admit(self, peer: Peer, hello: wire.Hello) -> Member:
-        attempt = self._attempts[hello.rank]
-        self._attempts[hello.rank] += 1
-        self._members.welcomed[hello.rank] = time.monotonic()
-        log = RankLog(self._journal, self.outages, hello.rank, attempt, 0, lambda _: None)
-        if member := self._members.live.get(peer):  # it has learnt its true rank
-            member.log = log
-            return member
-        member = self._members.live[peer] = Member(
-            peer=peer,
-            process_id=next(self._process_ids),
-            log=log,
-            is_remote=hello.clock != clock_identity(),
-            node=hello.node,
-            machine=hello.machine,
-            pid=hello.pid,
-            t_ns=self._loop.now_ns,
-        )
+        """Return a process's member, which is known already if it has only learnt more."""
+        member = self._members.live.get(peer)
+        world = self.worlds.place(hello, member)
+        if member is None:
+            member = self._members.live[peer] = Member(
+                peer=peer,
+                process_id=next(self._process_ids),
+                log=self._next_attempt(world, hello.rank),
+                world=world,
+                is_remote=hello.clock != clock_identity(),
+                node=hello.origin.node,
+                machine=hello.machine,
+                origin=hello.origin,
+                t_ns=self._loop.now_ns,
+            )
+        elif member.world is not world or member.log.rank != hello.rank:
+            member.world, member.log = world, self._next_attempt(world, hello.rank)
+        if member not in world.members:
+            world.members.append(member)
+        member.port, member.store = hello.port, hello.store or member.store
         return member
+
+    def _next_attempt(self, world: World, rank: int) -> RankLog:
+        attempt = world.attempts[rank]
+        world.attempts[rank] += 1
+        world.welcomed[rank] = time.monotonic()
+        return RankLog(
+            self._journal, world.outages, rank, attempt, 0, lambda _: None, world=world.number
+        )

@@ -8,7 +8,6 @@ import anyio
 import msgspec
 
 from npu_async.checks.damage.messages import DamageLeft
-from npu_async.checks.state.restores import StateCheck
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.fabric_server import FabricServer
 from npu_async.dropin.job.failures import Failures
@@ -25,6 +24,7 @@ from npu_async.dropin.job.roster import Roster
 from npu_async.dropin.job.server import Peer, Server
 from npu_async.dropin.job.skipping import Skipper
 from npu_async.dropin.job.spec import JobSpec
+from npu_async.dropin.job.state_checks import StateChecks
 from npu_async.engine.engine import Engine
 from npu_async.engine.paced_loop import PacedLoop
 from npu_async.errors import InputError
@@ -60,12 +60,12 @@ class JobService:
         self.limit_log = limit_log = LimitLog(spec.limits, journal)
         self._nodes = nodes = Nodes()
         self._questions = Questions(members)
-        self._failures = Failures(journal, members)
-        self._state_check = StateCheck(spec.unchecked)
+        self._state_checks = StateChecks(spec.unchecked)
         self._fabric = fabric = FabricServer(engine, journal, spec.settings)
         self.roster = Roster(spec, loop, journal, members, fabric)
+        self._failures = Failures(journal, self.roster.worlds)
         self._reports = Reports(
-            merger, members, self.roster, fabric, self._state_check, limit_log, refolding
+            merger, members, self.roster, fabric, self._state_checks, limit_log, refolding
         )
         self._skipper = Skipper(spec.limits, loop, journal, members, nodes, limit_log)
         self._rest = JobRest(loop, members, nodes, self._skipper, limit_log)
@@ -102,8 +102,8 @@ class JobService:
         for member in self.members:
             self.roster.remove(member)
         is_checked = any_is_a_failure(self._spec.faults)
-        checks = self._state_check.conclude(not status) if is_checked else None
-        self._journal.emit(RunClose(status, checks))
+        checks = self._state_checks.conclude(not status) if is_checked else {}
+        self._journal.emit(RunClose(status, checks.pop(0, None), checks))
         self._journal.emit(RunEnd(self.unfired()))
         self._merger.write_until(math.inf)
 
@@ -139,13 +139,14 @@ class JobService:
                 peer.send(self.roster.welcome(peer, message, list(self._questions.claimed)))
             case wire.AskOthers(device) if member:
                 peer.send(self.members.others_on(member, device))
-            case wire.StateNews(DamageLeft() as news):  # from a forked child
-                self._state_check.note_exits(news)
+            case wire.StateNews(DamageLeft() as news, world):  # from a forked child
+                self._state_checks.of(world).note_exits(news)
                 peer.send(None)
             case wire.AskSettings():
                 peer.send(self._spec.settings)
-            case wire.Note(rank, text):
-                self._journal.emit(Notice(text, rank=rank))
+            case wire.Note(rank, text, origin):
+                world = 0 if origin is None else self.roster.worlds.of_a_helper(origin).number
+                self._journal.emit(Notice(text, rank=rank, world=world))
                 peer.send(None)
             case wire.ReadStandIn(rank, source, within):
                 self._journal.emit(StandInRead(source, within, rank=rank))
@@ -175,7 +176,7 @@ class JobService:
         member.has_ended = True
         self.roster.remove(member)
         if goodbye.awaits_rest and self._reports.fired:
-            self._rest.let_leave_at_rest(member.peer, member.log.rank)
+            self._rest.let_leave_at_rest(member.peer, member.log)
         else:
             member.peer.send(None)
 
@@ -196,7 +197,7 @@ class JobService:
             self._awaiting_stacks.pop().send(None)
         if not self._awaiting_stacks:
             claimed = self._questions.claimed
-            is_disturbed = bool(self.roster.outages or claimed - self._reports.fired)
+            is_disturbed = bool(self.roster.has_outages or claimed - self._reports.fired)
             self._rest.update(is_disturbed, list(claimed))
         for member in self.members:
             if member.outbox:
@@ -209,7 +210,7 @@ class JobService:
     def _give_up_on_silent_nodes(self) -> None:
         for member in self.members:
             if member.is_out_of_reach:
-                self.limit_log.note("node_silence", "it counts as lost", member.log.rank)
+                self.limit_log.note("node_silence", "it counts as lost", member.log)
                 self._nodes.give_up_on(member)
                 member.peer.close()
 

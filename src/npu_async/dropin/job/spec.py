@@ -107,7 +107,11 @@ def job_spec(
         raise InputError("--nnodes needs --nproc; a launch script's own --nnodes is read from it")
     if real_ranks is not None:
         ranks_in(real_ranks, MAX_RANKS)
-    _check_faults(faults, (ranks or MAX_RANKS) * (nodes or 1))
+    # A role may be that of processes which the ranks start, and of which there may be more.
+    _check_faults(
+        [fault for fault in faults if fault.role is None], (ranks or MAX_RANKS) * (nodes or 1)
+    )
+    _check_faults(faults, MAX_RANKS)
     env = emulated_variables(os.environ)
     read_settings(env)
     name, timeout = find_chip(chip).name, DEFAULT_GROUP_TIMEOUT * SECOND

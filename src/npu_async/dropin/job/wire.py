@@ -30,17 +30,28 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
     """Is encoded as an array that begins with the name of its class."""
 
 
+class Origin(msgspec.Struct, array_like=True):
+    """Describes a process, for the job to tell which world it belongs to."""
+
+    node: str
+    pids: Annotated[tuple[int, ...], msgspec.Meta(min_length=1)]  # its own, then its ancestors'
+    name: str = ""
+    is_chosen: bool = False  # The name was given to the process, and is not just that of its code.
+
+
 # These are questions, each of which gets an answer, if only None.
 
 
 class Hello(_Message):
-    """Asks to join the job. A process that learns its true rank sends it again."""
+    """Asks to join the job. A process sends it again when it learns its true rank or its store."""
 
     rank: Rank
-    node: str
+    origin: Origin
     clock: str  # the same for processes that share a monotonic clock
-    machine: str = ""  # and for those that can share memory
-    pid: int = 0
+    machine: str  # and for those that can share memory
+    age_seconds: float
+    port: str | None  # its MASTER_PORT
+    store: str | None  # the same for the processes that have met in one rendezvous store
 
 
 class Welcome(_Message):
@@ -48,13 +59,15 @@ class Welcome(_Message):
 
     process_id: int
     attempt: int
+    world: int
+    role: str
     t_ns: int
     origin: int | None  # of the job's clock, if the process has the coordinator's monotonic clock
     skipped: int
     settings: RunSettings
     seed: int
     faults: list[str]
-    outages: dict[int, Event]
+    outages: dict[int, Event]  # of its world
     fired: list[int]
 
 
@@ -74,6 +87,7 @@ class Note(_Message):
 
     rank: Rank
     text: str
+    origin: Origin | None = None
 
 
 class ReadStandIn(_Message):
@@ -90,6 +104,7 @@ class Exited(_Message):
     rank: Rank
     status: int
     lived_seconds: float
+    origin: Origin  # It has the launcher's pid too.
 
 
 class Raised(_Message):
@@ -101,6 +116,7 @@ class Raised(_Message):
     error: str
     source: str | None
     gap: str | None
+    origin: Origin
 
 
 class TimedOut(_Message):
@@ -234,10 +250,11 @@ class ProcessStatus(_Message):
 
 
 class Outage(_Message):
-    """Says that a rank's outage has begun, or with no event ended. It goes on to all the others."""
+    """Says that a rank's outage has begun, or with no event ended. It goes on to its world."""
 
     rank: Rank
     event: Event | None
+    world: int
 
 
 class Reached(_Message):
@@ -362,6 +379,7 @@ class StateNews(_Message):
     """Tells the check of the job's state what a process has seen."""
 
     news: Observation | DamageLeft
+    world: int = 0  # if its sender is no member
 
 
 FromProcess = ProcessStatus | Reached | Outage | Holds | Usage | Encoded | Arrived | StateNews

@@ -101,7 +101,8 @@ class _Agent(SimpleElasticAgent):
             if pid:
                 del self._running[rank]
                 status = process_tree.exit_status(wait_status)
-                tell_job(wire.Exited(rank, status, time.monotonic() - self._began))
+                origin = wire.Origin(environment.node(), (pid, os.getpid()))
+                tell_job(wire.Exited(rank, status, time.monotonic() - self._began, origin))
                 if status:
                     self.status = self.status or status
                     how = f"exited with status {status}"

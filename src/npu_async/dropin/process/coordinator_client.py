@@ -10,9 +10,9 @@ from typing import NoReturn
 
 import msgspec
 
-from npu_async.dropin import environment
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import Address, Connection
+from npu_async.dropin.own_role import process_age
 from npu_async.dropin.process.planes.memory import machine_identity
 from npu_async.engine.paced_loop import PacedLoop, clock_identity
 from npu_async.errors import InputError, say
@@ -41,10 +41,16 @@ class CoordinatorClient:
         self._fold: Fold | None = None  # of a job with no faults, in which no rank is killed
         self._lone_groups: set[str | None] = set()  # whose other ranks are all played
 
-    def hello(self, rank: int) -> wire.Welcome:
+    def hello(self, rank: int, origin: wire.Origin, store: str | None = None) -> wire.Welcome:
         """Join the job as this rank, and return what the coordinator says of the job."""
         hello = wire.Hello(
-            rank, environment.node(), clock_identity(), machine_identity(), os.getpid()
+            rank,
+            origin,
+            clock_identity(),
+            machine_identity(),
+            age_seconds=process_age(),
+            port=os.environ.get("MASTER_PORT"),
+            store=store,
         )
         welcome: wire.Welcome = self.connection.ask(hello, wire.Welcome)
         self._fold = None if welcome.faults else welcome.settings.fold

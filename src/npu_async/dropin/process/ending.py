@@ -6,11 +6,12 @@ when they are needed.
 
 import contextlib
 import multiprocessing
+import os
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from npu_async.dropin import notes
+from npu_async.dropin import environment, notes
 from npu_async.dropin.own_rank import own_rank
 from npu_async.dropin.process.training import TrainingWatch
 from npu_async.dropin.witness import witness
@@ -68,12 +69,13 @@ class Ending:
         return None if session is None or session.bridge.closed else session
 
 
-def tell_of_exit(rank: int, status: int, lived_seconds: float) -> None:
+def tell_of_exit(rank: int, pid: int, status: int, lived_seconds: float) -> None:
     """Tell the job that a rank which this process has started has exited."""
     from npu_async.dropin.job import wire
     from npu_async.dropin.job.connection import tell_job
 
-    tell_job(wire.Exited(rank, status, lived_seconds))
+    origin = wire.Origin(environment.node(), (pid, os.getpid()))
+    tell_job(wire.Exited(rank, status, lived_seconds, origin))
 
 
 def _ended_by() -> BaseException | None:

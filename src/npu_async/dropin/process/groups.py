@@ -68,7 +68,7 @@ class Groups:
         bridge: Bridge,
         awaited: dict[int, list[Awaited]],
         downloads: Downloads,
-        be_rank: Callable[[int], None],
+        be_rank: Callable[[int, str], None],
         note_call: Callable[[inputs.Collective, Group], None],
     ) -> None:
         self._bridge = bridge
@@ -83,13 +83,14 @@ class Groups:
         fold = bridge.process.job.run.fold
         self.fold_watch = None if fold is None else CallWatch(fold)
 
-    def create(self, owner: Any, call: inputs.NewGroup, is_world: bool) -> None:
-        """Make the core's group for a new `ProcessGroupHCCL`, and take the rank from it."""
+    def create(self, owner: Any, call: inputs.NewGroup, is_world: bool, store: str) -> None:
+        """Make the core's group for a new `ProcessGroupHCCL`, and take its rank and world."""
         bridge = self._bridge
         rank = call.ranks[owner.rank()]
         if self._groups and rank != bridge.process.log.rank:
             raise NotEmulatedError("a process that has different ranks in two worlds at once")
-        self._be_rank(rank)
+        if not self._groups:
+            self._be_rank(rank, store)
         if (env := emulated_variables(os.environ)) != self._env:
             read_settings(env)
             self._env = env

@@ -20,7 +20,7 @@ from npu_async.dropin.process.rest import Rest
 from npu_async.dropin.process.stream_hold import StreamHold
 from npu_async.events import inputs
 from npu_async.events.inputs import STEP
-from npu_async.faults.fault import SLOWDOWNS, Fault
+from npu_async.faults.fault import SLOWDOWNS, Fault, is_for_role
 from npu_async.faults.landing import LATE, ops_until_landing, seeded_landing
 from npu_async.faults.plan import Armed
 from npu_async.hccl.work import Work
@@ -179,11 +179,13 @@ class Landings:
     def _needs_timing(self, landing: _Landing) -> bool:
         """Return whether a fault rides on one of this rank's ops, or may bring it a stop."""
         untimed_kinds = HOST_KINDS if self._is_own(landing) else _SILENT_KINDS
-        return landing.armed.fault.kind not in untimed_kinds
+        fault = landing.armed.fault
+        return fault.kind not in untimed_kinds and is_for_role(fault, self._process.log.role)
 
     def _is_own(self, landing: _Landing) -> bool:
         """Return whether the fault is this rank's."""
-        return landing.armed.fault.rank == self._process.log.rank
+        fault, log = landing.armed.fault, self._process.log
+        return fault.rank == log.rank and is_for_role(fault, log.role)
 
     def _has_fired(self, landing: _Landing) -> bool:
         return landing.armed not in self._process.job.plan.waiting[landing.armed.fault.rank]

@@ -72,7 +72,7 @@ class ScriptObserver(ObservedProcess):
     def tell_of_saves_in_a_child(self, _source: str | None) -> None:
         """Report damaged files from a forked child, which has no session of its own."""
         if news := self.exits.take_news(self.now()):
-            tell_job(wire.StateNews(news))
+            tell_job(wire.StateNews(news, self.process.log.world))
 
     def in_stream_order(self, action: Callable[[], None]) -> None:
         """Run the action after the stream's last op. An op of its own would move the faults."""

@@ -47,9 +47,9 @@ class Reporter:
 
     def _tell_of_outage(self) -> None:
         """Tell the job if this rank's outage has begun, ended or has a new latest event."""
-        rank = self._process.log.rank
-        outage = self._process.job.outages.get(rank)
+        log = self._process.log
+        outage = log.outages.get(log.rank)
         if outage is not self._told_outage:
             self._told_outage = outage
             reference = None if outage is None else outage._reference()
-            self._coordinator.send(wire.Outage(rank, reference))
+            self._coordinator.send(wire.Outage(log.rank, reference, log.world))

@@ -19,6 +19,7 @@ from npu_async.dropin.clock.library import real_time
 from npu_async.dropin.clock.shared import SharedClock
 from npu_async.dropin.job import wire
 from npu_async.dropin.native.load import native
+from npu_async.dropin.own_role import own_origin
 from npu_async.dropin.process.accesses import Accesses
 from npu_async.dropin.process.activity import ActivityWatch
 from npu_async.dropin.process.bridge import Bridge, Pacer
@@ -75,14 +76,19 @@ class Session:
     """
 
     def __init__(
-        self, start: inputs.ProcessStart, physical_ids: tuple[int, ...], training: Training
+        self,
+        start: inputs.ProcessStart,
+        physical_ids: tuple[int, ...],
+        training: Training,
+        store: str | None,
     ) -> None:
         self._start, self._training = start, training
         self._end: inputs.ProgramEnd | None = None
         self._was_interrupted = False
         self._is_exiting = False
         self._coordinator = coordinator = CoordinatorClient()
-        welcome = coordinator.hello(start.rank or 0)
+        self._origin = own_origin()
+        welcome = coordinator.hello(start.rank or 0, self._origin, store)
         clock = SharedClock.of_this_node()
         self.has_faults = any_is_a_failure(map(Fault.parse, welcome.faults))
         self.send = coordinator.send  # for the core's thread only
@@ -129,14 +135,22 @@ class Session:
         core.start()
         native.connect(self)
 
-    def be_rank(self, rank: int) -> None:
-        """Take this rank, in a process that had used a device before it could know which it is."""
+    def be_rank(self, rank: int, store: str | None = None) -> None:
+        """Take this rank, in the world of those that share the `store`.
+
+        A process may have used a device before it could know either. One that is given no store
+        has only now begun to run, and so learns its name too.
+        """
+        if store is None:
+            self._origin = own_origin()
 
         def rename() -> None:
             log = self.process.log
-            if rank != log.rank:
-                start = _as_attempt(self._start, self._coordinator.hello(rank))
-                start.rank, start.was = rank, (log.rank, log.attempt)
+            welcome = self._coordinator.hello(rank, self._origin, store)
+            if (welcome.world, welcome.role, rank) != (log.world, log.role, log.rank):
+                _note_outages(self._job, welcome)
+                start = _as_attempt(self._start, welcome)
+                start.rank, start.was, start.was_in_world = rank, (log.rank, log.attempt), log.world
                 self._job.start_process(start, self.process)
 
         self.bridge.do(rename)
@@ -203,8 +217,7 @@ class Session:
             on_death=lambda rank: self._die_unless_exiting(),
         )
         job = Job(welcome.settings, welcome.seed, journal, fabric, plan, damage, hooks)
-        for rank, event in welcome.outages.items():
-            _note_outage(job, wire.Outage(rank, event))
+        _note_outages(job, welcome)
         return job, fabric
 
     def _explain_refusal(self, stream: int) -> None:
@@ -283,19 +296,25 @@ class Session:
 
 
 def _as_attempt(start: inputs.ProcessStart, welcome: wire.Welcome) -> inputs.ProcessStart:
-    """Return a copy of the event, with the attempt that the coordinator has given the process."""
+    """Return a copy of the event, with the attempt, world and role that the process is given."""
     numbered = copy.copy(start)
-    numbered.attempt = welcome.attempt
+    numbered.attempt, numbered.world, numbered.role = welcome.attempt, welcome.world, welcome.role
     return numbered
+
+
+def _note_outages(job: Job, welcome: wire.Welcome) -> None:
+    """Take over the outages of the world that a process enters."""
+    for rank, event in welcome.outages.items():
+        _note_outage(job, wire.Outage(rank, event, welcome.world))
 
 
 def _note_outage(job: Job, outage: wire.Outage) -> None:
     """Keep the latest event of another rank's outage, or forget an outage that is over."""
     if outage.event is None:
-        job.outages.pop(outage.rank, None)
+        job.outages[outage.world].pop(outage.rank, None)
     else:
         job.journal.number_after(outage.event)
-        job.outages[outage.rank] = outage.event
+        job.outages[outage.world][outage.rank] = outage.event
 
 
 def _die_by_signal(died: RankDied) -> NoReturn:

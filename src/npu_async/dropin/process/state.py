@@ -115,8 +115,8 @@ class LazyInit:
             self.devices.note_missing(index)
             raise rules.to_exception(invalid_device_failure())
 
-    def session(self, rank: int | None = None) -> "Session":
-        """Return the process's session, after starting it as `rank` if there is none.
+    def session(self, rank: int | None = None, store: str | None = None) -> "Session":
+        """Return the process's session. If there is none, start it as `rank` of that `store`.
 
         It is started as late as can be, when the rank is likeliest to be known.
         """
@@ -124,14 +124,14 @@ class LazyInit:
             self.lazy_init()
             with self._lock:
                 if self.started is None:
-                    self.started = self._start(own_rank.current() if rank is None else rank)
+                    self.started = self._start(own_rank.current() if rank is None else rank, store)
                     if multiprocessing.parent_process():  # a forked one skips atexit
                         multiprocessing.util.Finalize(None, self.ending.exit, exitpriority=-1)
                     elif getattr(multiprocessing.current_process(), "_inheriting", False):
                         self._wait_for_process_object()
         return self.started
 
-    def _start(self, rank: int) -> "Session":
+    def _start(self, rank: int, store: str | None) -> "Session":
         """Join the job as this rank, with the variables that the process has now."""
         from npu_async.dropin.process.session import Session
 
@@ -146,7 +146,7 @@ class LazyInit:
             env[environment.MASK] = self.devices.mask
         device = native.current_device()
         start = ProcessStart(environment.node(), env, os.getpid(), rank=rank, device=device)
-        session = Session(start, self.devices.current().physical_ids, self.training)
+        session = Session(start, self.devices.current().physical_ids, self.training, store)
         self.training.use(session)
         return session
 

@@ -7,6 +7,7 @@ import sys
 from npu_async.dropin import environment
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import tell_job
+from npu_async.dropin.own_role import own_origin
 from npu_async.errors import gap_behind, loggable, repeatable_text
 from npu_async.events.source import raising_line
 
@@ -29,7 +30,8 @@ def tell_of(
     if rank is None and environment.rank_id() >= 0:
         rank = environment.rank_id()
     name, text = loggable(process or _process_name()), loggable(repeatable_text(error))
-    tell_job(wire.Raised(rank, is_a_rank, name, text, raising_line(error), gap_behind(error)))
+    source, gap = raising_line(error), gap_behind(error)
+    tell_job(wire.Raised(rank, is_a_rank, name, text, source, gap, own_origin()))
 
 
 def _process_name() -> str:

@@ -52,7 +52,7 @@ def _telling_of_failures(close: Callable[..., Any]) -> Callable[..., Any]:
             for local, failure in ranks._failures.items():
                 rank, code = int(ranks.envs[local].get("RANK", local)), failure.exitcode
                 status = 128 - code if code < 0 else code
-                tell_of_exit(rank, status, time.monotonic() - began)
+                tell_of_exit(rank, failure.pid, status, time.monotonic() - began)
         return close(ranks, *args, **kwargs)
 
     return tell_and_close

@@ -43,6 +43,18 @@ class _Options(torch._C._distributed_c10d.Backend.Options):
         self.hccl_config: dict[str, int | str] = {}
 
 
+def _identity_in(store: dist.Store, key: str) -> str:
+    """Return the name that whoever comes first makes up, for all who share the store."""
+    return store.compare_set(key, "", os.urandom(8).hex()).decode()
+
+
+def _without_prefixes(store: dist.Store) -> dist.Store:
+    """Return the store in which a world has met, of which each of its groups has a part."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
 class ProcessGroupHCCL(native.Backend):
     """Adds torch_npu's own methods to the native backend, which forwards the collectives."""
 
@@ -60,8 +72,8 @@ class ProcessGroupHCCL(native.Backend):
             for key, value in self._config.items()
             if type(value) is _CONFIG_TYPES.get(key)
         }
-        # Whoever comes first names the group, for all who share its store.
-        identity = store.compare_set("npu_async group", "", os.urandom(8).hex()).decode()
+        identity = _identity_in(store, "npu_async group")
+        world = _identity_in(_without_prefixes(store), "npu_async world")
         call = inputs.NewGroup(
             ranks,
             seconds_to_ns("timeout", options._timeout),
@@ -71,8 +83,8 @@ class ProcessGroupHCCL(native.Backend):
             buffer_mib=config.get("hccl_buffer_size"),
             group=options.group_id or identity,
         )
-        self._groups = state.session(ranks[rank]).groups
-        self._groups.create(self, call, is_world=not options.global_ranks_in_group)
+        self._groups = state.session(ranks[rank], world).groups
+        self._groups.create(self, call, not options.global_ranks_in_group, world)
         if config.get("group_name"):
             self._set_hccl_comm_name(config["group_name"][:_NAME_LENGTH])
 
