@@ -114,11 +114,11 @@ $(READY): $(INSTALLED)
 	@touch $@
 
 # A package that pins a torch of its own, or needs the real torch_npu, is in a .no-deps.txt file.
-# No job needs torchvision or torchaudio's compiled part, which do not load beside a CPU-only torch.
+# No job needs the compiled parts of torchvision and torchaudio, which do not load beside a CPU-only torch.
 .clients/%/.ready: tests/clients/requirements/%.txt pyproject.toml
 	$(call cpu_torch,$(@D))
 	$(@D)/bin/$(PIP) --quiet torch==$(TORCH_VERSION) -r $< --editable .
-	for list in $(wildcard $(<:.txt=.no-deps.txt)); do $(@D)/bin/$(PIP) --quiet --no-deps -r $$list; done
 	$(@D)/bin/pip uninstall --quiet --yes torchvision
+	for list in $(wildcard $(<:.txt=.no-deps.txt)); do $(@D)/bin/$(PIP) --quiet --no-deps -r $$list; done
 	rm -rf $(@D)/lib/*/site-packages/torchaudio/lib
 	@touch $@

@@ -379,6 +379,7 @@ def routing_v2(npu, x, choices):
 
 # Attention.
 
+HOST_LENGTHS = ints(19, 3)
 TRIANGLE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 QKV = (2, 4, 3, 6), (2, 2, 5, 6), (2, 2, 5, 6)
 
@@ -512,8 +513,49 @@ def paged_inference(npu, query, key, value, table, mask):
 def inference_into_given_tensors(npu, query, key):
     output = torch.zeros_like(query)
     out = [output, query.new_zeros(1)]
-    npu.npu_fused_infer_attention_score(query, key, key, scale=0.5, out=out)
+    workspace = npu._npu_fused_infer_attention_score_get_max_workspace(query, key, key)
+    npu.npu_fused_infer_attention_score(query, key, key, scale=0.5, workspace=workspace, out=out)
     return output, (query @ key.mT / 2).softmax(-1) @ key
+
+
+@case((2, 3, 4), (2, 5, 4))
+def inference_in_its_second_version(npu, query, key):
+    options = {"softmax_scale": 0.5, "actual_seq_kvlen": [4], "return_softmax_lse": True}
+    made = npu.npu_fused_infer_attention_score_v2(query, key, key, **options)
+    given = [torch.zeros_like(result) for result in made]
+    workspace = npu._npu_fused_infer_attention_score_v2_get_max_workspace(query, key, key)
+    npu.npu_fused_infer_attention_score_v2(
+        query, key, key, **options, workspace=workspace, out=given
+    )
+    scores = query @ key[:, :4].mT / 2
+    expected = scores.softmax(-1) @ key[:, :4], scores.logsumexp(-1)[:, None, :, None]
+    return [made, given], [expected, expected]
+
+
+@case((2, 4, 6), (3, 16, 2, 6), (3, 16, 2, 5), ints(2, 0, 1, -1).view(2, 2))
+def paged_attention(npu, query, key, value, table):
+    out = query.new_zeros(2, 4, 5)
+    arguments = query, key, value, 2, 4, 1.0, table, HOST_LENGTHS, out
+    workspace = npu._npu_paged_attention_get_workspace(*arguments)
+    npu._npu_paged_attention(*arguments, workspace=workspace)
+    first = [torch.cat([pages[2], pages[0, :3]]) for pages in (key, value)]
+    return out, torch.cat([causal(query[:1], *first), causal(query[1:], key[1, :3], value[1, :3])])
+
+
+@case((2, 8), (2, 4), ints(3, 1))
+def rotary_embedding_in_place(npu, query, key, positions):
+    angles = torch.arange(10.0, device=query.device).view(5, 2)
+    cache = torch.cat([angles.cos(), angles.sin()], 1)
+    by_halves, by_pairs = query.clone(), query.clone()
+    npu._npu_rotary_embedding(positions, by_halves, key.clone(), 4, cache, True)
+    npu._npu_rotary_embedding(positions, key.clone(), by_pairs, 4, cache, False)
+    cos, sin = angles[positions].cos()[:, None], angles[positions].sin()[:, None]
+
+    def turned(heads, dim):
+        x, y = heads.unbind(dim)
+        return torch.stack([x * cos - y * sin, y * cos + x * sin], dim).view(2, 8)
+
+    return (by_halves, by_pairs), [turned(query.view(2, 2, 2, 2), dim) for dim in (2, 3)]
 
 
 @case((3, 2, 4), (3, 2, 5), ints(5, -1, 2))

@@ -23,7 +23,7 @@ from npu_async.patches.table import TABLE
 
 ROWS = [row for rows in TABLE.values() for row in rows]
 NATIVE_LIBRARIES = {"libc": "libc.so.6", "libstdc++": "libstdc++.so.6"}
-OTHER_LIBRARIES = ("accelerate", "peft", "safetensors", "transformers", "trl")
+OTHER_LIBRARIES = ("accelerate", "peft", "safetensors", "transformers", "triton", "trl")
 HARMLESS_DELAY = "delay:rank=0,op=1,seconds=0.01"
 
 

@@ -28,7 +28,7 @@ def test_every_name_of_every_module_can_be_imported():
     [
         "torch_npu._npu_paged_attention_mla",
         "torch_npu.atb.npu_ring_mla",
-        "torch_npu.op_plugin.atb._atb_ops._register_atb_extensions",
+        "torch_npu.op_plugin.atb._atb_ops.create_lazy_atb_function",
     ],
 )
 def test_a_name_that_is_not_emulated_can_be_patched(target):

@@ -10,7 +10,7 @@ from npu_async.ops.declare import DECLARED, Operator
 
 FAMILIES = {
     "attention_operators": "Attention",
-    "inference_attention": "Attention for inference",
+    "inference_operators": "Attention for inference",
     "kv_cache": "Cache of keys and values",
     "dropout": "Dropout",
     "norms": "Norms",
@@ -41,6 +41,12 @@ def operators_by_family() -> dict[str, list[Operator]]:
 
 def operators() -> list[Operator]:
     return [row for family in operators_by_family().values() for row in family]
+
+
+def operators_of_extension(library: str) -> list[Operator]:
+    """Return the operators that a compiled extension adds to `torch.ops` under this name."""
+    importlib.import_module(f"{__package__}.extension_operators")
+    return [row for row in DECLARED if row.library == library]
 
 
 @functools.cache

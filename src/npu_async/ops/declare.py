@@ -27,6 +27,7 @@ class Operator:
     function: Function
     has_backward: bool
     library: str  # its namespace in `torch.ops`
+    keeps_first: str | None  # a tensor argument whose first value a process goes on using
 
     @property
     def name(self) -> str:
@@ -41,6 +42,7 @@ class Operator:
 DECLARED: list[Operator] = []
 _running = contextvars.ContextVar("running", default="an operator")
 _front_doors: list[Callable[[Failure], Exception | None]] = []
+_note_takers: list[Callable[[str], object]] = []
 
 
 def raise_refusals_as(to_exception: Callable[[Failure], Exception | None]) -> None:
@@ -60,6 +62,17 @@ def need(holds: object, text: str) -> None:
         if (error := to_exception(failure)) is not None:
             raise error
     raise failure.as_raised(device=-1, rank=-1, compact=False)
+
+
+def send_notes_to(take: Callable[[str], object]) -> None:
+    """Have a front door log what the operators `note`."""
+    _note_takers.append(take)
+
+
+def note(text: str) -> None:
+    """Tell the user something about the running operator, whose name comes before the text."""
+    for take in _note_takers:
+        take(f"{_running.get()} {text}")
 
 
 def not_emulated(what: str) -> NotEmulatedError:
@@ -92,6 +105,7 @@ def operator(
     cost: CostRule = by_bytes,
     takes: Sequence[str] = (),
     library: str = "npu",
+    keeps_first: str | None = None,
 ) -> Callable[[Function], Function]:
     """Declare an operator by op-plugin's schema. The result takes the schema's arguments.
 
@@ -139,7 +153,8 @@ def operator(
         declared.__name__ = declared.__qualname__ = parsed.name
         declared.__doc__, declared.__module__ = function.__doc__, function.__module__
         declared.__signature__ = signature
-        DECLARED.append(Operator(overload, schema, declared, derivative is not None, library))
+        has_backward = derivative is not None
+        DECLARED.append(Operator(overload, schema, declared, has_backward, library, keeps_first))
         return declared  # type: ignore[no-any-return]
 
     return declare

@@ -1,4 +1,4 @@
-"""`npu_fused_infer_attention_score`: attention for inference, over padded, packed or paged keys."""
+"""What attention for inference computes and refuses, over padded, packed or paged keys."""
 
 import math
 from collections.abc import Sequence
@@ -11,31 +11,17 @@ from torch import Tensor
 
 from npu_async.ops import attention, attention_masks, cube_costs
 from npu_async.ops.costs import Cost, CostCall, bytes_of
-from npu_async.ops.declare import kernel, need, not_emulated, operator
+from npu_async.ops.declare import need, not_emulated, note
 from npu_async.ops.dtypes import need_dtypes, need_floats
+from npu_async.ops.kernel import Arguments
 
 _LAYOUTS = (
     "BSH BSND BNSD TND NTD NSD BNSD_BSND BSH_BNSD BSND_BNSD NTD_TND BSH_NBSD BSND_NBSD BNSD_NBSD "
     "TND_NTD"
 ).split()
 _WHOLE_MASK, _LAST_MODE = 1, 4  # values of sparse_mode
-_ARGUMENTS = (
-    "Tensor query, Tensor key, Tensor value, *, Tensor? pse_shift=None, Tensor? atten_mask=None, "
-    "SymInt[]? actual_seq_lengths=None, SymInt[]? actual_seq_lengths_kv=None, "
-    "Tensor? dequant_scale1=None, Tensor? quant_scale1=None, Tensor? dequant_scale2=None, "
-    "Tensor? quant_scale2=None, Tensor? quant_offset2=None, Tensor? antiquant_scale=None, "
-    "Tensor? antiquant_offset=None, Tensor? key_antiquant_scale=None, "
-    "Tensor? key_antiquant_offset=None, Tensor? value_antiquant_scale=None, "
-    "Tensor? value_antiquant_offset=None, Tensor? block_table=None, "
-    "Tensor? query_padding_size=None, Tensor? kv_padding_size=None, "
-    "Tensor? key_shared_prefix=None, Tensor? value_shared_prefix=None, "
-    "SymInt[]? actual_shared_prefix_len=None, Tensor? query_rope=None, Tensor? key_rope=None, "
-    "Tensor? key_rope_antiquant_scale=None, int num_heads=1, float scale=1.0, "
-    "int pre_tokens=2147483647, int next_tokens=2147483647, str input_layout='BSH', "
-    "int num_key_value_heads=0, int sparse_mode=0, int inner_precise=0, int block_size=0, "
-    "int antiquant_mode=0, int key_antiquant_mode=0, int value_antiquant_mode=0, "
-    "bool softmax_lse_flag=False"
-)
+_WIDEST_HEAD = 512
+_PACKED_HEADS = (128, 192, 512)
 
 
 @dataclass(frozen=True)
@@ -104,6 +90,9 @@ class _Call:
         else:
             columns = _padded(keys, self.batch, self.tokens_of(self.key))
         return list(zip(rows, columns, strict=True))
+
+
+TAKEN = [field.name for field in fields(_Call)]
 
 
 def _packed(ends: Sequence[int], tokens: int, name: str, name_of_ends: str) -> list[slice]:
@@ -219,7 +208,7 @@ def _options_for(call: _Call, sequence: int, rows: int, columns: int) -> attenti
     )
 
 
-def _attend(**arguments: Any) -> tuple[Tensor, Tensor]:
+def attend(**arguments: Any) -> tuple[Tensor, Tensor]:
     """Attend within each sequence. A row with no keys, or of padding, is zeros and sums to inf."""
     call = _Call(**arguments)
     _check(call)
@@ -247,9 +236,9 @@ def _attend(**arguments: Any) -> tuple[Tensor, Tensor]:
     return output, _in_layout(sums, "TND" if call.is_packed else "BNSD")
 
 
-def _cost(cost_call: CostCall) -> Cost:
+def cost(cost_call: CostCall) -> Cost:
     """Of a cache of pages only those of the sequences are read, which bounds decoding."""
-    call = _Call(**{name: cost_call.arguments[name] for name in _TAKEN})
+    call = _Call(**{name: cost_call.arguments[name] for name in TAKEN})
     sizes = [(rows.stop - rows.start, keys.stop - keys.start) for rows, keys in call.sequences()]
     scores = sum(cube_costs.computed_scores(cost_call.arguments, *size) for size in sizes)
     widths = sum(
@@ -258,9 +247,9 @@ def _cost(cost_call: CostCall) -> Cost:
         if part is not None
     )
     itemsize = call.query.itemsize
-    cost = cube_costs.attention_of(call.num_heads * scores, widths, itemsize, is_backward=False)
+    work = cube_costs.attention_of(call.num_heads * scores, widths, itemsize, is_backward=False)
     of_keys = sum(keys for _, keys in sizes) * call.key_heads * widths * itemsize
-    return cost._replace(nbytes=of_keys + bytes_of([call.query, *cost_call.written]))
+    return work._replace(nbytes=of_keys + bytes_of([call.query, *cost_call.written]))
 
 
 def _is_flat(call: _Call) -> bool:
@@ -268,9 +257,9 @@ def _is_flat(call: _Call) -> bool:
     return call.layout == "BSH" or call.block_table is not None
 
 
-def _attend_into(out: list[Tensor], **arguments: Any) -> None:
+def attend_into(out: list[Tensor], **arguments: Any) -> None:
     need(len(out) == 2, f"out should hold attention_out and softmax_lse, not {len(out)} tensors")
-    output, sums = _attend(**arguments)
+    output, sums = attend(**arguments)
     pairs = [(out[0], output), (out[1], sums)]
     for target, result in pairs if arguments["softmax_lse_flag"] else pairs[:1]:
         wanted = f"{list(result.shape)} in {result.dtype}"
@@ -279,29 +268,17 @@ def _attend_into(out: list[Tensor], **arguments: Any) -> None:
         target.copy_(result)
 
 
-_NAME = "npu_fused_infer_attention_score"
-_TAKEN = [field.name for field in fields(_Call)]
-_launch = kernel(_NAME, _attend, opaque=True, cost=_cost)
-_launch_into = kernel(f"{_NAME}.out", _attend_into, writes=["out"], opaque=True, cost=_cost)
+def note_dtype(query: Tensor) -> None:
+    if query.dtype == torch.float32:
+        note("was given float32, which hardware refuses; it needs float16 or bfloat16")
 
 
-@operator(
-    f"{_NAME}({_ARGUMENTS}) -> (Tensor, Tensor)",
-    ignores="inner_precise",
-    on_host=True,
-    takes=_TAKEN,
-)
-def npu_fused_infer_attention_score(**arguments: Any) -> tuple[Tensor, ...]:
-    """Return the attention, and if it is asked for, the logarithm of each softmax's sum."""
-    return tuple(_launch(**arguments))
-
-
-@operator(
-    f"{_NAME}.out({_ARGUMENTS}, Tensor? workspace=None, Tensor(a!)[] out) -> (Tensor, Tensor)",
-    ignores="inner_precise workspace",
-    on_host=True,
-    takes=[*_TAKEN, "out"],
-)
-def _with_out(out: list[Tensor], **arguments: Any) -> tuple[Tensor, ...]:
-    _launch_into(out=out, **arguments)
-    return tuple(out)
+def note_limits(arguments: Arguments) -> None:
+    """Say where a call passes hardware's limits. It is let through, for the sake of tiny models."""
+    call = _Call(**{name: arguments[name] for name in TAKEN})
+    note_dtype(call.query)
+    width = call.query.shape[-1] // (call.num_heads if call.layout == "BSH" else 1)
+    if call.is_packed and width not in _PACKED_HEADS:
+        note(f"was given packed heads of {width}, and hardware's manual allows {_PACKED_HEADS}")
+    elif width > _WIDEST_HEAD:
+        note(f"was given heads of {width}, and hardware takes at most {_WIDEST_HEAD}")

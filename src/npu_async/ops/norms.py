@@ -27,6 +27,14 @@ def _checked_sum(x1: Tensor, x2: Tensor) -> Tensor:
     return wide(x1) + x2
 
 
+def add_rms_norm(
+    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float
+) -> tuple[Tensor, ...]:
+    total = _checked_sum(x1, x2)
+    y, rstd = _rms_norm(total, gamma, epsilon)
+    return (y if beta is None else y + beta).to(x1.dtype), rstd, total.to(x1.dtype)
+
+
 @operator(
     "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
     Derivative("self gamma", keeps=(1,)),
@@ -67,9 +75,7 @@ def npu_gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Ten
 )
 def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, ...]:
     """Return the RMS norm of `x1 + x2`, its reciprocal root mean square, and the sum itself."""
-    total = _checked_sum(x1, x2)
-    y, rstd = _rms_norm(total, gamma, epsilon)
-    return y.to(x1.dtype), rstd, total.to(x1.dtype)
+    return add_rms_norm(x1, x2, gamma, None, epsilon)
 
 
 @operator(

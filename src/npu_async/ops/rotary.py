@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npu_async.ops.declare import kernel, need, operator
 from npu_async.ops.derivative import Derivative, gradients
-from npu_async.ops.dtypes import need_floats, wide
+from npu_async.ops.dtypes import need_dtypes, need_floats, wide
 from npu_async.ops.kernel import Arguments, Outputs, ShapeOnly
 
 _DERIVATIVE = Derivative("x r1 r2")
@@ -77,3 +77,34 @@ def npu_rotary_mul_backward(
 ) -> list[Tensor]:
     arguments = {"x": self, "r1": r1, "r2": r2, "mode": rotary_mode, "rotate": None}
     return gradients(_rotary_mul, ["x", "r1", "r2"], [grad], **arguments)
+
+
+@operator(
+    "_npu_rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!) key, int head_size, "
+    "Tensor cos_sin_cache, bool is_neox_style) -> ()",
+    library="atb",
+    keeps_first="cos_sin_cache",
+)
+def _npu_rotary_embedding(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox_style: bool,
+) -> None:
+    """Rotate each head in place. A row of the cache holds a position's cosines, then its sines."""
+    need_dtypes((query.dtype,), key, cos_sin_cache)
+    text = f"cos_sin_cache should be [P, {head_size}], not {list(cos_sin_cache.shape)}"
+    need(cos_sin_cache.shape[1:] == (head_size,), text)
+    halves = cos_sin_cache.index_select(0, positions.flatten())[:, None].chunk(2, -1)
+    if is_neox_style:
+        mode, (cos, sin) = "half", (half.repeat(1, 1, 2) for half in halves)
+    else:
+        mode, (cos, sin) = "interleave", (half.repeat_interleave(2, -1) for half in halves)
+    for tensor in (query, key):
+        text = f"{list(tensor.shape)} does not hold heads of {head_size} for each position"
+        need(tensor.numel() % max(positions.numel() * head_size, 1) == 0, text)
+    for tensor in (query, key) if positions.numel() else ():
+        heads = tensor.reshape(positions.numel(), -1, head_size)
+        tensor.copy_(_rotary_mul(heads, cos, sin, mode, None).view(tensor.shape))

@@ -78,7 +78,7 @@ _DEVICE = (
     Patch(How.ADD, "torch.version:cann", "Gives CANN's version.", in_torch_npu=True),
     Patch(
         How.ADD,
-        members("torch", "ops.npu.* ops.atb.*"),
+        members("torch", "ops.npu.* ops.atb.* ops._C_ascend.*"),
         "Gives an operator that is not emulated a stand-in.",
     ),
     Patch(
@@ -90,6 +90,11 @@ _DEVICE = (
         How.CALL,
         "sys:meta_path.append",
         "Lets the submodules of torch_npu that are not emulated be imported.",
+    ),
+    Patch(
+        How.CALL,
+        "sys:meta_path.insert",
+        "Serves the emulated form of a compiled module that links to CANN.",
     ),
     Patch(
         How.CALL,
@@ -130,6 +135,22 @@ _DEVICE = (
         How.REPLACE,
         "torch.utils.cpp_extension:_jit_compile",
         "Serves an emulated CANN extension where it would be compiled.",
+    ),
+    Patch(
+        How.CALL,
+        "triton.backends:backends.update",
+        "Gives triton-ascend a driver for the emulated device.",
+    ),
+    Patch(
+        How.REPLACE,
+        "triton.compiler:compile",
+        "Has triton-ascend's kernels interpreted, as launches on their stream.",
+    ),
+    Patch(
+        How.REPLACE,
+        "torch.utils._triton:has_triton",
+        "Lets `torch.compile` trace the launch of such a kernel.",
+        in_torch_npu=True,
     ),
 )
 

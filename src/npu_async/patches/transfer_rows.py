@@ -146,7 +146,7 @@ TRANSFER_ROWS = (
     Patch(
         How.CALL,
         "sys:modules.setdefault",
-        "Makes `import triton` fail, since Triton would start CUDA's driver.",
+        "Makes `import triton` fail unless it is Ascend's, since it would start CUDA's driver.",
     ),
     EXEMPT_FUNCTIONS,
 )

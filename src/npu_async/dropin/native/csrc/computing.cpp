@@ -74,6 +74,8 @@ bool meta_kernel_objects(Call& call) {
 // Runs the op on zeros, or failing that on ones, to learn exactly what its results look like.
 // A meta kernel would be cheaper, but describes some results as CUDA has them, and checks less.
 std::optional<Stack> results_for_stand_ins(HostKernel kernel, Call& call) {
+  // A Triton kernel has no results, and on other values might follow a wild pointer or never end.
+  if (call.op.schema().overload_name() == "triton") return Stack();
   std::string complaint;
   for (const int filling : {0, 1}) {
     ska::flat_hash_map<const void*, c10::Storage> storages;
@@ -90,7 +92,8 @@ std::optional<Stack> results_for_stand_ins(HostKernel kernel, Call& call) {
     try {
       c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
       for (const auto& stand_in : call.aliases()) {
-        if (filling) stand_in.on_host.fill_(filling);
+        // Ones in a cache that fills the device would fill the host.
+        if (filling && stand_in.on_host.nbytes() < 1 << 30) stand_in.on_host.fill_(filling);
       }
       run_on_host(kernel, call.op, stack);
     } catch (const c10::Error& error) {

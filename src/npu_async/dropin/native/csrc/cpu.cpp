@@ -1,4 +1,7 @@
 // Calls an op's CPU kernel, in float32 where that has no half-precision form.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "boxed.h"
 
 namespace npu {
@@ -38,6 +41,35 @@ torch::jit::Stack run_widened(const c10::OperatorHandle& op, const torch::jit::S
   return stack;
 }
 
+// Returns whether the call sets a large tensor with no gaps to zero.
+bool zeroes_much(const c10::OperatorHandle& op, const Stack& stack) {
+  constexpr size_t kLeastBytes = 64 << 20;
+  if (stack.empty() || stack.size() > 2 || !stack[0].isTensor()) return false;
+  const auto& tensor = stack[0].toTensor();
+  if (!tensor.defined() || !tensor.has_storage() || tensor.nbytes() < kLeastBytes) return false;
+  if (!tensor.is_non_overlapping_and_dense()) return false;
+  if (op.schema().name() == "aten::zero_") return true;
+  if (op.schema().name() != "aten::fill_") return false;
+  const auto& value = stack[1];
+  if (value.isDouble()) return value.toDouble() == 0 && !std::signbit(value.toDouble());
+  return value.isInt() && value.toInt() == 0;
+}
+
+// Zeroes a tensor by giving its pages back, so that a cache which fills the device takes host
+// memory only where it is then written.
+void zero_by_pages(const at::Tensor& tensor) {
+  static const uintptr_t page = sysconf(_SC_PAGESIZE);
+  char* const start = static_cast<char*>(tensor.mutable_data_ptr());
+  char* const pages = start + -reinterpret_cast<uintptr_t>(start) % page;
+  const size_t head = pages - start, length = (tensor.nbytes() - head) / page * page;
+  // The first advice zeroes shared pages, and fails with EINVAL for those that the second zeroes.
+  const bool is_dropped = madvise(pages, length, MADV_REMOVE) == 0 ||
+                          (errno == EINVAL && madvise(pages, length, MADV_DONTNEED) == 0);
+  if (!is_dropped) std::memset(pages, 0, length);
+  std::memset(start, 0, head);
+  std::memset(pages + length, 0, tensor.nbytes() - head - length);
+}
+
 }  // namespace
 
 void run_cpu_kernel(const c10::OperatorHandle& op, Stack& stack) {
@@ -49,6 +81,10 @@ void run_cpu_kernel(const c10::OperatorHandle& op, Stack& stack) {
   }
   c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
   std::shared_lock bytes_stay(bytes_mutex);
+  if (zeroes_much(op, stack)) {
+    zero_by_pages(stack[0].toTensor());
+    return stack.resize(1);
+  }
   if (!half) return op.redispatchBoxed(kCpu, &stack);
   const Stack given = stack;
   try {

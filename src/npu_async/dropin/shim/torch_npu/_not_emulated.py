@@ -22,7 +22,8 @@ from npu_async.errors import NotEmulatedError
 
 _TEST_HELPERS = ("torch_npu.testing", "torch_npu.utils._path_manager")
 _ATB = "torch_npu.op_plugin.atb._atb_ops"
-_VENDORED_TORCHAIR = "torch_npu.dynamo.torchair"
+# Packages that torch_npu holds, and makes importable under their last name too.
+_VENDORED = ("torch_npu.dynamo.torchair", "torch_npu.dynamo.npugraph_ex")
 
 
 @functools.cache
@@ -38,11 +39,11 @@ def _upstream() -> dict[str, str]:
     for line in Path(__file__).with_name("upstream_tree.txt").read_text().splitlines():
         module, _, in_source = line.partition(" ")
         names[module] = f"{names.get(module, '')} {in_source}"
-    return names
+    return {_known_as(module): own for module, own in names.items()}
 
 
 def _known_as(module: str) -> str:
-    return module.replace(_VENDORED_TORCHAIR, "torchair")
+    return module.removeprefix("torch_npu.dynamo.") if module.startswith(_VENDORED) else module
 
 
 class _StandIn(type):
@@ -57,7 +58,11 @@ class _StandIn(type):
         is_a_class = cls.__qualname__.rpartition(".")[2][0].isupper()
         if name.startswith("_") or not (is_a_class or name in ("default", "out")):
             raise AttributeError(name)
-        return _StandIn(f"{cls.__qualname__}.{name}", (), {})
+        return stand_in(f"{cls.__qualname__}.{name}")
+
+
+def stand_in(full_name: str) -> Any:
+    return _StandIn(full_name, (), {})
 
 
 def stand_ins(module: str) -> Callable[[str], Any]:
@@ -72,7 +77,7 @@ def stand_ins(module: str) -> Callable[[str], Any]:
         if _known_as(full) in _upstream() and not (is_own and name in _names_in(full)):
             return importlib.import_module(full)
         if is_own:
-            return _defined_above(module, name) or _StandIn(full, (), {})
+            return _defined_above(module, name) or stand_in(full)
         raise NotEmulatedError(full, may_be_a_typo=True)
 
     return find
@@ -86,7 +91,7 @@ def add_missing_operators(emulated: Container[str]) -> None:
     for name, library in library_of.items():
         if name not in emulated:
             path = f"ops.{library}.{name}"
-            patches.assign(f"torch:{path}", _StandIn(f"torch.{path}", (), {}))
+            patches.assign(f"torch:{path}", stand_in(f"torch.{path}"))
 
 
 def _names_in(module: str) -> list[str]:
@@ -120,7 +125,7 @@ class MissingPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Imports each of upstream's modules that the emulator lacks as one of stand-ins."""
 
     def find_spec(self, name: str, *_: object, **__: object) -> Any:
-        if not name.startswith(("torch_npu.", "torchair.")):
+        if not name.startswith(("torch_npu.", "torchair.", "npugraph_ex.")):
             return None
         if name in _TEST_HELPERS and (checkout := os.environ.get(UPSTREAM)):
             return _test_helper(name, Path(checkout))
@@ -130,6 +135,6 @@ class MissingPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        if name.startswith(_VENDORED_TORCHAIR):
+        if name.startswith(_VENDORED):
             sys.modules[name] = importlib.import_module(_known_as(name))
         vars(module)["__getattr__"] = stand_ins(name)

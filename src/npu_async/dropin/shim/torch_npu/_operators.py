@@ -8,20 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_async import patches
+from npu_async.dropin.notes import note
 from npu_async.dropin.process.state import state
 from npu_async.dropin.process.storages import storages
 from npu_async.events.inputs import FirstUse
 from npu_async.ops import catalog
-from npu_async.ops.declare import Operator
+from npu_async.ops.declare import Operator, send_notes_to
+from npu_async.ops.kernel import has_values
 from npu_async.ops.sharding import has_dtensors
-from torch_npu._not_emulated import add_missing_operators
+from torch_npu._not_emulated import add_missing_operators, stand_in
 from torch_npu.distributed import _communicators
 from torch_npu.npu._format import Format
 from torch_npu.npu.utils import _checked_index
 from torch_npu.utils._error_code import ErrCode, pta_error
 
-_libraries = {name: torch.library.Library(name, "FRAGMENT") for name in ("npu", "atb")}
 _CAST_OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
+
+
+@functools.cache
+def _library(name: str) -> torch.library.Library:
+    return torch.library.Library(name, "FRAGMENT")
 
 
 def _casting(cast: Callable[[Tensor, object], Tensor]) -> Callable[..., Tensor]:
@@ -126,22 +133,56 @@ def _or_dtensor(function: Callable[..., Any], row: Operator) -> Callable[..., An
     return call
 
 
+def _keeping_first(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Return the operator such that it goes on using its first value of the named tensor."""
+    signature = inspect.signature(function)
+    first: list[tuple[int, Tensor]] = []  # its address, and a copy
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        if has_values(tensor := given[name]):
+            if not first:
+                first.append((tensor.data_ptr(), tensor.clone()))
+            address, given[name] = first[0]
+            if address != tensor.data_ptr():
+                note(f"{function.__name__} ignores any {name} but a process's first, as upstream")
+        return function(**given)
+
+    return call
+
+
+def define(row: Operator) -> None:
+    """Define a fused operator in `torch.ops`."""
+    library = _library(row.library)
+    library.define(row.schema)
+    function = _with_communicator(row.function) if row.communicates else row.function
+    if row.keeps_first:
+        function = _keeping_first(function, row.keeps_first)
+    function = _logging_first_use(function, row.name)
+    # It runs above autograd, which then sees its kernels. As upstream, the CPU has none.
+    for key in ("PrivateUse1", "Meta"):
+        library.impl(row.overload, function, key)
+        library.impl(row.overload, _or_dtensor(function, row), f"Autograd{key}")
+
+
+def define_missing(library: str, name: str) -> None:
+    """Give an extension's operator a stand-in, and a definition for which kernels may be added."""
+    _library(library).define(f"{name}(...) -> ...")
+    path = f"ops.{library}.{name}"
+    patches.assign(f"torch:{path}", stand_in(f"torch.{path}"))
+
+
 def register_operators() -> dict[str, Any]:
     """Define each operator in `torch.ops`, and return them by name."""
+    send_notes_to(note)
     library_of = {}
     for row in catalog.operators():
-        _libraries[row.library].define(row.schema)
-        function = _with_communicator(row.function) if row.communicates else row.function
-        function = _logging_first_use(function, row.name)
-        # It runs above autograd, which then sees its kernels. As upstream, the CPU has none.
-        for key in ("PrivateUse1", "Meta"):
-            _libraries[row.library].impl(row.overload, function, key)
-            _libraries[row.library].impl(row.overload, _or_dtensor(function, row), f"Autograd{key}")
+        define(row)
         library_of[row.name] = row.library
     for schema, kernel in _ON_STORAGES.items():
-        _libraries["npu"].define(schema)
+        _library("npu").define(schema)
         overload = schema.partition("(")[0]
-        _libraries["npu"].impl(overload, kernel, "CompositeImplicitAutograd")
+        _library("npu").impl(overload, kernel, "CompositeImplicitAutograd")
         library_of[overload.partition(".")[0]] = "npu"
     add_missing_operators(library_of)
     operators = {

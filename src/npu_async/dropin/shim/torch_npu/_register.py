@@ -15,9 +15,11 @@ from npu_async.dropin.native.operators import register_operators
 from npu_async.dropin.peers.start import play_absent_ranks
 from npu_async.dropin.process.state import state
 from npu_async.dropin.shapes.start import run_by_shapes
+from npu_async.dropin.triton_kernels.start import serve_triton
 from npu_async.ops.sharding import DTENSOR_MODULE
 from torch_npu import distributed, npu
 from torch_npu._C._distributed_c10d import create_backend
+from torch_npu._compiled_modules import CompiledModules
 from torch_npu._extensions import serve_extensions
 from torch_npu._launchers import watch_launchers
 from torch_npu._not_emulated import MissingPackages
@@ -39,6 +41,7 @@ def register_with_torch() -> None:
             f"Two accelerators cannot be used at the same time in PyTorch: npu and {other}."
         )
     patches.call("sys:meta_path.append", MissingPackages())
+    patches.call("sys:meta_path.insert", 0, CompiledModules())
     _register_device()
     _register_distributed()
     play_absent_ranks()
@@ -48,6 +51,7 @@ def register_with_torch() -> None:
     patch_torch()
     watch_launchers()
     serve_extensions()
+    serve_triton()
     state.install()
     _except_handler.patch_excepthook()
     state.ending.at_exit(_except_handler.handle_exception)

@@ -35,3 +35,9 @@ def get_compiler(compiler_config: CompilerConfig | None = None) -> Callable[...,
 def register_fx_node_ge_converter(aten_op: object) -> Callable[[Any], Any]:
     """Return a decorator that registers nothing, since no graph is lowered here."""
     return lambda converter: converter
+
+
+def register_replacement(
+    search_fn: object, replace_fn: object, example_inputs: object, *_: object, **__: object
+) -> None:
+    """Register nothing: no pattern is fused, and the ops that it stands for run as they are."""

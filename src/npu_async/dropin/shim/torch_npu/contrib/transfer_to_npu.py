@@ -11,6 +11,7 @@ import torch
 
 from npu_async import patches
 from npu_async.dropin import environment
+from npu_async.dropin.triton_kernels.start import has_triton_for_ascend
 from npu_async.patches import transfer_rows
 from torch_npu import _C, npu, profiler
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
@@ -144,7 +145,8 @@ def _apply() -> None:
     importlib.import_module("torch._dynamo")
     importlib.import_module("torch.utils._device")._device_constructors()
     importlib.import_module("torch.utils.cpp_extension")  # it looks for CUDA as it loads
-    patches.call("sys:modules.setdefault", "triton", None)
+    if not has_triton_for_ascend():
+        patches.call("sys:modules.setdefault", "triton", None)
     exempt_libraries(torch.cuda.is_available)
     _replace_cuda_module()
     _rewrite_arguments()

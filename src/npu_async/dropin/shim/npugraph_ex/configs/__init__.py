@@ -1,0 +1,5 @@
+"""The compiler's options."""
+
+from torch_npu._not_emulated import stand_ins
+
+__getattr__ = stand_ins(__name__)

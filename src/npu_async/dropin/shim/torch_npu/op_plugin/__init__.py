@@ -1,0 +1,5 @@
+"""torch_npu's library of operators."""
+
+from torch_npu._not_emulated import stand_ins
+
+__getattr__ = stand_ins(__name__)
