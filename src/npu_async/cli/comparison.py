@@ -16,6 +16,7 @@ def fault_free_result(target: Target, timeout: float | None) -> Result:
     check_fault_free(ran)
     if ran.result.expected is None:
         raise InputError(
-            "--compare has nothing to compare: the program ended with no module or optimizer"
+            "--compare has nothing to compare: the program ended with no module or optimizer, "
+            "and read no result from a device"
         )
     return ran.result

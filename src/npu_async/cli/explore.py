@@ -15,7 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from _npu_async_command import importing
 from npu_async.analysis.explore.ran import check_fault_free
-from npu_async.analysis.explore.search import Failure, Runner, Search
+from npu_async.analysis.explore.search import DOWNLOADS_DIFFER, Failure, Runner, Search
 from npu_async.cli.programs import IsAModule, Words, check_program, is_a_script, prepare_environment
 from npu_async.cli.sweep import findings
 from npu_async.cli.sweep.progress_file import ProgressFile
@@ -160,8 +160,12 @@ def _run_without_faults(
         check_fault_free(ran)
         runs.append(ran)
     search.learn(*runs)
+    if not search.do_downloads_repeat:
+        say(DOWNLOADS_DIFFER)
     if search.expected_result is None:
         say("the program has no result that can be compared, so only crashes and hangs count")
+    elif search.do_downloads_repeat and ran.result.downloads:
+        say("the program does not train, so each run must read the same values from its devices")
     elif any(part.unknown for part in ran.result.parts):
         say("by shapes, results are compared only in step counts, learning rates and known values")
     if timeout:

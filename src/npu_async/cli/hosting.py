@@ -11,7 +11,7 @@ from npu_async.analysis.explain import Explainer
 from npu_async.analysis.explain.result import is_corrupted
 from npu_async.analysis.explain.state import comparison_of
 from npu_async.analysis.explore.ran import own_status
-from npu_async.analysis.explore.search import NEW_FOLDER
+from npu_async.analysis.explore.search import DOWNLOADS_DIFFER, NEW_FOLDER
 from npu_async.analysis.plan.answer import Planner
 from npu_async.analysis.recovery_time.incidents import IncidentReader
 from npu_async.analysis.recovery_time.prediction import recovery_times
@@ -47,8 +47,8 @@ _CLUSTER_BY_SHAPES = (
     "--shapes-only and plan are for torch_npu scripts"
 )
 _DOES_NOT_REPEAT = (
-    "the run cannot be compared, as its weights differed from the fault-free run's before any "
-    f"fault; seed the program, and if it resumes from a folder, pass {NEW_FOLDER} for that"
+    "the run cannot be compared, as {} differed from the fault-free run's before any "
+    "fault; seed the program, and if it resumes from a folder, pass {} for that"
 )
 
 
@@ -120,7 +120,11 @@ def host(
         result = trial.result()
     first_fault_ns = min((fault.t_ns for fault in log.find("fault.injected")), default=math.inf)
     if fault_free is not None and not result.starts_as(fault_free, first_fault_ns):
-        raise InputError(_DOES_NOT_REPEAT)
+        raise InputError(_DOES_NOT_REPEAT.format("its weights", NEW_FOLDER))
+    if fault_free is not None and not result.downloads_as(fault_free, first_fault_ns):
+        if (expected := fault_free.without_downloads().expected) is None:
+            raise InputError(_DOES_NOT_REPEAT.format("what it read from the device", NEW_FOLDER))
+        say(DOWNLOADS_DIFFER)
     if expected is not None and not status and not result.is_comparable_with(expected):
         say(_OTHER_MODE)
     elif expected is not None and not status:

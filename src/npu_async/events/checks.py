@@ -99,3 +99,5 @@ class Compared(Event, tag="run.compared"):
     included: tuple[str, ...] = ()  # what was compared beside the modules and optimizers
     left_out: tuple[str, ...] = ()  # the program's other device tensors
     unread: tuple[str, ...] = ()  # the parts whose values were unknown, in a run by shapes
+    downloads: int = 0  # how many were compared, in a job that does not train
+    has_no_state: bool = False  # No process of the fault-free run told of its final state.

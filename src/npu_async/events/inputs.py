@@ -196,6 +196,10 @@ class Phase(Call, tag="call.phase"):
     name: str
 
 
+class InferenceStep(Call, tag="call.inference_step"):
+    """A script that has no optimizer begins a step. Only faults and `explore` ask for these."""
+
+
 class Threads(Call, tag="call.threads"):
     """Where each of a script's threads was when the clock skipped, by its name."""
 

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from npu_async.faults.digest import VERSION, digest_of
 from npu_async.faults.fault import Fault
-from npu_async.faults.result import FinalPart, Opening, Result
+from npu_async.faults.result import Download, FinalPart, Opening, Result
 
 VARIABLE = "NPU_ASYNC_TRIAL"
 Returner = Literal["main", "ranks"]  # the function given to `npu.run`, or to `cluster.run`
@@ -62,13 +62,23 @@ class _Opened(msgspec.Struct, tag=True):
     opening: Opening
 
 
+class _Downloaded(msgspec.Struct, tag=True):
+    download: Download
+
+
+class _Trains(msgspec.Struct, tag=True):
+    """A process has made an optimizer or a backward pass."""
+
+
 class _Raised(msgspec.Struct, tag=True):
     """An exception has ended a program that ran with no coordinator to log it."""
 
     error: str
 
 
-_Record = _Claimed | _Returned | _Parameters | _FinalState | _Opened | _Raised
+_Record = (
+    _Claimed | _Returned | _Parameters | _FinalState | _Opened | _Downloaded | _Trains | _Raised
+)
 _DECODER = msgspec.json.Decoder(_Record)
 
 
@@ -159,6 +169,13 @@ class Trial:
         """Record the digest of a rank's weights at one of its first steps."""
         self._append(_Opened(opening))
 
+    def record_download(self, download: Download) -> None:
+        self._append(_Downloaded(download))
+
+    def record_training(self) -> None:
+        """Record that the job trains, so that its result is its final state alone."""
+        self._append(_Trains())
+
     def record_error(self, error: str) -> None:
         """Record the exception that has ended the program."""
         self._append(_Raised(error))
@@ -169,7 +186,8 @@ class Trial:
         parameters: dict[int, str | None] = {}
         states: dict[tuple[str, int], tuple[FinalPart, ...]] = {}
         openings: dict[object, Opening] = {}
-        error = None
+        downloads: list[Download] = []
+        error, trains = None, False
         for record in self._records():
             match record:
                 case _Returned():
@@ -180,6 +198,10 @@ class Trial:
                     states[record.role or "", record.rank] = record.parts
                 case _Opened(opening):
                     openings[opening.place] = opening
+                case _Downloaded(download):
+                    downloads.append(download)
+                case _Trains():
+                    trains = True
                 case _Raised():
                     error = record.error
         has_roles = len({role for role, _ in states}) > 1
@@ -194,7 +216,13 @@ class Trial:
             parts.append(FinalPart(None, value.removeprefix(VERSION), label, is_needed=True))
         # Scenarios of version 1 hold a digest that has the ranks in the order of their digits.
         first_version = value or _combined(parameters[rank] for rank in sorted(parameters, key=str))
-        return Result(tuple(parts), first_version, tuple(openings.values()), error)
+        return Result(
+            tuple(parts),
+            first_version,
+            tuple(openings.values()),
+            error,
+            () if trains else tuple(downloads),
+        )
 
     def _append(self, record: _Record) -> None:
         """Add a record in one write, so that those of several processes cannot mix."""

@@ -48,11 +48,6 @@ def _duration(fault: Fault) -> int | None:
     return None if fault.seconds is None else round(fault.seconds * SECOND)
 
 
-def _count_for(fault: Fault, op: Op) -> int | None:
-    """Return the number, among ops of this kind, at which a fault is due, or else None."""
-    return fault.collective if isinstance(op, Work) else fault.op
-
-
 class Target(Protocol):
     """The process, as its faults act on it."""
 
@@ -77,6 +72,8 @@ class Injector:
         self._log = process.log
         self.counts = {Kernel: 0, Work: 0}  # that the host has issued
         self.steps = 0  # that the device has reached
+        self._inference_steps = 0  # that the host has begun
+        self._first_ops: dict[Armed, int] = {}  # of the inference steps at which faults are due
         self._carriers: dict[Armed, Op] = {}
         self._awaiting_collective: set[Armed] = set()
         self._hang_next: Fault | None = None
@@ -88,7 +85,7 @@ class Injector:
         self.counts[type(op)] += 1
         op.number = self.counts[type(op)]
         for armed in self._waiting():
-            count = _count_for(armed.fault, op)
+            count = self._count_for(armed, op)
             if count is not None and count <= op.number and armed.fault.kind in HOST_KINDS:
                 yield from self._fire_on_host(self._claim_one(armed), op.request)
             elif count == op.number:
@@ -102,8 +99,7 @@ class Injector:
         """Return how many more launches can run before a fault is due at one."""
         if self._hang_next is not None or self._oom is not None:
             return 0
-        waiting = self._waiting()
-        first = min((armed.fault.op for armed in waiting if armed.fault.op), default=sys.maxsize)
+        first = min(filter(None, map(self.launch_of, self._waiting())), default=sys.maxsize)
         return max(0, first - 1 - self.counts[Kernel])
 
     def may_begin(self, op: Op) -> bool:
@@ -138,6 +134,18 @@ class Injector:
         if halted:
             raise Halted
 
+    def on_inference_step(self) -> None:
+        """Count a step that has no launch of its own, and make its faults due at the next one."""
+        self._inference_steps += 1
+        for waiting in self._job.plan.waiting.values():
+            for armed in waiting:
+                if armed.fault.step == self._inference_steps:
+                    self._first_ops[armed] = self.counts[Kernel] + 1
+
+    def launch_of(self, armed: Armed) -> int | None:
+        """Return the number of the launch at which a fault is due, if that is known."""
+        return armed.fault.op or self._first_ops.get(armed)
+
     def on_time(self, armed: Armed) -> None:
         """Fire a fault whose time has come."""
         for claimed in self._claim_one(armed):
@@ -155,6 +163,10 @@ class Injector:
             failure = self._process.device_at(self._log.device).allocator.out_of_memory(nbytes)
             failure.cause = cause
             raise failure
+
+    def _count_for(self, armed: Armed, op: Op) -> int | None:
+        """Return the number, among ops of this kind, at which a fault is due, or else None."""
+        return armed.fault.collective if isinstance(op, Work) else self.launch_of(armed)
 
     def _waiting(self) -> list[Armed]:
         """Return the faults that may yet strike this process."""
@@ -193,7 +205,7 @@ class Injector:
 
     def _rides_on(self, armed: Armed, op: Op) -> bool:
         """Return whether a fault fires on this op. If its own was dropped, it takes the next."""
-        count = _count_for(armed.fault, op)
+        count = self._count_for(armed, op)
         if count is None or count > op.number or armed.fault.kind in HOST_KINDS:
             return False
         carrier = self._carriers.get(armed, op)

@@ -12,7 +12,7 @@ from npu_async.events.base import Event
 from npu_async.events.checks import Checks, Compared, Resume
 from npu_async.events.ranks import ranks_named
 from npu_async.events.roles import ranks_of_role
-from npu_async.faults.result import FinalPart, Result
+from npu_async.faults.result import FinalPart, Result, downloads_in, expects_a_state
 
 _RESULT_UNCHECKED = (
     "whether the result is the fault-free one; a batch that is used twice, for one, shows only "
@@ -43,10 +43,12 @@ def comparison_of(result: Result, expected: str, after: Event) -> Compared:
         *(part for part in rest if part.unknown is not None),
     ]
     return Compared(
-        tuple(lines),
+        (*lines, *filter(None, [result.missing_downloads(expected)])),
         _labels(part for part in compared if part.unknown is None),
         _labels(part for part in rest if part.unknown is None),
         _labels(part for part in unread if part.is_needed),
+        downloads=len(downloads_in(expected)),
+        has_no_state=not expects_a_state(expected),
         seq=after.seq + 1,
         t_ns=after.t_ns,
         wall_ns=after.wall_ns,
@@ -73,12 +75,13 @@ def report_on(checks: Checks | None, compared: Compared | None) -> StateReport:
     is_the_same = None if compared is None else not compared.differences
     if is_the_same and compared is not None and compared.unread:
         is_the_same = None
+    is_state_the_same = is_the_same and compared is not None and not compared.has_no_state
     findings: list[Finding] = []
     advice: list[str] = []
     if checks is not None:
         # Damage has changed nothing in a state that is the fault-free one, bit for bit.
         damaged = tuple(
-            where for where in checks.damaged if not (is_the_same and where.is_compared)
+            where for where in checks.damaged if not (is_state_the_same and where.is_compared)
         )
         checks = replace(checks, damaged=damaged)
         findings += map(_as_finding, flaws_in(checks))
@@ -101,7 +104,8 @@ def _as_finding(flaw: Flaw) -> Finding:
 
 
 def _comparison_finding(compared: Compared) -> Finding:
-    summary = "the final state differs from the fault-free run's"
+    what = "result" if compared.downloads else "final state"
+    summary = f"the {what} differs from the fault-free run's"
     return Finding("corrupted", [], compared.t_ns, summary, list(compared.differences))
 
 
@@ -123,8 +127,11 @@ def _checked(checks: Checks | None, compared: Compared | None, is_right: bool) -
     if compared is not None and not compared.differences:
         if compared.unread:
             yield "step counts, learning rates and known values end as in the fault-free run"
-        else:
+        elif not compared.has_no_state:
             yield "the modules and optimizers end as in the fault-free run, bit for bit"
+        if compared.downloads:
+            values = f"{compared.downloads:,} values that the fault-free run read from the device"
+            yield f"{values} were read again, bit for bit"
         if compared.included:
             yield f"the same holds for {_listed(compared.included)}"
     if checks is None or not checks.ranks:
@@ -176,6 +183,10 @@ def _unchecked(checks: Checks | None, compared: Compared | None) -> Iterator[str
             yield from _unread(checks.resumes if checks else ())
             yield from _unfollowed(checks.unfollowed if checks else ())
             yield f"whether {_parts(compared.unread)} end with the fault-free run's values"
+        if compared.downloads:
+            yield "the order of those reads, any further ones, and what the host made of them"
+        if compared.has_no_state:
+            yield "the final state of the modules: no process told of it"
         tensors = f"{_listed(compared.left_out)}, and " if compared.left_out else ""
         yield f"{tensors}what else the program keeps, such as counters and other values on the host"
         return

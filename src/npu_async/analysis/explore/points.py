@@ -51,6 +51,7 @@ class RankPoints:
     ops: int = 0
     collectives: int = 0
     steps: list[Progress] = field(default_factory=list)  # at the call of each optimizer step
+    inference_steps: list[Progress] = field(default_factory=list)  # they count if it has no others
     phases: list[PhaseStart] = field(default_factory=list)
     in_recovery: list[Point] = field(default_factory=list)
     _at_launch: dict[int, Progress] = field(default_factory=dict)
@@ -59,6 +60,10 @@ class RankPoints:
     @property
     def progress(self) -> Progress:
         return Progress(self.ops, self.collectives)
+
+    @property
+    def step_count(self) -> int:
+        return len(self.steps or self.inference_steps)
 
     def see(self, event: Event) -> None:
         """Count the process's next event."""
@@ -82,6 +87,8 @@ class RankPoints:
                 self.phases.append(PhaseStart(step._replace(ops=step.ops - 1), "optimizer"))
                 if not self.is_a_script:  # A script logs that phase itself.
                     self.phases.append(PhaseStart(step, "forward"))
+            case inputs.InferenceStep():
+                self.inference_steps.append(self.progress)
             case inputs.Collective():
                 self.collectives += 1
                 if self._repairs_left:
@@ -96,12 +103,13 @@ class RankPoints:
         """Return the values that each trigger can take.
 
         They run from the first optimizer step to the last, if there are two, since set-up seldom
-        recovers.
+        recovers. Without an optimizer they run from the first step to the end.
         """
-        ends = [Progress(0, 0), self.progress]
+        has_inferred = self.inference_steps and not self.steps
+        ends = [self.inference_steps[0] if has_inferred else Progress(0, 0), self.progress]
         first, *_, last = self.steps if len(self.steps) > 1 else ends
         found = {
-            "step": range(1, len(self.steps) + 1),
+            "step": range(1, self.step_count + 1),
             "collective": range(first.collectives + 1, last.collectives + 1),
             "op": range(first.ops + 1, last.ops + 1),
         }
@@ -112,6 +120,8 @@ class RankPoints:
 
         Backward lasts until the optimizer's step, and forward from its end.
         """
+        if self.inference_steps and not self.steps:
+            return "forward"
         if fault.step is not None or not self.steps:
             return "optimizer" if self.steps else "no step"
         phases = sorted(self.phases, key=lambda phase: phase.after)
@@ -156,6 +166,8 @@ def _fault_at(kind: str, point: Point, rng: random.Random, own: RankPoints) -> F
     fields[point.trigger] = point.value
     if kind in ALWAYS_DAMAGING and own.steps:
         fields["target"] = rng.choice(["param", "optimizer", "grad", None])
+    elif kind in ALWAYS_DAMAGING and own.inference_steps:
+        fields["target"] = rng.choice(["param", None])
     if own.is_a_script and kind == "link":
         fields["seconds"] = _SCRIPT_LINK_SECONDS
     if kind in SLOWDOWNS:
@@ -176,7 +188,7 @@ def draw_first(points: Sequence[RankPoints], kind: str, rng: random.Random) -> F
     trigger = rng.choice(triggers)
     fault = _fault_at(kind, Point(trigger, rng.choice(ranges[trigger])), rng, own)
     if fault.landing is not None and rng.random() < 0.5:
-        in_a_step = (own.ops + own.collectives) // max(1, len(own.steps))
+        in_a_step = (own.ops + own.collectives) // max(1, own.step_count)
         ranks = sum(other.role == own.role for other in points)
         return dataclasses.replace(fault, landing=draw_landing(rng, ranks, in_a_step))
     return fault

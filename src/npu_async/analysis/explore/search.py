@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import random
 import re
 from collections import Counter
@@ -20,6 +21,10 @@ from npu_async.faults.landing import DEFAULT
 
 NEW_FOLDER = "{tmp}"
 FREE_PORT = "{port}"
+DOWNLOADS_DIFFER = (
+    "what the program reads from the device differs even with no fault, so it is not compared; "
+    "seed the program"
+)
 RERUNS = 2  # of a script's smallest schedule, to see whether it repeats
 _DRAWS = 200  # that all repeat an earlier one, before the schedules count as used up
 _SECOND_EVERY = 3
@@ -70,6 +75,7 @@ class Search:
     kinds: Sequence[str]
     seed: int
     expected_result: str | None = None
+    do_downloads_repeat: bool = True
     runs: int = 0
     void_runs: int = 0
     with_two_faults: int = 0
@@ -82,12 +88,16 @@ class Search:
 
     def learn(self, healthy: Ran, again: Ran) -> None:
         """Take the expected result and the fault points from two fault-free runs."""
-        if healthy.result.expected != again.result.expected:
+        first, second = healthy.result, again.result
+        if first.without_downloads().expected != second.without_downloads().expected:
             raise InputError(
                 "two fault-free runs end with different results, so none can be called wrong; "
                 f"seed the program, and if it resumes from a folder, pass {NEW_FOLDER} for that"
             )
-        self.expected_result = healthy.result.expected
+        pairs = ((first, second), (second, first))
+        self.do_downloads_repeat = all(own.downloads_as(other, math.inf) for own, other in pairs)
+        repeatable = first if self.do_downloads_repeat else first.without_downloads()
+        self.expected_result = repeatable.expected
         self._points = again.points
         if not any(points.ranges() for points in self._points):
             raise InputError(

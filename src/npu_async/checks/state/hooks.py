@@ -8,6 +8,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -74,6 +75,11 @@ def in_place() -> Iterator[None]:
 def before_forwards(listener: ForwardListener) -> contextlib.AbstractContextManager[None]:
     """Return a context in which `listener` gets each module about to run eagerly, and its input."""
     return _listed(_forward_listeners, listener)
+
+
+def is_a_forward(frame: FrameType) -> bool:
+    """Return whether a frame is that of the hook around a module's call."""
+    return frame.f_code.co_name == "tell_and_run" and frame.f_globals is globals()
 
 
 def after_saves(listener: SaveListener) -> contextlib.AbstractContextManager[None]:

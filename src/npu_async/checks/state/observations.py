@@ -7,8 +7,9 @@ from msgspec import Struct
 from npu_async.events.checks import Damaged, PartKind
 
 # "step" is just before an optimizer's step, and "stepped" just after it. In a program with no
-# optimizer, "backward" stands for both. "restart" is before anything has been repaired.
-Moment = Literal["forward", "step", "stepped", "backward", "saved", "restart", "end"]
+# optimizer, "backward" stands for both. "restart" is before anything has been repaired. "inference"
+# is before a step of a program that does not train, and tells only of damage.
+Moment = Literal["inference", "forward", "step", "stepped", "backward", "saved", "restart", "end"]
 
 # By shapes a part's "values" may be unknown. So an optimizer's step "counts" are read by themselves
 # too, and so are the "stamps" that say which step has made its weights and its state.

@@ -120,8 +120,10 @@ class StateCheck:
         moment = observation.moment
         # Damage leaves the state only by a recovery, whatever that has put in its place.
         is_repaired = moment == "step" and rank.damaged is not None and observation.damaged is None
-        if moment in ("step", "stepped", "backward", "end"):
+        if moment in ("step", "stepped", "backward", "end", "inference"):
             rank.damaged = observation.damaged
+        if moment == "inference":
+            return
         if moment == "stepped":
             self._history.record(self._advance(rank), observation)
             return

@@ -88,6 +88,18 @@ class StateWatch:
             if is_first or buffers:
                 self._observe("forward", found if is_first else buffers)
 
+    def before_inference_step(self) -> None:
+        """Tell where damage lies, since a server is often ended with no chance to say so."""
+        found = self._read() if self._flow.is_active else []
+        progress = self._door.progress()
+
+        def tell() -> None:
+            with self._flow.paused():
+                damaged = self._damage_in(found, is_the_end=False)
+            self._door.tell(Observation("inference", self._door.now(), [], progress, None, damaged))
+
+        self._door.in_stream_order(tell)
+
     def before_backward(self) -> None:
         """Take a backward pass for a step, in a program that has had no optimizer."""
         if not self._holders.registry.has_had_an_optimizer:

@@ -106,8 +106,10 @@ def report(search: Search, rate: float, saved: list[Saved], as_json: bool) -> No
 
 def _coverage(search: Search) -> Iterator[str]:
     """Yield the lines of the table of runs, by kind of fault and phase."""
-    has_steps = all(phase != "no step" for _, phase in search.covered)
-    phases = PHASES[:-1] if has_steps else PHASES[-2:]
+    struck = {phase for _, phase in search.covered}
+    phases: tuple[str, ...] = PHASES[:-1]
+    if "no step" in struck:  # One role may have steps, and another none.
+        phases = PHASES[-2:] if struck <= set(PHASES[-2:]) else PHASES
     rows = [["runs (failed)", *phases]]
     for kind in search.kinds:
         counts = ((search.covered[kind, phase], search.failed[kind, phase]) for phase in phases)

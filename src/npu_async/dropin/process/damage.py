@@ -1,4 +1,7 @@
-"""Shows the flow of damage each op of a script, for as long as the process holds any."""
+"""Shows the flow of damage each op of a script, for as long as the process holds any.
+
+The same hook sees the downloads of a process whose result they are.
+"""
 
 import functools
 import threading
@@ -40,9 +43,16 @@ class DamageHooks:
     def __init__(self, bridge: Bridge, exits: Exits) -> None:
         self._bridge, self._exits = bridge, exits
         self._flow = bridge.process.job.damage
+        self._follows_damage = False
+        self._on_download: Callable[[Tensor], None] | None = None
         native.connect_damage(self.before_op)
         self._flow.on_first_mark.append(self._follow_ops)
         self._flow.stamps.on_first_stamp = self._flow.fresh.on_begin = self._follow_ops
+
+    def watch_downloads(self, listener: Callable[[Tensor], None] | None) -> None:
+        """Show the listener each tensor whose values go to the host, or with None stop that."""
+        self._on_download = listener
+        self._tell_backend()
 
     def rest_if_clean(self) -> None:
         """Let ops run at full speed again, once a recovery has overwritten all damage."""
@@ -51,7 +61,8 @@ class DamageHooks:
             follows_origins = flow.stamps.is_active or flow.fresh.is_active
             is_clean = not (flow.is_active or follows_origins or self._exits.has_samples)
             if is_clean and self._follow_ops not in self._flow.on_first_mark:
-                native.follow_damage(False)
+                self._follows_damage = False
+                self._tell_backend()
                 self._flow.on_first_mark.append(self._follow_ops)
 
     def before_op(
@@ -60,6 +71,13 @@ class DamageHooks:
         """Show the flow an op. Return a function that wants its results, or None."""
         is_a_transfer = not is_launched and threading.current_thread() is self._bridge.thread
         if is_a_transfer or self._flow.is_paused:
+            return None
+        if is_launched and (listener := self._on_download) is not None:
+            if name == "aten::_local_scalar_dense":
+                self._guarded(listener, values[0])
+            elif is_on_host:
+                self._guarded(listener, values[1 if name == "aten::copy_" else 0])
+        if not self._follows_damage:
             return None
         op, names = _op_named(name, overload)
         arguments = dict(zip(names, values, strict=True))
@@ -79,6 +97,9 @@ class DamageHooks:
             self._bridge.loop.submit(functools.partial(engine.fail, error))
             return None
 
-    @staticmethod
-    def _follow_ops() -> None:
-        native.follow_damage(True)
+    def _follow_ops(self) -> None:
+        self._follows_damage = True
+        self._tell_backend()
+
+    def _tell_backend(self) -> None:
+        native.follow_damage(self._follows_damage or self._on_download is not None)

@@ -148,12 +148,12 @@ class Landings:
 
     def free_launches(self) -> int:
         """Return how many ops may pass the gate before a landing has to see one."""
-        counts = [LATE]
+        counts, injector = [LATE], self._process.injector
         for landing in self._in_play():
             if landing.point is not None:
                 counts.append(0 if self._is_own(landing) else self._ops_left(landing))
-            elif landing.armed.fault.op is not None and not landing.is_reached:
-                counts.append(landing.armed.fault.op - 1 - self._process.injector.counts[Kernel])
+            elif (due := injector.launch_of(landing.armed)) and not landing.is_reached:
+                counts.append(due - 1 - injector.counts[Kernel])
         return max(0, min(counts))
 
     def on_settled(self) -> None:
@@ -203,7 +203,7 @@ class Landings:
         if fault.step is not None and getattr(call, "name", None) == STEP:
             self._unrun_steps = [step for step in self._unrun_steps if not step.has_run]
             landing.is_reached |= injector.steps + len(self._unrun_steps) + 1 >= fault.step
-        elif count := fault.collective if is_collective else fault.op:
+        elif count := fault.collective if is_collective else injector.launch_of(landing.armed):
             landing.is_reached |= injector.counts[Work if is_collective else Kernel] + 1 >= count
         needs_collective = landing.armed.waits_for_collective or fault.kind == "link"
         return landing.is_reached and (is_collective or not needs_collective)

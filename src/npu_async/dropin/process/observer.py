@@ -13,11 +13,14 @@ from npu_async.checks.damage.messages import DamageLeft
 from npu_async.checks.state.carried import CarriedTensors
 from npu_async.checks.state.holders import Holders
 from npu_async.checks.state.observations import Observation
+from npu_async.checks.state.parts import digest, digest_of_tensor
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import tell_job
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.damage import DamageHooks, on_host
+from npu_async.events.source import calling_line
+from npu_async.faults.result import Download
 from npu_async.faults.trial import Trial
 from npu_async.runtime.observed import ObservedProcess
 from npu_async.runtime.training import Named
@@ -45,6 +48,23 @@ class ScriptObserver(ObservedProcess):
             self.watch.begin_recovery()
         if trial is not None:
             self.watch.carried = CarriedTensors(on_host, bridge.process.job.damage.contents)
+
+    def note_whether_training(self, is_training: bool) -> None:
+        """Give a trial the process's downloads, which are the result of a job that never trains."""
+        if self._trial is None or self.process.job.run.shapes_only:
+            return
+        self._hooks.watch_downloads(None if is_training else self._record_download)
+        if is_training:
+            self._trial.record_training()
+
+    def _record_download(self, tensor: Tensor) -> None:
+        assert self._trial is not None
+        flow = self.process.job.damage
+        with flow.paused():
+            value = digest(
+                (tensor.dtype, tuple(tensor.shape), digest_of_tensor(tensor, flow.contents))
+            )
+        self._trial.record_download(Download(f"{value:08x}", self.now(), calling_line()))
 
     def gradients(self) -> Iterable[tuple[str, Tensor]]:
         named = (found for found in self._named_tensors() if found.label == "grad")

@@ -17,8 +17,9 @@ from npu_async.dropin.environment import is_shapes_only
 from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
 from npu_async.dropin.notes import note
+from npu_async.dropin.process.inference import InferenceSteps
 from npu_async.errors import Failure
-from npu_async.events.inputs import Phase
+from npu_async.events.inputs import InferenceStep, Phase
 from npu_async.faults.trial import Trial
 from npu_async.runtime.training import Located, Named, is_inner_step, named_tensors
 
@@ -44,6 +45,8 @@ class TrainingWatch:
         self._holders: Holders | None = None
         self._observer: ScriptObserver | None = None
         self._saves: SaveWatch | None = None
+        self._inference = InferenceSteps(self._begin_inference_step)
+        self._has_trained = False
         self._hooks = contextlib.ExitStack()  # never closed, since they last as long as the process
 
     def watch(self) -> None:
@@ -121,6 +124,24 @@ class TrainingWatch:
         self._hooks.enter_context(hooks.carrying(PickleWatch(observer, flow, observer.exits)))
         self._hooks.enter_context(self._saves.watching())
         self._hooks.enter_context(hooks.before_forwards(self._before_forward))
+        observer.note_whether_training(self._has_trained)
+
+    def _note_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self.registry.add_optimizer(optimizer)
+        self._note_training()
+
+    def _note_training(self) -> None:
+        """Stop taking this process for one that only infers."""
+        if not self._has_trained:
+            self._has_trained = True
+            self._inference.stop()
+            if self._observer is not None:
+                self._observer.note_whether_training(True)
+
+    def _begin_inference_step(self) -> None:
+        if self._session is not None and self._observer is not None:
+            self._observer.watch.before_inference_step()
+            self._session.call(InferenceStep())
 
     def _watch_births(self) -> None:
         """Enter each new module, optimizer, scheduler and scaler in the registry."""
@@ -138,7 +159,7 @@ class TrainingWatch:
             register = f"torch.nn.modules.module:register_module_{member}_registration_hook"
             patches.call(register, note_module)
         patches.wrap("torch.nn:Module.__setstate__", _calling_first(registry.add_module))
-        patches.wrap("torch.optim:Optimizer.__init__", _calling_first(registry.add_optimizer))
+        patches.wrap("torch.optim:Optimizer.__init__", _calling_first(self._note_optimizer))
         patches.wrap("torch.amp:GradScaler.__init__", _calling_first(registry.add_scaler))
         patches.assign("torch.optim.lr_scheduler:LRScheduler.__new__", staticmethod(new_scheduler))
 
@@ -160,8 +181,11 @@ class TrainingWatch:
     def _before_forward(self, module: torch.nn.Module, _: object) -> None:
         if self._observer is not None:
             self._observer.watch.before_forward(module)
+            self._inference.before_forward(module)
 
     def _before_backward(self, _: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._note_training()
         if self._session is not None and not torch.compiler.is_compiling():
             self._session.holders.before_backward()
         if self._observer is not None and not torch.compiler.is_compiling():
@@ -175,7 +199,7 @@ class TrainingWatch:
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._session is None or torch.compiler.is_compiling():
             return
-        self.registry.add_optimizer(optimizer)
+        self._note_optimizer(optimizer)
         if not is_inner_step():
             if self._observer is not None:
                 self._observer.watch.before_step(optimizer)
