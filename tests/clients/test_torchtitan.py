@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 
@@ -30,6 +31,7 @@ def corpus(client):
     (client.folder / "corpus/train.json").write_text(json.dumps(rows))
 
 
+@functools.cache  # Two tests need the same healthy run.
 def train(client, model, folder, *options, converts=True):
     ranks, layout = LAYOUTS[model]
     converters = ("--model.converters", CONVERTERS[model]) if converts else ()
@@ -56,7 +58,7 @@ def test_a_killed_rank_and_a_resume_give_the_fault_free_losses(client, model):
 
 
 def test_the_converters_leave_the_losses_as_they_are(client):
-    converted = train(client, "dense", "converted")
+    converted = train(client, "dense", "healthy")
     plain = train(client, "dense", "plain", converts=False)
     assert not operators(plain)
     assert len(losses(plain)) == 4
