@@ -123,33 +123,6 @@ def test_compile_backends(backend):
     assert_close(gradients(compiled), gradients(model))
 
 
-def test_a_graph_runs_only_when_replayed_and_reads_its_inputs_anew():
-    x, total, graph = torch.ones(4).npu(), torch.zeros(2).npu(), torch.npu.NPUGraph()
-    places, resized = torch.tensor([99]).npu(), torch.empty(0).npu()
-    with torch.npu.graph(graph):
-        assert torch.npu.is_current_stream_capturing()
-        y, noise = torch_npu.npu_swiglu(x), torch.rand(2, device="npu")
-        total += y
-        picked = x[places.fill_(3)]
-        torch.add(x, 1, out=resized)
-        waits = y.sum().item, y.cpu, torch.npu.synchronize, torch.npu.current_stream().synchronize
-        for wait in waits:
-            with pytest.raises(RuntimeError, match="107027"):
-                wait()
-    assert y.isnan().all()
-    assert total.tolist() == [0, 0]
-    drawn = []
-    for value in (2, 3):
-        x.fill_(value)
-        graph.replay()
-        assert_close(y, torch_npu.npu_swiglu(x))
-        drawn.append(noise.tolist())
-    assert total[0].item() == pytest.approx(4 * 0.880797 + 9 * 0.952574)
-    assert picked.tolist() == [3]
-    assert resized.tolist() == [4] * 4
-    assert drawn[0] != drawn[1]
-
-
 @pytest.fixture
 def load(tmp_path):
     """Give a function that loads an extension by name, from a source that needs CANN."""

@@ -46,6 +46,7 @@ PYTHON_TYPE_OF = {
     "std::optional<int64_t>": "int | None",
     "std::optional<std::string>": "str | None",
     "Text": "str",
+    "at::Tensor": "Tensor",
     "Source": "str | None",
     "Ints": "Sequence[int]",
     "Spans": "Sequence[Span]",
@@ -55,6 +56,9 @@ PYTHON_TYPE_OF = {
     "HostArguments": "list[Any]",
     "c10d::ReduceOp*": "ReduceOp | None",
     "std::shared_ptr<Download>": "Download",
+    "std::shared_ptr<Task>": "'Task'",
+    "std::optional<std::shared_ptr<Capture>>": "'Capture | None'",
+    "std::optional<c10::Storage>": "UntypedStorage | None",
 }
 
 

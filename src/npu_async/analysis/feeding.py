@@ -10,7 +10,7 @@ import msgspec
 from npu_async.device.host import Pending
 from npu_async.device.ops import Op
 from npu_async.errors import InputError, RankDeadError
-from npu_async.events import inputs
+from npu_async.events import graphs, inputs
 from npu_async.events.base import Event
 from npu_async.events.derived import FaultInjected
 from npu_async.events.roles import Who, who_logged
@@ -24,6 +24,8 @@ _MAKING_AN_OP = (
     inputs.Collective,
     inputs.ShareStorage,
     inputs.WatchEvent,
+    graphs.CaptureRecord,
+    graphs.CaptureCollective,
 )
 
 

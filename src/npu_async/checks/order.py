@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Hashable
 from typing import Any, NamedTuple
 
-from npu_async.events import derived, inputs
+from npu_async.events import derived, graphs, inputs
 from npu_async.events.base import Event
 from npu_async.settings.environment import Settings, read_settings
 
@@ -61,6 +61,8 @@ class Order:
         self._buffer_names: dict[str | None, str | None] = {}  # by group
         self._shown_streams: dict[tuple[int | None, str | None], int] = {}  # by device and group
         self._barriers: set[int] = set()
+        self._external_records: dict[int, Clock] = {}  # the latest of each external event
+        self._external_waiters: dict[int, Lane] = {}
         self._asked: Event | None = None  # the latest call whose answer matters
         self._handlers: dict[type, Callable[[Any], object]] = {
             inputs.LaunchCall: self._place_op,
@@ -71,6 +73,8 @@ class Order:
             inputs.Collective: self._collective,
             inputs.WaitEvent: self._wait,
             inputs.WaitWork: self._wait_work,
+            graphs.RecordExternal: self._record_external,
+            graphs.WaitExternal: self._wait_external,
             inputs.AwaitLaunch: self._host_waits,
             inputs.SynchronizeEvent: self._host_waits,
             inputs.Synchronize: self._synchronize,
@@ -210,6 +214,16 @@ class Order:
             self.drain(call.device)
         elif call.host or self._settings.blocking_wait:
             self._host_waits(call)
+
+    def _record_external(self, call: graphs.RecordExternal) -> None:
+        """Keep a record for the next wait, and give it to the last, which may have come first."""
+        clock = self._external_records[call.external] = self.next_on(lane_of(call)).clock
+        if (waiter := self._external_waiters.pop(call.external, None)) is not None:
+            self.hold_back(waiter, clock)
+
+    def _wait_external(self, call: graphs.WaitExternal) -> None:
+        self._external_waiters[call.external] = lane_of(call)
+        self.hold_back(lane_of(call), self._external_records.get(call.external, {}))
 
     def _host_waits(self, call: inputs.CallOnOp) -> None:
         self.advance_host(self._clock_of(call.target))

@@ -233,9 +233,20 @@ class RaceDetector:
 
 
 def _text_of(race: RaceFound) -> str:
+    if race.replay is not None:
+        return (
+            f"{stale_address_text(race)}, and the replay at {race.replay.source} finds other data "
+            "at its address; keep the tensor, and copy_ new values into it"
+        )
     memory = "pinned host memory" if race.is_pinned else "a tensor"
     first, second = _doing(race.first), _doing(race.second)
     return f"{first} {memory}, and {second} it with no wait in between; {_cure(race)}"
+
+
+def stale_address_text(race: RaceFound) -> str:
+    """Say which captured op has the address of a freed tensor."""
+    captured, where = race.first, f" at {race.second.source}" if race.second.source else ""
+    return f"{captured.name}, captured at {captured.source}, uses a tensor that was freed{where}"
 
 
 def _where(access: RacingAccess) -> str:

@@ -13,6 +13,7 @@ from npu_async.device.driver_error import Range
 from npu_async.device.host_lead import HostLead
 from npu_async.device.memory_stats import MemoryStats, format_size
 from npu_async.device.occupancy import Occupancy
+from npu_async.device.private_pools import PrivatePools
 from npu_async.device.segments import Segments
 from npu_async.device.stream import Stream
 from npu_async.engine.actor import Signal
@@ -59,6 +60,8 @@ class Allocator:
         self.stats = MemoryStats(-1 if config.max_split == math.inf else int(config.max_split))
         self.watchers: list[Watcher] = []
         self.pools: dict[tuple[int, bool], Pool] = {}  # by stream, and by whether it is small
+        self.private = PrivatePools()
+        self.captures = 0  # that are under way
         self.segments = Segments(capacity, outside, config, self.stats, self.watchers)
         self.allowed: int | None = None
         self.refused_bytes: int | None = None  # of the latest refusal, until that is explained
@@ -115,7 +118,7 @@ class Allocator:
         """Limit the reserved bytes to a fraction of the device. A fraction of 1 is no limit."""
         self.allowed = int(fraction * self.capacity) if fraction < 1 else None
 
-    def allocate(self, allocation: Allocation, stream: int) -> None:
+    def allocate(self, allocation: Allocation, stream: int, thread: int | None = None) -> None:
         """Give the allocation a cached block or a new one, or raise if there is no room."""
         if allocation.nbytes == 0:
             return
@@ -125,7 +128,7 @@ class Allocator:
             raise Failure(text, kind=torch.OutOfMemoryError, reason="out-of-memory")
         self.reclaim()
         size = self._config.block_size(allocation.nbytes)
-        self.place(allocation, size, self.pool_for(size, stream))
+        self.place(allocation, size, self._pool_of_request(size, stream, thread))
 
     def allocate_for_library(self, nbytes: int, stream: int, label: str) -> int:
         """Allocate a block that is no tensor of the program's, and return its negative id."""
@@ -179,10 +182,10 @@ class Allocator:
         growth = self._config.segment_size(size) + self._config.page_size(size <= SMALL_SIZE)
         return self.reserved + growth <= self.limit or self.has_cached(nbytes, stream)
 
-    def has_cached(self, nbytes: int, stream: int) -> bool:
+    def has_cached(self, nbytes: int, stream: int, thread: int | None = None) -> bool:
         """Return whether a cached block can serve a request."""
         size = self._config.block_size(nbytes)
-        return self._best_fit(self.pool_for(size, stream), size) is not None
+        return self._best_fit(self._pool_of_request(size, stream, thread), size) is not None
 
     def free(self, allocation_id: int) -> None:
         """Put a block in the cache, once the streams that it was recorded on are done with it."""
@@ -260,7 +263,8 @@ class Allocator:
         self.stats.counts["num_sync_all_streams"] += 1
         self.outside.workspaces.clear()
         self.drop_stream_events()
-        for pool in sorted(self.pools.values(), key=lambda pool: pool.small):
+        pools = (*self.pools.values(), *self.private.unused())
+        for pool in sorted(pools, key=lambda pool: pool.small):
             self.segments.release_unused(pool)
 
     def used_workspace(self) -> Block:
@@ -275,9 +279,16 @@ class Allocator:
 
     def blocks(self) -> list[Block]:
         """Return every block that has memory, be it live, waiting for a stream or cached."""
-        cached = (block for pool in self.pools.values() for block in pool.blocks)
+        pools = (*self.pools.values(), *self.private.all())
+        cached = (block for pool in pools for block in pool.blocks)
         freed = (waiting.block for waiting in self._waiting.values())
         return [*self.live.values(), *freed, *cached]
+
+    def has_unmapped(self, ids: Iterable[int | None]) -> bool:
+        """Return whether any of these allocations lies in a segment that has no memory."""
+        spans = [Range(*span) for span in self.outside.unmapped.items()]
+        blocks = (self.live[id_] for id_ in ids if id_ in self.live)
+        return any(block.overlaps(span) for block in blocks for span in spans)
 
     def has_room_outside(self, nbytes: int) -> bool:
         """Return whether HCCL or a separate workspace may take so many more bytes.
@@ -311,6 +322,10 @@ class Allocator:
         failure.memory = self.outside.holders()
         return failure
 
+    def _pool_of_request(self, size: int, stream: int, thread: int | None) -> Pool:
+        private = self.private.pool_for(stream, size <= SMALL_SIZE, thread)
+        return private or self.pool_for(size, stream)
+
     def _best_fit(self, pool: Pool, size: int) -> Block | None:
         """Return the pool's smallest cached block that is neither too small nor too big."""
         config, blocks = self._config, pool.blocks
@@ -342,8 +357,9 @@ class Allocator:
             return block
         if segments.release_oversize(pool, size) and (block := self._grow(pool, size)):
             return block
-        self.stats.counts["num_alloc_retries"] += 1
-        self.empty_cache()
+        if not self.captures:
+            self.stats.counts["num_alloc_retries"] += 1
+            self.empty_cache()
         if block := self._grow(pool, size):
             return block
         if not self.may_overdraw:
@@ -386,6 +402,8 @@ class Allocator:
 
     def _release_finished(self) -> None:
         """Release the freed blocks whose other streams have caught up."""
+        if self.captures:  # What is captured has not run, so no stream has caught up with it.
+            return
         for allocation_id, waiting in list(self._waiting.items()):
             if all(signal.done for signal in waiting.signals.values()):
                 self._release(self._waiting.pop(allocation_id).block, 0)

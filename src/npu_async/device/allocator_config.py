@@ -46,6 +46,7 @@ class AllocatorConfig:
     divisions: tuple[tuple[float, int], ...] = ()  # below each size, of a power of two
     garbage_threshold: float = 0  # a share of what the fraction allows
     reclaims_lazily: bool = False
+    expands_pinned_memory: bool = False
     fraction: float = 1
 
     def block_size(self, nbytes: int) -> int:
@@ -104,6 +105,8 @@ def _with_option(config: AllocatorConfig, key: str, value: str) -> AllocatorConf
             return replace(config, expandable=value == "True")
         if key == "multi_stream_lazy_reclaim":
             return replace(config, reclaims_lazily=value == "True")
+        if key == "pin_memory_expandable_segments":
+            return replace(config, expands_pinned_memory=value == "True")
         return config
     if key == "page_size":
         if value != "1g":

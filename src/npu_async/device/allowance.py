@@ -37,8 +37,12 @@ def allowance_of(allocator: Allocator, may_grow: bool) -> Allowance:
     """Return what is sure to fit in the allocator as it is now."""
     config = allocator.config
     pools = allocator.pools.values()
+    if allocator.private.takes_requests:
+        return Allowance((), 0, SMALL_SIZE, 0, counts_on_cache=False)
     has_idle_pages = not config.expandable and any(pool.unmapped for pool in pools)
     counts_on_cache = config.max_split == math.inf and not config.divisions and not has_idle_pages
+    if any(allocator.private.all()):  # A block that is freed there makes no room elsewhere.
+        counts_on_cache = False
     largest = {
         (pool.stream, pool.small): pool.blocks[-1].size
         for pool in pools

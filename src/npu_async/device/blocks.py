@@ -11,6 +11,7 @@ import torch
 from npu_async.device.driver_error import Range
 from npu_async.device.stream import Stream
 from npu_async.engine.actor import Signal
+from npu_async.events.graphs import PoolId
 
 # These are the names that torch's memory snapshots give to the steps of an allocator.
 Action = Literal[
@@ -107,6 +108,7 @@ class Pool:
 
     stream: int
     small: bool
+    owner: PoolId | None = None  # if it is a part of a private pool
     blocks: list[Block] = field(default_factory=list)  # the cached ones, by size and address
     unmapped: list[Block] = field(default_factory=list)
     # Each block's size and address are kept as one number, since that is the quickest to search.

@@ -1,23 +1,29 @@
 """The device task: launches what the host has queued, and holds the driver's error state."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
 from msgspec import Struct
 
 from npu_async.device.allocator import Allocator
+from npu_async.device.blocks import Block
 from npu_async.device.driver_error import DriverError
+from npu_async.device.external_events import ExternalFlag
+from npu_async.device.graph import Held
+from npu_async.device.held_addresses import HeldAddresses
 from npu_async.device.host import Host, Interrupt
 from npu_async.device.ops import Op, State
 from npu_async.device.stream import Fail, Halt, Stream, StreamWorker
 from npu_async.device.task_queue import QueueStatus, TaskQueue
 from npu_async.engine.actor import Actor, Signal
-from npu_async.errors import FORCE_STOP, ErrCode, Failure, Module, force_stop_failure
+from npu_async.errors import FORCE_STOP, VECTOR_CORE, ErrCode, Failure, Module, force_stop_failure
 from npu_async.events.derived import DeviceFailed
 from npu_async.settings.environment import Settings
 from npu_async.settings.limits import MILLISECOND
 
 ABORT_TIME = 10 * MILLISECOND
-_POOLS = ("normal", "high", "sync")
+_POOLS = ("normal", "high", "sync", "graph")
+_UNMAPPED = "EZ9999: The DDR address of the MTE instruction is out of range"
 PhysicalDevice = tuple[str, int]  # a node and a physical id, where ranks choose their own devices
 
 
@@ -58,7 +64,7 @@ class Device(Actor):
         self.physical_device: PhysicalDevice | None = None
         self.log = host.log
         self.settings = settings
-        self._may_begin = may_begin  # where faults get their turn
+        self._give_faults_a_turn = may_begin
         self.queue = TaskQueue(host.log, self.index, settings.task_queue)
         self.error: DriverError | None = None
         self.stopped: DriverError | None = None  # the stop flag
@@ -66,6 +72,8 @@ class Device(Actor):
         self.streams: dict[int, Stream] = {}
         self.workers: list[StreamWorker] = []  # those that a rebuild has replaced too
         self.foreign_events: dict[Op, None] = {}
+        self.external_flags: defaultdict[int, ExternalFlag] = defaultdict(ExternalFlag)
+        self._held: HeldAddresses | None = None
         self._host = host
         self._drawn = dict.fromkeys(_POOLS, 0)
         self._add_stream(0, sync_launch=False)
@@ -134,7 +142,12 @@ class Device(Actor):
     def enqueue(self, op: Op, stream: Stream) -> None:
         """Issue an op on a stream, through the task queue unless the stream bypasses it."""
         queue = self.queue
-        if not self.admit(stream, op.name):
+        if op.is_replayed:
+            if not self.is_healthy:
+                op.end("dropped", self.engine.now(), self.error or self.stopped)
+                return
+            op.unqueued = True
+        elif not self.admit(stream, op.name):
             if problem := op.launch_problem():
                 raise Failure(problem, ErrCode.HCCL, Module.DIST, cause=self.log.chain)
             op.unqueued = True
@@ -149,6 +162,19 @@ class Device(Actor):
         queue.add(op)
         self.send(op)
 
+    def reach_foreign_event(self, event: Op) -> None:
+        """Complete an op that stands for what happens elsewhere, unless a halt has ended it."""
+        self.foreign_events.pop(event, None)
+        if not event.done:
+            event.end("completed", self.engine.now())
+
+    def hold_address(self, block: Block) -> Held:
+        """Begin to follow a block whose address a graph has been given."""
+        if self._held is None:  # Each watcher slows the allocator down.
+            self._held = HeldAddresses()
+            self.allocator.watchers.append(self._held.watch)
+        return self._held.hold(block)
+
     def _add_stream(self, stream_id: int, sync_launch: bool) -> Stream:
         stream = self.streams[stream_id] = Stream(
             stream_id, self._add_worker(stream_id), sync_launch
@@ -160,6 +186,14 @@ class Device(Actor):
         return self.workers[-1]
 
     # The task's side.
+
+    def _may_begin(self, op: Op) -> bool:
+        """Return whether an op runs, now that its stream has reached it."""
+        if self.allocator.outside.unmapped and self.allocator.has_unmapped(op.blocks() or ()):
+            text = f"{_UNMAPPED}: {op.name} uses a tensor whose memory has been unmapped."
+            self.send(Fail(VECTOR_CORE, text, op.request))
+            return False
+        return self._give_faults_a_turn(op)
 
     def handle(self, message: object) -> None:
         """Launch an op, or act on a fault, a refusal, a stop or the process's end."""

@@ -12,6 +12,23 @@ class Range(NamedTuple):
     nbytes: int
 
 
+def direct_failure(
+    code: DriverCode, cann_text: str, call: str, cause: Event | None = None
+) -> Failure:
+    """Return what a call of CANN's runtime raises on the caller's thread when it gives a code."""
+    what = code.tag or call
+    tail = f"\n{cann_text}" if cann_text else ""
+    if code is ECC:
+        what, tail = f"{what}.{cann_text}time is ", ""
+    elif not code.tag:
+        tail = (f"\n[Error]: {code.reason}" if code.reason else ".") + tail
+    problem = f"{what}, error code is {code.number}"
+    text = f"{call}:torch_npu/csrc/core/npu/NPUStream.cpp:0 NPU function error: {problem}"
+    failure = Failure(text, ErrCode.ACL, tail=tail, cause=cause)
+    failure.headline = problem
+    return failure
+
+
 @dataclass(slots=True)
 class DriverError:
     """A device's error, with the event that logged it and any memory that it has damaged."""
@@ -23,18 +40,7 @@ class DriverError:
 
     def direct_form(self, call: str) -> Failure:
         """Return the failure that a runtime call raises on the caller's thread."""
-        code = self.code
-        what = code.tag or call
-        tail = f"\n{self.cann_text}" if self.cann_text else ""
-        if code is ECC:
-            what, tail = f"{what}.{self.cann_text}time is ", ""
-        elif not code.tag:
-            tail = (f"\n[Error]: {code.reason}" if code.reason else ".") + tail
-        problem = f"{what}, error code is {code.number}"
-        text = f"{call}:torch_npu/csrc/core/npu/NPUStream.cpp:0 NPU function error: {problem}"
-        failure = Failure(text, ErrCode.ACL, tail=tail, cause=self.event)
-        failure.headline = problem
-        return failure
+        return direct_failure(self.code, self.cann_text, call, self.event)
 
     def queue_text(self) -> str:
         """Return what the task queue says after a launch has failed over this error."""

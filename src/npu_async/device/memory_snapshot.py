@@ -32,7 +32,7 @@ def _describe_segment(allocator: Allocator, first: Block, frames_of: FramesOf) -
         "address": first.address,
         "stream": first.stream,
         "segment_type": "small" if first.small else "large",
-        "segment_pool_id": (0, 0),
+        "segment_pool_id": first.pool.owner or (0, 0),
         "is_expandable": first.pages is not None,
         "total_size": sum(block.size for block in chain),
         "allocated_size": sum(

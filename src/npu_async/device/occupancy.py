@@ -17,17 +17,23 @@ _WORKSPACE_PADDING, _WORKSPACE_STEP = 32, 2 << 20
 class Occupancy:
     """Counts a process's context and communicators on one device, and what others hold there."""
 
-    __slots__ = ("buffers", "others", "workspaces")
+    __slots__ = ("buffers", "others", "unmapped", "workspaces")
 
     def __init__(self) -> None:
         self.buffers: dict[Hashable, int] = {}  # by communicator, or by the name that some share
         self.others: tuple[tuple[int, int], ...] = ()  # each other process's rank and bytes
         self.workspaces: dict[int, int] = {}  # by stream, if they are kept apart
+        # By address, the allocator's segments that count as reserved but have no memory.
+        self.unmapped: dict[int, int] = {}
 
     @property
     def own(self) -> int:
-        """The bytes of this process's context, communicators' buffers and workspaces."""
-        return CONTEXT_BYTES + sum(self.buffers.values()) + sum(self.workspaces.values())
+        """The bytes of this process's context, communicators' buffers and workspaces.
+
+        They are less what is unmapped, so that with the reserved bytes they give what it holds.
+        """
+        taken = CONTEXT_BYTES + sum(self.buffers.values()) + sum(self.workspaces.values())
+        return taken - sum(self.unmapped.values())
 
     @property
     def total(self) -> int:

@@ -79,6 +79,11 @@ class Op(Signal):
         self.ended_ns = 0
         self.on_completion: tuple[Callable[[], None], ...] = ()  # before the next op begins
 
+    @property
+    def is_replayed(self) -> bool:
+        """Whether a graph's replay has issued it, so that no call of the host stands behind it."""
+        return getattr(self.request, "replay_of", None) is not None
+
     def launch_problem(self) -> str | None:
         """Return why the library refuses to launch this op, or None if it does not."""
         return None
@@ -97,6 +102,9 @@ class Op(Signal):
 
     def hear(self, update: object, worker: Worker) -> None:
         """Act, in its worker's turn, on what another task has told it since it began."""
+
+    def note_overdue(self) -> None:
+        """Log why a stream has waited for this op in vain, unless other events say so."""
 
     def interrupt(self) -> None:
         """Undo what `begin` has set going, since this op will not complete."""

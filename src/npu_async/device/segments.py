@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from npu_async.device.allocator_config import AllocatorConfig
 from npu_async.device.block_sizes import round_up
 from npu_async.device.blocks import Action, Block, Pages, Pool, Watcher
+from npu_async.device.driver_error import Range
 from npu_async.device.memory_stats import MemoryStats
 from npu_async.device.occupancy import Occupancy
 
@@ -94,6 +95,7 @@ class Segments:
 
     def _release(self, block: Block) -> None:
         block.pool.remove(block)
+        self._outside.unmapped.pop(block.address, None)
         self._count("segment_free", block, -1)
 
     def _expand(self, pool: Pool, size: int, is_forced: bool) -> Block | None:
@@ -182,6 +184,16 @@ class Segments:
                 stats.change("oversize_segments", block.small, sign)
         for watcher in self._watchers:
             watcher(action, block)
+
+
+def segment_of(block: Block) -> Range:
+    """Return the addresses of a block's segment. Those of an expandable one include its holes."""
+    first = last = block
+    while first.previous is not None:
+        first = first.previous
+    while last.next is not None:
+        last = last.next
+    return Range(first.address, last.address + last.size - first.address)
 
 
 def unreleasable_bytes(pools: Iterable[Pool]) -> int:

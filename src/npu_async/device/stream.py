@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -12,6 +13,9 @@ from npu_async.engine.engine import Timer
 from npu_async.engine.queues import EMPTY, appended
 from npu_async.errors import EVENT_TIMEOUT, OP_TIMEOUT, PEER_TIMEOUT, DriverCode
 from npu_async.events.base import Event
+
+if TYPE_CHECKING:
+    from npu_async.device.graph import Graph, TaskUpdate
 
 _PEER_TIMEOUT_TEXT = "EI0002: The wait for a peer timed out; the limit is HCCL_EXEC_TIMEOUT."
 
@@ -95,6 +99,8 @@ class StreamWorker(Actor):
                 self._cancel_timer()
                 self._begin(op)
             case _Expired(op, code, text) if op is self.current:
+                if op.after is not None and not op.after.done:
+                    op.after.note_overdue()
                 self._device.send(Fail(code, text, op.log.chain or op.request))
             case _Overdue(op) if op is self.current and (op.held_by or isinstance(op, Kernel)):
                 self._device.send(Fail(OP_TIMEOUT, "", op.log.chain or op.request))
@@ -161,13 +167,20 @@ class StreamWorker(Actor):
 class Stream:
     """The host's handle to a stream. A rebuild gives it a new worker and keeps its id."""
 
-    __slots__ = ("id", "last", "sync_launch", "worker")
+    __slots__ = ("capture", "id", "last", "sync_launch", "update", "worker")
 
     def __init__(self, stream_id: int, worker: StreamWorker, sync_launch: bool) -> None:
         self.id = stream_id
         self.worker = worker
         self.sync_launch = sync_launch
         self.last: Op | None = None
+        self.capture: Graph | None = None
+        self.update: TaskUpdate | None = None
+
+    @property
+    def takes_tasks(self) -> bool:
+        """Whether what is issued on it goes to a graph, and does not run."""
+        return self.capture is not None or self.update is not None
 
     def unfinished(self) -> Op | None:
         """Return the last op that was issued, or None if everything has ended."""

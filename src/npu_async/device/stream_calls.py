@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from npu_async.device.capture_errors import refuse_if_any_captured, refuse_if_captured
 from npu_async.device.device import Device
 from npu_async.device.driver_error import DriverError
 from npu_async.device.host import Steps, Wait
@@ -18,7 +19,8 @@ SYNC_EVENT = "aclrtSynchronizeEvent"
 def enqueue(device: Device, op: Op, stream: Stream) -> Steps:
     """Issue an op, or block for ever if the queue's launch thread has gone."""
     queue = device.queue
-    if queue.status is QueueStatus.INIT and not queue.launcher_alive and not stream.sync_launch:
+    is_queued = not (stream.sync_launch or op.is_replayed)
+    if queue.status is QueueStatus.INIT and not queue.launcher_alive and is_queued:
         # In INIT an enqueue waits until its op is launched.
         yield Wait(lambda: "the launch thread, which an untagged error ended for good")
     device.enqueue(op, stream)
@@ -57,6 +59,7 @@ def wait_for(device: Device, ops: Iterable[Op | None], call: str, *, drain: bool
 
 
 def synchronize_stream(device: Device, stream: Stream) -> Steps:
+    refuse_if_captured(stream, SYNC_STREAM)
     yield from wait_for(device, [stream.last], SYNC_STREAM, drain=not stream.sync_launch)
 
 
@@ -73,4 +76,5 @@ def synchronize_for_copy(device: Device, stream: Stream) -> Steps:
 
 
 def synchronize_device(device: Device) -> Steps:
+    refuse_if_any_captured(device, SYNC_DEVICE)
     yield from wait_for(device, device.queue.unfinished(), SYNC_DEVICE)

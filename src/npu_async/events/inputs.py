@@ -73,6 +73,7 @@ class Call(Input, kw_only=True):
     source: str | None = None  # the program's file and line
     # In a script, if it is neither the main one nor autograd's. Only a collective always has it.
     thread: str | None = None
+    replay_of: int | None = None  # the graph whose replay makes it, and not the program
 
 
 class CallOnOp(Call, kw_only=True):
@@ -116,6 +117,7 @@ class Allocate(Call, tag="call.allocate"):
     written_by: str | None = None  # "copy" or "fill", which need a working device
     reported: bool = False  # told of afterwards, so no fault can refuse it
     padding: int = 0  # how many of its bytes an internal format adds
+    thread_id: int | None = None  # while a private pool takes the requests of some thread
 
 
 class BlockRequest(msgspec.Struct, array_like=True, gc=False, frozen=True):
@@ -331,7 +333,7 @@ class RpcReceive(RpcMessage, tag="call.rpc_receive"):
 
 
 class NewStream(Call, tag="call.new_stream"):
-    pool: str  # "normal", "high" or "sync"
+    pool: str  # "normal", "high", "sync" or "graph"
 
 
 class LaunchCall(Call, tag="call.launch"):
@@ -420,6 +422,8 @@ class RaceFound(Call, tag="call.race"):
     second: RacingAccess
     is_pinned: bool = False  # the bytes are the host's
     was_freed: bool = False  # the first's tensor was, and the second's has taken its memory
+    # If set, the first was captured, the second freed its tensor, and this replay has missed it.
+    replay: RacingAccess | None = None
 
 
 class KernelStep(Call, tag="kernel.step"):

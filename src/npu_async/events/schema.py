@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from npu_async.errors import InputError
-from npu_async.events import base, checks, derived, inputs, memory, migration
+from npu_async.events import base, checks, derived, graphs, inputs, memory, migration
 from npu_async.events.base import Event
 
 EVENT_TYPES: dict[str, type[Event]] = {
     str(kind.__struct_config__.tag): kind
-    for module in (base, inputs, derived, checks, memory, migration)
+    for module in (base, inputs, graphs, derived, checks, memory, migration)
     for kind in vars(module).values()
     # msgspec tags the abstract bases too, with their class names.
     if isinstance(kind, type)

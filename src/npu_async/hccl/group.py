@@ -254,31 +254,21 @@ class Group:
         backend, call, record = self.backend, work.call, self.record
         device, copies = work.device, work.checked.copies
         # The async API keeps a work's tensors alive itself, until the work has ended.
-        if copies is not None or backend.host.threaded:
-            work.memory = WorkMemory(device.allocator)
-            if copies is not None:
-                work.memory.take_flat_buffers(copies, current)
-        key, ranks = self._collective_key(device), self.ranks
+        if (copies is not None or backend.host.threaded) and not work.is_replayed:
+            self._take_memory(work, current)
         if call.name in ("send", "recv"):
             record.p2p_calls += 1
-            if backend.settings.p2p_communicators:
-                key = self._pair_key(call.peers[0])
-                ranks = tuple(sorted((backend.log.rank, *work.peers)))
         else:
             record.collectives += 1
         work.seq = record.collectives
-        if key in self.comms:
-            work.comm = self.comms[key]
-        else:
-            work.comm = yield from self._connect(device, key, ranks, call)
+        key, ranks = self._communicator_key(work)
+        work.comm = self.comms.get(key) or (yield from self._connect(device, key, ranks, call))
         work.created_ns = device.engine.now()
         work.timeout = self._timeout_for(work) if self._extension else self._work_timeout
         work.exec_timeout = self.exec_timeout
-        if backend.recorder.size:
+        if backend.recorder.size and not work.is_replayed:
             backend.recorder.record(record, work, frames)
-        if (checked := work.checked).spread is not self._spread:
-            checked.check_against(call, self._spread, backend.fabric.topology.chip.family)
-        work.hccl_limit = checked.hccl_limit
+        self._check_limits(work)
         work.after = current.unfinished()
         stream = self._stream(device, key)
         if work.memory is not None and copies is not None:
@@ -286,8 +276,43 @@ class Group:
         yield from stream_calls.enqueue(device, work, stream)
         if work.memory is not None and backend.host.threaded:
             work.memory.protect(call, stream, backend.settings.memory_reuse)
-        if backend.settings.error_mode or call.name == "batch_isend_irecv":
+        is_watched = backend.settings.error_mode or call.name == "batch_isend_irecv"
+        if is_watched and not work.is_replayed:  # torch_npu never hears of a replay's works.
             self._watch(work)
+
+    def capture(self, work: Work, current: Stream) -> Generator[Wait, None, Stream]:
+        """Prepare a work that a graph takes, and return the stream that it would be queued on."""
+        memory = self._take_memory(work, current)
+        key, ranks = self._communicator_key(work)
+        device, call = work.device, work.call
+        work.comm = self.comms.get(key) or (yield from self._connect(device, key, ranks, call))
+        self._check_limits(work)
+        if problem := work.launch_problem():
+            raise dist_failure(problem, ErrCode.HCCL)
+        stream = self._stream(device, key)
+        memory.protect(call, stream, self.backend.settings.memory_reuse)
+        return stream
+
+    @staticmethod
+    def _take_memory(work: Work, current: Stream) -> WorkMemory:
+        work.memory = WorkMemory(work.device.allocator)
+        if (copies := work.checked.copies) is not None:
+            work.memory.take_flat_buffers(copies, current)
+        return work.memory
+
+    def _communicator_key(self, work: Work) -> tuple[str, Ranks]:
+        """Return the key and the ranks of the communicator that a work needs."""
+        key = self._collective_key(work.device)
+        if work.name in ("send", "recv") and self.backend.settings.p2p_communicators:
+            pair = tuple(sorted((self.backend.log.rank, *work.peers)))
+            return self._pair_key(work.call.peers[0]), pair
+        return key, self.ranks
+
+    def _check_limits(self, work: Work) -> None:
+        """Note on the work what HCCL itself would refuse it for, on these ranks' nodes."""
+        if (checked := work.checked).spread is not self._spread:
+            checked.check_against(work.call, self._spread, self.backend.fabric.topology.chip.family)
+        work.hccl_limit = checked.hccl_limit
 
     def _watch(self, work: Work) -> None:
         """Hand a work to the watchdog, or raise the fault that a query of a work has swallowed."""

@@ -15,6 +15,21 @@ def keeps_inf_and_nan(family: str, is_enabled: bool, is_forced_off: bool) -> boo
     return family != "310P" and not is_forced_off
 
 
+def refuse_capture(op: str) -> NoReturn:
+    """Raise for an op whose results have shapes that the emulator cannot know before it runs."""
+    raise NotEmulatedError(f"a capture of {op} with these arguments")
+
+
+def refuse_in_capture(generator_method: str) -> NoReturn:
+    """Raise over a generator's method that a capture forbids."""
+    method = f"NPUGeneratorImpl::{generator_method}"
+    if generator_method == "set_current_seed":
+        text = "only if new seed is the same as the original seed."
+        raise Failure(f"{method} can be called during stream capture {text}")
+    text = f"Cannot call {method} while in capture mode during NPU graph capture."
+    raise Failure(text, ErrCode.NOT_SUPPORT)
+
+
 def refuse_layout(op: str) -> NoReturn:
     raise NotEmulatedError(f"the sparse, nested or quantized result of {op}")
 

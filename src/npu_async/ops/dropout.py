@@ -27,7 +27,13 @@ def draw_seed(device: torch.device) -> tuple[int, int]:
     return int(numpy.uint64(generator.initial_seed()).astype(numpy.int64)), offset
 
 
+def _is_captured(like: Tensor) -> bool:
+    return not like.is_cpu and torch.get_device_module(like.device).is_current_stream_capturing()
+
+
 def _draw_seed_tensors(like: Tensor) -> tuple[Tensor, ...]:
+    if _is_captured(like):  # Each replay has to draw anew, so the device does it.
+        return tuple(torch.randint(2**31, (1,), device=like.device) for _ in range(2))
     return tuple(torch.tensor([number], device="cpu") for number in draw_seed(like.device))
 
 
@@ -127,7 +133,10 @@ def native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor,
     if p == 1:
         return torch.zeros_like(input), torch.zeros_like(input, dtype=torch.bool)
     # As tensors, they do not make each call a new one to what remembers calls by their shapes.
-    draw = [torch.from_numpy(numpy.array(number)) for number in draw_seed(input.device)]
+    if _is_captured(input):
+        draw = draw_for(input)
+    else:
+        draw = [torch.from_numpy(numpy.array(number)) for number in draw_seed(input.device)]
     return tuple(_drop.launch({"input": input, "p": p, "draw": draw}))
 
 

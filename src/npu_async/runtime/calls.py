@@ -9,8 +9,11 @@ from npu_async.errors import force_stop_failure
 from npu_async.events import inputs
 from npu_async.runtime import (
     device_calls,
+    external_calls,
+    graph_calls,
     group_calls,
     memory_calls,
+    pool_calls,
     recovery,
     rpc_calls,
     storage_calls,
@@ -57,6 +60,9 @@ def _control(steps: Callable[[Process, Any], Steps]) -> Handler:
 HANDLERS: dict[type[inputs.Call], Handler] = {
     **device_calls.HANDLERS,
     **memory_calls.HANDLERS,
+    **pool_calls.HANDLERS,
+    **graph_calls.HANDLERS,
+    **external_calls.HANDLERS,
     **group_calls.HANDLERS,
     **storage_calls.HANDLERS,
     **rpc_calls.HANDLERS,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from npu_async.device import stream_calls
+from npu_async.device.capture_errors import refuse_captured_event, refuse_if_captured
 from npu_async.device.host import Interrupt, Pending, Steps, Wait
 from npu_async.device.ops import Halted, Kernel, Op
 from npu_async.device.stream import Fail
@@ -41,6 +42,9 @@ def _launch_steps(process: Process, call: inputs.LaunchCall, kernel: Kernel) -> 
     """Take a launch through its faults and checks, and into the task queue."""
     device, stream = process.device_at(call.device), process.stream(call)
     yield from process.injector.on_issue(kernel)
+    if kernel.is_replayed:  # The host checks nothing, and waits for nothing.
+        device.enqueue(kernel, stream)
+        return
     # A task cannot block in a launch, so there a full queue would only move the backlog.
     while process.host.threaded and (oldest := device.queue.oldest_if_full()):
         yield Wait(lambda: "room in the task queue", oldest)
@@ -121,6 +125,7 @@ def _await_launch(process: Process, call: inputs.AwaitLaunch, target: Op) -> Pen
 
 
 def _synchronize_event(process: Process, call: inputs.SynchronizeEvent, target: Op) -> Pending:
+    refuse_captured_event(target, SYNC_EVENT)
     device = process.device_at(call.device)
     device.note_wait(is_of_the_host=True)
     steps = stream_calls.wait_for(device, [target], SYNC_EVENT, drain=call.timed)
@@ -128,12 +133,14 @@ def _synchronize_event(process: Process, call: inputs.SynchronizeEvent, target: 
 
 
 def _query_event(process: Process, call: inputs.QueryEvent, target: Op) -> bool:
+    refuse_captured_event(target, "aclrtQueryEventStatus")
     process.host.raise_late_error()
     process.device_at(call.device).check("aclrtQueryEventStatus")
     return target.done
 
 
 def _query_stream(process: Process, call: inputs.QueryStream, _: None) -> bool:
+    refuse_if_captured(process.stream(call), "aclrtStreamQuery")
     process.host.raise_late_error()
     process.device_at(call.device).queue.check()
     process.device_at(call.device).check("aclrtStreamQuery")

@@ -9,15 +9,18 @@ from npu_async.runtime.process import Process
 def free_launches(process: Process, blocks: Collection[int] | None = None) -> int:
     """Return how many launches in a row may run at once on free streams.
 
-    While there are unsafe marks that is none, or one if its `blocks` are given and are all safe.
+    While some blocks may not be used, that is none, or one if its `blocks` are given and all may.
     """
     if process.ended is not None or not process.host.is_clear:
         return 0
     count = process.injector.launches_before_fault()
-    if not process.unsafe.can_refuse():
+    allocators = [device.allocator for device in process.devices.values()]
+    can_refuse = process.unsafe.can_refuse()
+    if not can_refuse and not any(allocator.outside.unmapped for allocator in allocators):
         return count
-    is_safe = blocks is not None and all(map(process.unsafe.is_safe, blocks))
-    return min(count, 1) if is_safe else 0
+    if blocks is None or any(allocator.has_unmapped(blocks) for allocator in allocators):
+        return 0
+    return 0 if can_refuse and not all(map(process.unsafe.is_safe, blocks)) else min(count, 1)
 
 
 def free_streams(device: Device) -> Iterator[int]:

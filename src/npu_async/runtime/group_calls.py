@@ -1,5 +1,6 @@
 """Carries out a program's calls on process groups and works."""
 
+from npu_async.device.capture_errors import refuse_captured_event
 from npu_async.device.host import Pending, Steps
 from npu_async.errors import Failure
 from npu_async.events import inputs
@@ -66,6 +67,11 @@ def _wait_work(process: Process, call: inputs.WaitWork, work: Work) -> Pending |
     return None
 
 
+def _query_work(process: Process, call: inputs.QueryWork, work: Work) -> bool:
+    refuse_captured_event(work, "aclrtQueryEventStatus")
+    return waiting.is_completed(process.backend, work)
+
+
 def _drop_work(process: Process, call: inputs.DropWork, work: Work) -> None:
     if work.memory is not None:
         work.memory.release()
@@ -105,7 +111,7 @@ HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.Collective: _collective,
     inputs.WaitWork: _wait_work,
     inputs.DropWork: _drop_work,
-    inputs.QueryWork: lambda process, call, work: waiting.is_completed(process.backend, work),
+    inputs.QueryWork: _query_work,
     inputs.PollAsyncError: lambda process, call, _: process.group(call).poll(),
     inputs.GetCommName: _get_comm_name,
     inputs.SetCommName: lambda process, call, _: process.group(call).set_comm_name(call.name),

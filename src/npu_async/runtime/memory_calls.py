@@ -22,7 +22,7 @@ def _allocate(process: Process, call: inputs.Allocate, _: None) -> Allocation:
     if process.sweeps_limbo(call):
         process.sharing.sweep(call)
     allocation = Allocation(call.block, call.nbytes, call.itemsize, call.padding)
-    process.device_at(call.device).allocator.allocate(allocation, call.stream or 0)
+    process.device_at(call.device).allocator.allocate(allocation, call.stream or 0, call.thread_id)
     return allocation
 
 
@@ -64,8 +64,9 @@ def _empty_cache(process: Process, call: inputs.EmptyCache, _: None) -> Pending:
 
     def steps() -> Steps:
         for device in tuple(process.devices.values()):
-            yield from stream_calls.synchronize_device(device)
-            device.allocator.empty_cache()
+            if not device.allocator.captures:
+                yield from stream_calls.synchronize_device(device)
+                device.allocator.empty_cache()
 
     return process.host.block(call, steps())
 

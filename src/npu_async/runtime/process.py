@@ -7,6 +7,7 @@ from npu_async.device.allocator import Allocation, Allocator
 from npu_async.device.allocator_config import read_config
 from npu_async.device.device import Device, PhysicalDevice, Release
 from npu_async.device.driver_error import DriverError
+from npu_async.device.graph import Graph, TaskGroup
 from npu_async.device.host import Host, Interrupt
 from npu_async.device.host_lead import HostLead
 from npu_async.device.occupancy import Occupancy
@@ -66,6 +67,8 @@ class Process:
         self._physical_devices = physical_devices
         self.allocator_config = read_config(*settings.allocator)
         self.force_stop = False
+        self.graphs: dict[int, Graph] = {}
+        self.task_groups: dict[int, TaskGroup] = {}
         self.running: Kernel | None = None
         self.last_guarded: Kernel | None = None
         self.failure: inputs.ProgramEnd | None = None  # its program's uncaught exception

@@ -82,9 +82,7 @@ def _watch_event(process: Process, call: inputs.WatchEvent, _: None) -> Op:
 
 def _event_reached(process: Process, call: inputs.EventReached, event: Op) -> None:
     """Complete the op of another process's event, now that word of it has come."""
-    process.device_at(call.device).foreign_events.pop(event, None)
-    if not event.done:
-        event.end("completed", process.job.engine.now())
+    process.device_at(call.device).reach_foreign_event(event)
 
 
 HANDLERS: dict[type[inputs.Call], Handler] = {

@@ -5,9 +5,9 @@ groups are passed as handles, which `native.new_handle` gives out.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.distributed import ReduceOp
 
 from npu_async.checks.order import Lane
@@ -23,6 +23,9 @@ from npu_async.dropin.native.values import (
     Signature,
     Span,
 )
+
+if TYPE_CHECKING:
+    from npu_async.dropin.native.module import Capture, Task
 
 
 class StateHooks(Protocol):
@@ -70,6 +73,12 @@ class RuleHooks(Protocol):
     def check_rng_state(self, nbytes: int, /) -> None: ...
     def check_rng_offset(self, offset: int, /) -> None: ...
     def fall_back(self, op: str, has_cpu_kernel: bool, /) -> None: ...
+    def refuse_capture(self, op: str, /) -> None:
+        """Raise, since the shapes of the op's results cannot be known before it runs."""
+
+    def refuse_in_capture(self, generator_method: str, /) -> None:
+        """Raise over a generator's method that a capture forbids."""
+
     def refuse_collective(self, name: str, /) -> None: ...
     def refuse_event_device(self, event_device: int, stream_device: int, /) -> None: ...
     def refuse_layout(self, op: str, /) -> None: ...
@@ -167,13 +176,25 @@ class StreamHooks(Protocol):
         """Wait for the event, and return when it was reached, in nanoseconds."""
 
 
+class GraphHooks(Protocol):
+    """Takes the ops of the streams that capture a graph, or update one."""
+
+    def capture_on(self, device: int, stream: int, /) -> "Capture | None": ...
+    def takes_task(self, op: IssuedOp, waits: bool, is_host_copy: bool, /) -> bool:
+        """Return whether the op's stream takes it as a task. Raise if a capture forbids it."""
+
+    def add_task(self, op: IssuedOp, is_host_copy: bool, task: "Task", /) -> None: ...
+    def note_freed(self, block: int, /) -> None:
+        """Note that this thread is freeing a block that `native.watch_frees` has named."""
+
+
 class MemoryHooks(Protocol):
     """Serves torch's generic allocator."""
 
     def allocate(
         self, block: int, device: int, stream: int, nbytes: int, itemsize: int, padding: int, /
-    ) -> None:
-        """Ask the allocator for a block, and raise if the device is out of memory."""
+    ) -> UntypedStorage | None:
+        """Ask the allocator for a block, or raise. Return its bytes if a private pool has them."""
 
     def keep_workspace(self, device: int, stream: int, nbytes: int, /) -> None:
         """Make a stream's workspace outside the allocator this large, unless it is already."""
@@ -240,6 +261,8 @@ class CoreHooks(Protocol):
     def downloads(self) -> DownloadHooks: ...
     @property
     def streams(self) -> StreamHooks: ...
+    @property
+    def graphs(self) -> GraphHooks: ...
     @property
     def memory(self) -> MemoryHooks: ...
     @property

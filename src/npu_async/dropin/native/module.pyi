@@ -214,8 +214,48 @@ def find_lines_of(ops: int, /) -> None:
     """Note the program's line for the next so many ops, which costs each a call into Python."""
 
 def start_logging_accesses() -> None: ...
-def ignore_accesses(ignore: bool, /) -> None:
-    """Begin or end a stretch in which nothing is checked for races. Such stretches may nest."""
+
+# Graphs and private pools
+
+class Task:
+    """An op that a graph has captured."""
+
+    def replay(self, graph: int, stream: int, is_undefined: bool, checks_races: bool, /) -> None:
+        """Issue it on the stream. With `is_undefined`, its float results are NaN."""
+
+    def update_to(self, other: Task, /) -> None:
+        """Make it run as the other from now on, even in a replay that has been issued."""
+
+class Capture:
+    """Counts a graph's random draws."""
+
+    def __init__(self) -> None: ...
+
+class WeakTensor:
+    """Refers to a tensor without keeping its block allocated."""
+
+    def __init__(self, tensor: Tensor, /) -> None: ...
+    def get(self) -> Tensor | None: ...
+
+def set_records_tasks(records: bool, /) -> None:
+    """Set whether each op has to ask `GraphHooks` if its stream takes it as a task."""
+
+def draw_for_replay(capture: Capture, /) -> None:
+    """Give a graph's random ops their next seeds, and advance its generators."""
+
+def watch_frees(blocks: Sequence[int] | None, /) -> None:
+    """Have `GraphHooks` told when these blocks are freed, or with None of no more blocks."""
+
+def weak_alias(tensor: Tensor, /) -> Tensor:
+    """Return a tensor over the same bytes that does not keep their block allocated."""
+
+def drop_handle(handle: int, /) -> None:
+    """Have the next harvest say that the program has dropped what this handle stands for."""
+
+def zeroed_bytes(nbytes: int, /) -> UntypedStorage: ...
+def bytes_at(address: int, nbytes: int, /) -> UntypedStorage: ...
+def slice_of(segment: UntypedStorage, offset: int, nbytes: int, /) -> UntypedStorage: ...
+def discard_pages(segment: UntypedStorage, /) -> None: ...
 
 # Damage
 

@@ -143,6 +143,8 @@ def report_sync() -> None:
 view_needs_a_copy = functools.partial(formats.view_needs_a_copy, warn=warn_once)
 check_rng_offset = _raising(device_rules.check_rng_offset)
 check_rng_state = _raising(device_rules.check_rng_state)
+refuse_capture = device_rules.refuse_capture
+refuse_in_capture = _raising(device_rules.refuse_in_capture)
 refuse_collective = _raising(support.refuse_collective)
 refuse_event_device = _raising(device_rules.refuse_event_device)
 refuse_layout = device_rules.refuse_layout

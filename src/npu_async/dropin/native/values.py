@@ -57,6 +57,7 @@ class IssuedOp(_Value, frozen=True):
     stream: int
     tensors: tuple[TensorMeta, ...] = ()  # its arguments that are on the device
     destinations: int = 0  # how many of those, from the first on, a copy writes to
+    graph: int | None = None  # whose replay issues it
 
 
 class StreamCount(_Value, frozen=True):

@@ -13,9 +13,18 @@ import torch
 
 from npu_async import patches
 from npu_async.checks.order import HOST, Lane
-from npu_async.checks.races import MAX_RACES, Use, only_warns, race_between, warning_of
+from npu_async.checks.races import (
+    MAX_RACES,
+    Use,
+    only_warns,
+    race_between,
+    stale_address_text,
+    warning_of,
+)
+from npu_async.device import graph
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.values import DescribedUse
+from npu_async.dropin.notes import note
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.native_order import NativeOrder
 from npu_async.dropin.process.writer_search import search_for_writer
@@ -80,6 +89,19 @@ class Accesses:
         race = race_between(read, Use("", writer, HOST, read.span, writes=True), self._order)
         if race is not None:
             self._log(race)
+
+    def judge_freed(self, use: graph.Use, freed_at: str | None, replay: inputs.Call) -> bool:
+        """Log that a replay uses a freed block. Return whether its op reads undefined data."""
+        race = inputs.RaceFound(
+            inputs.RacingAccess(use.op.name, False, use.op.source, use.op.stream),
+            inputs.RacingAccess("", True, freed_at),
+            replay=inputs.RacingAccess("replay", False, replay.source, replay.stream),
+        )
+        if use.held.is_lost:
+            self._log(race)
+        else:
+            note(f"a graph is right only until freed memory is reused: {stale_address_text(race)}")
+        return use.held.is_lost and not self._only_warns
 
     def log_access(
         self, op: str, lane: Lane, blocks: bool, reads: Sequence[Span], writes: Sequence[Span]

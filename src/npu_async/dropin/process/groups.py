@@ -1,5 +1,6 @@
 """Turns the native backend's calls into the core's collectives."""
 
+import copy
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +14,12 @@ from npu_async.device.formats import Format
 from npu_async.dropin.folding import CallWatch
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge, thread_name
-from npu_async.dropin.process.streams import Awaited
+from npu_async.dropin.process.streams import Awaited, takes_tasks, wait_on_stream
 from npu_async.errors import InputError, NotEmulatedError
-from npu_async.events import inputs
+from npu_async.events import graphs, inputs
 from npu_async.events.base import TensorMeta
 from npu_async.events.derived import Notice
+from npu_async.events.source import calling_line
 from npu_async.hccl.buffers import Buffers
 from npu_async.hccl.flight_recorder import caller_frames
 from npu_async.hccl.group import Group
@@ -45,6 +47,14 @@ class _Batch:
     receives: list[_Message] = field(default_factory=list)
     works: list[int] = field(default_factory=list)  # the handles that were given out within it
     awaited: list[Awaited] = field(default_factory=list)
+
+
+class CapturedWork(NamedTuple):
+    """What a graph keeps of a collective's tensors: their bytes, but not their blocks."""
+
+    buffers: Buffers
+    sent: list["native.WeakTensor"]
+    received: list["native.WeakTensor"]
 
 
 def _describe(tensor: torch.Tensor) -> TensorMeta:
@@ -174,8 +184,7 @@ class Groups:
         """Make the current stream wait for a work."""
         for target in self._awaited[work]:
             stream = native.current_stream(target.device)
-            call = inputs.WaitWork(target=target.id, device=target.device, stream=stream)
-            self._bridge.call(call, target.op)
+            wait_on_stream(self._bridge, inputs.WaitWork, target, target.device, stream)
         self._downloads.deliver_arrived()
 
     def work_is_completed(self, work: int) -> bool:
@@ -212,7 +221,7 @@ class Groups:
     def _issue(
         self, handle: int, call: inputs.Collective, sent: Tensors, received: Tensors, reduction: Any
     ) -> Awaited:
-        """Describe the tensors in the call, hand it to the core, and check it for races."""
+        """Describe the tensors in the call, and hand it to the core or to the stream's graph."""
         group, recorder = self.find(handle), self._backend.recorder
         tensors = *sent, *received
         devices = [tensor.device.index for tensor in tensors if tensor.device.type == "npu"]
@@ -221,14 +230,39 @@ class Groups:
         call.group, call.device = group.name, devices[0] if devices else used
         call.stream = native.current_stream(call.device)
         call.inputs, call.outputs = tuple(map(_describe, sent)), tuple(map(_describe, received))
-        if self.fold_watch is not None:
-            self.fold_watch.before_call(call, group.ranks, group.ranks[group.index])
         buffers = Buffers(call.name, list(map(_on_host, sent)), list(map(_on_host, received)))
         if reduction is not None:
             call.reduce_op, factor = reduction_of(reduction)
             buffers.factor = _on_host(factor)
         call.thread = thread_name()
         buffers.frames = caller_frames() if recorder.size else []
+        if not takes_tasks(self._bridge.process, call.device, call.stream):
+            return self._start(call, buffers, sent, received)
+        call.source = calling_line()
+        blocks = tuple(meta.block for meta in (*call.inputs, *call.outputs) if meta.block)
+        captured = graphs.CaptureCollective(call.name, blocks, call.op, call, source=call.source)
+        captured.device, captured.stream = call.device, call.stream
+        weak = (list(map(native.WeakTensor, tensors)) for tensors in (sent, received))
+        place = self._bridge.call(captured, CapturedWork(buffers, *weak))
+        return Awaited(call.op, place, call.device)
+
+    def replay(self, call: inputs.Collective, work: CapturedWork, checks_races: bool) -> Awaited:
+        """Issue a collective that a graph has captured."""
+
+        def still_allocated(tensors: list["native.WeakTensor"]) -> Tensors:
+            found = (weak.get() for weak in tensors if checks_races)
+            return [tensor for tensor in found if tensor is not None]
+
+        sent, received = still_allocated(work.sent), still_allocated(work.received)
+        return self._start(call, copy.copy(work.buffers), sent, received)
+
+    def _start(
+        self, call: inputs.Collective, buffers: Buffers, sent: Tensors, received: Tensors
+    ) -> Awaited:
+        """Hand a described call to the core, and check it for races."""
+        group = self._bridge.process.group(call)
+        if self.fold_watch is not None:
+            self.fold_watch.before_call(call, group.ranks, group.ranks[group.index])
         work = self._bridge.call(call, buffers)
         reads, writes = ((), sent) if overwrites_inputs(call, group.index) else (sent, received)
         native.note_work(call.op, call.name, call.source, reads, writes)
@@ -237,7 +271,7 @@ class Groups:
             access = access_of(call, group.index, sent, received)
             access.is_checked = True
             self._bridge.call(access)
-        return Awaited(call.op, work, call.device)
+        return Awaited(call.op, work, call.device or 0)
 
     def _has_usable_rank_table(self, ranks: int) -> bool:
         """Return whether a rank table is set and valid, and log why if it is not valid."""

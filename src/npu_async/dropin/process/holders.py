@@ -16,6 +16,7 @@ from npu_async.device.memory_history import MemoryHistory, Recording, stack_from
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.shapes.predictions import has_made_up_routing
+from npu_async.events.graphs import PoolId
 from npu_async.events.inputs import Collective, StepEnded
 from npu_async.events.source import calling_line, waiting_in_backward
 from npu_async.hccl.group import Group
@@ -104,9 +105,10 @@ class Holders:
     def note_call(self, call: Collective, group: Group) -> None:
         """Do nothing. Only a plan asks what a collective is for."""
 
-    def segments(self) -> list[dict[str, Any]]:
-        """Return the segments of every device, as `memory_snapshot` lists them."""
-        return self._bridge.do(self._segments)
+    def segments(self, pool: PoolId | None = None) -> list[dict[str, Any]]:
+        """Return the segments of every device, or of one pool, as `memory_snapshot` lists them."""
+        segments = self._bridge.do(self._segments)
+        return [segment for segment in segments if pool in (None, segment["segment_pool_id"])]
 
     def snapshot(self, devices: int) -> dict[str, Any]:
         """Return the segments and the traces, as `_snapshot` does."""

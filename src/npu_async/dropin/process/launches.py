@@ -13,8 +13,9 @@ from npu_async.dropin.native.values import IssuedOp, StreamCount
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.core_thread import Request
 from npu_async.dropin.process.landings import Landings
+from npu_async.dropin.process.streams import takes_tasks
 from npu_async.errors import Failure
-from npu_async.events import inputs
+from npu_async.events import graphs, inputs
 from npu_async.runtime.free_run import free_launches, free_streams
 from npu_async.settings.limits import SECOND
 from npu_async.settings.real_time import LIMITS
@@ -63,7 +64,7 @@ class Launches:
 
     def admit(self, op: IssuedOp, blocking: bool) -> bool:
         """Return whether the op may run now. For a blocking op, wait until it may."""
-        blocking = blocking or self._holds_too_much()
+        blocking = blocking or (op.graph is None and self._holds_too_much())
         if self._bridge.ask(_Admission(self, op, self._bridge, self._given_up_on)):
             return True
         if blocking:
@@ -94,6 +95,13 @@ class Launches:
             self._queued.append(_Queued(kernel, new_bytes))
             self._queued_bytes += new_bytes
 
+    def run_in_order(self, op: IssuedOp, body: Callable[[], None]) -> None:
+        """Run a function as a launch: now if its stream is free, and else when that gets to it."""
+        if self.admit(op, blocking=False):
+            body()
+        else:
+            self.queue(op, body, 0)
+
     def step(self, device: int | None) -> None:
         """Count an optimizer's step.
 
@@ -102,7 +110,14 @@ class Launches:
         device = self._process.log.device if device is None else device  # as with offloading
         if device in self._process.devices and not self._process.devices[device].is_healthy:
             return  # only the step's own ops may raise
-        call = _as_call(IssuedOp(inputs.STEP, device, native.current_stream(device)))
+        stream = native.current_stream(device)
+        if takes_tasks(self._process, device, stream):  # Each replay is then a step.
+            self._bridge.call(graphs.CaptureLaunch(inputs.STEP, (), device=device, stream=stream))
+        else:
+            self.issue_step(IssuedOp(inputs.STEP, device, stream))
+
+    def issue_step(self, op: IssuedOp) -> None:
+        call = _as_call(op)
         self._bridge.call(call, lambda: self._process.call(inputs.KernelStep(inside=call.op)))
 
     def check_safe(self, block: int) -> None:
@@ -162,6 +177,8 @@ class _Admission(Request):
 
     def _is_worth_a_wait(self, stream: Stream) -> bool:
         """Return whether the stream may soon be free: no wait for it has failed, nor any rank."""
+        if self._op.graph is not None:  # A task costs no more when it is queued.
+            return False
         given_up = self._given_up_on.get(stream)
         return (given_up is None or given_up.done) and not self._process.log.outages
 
@@ -173,7 +190,6 @@ class _Admission(Request):
 
 def _as_call(op: IssuedOp) -> inputs.LaunchCall:
     """Return the input event for an op, under a new handle."""
-    handle, device, stream = native.new_handle(), op.device, op.stream
-    return inputs.LaunchCall(
-        handle, op.name, op.tensors, 0, copies=op.destinations, device=device, stream=stream
-    )
+    call = inputs.LaunchCall(native.new_handle(), op.name, op.tensors, 0, copies=op.destinations)
+    call.device, call.stream, call.replay_of = op.device, op.stream, op.graph
+    return call

@@ -1,11 +1,13 @@
 """Keeps the core's allocator in step with the native one, and answers questions on memory."""
 
 import functools
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import psutil
+from torch import UntypedStorage
 
 from npu_async.device.allocator import Allocation, Allocator
 from npu_async.device.allowance import allowance_of
@@ -19,6 +21,7 @@ from npu_async.dropin.native.load import native
 from npu_async.dropin.native.values import PackedBlocks
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.coordinator_client import CoordinatorClient
+from npu_async.dropin.process.pools import Pools
 from npu_async.events import inputs
 
 T = TypeVar("T")
@@ -47,6 +50,7 @@ class Memory:
         self._bridge = bridge
         self._process = bridge.process
         self._downloads = downloads
+        self.pools = Pools(bridge, self._ask_about_others)
         native.set_block_rounding(ROUNDING)
 
     def apply(self, batches: Iterable[PackedBlocks]) -> None:
@@ -67,7 +71,8 @@ class Memory:
         for index, device in self._process.devices.items():
             allocator = device.allocator
             held = allocator.allocated, allocator.reserved  # a collective may change either
-            basis = held, allocator.limit, allocator.config, may_grow
+            is_routed = allocator.private.takes_requests
+            basis = held, allocator.limit, allocator.config, may_grow, is_routed
             if self._allowance_bases.get(index) != basis:
                 self._allowance_bases[index] = basis
                 native.set_allowance(index, allowance_of(allocator, may_grow))
@@ -101,18 +106,24 @@ class Memory:
 
     def allocate(
         self, block: int, device: int, stream: int, nbytes: int, itemsize: int, padding: int = 0
-    ) -> None:
-        """Ask the allocator for a block, and raise if the device is out of memory."""
+    ) -> UntypedStorage | None:
+        """Ask the allocator for a block, or raise. Return its bytes if a private pool has them."""
         call = inputs.Allocate(
             block, nbytes, itemsize, padding=padding, device=device, stream=stream
         )
 
+        thread_id = threading.get_ident()
+
         def before() -> None:
             self._allowance_bases.pop(device, None)
-            if not self._process.device_at(device).allocator.has_cached(nbytes, stream):
+            allocator = self._process.device_at(device).allocator
+            if allocator.private.takes_requests:
+                call.thread_id = thread_id
+            if not allocator.has_cached(nbytes, stream, call.thread_id):
                 self._ask_about_others(device)
 
         self._attach_bytes(self._bridge.call(call, None, before))
+        return self.pools.bytes_of(block, device, nbytes)
 
     def keep_workspace(self, device: int, stream: int, nbytes: int) -> None:
         """Grow a stream's workspace outside the allocator, and raise if there is no room."""
@@ -133,6 +144,7 @@ class Memory:
 
     def empty_cache(self) -> None:
         self._bridge.call(inputs.EmptyCache())
+        self.pools.free_unused()
         self._downloads.deliver_arrived()
 
     def set_fraction(self, device: int, fraction: float) -> None:

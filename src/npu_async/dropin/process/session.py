@@ -26,6 +26,7 @@ from npu_async.dropin.process.bridge import Bridge, Pacer
 from npu_async.dropin.process.coordinator_client import CoordinatorClient, SharedPlan
 from npu_async.dropin.process.core_thread import CoreThread
 from npu_async.dropin.process.fabric_client import FabricClient
+from npu_async.dropin.process.graphs import Graphs
 from npu_async.dropin.process.groups import Groups
 from npu_async.dropin.process.holders import Holders
 from npu_async.dropin.process.ipc import Ipc
@@ -65,6 +66,7 @@ class Training(Protocol):
     def registry(self) -> Registry: ...
     def tensors(self) -> Iterable[Located]: ...
     def after_restart(self) -> None: ...
+    def before_replay(self, graph: int) -> None: ...
     def at_end(self) -> None: ...
 
 
@@ -127,6 +129,9 @@ class Session:
         self.groups = Groups(
             bridge, self.streams.awaited, downloads, self.be_rank, self.holders.note_call
         )
+        self.graphs = Graphs(
+            bridge, self.launches, self.streams, self.groups, self.accesses, training.before_replay
+        )
         self.ipc = Ipc(bridge, start.node, physical_ids)
         known_outage = welcome.outages.get(start.rank or 0)
         self._reporter = Reporter(coordinator, core, self._status, self.memory, known_outage)
@@ -173,6 +178,7 @@ class Session:
             if error is None:
                 self._training.at_end()
                 self.holders.at_end()
+        self.graphs.close()
         self.bridge.do(self._begin_exit)
         self.call(inputs.ProcessExit())
         self.bridge.do(self._reporter.say_goodbye)
@@ -251,6 +257,7 @@ class Session:
             self.op_times.log(harvest.times)
         for handle in harvest.dropped_handles:
             self.streams.forget(handle)
+            self.graphs.forget(handle)
 
     def _hear(self, message: wire.FromCoordinator) -> None:
         """Pass a message of the coordinator to the part that it is for."""

@@ -3,13 +3,16 @@
 from typing import NamedTuple
 
 from npu_async.device.downloads import Downloads
+from npu_async.device.graph import CapturedEvent
 from npu_async.device.ops import Op
+from npu_async.device.stream import Stream
 from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.accesses import find_every_line
 from npu_async.dropin.process.bridge import Bridge
-from npu_async.events import inputs
+from npu_async.events import graphs, inputs
 from npu_async.hccl.work import Work
+from npu_async.runtime.process import Process
 
 
 class Awaited(NamedTuple):
@@ -20,12 +23,32 @@ class Awaited(NamedTuple):
     device: int
 
 
+def find_stream(process: Process, device: int, stream: int) -> Stream | None:
+    """Return a stream if it exists. Unlike `Process.stream`, any thread may call this."""
+    opened = process.devices.get(device)
+    return None if opened is None else opened.streams.get(stream)
+
+
+def takes_tasks(process: Process, device: int, stream: int) -> bool:
+    found = find_stream(process, device, stream)
+    return found is not None and found.takes_tasks
+
+
+def wait_on_stream(
+    bridge: Bridge, kind: type[inputs.CallOnOp], target: Awaited, device: int, stream: int
+) -> None:
+    """Make a stream wait for an op by a call of that kind, unless either is within a capture."""
+    if isinstance(target.op, CapturedEvent) or takes_tasks(bridge.process, device, stream):
+        kind = graphs.CaptureWait
+    bridge.call(kind(target=target.id, device=device, stream=stream), target.op)
+
+
 class Streams:
     """Implements `StreamHooks`. The program's threads call it."""
 
     def __init__(self, bridge: Bridge, downloads: Downloads) -> None:
         self.awaited: dict[int, list[Awaited]] = {}  # by the handle of an event or a work
-        self._call, self._process = bridge.call, bridge.process
+        self._bridge, self._call, self._process = bridge, bridge.call, bridge.process
         self._downloads = downloads
 
     def forget(self, handle: int) -> None:
@@ -66,13 +89,15 @@ class Streams:
         if work:
             self.awaited[handle] = self.awaited[work]
         else:
-            call = inputs.RecordEvent(native.new_handle(), device=device, stream=stream)
+            is_captured = takes_tasks(self._process, device, stream)
+            kind = graphs.CaptureRecord if is_captured else inputs.RecordEvent
+            call = kind(native.new_handle(), device=device, stream=stream)
             self.awaited[handle] = [Awaited(call.op, self._call(call), device)]
 
     def wait_event(self, handle: int, device: int, stream: int) -> None:
         """Make the stream wait for the event."""
         for target in self.awaited[handle]:
-            self._call(inputs.WaitEvent(target=target.id, device=device, stream=stream), target.op)
+            wait_on_stream(self._bridge, inputs.WaitEvent, target, device, stream)
 
     def query_event(self, handle: int) -> bool:
         is_over = all(

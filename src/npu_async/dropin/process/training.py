@@ -80,6 +80,11 @@ class TrainingWatch:
         if self._observer is not None:
             self._observer.after_restart()
 
+    def before_replay(self, graph: int) -> None:
+        """Count a graph's replay as a forward pass, for a process that has no optimizer."""
+        if self._observer is not None:
+            self._inference.before_replay(graph)
+
     def at_end(self) -> None:
         """Check and record the final state, once the program has ended with no exception."""
         if self._session is not None and self._observer is not None:
@@ -179,7 +184,7 @@ class TrainingWatch:
         patches.assign("torch.amp:GradScaler.__del__", note_death)
 
     def _before_forward(self, module: torch.nn.Module, _: object) -> None:
-        if self._observer is not None:
+        if self._observer is not None and not self._is_capturing():
             self._observer.watch.before_forward(module)
             self._inference.before_forward(module)
 
@@ -188,7 +193,9 @@ class TrainingWatch:
             self._note_training()
         if self._session is not None and not torch.compiler.is_compiling():
             self._session.holders.before_backward()
-        if self._observer is not None and not torch.compiler.is_compiling():
+        if self._observer is not None and not (
+            torch.compiler.is_compiling() or self._is_capturing()
+        ):
             self._observer.watch.before_backward()
             self._log_phase("backward")
 
@@ -200,6 +207,10 @@ class TrainingWatch:
         if self._session is None or torch.compiler.is_compiling():
             return
         self._note_optimizer(optimizer)
+        if self._is_capturing():  # Nothing runs, so there is no state to check.
+            if not is_inner_step():
+                self._session.launches.step(_device_of(optimizer))
+            return
         if not is_inner_step():
             if self._observer is not None:
                 self._observer.watch.before_step(optimizer)
@@ -211,11 +222,16 @@ class TrainingWatch:
         self._check_silently(optimizer)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if not torch.compiler.is_compiling() and self._is_capturing():
+            return
         if self._observer is not None and not torch.compiler.is_compiling() and not is_inner_step():
             self._observer.watch.after_step(optimizer)
             self._log_phase("forward")
         if self._session is not None and not torch.compiler.is_compiling():
             self._session.holders.after_step(optimizer)
+
+    def _is_capturing(self) -> bool:
+        return self._session is not None and self._session.graphs.is_capturing()
 
     def _check_silently(self, optimizer: torch.optim.Optimizer) -> None:
         """Run torch_npu's check for silent corruption of gradients, if it is turned on."""

@@ -89,7 +89,7 @@ std::optional<Use> use_of_pinned(const at::Tensor& tensor) {
 Accesses::Accesses(const std::string& name, Lane lane, bool blocking, bool with_pinned)
     : name_(&name), at_{lane, next_tick()}, blocking_(blocking), with_pinned_(with_pinned) {
   // A use that ends with its call is never the first of a race, so its line can be found later.
-  if (blocking || ignores_accesses || (!with_pinned && ops_with_lines <= 0)) return;
+  if (blocking || (!with_pinned && ops_with_lines <= 0)) return;
   --ops_with_lines;
   source_ = interned(core().current_line());
 }
@@ -113,7 +113,7 @@ Accesses::~Accesses() {
 }
 
 void Accesses::add(const at::Tensor& tensor, bool writes) {
-  if (ignores_accesses || !has_bytes(tensor)) return;
+  if (!tensor.defined() || !has_bytes(tensor)) return;
   Use use;
   Block* block = nullptr;
   if (tensor.is_privateuseone()) {

@@ -6,6 +6,23 @@
 #include "shapes.h"
 
 namespace npu {
+namespace {
+
+std::optional<size_t> position_of_generator(const c10::OperatorHandle& op) {
+  const auto& formals = op.schema().arguments();
+  for (size_t position = 0; position < formals.size(); ++position) {
+    if (formals[position].name() == "generator") return position;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+void set_seed(const c10::OperatorHandle& op, Stack& arguments, uint64_t seed) {
+  if (const auto position = position_of_generator(op)) {
+    arguments[*position] = at::detail::createCPUGenerator(seed);
+  }
+}
 
 c10::DeviceIndex device_of_call(Arguments arguments, bool takes_the_last) {
   c10::DeviceIndex device = -1;
@@ -26,10 +43,8 @@ Call::Call(const c10::OperatorHandle& op, Arguments arguments, const LaunchOptio
       arguments(arguments),
       options(options),
       device(checked_index(device_of_call(arguments, options.copies))) {
-  const auto& formals = op.schema().arguments();
-  for (size_t position = 0; position < formals.size(); ++position) {
-    if (formals[position].name() != "generator") continue;
-    seed_ = Seed{position, draw_seed(arguments[position].toOptional<at::Generator>(), device)};
+  if (const auto position = position_of_generator(op)) {
+    seed_ = draw_seed(arguments[*position].toOptional<at::Generator>(), device);
   }
 }
 
@@ -71,7 +86,7 @@ Stack Call::host_arguments(MakeAlias make_alias, bool copy_host_tensors) {
   Stack stack;
   stack.reserve(arguments.size());
   for (const auto& argument : arguments) stack.push_back(converted(argument, convert));
-  if (seed_) stack[seed_->position] = at::detail::createCPUGenerator(seed_->value);
+  if (seed_) set_seed(op, stack, seed_());
   return stack;
 }
 

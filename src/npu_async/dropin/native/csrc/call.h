@@ -17,6 +17,8 @@ class Call {
   Call(const c10::OperatorHandle& op, Arguments arguments, const LaunchOptions& options);
 
   IssuedOp as_issued_op() const;
+  // Returns nothing unless the op is random.
+  const Seed& seed() const { return seed_; }
   // Returns whether the op writes the device, or the host from the device.
   Writing writing() const;
   // Returns the arguments for a CPU kernel, with `make_alias` applied to each device tensor.
@@ -35,17 +37,19 @@ class Call {
   bool is_undefined = false;  // it reads what a racing op writes
 
  private:
-  struct Seed {
-    size_t position;  // of the generator
-    uint64_t value;
-  };
-
   at::Tensor to_device(const at::Tensor& result) const;
   const Block* format_for(const at::Tensor& result) const;
 
-  std::optional<Seed> seed_;
+  Seed seed_;
   c10::SmallVector<Alias, 4> aliases_;
 };
+
+// Returns what a download writes first, and for any other op an undefined tensor.
+inline at::Tensor staged_by(const Call& call) {
+  return call.options.download.defined() ? call.arguments[0].toTensor() : at::Tensor();
+}
+// Gives a random op's host arguments a generator with this seed, and leaves any other's alone.
+void set_seed(const c10::OperatorHandle& op, Stack& arguments, uint64_t seed);
 
 // workspaces.cpp
 // Returns the values with a meta tensor in the place of each of the device's.

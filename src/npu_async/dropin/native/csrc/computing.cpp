@@ -166,12 +166,14 @@ class HostExecutor final : public Executor {
       });
     }
     const bool copy_host_tensors = !call.options.reads_pinned_late;
-    auto fulfil = [op = call.op, stack = call.host_arguments(on_host, copy_host_tensors), targets,
-                   options = call.options, is_undefined = call.is_undefined,
-                   writing = call.writing(), kernel = kernel_]() mutable {
+    auto fulfil = [op = call.op, arguments = call.host_arguments(on_host, copy_host_tensors),
+                   targets, checks_indices_late = call.options.checks_indices_late,
+                   writing = call.writing(), kernel = kernel_](Run run) {
       const Launching launching(writing);
-      compute(kernel, op, stack, options.checks_indices_late);
-      if (is_undefined) make_undefined(stack);
+      Stack stack = arguments;
+      set_seed(op, stack, run.seed);
+      compute(kernel, op, stack, checks_indices_late);
+      if (run.is_undefined) make_undefined(stack);
       fill_targets(op, stack, targets);
     };
     return Promise{std::move(*results), new_bytes, std::move(fulfil)};

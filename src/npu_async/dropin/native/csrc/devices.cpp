@@ -2,7 +2,7 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include "runtime.h"
+#include "graphs.h"
 
 namespace npu {
 namespace {
@@ -73,6 +73,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   bool queryStream(const c10::Stream& stream) const override {
     return core().query_stream(stream.device_index(), stream.id());
+  }
+  bool isStreamCapturing(const c10::Stream& stream) const NPU_OVERRIDE_IF_DECLARED {
+    return records_tasks && core().capture_on(stream.device_index(), stream.id()).value_or(nullptr);
   }
   void synchronizeStream(const c10::Stream& stream) const override {
     core().synchronize_stream(stream.device_index(), stream.id());

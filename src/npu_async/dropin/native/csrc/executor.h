@@ -10,11 +10,18 @@ struct BadIndex : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// What differs between the runs of one op.
+struct Run {
+  uint64_t seed;      // if it is random
+  bool is_undefined;  // it reads what a racing op writes
+};
+
 // An op that its stream will run later.
 struct Promise {
+  using Fulfil = std::function<void(Run)>;
   Stack results;      // they have their shapes and blocks, but no values yet
   int64_t new_bytes;  // of host memory, which they hold until then
-  std::function<void()> fulfil;  // it may throw BadIndex
+  Fulfil fulfil;      // it may throw BadIndex, and may be called any number of times
 };
 
 class Executor {

@@ -29,6 +29,8 @@ struct Deferred {
   std::function<std::optional<std::string>()> body;
 };
 class Download;
+class Task;
+struct Capture;
 
 // These hooks work before the core has started.
 #define NPU_EARLY_HOOKS(HOOK)                                                                    \
@@ -46,6 +48,8 @@ class Download;
   HOOK(rules, check_rng_state, void(int64_t nbytes))                                             \
   HOOK(rules, check_rng_offset, void(uint64_t offset))                                           \
   HOOK(rules, fall_back, void(Text op, bool has_cpu_kernel))                                     \
+  HOOK(rules, refuse_capture, void(Text op))                                                     \
+  HOOK(rules, refuse_in_capture, void(Text generator_method))                                    \
   HOOK(rules, refuse_collective, void(Text name))                                                \
   HOOK(rules, refuse_event_device, void(int event_device, int stream_device))                    \
   HOOK(rules, refuse_layout, void(Text op))                                                      \
@@ -75,8 +79,13 @@ class Download;
   HOOK(streams, query_event, bool(int64_t event))                                                \
   HOOK(streams, synchronize_event, void(int64_t event))                                          \
   HOOK(streams, event_time, int64_t(int64_t event))                                              \
-  HOOK(memory, allocate, void(int64_t block, int device, int64_t stream, int64_t nbytes,         \
-                              int64_t itemsize, int64_t padding))                                \
+  HOOK(graphs, capture_on, std::optional<std::shared_ptr<Capture>>(int device, int64_t stream))  \
+  HOOK(graphs, takes_task, bool(const IssuedOp& op, bool waits, bool is_host_copy))              \
+  HOOK(graphs, add_task, void(const IssuedOp& op, bool is_host_copy, std::shared_ptr<Task> task)) \
+  HOOK(graphs, note_freed, void(int64_t block))                                                  \
+  HOOK(memory, allocate, std::optional<c10::Storage>(int64_t block, int device, int64_t stream,  \
+                                                     int64_t nbytes, int64_t itemsize,           \
+                                                     int64_t padding))                           \
   HOOK(memory, explain_cpu_error, void(Text error, int device, int64_t stream))                  \
   HOOK(memory, record_stream, void(int64_t block, int device, int64_t stream))                   \
   HOOK(memory, keep_workspace, void(int device, int64_t stream, int64_t nbytes))                 \

@@ -1,7 +1,7 @@
 // Launches an op: has the executor run it now if its stream is free, and else queues it.
 #include <torch/library.h>
 
-#include "executor.h"
+#include "graphs.h"
 #include "op_times.h"
 #include "shapes.h"
 
@@ -10,43 +10,65 @@ namespace {
 
 const Executor* executor = &executor_over(run_cpu_kernel);
 
+// The workspace comes after the results. An op that changes its arguments has no new results, and
+// must not run if there is no room.
+Stack with_workspace(const Call& call, c10::function_ref<Stack()> make_results) {
+  const bool needs_one = call.options.may_need_workspace;
+  const bool takes_it_first = needs_one && call.op.schema().is_mutable();
+  if (takes_it_first) take_workspace(call);
+  Stack results = make_results();
+  if (needs_one && !takes_it_first) take_workspace(call);
+  return results;
+}
+
 // Queues the op, and returns its results before they have values. It returns nothing, and queues
 // nothing, if their shapes cannot be known yet.
-std::optional<Stack> try_to_queue(Call& call, const std::function<void()>& afterwards) {
+std::optional<Stack> try_to_queue(Call& call, Moment issued) {
   auto promise = executor->promise(call);
   if (!promise) return std::nullopt;
-  auto body = [fulfil = std::move(promise->fulfil), afterwards]() -> std::optional<std::string> {
-    try {
-      fulfil();
-    } catch (const BadIndex& error) {
-      return error.what();
-    }
-    if (afterwards) afterwards();
-    return std::nullopt;
+  const Run run{call.seed() ? call.seed()() : 0, call.is_undefined};
+  auto body = [fulfil = std::move(promise->fulfil), run, options = call.options,
+               staged = staged_by(call), issued] {
+    fulfil(run);
+    hold_download(options, staged, issued);
   };
-  core().queue(call.as_issued_op(), {std::move(body)}, promise->new_bytes);
+  queue_on_stream(call.as_issued_op(), std::move(body), promise->new_bytes);
   return std::move(promise->results);
 }
 
-Stack run_or_queue(Call& call, Lane lane, const std::function<void()>& afterwards) {
+Stack run_or_queue(Call& call, Moment moment) {
+  const Lane lane = moment.lane;
   if (!pass_gate(lane.first, lane.second)) {
     const IssuedOp issued = call.as_issued_op();
     if (!core().admit(issued, call.options.blocking)) {
-      if (auto results = try_to_queue(call, afterwards)) return std::move(*results);
+      if (auto results = try_to_queue(call, moment)) return std::move(*results);
       core().admit(issued, /*blocking=*/true);
     }
   }
   if (call.options.blocking) note_host_waited(lane);
   try {
     Stack results = executor->run(call);
-    if (afterwards) afterwards();
+    hold_download(call.options, staged_by(call), moment);
     return results;
   } catch (const BadIndex& error) {
     // Once queued, it meets the bad index again, and then that is an error of the device.
-    auto results = try_to_queue(call, afterwards);
+    auto results = try_to_queue(call, moment);
     TORCH_CHECK_INDEX(results, error.what());
     return std::move(*results);
   }
+}
+
+// Runs or queues the op, and checks it for races.
+Stack issue(Call& call, Lane lane) {
+  const auto& options = call.options;
+  Accesses accesses(call.op.operator_name().name, lane, options.blocking,
+                    options.reads_pinned_late);
+  call.is_undefined = accesses.add_arguments(call.op.schema(), call.arguments);
+  Stack results = with_workspace(call, [&] { return run_or_queue(call, accesses.moment()); });
+  accesses.add_results(results);
+  accesses.add(options.download, /*writes=*/true);
+  accesses.finish();
+  return results;
 }
 
 void launch_as_ruled(const c10::OperatorHandle& op, Stack* stack, const Ruling& ruling) {
@@ -65,23 +87,32 @@ void fall_back(const c10::OperatorHandle& op, Stack* stack) {
 
 void use_executor(const Executor& chosen) { executor = &chosen; }
 
-void launch(const c10::OperatorHandle& op, Stack* stack, const LaunchOptions& options,
-            const std::function<void()>& afterwards) {
+void queue_on_stream(const IssuedOp& op, std::function<void()> body, int64_t new_bytes) {
+  auto run = [body = std::move(body)]() -> std::optional<std::string> {
+    try {
+      body();
+    } catch (const BadIndex& error) {
+      return error.what();
+    }
+    return std::nullopt;
+  };
+  core().queue(op, {std::move(run)}, new_bytes);
+}
+
+void hold_download(const LaunchOptions& options, const at::Tensor& staged, Moment issued) {
+  if (!options.download.defined()) return;
+  core().hold(std::make_shared<Download>(options.download, staged, issued));
+}
+
+void launch(const c10::OperatorHandle& op, Stack* stack, const LaunchOptions& options) {
   const size_t count = op.schema().arguments().size();
   Call call(op, torch::jit::last(*stack, count), options);
   if (options.blocking && reports_syncs) early.report_sync();
   const Lane lane{call.device, current_stream(call.device)};
-  Accesses accesses(op.operator_name().name, lane, options.blocking, options.reads_pinned_late);
-  call.is_undefined = accesses.add_arguments(op.schema(), call.arguments);
-  // The workspace comes after the results. An op that changes its arguments has no new results,
-  // and must not run if there is no room.
-  const bool takes_it_first = options.may_need_workspace && op.schema().is_mutable();
-  if (takes_it_first) take_workspace(call);
-  Stack results = run_or_queue(call, lane, afterwards);
-  if (options.may_need_workspace && !takes_it_first) take_workspace(call);
+  Stack results = records_tasks && is_taken_as_a_task(call)
+                      ? with_workspace(call, [&] { return record_task(call, *executor); })
+                      : issue(call, lane);
   if (runs_by_shapes) add_op_time(op, call.arguments, results, lane, options);
-  accesses.add_results(results);
-  accesses.finish();
   torch::jit::drop(*stack, count);
   for (auto& result : results) stack->push_back(std::move(result));
 }

@@ -17,6 +17,7 @@ struct Ledger {
   Budget budgets[kMaxDevices];
   std::vector<BlockNote> notes;
   ska::flat_hash_map<int64_t, Block*> blocks;
+  ska::flat_hash_set<int64_t> watched;  // the blocks whose frees Python is told of at once
 };
 
 std::mutex ledger_mutex;
@@ -39,27 +40,29 @@ void trace_origin(const Block& block, bool is_a_workspace) {
   core().note_block(block.id, block.nbytes, is_recorded, is_a_workspace);
 }
 
-// Frees a block and notes that for Python. It runs on any thread, so it takes no GIL.
+// Frees a block and notes that for Python. It runs on any thread, so it takes the GIL only for a
+// block that a graph has the address of.
 void free_block(void* context) {
   if (context == block_that_stays) return;
   std::unique_ptr<Block> block(static_cast<Block*>(context));
-  if (block->lender) return;
+  if (!block->id) return;
   keep_uses_of_freed(*block);
-  std::lock_guard lock(ledger_mutex);
+  std::unique_lock lock(ledger_mutex);
   ledger.blocks.erase(block->id);
   const bool is_reusable = block->recorded_on.empty() && !block->is_shared;
   ledger.notes.push_back({block->id, block->device, last_block + 1, request_of(*block),
                           /*is_free=*/true, block->is_shared, is_reusable});
   ledger.budgets[block->device].refund(ledger.notes.back());
+  const bool is_watched = !ledger.watched.empty() && ledger.watched.erase(block->id);
+  lock.unlock();
+  if (is_watched) core().note_freed(block->id);
 }
 
 c10::Storage host_bytes(size_t nbytes) {
   return {c10::Storage::use_byte_size_t(), nbytes, c10::GetCPUAllocator(), true};
 }
 
-c10::Storage host_bytes(size_t nbytes, c10::DataPtr data) {
-  return {c10::Storage::use_byte_size_t(), nbytes, std::move(data), c10::GetCPUAllocator(), true};
-}
+using npu::host_bytes;
 
 void release_reference(void* kept) { delete static_cast<c10::Storage*>(kept); }
 
@@ -83,9 +86,10 @@ void fill_stats(c10::CachingAllocator::StatArray& stats, const std::string& name
 struct Allocator final : DeviceAllocator {
   c10::DataPtr allocate(size_t nbytes) override {
     const auto device = checked_index(-1);
-    return new_block(device, static_cast<int64_t>(nbytes), 1, 0, [&] {
+    const auto make_bytes = [&] {
       return nbytes < kHugeBytes ? host_bytes(nbytes) : zeroed_bytes(nbytes);
-    });
+    };
+    return new_block(device, static_cast<int64_t>(nbytes), 1, 0, make_bytes, /*has_contents=*/false);
   }
   void copy_data(void* to, const void* from, size_t count) const override {
     default_copy_data(to, from, count);
@@ -123,20 +127,25 @@ struct Allocator final : DeviceAllocator {
 
 }  // namespace
 
+c10::Storage host_bytes(size_t nbytes, c10::DataPtr data) {
+  return {c10::Storage::use_byte_size_t(), nbytes, std::move(data), c10::GetCPUAllocator(), true};
+}
+
 // Allocates a block. Unless it is sure to fit, the allocator is asked first, and may refuse.
 c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize, int64_t padding,
-                       c10::function_ref<c10::Storage()> make_bytes) {
+                       c10::function_ref<c10::Storage()> make_bytes, bool has_contents) {
   if (nbytes == 0) return {nullptr, c10::Device(kNpu, device)};
   note_allocation_on(device);
   const int64_t stream = current_stream(device);
   std::unique_lock lock(ledger_mutex);
   const int64_t id = ++last_block;
   const BlockNote note{id, device, id, {nbytes, itemsize, stream, padding}};
+  std::optional<c10::Storage> in_pool;
   if (ledger.budgets[device].spend(note)) {
     ledger.notes.push_back(note);
   } else {
     lock.unlock();
-    core().allocate(id, device, stream, nbytes, itemsize, padding);
+    in_pool = core().allocate(id, device, stream, nbytes, itemsize, padding);
     lock.lock();
   }
   auto* block = ledger.blocks[id] = new Block{id, device, stream, nbytes, itemsize, padding};
@@ -144,11 +153,34 @@ c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize
   std::unique_ptr<void, c10::DeleterFnPtr> owner(block, free_block);
   inherit_uses(*block);
   c10::Storage bytes = make_bytes();
-  trace_origin(*block, /*is_a_workspace=*/bytes.nbytes() == 0);
+  const bool is_a_workspace = bytes.nbytes() == 0;
+  trace_origin(*block, is_a_workspace);
+  if (in_pool && !is_a_workspace) {
+    if (has_contents) {
+      std::memcpy(in_pool->mutable_data(), bytes.data(), nbytes);
+      follow_copy(leading_bytes(*in_pool, nbytes), leading_bytes(bytes, nbytes));
+    }
+    bytes = std::move(*in_pool);
+  }
   void* data = bytes.mutable_data();
   lock.lock();
   block->bytes = std::move(bytes);
   return {data, owner.release(), free_block, c10::Device(kNpu, device)};
+}
+
+void watch_frees(const std::optional<Ints>& blocks) {
+  std::lock_guard lock(ledger_mutex);
+  if (!blocks) return ledger.watched.clear();
+  ledger.watched.insert(blocks->begin(), blocks->end());
+}
+
+at::Tensor weak_alias(const at::Tensor& tensor) {
+  const Block* owner = block_of(tensor.storage());
+  if (!owner) return over(tensor.storage(), tensor);
+  auto* block = new Block{0, owner->device, owner->stream, owner->nbytes, owner->itemsize,
+                          owner->padding, owner->bytes, owner->descriptor};
+  c10::DataPtr data(owner->bytes.mutable_data(), block, free_block, tensor.device());
+  return over({c10::Storage::use_byte_size_t(), tensor.storage().nbytes(), std::move(data)}, tensor);
 }
 
 // Makes a block of another process's memory. The allocator hears only of its end.

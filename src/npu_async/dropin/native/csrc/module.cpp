@@ -5,7 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "casters.h"
-#include "executor.h"
+#include "graphs.h"
 #include "op_times.h"
 #include "shapes.h"
 
@@ -50,6 +50,7 @@ void bind_hook(std::function<Result(Values...)>& hook, py::object object, const 
   TORCH_CHECK(py::hasattr(object, name), "npu_async: the hook ", name, " is missing");
   hook = [kept = object.release(), method = py::str(name).release()](Values... values) {
     py::gil_scoped_acquire gil;
+    py::error_scope pending;  // A tensor may be freed while an exception is on its way.
     return kept.attr(method)(std::forward<Values>(values)...).template cast<Result>();
   };
 }
@@ -213,12 +214,35 @@ void bind_races(py::module_& module) {
   module.def("blame_changed_uploads", blame_changed_uploads);
   module.def("find_lines_of", find_lines_of);
   module.def("start_logging_accesses", start_logging_accesses);
-  module.def("ignore_accesses", [](bool ignore) { ignores_accesses += ignore ? 1 : -1; });
+}
+
+void bind_graphs(py::module_& module) {
+  py::class_<Task, std::shared_ptr<Task>>(module, "Task")
+      .def("replay", torch::wrap_pybind_function_no_gil([](Task& self, int64_t graph, int64_t stream,
+                                                           bool is_undefined, bool checks_races) {
+             self.replay(graph, stream, is_undefined, checks_races);
+           }))
+      .def("update_to", &Task::update_to);
+  py::class_<Capture, std::shared_ptr<Capture>>(module, "Capture").def(py::init<>());
+  py::class_<WeakTensor>(module, "WeakTensor")
+      .def(py::init<const at::Tensor&>())
+      .def("get", &WeakTensor::get);
+  module.def("set_records_tasks", [](bool records) { records_tasks = records; });
+  module.def("draw_for_replay", draw_for_replay);
+  module.def("watch_frees", watch_frees);
+  module.def("weak_alias", weak_alias);
+  module.def("drop_handle", drop_handle);
+  module.def("zeroed_bytes", zeroed_bytes);
+  module.def("bytes_at", bytes_at);
+  module.def("slice_of", slice_of);
+  module.def("discard_pages", discard_pages);
 }
 
 // Makes every use of the device reach Python, which refuses it in a forked child.
 void disown() {
   core_hooks = nullptr;
+  records_tasks = false;
+  watch_frees(std::nullopt);
   close_gate();
   set_device_count(0);
   torch::utils::set_requires_device_init(kNpu, true);
@@ -285,5 +309,6 @@ PYBIND11_MODULE(npu_async_native, module) {
   bind_storage(module);
   bind_shapes(module);
   bind_races(module);
+  bind_graphs(module);
   bind_backend(module);
 }

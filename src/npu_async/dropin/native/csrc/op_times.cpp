@@ -3,7 +3,7 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "call.h"
+#include "graphs.h"
 #include "shape_key.h"
 
 namespace npu {
@@ -63,15 +63,7 @@ void run_as_one_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, 
   add_op_time(op, arguments, results, {device, current_stream(device)}, options);
 }
 
-}  // namespace
-
-void add_op_time(const c10::OperatorHandle& op, Arguments arguments, Arguments results, Lane lane,
-                 const LaunchOptions& options) {
-  if (has_a_step_blocked) {
-    *has_a_step_blocked |= options.blocking;
-    return;
-  }
-  const OpTime time = time_of(op, arguments, results, options);
+void add_time(Lane lane, const OpTime& time) {
   thread_local const std::optional<std::string> thread = core().name_of_thread();
   std::lock_guard lock(times_mutex);
   const bool continues = !untold_times.empty() && !untold_times.back().waits &&
@@ -87,6 +79,22 @@ void add_op_time(const c10::OperatorHandle& op, Arguments arguments, Arguments r
   times.span_ns = std::max(times.span_ns, times.host_ns) + time.device_ns;
   times.waits = time.waits;
 }
+
+}  // namespace
+
+void add_op_time(const c10::OperatorHandle& op, Arguments arguments, Arguments results, Lane lane,
+                 const LaunchOptions& options) {
+  if (has_a_step_blocked) {
+    *has_a_step_blocked |= options.blocking;
+    return;
+  }
+  const OpTime time = time_of(op, arguments, results, options);
+  const auto capture = current_capture(lane.first);
+  if (!capture) return add_time(lane, time);
+  if (const auto task = capture->last_task.lock()) task->device_ns += time.device_ns;
+}
+
+void add_replayed_time(Lane lane, int64_t device_ns) { add_time(lane, {0, device_ns, false}); }
 
 std::vector<StreamTimes> take_op_times() {
   std::lock_guard lock(times_mutex);

@@ -61,7 +61,6 @@ bool blame_changed_uploads(const Source& writer, int64_t max_bytes);
 
 // accesses.cpp
 inline std::atomic<bool> logs_accesses{false};
-inline std::atomic<int> ignores_accesses{0};
 
 // Collects and checks what one op, one work or one call of the host reads and writes.
 class Accesses {
@@ -77,11 +76,11 @@ class Accesses {
   void add_results(c10::ArrayRef<c10::IValue> results);
   // Judges what is left, watches the uploads, and logs the accesses if that is wanted.
   void finish();
-
- private:
   // Asks Python about each suspect, and returns whether the op reads undefined data.
   bool judge();
+  Moment moment() const { return at_; }
 
+ private:
   const std::string *name_, *source_ = nullptr;
   Moment at_;
   const int64_t last_block_before_ = last_block;

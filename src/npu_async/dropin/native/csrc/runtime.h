@@ -50,8 +50,10 @@ inline thread_local int64_t event_stands_for = 0;
 // generator.cpp
 const at::Generator& default_generator(c10::DeviceIndex device);
 at::Generator new_generator(c10::DeviceIndex device);
+// Gives a random op's seed. That of a captured op is another in each replay.
+using Seed = std::function<uint64_t()>;
 // Advances the generator, or the device's default one, and returns a seed for one random op.
-uint64_t draw_seed(const std::optional<at::Generator>& generator, c10::DeviceIndex device);
+Seed draw_seed(const std::optional<at::Generator>& generator, c10::DeviceIndex device);
 
 // gate.cpp: Python says which streams are free, and for how many ops that will hold.
 void open_gate(const std::vector<Lane>& streams, int64_t ops);
@@ -80,8 +82,13 @@ struct Block {
   Uses uses;
   std::vector<Lane> recorded_on;  // by `record_stream`, or by a collective
 };
+// A block in a private pool gets that pool's bytes, and with `has_contents` a copy of those made.
 c10::DataPtr new_block(c10::DeviceIndex device, int64_t nbytes, int64_t itemsize, int64_t padding,
-                       c10::function_ref<c10::Storage()> make_bytes);
+                       c10::function_ref<c10::Storage()> make_bytes, bool has_contents = true);
+// Has Python told of the line at which each of these blocks is freed, or with none of no more.
+void watch_frees(const std::optional<Ints>& blocks);
+// Returns a tensor over the same bytes that does not keep their block allocated.
+at::Tensor weak_alias(const at::Tensor& tensor);
 inline std::atomic<int64_t> least_traced_bytes{INT64_MAX};
 c10::DataPtr foreign_block(c10::Storage bytes, c10::DeviceIndex device);
 // Moves the storage's pointer to `data`, and keeps its block.
@@ -100,6 +107,7 @@ Block* block_of(const c10::Storage& storage);
 // Makes a new block of host bytes that exist already, such as a CPU kernel's result.
 c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize);
 c10::Storage zeroed_bytes(size_t nbytes);
+c10::Storage host_bytes(size_t nbytes, c10::DataPtr data);
 // Returns the CPU storage that holds a device storage's bytes.
 c10::Storage bytes_of(const c10::Storage& storage);
 std::optional<c10::Storage> bytes_of_block(int64_t id);
@@ -110,6 +118,14 @@ void set_allowance(int device, const Allowance& allowance);
 void set_block_rounding(BlockRounding rounding);
 // Returns the size to which the allocator rounds a request.
 int64_t rounded_size(int64_t nbytes);
+
+// segments.cpp: the bytes of private pools.
+// Returns a storage over bytes that someone else owns.
+c10::Storage bytes_at(uintptr_t address, size_t nbytes);
+// Returns a storage over a part of the segment's bytes, which keeps all of them alive.
+c10::Storage slice_of(const c10::Storage& segment, size_t offset, size_t nbytes);
+// Gives the pages of what `zeroed_bytes` has mapped back to the host. They then read as zeros.
+void discard_pages(const c10::Storage& segment);
 
 // formats.cpp
 inline std::atomic<bool> internal_formats_allowed{false};
@@ -217,11 +233,15 @@ struct LaunchOptions {
   bool may_need_workspace = false;
   bool copies = false;
   bool reads_pinned_late = false;  // it uses a pinned buffer when it runs, and not at the call
+  at::Tensor download;  // the pinned tensor that gets a copy's result once the host has waited
 };
 inline std::atomic<bool> reports_syncs{false};
-// Replaces the op's arguments on the stack by its results. `afterwards` is called once it has run.
-void launch(const c10::OperatorHandle& op, Stack* stack, const LaunchOptions& options,
-            const std::function<void()>& afterwards = nullptr);
+// Replaces the op's arguments on the stack by its results.
+void launch(const c10::OperatorHandle& op, Stack* stack, const LaunchOptions& options);
+// Has the op's stream run `body`, whose BadIndex is then an error of the device.
+void queue_on_stream(const IssuedOp& op, std::function<void()> body, int64_t new_bytes);
+// If the op is a download that has run, holds its `staged` result back for the host.
+void hold_download(const LaunchOptions& options, const at::Tensor& staged, Moment issued);
 void register_launch(const std::string& name);
 void register_fallback();
 

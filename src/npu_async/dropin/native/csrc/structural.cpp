@@ -179,17 +179,9 @@ void copy(const c10::OperatorHandle& op, Stack* stack, const Ruling&) {
   } else if (!overlaps) {
     launch(op, stack, {.blocking = true, .copies = true});
   } else {
-    const at::Tensor staged = at::detail::empty_cpu(to.sizes(), to.scalar_type());
-    const at::Tensor destination = over(to.storage(), to);
-    const Lane lane{from.device().index(), stream_of(from).id()};
-    const Moment issued{lane, next_tick()};
-    torch::jit::peek(*stack, 0, 3) = staged;
-    launch(op, stack, {.copies = true, .reads_pinned_late = true}, [=] {
-      core().hold(std::make_shared<Download>(destination, staged, issued));
-    });
-    Accesses accesses(op.operator_name().name, lane, /*blocking=*/false, /*with_pinned=*/true);
-    accesses.add(to, /*writes=*/true);
-    accesses.finish();
+    torch::jit::peek(*stack, 0, 3) = at::Tensor(at::detail::empty_cpu(to.sizes(), to.scalar_type()));
+    launch(op, stack,
+           {.copies = true, .reads_pinned_late = true, .download = over(to.storage(), to)});
     stack->back() = to;
   }
 }

@@ -31,7 +31,8 @@ struct IssuedOp {
   int64_t device, stream;
   std::vector<TensorMeta> tensors;
   int64_t destinations;
-  NPU_CROSSES_AS(IssuedOp, name, device, stream, tensors, destinations)
+  std::optional<int64_t> graph;
+  NPU_CROSSES_AS(IssuedOp, name, device, stream, tensors, destinations, graph)
 };
 
 // The next five are described in ops/rulings.py.

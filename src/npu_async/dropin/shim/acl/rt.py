@@ -1,9 +1,12 @@
 """The calls of CANN's runtime. Each returns an error code, after any other results."""
 
+import ctypes
 from typing import NoReturn
 
 from npu_async.dropin import environment
 from npu_async.errors import INVALID_DEVICE, NotEmulatedError
+
+_INVALID_PARAM = 100000
 
 
 def get_device_count() -> tuple[int, int]:
@@ -13,7 +16,14 @@ def get_device_count() -> tuple[int, int]:
 
 
 def memcpy(dst: int, dest_max: int, src: int, count: int, kind: int) -> int:
-    raise NotEmulatedError("acl.rt.memcpy")
+    """Copy bytes between two addresses at once. As on hardware, it waits for no stream."""
+    from npu_async.dropin.process.state import state  # which imports torch
+
+    if not (dst and src and 0 <= count <= dest_max):
+        return _INVALID_PARAM
+    if not state.session().process.job.run.shapes_only:  # where no segment has values
+        ctypes.memmove(dst, src, count)
+    return 0
 
 
 def __getattr__(name: str) -> NoReturn:

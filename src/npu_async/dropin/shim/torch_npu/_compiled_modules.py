@@ -8,21 +8,21 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from npu_async.ops import catalog
-from torch_npu._not_emulated import stand_in
+from torch_npu import _sleep_allocator
 from torch_npu._operators import define, define_missing
 
 
 class _Compiled(NamedTuple):
-    """What a compiled module has. All of it that is not emulated gets a stand-in."""
+    """What a compiled module has. Each operator that is not emulated gets a stand-in."""
 
-    functions: dict[str, Callable[..., Any] | None]
+    functions: dict[str, Callable[..., Any]]
     library: str  # the namespace that it adds to `torch.ops`
     operators: str
 
 
 _SERVED = {
     "vllm_ascend.vllm_ascend_C": _Compiled(
-        dict.fromkeys(("init_module", "python_create_and_map", "python_unmap_and_release")),
+        _sleep_allocator.FUNCTIONS,
         "_C_ascend",
         """
         batch_matmul_transpose bgmv_expand bgmv_shrink chunk_fwd_o chunk_gated_delta_rule_fwd_h
@@ -60,8 +60,7 @@ class CompiledModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         functions, library, operators = _SERVED[module.__name__]
-        for name, function in functions.items():
-            vars(module)[name] = function or stand_in(f"{module.__name__}.{name}")
+        vars(module).update(functions)
         _define_operators(library, operators)
 
 

@@ -113,5 +113,12 @@ def _npu_hostEmptyCache() -> None:
 
 
 def _weak_ref_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """Return an alias of the tensor. Unlike upstream's, it keeps the memory allocated."""
-    return tensor.detach()
+    """Return an alias of the tensor that does not keep its memory allocated."""
+    return native.weak_alias(tensor)
+
+
+class _NPUTaskGroupHandle:
+    """Names a graph's task group."""
+
+    def __init__(self) -> None:
+        self._number = native.new_handle()

@@ -17,7 +17,13 @@ from torch_npu.npu.memory import *  # noqa: F403
 from torch_npu.npu.mstx import mstx  # noqa: F401
 from torch_npu.npu.npu_config import *  # noqa: F403
 from torch_npu.npu.random import *  # noqa: F403
-from torch_npu.npu.streams import Event, ExternalStream, Stream, SyncLaunchStream  # noqa: F401
+from torch_npu.npu.streams import (  # noqa: F401
+    Event,
+    ExternalEvent,
+    ExternalStream,
+    Stream,
+    SyncLaunchStream,
+)
 from torch_npu.npu.utils import *  # noqa: F403
 from torch_npu.npu.utils import _get_device_index, _get_uce_addr, _sleep  # noqa: F401
 

@@ -1,162 +1,155 @@
-"""`NPUGraph`: a capture notes each op with its tensors, and a replay runs the ops again."""
+"""`NPUGraph`, and the task groups by which its ops can be changed after the capture."""
 
 import contextlib
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+import weakref
+from typing import Any, ClassVar, cast, get_args
 
 from npu_async.dropin.native.load import native
+from npu_async.dropin.process.state import state
 from npu_async.errors import NotEmulatedError
-from npu_async.ops.rulings import is_a_mask, waits_for_the_host
+from npu_async.events.graphs import CaptureMode, PoolId
 from torch_npu._not_emulated import stand_ins
-from torch_npu.npu import random, utils
-from torch_npu.npu._capture import is_current_stream_capturing, wait_in_capture
+from torch_npu.npu import memory, utils
+from torch_npu.npu._graph_updates import (
+    UpdatableOps,
+    graph_task_group_begin,
+    graph_task_group_end,
+    graph_task_update_begin,
+    graph_task_update_end,
+)
 from torch_npu.npu.streams import Stream
 from torch_npu.utils._error_code import ErrCode, pta_error
 
-__all__ = ["NPUGraph", "graph", "graph_pool_handle", "is_current_stream_capturing"]
+__all__ = [
+    "NPUGraph",
+    "graph",
+    "graph_pool_handle",
+    "graph_task_group_begin",
+    "graph_task_group_end",
+    "graph_task_update_begin",
+    "graph_task_update_end",
+    "is_current_stream_capturing",
+    "make_graphed_callables",
+]
 __getattr__ = stand_ins(__name__)
 
 
-@dataclass(frozen=True)
-class _Node:
-    op: Any
-    args: Any
-    kwargs: Any
-    outputs: list[Tensor]  # the new ones, which a replay fills
+def is_current_stream_capturing() -> bool:
+    started = state.started
+    return started is not None and started.graphs.is_capturing()
 
 
-def _tensors(values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
-
-
-def _is_on_npu(value: Any) -> bool:
-    return getattr(getattr(value, "device", value), "type", None) == "npu"
-
-
-def _waits_for_the_device(op: Any, given: dict[str, Any]) -> bool:
-    aten, blocks = torch.ops.aten, not given.get("non_blocking")
-    if op is aten._to_copy.default:
-        return blocks and not _is_on_npu(given.get("device", given["self"]))
-    if op is aten.copy_.default:
-        return blocks and not _is_on_npu(given["self"])
-    has_a_mask = any(is_a_mask(index.dtype) for index in _tensors(given.get("indices")))
-    return given.get("output_size") is None and waits_for_the_host(op, has_a_mask)
-
-
-class _Capture(TorchDispatchMode):
-    """Notes each op and runs it, since later ones need its shapes. `undo` takes the runs back."""
-
-    is_capture = True
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.nodes: list[_Node] = []
-        self._overwritten: list[tuple[Tensor, Tensor]] = []  # with the values that it had
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, formals = kwargs or {}, op._schema.arguments
-        changes_only_a_view = op.is_view or torch.Tag.inplace_view in op.tags
-        if changes_only_a_view or not any(map(_is_on_npu, tree_leaves((args, kwargs)))):
-            return op(*args, **kwargs)
-        if op.namespace == "c10d":
-            raise NotEmulatedError("a collective within an NPUGraph")
-        given = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
-        if _waits_for_the_device(op, given):
-            raise wait_in_capture(str(op))
-        written = _tensors([given.get(formal.name) for formal in formals if formal.is_write])
-        self._overwritten += [(old.detach(), old.clone()) for old in written if old.numel()]
-        results = op(*args, **kwargs)
-        # It keeps aliases, since a graph holds addresses and not Python's objects.
-        kept_args, kept_kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
-        outputs = [] if written else [result.detach() for result in _tensors(results)]
-        self.nodes.append(_Node(op, kept_args, kept_kwargs, outputs))
-        return results
-
-    def undo(self) -> None:
-        while self._overwritten:
-            tensor, values = self._overwritten.pop()
-            tensor.data.copy_(values)
-        for output in (output for node in self.nodes for output in node.outputs):
-            if output.is_floating_point():  # it has no values until the first replay
-                output.data.fill_(math.nan)
-
-
-@contextlib.contextmanager
-def _unchecked_for_races() -> Iterator[None]:
-    """Leave ops out of the check for races, since on hardware a capture runs none."""
-    native.ignore_accesses(True)
-    try:
-        yield
-    finally:
-        native.ignore_accesses(False)
-
-
-def graph_pool_handle() -> tuple[int, int]:
-    return 0, int(native.new_handle())
+def graph_pool_handle() -> PoolId:
+    return 0, native.new_handle()
 
 
 class NPUGraph:
-    def __init__(self) -> None:
-        self._nodes: list[_Node] | None = None
-        self._pool = graph_pool_handle()
-        self._capturing = contextlib.ExitStack()
+    """Holds what streams were given between `capture_begin` and `capture_end`."""
 
-    def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
-        if utils.current_stream() == utils.default_stream():
-            text = "NPU graphs must be captured on a non-default stream."
-            raise RuntimeError(text + pta_error(ErrCode.PARAM))
-        self._pool, self._rng_state = pool or self._pool, random.get_rng_state()
-        self._capturing.enter_context(_unchecked_for_races())
-        self._capture = self._capturing.enter_context(_Capture())
+    def __init__(self) -> None:
+        self.auto_dispatch_capture = False
+        self.graph_dispatch_mode = UpdatableOps()
+        self._handle = native.new_handle()
+        # The core hears of it when it next wakes, since any thread may be the one to collect it.
+        weakref.finalize(self, native.drop_handle, self._handle).atexit = False
+
+    def capture_begin(self, pool: PoolId | None = None, capture_error_mode: str = "global") -> None:
+        if capture_error_mode not in get_args(CaptureMode):
+            raise RuntimeError(
+                "Unknown capture error mode. Expected `global`, `thread_local`, or `relaxed`, "
+                f"got {capture_error_mode}"
+            )
+        if not (pool is None or [type(number) for number in pool] == [int, int]):
+            raise TypeError(f"pool must be what graph_pool_handle() or pool() gave, not {pool!r}")
+        pool_id = (pool[0], pool[1]) if pool and any(pool) else (native.new_handle(), 0)
+        state.session().graphs.begin(self._handle, pool_id, cast(CaptureMode, capture_error_mode))
 
     def capture_end(self) -> None:
-        self._capturing.close()
-        random.set_rng_state(self._rng_state)
-        self._nodes = self._capture.nodes
-        with _unchecked_for_races():
-            self._capture.undo()
+        state.session().graphs.end(self._handle)
 
-    @torch.no_grad()
     def replay(self) -> None:
-        if self._nodes is None:
-            text = "Called NPUGraph::replay without a preceding successful capture."
-            raise RuntimeError(text + pta_error(ErrCode.PARAM))
-        with torch._C._DisableAutocast():
-            for node in self._nodes:
-                results = _tensors(node.op(*node.args, **node.kwargs))
-                for output, result in zip(node.outputs, results, strict=False):
-                    output.data.copy_(result)
+        state.session().graphs.replay(self._handle)
 
     def reset(self) -> None:
-        self._nodes = None
+        if (session := state.started) is not None:
+            session.bridge.do(lambda: session.graphs.forget(self._handle))
+        self.graph_dispatch_mode = UpdatableOps()
 
-    def update(self, cpu_update_input: object) -> None:
-        raise NotEmulatedError("NPUGraph.update")
+    def pool(self) -> PoolId:
+        captured = state.session().process.graphs.get(self._handle)
+        if captured is None or captured.is_capturing:
+            raise RuntimeError("Called NPUGraph::pool() without a preceding successful capture.")
+        return captured.begin.pool
 
-    def pool(self) -> tuple[int, int]:
-        return self._pool
+    def update(self, cpu_update_input: list[dict[str, Any]]) -> None:
+        """Give new arguments on the host to the ops that `auto_dispatch_capture` has set apart."""
+        if not self.auto_dispatch_capture:
+            text = "The current graph configuration does not support update: capture it with "
+            raise RuntimeError(f"{text}auto_dispatch_capture=True{pta_error(ErrCode.PARAM)}")
+        self.graph_dispatch_mode.update(cpu_update_input)
+
+    def register_generator_state(self, generator: object) -> None:
+        """Do nothing, since a generator is registered by the first op that draws from it."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise NotEmulatedError(f"NPUGraph.{name}", may_be_a_typo=name not in _LACKING)
 
 
-@contextlib.contextmanager
-def graph(
-    npu_graph: NPUGraph,
-    pool: Any = None,
-    stream: Stream | None = None,
-    auto_dispatch_capture: bool = False,
-    capture_error_mode: str = "global",
-) -> Iterator[None]:
-    utils.synchronize()
-    with utils.stream(stream or Stream()):
-        npu_graph.capture_begin(pool, capture_error_mode)
-        try:
-            yield
-        finally:
-            npu_graph.capture_end()
-            utils.current_stream().synchronize()
+_LACKING = """
+    begin_capture_to_if_node debug_dump enable_debug_mode end_capture_to_conditional_node
+    super_kernel_optimize
+""".split()
+
+
+class graph:
+    """Captures what is issued within it, on a side stream."""
+
+    default_capture_stream: ClassVar[Stream | None] = None
+
+    def __init__(
+        self,
+        npu_graph: NPUGraph,
+        pool: PoolId | None = None,
+        stream: Stream | None = None,
+        auto_dispatch_capture: bool = False,
+        capture_error_mode: str = "global",
+    ) -> None:
+        # Graphs that share a pool reuse each other's blocks only if they share the stream too.
+        if graph.default_capture_stream is None:
+            graph.default_capture_stream = Stream()
+        self.capture_stream = stream or graph.default_capture_stream
+        self.npu_graph, self._pool, self._mode = npu_graph, pool, capture_error_mode
+        self._on_stream = utils.stream(self.capture_stream)
+        npu_graph.auto_dispatch_capture = auto_dispatch_capture
+
+    def __enter__(self) -> None:
+        utils.synchronize()
+        memory.empty_cache()
+        with contextlib.ExitStack() as entered:
+            entered.enter_context(self._on_stream)
+            if self.npu_graph.auto_dispatch_capture:
+                entered.enter_context(self.npu_graph.graph_dispatch_mode)
+            self.npu_graph.capture_begin(self._pool, self._mode)
+            self._entered = entered.pop_all()
+
+    def __exit__(self, *_: object) -> None:
+        with self._entered:
+            self.npu_graph.capture_end()
+
+
+def make_graphed_callables(
+    callables: Any,
+    sample_args: Any,
+    num_warmup_iters: int = 3,
+    allow_unused_input: bool = False,
+    pool: PoolId | None = None,
+) -> Any:
+    """Return the functions or modules, each with its forward and its backward pass as a graph."""
+    from torch_npu.npu._graphed_callables import graphed  # which imports this module
+
+    is_one = not isinstance(callables, tuple)
+    if is_one:
+        callables, sample_args = (callables,), (sample_args,)
+    pool = pool or graph_pool_handle()
+    made = graphed(callables, sample_args, num_warmup_iters, allow_unused_input, pool)
+    return made[0] if is_one else tuple(made)

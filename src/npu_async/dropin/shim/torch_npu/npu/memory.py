@@ -12,19 +12,24 @@ import torch
 from npu_async.device.memory_history import Recording
 from npu_async.device.memory_stats import format_size
 from npu_async.dropin.process.state import state
+from npu_async.events.graphs import PoolId
 from npu_async.events.inputs import SetAllocatorSettings
 from torch_npu._not_emulated import stand_ins
+from torch_npu.npu._pools import MemPool, NPUPluggableAllocator, use_mem_pool
 from torch_npu.npu.streams import ExternalStream
 from torch_npu.npu.utils import Device, StreamContext, _get_device_index
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 __all__ = [
+    "MemPool",
+    "NPUPluggableAllocator",
     "caching_allocator_alloc",
     "caching_allocator_delete",
     "empty_cache",
     "empty_virt_addr_cache",
     "get_allocator_backend",
     "get_per_process_memory_fraction",
+    "host_empty_cache",
     "max_memory_allocated",
     "max_memory_cached",
     "max_memory_reserved",
@@ -40,6 +45,7 @@ __all__ = [
     "reset_max_memory_cached",
     "reset_peak_memory_stats",
     "set_per_process_memory_fraction",
+    "use_mem_pool",
 ]
 __getattr__ = stand_ins(__name__)
 _raw_blocks: dict[int, torch.Tensor] = {}  # by address
@@ -122,6 +128,10 @@ def empty_cache() -> None:
         state.session().memory.empty_cache()
 
 
+def host_empty_cache() -> None:
+    """Do nothing, since pinned memory is not cached here."""
+
+
 def empty_virt_addr_cache() -> None:
     empty_cache()
 
@@ -161,8 +171,8 @@ def get_allocator_backend() -> str:
     return "native"
 
 
-def memory_snapshot(mempool_id: object = None) -> list[dict[str, Any]]:
-    return state.session().holders.segments() if state.is_initialized() else []
+def memory_snapshot(mempool_id: PoolId | None = None) -> list[dict[str, Any]]:
+    return state.session().holders.segments(mempool_id) if state.is_initialized() else []
 
 
 def _snapshot(device: Device = None, augment_with_fx_traces: bool = False) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from typing_extensions import Self
 
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.state import state
+from npu_async.events import graphs
 from npu_async.settings.limits import MICROSECOND, MILLISECOND
 from torch_npu._not_emulated import stand_ins
-from torch_npu.npu._capture import refuse_in_capture
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 if TYPE_CHECKING:
@@ -118,6 +118,31 @@ class Event(torch.Event):
         return f"<torch_npu.npu.Event {hex(self.event_id) if self.event_id else 'uninitialized'}>"
 
 
+class ExternalEvent:
+    """A flag by which a graph's replay and the streams outside it wait for each other."""
+
+    def __init__(self) -> None:
+        self.npu_event = native.new_handle()
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        self._issue(graphs.RecordExternal(self.npu_event), stream)
+
+    def wait(self, stream: torch.Stream | None = None) -> None:
+        self._issue(graphs.WaitExternal(self.npu_event), stream)
+
+    def reset(self, stream: torch.Stream | None = None) -> None:
+        """Do nothing, as with a recent CANN, where each wait takes the flag down itself."""
+
+    @staticmethod
+    def _issue(call: graphs.ExternalCall, stream: torch.Stream | None) -> None:
+        stream = stream or torch.accelerator.current_stream()
+        call.device, call.stream = stream.device_index, stream.stream_id
+        state.session().call(call)
+
+    def __repr__(self) -> str:
+        return f"<torch_npu.npu.ExternalEvent {self.npu_event:#x}>"
+
+
 def _time_of(event: torch.Event) -> int:
     """Wait for a recorded event, and return its time in nanoseconds."""
     return state.session().streams.event_time(event.event_id)
@@ -173,10 +198,6 @@ class Stream(torch.Stream):
         event = Event()
         event.record(stream)
         event.wait(self)
-
-    def synchronize(self) -> None:
-        refuse_in_capture("Stream.synchronize")
-        super().synchronize()
 
     def record_event(self, event: torch.Event | None = None) -> Any:
         event = event or Event()

@@ -18,7 +18,6 @@ from npu_async.events.inputs import IpcCollect, LaunchCall, SetOpTimeout
 from npu_async.settings.limits import MILLISECOND
 from torch_npu import _C
 from torch_npu._not_emulated import stand_ins
-from torch_npu.npu._capture import refuse_in_capture
 from torch_npu.npu.streams import Stream
 from torch_npu.utils._error_code import ErrCode, pta_error
 
@@ -91,7 +90,6 @@ def set_device(device: Device) -> None:
 
 
 def synchronize(device: Device = None) -> None:
-    refuse_in_capture("synchronize")
     index = _checked_index(device)
     state.session().streams.synchronize_device(index)
 
