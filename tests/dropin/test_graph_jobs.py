@@ -57,6 +57,10 @@ def test_a_replay_waits_for_an_external_event_that_is_never_recorded(job):
     assert "an ExternalEvent that nothing has recorded" in done.err
 
 
+def test_a_program_may_end_within_a_capture(job):
+    assert "107027" in job(*ONE, *case("graphs", "exits_within_a_capture")).err
+
+
 def test_the_second_level_of_the_task_queue_forbids_a_capture(job):
     job(*ONE, *case("graphs", "captures_with_the_second_queue_level"), TASK_QUEUE_ENABLE="2")
 

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from operator_cases import CASES, check
 from torch import nn
 from torch.testing import assert_close
 
@@ -54,6 +55,27 @@ def test_a_graph_runs_only_when_replayed_and_reads_its_inputs_anew(either_way):
     assert_close(total, 2 * y)
     assert resized.tolist() == [4] * 4
     assert picked.item() == 3
+
+
+class Replaying:
+    """Stands for a module or a function, and makes each call as a graph that it replays."""
+
+    def __init__(self, target):
+        self._target = target
+
+    def __getattr__(self, name):
+        return Replaying(getattr(self._target, name))
+
+    def __call__(self, *args, **kwargs):
+        graph, result = captured(lambda: self._target(*args, **kwargs))
+        graph.replay()
+        return result
+
+
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"attention_with_dropout"}))
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node")
+def test_a_fused_operator_can_be_captured(name):
+    check(name, Replaying(torch_npu), "npu")
 
 
 def test_a_graph_holds_its_pool_and_not_its_temporaries():

@@ -1,5 +1,6 @@
 """Programs whose graphs and pools meet collectives, faults or their own mistakes."""
 
+import atexit
 import os
 
 import acl
@@ -101,6 +102,14 @@ def forgets_to_record():
     graph, _ = captured(event.wait)
     graph.replay()
     npu.synchronize()
+
+
+def exits_within_a_capture():
+    npu.set_stream(npu.Stream())
+    graph = npu.NPUGraph()
+    graph.capture_begin()
+    ones()
+    atexit.register(lambda: graph)
 
 
 def captures_with_the_second_queue_level():

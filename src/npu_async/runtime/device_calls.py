@@ -181,6 +181,8 @@ def _at_exit(process: Process) -> Steps:
     try:
         yield from stream_calls.synchronize_device(device)
     except Failure as failure:
+        if failure.cause is None:  # It is no error of the device, as when a capture was not ended.
+            return failure.headline
         if all(process.host.last_raised < event.seq for event in (*began, failure.cause)):
             return failure.headline
     return None

@@ -92,6 +92,7 @@ class PeakWatch:
         """Note what is left, without the cached segments and pages, which can be given back."""
         allocator = self._allocator
         needed = allocator.allocated + unreleasable_bytes(allocator.pools.values())
+        needed += sum(block.size for pool in allocator.private.all() for block in pool.blocks)
         spare = max(0, allocator.limit - needed)  # Only a refusal says that it does not fit.
         if spare < self._spare:
             self._spare, self._limit = spare, allocator.limit
