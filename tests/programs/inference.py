@@ -39,6 +39,17 @@ def serve_at_random():
         answer(torch.rand(()).item(), body, head)
 
 
+def serve_by_a_graph():
+    body, head = model_and_head()
+    given, graph = torch.zeros(4).npu(), torch.npu.NPUGraph()
+    with torch.no_grad(), torch.npu.graph(graph):
+        result = head(body(given))
+    for request in range(REQUESTS):
+        given.fill_(request)
+        graph.replay()
+        print(request, result.tolist())
+
+
 def learn(body):
     optimizer = torch.optim.SGD(body.parameters(), lr=0.1)
     for step in range(3):

@@ -19,6 +19,8 @@ _EVENT_LOOP = tuple(
     os.path.join(_STANDARD, "asyncio", name) for name in ("events.py", "runners.py")
 )
 _PLUMBING = tuple(f"{os.sep}{name}{os.sep}" for name in ("torch", "anyio", "_pytest", "pluggy"))
+# multiprocessing starts a process with `python -c`, whose one line is not the user's.
+_IS_SPAWNED = any(word.startswith("from multiprocessing.") for word in sys.orig_argv)
 _OUTLINED_FRAMES = 4
 # Whose a file is. Plain numbers are quicker than an enum, and every launch compares them.
 _STARTER, _MACHINERY, _LIBRARY, _USER = range(4)
@@ -43,7 +45,7 @@ def _origin(path: str) -> _Origin:
     if path.startswith(_PACKAGE):
         is_the_demo = path.endswith("demo_job.py")
         return _Origin(_USER, os.path.basename(path)) if is_the_demo else _Origin(_MACHINERY)
-    if path.startswith(_COMMANDS):
+    if path.startswith(_COMMANDS) or (path == "<string>" and _IS_SPAWNED):
         return _Origin(_MACHINERY)
     if "site-packages" in path or "dist-packages" in path:
         owner = _MACHINERY if any(name in path for name in _PLUMBING) else _LIBRARY

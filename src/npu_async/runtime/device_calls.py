@@ -219,6 +219,7 @@ HANDLERS: dict[type[inputs.Call], Handler] = {
     **dict.fromkeys(_ONLY_LOGGED, lambda *_: None),
     inputs.Note: lambda process, call, _: process.log.emit(Notice(call.text), call),
     inputs.KernelStep: _kernel_step,
+    inputs.InferenceStep: lambda process, *_: process.injector.on_inference_step(),
     inputs.KernelError: _kernel_error,
     inputs.RecordEvent: _record_event,
     inputs.WaitEvent: _wait_event,

@@ -46,7 +46,6 @@ def _receive(process: Process, call: inputs.RpcReceive, _: None) -> tuple[str, .
 
 HANDLERS: dict[type[inputs.Call], Handler] = {
     inputs.RpcInit: _init,
-    inputs.InferenceStep: lambda process, *_: process.injector.on_inference_step(),
     inputs.RpcSend: _send,
     inputs.RpcReceive: _receive,
 }
