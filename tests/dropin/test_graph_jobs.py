@@ -45,6 +45,18 @@ def test_a_replay_from_reused_memory_fails_the_run_and_names_both_lines(job):
     assert "layer.weight.data = fresh" in freed
 
 
+def test_races_are_found_within_and_between_replays(job):
+    log = job(*ONE, *case("graphs", "races"), status=4).log
+    pairs = [(race.first.name, race.second.name) for race in log.find("call.race")]
+    assert pairs == [
+        ("mul", "sum"),
+        ("all_reduce", "add"),
+        ("fill_", "fill_"),
+        ("sin", ""),
+        ("exp", "zero_"),
+    ]
+
+
 def test_a_replay_from_memory_that_is_only_freed_is_right_and_gets_a_note(job):
     done = job(*ONE, *case("graphs", "moves_a_weight", "cached"))
     assert done.out == "[4.0, 4.0]\n"

@@ -104,7 +104,9 @@ def test_a_graph_holds_its_pool_and_not_its_temporaries():
 def test_graphs_that_share_a_pool_overwrite_what_was_freed_in_it():
     x = ones()
     first, kept = captured(lambda: torch_npu._C._weak_ref_tensor(x * 2))
+    first.replay()
     second, y = captured(lambda: x * 5, pool=first.pool())
+    assert kept.tolist() == [2] * 4
     assert y.data_ptr() == kept.data_ptr()
     second.replay()
     assert y.tolist() == [5] * 4
@@ -166,7 +168,9 @@ def recorded():
         (107028, lambda x: recorded().query()),
         (107024, lambda x: npu.current_stream().wait_stream(npu.default_stream())),
         (107030, lambda x: x.cpu()),
+        (107027, lambda x: x[torch.tensor([0, 1])]),
         (107030, lambda x: torch.ones(4).npu()),
+        (107030, lambda x: torch.tensor(1.0, device="npu")),
         (107030, lambda x: x.copy_(torch.ones(4), non_blocking=True)),
         (107033, lambda x: npu.graph_task_group_end(npu.current_stream())),
     ],
@@ -220,6 +224,33 @@ def test_a_graph_is_captured_once_and_on_a_side_stream():
         y = ones()
     graph.replay()
     assert y.tolist() == [1] * 4
+
+
+def test_a_capture_takes_numbers_and_a_repeat_of_known_size():
+    x, counts = torch.arange(3.0).npu(), torch.tensor([2, 0, 1]).npu()
+
+    def step():
+        y = x.repeat_interleave(counts, output_size=3)
+        y[0] = 7.0
+        return torch.where(y > 0, y, -1.0)
+
+    graph, y = captured(step)
+    graph.replay()
+    assert y.tolist() == [7, -1, 2]
+
+
+def test_a_new_block_of_a_pool_is_not_written_before_its_stream_gets_there(always_queue):
+    hold = npu.ExternalEvent()
+    with npu.use_mem_pool(npu.MemPool()):
+        temporary = ones() * 3
+        hold.wait()
+        doubled = temporary * 2
+        address = temporary.data_ptr()
+        del temporary
+        later = [doubled + 1 for _ in range(2)]
+    hold.record(npu.Stream())
+    assert address in [tensor.data_ptr() for tensor in later]
+    assert doubled.tolist() == [6] * 4
 
 
 def test_pinned_memory_is_read_and_written_by_each_replay():

@@ -44,10 +44,13 @@ def test_device_queries():
 
 
 def test_names_that_are_not_emulated_say_so():
-    import torch_npu.asd.asd
     from torch_npu import npu_ciou
 
-    for use in (npu_ciou, torch.npu.change_current_allocator, torch.npu.graphs.super_kernel_scope_end):
+    for use in (
+        npu_ciou,
+        torch.npu.change_current_allocator,
+        torch.npu.graphs.super_kernel_scope_end,
+    ):
         with pytest.raises(NotImplementedError, match="is not emulated by npu_async"):
             use()
     with pytest.raises(AttributeError, match=r"torch_npu.npu.made_up is not emulated"):

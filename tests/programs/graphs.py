@@ -97,6 +97,78 @@ def moves_a_weight(memory):
     say(y.tolist())
 
 
+def reads_a_result_on_another_stream():
+    x = ones()
+    graph, y = captured(lambda: x * 2)
+    with npu.stream(npu.Stream()):
+        graph.replay()
+    y.sum()
+
+
+def uses_a_temporary_before_its_work_is_over():
+    def step():
+        total = ones()
+        work = dist.all_reduce(total, async_op=True)
+        total.add(10)
+        work.wait()
+
+    captured(step)[0].replay()
+
+
+def replays_two_graphs_of_one_pool_at_once():
+    first, second = npu.NPUGraph(), npu.NPUGraph()
+    with npu.graph(first):
+        ones().neg()
+    with npu.graph(second, first.pool()):
+        ones().abs()
+    first.replay()
+    with npu.stream(npu.Stream()):
+        second.replay()
+
+
+def fills_an_input_behind_an_external_wait(records_on_that_stream=False):
+    x, event, filling = ones(), npu.ExternalEvent(), npu.Stream()
+    graph, _y = captured(lambda: (event.wait(), x.exp()))
+    graph.replay()
+    with npu.stream(filling):
+        x.zero_()
+    event.record(filling if records_on_that_stream else npu.Stream())
+
+
+def updates_with_a_tensor_and_frees_it():
+    x, y, stream = ones(), ones(), npu.current_stream()
+
+    def grouped():
+        npu.graph_task_group_begin(npu.current_stream())
+        torch.sin(x, out=y)
+        return npu.graph_task_group_end(npu.current_stream())
+
+    graph, handle = captured(grouped)
+    other = ones()
+    npu.graph_task_update_begin(stream, handle)
+    torch.sin(other, out=y)
+    npu.graph_task_update_end(stream)
+    del other
+    _others = [ones() for _ in range(20)]
+    graph.replay()
+
+
+def races():
+    join()
+    fills_an_input_behind_an_external_wait(records_on_that_stream=True)
+    npu.synchronize()
+    say("ordered")
+    for program in (
+        reads_a_result_on_another_stream,
+        uses_a_temporary_before_its_work_is_over,
+        replays_two_graphs_of_one_pool_at_once,
+        updates_with_a_tensor_and_frees_it,
+        fills_an_input_behind_an_external_wait,
+    ):
+        program()
+        npu.synchronize()
+
+
 def forgets_to_record():
     event = npu.ExternalEvent()
     graph, _ = captured(event.wait)
@@ -186,6 +258,8 @@ def sleeps():
     sleeper.sleep(saves=False)
     _other = torch.empty(40 << 30, dtype=torch.uint8, device="npu")
     sleeper.handles = dict(reversed(sleeper.handles.items()))
+    address = next(iter(sleeper.handles))
+    assert acl.rt.memcpy(address, 4, address + 4, 4, 3) != 0
     with raises("207001"):
         sleeper.wake_up()
     with raises("507035"):

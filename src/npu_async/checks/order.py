@@ -61,8 +61,10 @@ class Order:
         self._buffer_names: dict[str | None, str | None] = {}  # by group
         self._shown_streams: dict[tuple[int | None, str | None], int] = {}  # by device and group
         self._barriers: set[int] = set()
-        self._external_records: dict[int, Clock] = {}  # the latest of each external event
-        self._external_waiters: dict[int, Lane] = {}
+        self._spare_records: dict[int, Clock] = {}  # by external event
+        # The lanes that wait for an external event whose record has yet to be issued.
+        self._unrecorded_waits: dict[int, list[Lane]] = {}
+        self.releasing_lanes: set[Lane] = set()  # that the records for such waits were behind
         self._asked: Event | None = None  # the latest call whose answer matters
         self._handlers: dict[type, Callable[[Any], object]] = {
             inputs.LaunchCall: self._place_op,
@@ -122,6 +124,11 @@ class Order:
         """Note that the host has waited for all that the clock has reached."""
         join(self.host, clock)
 
+    @property
+    def awaits_a_record(self) -> bool:
+        """Whether a call that has yet to come will order ops that have been issued already."""
+        return bool(self._unrecorded_waits)
+
     def now(self) -> int:
         """Return a tick that is later than that of every op so far."""
         return self._next_tick()
@@ -152,6 +159,7 @@ class Order:
 
     def _drain_device(self, event: Event) -> None:
         self.drain(event.device)
+        self._unrecorded_waits.clear()
 
     def _drain_group(self, call: inputs.Call) -> None:
         self._drain([lane for lane, group in self.groups.items() if call.group in (None, group)])
@@ -216,14 +224,29 @@ class Order:
             self._host_waits(call)
 
     def _record_external(self, call: graphs.RecordExternal) -> None:
-        """Keep a record for the next wait, and give it to the last, which may have come first."""
-        clock = self._external_records[call.external] = self.next_on(lane_of(call)).clock
-        if (waiter := self._external_waiters.pop(call.external, None)) is not None:
-            self.hold_back(waiter, clock)
+        """Give a record to the oldest wait that lacks one, or keep it for the next."""
+        if call.is_captured:
+            return
+        clock = self.next_on(lane_of(call)).clock
+        if (waiters := self._unrecorded_waits.get(call.external)) is None:
+            self._spare_records[call.external] = clock
+            return
+        waiter = waiters.pop(0)
+        if not waiters:
+            del self._unrecorded_waits[call.external]
+        known = self.next_on(waiter).clock
+        self.releasing_lanes |= {lane for lane, tick in clock.items() if tick > known.get(lane, 0)}
+        self.hold_back(waiter, clock)
 
     def _wait_external(self, call: graphs.WaitExternal) -> None:
-        self._external_waiters[call.external] = lane_of(call)
-        self.hold_back(lane_of(call), self._external_records.get(call.external, {}))
+        if call.is_captured:
+            return
+        if call.external in self._spare_records:
+            self.hold_back(lane_of(call), self._spare_records.pop(call.external))
+            return
+        if not self._unrecorded_waits:
+            self.releasing_lanes = set()
+        self._unrecorded_waits.setdefault(call.external, []).append(lane_of(call))
 
     def _host_waits(self, call: inputs.CallOnOp) -> None:
         self.advance_host(self._clock_of(call.target))

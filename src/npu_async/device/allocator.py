@@ -202,7 +202,7 @@ class Allocator:
             self.stats.change("oversize_allocations", block.small, -1)
         for watcher in self.watchers:
             watcher("free_requested", block)
-        if allocation.used_on and (signals := self._signals_of(allocation.used_on)):
+        if allocation.used_on and (signals := self._signals_of(allocation.used_on, block.pool)):
             self.stats.note((block.small, -size, 0, 0, 0, 0))
             self._waiting[allocation_id] = Waiting(block, signals)
         else:
@@ -266,6 +266,8 @@ class Allocator:
         pools = (*self.pools.values(), *self.private.unused())
         for pool in sorted(pools, key=lambda pool: pool.small):
             self.segments.release_unused(pool)
+        if any(self.private.unused()):
+            self.private.forget_unused(but={block.pool.owner for block in self.blocks()})
 
     def used_workspace(self) -> Block:
         """Return a block that an operator has used and freed."""
@@ -394,9 +396,10 @@ class Allocator:
         block.pool.add(block)
         return aligned
 
-    def _signals_of(self, streams: Iterable[Stream]) -> dict[Stream, Signal]:
+    def _signals_of(self, streams: Iterable[Stream], pool: Pool) -> dict[Stream, Signal]:
         """Return what says that each stream has done all that it has now, unless it has already."""
-        if self.lead is not None:
+        # The next block in a private pool gets the very same bytes, so a guess will not do there.
+        if self.lead is not None and (pool.owner is None or self.captures):
             return dict.fromkeys(streams, self.lead.marker())
         return {stream: op for stream in streams if (op := stream.unfinished())}
 

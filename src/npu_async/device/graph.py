@@ -15,11 +15,14 @@ from npu_async.events.rank_log import RankLog
 Clock = dict[Hashable, int]
 
 
-class Node(NamedTuple):
+@dataclass(eq=False)
+class Node:
     """A call that was captured, and what the front door needs to make it again."""
 
     call: Call
     payload: Any
+    uses: list["Use"] = field(default_factory=list)
+    is_in_a_task_group: bool = False
 
 
 class Communicator(Protocol):
@@ -56,7 +59,6 @@ class TaskGroup:
     stream: int
     nodes: list[Node] = field(default_factory=list)
     is_being_updated: bool = False
-    has_been_updated: bool = False
 
 
 @dataclass(eq=False)
@@ -64,6 +66,7 @@ class TaskUpdate:
     """How far a stream has come in replacing a task group's launches."""
 
     group: TaskGroup
+    older_blocks: int  # the highest id of those from before it, which are no temporaries of its ops
     replaced: int = 0
 
 
@@ -85,7 +88,6 @@ class Graph:
     def __init__(self, begin: BeginCapture) -> None:
         self.begin = begin
         self.nodes: list[Node] = []
-        self.uses: list[Use] = []
         self.communicators: dict[int, Communicator] = {}  # by their identities
         self.open_group: TaskGroup | None = None
         self.joined_streams: list[int] = []  # besides the first

@@ -1,6 +1,6 @@
 """The pools that graphs and `MemPool`s keep apart, and which requests go to them."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -39,6 +39,10 @@ class PrivatePools:
 
     def release(self, pool: PoolId) -> None:
         self._by_id[pool].users -= 1
+
+    def forget_unused(self, but: Container[PoolId | None]) -> None:
+        pools = self._by_id.items()
+        self._by_id = {id_: pool for id_, pool in pools if pool.users or id_ in but}
 
     def users_of(self, pool: PoolId) -> int:
         return self._by_id[pool].users if pool in self._by_id else 0

@@ -14,7 +14,10 @@ from npu_async.dropin.job import wire
 from npu_async.events.roles import as_role
 
 ROLE = "NPU_ASYNC_ROLE"
-_DEFAULT_NAMES = ("MainProcess", "Process", "SpawnProcess", "ForkProcess", "ForkServerProcess")
+_DEFAULT_NAMES = """
+    MainProcess Process SpawnProcess ForkProcess ForkServerProcess SpawnPoolWorker ForkPoolWorker
+    ForkServerPoolWorker
+""".split()
 # The processes of one role are told apart by numbers, as in "worker-3" and "Worker_DP0_TP1".
 _NUMBERING = re.compile(r"(?:[-_:. ]+[A-Z]{0,3}\d+)+$|\d+$")
 _TITLE = re.compile(r"(?:\w+::)?([^\s.(:]+)")  # as in "framework::Name.method()"

@@ -93,6 +93,7 @@ class ExternalCall(Call):
 
     has_source: ClassVar[bool] = True
     external: int
+    is_captured: bool = False
 
 
 class RecordExternal(ExternalCall, tag="call.record_external"):

@@ -160,6 +160,25 @@ def one_hot(input: Tensor, num_classes: int = -1) -> Any:
     return torch.ops.aten.one_hot.default.decompose(input.long(), num_classes)
 
 
+def repeat_interleave_by_counts(
+    self: Tensor, repeats: Tensor, dim: int | None = None, output_size: int | None = None
+) -> Any:
+    """Repeat each slice by its own count. With `output_size`, the host waits for no count."""
+    flat, along = (self.flatten(), 0) if dim is None else (self, dim)
+    slices = flat.size(along)
+    is_usual = slices and repeats.shape in ((), (1,), (slices,)) and not has_dtensors(self)
+    if not output_size or not is_usual:
+        steps = torch.ops.aten.repeat_interleave.self_Tensor.decompose
+        return steps(self, repeats, dim, output_size=output_size)
+    counts = repeats.expand(slices)
+    ends = counts.cumsum(0)
+    places = torch.arange(output_size, device=ends.device)
+    is_wrong = (ends[-1] != output_size) | (counts < 0).any()  # That makes each index a bad one.
+    return flat.index_select(
+        along, torch.searchsorted(ends, places, right=True) + is_wrong * slices
+    )
+
+
 def repeat_interleave(
     input: Tensor, repeats: int, dim: int | None = None, *, output_size: int | None = None
 ) -> Any:

@@ -118,14 +118,6 @@ def is_a_mask(dtype: torch.dtype) -> bool:
     return dtype in (torch.bool, torch.uint8)
 
 
-def waits_for_the_host(op: OpOverload, has_a_mask: bool) -> bool:
-    """Return whether an op that is no copy blocks its caller until its stream has run it."""
-    row = row_of(op.name())
-    if row.waits_for_masks:
-        return has_a_mask
-    return row.falls_back or not _NEEDING_THE_HOST.isdisjoint(op.tags)
-
-
 def fall_back(op: str, has_cpu_kernel: bool, context: RuleContext) -> None:
     """Warn of an op that has no kernel on hardware, or refuse it."""
     if not has_cpu_kernel:
@@ -166,7 +158,7 @@ class _Case:
             casts=(*self._widened(mixes_floats), *self._narrowed()),
             texts=self._texts(),
             result_dtype=self._filled[0].dtype if mixes_floats else None,
-            waits=waits_for_the_host(self._op, self._has_a_mask()),
+            waits=self._waits_for_the_host(),
             packs_above=0 if is_pointwise else _MOST_DIMENSIONS_WITH_ANY_STRIDES,
             keeps_format=self._row.keeps_format,
             checks_indices_late=self._row.indices is not None,
@@ -174,6 +166,19 @@ class _Case:
             keeps_its_arguments=self._row.has_own_derivative and self._has_batches_to_copy(),
             is_lasting=self._is_lasting,
         )
+
+    def _waits_for_the_host(self) -> bool:
+        """Return whether an op that is no copy blocks its caller until its stream has run it."""
+        indices = [
+            operand
+            for operand in self._signature.operands
+            if self._formals[operand.position].type == _LIST_OF_INDICES
+        ]
+        if any(index.device == "cpu" and index.dimensions for index in indices):
+            return True  # They go to the device first, by a blocking copy.
+        if self._row.waits_for_masks:
+            return any(is_a_mask(index.dtype) for index in indices)
+        return self._row.falls_back or not _NEEDING_THE_HOST.isdisjoint(self._op.tags)
 
     def _may_need_workspace(self) -> bool:
         """Return False where the signature is enough to tell that the call needs none."""
@@ -288,12 +293,6 @@ class _Case:
         if self._row.approximates and self._context.gelu_is_tanh:
             return (TextArgument(self._position_of("approximate"), "tanh"),)
         return ()
-
-    def _has_a_mask(self) -> bool:
-        return any(
-            is_a_mask(operand.dtype) and self._formals[operand.position].type == _LIST_OF_INDICES
-            for operand in self._signature.operands
-        )
 
     def _refuse(self, why: str, rule: str) -> None:
         """Raise CANN's error, or log it if refusals only warn."""

@@ -669,8 +669,9 @@ ROWS = (
     Row("renorm", accepts=FLOATS, limits_dimensions=True, autocast=Autocast.FLOAT32),
     Row("repeat", moves=("self",), is_one_kernel=True),
     Row(
-        "repeat_interleave",
+        "repeat_interleave.self_Tensor",
         runs=Runs.BY_STEPS,
+        composed=composed.repeat_interleave_by_counts,
         accepts=FLOATS | INTS | BOOL,
         limits_dimensions=True,
     ),

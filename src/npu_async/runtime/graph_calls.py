@@ -1,12 +1,11 @@
 """Carries out a script's calls that capture a graph, update it or begin its replay."""
 
-from collections.abc import Hashable
 from typing import Any
 
 from npu_async.device import capture_errors as codes
 from npu_async.device.capture_errors import refusal
 from npu_async.device.device import Device
-from npu_async.device.graph import CapturedEvent, Clock, Graph, Node, TaskGroup, TaskUpdate, Use
+from npu_async.device.graph import CapturedEvent, Graph, Node, TaskGroup, TaskUpdate, Use
 from npu_async.device.host import Steps
 from npu_async.device.ops import Op
 from npu_async.device.stream import Stream
@@ -139,35 +138,32 @@ def _not_a_kernel(call: str) -> Failure:
     return refusal(codes.TASK_TYPE, call, why)
 
 
-def _add_op(
-    device: Device, graph: Graph, node: Node, lane: Hashable, after: Clock | None = None
-) -> Clock:
-    """Add an op's node, and watch the blocks outside the graph's pool that it has addresses of."""
-    op = node.call
-    assert isinstance(op, graphs.CaptureOp)
-    for block in filter(None, map(device.allocator.live.get, op.blocks)):
-        if block.pool.owner != graph.begin.pool:
-            graph.uses.append(Use(device.hold_address(block), op))
-    return graph.add(node, lane, after)
+def _uses_of(device: Device, graph: Graph, op: graphs.CaptureOp) -> list[Use]:
+    """Begin to watch the blocks outside the graph's pool that an op has the addresses of."""
+    blocks = filter(None, map(device.allocator.live.get, op.blocks))
+    outside = (block for block in blocks if block.pool.owner != graph.begin.pool)
+    return [Use(device.hold_address(block), op) for block in outside]
 
 
-def _capture_launch(process: Process, call: graphs.CaptureLaunch, task: Any) -> Node | None:
-    """Add a launch to its stream's graph, or in an update return the node that it replaces."""
+def _capture_launch(process: Process, call: graphs.CaptureLaunch, task: Any) -> Node:
+    """Add a launch to its stream's graph and return its node, or the node that it updates."""
     device, stream = process.device_at(call.device), process.stream(call)
     device.admit(stream, call.name)
     process.unsafe.check(call.blocks)
     if stream.update is not None:
-        return _replace_next(stream.update, call)
-    graph, node = stream.capture, Node(call, task)
+        return _replace_next(device, stream.update, call)
+    graph = stream.capture
     assert graph is not None
     check_task(graph, stream, call.name, is_a_kernel=not call.is_host_copy)
-    _add_op(device, graph, node, stream.id)
+    node = Node(call, task, _uses_of(device, graph, call))
+    graph.add(node, stream.id)
     if graph.open_group is not None:
+        node.is_in_a_task_group = True
         graph.open_group.nodes.append(node)
-    return None
+    return node
 
 
-def _replace_next(update: TaskUpdate, call: graphs.CaptureLaunch) -> Node:
+def _replace_next(device: Device, update: TaskUpdate, call: graphs.CaptureLaunch) -> Node:
     group = update.group
     if call.is_host_copy:
         raise _not_a_kernel(call.name)
@@ -176,8 +172,8 @@ def _replace_next(update: TaskUpdate, call: graphs.CaptureLaunch) -> Node:
         raise refusal(codes.BAD_UPDATE, call.name, why)
     node = group.nodes[update.replaced]
     update.replaced += 1
-    if not group.has_been_updated:  # the addresses that it was captured with are no longer used
-        group.graph.uses = [use for use in group.graph.uses if use.op is not node.call]
+    uses = _uses_of(device, group.graph, call)
+    node.uses = [use for use in uses if use.held.block <= update.older_blocks]
     return node
 
 
@@ -200,7 +196,8 @@ def _capture_collective(process: Process, call: graphs.CaptureCollective, buffer
     def steps() -> Steps:
         lane = yield from group.capture(work, stream)
         graph.communicators[id(work.comm)] = work.comm
-        clock = _add_op(device, graph, Node(call, buffers), lane, graph.clock_of(stream.id))
+        node = Node(call, buffers, _uses_of(device, graph, call))
+        clock = graph.add(node, lane, graph.clock_of(stream.id))
         place.clock, place.memory = dict(clock), work.memory
 
     process.host.issue(call, steps())
@@ -274,7 +271,8 @@ def _begin_update(process: Process, call: graphs.BeginTaskUpdate, _: None) -> No
         raise refusal(codes.BAD_UPDATE, _BEGIN_UPDATE, "The handle belongs to no graph.")
     if stream.update is not None or group.is_being_updated:
         raise refusal(codes.GROUP_STATUS, _BEGIN_UPDATE, "An earlier update has not been ended.")
-    stream.update, group.is_being_updated = TaskUpdate(group), True
+    older_blocks = max(process.device_at(call.device).allocator.live, default=0)
+    stream.update, group.is_being_updated = TaskUpdate(group, older_blocks), True
 
 
 def _end_update(process: Process, call: graphs.EndTaskUpdate, _: None) -> None:
@@ -287,7 +285,6 @@ def _end_update(process: Process, call: graphs.EndTaskUpdate, _: None) -> None:
     if update.replaced < len(group.nodes):
         why = f"The update has {update.replaced} tasks, and its task group {len(group.nodes)}."
         raise refusal(codes.BAD_UPDATE, _END_UPDATE, why)
-    group.has_been_updated = True
 
 
 HANDLERS: dict[type[inputs.Call], Handler] = {

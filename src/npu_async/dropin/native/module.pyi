@@ -220,7 +220,7 @@ def start_logging_accesses() -> None: ...
 class Task:
     """An op that a graph has captured."""
 
-    def replay(self, graph: int, stream: int, is_undefined: bool, checks_races: bool, /) -> None:
+    def replay(self, graph: int, stream: int, is_undefined: bool, /) -> None:
         """Issue it on the stream. With `is_undefined`, its float results are NaN."""
 
     def update_to(self, other: Task, /) -> None:
@@ -254,8 +254,16 @@ def drop_handle(handle: int, /) -> None:
 
 def zeroed_bytes(nbytes: int, /) -> UntypedStorage: ...
 def bytes_at(address: int, nbytes: int, /) -> UntypedStorage: ...
-def slice_of(segment: UntypedStorage, offset: int, nbytes: int, /) -> UntypedStorage: ...
-def discard_pages(segment: UntypedStorage, /) -> None: ...
+
+class Segment:
+    """The bytes of a private pool's segment."""
+
+    def __init__(self, data: UntypedStorage, /) -> None: ...
+    def address(self) -> int: ...
+    def slice(self, offset: int, nbytes: int, is_captured: bool, /) -> UntypedStorage:
+        """Return a block's bytes. Races on those of a capture are found by their address."""
+
+    def discard_pages(self) -> None: ...
 
 # Damage
 

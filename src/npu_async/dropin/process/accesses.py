@@ -56,6 +56,7 @@ class Accesses:
         process = bridge.process
         self._only_warns = only_warns(process.backend.settings, process.job.run)
         self._order = order
+        self._deferred: list[tuple[inputs.RaceFound, set[Lane]]] = []
         native.find_lines_of(_FIRST_OPS_WITH_LINES)
         if process.job.run.check_races:
             find_every_line()
@@ -80,8 +81,19 @@ class Accesses:
         second = second._replace(source=second.source or calling_line())
         if (race := race_between(first, second, self._order)) is None:
             return False
+        if self._order.awaits_a_record:
+            self._deferred.append((race, {first.lane, second.lane}))
+            return False
         self._log(race)
         return not (second.writes or first.was_freed or self._only_warns)
+
+    def judge_deferred(self) -> None:
+        """Once each external wait has its record, log the races that those records do not order."""
+        if self._deferred and not self._order.awaits_a_record:
+            deferred, self._deferred = self._deferred, []
+            for race, lanes in deferred:
+                if lanes.isdisjoint(self._order.releasing_lanes):
+                    self._log(race)
 
     def note_changed_upload(self, upload: DescribedUse, writer: str | None) -> None:
         """Log that the host has changed a pinned buffer before its upload was over."""

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from npu_async.device.graph import Graph, Node, Use
+from npu_async.device.graph import Graph, Node
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.values import IssuedOp
 from npu_async.dropin.process.accesses import Accesses
@@ -35,12 +35,10 @@ class _Kept:
 class _Replay:
     """How far one replay has come."""
 
-    graph: int
+    call: graphs.ReplayGraph
     streams: dict[int | None, int]  # by the stream that each node was captured on
-    undefined: set[int]  # the identities of the calls that have lost a block
     reached: dict[int, Awaited] = field(default_factory=dict)  # by the handles of the capture
-    # Behind a wait whose record has yet to be issued, nothing tells what else an op waits for.
-    checks_races: bool = True
+    awaits_an_update: bool = False  # It has passed a wait whose record has yet to be issued.
 
 
 class Graphs:
@@ -83,9 +81,11 @@ class Graphs:
         blocks = tuple(tensor.block for tensor in op.tensors if tensor.block)
         call = graphs.CaptureLaunch(op.name, blocks, is_host_copy)
         call.device, call.stream = op.device, op.stream
-        if (replaced := self._bridge.call(call, task)) is not None:
+        node: Node = self._bridge.call(call, task)
+        if node.payload is not task:
+            _watch_frees([node])
             update = IssuedOp("task update", op.device, op.stream)
-            self._launches.run_in_order(update, lambda: replaced.payload.update_to(task))
+            self._launches.run_in_order(update, lambda: node.payload.update_to(task))
 
     def note_freed(self, block: int) -> None:
         self._freed_at[block] = calling_line()
@@ -97,7 +97,7 @@ class Graphs:
 
     def end(self, graph: int) -> None:
         self.switch(graphs.EndCapture(graph, threading.get_ident()))
-        native.watch_frees([use.held.block for use in self._process.graphs[graph].uses])
+        _watch_frees(self._process.graphs[graph].nodes)
 
     def switch(self, call: inputs.Call) -> None:
         """Make a call that may change which streams take tasks, by default on the current one."""
@@ -105,6 +105,13 @@ class Graphs:
             self._bridge.call(_placed(call))
         finally:
             self._bridge.do(self._tell_of_recording)
+
+    def call_on_external(self, call: graphs.ExternalCall) -> bool:
+        """Record an external event or wait for it. Return whether a wait has no record yet."""
+        call.is_captured = takes_tasks(self._process, call.device or 0, call.stream or 0)
+        is_unrecorded = bool(self._bridge.call(call))
+        self._accesses.judge_deferred()
+        return is_unrecorded
 
     def forget(self, handle: int) -> None:
         """Destroy the graph with this handle, if there is one. This runs on the core's thread."""
@@ -123,7 +130,7 @@ class Graphs:
         self._before_replay(handle)
         native.draw_for_replay(kept.capture)
         streams = self._side_streams(graph, kept) | {graph.begin.stream: call.stream}
-        replay = _Replay(handle, streams, self._judge_freed(graph.uses, call))
+        replay = _Replay(call, streams)
         for node in graph.nodes:
             if not device.is_healthy:  # The program hears of it at its next call.
                 break
@@ -152,18 +159,19 @@ class Graphs:
                 kept.side_streams[stream] = self._streams.draw_stream(kept.device, "graph")
         return kept.side_streams
 
-    def _judge_freed(self, uses: Iterable[Use], replay: graphs.ReplayGraph) -> set[int]:
-        """Log each use of a freed block. Return the identities of the calls that lack data."""
-        return {
-            id(use.op)
-            for use in uses
-            if use.held.is_freed
-            and self._accesses.judge_freed(use, self._freed_at.get(use.held.block), replay)
-        }
+    def _judge_freed(self, node: Node, replay: _Replay) -> bool:
+        """Log each freed block that a node uses, and return whether its results are undefined."""
+        if node.is_in_a_task_group and replay.awaits_an_update:  # That will give it other blocks.
+            return False
+        freed = [use for use in node.uses if use.held.is_freed]
+        judge, lines = self._accesses.judge_freed, self._freed_at
+        verdicts = [judge(use, lines.get(use.held.block), replay.call) for use in freed]
+        return any(verdicts)
 
     def _issue(self, node: Node, replay: _Replay) -> None:
         """Make a node's call again, so that it runs this time."""
-        captured, graph = node.call, replay.graph
+        captured, graph = node.call, replay.call.graph
+        is_undefined = self._judge_freed(node, replay)
         device, stream = captured.device or 0, replay.streams[captured.stream]
 
         def make(call: inputs.Call, payload: object = None) -> Any:
@@ -174,11 +182,10 @@ class Graphs:
             case graphs.CaptureLaunch(name=inputs.STEP):
                 self._launches.issue_step(IssuedOp(inputs.STEP, device, stream, graph=graph))
             case graphs.CaptureLaunch():
-                is_undefined = id(captured) in replay.undefined
-                node.payload.replay(graph, stream, is_undefined, replay.checks_races)
+                node.payload.replay(graph, stream, is_undefined)
             case graphs.CaptureCollective(op=op, collective=collective):
                 again = replace(collective, op=native.new_handle(), stream=stream, replay_of=graph)
-                replay.reached[op] = self._groups.replay(again, node.payload, replay.checks_races)
+                replay.reached[op] = self._groups.replay(again, node.payload)
             case graphs.CaptureRecord(op=op):
                 record = inputs.RecordEvent(native.new_handle())
                 replay.reached[op] = Awaited(record.op, make(record), device)
@@ -186,8 +193,13 @@ class Graphs:
                 awaited = replay.reached[target]
                 make(inputs.WaitEvent(target=awaited.id), awaited.op)
             case graphs.ExternalCall(external=external, source=source):
-                if make(type(captured)(external, source=source)):
-                    replay.checks_races = False
+                again_now = type(captured)(external, source=source, replay_of=graph)
+                again_now.device, again_now.stream = device, stream
+                replay.awaits_an_update |= self.call_on_external(again_now)
+
+
+def _watch_frees(nodes: Iterable[Node]) -> None:
+    native.watch_frees([use.held.block for node in nodes for use in node.uses])
 
 
 def _placed(call: C) -> C:

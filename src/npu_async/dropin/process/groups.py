@@ -246,11 +246,11 @@ class Groups:
         place = self._bridge.call(captured, CapturedWork(buffers, *weak))
         return Awaited(call.op, place, call.device)
 
-    def replay(self, call: inputs.Collective, work: CapturedWork, checks_races: bool) -> Awaited:
+    def replay(self, call: inputs.Collective, work: CapturedWork) -> Awaited:
         """Issue a collective that a graph has captured."""
 
         def still_allocated(tensors: list["native.WeakTensor"]) -> Tensors:
-            found = (weak.get() for weak in tensors if checks_races)
+            found = (weak.get() for weak in tensors)
             return [tensor for tensor in found if tensor is not None]
 
         sent, received = still_allocated(work.sent), still_allocated(work.received)

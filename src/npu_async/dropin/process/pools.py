@@ -15,6 +15,7 @@ from npu_async.device.driver_error import Range
 from npu_async.device.segments import segment_of
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
+from npu_async.dropin.process.streams import takes_tasks
 from npu_async.events import graphs
 from npu_async.events.graphs import PoolId
 
@@ -32,7 +33,7 @@ class _Segment(NamedTuple):
     device: int
     stream: int
     span: Range
-    bytes: UntypedStorage
+    bytes: "native.Segment"
     source: SegmentSource | None
 
 
@@ -83,7 +84,8 @@ class Pools:
             segment = self._segments[device, span.address]
         if self._process.job.run.shapes_only:  # where each storage says whether it has values
             return None
-        return native.slice_of(segment.bytes, block.address - span.address, nbytes)
+        is_captured = takes_tasks(self._process, device, block.stream)
+        return segment.bytes.slice(block.address - span.address, nbytes, is_captured)
 
     def free_unused(self) -> None:
         """Let go of the bytes of each segment that the allocator has given back."""
@@ -93,7 +95,7 @@ class Pools:
             for key in self._bridge.do(self._released_segments):
                 device, stream, span, data, source = self._segments.pop(key)
                 if source is not None:
-                    source.free(data.data_ptr(), span.nbytes, device, stream)
+                    source.free(data.address(), span.nbytes, device, stream)
 
     # The methods below are CANN's virtual memory, for an allocator that is served by name.
 
@@ -110,13 +112,21 @@ class Pools:
         """Give a segment's memory back to the device. Its contents are lost."""
         segment = self._segment_at(address)
         self._bridge.call(graphs.UnmapSegment(*segment.span, device=segment.device))
-        native.discard_pages(segment.bytes)
+        segment.bytes.discard_pages()
 
     def map(self, address: int) -> None:
         """Give an unmapped segment memory again, and raise if the device has none."""
         device, _, span, _, _ = self._segment_at(address)
         call = graphs.MapSegment(span.address, device=device)
         self._bridge.call(call, None, lambda: self._ask_about_others(device))
+
+    def is_unmapped(self, address: int) -> bool:
+        """Return whether the host's address lies in a segment that has no memory."""
+        return any(
+            0 <= address - data.address() < span.nbytes
+            and span.address in self._allocator(device).outside.unmapped
+            for device, _, span, data, _ in tuple(self._segments.values())
+        )
 
     def _allocator(self, device: int) -> Allocator:
         return self._process.devices[device].allocator
@@ -132,11 +142,12 @@ class Pools:
             data = self._reserved[address]
         else:
             data = native.bytes_at(address, span.nbytes)
-        self._segments[device, span.address] = _Segment(device, stream, span, data, source)
+        segment = _Segment(device, stream, span, native.Segment(data), source)
+        self._segments[device, span.address] = segment
 
     def _segment_at(self, address: int) -> _Segment:
         for segment in tuple(self._segments.values()):
-            if segment.bytes.data_ptr() == address:
+            if segment.bytes.address() == address:
                 return segment
         raise RuntimeError(f"{address:#x} is not the start of a pluggable allocator's segment")
 

@@ -25,15 +25,21 @@ const std::string* interned(const Source& text) {
 }
 
 struct Owner {
-  Block* block;
-  int64_t offset;
+  Block* block = nullptr;
+  Uses* uses = nullptr;
+  int64_t id = 0, offset = 0;
 };
 
-// Returns the block that owns a device tensor's bytes, and where its storage starts in that.
+// Returns the block that owns a device tensor's bytes, what keeps their uses, and where the
+// tensor's storage starts in that.
 Owner owner_of(const at::Tensor& tensor) {
   Block* block = block_of(tensor.storage());
-  if (!block || !block->lender) return {block, 0};
-  return {block_of(block->lender), block->lender_offset};
+  const int64_t offset = block && block->lender ? block->lender_offset : 0;
+  if (block && block->lender) block = block_of(block->lender);
+  if (!block) return {};
+  const Slice* slice = slice_of(block->bytes);
+  if (!slice || !slice->is_captured) return {block, &block->uses, block->id, offset};
+  return {block, &slice->segment->uses, slice->segment->id, slice->offset + offset};
 }
 
 // Sets the bytes of a use to those that the tensor covers, in a storage that starts at `offset`.
@@ -102,11 +108,11 @@ Accesses::~Accesses() {
   for (const auto& argument : unfinished_arguments_) {
     each_tensor(argument, [&](const at::Tensor& tensor) {
       if (!has_bytes(tensor)) return;
-      Block* block = tensor.is_privateuseone() ? owner_of(tensor).block : nullptr;
+      Uses* on_device = tensor.is_privateuseone() ? owner_of(tensor).uses : nullptr;
       const auto pinned = with_pinned_ ? use_of_pinned(tensor) : std::nullopt;
-      if (!block && !pinned) return;
+      if (!on_device && !pinned) return;
       std::lock_guard lock(uses_mutex);
-      Uses& uses = block ? block->uses : pinned_uses[-pinned->block];
+      Uses& uses = on_device ? *on_device : pinned_uses[-pinned->block];
       uses.erase(std::remove_if(uses.begin(), uses.end(), is_its_own), uses.end());
     });
   }
@@ -115,12 +121,11 @@ Accesses::~Accesses() {
 void Accesses::add(const at::Tensor& tensor, bool writes) {
   if (!tensor.defined() || !has_bytes(tensor)) return;
   Use use;
-  Block* block = nullptr;
+  const Owner owner = tensor.is_privateuseone() ? owner_of(tensor) : Owner();
+  Block* const block = owner.block;
   if (tensor.is_privateuseone()) {
-    const Owner owner = owner_of(tensor);
-    block = owner.block;
     if (!block) return;
-    use.block = block->id;
+    use.block = owner.id;
     set_span(use, tensor, owner.offset);
   } else if (auto pinned = with_pinned_ ? use_of_pinned(tensor) : std::nullopt) {
     use = std::move(*pinned);
@@ -141,7 +146,7 @@ void Accesses::add(const at::Tensor& tensor, bool writes) {
   // torch's own hooks for DDP drop tensors that their callbacks use, which no program can mend.
   const bool is_recorded = is_work_ || (at_.lane.second > 0 && is_of_a_callback(at_.lane));
   if (block && is_recorded) note_recorded(*block, at_.lane);
-  Uses& uses = block ? block->uses : pinned_uses[-use.block];
+  Uses& uses = block ? *owner.uses : pinned_uses[-use.block];
   add_use(uses, std::move(use), /*outlasts_the_call=*/!blocking_, suspects_);
 }
 

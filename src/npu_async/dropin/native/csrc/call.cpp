@@ -90,9 +90,9 @@ Stack Call::host_arguments(MakeAlias make_alias, bool copy_host_tensors) {
   return stack;
 }
 
-Stack Call::device_results(Stack host_results) const {
+Stack Call::device_results(Stack host_results, bool have_values) const {
   for (auto& result : host_results) {
-    result = converted(result, [&](const at::Tensor& tensor) { return to_device(tensor); });
+    result = converted(result, [&](const at::Tensor& made) { return to_device(made, have_values); });
   }
   return host_results;
 }
@@ -103,7 +103,7 @@ bool Call::shares_storage_with_an_argument(const at::Tensor& result) const {
 }
 
 // Returns the argument that a result is, a view of one, or a tensor on a new block.
-at::Tensor Call::to_device(const at::Tensor& result) const {
+at::Tensor Call::to_device(const at::Tensor& result, bool has_values) const {
   for (const auto& alias : aliases_) {
     if (result.is_same(alias.on_host)) return alias.on_device;
   }
@@ -124,14 +124,14 @@ at::Tensor Call::to_device(const at::Tensor& result) const {
   if (const Block* source = format_for(fresh)) {
     auto padded = empty_in_format_of(*source);
     if (runs_by_shapes) set_state(bytes_of(padded.storage()), state_of(fresh));
-    if (!is_absent(fresh)) {
+    if (has_values && !is_absent(fresh)) {
       std::memcpy(padded.mutable_data_ptr(), fresh.const_data_ptr(), fresh.nbytes());
     }
     follow_copy(on_host(padded), fresh);
     return padded;
   }
   auto made = over({c10::Storage::use_byte_size_t(), bytes.nbytes(),
-                    own(bytes, device, fresh.itemsize()), device_allocator(), true},
+                    own(bytes, device, fresh.itemsize(), has_values), device_allocator(), true},
                    fresh);
   describe(made);
   return made;

@@ -27,7 +27,8 @@ class Call {
   // Returns the aliases that the last `host_arguments` has made.
   c10::ArrayRef<Alias> aliases() const { return aliases_; }
   // Returns a CPU kernel's results as device tensors. Each new one gets a block.
-  Stack device_results(Stack host_results) const;
+  // Without `have_values` no block is written, since a queued op may still need its bytes.
+  Stack device_results(Stack host_results, bool have_values = true) const;
   bool shares_storage_with_an_argument(const at::Tensor& result) const;
 
   const c10::OperatorHandle& op;
@@ -37,7 +38,7 @@ class Call {
   bool is_undefined = false;  // it reads what a racing op writes
 
  private:
-  at::Tensor to_device(const at::Tensor& result) const;
+  at::Tensor to_device(const at::Tensor& result, bool has_values) const;
   const Block* format_for(const at::Tensor& result) const;
 
   Seed seed_;

@@ -104,14 +104,16 @@ std::optional<Stack> results_for_stand_ins(HostKernel kernel, Call& call) {
       continue;
     }
     for (const auto& stand_in : call.aliases()) take_size_and_shape(stand_in);
-    return call.device_results(std::move(stack));
+    return call.device_results(std::move(stack), /*have_values=*/false);
   }
   return std::nullopt;
 }
 
 // Fills a float tensor with NaN. Others are left, since a wild index could crash a kernel.
+// So are bytes of a private pool that another tensor has had, since a queued op may yet read them.
 at::Tensor poisoned(at::Tensor tensor) {
   const auto& bytes = tensor.storage();
+  if (const Slice* slice = slice_of(bytes); slice && !slice->is_first_use) return tensor;
   if (bytes.nbytes() && tensor.is_floating_point() && !is_absent(tensor)) {
     std::memset(bytes.mutable_data(), 0xFF, bytes.nbytes());
   }

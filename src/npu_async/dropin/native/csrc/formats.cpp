@@ -43,7 +43,7 @@ c10::Storage new_storage(c10::DeviceIndex device, const Descriptor& descriptor, 
   const auto itemsize = static_cast<int64_t>(c10::elementSize(descriptor.dtype));
   c10::Storage storage(c10::Storage::use_byte_size_t(), nbytes,
                        new_block(device, nbytes, itemsize, padding,
-                                 [&] { return zeroed_bytes(nbytes); }),
+                                 [&] { return zeroed_bytes(nbytes); }, /*has_contents=*/false),
                        device_allocator(), true);
   if (Block* block = block_of(storage)) block->descriptor = descriptor;
   return storage;

@@ -7,11 +7,9 @@
 namespace npu {
 namespace {
 
-// A number on the host becomes an argument of a kernel, and so needs no copy.
 bool is_host_copy(const Call& call) {
   if (!call.options.copies) return false;
-  const auto &to = call.arguments[0].toTensor(), &from = call.arguments[1].toTensor();
-  return !is_on_npu(to) || (!is_on_npu(from) && (from.dim() > 0 || call.options.reads_pinned_late));
+  return !is_on_npu(call.arguments[0].toTensor()) || !is_on_npu(call.arguments[1].toTensor());
 }
 
 }  // namespace
@@ -19,21 +17,31 @@ bool is_host_copy(const Call& call) {
 WeakTensor::WeakTensor(const at::Tensor& tensor)
     : storage_(tensor.storage().getWeakStorageImpl()),
       block_(place_of(tensor.storage()).block),
-      on_host_(is_on_npu(tensor) ? on_host(tensor) : tensor) {}
+      on_host_(is_on_npu(tensor) ? on_host(tensor) : tensor) {
+  const Slice* slice = slice_of(on_host_.storage());
+  if (slice && slice->is_captured) in_pool_ = weak_alias(tensor);
+}
 
 std::optional<at::Tensor> WeakTensor::get() const {
+  if (in_pool_.defined()) return in_pool_;
   const c10::Storage storage(storage_.lock());
   if (!storage || place_of(storage).block != block_) return std::nullopt;
   return over(storage, on_host_);
 }
 
-Task::Task(const Call& call, Promise::Fulfil fulfil) {
+Task::Task(const Call& call, const Promise& promise) {
   const auto& schema = call.op.schema();
-  Body made{&schema.name(), call.as_issued_op(), call.options, call.seed(), std::move(fulfil)};
+  Body made{&schema.name(), call.as_issued_op(), call.options, call.seed(), promise.fulfil};
   for (size_t position = 0; position < call.arguments.size(); ++position) {
     each_tensor(call.arguments[position], [&](const at::Tensor& tensor) {
       if (!is_on_npu(tensor) && !call.options.reads_pinned_late) return;
       made.operands.push_back({WeakTensor(tensor), is_written(schema.arguments()[position])});
+    });
+  }
+  for (const auto& result : promise.results) {
+    each_tensor(result, [&](const at::Tensor& tensor) {
+      if (!is_on_npu(tensor) || call.shares_storage_with_an_argument(tensor)) return;
+      made.operands.push_back({WeakTensor(tensor), /*writes=*/true});
     });
   }
   made.staged = staged_by(call);
@@ -51,7 +59,7 @@ void Task::update_to(const Task& other) {
   body_.swap(replacement);
 }
 
-void Task::replay(int64_t graph, int64_t stream, bool is_undefined, bool checks_races) {
+void Task::replay(int64_t graph, int64_t stream, bool is_undefined) {
   const auto issued_as = body();
   IssuedOp issued = issued_as->issued;
   issued.stream = stream;
@@ -60,8 +68,7 @@ void Task::replay(int64_t graph, int64_t stream, bool is_undefined, bool checks_
   Accesses accesses(*issued_as->name, lane, /*blocking=*/false,
                     issued_as->options.reads_pinned_late);
   for (const auto& operand : issued_as->operands) {
-    const auto tensor = checks_races ? operand.tensor.get() : std::nullopt;
-    if (tensor) accesses.add(*tensor, operand.writes);
+    if (const auto tensor = operand.tensor.get()) accesses.add(*tensor, operand.writes);
   }
   const Run run{issued_as->seed ? issued_as->seed() : 0, accesses.judge() || is_undefined};
   const auto compute = [task = shared_from_this(), run, moment = accesses.moment()] {
@@ -77,7 +84,7 @@ void Task::replay(int64_t graph, int64_t stream, bool is_undefined, bool checks_
   }
   if (!has_run) queue_on_stream(issued, compute, /*new_bytes=*/0);
   if (runs_by_shapes) add_replayed_time(lane, device_ns);
-  if (checks_races) accesses.add(issued_as->options.download, /*writes=*/true);
+  accesses.add(issued_as->options.download, /*writes=*/true);
   accesses.finish();
 }
 
@@ -91,7 +98,7 @@ bool is_taken_as_a_task(const Call& call) {
 Stack record_task(Call& call, const Executor& executor) {
   auto promise = executor.promise(call);
   if (!promise) early.refuse_capture(call.op.schema().name());
-  const auto task = std::make_shared<Task>(call, std::move(promise->fulfil));
+  const auto task = std::make_shared<Task>(call, *promise);
   core().add_task(call.as_issued_op(), is_host_copy(call), task);
   if (const auto capture = current_capture(call.device)) capture->last_task = task;
   return std::move(promise->results);

@@ -12,22 +12,22 @@ inline std::atomic<bool> records_tasks{false};
 class WeakTensor {
  public:
   explicit WeakTensor(const at::Tensor& tensor);
-  // Returns the tensor, unless its block has been freed.
+  // Returns the tensor, unless its block has been freed outside a graph's pool.
   std::optional<at::Tensor> get() const;
 
  private:
   c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
   int64_t block_;
-  at::Tensor on_host_;
+  at::Tensor on_host_, in_pool_;
 };
 
 // An op that can run any number of times, on the bytes that it was captured with.
 // It keeps no block allocated, since a graph holds addresses and not tensors.
 class Task : public std::enable_shared_from_this<Task> {
  public:
-  Task(const Call& call, Promise::Fulfil fulfil);
+  Task(const Call& call, const Promise& promise);
   // Issues it on the stream, as a part of that graph's replay.
-  void replay(int64_t graph, int64_t stream, bool is_undefined, bool checks_races);
+  void replay(int64_t graph, int64_t stream, bool is_undefined);
   // Makes it run as the other from now on, even in a replay that has been issued already.
   void update_to(const Task& other);
 

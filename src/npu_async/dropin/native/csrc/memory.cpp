@@ -265,9 +265,9 @@ Block* block_of(const c10::Storage& storage) {
   return storage.data_ptr().cast_context<Block>(free_block);
 }
 
-c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize) {
+c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize, bool has_contents) {
   const auto nbytes = static_cast<int64_t>(bytes.nbytes());
-  return new_block(device, nbytes, itemsize, 0, [&] { return std::move(bytes); });
+  return new_block(device, nbytes, itemsize, 0, [&] { return std::move(bytes); }, has_contents);
 }
 
 // A large storage costs no real memory until it is written.

@@ -218,10 +218,10 @@ void bind_races(py::module_& module) {
 
 void bind_graphs(py::module_& module) {
   py::class_<Task, std::shared_ptr<Task>>(module, "Task")
-      .def("replay", torch::wrap_pybind_function_no_gil([](Task& self, int64_t graph, int64_t stream,
-                                                           bool is_undefined, bool checks_races) {
-             self.replay(graph, stream, is_undefined, checks_races);
-           }))
+      .def("replay", torch::wrap_pybind_function_no_gil(
+                         [](Task& self, int64_t graph, int64_t stream, bool is_undefined) {
+                           self.replay(graph, stream, is_undefined);
+                         }))
       .def("update_to", &Task::update_to);
   py::class_<Capture, std::shared_ptr<Capture>>(module, "Capture").def(py::init<>());
   py::class_<WeakTensor>(module, "WeakTensor")
@@ -234,8 +234,11 @@ void bind_graphs(py::module_& module) {
   module.def("drop_handle", drop_handle);
   module.def("zeroed_bytes", zeroed_bytes);
   module.def("bytes_at", bytes_at);
-  module.def("slice_of", slice_of);
-  module.def("discard_pages", discard_pages);
+  py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
+      .def(py::init<c10::Storage>())
+      .def("address", [](Segment& self) { return uintptr_t(self.bytes.data()); })
+      .def("slice", &Segment::slice)
+      .def("discard_pages", &Segment::discard_pages);
 }
 
 // Makes every use of the device reach Python, which refuses it in a forked child.

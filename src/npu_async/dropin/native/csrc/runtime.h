@@ -105,7 +105,8 @@ c10::Allocator* device_allocator();
 void record_on_stream(const c10::DataPtr& data, c10::Stream stream);
 Block* block_of(const c10::Storage& storage);
 // Makes a new block of host bytes that exist already, such as a CPU kernel's result.
-c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize);
+c10::DataPtr own(c10::Storage bytes, c10::DeviceIndex device, int64_t itemsize,
+                 bool has_contents = true);
 c10::Storage zeroed_bytes(size_t nbytes);
 c10::Storage host_bytes(size_t nbytes, c10::DataPtr data);
 // Returns the CPU storage that holds a device storage's bytes.
@@ -122,10 +123,26 @@ int64_t rounded_size(int64_t nbytes);
 // segments.cpp: the bytes of private pools.
 // Returns a storage over bytes that someone else owns.
 c10::Storage bytes_at(uintptr_t address, size_t nbytes);
-// Returns a storage over a part of the segment's bytes, which keeps all of them alive.
-c10::Storage slice_of(const c10::Storage& segment, size_t offset, size_t nbytes);
-// Gives the pages of what `zeroed_bytes` has mapped back to the host. They then read as zeros.
-void discard_pages(const c10::Storage& segment);
+struct Segment : std::enable_shared_from_this<Segment> {
+  explicit Segment(c10::Storage bytes) : bytes(std::move(bytes)) {}
+  // Returns a storage over a part of the bytes, which keeps all of them alive.
+  c10::Storage slice(int64_t offset, int64_t nbytes, bool is_captured);
+  // Gives the pages of what `zeroed_bytes` has mapped back to the host. They then read as zeros.
+  void discard_pages();
+
+  const c10::Storage bytes;
+  const int64_t id = new_handle() + (int64_t{1} << 48);  // which no block has
+  std::atomic<int64_t> used_bytes{0};                    // up to the end of any slice so far
+  Uses uses;  // of the blocks that a capture has allocated, which replays use after their frees
+};
+struct Slice {
+  std::shared_ptr<Segment> segment;
+  int64_t offset;
+  bool is_captured;
+  bool is_first_use;  // of its bytes, so that nothing can be using them still
+};
+// Returns where a block's bytes lie in a private pool, or null if they are its own.
+const Slice* slice_of(const c10::Storage& bytes);
 
 // formats.cpp
 inline std::atomic<bool> internal_formats_allowed{false};

@@ -19,9 +19,14 @@ def memcpy(dst: int, dest_max: int, src: int, count: int, kind: int) -> int:
     """Copy bytes between two addresses at once. As on hardware, it waits for no stream."""
     from npu_async.dropin.process.state import state  # which imports torch
 
-    if not (dst and src and 0 <= count <= dest_max):
+    session = state.session()
+    is_unmapped = any(map(session.memory.pools.is_unmapped, (dst, src)))
+    if is_unmapped or not (dst and src and 0 <= count <= dest_max):
         return _INVALID_PARAM
-    if not state.session().process.job.run.shapes_only:  # where no segment has values
+    for device in tuple(session.process.devices.values()):
+        if device.error is not None:
+            return device.error.code.number
+    if not session.process.job.run.shapes_only:  # where no segment has values
         ctypes.memmove(dst, src, count)
     return 0
 

@@ -137,7 +137,7 @@ class ExternalEvent:
     def _issue(call: graphs.ExternalCall, stream: torch.Stream | None) -> None:
         stream = stream or torch.accelerator.current_stream()
         call.device, call.stream = stream.device_index, stream.stream_id
-        state.session().call(call)
+        state.session().graphs.call_on_external(call)
 
     def __repr__(self) -> str:
         return f"<torch_npu.npu.ExternalEvent {self.npu_event:#x}>"
