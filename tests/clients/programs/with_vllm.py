@@ -1,8 +1,11 @@
-"""Prints a model's greedy tokens, by vLLM or with `transformers` as the first word by that."""
+"""Prints a model's greedy tokens. The first word says by what: `transformers` or `vllm`."""
 
 import json
 import sys
 
+import psutil
+
+# The second is longer than a page of the cache.
 PROMPTS = ["1 + 2?", "The quick brown fox jumps over the lazy dog. " * 4, "a"]
 NEW_TOKENS = 8
 
@@ -24,7 +27,10 @@ def by_vllm(model, options):
 
     llm = vllm.LLM(model, tensor_parallel_size=2, **json.loads(options))
     greedy = vllm.SamplingParams(temperature=0, max_tokens=NEW_TOKENS)
-    return [list(answer.outputs[0].token_ids) for answer in llm.generate(PROMPTS, greedy)]
+    answers = llm.generate(PROMPTS, greedy)
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    print("host_bytes", sum(process.memory_full_info().pss for process in processes))
+    return [list(answer.outputs[0].token_ids) for answer in answers]
 
 
 if __name__ == "__main__":
