@@ -23,6 +23,7 @@ OPERATORS = {
     "moe": ATTENTION | {"moe_gating_top_k", "npu_moe_init_routing_custom", "npu_grouped_matmul"},
 }
 GIB = 1 << 30
+CHECKOUT = os.environ.get("VLLM_ASCEND_CHECKOUT")
 
 
 def printed(text, name):
@@ -58,7 +59,8 @@ def test_graph_mode_gives_the_greedy_tokens(client, model):
 
 
 def test_the_default_dtype_runs(client):
-    job = generate(client, "moe", enforce_eager=True, dtype="bfloat16")
+    job = generate(client, "moe", enforce_eager=True)
+    assert "dtype=torch.bfloat16" in job.out
     # Later tokens may differ, where rounding decides between two near logits.
     found, expected = printed(job.out, "tokens"), tokens_of_transformers(client, "moe")
     assert [tokens[0] for tokens in found] == [tokens[0] for tokens in expected]
@@ -102,7 +104,23 @@ def test_a_triton_kernel_counts_as_one_op(client):
     assert "507015" in job.err
 
 
-def sent_to_npus(folder):
-    """Return the folders that `runner_mapping` in vllm-ascend's CI sends to A2 and A3 machines."""
-    found = [path for name in ("a2", "a3_2") for path in (folder / "tests/ut").rglob(name)]
-    return sorted(path for path in found if "quantization" not in path.relative_to(folder).parts)
+def needs_no_more_than_an_npu(path):
+    """Return whether its CI sends a test file to NPUs, and it needs no download or quantization."""
+    is_sent = path.parent.name in ("a2", "a3_2")
+    return is_sent and "quantization" not in path.parts and not path.stem.endswith("_precision")
+
+
+@pytest.mark.skipif(not CHECKOUT, reason="VLLM_ASCEND_CHECKOUT names no checkout of vllm-ascend")
+def test_most_of_its_own_tests_for_npus_pass(client):
+    # Only the tests are copied, so that they import the installed package and not its source.
+    copy = shutil.copytree(Path(CHECKOUT).expanduser() / "tests/ut", client.folder / "tests/ut")
+    (copy.parent / "__init__.py").touch()
+    files = sorted(path.relative_to(client.folder) for path in copy.rglob("test_*.py"))
+    chosen = filter(needs_no_more_than_an_npu, files)
+    command = (*ENV, *PYTEST, "--junitxml", "results.xml", *chosen)
+    job = client.on_npu("--timeout", 800, "--", "sh", "-c", '"$@" || true', "sh", *command)
+    cases = ElementTree.parse(client.folder / "results.xml").iter("testcase")
+    ran = [case for case in cases if case.find("skipped") is None]
+    passed = [case for case in ran if case.find("failure") is case.find("error") is None]
+    assert len(ran) > 400
+    assert len(passed) >= 0.9 * len(ran), job.out[-8000:]

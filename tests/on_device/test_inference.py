@@ -91,3 +91,10 @@ def test_its_other_operators_are_the_emulators_gaps(compiled_operators):
     with pytest.raises(NotImplementedError) as raised:
         compiled_operators.mla_preprocess()
     assert gap_behind(raised.value) == "torch.ops._C_ascend.mla_preprocess"
+
+
+def test_a_stream_can_be_chosen_by_its_numbers():
+    side = torch.npu.Stream()
+    with torch.npu.stream(torch.npu.current_stream()):
+        torch_npu._C._npu_setStream(side.stream_id, side.device_index, side.device_type)
+        assert torch.npu.current_stream() == side

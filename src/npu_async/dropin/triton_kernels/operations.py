@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 from torch import Tensor
+from triton._C.libtriton import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np_dtype
 
 from npu_async.dropin.triton_kernels.memory import Memory
@@ -214,7 +215,10 @@ class Operations(InterpreterBuilder):  # type: ignore[misc]
 
     def create_masked_load(self, pointers: Any, mask: Any, other: Any, *options: object) -> Any:
         allowed = self.memory.to_read(pointers.data, mask.data, _itemsize(pointers))
-        return super().create_masked_load(pointers, _as_mask(allowed), other, *options)
+        kind = pointers.get_element_ty()
+        dtype = _numpy_dtype(kind)
+        others = np.zeros(allowed.shape, dtype) if other is None else other.data
+        return TensorHandle(interpreter.load(pointers.data, allowed, others, dtype), kind)
 
     def create_masked_store(self, pointers: Any, values: Any, mask: Any, *options: object) -> None:
         allowed = self.memory.to_write(pointers.data, mask.data, _itemsize(pointers))

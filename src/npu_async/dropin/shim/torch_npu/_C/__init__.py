@@ -101,6 +101,11 @@ def _npu_setDevice(device: int) -> None:
     state.note_chosen_device(device)
 
 
+def _npu_setStream(stream_id: int, device_index: int, device_type: int) -> None:
+    stream = torch.Stream(stream_id=stream_id, device_index=device_index, device_type=device_type)
+    torch._C._accelerator_setStream(stream)
+
+
 def _npu_getCurrentRawStream(device: int) -> int:
     return int(vars(torch)["npu"].current_stream(device).npu_stream)
 
