@@ -16,6 +16,7 @@ BETWEEN_OPS = {
     "unwaited_all_reduce": "call wait()",
     "unwaited_send": "call wait()",
     "freed_in_use": "call record_stream",
+    "freed_in_a_download": "call record_stream",
 }
 REFILLS = ("refilled_by_numpy", "refilled_by_pointer", "refilled_by_torch")
 RIGHT_VALUES = {

@@ -32,7 +32,7 @@ def printed(text, name):
 
 def generate(client, model, *faults, status=0, **options):
     command = (*ENV, "python", PROGRAM, "vllm", model, json.dumps(options))
-    return client.on_npu("--devices", 2, *faults, "--", *command, status=status)
+    return client.on_npu("--timeout", 800, "--devices", 2, *faults, "--", *command, status=status)
 
 
 @functools.cache

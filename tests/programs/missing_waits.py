@@ -75,6 +75,17 @@ def freed_in_use(fixed):
     torch.zeros(1000, device="npu")  # freed_in_use
 
 
+def freed_in_a_download(fixed):
+    """The race is harmless if the copy is dropped too, as a worker drops an unwanted result."""
+    tensor, side = ones(2000), side_stream()
+    with torch.npu.stream(side):
+        copy = tensor.to("cpu", non_blocking=True)  # freed_in_a_download
+    if fixed:
+        del copy
+    del tensor
+    torch.zeros(2000, device="npu")  # freed_in_a_download
+
+
 def early_download(fixed):
     """A wait for a collective is no wait for another stream's download."""
     side = side_stream()
@@ -116,6 +127,7 @@ CASES = (
     unwaited_all_reduce,
     unwaited_send,
     freed_in_use,
+    freed_in_a_download,
     early_download,
     refilled_by_numpy,
     refilled_by_pointer,

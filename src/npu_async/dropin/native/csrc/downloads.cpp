@@ -2,10 +2,25 @@
 #include "shapes.h"
 
 namespace npu {
+namespace {
+
+constexpr size_t kMaxUnseen = 1024;
+// The destinations of the latest downloads that the program has not been shown, by their ticks.
+auto& unseen = *new std::map<int64_t, c10::weak_intrusive_ptr<c10::StorageImpl>>;
+
+}  // namespace
+
+bool is_abandoned_download(Moment issued) {
+  const auto found = unseen.find(issued.tick);
+  return found != unseen.end() && found->second.use_count() <= 1;  // the download's own
+}
 
 Download::Download(at::Tensor destination, at::Tensor data, Moment issued)
     : destination(std::move(destination)), issued(issued), data_(std::move(data)) {
   ++held_downloads;
+  std::lock_guard lock(uses_mutex);
+  if (unseen.size() == kMaxUnseen) unseen.erase(unseen.begin());
+  unseen.emplace(issued.tick, this->destination.storage().getWeakStorageImpl());
 }
 
 Download::~Download() { held_downloads -= data_.defined(); }
@@ -14,6 +29,10 @@ Download::~Download() { held_downloads -= data_.defined(); }
 // waits cannot return before the first has written.
 void Download::deliver() {
   if (!data_.defined()) return;
+  if (!destination.storage().unique()) {
+    std::lock_guard lock(uses_mutex);
+    unseen.erase(issued.tick);
+  }
   static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
   // By shapes, the first key has the kernel that leaves large tensors alone.
   const auto keys = runs_by_shapes ? c10::DispatchKeySet(c10::DispatchKey::BackendSelect)

@@ -48,6 +48,11 @@ void keep_uses_of_freed(Block& block);
 // Gives a new block the kept uses of the freed one whose memory it would get.
 void inherit_uses(Block& block);
 
+// downloads.cpp
+// Returns whether this is a download whose result the program has dropped without waiting for it.
+// The caller holds `uses_mutex`.
+bool is_abandoned_download(Moment issued);
+
 // uploads.cpp
 inline std::mutex uploads_mutex;
 // Takes a digest of the pinned bytes that an upload reads, to compare when it is over.

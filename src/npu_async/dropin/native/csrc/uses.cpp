@@ -77,6 +77,8 @@ void inherit_uses(Block& block) {
   auto freed = uses_of_freed.extract(reuse_key(block));
   if (!freed) return;
   for (auto& use : freed.mapped()) {
+    // It may copy the next tensor's bytes, but nothing can see that.
+    if (is_abandoned_download(use.at)) continue;
     if (block.uses.size() < kMaxUses) block.uses.push_back(std::move(use));
   }
   has_uses_of_freed = !uses_of_freed.empty();
