@@ -195,6 +195,19 @@ def dynamic_quant(npu, x, smooth, ends, plain, smoothed, scales):
 
 
 @case(
+    torch.tensor([[1.2, -3], [100, 0.4]]),
+    torch.tensor([2, 0.5]),
+    ints(1, -1),
+    ints(3, -2, 127, -1, dtype=torch.int8).view(2, 2),
+    ints(2, 0, 199, 0, dtype=torch.uint8).view(2, 2),
+)
+def quantize(npu, x, scales, zeros, multiplied, divided):
+    by_column = npu.npu_quantize(x, scales, zeros.float(), torch.qint8, -1, False)
+    by_row = npu.npu_quantize(x, scales, zeros, torch.quint8, 0)
+    return (by_column, by_row), (multiplied, divided)
+
+
+@case(
     ints(1, 2, 100, -100, dtype=torch.int8).view(1, 2, 2),
     ints(3, -1, 1, 2, dtype=torch.int8).view(2, 2),
     torch.tensor([2, 0.5]),

@@ -14,6 +14,12 @@ _MOST_DIMENSIONS, _LONGEST_ROW = 6, 65535
 # The schemas take a dtype as an integer, and the dispatcher then passes torch's number for it.
 _DTYPES_BY_NUMBER = {1: torch.int8, 3: torch.int32, 5: torch.float16, 15: torch.bfloat16}
 _INT4_BY_NUMBER = 16
+# What `npu_quantize` gives for each plain or quantized dtype, and for torch's number of either.
+_QUANTIZED: dict[object, torch.dtype] = {
+    **dict.fromkeys((torch.int8, torch.qint8, 1, 12), torch.int8),
+    **dict.fromkeys((torch.uint8, torch.quint8, 0, 13), torch.uint8),
+    **dict.fromkeys((torch.int32, torch.qint32, 3, 14), torch.int32),
+}
 
 
 class _Form(NamedTuple):
@@ -83,6 +89,46 @@ def _smoothing_of(input: Tensor, scales: Tensor, group_ends: Tensor | None) -> T
     tokens = torch.arange(input.shape[:-1].numel(), device=input.device)
     groups = (tokens[:, None] >= group_ends[:-1]).sum(1)
     return scales.index_select(0, groups).view(input.shape)
+
+
+@operator(
+    "npu_quantize(Tensor self, Tensor scales, Tensor? zero_points, int dtype, int axis=1, "
+    "bool div_mode=True) -> Tensor"
+)
+def npu_quantize(
+    self: Tensor, scales: Tensor, zero_points: Tensor | None, dtype: int, axis: int, div_mode: bool
+) -> Tensor:
+    """Return the input in integers, after a division or a multiplication by the scales."""
+    result = _QUANTIZED.get(dtype)
+    if not div_mode and (result == torch.int32 or dtype in (_INT4_BY_NUMBER, torch.quint4x2)):
+        raise not_emulated("int4")
+    need(result is not None, "Param (dtype) must be Int8, UInt8, Int32")
+    assert result is not None
+    need_dtypes((torch.float32, *HALF), self, scales)
+    if not div_mode:  # This is another kernel, which has only the last two axes.
+        need(result == torch.int8, f"without div_mode dtype should be qint8, not {result}")
+        need(axis >= -2, f"without div_mode axis should be -2 or more, not {axis}")
+        need_dtypes((self.dtype,), scales, zero_points)
+        axis = min(axis, -1)
+    need(-self.dim() <= axis < self.dim(), f"the input has no axis {axis}")
+    factors = _along_axis(scales, "scales", self, axis)
+    values = self.float() / factors if div_mode else self.float() * factors
+    if zero_points is not None:
+        values = values + _along_axis(zero_points, "zero_points", self, axis)
+    limits, whole = torch.iinfo(result), values.nan_to_num(0).clamp(-(2**32), 2**32).round().long()
+    return whole.clamp(limits.min, limits.max).to(result)
+
+
+def _along_axis(values: Tensor, name: str, input: Tensor, axis: int) -> Tensor:
+    """Return one value, or one for each index of the input's axis, in a shape that broadcasts."""
+    shape = [1] * input.dim()
+    shape[axis] = values.numel()
+    fits = values.numel() in (1, input.shape[axis]) and (
+        values.dim() == 1 or [*values.shape] == shape
+    )
+    text = f"{name} of the shape {list(values.shape)} do not fit axis {axis} of {list(input.shape)}"
+    need(fits, text)
+    return values.float().reshape(shape)
 
 
 @operator(
