@@ -98,3 +98,11 @@ def test_a_stream_can_be_chosen_by_its_numbers():
     with torch.npu.stream(torch.npu.current_stream()):
         torch_npu._C._npu_setStream(side.stream_id, side.device_index, side.device_type)
         assert torch.npu.current_stream() == side
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_gap_is_known_as_such_while_a_function_is_compiled(compiled_operators):
+    compiled = torch.compile(lambda x: torch.ops._C_ascend.npu_sign_bits_pack(x, 1), fullgraph=True)
+    with pytest.raises(Exception, match="is not emulated") as raised:
+        compiled(torch.ones(2, device="npu"))
+    assert gap_behind(raised.value) == "torch.ops._C_ascend.npu_sign_bits_pack"

@@ -46,13 +46,21 @@ def _known_as(module: str) -> str:
     return module.removeprefix("torch_npu.dynamo.") if module.startswith(_VENDORED) else module
 
 
+def _refuse(name: str) -> NoReturn:
+    error = NotEmulatedError(name)
+    note(str(error))  # The program may catch it, or pass it to another process as text.
+    raise error
+
+
+# Dynamo then calls it while it traces. `assume_constant_result` does this, but imports Dynamo.
+vars(_refuse)["_dynamo_marked_constant"] = True
+
+
 class _StandIn(type):
     """Makes classes that can be imported, subclassed and looked into, but not called."""
 
     def __call__(cls, *args: object, **kwargs: object) -> NoReturn:
-        error = NotEmulatedError(cls.__qualname__)
-        note(str(error))  # The program may catch it, or pass it to another process as text.
-        raise error
+        _refuse(cls.__qualname__)
 
     def __getattr__(cls, name: str) -> Any:
         is_a_class = cls.__qualname__.rpartition(".")[2][0].isupper()
@@ -62,7 +70,11 @@ class _StandIn(type):
 
 
 def stand_in(full_name: str) -> Any:
-    return _StandIn(full_name, (), {})
+    def construct(*_: object, **__: object) -> None:
+        """Refuse a call that Dynamo traces, since that passes over the metaclass."""
+        _refuse(full_name)
+
+    return _StandIn(full_name, (), {"__init__": construct})
 
 
 def stand_ins(module: str) -> Callable[[str], Any]:
