@@ -179,6 +179,16 @@ def test_a_table_of_addresses():
     assert [x.tolist() for x in tensors] == [[0, 1], [0, 1]]
 
 
+def test_an_address_of_no_tensor_does_not_reach_the_hosts_memory():
+    with pytest.raises(RuntimeError, match="writes outside its tensors"):
+        clear_by_address[(1,)](torch.tensor([1 << 20], device="npu"))
+
+
+def test_a_grid_has_at_most_65535_programs():
+    with pytest.raises(RuntimeError, match="grid should be less than 65536"):
+        move[(256, 256)](on_npu(1), 0, on_npu(1), 0)
+
+
 def test_autograd_does_not_see_a_kernel_write():
     x = torch.ones(2, device="npu", requires_grad=True)
     squares = (x * x).sum()

@@ -138,6 +138,9 @@ def block_bytes(block: int, /) -> UntypedStorage | None:
 def bytes_of(storage: UntypedStorage, /) -> UntypedStorage:
     """Return the CPU storage that holds a device storage's bytes."""
 
+def live_spans() -> list[tuple[int, int]]:
+    """Return the address and the size of each live block's bytes."""
+
 def on_host(tensor: Tensor, /) -> Tensor:
     """Return a CPU tensor over the bytes of a device tensor."""
 

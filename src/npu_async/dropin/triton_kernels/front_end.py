@@ -243,7 +243,7 @@ class Program:
         """Run each of the grid's programs in turn."""
         operations = self._operations
         with self._slots_in_use, np.errstate(all="ignore"):
-            operations.memory.bound_to(arguments, trusts_others=self.makes_pointers)
+            operations.memory.bound_to(arguments, may_reach_others=self.makes_pointers)
             for parameter, value in zip(self.parameters.values(), arguments, strict=True):
                 parameter.handle.value = operations.argument(value, parameter.dtype)
             operations.set_grid_dim(*grid)

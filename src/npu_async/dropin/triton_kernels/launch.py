@@ -1,6 +1,8 @@
 """Makes each launch of a Triton kernel one op of the device."""
 
 import functools
+import math
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +17,7 @@ from npu_async.errors import NotEmulatedError
 from npu_async.ops import declare, workspaces
 from npu_async.ops.kernel import Kernel, has_values
 
+_MOST_PROGRAMS = 65535
 # An op's arguments are plain values, so a launch names its program by its place here.
 _programs: list[Program] = []
 
@@ -45,6 +48,16 @@ def _as_argument(value: Any) -> Any:
     return value
 
 
+def _check_grid(grid: list[int]) -> None:
+    """Raise for more programs than CANN launches, unless the compiler is to fold them."""
+    is_folded = os.environ.get("TRITON_ALL_BLOCKS_PARALLEL", "").lower() in ("true", "1")
+    if math.prod(grid) > _MOST_PROGRAMS and not is_folded:
+        raise RuntimeError(
+            f"grid should be less than {_MOST_PROGRAMS + 1}! This one has {math.prod(grid)} "
+            "programs. Use fewer, or set TRITON_ALL_BLOCKS_PARALLEL=1."
+        )
+
+
 class CompiledKernel:
     """Has what Triton's launchers use of its own class of this name."""
 
@@ -73,6 +86,7 @@ class CompiledKernel:
         driver = triton.runtime.driver.active
         if stream not in (None, driver.get_current_stream()):
             raise NotEmulatedError("a Triton kernel's launch on a stream that is not current")
+        _check_grid(grid)
         given = zip(values, self._is_passed, strict=True)
         arguments = [_as_argument(value) for value, is_passed in given if is_passed]
         for name, value in zip(self._program.parameters, arguments, strict=True):

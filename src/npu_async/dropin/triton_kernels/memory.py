@@ -7,9 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from npu_async.device.block_sizes import ROUNDING
+from npu_async.dropin.native.load import native
 from npu_async.dropin.notes import note
-
-_FIRST_PAGE = 4096
 
 
 class Memory:
@@ -18,13 +17,13 @@ class Memory:
     def __init__(self, kernel: str) -> None:
         self._kernel = kernel
         self._spans: list[tuple[int, int]] = []
-        self._trusts_others = False
 
-    def bound_to(self, arguments: Sequence[Any], trusts_others: bool) -> None:
-        """Allow the storages of these arguments. A table of addresses may name any other."""
+    def bound_to(self, arguments: Sequence[Any], may_reach_others: bool) -> None:
+        """Allow the storages of these arguments. A table of addresses may name any live block."""
         storages = [value.untyped_storage() for value in arguments if isinstance(value, Tensor)]
         self._spans = [(storage.data_ptr(), storage.nbytes()) for storage in storages]
-        self._trusts_others = trusts_others
+        if may_reach_others:
+            self._spans += native.live_spans()
 
     def to_read(self, addresses: Any, mask: Any, itemsize: int) -> Any:
         """Return the mask less what is out of bounds, where hardware reads whatever lies there."""
@@ -54,8 +53,6 @@ class Memory:
         if any(start <= first and end <= start + nbytes for start, nbytes in self._spans):
             return mask
         is_allowed = _is_within(self._spans, addresses, itemsize)
-        if self._trusts_others:
-            is_allowed |= addresses >= _FIRST_PAGE
         return mask if is_allowed[mask].all() else mask & is_allowed
 
 

@@ -304,6 +304,15 @@ std::optional<c10::Storage> bytes_of_block(int64_t id) {
   return found->second->bytes;
 }
 
+std::vector<std::pair<uintptr_t, size_t>> live_spans() {
+  std::vector<std::pair<uintptr_t, size_t>> spans;
+  std::lock_guard lock(ledger_mutex);
+  for (const auto& [id, block] : ledger.blocks) {
+    if (block->bytes) spans.emplace_back(uintptr_t(block->bytes.data()), block->bytes.nbytes());
+  }
+  return spans;
+}
+
 std::vector<PackedBlocks> take_notes() {
   std::vector<BlockNote> notes;
   std::unique_lock lock(ledger_mutex);

@@ -302,6 +302,7 @@ PYBIND11_MODULE(npu_async_native, module) {
     return tensor.has_storage() && !is_wrapper ? block_id(tensor.storage()) : std::nullopt;
   });
   module.def("block_bytes", bytes_of_block);
+  module.def("live_spans", live_spans);
   module.def("on_host", on_host);
   module.def("in_owner", in_owner);
   module.def("connect_damage", connect_damage);

@@ -112,6 +112,8 @@ c10::Storage host_bytes(size_t nbytes, c10::DataPtr data);
 // Returns the CPU storage that holds a device storage's bytes.
 c10::Storage bytes_of(const c10::Storage& storage);
 std::optional<c10::Storage> bytes_of_block(int64_t id);
+// Returns the address and the size of each live block's bytes.
+std::vector<std::pair<uintptr_t, size_t>> live_spans();
 // Returns the allocations and frees that Python has yet to hear of.
 std::vector<PackedBlocks> take_notes();
 // Says what is sure to fit on the device, counted from the last time that the notes were taken.
