@@ -67,11 +67,12 @@ def test_the_default_dtype_runs(client):
 
 
 def test_a_fault_in_a_worker_is_blamed_on_it(client):
-    fault = ("--fault", "uce:rank=1,collective=30")
-    job = generate(client, "dense", *fault, status=1, enforce_eager=True)
+    fault = ("--fault", "uce:rank=0,collective=30")
+    small = {"max_num_batched_tokens": 256, "max_num_seqs": 4}
+    job = generate(client, "dense", *fault, status=1, enforce_eager=True, **small)
     explanation = npu.explain(job.path)
     assert explanation.verdict == "device-fault"
-    assert list(explanation.culprits) == [1]
+    assert list(explanation.culprits) == [0]
 
 
 def test_what_triton_kernels_compute(client):
