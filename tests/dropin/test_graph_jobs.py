@@ -77,9 +77,10 @@ def test_the_second_level_of_the_task_queue_forbids_a_capture(job):
     job(*ONE, *case("graphs", "captures_with_the_second_queue_level"), TASK_QUEUE_ENABLE="2")
 
 
-@pytest.mark.parametrize("program", ["trains_in_a_graph", "infers_in_a_graph"])
-def test_each_replay_is_a_step(job, program):
-    done = job(*ONE, *faults("aicore:rank=0,step=3"), *case("graphs", program), status=1)
+@pytest.mark.parametrize(("does", "trigger"), [("trains", "step"), ("infers", "forward")])
+def test_each_replay_is_a_step(job, does, trigger):
+    fault = faults(f"aicore:rank=0,{trigger}=3")
+    done = job(*ONE, *fault, *case("graphs", f"{does}_in_a_graph"), status=1)
     assert done.out.splitlines() == ["step 1", "step 2"]
 
 

@@ -66,13 +66,5 @@ def evaluate_and_then_learn():
     learn(body)
 
 
-def either(role):
-    """Name training in a branch that is not taken."""
-    if role == "server":
-        serve()
-    else:
-        evaluate_and_then_learn()
-
-
 if __name__ == "__main__":
     main(globals())

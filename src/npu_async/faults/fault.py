@@ -32,7 +32,7 @@ Kind = Literal[
 Target = Literal["param", "grad", "optimizer", "shared", "temp", "outside"]
 CallName = Literal["stop_device", "restart_device", "check_uce_in_memory", "reinit_process_group"]
 
-TRIGGERS = ("op", "collective", "step", "at", "call")
+TRIGGERS = ("op", "collective", "step", "forward", "at", "call")
 ALWAYS_DAMAGING = ("uce", "ecc", "bitflip")
 # These break nothing, and need no trigger.
 SLOWDOWNS = ("slow", "slow-link")
@@ -44,6 +44,7 @@ _INTEGER_RANGES = {
     "op": (1, _MAX_COUNT),
     "collective": (1, _MAX_COUNT),
     "step": (1, _MAX_COUNT),
+    "forward": (1, _MAX_COUNT),
     "code": (1, 25),
     "failed_polls": (1, _MAX_COUNT),
 }
@@ -71,6 +72,7 @@ class Fault:
     op: int | None = None
     collective: int | None = None
     step: int | None = None
+    forward: int | None = None
     at: float | None = None
     call: CallName | None = None
     target: Target | None = None

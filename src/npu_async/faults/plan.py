@@ -26,7 +26,7 @@ def waits_for_collective(fault: Fault) -> bool:
 
     A link that goes down at a given time need not, since only a collective notices it anyway.
     """
-    at_a_step = fault.step is not None and fault.kind in ("link", "retry-failed")
+    at_a_step = bool(fault.step or fault.forward) and fault.kind in ("link", "retry-failed")
     at_a_time = fault.at is not None and fault.kind == "retry-failed"
     return at_a_step or at_a_time
 

@@ -139,7 +139,7 @@ class Injector:
         self._inference_steps += 1
         for waiting in self._job.plan.waiting.values():
             for armed in waiting:
-                if armed.fault.step == self._inference_steps:
+                if armed.fault.forward == self._inference_steps:
                     self._first_ops[armed] = self.counts[Kernel] + 1
 
     def launch_of(self, armed: Armed) -> int | None:

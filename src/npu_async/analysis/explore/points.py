@@ -109,7 +109,7 @@ class RankPoints:
         ends = [self.inference_steps[0] if has_inferred else Progress(0, 0), self.progress]
         first, *_, last = self.steps if len(self.steps) > 1 else ends
         found = {
-            "step": range(1, self.step_count + 1),
+            "forward" if has_inferred else "step": range(1, self.step_count + 1),
             "collective": range(first.collectives + 1, last.collectives + 1),
             "op": range(first.ops + 1, last.ops + 1),
         }

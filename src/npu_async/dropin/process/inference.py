@@ -7,7 +7,6 @@ from types import FrameType
 import torch
 
 from npu_async.checks.state import hooks
-from npu_async.dropin.process.training_ahead import is_training_ahead
 
 
 class InferenceSteps:
@@ -36,9 +35,6 @@ class InferenceSteps:
 
     def _note(self, runner: Hashable) -> None:
         """Begin a step if this module or graph is the first to run, or has run in this one."""
-        if not self._in_this_step and is_training_ahead():
-            self.stop()
-            return
         if not self._in_this_step or runner in self._in_this_step:
             self._in_this_step.clear()
             self._on_step()
