@@ -12,9 +12,9 @@ def inference(name, *args):
     return "--nproc", 1, *case("inference", name, *args)
 
 
-@pytest.mark.parametrize("words", [("either", "server"), ("serve_by_a_graph",)])
-def test_a_step_is_one_pass_through_a_model_and_its_head_or_one_replay(job, words):
-    done = job(*faults("uce:rank=0,forward=3,target=param"), *inference(*words), status=1)
+@pytest.mark.parametrize("program", ["serve", "serve_by_a_graph"])
+def test_a_step_is_one_pass_through_a_model_and_its_head_or_one_replay(job, program):
+    done = job(*faults("uce:rank=0,forward=3,target=param"), *inference(program), status=1)
     assert [line.split()[0] for line in done.out.splitlines()] == ["0", "1"]
     assert len(done.log.find("call.inference_step")) == 3
     assert npu.explain(done.log).verdict == "device-fault"
