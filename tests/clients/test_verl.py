@@ -102,7 +102,7 @@ def test_grpo_takes_two_steps_with_the_trainers_weights_in_the_rollout(grpo):
 
 def test_a_fault_in_the_rollout_is_blamed_on_its_worker(grpo):
     # The warm-up has 13 steps. The engine hears of the first worker's errors only.
-    job = grpo("rollout", "--fault", "uce:role=VllmWorker,rank=0,step=17,target=param", status=1)
+    job = grpo("rollout", "--fault", "uce:role=VllmWorker,rank=0,forward=17,target=param", status=1)
     assert blame(job) == ("device-fault", "VllmWorker", (0,))
 
 
