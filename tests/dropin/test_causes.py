@@ -85,7 +85,7 @@ def test_a_missing_operator_is_the_emulators_gap_and_no_ranks_fault(job, name):
     assert found.verdict == "not-emulated"
     assert found.findings[0].culprits == []
     assert "needs torch_npu.npu_ciou" in found.findings[0].summary
-    assert "verdict: not-emulated; not recovered" in done.err
+    assert "verdict: not-emulated\n" in done.err
 
 
 def test_a_name_that_torch_npu_lacks_too_is_the_ranks_error(job):

@@ -68,6 +68,7 @@ def test_a_restart_is_an_attempt_of_its_role_and_is_checked(job, tmp_path, resta
     assert explanation.recovered == (restart == "well")
     if restart == "well":
         assert "checked: in trainer, the modules and optimizers resumed from a state" in done.err
+        assert "not checked: damage that went from one role to another" in done.err
     else:
         assert "in trainer, on ranks 0-1, the optimizer's state was not restored" in done.err
 

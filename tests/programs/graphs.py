@@ -206,9 +206,11 @@ def trains_in_a_graph():
 
 
 def infers_in_a_graph():
-    x = ones()
-    graph, y = captured(lambda: x + 1)
-    for number in range(1, 5):
+    model, x = torch.nn.Linear(4, 1).npu().requires_grad_(False), ones()
+    model(x).tolist()
+    say("step 1")
+    graph, y = captured(lambda: model(x))
+    for number in range(2, 5):
         graph.replay()
         y.tolist()
         say("step", number)

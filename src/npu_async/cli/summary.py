@@ -44,16 +44,18 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _hint(spec: str, roles: Roles, log: EventLog) -> str:
+def _hint(spec: str, roles: Roles) -> str:
     """Say why a fault may never have fired, if its role or its kind gives a reason."""
     fault, ranks = Fault.parse(spec), roles.ranks_by_role()
     if fault.role is not None and fault.rank not in ranks.get(fault.role, ()):
         what = f"was rank {fault.rank} of" if fault.role in ranks else "had the role"
         seen = f"; the roles were {roles.in_words()}" if ranks else ""
         return f" (no process that used a device {what} {fault.role}{seen})"
-    if fault.step is not None and log.find("call.inference_step", rank=fault.rank):
+    if waits_for_collective(fault):
+        return " (it needs a collective after that point)"
+    if fault.step is not None:
         return " (step= counts an optimizer's steps; forward= counts those of inference)"
-    return " (it needs a collective after that point)" if waits_for_collective(fault) else ""
+    return ""
 
 
 def _by_text(pairs: Iterable[tuple[Event, str]], roles: Roles) -> list[str]:
@@ -162,7 +164,7 @@ def summarise(
         if row.stage == "first good collective" and len(failures) == 1:
             since = "the fault" if row.round == 1 else f"the error of round {row.round}"
             lines[-1] += f", {row.emulated_ns / SECOND:,.2f} s after {since}"
-    lines += [f"never fired: {spec}{_hint(spec, roles, log)}" for spec in unfired[:_MAX_LINES]]
+    lines += [f"never fired: {spec}{_hint(spec, roles)}" for spec in unfired[:_MAX_LINES]]
     has_details = any(finding.details for finding in explanation.findings)
     if status and (explanation.culprits or explanation.advice or explanation.stacks or has_details):
         lines += explanation.lines(short=True)

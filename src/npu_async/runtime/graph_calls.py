@@ -12,6 +12,7 @@ from npu_async.device.stream import Stream
 from npu_async.device.stream_calls import SYNC_STREAM
 from npu_async.errors import ErrCode, Failure, HcclResult, Module, hccl_call_text
 from npu_async.events import graphs, inputs
+from npu_async.events.derived import Notice
 from npu_async.runtime.process import Handler, Process
 
 _BEGIN, _END = "AclmdlRICaptureBegin", "AclmdlRICaptureEnd"
@@ -237,14 +238,22 @@ def _capture_wait(process: Process, call: graphs.CaptureWait, target: Op) -> Non
 
 def _wait_in_capture(process: Process, call: graphs.WaitInCapture, _: None) -> None:
     """Refuse a blocking op where a capture forbids its wait, or the copy that follows that."""
-    if not call.is_host_copy:
-        codes.refuse_if_captured(process.stream(call), SYNC_STREAM)
-    for graph in process.graphs.values():
-        mode, is_own_thread = graph.begin.mode, graph.begin.thread_id == call.thread_id
-        if graph.is_capturing and (mode == "global" or (mode == "thread_local" and is_own_thread)):
-            why = f"{call.name} needs a blocking copy, which a capture in {mode} mode forbids."
-            raise refusal(codes.MODE_FORBIDS, "aclrtMemcpy", why)
-    codes.refuse_if_captured(process.stream(call), SYNC_STREAM)
+    is_captured = process.stream(call).capture is not None
+    forbids_copies = any(_forbids_copies(graph, call) for graph in process.graphs.values())
+    if not (is_captured or forbids_copies):
+        return
+    what = "a copy with the host" if call.is_host_copy else call.name
+    why = f"during a capture, {what} at {call.source} would make the host wait for the device"
+    process.log.emit(Notice(why), call)
+    if forbids_copies and (call.is_host_copy or not is_captured):
+        raise refusal(codes.MODE_FORBIDS, "aclrtMemcpy", why)
+    raise refusal(codes.STREAM_CAPTURED, SYNC_STREAM, why)
+
+
+def _forbids_copies(graph: Graph, call: graphs.WaitInCapture) -> bool:
+    """Return whether a capture's mode forbids a blocking copy on the call's thread."""
+    mode, is_own_thread = graph.begin.mode, graph.begin.thread_id == call.thread_id
+    return graph.is_capturing and (mode == "global" or (mode == "thread_local" and is_own_thread))
 
 
 def _begin_group(process: Process, call: graphs.BeginTaskGroup, _: None) -> None:

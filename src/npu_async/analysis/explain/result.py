@@ -197,7 +197,7 @@ def headline_of(explanation: Explanation) -> str:
     """Return the verdict, the ranks that caused it, and how the job ended."""
     culprits = culprits_of_verdict(explanation.findings)
     who = f", caused by {ranks_of_role(culprits, explanation.role)}" if culprits else ""
-    if explanation.verdict in ("ok", "race"):  # No recovery mends a missing wait.
+    if explanation.verdict in ("ok", "race", "not-emulated"):  # No recovery mends the last two.
         return f"{explanation.verdict}{who}"
     return f"{explanation.verdict}{who}; {explanation.outcome}"
 

@@ -14,6 +14,7 @@ from npu_async.events.ranks import ranks_named
 from npu_async.events.roles import ranks_of_role
 from npu_async.faults.result import FinalPart, Result, downloads_in, expects_a_state
 
+NO_DAMAGE = "no damage reached the final state or a checkpoint"
 _RESULT_UNCHECKED = (
     "whether the result is the fault-free one; a batch that is used twice, for one, shows only "
     "with run --compare or explore"
@@ -137,7 +138,7 @@ def _checked(checks: Checks | None, compared: Compared | None, is_right: bool) -
     if checks is None or not checks.ranks:
         return
     if not checks.damaged and "damage" not in checks.unchecked:
-        yield "no damage reached the final state or a checkpoint"
+        yield NO_DAMAGE
     steps = sorted({resume.step for resume in checks.resumes if resume.step is not None})
     is_known = all(resume.step is not None and not resume.unknown for resume in checks.resumes)
     if steps and is_known and is_right:

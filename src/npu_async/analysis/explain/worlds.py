@@ -9,8 +9,11 @@ from npu_async.analysis.explain.episodes import Episode
 from npu_async.analysis.explain.history import History
 from npu_async.analysis.explain.judgement import diagnose
 from npu_async.analysis.explain.result import Explanation, Finding
+from npu_async.analysis.explain.state import NO_DAMAGE
 from npu_async.events import inputs
 from npu_async.events.roles import Roles
+
+_BETWEEN_ROLES = "damage that went from one role to another through the host, as in a queue"
 
 
 def leading_first(histories: Mapping[int, History]) -> dict[int, History]:
@@ -72,8 +75,13 @@ def joined(explanations: Mapping[int, Explanation], roles: Roles) -> Explanation
 
     troubled = [own for own in explanations.values() if own.findings]
     recovered = bool(troubled) and all(own.recovered for own in troubled)
-    checked = lines(lambda own: own.checked)
     is_corrupted = any(finding.verdict == "corrupted" for finding in findings)
+    # A world sees only its own damage, and may have been sent that of a corrupted one.
+    withheld = [NO_DAMAGE] if is_corrupted else []
+    checked = lines(lambda own: [line for line in own.checked if line not in withheld])
+    unchecked = lines(lambda own: own.unchecked)
+    if any(NO_DAMAGE in own.checked for own in explanations.values()):
+        unchecked += (_BETWEEN_ROLES,)
     is_in_doubt = (recovered or checked) and not is_corrupted
     alike = (finding for finding in findings if finding.world == findings[0].world)
     return Explanation(
@@ -90,7 +98,7 @@ def joined(explanations: Mapping[int, Explanation], roles: Roles) -> Explanation
             for line in own.stacks
         ),
         checked=checked,
-        unchecked=lines(lambda own: own.unchecked) if is_in_doubt else (),
+        unchecked=unchecked if is_in_doubt else (),
         not_restored=lines(lambda own: own.not_restored),
         same_as_fault_free=leading.same_as_fault_free,
         out_of_memory=tuple(

@@ -25,6 +25,10 @@ class InferenceSteps:
         """Count no more, as the process has turned out to train."""
         self._is_training = True
 
+    def end_step(self) -> None:
+        """Make whatever runs next begin a step, as the first replay does after a warm-up."""
+        self._in_this_step.clear()
+
     def before_forward(self, module: torch.nn.Module) -> None:
         if not self._is_training and _passes_under_way() == 1 and _infers(module):
             self._note(id(module))

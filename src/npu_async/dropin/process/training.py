@@ -184,7 +184,9 @@ class TrainingWatch:
         patches.assign("torch.amp:GradScaler.__del__", note_death)
 
     def _before_forward(self, module: torch.nn.Module, _: object) -> None:
-        if self._observer is not None and not self._is_capturing():
+        if self._observer is not None and self._is_capturing():
+            self._inference.end_step()
+        elif self._observer is not None:
             self._observer.watch.before_forward(module)
             self._inference.before_forward(module)
 

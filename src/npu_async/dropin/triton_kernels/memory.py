@@ -42,6 +42,7 @@ class Memory:
                     f"the Triton kernel {self._kernel} writes outside its tensors, which on "
                     "hardware damages other memory or fails the device"
                 )
+            note(f"the Triton kernel {self._kernel} writes past a tensor's end, into its padding")
         return allowed
 
     def _allowed(self, addresses: Any, mask: Any, itemsize: int) -> Any:
