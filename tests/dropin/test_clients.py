@@ -48,7 +48,8 @@ def test_ray_on_two_nodes(tmp_path, offline):
     assert driver.returncode == 0, out[-5000:] + (tmp_path / "stderr").read_text()[-10_000:]
 
     log = replayed(tmp_path / "log")
-    starts = {(event.rank, event.attempt): event for event in log.find("process.start")}
+    trainers = log.find("process.start", role="RayTrainWorker")
+    starts = {(event.rank, event.attempt): event for event in trainers}
     uce, kill, link = fired = log.find("fault.injected")
     assert [(event.kind, event.rank) for event in fired] == [("uce", 1), ("kill", 0), ("link", 1)]
     for fault, epochs_done in ((uce, 1), (kill, 2), (link, 4)):

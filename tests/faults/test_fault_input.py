@@ -45,7 +45,7 @@ def test_specs_and_objects_are_the_same_thing():
         ("", "unknown kind ''; choose from uce, ecc"),
         ("UCE:rank=1,op=1", "did you mean 'uce'"),
         ("uce", "say where, with rank=R"),
-        ("uce:rank=1", "exactly one of op, collective, step, at, call; got none"),
+        ("uce:rank=1", "exactly one of op, collective, step, forward, at, call; got none"),
         ("uce:rank=1,op=1,step=2", "got op and step"),
         ("uce:rank=1,stepp=2", "unknown key 'stepp'; did you mean 'step'"),
         ("uce:rank=1,op", "expected key=value, not 'op'"),
