@@ -1,0 +1,1 @@
+"""Compares the emulator's tables with checkouts of upstream."""

@@ -1,0 +1,1 @@
+"""Each module here has a function `compare(checkouts)`, which yields `Comparison`s."""
