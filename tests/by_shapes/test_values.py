@@ -87,7 +87,7 @@ def test_the_scaler_skips_no_step_and_a_small_parameter_is_computed():
     weight = nn.Parameter(torch.randn(4096, 4096, device="npu"))
     bias = nn.Parameter(torch.zeros(2, device="npu"))
     optimizer = torch.optim.AdamW([weight, bias], lr=0.5, fused=True)
-    scaler = torch_npu.npu.amp.GradScaler(init_scale=8)
+    scaler = torch.amp.GradScaler("npu", init_scale=8)
     scaler.scale(weight.sum() + bias.sum()).backward()
     scaler.unscale_(optimizer)
     assert bias.grad.tolist() == [1, 1]

@@ -5,6 +5,7 @@ Kernels are not listed. They are registered with torch's dispatcher, from the op
 
 from npu_async.patches.fold_rows import FOLD_ROWS
 from npu_async.patches.row import How, Patch, When, members
+from npu_async.patches.torch_npu_rows import TORCH_NPU_ROWS
 from npu_async.patches.transfer_rows import TRANSFER_ROWS
 
 _HOOKS_OF_MODULES = "torch.nn.modules.module"
@@ -500,7 +501,14 @@ _DAMAGE = (
 
 TABLE: dict[When, tuple[Patch, ...]] = {
     When.NODE_START: _NODE_START,
-    When.TORCH_NPU_IMPORT: (*_DEVICE, *_DISTRIBUTED, *_STORAGES, *_ENDINGS, *_CHECKS),
+    When.TORCH_NPU_IMPORT: (
+        *_DEVICE,
+        *TORCH_NPU_ROWS,
+        *_DISTRIBUTED,
+        *_STORAGES,
+        *_ENDINGS,
+        *_CHECKS,
+    ),
     When.FIRST_USE: _FIRST_USE,
     When.TRANSFER: TRANSFER_ROWS,
     When.FORKED_RANK: _FORKED_RANK,

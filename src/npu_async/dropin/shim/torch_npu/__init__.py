@@ -15,6 +15,7 @@ from torch_npu._not_emulated import stand_ins  # noqa: E402
 from torch_npu._operators import register_operators  # noqa: E402
 from torch_npu._register import QUANTIZED, register_with_torch  # noqa: E402
 from torch_npu.npu._format import Format  # noqa: E402, F401
+from torch_npu.npu.amp.sharded_grad_scaler import _ShardedGradScaler  # noqa: E402, F401
 
 __version__ = version.__version__
 unsupported_dtype = QUANTIZED

@@ -17,6 +17,7 @@ from npu_async.dropin.process.storages import storages
 from npu_async.errors import NotEmulatedError
 from torch_npu import npu
 from torch_npu.dynamo import run_op_by_op
+from torch_npu.npu.amp.sharded_grad_scaler import _ShardedGradScaler
 
 
 def patch_torch() -> None:
@@ -37,6 +38,8 @@ def patch_torch() -> None:
         ("torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._root_pre_forward", open_fsdp2),
     ):
         patches.wrap(target, decorate, lazily=True)
+    scaler = "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler"
+    patches.wrap(scaler, lambda _plain: _ShardedGradScaler, lazily=True)
 
 
 def _no_data_parallel(*_: object) -> NoReturn:
