@@ -4,11 +4,14 @@ A case is a function of `npu`, which has the operators, and of its input tensors
 two results. Inputs are random floats of the given shapes, or the given tensors.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+
+from npu_async.ops.dtypes import UNWRITTEN
 
 CASES = {}
 
@@ -77,7 +80,7 @@ def other_rms_norms(npu, x1, x2, gamma):
 
 @case((3, 4), (3, 4), (4,), (4,), differentiable=True)
 def add_layer_norm(npu, x1, x2, gamma, beta):
-    found = npu.npu_add_layer_norm(x1, x2, gamma, beta)[::3]
+    found = npu.npu_add_layer_norm(x1, x2, gamma, beta, additional_output=True)[::3]
     return found, (F.layer_norm(x1 + x2, (4,), gamma, beta), x1 + x2)
 
 
@@ -85,12 +88,12 @@ def turned(x, cos, sin):
     return x * cos + x.roll(2, -1) * x.new_tensor([-1, -1, 1, 1]) * sin
 
 
-@case((2, 3, 4), (3, 4), (1, 4), differentiable=True)
+@case((2, 3, 4), (2, 1, 4), (2, 1, 4), differentiable=True)
 def rotary_mul(npu, *inputs):
     return npu.npu_rotary_mul(*inputs), turned(*inputs)
 
 
-@case((2, 3, 4), (2, 3, 4), (3, 4), (1, 4))
+@case((2, 3, 4), (2, 3, 4), (2, 1, 4), (2, 1, 4))
 def rotary_mul_backward(npu, grad, *inputs):
     return npu.npu_rotary_mul_backward(grad, *inputs), gradient(turned, grad, *inputs)
 
@@ -130,6 +133,14 @@ def gated_without_a_backward(npu, x):
     gate, value = x[:, ::2].clamp(max=0.5), x[:, 1::2].clamp(-0.5, 0.5)
     found = npu.npu_gelu_mul(x), npu.npu_clipped_swiglu(x, limit=0.5)
     return found, (glus(x)[2], gate * (1.702 * gate).sigmoid() * (value + 1))
+
+
+@case((4, 2), ints(1, 2, dtype=torch.int64))
+def clipped_swiglu_of_groups(npu, x, sizes):
+    expected = npu.npu_clipped_swiglu(x)[:3]
+    return npu.npu_clipped_swiglu(x, group_index=sizes), F.pad(
+        expected, (0, 0, 0, 1), value=UNWRITTEN
+    )
 
 
 # Softmax, loss, optimizer and casts.
@@ -232,6 +243,43 @@ def quant_matmul(npu, x, weight, scale, bias, product):
     )
 
 
+# Eight values of int4, and the int32 that holds them.
+NIBBLES = torch.tensor([[1.0, 2, 3, -1, -8, 7, 0, -2]])
+PACKED = ints(0xE078F321 - 2**32).view(1, 1)
+
+
+def packed(scale):
+    """Return float32 scales as the low words of int64."""
+    return scale.view(torch.int32).long()
+
+
+@case(NIBBLES, PACKED, torch.tensor([0.5]))
+def int4(npu, values, words, half):
+    within = values.clamp(min=-7)
+    found = (
+        npu.npu_quantize(values / 2, half * 4, None, torch.quint4x2, -1, False),
+        npu.npu_dynamic_quant((within / 2).half(), dst_type=torch.quint4x2),
+        npu.npu_quant_matmul(words, words.expand(8, 1).contiguous(), half, output_dtype=torch.half),
+    )
+    return found, (words, (words + (1 << 16), half), (values.sum() * values / 2).half())
+
+
+@case(
+    torch.tensor([0.5, 1 + 2**-10 - 2**-20]),
+    torch.tensor([-3.2, 900]),
+    ints(2, 4, dtype=torch.int8).view(1, 2),
+    ints(0x3F000000, 0x3F800000, dtype=torch.int64),
+)
+def packed_scales(npu, scale, offset, x, cut):
+    both = npu.npu_trans_quant_param(scale, offset)
+    found = (
+        npu.npu_trans_quant_param(scale),
+        npu.npu_trans_quant_param(scale, None, 1)[1],
+        npu.npu_quant_matmul(x, torch.cat([x, x]), both),
+    )
+    return found, (cut + 2**46, cut[1] + 2**46 + 2**13, x.new_tensor([[3, 127]]))
+
+
 @case(
     torch.tensor([[0.1, 0.4, 0.2, 0.3], [0.3, 0.1, 0.3, 0.3]]).log(),
     torch.tensor([0.75, 0]),
@@ -262,24 +310,84 @@ def matmul_add(npu, x, dy, total):
 
 @case((5, 3), (3, 3, 4), (3, 4), ints(2, 0, 3, dtype=torch.int64))
 def grouped_by_rows(npu, x, weight, bias, sizes):
-    def call(groups, kind=0, split=3):
-        options = {"group_list_type": kind, "split_item": split, "group_type": 0}
+    def call(groups, kind=0):
+        options = {"group_list_type": kind, "split_item": 3, "group_type": 0}
         return npu.npu_grouped_matmul([x], [weight], bias=[bias], group_list=groups, **options)
 
     parts = [x[:2] @ weight[0] + bias[0], x[2:] @ weight[2] + bias[2]]
     apart = npu.npu_grouped_matmul([x[:2], x], [weight[0], weight[1]], group_type=-1)
-    found = call(sizes, 1), call(sizes.cumsum(0)), call([2, 2, 5], split=0)[::2], apart
-    whole = [torch.cat(parts)]
-    return found, (whole, whole, parts, [x[:2] @ weight[0], x @ weight[1]])
+    by_list = npu.npu_grouped_matmul([x], list(weight), bias=list(bias), group_list=[2, 2, 5])
+    found = call(sizes, 1), call(sizes.cumsum(0)), by_list[::2], apart, call(sizes.clamp(max=2), 1)
+    whole = torch.cat(parts)
+    short = F.pad(whole[:4], (0, 0, 0, 1), value=UNWRITTEN)
+    return found, ([whole], [whole], parts, [x[:2] @ weight[0], x @ weight[1]], [short])
+
+
+@case(
+    ints(1, 2, -3, 4, 5, -6, dtype=torch.int8).view(3, 2),
+    ints(1, 0, 0, 1, 2, 1, -1, 3, dtype=torch.int8).view(2, 2, 2),
+    ints(1, -1, 2, 0).view(2, 2),
+    torch.tensor([[2, 0.5], [1, 4]]),
+    torch.tensor([1, 0.5, 2]),
+    ints(1, 3, dtype=torch.int64),
+    ints(1, 2, 0, 1, dtype=torch.int64).view(2, 2),
+)
+def grouped_in_int8(npu, x, weight, bias, scale, of_tokens, ends, pairs):
+    def call(x, dtype, group_list=ends, **options):
+        options = {
+            name: [value] if torch.is_tensor(value) else value for name, value in options.items()
+        }
+        return npu.npu_grouped_matmul(
+            [x],
+            [weight],
+            group_list=group_list,
+            split_item=3,
+            group_type=0,
+            output_dtype=dtype,
+            **options,
+        )[0]
+
+    found = (
+        call(x, torch.int32, bias=bias),
+        call(x, None, bias=bias, scale=packed(scale)),
+        call(x, torch.half, scale=scale, per_token_scale=of_tokens, act_type=1),
+        call(x, torch.bfloat16, pairs, scale=scale.bfloat16(), group_list_type=2),
+        call(x.half(), None, antiquant_scale=scale.half(), antiquant_offset=bias.half()),
+    )
+
+    def product(weights, experts):
+        return (x.float()[:, None] @ weights.float()[experts])[:, 0]
+
+    own, swapped = [0, 1, 1], [1, 1, 0]
+    return found, (
+        (product(weight, own) + bias[own]).int(),
+        ((product(weight, own) + bias[own]) * scale[own]).round().to(torch.int8),
+        (product(weight, own) * scale[own] * of_tokens[:, None]).relu().half(),
+        (product(weight, swapped) * scale[swapped]).bfloat16(),
+        product((weight + bias[:, None]) * scale[:, None], own).half(),
+    )
+
+
+@case(NIBBLES, PACKED, torch.full((1, 2, 8), 0.5), ints(1, dtype=torch.int64))
+def grouped_in_int4(npu, values, words, scale, ends):
+    weight = [words.expand(1, 8, 1).contiguous()]
+    options = {"group_list": ends, "split_item": 3, "group_type": 0, "output_dtype": torch.half}
+    found = [
+        *npu.npu_grouped_matmul([words], weight, scale=[packed(scale)], **options),
+        *npu.npu_grouped_matmul([values.half()], weight, antiquant_scale=[scale.half()], **options),
+    ]
+    return found, [(values.sum() * values / 2).half()] * 2
 
 
 @case((5, 3), (5, 4), (2, 3, 4), ints(2, 5, dtype=torch.int64))
 def grouped_by_inner(npu, x, dy, total, ends):
+    x, dy = x.half().float(), dy.half().float()
     expected = torch.stack([x[:2].T @ dy[:2], x[2:].T @ dy[2:]])
     found = npu.npu_grouped_matmul([x.T], [dy], group_list=ends, group_type=2, split_item=3)[0]
-    added, in_place = npu.npu_grouped_matmul_add(total, x, dy, ends), total.clone()
-    npu.npu_grouped_matmul_add_(in_place, x, dy, ends)
-    return (found, added, in_place), (expected, total + expected, total + expected)
+    in_place, also_in_place = total.clone(), total.clone()
+    npu.npu_grouped_matmul_add_(in_place, x.half(), dy.half(), ends)
+    copy = npu.npu_grouped_matmul_add(also_in_place, x.half(), dy.half(), ends)
+    return [found, in_place, also_in_place, copy], [expected] + [total + expected] * 3
 
 
 # Mixture of experts. Three tokens each choose two of three experts.
@@ -376,7 +484,7 @@ def routing(npu, x, logits, skip):
 
 @case((3, 4), CHOICES)
 def routing_v2(npu, x, choices):
-    route = npu.npu_moe_init_routing_v2
+    route = functools.partial(npu.npu_moe_init_routing_v2, expert_tokens_num_flag=True)
     found = (
         route(x, choices, expert_num=3)[:3],
         route(x, choices, active_expert_range=[1, 3], expert_tokens_num_type=1)[1:3],
@@ -387,6 +495,26 @@ def routing_v2(npu, x, choices):
         (x[TOKEN_OF_ROW], new(ROW_OF_CHOICE), new([2, 4, 6]).long()),
         (new([2, -1, -1, 0, 1, 3]), new([2, 2]).long()),
         (x[[0, 1, 0]][:, None], new([2, 0, -1, 1, -1, -1])),
+    )
+
+
+@case(torch.tensor([[1.0, -4], [2, 1], [8, 2]]), torch.tensor([1.0, 2, 3]), CHOICES)
+def routing_v2_with_scales(npu, x, scale, choices):
+    route = functools.partial(npu.npu_moe_init_routing_v2, x, choices, expert_num=4)
+    last = {"active_expert_range": [2, 4], "expert_tokens_num_type": 2}
+    rows, _, pairs, scales = route(scale=scale, expert_tokens_num_flag=True, **last)
+    static, _, no_counts, _ = route(scale=scale[1:2], offset=scale[:1], quant_mode=0)
+    dynamic, *_, of_rows = route(scale=scale[None, :2], quant_mode=1)
+    smoothed = (x * scale[:2])[TOKEN_OF_ROW]
+    largest = smoothed.abs().amax(1)
+    return (rows, scales, pairs, static, no_counts, dynamic, of_rows), (
+        F.pad(x[::2], (0, 0, 0, 4), value=UNWRITTEN),
+        F.pad(scale[::2], (0, 4), value=UNWRITTEN),
+        F.pad(pairs.new_tensor([[2, 2], [0, 0]]), (0, 0, 0, 2), value=UNWRITTEN),
+        (2 * x + 1)[TOKEN_OF_ROW].to(torch.int8),
+        pairs.new_full((4,), UNWRITTEN),
+        (smoothed / (largest[:, None] / 127)).round().to(torch.int8),
+        largest / 127,
     )
 
 
@@ -404,8 +532,9 @@ def attended(query, key, value, bias=0.0, kept=1.0, sink=None):
     return powers / total * kept @ value
 
 
-@case(*QKV, (2, 4, 3, 5), (4,), TRIANGLE, differentiable=True)
-def attention(npu, query, key, value, pse, sink, mask):
+@case(*QKV, (4,), TRIANGLE, differentiable=True)
+def attention(npu, query, key, value, sink, mask):
+    pse = torch.linspace(-1, 1, 120, device=query.device).view(2, 4, 3, 5)
     options = {"pse": pse, "sink": sink, "atten_mask": mask, "sparse_mode": 3}
     versions = npu.npu_fusion_attention, npu.npu_fusion_attention_v2, npu.npu_fusion_attention_v3
     found = [version(query, key, value, 4, "BNSD", **options)[0] for version in versions]
@@ -485,6 +614,20 @@ def packed_attention_backward(npu, query, key, value, dy):
     return found, [gradient(whole, dy, query, key, value)] * 2
 
 
+@case((6, 4, 6), (6, 2, 6), (6, 2, 6), (6, 4, 6))
+def packed_attention_with_a_tail(npu, query, key, value, dy):
+    def results(rows, ends):
+        inputs = query[:rows], key[:rows], value[:rows]
+        options = {"actual_seq_qlen": ends, "actual_seq_kvlen": ends}
+        results = npu.npu_fusion_attention(*inputs, 4, "TND", **options)
+        options |= dict(zip(("attention_in", "softmax_max", "softmax_sum"), results, strict=False))
+        return results[0], npu.npu_fusion_attention_grad(*inputs, dy[:rows], 4, "TND", **options)[0]
+
+    output, of_query = results(5, [2, 5])
+    tail = (0, 0, 0, 0, 0, 1)
+    return results(6, [2, 5, 0, 0]), (F.pad(output, tail, value=UNWRITTEN), F.pad(of_query, tail))
+
+
 def causal(query, key, value):
     """Attend within one sequence of [S, N, D], whose queries are its last tokens."""
     rows, columns = len(query), len(key)
@@ -543,6 +686,59 @@ def inference_in_its_second_version(npu, query, key):
     scores = query @ key[:, :4].mT / 2
     expected = scores.softmax(-1) @ key[:, :4], scores.logsumexp(-1)[:, None, :, None]
     return [made, given], [expected, expected]
+
+
+BYTES = torch.arange(128).view(1, 2, 16, 4).mul(7).remainder(11).sub(5).to(torch.int8)
+
+
+@case((1, 4, 2, 4), BYTES, torch.linspace(0.1, 0.4, 8).view(2, 1, 4), ints(0).view(1, 1))
+def inference_with_int8(npu, query, key, scale, table):
+    layout = {"input_layout": "BNSD", "num_key_value_heads": 2}
+    first = functools.partial(npu.npu_fused_infer_attention_score, num_heads=4, **layout)
+    second = functools.partial(npu.npu_fused_infer_attention_score_v2, num_query_heads=4, **layout)
+    one, by_token = scale[0, 0, :1], scale.flatten().repeat(4).view(2, 1, 16)
+    paged = {"block_table": table, "block_size": 16, "actual_seq_kvlen": [16]}
+    in_strips, whole = key.unflatten(3, (2, 2)).transpose(2, 3), key[:, [0, 1, 0, 1], :2]
+    of_int8 = {"dequant_scale1": one, "quant_scale1": one * 10, "dequant_scale2": one * 20}
+    found = [
+        first(query, key, key, antiquant_scale=torch.stack([scale, scale * 2])),
+        first(query, key, key, antiquant_scale=by_token, antiquant_mode=1),
+        second(
+            query[:, :, :1],
+            in_strips,
+            in_strips,
+            dequant_scale_key=one,
+            dequant_scale_value=scale,
+            **paged,
+        ),
+        first(whole, key, key * 0 + 3, **of_int8),
+        first(whole, key, key * 0 + 3, quant_scale2=one * 50, quant_offset2=one * 10, **of_int8),
+    ]
+    of_tokens = key * by_token[0].view(16, 1)
+    return [output for output, _ in found], [
+        attended(query, key * scale, key * scale * 2),
+        attended(query, of_tokens, of_tokens),
+        attended(query[:, :, :1], key * one, key * scale),
+        torch.full_like(query, 6).half(),
+        torch.full_like(whole, 31),
+    ]
+
+
+@case(*QKV, (1, 2, 3, 6), (4,))
+def inference_with_a_prefix_or_a_sink(npu, query, key, value, prefix, sink):
+    layout = {"input_layout": "BNSD", "num_key_value_heads": 2}
+    shared = {"key_shared_prefix": prefix, "value_shared_prefix": -prefix}
+    found = (
+        npu.npu_fused_infer_attention_score(
+            query, key, value, num_heads=4, actual_shared_prefix_len=[2], **shared, **layout
+        )[0],
+        npu.npu_fused_infer_attention_score_v2(
+            query, key, value, num_query_heads=4, learnable_sink=sink, **layout
+        )[0],
+    )
+    start = prefix[:, :, :2].expand(2, -1, -1, -1)
+    longer = torch.cat([start, key], 2), torch.cat([-start, value], 2)
+    return found, (attended(query, *longer), attended(query, key, value, sink=sink))
 
 
 @case((2, 4, 6), (3, 16, 2, 6), (3, 16, 2, 5), ints(2, 0, 1, -1).view(2, 2))

@@ -153,7 +153,8 @@ def test_extensions_are_served_by_name(load):
 
     q = weight[None]
     rotary = load("npu_rotary_position_embedding").npu_rotary_position_embedding
-    assert_close(rotary(q, q, q, 1), torch_npu.npu_rotary_mul(q, q, q, "interleave"))
+    row = q[:, :1]
+    assert_close(rotary(q, row, row, 1), torch_npu.npu_rotary_mul(q, row, row, "interleave"))
     attend = load("fusion_attention_v2").npu_fusion_attention_v2
     expected = torch_npu.npu_fusion_attention(q, q, q, 2, "BNSD", scale=0.5)[0]
     assert_close(attend(q, q, q, 2, "BNSD", None, None, None, 0.5)[0], expected)

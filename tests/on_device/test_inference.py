@@ -80,8 +80,9 @@ def test_a_compiled_modules_routing(compiled_operators):
     weights, experts, _ = compiled_operators.moe_gating_top_k(logits, 2, 1, 1, 0, 1, 0, False, 1, 0)
     assert experts.tolist() == [[1, 2], [0, 2]]
     assert_close(weights, logits.topk(2).values.softmax(1))
+    counted = {"expert_tokens_num_type": 1, "expert_tokens_num_flag": True}
     rows, _, counts, _ = compiled_operators.npu_moe_init_routing_custom(
-        logits, experts, expert_num=3, expert_tokens_num_type=1, quant_mode=-1
+        logits, experts, expert_num=3, quant_mode=-1, **counted
     )
     assert_close(rows, logits[[1, 0, 0, 1]])
     assert counts.tolist() == [1, 1, 2]

@@ -225,7 +225,7 @@ def test_fused_operators_save_what_their_derivatives_name():
     npu = torch_npu
     assert saved_by(npu.npu_fusion_attention, query, key, value, 1, "BNSD") == (
         [0, 1, 2],
-        [0, 1, 2],
+        [0, 1, 2, 3],
     )
     assert saved_by(npu.npu_scaled_masked_softmax, scores, flags(1, 1, 32, 32)) == ([1], [0])
     assert saved_by(npu.npu_rms_norm, x, gamma) == ([0, 1], [1])

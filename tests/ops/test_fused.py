@@ -47,20 +47,18 @@ def test_rms_norm_swiglu_and_rotary_mul(dtype):
     expected = first / (1 + torch.exp(-first)) * second
     assert_close(npu.ops.npu_swiglu(x, 0), expected[None].to(dtype))
 
-    angle = torch.randn(3, 2)
-    turn = torch.polar(torch.ones(3, 2), angle)
+    angle = torch.randn(2, 1, 2)
+    cos, sin = angle.cos(), angle.sin()
+    turn = torch.complex(cos.to(dtype).float(), sin.to(dtype).float())  # as torch_npu rounds them
     pairs = torch.view_as_real(torch.view_as_complex(x.float().view(2, 3, 2, 2)) * turn)
-    twice = angle.repeat_interleave(2, -1)
-    got = npu.ops.npu_rotary_mul(x, twice.cos(), twice.sin(), "interleave")
-    assert_close(got, pairs.flatten(2).to(dtype))
-    halves, twice = torch.complex(x[..., :2].float(), x[..., 2:].float()) * turn, angle.repeat(1, 2)
+    by_pairs = [factor.repeat_interleave(2, -1) for factor in (cos, sin)]
+    assert_close(npu.ops.npu_rotary_mul(x, *by_pairs, "interleave"), pairs.flatten(2).to(dtype))
+    halves = torch.complex(x[..., :2].float(), x[..., 2:].float()) * turn
+    by_halves = [factor.repeat(1, 1, 2) for factor in (cos, sin)]
     expected = torch.cat([halves.real, halves.imag], -1).to(dtype)
-    assert_close(npu.ops.npu_rotary_mul(x, twice.cos(), twice.sin()), expected)
+    assert_close(npu.ops.npu_rotary_mul(x, *by_halves), expected)
     rotate = torch.tensor([[0.0, 0, 1, 0], [0, 0, 0, 1], [-1, 0, 0, 0], [0, -1, 0, 0]])
-    got = npu.ops.npu_rotary_mul(x.requires_grad_(), twice.cos(), twice.sin(), rotate=rotate)
-    assert_close(got, expected)
-    with pytest.raises(RuntimeError, match="no derivative"):
-        got.sum().backward()
+    assert_close(npu.ops.npu_rotary_mul(x, *by_halves, rotate=rotate), expected)
 
 
 @pytest.mark.parametrize("layout", TO_LAYOUT)

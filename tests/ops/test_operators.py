@@ -83,7 +83,10 @@ def infer(**changes):
         (lambda: npu.npu_grouped_matmul([X], [X]), "Requires manual passing group_type"),
         (lambda: npu.npu_grouped_matmul([], [X], group_type=0), "neither x nor weight"),
         (lambda: npu.npu_grouped_matmul([X], [X], group_type=1), r"but now is \[1\]"),
-        (lambda: npu.npu_grouped_matmul([X], [X], group_list=GROUPS, group_type=0), "2 groups"),
+        (
+            lambda: npu.npu_grouped_matmul([X], [X], group_list=GROUPS, group_type=0, split_item=3),
+            "2 groups",
+        ),
         (lambda: npu.npu_grouped_matmul([X], [X, X], group_list=[3, 9], group_type=0), "4 rows"),
         (
             lambda: npu.npu_grouped_matmul([X], [X.half()], group_type=-1),
@@ -93,7 +96,7 @@ def infer(**changes):
         (lambda: npu.npu_moe_token_unpermute(X, GROUPS), "takes int32, not torch.int64"),
         (lambda: npu.npu_scaled_masked_softmax(X[None, None], X > 0), "multiples of 32"),
         (lambda: npu.npu_cross_entropy_loss(X, GROUPS), r"\[N, C\] and \[N\]"),
-        (lambda: npu.npu_moe_gating_top_k_softmax(X, None, 5), "k should be 1 to 4"),
+        (lambda: npu.npu_moe_gating_top_k_softmax(X, None, 5), "k should be 0 to 4"),
         (lambda: npu.npu_gelu(X, approximate="fast"), "none or tanh"),
         (lambda: npu.npu_dynamic_quant(X), "float16 or bfloat16, not torch.float32"),
         (lambda: npu.npu_dynamic_quant(X[0].half()), "greater than 1"),
@@ -129,6 +132,6 @@ def test_a_row_of_inference_with_no_keys_is_zeros_and_marked_as_invalid():
 
 def test_an_argument_that_is_not_emulated_says_so():
     with pytest.raises(
-        NotImplementedError, match="npu_grouped_matmul with `scale` is not emulated"
+        NotImplementedError, match="npu_grouped_matmul with `offset` is not emulated"
     ):
-        npu.npu_grouped_matmul([X], [X], scale=[X], group_type=-1)
+        npu.npu_grouped_matmul([X], [X], offset=[X], group_type=-1)

@@ -54,6 +54,32 @@ def values():
         npu.npu_all_gather_base_mm(*mine, name, 4)
     with raises("takes float16 or bfloat16"):
         npu.npu_mm_all_reduce_base(mine[0].float(), mine[1].float(), name)
+    with raises("x1 should not be transposed"):
+        npu.npu_all_gather_base_mm(mine[0].T.contiguous().T, mine[1], name, 2)
+    with raises("x3 should have the shape"):
+        npu.npu_mm_all_reduce_base(*mine, name, x3=summed[0])
+    in_int8(name, x, weight)
+
+
+def in_int8(name, x, weight):
+    mine = x[RANK].to(torch.int8), weight[RANK].to(torch.int8)
+    of_tokens = torch.arange(8.0).view(2, 4, 1).npu() / 2
+    of_columns = torch.tensor([[1, 2, 0.5, 1, 4]]).npu()
+    scales = {"x1_scale": of_tokens[RANK], "x2_scale": of_columns}
+    options = {"comm_mode": "aiv", "output_dtype": torch.half, **scales}
+    gathered = ((x * of_tokens).flatten(0, 1) @ weight[RANK].float() * of_columns).half()
+    summed = ((x @ weight) * of_tokens * of_columns).sum(0).half()
+    rows = x.flatten(0, 1).to(torch.int8)
+    assert_close(npu.npu_all_gather_base_mm(*mine, name, 2, **options), (gathered, rows))
+    assert_close(npu.npu_mm_reduce_scatter_base(*mine, name, 2, **options), summed.chunk(2)[RANK])
+    by_token = {"dequant_scale": of_columns, "pertoken_scale": of_tokens[RANK, :, 0]}
+    assert_close(npu.npu_mm_all_reduce_base(*mine, name, **by_token), summed)
+    of_weights = npu.npu_mm_all_reduce_base(
+        x[RANK], mine[1], name, antiquant_scale=of_columns.half()
+    )
+    assert_close(of_weights, ((x @ weight).sum(0) * of_columns).half())
+    with raises("ai_cpu, quantization not supported"):
+        npu.npu_all_gather_base_mm(*mine, name, 2, **scales)
 
 
 def faulted():

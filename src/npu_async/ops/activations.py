@@ -1,5 +1,7 @@
 """The GELU and GLU family."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,17 +9,33 @@ from torch import Tensor
 from npu_async.ops import workspaces
 from npu_async.ops.declare import need, operator
 from npu_async.ops.derivative import Derivative, gradients
-from npu_async.ops.dtypes import need_floats, wide
+from npu_async.ops.dtypes import (
+    need_dims,
+    need_dtypes,
+    need_floats,
+    need_shape,
+    unwritten_from,
+    wide,
+)
 
 _OF_SELF = Derivative("self")
 _SIGMOID_GELU_SLOPE = 1.702
+_WIDEST_GELU_MUL, _MOST_ROWS_OF_GELU_MUL = 1024, 200_000
 
 
 def _halves(x: Tensor, dim: int) -> tuple[Tensor, ...]:
     """Split a tensor in two along `dim`, in float32."""
     need_floats(x)
+    need_dims("the input", x, 1)
     need(x.size(dim) % 2 == 0, f"dimension {dim} should have an even size, not {x.size(dim)}")
     return wide(x).chunk(2, dim)
+
+
+def _check_gradient_of_half(grad_output: Tensor, x: Tensor, dim: int) -> None:
+    need_dtypes((x.dtype,), grad_output)
+    shape = list(x.shape)
+    shape[dim] //= 2
+    need_shape("grad_output", grad_output, shape)
 
 
 def _swiglu(self: Tensor, dim: int) -> Tensor:
@@ -37,14 +55,16 @@ def _geglu(self: Tensor, dim: int, approximate: int, activate_left: bool) -> tup
 
 def _gelu(self: Tensor, approximate: str) -> Tensor:
     need_floats(self)
+    need_dims("the input", self, 0)
     text = f"approximate should be none or tanh, not {approximate!r}"
     need(approximate in ("none", "tanh"), text)
     return F.gelu(wide(self), approximate=approximate).to(self.dtype)
 
 
-def _fast_gelu(self: Tensor) -> Tensor:
+def fast_gelu(self: Tensor) -> Tensor:
     """Return the GELU as a sigmoid approximates it."""
     need_floats(self)
+    need_dims("the input", self, 0)
     return (wide(self) * torch.sigmoid(_SIGMOID_GELU_SLOPE * wide(self))).to(self.dtype)
 
 
@@ -59,12 +79,13 @@ operator(
     _OF_SELF,
     workspace=workspaces.packing,
 )(_gelu)
-operator("npu_fast_gelu(Tensor self) -> Tensor", _OF_SELF, workspace=workspaces.packing)(_fast_gelu)
-operator("fast_gelu(Tensor self) -> Tensor", _OF_SELF, workspace=workspaces.packing)(_fast_gelu)
+operator("npu_fast_gelu(Tensor self) -> Tensor", _OF_SELF, workspace=workspaces.packing)(fast_gelu)
+operator("fast_gelu(Tensor self) -> Tensor", _OF_SELF, workspace=workspaces.packing)(fast_gelu)
 
 
 @operator("npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor")
 def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> list[Tensor]:
+    _check_gradient_of_half(grad_output, self, dim)
     return gradients(_swiglu, ["self"], [grad_output], self=self, dim=dim)
 
 
@@ -73,8 +94,9 @@ def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> list[Ten
     "bool activate_left=False) -> Tensor",
     ignores="gelu",
 )
-def npu_geglu_grad(grad_output: Tensor, **arguments: object) -> list[Tensor]:
-    return gradients(_geglu, ["self"], [grad_output], **arguments)
+def npu_geglu_grad(grad_output: Tensor, self: Tensor, dim: int, **options: object) -> list[Tensor]:
+    _check_gradient_of_half(grad_output, self, dim)
+    return gradients(_geglu, ["self"], [grad_output], self=self, dim=dim, **options)
 
 
 @operator(
@@ -89,7 +111,7 @@ def npu_gelu_backward(grad_output: Tensor, self: Tensor, approximate: str) -> li
     "npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor", workspace=workspaces.packing
 )
 def npu_fast_gelu_backward(grad: Tensor, self: Tensor) -> list[Tensor]:
-    return gradients(_fast_gelu, ["self"], [grad], self=self)
+    return gradients(fast_gelu, ["self"], [grad], self=self)
 
 
 @operator(
@@ -103,6 +125,10 @@ def npu_silu(self: Tensor) -> Tensor:
 @operator("npu_gelu_mul(Tensor input, *, str approximate='none') -> Tensor")
 def npu_gelu_mul(input: Tensor, approximate: str) -> Tensor:
     """Return the GELU of the last dimension's first half, times its second half."""
+    need_dims("input", input, 2)
+    rows, width = math.prod(input.shape[:-1]), input.shape[-1]
+    text = f"it takes up to {_MOST_ROWS_OF_GELU_MUL} rows of {_WIDEST_GELU_MUL}"
+    need(rows <= _MOST_ROWS_OF_GELU_MUL and width <= _WIDEST_GELU_MUL, text)
     gate, value = _halves(input, -1)
     return (_gelu(gate, approximate) * value).to(input.dtype)
 
@@ -112,11 +138,26 @@ def npu_gelu_mul(input: Tensor, approximate: str) -> Tensor:
     "float limit=7.0, float bias=1.0, bool interleaved=True) -> Tensor"
 )
 def npu_clipped_swiglu(
-    x: Tensor, dim: int, alpha: float, limit: float, bias: float, interleaved: bool
+    x: Tensor,
+    group_index: Tensor | None,
+    dim: int,
+    alpha: float,
+    limit: float,
+    bias: float,
+    interleaved: bool,
 ) -> Tensor:
-    """Return a SwiGLU of a gate and a value clamped to `limit`, with `bias` added to the value."""
+    """Return a SwiGLU of a gate and a value clamped to `limit`, with `bias` added to the value.
+
+    `group_index` has each group's number of tokens. Later tokens are left out.
+    """
     gate, value = _halves(x, dim)
     if interleaved:
         gate, value = wide(x).unflatten(dim, (-1, 2)).unbind(dim % x.dim() + 1)
     gate, value = gate.clamp(max=limit), value.clamp(-limit, limit)
-    return (gate * torch.sigmoid(alpha * gate) * (value + bias)).to(x.dtype)
+    result = (gate * torch.sigmoid(alpha * gate) * (value + bias)).to(x.dtype)
+    if group_index is None:
+        return result
+    need_dtypes((torch.int64,), group_index)
+    need_dims("group_index", group_index, 1, 1)
+    by_token = result.reshape(math.prod(result.shape[:dim]), math.prod(result.shape[dim:]))
+    return unwritten_from(group_index.sum(), by_token).view(result.shape)

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from npu_async.ops import attention_masks, dropout
-from npu_async.ops.declare import need, not_emulated
-from npu_async.ops.dtypes import need_floats, wide
+from npu_async.ops.declare import need, not_emulated, note
+from npu_async.ops.dtypes import need_dtypes, need_floats, need_shape, wide, with_unwritten_rows
 from npu_async.ops.kernel import has_values
 
 NO_LIMIT = 2**31 - 1
 STATISTIC_WIDTH = 8  # each row's maximum and sum are repeated this often
+_WIDEST_HEAD = 768
+_ROWS_OF_COMPRESSED_PSE = 1024
 _ADD_THEN_SCALE, _ALIBI, _ALIBI_OF_ROOT = 1, 2, 3  # values of pse_type; 0 scales, then adds
 
 Shape = tuple[int, ...]
@@ -62,21 +64,67 @@ def check(query: Tensor, key: Tensor, value: Tensor, options: Options) -> None:
     need(options.softmax_layout in ("", "TND" if layout == "TND" else ""), text)
     need(0 <= options.pse_type <= 3, f"pse_type should be 0 to 3, not {options.pse_type}")
     attention_masks.check_mode(options.sparse_mode, layout == "TND")
+    need_dtypes((torch.float32,), options.sink)
+    is_packed = options.actual_seq_qlen and options.actual_seq_kvlen
     if layout == "TND":
-        rows, columns = options.actual_seq_qlen or (), options.actual_seq_kvlen or ()
-        need(rows and columns, "TND needs actual_seq_qlen and actual_seq_kvlen")
-        need(len(rows) == len(columns), "the two lists of lengths differ in length")
+        need(is_packed, "TND needs actual_seq_qlen and actual_seq_kvlen")
+        sequences = _sequences(query, key, options)
+        _check_packed_mask([(_count(rows), _count(keys)) for rows, keys in sequences], options)
+    else:
+        need(not is_packed, f"Layout {layout} is not TND, and so takes no lengths")
+    key_width = query.shape[-1] // (options.head_num if layout.endswith("H") else 1)
+    check_widths(key_width, key_width * value.shape[-1] // max(key.shape[-1], 1))
+    if options.atten_mask is not None:
+        attention_masks.check_window(options.sparse_mode, options.pre_tokens, options.next_tokens)
+    if options.pse is not None:
+        _check_pse(options.pse, query, key, options)
+
+
+def check_widths(of_key: int, of_value: int) -> None:
+    """Refuse heads that the kernel for training does not take."""
+    need(of_key <= _WIDEST_HEAD, f"Head dim must <= {_WIDEST_HEAD}, but got {of_key}")
+    need(of_value <= of_key, f"only support kD >= vD, but got kD={of_key} vD={of_value}")
+
+
+def _check_packed_mask(sizes: list[tuple[int, int]], options: Options) -> None:
+    """Refuse a mask that does not suit sequences with these numbers of queries and keys."""
+    if (mask := options.atten_mask) is None:
+        return
+    if options.sparse_mode == attention_masks.RIGHT_DOWN_CAUSAL:
+        text = "sparse_mode=3 needs at least as many keys as queries in each packed sequence"
+        need(all(rows <= columns for rows, columns in sizes), text)
+    if attention_masks.is_whole(options.sparse_mode):
+        longest = tuple(map(max, zip(*sizes, strict=True)))
+        if longest != mask.shape == tuple(map(sum, zip(*sizes, strict=True))):
+            raise not_emulated("one atten_mask over all packed tokens")
+        scores = (len(sizes), options.head_num, *longest)
+        attention_masks.check_mask(mask, options.sparse_mode, options.prefix, scores)
+
+
+def _check_pse(pse: Tensor, query: Tensor, key: Tensor, options: Options) -> None:
+    """Refuse a positional bias that does not suit the scores."""
+    if pse.requires_grad and torch.is_grad_enabled():
+        note("writes no gradient for pse, as on hardware, so what it gets is meaningless")
+    heads, layout = options.head_num, options.input_layout
+    if options.pse_type >= _ALIBI:
+        need_dtypes((torch.float32,), pse)
+        need(pse.dim() in (1, 2) and pse.shape[-1] == heads, "pse needs a slope for each head")
+    elif layout == "TND":
+        raise not_emulated("pse in the layout TND")
+    else:
+        need_dtypes((query.dtype,), pse)
+        rows, columns = (tensor.shape[layout.index("S")] for tensor in (query, key))
+        batches = 1, query.shape[layout.index("B")]
+        counts = (1, rows, _ROWS_OF_COMPRESSED_PSE) if rows > _ROWS_OF_COMPRESSED_PSE else (1, rows)
+        need_shape("pse", pse, *itertools.product(batches, [heads], counts, [columns]))
 
 
 def score_count(query: Tensor, key: Tensor, options: Options) -> int:
     """Return how many attention weights there are, and so how long a dropout mask is."""
     layout = options.input_layout
     if layout == "TND":
-        sizes = (
-            (rows.stop - rows.start) * (columns.stop - columns.start)
-            for rows, columns in _sequences(query, key, options)
-        )
-        return options.head_num * sum(sizes)
+        sequences = _sequences(query, key, options)
+        return options.head_num * sum(_count(rows) * _count(keys) for rows, keys in sequences)
     batch, sequence = layout.index("B"), layout.index("S")
     return options.head_num * query.shape[batch] * query.shape[sequence] * key.shape[sequence]
 
@@ -126,19 +174,32 @@ def _split_heads(query: Tensor, key: Tensor, value: Tensor, heads: int) -> list[
 
 
 def spans(ends: Sequence[int], length: int) -> list[slice]:
-    """Return the slice of each packed sequence, given where each ends."""
-    starts = [0, *ends]
-    while len(starts) > 2 and starts[-1] == 0:  # a list may be padded with zeros
-        starts.pop()
-    fits = starts == sorted(starts) and starts[-1] == length
-    need(fits, f"lengths should be cumulative and end at {length}, not {list(ends)[:20]}")
-    return list(itertools.starmap(slice, itertools.pairwise(starts)))
+    """Return the slice of each packed sequence, given where each ends.
+
+    Zeros at the end of the list stand for sequences that take no part, and these are empty.
+    """
+    edges = [0, *ends]
+    while len(edges) > 1 and edges[-1] == 0:
+        edges.pop()
+    fits = edges == sorted(edges) and edges[-1] <= length
+    need(fits, f"lengths should be cumulative and end within {length}, not {list(ends)[:20]}")
+    edges += edges[-1:] * (len(ends) + 1 - len(edges))
+    return list(itertools.starmap(slice, itertools.pairwise(edges)))
+
+
+def _count(span: slice) -> int:
+    return int(span.stop - span.start)
 
 
 def _sequences(query: Tensor, key: Tensor, options: Options) -> list[tuple[slice, slice]]:
     """Return each packed sequence's slice of the queries and its slice of the keys."""
-    rows = spans(options.actual_seq_qlen or (), len(query))
-    return list(zip(rows, spans(options.actual_seq_kvlen or (), len(key)), strict=True))
+    of_queries, of_keys = options.actual_seq_qlen or (), options.actual_seq_kvlen or ()
+    need(len(of_queries) == len(of_keys), "the two lists of lengths differ in length")
+    rows, columns = spans(of_queries, len(query)), spans(of_keys, len(key))
+    if rows[-1].stop < len(query) and columns[-1].stop < len(key):
+        text = f"lengths should end at {len(query)} and {len(key)}, or else with a 0"
+        need(of_queries[-1] == of_keys[-1] == 0, text)
+    return list(zip(rows, columns, strict=True))
 
 
 def statistic_by_head(statistic: Tensor, softmax_layout: str) -> Tensor:
@@ -159,8 +220,7 @@ def _attend_packed(
     given: Results | None,
 ) -> Results:
     """Compute attention in the layout TND, one sequence at a time."""
-    if options.pse is not None and options.pse_type < _ALIBI:
-        raise not_emulated("pse in the layout TND")
+    need(len(key) == len(value), "the shapes of query, key and value do not fit each other")
     parts, scores_before, heads = [], 0, query.shape[1]
     sequences = _sequences(query, key, options)
     if _needs_only_shapes(query, options):
@@ -182,7 +242,9 @@ def _attend_packed(
         parts.append(
             [output.transpose(0, 1), *(statistic.reshape(shape) for statistic in statistics)]
         )
-    output, largest, total = (torch.cat(column) for column in zip(*parts, strict=True))
+    output, largest, total = (
+        with_unwritten_rows(torch.cat(column), len(query)) for column in zip(*parts, strict=True)
+    )
     return output, largest, total
 
 
@@ -201,12 +263,11 @@ def _shapes_of_packed(
     """Check each packed sequence, of which a batch may have hundreds, and return empty results."""
     (tokens, heads, width), key_shape, value_shape = query.shape, key.shape, value.shape
     for index, (rows, columns) in enumerate(sequences):
-        queries, keys = rows.stop - rows.start, columns.stop - columns.start
-        values = len(range(value_shape[0])[columns])
-        _check_batched(
+        queries, keys = _count(rows), _count(columns)
+        check_batched(
             (1, heads, queries, width),
             (1, key_shape[1], keys, key_shape[2]),
-            (1, value_shape[1], values, value_shape[2]),
+            (1, value_shape[1], keys, value_shape[2]),
             _for_sequence(options, index, queries, keys),
         )
     statistic = query.new_empty(tokens, heads, STATISTIC_WIDTH, dtype=torch.float32)
@@ -218,6 +279,8 @@ def _for_sequence(options: Options, index: int, rows: int, columns: int) -> Opti
     mask, pse = options.atten_mask, options.pse
     if mask is not None and attention_masks.is_whole(options.sparse_mode):
         mask = mask[..., :rows, :columns]  # it fits the longest sequence
+        if mask.dim() == 4 and len(mask) > 1:
+            mask = mask[index : index + 1]
     if pse is not None and pse.dim() == 2:
         pse = pse[index]
     prefix = options.prefix and options.prefix[index : index + 1]
@@ -230,7 +293,7 @@ def _biased(scores: Tensor, options: Options) -> Tensor:
     if pse is None:
         return scores * options.scale
     if options.pse_type < _ALIBI:
-        if pse.dim() == 4 and pse.shape[2] == 1024 < rows:
+        if pse.shape[2] == _ROWS_OF_COMPRESSED_PSE < rows:
             raise not_emulated("a compressed pse")
         is_scaled = options.pse_type == _ADD_THEN_SCALE
         return (scores + pse) * options.scale if is_scaled else scores * options.scale + pse
@@ -241,7 +304,7 @@ def _biased(scores: Tensor, options: Options) -> Tensor:
     return scores * options.scale - pse[..., None, None] * distance
 
 
-def _check_batched(query: Shape, key: Shape, value: Shape, options: Options) -> None:
+def check_batched(query: Shape, key: Shape, value: Shape, options: Options) -> None:
     """Refuse shapes that do not fit each other, in the layout BNSD."""
     batch, heads, rows, width = query
     need(heads == options.head_num, f"head_num is {options.head_num}, but query has {heads} heads")
@@ -264,7 +327,7 @@ def _attend_batched(
     given: Results | None,
 ) -> Results:
     """Compute attention in the layout BNSD."""
-    _check_batched(query.shape, key.shape, value.shape, options)
+    check_batched(query.shape, key.shape, value.shape, options)
     batch, heads, rows, _ = query.shape
     if _needs_only_shapes(query, options):
         statistic = query.new_empty(batch, heads, rows, STATISTIC_WIDTH, dtype=torch.float32)

@@ -8,7 +8,7 @@ from torch import Tensor
 from npu_async.ops.declare import need, not_emulated
 
 PATTERN_SIZE = 2048
-_BAND, _PREFIX, _COMPRESSED_PREFIX = 4, 5, 6
+RIGHT_DOWN_CAUSAL, _BAND, _PREFIX, _COMPRESSED_PREFIX = 3, 4, 5, 6
 
 
 def check_mode(mode: int, is_packed: bool) -> None:
@@ -17,6 +17,12 @@ def check_mode(mode: int, is_packed: bool) -> None:
     need(mode in allowed, f"The sparse_mode value must be in {list(allowed)}, but got {mode}")
     if mode > _COMPRESSED_PREFIX:
         raise not_emulated(f"sparse_mode={mode}")
+
+
+def check_window(mode: int, before: int, after: int) -> None:
+    """Refuse token limits that leave no key, in the modes that go by them."""
+    text = f"pre_tokens {before} and next_tokens {after} leave no valid data block"
+    need(mode not in (0, _BAND) or before + after >= 0, text)
 
 
 def is_whole(mode: int) -> bool:

@@ -9,14 +9,17 @@ from npu_async.ops import attention, cube_costs, dropout, workspaces
 from npu_async.ops.attention import Options, Results
 from npu_async.ops.declare import kernel, need, operator
 from npu_async.ops.derivative import Derivative, gradients
-from npu_async.ops.dtypes import need_floats, wide
+from npu_async.ops.dtypes import (
+    need_dims,
+    need_dtypes,
+    need_floats,
+    need_shape,
+    unwritten_like,
+    wide,
+)
 from npu_async.ops.kernel import Arguments, Outputs, has_values
 
-_DERIVATIVE = Derivative(
-    "query key value pse query_rope key_rope sink",
-    keeps=(0, 1, 2),
-    workspace=workspaces.attention_backward,
-)
+_DIFFERENTIABLE = "query key value pse query_rope key_rope sink"
 _HINTS = "inner_precise gen_mask_parallel sync numels softmax_in"
 _RENAMED = {"pre_tockens": "pre_tokens", "next_tockens": "next_tokens", "scale_value": "scale"}
 
@@ -57,12 +60,32 @@ def _attend(
 
 
 def _differentiate(dy: Tensor, outputs: list[str], **arguments: Any) -> Outputs:
-    """Return the gradient of each input in `outputs`, or an empty one if it was not given."""
-    names = [name for name in outputs if arguments.get(name) is not None]
+    """Return the gradient of each input in `outputs`, or an empty one if it was not given.
+
+    CANN has an output for the gradient of `pse`, but does not write it.
+    """
+    names = [name for name in outputs if arguments.get(name) is not None and name != "pse"]
     found = dict(zip(names, gradients(_attend, names, [dy], **arguments), strict=True))
+    if arguments["pse"] is not None:
+        found["pse"] = unwritten_like(arguments["pse"])
     return [found.get(name, dy.new_empty(0)) for name in outputs]
 
 
+def _backward_of_output(given: Outputs, **arguments: Any) -> Outputs:
+    """Return the inputs' gradients. As on hardware, those of the statistics are dropped."""
+    need(given[0] is not None, "its backward needs a gradient for the first output")
+    return _differentiate(given[0], _DIFFERENTIABLE.split(), **arguments)
+
+
+_DERIVATIVE = Derivative(
+    _DIFFERENTIABLE,
+    outputs=(0, 1, 2, 3),
+    # The backward makes its dropout mask anew from the seed, even if the forward was given one.
+    saved=lambda *_: {"dropout_mask": None},
+    keeps=(0, 1, 2, 3),
+    function=_backward_of_output,
+    workspace=workspaces.attention_backward,
+)
 _forward = kernel(
     "npu_fusion_attention",
     _attend,
@@ -88,6 +111,7 @@ def _checked(given: Arguments) -> tuple[Arguments, int]:
     for name in ("actual_seq_qlen", "actual_seq_kvlen"):
         if isinstance(ends := arguments[name], Tensor):
             need(ends.device.type == "cpu", f"{name} should be on the CPU")
+            need_dims(name, ends, 1, 1)
             arguments[name] = ends.tolist()
     for name in ("seed", "offset"):
         if isinstance(arguments.get(name), Tensor):
@@ -153,22 +177,51 @@ npu_fusion_attention_v2 = operator(
     _HINTS,
     on_host=True,
 )(fusion_attention)
+_V3 = f"{_INPUTS}, {_LAYOUT}, {_MASKS}, float scale=1., {_WINDOW_V1}, {_SPARSE_V3}, {_SINK}"
+_RETURNS_V3 = "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 operator(
-    f"npu_fusion_attention_v3({_INPUTS}, {_LAYOUT}, {_MASKS}, float scale=1., {_WINDOW_V1}, "
-    f"{_SPARSE_V3}, {_SINK}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"npu_fusion_attention_v3({_V3}) -> {_RETURNS_V3}",
     _DERIVATIVE,
     _HINTS,
     on_host=True,
 )(_fusion_attention_v3)
 
 
+def _copied_into(out: list[Tensor], results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    need(len(out) == len(results), f"expected tuple of {len(results)} elements but got {len(out)}")
+    for target, result in zip(out, results, strict=True):
+        if result.numel():
+            need_shape("a tensor of out", target, result.shape)
+            need_dtypes((result.dtype,), target)
+            target.detach().copy_(result.detach())
+    return tuple(out)
+
+
+@operator(
+    f"npu_fusion_attention_v3.out({_V3}, Tensor? workspace=None, *, Tensor(a!)[] out) "
+    f"-> {_RETURNS_V3}",
+    ignores=f"{_HINTS} workspace",
+    on_host=True,
+)
+def _v3_with_out(out: list[Tensor], **given: Any) -> tuple[Tensor, ...]:
+    need(given["input_layout"].upper() == "TND", "with `out`, it takes only the layout TND")
+    return _copied_into(out, _fusion_attention_v3(**given))
+
+
+def _gradient_with_out(out: list[Tensor], **given: Any) -> tuple[Tensor, ...]:
+    return _copied_into(out, _fusion_attention_grad(**given))
+
+
 def _declare_gradient(version: str, options: str, results: int) -> Any:
     """Declare one version of `npu_fusion_attention_grad`, which returns `results` tensors."""
+    has_out = version.endswith(".out")
+    last = f"{_SINK}, Tensor? workspace=None, Tensor(a!)[] out" if has_out else _SINK
     schema = (
         f"npu_fusion_attention_grad{version}({_INPUTS}, Tensor dy, {_LAYOUT}, *, {_MASKS}, "
-        f"{_SAVED}, {options}, {_SINK}) -> ({', '.join(['Tensor'] * results)})"
+        f"{_SAVED}, {options}, {last}) -> ({', '.join(['Tensor'] * results)})"
     )
-    return operator(schema, ignores=_HINTS, on_host=True)(_fusion_attention_grad)
+    declare = operator(schema, ignores=f"{_HINTS} workspace", on_host=True)
+    return declare(_gradient_with_out if has_out else _fusion_attention_grad)
 
 
 _declare_gradient("", f"float scale_value=1., {_WINDOW_V1}, {_SEED}, int numels=0, {_SPARSE_V1}", 5)
@@ -177,11 +230,38 @@ npu_fusion_attention_grad_v2 = _declare_gradient(
     f"{_ROPE}, float scale_value=1., {_WINDOW_V2}, {_SEED}, int numels=0, {_SPARSE_V1}, {_PSE}",
     7,
 )
-_declare_gradient(
-    "_v3",
-    f"float scale_value=1., {_WINDOW_V1}, Tensor? seed=None, Tensor? offset=None, {_SPARSE_V3}",
-    5,
-)
+for _version in ("_v3", "_v3.out"):
+    _declare_gradient(
+        _version,
+        f"float scale_value=1., {_WINDOW_V1}, Tensor? seed=None, Tensor? offset=None, {_SPARSE_V3}",
+        5,
+    )
+
+
+def _check_ring_update(
+    prev_attn_out: Tensor,
+    cur_attn_out: Tensor,
+    actual_seq_qlen: Tensor | None,
+    input_layout: str,
+    input_softmax_layout: str,
+    **statistics: Tensor,
+) -> None:
+    need(input_layout in ("SBH", "TND"), f"input_layout should be SBH or TND, not {input_layout!r}")
+    text = f"input_softmax_layout should be empty, SBH or TND, not {input_softmax_layout!r}"
+    need(input_softmax_layout in ("", "SBH", "TND"), text)
+    need_floats(prev_attn_out)
+    need_dtypes((prev_attn_out.dtype,), cur_attn_out)
+    need_dims("prev_attn_out", prev_attn_out, 3, 3)
+    need_shape("cur_attn_out", cur_attn_out, prev_attn_out.shape)
+    need_dtypes((torch.float32,), *statistics.values())
+    dims = 4 if input_layout == "SBH" else 3
+    shape = (*statistics["prev_softmax_max"].shape[:-1], attention.STATISTIC_WIDTH)
+    for name, statistic in statistics.items():
+        need_dims(name, statistic, dims, dims)
+        need_shape(name, statistic, shape)
+    text = "actual_seq_qlen is required when input_layout is 'TND'."
+    need(input_layout == "SBH" or actual_seq_qlen is not None, text)
+    need_dtypes((torch.int64,), actual_seq_qlen)
 
 
 @operator(
@@ -190,6 +270,7 @@ _declare_gradient(
     '*, Tensor? actual_seq_qlen=None, str input_layout="SBH", str input_softmax_layout="") '
     "-> (Tensor, Tensor, Tensor)",
     ignores="actual_seq_qlen input_softmax_layout",
+    check=_check_ring_update,
 )
 def npu_ring_attention_update(
     prev_attn_out: Tensor,
@@ -201,8 +282,6 @@ def npu_ring_attention_update(
     input_layout: str,
 ) -> Results:
     """Merge the results of attending to two sets of keys."""
-    need_floats(prev_attn_out, cur_attn_out)
-    need(input_layout in ("SBH", "TND"), f"input_layout should be SBH or TND, not {input_layout!r}")
     largest = torch.maximum(prev_softmax_max, cur_softmax_max)
     earlier = prev_softmax_sum * (prev_softmax_max - largest).exp()
     later = cur_softmax_sum * (cur_softmax_max - largest).exp()

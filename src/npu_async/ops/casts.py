@@ -11,8 +11,9 @@ _OF_SELF = Derivative("self", saved=only_shapes("self"))
 
 
 def _cast(self: Tensor, dtype: torch.dtype | int) -> Tensor:
-    result: Tensor = torch.ops.aten.to.dtype(self, dtype)  # it also takes a dtype's number
-    return result
+    """Return a new tensor. Unlike `to`, this never returns its input, and it can give float64."""
+    new: Tensor = torch.ops.aten.new_empty(self, self.shape, dtype=dtype)  # it takes a number too
+    return new.copy_(self)
 
 
 for _schema in (

@@ -17,8 +17,11 @@ FAMILIES = {
     "rotary": "Rotary embedding",
     "activations": "Activations",
     "matmul": "Matmul",
+    "grouped_matmul": "Grouped matmul",
     "collective_matmul": "Matmul with a collective",
-    "moe_routing": "MoE gating and routing",
+    "collective_experts": "Grouped matmul with a collective",
+    "moe_gating": "MoE gating",
+    "moe_routing": "MoE routing",
     "moe_permute": "MoE permutation",
     "losses": "Softmax and loss",
     "optimizers": "Optimizer steps",
@@ -73,8 +76,9 @@ def as_markdown() -> str:
     """Return the table in docs/operators.md."""
     lines = ["| Family | With a backward | Without |", "|---|---|---|"]
     for title, family in operators_by_family().items():
-        with_backward = _names_of([row for row in family if row.has_backward])
-        without = _names_of([row for row in family if not row.has_backward])
+        differentiable = {row.name for row in family if row.has_backward}
+        with_backward = _names_of([row for row in family if row.name in differentiable])
+        without = _names_of([row for row in family if row.name not in differentiable])
         lines.append(f"| {title} | {with_backward} | {without} |")
     return "\n".join([*lines, ""])
 

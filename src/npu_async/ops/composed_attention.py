@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from npu_async.errors import ErrCode, Failure, Module
-from npu_async.ops import cube_costs, dropout, workspaces
+from npu_async.ops import attention, cube_costs, dropout, workspaces
 from npu_async.ops.attention import STATISTIC_WIDTH
 from npu_async.ops.attention_masks import PATTERN_SIZE
-from npu_async.ops.declare import kernel
+from npu_async.ops.declare import kernel, need, refusing_as
 from npu_async.ops.derivative import Derivative
 from npu_async.ops.dtypes import FLOATS, wide
 from npu_async.ops.kernel import Arguments, Outputs, has_values
@@ -37,8 +37,8 @@ def attend(
 ) -> Any:
     """Attend in one kernel if hardware does, and else by steps that hold the scores."""
     _check(query, key, value, attn_mask)
-    has_two_masks = is_causal and attn_mask is not None  # the steps raise for that
-    if dropout_p < 1 and not has_two_masks and _is_fused(query, key, value, attn_mask):
+    if _is_fused(query, key, value, attn_mask):
+        _check_fused(query, key, value, attn_mask, 1 - dropout_p, is_causal)
         options = 1 - dropout_p, is_causal, scale
         if has_dtensors(query, key, value, attn_mask):
             return _attend_to_shards(query, key, value, attn_mask, *options)
@@ -67,7 +67,7 @@ def _check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> No
 
 
 def _is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """Return whether the fused kernel takes these shapes and dtypes."""
+    """Return whether torch_npu chooses the fused kernel, which may then refuse the call."""
     tensors = query, key, value
     # `torch.func` would see the kernel's steps, which are not written for it.
     if torch._C._are_functorch_transforms_active():
@@ -76,18 +76,33 @@ def _is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) ->
         return False
     if query.dtype is torch.float32 and any(tensor.shape[3] % 4 for tensor in tensors):
         return False
-    batch, heads, rows, width = query.shape
-    scores = batch, heads, rows, key.shape[2]
-    takes_mask = mask is None or (
-        mask.dtype is torch.bool
-        and 2 <= mask.dim() <= 4
-        and all(
-            size in (1, full) for size, full in zip(mask.shape[::-1], scores[::-1], strict=False)
-        )
-    )
-    fits = key.shape[:3] == value.shape[:3] and (len(key), key.shape[3]) == (batch, width)
+    heads, width = query.shape[1], query.shape[3]
     takes_heads = heads <= _MOST_HEADS and heads % key.shape[1] == 0 and width <= _WIDEST_HEAD
-    return bool(query.dtype in FLOATS and takes_mask and fits and takes_heads)
+    takes_mask = mask is None or (mask.dtype is torch.bool and mask.dim() > 0)
+    return bool(query.dtype in FLOATS and takes_mask and takes_heads)
+
+
+@refusing_as("scaled_dot_product_attention")
+def _check_fused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    keep_prob: float,
+    is_causal: bool,
+) -> None:
+    """Refuse what the fused kernel does, although torch's own steps would broadcast some of it."""
+    text = "The attn_mask should be none when is_causal is true"
+    need(mask is None or not is_causal, text)
+    need(0 < keep_prob <= 1, f"The keep_prob value must be in range of (0, 1], not {keep_prob}")
+    options = attention.Options(query.shape[1], "BNSD")
+    attention.check_batched(query.shape, key.shape, value.shape, options)
+    attention.check_widths(key.shape[3], value.shape[3])
+    if mask is not None:
+        scores = (*query.shape[:3], key.shape[2])
+        sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
+        fits = 2 <= mask.dim() <= 4 and all(size in (1, full) for size, full in sizes)
+        need(fits, f"attn_mask has the shape {list(mask.shape)}, for scores of {list(scores)}")
 
 
 def _attend_to_shards(

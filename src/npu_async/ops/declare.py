@@ -25,13 +25,17 @@ class Operator:
     overload: str  # such as `npu_grouped_matmul.List`
     schema: str
     function: Function
-    has_backward: bool
+    derivative: Derivative | None
     library: str  # its namespace in `torch.ops`
     keeps_first: str | None  # a tensor argument whose first value a process goes on using
 
     @property
     def name(self) -> str:
         return self.overload.partition(".")[0]
+
+    @property
+    def has_backward(self) -> bool:
+        return self.derivative is not None
 
     @property
     def communicates(self) -> bool:
@@ -106,6 +110,7 @@ def operator(
     takes: Sequence[str] = (),
     library: str = "npu",
     keeps_first: str | None = None,
+    check: Callable[..., None] | None = None,
 ) -> Callable[[Function], Function]:
     """Declare an operator by op-plugin's schema. The result takes the schema's arguments.
 
@@ -113,6 +118,9 @@ def operator(
     `ignores` are tuning hints, and the rest raise "not emulated" unless they keep their defaults.
     It runs as one kernel, unless it is `on_host`: then it launches kernels itself, and they have
     the derivative, the workspace and the cost.
+
+    `check` gets every argument by name before the launch, on the caller's thread. It is the place
+    for a `note`, and for a refusal that goes by strides or by an argument that is ignored.
     """
     parsed = torch._C.parse_schema(schema)
     overload = schema.partition("(")[0]
@@ -140,6 +148,8 @@ def operator(
                     arguments[name] = value
                 elif not _is_unset(value, signature.parameters[name].default):
                     raise not_emulated(f"`{name}`")
+            if check is not None:
+                check(**bound.arguments)
             results = run(**arguments)
             if on_host:
                 return results
@@ -153,11 +163,15 @@ def operator(
         declared.__name__ = declared.__qualname__ = parsed.name
         declared.__doc__, declared.__module__ = function.__doc__, function.__module__
         declared.__signature__ = signature
-        has_backward = derivative is not None
-        DECLARED.append(Operator(overload, schema, declared, has_backward, library, keeps_first))
+        DECLARED.append(Operator(overload, schema, declared, derivative, library, keeps_first))
         return declared  # type: ignore[no-any-return]
 
     return declare
+
+
+def refusing_as(name: str) -> Callable[[Function], Function]:
+    """Return a decorator for a check that runs outside any operator, whose errors get this name."""
+    return functools.partial(_named, name)
 
 
 def _named(name: str, function: Function) -> Function:

@@ -8,9 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from npu_async.ops import costs, moe_routing, norms
+from npu_async.ops import costs, moe_gating, moe_routing, norms
 from npu_async.ops.declare import need, operator
-from npu_async.ops.dtypes import need_dtypes
 
 _of_vllm = functools.partial(operator, library="_C_ascend")
 
@@ -24,7 +23,6 @@ def npu_add_rms_norm_bias(
     x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float
 ) -> tuple[Tensor, ...]:
     """Return what `npu_add_rms_norm` does, with `beta` added to the norm."""
-    need_dtypes((x1.dtype,), x2, gamma, beta)
     need(beta is None or beta.shape == gamma.shape, "beta and gamma differ in shape")
     return norms.add_rms_norm(x1, x2, gamma, beta, epsilon)
 
@@ -44,10 +42,7 @@ def npu_gemma_rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> Any:
     on_host=True,
 )
 def moe_gating_top_k(x: Tensor, bias_opt: Tensor | None, **same: Any) -> Any:
-    if bias_opt is not None:
-        need(bias_opt.dtype == x.dtype, "The dtype of x and bias should be same")
-        need(bias_opt.shape == x.shape[1:], "The bias first dim should be same as x second dim")
-    return moe_routing.npu_moe_gating_top_k(x, bias=bias_opt, **same)
+    return moe_gating.npu_moe_gating_top_k(x, bias=bias_opt, **same)
 
 
 @_of_vllm(

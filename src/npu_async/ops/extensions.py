@@ -9,10 +9,19 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from npu_async.ops import attention_operators, cube_costs, matmul, moe_permute, workspaces
+from npu_async.ops import (
+    attention_operators,
+    cube_costs,
+    grouped_matmul,
+    grouped_products,
+    matmul,
+    moe_permute,
+    workspaces,
+)
 from npu_async.ops.activations import npu_swiglu
 from npu_async.ops.collective_matmul import Communicator, launch_matmul
 from npu_async.ops.declare import kernel, need
+from npu_async.ops.grouped_products import SPLIT_INNER, SPLIT_ROWS
 from npu_async.ops.norms import npu_rms_norm
 from npu_async.ops.optimizers import adam_w
 from npu_async.ops.rotary import rotary_position_embedding
@@ -63,7 +72,7 @@ def _rotary(x: Tensor, cos: Tensor, sin: Tensor, mode: int) -> Any:
 
 _grouped = kernel(
     "npu_gmm",
-    matmul.grouped_matmul,
+    grouped_products.grouped_matmul,
     workspace=workspaces.grouped_matmul,
     cost=cube_costs.grouped_matmul,
 )
@@ -78,12 +87,12 @@ def _gmm(x: Any, weight: Any, bias: Any, groups: Any, group_type: Any, list_type
 def _gmm_backward_fusion(grad: Any, weight: Any, groups: Any, list_type: Any) -> Any:
     """Return the gradient of a grouped matmul's input, and none for its weight or bias."""
     transposed = [matrix.mT for matrix in weight]
-    return _gmm(grad, transposed, None, groups, matmul.SPLIT_ROWS, list_type), [], []
+    return _gmm(grad, transposed, None, groups, SPLIT_ROWS, list_type), [], []
 
 
 def _gmm_backward(grad: Any, x: Any, weight: Any, groups: Any, list_type: Any) -> Any:
     """Return the gradients of a grouped matmul's input and weight, and none for its bias."""
-    of_weight = _gmm([part.mT for part in x], grad, None, groups, matmul.SPLIT_INNER, list_type)
+    of_weight = _gmm([part.mT for part in x], grad, None, groups, SPLIT_INNER, list_type)
     of_x = _gmm_backward_fusion(grad, weight, groups, list_type)[0]
     return of_x, [of_weight[0].view(weight[0].shape)], []
 
@@ -186,9 +195,9 @@ def extensions(device: Device) -> dict[str, Functions]:
         "npu_matmul_add_fp32": lambda x, weight, total: _matmul_add(
             x=x.detach(), weight=weight.detach(), total=total
         ),
-        "npu_groupmatmul_add_fp32": lambda x, weight, groups, total: matmul.npu_grouped_matmul_add_(
-            total, x.detach(), weight.detach(), groups
-        ),
+        "npu_groupmatmul_add_fp32": lambda x, weight, groups, total: grouped_matmul.add_in_place(
+            self=total, x=x.detach(), weight=weight.detach(), group_list=groups
+        )[0],
         "rms_norm": lambda x, gamma, epsilon=1e-6: npu_rms_norm(x, gamma, epsilon)[0],
         "npu_apply_fused_adamw_v2": _fused_adam_w,
         "swiglu": npu_swiglu,

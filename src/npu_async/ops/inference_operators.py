@@ -13,7 +13,8 @@ from npu_async.ops import inference_attention, workspaces
 from npu_async.ops.costs import Cost, CostCall
 from npu_async.ops.declare import kernel, need, operator
 from npu_async.ops.dtypes import need_dtypes
-from npu_async.ops.inference_attention import TAKEN, attend, attend_into, note_dtype, note_limits
+from npu_async.ops.inference_attention import attend, attend_into
+from npu_async.ops.inference_call import TAKEN, note_dtype, note_limits
 from npu_async.ops.kernel import Arguments, Kernel, has_values
 from npu_async.ops.workspaces import WorkspaceCall
 
@@ -61,6 +62,14 @@ _NAMES_IN_V2 = {
     "num_heads": "num_query_heads",
     "scale": "softmax_scale",
     "softmax_lse_flag": "return_softmax_lse",
+    "quant_scale2": "quant_scale_out",
+    "quant_offset2": "quant_offset_out",
+    "key_antiquant_scale": "dequant_scale_key",
+    "key_antiquant_offset": "dequant_offset_key",
+    "key_antiquant_mode": "key_quant_mode",
+    "value_antiquant_scale": "dequant_scale_value",
+    "value_antiquant_offset": "dequant_offset_value",
+    "value_antiquant_mode": "value_quant_mode",
 }
 _TAKEN_V2 = [_NAMES_IN_V2.get(name, name) for name in TAKEN]
 _PAGED = (

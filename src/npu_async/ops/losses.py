@@ -7,7 +7,7 @@ from torch import Tensor
 from npu_async.ops import costs
 from npu_async.ops.declare import need, operator
 from npu_async.ops.derivative import Derivative, gradients
-from npu_async.ops.dtypes import need_dtypes, need_floats, wide
+from npu_async.ops.dtypes import need_dtypes, need_floats, need_shape, wide
 from npu_async.ops.kernel import Outputs
 
 _MASKED_SCORE = -10000.0
@@ -47,6 +47,9 @@ def npu_scaled_masked_softmax(
     need(all(size in _SOFTMAX_SIZES for size in x.shape[2:]), text)
     mask = _left_out(x, mask, fixed_triu_mask)
     need_dtypes((torch.bool,), mask)
+    sizes = zip(reversed(mask.shape), reversed(x.shape), strict=False)
+    text = f"a mask of {list(mask.shape)} does not broadcast to {list(x.shape)}"
+    need(mask.dim() <= x.dim() and all(size in (1, full) for size, full in sizes), text)
     return (wide(x) * scale).masked_fill(mask, _MASKED_SCORE).softmax(-1).to(x.dtype)
 
 
@@ -66,11 +69,14 @@ def _cross_entropy(
     need(fits, f"input and target should have the shapes [N, C] and [N], not {shapes}")
     text = f"reduction should be mean, sum or none, not {reduction!r}"
     need(reduction in ("mean", "sum", "none"), text)
+    need_dtypes((torch.float32,), weight)
+    need_shape("weight", weight, input.shape[1:])
+    need(0 <= label_smoothing <= 1, f"label_smoothing should be 0 to 1, not {label_smoothing}")
     log_prob = wide(input).log_softmax(-1)
     loss = F.cross_entropy(
         log_prob,
         target,
-        weight if weight is None else wide(weight),
+        weight,
         ignore_index=ignore_index,
         reduction=reduction,
         label_smoothing=label_smoothing,
@@ -83,7 +89,7 @@ def _cross_entropy(
 operator(
     f"npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None, {_LOSS_OPTIONS}, "
     "bool return_zloss=False) -> (Tensor, Tensor, Tensor, Tensor)",
-    Derivative("input", saved=lambda _, outputs: {"input": outputs[1]}),
+    Derivative("input", (0, 2), saved=lambda _, outputs: {"input": outputs[1]}, keeps=(3,)),
     cost=costs.softmax,
 )(_cross_entropy)
 

@@ -8,9 +8,18 @@ from torch import Tensor
 from npu_async.ops import costs
 from npu_async.ops.declare import need, operator
 from npu_async.ops.derivative import Derivative, gradients, only_shapes
-from npu_async.ops.dtypes import INDICES, need_dtypes, need_floats, wide
+from npu_async.ops.dtypes import (
+    FLOATS,
+    INDICES,
+    need_dims,
+    need_dtypes,
+    need_floats,
+    need_shape,
+    wide,
+)
 from npu_async.ops.kernel import Arguments, Outputs, ShapeOnly
 
+_MOST_CHOICES = 512
 _MAP_OPTIONS = "Tensor? probs=None, Tensor? routing_map=None, bool drop_and_pad=False"
 _UNPERMUTE_BY_MAP = (
     "npu_moe_token_unpermute_with_routing_map(Tensor permuted_tokens, Tensor sorted_indices, "
@@ -42,19 +51,20 @@ def rows_at(rows: Tensor, index: Tensor) -> Tensor:
     return padded[torch.where((index < 0) | (index > len(rows)), len(rows), index).long()]
 
 
-def _check_tokens(tokens: Tensor) -> None:
-    need_floats(tokens)
+def _check_tokens(tokens: Tensor, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
+    need_dtypes(dtypes, tokens)
     need(tokens.dim() == 2, f"The dims of input tokens should be 2 dimensional, not {tokens.dim()}")
 
 
 def _permute(tokens: Tensor, indices: Tensor, num_out_tokens: int | None) -> tuple[Tensor, Tensor]:
     """Return a row for each choice of each token, sorted by expert, and where each choice went."""
-    _check_tokens(tokens)
+    _check_tokens(tokens, (*FLOATS, torch.int8))
     need_dtypes(INDICES, indices)
     need(indices.dim() in (1, 2), f"indices should have 1 or 2 dimensions, not {indices.dim()}")
     need(len(indices) == len(tokens), f"there are {len(tokens)} tokens, for {len(indices)} indices")
     order = stable_order(indices.flatten())
     choices = indices.shape[1] if indices.dim() == 2 else 1
+    need(choices <= _MOST_CHOICES, f"a token has at most {_MOST_CHOICES} choices, not {choices}")
     permuted = wide(tokens)[order[: num_out_tokens or None] // choices]
     return permuted.to(tokens.dtype), stable_order(order).int()
 
@@ -63,6 +73,7 @@ def _unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | 
     """Put the rows back in token order. With `probs`, merge each token's rows by those weights."""
     _check_tokens(permuted_tokens)
     need_dtypes((torch.int32,), sorted_indices)
+    need_dims("sorted_indices", sorted_indices, 1, 1)
     rows = rows_at(permuted_tokens, sorted_indices)
     if probs is None:
         return rows
@@ -175,7 +186,10 @@ def npu_moe_token_permute_with_routing_map(
     need_dtypes((torch.bool, torch.int8), routing_map)
     fits = routing_map.dim() == 2 and len(routing_map) == len(tokens)
     need(fits, f"routing_map has the shape {list(routing_map.shape)}, for {len(tokens)} tokens")
+    need_floats(probs)
+    need_shape("probs", probs, routing_map.shape)
     rows = len(tokens) if num_out_tokens is None else num_out_tokens
+    need(0 <= rows <= routing_map.numel(), f"num_out_tokens should be 0 to {routing_map.numel()}")
     if not drop_and_pad:
         rows -= rows % max(len(tokens), 1)
     token, expert = _routed_pairs(routing_map, rows, drop_and_pad)
@@ -228,6 +242,9 @@ def _unpermute_by_map(
     """
     _check_tokens(permuted_tokens)
     need(len(restore_shape) == 2, f"restore_shape should have 2 sizes, not {list(restore_shape)}")
+    need_dtypes((torch.int32,), sorted_indices)
+    need_dims("sorted_indices", sorted_indices, 1, 1)
+    need_floats(probs)
     tokens, rows = restore_shape[0], len(sorted_indices)
     if drop_and_pad:
         token = sorted_indices.long()
@@ -249,7 +266,9 @@ def _unpermute_by_map(
 
 
 operator(
-    f"_{_UNPERMUTE_BY_MAP} -> (Tensor, Tensor, Tensor, Tensor)", _OF_UNPERMUTE, cost=costs.permute
+    f"_{_UNPERMUTE_BY_MAP} -> (Tensor, Tensor, Tensor, Tensor)",
+    Derivative(_OF_UNPERMUTE.inputs, keeps=(1, 2)),
+    cost=costs.permute,
 )(_unpermute_by_map)
 
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from npu_async.ops import workspaces
 from npu_async.ops.declare import kernel, need, operator
-from npu_async.ops.dtypes import need_floats, wide
+from npu_async.ops.dtypes import HALF, need_floats, wide
 
+_SCALARS = "beta1_power beta2_power lr weight_decay beta1 beta2 epsilon".split()
 _ADAM_W = (
     "Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar weight_decay, Scalar beta1, "
     "Scalar beta2, Scalar epsilon, Tensor grad, Tensor? max_grad_norm, bool? amsgrad, "
@@ -40,7 +41,6 @@ def adam_w(
 
     The powers are those of the step before. `max_grad_norm` is AMSGrad's largest variance.
     """
-    need(len(out) == 3, f"out should hold var, m and v, not {len(out)} tensors")
     need_floats(grad, *out)
     need(all(tensor.shape == grad.shape for tensor in out), "var, m, v and grad differ in shape")
     need(max_grad_norm is not None or not amsgrad, "if amsgrad is true, max_grad_norm is needed")
@@ -55,7 +55,18 @@ def adam_w(
     return [target.copy_(new) for target, new in zip(out, (weights, mean, variance), strict=True)]
 
 
-_launch = kernel("npu_apply_adam_w.out", adam_w, writes=["out"], workspace=workspaces.packing)
+def _with_rounded_scalars(out: list[Tensor], **arguments: Any) -> list[Tensor]:
+    """Take the step as torch_npu does, which gives the kernel each scalar in the weights' dtype."""
+    need(len(out) == 3, f"out should hold var, m and v, not {len(out)} tensors")
+    if out[0].dtype in HALF:
+        for name in _SCALARS:
+            arguments[name] = out[0].new_full((), arguments[name]).float()
+    return adam_w(out=out, **arguments)
+
+
+_launch = kernel(
+    "npu_apply_adam_w.out", _with_rounded_scalars, writes=["out"], workspace=workspaces.packing
+)
 
 
 def _fills_its_storage(tensor: Tensor) -> bool:

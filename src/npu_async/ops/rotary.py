@@ -1,24 +1,64 @@
 """Rotary position embedding."""
 
-from typing import Any, NoReturn
-
 import torch
 from torch import Tensor
 
-from npu_async.ops.declare import kernel, need, operator
+from npu_async.ops.declare import kernel, need, note, operator
 from npu_async.ops.derivative import Derivative, gradients
-from npu_async.ops.dtypes import need_dtypes, need_floats, wide
+from npu_async.ops.dtypes import need_dims, need_dtypes, need_floats, need_shape, wide
 from npu_async.ops.kernel import Arguments, Outputs, ShapeOnly
 
-_DERIVATIVE = Derivative("x r1 r2")
+_WIDEST_HEAD = 896
+_ALIGNMENT = 32  # bytes, of half a head
+_MOST_HEADS_FOR_A_POSITION, _NARROW_HEAD = 8, 80
+
+
+def _check(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, **others: object) -> None:
+    """Refuse factors that are laid out in a way for which hardware has no kernel."""
+    need_floats(self, r1, r2)
+    text = f"The rotary_mode of npu_rotary_mul should be half or interleave, but got {rotary_mode}"
+    need(rotary_mode in ("half", "interleave"), text)
+    if not self.numel():
+        return
+    need_dims("the input", self, 3, 4)
+    need_dims("r1", r1, self.dim(), self.dim())
+    need_shape("r2", r2, r1.shape)
+    *sizes, width = self.shape
+    fits = all(size in (1, full) for size, full in zip(r1.shape, sizes, strict=False))
+    text = f"r1 and r2 do not broadcast to the input's shape, {list(self.shape)}"
+    need(fits and r1.shape[-1] == width, text)
+    if others.get("rotate") is not None:  # That is another kernel, whose limits are unknown.
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (self, r1, r2)):
+            note("needs a gradient, and as on hardware its backward ignores `rotate`")
+        return
+    need(width <= _WIDEST_HEAD, f"the last size should be at most {_WIDEST_HEAD}, not {width}")
+    text = f"{rotary_mode} has no layout for factors of {list(r1.shape)} on {list(self.shape)}"
+    if rotary_mode == "interleave":
+        need(sum(1 for size in r1.shape[:-1] if size != 1) <= 1, text)
+    elif self.dim() == 4 and r1.shape[0] != sizes[0] and r1.shape[2] != 1:
+        need(r1.shape[1] == 1, text)
+        if sizes[1] != 1:
+            _check_heads_first(self)
+
+
+def _check_heads_first(x: Tensor) -> None:
+    """Refuse what CANN finds too slow in the layout BNSD, when all heads share the factors."""
+    batch, heads, positions, width = x.shape
+    if width // 2 * x.itemsize % _ALIGNMENT == 0:
+        text = "when input is BNSD layout and B * N is large, please do not use this operator"
+        need(batch * heads <= _MOST_HEADS_FOR_A_POSITION * positions, text)
+    elif width < _NARROW_HEAD:
+        note(
+            f"was given BNSD heads whose halves are no multiple of {_ALIGNMENT} bytes, "
+            "which hardware refuses unless the sequence is very long"
+        )
 
 
 def _rotary_mul(x: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Tensor | None) -> Tensor:
     """Compute the embedding, rotating by halves, by pairs, or by the matrix `rotate`."""
-    need_floats(x, r1, r2)
-    text = f"The rotary_mode of npu_rotary_mul should be half or interleave, but got {mode}"
-    need(mode in ("half", "interleave"), text)
+    need_floats(x, r1, r2, rotate)
     need(x.dim() and x.shape[-1] % 2 == 0, "the last size should be even")
+    need_shape("rotate", rotate, x.shape[-1:] * 2)
     if rotate is not None:
         rotated = wide(x) @ wide(rotate)
     elif mode == "half":
@@ -26,7 +66,7 @@ def _rotary_mul(x: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Tensor | N
         rotated = torch.cat([-second, first], -1)
     else:
         rotated = wide(torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2))
-    result = wide(x) * r1 + rotated * r2
+    result = wide(x) * r1.to(x.dtype) + rotated * r2.to(x.dtype)
     text = f"r1 and r2 do not broadcast to the input's shape, {list(x.shape)}"
     need(result.shape == x.shape, text)
     return result.to(x.dtype)
@@ -39,7 +79,11 @@ def _input_only_for_factors(arguments: Arguments, _: Outputs) -> Arguments:
     return {"x": ShapeOnly.of(arguments["x"])}
 
 
-_launch = kernel("npu_rotary_mul", _rotary_mul, _DERIVATIVE)
+def _without_the_matrix(arguments: Arguments, _: Outputs) -> Arguments:
+    """Hardware's backward is not given `rotate`, and so goes by the mode alone."""
+    return {"rotate": None}
+
+
 # The extension of this name computes the same, but keeps less.
 rotary_position_embedding = kernel(
     "npu_rotary_position_embedding",
@@ -48,35 +92,31 @@ rotary_position_embedding = kernel(
 )
 
 
-def _refuse_backward(_: Any) -> NoReturn:
-    raise RuntimeError("npu_rotary_mul has no derivative when it is given `rotate`")
-
-
 @operator(
     "npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half', "
     "Tensor? rotate=None) -> Tensor",
-    _DERIVATIVE,
-    on_host=True,
+    Derivative("self r1 r2", saved=_without_the_matrix),
+    check=_check,
 )
 def npu_rotary_mul(
     self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, rotate: Tensor | None
 ) -> Tensor:
     """Return `self * r1 + rotated(self) * r2`."""
-    result: Tensor = _launch(x=self, r1=r1, r2=r2, mode=rotary_mode, rotate=rotate)[0]
-    if rotate is not None and result.grad_fn is not None:
-        result.grad_fn.register_prehook(_refuse_backward)
-    return result
+    return _rotary_mul(self, r1, r2, rotary_mode, rotate)
 
 
 @operator(
     "npu_rotary_mul_backward(Tensor grad, Tensor self, Tensor r1, Tensor r2, "
-    "str rotary_mode='half') -> (Tensor, Tensor, Tensor)"
+    "str rotary_mode='half') -> (Tensor, Tensor, Tensor)",
+    check=_check,
 )
 def npu_rotary_mul_backward(
     grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str
 ) -> list[Tensor]:
-    arguments = {"x": self, "r1": r1, "r2": r2, "mode": rotary_mode, "rotate": None}
-    return gradients(_rotary_mul, ["x", "r1", "r2"], [grad], **arguments)
+    """Return the gradients of the input and of both factors, all in the input's dtype."""
+    tensors = {"x": self, "r1": r1.to(self.dtype), "r2": r2.to(self.dtype)}
+    given = [grad.to(self.dtype)]
+    return gradients(_rotary_mul, [*tensors], given, **tensors, mode=rotary_mode, rotate=None)
 
 
 @operator(

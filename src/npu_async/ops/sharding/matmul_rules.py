@@ -74,12 +74,14 @@ def grouped_matmul(
     bias: list[Any] | None,
     split_item: int | None,
     group_type: int | None,
-    **_: Any,
+    **others: Any,
 ) -> Iterator[Way]:
     """Yield the ways to cut every group's product alike. The groups themselves are never cut."""
     if group_type is not None and group_type > 0:
         raise NotImplementedError(f"npu_grouped_matmul does not support group_type={group_type}")
     yield REPLICATED
+    if any(others.get(name) for name in ("scale", "antiquant_scale", "per_token_scale")):
+        return
     last, columns = x[0].ndim - 1, weight[0].ndim - 1
     if not bias:  # Each rank would add it to its part of the sum.
         yield Way({"weight": Partial()}, [Partial()])
@@ -98,10 +100,12 @@ def grouped_matmul_add(self: Any, **_: Any) -> Iterator[Way]:
 
 def all_gather_matmul(**_: Any) -> Iterator[Way]:
     """Yield ways that all cut the rows, since the operator itself gathers those."""
-    yield Way({"self": Shard(0)}, ())
-    yield Way({"self": Shard(0), "x2": Shard(1), "bias": Shard(0)}, [Shard(1)])
+    rows: dict[str, Placement] = {"self": Shard(0), "x1_scale": Shard(0)}
+    yield Way(rows, ())
+    yield Way(rows | {"x2": Shard(1), "x2_scale": Shard(1), "bias": Shard(0)}, [Shard(1)])
 
 
 def matmul_reduce_scatter(**_: Any) -> Iterator[Way]:
-    """Yield the one way. Each rank adds a bias of its own, and those are joined end to end."""
-    yield Way({"self": Shard(1), "x2": Shard(0), "bias": Shard(0)}, [Shard(0)])
+    """Yield the one way. Each rank has a bias and scales of its own, which lie end to end."""
+    scales: dict[str, Placement] = {"x1_scale": Shard(1), "x2_scale": Shard(0)}
+    yield Way(scales | {"self": Shard(1), "x2": Shard(0), "bias": Shard(0)}, [Shard(0)])
