@@ -1,9 +1,11 @@
 """Works out what a process is called, from whatever its program or its launcher has named it."""
 
+import ctypes
 import multiprocessing
 import os
 import re
 import sys
+import time
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import psutil
 from npu_async.dropin import environment
 from npu_async.dropin.job import wire
 from npu_async.events.roles import as_role
+from npu_async.settings.limits import SECOND
 
 ROLE = "NPU_ASYNC_ROLE"
 _DEFAULT_NAMES = """
@@ -33,7 +36,9 @@ def own_origin() -> wire.Origin:
 
 def process_age() -> float:
     """Return for how many real seconds this process has existed. Skips move neither figure."""
-    uptime = float(Path("/proc/uptime").read_text().split()[0])
+    now = (ctypes.c_long * 2)()  # A skip moves Python's own clocks, and /proc/uptime may be hidden.
+    ctypes.CDLL(None).clock_gettime(time.CLOCK_BOOTTIME, now)
+    uptime: float = now[0] + now[1] / SECOND
     start_ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
     return uptime - start_ticks / os.sysconf("SC_CLK_TCK")
 

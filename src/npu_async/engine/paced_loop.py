@@ -147,4 +147,8 @@ class GuestLoop(PacedLoop):
 
 def clock_identity() -> str:
     """Return a text that is the same for all processes that share a monotonic clock."""
-    return Path("/proc/sys/kernel/random/boot_id").read_text()
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:  # /proc shows only processes, but those that share its mount share a kernel.
+        mount = Path("/proc").stat()
+        return f"{mount.st_dev} {mount.st_ctime_ns}"

@@ -8,8 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
+from npu_async.dropin.launcher.process_tree import descendants
 from npu_async.errors import InputError
 
 LIMIT = "NPU_ASYNC_SCRATCH_GIB"
@@ -65,7 +64,7 @@ class Scratch:
 
     def _open_files(self) -> Iterator[str]:
         """Yield the files in the tree that are open, since one with no name takes space too."""
-        for process in psutil.Process().children(recursive=True):
+        for process in descendants():
             with contextlib.suppress(OSError), os.scandir(f"/proc/{process.pid}/fd") as links:
                 for link in links:
                     with contextlib.suppress(OSError):

@@ -73,14 +73,24 @@ class Host:
         return min(rooms, key=lambda room: room.left)
 
     def _machine(self) -> Room:
-        kibibytes = _fields_in(self._root / "proc/meminfo")
+        if not (kibibytes := self._machine_kibibytes()):
+            # Free memory is no measure of what is left, since it leaves the cached files out.
+            installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            return Room("this machine", installed, installed)
         total = kibibytes["MemTotal"] + kibibytes.get("SwapTotal", 0)
         left = kibibytes["MemAvailable"] + kibibytes.get("SwapFree", 0)
         return Room("this machine", total << 10, left << 10)
 
+    def _machine_kibibytes(self) -> dict[str, int]:
+        """Return the kernel's figures, or none if /proc shows only processes."""
+        try:
+            return _fields_in(self._root / "proc/meminfo")
+        except OSError:
+            return {}
+
     def _swap_of(self, group: Path) -> int:
         """Return how many more bytes of a control group can go to swap."""
-        left = _fields_in(self._root / "proc/meminfo").get("SwapFree", 0) << 10
+        left = self._machine_kibibytes().get("SwapFree", 0) << 10
         if left and (group / "memory.swap.max").exists():
             if (group / "memory.swap.max").read_text().strip() != "max":
                 limit, used = (

@@ -26,15 +26,25 @@ def preload(modules: Iterable[str]) -> None:
             folder.rmdir()
 
 
+def cut_off_exit_handlers(libc: ctypes.CDLL) -> bool:
+    """Have the process exit before the C handlers that it has now, and return whether it will.
+
+    Only `on_exit` passes the status on. musl lacks it, so there the exit merely takes longer.
+    """
+    if not hasattr(libc, "on_exit"):
+        return False
+    libc.on_exit(libc._exit, None)  # Handlers run from the last to the first.
+    libc.__cxa_atexit(libc.fflush, None, None)
+    return True
+
+
 def skip_teardown_of_preloaded() -> None:
     """Keep a fork from tearing down what it has inherited. Call it before its program starts.
 
     Freeing torch would write to its pages, and so copy about 180 MiB in each fork. What the program
     loads and makes is still torn down.
     """
-    libc = ctypes.CDLL(None)
-    libc.on_exit(libc._exit, None)  # handlers run last to first, so this cuts off the parent's
-    libc.__cxa_atexit(libc.fflush, None, None)
+    cut_off_exit_handlers(ctypes.CDLL(None))
     own = {"__main__", *sys.stdlib_module_names}
     modules = {
         name: module for name, module in sys.modules.items() if name.split(".")[0] not in own

@@ -43,12 +43,35 @@ def exit_status(wait_status: int) -> int:
 
 def out_of_memory_kills() -> int:
     """Count the processes that the kernel has killed for memory since it started, in any cgroup."""
-    counted = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    try:
+        counted = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    except OSError:  # /proc may show only processes
+        return 0
     return int(counted[1]) if counted else 0
 
 
 def descendants() -> list[psutil.Process]:
-    return psutil.Process().children(recursive=True)
+    """Return this process's descendants.
+
+    psutil's own walk reads the time of boot, which a /proc that shows only processes lacks.
+    """
+    children, found = _children_by_parent(), []
+    pids = children.pop(os.getpid(), [])
+    while pids:
+        pid = pids.pop()
+        pids += children.pop(pid, [])
+        with contextlib.suppress(psutil.Error):  # it has ended
+            found.append(psutil.Process(pid))
+    return found
+
+
+def _children_by_parent() -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
+            parent = int(file.read().rpartition(b")")[2].split()[1])
+            children.setdefault(parent, []).append(pid)
+    return children
 
 
 def end(processes: list[psutil.Process], grace: float = LIMITS.process_exit) -> None:
@@ -93,9 +116,9 @@ def end_descendants(spare: list[psutil.Process], grace: float = LIMITS.process_e
         janitors = list(filter(_is_janitor, others))
         end([process for process in others if process not in janitors], grace)
         end(_wait_for(janitors, LIMITS.process_exit))
-    for zombie in psutil.Process().children():
+    for zombie in descendants():
         if zombie not in spare:
-            with contextlib.suppress(ChildProcessError):
+            with contextlib.suppress(ChildProcessError):  # it is another's child
                 os.waitpid(zombie.pid, os.WNOHANG)
 
 
