@@ -11,6 +11,7 @@ from npu_async.device.allocator import Allocation, Allocator
 from npu_async.device.allocator_config import read_config
 from npu_async.device.memory_stats import format_size
 from npu_async.device.occupancy import Occupancy
+from npu_async.errors import Failure
 from npu_async.events.inputs import BlockBatch, BlockRequest
 from npu_async.settings.visible import visible_devices
 
@@ -189,6 +190,15 @@ async def test_expandable_segments_cure_fragmentation(single, expandable):
         with contextlib.nullcontext() if expandable else pytest.raises(torch.OutOfMemoryError):
             raw(rank, 500 * MIB)
         assert rank.device.memory_allocated() >= kept.nbytes
+
+
+def test_options_at_run_time_are_fewer_and_reset_the_limit_on_splits():
+    config = read_config("max_split_size_mb:50,base_addr_aligned_kb:4", None)
+    changed = config.changed_by("expandable_segments:True")
+    assert changed == read_config("expandable_segments:True,base_addr_aligned_kb:4", None)
+    assert config.changed_by("") == config
+    with pytest.raises(Failure, match="unsupported setting: base_addr_aligned_kb"):
+        config.changed_by("base_addr_aligned_kb:8")
 
 
 async def test_a_collective_on_a_list_needs_room_for_its_flat_buffer(single):

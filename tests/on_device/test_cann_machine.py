@@ -40,7 +40,9 @@ def test_small_calls_that_frameworks_make():
     assert torch.qint8 in torch_npu.unsupported_dtype
     assert torch.npu.utils.npu_check_overflow(torch.tensor([1, torch.inf]).npu())
     assert not torch.npu.utils.npu_check_overflow(1.0)
-    torch.npu.memory._set_allocator_settings("roundup_power2_divisions:[256:1,512:2]")
+    torch.npu.memory._set_allocator_settings("release_lock_on_npumalloc:True")
+    with pytest.raises(ValueError, match="unsupported setting: roundup_power2_divisions"):
+        torch.npu.memory._set_allocator_settings("roundup_power2_divisions:[256:1,512:2]")
     with pytest.raises(ValueError, match="Unrecognized key 'typo'"):
         torch.npu.memory._set_allocator_settings("expandable_segments:True,typo:1")
     cores = os.sched_getaffinity(0)

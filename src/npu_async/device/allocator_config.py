@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from npu_async.device.block_sizes import ROUNDING, round_up
@@ -30,6 +31,13 @@ _NUMBERS = {
     "pinned_max_round_threshold_mb": (0, math.inf),
     "pinned_max_cached_size_mb": (0, math.inf),
 }
+_KEYS = {*_SWITCHES, *_NUMBERS, "page_size", "roundup_power2_divisions"}
+# The other options can be given only in the environment.
+_KEYS_AT_RUN_TIME = """
+    expandable_segments max_split_size_mb max_non_split_rounding_mb release_lock_on_npumalloc
+    throw_on_npumalloc_oom per_process_memory_fraction pinned_max_round_threshold_mb
+    pinned_max_cached_size_mb
+""".split()
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,11 +82,17 @@ class AllocatorConfig:
             return _HUGE_PAGE
         return self.large_page if self.large_segment == _LARGE_SEGMENT else self.large_segment
 
-    def changed_by(self, text: str) -> "AllocatorConfig":
-        """Return the configuration with the options of a text such as `key:value,key:value`."""
-        config = self
+    def changed_by(self, text: str, keys: Collection[str] = _KEYS_AT_RUN_TIME) -> "AllocatorConfig":
+        """Return the configuration with the options of a text such as `key:value,key:value`.
+
+        As in torch, three options go back to their defaults unless the text repeats them.
+        """
+        if not text:
+            return self
+        config = replace(self, max_split=math.inf, divisions=(), garbage_threshold=0)
         for option in filter(None, re.split(r",(?![^\[]*\])", text.replace(" ", ""))):
             key, _, value = option.partition(":")
+            _check_key(key, keys)
             config = _with_option(config, key, value)
         if config.expandable and (config.max_split < math.inf or config.garbage_threshold):
             raise _refusal(
@@ -93,7 +107,15 @@ def read_config(own: str | None, of_torch: str | None) -> AllocatorConfig:
     if own is not None and of_torch is not None:
         text = "Both PYTORCH_NPU_ALLOC_CONF and PYTORCH_ALLOC_CONF have been set, please set only"
         raise _refusal(f"{text} one of them.", ErrCode.VALUE)
-    return _DEFAULT.changed_by(own or of_torch or "")
+    return _DEFAULT.changed_by(own or of_torch or "", _KEYS)
+
+
+def _check_key(key: str, allowed: Collection[str]) -> None:
+    if key not in allowed:
+        text = f"Unrecognized key '{key}' in NPU allocator config, "
+        if key in _KEYS:
+            text = f"torch_npu.npu.memory._set_allocator_settings() unsupported setting: {key}"
+        raise Failure(text, ErrCode.VALUE, Module.OPS, kind=ValueError)
 
 
 def _with_option(config: AllocatorConfig, key: str, value: str) -> AllocatorConfig:
@@ -114,9 +136,6 @@ def _with_option(config: AllocatorConfig, key: str, value: str) -> AllocatorConf
         return replace(config, has_huge_pages=True)
     if key == "roundup_power2_divisions":
         return replace(config, divisions=_divisions(value))
-    if key not in _NUMBERS:
-        text = f"Unrecognized key '{key}' in NPU allocator config, "
-        raise Failure(text, ErrCode.VALUE, Module.OPS, kind=ValueError)
     low, high = _NUMBERS[key]
     number = float(value) if re.fullmatch(r"\d{1,15}\.?\d*", value) else -1
     if not low <= number <= high:
