@@ -77,7 +77,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 golden: $(READY)
-	$(BIN)/pytest -q tests/analysis/test_golden.py tests/test_public_surface.py tests/test_patches.py tests/ops/test_operators.py --update-golden
+	$(BIN)/pytest -q tests/analysis/test_golden.py tests/test_public_surface.py tests/test_patches.py tests/ops/test_operators.py tests/settings/test_variables.py --update-golden
 
 bench: built
 	$(BIN)/python benchmarks/run.py

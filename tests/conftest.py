@@ -16,7 +16,7 @@ from jobs import finished_job
 
 import npu_async as npu
 from npu_async.dropin.native.build import library_path
-from npu_async.settings.environment import VARIABLES
+from npu_async.settings.variables.reading import VARIABLES
 
 pytest_plugins = ["pytester"]
 # Those tests need this very process to be on the emulator.
@@ -35,6 +35,8 @@ def pytest_configure(config):
         os.environ.pop(name, None)
     # c10d asks DNS for the name of each store that it connects to, and warns if it gets no answer.
     os.environ.update(RES_OPTIONS="attempts:0", TORCH_CPP_LOG_LEVEL="ERROR")
+    # With one hash seed for all, `--nproc` forks its ranks, which saves seconds for each.
+    os.environ.setdefault("PYTHONHASHSEED", str(secrets.randbits(31)))
     # Ray and pytester get another HOME, where the backend would be built again.
     os.environ["NPU_ASYNC_CACHE"] = str(library_path().parents[1])
 

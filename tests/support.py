@@ -11,6 +11,7 @@ import torch
 SECOND = 1_000_000_000
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
+ZERO_COPY = {"TORCH_HCCL_ZERO_COPY": 1, "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"}
 
 
 def needs(feature):

@@ -11,7 +11,6 @@ from support import ROOT, TESTS, command
 
 from npu_async.dropin.native.build import library_path
 from npu_async.events.schema import EVENT_TYPES
-from npu_async.settings.environment import VARIABLES
 
 DOCS = ROOT / "docs"
 EXAMPLES = DOCS / "examples"
@@ -40,12 +39,9 @@ def test_the_demo_survives_the_example_scenario():
     assert done.stderr == ""
 
 
-@pytest.mark.parametrize(
-    ("page", "names"), [("event-log.md", EVENT_TYPES), ("async-api.md", VARIABLES)]
-)
-def test_every_event_and_variable_is_documented(page, names):
-    text = (DOCS / page).read_text()
-    assert [name for name in names if f"`{name}`" not in text] == []
+def test_every_event_is_documented():
+    text = (DOCS / "event-log.md").read_text()
+    assert [name for name in EVENT_TYPES if f"`{name}`" not in text] == []
 
 
 def test_the_tests_that_the_fidelity_page_names_exist():

@@ -15,7 +15,8 @@ from npu_async.analysis.explain import result
 from npu_async.cli.main import app
 from npu_async.events.schema import EVENT_TYPES
 from npu_async.faults.fault import Kind
-from npu_async.settings.environment import VARIABLES
+from npu_async.settings.variables.row import Use
+from npu_async.settings.variables.table import rows_by_name
 from npu_async.testing import plugin
 
 PROMISED = TESTS / "public_surface.txt"
@@ -107,7 +108,7 @@ def surface(config):
         )
         yield from (f"event {name} {field}".strip() for field in ("", *own))
     yield from (f"fault {kind}" for kind in typing.get_args(Kind))
-    yield from (f"variable {name}" for name in VARIABLES)
+    yield from (f"variable {name}" for name in rows_by_name(Use.CORE))
     yield from options_of("npu-async", typer.main.get_command(app))
     yield from plugin_names(config)
 

@@ -277,8 +277,8 @@ def test_on_a_stock_loop_it_runs_in_real_time(tmp_path):
         ({"faults": ["uce:rank=8,op=1"]}, "no rank 8 among ranks 0 to 7"),
         ({"env": {"HCCL_EXEC_TIMOUT": 5}}, "HCCL_EXEC_TIMOUT is not emulated"),
         ({"env": {"HCCL_CONNECT_TIMEOUT": 5}}, "from 120 to 7200, not '5'"),
-        ({"env": {"TORCH_HCCL_ASYNC_ERROR_HANDLING": 4}}, "from 0 to 3"),
-        ({"env": {"HCCL_ALGO": "level1:tree"}}, "cannot read 'level1:tree'"),
+        ({"env": {"TORCH_HCCL_ASYNC_ERROR_HANDLING": 4}}, "should be 0, 1, 2 or 3"),
+        ({"env": {"HCCL_ALGO": "level1:tree"}}, "not 'level1:tree'"),
         ({"env": {"ASCEND_RT_VISIBLE_DEVICES": "1,0"}}, "ids must ascend, but 0 follows 1"),
     ],
 )

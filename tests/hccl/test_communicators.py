@@ -3,7 +3,7 @@ from pathlib import Path
 
 import anyio
 import pytest
-from support import SECOND, error_of, mode, one_all_reduce
+from support import SECOND, ZERO_COPY, error_of, mode, one_all_reduce
 
 from npu_async.errors import Failure
 from npu_async.hccl.paths import is_file_exists, why_unreadable
@@ -60,8 +60,9 @@ def methods(log):
         ({}, ["create_config"] * 3),
         ({"P2P_HCCL_BUFFSIZE": 0}, ["create_config"] * 2),
         ({"ROOTINFO_SUBCOMM_ENABLE": 1}, ["create_config", "createSubHcclComm", "create_config"]),
+        ({"TORCH_HCCL_ZERO_COPY": 1}, ["create_config"] * 3),
         (
-            {"TORCH_HCCL_ZERO_COPY": 1},
+            ZERO_COPY,
             ["create_config", "create", "create_config", "create_config"],
         ),
     ],
@@ -187,7 +188,7 @@ async def test_destroy_is_idempotent_and_a_name_can_be_used_again(run):
 
 
 async def test_release_order_is_groups_by_descending_name_then_the_rest_then_the_device(single):
-    async with single(env={"TORCH_HCCL_ZERO_COPY": 1}) as (rank, job):
+    async with single(env=ZERO_COPY) as (rank, job):
         for group in (rank.world, rank.new_group([0], name="b"), rank.new_group([0], name="a")):
             await group.barrier()
     released = job.log.find("comm.destroyed", "device.released")

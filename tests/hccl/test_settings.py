@@ -1,25 +1,65 @@
-"""HCCL's op retry, its reports, and the silent-corruption check."""
+"""HCCL's timers and reports, and the silent-corruption check."""
 
+import asyncio
 import json
 
 import pytest
 from support import SECOND, error_of, launch_step, one_all_reduce, tracked_model, two_all_reduces
 
-RETRY = {"HCCL_OP_RETRY_ENABLE": "L1:1, L2:1"}
+import npu_async as npu
+
+AIV = {"HCCL_OP_EXPANSION_MODE": "AIV"}
+
+
+async def one_message(rank):
+    tensor = rank.device.tensor([1.0])
+    await (rank.world.send(tensor, 1) if rank.index == 0 else rank.world.recv(tensor, 0))
 
 
 @pytest.mark.parametrize(
-    ("chip", "seconds", "error"),
-    [("A3", 4, None), ("A3", 6, "HCCL OP RETRY FAILED"), ("A2", 4, "HCCS LINK ERROR")],
+    ("program", "chip", "env", "seconds"),
+    [
+        (one_all_reduce, "A2", {}, 1836),
+        (one_all_reduce, "A2", AIV, 1091),
+        (one_all_reduce, "A3", AIV | {"HCCL_EXEC_TIMEOUT": 0}, 1091),
+        (one_all_reduce, "A2", AIV | {"HCCL_EXEC_TIMEOUT": 1500}, 1091),
+        (one_all_reduce, "A2", AIV | {"HCCL_EXEC_TIMEOUT": "2.5"}, 2.5),
+        (one_all_reduce, "A2", {"HCCL_EXEC_TIMEOUT": "2.5"}, 2),
+        (one_message, "A2", AIV, 1836),
+        (one_all_reduce, "310P", {"HCCL_EXEC_TIMEOUT": 600}, 544),
+    ],
 )
-async def test_op_retry_outlasts_a_short_loss_of_a_link(run, chip, seconds, error):
-    fault = f"link:rank=1,collective=2,seconds={seconds}"
-    done = await run(two_all_reduces, may_fail=True, chip=chip, env=RETRY, faults=[fault])
-    if error is None:
-        assert done.results == [[2, 4]] * 2
-        assert done.log.find("work.ended")[-1].t_ns > 5 * SECOND
-    else:
-        assert error in str(done.results[1])
+async def test_how_long_a_device_waits_for_a_peer(run, program, chip, env, seconds):
+    async def again_on_rank_0_alone(rank):
+        await program(rank)
+        await (program(rank) if rank.index == 0 else asyncio.sleep(2000))
+
+    done = await run(again_on_rank_0_alone, may_fail=True, chip=chip, env=env)
+    _, started = done.log.find("work.started", rank=0)
+    [failed] = done.log.find("device.error", rank=0)
+    assert failed.t_ns - started.t_ns == seconds * SECOND
+
+
+async def test_explain_names_the_limit_of_the_vector_cores(run):
+    done = await run(one_all_reduce, may_fail=True, env=AIV, faults=["hang:rank=1,collective=1"])
+    timer = npu.explain(done.log).findings[0].timer
+    assert timer.seconds == 1091
+    assert "AIV" in timer.name
+
+
+async def test_the_status_file_is_written_at_its_interval(single, tmp_path):
+    env = {
+        "TORCH_HCCL_STATUS_SAVE_ENABLE": 1,
+        "TORCH_HCCL_STATUS_SAVE_PATH": tmp_path / "status",
+        "TORCH_HCCL_STATUS_SAVE_INTERVAL": 30,
+    }
+    async with single(env=env) as (rank, _):
+        await one_all_reduce(rank)
+        await asyncio.sleep(29)
+        assert not (tmp_path / "status").exists()
+        await asyncio.sleep(3)
+        [path] = (tmp_path / "status").iterdir()
+        assert json.loads(path.read_text())["last_comm_op"][0]["status"] == "end"
 
 
 async def test_a_timeout_reports_who_was_missing_and_saves_the_status(run, tmp_path):

@@ -11,8 +11,15 @@ from npu_async.hccl.rank_table import read_rank_table
 from npu_async.hccl.topology import Topology
 from npu_async.runtime.job import check_rank_count
 from npu_async.settings.chips import find_chip
-from npu_async.settings.environment import VARIABLES, emulated_variables, read_settings
+from npu_async.settings.environment import read_settings
 from npu_async.settings.limits import seconds_to_ns
+from npu_async.settings.variables.reading import VARIABLES, check_input, emulated_variables
+from npu_async.settings.variables.row import Reader
+
+
+def _as_text(value: object) -> str:
+    """Return a variable's text. torch_npu would read "True" as 0."""
+    return str(int(value) if isinstance(value, bool) else value)
 
 
 def run_settings(
@@ -22,9 +29,10 @@ def run_settings(
     check_rank_count(ranks)
     for name in env:
         if name not in VARIABLES:
-            raise InputError(f"{name} is not emulated; env takes {', '.join(sorted(VARIABLES))}")
-    given = {**os.environ, **{name: str(value) for name, value in env.items()}}
+            raise InputError(f"{name} is not emulated; docs/variables.md lists what env takes")
+    given = {**os.environ, **{name: _as_text(value) for name, value in env.items()}}
     variables = emulated_variables(given)
+    check_input(variables, *Reader)
     settings, profile = read_settings(variables), find_chip(chip)
     visible = Topology(1, profile, settings.visible_devices, None).visible
     table, problem = None, None

@@ -15,6 +15,7 @@ from npu_async.dropin.machine import set_up_machine
 from npu_async.events.base import RunSettings
 from npu_async.settings.chips import DEFAULT_CHIP, Chip, find_chip
 from npu_async.settings.fold import Fold
+from npu_async.settings.variables.reading import read_variables
 from npu_async.settings.visible import Visible, visible_devices
 
 JOB = autoload.JOB
@@ -126,4 +127,5 @@ def likely_rank(process: BaseProcess) -> int:
 
 def warnings_are_shown() -> bool:
     """Return whether torch_npu would print its warnings in this process."""
-    return rank_id() <= 0 and os.environ.get("TORCH_NPU_WARNING_DISABLE") != "1"
+    names = "TORCH_NPU_WARNING_DISABLE", "TORCH_NPU_DISABLED_WARNING"
+    return rank_id() <= 0 and read_variables(os.environ).of_either_name(*names) != 1

@@ -94,6 +94,7 @@ class Placement(msgspec.Struct, frozen=True):
     devices: tuple[int, ...]
     servers: tuple[int, ...]
     pods: tuple[int, ...]
+    has_host_ips: bool = True  # Op retry needs them of a rank table.
 
 
 class MemoryHolders(msgspec.Struct, frozen=True):

@@ -501,9 +501,13 @@ class NewGroup(Call, tag="call.new_group"):
     timeout_ns: int
     store: str | None = None  # tells it from another job's group of the same name
     rank_table: bool = False  # the process has a usable one
-    exec_timeout_s: int | None = None  # these two are from `hccl_config`
+    exec_timeout_s: int | None = None  # these six are from `hccl_config`
     buffer_name: str | None = None
     buffer_mib: int | None = None
+    expansion_mode: int | None = None
+    retry_enable: str | None = None
+    retry_params: str | None = None
+    has_host_ips: bool = True  # in its rank table
 
 
 class SetEnvironment(Call, tag="call.set_environment"):

@@ -31,6 +31,7 @@ class Backend:
         self.log = log = host.log
         self.settings = settings
         self.has_rank_table = False
+        self.knows_host_ips = True  # HCCL finds them itself, unless there is a rank table.
         self.shared_streams: dict[tuple[str, int], Stream] = {}  # by buffer name and device
         self.tear_down = tear_down
         self.recorder = FlightRecorder(settings.trace_buffer_size, settings.dump_prefix, log.rank)
@@ -39,6 +40,9 @@ class Backend:
         if settings.monitoring and settings.dump_on_timeout and settings.trace_buffer_size:
             period = settings.dump_poll_period
             fabric.monitors[log.rank] = Monitor(host.engine, log, self.recorder, period)
+
+    def use_rank_table(self, has_host_ips: bool) -> None:
+        self.has_rank_table, self.knows_host_ips = True, has_host_ips
 
     def stash(self, device: Device, fault: DriverError, group: str | None) -> None:
         """Keep a tagged fault that a query of a work has swallowed, for the next call to raise."""

@@ -16,6 +16,7 @@ from npu_async.errors import HcclResult
 from npu_async.events.base import Event
 from npu_async.events.derived import CommAsyncError, CommDestroyed, CommPollFailed, CommResumed
 from npu_async.events.rank_log import RankLog
+from npu_async.hccl.op_retry import OpRetry
 from npu_async.hccl.topology import Ranks
 from npu_async.hccl.work_update import Refusal
 
@@ -80,6 +81,7 @@ class Comm:
         device: int,
         physical_device: PhysicalDevice | None,
         needs_fixed_port: bool,
+        retry: OpRetry | None,
     ) -> None:
         self.log = log
         self.group = group
@@ -90,6 +92,7 @@ class Comm:
         self.found: Answer[SharedCommunicator] = Answer()  # it has the root info
         self.connected: Answer[Refusal] = Answer()  # with why HCCL would not create it, if so
         self.needs_fixed_port = needs_fixed_port
+        self.retry = retry  # None unless op retry has been asked for
         self.in_use = False
         self.destroyed = False
         self.suspended = False
@@ -234,5 +237,4 @@ class LinkDown(Message):
     peer: int | None  # None is every link of `rank`
     duration: int | None
     event: Event
-    retry_after: int | None = None  # with HCCL's op retry
     world: int = 0

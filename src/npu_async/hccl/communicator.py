@@ -20,6 +20,7 @@ from npu_async.hccl.comm import (
     Suspend,
 )
 from npu_async.hccl.lowering import Primitive
+from npu_async.hccl.op_retry import OpRetry
 from npu_async.hccl.route import Route
 from npu_async.hccl.topology import Ranks, Topology
 from npu_async.hccl.traffic import Flow, Traffic
@@ -59,6 +60,7 @@ class _Retry:
     """Says that HCCL now tries a work again whose link was down."""
 
     work: BaseWork
+    link: LinkDown
 
 
 @dataclass(slots=True, eq=False)
@@ -69,6 +71,11 @@ class _TimedTransfer:
     message: Positions | None
     flow: Flow | None = None  # while it is on its links
     is_due: bool = False  # its time is up, but a retry holds it up
+
+
+def _spoiled_input(work: BaseWork) -> str:
+    retry = work.comm.retry
+    return "" if retry is None else retry.spoiled_input(work.call)
 
 
 class Communicator(Actor):
@@ -143,7 +150,7 @@ class Communicator(Actor):
             case _Review():
                 self._review()
             case _Retry(work) if self._retrying.get(work.log.rank) is message:
-                self._retry(work)
+                self._retry(work, message.link)
             case ReportDesync(comm, call):
                 text = (
                     f"Timeout at collective: {call}. The lagging/dead/mismatched ranks that caused "
@@ -336,11 +343,14 @@ class Communicator(Actor):
                 self._unexplained.pop(work.log.rank, None)
                 self._fabric.tell(work, work_update.Transferred())
 
-    def _retry(self, work: BaseWork) -> None:
+    def _retry(self, work: BaseWork, link: LinkDown) -> None:
         """Check a work's links a second time, and finish the transfers that have waited for it."""
         del self._retrying[work.log.rank]
         self._retried = work
-        if self._passes_link_check(work):
+        others = [work] if work.peers else self._present.values()
+        if reason := next(filter(None, map(_spoiled_input, others)), None):
+            self._fail(work, work_update.LinkFailed(link.event, True, reason))
+        elif self._passes_link_check(work):
             for held_up in [transfer for transfer in self._transfers if transfer.is_due]:
                 self._finish_transfer(held_up)
 
@@ -368,16 +378,30 @@ class Communicator(Actor):
         link = next((link for link in self._fabric.dead_links if self._needs(work, link)), None)
         if link is None:
             return True
+        rank, retry = work.log.rank, work.comm.retry
+        obstacle = "" if retry is None else self._obstacle(retry, work)
+        if retry is None or obstacle or work is self._retried:
+            was_retried = retry is not None and not obstacle
+            self._fail(work, work_update.LinkFailed(link.event, was_retried, obstacle))
+            return False
+        if rank not in self._retrying:
+            self._retrying[rank] = _Retry(work, link)
+            self.send_after(retry.wait, self._retrying[rank])
+        return True
+
+    def _obstacle(self, retry: OpRetry, work: BaseWork) -> str:
+        """Say why op retry does not act on all the dead links that a work needs, if it does not."""
         rank = work.log.rank
-        if link.retry_after is not None and work is not self._retried:
-            if rank not in self._retrying:
-                self._retrying[rank] = _Retry(work)
-                self.send_after(link.retry_after, self._retrying[rank])
-            return True
-        was_retried = link.retry_after is not None
-        self._fabric.tell(work, work_update.LinkFailed(link.event, was_retried))
-        self._withdraw(rank)
-        return False
+        peers: set[int] = set()
+        for link in self._fabric.dead_links:
+            if self._needs(work, link):
+                ends = (work.peers or self._with_played) if link.peer is None else (link.peer,)
+                peers.update(ends, (link.rank,))
+        return retry.obstacle_between(self._fabric.topology.placement, rank, peers - {rank})
+
+    def _fail(self, work: BaseWork, failure: work_update.LinkFailed) -> None:
+        self._fabric.tell(work, failure)
+        self._withdraw(work.log.rank)
 
     def _needs(self, work: BaseWork, link: LinkDown) -> bool:
         """Return whether a work's rank is at one end of the link, and its data would cross it."""

@@ -8,12 +8,17 @@ from npu_async.errors import ErrCode, Failure, HcclResult, Module, hccl_call_tex
 from npu_async.events.base import Event
 from npu_async.hccl.backend import Backend
 from npu_async.hccl.comm import Comm, Connect, name_ranks
+from npu_async.hccl.op_retry import retry_for
 from npu_async.hccl.topology import Ranks
+from npu_async.settings.execution import Execution
 
 
-def new_comm(backend: Backend, device: Device, group: str, name: str, ranks: Ranks) -> Comm:
+def new_comm(
+    backend: Backend, device: Device, group: str, name: str, ranks: Ranks, execution: Execution
+) -> Comm:
     """Return this rank's end of a communicator on a device, which has yet to connect."""
     is_shareable = device.physical_device is not None
+    family = backend.fabric.topology.chip.family
     return Comm(
         backend.fabric,
         backend.log,
@@ -23,7 +28,19 @@ def new_comm(backend: Backend, device: Device, group: str, name: str, ranks: Ran
         device=device.index,
         physical_device=device.physical_device,
         needs_fixed_port=is_shareable and len(ranks) > 1 and not backend.settings.has_port_range,
+        retry=retry_for(execution, family, backend.knows_host_ips, has_zero_copy(backend, device)),
     )
+
+
+def has_zero_copy(backend: Backend, device: Device) -> bool:
+    """Return whether HCCL works directly on the program's memory, which has to be expandable."""
+    return backend.settings.zero_copy and device.allocator.config.expandable
+
+
+def check_variables(backend: Backend, cause: Event) -> None:
+    """Raise if HCCL refuses one of its variables, which it reads before it connects."""
+    if bad := backend.settings.refused_by_hccl:
+        raise _not_created(HcclResult.PARA, bad.text, cause)
 
 
 def connect(

@@ -116,7 +116,7 @@ def levels_of(spread: Spread, chip: Chip, algorithms: Mapping[int, str]) -> list
     """Return the levels that join a group's ranks, from within a server outwards."""
     servers, pods, roce = spread.servers_per_pod, spread.pods, _betas(chip, Link.ROCE)
     # AHC has no documented cost, and pairwise is for all-to-all only.
-    unknown = ("NA", "AHC", "pairwise", "fullmesh")
+    unknown = ("NA", "null", "AHC", "AHC_BROKE", "pairwise", "fullmesh")
     chosen = {level: name for level, name in algorithms.items() if name not in unknown}
     across_servers = chosen.get(1, "H-D_R" if _is_power_of_two(servers) else "NHR")
     across_pods = chosen.get(2, "ring" if pods < 8 and not _is_power_of_two(pods) else "H-D_R")

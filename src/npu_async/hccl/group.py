@@ -17,7 +17,7 @@ from npu_async.events.inputs import Collective
 from npu_async.hccl.backend import Backend
 from npu_async.hccl.buffers import Buffers
 from npu_async.hccl.comm import Comm, Connect, Method, position
-from npu_async.hccl.connect import connect, new_comm, take_buffers
+from npu_async.hccl.connect import check_variables, connect, has_zero_copy, new_comm, take_buffers
 from npu_async.hccl.fabric import DeleteKeys
 from npu_async.hccl.flight_recorder import GroupRecord
 from npu_async.hccl.lowering import lower
@@ -68,7 +68,7 @@ class Group:
         self.destroyed = False
         self.watchdog = Watchdog(backend, name, index, self.record, self.comms.values())
         self.device: Device | None = None  # the first that it has used
-        self.exec_timeout = backend.settings.exec_timeout
+        self.execution = backend.settings.execution
         self.buffer_size = backend.settings.hccl_buffer
         self.buffer_name: str | None = None
         self._streams: dict[str, _UsedStream] = {}  # by communicator key
@@ -114,8 +114,11 @@ class Group:
         """How long a work waits for a hung peer before it fails, or None if it waits for ever."""
         settings = self.backend.settings
         acts_on_timeout = settings.error_mode.is_fatal or settings.blocking_wait
-        timers = (self.exec_timeout, self._work_timeout if acts_on_timeout else None)
+        timers = (self._peer_timeout("all_reduce"), self._work_timeout if acts_on_timeout else None)
         return min((timer for timer in timers if timer is not None), default=None)
+
+    def _peer_timeout(self, call_name: str) -> int | None:
+        return self.execution.peer_timeout(self.backend.fabric.topology.chip.family, call_name)
 
     def set_timeout(self, timeout: int) -> None:
         self._work_timeout = timeout
@@ -136,6 +139,7 @@ class Group:
         derived from a rank table or from the world's, root info is tried next.
         """
         backend, world = self.backend, self._all_groups.get(WORLD)
+        check_variables(backend, cause)
         backend.recorder.groups[self.record.number] = self.record
         is_global = self is world and key == COLLECTIVE
         comm = None
@@ -154,7 +158,7 @@ class Group:
         self.comms[key] = comm
         if ranks is self.ranks:  # their nodes are now known
             self._spread = backend.fabric.topology.spread(ranks)
-        if is_global and backend.settings.zero_copy:
+        if is_global and has_zero_copy(backend, device):
             mates = backend.fabric.topology.server_mates(backend.log.rank, ranks)
             yield from self._create_comm(device, "node", mates, "create", cause)
         return comm
@@ -165,7 +169,7 @@ class Group:
         """Connect to the other ranks by one method, and take the communicator's buffers."""
         backend = self.backend
         name = self.comm_name if key == COLLECTIVE else f"{self.comm_name} {key}"
-        comm = new_comm(backend, device, self.name, name, ranks)
+        comm = new_comm(backend, device, self.name, name, ranks, self.execution)
         key = f"node {ranks[0]}" if key == "node" else key
         by_root_info = method in ("create", "create_config")
         store_key = self._take_store_key(key) if by_root_info else f"{method} {key}"
@@ -265,7 +269,7 @@ class Group:
         work.comm = self.comms.get(key) or (yield from self._connect(device, key, ranks, call))
         work.created_ns = device.engine.now()
         work.timeout = self._timeout_for(work) if self._extension else self._work_timeout
-        work.exec_timeout = self.exec_timeout
+        work.exec_timeout = self._peer_timeout(work.name)
         if backend.recorder.size and not work.is_replayed:
             backend.recorder.record(record, work, frames)
         self._check_limits(work)

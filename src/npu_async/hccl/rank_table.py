@@ -35,6 +35,7 @@ class _ServerRef(Struct):
 
 class _Server(_ServerRef):
     device: Annotated[list[_Device], Meta(min_length=1)]
+    host_ip: str = ""
 
 
 class _Pod(Struct):
@@ -116,6 +117,7 @@ def _checked_placement(table: _Table, ranks: int, visible: Sequence[int]) -> Pla
         devices=tuple(int(entry.device.device_id) for entry in entries),
         servers=server_indices,
         pods=tuple(entry.pod_index for entry in entries),
+        has_host_ips=all(server.host_ip for server in servers),
     )
 
 

@@ -94,6 +94,7 @@ class Watchdog(Actor):
         self._origin = self.engine.now()
         self._timer: Timer | None = None
         self._waiting_for_dump = False
+        self._status_due = self._origin + self._settings.status_interval
 
     def handle(self, message: object) -> None:
         if self._closed:
@@ -207,14 +208,18 @@ class Watchdog(Actor):
                     self._pass_at(0)
 
     def _save_status(self, error: str = "", has_ended: bool = False) -> None:
-        """Write the status file, if there is one, with the latest work that has begun."""
+        """Note the latest work that has begun, and write the status file if that is due."""
         status = self._backend.status_file
         if status.folder is not None:
             works = [listed.work for listed in self._listed]
             if works:
                 begun = [work for work in works if work.started is not None]
                 status.note(begun[-1] if begun else works[0])
-            status.save(error, has_ended)
+            if has_ended or self.engine.now() > self._status_due:
+                self._status_due = self.engine.now() + self._settings.status_interval
+                status.save(error, has_ended)
+            else:
+                self._pass_at(self._status_due + 1)
 
     def _stays_listed(self, listed: _Listed, now: int) -> bool:
         """Act on one work's error, timeout or completion, and return whether to keep it listed."""

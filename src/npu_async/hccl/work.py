@@ -118,7 +118,10 @@ class Work(BaseWork):
         match update:
             case work_update.Transferred():
                 self.complete(worker)
-            case work_update.LinkFailed(cause, was_retried):
+            case work_update.LinkFailed(cause, was_retried, why_not):
+                if why_not:
+                    text = f"op retry cannot rescue {self.name}: {why_not}"
+                    self.log.emit(Notice(text, group=group), cause)
                 code = RETRY_FAILED if was_retried else LINK
                 self.device.send(Fail(code, f"reason=[{code.reason}]", cause))
             case work_update.Mismatched(text, detected):

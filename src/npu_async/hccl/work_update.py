@@ -17,6 +17,7 @@ class LinkFailed(msgspec.Struct, tag=True):
 
     cause: Event
     was_retried: bool
+    why_not: str = ""  # why op retry, which was asked for, cannot rescue the work
 
 
 class Mismatched(msgspec.Struct, tag=True):

@@ -10,20 +10,21 @@ from npu_async.hccl.flight_recorder import caller_frames
 from npu_async.hccl.watchdog import Clear, WatchdogState
 from npu_async.hccl.work import Work
 from npu_async.runtime.process import Handler, Process
-from npu_async.settings.limits import SECOND
 
 
 def _new_group(process: Process, call: inputs.NewGroup, _: None) -> None:
     """Add a process group with the call's options. It connects at its first use."""
     if call.group is None or call.group in process.groups:
         raise Failure(f"this rank already has a group named {call.group!r}", kind=ValueError)
-    process.backend.has_rank_table |= call.rank_table
+    if call.rank_table:
+        process.backend.use_rank_table(call.has_host_ips)
     group = process.groups.new(call.group, call.ranks, call.timeout_ns, call.store)
     group.buffer_name = call.buffer_name
     if call.buffer_mib:
         group.buffer_size = call.buffer_mib << 20
-    if call.exec_timeout_s is not None:
-        group.exec_timeout = call.exec_timeout_s * SECOND if call.exec_timeout_s else None
+    group.execution = group.execution.configured(
+        call.exec_timeout_s, call.expansion_mode, call.retry_enable, call.retry_params
+    )
 
 
 def _set_group_timeout(process: Process, call: inputs.SetGroupTimeout, _: None) -> None:

@@ -258,8 +258,6 @@ class Injector:
             case "link":
                 link = LinkDown(fault.rank, fault.peer, _duration(fault), event._reference())
                 link.world = self._log.world
-                if self._job.topology.chip.family == "A3":  # no other has op retry
-                    link.retry_after = device.settings.op_retry_after
                 self._job.fabric.send(link)
             case "async-error":
                 comms = [op.comm] if isinstance(op, Work) else list(process.groups.comms())

@@ -28,6 +28,7 @@ from npu_async.runtime.program_hooks import NO_PROGRAM, ProgramHooks
 from npu_async.settings.chips import find_chip
 from npu_async.settings.environment import read_settings
 from npu_async.settings.limits import MAX_RANKS, SECOND
+from npu_async.settings.variables.reading import notes_on
 from npu_async.settings.visible import visible_devices
 
 # Long enough for the last messages of a shutdown to arrive.
@@ -169,7 +170,8 @@ class Job(JobContext):
         """Start a rank's emulated process, with its world group."""
         device = self.topology.device_index(rank)
         process = self.latest[rank] = Process(self, HANDLERS, rank, attempt, device, self._settings)
-        process.backend.has_rank_table = self.run.rank_table is not None
+        if (table := self.run.rank_table) is not None:
+            process.backend.use_rank_table(table.has_host_ips)
         process.groups.new(WORLD, range(self.run.ranks), self.run.timeout_ns)
         return process
 
@@ -185,7 +187,7 @@ class Job(JobContext):
 
     def _note_surprises(self, start: Event) -> None:
         """Log a notice for each setting that has not had the effect that it asks for."""
-        notes = []
+        notes = list(notes_on(self.run.env))
         if self.topology.mask_problem:
             ids = ",".join(map(str, self.topology.visible))
             notes.append(

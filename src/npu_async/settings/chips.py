@@ -68,7 +68,7 @@ def _a3(model: int, soc_version: int) -> Chip:
         total_memory=62_740 * _MIB,
         devices_per_server=16,
         hccs_bytes_per_second=106e9,
-        cube_cores=24,
+        cube_cores=20 if model in (9372, 9362, 9363) else 24,
     )
 
 

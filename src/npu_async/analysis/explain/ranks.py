@@ -46,6 +46,8 @@ class Group(NamedTuple):
     real: Sequence[int]  # those of them that are not played
     timeout_ns: int
     made_seq: int = -1
+    exec_timeout_s: int | None = None  # These two are from its `hccl_config`.
+    expansion_mode: int | None = None
 
 
 class Process(Struct, frozen=True):

@@ -6,6 +6,7 @@ from npu_async.analysis.explain.result import Timer
 from npu_async.events import derived
 from npu_async.events.base import Event
 from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT, read_settings
+from npu_async.settings.execution import AIV_LIMIT, Execution
 from npu_async.settings.limits import SECOND
 
 _CONNECT_GRACE = 20 * SECOND
@@ -52,7 +53,7 @@ def timer_of(process: Process, timeout: Event) -> Timer:
         case derived.DeviceFailed(code=errors.OP_TIMEOUT.number):
             return _timer("the op's timer", "torch.npu.set_op_timeout_ms", process.op_timeout_ns)
         case derived.DeviceFailed(code=errors.PEER_TIMEOUT.number):
-            return _timer("HCCL's execution timer", "HCCL_EXEC_TIMEOUT", settings.exec_timeout)
+            return _execution_timer(process, settings.execution)
         case derived.DeviceFailed():
             return _timer("the stream's event timer", "HCCL_EVENT_TIMEOUT", settings.event_timeout)
         case derived.HostRaised(reason="device-sync-timeout"):
@@ -72,6 +73,20 @@ def timer_of(process: Process, timeout: Event) -> Timer:
     used = settings.work_timeout(given)
     setting = _GROUP_SETTING if used == given else f"{_GROUP_SETTING} plus HCCL_EXEC_TIMEOUT"
     return _timer("the watchdog's timer", setting, used)
+
+
+def _execution_timer(process: Process, execution: Execution) -> Timer:
+    """Name HCCL's timer as it stood for the oldest work that a process had begun."""
+    name, setting = "HCCL's execution timer", "HCCL_EXEC_TIMEOUT"
+    op = process.current
+    if op is not None and (group := process.groups.get(op.call.group)):
+        execution = execution.configured(group.exec_timeout_s, group.expansion_mode, None, None)
+        if group.exec_timeout_s is not None:
+            setting = "the group's hccl_exec_timeout"
+    if op is not None and op.call.group and execution.runs_on_vector_cores(op.call.name):
+        name += f", which the mode AIV limits to {AIV_LIMIT // SECOND:,} s,"
+        return _timer(name, setting, execution.vector_timeout)
+    return _timer(name, setting, execution.timeout or None)
 
 
 def _timer(name: str, setting: str, nanoseconds: int | None) -> Timer:

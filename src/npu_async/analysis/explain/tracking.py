@@ -95,7 +95,14 @@ class ProcessTracker:
         match event:
             case inputs.NewGroup():
                 real = event.ranks if self._fold is None else self._fold.real_in(event.ranks)
-                self.groups[event.group] = Group(event.ranks, real, event.timeout_ns, event.seq)
+                self.groups[event.group] = Group(
+                    event.ranks,
+                    real,
+                    event.timeout_ns,
+                    event.seq,
+                    event.exec_timeout_s,
+                    event.expansion_mode,
+                )
             # With ops pending the call waits for them, and they may yet need explaining.
             case inputs.DestroyGroup() if not self.pending:
                 self.groups.pop(event.group, None)

@@ -49,6 +49,7 @@ class _Comm(Comm):
             device=0,
             physical_device=identity.physical_device,
             needs_fixed_port=identity.needs_fixed_port,
+            retry=identity.retry,
         )
         self.member = member
         self.number = identity.number

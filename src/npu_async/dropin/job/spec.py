@@ -15,12 +15,14 @@ from npu_async.events.ranks import ranks_in
 from npu_async.faults.fault import Fault
 from npu_async.faults.plan import FaultPlan, arming
 from npu_async.settings.chips import find_chip
-from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT, emulated_variables, read_settings
+from npu_async.settings.environment import DEFAULT_GROUP_TIMEOUT
 from npu_async.settings.fold import Fold
 from npu_async.settings.limits import MAX_DEVICES, MAX_RANKS, SECOND, check_seed, seconds_to_ns
 from npu_async.settings.rates import Calibrated
 from npu_async.settings.real_time import DEFAULT_SKIP_AFTER as DEFAULT_SKIP_AFTER
 from npu_async.settings.real_time import LIMITS, RealTimeLimits
+from npu_async.settings.variables.reading import check_input, emulated_variables
+from npu_async.settings.variables.row import Reader
 
 _LEAST_SCALE_OF_STANDSTILL = 0.4  # It has to outlast the other limits that hold a rank.
 
@@ -113,7 +115,7 @@ def job_spec(
     )
     _check_faults(faults, MAX_RANKS)
     env = emulated_variables(os.environ)
-    read_settings(env)
+    check_input(env, Reader.EMULATOR)
     name, timeout = find_chip(chip).name, DEFAULT_GROUP_TIMEOUT * SECOND
     settings = RunSettings(
         ranks or 0,

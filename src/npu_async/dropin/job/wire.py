@@ -12,6 +12,7 @@ from npu_async.checks.state.observations import Observation
 from npu_async.events.base import Event, RunSettings
 from npu_async.events.inputs import Collective
 from npu_async.events.schema import EVENT_TYPES
+from npu_async.hccl.op_retry import OpRetry
 from npu_async.hccl.work_update import Positions, Refusal, WorkUpdate
 from npu_async.settings.fold import Fold
 from npu_async.settings.limits import MAX_RANKS
@@ -301,6 +302,7 @@ class CommId(msgspec.Struct, array_like=True):
     ranks: tuple[int, ...] = ()
     physical_device: tuple[str, int] | None = None
     needs_fixed_port: bool = False
+    retry: OpRetry | None = None
 
 
 class Inline(_Message):

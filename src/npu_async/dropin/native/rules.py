@@ -24,8 +24,13 @@ _warned: set[str] = set()
 
 
 def setting(*names: str) -> Settings:
-    """Return the settings from these variables alone, so that a bad other one raises nothing."""
-    return read_settings({name: os.environ.get(name, "") for name in names})
+    """Return the settings from these variables alone, as the program has them now."""
+    return _settings_of(tuple((name, os.environ[name]) for name in names if name in os.environ))
+
+
+@functools.lru_cache(maxsize=64)
+def _settings_of(variables: tuple[tuple[str, str], ...]) -> Settings:
+    return read_settings(dict(variables))
 
 
 def errors_are_compact() -> bool:

@@ -161,7 +161,9 @@ class FabricClient(BaseFabric):
         number = self._numbers[comm] = len(self._comms)
         self._comms.append(comm)
         ranks = tuple(comm.ranks)
-        return wire.CommId(number, comm.name, ranks, comm.physical_device, comm.needs_fixed_port)
+        return wire.CommId(
+            number, comm.name, ranks, comm.physical_device, comm.needs_fixed_port, comm.retry
+        )
 
 
 def _transfer_of(work: Work, matched: wire.Matched) -> Transfer[wire.Offer]:

@@ -13,11 +13,12 @@ from npu_async.device.downloads import Downloads
 from npu_async.device.formats import Format
 from npu_async.dropin.folding import CallWatch
 from npu_async.dropin.native.load import native
+from npu_async.dropin.notes import note
 from npu_async.dropin.process.bridge import Bridge, thread_name
 from npu_async.dropin.process.streams import Awaited, takes_tasks, wait_on_stream
 from npu_async.errors import InputError, NotEmulatedError
 from npu_async.events import graphs, inputs
-from npu_async.events.base import TensorMeta
+from npu_async.events.base import Placement, TensorMeta
 from npu_async.events.derived import Notice
 from npu_async.events.source import calling_line
 from npu_async.hccl.buffers import Buffers
@@ -26,8 +27,8 @@ from npu_async.hccl.group import Group
 from npu_async.hccl.rank_table import read_rank_table
 from npu_async.hccl.work import Work
 from npu_async.runtime.describe import access_of, overwrites_inputs, reduction_of, tensor_meta
-from npu_async.settings.environment import emulated_variables, read_settings
 from npu_async.settings.limits import MILLISECOND
+from npu_async.settings.variables.reading import emulated_variables, notes_on
 
 Tensors = Sequence[torch.Tensor]
 
@@ -47,6 +48,7 @@ class _Batch:
     receives: list[_Message] = field(default_factory=list)
     works: list[int] = field(default_factory=list)  # the handles that were given out within it
     awaited: list[Awaited] = field(default_factory=list)
+    depth: int = 0  # of HCCL's own groups
 
 
 class CapturedWork(NamedTuple):
@@ -102,10 +104,12 @@ class Groups:
         if not self._groups:
             self._be_rank(rank, store)
         if (env := emulated_variables(os.environ)) != self._env:
-            read_settings(env)
             self._env = env
             bridge.call(inputs.SetEnvironment(env))
-        call.rank_table = is_world and self._has_usable_rank_table(len(call.ranks))
+        for text in notes_on(env):
+            note(text)
+        if is_world and (table := self._usable_rank_table(len(call.ranks))):
+            call.rank_table, call.has_host_ips = True, table.has_host_ips
         bridge.call(call)
         self._groups[owner._handle] = bridge.process.groups[call.group or ""]
         self._owners[owner._handle] = owner
@@ -166,6 +170,26 @@ class Groups:
 
     def start_coalescing(self, handle: int) -> None:
         self._batches[handle] = _Batch()
+
+    def start_hccl_group(self, handle: int) -> None:
+        """Begin one of HCCL's own groups of calls. They can be nested."""
+        self._batches.setdefault(handle, _Batch()).depth += 1
+
+    def end_hccl_group(self, handle: int) -> None:
+        """End such a group. The end of the outermost one waits for all its calls, as HCCL does."""
+        batch = self._batches.get(handle)
+        if batch is None:
+            raise RuntimeError("hcclGroupEnd has no hcclGroupStart before it")
+        batch.depth -= 1
+        if batch.depth == 0:
+            self.end_coalescing(handle, work := native.new_handle())
+            for target in self._awaited.pop(work):
+                if isinstance(target.op, Work):  # or else a graph has captured it
+                    stream = native.current_stream(target.device)
+                    wait = inputs.WaitWork(
+                        True, target=target.id, device=target.device, stream=stream
+                    )
+                    self._bridge.call(wait, target.op)
 
     def end_coalescing(self, handle: int, work: int) -> None:
         """Issue the batch's messages as one work, and make its handles stand for the whole."""
@@ -273,15 +297,14 @@ class Groups:
             self._bridge.call(access)
         return Awaited(call.op, work, call.device or 0)
 
-    def _has_usable_rank_table(self, ranks: int) -> bool:
-        """Return whether a rank table is set and valid, and log why if it is not valid."""
+    def _usable_rank_table(self, ranks: int) -> Placement | None:
+        """Return the rank table if one is set and valid, and log why if it is not valid."""
         path, process = self._backend.settings.rank_table_file, self._bridge.process
         if path is None:
-            return False
+            return None
         try:
-            read_rank_table(Path(path), ranks, process.job.topology.visible)
+            return read_rank_table(Path(path), ranks, process.job.topology.visible)
         except InputError as error:
             notice = Notice(f"falling back to root info: {error}")
             self._bridge.do(lambda: process.log.emit(notice))
-            return False
-        return True
+            return None

@@ -1,4 +1,4 @@
-"""Checks the variables as torch_npu does when a process first uses a device."""
+"""Checks the variables as torch_npu does, each at the moment when it first needs it."""
 
 import json
 import os
@@ -9,14 +9,25 @@ from npu_async.device.allocator_config import read_config
 from npu_async.dropin.native import rules
 from npu_async.dropin.notes import note
 from npu_async.errors import ErrCode, Failure
-from npu_async.settings.environment import ignored_variables
+from npu_async.settings.variables.reading import notes_on, read_variables
+from npu_async.settings.variables.row import Reader
 
 _ALLOCATOR = ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _ACL_CONFIG = ("TORCH_ACL_INIT_CONFIG_PATH",)
 
 
+def check_at_import() -> None:
+    _check_read_by(Reader.IMPORT)
+
+
+def check_for_group() -> None:
+    """Raise for a variable that a new process group refuses."""
+    _check_read_by(Reader.C10D, Reader.GROUP)
+
+
 def check_variables() -> None:
     """Raise for a variable that torch_npu refuses, and note those that have no effect here."""
+    _check_read_by(Reader.DEVICE)
     for names, check in ((_ALLOCATOR, read_config), (_ACL_CONFIG, _check_acl_config)):
         try:
             check(*map(os.environ.get, names))
@@ -28,8 +39,16 @@ def check_variables() -> None:
         warnings.warn("Get env ACL_OP_INIT_MODE not in [0, 1, 2], so it is 0.", stacklevel=2)
     if not rules.keeps_inf_and_nan():
         note("in saturation mode hardware clamps an overflow, but here it still gives inf")
-    for name in ignored_variables(os.environ):
-        note(f"{name} has an effect on hardware, and none here")
+    for text in notes_on(os.environ):
+        note(text)
+
+
+def _check_read_by(*readers: Reader) -> None:
+    """Raise what one of these readers raises for a bad value."""
+    if bad := read_variables(os.environ).refused_by(*readers):
+        code = None if bad.reader is Reader.C10D else ErrCode.VALUE
+        kind = ValueError if bad.reader is Reader.IMPORT else RuntimeError
+        raise rules.to_exception(Failure(bad.text, code, kind=kind))
 
 
 def check_private_files() -> None:

@@ -20,7 +20,7 @@ from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
 from npu_async.dropin.own_rank import own_rank
 from npu_async.dropin.process.ending import Ending
-from npu_async.dropin.process.start_up import check_private_files, check_variables
+from npu_async.dropin.process.start_up import check_at_import, check_private_files, check_variables
 from npu_async.dropin.process.training import TrainingWatch
 from npu_async.dropin.process.visible_devices import VisibleDevices
 from npu_async.dropin.process.workers import watch_workers
@@ -28,7 +28,7 @@ from npu_async.dropin.witness import witness
 from npu_async.errors import invalid_device_failure
 from npu_async.events.inputs import ProcessStart
 from npu_async.events.source import calling_line
-from npu_async.settings.environment import emulated_variables, read_settings
+from npu_async.settings.variables.reading import emulated_variables
 
 if TYPE_CHECKING:
     from npu_async.dropin.process.session import Session
@@ -55,6 +55,7 @@ class LazyInit:
 
     def install(self) -> None:
         """Put in the hooks that must see the process from the import of torch_npu on."""
+        check_at_import()
         self.training.watch()
         witness.tells_of_exceptions = False
         watch_workers(self.ending.note_uncaught)
@@ -140,7 +141,6 @@ class LazyInit:
         join_clock()
         witness.watch_unless_watching()
         env = emulated_variables(os.environ)
-        read_settings(env)  # a bad value is the caller's error, not the core thread's
         env.pop(environment.MASK, None)
         if self.devices.mask is not None:
             env[environment.MASK] = self.devices.mask

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.rules import setting, to_exception
+from npu_async.dropin.process.start_up import check_for_group
 from npu_async.dropin.process.state import state
 from npu_async.errors import ErrCode, NotEmulatedError, dist_failure
 from npu_async.events import inputs
@@ -62,6 +63,7 @@ class ProcessGroupHCCL(native.Backend):
 
     def __init__(self, store: dist.Store, rank: int, size: int, options: Any = None) -> None:
         super().__init__(rank, size)
+        check_for_group()
         self._options = options = options if isinstance(options, _Options) else _Options()
         ranks = tuple(options.global_ranks_in_group or range(size))
         if list(ranks) != sorted(ranks):
@@ -81,6 +83,9 @@ class ProcessGroupHCCL(native.Backend):
             exec_timeout_s=limit if (limit := config.get("hccl_exec_timeout", -1)) >= 0 else None,
             buffer_name=config.get("hccl_buffer_name"),
             buffer_mib=config.get("hccl_buffer_size"),
+            expansion_mode=config.get("hccl_op_expansion_mode"),
+            retry_enable=config.get("hccl_retry_enable"),
+            retry_params=config.get("hccl_retry_params"),
             group=options.group_id or identity,
         )
         self._groups = state.session(ranks[rank], world).groups
@@ -148,21 +153,19 @@ class ProcessGroupHCCL(native.Backend):
         tensors: Sequence[torch.Tensor],
         remote_rank_list: Sequence[int],
     ) -> dist.Work:
-        self._group_start()
+        self._groups.start_coalescing(self._handle)
         for kind, tensor, peer in zip(op_type, tensors, remote_rank_list, strict=True):
             (self.send if kind == "isend" else self.recv)([tensor], peer, 0)
-        return self._group_end()
-
-    def _group_start(self) -> None:
-        """Begin to gather calls into one batch."""
-        self._groups.start_coalescing(self._handle)
-
-    def _group_end(self) -> dist.Work:
-        """Issue the gathered calls, and return their one work."""
         handle = native.new_handle()
         work: dist.Work = self._wrap_work(handle, [])
         self._groups.end_coalescing(self._handle, handle)
         return work
+
+    def _group_start(self) -> None:
+        self._groups.start_hccl_group(self._handle)
+
+    def _group_end(self) -> None:
+        self._groups.end_hccl_group(self._handle)
 
     def reduce_scatter_tensor_uneven(
         self,
