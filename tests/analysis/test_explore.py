@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import signal
+import socket
 import subprocess
 import time
 
@@ -14,8 +15,9 @@ import torch
 from example_edits import edited
 from jobs import NPU_ASYNC, run_forked
 from nodes import can_make_namespaces, two_nodes
-from support import ROOT
+from support import ROOT, TESTS
 
+from npu_async.cli.sweep.on_ray import _Worker
 from npu_async.faults.digest import digest_of
 
 pytestmark = pytest.mark.slow
@@ -177,7 +179,10 @@ def test_trials_run_on_both_nodes_of_a_ray_cluster(tmp_path, offline):
     pytest.importorskip("ray")
     note = f"open('{tmp_path}/node ' + __import__('os').environ['NODE'], 'w').close()"
     line = "import npu_async as npu"
-    script = edited(RECOVER, tmp_path / RECOVER.name, {line: f"{line}; {note}"})
+    # Each node gets another result, as two processors may, and that is no failure.
+    own_seed = "manual_seed(int(__import__('os').environ['NODE'][-1]))"
+    changes = {line: f"{line}; {note}", "manual_seed(0)": own_seed}
+    script = edited(RECOVER, tmp_path / RECOVER.name, changes)
     with two_nodes() as (first, second), contextlib.ExitStack() as cluster:
         address = f"{first.address}:6379"
         env = os.environ | offline | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
@@ -211,6 +216,21 @@ def test_trials_run_on_both_nodes_of_a_ray_cluster(tmp_path, offline):
         out = subprocess.check_output([*first.enter, *command], cwd=tmp_path, env=env)
     assert json.loads(out)["runs"] == 6
     assert len(list(tmp_path.glob("node *"))) == 2
+
+
+def test_a_ray_worker_says_that_its_process_cannot_start():
+    worker = _Worker({"PYTHONHASHSEED": "no number"})
+    with worker._server:
+        why = worker.why_not_ready()
+    assert why == f"its process on {socket.gethostname()} exited with 1"
+
+
+def test_a_restart_that_relies_on_the_order_of_a_set_is_found(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED")
+    program = TESTS / "programs/with_variables.py", "resumes_by_position", "{tmp}"
+    options = "--nproc", 1, "--max-restarts", 1, "--kinds", "kill", "--budget", 1
+    [failure] = explore(tmp_path, *options, *program)["failures"]
+    assert failure["how"] == "crash"
 
 
 def test_the_digest_that_scenario_files_hold_never_changes():

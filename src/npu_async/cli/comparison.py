@@ -7,10 +7,10 @@ from npu_async.errors import InputError, say
 from npu_async.faults.result import Result
 
 
-def fault_free_result(target: Target, timeout: float | None) -> Result:
+def fault_free_result(target: Target, timeout: float | None, seed: int) -> Result:
     """Run the program with no fault, and return its result. Its output shows only if it fails."""
     say("running the program with no fault first, for --compare")
-    trials = Trials(target, jobs=1)
+    trials = Trials(target, jobs=1, seed=seed)
     trials.timeout = timeout
     [(_, ran)] = trials.run([()])
     check_fault_free(ran)

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from _npu_async_command import importing
-from npu_async.analysis.explore.ran import check_fault_free
+from npu_async.analysis.explore.ran import Ran, check_fault_free
 from npu_async.analysis.explore.search import DOWNLOADS_DIFFER, Failure, Runner, Search
 from npu_async.cli.programs import IsAModule, Words, check_program, is_a_script, prepare_environment
 from npu_async.cli.sweep import findings
@@ -22,6 +22,7 @@ from npu_async.cli.sweep.progress_file import ProgressFile
 from npu_async.cli.sweep.target import Target, usual_devices
 from npu_async.dropin.environment import MODULE_FLAG
 from npu_async.dropin.job.spec import DEFAULT_SKIP_AFTER
+from npu_async.dropin.launcher import hash_seeds
 from npu_async.errors import InputError, say
 from npu_async.events.checks import known_checks
 from npu_async.faults.fault import Kind
@@ -106,15 +107,18 @@ def explore(
     search = Search(progress.run, chosen, seed)
     with _interruptible(progress):
         trials.timeout = timeout
-        trials.timeout = timeout = _run_without_faults(
-            trials.run, search, timeout, skip_after, jobs or 1
-        )
+        with_own_seeds, usual = _run_without_faults(trials, search)
+        trials.timeout = timeout or _time_limit(usual, skip_after, jobs or 1)
         trials.expected = search.expected_result
         rate, failures = _sweep(search, budget, progress, trials.run)
+        if is_script and nproc and hash_seeds.is_left_to_us():
+            trials.may_share_hash_seed = False
+            trials.timeout = timeout or _time_limit(with_own_seeds, skip_after, jobs or 1)
+            failures += search.retry_survived(trials.run)
     program = words if is_script else ["--", *words]
     saved = []
     for failure in failures:
-        options = _options_of(target, round(timeout) if failure.how == "hang" else None)
+        options = _options_of(target, round(trials.timeout) if failure.how == "hang" else None)
         saved.append(findings.save(failure, search.expected_result, out, options, program))
     progress.remove()
     findings.report(search, rate, saved, as_json)
@@ -150,13 +154,16 @@ def _interruptible(progress: ProgressFile) -> Iterator[None]:
         raise typer.Exit(_INTERRUPTED) from None
 
 
-def _run_without_faults(
-    run: Runner, search: Search, timeout: float | None, skip_after: float, jobs: int
-) -> float:
-    """Let the search learn from two fault-free runs, and return the time limit of the others."""
+def _run_without_faults(trials: Any, search: Search) -> list[Ran]:
+    """Let the search learn from two fault-free runs, and return them.
+
+    The first one's ranks have hash seeds of their own. The second's are forks, as in the sweep,
+    which would otherwise take ten times as long.
+    """
     runs = []
-    for _ in range(2):
-        [(_, ran)] = run([()])
+    for may_share_hash_seed in (False, True):
+        trials.may_share_hash_seed = may_share_hash_seed
+        [(_, ran)] = trials.run([()])
         check_fault_free(ran)
         runs.append(ran)
     search.learn(*runs)
@@ -168,8 +175,11 @@ def _run_without_faults(
         say("the program does not train, so each run must read the same values from its devices")
     elif any(part.unknown for part in ran.result.parts):
         say("by shapes, results are compared only in step counts, learning rates and known values")
-    if timeout:
-        return timeout
+    return runs
+
+
+def _time_limit(ran: Ran, skip_after: float, jobs: int) -> float:
+    """Return the seconds after which a run counts as hung, given a fault-free one."""
     jobs_on_a_core = math.ceil(jobs / (os.cpu_count() or 1))
     limit = _SPARE_SECONDS + _HEALTHY_RUNS * ran.seconds * jobs_on_a_core
     if any(points.is_a_script for points in ran.points):

@@ -69,7 +69,7 @@ def run(
         list[str] | None, _option("SPEC", "Such as uce:rank=1,step=3,target=param. Repeatable.")
     ] = None,
     scenario: Annotated[Path | None, _option("FILE", "Faults in TOML.")] = None,
-    seed: Annotated[int, _option("S", "Chooses what a fault damages, and where a stop lands.")] = 0,
+    seed: Annotated[int, _option("S", "Chooses damage, landings and the ranks' hash seeds.")] = 0,
     log: Annotated[Path | None, _option("FILE", "Write the merged event log.")] = None,
     max_restarts: Annotated[int, _option("N", "Restart all ranks after a failure.", min=0)] = 0,
     keep_survivors: Annotated[
@@ -180,7 +180,7 @@ def run(
         raise typer.Exit(join_host(options, Address.parse(join)))
     expected, fault_free = from_file.expected_result, None
     if compare:
-        fault_free = fault_free_result(target, timeout)
+        fault_free = fault_free_result(target, timeout, spec.seed)
         expected = fault_free.expected
     address = Address.parse(listen) if listen else None
     cluster = context.ensure_object(ClusterFigures)  # Only `plan` has options for these.

@@ -32,7 +32,7 @@ def without_dns() -> Iterator[None]:
 
 
 def reach_without_dns(host: str, port: int) -> None:
-    """Have a forked rank connect to its launcher's store with no DNS.
+    """Have a rank of `--nproc` connect to its launcher's store with no DNS.
 
     That store is listening, so no such call takes long.
     """

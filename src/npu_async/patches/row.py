@@ -11,7 +11,7 @@ class When(enum.Enum):
     TORCH_NPU_IMPORT = "From the import of torch_npu"
     FIRST_USE = "From a script's first use of a device or feature"
     TRANSFER = "From the import of transfer_to_npu"
-    FORKED_RANK = "In a script that `--nproc` has forked"
+    FORKED_RANK = "In a script that `--nproc` has started"
     RACE_CHECK = "With `--check-races`"
     SHAPES_ONLY = "With `--shapes-only`"
     FOLDED = "By shapes, with several nodes"

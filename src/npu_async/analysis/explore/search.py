@@ -92,7 +92,8 @@ class Search:
         if first.without_downloads().expected != second.without_downloads().expected:
             raise InputError(
                 "two fault-free runs end with different results, so none can be called wrong; "
-                f"seed the program, and if it resumes from a folder, pass {NEW_FOLDER} for that"
+                f"seed the program, and if it resumes from a folder, pass {NEW_FOLDER} for that. "
+                "If PYTHONHASHSEED=0 makes them agree, the result depends on the order of a set"
             )
         pairs = ((first, second), (second, first))
         self.do_downloads_repeat = all(own.downloads_as(other, math.inf) for own, other in pairs)
@@ -130,6 +131,17 @@ class Search:
                 yield self._judge(faults, ran) is not None
             for faults in schedules:
                 self._count(faults, outcomes[faults])
+
+    def retry_survived(self, rerun: Runner) -> list[Failure]:
+        """Run one survived fault of each kind again in another way, and return what fails so."""
+        by_kind = {fault.kind: (fault,) for fault, _ in self._survived}
+        outcomes = dict(rerun(list(by_kind.values())))
+        failures: dict[Cause, Failure] = {}
+        for faults in by_kind.values():
+            if failure := self._judge(faults, outcomes[faults]):
+                self.failed[faults[0].kind, self._phase_of(faults)] += 1
+                failures.setdefault(failure.cause, failure)
+        return [failure for cause, failure in failures.items() if cause not in self.failures]
 
     def shrink(self, failure: Failure, rerun: Runner) -> Failure:
         """Reduce a failure to the fewest faults, and then the earliest point, of the same cause."""
@@ -186,9 +198,7 @@ class Search:
         last = faults[-1]
         if len(faults) > 1:
             self.with_two_faults += 1
-            cell = last.kind, "recovery"
-        else:
-            cell = last.kind, points_for(last, self._points).phase_of(last)
+        cell = last.kind, self._phase_of(faults)
         if ran.is_void:
             self.void_runs += 1
             self.covered.setdefault(cell, 0)
@@ -202,6 +212,12 @@ class Search:
                 self.failures[failure.cause] = failure
         elif len(faults) == 1 and not ran.is_void:
             self._survived.append((last, ran.points))
+
+    def _phase_of(self, faults: Schedule) -> str:
+        """Return the phase in which a schedule's last fault strikes."""
+        if len(faults) > 1:
+            return "recovery"
+        return points_for(faults[0], self._points).phase_of(faults[0])
 
     def _judge(self, faults: Schedule, ran: Ran) -> Failure | None:
         """Return how a run failed, or None if it passed or was void."""

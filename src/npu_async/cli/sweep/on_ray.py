@@ -6,20 +6,21 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from npu_async.analysis.explore.ran import Ran, Schedule
+from npu_async.analysis.explore.ran import Ran, Schedule, check_fault_free
 from npu_async.cli.programs import check_program, prepare_environment
 from npu_async.cli.sweep.target import Target
 from npu_async.errors import InputError
 from npu_async.faults.fault import Fault
-from npu_async.settings.environment import emulated_variables
+from npu_async.settings.variables.reading import OF_A_PROGRAM
 
 _SERVE = "from npu_async.cli.sweep.on_ray import serve; serve()"
 _PLACEMENT_SECONDS = 60
+_READY = b"ready\n"
 
 
 class _Order(msgspec.Struct):
@@ -29,19 +30,20 @@ class _Order(msgspec.Struct):
     folder: str
     faults: list[str]
     timeout: float | None
-    expected: str | None
+    may_share_hash_seed: bool
+    is_compared: bool  # with a fault-free run
+    compares_downloads: bool
 
 
 class _Worker:
     """A Ray actor that passes orders to a child, since it has threads and so cannot fork them."""
 
     def __init__(self, env: dict[str, str]) -> None:
-        own = {name: os.environ[name] for name in os.environ if not name.startswith("RAY_")}
         self._server = subprocess.Popen(
             [sys.executable, "-c", _SERVE],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=own | env,
+            env=trial_environment(os.environ, env),
         )
 
     def run(self, number: int, order: bytes) -> tuple[int, str, bytes]:
@@ -52,8 +54,23 @@ class _Worker:
         self._server.stdin.flush()
         return number, socket.gethostname(), self._server.stdout.readline()
 
-    def is_ready(self) -> bool:
-        return self._server.poll() is None
+    def why_not_ready(self) -> str | None:
+        """Wait until the child can take orders, or say on which node it has failed to start."""
+        assert self._server.stdout is not None
+        if _READY in iter(self._server.stdout.readline, b""):
+            return None
+        return f"its process on {socket.gethostname()} exited with {self._server.wait()}"
+
+
+def program_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the part of the user's environment that goes to the nodes."""
+    return {name: env[name] for name in OF_A_PROGRAM if name in env}
+
+
+def trial_environment(of_node: Mapping[str, str], passed_on: dict[str, str]) -> dict[str, str]:
+    """Return a node's environment with the user's variables in place of its own."""
+    kept = (name for name in of_node if name not in OF_A_PROGRAM and not name.startswith("RAY_"))
+    return {name: of_node[name] for name in kept} | passed_on
 
 
 class RayTrials:
@@ -66,6 +83,8 @@ class RayTrials:
             raise InputError("--ray needs Ray: pip install ray") from None
         self.timeout: float | None = None
         self.expected: str | None = None
+        self.may_share_hash_seed = False
+        self._whole_result: str | None = None  # of the fault-free run, with its downloads
         self._ray, self._target = ray, target
         try:
             ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
@@ -75,30 +94,49 @@ class RayTrials:
         if not cpus or (jobs or 0) > cpus:
             raise InputError(f"each of --jobs takes one CPU, and the Ray cluster has {cpus}")
         kind: Any = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_Worker)
-        workers = [kind.remote(emulated_variables(os.environ)) for _ in range(jobs or cpus)]
-        asked = {worker.is_ready.remote(): worker for worker in workers}
+        workers = [kind.remote(program_variables(os.environ)) for _ in range(jobs or cpus)]
+        asked = {worker.why_not_ready.remote(): worker for worker in workers}
         ready, _ = ray.wait(list(asked), num_returns=len(asked), timeout=_PLACEMENT_SECONDS)
         if not ready:
             raise InputError(f"the Ray cluster had no free CPU for {_PLACEMENT_SECONDS} s")
+        try:
+            problems = list(filter(None, ray.get(ready)))
+        except ray.exceptions.RayError as error:
+            problems = [str(error)]
+        if problems:
+            raise InputError(f"a Ray node cannot run trials: {problems[0]}")
         self._pool: Any = ray.util.ActorPool([asked[answer] for answer in ready])
+        self._one_worker: Any = ray.util.ActorPool([asked[ready[0]]])
 
     def run(self, schedules: Sequence[Schedule]) -> Iterator[tuple[Schedule, Ran]]:
         """Yield each schedule with its outcome, in the order in which the runs end."""
-        orders = (
-            _Order(self._target, os.getcwd(), list(map(str, faults)), self.timeout, self.expected)
-            for faults in schedules
-        )
-        encoded = list(enumerate(map(msgspec.json.encode, orders)))
+        encoded = list(enumerate(map(self._order_for, schedules)))
+        # Fault-free runs are compared with each other, so they must have the same processor.
+        pool = self._pool if any(schedules) else self._one_worker
         try:
-            for number, host, answer in self._pool.map_unordered(_submit, encoded):
+            for number, host, answer in pool.map_unordered(_submit, encoded):
                 ran = msgspec.json.decode(answer or b'"its process has ended"', type=Ran | str)
                 if isinstance(ran, str):
                     raise InputError(f"a trial cannot run on the Ray node {host}: {ran}")
+                if not schedules[number] and self._whole_result is None:
+                    self._whole_result = ran.result.expected
                 yield schedules[number], ran
         except self._ray.exceptions.RayError as error:
             raise InputError(
                 f"the Ray cluster failed; --resume goes on from here: {error}"
             ) from None
+
+    def _order_for(self, faults: Schedule) -> bytes:
+        order = _Order(
+            self._target,
+            os.getcwd(),
+            list(map(str, faults)),
+            self.timeout,
+            self.may_share_hash_seed,
+            is_compared=self.expected is not None,
+            compares_downloads=self.expected == self._whole_result,
+        )
+        return msgspec.json.encode(order)
 
 
 def _submit(worker: Any, order: tuple[int, bytes]) -> Any:
@@ -112,16 +150,28 @@ def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
     with contextlib.suppress(BrokenPipeError, KeyboardInterrupt):
+        answers.write(_READY)
         for line in sys.stdin.buffer:
             order = msgspec.json.decode(line, type=_Order)
             answer: Ran | str
             try:
                 trials = trials or _trials_for(order)
-                trials.timeout, trials.expected = order.timeout, order.expected
+                trials.timeout = order.timeout
+                trials.may_share_hash_seed = order.may_share_hash_seed
+                if order.is_compared and trials.expected is None:
+                    trials.expected = _own_expected_result(trials, order.compares_downloads)
                 [(_, answer)] = trials.run([tuple(map(Fault.parse, order.faults))])
             except (InputError, OSError) as error:
                 answer = str(error)
             answers.write(msgspec.json.encode(answer) + b"\n")
+
+
+def _own_expected_result(trials: Any, with_downloads: bool) -> str | None:
+    """Make a fault-free run on this node, since another processor may round otherwise."""
+    ran: Ran
+    [(_, ran)] = trials.run([()])
+    check_fault_free(ran)
+    return (ran.result if with_downloads else ran.result.without_downloads()).expected
 
 
 def _trials_for(order: _Order) -> Any:

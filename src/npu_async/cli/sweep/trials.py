@@ -13,6 +13,7 @@ import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from npu_async.analysis.explore.ran import Ran, Schedule
 from npu_async.cli.sweep.placeholders import filled_in
@@ -44,13 +45,22 @@ _OUTPUT_BYTES = 10_000
 _OUTPUT_LINES = 15
 
 
+class _Terms(NamedTuple):
+    """Says how a batch of runs is made."""
+
+    timeout: float | None
+    seed: int
+    may_share_hash_seed: bool
+
+
 class Trials:
     """Runs the program under each schedule that it is given, `jobs` at a time."""
 
-    def __init__(self, target: Target, jobs: int) -> None:
+    def __init__(self, target: Target, jobs: int, seed: int = 0) -> None:
         self.timeout: float | None = None
+        self.may_share_hash_seed = False
         self.expected: str | None = None  # the fault-free result, once that is known
-        self._target, self._jobs = target, jobs
+        self._target, self._jobs, self._seed = target, jobs, seed
         # A script that opens a cluster needs no coordinator and no compiler. So a script is first
         # tried without them, and that run shows whether it is one.
         self._is_in_process = target.is_script and target.nproc is None and not target.shapes_only
@@ -64,6 +74,7 @@ class Trials:
     def run(self, schedules: Sequence[Schedule]) -> Iterator[tuple[Schedule, Ran]]:
         """Yield each schedule with its outcome, in the order in which the runs end."""
         waiting, running = list(reversed(schedules)), set[_Run]()
+        terms = _Terms(self.timeout, self._seed, self.may_share_hash_seed)
         try:
             while waiting or running:
                 while waiting and len(running) < self._jobs:
@@ -71,7 +82,7 @@ class Trials:
                         build()
                     faults = waiting.pop()
                     with _interrupts_deferred():
-                        running.add(_Run(self._target, faults, self._is_in_process, self.timeout))
+                        running.add(_Run(self._target, faults, self._is_in_process, terms))
                 for run in tuple(running):
                     if run.poll() is None:
                         continue
@@ -98,10 +109,10 @@ class _Run:
     """
 
     def __init__(
-        self, target: Target, faults: Schedule, is_in_process: bool, timeout: float | None
+        self, target: Target, faults: Schedule, is_in_process: bool, terms: _Terms
     ) -> None:
         self.faults, self.is_in_process = faults, is_in_process
-        self._target, self._timeout = target, timeout
+        self._target, self._terms = target, terms
         self._status: int | None = None
         self._folder = Path(tempfile.mkdtemp(prefix="npu-"))
         self._log, self._output = self._folder / "job.jsonl", self._folder / "output"
@@ -124,7 +135,8 @@ class _Run:
 
         A run that has a coordinator keeps that limit itself.
         """
-        is_late = self._timeout is not None and time.monotonic() - self._began > self._timeout
+        timeout = self._terms.timeout
+        is_late = timeout is not None and time.monotonic() - self._began > timeout
         if is_late and self.is_in_process:
             self.stop()
             os.waitpid(self._pid, 0)
@@ -189,14 +201,20 @@ class _Run:
 
     def _run_program(self) -> int:
         """Run the program, and return its exit status."""
-        target = self._target
+        target, terms = self._target, self._terms
         program = Program(filled_in(target.words, self._folder), target.is_script)
         if self.is_in_process:
             return self._run_without_coordinator(program)
         options = RunOptions(
-            program, target.nproc, target.max_restarts, target.keep_survivors, self._timeout
+            program,
+            target.nproc,
+            target.max_restarts,
+            target.keep_survivors,
+            terms.timeout,
+            may_share_hash_seed=terms.may_share_hash_seed,
         )
-        spec = dataclasses.replace(target.spec(self.faults, self._log), is_compared=True)
+        spec = target.spec(self.faults, self._log, seed=terms.seed)
+        spec = dataclasses.replace(spec, is_compared=True)
         return host_job(options, spec, public=None, on_event=lambda _: None).status
 
     def _run_without_coordinator(self, program: Program) -> int:

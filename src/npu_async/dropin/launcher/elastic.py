@@ -1,4 +1,4 @@
-"""`--nproc`: torch's elastic agent, with workers that are forked once torch is imported."""
+"""`--nproc`: torch's elastic agent, whose workers are new Pythons, or forks that have torch."""
 
 import gc
 import importlib
@@ -8,7 +8,7 @@ import signal
 import time
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 from torch.distributed.elastic.agent.server.api import (
@@ -24,7 +24,7 @@ from npu_async import patches
 from npu_async.dropin import environment
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import LOOPBACK, tell_job
-from npu_async.dropin.launcher import process_tree
+from npu_async.dropin.launcher import hash_seeds, new_rank, process_tree
 from npu_async.dropin.launcher.preload import preload
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.launcher.ranks import LoopbackRendezvous, placement_variables
@@ -43,7 +43,13 @@ class _Agent(SimpleElasticAgent):
     """
 
     def __init__(
-        self, spec: WorkerSpec, ranks: Sequence[int], program: Program, keep_survivors: bool
+        self,
+        spec: WorkerSpec,
+        ranks: Sequence[int],
+        program: Program,
+        keep_survivors: bool,
+        seeded: Sequence[int],
+        seed: int,
     ) -> None:
         super().__init__(spec)
         self._ranks = ranks
@@ -51,6 +57,7 @@ class _Agent(SimpleElasticAgent):
         self._began = 0.0
         self._host = os.getppid()
         self._program = program
+        self._seeded, self._seed = seeded, seed
         self._keep_survivors = keep_survivors
         self._running: dict[int, psutil.Process] = {}  # by rank
 
@@ -85,15 +92,20 @@ class _Agent(SimpleElasticAgent):
                 os.close(waiting_end)
                 os.environ.update({key: str(value) for key, value in shared.items()})
                 os.environ.update(placement_variables(rank, nodes, per_node))
-                reach_without_dns(LOOPBACK, worker_group.master_port or 0)
-                if self._program.is_script:
-                    self._program.run_here()
-                else:
-                    self._program.execute()
+                self._be_rank(rank, restarts, worker_group.master_port or 0)
             self._running[rank] = psutil.Process(pid)
         os.close(waiting_end)
         os.close(starting_end)
         return {place: self._running[rank].pid for place, rank in enumerate(self._ranks)}
+
+    def _be_rank(self, rank: int, attempt: int, store_port: int) -> NoReturn:
+        """Turn this fork into the program."""
+        if not self._program.is_script:
+            self._program.execute()
+        if rank in self._seeded:
+            new_rank.start(self._program, hash_seeds.of_rank(self._seed, rank, attempt))
+        reach_without_dns(LOOPBACK, store_port)
+        self._program.run_here()
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         for rank, process in tuple(self._running.items()):
@@ -139,14 +151,25 @@ def _preload() -> None:
     gc.freeze()  # so that the ranks' collections touch none of the shared pages
 
 
-def run_ranks(program: Program, nproc: int, max_restarts: int, keep_survivors: bool) -> int:
-    """Run the program as `nproc` ranks. Return the last attempt's first failing status, or 0."""
-    if program.is_script:
-        _preload()
+def run_ranks(
+    program: Program,
+    nproc: int,
+    max_restarts: int,
+    keep_survivors: bool,
+    seed: int,
+    may_share_hash_seed: bool,
+) -> int:
+    """Run the program as `nproc` ranks. Return the last attempt's first failing status, or 0.
+
+    Those of a script's ranks that have hash seeds of their own get them from `seed`.
+    """
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # all the ranks are on this machine
     logging.getLogger("torch.distributed.elastic.agent").setLevel(logging.ERROR)
     fold = environment.fold()
     ranks = range(nproc) if fold is None else fold.real
+    seeded = ranks[: hash_seeds.count_with_own(len(ranks), may_share_hash_seed)]
+    if program.is_script and len(seeded) < len(ranks):
+        _preload()
     spec = WorkerSpec(
         "default",
         len(ranks),
@@ -155,6 +178,6 @@ def run_ranks(program: Program, nproc: int, max_restarts: int, keep_survivors: b
         max_restarts=max_restarts,
         monitor_interval=0.03,
     )
-    agent = _Agent(spec, ranks, program, keep_survivors)
+    agent = _Agent(spec, ranks, program, keep_survivors, seeded, seed)
     agent.run()
     return agent.status

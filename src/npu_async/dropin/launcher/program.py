@@ -1,4 +1,4 @@
-"""Turns a forked process into the user's program."""
+"""Turns a process into the user's program."""
 
 import builtins
 import ctypes
@@ -45,7 +45,7 @@ class Program:
         os._exit(_NOT_RUNNABLE)
 
     def run_here(self) -> NoReturn:
-        """Run the script in this forked interpreter, and exit as Python would."""
+        """Run the script in this interpreter, and exit as Python would."""
         join_clock()
         witness.watch()
         skip_teardown_of_preloaded()

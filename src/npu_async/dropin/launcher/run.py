@@ -55,6 +55,7 @@ class RunOptions:
     scratch: Path | None = None  # the host's folder, which it cannot remove if it is killed
     has_run_enough: Callable[[], bool] = lambda: False  # If so, the job ends as a success.
     seconds_used: float = 0.0  # of the timeout, by earlier starts of a folded job
+    may_share_hash_seed: bool = False  # for speed, unless the user has asked for random ones
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def host_job(
         supervisor = _Supervisor(options, folder, library.parent)
         if supervisor.is_this_process:  # forked before the coordinator has any thread
             listener.close()
-            supervisor.supervise()
+            supervisor.supervise(spec.seed)
         coordinator, status, began = None, 0, time.monotonic()
         try:
             coordinator = Coordinator(spec, listener, file, supervisor.stop, on_event)
@@ -129,7 +130,7 @@ def join_job(options: RunOptions, address: Address) -> int:
         set_up_node(Path(folder), library.parent)
         supervisor = _Supervisor(options, folder, library.parent)
         if supervisor.is_this_process:
-            supervisor.supervise()
+            supervisor.supervise(seed=0)
         try:
             with supervisor.keeping_time():
                 return supervisor.wait()
@@ -261,7 +262,7 @@ class _Supervisor:
 
     # In the child.
 
-    def supervise(self) -> NoReturn:
+    def supervise(self, seed: int) -> NoReturn:
         """Run the program, end all that it leaves behind, and exit with its status."""
         status = 1
         try:
@@ -271,7 +272,7 @@ class _Supervisor:
                 process_tree.adopt_orphans()
                 if self._files:
                     self._files.enter()
-                status = self._run_program()
+                status = self._run_program(seed)
             finally:
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
         except _Stop:
@@ -289,7 +290,7 @@ class _Supervisor:
                     shutil.rmtree(self._options.scratch or self._folder, ignore_errors=True)
             os._exit(status)
 
-    def _run_program(self) -> int:
+    def _run_program(self, seed: int) -> int:
         """Start the ranks or the one command, and return the status once they have ended."""
         options = self._options
         if options.nproc is not None:
@@ -297,7 +298,12 @@ class _Supervisor:
 
             _forget_own_folder()
             return run_ranks(
-                options.program, options.nproc, options.max_restarts, options.keep_survivors
+                options.program,
+                options.nproc,
+                options.max_restarts,
+                options.keep_survivors,
+                seed,
+                options.may_share_hash_seed,
             )
         parent = os.getpid()
         if not (child := os.fork()):
