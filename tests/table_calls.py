@@ -9,12 +9,16 @@ from typing import NamedTuple
 import torch
 
 from npu_async.ops.overloads import composed_kernel, names_with_a_cpu_kernel, overloads_of
+from npu_async.ops.row import Bound
 
 DTYPES = [
     getattr(torch, name)
     for name in "float32 float16 bfloat16 float64 uint8 int32 int64 bool complex64".split()
 ]
 INDICES = ("index", "indices", "target", "repeats")
+WITH_VALUES_AS_TARGETS = """
+    binary_cross_entropy_with_logits kl_div mse_loss smooth_l1_loss soft_margin_loss
+""".split()
 ONE_KERNEL = names_with_a_cpu_kernel()
 MASKS = ("mask", "condition")
 ZEROS = ("dim", "padding", "output_padding", "reduction", "diagonal", "start", "padding_idx")
@@ -35,16 +39,23 @@ class Form(NamedTuple):
 
 def forms_for(row, op):
     """Return the forms in which each fact of the row shows."""
-    refused = [dtype for dtype in DTYPES if row.accepts and dtype not in row.accepts]
+    refused = [dtype for dtype in DTYPES if row.accepts and dtype not in row.accepts.dtypes]
     accepted = next(dtype for dtype in DTYPES if dtype not in refused)
     nine_dimensions = Form(accepted, (2, 2) + (1,) * 7, is_transposed=True)
     forms = [Form(dtype) for dtype in refused[:1]]
+    # A script makes a tensor of a number with a kernel of its own, which would refuse it first.
+    if (
+        row.accepts
+        and not refused
+        and (op.name() in ONE_KERNEL or "Scalar " not in str(op._schema))
+    ):
+        forms = [Form(torch.float8_e5m2fnuz)]
     if row.name.endswith("norm_backward"):  # it would read out of bounds if it were not refused
-        return [*forms, nine_dimensions] if row.limits_dimensions else forms
+        return [*forms, nine_dimensions] if row.accepts and row.accepts.dimensions else forms
     forms += [Form(accepted), nine_dimensions]
     # A further step on the failed device would end its launch thread for good.
     if row.indices and op.name() in ONE_KERNEL:
-        images = [(2, 2, 2, 2)] if row.indices.are_classes else []
+        images = [(2, 2, 2, 2)] if row.indices.bound in (Bound.CLASSES, Bound.OUTPUT_SIZE) else []
         forms += [Form(shape=shape, has_bad_index=True) for shape in ((2,), (2, 2), *images)]
     if op._schema.is_mutable and any(not other._schema.is_mutable for other in ops_for(row)):
         return forms  # its functional form gets the rest
@@ -113,6 +124,11 @@ def arguments_for(op, form):
             arguments[name] = torch.cat([arguments[name]] * gates)
         if gates == 4:
             arguments["hx"] *= 2
+    if op._schema.name.removeprefix("aten::") in WITH_VALUES_AS_TARGETS:
+        arguments["target"] = _tensor("self", form)
+    if "offsets" in arguments and form.has_bad_index and len(form.shape) == 2:
+        arguments["indices"] = arguments["indices"].flatten()
+        arguments["offsets"] = torch.zeros(1, dtype=form.index_dtype)
     if form.last_dtype:
         for name in reversed(arguments):
             if isinstance(arguments[name], torch.Tensor) and arguments[name].numel():

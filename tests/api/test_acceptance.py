@@ -8,8 +8,8 @@ import npu_async as npu
 from npu_async.ops.table import ROWS
 
 REFUSED = {
-    "aclnnMm.*DT_DOUBLE": (lambda x: x @ x, torch.ones(2, 2, dtype=torch.float64)),
-    "aclnnMm.*DT_INT64": (lambda x: x @ x, torch.ones(2, 2, dtype=torch.int64)),
+    "aclnnMatmul.*DT_DOUBLE": (lambda x: x @ x, torch.ones(2, 2, dtype=torch.float64)),
+    "aclnnMm.*DT_INT64": (lambda x: x.mm(x), torch.ones(2, 2, dtype=torch.int64)),
     "aclnnLayerNorm": (lambda x: torch.layer_norm(x, [2]), torch.ones(2, dtype=torch.float64)),
     "aclnnRepeatInterleave": (lambda x: x.repeat_interleave(2), torch.ones(2, dtype=torch.float64)),
     "8 dimensions": (lambda x: x.mT.flatten(), torch.ones([2] * 9)),
@@ -25,7 +25,7 @@ async def test_it_is_refused_unless_refusals_only_warn(single, pattern):
     async with single(env={"NPU_ASYNC_OPERATOR_REFUSALS": "warn"}) as (rank, job):
         result = await rank.stream.launch(function, rank.device.tensor(value))
     assert torch.equal(result, function(value))
-    assert len(job.log.find("notice")) == 1
+    assert "hardware would refuse" in job.log.find("notice")[0].text
 
 
 async def test_it_takes_some_that_the_cpu_refuses(single):
@@ -87,11 +87,11 @@ async def test_a_custom_op_that_is_defined_anew_passes_damage_on_by_its_new_sche
 def test_the_table_has_one_row_for_each_op_and_names_only_real_ones():
     names = [row.name for row in ROWS]
     assert len(names) == len(set(names))
-    assert sum(row.accepts is not None for row in ROWS) >= 200
+    assert sum(row.accepts is not None for row in ROWS) >= 340
     aten = torch.ops.aten
     ops = {row.op_name for row in ROWS}
     unknown = [name for name in ops if not (hasattr(aten, name) or hasattr(aten, f"{name}_"))]
-    assert unknown == (["cholesky"] if torch.__version__ >= "2.14" else [])  # removed there
+    assert unknown == []
 
 
 async def test_the_ops_of_a_function_with_no_arguments_are_checked_too(single):
@@ -107,7 +107,7 @@ async def test_an_op_with_no_kernel_warns_or_is_refused(single):
             await rank.stream.launch(lambda: torch.ones(2).lgamma())
     assert caught[0].filename == __file__
     async with single(env={"TORCH_NPU_FALLBACK_CPU_DISABLE": 1}) as (rank, _):
-        assert "forbids the CPU" in await error_of(
+        assert "CPU fallback is disabled" in await error_of(
             rank.stream.launch(torch.lgamma, rank.device.zeros(2))
         )
 

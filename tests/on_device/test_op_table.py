@@ -98,8 +98,8 @@ async def compare_row(row):
 def test_one_of_torchs_ops(row):
     errors = "\n".join(answer.error or "" for answer in npu.run(compare_row, row))
     facts = {
-        "dtype support list": row.accepts is not None and torch.complex64 not in row.accepts,
-        "8 dimensions": row.limits_dimensions or row.limits_reordering,
+        "rule on the dtypes": row.accepts is not None,
+        "rule on the dimensions": row.accepts and (row.accepts.dimensions or row.limits_reordering),
         str(row.channels_last_error): row.channels_last_error is not None,
         DEVICE_ERROR: row.indices is not None,
     }

@@ -63,6 +63,7 @@ def test_modules_train_as_on_the_cpu(make, either_way):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:CAUTION")
 def test_an_encoder_in_eval_mode_takes_a_padding_mask():
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     model, data = nn.TransformerEncoder(layer, 1).eval(), torch.randn(1, 3, 8)
@@ -151,7 +152,7 @@ def test_an_operator_with_only_a_cpu_kernel_falls_back(monkeypatch):
     with pytest.warns(UserWarning, match="CAUTION: The operator 'only_cpu::twice'"):
         assert torch.ops.only_cpu.twice(torch.ones(1).npu()).is_npu
     monkeypatch.setenv("TORCH_NPU_FALLBACK_CPU_DISABLE", "1")
-    with pytest.raises(RuntimeError, match="not currently supported"):
+    with pytest.raises(RuntimeError, match="CPU fallback is disabled"):
         torch.ops.only_cpu.twice(torch.ones(1).npu())
 
 

@@ -25,7 +25,8 @@ from npu_async.ops.declare import raise_refusals_as
 from npu_async.ops.indices import has_bad_index
 from npu_async.ops.kernel import has_values
 from npu_async.ops.row import Runs
-from npu_async.ops.rulings import Operand, Ruling, ruling_for
+from npu_async.ops.rulings import Ruling, ruling_for
+from npu_async.ops.signature import Operand
 from npu_async.ops.table import row_of
 
 _DEVICE = "npu"  # within a launch, a host tensor cannot be told from the device's
@@ -175,7 +176,7 @@ class _DeviceKernel:
             try:
                 results = run_kernel(self._op, args, kwargs, ruling.packs_above)
             except (IndexError, RuntimeError) as error:
-                if has_bad_index(OpCall(self._op, args, kwargs)):
+                if ruling.checks_indices_late and has_bad_index(OpCall(self._op, args, kwargs)):
                     interpreter.bad_index = error
                 raise
             return results if ruling.result_dtype is None else results.to(ruling.result_dtype)

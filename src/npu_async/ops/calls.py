@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from npu_async.ops.rulings import Operand, Ruling, Signature
+from npu_async.ops.rulings import Ruling
+from npu_async.ops.signature import Operand, Signature
 
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
@@ -70,9 +71,16 @@ class OpCall:
 
     def signature(self, device: str, operand_of: Callable[[int, Tensor], Operand]) -> Signature:
         operands = dict.fromkeys(operand_of(*pair) for pair in self.tensors())
+        operands |= dict.fromkeys(self._numbers())
         given = self.by_name()
         wants_channels_last = given.get("memory_format") in _CHANNELS_LAST
         return Signature(device, tuple(operands), given.get("dtype"), wants_channels_last, False)
+
+    def _numbers(self) -> Iterator[Operand]:
+        """Describe the numbers that stand for tensors, which C++ sees as scalars on the host."""
+        for position in self._formals.tensor_positions:
+            if position < len(self.args) and (dtype := _NUMBERS.get(type(self.args[position]))):
+                yield Operand(position, "cpu", dtype, 0, is_empty=False, is_contiguous=True)
 
     def adjust(self, ruling: Ruling) -> None:
         """Cast and replace the arguments as the ruling says."""

@@ -1,11 +1,13 @@
 """Ops that the device has and the CPU's kernels cannot serve, composed of other ops."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from npu_async.ops.fallbacks import by_torchs_steps
 from npu_async.ops.sharding import has_dtensors
 
 
@@ -156,8 +158,47 @@ def batch_norm_backward_elemt(
 
 
 def one_hot(input: Tensor, num_classes: int = -1) -> Any:
-    """Encode classes of any integer dtype, where the CPU takes only int64."""
-    return torch.ops.aten.one_hot.default.decompose(input.long(), num_classes)
+    """Encode classes in their own dtype. One that is out of range gives zeros, and no error."""
+    steps = functools.partial(by_torchs_steps, torch.ops.aten.one_hot.default)
+    if num_classes == 0 or not input.numel():
+        return steps(input.long(), num_classes)
+    within = input.clamp(0, num_classes - 1 if num_classes > 0 else None)
+    encoded = steps(within.long(), num_classes).to(input.dtype)
+    return encoded.mul_((within == input).unsqueeze(-1))
+
+
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """Scale a weight to its norm by steps, where torch would call a kernel that hardware lacks."""
+    v, g = v.contiguous(), g.contiguous()
+    return v * g.div(torch.norm_except_dim(v, 2, dim))
+
+
+def remainder_of_number(number: float, other: Tensor) -> Tensor:
+    """Make a tensor of the number, so that the rule on the promoted dtype sees it."""
+    dtype = torch.result_type(number, other)
+    return torch.remainder(torch.tensor(number, device="cpu", dtype=dtype), other)
+
+
+def ctc_loss(overload: str) -> Callable[..., Any]:
+    """Return the loss's steps, after one that meets a bad class. The CPU's kernel checks none."""
+
+    def steps(
+        log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, *options: Any
+    ) -> Any:
+        lengths = torch.as_tensor(target_lengths).reshape(-1, 1)
+        is_padded = targets.dim() == 2 and len(targets) == len(lengths)
+        if (is_padded or targets.dim() == 1) and log_probs.dim():
+            device = log_probs.device
+            targets = targets.to(device, torch.int64)
+            if is_padded:
+                places = torch.arange(targets.size(1), device=device)
+                targets = targets.where(places < lengths.to(device, non_blocking=True), 0)
+            classes = torch.arange(log_probs.size(-1), device=device)
+            targets = classes.index_select(0, targets.flatten()).view(targets.shape)
+        op = getattr(torch.ops.aten.ctc_loss, overload)
+        return by_torchs_steps(op, log_probs, targets, input_lengths, target_lengths, *options)
+
+    return steps
 
 
 def repeat_interleave_by_counts(

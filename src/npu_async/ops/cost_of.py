@@ -8,6 +8,7 @@ from torch._ops import OpOverload
 
 from npu_async.ops import costs, kernel, workspaces
 from npu_async.ops.costs import Cost, CostCall, tensors_in
+from npu_async.ops.fallbacks import falls_back
 from npu_async.ops.table import row_of
 from npu_async.ops.workspace_of import workspace_call
 from npu_async.settings.chips import Chip
@@ -54,7 +55,7 @@ def cost_of(
         for_copies.arguments, _on_device(read), _on_device(written), copied, is_pinned=is_pinned
     )
     # An op of another library has no kernel for the device either.
-    cost = costs.on_the_cpu(call) if row.falls_back or op.namespace != "aten" else row.cost(call)
+    cost = costs.on_the_cpu(call) if falls_back(op) or op.namespace != "aten" else row.cost(call)
     lists = [value for value in values if isinstance(value, list)]
     return cost._replace(listed=len(_on_device(lists)))
 

@@ -1,6 +1,7 @@
 """Finds the indices that the device would meet only as it runs."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from npu_async.ops.calls import OpCall
-from npu_async.ops.row import Indices
+from npu_async.ops.row import WIDE_INTS, Bound, Indices
 from npu_async.ops.rulings import is_a_mask
 from npu_async.ops.table import row_of
 
@@ -19,21 +20,23 @@ def has_bad_index(call: OpCall) -> bool:
     if indices is None:
         return False
     arguments = call.by_name()
-    ignored = arguments["ignore_index"] if indices.are_classes else None
     bad = [
         index
         for index, size in _with_sizes(indices, arguments)
-        if _is_out_of_bounds(index, -size if indices.may_be_negative else 0, size, ignored)
+        if _is_out_of_bounds(index, size, indices, arguments)
     ]
     return bool(bad) and _runs_with_zeros_for(bad, call)
 
 
-def _is_out_of_bounds(index: Tensor, start: int, end: int, ignored: int | None) -> bool:
-    if index.dtype not in (torch.int32, torch.int64):
+def _is_out_of_bounds(
+    index: Tensor, size: int, indices: Indices, arguments: Mapping[str, Any]
+) -> bool:
+    if index.dtype not in WIDE_INTS:
         return False
-    is_outside = (index < start) | (index >= end)
-    if ignored is not None:
-        is_outside &= index != ignored
+    least = -1 if indices.bound is Bound.LABELS else -size if indices.may_be_negative else 0
+    is_outside = (index < least) | (index >= size)
+    if indices.bound is Bound.CLASSES:
+        is_outside &= index != arguments["ignore_index"]
     return bool(is_outside.any())
 
 
@@ -53,12 +56,11 @@ def _runs_with_zeros_for(bad: list[Tensor], call: OpCall) -> bool:
 
 
 def _with_sizes(indices: Indices, arguments: Mapping[str, Any]) -> Iterator[tuple[Tensor, int]]:
-    """Yield each tensor of indices, with the size of the dimension that it points into."""
+    """Yield each tensor of indices, with the size that they have to stay below."""
     given, shape = arguments[indices.argument], arguments[indices.into].shape or (1,)
     if isinstance(given, Tensor):
-        dimension = min(1, len(shape) - 1) if indices.are_classes else arguments.get("dim", 0)
-        if -len(shape) <= dimension < len(shape):
-            yield given, shape[dimension]
+        if (size := _size_for(indices.bound, shape, arguments)) is not None:
+            yield given, size
         return
     dimension = 0
     for index in given:
@@ -68,3 +70,12 @@ def _with_sizes(indices: Indices, arguments: Mapping[str, Any]) -> Iterator[tupl
         if index is not None and dimension < len(shape):
             yield index, shape[dimension]
         dimension += 1
+
+
+def _size_for(bound: Bound, shape: Sequence[int], arguments: Mapping[str, Any]) -> int | None:
+    """Return what one tensor of indices has to stay below, or None if the dimension is bad."""
+    if bound in (Bound.ELEMENTS, Bound.OUTPUT_SIZE):
+        return math.prod(shape if bound is Bound.ELEMENTS else arguments["output_size"])
+    dimensions = {Bound.CLASSES: min(1, len(shape) - 1), Bound.LABELS: -1}
+    dimension = dimensions.get(bound, arguments.get("dim", 0))
+    return shape[dimension] if -len(shape) <= dimension < len(shape) else None

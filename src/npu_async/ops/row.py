@@ -10,14 +10,24 @@ import torch
 from npu_async.ops.costs import CostRule, by_bytes
 from npu_async.ops.workspaces import Workspace, packing_and_casts
 
-FLOATS = frozenset((torch.float32, torch.float16, torch.bfloat16))
+NO_BFLOAT16 = frozenset((torch.float32, torch.float16))
+FLOATS = NO_BFLOAT16 | {torch.bfloat16}
 DOUBLE = frozenset((torch.float64,))
-INTS = frozenset((torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64))
+WIDE_INTS = frozenset((torch.int32, torch.int64))
+INTS = WIDE_INTS | {torch.int8, torch.uint8, torch.int16}
 BOOL = frozenset((torch.bool,))
 COMPLEX = frozenset((torch.complex64, torch.complex128))
 REAL = FLOATS | DOUBLE | INTS
-# The dtypes that CANN's lists are known for. No rule refuses any other.
+# All of the common dtypes. Few ops take the ones below, and none takes any other.
 ALL = REAL | BOOL | COMPLEX
+UNSIGNED = frozenset((torch.uint16, torch.uint32, torch.uint64))
+FLOAT8 = frozenset((torch.float8_e5m2, torch.float8_e4m3fn, torch.float8_e8m0fnu))
+
+
+def base_name(op: str) -> str:
+    """Return `add` for `aten::add_.Tensor`: the name that all forms of an op have in common."""
+    name = op.removeprefix("aten::").partition(".")[0]
+    return name if name.endswith("__") else name.removesuffix("_")
 
 
 class Runs(Enum):
@@ -52,13 +62,41 @@ class Spreads(Enum):
     NOWHERE = auto()  # a program finds NaN with it, and what it then decides is not damage
 
 
+class Judged(Enum):
+    """What has to have a dtype from an op's list."""
+
+    FIRST = auto()  # its first tensor, or the one that it makes if it is given none
+    EACH = auto()  # each tensor on the device that it is given
+    PROMOTED = auto()  # the dtype to which its arguments are promoted
+
+
+class Accepts(NamedTuple):
+    """What the function of CANN that runs an op checks of its arguments."""
+
+    dtypes: frozenset[torch.dtype]
+    judged: Judged = Judged.FIRST
+    dimensions: int | None = 8  # the most that a tensor may have
+    aclnn: str | None = None  # the function's name, where that is not the op's in camel case
+    own_error: str | None = None  # op-plugin's text, if it refuses a `{dtype}` before CANN can
+
+
+class Bound(Enum):
+    """What an op's indices have to stay below."""
+
+    DIMENSION = auto()  # the size of the dimension `dim`, or of the first ones
+    ELEMENTS = auto()  # the number of elements
+    OUTPUT_SIZE = auto()  # the product of its argument `output_size`
+    CLASSES = auto()  # a loss's number of classes, unless they are its `ignore_index`
+    LABELS = auto()  # the size of the last dimension, and -1 ends a sample's labels
+
+
 class Indices(NamedTuple):
     """Names an op's argument of indices, whose bounds the device checks, and what they index."""
 
     argument: str = "index"
     into: str = "self"
     may_be_negative: bool = False
-    are_classes: bool = False  # they are a loss's, which skips those equal to its `ignore_index`
+    bound: Bound = Bound.DIMENSION
 
 
 @dataclass(frozen=True)
@@ -70,8 +108,8 @@ class Row:
     runs: Runs = Runs.AS_ON_THE_CPU
     # Computes the overload that the row names from other ops, where the CPU's kernel cannot.
     composed: Callable[..., Any] | None = None
-    # It has no kernel on hardware, so it warns, waits for its stream and runs on the CPU.
-    falls_back: bool = False
+    # For any other dtype, its kernel copies the tensors to the host without a word and runs there.
+    on_the_host_but_for: frozenset[torch.dtype] | None = None
     # The scratch memory that it takes while it runs.
     workspace: Workspace = packing_and_casts
     # The work from which its time on hardware is predicted.
@@ -81,19 +119,19 @@ class Row:
     # Hardware records it as one op, and so saves its arguments and not what its steps make of them.
     has_own_derivative: bool = False
 
-    # The dtypes that its first tensor may have, if they are known.
-    accepts: frozenset[torch.dtype] | None = None
-    # It refuses a tensor of more than 8 dimensions.
-    limits_dimensions: bool = False
-    # It does so only if it has to reorder elements on the device.
+    # The dtypes and dimensions that it takes, if they are known.
+    accepts: Accepts | None = None
+    # It refuses more than 8 dimensions only if it has to reorder elements on the device.
     limits_reordering: bool = False
     # The error's text if the program asks it for a channels-last result.
     channels_last_error: str | None = None
-    # CANN's name for it in an error, where that is not its own name in camel case.
-    aclnn: str | None = None
+    # op-plugin's text if its two tensors are on different devices, with a place for each.
+    device_error: str | None = None
 
     # It takes int32 in this argument, where the CPU takes only int64.
     takes_int32: str | None = None
+    # It takes these dtypes, which the CPU computes only as int64.
+    widens: frozenset[torch.dtype] = frozenset()
     # It takes factors of different floating dtypes, and gives the first one's.
     multiplies: bool = False
     # Asked to cast to float64, it warns and gives float32.
@@ -113,7 +151,7 @@ class Row:
     copies_to_out: bool = False
 
     autocast: Autocast | None = None
-    autocast_overloads: tuple[str, ...] = ("default",)
+    autocast_overloads: tuple[str, ...] = ()
 
     spreads: Spreads = Spreads.BY_ITS_TAGS
     # It only moves or adds up the elements of these arguments, and so can be run on masks.
@@ -136,6 +174,12 @@ class Row:
     @property
     def overload(self) -> str:
         return self.name.partition(".")[2] or "default"
+
+    @property
+    def aclnn(self) -> str:
+        """The name of CANN's function, as errors give it."""
+        in_camel_case = "".join(word.capitalize() for word in self.op_name.split("_"))
+        return f"aclnn{(self.accepts and self.accepts.aclnn) or in_camel_case}"
 
     @property
     def has_rules_on_formats(self) -> bool:

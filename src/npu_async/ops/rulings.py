@@ -10,51 +10,17 @@ from torch._ops import OpOverload
 
 from npu_async.errors import ErrCode, Failure, Module, NotEmulatedError, host_tensor_failure
 from npu_async.ops.device_rules import mixed_devices_error
-from npu_async.ops.row import ALL, Runs
-from npu_async.ops.table import LACKING, row_of
+from npu_async.ops.fallbacks import computing_overload, falls_back, is_in_own_kernel
+from npu_async.ops.refusals import refusals_of
+from npu_async.ops.row import Runs
+from npu_async.ops.signature import Operand, Signature
+from npu_async.ops.table import row_of
 from npu_async.ops.workspaces import ONLY_FOR_COPIES
 
-MAX_DIMENSIONS = 8
-_FRACTAL_NZ = 29
 _LIST_OF_INDICES = torch._C.ListType(torch._C.OptionalType.ofTensor())
 _NEEDING_THE_HOST = frozenset((torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output))
 # The device has no channels-last layout, which takes four dimensions.
 _MOST_DIMENSIONS_WITH_ANY_STRIDES = 3
-# CANN's names, in the order in which its errors list them.
-_CANN_DTYPES = {
-    torch.float32: "FLOAT",
-    torch.float16: "FLOAT16",
-    torch.bfloat16: "BFLOAT16",
-    torch.float64: "DOUBLE",
-    **{
-        getattr(torch, name): name.upper()
-        for name in "int8 uint8 int16 int32 int64 bool complex64 complex128".split()
-    },
-}
-
-
-class Operand(NamedTuple):
-    """What the rules may know of one tensor among a call's arguments."""
-
-    position: int  # of its argument in the schema
-    device: str
-    dtype: torch.dtype
-    dimensions: int
-    is_empty: bool
-    is_contiguous: bool
-    # Only a tensor in an internal format has these two, since shapes seldom repeat.
-    format: int | None = None
-    shape: tuple[int, ...] = ()
-
-
-class Signature(NamedTuple):
-    """What the rules may know of a call."""
-
-    device: str  # where it runs
-    operands: tuple[Operand, ...]
-    wanted_dtype: torch.dtype | None  # its `dtype` argument
-    wants_channels_last: bool
-    is_nested: bool  # torch makes it on behalf of an op that allocates or copies
 
 
 class Cast(NamedTuple):
@@ -118,15 +84,32 @@ def is_a_mask(dtype: torch.dtype) -> bool:
     return dtype in (torch.bool, torch.uint8)
 
 
-def fall_back(op: str, has_cpu_kernel: bool, context: RuleContext) -> None:
-    """Warn of an op that has no kernel on hardware, or refuse it."""
-    if not has_cpu_kernel:
-        raise NotEmulatedError(f"the operator '{op}', which has no CPU kernel,")
-    text = f"The operator '{op}' is not currently supported on the NPU backend"
+def fall_back(op: OpOverload, context: RuleContext) -> None:
+    """Warn of an op that has no kernel on hardware, or refuse it if the CPU is forbidden."""
+    name = computing_overload(op).name()
     if not context.allows_fallback:
-        text += ", and TORCH_NPU_FALLBACK_CPU_DISABLE forbids the CPU."
+        text = (
+            f"The operator '{name}' would execute its main computation on CPU through dispatcher "
+            "backend fallback because no kernel is registered for the NPU PrivateUse1 backend, "
+            "but CPU fallback is disabled by TORCH_NPU_FALLBACK_CPU_DISABLE=1."
+        )
         raise Failure(text, ErrCode.NOT_SUPPORT, Module.OPS)
-    context.warn(f"CAUTION: {text} and will fall back to run on the CPU.")
+    context.warn(
+        f"CAUTION: The operator '{name}' is not currently supported on the NPU backend and will "
+        "fall back to run on the CPU. This may have performance implications."
+    )
+
+
+def rule_on_missing_kernel(op: OpOverload, has_cpu_kernel: bool, context: RuleContext) -> None:
+    """Deal with an op for which the emulator's device has no kernel.
+
+    If hardware has none either, the op goes to the CPU, and fails there as it does on hardware.
+    """
+    if falls_back(op):
+        return  # Its ruling warns.
+    if not has_cpu_kernel:
+        raise NotEmulatedError(f"the operator '{op.name()}', which has no CPU kernel,")
+    fall_back(op, context)
 
 
 class _Case:
@@ -136,20 +119,17 @@ class _Case:
         self._op, self._signature, self._context = op, signature, context
         self._row = row_of(op.name())
         self._formals = op._schema.arguments
-        self._on_device = [
-            operand for operand in signature.operands if operand.device.startswith("npu")
-        ]
-        # No check of CANN's looks at a tensor with no elements.
+        self._on_device = [operand for operand in signature.operands if operand.is_on_device]
         self._filled = [operand for operand in self._on_device if not operand.is_empty]
         self._is_lasting = True
 
     def decide(self) -> Ruling:
-        if self._row.falls_back:
+        if falls_back(self._op):
             self._is_lasting = False
-            fall_back(self._op.name(), True, self._context)
-        self._check_dtypes()
-        self._check_dimensions()
-        self._check_second_factor()
+            if not is_in_own_kernel():
+                fall_back(self._op, self._context)
+        else:
+            self._check_what_is_accepted()
         self._check_layout()
         self._check_devices()
         mixes_floats = self._mixes_floats()
@@ -157,11 +137,11 @@ class _Case:
         return Ruling(
             casts=(*self._widened(mixes_floats), *self._narrowed()),
             texts=self._texts(),
-            result_dtype=self._filled[0].dtype if mixes_floats else None,
+            result_dtype=self._result_dtype(mixes_floats),
             waits=self._waits_for_the_host(),
             packs_above=0 if is_pointwise else _MOST_DIMENSIONS_WITH_ANY_STRIDES,
             keeps_format=self._row.keeps_format,
-            checks_indices_late=self._row.indices is not None,
+            checks_indices_late=self._row.indices is not None and not self._runs_on_the_host(),
             may_need_workspace=self._may_need_workspace(),
             keeps_its_arguments=self._row.has_own_derivative and self._has_batches_to_copy(),
             is_lasting=self._is_lasting,
@@ -178,7 +158,19 @@ class _Case:
             return True  # They go to the device first, by a blocking copy.
         if self._row.waits_for_masks:
             return any(is_a_mask(index.dtype) for index in indices)
-        return self._row.falls_back or not _NEEDING_THE_HOST.isdisjoint(self._op.tags)
+        return self._runs_on_the_host() or not _NEEDING_THE_HOST.isdisjoint(self._op.tags)
+
+    def _runs_on_the_host(self) -> bool:
+        on_the_device = self._row.on_the_host_but_for
+        if on_the_device is not None and not any(formal.is_out for formal in self._formals):
+            return self._signature.operands[0].dtype not in on_the_device
+        return falls_back(self._op) or self._puts_into_a_host_tensor()
+
+    def _puts_into_a_host_tensor(self) -> bool:
+        """Return whether it is an `index_put` that only its indices have brought to the device."""
+        takes_indices = any(formal.type == _LIST_OF_INDICES for formal in self._formals)
+        is_in_place = takes_indices and self._formals[0].is_write
+        return is_in_place and not self._signature.operands[0].is_on_device
 
     def _may_need_workspace(self) -> bool:
         """Return False where the signature is enough to tell that the call needs none."""
@@ -201,37 +193,13 @@ class _Case:
     def _position_of(self, argument: str) -> int:
         return [formal.name for formal in self._formals].index(argument)
 
-    def _check_dtypes(self) -> None:
-        if self._row.accepts is None:
-            return
-        accepted = self._row.accepts - LACKING.get(self._context.chip_family, frozenset())
-        for operand in self._filled if self._row.multiplies else self._filled[:1]:
-            if operand.dtype in ALL - accepted:
-                names = (f"DT_{name}," for dtype, name in _CANN_DTYPES.items() if dtype in accepted)
-                why = (
-                    f"Tensor self not implemented for DT_{_CANN_DTYPES[operand.dtype]}, "
-                    f"should be in dtype support list [{''.join(names)}]"
-                )
-                self._refuse(why, "dtypes")
-
-    def _check_dimensions(self) -> None:
-        reorders = (
-            self._row.limits_reordering
-            and len(self._on_device) == len(self._signature.operands)
-            and not all(operand.is_contiguous for operand in self._on_device)
-        )
-        has_too_many = any(operand.dimensions > MAX_DIMENSIONS for operand in self._filled)
-        if has_too_many and (self._row.limits_dimensions or reorders):
-            why = f"The self tensor cannot be larger than {MAX_DIMENSIONS} dimensions"
-            self._refuse(why, "dimensions")
-
-    def _check_second_factor(self) -> None:
-        if not self._row.multiplies or self._op._schema.is_mutable:
-            return
-        for operand in self._on_device:
-            is_the_second = self._argument_of(operand) == "mat2"
-            if is_the_second and operand.format == _FRACTAL_NZ and 1 in operand.shape[-2:]:
-                self._refuse("Not support mat2 n = 1 or k = 1 when format is FRACTAL_NZ", "formats")
+    def _check_what_is_accepted(self) -> None:
+        """Raise the first of hardware's refusals, or log them if refusals only warn."""
+        for refusal in refusals_of(self._op, self._row, self._signature, self._context.chip_family):
+            if not self._context.refusals_only_warn:
+                raise refusal.as_failure(self._row)
+            self._is_lasting = False
+            self._context.note(refusal.as_note(self._row))
 
     def _check_layout(self) -> None:
         text, signature = self._row.channels_last_error, self._signature
@@ -246,18 +214,27 @@ class _Case:
         """Refuse a tensor on another device. An op that runs by steps leaves that to them."""
         if self._row.runs in (Runs.ON_MEMORY, Runs.BY_STEPS):
             return
+        # The fallback fetches each tensor from where it is, unless torch has looked at them first.
+        is_fetched = falls_back(self._op) and computing_overload(self._op) is self._op
+        if is_fetched or self._puts_into_a_host_tensor():
+            return
         device, schema = self._signature.device, self._op._schema
+        if self._row.device_error and not self._signature.stays_on_one_device:
+            devices = (operand.device for operand in self._signature.operands)
+            raise Failure(self._row.device_error.format(*devices), ErrCode.PARAM, Module.OPS)
+        takes_indices = any(formal.type == _LIST_OF_INDICES for formal in self._formals)
         for operand in self._signature.operands:
-            if operand.device == device or self._may_stay_on_host(operand):
+            if operand.device == device or self._may_be_elsewhere(operand):
                 continue
-            if torch.Tag.pointwise in self._op.tags and operand not in self._on_device:
+            is_unchecked = torch.Tag.pointwise in self._op.tags or takes_indices
+            if is_unchecked and not operand.is_on_device:
                 raise host_tensor_failure()
             method = f"wrapper_NPU_{schema.overload_name}_{schema.name.partition('::')[2]}"
             where = f"when checking argument in method {method}"
             raise mixed_devices_error(self._argument_of(operand), operand.device, device, where)
 
-    def _may_stay_on_host(self, operand: Operand) -> bool:
-        """Return whether it is a scalar that is only read, or one of a list of indices."""
+    def _may_be_elsewhere(self, operand: Operand) -> bool:
+        """Return whether it is a host scalar that is only read, or one of a list of indices."""
         formal = self._formals[operand.position]
         if operand.device != "cpu" or formal.is_write:
             return False
@@ -276,8 +253,26 @@ class _Case:
         return [
             Cast(operand.position, torch.int64)
             for operand in self._signature.operands
-            if operand.dtype is torch.int32 and self._argument_of(operand) == self._row.takes_int32
+            if self._is_a_narrow_index(operand) or self._is_unsigned(operand)
         ]
+
+    def _is_a_narrow_index(self, operand: Operand) -> bool:
+        is_narrow = operand.dtype is torch.int32 or (
+            operand.dtype is torch.uint8 and self._row.takes_int32 == "target"
+        )
+        return is_narrow and self._argument_of(operand) == self._row.takes_int32
+
+    def _is_unsigned(self, operand: Operand) -> bool:
+        """Return whether the op takes its dtype, which the CPU's kernel lacks."""
+        return operand.dtype in self._row.widens and not self._op._schema.is_mutable
+
+    def _result_dtype(self, mixes_floats: bool) -> torch.dtype | None:
+        """Return the dtype that the result has on hardware, if casts make it another here."""
+        if mixes_floats:
+            return self._filled[0].dtype
+        first = next(iter(self._on_device), None)
+        is_a_comparison = self._row.op_name in ("ge", "gt", "le", "lt")
+        return first.dtype if first and self._is_unsigned(first) and not is_a_comparison else None
 
     def _narrowed(self) -> list[Cast]:
         """Return float32 for the `dtype` argument of a cast to float64, and warn of that."""
@@ -293,18 +288,3 @@ class _Case:
         if self._row.approximates and self._context.gelu_is_tanh:
             return (TextArgument(self._position_of("approximate"), "tanh"),)
         return ()
-
-    def _refuse(self, why: str, rule: str) -> None:
-        """Raise CANN's error, or log it if refusals only warn."""
-        name = self._row.op_name
-        call = f"aclnn{self._row.aclnn or name.title().replace('_', '')}"
-        if self._context.refusals_only_warn:
-            self._is_lasting = False
-            self._context.note(f"hardware would refuse {name}, in {call}: {why}")
-            return
-        raise Failure(
-            f"{name}: NPU function error: call {call} failed, error code is 161002",
-            ErrCode.ACL,
-            tail=f"\nEZ1001: {why}.\nThis is npu_async's rule on the {rule} of {name}. If hardware "
-            "accepts the call, set NPU_ASYNC_OPERATOR_REFUSALS=warn.",
-        )

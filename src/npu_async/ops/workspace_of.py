@@ -7,6 +7,7 @@ import torch
 from torch._ops import OpOverload
 
 from npu_async.ops import kernel
+from npu_async.ops.fallbacks import falls_back
 from npu_async.ops.table import row_of
 from npu_async.ops.workspaces import WorkspaceCall
 
@@ -38,7 +39,7 @@ def workspace_bytes(op: OpOverload, values: Sequence[Any], vector_cores: int) ->
     row = row_of(op.name())
     if op.namespace == kernel.NAMESPACE:
         nbytes = kernel.named(op.name()).workspace_bytes(vector_cores, *values)
-    elif op.namespace == "aten" and not row.falls_back:
+    elif op.namespace == "aten" and not falls_back(op):
         nbytes = row.workspace(workspace_call(op, values, vector_cores))
     else:
         return 0

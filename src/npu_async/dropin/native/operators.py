@@ -7,17 +7,21 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
 
 from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
 from npu_async.errors import NotEmulatedError
 from npu_async.ops import overloads
 from npu_async.ops.autocast import Autocaster, autocast_ops
-from npu_async.ops.calls import OpCall, operand_of
+from npu_async.ops.calls import OpCall, op_named, operand_of
 from npu_async.ops.declare import raise_refusals_as
+from npu_async.ops.fallbacks import falls_back
 from npu_async.ops.kernel import has_values, on_each_kernel
-from npu_async.ops.row import Runs
-from npu_async.ops.rulings import Operand, Ruling, Signature
+from npu_async.ops.row import Runs, base_name
+from npu_async.ops.rows.kernels import WITH_A_KERNEL
+from npu_async.ops.rulings import Ruling
+from npu_async.ops.signature import Operand, Signature
 from npu_async.ops.table import row_of
 
 _AUTOCAST = "AutocastPrivateUse1"
@@ -50,8 +54,26 @@ def _register_cpu_kernels() -> None:
         runs = row_of(name).runs
         if runs is Runs.AS_A_VIEW:
             native.register_view(name)
+        elif _draws_on_the_host(name):
+            op = op_named(name)
+            on_the_host = functools.partial(_run_on_the_host, op)
+            _aten.impl(op, functools.partial(_run_composed, op, on_the_host), "PrivateUse1")
         elif runs is not Runs.NEVER:
             native.register_launch(name)
+
+
+def _draws_on_the_host(name: str) -> bool:
+    """Return whether it is a random op that falls back, and so uses the CPU's generator."""
+    if base_name(name) in WITH_A_KERNEL:  # That spares most ops a slow look-up.
+        return False
+    op = op_named(name)
+    return any(formal.name == "generator" for formal in op._schema.arguments) and falls_back(op)
+
+
+def _run_on_the_host(op: OpOverload, first: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Run an op on copies of its tensors, and copy its one result back."""
+    result = op(first.cpu(), *tree_map_only(Tensor, Tensor.cpu, args), **kwargs)
+    return first.copy_(result) if op._schema.is_mutable else result.to(first.device)
 
 
 def _register_composed() -> None:

@@ -15,6 +15,7 @@ from npu_async.events.program_warnings import warn_the_program
 from npu_async.hccl import support
 from npu_async.ops import device_rules, indices, rulings
 from npu_async.ops.calls import OpCall, op_named
+from npu_async.ops.signature import Signature
 from npu_async.ops.workspace_of import OpWorkspace, workspace_bytes
 from npu_async.settings.environment import Settings, read_settings
 
@@ -94,7 +95,7 @@ def set_gelu_is_tanh(is_tanh: bool) -> None:
 
 
 @_raising
-def rule_on(op: str, overload: str, signature: rulings.Signature) -> rulings.Ruling:
+def rule_on(op: str, overload: str, signature: Signature) -> rulings.Ruling:
     return rulings.ruling_for(op_named(f"{op}.{overload}"), signature, this_process)
 
 
@@ -123,7 +124,7 @@ def has_sharding_rule(op: str, overload: str, tensor: Any) -> bool:
 
 @_raising
 def fall_back(op: str, has_cpu_kernel: bool) -> None:
-    rulings.fall_back(op, has_cpu_kernel, this_process)
+    rulings.rule_on_missing_kernel(op_named(op), has_cpu_kernel, this_process)
 
 
 @_raising

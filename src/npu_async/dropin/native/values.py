@@ -13,7 +13,8 @@ from npu_async.device.block_sizes import BlockRounding
 from npu_async.events.base import Span, TensorMeta
 from npu_async.events.inputs import BlockRequest
 from npu_async.ops.cost_of import OpTime
-from npu_async.ops.rulings import Cast, Operand, Ruling, Signature, TextArgument
+from npu_async.ops.rulings import Cast, Ruling, TextArgument
+from npu_async.ops.signature import Operand, Signature
 from npu_async.ops.workspace_of import OpWorkspace
 
 __all__ = [
