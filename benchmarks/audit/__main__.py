@@ -10,9 +10,10 @@ import argparse
 import importlib
 import pkgutil
 import sys
+import traceback
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).parents[1])  # so that this folder is imported as a package
+sys.path.insert(0, str(Path(__file__).parents[1]))  # so that this folder is imported as a package
 
 from audit import parts
 from audit.checkouts import Checkouts, MissingCheckout
@@ -39,19 +40,23 @@ def audit(part, checkouts):
     except (MissingCheckout, FileNotFoundError) as error:
         print(f"{part}: not compared: {error}")
         return 2
+    except Exception:  # A release may write its lists in a new way, and the other parts still run.
+        traceback.print_exc()
+        print(f"{part}: not compared: it could not read upstream's files")
+        return 2
     return max(report(comparison) for comparison in comparisons)
 
 
-def main():
+def main(words=None):
     parser = argparse.ArgumentParser(prog="audit", description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="holds pytorch, op-plugin and the others")
     parser.add_argument("parts", nargs="*", metavar="part", help=f"of {', '.join(PARTS)}")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(words)
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {', '.join(sorted(unknown))}")
     checkouts = Checkouts(arguments.folder)
-    sys.exit(max(audit(part, checkouts) for part in arguments.parts or PARTS))
+    return max(audit(part, checkouts) for part in arguments.parts or PARTS)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
