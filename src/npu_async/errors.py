@@ -160,6 +160,7 @@ def repeatable_message(error: BaseException) -> str:
 
 # Why a call failed, where a reader of the log needs to know.
 Reason = Literal[
+    "bad-address",
     "connect-timeout",
     "root-info-timeout",
     "out-of-memory",
@@ -248,6 +249,7 @@ TAGGED = tuple(
     code.number for code in (UCE, ECC, SUSPECT_MEM, LINK, SUSPECT_REMOTE, RETRY_FAILED, FORCE_STOP)
 )
 INVALID_DEVICE = 107001
+BAD_ADDRESS_TEXT = "The DDR address of the MTE instruction is out of range"
 
 
 def force_stop_failure(cause: Any) -> Failure:

@@ -29,6 +29,8 @@ CASES = {
     "complex_index": Case(["EZ1001", "DT_COMPLEX64"], "error", ["aclnnIndex"]),
     "ten_dimensions": Case(["larger than 8 dimensions"], "error", ["aclnnInplaceCopy"]),
     "bad_token": Case(["returned", "507035"], "device-fault", ["it was in embedding at"]),
+    "freed_weight": Case(["not allocated yet", "freed by resize_"], "error", []),
+    "shrunk_bucket": Case(["507035"], "device-fault", ["used a bad address"], ranks=2),
     "two_on_one_device": Case(
         ["NPU out of memory"], "error", ["another process, of rank 0, holds 36."]
     ),

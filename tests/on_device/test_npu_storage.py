@@ -143,7 +143,9 @@ def test_storages():
     assert storage.is_shared() is True
     assert on_host.is_shared() is False
     assert storage.share_memory_() is storage
-    assert storage.resize_(4).tolist() == on_host.tolist()[:4]
+    with pytest.raises(RuntimeError, match="resize a storage without base format"):
+        storage.resize_(4)
+    assert on_host.npu().resize_(4).tolist() == on_host.tolist()[:4]
     assert torch.ones(2, device="meta")._typed_storage()._deepcopy({})._size() == 2
     floats = VALUES.npu()
     first, second = copy.deepcopy([floats, floats.view(torch.int32)])

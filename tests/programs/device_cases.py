@@ -47,6 +47,26 @@ def bad_token(fixed):
     torch.npu.synchronize()
 
 
+def freed_weight(fixed):
+    layer, x = torch.nn.Linear(64, 64).npu(), ones(64)
+    kept = layer.weight.detach().clone()
+    layer.weight.untyped_storage().resize_(0)
+    if fixed:
+        layer.weight.untyped_storage().resize_(kept.nbytes)
+        layer.weight.data.copy_(kept)
+    layer.weight.sum()  # freed_weight
+    layer(x).sum().item()
+
+
+def shrunk_bucket(fixed):
+    join()
+    bucket = ones(4096)
+    if not fixed:
+        bucket.untyped_storage().resize_(1024)
+    dist.all_reduce(bucket)  # shrunk_bucket
+    torch.npu.synchronize()
+
+
 def take_a_share(share):
     free, total = torch.npu.mem_get_info()
     assert free < 0.45 * total

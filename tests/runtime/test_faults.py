@@ -216,6 +216,9 @@ async def test_a_second_fault_makes_a_stop_return_1_and_a_restart_raise(single):
         assert "ECC ERROR" in await error_of(rank.restart_device())
         assert rank.device.queue_status == "STOP_EXIT"
         await recover([rank])
+        # The stop raised nothing over its UCE, so that page has not been repaired.
+        assert "UCE ERROR" in await error_of(rank.stream.launch(int))
+        await recover([rank])
         assert await rank.stream.launch(int) == 0
 
 

@@ -69,6 +69,7 @@ class Device:
 
     def tensor(self, data: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Return a contiguous copy on the device of a tensor, or of what `torch.tensor` takes."""
+        self._client.refuse_overrun("device.tensor", data)
         source = torch.as_tensor(data, dtype=dtype).detach()
         return self._new(source.shape, source.dtype, source, "copy")
 
@@ -117,6 +118,7 @@ class Device:
             if client.checks_races:
                 client.call(access)
             client.race_watch.note_access(access)
+        client.refuse_overrun("to_host", tensor)
         return tensor.detach().clone()
 
     async def synchronize(self) -> None:

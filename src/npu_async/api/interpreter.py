@@ -7,6 +7,7 @@ spare dispatch keys, which are switched on while the function runs.
 import contextlib
 import contextvars
 import functools
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
-from npu_async.api.host_kernels import run_kernel
+from npu_async.api.launch_kernels import run_on_device
 from npu_async.api.rank_client import RankClient
 from npu_async.errors import Failure
 from npu_async.ops import launch_key, overloads
@@ -23,7 +24,7 @@ from npu_async.ops.autocast import Autocaster, autocast_ops
 from npu_async.ops.calls import OpCall, op_named, operand_of, traits_of, with_scalars_restored
 from npu_async.ops.declare import raise_refusals_as
 from npu_async.ops.indices import has_bad_index
-from npu_async.ops.kernel import has_values
+from npu_async.ops.kernel import NAMESPACE, has_values, on_each_kernel
 from npu_async.ops.row import Runs
 from npu_async.ops.rulings import Ruling, ruling_for
 from npu_async.ops.signature import Operand
@@ -85,6 +86,12 @@ class Interpreter:
                 yield
         finally:
             _CURRENT.reset(token)
+
+    def run(
+        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], packs_above: int
+    ) -> Any:
+        """Run a call that the rules have accepted."""
+        return run_on_device(self._client, op, args, kwargs, packs_above)
 
     def cast(self, dtype: torch.dtype, tensor: Tensor) -> Tensor:
         """Cast a tensor as autocast does, which casts a weight once however often it is used."""
@@ -174,12 +181,19 @@ class _DeviceKernel:
                     return self._op(*call.args, **call.kwargs)
                 ruling, args, kwargs = applied, tuple(call.args), call.kwargs
             try:
-                results = run_kernel(self._op, args, kwargs, ruling.packs_above)
+                results = interpreter.run(self._op, args, kwargs, ruling.packs_above)
             except (IndexError, RuntimeError) as error:
                 if ruling.checks_indices_late and has_bad_index(OpCall(self._op, args, kwargs)):
                     interpreter.bad_index = error
                 raise
             return results if ruling.result_dtype is None else results.to(ruling.result_dtype)
+
+
+def _run_fused(op: OpOverload, *args: Any) -> Any:
+    """Run a fused operator's kernel, which has checks of its own in place of a ruling."""
+    with launch_key.without_rules():
+        interpreter = _CURRENT.get()
+        return op(*args) if interpreter is None else interpreter.run(op, args, {}, sys.maxsize)
 
 
 def _ruled(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpCall:
@@ -248,4 +262,11 @@ def _register_kernels() -> list[torch.library.Library]:
     for op in above:
         kernel = functools.partial(_run_above_autograd, op, op in cast)
         aten.impl(op, kernel, launch_key.ABOVE_AUTOGRAD, with_keyset=True)
-    return [aten, everything]
+
+    fused = torch.library.Library(NAMESPACE, "IMPL")
+
+    def register_fused(name: str) -> None:
+        fused.impl(name, functools.partial(_run_fused, op_named(name)), launch_key.AS_THE_DEVICE)
+
+    on_each_kernel(register_fused)
+    return [aten, everything, fused]

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from npu_async.api import resizes
 from npu_async.api.garbage import GarbagePacer
 from npu_async.api.race_watch import RaceWatch
 from npu_async.api.tasks import RankTasks
@@ -33,6 +34,7 @@ from npu_async.events.inputs import (
 )
 from npu_async.events.program_warnings import warn_the_program
 from npu_async.events.source import calling_line
+from npu_async.ops import overruns
 from npu_async.runtime.describe import tensor_meta
 from npu_async.runtime.holdings.origins import Origin, Origins, least_traced
 from npu_async.runtime.holdings.sorting import ModuleNames, explain_refusals
@@ -89,6 +91,7 @@ class RankClient:
         self._polls = 0
         self._freed: list[int] = []
         self._warned: tuple[str, ...] = ()
+        resizes.watch()
 
     def warn_once(self, text: str) -> None:
         """Warn the program, unless this rank has had the same warning."""
@@ -245,6 +248,11 @@ class RankClient:
                 return record.described
             record.described = meta
         return meta
+
+    def refuse_overrun(self, call: str, value: object) -> None:
+        """Raise if the value is a tensor that the host cannot read, as it overruns its storage."""
+        if isinstance(value, torch.Tensor) and overruns.overruns(value):
+            raise self.process.host.to_exception(overruns.refusal(call, value))
 
     def allocate(
         self,

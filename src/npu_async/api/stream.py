@@ -204,7 +204,10 @@ class Stream:
     def _as_of_now(self, argument: Any) -> Any:
         """Copy a host tensor, since hardware has read it by the time that the call returns."""
         on_host = isinstance(argument, torch.Tensor) and self._client.block_of(argument) is None
-        return argument.clone() if on_host else argument
+        if not on_host:
+            return argument
+        self._client.refuse_overrun("launch", argument)
+        return argument.clone()
 
     def _execute(
         self, call: inputs.LaunchCall, run: Callable[[], Any], modes: Modes, outcome: list[Any]

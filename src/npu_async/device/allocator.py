@@ -276,6 +276,11 @@ class Allocator:
             self.segments.add_plain(pool, self._config.segment_size(ROUNDING.step))
         return pool.blocks[0]
 
+    @staticmethod
+    def is_a_workspace(block: Block) -> bool:
+        """Return whether a block is the one that `used_workspace` gives."""
+        return block.stream == _WORKSPACE
+
     def overlapping(self, span: Range) -> list[Block]:
         return [block for block in self.blocks() if block.overlaps(span)]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from npu_async.device.allocator import Allocator
+from npu_async.device.bad_pages import BadPages
 from npu_async.device.blocks import Block
 from npu_async.device.driver_error import DriverError
 from npu_async.device.external_events import ExternalFlag
@@ -16,14 +17,26 @@ from npu_async.device.ops import Op, State
 from npu_async.device.stream import Fail, Halt, Stream, StreamWorker
 from npu_async.device.task_queue import QueueStatus, TaskQueue
 from npu_async.engine.actor import Actor, Signal
-from npu_async.errors import FORCE_STOP, VECTOR_CORE, ErrCode, Failure, Module, force_stop_failure
-from npu_async.events.derived import DeviceFailed
+from npu_async.errors import (
+    BAD_ADDRESS_TEXT,
+    FORCE_STOP,
+    UCE,
+    VECTOR_CORE,
+    ErrCode,
+    Failure,
+    Module,
+    force_stop_failure,
+)
+from npu_async.events.derived import DeviceFailed, Notice
 from npu_async.settings.environment import Settings
 from npu_async.settings.limits import MILLISECOND
 
 ABORT_TIME = 10 * MILLISECOND
 _POOLS = ("normal", "high", "sync", "graph")
-_UNMAPPED = "EZ9999: The DDR address of the MTE instruction is out of range"
+_NEVER_REPAIRED = (
+    "the page of an earlier UCE was never repaired, and so has faulted again; restart_device "
+    "repairs one only if a call has raised over it, and check_uce_in_memory has not returned 1"
+)
 PhysicalDevice = tuple[str, int]  # a node and a physical id, where ranks choose their own devices
 
 
@@ -68,6 +81,7 @@ class Device(Actor):
         self.queue = TaskQueue(host.log, self.index, settings.task_queue)
         self.error: DriverError | None = None
         self.stopped: DriverError | None = None  # the stop flag
+        self.bad_pages = BadPages(allocator)
         self.op_timeout: int | None = None
         self.streams: dict[int, Stream] = {}
         self.workers: list[StreamWorker] = []  # those that a rebuild has replaced too
@@ -189,9 +203,16 @@ class Device(Actor):
 
     def _may_begin(self, op: Op) -> bool:
         """Return whether an op runs, now that its stream has reached it."""
+        bad_tensor = op.overrun()
         if self.allocator.outside.unmapped and self.allocator.has_unmapped(op.blocks() or ()):
-            text = f"{_UNMAPPED}: {op.name} uses a tensor whose memory has been unmapped."
-            self.send(Fail(VECTOR_CORE, text, op.request))
+            bad_tensor = "a tensor whose memory has been unmapped"
+        if bad_tensor is not None:
+            text = f"EZ9999: {BAD_ADDRESS_TEXT}: {op.name} uses {bad_tensor}."
+            self.send(Fail(VECTOR_CORE, text, op.request, reason="bad-address"))
+            return False
+        if self.bad_pages and op.number and (ranges := self.bad_pages.met_by(op.blocks())):
+            notice = self.log.emit(Notice(_NEVER_REPAIRED, device=self.index), op.request)
+            self.send(Fail(UCE, f"reason=[{UCE.reason}]", notice, ranges))
             return False
         return self._give_faults_a_turn(op)
 
@@ -245,8 +266,9 @@ class Device(Actor):
         code = failure.code
         text = " ".join(filter(None, (code.tag or code.reason, failure.cann_text)))
         event = self.log.begin_outage(
-            DeviceFailed(code.number, text, device=self.index), failure.cause
+            DeviceFailed(code.number, text, failure.reason, device=self.index), failure.cause
         )
+        self.bad_pages.add(failure.ranges)
         if self.error is None or self.error.code is FORCE_STOP:
             self.error = DriverError(code, failure.cann_text, event, failure.ranges)
             self._halt("failed", self.error)

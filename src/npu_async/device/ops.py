@@ -88,6 +88,10 @@ class Op(Signal):
         """Return why the library refuses to launch this op, or None if it does not."""
         return None
 
+    def overrun(self) -> str | None:
+        """Describe a tensor of this op that is known to overrun its storage, or return None."""
+        return None
+
     def blocks(self) -> set[int | None] | None:
         """Return the blocks that this op touches, or None if those could be any."""
         return set()

@@ -11,7 +11,7 @@ from npu_async.device.ops import Kernel, Op, State
 from npu_async.engine.actor import Actor, Signal
 from npu_async.engine.engine import Timer
 from npu_async.engine.queues import EMPTY, appended
-from npu_async.errors import EVENT_TIMEOUT, OP_TIMEOUT, PEER_TIMEOUT, DriverCode
+from npu_async.errors import EVENT_TIMEOUT, OP_TIMEOUT, PEER_TIMEOUT, DriverCode, Reason
 from npu_async.events.base import Event
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ class Fail(Struct):
     cann_text: str
     cause: Event | None
     ranges: tuple[Range, ...] = ()
+    reason: Reason | None = None
 
 
 class Completed(Struct):

@@ -72,6 +72,7 @@ class TensorMeta(msgspec.Struct, omit_defaults=True, gc=False, frozen=True):
     layout: str = "contiguous"  # or "channels_last", "permuted", "gapped" or "sparse"
     format: str | None = None  # an internal one
     offset: int = 0  # in its storage, if that has an internal format
+    storage_bytes: int | None = None  # only if they are too few for it, as after a `resize_`
 
     @property
     def is_integer(self) -> bool:

@@ -132,6 +132,7 @@ class SharedClosed(Routine, tag="ipc.closed"):
 class DeviceFailed(Event, tag="device.error"):
     code: int
     text: str
+    reason: Reason | None = None
 
 
 class QueueStatusChanged(Event, tag="queue.status"):

@@ -435,7 +435,7 @@ class KernelError(Call, tag="kernel.error"):
 
     _routine: ClassVar[bool] = False
     error: str
-    is_bad_index: bool = False  # which the device finds, and so is an error of the device
+    is_bad_index: bool = False  # or address; the device finds it, and so it is an error of that
     reason: Reason | None = None
     device_text: str = ""  # what the device says of a bad index
 
@@ -444,6 +444,7 @@ def kernel_error(
     error: BaseException, is_bad_index: bool, inside: int | None = None
 ) -> KernelError:
     """Return the event for an exception that a launched function has raised."""
+    is_bad_index = is_bad_index or reason_of(error) == "bad-address"
     text = repeatable_message(error) if is_bad_index else ""
     return KernelError(repeatable_text(error), is_bad_index, reason_of(error), text, inside=inside)
 

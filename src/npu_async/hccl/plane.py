@@ -12,6 +12,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from npu_async.engine.actor import Signal
+from npu_async.errors import NotEmulatedError
 from npu_async.events.inputs import Collective
 from npu_async.hccl.buffers import Buffers
 from npu_async.hccl.comm import Comm
@@ -19,6 +20,7 @@ from npu_async.hccl.lowering import Plan
 from npu_async.hccl.transfer import move
 from npu_async.hccl.work import Work
 from npu_async.hccl.work_update import Positions
+from npu_async.ops.overruns import overruns
 
 Offer = TypeVar("Offer")
 
@@ -87,6 +89,10 @@ class LocalPlane(DataPlane[Buffers | None]):
 
     def complete(self, transfer: Transfer[Buffers | None]) -> None:
         ranks = [buffers for buffers in transfer.offers if buffers is not None]
+        if any(overruns(tensor) for own in ranks for tensor in (*own.inputs, *own.outputs)):
+            raise NotEmulatedError(
+                "in the async API, shrinking a storage that a work has yet to use"
+            )
         if ranks:  # a replay has no tensors
             move(transfer.plans(), ranks, transfer.message)
 

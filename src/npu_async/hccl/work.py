@@ -18,6 +18,7 @@ from npu_async.hccl.comm import Comm, ToCommunicator, name_ranks, position
 from npu_async.hccl.lowering import Plan, numel
 from npu_async.hccl.support import Checked
 from npu_async.hccl.work_memory import WorkMemory
+from npu_async.ops.overruns import shortfall
 from npu_async.settings.limits import MILLISECOND
 
 _DISAGREEMENT = DriverCode(HcclResult.INTERNAL, "")
@@ -102,9 +103,22 @@ class Work(BaseWork):
     def launch_problem(self) -> str | None:
         result = self.comm.launch_result()
         problem = _LAUNCH_PROBLEMS.get(result) or self.hccl_limit
+        if problem is None and (freed := self._overrun(is_freed=True)):
+            where = f" at {self.call.source}" if self.call.source else ""
+            result, problem = HcclResult.PTR, f"EI0003: {self.name}{where} uses {freed}"
         if problem is None:
             return None
         return f"{hccl_call_text(self.name, result or HcclResult.NOT_SUPPORT)}({problem})"
+
+    def overrun(self) -> str | None:
+        return self._overrun(is_freed=False)
+
+    def _overrun(self, is_freed: bool) -> str | None:
+        """Describe a tensor whose storage has been freed, or else one whose has been shrunk."""
+        for tensor in (*self.call.inputs, *self.call.outputs):
+            if tensor.storage_bytes is not None and (tensor.storage_bytes == 0) == is_freed:
+                return shortfall(tensor.shape, tensor.dtype, tensor.storage_bytes)
+        return None
 
     def begin(self, worker: Worker) -> None:
         started = WorkStarted(

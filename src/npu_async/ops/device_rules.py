@@ -12,7 +12,16 @@ def keeps_inf_and_nan(family: str, is_enabled: bool, is_forced_off: bool) -> boo
             "INF_NAN_MODE_ENABLE shouldn't be set to 0 on the current device. If you want to "
             "disable inf-nan mode, please export INF_NAN_MODE_FORCE_DISABLE=1"
         )
-    return family != "310P" and not is_forced_off
+    return not saturates(family, is_forced_off)
+
+
+def saturates(family: str, is_forced_off: bool) -> bool:
+    """Return whether a device is in saturation mode, which is the only one that a 310P has."""
+    return family == "310P" or is_forced_off
+
+
+def refuse_resize() -> NoReturn:
+    raise Failure("Try to resize a storage without base format", ErrCode.TYPE)
 
 
 def refuse_capture(op: str) -> NoReturn:

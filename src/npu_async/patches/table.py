@@ -469,6 +469,11 @@ _ASYNC_API = (
         "Counts calls of worker threads, so that virtual time waits for them.",
     ),
     Patch(
+        How.REPLACE,
+        "torch:UntypedStorage.resize_",
+        "Turns on the check of each op's bounds once a storage has been shrunk.",
+    ),
+    Patch(
         How.CALL,
         "torch.serialization:safe_globals",
         "Lets `weights_only` load torch_npu's checkpoints, for the length of a `load`.",

@@ -13,12 +13,16 @@ from npu_async.device.formats import Format
 from npu_async.events.base import Span, TensorMeta
 from npu_async.events.inputs import Access, Collective
 from npu_async.hccl.support import REDUCE_OPS
+from npu_async.ops.overruns import overruns, use_in_words
 
 
 def tensor_meta(tensor: torch.Tensor, block: int | None, internal: Format | None) -> TensorMeta:
     """Return what the log says of a tensor in that block, with its internal format if any."""
     layout = _layout(tensor) if tensor.layout is torch.strided else "sparse"
     dtype, shape = _name_of(tensor.dtype), tuple(tensor.shape)
+    if overruns(tensor):
+        nbytes = tensor.untyped_storage().nbytes()
+        return TensorMeta(block, dtype, shape, layout, storage_bytes=nbytes)
     if internal is None:
         return TensorMeta(block, dtype, shape, layout)
     return TensorMeta(block, dtype, shape, layout, internal.name, int(tensor.storage_offset()))
@@ -48,7 +52,10 @@ def reduction_of(op: Any) -> tuple[str, Any]:
             f"op must be 'sum', 'avg', 'product', 'max', 'min' or a torch.distributed.ReduceOp, "
             f"not {op!r}"
         )
-    return name, op.__getstate__()[1] if name == "premul_sum" else 1.0
+    factor = op.__getstate__()[1] if name == "premul_sum" else 1.0
+    if isinstance(factor, torch.Tensor) and overruns(factor):
+        raise RuntimeError(use_in_words("PREMUL_SUM", factor))
+    return name, factor
 
 
 def span_of(tensor: torch.Tensor, block: int) -> Span:

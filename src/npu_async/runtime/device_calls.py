@@ -92,7 +92,7 @@ def _kernel_error(process: Process, call: inputs.KernelError, error: Exception |
     assert process.running is not None
     device = process.device_at(process.running.request.device)
     if call.is_bad_index:
-        device.send(Fail(VECTOR_CORE, f"EZ9999: {call.device_text}", call))
+        device.send(Fail(VECTOR_CORE, f"EZ9999: {call.device_text}", call, reason=call.reason))
         raise Halted
     device.queue.doom_from(process.running)
     raised = error or RuntimeError(call.error)

@@ -14,11 +14,15 @@ def free_launches(process: Process, blocks: Collection[int] | None = None) -> in
     if process.ended is not None or not process.host.is_clear:
         return 0
     count = process.injector.launches_before_fault()
-    allocators = [device.allocator for device in process.devices.values()]
-    can_refuse = process.unsafe.can_refuse()
-    if not can_refuse and not any(allocator.outside.unmapped for allocator in allocators):
+    devices, can_refuse = process.devices.values(), process.unsafe.can_refuse()
+    has_bad_memory = any(used.allocator.outside.unmapped or used.bad_pages for used in devices)
+    if not can_refuse and not has_bad_memory:
         return count
-    if blocks is None or any(allocator.has_unmapped(blocks) for allocator in allocators):
+    if blocks is None:
+        return 0
+    if any(
+        used.allocator.has_unmapped(blocks) or used.bad_pages.met_by(blocks) for used in devices
+    ):
         return 0
     return 0 if can_refuse and not all(map(process.unsafe.is_safe, blocks)) else min(count, 1)
 

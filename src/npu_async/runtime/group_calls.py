@@ -9,6 +9,8 @@ from npu_async.hccl.buffers import Buffers
 from npu_async.hccl.flight_recorder import caller_frames
 from npu_async.hccl.watchdog import Clear, WatchdogState
 from npu_async.hccl.work import Work
+from npu_async.runtime.collective_gaps import note_gaps
+from npu_async.runtime.describe import overwrites_inputs
 from npu_async.runtime.process import Handler, Process
 
 
@@ -50,6 +52,11 @@ def _collective(process: Process, call: inputs.Collective, buffers: Buffers | No
     frames = None if buffers is None else buffers.frames
     if frames is None:
         frames = caller_frames() if process.backend.recorder.size else []
+    note_gaps(process, call, work.device.allocator)
+    if (saturation := process.saturation) and buffers is not None and call.reduce_op:
+        in_place = buffers.inputs if overwrites_inputs(call, group.index) else ()
+        sums = buffers.outputs or in_place
+        work.on_completion += (lambda: saturation.clamp(sums, work.device.index),)
 
     def steps() -> Steps:
         yield from process.injector.on_issue(work)

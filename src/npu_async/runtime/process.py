@@ -23,6 +23,8 @@ from npu_async.events.rank_log import RankLog
 from npu_async.hccl.backend import Backend
 from npu_async.hccl.group import Group
 from npu_async.hccl.groups import Groups
+from npu_async.ops.device_rules import saturates
+from npu_async.ops.saturation import Saturation
 from npu_async.runtime.injector import Injector
 from npu_async.runtime.job_context import JobContext
 from npu_async.settings.environment import Settings
@@ -60,6 +62,9 @@ class Process:
         self.devices: dict[int, Device] = {}  # those that it has used
         self.on_new_allocator: tuple[Callable[[Allocator], None], ...] = ()  # they only observe
         self.unsafe: UnsafeMarks = UnsafeMarks()
+        is_saturating = saturates(job.topology.chip.family, is_forced_off=settings.inf_nan[1])
+        self.saturation = Saturation(job.damage.contents.is_known) if is_saturating else None
+        self.noted_gaps: tuple[str, ...] = ()
         self.sharing: Sharing = Sharing(self.log)
         self.rpc: inputs.RpcInit | None = None
         self.backend: Backend = Backend(self.host, settings, job.fabric, self._abort)

@@ -63,6 +63,8 @@ def restart_device(process: Process, call: RestartDevice) -> Steps:
         rebuild_streams(process, call)
     yield from _begin(process, call, REPAIR_TIME if noticed.uce_ranges else CALL_TIME)
     repaired = len(noticed.uce_ranges)
+    for used in process.devices.values():
+        used.bad_pages.repair(noticed.uce_ranges)
     noticed.uce_ranges, noticed.ecc = [], False
     device.queue.reopen(call)
     device.stopped = None

@@ -11,6 +11,7 @@ from npu_async.device import formats
 from npu_async.device.formats import Descriptor, Format
 from npu_async.errors import Failure, host_tensor_failure
 from npu_async.events import inputs
+from npu_async.ops import overruns
 
 
 class Held(NamedTuple):
@@ -110,7 +111,7 @@ class Storages(ABC):
     def storage_numel(self, tensor: Tensor) -> int:
         """Return the number of elements in a tensor's storage, padding included."""
         descriptor = self.held(tensor).descriptor
-        return descriptor.nbytes // descriptor.dtype.itemsize
+        return tensor.untyped_storage().nbytes() // descriptor.dtype.itemsize
 
     def empty(
         self, sizes: Sequence[int], dtype: torch.dtype | None, device: int, format: object
@@ -159,6 +160,8 @@ class Storages(ABC):
         """Return a copy of a tensor's storage in that format, or None if its own will do."""
         held, storage = self.held(tensor), tensor.untyped_storage()
         sizes, _, dtype, source = held.descriptor
+        if overruns.overruns(tensor):
+            raise self.to_exception(overruns.refusal("npu_format_cast", tensor))
         if isinstance(format, Tensor):
             format = self.held(format).descriptor.format
         try:

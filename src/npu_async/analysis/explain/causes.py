@@ -134,7 +134,8 @@ def _fault_words(event: Event) -> str:
         if event.code in errors.TAGGED:  # a tag is a name, and any other text is a sentence
             return f"had {text} (error {event.code})"
         if event.code == errors.VECTOR_CORE.number:
-            return f"used a bad index, and had the device error {event.code}: {text}"
+            what = "address" if event.reason == "bad-address" else "index"
+            return f"used a bad {what}, and had the device error {event.code}: {text}"
         return f"had the device error {event.code}: {text}"
     assert isinstance(event, derived.CommAsyncError | derived.CommPollFailed)
     return f"had the asynchronous HCCL error {event.code} on group {event.group}"

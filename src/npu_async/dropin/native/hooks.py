@@ -82,6 +82,9 @@ class RuleHooks(Protocol):
     def refuse_collective(self, name: str, /) -> None: ...
     def refuse_event_device(self, event_device: int, stream_device: int, /) -> None: ...
     def refuse_layout(self, op: str, /) -> None: ...
+    def refuse_resize(self, /) -> None:
+        """Raise, since a storage in an internal format cannot be resized."""
+
     def view_needs_a_copy(self, format: int, dims: int, /) -> bool: ...
 
 
@@ -107,6 +110,37 @@ class LaunchHooks(Protocol):
 
     def check_safe(self, block: int, /) -> None:
         """Raise if the block is marked as unsafe."""
+
+
+class OverrunHooks(Protocol):
+    """Takes the ops on tensors that have elements beyond the ends of their storages."""
+
+    def stand_ins_for(
+        self, op: str, overload: str, tensors: Sequence[Tensor], /
+    ) -> Sequence[Tensor]:
+        """Raise, or have the device fail. Return the tensors that the op may run on instead."""
+
+    def copy_past_the_end(self, target: Tensor, source: Tensor, non_blocking: bool, /) -> None:
+        """Do all that such a copy does."""
+
+
+class SaturationHooks(Protocol):
+    """Sees each op as it runs in saturation mode, with host tensors over the device's bytes."""
+
+    def replace_kernel(self, op: str, arguments: list[Any], device: int, /) -> bool:
+        """Run an op that has another kernel in this mode and no results, or else return False."""
+
+    def saturate(
+        self,
+        op: str,
+        overload: str,
+        arguments: list[Any],
+        results: list[Any],
+        device: int,
+        is_host_copy: bool,
+        /,
+    ) -> None:
+        """Clamp what the op has computed."""
 
 
 class OpTimeHooks(Protocol):
@@ -253,6 +287,10 @@ class CoreHooks(Protocol):
 
     @property
     def launches(self) -> LaunchHooks: ...
+    @property
+    def overruns(self) -> OverrunHooks: ...
+    @property
+    def saturating(self) -> SaturationHooks: ...
     @property
     def op_times(self) -> OpTimeHooks: ...
     @property

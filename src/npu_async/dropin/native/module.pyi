@@ -60,6 +60,9 @@ def forget_rulings() -> None:
     """Make each op ask for its ruling again."""
 
 def set_reports_syncs(reports: bool, /) -> None: ...
+def set_saturates(is_on: bool, /) -> None:
+    """Say whether the hooks of saturation mode are to see each op as it runs."""
+
 def cached_cast(dtype: torch.dtype, tensor: Tensor, /) -> Tensor:
     """Cast a tensor as autocast does, which keeps the casts of weights."""
 
@@ -132,6 +135,9 @@ def block_of(tensor: Tensor, /) -> int | None:
 
 def block_of_storage(storage: UntypedStorage, /) -> int | None: ...
 def place_of(storage: UntypedStorage, /) -> BlockPlace: ...
+def lender_of(storage: UntypedStorage, /) -> UntypedStorage | None:
+    """Return the storage that this one was made a part of, if it was."""
+
 def block_bytes(block: int, /) -> UntypedStorage | None:
     """Return the CPU storage that holds a block's bytes, unless the block has been freed."""
 

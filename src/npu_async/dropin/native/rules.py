@@ -154,3 +154,4 @@ refuse_in_capture = _raising(device_rules.refuse_in_capture)
 refuse_collective = _raising(support.refuse_collective)
 refuse_event_device = _raising(device_rules.refuse_event_device)
 refuse_layout = device_rules.refuse_layout
+refuse_resize = _raising(device_rules.refuse_resize)

@@ -35,6 +35,7 @@ from npu_async.dropin.process.launches import Launches
 from npu_async.dropin.process.memory import Memory
 from npu_async.dropin.process.native_order import NativeOrder
 from npu_async.dropin.process.op_times import OpTimer
+from npu_async.dropin.process.overruns import Overruns
 from npu_async.dropin.process.own_waits import OwnWaits
 from npu_async.dropin.process.planes.link import JobLink
 from npu_async.dropin.process.planes.routing import RoutingPlane
@@ -42,6 +43,7 @@ from npu_async.dropin.process.planes.shapes import ShapesPlane
 from npu_async.dropin.process.planning import PlanningHolders
 from npu_async.dropin.process.reports import Reporter
 from npu_async.dropin.process.rest import Rest
+from npu_async.dropin.process.saturating import Saturating
 from npu_async.dropin.process.status import StatusWatch
 from npu_async.dropin.process.streams import Streams
 from npu_async.dropin.shapes.contents import ContentsByShapes
@@ -120,6 +122,8 @@ class Session:
         self.call = bridge.call
         self.downloads = downloads = Downloads()
         self.launches = Launches(bridge, self._landings)
+        self.overruns = Overruns(bridge, self.launches)
+        self.saturating = Saturating(bridge, self.launches)
         self.op_times = OpTimer(bridge)
         self.accesses = Accesses(bridge, order)
         self.streams = Streams(bridge, downloads)

@@ -37,8 +37,7 @@ def check_variables() -> None:
             raise rules.to_exception(failure) from None
     if os.environ.get("ACL_OP_INIT_MODE", "0") not in ("0", "1", "2"):
         warnings.warn("Get env ACL_OP_INIT_MODE not in [0, 1, 2], so it is 0.", stacklevel=2)
-    if not rules.keeps_inf_and_nan():
-        note("in saturation mode hardware clamps an overflow, but here it still gives inf")
+    rules.keeps_inf_and_nan()  # It raises for a mode that has to be forced.
     for text in notes_on(os.environ):
         note(text)
 

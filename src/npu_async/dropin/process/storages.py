@@ -54,6 +54,14 @@ class NativeStorages(Storages):
         descriptor = _descriptor_of(storage).covering(storage.nbytes())
         return Held(native.block_of_storage(storage) or 0, storage.device.index, descriptor)
 
+    def held(self, tensor: Tensor) -> Held:
+        """Return where a storage is. One that has been resized has its tensor's dtype again."""
+        held, storage = super().held(tensor), tensor.untyped_storage()
+        if storage.nbytes() and native.describe_storage(storage) is None:
+            flat = _UNDESCRIBED._replace(dtype=tensor.dtype).covering(storage.nbytes())
+            return held._replace(descriptor=flat)
+        return held
+
     def relabel(self, storage: UntypedStorage, descriptor: Descriptor) -> None:
         native.relabel(storage, _to_native(descriptor))
 

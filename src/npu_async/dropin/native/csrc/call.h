@@ -49,6 +49,10 @@ class Call {
 inline at::Tensor staged_by(const Call& call) {
   return call.options.download.defined() ? call.arguments[0].toTensor() : at::Tensor();
 }
+inline bool is_host_copy(const Call& call) {
+  if (!call.options.copies) return false;
+  return !is_on_npu(call.arguments[0].toTensor()) || !is_on_npu(call.arguments[1].toTensor());
+}
 // Gives a random op's host arguments a generator with this seed, and leaves any other's alone.
 void set_seed(const c10::OperatorHandle& op, Stack& arguments, uint64_t seed);
 

@@ -21,6 +21,43 @@ void compute(HostKernel kernel, const c10::OperatorHandle& op, Stack& stack,
   }
 }
 
+// Holds what a run of an op needs of its call, which a queued op outlives.
+struct Computation {
+  Computation(HostKernel kernel, const Call& call)
+      : kernel(kernel),
+        op(call.op),
+        device(call.device),
+        checks_indices_late(call.options.checks_indices_late),
+        is_host_copy(npu::is_host_copy(call)) {}
+
+  void operator()(Stack& stack) const {
+    if (!saturates) return compute(kernel, op, stack, checks_indices_late);
+    const auto& schema = op.schema();
+    const Stack arguments = stack;
+    c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
+    {
+      std::shared_lock bytes_stay(bytes_mutex);
+      if (core().replace_kernel(schema.name(), {arguments}, device)) return stack.clear();
+    }
+    compute(kernel, op, stack, checks_indices_late);
+    std::shared_lock bytes_stay(bytes_mutex);
+    core().saturate(schema.name(), schema.overload_name(), {arguments}, {stack}, device,
+                    is_host_copy);
+  }
+
+  HostKernel kernel;
+  c10::OperatorHandle op;
+  int device;
+  bool checks_indices_late, is_host_copy;
+};
+
+// Has an upload read the pinned buffer that it was given, if the tensor has moved from it since.
+void restore_source(c10::IValue& source, const at::Tensor& kept) {
+  if (kept.defined() && source.toTensor().storage().data() != kept.storage().data()) source = kept;
+  TORCH_CHECK(!overruns_its_storage(source.toTensor()),
+              "the host tensor's storage was freed or shrunk before its upload had run");
+}
+
 // Gives a device tensor the shape to which a kernel has resized its alias.
 void take_shape(const Call::Alias& alias) {
   const auto& [on_host, on_device] = alias;
@@ -144,7 +181,7 @@ class HostExecutor final : public Executor {
     const Launching launching(call.writing());
     Stack stack = call.host_arguments(on_host);
     try {
-      compute(kernel_, call.op, stack, call.options.checks_indices_late);
+      Computation(kernel_, call)(stack);
     } catch (const c10::Error& error) {
       const std::string text = error.what_without_backtrace();
       core().explain_cpu_error(text, call.device, current_stream(call.device));
@@ -168,13 +205,16 @@ class HostExecutor final : public Executor {
       });
     }
     const bool copy_host_tensors = !call.options.reads_pinned_late;
+    const bool uploads_late = !copy_host_tensors && call.writing() == Writing::kDevice;
+    const auto kept = uploads_late ? keeping_its_buffer(call.arguments[1].toTensor()) : at::Tensor();
     auto fulfil = [op = call.op, arguments = call.host_arguments(on_host, copy_host_tensors),
-                   targets, checks_indices_late = call.options.checks_indices_late,
-                   writing = call.writing(), kernel = kernel_](Run run) {
+                   targets, uploads_late, kept, writing = call.writing(),
+                   computation = Computation(kernel_, call)](Run run) {
       const Launching launching(writing);
       Stack stack = arguments;
+      if (uploads_late) restore_source(stack[1], kept);
       set_seed(op, stack, run.seed);
-      compute(kernel, op, stack, checks_indices_late);
+      computation(stack);
       if (run.is_undefined) make_undefined(stack);
       fill_targets(op, stack, targets);
     };

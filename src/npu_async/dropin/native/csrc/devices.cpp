@@ -141,6 +141,8 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t nbytes) const override {
+    const Block* block = block_of(storage);
+    if (block && block->descriptor.is_internal) early.refuse_resize();
     resize_storage(storage, nbytes);
   }
 };

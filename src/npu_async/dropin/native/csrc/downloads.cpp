@@ -33,6 +33,12 @@ void Download::deliver() {
     std::lock_guard lock(uses_mutex);
     unseen.erase(issued.tick);
   }
+  // The program has freed the buffer, which on hardware is kept until the copy is over.
+  if (overruns_its_storage(destination)) {
+    data_.reset();
+    --held_downloads;
+    return;
+  }
   static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
   // By shapes, the first key has the kernel that leaves large tensors alone.
   const auto keys = runs_by_shapes ? c10::DispatchKeySet(c10::DispatchKey::BackendSelect)

@@ -5,14 +5,6 @@
 #include "shapes.h"
 
 namespace npu {
-namespace {
-
-bool is_host_copy(const Call& call) {
-  if (!call.options.copies) return false;
-  return !is_on_npu(call.arguments[0].toTensor()) || !is_on_npu(call.arguments[1].toTensor());
-}
-
-}  // namespace
 
 WeakTensor::WeakTensor(const at::Tensor& tensor)
     : storage_(tensor.storage().getWeakStorageImpl()),

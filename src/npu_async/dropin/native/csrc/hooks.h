@@ -53,6 +53,7 @@ struct Capture;
   HOOK(rules, refuse_collective, void(Text name))                                                \
   HOOK(rules, refuse_event_device, void(int event_device, int stream_device))                    \
   HOOK(rules, refuse_layout, void(Text op))                                                      \
+  HOOK(rules, refuse_resize, void())                                                             \
   HOOK(rules, view_needs_a_copy, bool(int64_t format, int64_t dims))
 
 // The first use of one of these hooks starts the core. Events, works and groups are handles.
@@ -60,6 +61,12 @@ struct Capture;
   HOOK(launches, admit, bool(const IssuedOp& op, bool blocking))                                 \
   HOOK(launches, queue, void(const IssuedOp& op, Deferred body, int64_t new_bytes))              \
   HOOK(launches, check_safe, void(int64_t block))                                                \
+  HOOK(overruns, stand_ins_for, Tensors(Text op, Text overload, const Tensors& tensors))         \
+  HOOK(overruns, copy_past_the_end,                                                              \
+       void(const at::Tensor& target, const at::Tensor& source, bool non_blocking))              \
+  HOOK(saturating, replace_kernel, bool(Text op, HostArguments arguments, int device))           \
+  HOOK(saturating, saturate, void(Text op, Text overload, HostArguments arguments,               \
+                                  HostArguments results, int device, bool is_host_copy))         \
   HOOK(op_times, time_of, OpTime(Text op, Text overload, HostArguments arguments,                \
                                  HostArguments results, bool blocks, bool is_pinned))            \
   HOOK(op_times, name_of_thread, std::optional<std::string>())                                   \

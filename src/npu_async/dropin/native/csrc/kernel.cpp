@@ -71,6 +71,20 @@ Stack issue(Call& call, Lane lane) {
   return results;
 }
 
+// Launches an op whose tensors all lie within their storages.
+void launch_in_bounds(const c10::OperatorHandle& op, Stack* stack, const LaunchOptions& options) {
+  const size_t count = op.schema().arguments().size();
+  Call call(op, torch::jit::last(*stack, count), options);
+  if (options.blocking && reports_syncs) early.report_sync();
+  const Lane lane{call.device, current_stream(call.device)};
+  Stack results = records_tasks && is_taken_as_a_task(call)
+                      ? with_workspace(call, [&] { return record_task(call, *executor); })
+                      : issue(call, lane);
+  if (runs_by_shapes) add_op_time(op, call.arguments, results, lane, options);
+  torch::jit::drop(*stack, count);
+  for (auto& result : results) stack->push_back(std::move(result));
+}
+
 void launch_as_ruled(const c10::OperatorHandle& op, Stack* stack, const Ruling& ruling) {
   launch(op, stack, options_of(ruling));
 }
@@ -105,16 +119,15 @@ void hold_download(const LaunchOptions& options, const at::Tensor& staged, Momen
 }
 
 void launch(const c10::OperatorHandle& op, Stack* stack, const LaunchOptions& options) {
-  const size_t count = op.schema().arguments().size();
-  Call call(op, torch::jit::last(*stack, count), options);
-  if (options.blocking && reports_syncs) early.report_sync();
-  const Lane lane{call.device, current_stream(call.device)};
-  Stack results = records_tasks && is_taken_as_a_task(call)
-                      ? with_workspace(call, [&] { return record_task(call, *executor); })
-                      : issue(call, lane);
-  if (runs_by_shapes) add_op_time(op, call.arguments, results, lane, options);
-  torch::jit::drop(*stack, count);
-  for (auto& result : results) stack->push_back(std::move(result));
+  const auto& schema = op.schema();
+  const size_t count = schema.arguments().size();
+  const Tensors overrunning = overrunning_among(torch::jit::last(*stack, count));
+  if (overrunning.empty()) return launch_in_bounds(op, stack, options);
+  // The call may have to return before the device fails, and so needs results with their shapes.
+  const Tensors stand_ins = core().stand_ins_for(schema.name(), schema.overload_name(), overrunning);
+  replace_tensors(*stack, count, overrunning, stand_ins);
+  launch_in_bounds(op, stack, options);
+  replace_tensors(*stack, schema.returns().size(), stand_ins, overrunning);
 }
 
 void register_launch(const std::string& name) {

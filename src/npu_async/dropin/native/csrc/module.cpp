@@ -147,6 +147,10 @@ void bind_storage(py::module_& module) {
   module.def("unpin", [](uintptr_t data) { unpin(pointer_to(data)); });
   module.def("point_into", point_into);
   module.def("place_of", place_of);
+  module.def("lender_of", [](const c10::Storage& storage) -> std::optional<c10::Storage> {
+    const Block* block = block_of(storage);
+    return block && block->lender ? std::optional(block->lender) : std::nullopt;
+  });
   module.def("is_lent_or_borrowed", [](const c10::Storage& storage) {
     const Block* block = block_of(storage);
     return block && (block->is_lent || block->lender);
@@ -295,6 +299,7 @@ PYBIND11_MODULE(npu_async_native, module) {
   module.def("set_block_rounding", set_block_rounding);
   module.def("set_check_views", [](bool check) { check_views = check; });
   module.def("set_reports_syncs", [](bool reports) { reports_syncs = reports; });
+  module.def("set_saturates", [](bool is_on) { saturates = is_on; });
   module.def("note_chosen_device", note_chosen_device);
   module.def("block_of_storage", block_id);
   module.def("block_of", [](const at::Tensor& tensor) {

@@ -21,6 +21,11 @@ void free_pinned(void* data) {
   free_on_host(data);
 }
 
+// A pointer's context, which a queued upload may share.
+using SharedBuffer = std::shared_ptr<void>;
+
+void release_buffer(void* context) { delete static_cast<SharedBuffer*>(context); }
+
 struct PinnedAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t nbytes) override {
     if (nbytes == 0) return {nullptr, c10::kCPU};
@@ -28,7 +33,7 @@ struct PinnedAllocator final : c10::Allocator {
     // It is filled so that reading a download early is never right by luck.
     if (!is_large(nbytes, c10::kFloat)) std::memset(data, 0xFF, nbytes);
     pin(data, nbytes);
-    return {data, data, free_pinned, c10::kCPU};
+    return {data, new SharedBuffer(data, free_pinned), release_buffer, c10::kCPU};
   }
   void copy_data(void* to, const void* from, size_t count) const override {
     default_copy_data(to, from, count);
@@ -40,6 +45,13 @@ struct PinnedAllocator final : c10::Allocator {
 c10::Allocator* pinned_allocator() {
   static auto* allocator = new PinnedAllocator;
   return allocator;
+}
+
+at::Tensor keeping_its_buffer(const at::Tensor& tensor) {
+  const auto* buffer = tensor.storage().data_ptr().cast_context<SharedBuffer>(release_buffer);
+  if (!buffer) return {};
+  c10::DataPtr data(buffer->get(), new SharedBuffer(*buffer), release_buffer, c10::kCPU);
+  return over(host_bytes(tensor.storage().nbytes(), std::move(data)), tensor);
 }
 
 void pin(const void* data, size_t nbytes) {

@@ -176,6 +176,9 @@ struct PinnedPlace {
 // Returns the id of the pinned buffer that holds this byte and its offset there, if one does.
 std::optional<PinnedPlace> pinned_place(const void* data);
 inline bool is_pinned(const void* data) { return pinned_place(data).has_value(); }
+// Returns an alias that keeps the tensor's pinned buffer even if its storage is resized. It is
+// undefined for a tensor whose bytes are not the pinned allocator's.
+at::Tensor keeping_its_buffer(const at::Tensor& tensor);
 
 // damage.cpp
 enum class Writing { kHostByItself, kDevice, kHostFromDevice };
@@ -237,6 +240,13 @@ inline at::Tensor on_host(const at::Tensor& tensor) {
 c10::Storage copy_of(const c10::Storage& storage, size_t nbytes);
 void resize_storage(const c10::Storage& storage, size_t nbytes);
 
+// overruns.cpp
+// Returns whether the tensor has elements beyond the end of its storage.
+bool overruns_its_storage(const at::Tensor& tensor);
+Tensors overrunning_among(Arguments arguments);
+// Puts each fresh tensor in the place of the former one, in the last `count` values of the stack.
+void replace_tensors(Stack& stack, size_t count, const Tensors& former, const Tensors& fresh);
+
 // call.cpp
 // Returns the device of the first or the last device tensor, or else that of a device argument.
 // It is -1 if the call names none.
@@ -255,6 +265,7 @@ struct LaunchOptions {
   at::Tensor download;  // the pinned tensor that gets a copy's result once the host has waited
 };
 inline std::atomic<bool> reports_syncs{false};
+inline std::atomic<bool> saturates{false};  // Python then sees what each op has computed
 // Replaces the op's arguments on the stack by its results.
 void launch(const c10::OperatorHandle& op, Stack* stack, const LaunchOptions& options);
 // Has the op's stream run `body`, whose BadIndex is then an error of the device.

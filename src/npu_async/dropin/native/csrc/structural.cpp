@@ -124,7 +124,9 @@ void resize(const c10::OperatorHandle& op, Stack* stack) {
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
   const at::Tensor self = arguments[0].toTensor();
   const auto size = arguments[1].toDimVector();
-  if (std::all_of(size.begin(), size.end(), [](int64_t length) { return length > 0; })) {
+  // As upstream, a tensor that keeps its shape keeps its storage too, even one that was freed.
+  const bool is_positive = std::ranges::all_of(size, [](int64_t length) { return length > 0; });
+  if (is_positive && self.sizes() != c10::IntArrayRef(size)) {
     const size_t needed =
         at::detail::computeStorageNbytesContiguous(size, self.itemsize(), self.storage_offset());
     if (needed > self.storage().nbytes()) resize_storage(self.storage(), needed);
@@ -163,6 +165,11 @@ void copy(const c10::OperatorHandle& op, Stack* stack, const Ruling&) {
   const auto arguments = torch::jit::last(*stack, 3);
   const at::Tensor to = arguments[0].toTensor(), from = arguments[1].toTensor();
   const bool non_blocking = arguments[2].toBool();
+  if (overruns_its_storage(to) || overruns_its_storage(from)) {
+    c10::impl::ExcludeDispatchKeyGuard below(above_the_kernel());
+    core().copy_past_the_end(to, from, non_blocking);
+    return torch::jit::drop(*stack, 2);
+  }
   if (to.is_privateuseone() && from.is_privateuseone()) {
     const bool crosses = to.device() != from.device();
     if (crosses) order(stream_of(to), stream_of(from));

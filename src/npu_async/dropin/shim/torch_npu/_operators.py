@@ -17,6 +17,7 @@ from npu_async.ops import catalog
 from npu_async.ops.declare import Operator, send_notes_to
 from npu_async.ops.kernel import has_values
 from npu_async.ops.sharding import has_dtensors
+from torch_npu._float_status import ON_THE_FLAG
 from torch_npu._not_emulated import add_missing_operators, stand_in
 from torch_npu.distributed import _communicators
 from torch_npu.npu._format import Format
@@ -67,6 +68,11 @@ def _empty_with_format(
     return storages.empty(size, dtype, _checked_index(device), acl_format)
 
 
+def _empty_with_swapped_memory(size: Sequence[int], **options: Any) -> Tensor:
+    note("empty_with_swapped_memory takes the device's memory here, and the host's on hardware")
+    return _empty_with_format(size, **options)
+
+
 _ON_STORAGES: dict[str, Callable[..., Any]] = {
     f"npu_format_cast(Tensor self, int acl_format, {_CAST_OPTIONS}) -> Tensor": _casting(
         storages.cast
@@ -82,7 +88,7 @@ _ON_STORAGES: dict[str, Callable[..., Any]] = {
     "get_npu_format(Tensor self) -> int": lambda self: int(storages.held(self).descriptor.format),
     "npu_change_data_ptr(Tensor dst, Tensor src, int index) -> int": _change_data_ptr,
     "empty_with_swapped_memory(int[] size, *, ScalarType? dtype=None, Device? device=None) "
-    "-> Tensor": _empty_with_format,
+    "-> Tensor": _empty_with_swapped_memory,
     "get_storage_size(Tensor self) -> int": storages.storage_numel,
     "empty_with_format(int[] size, *, ScalarType? dtype=None, Layout? layout=None, "
     "Device? device=None, bool? pin_memory=None, int acl_format=2, "
@@ -179,7 +185,7 @@ def register_operators() -> dict[str, Any]:
     for row in catalog.operators():
         define(row)
         library_of[row.name] = row.library
-    for schema, kernel in _ON_STORAGES.items():
+    for schema, kernel in (_ON_STORAGES | ON_THE_FLAG).items():
         _library("npu").define(schema)
         overload = schema.partition("(")[0]
         _library("npu").impl(overload, kernel, "CompositeImplicitAutograd")

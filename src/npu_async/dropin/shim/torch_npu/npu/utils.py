@@ -5,7 +5,7 @@ import operator
 import re
 import warnings
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -13,7 +13,6 @@ from npu_async.dropin.machine import CANN_VERSION, DRIVER_VERSION
 from npu_async.dropin.native import rules
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.state import state
-from npu_async.errors import NotEmulatedError
 from npu_async.events.inputs import IpcCollect, LaunchCall, SetOpTimeout
 from npu_async.settings.limits import MILLISECOND
 from torch_npu import _C
@@ -115,14 +114,18 @@ def is_support_inf_nan() -> bool:
 
 
 def npu_check_overflow(grad: torch.Tensor | float) -> bool:
+    if not is_support_inf_nan():
+        if has_overflowed := get_npu_overflow_flag():
+            clear_npu_overflow_flag()
+        return has_overflowed
     if not isinstance(grad, torch.Tensor | float):
         raise RuntimeError(f"Unsupported type.{pta_error(ErrCode.TYPE)}")
     return not math.isfinite(grad if isinstance(grad, float) else grad.float().sum())
 
 
-def get_npu_overflow_flag() -> NoReturn:
+def get_npu_overflow_flag() -> bool:
     if not is_support_inf_nan():
-        raise NotEmulatedError("the overflow flag of saturation mode")
+        return bool(torch.ops.npu.npu_get_float_status(torch.zeros(8).npu()).cpu()[0])
     text = "Unsupported api when soc_version >= Ascend910B1, please use npu_check_overflow"
     raise RuntimeError(text + pta_error(ErrCode.NOT_SUPPORT))
 
@@ -130,6 +133,8 @@ def get_npu_overflow_flag() -> NoReturn:
 def clear_npu_overflow_flag() -> None:
     if is_support_inf_nan():
         warnings.warn("clear_npu_overflow_flag is useless from Ascend910B1 on.", stacklevel=2)
+    else:
+        torch.ops.npu.npu_clear_float_status(torch.zeros(8).npu())
 
 
 def current_blas_handle() -> None:

@@ -111,6 +111,14 @@ class GradScaler(torch.amp.GradScaler):
         if self._enabled:
             self._dynamic = state_dict["dynamic"]
 
+    @staticmethod
+    def get_npu_overflow_flag() -> bool:
+        return bool(torch.ops.npu.npu_get_float_status(torch.zeros(8, device="npu")).cpu()[0])
+
+    @staticmethod
+    def clear_npu_overflow_flag() -> None:
+        torch.ops.npu.npu_clear_float_status(torch.zeros(8, device="npu"))
+
     def _begin_iteration(self) -> None:
         """Prepare for an overflow. Whether ranks share one is settled at the very first call."""
         if self._dist_overflow_count is None:
@@ -118,7 +126,7 @@ class GradScaler(torch.amp.GradScaler):
             self._dist_overflow_count = torch.zeros(1, dtype=torch.float32, device="npu")
         if self._dynamic and not self._clear_overflow_flag:
             if not utils.is_support_inf_nan():
-                utils.clear_npu_overflow_flag()
+                self.clear_npu_overflow_flag()
             self._clear_overflow_flag = True
 
     def _scaled(self, outputs: object) -> Any:
