@@ -12,7 +12,8 @@ PIP := pip install --disable-pip-version-check
 CLIENTS ?= huggingface deepspeed llamafactory swift torchtitan vllm verl
 BY_SHAPES := tests/by_shapes
 SIDE_BY_SIDE = $(MAKE) --no-print-directory --jobs 2 --output-sync
-.PHONY: test-opinfo test-on-device test-by-shapes
+SANITIZED := NPU_ASYNC_CACHE=$(abspath $(ENV))/sanitized # since the cache's key leaves out CXX
+.PHONY: test-opinfo test-on-device test-by-shapes sanitize
 .PHONY: demo built test quick lock matrix oldest clients stress lint golden bench bench-recovery
 
 demo: $(INSTALLED)
@@ -46,6 +47,14 @@ test-on-device:
 
 test-by-shapes:
 	$(NO_DNS) $(BIN)/npu-async run --shapes-only -- pytest -q $(BY_SHAPES)
+
+# Python itself is not instrumented, so the sanitizer's runtime is preloaded. So is C++'s, since
+# the sanitizer looks for the function that throws as it starts. pytest must not hold its report back.
+sanitize: $(READY)
+	$(SANITIZED) CXX="$(CXX) -fsanitize=address -fno-omit-frame-pointer -g1" $(BIN)/npu-async build
+	$(SANITIZED) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTEST_ADDOPTS=--capture=sys \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(MAKE) test-on-device test-by-shapes BY_SHAPES=tests/by_shapes/test_values.py
 
 # PyPI's torch stands in for the CPU build, which needs the same packages less those for CUDA.
 lock: .venv/.torch
