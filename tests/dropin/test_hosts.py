@@ -115,14 +115,17 @@ def test_the_backends_own_methods(job):
 
 
 def test_blocking_wait_raises_the_timeout_and_a_rank_table_is_used(job, tmp_path):
-    devices = [{"device_id": rank, "rank_id": rank} for rank in "01"]
-    servers = [{"server_id": "a", "device": devices}]
-    table = {"status": "completed", "version": "1.0", "server_count": "1", "server_list": servers}
+    devices = [
+        {"device_id": rank, "rank_id": rank, "device_ip": f"127.0.1.{rank}"} for rank in "01"
+    ]
+    servers = [{"server_id": device["rank_id"], "device": [device]} for device in devices]
+    table = {"status": "completed", "version": "1.0", "server_count": "2", "server_list": servers}
     (tmp_path / "table.json").write_text(json.dumps(table))
     env = {"TORCH_HCCL_BLOCKING_WAIT": "1", "RANK_TABLE_FILE": str(tmp_path / "table.json")}
     done = job(*TWO, *QUICK_SKIP, *case("hosts", "blocking_wait"), **env)
     methods = {event.method for event in done.log.find("comm.created")}
     assert methods == {"createGlobalHcclComm", "createSubHcclComm"}
+    assert "the rank table does not place ranks here" in done.err
 
 
 def test_with_launch_blocking_the_faulting_op_itself_raises(job):

@@ -42,12 +42,16 @@ class SilentCheck:
         options = dict(re.findall(r"(\w+) *: *(\w+)", config))
         self.is_on = options.get("enable") == "true" if config else level > 0
         self._raises = level > 1 and not config
+        self._owes_a_note_on_checksums = options.get("with_checksum") == "true"
         self._spike = _threshold(options, "upper_thresh1", default=10**6)
         self._usual = _threshold(options, "upper_thresh2", default=100)
         self._histories: defaultdict[tuple[int, int], _History] = defaultdict(_History)
 
     def inspect(self, optimizer: torch.optim.Optimizer, note: Callable[[str], object]) -> None:
         """Check each gradient of an optimizer. Pass the text of any spike to `note`."""
+        if self._owes_a_note_on_checksums:
+            self._owes_a_note_on_checksums = False
+            note("the silent check's checksums are not emulated; it only looks for spikes")
         parameters: Iterable[torch.Tensor]
         parameters = (tensor for group in optimizer.param_groups for tensor in group["params"])
         for number, parameter in enumerate(parameters):

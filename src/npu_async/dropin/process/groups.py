@@ -110,6 +110,8 @@ class Groups:
             note(text)
         if is_world and (table := self._usable_rank_table(len(call.ranks))):
             call.rank_table, call.has_host_ips = True, table.has_host_ips
+            if len(set(table.servers)) > 1:
+                note("the rank table does not place ranks here; each run or torchrun is a server")
         bridge.call(call)
         self._groups[owner._handle] = bridge.process.groups[call.group or ""]
         self._owners[owner._handle] = owner

@@ -10,6 +10,7 @@ from npu_async.device.ops import Op
 from npu_async.device.stream import Stream
 from npu_async.dropin.native.load import native
 from npu_async.dropin.native.values import IssuedOp, StreamCount
+from npu_async.dropin.notes import note
 from npu_async.dropin.process.bridge import Bridge
 from npu_async.dropin.process.core_thread import Request
 from npu_async.dropin.process.landings import Landings
@@ -64,7 +65,9 @@ class Launches:
 
     def admit(self, op: IssuedOp, blocking: bool) -> bool:
         """Return whether the op may run now. For a blocking op, wait until it may."""
-        blocking = blocking or (op.graph is None and self._holds_too_much())
+        if not blocking and op.graph is None and self._holds_too_much():
+            note("the host waits for a stream, unlike on hardware, as queued ops hold over 1 GiB")
+            blocking = True
         if self._bridge.ask(_Admission(self, op, self._bridge, self._given_up_on)):
             return True
         if blocking:

@@ -1,6 +1,7 @@
 """How many cores a device or a stream may use. The limits are kept, and change no result."""
 
 from npu_async.dropin import environment
+from npu_async.dropin.notes import note
 from torch_npu.npu._properties import _valid_index
 from torch_npu.npu.streams import Stream
 from torch_npu.utils._error_code import ErrCode, pta_error
@@ -33,6 +34,7 @@ def _stream(stream: object) -> Stream:
 
 def _set(owner: int | Stream, cube: int, vector: int) -> None:
     """Keep the limits of a device or a stream. A count of -1 leaves its limit as it is."""
+    note("a limit on cores is kept, but changes no op's time or workspace here")
     given = {"cube_core_num": cube, "vector_core_num": vector}
     _limits.setdefault(owner, {}).update(
         {key: count for key, count in given.items() if count != -1}

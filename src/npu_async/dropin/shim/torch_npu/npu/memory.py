@@ -11,6 +11,7 @@ import torch
 
 from npu_async.device.memory_history import Recording
 from npu_async.device.memory_stats import format_size
+from npu_async.dropin.notes import note
 from npu_async.dropin.process.state import state
 from npu_async.events.graphs import PoolId
 from npu_async.events.inputs import SetAllocatorSettings
@@ -215,6 +216,8 @@ def _record_memory_history_impl(
             raise RuntimeError(f"expected {text}{pta_error(ErrCode.NOT_FOUND)}")
     if not isinstance(max_entries, int) or max_entries < 0:
         raise TypeError(f"_record_memory_history: max_entries must be a count, not {max_entries!r}")
+    if enabled and context and (context == "all" or stacks == "all"):
+        note("a memory snapshot has no C++ frames here, and no stacks of frees")
     recording = Recording(
         max_entries=min(max(max_entries, 1), sys.maxsize) if enabled == "all" else 1,
         has_block_frames=context is not None,

@@ -1,6 +1,20 @@
 """Counts the floating-point operations of matmuls and convolutions."""
 
+import functools
+import re
+
+import torch
 from torch.utils.flop_counter import FlopCounterMode
+
+from npu_async.dropin.notes import note
+from npu_async.ops.kernel import NAMESPACE
+
+_MULTIPLYING = re.compile("attention|matmul|gmm")  # in the name of a fused operator's kernel
+
+
+def _left_out(name: str, *_shapes: object, **_options: object) -> int:
+    note(f"FlopsCounter leaves out {name} here, so it may count less than on hardware")
+    return 0
 
 
 class _FlopsCounter:
@@ -13,7 +27,12 @@ class _FlopsCounter:
 
     def start(self) -> None:
         if self._mode is None:
-            self._mode = FlopCounterMode(display=False).__enter__()
+            kernels = getattr(torch.ops, NAMESPACE)
+            fused = {
+                getattr(kernels, name): functools.partial(_left_out, name)
+                for name in filter(_MULTIPLYING.search, list(kernels))
+            }
+            self._mode = FlopCounterMode(display=False, custom_mapping=fused).__enter__()
 
     def stop(self) -> None:
         if self._mode is not None:
