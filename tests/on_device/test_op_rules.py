@@ -28,6 +28,12 @@ def no_fallback(monkeypatch):
     monkeypatch.setenv("TORCH_NPU_FALLBACK_CPU_DISABLE", "1")
 
 
+def step_fused(optimizer, dtype):
+    weight = ones(2, dtype=dtype).requires_grad_()
+    weight.grad = ones(2, dtype=dtype)
+    optimizer([weight], fused=True).step()
+
+
 REFUSED = {
     "aclnnAdd.*EZ1001.*DT_UINT64": lambda: ones(4, dtype=torch.uint64) + 3,
     "UInt64is not surpported.*ERR01002": lambda: torch.randint(
@@ -52,6 +58,9 @@ REFUSED = {
     "aclnnArange.*out not implemented for DT_UINT8": lambda: torch.arange(
         3, dtype=torch.uint8, device="npu"
     ),
+    "aclnnReduceSum.*larger than 8 dimensions": lambda: ones(*[1] * 9).sum(),
+    "aclnnApplyAdamWV2.*DT_DOUBLE": lambda: step_fused(torch.optim.AdamW, torch.double),
+    "aclnnFusedSgd.*DT_DOUBLE": lambda: step_fused(torch.optim.SGD, torch.double),
     "aclnnMaxDim.*DT_INT32": lambda: ones(2, dtype=torch.int32).max(0),
     "aclnnKlDiv.*DT_DOUBLE": lambda: F.kl_div(*ones(2, 2, dtype=torch.double), reduction="sum"),
     "aclnnLogSumExp.*DT_DOUBLE": lambda: ones(2, dtype=torch.double).logsumexp(0),

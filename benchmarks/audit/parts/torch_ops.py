@@ -49,7 +49,7 @@ _BEYOND_THE_LIST = {
 _NOT_COMPARED = {
     "the rows of its steps have its rules": """
         cdist pdist log_sigmoid multilabel_margin_loss index_put repeat matmul_backward
-        affine_grid_generator_backward
+        affine_grid_generator_backward _thnn_fused_lstm_cell_backward_impl
     """,
     "op-plugin takes another way for what CANN would refuse": """
         _chunk_cat split_with_sizes_copy gru lstm scatter_reduce isin _masked_softmax
@@ -60,6 +60,7 @@ _NOT_COMPARED = {
     "its function is shared with another op, or checks in a way that cannot be followed": """
         relu repeat_interleave bucketize _fft_c2c _fft_c2r _fft_r2c
     """,
+    "it has the wider list of `fill`, as docs/fidelity.md says": "ones ones_like",
     "quantized tensors are not emulated": "quantize_per_channel quantize_per_tensor",
     "it is for a later chip": "_scaled_mm _scaled_mm_v2",
 }
