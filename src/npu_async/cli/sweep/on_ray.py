@@ -168,8 +168,7 @@ def serve() -> None:
 
 def _own_expected_result(trials: Any, with_downloads: bool) -> str | None:
     """Make a fault-free run on this node, since another processor may round otherwise."""
-    ran: Ran
-    [(_, ran)] = trials.run([()])
+    ran: Ran = dict(trials.run([()]))[()]
     check_fault_free(ran)
     return (ran.result if with_downloads else ran.result.without_downloads()).expected
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from npu_async.dropin.launcher.process_tree import descendants
+from npu_async.dropin.descendants import descendants
 from npu_async.errors import InputError
 
 LIMIT = "NPU_ASYNC_SCRATCH_GIB"

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from npu_async.dropin.descendants import descendants
 from npu_async.settings.real_time import LIMITS
 
 _PR_SET_PDEATHSIG = 1
@@ -48,30 +49,6 @@ def out_of_memory_kills() -> int:
     except OSError:  # /proc may show only processes
         return 0
     return int(counted[1]) if counted else 0
-
-
-def descendants() -> list[psutil.Process]:
-    """Return this process's descendants.
-
-    psutil's own walk reads the time of boot, which a /proc that shows only processes lacks.
-    """
-    children, found = _children_by_parent(), []
-    pids = children.pop(os.getpid(), [])
-    while pids:
-        pid = pids.pop()
-        pids += children.pop(pid, [])
-        with contextlib.suppress(psutil.Error):  # it has ended
-            found.append(psutil.Process(pid))
-    return found
-
-
-def _children_by_parent() -> dict[int, list[int]]:
-    children: dict[int, list[int]] = {}
-    for pid in psutil.pids():
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
-            parent = int(file.read().rpartition(b")")[2].split()[1])
-            children.setdefault(parent, []).append(pid)
-    return children
 
 
 def end(processes: list[psutil.Process], grace: float = LIMITS.process_exit) -> None:

@@ -20,6 +20,7 @@ from typing import NoReturn
 import psutil
 
 from npu_async.dropin import environment
+from npu_async.dropin.descendants import descendants
 from npu_async.dropin.files.private import PrivateFiles
 from npu_async.dropin.job.connection import Address, Connection, listen
 from npu_async.dropin.job.coordinator import Coordinator
@@ -160,7 +161,7 @@ class _Supervisor:
         self._files: PrivateFiles | None = None
         if environment.is_shapes_only():  # Its tracer starts now, so that it is spared below.
             self._files = PrivateFiles(Path(folder), cache, options.scratch)
-        self._strangers = process_tree.descendants()  # a shell can hand children down through exec
+        self._strangers = descendants()  # a shell can hand children down through exec
         self._parent = os.getpid()
         self._folder = folder
         process_tree.adopt_orphans()
@@ -243,7 +244,7 @@ class _Supervisor:
 
     def _processes(self) -> list[psutil.Process]:
         """Return the job's processes on this node, with this one."""
-        found = (psutil.Process(), *process_tree.descendants())
+        found = (psutil.Process(), *descendants())
         return [process for process in found if process not in self._strangers]
 
     @staticmethod
