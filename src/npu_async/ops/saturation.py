@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from npu_async.ops.calls import OpCall, tensors_of
+from npu_async.ops.fallbacks import falls_back
 from npu_async.ops.kernel import listed
 from npu_async.ops.row import FLOATS
 from npu_async.ops.table import row_of
@@ -81,6 +82,6 @@ def _computes(call: OpCall) -> bool:
 @functools.cache
 def _always_computes(op: OpOverload) -> bool:
     row, name = row_of(op.name()), op.overloadpacket.__name__.removesuffix("_")
-    if row.falls_back or name in _EXACT:
+    if falls_back(op) or name in _EXACT:
         return False
     return name in _ADDING or not row.moves
