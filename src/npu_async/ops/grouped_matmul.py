@@ -138,8 +138,9 @@ def npu_grouped_matmul(**arguments: Any) -> list[Tensor]:
 )
 def _by_list(group_list: Sequence[int] | None, **arguments: Any) -> list[Tensor]:
     """Multiply as the older kernel does, whose groups are always rows and given by their ends."""
-    groups = {"group_list": group_list or None, "group_type": SPLIT_ROWS, "group_list_type": ENDS}
-    return grouped_matmul(**groups, **arguments)
+    return grouped_matmul(
+        group_list=group_list or None, group_type=SPLIT_ROWS, group_list_type=ENDS, **arguments
+    )
 
 
 def _add(self: Tensor, x: Tensor, weight: Tensor, group_list: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """A call of attention for inference: its sequences, and what hardware refuses of it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,7 +64,7 @@ class Call:
     value_antiquant_mode: int | None = None
 
     @classmethod
-    def of(cls, arguments: Arguments) -> "Call":
+    def of(cls, arguments: Mapping[str, Any]) -> "Call":
         return cls(**{name: arguments[name] for name in TAKEN if name in arguments})
 
     @property

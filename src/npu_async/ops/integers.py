@@ -45,7 +45,8 @@ def as_int4(values: Tensor) -> Tensor:
     text = f"Input shape last dim must be divided by 8 for int4, but is {values.shape[-1]}"
     need(values.shape[-1] % _INT4_IN_A_WORD == 0, text)
     nibbles = values.round().clamp(-INT4_MAX - 1, INT4_MAX).long() & 15
-    return (nibbles.unflatten(-1, (-1, _INT4_IN_A_WORD)) << _shifts(values)).sum(-1).int()
+    by_word = torch.unflatten(nibbles, -1, (-1, _INT4_IN_A_WORD))
+    return (by_word << _shifts(values)).sum(-1).int()
 
 
 def unpacked(factor: Tensor, is_transposed: bool = False) -> Tensor:
@@ -119,7 +120,7 @@ def dequantized(weight: Tensor, scale: Tensor, offset: Tensor | None) -> Tensor:
     """
     groups = scale.shape[:-1].numel()
     need(len(weight) % groups == 0, f"{groups} rows of scales do not divide {len(weight)} rows")
-    values = weight.float().unflatten(0, (groups, -1))
+    values = torch.unflatten(weight.float(), 0, (groups, -1))
     if offset is not None:
         values = values + offset.reshape(groups, 1, -1)
     return (values * scale_of(scale).reshape(groups, 1, -1)).flatten(0, 1)

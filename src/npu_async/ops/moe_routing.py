@@ -1,7 +1,5 @@
 """Laying tokens out for the experts that they have chosen, and merging what those give."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -79,7 +77,12 @@ def _check_quantization(
 
 
 def _quantized(
-    x: Tensor, experts: Tensor, sources: Tensor, scale: Tensor | None, offset: Any, mode: int
+    x: Tensor,
+    experts: Tensor,
+    sources: Tensor,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    mode: int,
 ) -> tuple[Tensor, Tensor]:
     """Return a row for each of the choices in `sources`, and its scale if it has one."""
     tokens = sources // max(experts.shape[1], 1)
@@ -92,6 +95,8 @@ def _quantized(
     if mode == _UNQUANTIZED and scale is not None:
         return rows, rows_at(scale, tokens)
     if mode == _STATIC:
+        assert scale is not None
+        assert offset is not None
         rows = integers.as_int8(rows * scale + offset) * (tokens >= 0)[:, None]
     return rows, unwritten_like(tokens).float()
 
