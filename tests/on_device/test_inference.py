@@ -21,6 +21,8 @@ def test_zeros_take_host_memory_only_where_they_are_then_written():
     cache[GIB] = 7
     assert cache[GIB - 1 : GIB + 2].tolist() == [0, 7, 0]
     assert psutil.Process().memory_info().rss - before < GIB // 8
+    del cache
+    torch.npu.empty_cache()  # A later tensor would keep this segment, and so hide a lack of room.
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
