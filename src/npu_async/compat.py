@@ -125,3 +125,13 @@ def open_fsdp2(plain: Callable[..., Any]) -> Callable[..., Any]:
         return args, kwargs
 
     return with_inputs_on_device
+
+
+def new_config_entry(name: str, kind: type, default: object) -> Any:
+    """Return an option for one of torch's configuration modules. A newer torch has it named."""
+    from torch.utils import _config_module
+
+    module: Any = _config_module
+    option = module.Config(default=default, value_type=kind)
+    takes_a_name = "name" in module._ConfigEntry.__init__.__code__.co_varnames
+    return module._ConfigEntry(option, name) if takes_a_name else module._ConfigEntry(option)

@@ -66,7 +66,7 @@ def test_the_lines_of_ranks_do_not_mix(tmp_path):
         assert set(run.communicate()[0].splitlines()) == {"a b"}
 
 
-def test_a_cuda_script_is_transferred(job, tmp_path):
+def test_a_script_for_gpus_is_transferred(job, tmp_path):
     assert job("--nproc", 2, *case("launched", "written_for_cuda", tmp_path)).out == "hccl\n" * 2
 
 

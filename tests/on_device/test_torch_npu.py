@@ -258,3 +258,14 @@ def test_a_groups_options_are_a_kind_of_torchs_own():
     assert isinstance(options, torch._C._distributed_c10d.Backend.Options), "as DeviceMesh asks"
     assert options.backend == "hccl"
     assert options.global_ranks_in_group == []
+
+
+def test_a_groups_options_take_no_new_name_and_no_edit_in_place():
+    options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
+    with pytest.raises(AttributeError, match="hccl_buffer_size"):
+        options.hccl_buffer_size = 300
+    options.hccl_config = {"hccl_buffer_size": 300}
+    options.hccl_config["hccl_buffer_size"] = 1
+    assert options.hccl_config == {"hccl_buffer_size": 300}
+    with pytest.raises(TypeError, match="incompatible function arguments"):
+        options.hccl_config = {"hccl_buffer_size": 300.0}

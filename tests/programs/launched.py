@@ -119,7 +119,7 @@ def written_for_cuda(folder):
     assert output.is_cuda is True
     assert str(output.device) == f"npu:{RANK}"
     assert output.dtype == torch.bfloat16
-    torch.save(data, path := f"{folder}/cuda{RANK}.pt")
+    torch.save(data, path := f"{folder}/data{RANK}.pt")
     assert torch.load(path, map_location="cuda:0").device == torch.device("npu", 0)
     say(dist.get_backend())
 

@@ -1,7 +1,9 @@
 """What training frameworks do that a plain script does not."""
 
 import argparse
+import importlib
 import subprocess
+import tempfile
 import warnings
 
 import torch
@@ -52,6 +54,7 @@ def monitored():
 
 
 def written_for_cuda():
+    importlib.import_module("torch.distributed.checkpoint")  # as it may be before the transfer
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from torch_npu.contrib import transfer_to_npu  # noqa: F401
@@ -70,9 +73,32 @@ def written_for_cuda():
     with torch.autocast("cuda", torch.bfloat16):
         assert torch.is_autocast_enabled()
         assert torch.get_autocast_dtype("cuda") is torch.bfloat16
-    torch.distributed.init_process_group(
-        "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
+    with raises("must be npu device"):
+        torch.ones(1).cuda(torch.device("cuda:0"))
+    with raises("must be int", TypeError):
+        torch.nn.Linear(1, 1).cuda(torch.device("cuda:0"))
+    with raises("weights-npu.pt", FileNotFoundError):
+        torch.load("weights-cuda.pt")
+    with raises("set_task_queue_enable is not emulated"):
+        torch.cuda.set_task_queue_enable(0)
+    assert not hasattr(torch.cuda, "get_soc_version")
+    assert torch.cuda.matmul is torch.npu.matmul
+    scalers = importlib.import_module("torch.cuda.amp.grad_scaler")
+    assert scalers.GradScaler is torch.npu.amp.GradScaler
+    assert torch.amp.GradScaler("cuda").is_enabled()
+    torch.cuda.random.set_rng_state(torch.cuda.random.get_rng_state("cuda:1"), "cuda:1")
+    torch.cuda.memory._record_memory_history(None, device="cuda:1")
+    torch.utils.deterministic.fill_uninitialized_memory = True
+    check_custom_forward()
+    check_checkpoint()
+
+    alone = {"store": torch.distributed.HashStore(), "rank": 0, "world_size": 1}
+    with raises("'str' object has no attribute 'type'", AttributeError):
+        torch.distributed.init_process_group("nccl", device_id=1, **alone)
+    with raises("doesn't have NCCL built in"):
+        torch.distributed.init_process_group("NCCL", **alone)
+    torch.distributed.init_process_group("nccl", device_id=torch.device("cuda", 1), **alone)
+    assert torch.distributed.init_device_mesh("cuda", (1,)).device_type == "npu"
     assert torch.distributed.get_backend(torch.distributed.new_group(backend="nccl")) == "hccl"
     assert torch.distributed.group.WORLD._get_backend(torch.device("cuda")).size() == 1
 
@@ -80,6 +106,27 @@ def written_for_cuda():
 
     assert torch.cuda.is_available() is True
     assert is_cuda_available() is False
+
+
+def check_custom_forward():
+    class Widened(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)
+        def forward(ctx, tensor):
+            return tensor @ tensor
+
+    with torch.autocast("cuda"):
+        assert Widened.apply(ones(dtype=torch.float16)).dtype is torch.float32
+
+
+def check_checkpoint():
+    """torch's writer would take the pretended CUDA for the device from which to copy."""
+    from torch.distributed import checkpoint
+
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint.save({"weight": ones()}, checkpoint_id=folder)
+        checkpoint.load(loaded := {"weight": ones() * 0}, checkpoint_id=folder)
+    assert loaded["weight"].tolist() == [1] * 4
 
 
 if __name__ == "__main__":

@@ -117,7 +117,7 @@ _DEVICE = (
     Patch(
         How.REPLACE,
         "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter.__init__",
-        "Synchronizes the device before a loader starts its workers.",
+        "Starts and synchronizes the device before a loader starts its workers.",
         in_torch_npu=True,
     ),
     Patch(
@@ -129,7 +129,7 @@ _DEVICE = (
     Patch(
         How.REPLACE,
         "torch.nn.attention.flex_attention:_validate_device",
-        "Accepts NPU tensors.",
+        "Accepts any type of device, but no mix of an NPU with another.",
         in_torch_npu=True,
     ),
     Patch(

@@ -27,31 +27,34 @@ TAKING_A_DEVICE = Patch(
         get_device_properties get_rng_state max_memory_allocated max_memory_reserved mem_get_info
         memory_allocated memory_reserved memory_stats memory_summary reset_max_memory_allocated
         reset_max_memory_cached reset_peak_memory_stats set_device set_per_process_memory_fraction
-        set_rng_state synchronize utilization device.__init__
+        set_rng_state synchronize utilization caching_allocator_alloc device.__init__
         """,
     )
+    + members("torch.cuda.random", "get_rng_state set_rng_state")
     + """
     torch:UntypedStorage.__new__ torch:autocast.__init__ torch.amp:custom_bwd torch.amp:custom_fwd
     torch.autograd.profiler_util:Kernel.__new__ torch.distributed:ProcessGroup._get_backend
     torch.distributed.device_mesh:init_device_mesh torch.distributed.device_mesh:DeviceMesh.__init__
     torch.distributed.fsdp:FullyShardedDataParallel.__init__
-    torch.distributed.pipelining.stage:build_stage
-    torch.distributed.pipelining:PipelineStage.__init__ torch.fft:fftfreq torch.fft:rfftfreq
+    torch.fft:fftfreq torch.fft:rfftfreq
     torch.nn.parallel:DistributedDataParallel.__init__ torch.utils._device:DeviceContext.__init__
     torch.utils.cpp_extension:include_paths
     """,
-    "Rewrites a CUDA device among the arguments.",
+    "Rewrites `cuda` in each text among the arguments, and a number after `device=` or its kin as "
+    "a text.",
     in_torch_npu=True,
 )
-ALSO_TAKING_A_DEVICE = Patch(
+PIPELINE_STAGES = Patch(
     How.REPLACE,
-    "torch.amp:GradScaler.__init__ torch.distributed:init_device_mesh",
-    "Rewrites a CUDA device among the arguments.",
+    "torch.distributed.pipelining.stage:build_stage "
+    "torch.distributed.pipelining:PipelineStage.__init__",
+    "Does the same, if the program has imported them before.",
+    in_torch_npu=True,
 )
 TAKING_A_NUMBER = Patch(
     How.REPLACE,
     "torch:Tensor.to torch.nn:Module.to torch.nn:Module.to_empty",
-    "Rewrites a CUDA device among the arguments, and takes a bare number for an NPU.",
+    "Does the same, and takes a bare number for an NPU.",
     in_torch_npu=True,
 )
 EXEMPT_FUNCTIONS = Patch(
@@ -84,7 +87,7 @@ EXEMPT_FUNCTIONS = Patch(
 TRANSFER_ROWS = (
     Patch(
         How.ADD,
-        "torch.cuda:* torch.cuda.amp:* torch.cuda.random:*",
+        "torch.cuda:* torch.cuda.amp:* torch.cuda.amp.autocast_mode:* torch.cuda.random:*",
         "Gives each public name of `torch.npu`, and of its submodules, to CUDA's module.",
         in_torch_npu=True,
     ),
@@ -94,7 +97,8 @@ TRANSFER_ROWS = (
         + members("torch.cuda.memory", "_record_memory_history _snapshot _dump_snapshot")
         + members("torch.profiler", "profile schedule tensorboard_trace_handler")
         + members("torch", "get_autocast_gpu_dtype set_autocast_gpu_dtype")
-        + "torch.distributed:is_nccl_available torch._utils:_get_available_device_type",
+        + "torch.distributed:is_nccl_available torch._utils:_get_available_device_type "
+        + "torch.distributed.checkpoint.filesystem:_get_available_device_type",
         "Stands for its counterpart on the NPU.",
         in_torch_npu=True,
     ),
@@ -108,7 +112,7 @@ TRANSFER_ROWS = (
         in_torch_npu=True,
     ),
     TAKING_A_DEVICE,
-    ALSO_TAKING_A_DEVICE,
+    PIPELINE_STAGES,
     TAKING_A_NUMBER,
     Patch(
         How.REPLACE,
@@ -147,6 +151,13 @@ TRANSFER_ROWS = (
         How.CALL,
         "sys:modules.setdefault",
         "Makes `import triton` fail unless it is Ascend's, since it would start CUDA's driver.",
+    ),
+    Patch(
+        How.CALL,
+        "warnings:filterwarnings",
+        "Shows every warning once, whatever the program has asked for before.",
+        in_torch_npu=True,
+        also_changes="warnings:filters",
     ),
     EXEMPT_FUNCTIONS,
 )

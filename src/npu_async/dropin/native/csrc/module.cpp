@@ -145,6 +145,10 @@ void bind_storage(py::module_& module) {
   });
   module.def("pin", [](uintptr_t data, size_t nbytes) { pin(pointer_to(data), nbytes); });
   module.def("unpin", [](uintptr_t data) { unpin(pointer_to(data)); });
+  module.def("pinned_counts", pinned_counts);
+  module.def("empty_pinned_cache", empty_pinned_cache);
+  module.def("reset_pinned_peaks", reset_pinned_peaks);
+  module.def("reset_pinned_totals", reset_pinned_totals);
   module.def("point_into", point_into);
   module.def("place_of", place_of);
   module.def("lender_of", [](const c10::Storage& storage) -> std::optional<c10::Storage> {

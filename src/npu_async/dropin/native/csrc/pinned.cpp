@@ -17,6 +17,7 @@ auto& pinned_buffers = *new std::map<const char*, PinnedBuffer>;  // by their fi
 int64_t last_pinned = 0;
 
 void free_pinned(void* data) {
+  count_pinned_free(data);
   unpin(data);
   free_on_host(data);
 }
@@ -30,6 +31,7 @@ struct PinnedAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t nbytes) override {
     if (nbytes == 0) return {nullptr, c10::kCPU};
     void* data = allocate_on_host(nbytes);
+    count_pinned_allocation(data, nbytes);
     // It is filled so that reading a download early is never right by luck.
     if (!is_large(nbytes, c10::kFloat)) std::memset(data, 0xFF, nbytes);
     pin(data, nbytes);

@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <map>
 #include <shared_mutex>
 
 #include "compat.h"
@@ -179,6 +180,15 @@ inline bool is_pinned(const void* data) { return pinned_place(data).has_value();
 // Returns an alias that keeps the tensor's pinned buffer even if its storage is resized. It is
 // undefined for a tensor whose bytes are not the pinned allocator's.
 at::Tensor keeping_its_buffer(const at::Tensor& tensor);
+
+// pinned_counts.cpp
+void count_pinned_allocation(const void* data, size_t nbytes);
+void count_pinned_free(const void* data);
+void empty_pinned_cache();
+using PinnedCounts = std::map<std::string, std::map<std::string, int64_t>>;
+PinnedCounts pinned_counts();
+void reset_pinned_peaks();
+void reset_pinned_totals();
 
 // damage.cpp
 enum class Writing { kHostByItself, kDevice, kHostFromDevice };

@@ -106,6 +106,14 @@ def add_missing_operators(emulated: Container[str]) -> None:
             patches.assign(f"torch:{path}", stand_in(f"torch.{path}"))
 
 
+def is_an_operator(name: str) -> bool:
+    """Return whether torch_npu has an operator of this name in its own library."""
+    names = _made_at_run_time()
+    return name.startswith(("npu_", "_npu_")) and (
+        name in names["torch_npu"].split() and name not in names[_ATB].split()
+    )
+
+
 def _names_in(module: str) -> list[str]:
     return _upstream().get(_known_as(module), "").split()
 

@@ -17,14 +17,13 @@ from npu_async.dropin.process.state import state
 from npu_async.dropin.shapes.start import run_by_shapes
 from npu_async.dropin.triton_kernels.start import serve_triton
 from npu_async.ops.sharding import DTENSOR_MODULE
-from torch_npu import distributed, npu
-from torch_npu._C._distributed_c10d import create_backend
+from torch_npu import npu
 from torch_npu._compiled_modules import CompiledModules
 from torch_npu._extensions import serve_extensions
 from torch_npu._launchers import watch_launchers
 from torch_npu._not_emulated import MissingPackages
 from torch_npu._torch_patches import patch_torch
-from torch_npu.distributed import distributed_c10d
+from torch_npu.distributed._patches import patch_distributed
 from torch_npu.distributed.rpc import backend_registry
 from torch_npu.multiprocessing import reductions
 from torch_npu.utils import serialization, storage
@@ -84,12 +83,7 @@ def _register_device() -> None:
 
 def _register_distributed() -> None:
     """Add the backends for collectives and RPC, and torch_npu's own distributed calls."""
-    register = "torch.distributed:Backend.register_backend"
-    patches.call(register, "hccl", create_backend, extended_api=True, devices=["npu"])
-    patches.assign("torch.distributed:gather", distributed_c10d.gather)
-    patches.assign("torch.distributed.distributed_c10d:gather", distributed_c10d.gather)
-    patches.assign("torch.distributed:is_hccl_available", distributed.is_hccl_available)
-    patches.assign("torch.distributed:reinit_process_group", distributed.reinit_process_group)
+    patch_distributed()
     backend_registry._rpc_backend_registry()
     patches.call("wrapt:register_post_import_hook", _add_sharding_rules, DTENSOR_MODULE)
 

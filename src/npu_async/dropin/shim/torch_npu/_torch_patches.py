@@ -1,23 +1,25 @@
 """Patches of torch's own functions that know only CUDA and its kin, or must heed an NPU."""
 
-import contextlib
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 
 from npu_async import patches
-from npu_async.compat import open_fsdp2
 from npu_async.device.formats import Format
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process.state import state
+from npu_async.dropin.notes import note
 from npu_async.dropin.process.storages import storages
 from npu_async.errors import NotEmulatedError
 from torch_npu import npu
-from torch_npu.dynamo import run_op_by_op
-from torch_npu.npu.amp.sharded_grad_scaler import _ShardedGradScaler
+from torch_npu._not_emulated import is_an_operator, stand_in
+from torch_npu.dynamo._patches import patch_compiler
+from torch_npu.utils._error_code import ErrCode, pta_error
+from torch_npu.utils._module import _apply_module_patch
+
+_FLEX_ATTENTION = "torch._higher_order_ops.flex_attention"
 
 
 def patch_torch() -> None:
@@ -27,23 +29,44 @@ def patch_torch() -> None:
             patches.assign(f"torch._C:{name}", _no_data_parallel)
     allow = "torch.nn.parameter:UninitializedTensorMixin._allowed_methods.append"
     patches.call(allow, vars(torch.Tensor)["npu"])
+    for target in ("torch.nn:DropoutWithByteMask", "torch.nn.functional:dropout_with_byte_mask"):
+        patches.assign(target, stand_in(target.replace(":", ".")))
     for target, decorate in (
+        ("torch:__getattr__", _refusing_operators),
         ("torch:Tensor.__repr__", _printing_from_the_host),
         ("torch._tensor_str:_Formatter.__init__", _formatting_on_the_host),
-        ("torch:_TorchCompileInductorWrapper.__call__", _generating_no_code),
+        ("torch:from_dlpack", _taking_npu_tensors),
+        ("torch.utils.dlpack:from_dlpack", _taking_npu_tensors),
+        ("torch.optim.optimizer:_get_foreach_kernels_supported_devices", _asking_the_chip),
         ("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter.__init__", _synchronizing),
-        ("torch.distributed:ProcessGroup._get_sequence_number_for_group", _asking_hccl),
-        ("torch.distributed.nn.functional:_AllGatherBase.backward", _scattering_by_hccl),
-        ("torch.nn.attention.flex_attention:_validate_device", _accepting_npus),
-        ("torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._root_pre_forward", open_fsdp2),
+        ("torch.utils.deterministic:_Deterministic.fill_uninitialized_memory", _noting_no_fill),
+        ("torch.nn.attention.flex_attention:_validate_device", _checking_only_npus),
     ):
         patches.wrap(target, decorate, lazily=True)
-    scaler = "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler"
-    patches.wrap(scaler, lambda _plain: _ShardedGradScaler, lazily=True)
+    patches.call("wrapt:register_post_import_hook", _autocast_flex_attention, _FLEX_ATTENTION)
+    _apply_module_patch()
+    patch_compiler()
 
 
 def _no_data_parallel(*_: object) -> NoReturn:
     raise NotEmulatedError("nn.DataParallel")
+
+
+def _refusing_operators(plain: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Wrap torch's lookup of missing names, so that it has torch_npu's operators, which raise."""
+
+    def find(name: str) -> Any:
+        if not is_an_operator(name):
+            return plain(name)
+
+        def refuse(*_: object, **__: object) -> NoReturn:
+            text = f"torch.{name} is deprecated and will be removed in future version. "
+            text += f"Use torch_npu.{name} instead."
+            raise RuntimeError(text + pta_error(ErrCode.NOT_SUPPORT))
+
+        return refuse
+
+    return find
 
 
 def _printing_from_the_host(plain: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,65 +90,85 @@ def _formatting_on_the_host(choose_format: Callable[..., None]) -> Callable[...,
     return on_the_host
 
 
-def _generating_no_code(generate_code: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap torch's default compiler, so that a graph of NPU tensors runs op by op."""
+def _taking_npu_tensors(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `from_dlpack`, so that it takes an NPU tensor, and none of torch's further options."""
 
-    def compile_graph(self: object, graph: Any, examples: list[Any], **options: Any) -> Any:
-        if not any(getattr(example, "is_npu", False) for example in examples):
-            return generate_code(self, graph, examples, **options)
-        return run_op_by_op(graph, examples)
+    def from_dlpack(ext_tensor: Any) -> Any:
+        is_on_npu = isinstance(ext_tensor, torch.Tensor) and ext_tensor.device.type == "npu"
+        return plain(ext_tensor.__dlpack__() if is_on_npu else ext_tensor)
 
-    return compile_graph
+    return from_dlpack
+
+
+def _asking_the_chip(plain: Callable[[], list[str]]) -> Callable[[], list[str]]:
+    """Wrap the list of devices on which an optimizer steps whole lists, which a 310P is not on.
+
+    Asking starts the runtime, even for an optimizer on the host.
+    """
+
+    def devices() -> list[str]:
+        if not torch.compiler.is_compiling():
+            npu.init()
+        has_kernels = npu.get_device_name(0) > "Ascend910B"
+        return [device for device in plain() if has_kernels or device != "npu"]
+
+    return devices
 
 
 def _synchronizing(start: Callable[..., None]) -> Callable[..., None]:
-    """Wrap the start of a loader's workers, so that it first waits for the device."""
+    """Wrap the start of a loader's workers, so that it first waits for the device.
+
+    That starts the runtime, so a forked worker can never use a device.
+    """
 
     @functools.wraps(start)
-    def synchronize_and_start(*args: Any) -> None:
-        if state.started is not None:
-            with contextlib.suppress(RuntimeError):
+    def synchronize_and_start(*args: Any, **kwargs: Any) -> None:
+        if os.environ.get("ASCEND_RT_VISIBLE_DEVICES") != "":
+            try:
                 npu.synchronize()
-        start(*args)
+            except RuntimeError as error:
+                print(error)
+        start(*args, **kwargs)
 
     return synchronize_and_start
 
 
-def _is_hccl(group: dist.ProcessGroup | None) -> bool:
-    return dist.get_backend_config(group) in ("hccl", "npu:hccl")
+def _noting_no_fill(plain: Any) -> Any:
+    """Wrap torch's switch for filling new tensors, which an NPU heeds once a program sets it."""
+
+    def set_switch(module: object, is_on: bool) -> None:
+        plain.fset(module, is_on)
+        if is_on:
+            note("fill_uninitialized_memory is not emulated: new NPU tensors are not filled")
+
+    return plain.setter(set_switch)
 
 
-def _asking_hccl(plain: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a group's method for its sequence number, which refuses backends that torch lacks."""
+def _checking_only_npus(_plain: object) -> Callable[..., None]:
+    """Return a check for flex attention that takes any type of device, and no mix with an NPU."""
 
-    def sequence_number(group: dist.ProcessGroup) -> Any:
-        if not _is_hccl(group):
-            return plain(group)
-        backend: Any = group._get_backend(torch.device("npu"))
-        return backend._get_sequence_number_for_group()
-
-    return sequence_number
-
-
-def _scattering_by_hccl(plain: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap the backward of an all-gather, which torch has only for NCCL."""
-
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        if not _is_hccl(ctx.group):
-            return plain(ctx, gradient)
-        rows = len(gradient) // dist.get_world_size(ctx.group)
-        share = gradient.new_empty(rows, *gradient.shape[1:])
-        dist._reduce_scatter_base(share, gradient.contiguous(), dist.ReduceOp.SUM, ctx.group)
-        return None, share, None
-
-    return staticmethod(backward)
-
-
-def _accepting_npus(validate: Callable[..., None]) -> Callable[..., None]:
-    """Wrap flex attention's check of its device, so that an NPU passes."""
-
-    def validate_device(query: torch.Tensor, *others: torch.Tensor) -> None:
-        if query.device.type != "npu":
-            validate(query, *others)
+    def validate_device(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+        if query.device.type == "npu" and not query.device == key.device == value.device:
+            devices = f"{query.device}, {key.device} and {value.device}"
+            raise ValueError(f"Expected query, key, and value to have the same device: {devices}")
 
     return validate_device
+
+
+def _autocast_flex_attention(module: Any) -> None:
+    """Let flex attention run under autocast, which casts the three inputs of its forward pass."""
+    key = torch._C.DispatchKey.AutocastPrivateUse1
+
+    def without_autocast(operator: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
+            return operator(*args, **kwargs)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        cast: Any = torch.amp.autocast_mode._cast
+        inputs = cast(args[:3], "npu", torch.get_autocast_dtype("npu"))
+        return without_autocast(module.flex_attention, *inputs, *args[3:], **kwargs)
+
+    backward = functools.partial(without_autocast, module.flex_attention_backward)
+    for name, kernel in (("flex_attention", forward), ("flex_attention_backward", backward)):
+        if not getattr(module, name).has_kernel_for_dispatch_key(key):
+            patches.call(f"{_FLEX_ATTENTION}:{name}.py_impl", key)(kernel)

@@ -114,7 +114,7 @@ _npu_getCurrentRawStreamNoWait = _npu_getCurrentRawStream
 
 
 def _npu_hostEmptyCache() -> None:
-    """Do nothing, since pinned memory is not cached here."""
+    native.empty_pinned_cache()
 
 
 def _weak_ref_tensor(tensor: torch.Tensor) -> torch.Tensor:

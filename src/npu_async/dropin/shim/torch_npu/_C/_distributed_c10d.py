@@ -33,7 +33,18 @@ _NAME_LENGTH = 127
 
 
 class _Options(torch._C._distributed_c10d.Backend.Options):
-    """Holds the options of an HCCL group, with upstream's names and defaults."""
+    """Holds the options of an HCCL group, with upstream's names and defaults.
+
+    Like upstream's native class, it takes no other attribute, and hands out copies of its config.
+    """
+
+    __slots__ = (
+        "_hccl_config",
+        "global_ranks_in_group",
+        "group_id",
+        "is_high_priority_stream",
+        "op_timeout",
+    )
 
     def __init__(self) -> None:
         super().__init__("hccl", timedelta(seconds=DEFAULT_GROUP_TIMEOUT))
@@ -41,7 +52,24 @@ class _Options(torch._C._distributed_c10d.Backend.Options):
         self.is_high_priority_stream = False
         self.global_ranks_in_group: list[int] = []
         self.group_id = ""
-        self.hccl_config: dict[str, int | str] = {}
+        self._hccl_config: dict[str, int | str] = {}
+
+    @property
+    def hccl_config(self) -> dict[str, int | str]:
+        return dict(self._hccl_config)
+
+    @hccl_config.setter
+    def hccl_config(self, config: dict[str, Any]) -> None:
+        self._hccl_config = {key: _config_value(key, value) for key, value in config.items()}
+
+
+def _config_value(key: str, value: Any) -> int | str:
+    """Convert a value as the native binding does, which takes texts and whole numbers."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, float) or not hasattr(value, "__int__"):
+        raise TypeError(f"incompatible function arguments: hccl_config has {value!r} for {key}")
+    return int(value)
 
 
 def _identity_in(store: dist.Store, key: str) -> str:

@@ -3,6 +3,7 @@
 They have NPU code of their own, which a pretended CUDA would hide. The list is torch_npu's.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,5 +23,10 @@ def exempt_libraries(cuda_is_available: Callable[[], bool]) -> None:
     def exempt(function: Callable[..., Any]) -> object:
         return wrapt.FunctionWrapper(function, without_pretence)  # a cached one keeps its methods
 
-    for target in EXEMPT_FUNCTIONS.targets.split():
+    def exempt_later(target: str, _library: object) -> None:
         patches.wrap(target, exempt, lazily=True)
+
+    # As on hardware, a module that takes a function by name while its library loads gets it plain.
+    for target in EXEMPT_FUNCTIONS.targets.split():
+        hook = functools.partial(exempt_later, target)
+        patches.call("wrapt:register_post_import_hook", hook, target.partition(".")[0])

@@ -1,6 +1,6 @@
 """What torch_npu adds to torch.distributed, or replaces in it."""
 
-import functools
+import operator
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -38,6 +38,14 @@ def _finish(work: dist.Work, async_op: bool) -> dist.Work | None:
     return None
 
 
+def _are_on_npus(*tensors: torch.Tensor) -> bool:
+    """Warn if they are not, since torch_npu's own collectives then do nothing."""
+    are_on_npus = all(tensor.device.type == "npu" for tensor in tensors)
+    if not are_on_npus:
+        warnings.warn("Support for Tensors is limited to those of type npu", stacklevel=3)
+    return are_on_npus
+
+
 def is_hccl_available() -> bool:
     return "hccl" in dist.Backend.backend_list
 
@@ -67,6 +75,8 @@ def reduce_scatter_tensor_uneven(
     if c10d._rank_not_in_group(group):
         c10d._warn_not_in_group("reduce_scatter_tensor_uneven")
         return None
+    if not _are_on_npus(output, input):
+        return None
     options = dist.ReduceScatterOptions()
     options.reduceOp = op
     splits = input_split_sizes or ()
@@ -85,12 +95,24 @@ def all_gather_into_tensor_uneven(
     if c10d._rank_not_in_group(group):
         c10d._warn_not_in_group("all_gather_into_tensor_uneven")
         return None
+    if not _are_on_npus(output, input):
+        return None
     work = _backend(group).all_gather_into_tensor_uneven(output, input, output_split_sizes or ())
     return _finish(work, async_op)
 
 
-@functools.wraps(_torch_gather)
-def gather(
+def _gather(
+    tensor: torch.Tensor,
+    gather_list: list[torch.Tensor] | None = None,
+    dst: int = 0,
+    group: dist.ProcessGroup | None = None,
+    async_op: bool = False,
+) -> Any:
+    """Gather to a rank of the world. Unlike torch's, it has no `group_dst`, on any backend."""
+    return gather_for_objects(tensor, gather_list, operator.index(dst), group, async_op)
+
+
+def gather_for_objects(
     tensor: torch.Tensor,
     gather_list: list[torch.Tensor] | None = None,
     dst: int | None = None,
@@ -98,7 +120,10 @@ def gather(
     async_op: bool = False,
     group_dst: int | None = None,
 ) -> Any:
-    """Gather by an all-gather on HCCL, which has no gather, and leave other calls to torch."""
+    """Gather by an all-gather on HCCL, which has no gather, and leave other calls to torch.
+
+    torch's `gather_object` calls it, and names the root by `group_dst`.
+    """
     on_npu = isinstance(tensor, torch.Tensor) and tensor.device.type == "npu"
     if not on_npu or c10d._rank_not_in_group(group) or not _uses_hccl(group):
         return _torch_gather(tensor, gather_list, dst, group, async_op, group_dst)

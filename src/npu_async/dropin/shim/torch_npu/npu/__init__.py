@@ -7,11 +7,16 @@ from npu_async.dropin.process.state import state
 from torch_npu._C import _npurt
 from torch_npu._not_emulated import stand_ins
 from torch_npu.npu import _recovery, aclnn, amp, memory, npu_config, random, streams, utils  # noqa: F401
+from torch_npu.npu._backends import *  # noqa: F403
 from torch_npu.npu._core_limits import *  # noqa: F403
+from torch_npu.npu._exported import EXPORTED
 from torch_npu.npu._properties import *  # noqa: F403
 from torch_npu.npu._recovery import restart_device, stop_device  # noqa: F401
+from torch_npu.npu._stress import stress_detect  # noqa: F401
 from torch_npu.npu._tensor_types import STORAGE_TYPES, TENSOR_TYPES
 from torch_npu.npu.autocast_utils import *  # noqa: F403
+from torch_npu.npu.deterministic import *  # noqa: F403
+from torch_npu.npu.deterministic import _get_deterministic_level  # noqa: F401
 from torch_npu.npu.graphs import *  # noqa: F403
 from torch_npu.npu.memory import *  # noqa: F403
 from torch_npu.npu.mstx import mstx  # noqa: F401
@@ -53,11 +58,7 @@ def _is_in_bad_fork() -> bool:
     return state.is_in_bad_fork
 
 
-__all__ = [
-    name
-    for name, value in globals().items()
-    if not name.startswith("_") and callable(value) and name not in ("Any", "stand_ins")
-]
+__all__ = EXPORTED
 _missing = stand_ins(__name__)
 
 

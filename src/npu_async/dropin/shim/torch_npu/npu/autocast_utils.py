@@ -2,6 +2,8 @@
 
 import torch
 
+from torch_npu.npu.utils import is_bf16_supported
+
 __all__ = [
     "get_amp_supported_dtype",
     "get_autocast_dtype",
@@ -12,7 +14,9 @@ __all__ = [
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    return [torch.float16, torch.bfloat16, torch.float32]
+    if is_bf16_supported():
+        return [torch.float16, torch.bfloat16, torch.float32]
+    return [torch.float16, torch.float32]
 
 
 def is_autocast_enabled() -> bool:

@@ -16,6 +16,13 @@ from npu_async.dropin.process.state import state
 from npu_async.events.graphs import PoolId
 from npu_async.events.inputs import SetAllocatorSettings
 from torch_npu._not_emulated import stand_ins
+from torch_npu.npu._host_memory import (
+    host_empty_cache,
+    host_memory_stats,
+    host_memory_stats_as_nested_dict,
+    reset_accumulated_host_memory_stats,
+    reset_peak_host_memory_stats,
+)
 from torch_npu.npu._pools import MemPool, NPUPluggableAllocator, use_mem_pool
 from torch_npu.npu.streams import ExternalStream
 from torch_npu.npu.utils import Device, StreamContext, _get_device_index
@@ -31,6 +38,8 @@ __all__ = [
     "get_allocator_backend",
     "get_per_process_memory_fraction",
     "host_empty_cache",
+    "host_memory_stats",
+    "host_memory_stats_as_nested_dict",
     "max_memory_allocated",
     "max_memory_cached",
     "max_memory_reserved",
@@ -41,9 +50,11 @@ __all__ = [
     "memory_stats",
     "memory_stats_as_nested_dict",
     "memory_summary",
+    "reset_accumulated_host_memory_stats",
     "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",
     "reset_max_memory_cached",
+    "reset_peak_host_memory_stats",
     "reset_peak_memory_stats",
     "set_per_process_memory_fraction",
     "use_mem_pool",
@@ -127,10 +138,6 @@ def reset_accumulated_memory_stats(device: Device = None) -> None:
 def empty_cache() -> None:
     if state.is_initialized():
         state.session().memory.empty_cache()
-
-
-def host_empty_cache() -> None:
-    """Do nothing, since pinned memory is not cached here."""
 
 
 def empty_virt_addr_cache() -> None:
