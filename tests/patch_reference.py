@@ -2,6 +2,8 @@
 
 import itertools
 
+from audit.left_out_patches import LEFT_OUT
+
 from npu_async.patches.table import TABLE
 
 MARKER = "<!-- `make golden` writes the rest from the table. -->\n"
@@ -27,6 +29,10 @@ def lines():
             reason = f"{row.reason} Only in {row.only_in}." if row.only_in else row.reason
             upstream = "yes" if row.in_torch_npu else "no"
             yield f"| {shown(row.targets)} | {row.how.value} | {reason} | {upstream} |"
+    yield from ("", "## What only torch_npu changes", "", "| Target | Why it is left out |")
+    yield "|---|---|"
+    for row in LEFT_OUT:
+        yield f"| {shown(row.targets)} | {row.reason} |"
 
 
 def rewritten(page):

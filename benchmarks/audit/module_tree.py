@@ -1,12 +1,14 @@
 """Lists the modules of a torch_npu release and their names, without running any of its code.
 
-    python benchmarks/upstream_tree.py FOLDER/torch_npu
+    python benchmarks/audit/module_tree.py FOLDER/torch_npu [FOLDER/torch_npu ...]
 
-It prints what the emulator keeps as `upstream_tree.txt`, to let those names be imported.
+It prints what the emulator keeps as `upstream_tree.txt`, to let those names be imported. Give it a
+release as pip installs it, which has the generated modules too, and any checkout to add to that.
 """
 
 import argparse
 import ast
+from collections import defaultdict
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -26,12 +28,12 @@ class UpstreamTree:
             if all(map(str.isidentifier, parts)) and not module.startswith(_CONVERTERS):
                 self._files[module] = file
 
-    def lines(self):
-        """Return a line for each module, with its name and then the names that it has."""
+    def names_by_module(self):
+        """Return the names that each module has. A folder counts as a module."""
         modules = set(self._files)
         while folders := {module.rpartition(".")[0] for module in modules} - modules - {""}:
             modules |= folders
-        return [" ".join([module, *sorted(self.names_in(module))]) for module in sorted(modules)]
+        return {module: self.names_in(module) for module in sorted(modules)}
 
     def names_in(self, module):
         """Return what a module defines, or imports from another of torch_npu's.
@@ -92,11 +94,15 @@ def _top_level(statements):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("package", type=Path, help="the folder torch_npu, as pip installs it")
-    package = parser.parse_args().package.resolve()
-    if package.name != "torch_npu" or not (package / "__init__.py").is_file():
-        parser.error(f"{package} is not torch_npu's package")
-    print(*UpstreamTree(package).lines(), sep="\n")
+    parser.add_argument("packages", nargs="+", type=Path, metavar="package", help="torch_npu")
+    tree = defaultdict(set)
+    for package in map(Path.resolve, parser.parse_args().packages):
+        if package.name != "torch_npu" or not (package / "__init__.py").is_file():
+            parser.error(f"{package} is not torch_npu's package")
+        for module, names in UpstreamTree(package).names_by_module().items():
+            tree[module] |= names
+    for module, names in sorted(tree.items()):
+        print(module, *sorted(names))
 
 
 if __name__ == "__main__":
