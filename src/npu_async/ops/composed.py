@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_async.ops.fallbacks import by_torchs_steps
 from npu_async.ops.sharding import has_dtensors
+from npu_async.ops.torchs_steps import by_torchs_steps
 
 
 def matmul_backward(

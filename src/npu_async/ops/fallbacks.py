@@ -1,9 +1,6 @@
 """Which of torch's ops have no kernel on hardware, and so fall back to the CPU or fail."""
 
-import contextvars
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch._C import DispatchKey
@@ -17,7 +14,6 @@ _MADE_OF_OTHER_OPS = (
     DispatchKey.CompositeExplicitAutograd,
     DispatchKey.CompositeExplicitAutogradNonFunctional,
 )
-_is_in_a_kernel = contextvars.ContextVar("npu_async own kernel", default=False)
 
 
 @functools.cache
@@ -60,28 +56,3 @@ def computing_overload(op: OpOverload) -> OpOverload:
 
 def _inputs_of(op: OpOverload) -> list[str]:
     return [str(formal.type) for formal in op._schema.arguments if not formal.is_out]
-
-
-def by_torchs_steps(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    """Run the C++ that makes an op of other ops. `decompose` may take a tracer's steps instead."""
-    return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
-def own_kernel(name: str) -> Callable[..., Any]:
-    """Return the steps of an overload that has a kernel on hardware, although a step has none."""
-    base, _, overload = name.partition(".")
-
-    def steps(*args: Any, **kwargs: Any) -> Any:
-        op = getattr(getattr(torch.ops.aten, base), overload or "default")
-        token = _is_in_a_kernel.set(True)
-        try:
-            return by_torchs_steps(op, *args, **kwargs)
-        finally:
-            _is_in_a_kernel.reset(token)
-
-    return steps
-
-
-def is_in_own_kernel() -> bool:
-    """Return whether the current op is a step of one that `own_kernel` runs."""
-    return _is_in_a_kernel.get()

@@ -10,11 +10,12 @@ from torch._ops import OpOverload
 
 from npu_async.errors import ErrCode, Failure, Module, NotEmulatedError, host_tensor_failure
 from npu_async.ops.device_rules import mixed_devices_error
-from npu_async.ops.fallbacks import computing_overload, falls_back, is_in_own_kernel
+from npu_async.ops.fallbacks import computing_overload, falls_back
 from npu_async.ops.refusals import refusals_of
 from npu_async.ops.row import Runs
 from npu_async.ops.signature import Operand, Signature
 from npu_async.ops.table import row_of
+from npu_async.ops.torchs_steps import is_in_own_kernel
 from npu_async.ops.workspaces import ONLY_FOR_COPIES
 
 _LIST_OF_INDICES = torch._C.ListType(torch._C.OptionalType.ofTensor())

@@ -4,8 +4,8 @@ import torch
 
 from npu_async.ops import composed, costs, cube_costs, dropout, workspaces
 from npu_async.ops.composed_attention import attend
-from npu_async.ops.fallbacks import own_kernel
 from npu_async.ops.row import UNSIGNED, Bound, Indices, Row, Runs, Spreads
+from npu_async.ops.torchs_steps import own_kernel
 
 _CLASSES = Indices("target", bound=Bound.CLASSES)
 # An op that depends on the order of values cannot take a uint64 for an int64.
