@@ -125,7 +125,7 @@ def npu_check_overflow(grad: torch.Tensor | float) -> bool:
 
 def get_npu_overflow_flag() -> bool:
     if not is_support_inf_nan():
-        return bool(torch.ops.npu.npu_get_float_status(torch.zeros(8).npu()).cpu()[0])
+        return bool(torch.ops.npu.npu_get_float_status(torch.zeros(8, device="npu")).cpu()[0])
     text = "Unsupported api when soc_version >= Ascend910B1, please use npu_check_overflow"
     raise RuntimeError(text + pta_error(ErrCode.NOT_SUPPORT))
 
@@ -134,7 +134,7 @@ def clear_npu_overflow_flag() -> None:
     if is_support_inf_nan():
         warnings.warn("clear_npu_overflow_flag is useless from Ascend910B1 on.", stacklevel=2)
     else:
-        torch.ops.npu.npu_clear_float_status(torch.zeros(8).npu())
+        torch.ops.npu.npu_clear_float_status(torch.zeros(8, device="npu"))
 
 
 def current_blas_handle() -> None:
