@@ -157,7 +157,7 @@ def _checking_only_npus(_plain: object) -> Callable[..., None]:
 
 def _autocast_flex_attention(module: Any) -> None:
     """Let flex attention run under autocast, which casts the three inputs of its forward pass."""
-    key = torch._C.DispatchKey.AutocastPrivateUse1
+    key = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 
     def without_autocast(operator: Any, *args: Any, **kwargs: Any) -> Any:
         with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):

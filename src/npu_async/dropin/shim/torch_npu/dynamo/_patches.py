@@ -13,6 +13,7 @@ from npu_async.compat import new_config_entry
 from npu_async.errors import NotEmulatedError
 from torch_npu import _C, npu
 from torch_npu.dynamo import run_op_by_op
+from torch_npu.npu import streams
 
 _CONSTANT = ("current_device", "get_device_properties", "is_initialized")
 # torch_npu traces these into a graph. Here they end it, which `fullgraph=True` forbids.
@@ -47,7 +48,7 @@ def _mark_for_dynamo() -> None:
         reason = str(NotEmulatedError(f"torch.npu.{name} within a compiled graph"))
         marks = vars(never_compiled(getattr(npu, name)))
         marks.update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
-    for kind in (npu.Stream, npu.Event, npu.StreamContext):
+    for kind in (streams.Stream, streams.Event, npu.StreamContext):
         for method in filter(inspect.isfunction, (getattr(kind, name) for name in vars(kind))):
             never_compiled(method)
 
@@ -77,7 +78,7 @@ def _register_interface(interfaces: Any) -> None:
     """Describe the device in the form in which Dynamo, and the libraries that ask it, expect."""
 
     class NpuInterface(interfaces.DeviceInterface):  # type: ignore[misc]
-        device, Event, Stream = torch.device, npu.Event, npu.Stream
+        device, Event, Stream = torch.device, streams.Event, streams.Stream
         get_raw_stream = staticmethod(_C._npu_getCurrentRawStream)
         get_compute_capability = staticmethod(npu.get_device_name)
 

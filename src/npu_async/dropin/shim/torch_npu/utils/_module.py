@@ -26,7 +26,7 @@ def npu(self: nn.Module, device: int | None = None) -> Any:
     """Move the module to an NPU. Unlike a tensor's method, this takes only the device's number."""
     target = torch.device("npu") if device is None else torch.device("npu", device)
     cast_weight(self, target)
-    return self._apply(lambda tensor: tensor.npu(target))  # type: ignore[no-untyped-call]
+    return self._apply(lambda tensor: tensor.npu(target))
 
 
 def cast_weight(self: nn.Module, device: torch.device | None) -> None:
