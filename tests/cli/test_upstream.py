@@ -12,12 +12,19 @@ from npu_async.cli import isolation
 pytestmark = pytest.mark.slow
 needs_namespaces = pytest.mark.skipif(not isolation.can_isolate(), reason="it needs namespaces")
 TESTS = """
-import pytest, torch
+import pytest, torch, unittest
 from torch_npu.testing.testcase import TWO
 
 def test_passes(): assert torch.ones(2).npu().sum() == TWO
 def test_fails(): assert TWO == 3
 def test_skips(): pytest.skip()
+
+class TestThatLooksUpItsMethod(unittest.TestCase):
+    def __init__(self, name):
+        super().__init__(name)
+        self.method = getattr(self, name)
+
+    def test_is_collected(self): assert self.method == self.test_is_collected
 """
 
 
@@ -66,7 +73,7 @@ def test_it_lends_the_checkouts_helpers_and_counts_each_outcome(tmp_path):
         (tmp_path / name).write_text(text)
     (tmp_path / "list").write_bytes(b"\xef\xbb\xbfnpu/test_some\r\n")
     done = command("upstream", "--json", "--src", tmp_path, f"@{tmp_path / 'list'}")
-    assert json.loads(done.stdout)["total"] == {"passed": 1, "failed": 1, "skipped": 1}
+    assert json.loads(done.stdout)["total"] == {"passed": 2, "failed": 1, "skipped": 1}
     assert done.returncode == 1
     missing = command("upstream", "--src", tmp_path, "npu/test_other")
     assert missing.returncode == 2

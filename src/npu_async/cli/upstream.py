@@ -16,7 +16,10 @@ from npu_async.cli import isolation
 from npu_async.dropin.environment import COMMAND, UPSTREAM
 from npu_async.errors import InputError, printable, say
 
-_PYTEST = ("-m", "pytest", "-q", "--noconftest", "-c", os.devnull, "-p", "no:cacheprovider")
+_PYTEST = (
+    *("-m", "pytest", "-q", "--noconftest", "-c", os.devnull),
+    *("-p", "no:cacheprovider", "-p", "npu_async.cli.upstream_plugin"),
+)
 
 
 def upstream(
