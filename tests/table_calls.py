@@ -118,6 +118,8 @@ def _argument(formal, form):
 def arguments_for(op, form):
     """Return the arguments by name, with host tensors."""
     arguments = {formal.name: _argument(formal, form) for formal in op._schema.arguments}
+    if "size" in arguments and "dtype" in arguments:  # It makes a tensor, and is given none.
+        arguments["dtype"] = form.dtype
     gates = {"aten::gru_cell": 3, "aten::lstm_cell": 4}.get(op.name())
     if gates:  # torch 2.7 crashes on weights with fewer rows
         for name in ("w_ih", "w_hh"):

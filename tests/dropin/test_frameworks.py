@@ -71,7 +71,7 @@ def test_npu_smi_shows_memory_and_health_and_mstx_is_logged(job):
 def test_transfer_to_npu_rewrites_devices_wherever_upstream_does(job):
     done = job(*case("like_frameworks", "written_for_cuda"))
     assert done.log.find("call.new_group")
-    assert "transfer_to_npu changes 'weights-cuda.pt' to 'weights-npu.pt'" in done.err
+    assert "transfer_to_npu changes 'weights_cuda_of_a_very_long_run" in done.err
     assert "fill_uninitialized_memory is not emulated" in done.err
 
 

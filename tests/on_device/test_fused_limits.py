@@ -160,7 +160,14 @@ def test_a_call_that_hardware_refuses(text):
         REFUSED[text]()
 
 
+def stepped_in_bfloat16():
+    gradient, *state = ones(4, 2, dtype=BFLOAT)
+    scalars = 0.9, 0.999, 0.1, 0.0, 0.9, 0.999, 1e-8
+    npu.npu_apply_adam_w(*scalars, gradient, None, False, False, out=state)
+
+
 NOTED = {
+    "rounds beta2 to 1": stepped_in_bfloat16,
     "k-axis of less than 256": lambda: gathered(8),
     "only one of zeros": lambda: gathered(256, has_bias=True),
     "no multiple of 32 bytes": lambda: rotated((2, 2, 4, 8), (1, 1, 4, 8)),

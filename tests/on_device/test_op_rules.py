@@ -43,6 +43,9 @@ REFUSED = {
     "aclnnInplaceNormal.*DT_COMPLEX64": lambda: torch.randn(2, dtype=torch.cfloat, device="npu"),
     "aclnnDropoutDoMask.*DT_DOUBLE": lambda: F.dropout(ones(2, dtype=torch.double)),
     "aclnnInplaceZero.*DT_UINT32": lambda: torch.zeros(2, dtype=torch.uint32, device="npu"),
+    "aclnnInplaceOne.*DT_COMPLEX64": lambda: torch.ones(2, dtype=torch.cfloat, device="npu"),
+    "aclnnInplaceOne.*DT_UINT16": lambda: torch.ones_like(ones(2, dtype=torch.uint16)),
+    "Promotion for uint16": lambda: ones(2, dtype=torch.uint16) << ints(20, 20),
     "aclnnEqTensor.*DT_UINT16": lambda: ones(2, dtype=torch.uint16) == 1,
     "aclnnMul.*other not implemented for DT_UINT16": lambda: ones(2) * ones(2, dtype=torch.uint16),
     "aclnnSWhere.*DT_FLOAT8_E5M2": lambda: torch.where(
@@ -121,6 +124,15 @@ def test_it_is_accepted_by_both_front_doors(name):
 
     assert function(lambda values, dtype: on_host(values, dtype).npu()).tolist() == expected
     assert npu.run(in_a_launch).tolist() == expected
+
+
+def test_a_comparison_of_uint64_is_named_as_our_gap():
+    with pytest.raises(NotImplementedError, match=r"ge on a tensor of torch\.uint64"):
+        torch.ge(ones(2, dtype=torch.uint64), 2)
+
+
+def test_ones_are_judged_by_the_dtype_that_is_asked_for():
+    assert torch.ones_like(ones(1, dtype=torch.cfloat), dtype=torch.int32).tolist() == [1]
 
 
 def test_the_host_casts_float8_on_its_way_there():

@@ -54,6 +54,7 @@ def test_a_computed_value_saturates_and_sets_the_flag(compute, expected):
 def test_an_infinity_that_is_only_moved_stays():
     scores = halves(torch.inf, 1).masked_fill(torch.tensor([False, True]).npu(), -torch.inf)
     assert torch.cat([scores.clone(), torch.full_like(scores, torch.inf)]).isinf().all()
+    assert torch.maximum(scores, scores).sort().values.isinf().all()
     assert not get_npu_overflow_flag()
 
 

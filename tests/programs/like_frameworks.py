@@ -77,8 +77,8 @@ def written_for_cuda():
         torch.ones(1).cuda(torch.device("cuda:0"))
     with raises("must be int", TypeError):
         torch.nn.Linear(1, 1).cuda(torch.device("cuda:0"))
-    with raises("weights-npu.pt", FileNotFoundError):
-        torch.load("weights-cuda.pt")
+    with raises("weights_npu_of_a_very_long_run_at_its_epoch_0010.pt", FileNotFoundError):
+        torch.load("weights_cuda_of_a_very_long_run_at_its_epoch_0010.pt")
     with raises("set_task_queue_enable is not emulated"):
         torch.cuda.set_task_queue_enable(0)
     assert not hasattr(torch.cuda, "get_soc_version")

@@ -50,9 +50,12 @@ def grouped_calls(group):
     backend._group_start()
     works.append((dist.irecv if RANK == 0 else dist.isend)(message, 1 - RANK, group))
     backend._group_end()
+    in_a_batch = ones() * RANK
+    call = dist.P2POp(dist.irecv if RANK == 0 else dist.isend, in_a_batch, 1 - RANK, group)
+    works += dist.batch_isend_irecv([call])
     backend._group_end()
-    assert [work.is_completed() for work in works] == [True] * 3
-    assert [tensor[0].item() for tensor in (first, second, message)] == [2, 2, 1]
+    assert [work.is_completed() for work in works] == [True] * 4
+    assert [tensor[0].item() for tensor in (first, second, message, in_a_batch)] == [2, 2, 1, 1]
 
 
 def hccl_settings():

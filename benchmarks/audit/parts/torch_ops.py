@@ -60,7 +60,6 @@ _NOT_COMPARED = {
     "its function is shared with another op, or checks in a way that cannot be followed": """
         relu repeat_interleave bucketize _fft_c2c _fft_c2r _fft_r2c
     """,
-    "it has the wider list of `fill`, as docs/fidelity.md says": "ones ones_like",
     "quantized tensors are not emulated": "quantize_per_channel quantize_per_tensor",
     "it is for a later chip": "_scaled_mm _scaled_mm_v2",
 }

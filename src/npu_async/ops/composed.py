@@ -41,6 +41,17 @@ def zeros(size: list[int], **options: Any) -> Tensor:
     return torch.zeros(size, **options)
 
 
+# These two take torch's own steps, but have a shorter list of dtypes than `fill_`.
+
+
+def ones(size: list[int], **options: Any) -> Tensor:
+    return torch.empty(size, **options).fill_(1)
+
+
+def ones_like(input: Tensor, **options: Any) -> Tensor:
+    return torch.empty_like(input, **options).fill_(1)
+
+
 def histc(input: Tensor, *args: Any, **options: Any) -> Tensor:
     """Count values of any dtype in bins, where the CPU's kernel takes no integers."""
     values = input if input.is_floating_point() else input.float()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from npu_async.ops import workspaces
-from npu_async.ops.declare import kernel, need, operator
+from npu_async.ops.declare import kernel, need, note, operator
 from npu_async.ops.dtypes import HALF, need_floats, wide
 
 _SCALARS = "beta1_power beta2_power lr weight_decay beta1 beta2 epsilon".split()
@@ -79,6 +79,8 @@ def _fills_its_storage(tensor: Tensor) -> bool:
 )
 def _with_out(out: list[Tensor], grad: Tensor, **arguments: Any) -> tuple[Tensor, ...]:
     """Take the step. As on hardware, a part of a larger buffer is stepped in a copy."""
+    if out and torch.tensor(arguments["beta2"], dtype=out[0].dtype, device="cpu") == 1:
+        note(f"rounds beta2 to 1 in {out[0].dtype}, as on hardware, so the variance stays as it is")
     with torch.no_grad():
         stepped = [
             tensor

@@ -1,7 +1,7 @@
 """What hardware refuses in a call of one of torch's ops: dtypes, dimensions and formats."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -93,6 +93,8 @@ def _judged_dtypes(
     """Return the dtypes that have to be in the op's list, each with its argument's name."""
     formals = op._schema.arguments
     inputs = [one for one in signature.operands if not formals[one.position].is_out]
+    if judged is Judged.MADE and signature.wanted_dtype is not None:
+        return [("self", signature.wanted_dtype)]
     if not inputs:  # It makes a tensor, and has yet to give `out=` its size.
         return [("out", operand.dtype) for operand in signature.operands[:1]]
     on_device = [operand for operand in inputs if operand.is_on_device]
@@ -101,7 +103,7 @@ def _judged_dtypes(
         takes_a_number = any(formal.type == torch._C.NumberType.get() for formal in formals)
         if takes_a_number or any(one.is_empty for one in inputs):
             return []
-        return [("self", _promoted(inputs))]
+        return [("self", promoted_dtype(inputs))]
     return [
         (formals[operand.position].name if operand.position else "self", operand.dtype)
         for operand in (on_device if judged is Judged.EACH else on_device[:1])
@@ -109,7 +111,7 @@ def _judged_dtypes(
     ]
 
 
-def _promoted(operands: list[Operand]) -> torch.dtype:
+def promoted_dtype(operands: Sequence[Operand]) -> torch.dtype:
     """Return the dtype that torch computes in. A scalar counts only if it is of a higher kind."""
 
     def kind_of(dtype: torch.dtype) -> tuple[bool, ...]:

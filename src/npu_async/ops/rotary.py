@@ -45,7 +45,10 @@ def _check_heads_first(x: Tensor) -> None:
     """Refuse what CANN finds too slow in the layout BNSD, when all heads share the factors."""
     batch, heads, positions, width = x.shape
     if width // 2 * x.itemsize % _ALIGNMENT == 0:
-        text = "when input is BNSD layout and B * N is large, please do not use this operator"
+        text = (
+            "when input is BNSD layout and  B * N is large or D is not aligned, "
+            "please do not use RotaryPositionEmbedding fusion operator"
+        )
         need(batch * heads <= _MOST_HEADS_FOR_A_POSITION * positions, text)
     elif width < _NARROW_HEAD:
         note(

@@ -67,6 +67,7 @@ class Judged(Enum):
 
     FIRST = auto()  # its first tensor, or the one that it makes if it is given none
     EACH = auto()  # each tensor on the device that it is given
+    MADE = auto()  # the dtype that it is asked for, or else its first tensor's
     PROMOTED = auto()  # the dtype to which its arguments are promoted
 
 
@@ -132,6 +133,8 @@ class Row:
     takes_int32: str | None = None
     # It takes these dtypes, which the CPU computes only as int64.
     widens: frozenset[torch.dtype] = frozenset()
+    # Its result is a mask, whatever it has widened.
+    compares: bool = False
     # It takes factors of different floating dtypes, and gives the first one's.
     multiplies: bool = False
     # Asked to cast to float64, it warns and gives float32.

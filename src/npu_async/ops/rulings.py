@@ -11,8 +11,8 @@ from torch._ops import OpOverload
 from npu_async.errors import ErrCode, Failure, Module, NotEmulatedError, host_tensor_failure
 from npu_async.ops.device_rules import mixed_devices_error
 from npu_async.ops.fallbacks import computing_overload, falls_back
-from npu_async.ops.refusals import refusals_of
-from npu_async.ops.row import Runs
+from npu_async.ops.refusals import promoted_dtype, refusals_of
+from npu_async.ops.row import UNSIGNED, Runs
 from npu_async.ops.signature import Operand, Signature
 from npu_async.ops.table import row_of
 from npu_async.ops.torchs_steps import is_in_own_kernel
@@ -265,15 +265,19 @@ class _Case:
 
     def _is_unsigned(self, operand: Operand) -> bool:
         """Return whether the op takes its dtype, which the CPU's kernel lacks."""
+        if self._row.widens and operand.dtype in UNSIGNED - self._row.widens:
+            raise NotEmulatedError(f"{self._row.op_name} on a tensor of {operand.dtype}")
         return operand.dtype in self._row.widens and not self._op._schema.is_mutable
 
     def _result_dtype(self, mixes_floats: bool) -> torch.dtype | None:
         """Return the dtype that the result has on hardware, if casts make it another here."""
         if mixes_floats:
             return self._filled[0].dtype
-        first = next(iter(self._on_device), None)
-        is_a_comparison = self._row.op_name in ("ge", "gt", "le", "lt")
-        return first.dtype if first and self._is_unsigned(first) and not is_a_comparison else None
+        if self._row.compares or not any(map(self._is_unsigned, self._on_device)):
+            return None
+        if torch.Tag.pointwise in self._op.tags:
+            return promoted_dtype(self._signature.operands)
+        return self._on_device[0].dtype
 
     def _narrowed(self) -> list[Cast]:
         """Return float32 for the `dtype` argument of a cast to float64, and warn of that."""

@@ -15,7 +15,9 @@ from npu_async.ops.table import row_of
 
 UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"
 # These cannot overflow, although their rows do not say that they only move elements.
-_EXACT = ("fill", "abs", "neg", "_npu_reshape_and_cache")
+_EXACT = """
+    abs amax amin clamp clamp_max clamp_min fill maximum minimum neg relu _npu_reshape_and_cache
+""".split()
 # These can, although their rows say so.
 _ADDING = ("index_add", "scatter_add")
 
@@ -82,6 +84,6 @@ def _computes(call: OpCall) -> bool:
 @functools.cache
 def _always_computes(op: OpOverload) -> bool:
     row, name = row_of(op.name()), op.overloadpacket.__name__.removesuffix("_")
-    if falls_back(op) or name in _EXACT:
+    if falls_back(op) or row.chooses or name in _EXACT:
         return False
     return name in _ADDING or not row.moves

@@ -100,7 +100,7 @@ def _run_composed(op: OpOverload, composed: Callable[..., Any], *args: Any, **kw
     """Apply the op's rules, unless it is only being traced, and compute it from other ops."""
     call = OpCall(op, args, kwargs)
     tensors = [tensor for _, tensor in call.tensors()]
-    if tensors and all(map(has_values, tensors)):
+    if all(map(has_values, tensors)):
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), "npu")
         call.adjust(_ruling_on(op, call.signature(str(device), _operand_of)))
     return composed(*call.args, **call.kwargs)

@@ -42,13 +42,14 @@ class _Message(NamedTuple):
 
 @dataclass
 class _Batch:
-    """What a group has been given between `start_coalescing` and `end_coalescing`."""
+    """What a group has been given while it coalesces, or within one of HCCL's own groups."""
 
     sends: list[_Message] = field(default_factory=list)
     receives: list[_Message] = field(default_factory=list)
     works: list[int] = field(default_factory=list)  # the handles that were given out within it
     awaited: list[Awaited] = field(default_factory=list)
     depth: int = 0  # of HCCL's own groups
+    is_coalescing: bool = False
 
 
 class CapturedWork(NamedTuple):
@@ -171,7 +172,10 @@ class Groups:
             batch.awaited += self._awaited[work]
 
     def start_coalescing(self, handle: int) -> None:
-        self._batches[handle] = _Batch()
+        """Begin a batch, or join HCCL's open group. An error may have left a batch open."""
+        if handle not in self._batches or not self._batches[handle].depth:
+            self._batches[handle] = _Batch()
+        self._batches[handle].is_coalescing = True
 
     def start_hccl_group(self, handle: int) -> None:
         """Begin one of HCCL's own groups of calls. They can be nested."""
@@ -180,10 +184,10 @@ class Groups:
     def end_hccl_group(self, handle: int) -> None:
         """End such a group. The end of the outermost one waits for all its calls, as HCCL does."""
         batch = self._batches.get(handle)
-        if batch is None:
+        if batch is None or not batch.depth:
             raise RuntimeError("hcclGroupEnd has no hcclGroupStart before it")
         batch.depth -= 1
-        if batch.depth == 0:
+        if not (batch.depth or batch.is_coalescing):
             self.end_coalescing(handle, work := native.new_handle())
             for target in self._awaited.pop(work):
                 if isinstance(target.op, Work):  # or else a graph has captured it
@@ -195,7 +199,13 @@ class Groups:
 
     def end_coalescing(self, handle: int, work: int) -> None:
         """Issue the batch's messages as one work, and make its handles stand for the whole."""
-        batch = self._batches.pop(handle)
+        batch = self._batches[handle]
+        if batch.depth:  # The end of HCCL's group around it issues them.
+            batch.is_coalescing = False
+            batch.works.append(work)
+            self._awaited[work] = []
+            return
+        del self._batches[handle]
         if peers := tuple(message.peer for message in (*batch.sends, *batch.receives)):
             call = inputs.Collective(work, "batch_isend_irecv", peers=peers)
             sent = [message.tensor for message in batch.sends]

@@ -268,6 +268,8 @@ ACCEPTED = {
     "norm": Accepts(FLOATS),
     "normal": Accepts(REAL | BOOL, aclnn="InplaceNormal"),
     "one_hot": Accepts(WIDE_INTS),
+    "ones": Accepts(REAL | BOOL, Judged.MADE, aclnn="InplaceOne"),
+    "ones_like": Accepts(REAL | BOOL, Judged.MADE, aclnn="InplaceOne"),
     "_pdist_forward": Accepts(NO_BFLOAT16, dimensions=None, aclnn="Pdist"),
     "polar": Accepts(frozenset({float32})),
     "pow": Accepts(ALL, Judged.EACH, aclnn="PowTensorTensor"),

@@ -13,7 +13,7 @@ import torch
 from npu_async.dropin.notes import note
 
 _DEVICE_KEYWORDS = ("device", "device_type", "map_location", "device_id")
-_DEVICES_AND_BACKENDS = re.compile(r"(\w+(:\w+)?,?)+")
+_DEVICES_AND_BACKENDS = re.compile(r"\w+(:\w+)?(,\w+(:\w+)?)*")
 
 
 def _replaced(text: str, old: str, new: str) -> str:
