@@ -33,6 +33,8 @@ GRPO = """
 """.split()
 GRPO_ENV = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Ray lowers its workers' priority, and beside another job they would then hardly run.
+    "RAY_worker_niceness": "0",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_USE_AOT_COMPILE": "0",
