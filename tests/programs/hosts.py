@@ -239,7 +239,7 @@ def reduces_for_ever():
 
 def backend_methods():
     options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
-    options.hccl_config = {"group_name": "mine", "hccl_buffer_size": 10, "unknown": 1.5}
+    options.hccl_config = {"group_name": "mine", "hccl_buffer_size": 10, "unknown": 1}
     hosts = join(pg_options=options)
     backend = dist.group.WORLD._get_backend(torch.device("npu"))
     assert isinstance(backend, torch_npu._C._distributed_c10d.ProcessGroupHCCL)

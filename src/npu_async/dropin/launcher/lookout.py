@@ -22,6 +22,8 @@ _POLLS_IN_A_ROW = 30  # a thread that has timed out less often may be waiting fo
 _IDLE_WORK = MILLISECOND  # of CPU time between two waits, or a tenth of a wait
 _IDLE_SHARE = 1 / 3  # of a core, which leaves room for a process's threads that poll
 _LEAST_SHARE_OF_A_WORKER = 1 / 20
+_LEAST_SHARE_WHEN_STARVED = 1 / 50
+_PASSES_ASLEEP = 4  # in a row, since a pass can miss the turn as it goes from one to another
 _LONGEST_PAUSE = 0.1  # seconds, in which a thread gets a core even on a busy machine
 
 
@@ -80,7 +82,8 @@ class Lookout:
             if after.keys() != before.keys():
                 continue
             spent = {pid: after[pid] - before[pid] for pid in after}
-            if _is_idle(spent, pollers, (time.monotonic() - began) * SECOND):
+            period = (time.monotonic() - began) * SECOND
+            if _is_idle(spent, pollers, period) and not _take_turns(spent, pollers, period):
                 self._quiet_at = time.monotonic()
                 return True
         return False
@@ -165,6 +168,16 @@ def _is_idle(spent: dict[int, int], pollers: Collection[int], period: float) -> 
     allowed, least = max(_IDLE_WORK, period * _IDLE_SHARE), period * _LEAST_SHARE_OF_A_WORKER
     together = sum(used for pid, used in spent.items() if used > least and pid not in pollers)
     return max(together, *spent.values(), 0) < allowed
+
+
+def _take_turns(spent: dict[int, int], pollers: Collection[int], period: float) -> bool:
+    """Return whether the processes that have worked are not all asleep at once, time after time.
+
+    On a busy machine they get too little of a core for their CPU time to show that they work.
+    """
+    least = period * _LEAST_SHARE_WHEN_STARVED
+    workers = [pid for pid, used in spent.items() if used > least and pid not in pollers]
+    return not all(is_asleep(pid) for _ in range(_PASSES_ASLEEP) for pid in workers)
 
 
 def _fall_asleep(pids: list[int], give_up_at: float) -> bool:
