@@ -13,7 +13,7 @@ CLIENTS ?= huggingface deepspeed llamafactory swift torchtitan vllm verl
 BY_SHAPES := tests/by_shapes
 SIDE_BY_SIDE = $(MAKE) --no-print-directory --jobs 2 --output-sync
 SANITIZED := NPU_ASYNC_CACHE=$(abspath $(ENV))/sanitized # since the cache's key leaves out CXX
-.PHONY: test-opinfo test-on-device test-by-shapes sanitize
+.PHONY: test-on-host test-in-idle-time test-opinfo test-on-device test-by-shapes sanitize
 .PHONY: demo built test quick lock matrix oldest clients stress lint golden bench bench-recovery
 
 demo: $(INSTALLED)
@@ -31,8 +31,16 @@ built: $(READY)
 	$(BIN)/npu-async build
 
 test: built
+	$(MAKE) --no-print-directory --jobs 2 test-on-host test-in-idle-time
+
+test-on-host:
 	$(BIN)/pytest -q -n 2 --dist worksteal
-	$(SIDE_BY_SIDE) test-opinfo test-on-device test-by-shapes
+
+# The tests of jobs wait for a quarter of their time, which is enough for these.
+test-in-idle-time:
+	nice -n 5 $(MAKE) --no-print-directory --jobs 1 --keep-going \
+		test-opinfo test-on-device test-by-shapes > $(ENV)/on-device.txt 2>&1; \
+		status=$$?; cat $(ENV)/on-device.txt; exit $$status
 
 quick: built
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
