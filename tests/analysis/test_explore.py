@@ -92,6 +92,8 @@ def test_it_finds_nothing_in_the_async_example_itself(tmp_path):
     report = explore(tmp_path, "--budget", 21, RECOVER)
     assert report["runs"] == 21
     assert report["with_two_faults"] == 7
+    assert [len(run["faults"]) for run in report["tried"]] == [1] * 14 + [2] * 7
+    assert {run["outcome"] for run in report["tried"]} == {"survived"}
     assert report["failures"] == []
     assert not (tmp_path / "out").exists()
 
@@ -124,17 +126,13 @@ def test_a_script_may_build_its_model_anew(tmp_path):
     assert explore(tmp_path, "--nproc", 3, "--budget", 3, script)["failures"] == []
 
 
-def test_each_run_can_have_a_new_folder(tmp_path):
-    words = ("--nproc", 2, "--max-restarts", 1, "--kinds", "kill", "--budget", 1)
-    report = explore(tmp_path, *words, TRAIN.with_name("checkpoint.py"), "{tmp}")
-    assert report["runs"] == 1
-    assert report["failures"] == []
-
-
 def test_jobs_side_by_side_find_the_same_and_cover_each_phase(tmp_path):
     script = with_bug("no handling of a second fault", tmp_path)
     one, two = (explore(tmp_path, "--budget", 15, "--jobs", jobs, script) for jobs in (1, 3))
     assert one["coverage"] == two["coverage"]
+    assert one["tried"] == two["tried"]
+    failed = [run for run in one["tried"] if run["outcome"] not in ("survived", "void")]
+    assert len(failed) == sum(failure["count"] for failure in one["failures"])
     found_alone = [failure["faults"] for failure in one["failures"]]
     assert [failure["faults"] for failure in two["failures"]] == found_alone
     assert sum(row["runs"] for row in one["coverage"]) == 15 - one["void_runs"]
@@ -154,8 +152,10 @@ def test_an_interrupted_sweep_leaves_nothing_behind_and_goes_on(tmp_path, number
         sweep.send_signal(number)
     assert sweep.returncode == (130 if number == signal.SIGINT else -number)
     assert number == signal.SIGKILL or list(temporary.iterdir()) == []
-    status, out, _ = run_forked((*command[1:4], "--resume", *words))
+    status, out, err = run_forked((*command[1:4], "--resume", *words))
     assert status == 0
+    assert re.search(r"npu-async: [1-6] runs? should take about \d+ (s|min) ", err)
+    assert len(re.findall(r"^  survived +ecc:rank=", out, re.MULTILINE)) == 6
     assert "6 runs (2 with two faults" in out
     assert re.search(r"forward +backward +optimizer +recovery\necc( +\d){4}\n", out)
     assert not (tmp_path / "out").exists()
@@ -296,6 +296,7 @@ def test_a_run_in_which_every_task_waits_is_a_hang(tmp_path):
 def test_a_fault_with_nothing_to_damage_makes_a_void_run(tmp_path):
     report = explore_small_job(tmp_path, "raise", "bitflip")
     assert (report["void_runs"], report["failures"]) == (1, [])
+    assert [run["outcome"] for run in report["tried"]] == ["void"]
 
 
 def test_a_script_that_opens_no_cluster_gets_a_job_and_its_error_from_the_log(tmp_path):

@@ -33,6 +33,7 @@ _INTERRUPTED = 130
 # A run counts as hung after these seconds, these skips of the clock and these fault-free runs.
 _SPARE_SECONDS, _SKIPS, _HEALTHY_RUNS = 15, 3, 5
 _SECONDS_BETWEEN_LINES = 10  # of progress, where no terminal can show a bar
+_MOST_SECONDS_SHOWN = 120  # A longer time is given in minutes.
 
 
 def explore(
@@ -42,18 +43,30 @@ def explore(
         int | None,
         typer.Option(metavar="N", help="Ranks of a torch_npu script.", min=1, max=MAX_PROCESSES),
     ] = None,
-    kinds: Annotated[str, typer.Option(metavar="K,...", help="Kinds of fault.")] = "uce,ecc,link",
-    budget: Annotated[int, typer.Option(metavar="RUNS", help="Schedules to try.", min=1)] = 60,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For scenario files.")] = Path(
-        "failures"
-    ),
-    seed: Annotated[int, typer.Option(metavar="S", help="Chooses the schedules.")] = 0,
+    kinds: Annotated[
+        str, typer.Option(metavar="K,...", help="Kinds of fault to try.")
+    ] = "uce,ecc,link",
+    budget: Annotated[
+        int,
+        typer.Option(
+            metavar="RUNS", help="Runs with faults. Shrinking a failure takes a few more.", min=1
+        ),
+    ] = 60,
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where scenario files go. None is overwritten.")
+    ] = Path("failures"),
+    seed: Annotated[int, typer.Option(metavar="S", help="Chooses the faults.")] = 0,
     jobs: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Trials at a time.", min=1, max=MAX_PROCESSES),
+        typer.Option(
+            metavar="N",
+            help="Runs at a time. Default: 1, or on Ray every CPU.",
+            min=1,
+            max=MAX_PROCESSES,
+        ),
     ] = None,
     ray: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Run the trials on this Ray cluster.")
+        str | None, typer.Option(metavar="ADDRESS", help="Make the runs on this Ray cluster.")
     ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with a sweep that was interrupted.")
@@ -110,6 +123,7 @@ def explore(
         with_own_seeds, usual = _run_without_faults(trials, search)
         trials.timeout = timeout or _time_limit(usual, skip_after, jobs or 1)
         trials.expected = search.expected_result
+        _say_how_long(budget - len(progress.known), usual, jobs, is_on_ray=ray is not None)
         rate, failures = _sweep(search, budget, progress, trials.run)
         if is_script and nproc and hash_seeds.is_left_to_us():
             trials.may_share_hash_seed = False
@@ -187,6 +201,27 @@ def _time_limit(ran: Ran, skip_after: float, jobs: int) -> float:
     return limit
 
 
+def _say_how_long(runs: int, ran: Ran, jobs: int | None, is_on_ray: bool) -> None:
+    """Say how long so many runs should take, given a fault-free one."""
+    if runs < 1:
+        return
+    at_a_time = (jobs or 1) if is_on_ray else min(jobs or 1, os.cpu_count() or 1)
+    duration = _in_words(math.ceil(runs / at_a_time) * ran.seconds)
+    if is_on_ray and jobs is None:
+        duration += " divided by the cluster's CPUs"
+    say(
+        f"{runs} run{'' if runs == 1 else 's'} should take about {duration} at the fault-free "
+        "run's pace; recoveries, hangs and shrinking add to that"
+    )
+
+
+def _in_words(seconds: float) -> str:
+    """Write a duration roughly, such as "40 s" or "12 min"."""
+    if seconds < _MOST_SECONDS_SHOWN:
+        return f"{math.ceil(seconds)} s"
+    return f"{seconds / 60:,.0f} min"
+
+
 def _sweep(
     search: Search, budget: int, progress: ProgressFile, rerun: Runner
 ) -> tuple[float, list[Failure]]:
@@ -206,7 +241,9 @@ def _sweep(
             bar.update(task, advance=1, description=f"exploring; {failed} failed", refresh=True)
             if not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 last_line = time.monotonic()
-                say(f"{done} of {budget} runs; {failed} failed")
+                seconds_a_run = (last_line - began) / max(len(progress.known) - known, 1)
+                left = _in_words((budget - done) * seconds_a_run)
+                say(f"{done} of {budget} runs; {failed} failed; about {left} left")
         rate = (len(progress.known) - known) / (time.monotonic() - began)
         task, failures = bar.add_task("shrinking", total=len(search.failures)), []
         for failure in search.failures.values():

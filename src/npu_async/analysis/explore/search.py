@@ -79,6 +79,7 @@ class Search:
     runs: int = 0
     void_runs: int = 0
     with_two_faults: int = 0
+    tried: dict[Schedule, str] = field(default_factory=dict)  # "survived", "void" or how it failed
     failures: dict[Cause, Failure] = field(default_factory=dict)
     covered: Counter[tuple[str, str]] = field(default_factory=Counter)  # by kind and phase
     failed: Counter[tuple[str, str]] = field(default_factory=Counter)
@@ -139,6 +140,7 @@ class Search:
         failures: dict[Cause, Failure] = {}
         for faults in by_kind.values():
             if failure := self._judge(faults, outcomes[faults]):
+                self.tried[faults] = failure.how
                 self.failed[faults[0].kind, self._phase_of(faults)] += 1
                 failures.setdefault(failure.cause, failure)
         return [failure for cause, failure in failures.items() if cause not in self.failures]
@@ -204,7 +206,9 @@ class Search:
             self.covered.setdefault(cell, 0)
         else:
             self.covered[cell] += 1
+        self.tried[faults] = "void" if ran.is_void else "survived"
         if failure := self._judge(faults, ran):
+            self.tried[faults] = failure.how
             self.failed[cell] += 1
             if failure.cause in self.failures:
                 self.failures[failure.cause].runs += 1

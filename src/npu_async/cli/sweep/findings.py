@@ -73,7 +73,7 @@ def _write_beside_others(out: Path, stem: str, text: str) -> Path:
 
 
 def report(search: Search, rate: float, saved: list[Saved], as_json: bool) -> None:
-    """Print the failures and the coverage. `rate` is in runs a second."""
+    """Print what was tried, the failures and the coverage. `rate` is in runs a second."""
     if as_json:
         fields = {name: getattr(search, name) for name in ("runs", "with_two_faults", "void_runs")}
         coverage = [
@@ -81,9 +81,17 @@ def report(search: Search, rate: float, saved: list[Saved], as_json: bool) -> No
             for (kind, phase), runs in sorted(search.covered.items())
         ]
         failures = [failure.as_json() for failure in saved]
+        tried = [
+            {"faults": list(map(str, faults)), "outcome": outcome}
+            for faults, outcome in search.tried.items()
+        ]
         fields |= {"runs_per_second": rate, "failures": failures, "coverage": coverage}
-        print(json.dumps(fields, default=Explanation.to_dict))
+        print(json.dumps(fields | {"tried": tried}, default=Explanation.to_dict))
         return
+    print("tried:")
+    for faults, outcome in search.tried.items():
+        print(printable(f"  {outcome:<14}{' and '.join(map(str, faults))}"))
+    print()
     for failure in saved:
         error = f": {failure.error}" if failure.error else ""
         print(printable(f"{failure.how}{error} (in {failure.runs} of the runs)"))
