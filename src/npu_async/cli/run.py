@@ -52,28 +52,46 @@ def run(
     words: Words,
     is_a_module: IsAModule = False,
     nproc: Annotated[
-        int | None, _option("N", "Start N ranks, as torchrun would.", min=1, max=MAX_PROCESSES)
+        int | None,
+        _option(
+            "N",
+            f"Start N ranks, up to {MAX_PROCESSES}, as torchrun would.",
+            min=1,
+            max=MAX_PROCESSES,
+        ),
     ] = None,
     nnodes: Annotated[
         int | None,
-        _option("M", "By shapes, M nodes of N ranks. Few really run.", min=1, max=MAX_RANKS),
+        _option(
+            "M",
+            "By shapes, emulate M nodes of N ranks, of which only a few really run.",
+            min=1,
+            max=MAX_RANKS,
+        ),
     ] = None,
     real_ranks: Annotated[
-        str | None, _option("RANKS", "Of several nodes, run these too: 3,8-11 or all.")
+        str | None,
+        _option("RANKS", "In a job of several nodes, really run these ranks too: 3,8-11 or all."),
     ] = None,
     devices: Annotated[
-        int, _option("N", "Devices on each node. By shapes, an A3 node has 16.")
+        int, _option("N", "Devices on each node, up to 64. By shapes, an A3 node has 16.")
     ] = DEFAULT_DEVICES,
     chip: Annotated[str, _option("NAME", "A chip's name, A2 or A3.")] = DEFAULT_CHIP,
     fault: Annotated[
-        list[str] | None, _option("SPEC", "Such as uce:rank=1,step=3,target=param. Repeatable.")
+        list[str] | None,
+        _option("SPEC", "A fault, such as uce:rank=1,step=3,target=param. Repeatable."),
     ] = None,
-    scenario: Annotated[Path | None, _option("FILE", "Faults in TOML.")] = None,
+    scenario: Annotated[Path | None, _option("FILE", "Take faults from this TOML file.")] = None,
     seed: Annotated[int, _option("S", "Chooses damage, landings and the ranks' hash seeds.")] = 0,
-    log: Annotated[Path | None, _option("FILE", "Write the merged event log.")] = None,
-    max_restarts: Annotated[int, _option("N", "Restart all ranks after a failure.", min=0)] = 0,
+    log: Annotated[Path | None, _option("FILE", "Write one event log for all processes.")] = None,
+    max_restarts: Annotated[
+        int, _option("N", "With --nproc, restart all ranks after a failure, up to N times.", min=0)
+    ] = 0,
     keep_survivors: Annotated[
-        bool, typer.Option("--keep-survivors", help="A rank's death does not end the others.")
+        bool,
+        typer.Option(
+            "--keep-survivors", help="With --nproc, a rank's death does not end the others."
+        ),
     ] = False,
     timeout: Annotated[
         float | None, _option("SECONDS", "End the program after this much real time; exit 124.")
@@ -90,7 +108,10 @@ def run(
         typer.Option("--compare", help="Run it with no fault first; exit 5 unless both end alike."),
     ] = False,
     unchecked: Annotated[
-        str | None, _option("PART,...", "Lost on purpose: optimizer, lr, buffers, scaler, damage.")
+        str | None,
+        _option(
+            "PART,...", "What the job loses on purpose: optimizer, lr, buffers, scaler, damage."
+        ),
     ] = None,
     shapes_only: Annotated[
         bool, typer.Option("--shapes-only", help="Keep no values in large tensors, nor any file.")

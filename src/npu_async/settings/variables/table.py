@@ -239,6 +239,10 @@ _SCRIPTS = (
 )
 
 _OTHERS = (
+    Row("NPU_ASYNC_CACHE", "The folder of [the native backend](scripts.md#the-native-backend)"),
+    Row("NPU_ASYNC_ROLE", "The [role](roles.md#names) of a process and its children"),
+    Row("NPU_ASYNC_SECRET", "Admits a node to a job of [several nodes](scripts.md#several-nodes)"),
+    Row("NPU_ASYNC_UPSTREAM", "A checkout of [upstream's tests](fidelity.md#upstreams-own-tests)"),
     Row(
         """
         RANK LOCAL_RANK GROUP_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT
