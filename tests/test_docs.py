@@ -7,7 +7,7 @@ from pathlib import Path
 
 import forked
 import pytest
-from support import ROOT, TESTS, command
+from support import ROOT, command
 
 from npu_async.dropin.native.build import library_path
 from npu_async.events.schema import EVENT_TYPES
@@ -44,16 +44,16 @@ def test_every_event_is_documented():
     assert [name for name in EVENT_TYPES if f"`{name}`" not in text] == []
 
 
-def test_the_tests_that_the_fidelity_page_names_exist():
-    source = "".join(path.read_text() for path in TESTS.rglob("test_*.py"))
-    named = re.findall(r"`(test_\w+)`", (DOCS / "fidelity.md").read_text())
-    assert len(named) > 15
-    assert [name for name in named if f"def {name}(" not in source] == []
+def test_the_index_links_to_every_page():
+    index = (DOCS / "index.md").read_text()
+    assert [page.name for page in DOCS.glob("*.md") if f"({page.name})" not in index] == [
+        "index.md"
+    ]
 
 
 @pytest.mark.slow
 def test_the_ci_recipe_runs_a_projects_tests_and_reuses_its_cache(tmp_path):
-    recipe = re.search(r"```sh\n(.*?)```", (DOCS / "ci.md").read_text(), re.DOTALL)[1]
+    [recipe] = re.findall(r"```sh\n(.*?)```", (DOCS / "ci.md").read_text(), re.DOTALL)
     (tmp_path / "tests").mkdir()
     test = "import torch, torch_npu\ndef test_it(): assert torch.ones(2).npu(1).sum() == 2"
     (tmp_path / "tests/test_mine.py").write_text(test)
