@@ -14,7 +14,7 @@ BY_SHAPES := tests/by_shapes
 SIDE_BY_SIDE = $(MAKE) --no-print-directory --jobs 2 --output-sync
 SANITIZED := NPU_ASYNC_CACHE=$(abspath $(ENV))/sanitized # since the cache's key leaves out CXX
 .PHONY: test-on-host test-in-idle-time test-opinfo test-on-device test-by-shapes sanitize
-.PHONY: demo built test quick lock matrix oldest clients stress lint golden bench bench-recovery
+.PHONY: demo built test quick lock matrix oldest clients stress lint docs golden bench bench-recovery
 
 demo: $(INSTALLED)
 	$(BIN)/npu-async demo
@@ -93,8 +93,12 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# It fails on a link to a page or a heading that does not exist.
+docs: $(READY)
+	$(BIN)/mkdocs build
+
 golden: $(READY)
-	$(BIN)/pytest -q tests/analysis/test_golden.py tests/test_public_surface.py tests/test_patches.py tests/ops/test_operators.py tests/settings/test_variables.py --update-golden
+	$(BIN)/pytest -q tests/test_reference_pages.py tests/analysis/test_golden.py tests/test_public_surface.py tests/test_patches.py tests/ops/test_operators.py tests/settings/test_variables.py --update-golden
 
 bench: built
 	$(BIN)/python benchmarks/run.py
