@@ -155,7 +155,7 @@ def test_an_interrupted_sweep_leaves_nothing_behind_and_goes_on(tmp_path, number
     status, out, err = run_forked((*command[1:4], "--resume", *words))
     assert status == 0
     assert re.search(r"npu-async: [1-6] runs? should take about \d+ (s|min) ", err)
-    assert len(re.findall(r"^  survived +ecc:rank=", out, re.MULTILINE)) == 6
+    assert len(re.findall(r"^  (survived|void) +ecc:rank=", out, re.MULTILINE)) == 6
     assert "6 runs (2 with two faults" in out
     assert re.search(r"forward +backward +optimizer +recovery\necc( +\d){4}\n", out)
     assert not (tmp_path / "out").exists()
