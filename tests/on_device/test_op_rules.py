@@ -144,6 +144,20 @@ def test_one_hot_keeps_the_dtype_of_its_classes():
     assert F.one_hot(ints(1, dtype=torch.int32)).dtype is torch.int32
 
 
+def test_a_convolution_takes_a_weight_of_another_float_dtype():
+    image, weight = ones(1, 1, 2, 2, dtype=torch.half), ones(1, 1, 2, 2)
+    result = F.conv2d(image.requires_grad_(), weight.requires_grad_())
+    result.backward()
+    assert (result.item(), result.dtype) == (4, torch.half)
+    assert (image.grad.dtype, weight.grad.dtype) == (torch.half, torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore:CAUTION")
+def test_an_op_that_falls_back_lacks_the_dtypes_that_the_cpu_lacks():
+    with pytest.raises(RuntimeError, match="not implemented for 'Half'"):
+        torch.linalg.det(ones(2, 2, dtype=torch.half))
+
+
 def encode(needs_a_gradient):
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).npu().eval()
     with torch.set_grad_enabled(needs_a_gradient):

@@ -21,7 +21,8 @@ def need_dtypes(allowed: tuple[torch.dtype, ...], *tensors: Tensor | None) -> No
     for tensor in tensors:
         if tensor is not None and tensor.dtype not in allowed:
             names = ", ".join(str(dtype).removeprefix("torch.") for dtype in allowed)
-            need(False, f"it takes {' or '.join(names.rsplit(', ', 1))}, not {tensor.dtype}")
+            text = f"it takes {' or '.join(names.rsplit(', ', 1))}, not {tensor.dtype}"
+            need(False, f"{text}, for its tensor of shape {list(tensor.shape)}")
 
 
 def need_floats(*tensors: Tensor | None) -> None:

@@ -271,8 +271,8 @@ class _Case:
 
     def _result_dtype(self, mixes_floats: bool) -> torch.dtype | None:
         """Return the dtype that the result has on hardware, if casts make it another here."""
-        if mixes_floats:
-            return self._filled[0].dtype
+        if mixes_floats:  # Autograd casts each of a backward's results by itself.
+            return self._filled[0].dtype if len(self._op._schema.returns) == 1 else None
         if self._row.compares or not any(map(self._is_unsigned, self._on_device)):
             return None
         if torch.Tag.pointwise in self._op.tags:

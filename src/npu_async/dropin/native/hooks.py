@@ -63,6 +63,9 @@ class RuleHooks(Protocol):
     def has_bad_index(self, op: str, overload: str, arguments: list[Any], /) -> bool:
         """Return whether an index among the arguments is out of its bounds."""
 
+    def runs_on_the_cpu(self, op: str, overload: str, /) -> bool:
+        """Return whether hardware too has only the CPU's kernel, and so lacks what that lacks."""
+
     def workspace_of(self, op: str, overload: str, arguments: list[Any], /) -> OpWorkspace:
         """Return a call's workspace. Meta tensors stand for those on the device."""
 

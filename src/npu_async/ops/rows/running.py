@@ -94,9 +94,9 @@ RUNNING = (
         runs=Runs.BY_STEPS,
         channels_last_error="NPU contiguous operator only supported contiguous memory format.",
     ),
-    Row("_convolution", runs=Runs.WHOLE, cost=cube_costs.convolution),
-    Row("convolution", runs=Runs.WHOLE, cost=cube_costs.convolution),
-    Row("convolution_backward", runs=Runs.WHOLE, cost=cube_costs.convolution),
+    Row("_convolution", runs=Runs.WHOLE, multiplies=True, cost=cube_costs.convolution),
+    Row("convolution", runs=Runs.WHOLE, multiplies=True, cost=cube_costs.convolution),
+    Row("convolution_backward", runs=Runs.WHOLE, multiplies=True, cost=cube_costs.convolution),
     Row(
         "copy",
         runs=Runs.ON_MEMORY,

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "boxed.h"
+#include "hooks.h"
 
 namespace npu {
 namespace {
@@ -91,6 +92,7 @@ void run_cpu_kernel(const c10::OperatorHandle& op, Stack& stack) {
     op.redispatchBoxed(kCpu, &stack);
   } catch (const c10::Error& error) {
     if (!lacks_the_dtype(error)) throw;
+    if (early.runs_on_the_cpu(op.schema().name(), op.schema().overload_name())) throw;
     stack = run_widened(op, given, *half);
   }
 }

@@ -42,6 +42,7 @@ struct Capture;
   HOOK(hints, note_default_device, void(int chosen))                                             \
   HOOK(rules, rule_on, Ruling(Text op, Text overload, const Signature& signature))               \
   HOOK(rules, has_bad_index, bool(Text op, Text overload, HostArguments arguments))              \
+  HOOK(rules, runs_on_the_cpu, bool(Text op, Text overload))                                     \
   HOOK(rules, workspace_of, OpWorkspace(Text op, Text overload, HostArguments arguments))        \
   HOOK(rules, has_sharding_rule, bool(Text op, Text overload, const at::Tensor& tensor))         \
   HOOK(rules, report_sync, void())                                                               \
