@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from npu_async.compat import lacks_the_dtype
 from npu_async.ops.calls import OpCall
 from npu_async.ops.dtypes import HALF
+from npu_async.ops.rulings import runs_on_the_cpu
 
 
 def run_kernel(
@@ -21,7 +22,7 @@ def run_kernel(
     except RuntimeError as error:
         call = OpCall(op, args, kwargs)
         halves = [tensor.dtype for _, tensor in call.tensors() if tensor.dtype in HALF]
-        if not halves or not lacks_the_dtype(error):
+        if not halves or not lacks_the_dtype(error) or runs_on_the_cpu(op):
             raise
         results = _run_widened(call, halves[-1])
     if op.is_view or op._schema.is_mutable:

@@ -220,7 +220,7 @@ def _run_above_autograd(
         autocaster = Autocaster("cpu", "AutocastCPU", interpreter.cast)
         return autocaster.run(op, *with_scalars_restored(op, args, kwargs), **kwargs)
     below = keys.remove(launch_key.ABOVE_AUTOGRAD_KEY).remove(DispatchKey.AutocastCPU)
-    if row_of(op.name()).runs is Runs.ON_MEMORY:
+    if row_of(op.name()).allocates:
         call = _ruled(op, args, kwargs)
         # What it allocates in turn is torch's choice and not the program's.
         with torch._C._ExcludeDispatchKeyGuard(_ABOVE_AUTOGRAD):

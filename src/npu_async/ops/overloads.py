@@ -50,9 +50,9 @@ def ops_run_by_steps() -> Iterator[OpOverload]:
 
 
 def allocating_ops() -> Iterator[OpOverload]:
-    """Yield each overload that gives a new tensor, of the rows with `Runs.ON_MEMORY`."""
+    """Yield each overload that gives a new tensor, of the rows that allocate."""
     for row in ROWS:
-        if row.runs is Runs.ON_MEMORY and not row.is_a_copy_in_place:
+        if row.allocates and not row.is_a_copy_in_place:
             yield from (op for op in overloads_of(row) if not op._schema.is_mutable)
 
 

@@ -190,6 +190,12 @@ class Row:
         return self.multiplies
 
     @property
+    def allocates(self) -> bool:
+        """Whether it may make a tensor out of none, and so reach no kernel of the device."""
+        is_judged_by_its_result = self.accepts is not None and self.accepts.judged is Judged.MADE
+        return self.runs is Runs.ON_MEMORY or is_judged_by_its_result
+
+    @property
     def is_a_copy_in_place(self) -> bool:
         """Whether it makes its first argument safe again, by writing all of it from another."""
         return self.copies is not None and self.overwrites

@@ -85,6 +85,11 @@ def is_a_mask(dtype: torch.dtype) -> bool:
     return dtype in (torch.bool, torch.uint8)
 
 
+def runs_on_the_cpu(op: OpOverload) -> bool:
+    """Return whether hardware too would give this call to the CPU's kernel."""
+    return falls_back(op) and not is_in_own_kernel()
+
+
 def fall_back(op: OpOverload, context: RuleContext) -> None:
     """Warn of an op that has no kernel on hardware, or refuse it if the CPU is forbidden."""
     name = computing_overload(op).name()
@@ -127,7 +132,7 @@ class _Case:
     def decide(self) -> Ruling:
         if falls_back(self._op):
             self._is_lasting = False
-            if not is_in_own_kernel():
+            if runs_on_the_cpu(self._op):
                 fall_back(self._op, self._context)
         else:
             self._check_what_is_accepted()

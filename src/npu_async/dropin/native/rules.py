@@ -15,9 +15,7 @@ from npu_async.events.program_warnings import warn_the_program
 from npu_async.hccl import support
 from npu_async.ops import device_rules, indices, rulings
 from npu_async.ops.calls import OpCall, op_named
-from npu_async.ops.fallbacks import falls_back
 from npu_async.ops.signature import Signature
-from npu_async.ops.torchs_steps import is_in_own_kernel
 from npu_async.ops.workspace_of import OpWorkspace, workspace_bytes
 from npu_async.settings.environment import Settings, read_settings
 
@@ -118,7 +116,7 @@ def has_bad_index(op: str, overload: str, arguments: list[Any]) -> bool:
 
 @never_compiled
 def runs_on_the_cpu(op: str, overload: str) -> bool:
-    return falls_back(op_named(f"{op}.{overload}")) and not is_in_own_kernel()
+    return rulings.runs_on_the_cpu(op_named(f"{op}.{overload}"))
 
 
 @never_compiled
