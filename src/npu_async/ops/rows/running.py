@@ -279,8 +279,8 @@ RUNNING = (
     Row("nll_loss_forward", indices=_CLASSES, takes_int32="target", cost=costs.gather_elements),
     Row("normal", overwrites=True),
     Row("one_hot", runs=Runs.BY_STEPS, composed=composed.one_hot),
-    Row("ones", composed=composed.ones),
-    Row("ones_like", composed=composed.ones_like),
+    Row("ones.default", composed=composed.ones),
+    Row("ones_like.default", composed=composed.ones_like),
     Row(
         "put",
         takes_int32="index",

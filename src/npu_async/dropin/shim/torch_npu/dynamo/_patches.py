@@ -42,8 +42,7 @@ def patch_compiler() -> None:
 def _mark_for_dynamo() -> None:
     """Keep Dynamo out of the device's calls. Its own decorators would take seconds to import."""
     for name in _CONSTANT:
-        function = getattr(npu, name)
-        vars(getattr(function, "__func__", function))["_dynamo_marked_constant"] = True
+        vars(getattr(npu, name))["_dynamo_marked_constant"] = True
     for name in _OUTSIDE_GRAPHS:
         reason = str(NotEmulatedError(f"torch.npu.{name} within a compiled graph"))
         marks = vars(never_compiled(getattr(npu, name)))

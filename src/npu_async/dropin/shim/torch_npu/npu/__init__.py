@@ -34,9 +34,13 @@ from torch_npu.npu.utils import _get_device_index, _get_uce_addr, _sleep  # noqa
 
 _utils = utils  # where torch.serialization looks for `_get_device_index`
 _lazy_init = init = state.lazy_init
-is_initialized = state.is_initialized
 device_count = state.device_count
 globals().update(TENSOR_TYPES, **STORAGE_TYPES)
+
+
+def is_initialized() -> bool:
+    """Say whether the runtime has started. An older Dynamo takes no method for a constant."""
+    return state.is_initialized()
 
 
 def is_available() -> bool:

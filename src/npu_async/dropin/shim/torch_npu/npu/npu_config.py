@@ -145,6 +145,8 @@ def _set(key: str, value: str) -> None:
 def set_compile_mode(jit_compile: bool = False) -> None:
     if state.is_initialized():
         synchronize()
+    if jit_compile:
+        note("with jit_compile=True hardware runs other kernels, whose limits are not emulated")
     _switch("jitCompile", jit_compile)
 
 
