@@ -269,6 +269,7 @@ ACCEPTED = {
     "normal": Accepts(REAL | BOOL, aclnn="InplaceNormal"),
     "one_hot": Accepts(WIDE_INTS),
     "ones.default": Accepts(REAL | BOOL, Judged.MADE, aclnn="InplaceOne"),
+    "ones.out": Accepts(REAL | BOOL, aclnn="InplaceOne"),
     "ones_like.default": Accepts(REAL | BOOL, Judged.MADE, aclnn="InplaceOne"),
     "_pdist_forward": Accepts(NO_BFLOAT16, dimensions=None, aclnn="Pdist"),
     "polar": Accepts(frozenset({float32})),

@@ -280,6 +280,7 @@ RUNNING = (
     Row("normal", overwrites=True),
     Row("one_hot", runs=Runs.BY_STEPS, composed=composed.one_hot),
     Row("ones.default", composed=composed.ones),
+    Row("ones.out", runs=Runs.WHOLE),
     Row("ones_like.default", composed=composed.ones_like),
     Row(
         "put",
