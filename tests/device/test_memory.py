@@ -223,3 +223,9 @@ async def test_a_batched_allocation_that_fails_is_raised_by_the_next_call(single
             await rank.device.synchronize()
         await rank.device.synchronize()
     assert len(opened.log.find("host.raised")) == 1
+
+
+@pytest.mark.parametrize(("mib", "expected"), [(5, 6), (9, 12), (33, 33), (65, 80), (129, 136)])
+def test_a_size_between_two_entries_of_the_divisions_is_not_rounded_by_them(mib, expected):
+    config = read_config("roundup_power2_divisions:[8:2,64:4,>:16]", None)
+    assert config.block_size(mib * MIB) // MIB == expected

@@ -158,7 +158,15 @@ def _divisions(value: str) -> tuple[tuple[float, int], ...]:
     pairs = re.findall(r"(\d{1,9}|>):(\d{1,9})", value if "[" in value else f">:{value}")
     if not pairs or any(int(count).bit_count() > 1 for _, count in pairs):
         raise _refusal("For roundups, the divisions has to be power of 2 or 0", ErrCode.VALUE)
-    return tuple((math.inf if to == ">" else 2 * int(to) * MIB, int(count)) for to, count in pairs)
+    divisions: list[tuple[float, int]] = []
+    for start, count in pairs:
+        if start == ">":
+            divisions.append((math.inf, int(count)))
+            continue
+        if divisions:  # Only the first entry also stands for the sizes below its own.
+            divisions.append((int(start) * MIB, 0))
+        divisions.append((2 * int(start) * MIB, int(count)))
+    return tuple(divisions)
 
 
 def _refusal(text: str, code: ErrCode = ErrCode.PARAM) -> Failure:
