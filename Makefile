@@ -38,9 +38,9 @@ test-on-host:
 
 # The tests of jobs wait for a quarter of their time, which is enough for these.
 test-in-idle-time:
-	nice -n 5 $(MAKE) --no-print-directory --jobs 1 --keep-going \
-		test-opinfo test-on-device test-by-shapes > $(ENV)/on-device.txt 2>&1; \
-		status=$$?; cat $(ENV)/on-device.txt; exit $$status
+	output=$$(nice -n 5 $(MAKE) --no-print-directory --jobs 1 --keep-going \
+		test-opinfo test-on-device test-by-shapes 2>&1); \
+		status=$$?; printf '%s\n' "$$output"; exit $$status
 
 quick: built
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
