@@ -10,7 +10,7 @@ from types import ModuleType
 from npu_async import patches
 
 JOB = "NPU_ASYNC_JOB"
-_VARIABLE = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+AUTOLOAD_VARIABLE = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
 
 class _WithoutAutoload:
@@ -18,7 +18,7 @@ class _WithoutAutoload:
 
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         spec = importlib.machinery.PathFinder.find_spec(name) if name == "torch" else None
-        if spec is None or spec.loader is None or _VARIABLE in os.environ or JOB in os.environ:
+        if spec is None or spec.loader is None or AUTOLOAD_VARIABLE in os.environ or JOB in os.environ:
             return None
         target = "importlib.machinery:SourceFileLoader.exec_module"
         patches.wrap(target, _without_autoload, on=spec.loader)
@@ -27,11 +27,11 @@ class _WithoutAutoload:
 
 def _without_autoload(execute: Callable[[ModuleType], None]) -> Callable[[ModuleType], None]:
     def execute_without_autoload(module: ModuleType) -> None:
-        os.environ[_VARIABLE] = "0"
+        os.environ[AUTOLOAD_VARIABLE] = "0"
         try:
             execute(module)
         finally:
-            del os.environ[_VARIABLE]
+            del os.environ[AUTOLOAD_VARIABLE]
 
     return execute_without_autoload
 

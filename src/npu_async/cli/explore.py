@@ -1,11 +1,12 @@
 """The options of `npu-async explore`, and the course of a sweep."""
 
 import contextlib
+import functools
 import math
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -14,7 +15,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from _npu_async_command import importing
-from npu_async.analysis.explore.ran import Ran, check_fault_free
+from npu_async.analysis.explore.ran import Ran, Schedule, check_fault_free
 from npu_async.analysis.explore.search import DOWNLOADS_DIFFER, Failure, Runner, Search
 from npu_async.cli.programs import IsAModule, Words, check_program, is_a_script, prepare_environment
 from npu_async.cli.sweep import findings
@@ -120,15 +121,20 @@ def explore(
     search = Search(progress.run, chosen, seed)
     with _interruptible(progress):
         trials.timeout = timeout
-        with_own_seeds, usual = _run_without_faults(trials, search)
+        first = _run_without_faults(trials)
+        limit_afresh = trials.timeout = timeout or _time_limit(first, skip_after, jobs or 1)
+        trials.import_libraries(first)
+        trials.may_share_hash_seed, trials.timeout = True, timeout
+        usual = _run_without_faults(trials)
+        _learn(search, first, usual)
         trials.timeout = timeout or _time_limit(usual, skip_after, jobs or 1)
         trials.expected = search.expected_result
         _say_how_long(budget - len(progress.known), usual, jobs, is_on_ray=ray is not None)
-        rate, failures = _sweep(search, budget, progress, trials.run)
+        afresh = functools.partial(_run_afresh, trials, limit_afresh)
+        rerun = afresh if trials.has_libraries else trials.run
+        rate, failures = _sweep(search, budget, progress, rerun)
         if is_script and nproc and hash_seeds.is_left_to_us():
-            trials.may_share_hash_seed = False
-            trials.timeout = timeout or _time_limit(with_own_seeds, skip_after, jobs or 1)
-            failures += search.retry_survived(trials.run)
+            failures += search.retry_survived(afresh)
     program = words if is_script else ["--", *words]
     saved = []
     for failure in failures:
@@ -168,19 +174,25 @@ def _interruptible(progress: ProgressFile) -> Iterator[None]:
         raise typer.Exit(_INTERRUPTED) from None
 
 
-def _run_without_faults(trials: Any, search: Search) -> list[Ran]:
-    """Let the search learn from two fault-free runs, and return them.
+def _run_without_faults(trials: Any) -> Ran:
+    ran: Ran = dict(trials.run([()]))[()]
+    check_fault_free(ran)
+    return ran
 
-    The first one's ranks have hash seeds of their own. The second's are forks, as in the sweep,
-    which would otherwise take ten times as long.
-    """
-    runs = []
-    for may_share_hash_seed in (False, True):
-        trials.may_share_hash_seed = may_share_hash_seed
-        [(_, ran)] = trials.run([()])
-        check_fault_free(ran)
-        runs.append(ran)
-    search.learn(*runs)
+
+def _run_afresh(
+    trials: Any, timeout: float, schedules: Sequence[Schedule]
+) -> list[tuple[Schedule, Ran]]:
+    """Start the ranks as `run` does, as new Pythons. The sweep's are forks, for speed."""
+    usual_timeout, trials.timeout, trials.may_share_hash_seed = trials.timeout, timeout, False
+    outcomes = list(trials.run(schedules))
+    trials.timeout, trials.may_share_hash_seed = usual_timeout, True
+    return outcomes
+
+
+def _learn(search: Search, first: Ran, ran: Ran) -> None:
+    """Let the search learn from two fault-free runs, and say what it cannot compare."""
+    search.learn(first, ran)
     if not search.do_downloads_repeat:
         say(DOWNLOADS_DIFFER)
     if search.expected_result is None:
@@ -189,7 +201,6 @@ def _run_without_faults(trials: Any, search: Search) -> list[Ran]:
         say("the program does not train, so each run must read the same values from its devices")
     elif any(part.unknown for part in ran.result.parts):
         say("by shapes, results are compared only in step counts, learning rates and known values")
-    return runs
 
 
 def _time_limit(ran: Ran, skip_after: float, jobs: int) -> float:

@@ -32,6 +32,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     check_races: bool
     wants_result: bool
     unchecked: tuple[str, ...]
+    wants_imports: bool = False  # Each rank then writes down what it has imported.
 
 
 class _Claimed(msgspec.Struct, tag=True):

@@ -402,6 +402,16 @@ _FORKED_RANK = (
         "Points at the job's folder while an older torch makes a folder that it may leave behind.",
     ),
     Patch(How.SET, "logging:Logger.setLevel", "Quiets the logger of torch's elastic agent."),
+    Patch(
+        How.CALL,
+        "sys:addaudithook",
+        "Notes, in a sweep's first run, which variables the program changes between its imports.",
+    ),
+    Patch(
+        How.REPLACE,
+        "os:_Environ.__getitem__ sys:argv",
+        "Notes what a library reads while a sweep imports it for all of its runs.",
+    ),
 )
 
 _RACE_CHECK = (

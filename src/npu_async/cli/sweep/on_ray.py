@@ -84,6 +84,7 @@ class RayTrials:
         self.timeout: float | None = None
         self.expected: str | None = None
         self.may_share_hash_seed = False
+        self.has_libraries = target.is_script and target.nproc is not None  # as the nodes may
         self._whole_result: str | None = None  # of the fault-free run, with its downloads
         self._ray, self._target = ray, target
         try:
@@ -125,6 +126,9 @@ class RayTrials:
             raise InputError(
                 f"the Ray cluster failed; --resume goes on from here: {error}"
             ) from None
+
+    def import_libraries(self, healthy: Ran) -> None:
+        """Do nothing here, since each node does it after a fault-free run of its own."""
 
     def _order_for(self, faults: Schedule) -> bytes:
         order = _Order(
@@ -170,6 +174,7 @@ def _own_expected_result(trials: Any, with_downloads: bool) -> str | None:
     """Make a fault-free run on this node, since another processor may round otherwise."""
     ran: Ran = dict(trials.run([()]))[()]
     check_fault_free(ran)
+    trials.import_libraries(ran)
     return (ran.result if with_downloads else ran.result.without_downloads()).expected
 
 

@@ -1,4 +1,4 @@
-"""Runs a program again and again on this machine, each time in a fork that has torch imported."""
+"""Runs a program again and again on this machine, each time in a fork that has its imports."""
 
 import contextlib
 import dataclasses
@@ -15,12 +15,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from npu_async.analysis.explore.ran import Ran, Schedule
+from npu_async.cli.sweep import libraries
 from npu_async.cli.sweep.placeholders import filled_in
 from npu_async.cli.sweep.target import Target
 from npu_async.compat import ExceptionGroup
 from npu_async.dropin.environment import enter_job
-from npu_async.dropin.launcher import process_tree
+from npu_async.dropin.launcher import hash_seeds, process_tree
+from npu_async.dropin.launcher.import_record import ImportRecord, common_imports
 from npu_async.dropin.launcher.preload import preload
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.launcher.run import STOP_SIGNALS, TIMED_OUT, RunOptions, host_job
@@ -43,6 +47,8 @@ _PRELOADED_FOR_RANKS = (
 )
 _OUTPUT_BYTES = 10_000
 _OUTPUT_LINES = 15
+_POLL_SECONDS = 0.002
+_OBSTACLE_FILE = "obstacle.json"
 
 
 class _Terms(NamedTuple):
@@ -51,6 +57,8 @@ class _Terms(NamedTuple):
     timeout: float | None
     seed: int
     may_share_hash_seed: bool
+    records_imports: bool = False
+    imports: ImportRecord | None = None  # to be made before the ranks are forked
 
 
 class Trials:
@@ -60,7 +68,9 @@ class Trials:
         self.timeout: float | None = None
         self.may_share_hash_seed = False
         self.expected: str | None = None  # the fault-free result, once that is known
+        self.has_libraries = False  # whether its forks begin with the program's own
         self._target, self._jobs, self._seed = target, jobs, seed
+        self._imports: ImportRecord | None = None  # of the first run
         # A script that opens a cluster needs no coordinator and no compiler. So a script is first
         # tried without them, and that run shows whether it is one.
         self._is_in_process = target.is_script and target.nproc is None and not target.shapes_only
@@ -74,7 +84,8 @@ class Trials:
     def run(self, schedules: Sequence[Schedule]) -> Iterator[tuple[Schedule, Ran]]:
         """Yield each schedule with its outcome, in the order in which the runs end."""
         waiting, running = list(reversed(schedules)), set[_Run]()
-        terms = _Terms(self.timeout, self._seed, self.may_share_hash_seed)
+        records_imports = self._imports is None and self._may_import_libraries()
+        terms = _Terms(self.timeout, self._seed, self.may_share_hash_seed, records_imports)
         try:
             while waiting or running:
                 while waiting and len(running) < self._jobs:
@@ -93,13 +104,54 @@ class Trials:
                             waiting.append(run.faults)
                             continue
                         ran = run.outcome(self.expected)
+                        self._imports = self._imports or run.imports()
                     yield run.faults, ran
-                time.sleep(0.002)
+                time.sleep(_POLL_SECONDS)
         finally:
             for run in running:
                 run.stop()
             for run in running:
                 run.close()
+
+    def import_libraries(self, healthy: Ran) -> None:
+        """Import what the `healthy` run's ranks imported, so that later runs begin with it.
+
+        An import cannot be undone. So a fork tries them first, and has to give the same result.
+        """
+        imports = self._imports
+        while imports is not None and libraries.has_new_modules(imports):
+            outcome = self._run_with(imports)
+            if isinstance(outcome, libraries.Obstacle):
+                why = f"each run imports {outcome.module} anew, since it {outcome.reason}"
+                say(f"{why}; so too all that the program imports after it")
+                imports = libraries.up_to(outcome, imports)
+                continue
+            results = (ran.result.without_downloads().expected for ran in (healthy, outcome))
+            if outcome.status or len(set(results)) > 1:
+                say("each run imports the program's libraries anew, since it differed without that")
+                return
+            libraries.import_libraries(imports)
+            self.has_libraries = True
+            return
+
+    def _may_import_libraries(self) -> bool:
+        """Return whether ranks can be forks. By shapes, an import here could change real files."""
+        target = self._target
+        if not target.is_script or target.nproc is None or target.shapes_only:
+            return False
+        return hash_seeds.count_with_own(target.nproc, may_share=True) == 0
+
+    def _run_with(self, imports: ImportRecord) -> Ran | libraries.Obstacle:
+        """Make one fault-free run, in a fork that makes these imports before it forks the ranks."""
+        terms = _Terms(self.timeout, self._seed, may_share_hash_seed=True, imports=imports)
+        with contextlib.ExitStack() as ending:
+            with _interrupts_deferred():
+                run = _Run(self._target, (), False, terms)
+                ending.callback(run.close)
+                ending.callback(run.stop)
+            while run.poll() is None:
+                time.sleep(_POLL_SECONDS)
+            return run.obstacle() or run.outcome(None)
 
 
 class _Run:
@@ -117,7 +169,13 @@ class _Run:
         self._folder = Path(tempfile.mkdtemp(prefix="npu-"))
         self._log, self._output = self._folder / "job.jsonl", self._folder / "output"
         specs = tuple(map(str, faults))
-        plan = Plan(faults=specs, check_races=False, wants_result=True, unchecked=target.unchecked)
+        plan = Plan(
+            faults=specs,
+            check_races=False,
+            wants_result=True,
+            unchecked=target.unchecked,
+            wants_imports=terms.records_imports,
+        )
         self._trial = Trial.create(self._folder, plan)
         self._began, parent = time.monotonic(), os.getpid()
         sys.stdout.flush()
@@ -173,6 +231,17 @@ class _Run:
                 ran.read(log, expected)
         return ran
 
+    def imports(self) -> ImportRecord | None:
+        """Return what the ended run's ranks have imported, if they were to record that."""
+        return common_imports(self._folder)
+
+    def obstacle(self) -> libraries.Obstacle | None:
+        """Return the import at which the ended run has given up, if it has."""
+        path = self._folder / _OBSTACLE_FILE
+        if not path.exists():
+            return None
+        return msgspec.json.decode(path.read_bytes(), type=libraries.Obstacle)
+
     def _be_the_run(self, parent: int) -> None:
         """Run the program in the forked child, with its output in a file, and exit."""
         status, folder = 2, self._folder
@@ -185,6 +254,9 @@ class _Run:
             for number in (1, 2):
                 os.dup2(file, number)
             sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+            if self._terms.imports and (found := libraries.import_libraries(self._terms.imports)):
+                (folder / _OBSTACLE_FILE).write_bytes(msgspec.json.encode(found))
+                return
             os.environ["TMPDIR"], tempfile.tempdir = str(folder), None
             self._trial.enter()
             status = self._run_program()

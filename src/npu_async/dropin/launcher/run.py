@@ -27,7 +27,9 @@ from npu_async.dropin.job.coordinator import Coordinator
 from npu_async.dropin.job.spec import JobSpec
 from npu_async.dropin.job.wire import AskSettings, Refold, TimedOut
 from npu_async.dropin.launcher import process_tree
+from npu_async.dropin.launcher.first_imports import imports_torch_first
 from npu_async.dropin.launcher.host_memory import Host, MemoryGuard
+from npu_async.dropin.launcher.preload import preload
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.launcher.progress import ProgressLines
 from npu_async.dropin.launcher.standstill import StandstillWatch
@@ -309,11 +311,22 @@ class _Supervisor:
         parent = os.getpid()
         if not (child := os.fork()):
             process_tree.signal_on_death_of(parent, signal.SIGKILL)
-            options.program.execute()
+            _become(options.program)
         while True:  # orphans come here too
             pid, wait_status = os.wait()
             if pid == child:
                 return process_tree.exit_status(wait_status)
+
+
+def _become(program: Program) -> NoReturn:
+    """Turn this fork into the job's one program, with the torch that it has if that is safe."""
+    path = Path(program.words[0])
+    # By shapes, a script may be a launcher, which only a new Python's start prepares for folding.
+    if program.is_script and not environment.is_shapes_only() and imports_torch_first(path):
+        _forget_own_folder()
+        preload(["torch_npu"])
+        program.run_here()
+    program.execute()
 
 
 def _raise_stop(_number: int, _frame: object) -> NoReturn:
