@@ -35,7 +35,7 @@ class _Communicator(Communicator):
 
     def deliver(self, message: object) -> None:
         fabric = self._fabric
-        if isinstance(message, Join) and fabric.ends_at_once(message.work, fabric.has_faults):
+        if isinstance(message, Join) and fabric.needs_no_task(message.work):
             fabric.tell(message.work, work_update.Transferred())
         elif isinstance(message, ToCommunicator):
             fabric.carry(_sender(message.comm), self, message)
@@ -46,7 +46,8 @@ class _Communicator(Communicator):
 class LoggedPace(Fabric):
     """Holds each message, in either direction, until the time at which the real one arrived.
 
-    The log gives only the times. Whether a work completes is still derived.
+    The log gives only the times. Whether a work completes is still derived, unless its ranks have
+    met in shared memory.
     """
 
     communicator_type = _Communicator
@@ -63,6 +64,7 @@ class LoggedPace(Fabric):
         self._in_transit: defaultdict[_Sender, deque[tuple[int, Actor, object]]]
         self._in_transit = defaultdict(deque)
         self._ends = {(who_logged(e), e.op): e for e in events if isinstance(e, derived.WorkEnded)}
+        self._met = {(who_logged(e), e.op) for e in events if isinstance(e, inputs.FabricMet)}
         self._created: defaultdict[tuple[object, ...], deque[int]] = defaultdict(deque)
         for event in events:
             if isinstance(event, derived.CommCreated):
@@ -72,6 +74,10 @@ class LoggedPace(Fabric):
     def has_faults(self) -> bool:
         """As a real process has it. It is read late, so that a bad spec is refused at its line."""
         return any_is_a_failure(map(Fault.parse, self._specs))
+
+    def needs_no_task(self, work: BaseWork) -> bool:
+        """Return whether the real process has completed a work without its communicator's task."""
+        return (work.log.who, work.call.op) in self._met or self.ends_at_once(work, self.has_faults)
 
     def deliver(self, message: object) -> None:
         match message:

@@ -3,17 +3,24 @@
 import asyncio
 import gc
 import heapq
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol
 
 from npu_async.engine.loop import VirtualLoop
 from npu_async.settings.limits import MICROSECOND, SECOND
 
 _NOT_WORTH_A_SLEEP = 200 * MICROSECOND
 _LONGEST_SLEEP = SECOND // 10
+
+
+class Alarm(Protocol):
+    """Is what a loop with no sockets sleeps on. A ring before a wait ends that wait at once."""
+
+    def ring(self) -> None: ...
+    def wait(self, nanoseconds: int) -> None: ...
 
 
 class PacedLoop(VirtualLoop):
@@ -80,6 +87,8 @@ class PacedLoop(VirtualLoop):
             return
         self.now_ns = now
         self._on_waking()
+        if self._urgent:
+            return
         if submitted:
             self._ready.append(asyncio.Handle(self._submitted.popleft()[1], (), self))
             return
@@ -87,10 +96,10 @@ class PacedLoop(VirtualLoop):
         due = self.next_deadline()
         sleep = _LONGEST_SLEEP if due is None else min(_LONGEST_SLEEP, due - self.wall_ns())
         if not self._submitted and not self._ready and not self._urgent:
-            self._sleep(max(0, sleep) / SECOND)
+            self._sleep(max(0, sleep))
 
-    def _sleep(self, seconds: float) -> None:
-        self._poll_io(seconds)
+    def _sleep(self, nanoseconds: int) -> None:
+        self._poll_io(nanoseconds / SECOND)
 
 
 class GuestLoop(PacedLoop):
@@ -106,10 +115,11 @@ class GuestLoop(PacedLoop):
         on_waking: Callable[[], None],
         skipped: int,
         skipped_on_node: Callable[[], int],
+        alarm: Alarm,
     ) -> None:
         self._skipped_on_node = skipped_on_node
         super().__init__(origin, on_settled, on_waking, skipped)
-        self._wakeup = threading.Lock()  # unlocked to wake the loop
+        self._alarm = alarm
         self._threshold = 0  # the collector's own, while it is off
 
     def wall_ns(self) -> int:
@@ -124,20 +134,17 @@ class GuestLoop(PacedLoop):
             gc.set_threshold(threshold)
 
     def _wake(self) -> None:
-        try:
-            self._wakeup.release()
-        except RuntimeError:  # it has been woken already
-            return
+        self._alarm.ring()
 
-    def _sleep(self, seconds: float) -> None:
-        """Sleep with the garbage collector on, until woken or until `seconds` have passed.
+    def _sleep(self, nanoseconds: int) -> None:
+        """Sleep with the garbage collector on, until woken or until that time has passed.
 
         This allocates no container while the collector is on, since that is what starts it.
         """
         if gc.get_threshold()[0]:  # the program has set its own meanwhile
             self._threshold = 0
         self.resume_collector()
-        self._wakeup.acquire(True, seconds)
+        self._alarm.wait(nanoseconds)
         self._threshold = gc.get_threshold()[0]
         gc.set_threshold(0)
 

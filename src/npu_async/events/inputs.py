@@ -62,6 +62,13 @@ class FabricHeard(Input, tag="fabric.heard"):
     sent_ns: int
 
 
+class FabricMet(Input, tag="fabric.met"):
+    """A real process has met all the others of its work `op` in shared memory, with equal calls."""
+
+    _routine: ClassVar[bool] = True
+    op: int
+
+
 class Call(Input, kw_only=True):
     """Something that a rank's program did."""
 

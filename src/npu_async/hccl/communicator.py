@@ -95,7 +95,7 @@ class Communicator(Actor):
         self.has_timed_out = False
         self._fabric = fabric
         self._routes: dict[Ranks, Route] = {}  # of the whole group, and of pairs in it
-        self._members: dict[int, Comm] = {}
+        self.members: dict[int, Comm] = {}  # by rank
         self._linked: set[str] = set()  # the kinds of call that HCCL has built links for
         self._unresumed: set[int] = set()
         self._suspension: Event | None = None
@@ -114,7 +114,7 @@ class Communicator(Actor):
 
     def absent(self, ranks: Iterable[int]) -> Iterator[int]:
         """Yield those that have not connected, or once all have, are in no call that can match."""
-        there = self._present if self.is_complete else self._members
+        there = self._present if self.is_complete else self.members
         is_played = self._fabric.topology.is_played
         return (rank for rank in ranks if rank not in there and not is_played(rank))
 
@@ -137,7 +137,7 @@ class Communicator(Actor):
                 self._arrive(message)
             case _Connected():
                 self._welcome_members()
-            case Disconnect(comm) if self._members.get(comm.log.rank) is comm:
+            case Disconnect(comm) if self.members.get(comm.log.rank) is comm:
                 self._depart(comm.log.rank)
             case Suspend(comm, cause):
                 self._suspend(comm.log.rank, cause)
@@ -171,14 +171,14 @@ class Communicator(Actor):
         """Count a rank as connected, and begin to build the links once it is the last."""
         if self.is_complete:  # it has read the root info of an earlier communicator
             return
-        self._members[comm.log.rank] = comm
-        if len(self._members) == len(self.ranks):
+        self.members[comm.log.rank] = comm
+        if len(self.members) == len(self.ranks):
             self.is_complete = True
             self.send_after(self.connect_time, _Connected())
 
     def _welcome_members(self) -> None:
         """Learn where the members sit, and tell each whether HCCL accepts the communicator."""
-        members = [self._members[rank] for rank in self.ranks if rank in self._members]
+        members = [self.members[rank] for rank in self.ranks if rank in self.members]
         refusal = matching.shared_device(members) or self._fabric.bind_ports(members)
         nodes = {comm.log.rank: comm.physical_device[0] for comm in members if comm.physical_device}
         self._fabric.topology.place(nodes)
@@ -187,10 +187,10 @@ class Communicator(Actor):
 
     def _depart(self, rank: int) -> None:
         """Remove a member, and end this task once the last has gone."""
-        del self._members[rank]
+        del self.members[rank]
         self._withdraw(rank)
         self._explain_waits()
-        if self.is_complete and not self._members:
+        if self.is_complete and not self.members:
             self.close()
 
     def _suspend(self, rank: int, cause: Event) -> None:
@@ -211,7 +211,7 @@ class Communicator(Actor):
             assert self._suspension is not None
             self._fabric.tell(work, work_update.Suspended(self._suspension))
             return
-        if rank in self._broken or rank not in self._members:
+        if rank in self._broken or rank not in self.members:
             return
         self._withdraw(rank)  # a call left on a stream that has since been rebuilt
         self._present[rank] = self._unexplained[rank] = work

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import cast
 
 import msgspec
@@ -25,6 +25,7 @@ from npu_async.hccl.comm import (
     Resume,
     Suspend,
 )
+from npu_async.hccl.communicator import Communicator
 from npu_async.hccl.fabric import DeleteKeys, DumpSignal, Fabric
 from npu_async.hccl.lowering import lower
 from npu_async.hccl.topology import open_ended
@@ -53,6 +54,7 @@ class _Comm(Comm):
         )
         self.member = member
         self.number = identity.number
+        self.board = identity.board
         self.told: wire.Attendance | None = None  # the latest that its process was sent
 
 
@@ -150,7 +152,8 @@ class FabricServer(Fabric):
         assert isinstance(comm, _Comm)
         self._connecting.pop(comm, None)
         comm.member.outbox.append(wire.Attendance(comm.number, is_complete=True, absent=[]))
-        comm.member.outbox.append(wire.Connected(comm.number, refusal, nodes))
+        board = None if refusal else _common_board(comm)
+        comm.member.outbox.append(wire.Connected(comm.number, refusal, nodes, board))
 
     def tell(self, work: BaseWork, update: WorkUpdate) -> None:
         assert isinstance(work, _Work)
@@ -192,6 +195,18 @@ class FabricServer(Fabric):
             own.member.outbox.append(
                 wire.MatchedFolded(own.call.op, number, parts, offers, message)
             )
+
+
+def _common_board(comm: _Comm) -> wire.OpenFile | None:
+    """Return the board of a communicator's first rank, if all of its ranks are on one machine."""
+    communicator = comm.found.value
+    assert isinstance(communicator, Communicator)
+    ends = cast("Mapping[int, _Comm]", communicator.members)
+    first = ends.get(comm.ranks[0])
+    if first is None or first.board is None or len(ends) < len(comm.ranks):
+        return None
+    is_on_one_machine = all(end.member.machine == first.member.machine for end in ends.values())
+    return first.board if is_on_one_machine else None
 
 
 def _send_marks(

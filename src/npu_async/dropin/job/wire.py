@@ -294,6 +294,14 @@ class Encoded(_Message):
     data: bytes
 
 
+class OpenFile(msgspec.Struct, array_like=True):
+    """Names a file in memory, which the other processes of a machine can open through /proc."""
+
+    token: bytes
+    pid: int
+    descriptor: int
+
+
 class CommId(msgspec.Struct, array_like=True):
     """Takes the place of a comm in a message. All but the number is given only the first time."""
 
@@ -303,6 +311,7 @@ class CommId(msgspec.Struct, array_like=True):
     physical_device: tuple[str, int] | None = None
     needs_fixed_port: bool = False
     retry: OpRetry | None = None
+    board: OpenFile | None = None  # on which its ranks could meet; only the first makes one
 
 
 class Inline(_Message):
@@ -436,6 +445,7 @@ class Connected(_Message):
     comm: int
     refusal: Refusal | None
     nodes: dict[int, str]  # by rank
+    board: OpenFile | None  # if all of them can map it
 
 
 class Marks(_Message):

@@ -1,16 +1,18 @@
 """The fabric of a real process: it passes messages to the coordinator, and applies the answers."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import msgspec
 
 from npu_async.checks.damage.flow import DamageFlow
 from npu_async.checks.damage.fresh import Source
 from npu_async.dropin.job import wire
-from npu_async.dropin.process.planes.link import JobLink
+from npu_async.dropin.process.planes.link import MET_DIRECTLY, JobLink
 from npu_async.dropin.process.played import plan_of, with_played_sides
 from npu_async.engine.engine import Engine
-from npu_async.hccl.comm import Comm, Disconnect, Message
+from npu_async.events.inputs import FabricMet
+from npu_async.hccl.comm import Comm, Disconnect, Message, ToCommunicator
 from npu_async.hccl.fabric import BaseFabric, DumpSignal
 from npu_async.hccl.plane import DataPlane, RemoteWork, Transfer, buffers_of
 from npu_async.hccl.topology import Topology
@@ -53,27 +55,43 @@ class FabricClient(BaseFabric):
         self._link = link
         self._plane = plane
         self._damage = damage
-        self._encode = msgspec.msgpack.Encoder(enc_hook=self._for_the_wire).encode
+        self._encode = msgspec.msgpack.Encoder(enc_hook=self._identity).encode
         self._numbers: dict[Comm, int] = {}
         self._comms: list[Comm] = []  # by number
         self._works: dict[int, Work] = {}  # by op, those that the coordinator may still speak of
 
     def handle(self, message: object) -> None:
         match message:
-            case Join(_, work) if work.done:
-                return
-            case Join(_, Work() as work) if self.ends_at_once(work, self._has_faults):
-                self._complete_alone(work)
-                return
             case Join(_, Work() as work):
-                self._works[work.call.op] = work
-            case Leave(_, op):
+                self._join(work)
+                return
+            case Leave(comm, op):
+                self._link.direct.close_board(comm)
                 self._works.pop(op, None)
                 self._link.forget(op)
             case Disconnect(comm):
+                self._link.direct.close_board(comm)
+                self._link.direct.release(comm)
                 self._plane.release(comm)
+            case ToCommunicator(comm):
+                self._link.direct.close_board(comm)
         if isinstance(message, Message):
             self._link.send(wire.Encoded(self._encode(message)))
+
+    def join_communicator(self, work: Work, offer: wire.Offer) -> None:
+        """Send a work's `Join` to the coordinator."""
+        self._works[work.call.op] = work
+        joining: Any = self._joining(work, offer)  # It takes the work's place on the wire.
+        self._link.send(wire.Encoded(self._encode(Join(work.comm, joining))))
+
+    def complete_directly(self, work: Work, offers: list[wire.Offer]) -> None:
+        """Complete a collective whose ranks have met in shared memory, all with the same call."""
+        work.log.emit(FabricMet(work.call.op))
+        other = RemoteWork(work.call, work.plan, float(buffers_of(work).factor), process_id=0)
+        sides: list[Work | RemoteWork] = [other] * work.group_size
+        sides[work.group_rank] = work
+        self._complete(work, Transfer(sides, offers, None, MET_DIRECTLY))
+        self.tell(work, Transferred())
 
     def hear(self, message: wire.FromFabric) -> None:
         """Apply what the coordinator's fabric has sent."""
@@ -86,7 +104,8 @@ class FabricClient(BaseFabric):
                     found.value.update(message)
                 else:
                     found.give(_RemoteCommunicator(self, message))
-            case wire.Connected(number, refusal, nodes):
+            case wire.Connected(number, refusal, nodes, board):
+                self._link.direct.use_board(self._comms[number], board)
                 self.topology.place(nodes)
                 self._comms[number].connected.give(refusal)
             case wire.AllArrived(op):
@@ -94,9 +113,21 @@ class FabricClient(BaseFabric):
             case _ if (work := self._works.get(message.op)) and not work.done:
                 self._apply_to_work(work, message)
 
+    def _join(self, work: Work) -> None:
+        if work.done:
+            return
+        if self.ends_at_once(work, self._has_faults):
+            self._complete_alone(work)
+        else:
+            self._link.direct.join(work, self._plane.offer(work), self)
+
+    def _complete(self, work: Work, transfer: Transfer[wire.Offer]) -> None:
+        if written := self._plane.complete(transfer):
+            work.wait_for_bytes(written)
+
     def _complete_alone(self, work: Work) -> None:
         """Complete a collective whose other ranks are all played from this one."""
-        joining = self._joining(work)
+        joining = self._joining(work, self._plane.offer(work))
         met = wire.MatchedFolded(work.call.op, 0, [joining.part], [joining.offer], None)
         self._apply_to_work(work, met)
         self.tell(work, Transferred())
@@ -111,8 +142,7 @@ class FabricClient(BaseFabric):
             case wire.Matched():
                 if self._damage.contents.is_by_shapes:
                     self._pass_stamps_on(work, message)
-                if written := self._plane.complete(_transfer_of(work, message)):
-                    work.wait_for_bytes(written)
+                self._complete(work, _transfer_of(work, message))
             case wire.Tell(op, update):
                 if isinstance(update, Transferred):
                     del self._works[op]
@@ -136,11 +166,7 @@ class FabricClient(BaseFabric):
             stamps.note_received(received, sent[0])
             fresh.note_written(received, Source(sources[0]))
 
-    def _for_the_wire(self, value: Comm | Work) -> wire.CommId | wire.Joining:
-        """Return what takes the place of an object of this process in a message."""
-        return self._joining(value) if isinstance(value, Work) else self._identity(value)
-
-    def _joining(self, work: Work) -> wire.Joining:
+    def _joining(self, work: Work, offer: wire.Offer) -> wire.Joining:
         buffers = buffers_of(work)
         factor, stamp = float(buffers.factor), self._damage.stamps.sent_by(buffers)
         part = wire.Part(
@@ -152,17 +178,18 @@ class FabricClient(BaseFabric):
             stamp,
             int(self._damage.fresh.sent_by(buffers)),
         )
-        offer, marks = self._plane.offer(work), self._damage.carried_by(buffers)
+        marks = self._damage.carried_by(buffers)
         return wire.Joining(self._numbers[work.comm], part, work.peers, offer, marks)
 
     def _identity(self, comm: Comm) -> wire.CommId:
+        """Return what takes the place of a comm in a message."""
         if comm in self._numbers:
             return wire.CommId(self._numbers[comm])
         number = self._numbers[comm] = len(self._comms)
         self._comms.append(comm)
-        ranks = tuple(comm.ranks)
+        ranks, board = tuple(comm.ranks), self._link.direct.new_board(comm)
         return wire.CommId(
-            number, comm.name, ranks, comm.physical_device, comm.needs_fixed_port, comm.retry
+            number, comm.name, ranks, comm.physical_device, comm.needs_fixed_port, comm.retry, board
         )
 
 

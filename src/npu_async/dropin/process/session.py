@@ -25,6 +25,8 @@ from npu_async.dropin.process.activity import ActivityWatch
 from npu_async.dropin.process.bridge import Bridge, Pacer
 from npu_async.dropin.process.coordinator_client import CoordinatorClient, SharedPlan
 from npu_async.dropin.process.core_thread import CoreThread
+from npu_async.dropin.process.direct.bell import Bell
+from npu_async.dropin.process.direct.meetings import DirectMeetings
 from npu_async.dropin.process.fabric_client import FabricClient
 from npu_async.dropin.process.graphs import Graphs
 from npu_async.dropin.process.groups import Groups
@@ -98,13 +100,18 @@ class Session:
         self.send = coordinator.send  # for the core's thread only
 
         with real_time():  # which is what the core's thread keeps
-            self._loop = loop = self._new_loop(welcome, clock)
+            bell = Bell()
+            self._loop = loop = self._new_loop(welcome, clock, bell)
+            engine = Engine(self._crash, origin=0, loop=loop)
+            # Faults act through the communicator's task, and by shapes few ranks are real.
+            may_meet = not welcome.faults and not welcome.settings.shapes_only
+            self._direct = direct = DirectMeetings(engine, bell, may_meet)
             link = JobLink(
-                coordinator.connection, welcome.process_id, coordinator.send, loop.submit
+                coordinator.connection, welcome.process_id, coordinator.send, loop.submit, direct
             )
             self._plane = ShapesPlane() if welcome.settings.shapes_only else RoutingPlane(link)
             order = NativeOrder(read_settings(start.env))
-            self._job, self._fabric = self._new_job(welcome, link, order)
+            self._job, self._fabric = self._new_job(engine, welcome, link, order)
             self.process = self._job.start_process(_as_attempt(start, welcome))
             self.process.host.rank_id = environment.rank_id()
 
@@ -197,7 +204,7 @@ class Session:
         self._loop.resume_collector()
         self._coordinator.connection.disown()
 
-    def _new_loop(self, welcome: wire.Welcome, clock: SharedClock | None) -> GuestLoop:
+    def _new_loop(self, welcome: wire.Welcome, clock: SharedClock | None, bell: Bell) -> GuestLoop:
         """Return a loop that is on the job's time."""
         loop = GuestLoop(
             origin=welcome.origin or time.monotonic_ns() - (welcome.t_ns - welcome.skipped),
@@ -205,15 +212,15 @@ class Session:
             on_waking=lambda: self._guarded(self._catch_up),
             skipped=welcome.skipped,
             skipped_on_node=lambda: clock.skipped if clock else 0,
+            alarm=bell,
         )
         loop.set_exception_handler(lambda _, context: self._crash(context.get("exception")))
         return loop
 
     def _new_job(
-        self, welcome: wire.Welcome, link: JobLink, order: NativeOrder
+        self, engine: Engine, welcome: wire.Welcome, link: JobLink, order: NativeOrder
     ) -> tuple[Job, FabricClient]:
         """Return the job as this process sees it, with no process in it yet, and its fabric."""
-        engine = Engine(self._crash, origin=0, loop=self._loop)
         journal = Journal(engine.now, self._coordinator, (), engine.fail, order.feed)
         journal.number_as_process(welcome.process_id)
         journal.set_wall_origin(self._loop.origin)
@@ -262,11 +269,13 @@ class Session:
         for handle in harvest.dropped_handles:
             self.streams.forget(handle)
             self.graphs.forget(handle)
+        self._direct.look()
 
     def _hear(self, message: wire.FromCoordinator) -> None:
         """Pass a message of the coordinator to the part that it is for."""
         match message:
             case wire.Skipping():
+                self._direct.call_off_all()
                 self._status.log_threads()
                 self._coordinator.hurry()
             case wire.Skip(skipped):

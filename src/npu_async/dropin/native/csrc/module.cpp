@@ -169,6 +169,10 @@ void bind_storage(py::module_& module) {
   module.def("discard_when_unmapped", discard_when_unmapped);
   module.def("move_to_file", move_to_file, py::call_guard<py::gil_scoped_release>());
   module.def("open_shared", open_shared);
+  module.def("load_word", load_word);
+  module.def("replace_word", replace_word);
+  module.def("ring_bell", ring_bell);
+  module.def("await_bell", await_bell);
 }
 
 void start_running_by_shapes(py::object shapes, SizeLimits limits) {

@@ -4,8 +4,11 @@ from collections.abc import Callable
 
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import Connection
+from npu_async.dropin.process.direct.meetings import DirectMeetings
 from npu_async.hccl.plane import Transfer
 from npu_async.hccl.work import Work
+
+MET_DIRECTLY = 0  # in place of the number that the coordinator gives a transfer
 
 
 class JobLink:
@@ -17,7 +20,9 @@ class JobLink:
         process_id: int,
         send: Callable[[wire.FromProcess], None],
         submit: Callable[[Callable[[], object]], None],
+        direct: DirectMeetings,
     ) -> None:
+        self.direct = direct
         self.connection = connection
         self.process_id = process_id
         self.send = send  # to the coordinator
@@ -33,6 +38,9 @@ class JobLink:
             if not work.done:
                 go_on()
 
+        if transfer.number == MET_DIRECTLY:
+            self.direct.meet_again(work, unless_ended)
+            return
         self._after_meeting[work.call.op] = unless_ended
         self.send(wire.Arrived(transfer.number, len(transfer.sides), work.call.op))
 
