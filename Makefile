@@ -100,7 +100,7 @@ docs: $(READY)
 golden: $(READY)
 	$(BIN)/pytest -q tests/test_reference_pages.py tests/analysis/test_golden.py tests/test_public_surface.py tests/test_patches.py tests/ops/test_operators.py tests/settings/test_variables.py --update-golden
 
-bench: built
+bench: built .clients/deepspeed/.ready
 	$(BIN)/python benchmarks/run.py
 
 bench-recovery: $(READY)

@@ -22,7 +22,7 @@ PROGRAMS = Path(__file__).with_name("programs")
 class Row:
     """One piece of work, measured on the emulator and on its peer. Lower values are better.
 
-    The target is to be `faster` times as fast, or `within` a factor.
+    A ratio is the emulator's figure over the peer's, and should be at most the `target`.
     """
 
     work: str
@@ -30,22 +30,20 @@ class Row:
     unit: str
     ours: list[float]
     theirs: list[float] = field(default_factory=list)
-    faster: float | None = None
-    within: float | None = None
+    target: float | None = None
 
     @property
     def ratios(self):
         """The ratio of each measurement to the peer's that was taken beside it."""
         pairs = zip(self.ours, self.theirs, strict=bool(self.theirs))
-        return [theirs / ours if self.faster else ours / theirs for ours, theirs in pairs]
+        return [ours / theirs for ours, theirs in pairs]
 
     @property
     def holds(self):
         """Whether the median ratio meets the target, or None if there is no peer."""
         if not self.theirs:
             return None
-        ratio = statistics.median(self.ratios)
-        return ratio >= self.faster if self.faster else ratio <= self.within
+        return statistics.median(self.ratios) <= self.target
 
 
 def in_turn(repeats, *measurements):
@@ -62,6 +60,11 @@ def check(holds, what):
     """Raise if a benchmark's result is wrong, since its time would then mean nothing."""
     if not holds:
         raise RuntimeError(f"a wrong result: {what}")
+
+
+def torchrun(ranks):
+    """Return the words that start a script's ranks on loopback."""
+    return BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"
 
 
 def forks():

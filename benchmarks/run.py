@@ -16,6 +16,7 @@ os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 import collectives
 import scripts
+import sweeps
 import tools
 from rich import box
 from rich.console import Console
@@ -26,7 +27,8 @@ BENCHMARKS = {
     for function in (
         *(collectives.small, collectives.wide, collectives.large, collectives.calls),
         *(collectives.hang, scripts.ops, scripts.shapes, scripts.hccl, scripts.many),
-        *(scripts.steps, scripts.start, tools.explore, tools.explain),
+        *(scripts.steps, scripts.start, scripts.one_op, tools.explain),
+        *(sweeps.explore, sweeps.trainer, sweeps.deepspeed),
         collectives.long,  # last, since the disk stays busy with its logs
     )
 }
@@ -52,8 +54,7 @@ def table_of(rows):
     for row in rows:
         target = ""
         if row.theirs:
-            wanted = f"{row.faster:,}x faster" if row.faster else f"within {row.within}x"
-            target = f"{wanted}: {'met' if row.holds else 'missed'}"
+            target = f"{number(row.target)}: {'met' if row.holds else 'missed'}"
         figures = spread(row.ours), row.peer, spread(row.theirs), spread(row.ratios)
         table.add_row(row.work, row.unit, *figures, target)
     return table
@@ -62,7 +63,7 @@ def table_of(rows):
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__,
-        epilog="\n".join(f"  {name:8} {function.__doc__}" for name, function in BENCHMARKS.items()),
+        epilog="\n".join(f"  {name:9} {function.__doc__}" for name, function in BENCHMARKS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("names", nargs="*", help="by default all of those below")

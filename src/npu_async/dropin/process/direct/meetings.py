@@ -21,7 +21,8 @@ from npu_async.hccl.plane import buffers_of
 from npu_async.hccl.work import Work
 from npu_async.settings.limits import SECOND
 
-_MOST_RANKS = 16  # Each rank reads every other's post, where the coordinator reads each once.
+# Each rank reads every other's post, so with more it is quicker for the coordinator to read all.
+_MOST_RANKS = 4
 _PATIENCE = SECOND // 4
 # The ranks of these make the very same call, so each one's own plan stands for the others'.
 _SYMMETRIC_KINDS = ("allreduce", "allgather", "reduce_scatter", "broadcast", "reduce")
