@@ -103,10 +103,12 @@ def start(folder):
         check(len(ends) == 8, "the ranks' output")
         return max(map(float, ends)) - began
 
-    for name, seed, target in (("", "", 1), (", one hash seed", "0", 1 / 2)):
-        ours = "env", f"PYTHONHASHSEED={seed}", *_run(folder), "--nproc", 8
-        both = in_turn(
-            2, lambda ours=ours: seconds("hccl", *ours), lambda: seconds("gloo", *torchrun(8))
-        )
-        name = f"Script: 8 ranks to a first collective{name}"
-        yield Row(name, "torchrun, gloo", "s", *both, target)
+    def with_hash_seed(seed):
+        return lambda: seconds("hccl", "env", f"PYTHONHASHSEED={seed}", *_run(folder), "--nproc", 8)
+
+    own, theirs, shared = in_turn(
+        2, with_hash_seed(""), lambda: seconds("gloo", *torchrun(8)), with_hash_seed(0)
+    )
+    work = "Script: 8 ranks to a first collective"
+    yield Row(f"{work}, one hash seed", "torchrun, gloo", "s", shared, theirs, 1 / 2)
+    yield Row(f"{work}, each with its own", "torchrun, gloo", "s", own, theirs, 1 / 2)

@@ -38,22 +38,19 @@ def explore(folder):
 
 
 def _sweep_of_kills(folder, name, programs, script, peer, launch):
-    """Kill a rank in each run, and let the job resume. The peer repeats half of those runs."""
+    """Kill a rank in each run, and let the job resume. The peer repeats the first run."""
     options = "--nproc", 2, "--max-restarts", 1, "--kinds", "kill", "--budget", KILLS
     began = time.perf_counter()
     words = "explore", "--json", *options, "--out", folder, script, "{tmp}"
     found = json.loads(output_of(programs / "npu-async", *words))
     whole, seconds_a_run = time.perf_counter() - began, 1 / found["runs_per_second"]
     check(found["runs"] == KILLS, "the number of runs")
-    theirs = [
-        seconds_of(output_of, programs / "npu-async", "run", f"--fault={fault}", "--", *launch)
-        for tried in found["tried"][::2]
-        for fault in tried["faults"]
-    ]
-    ours = [seconds_a_run] * len(theirs)
-    yield Row(f"explore on a {name} job", f"each run with {peer}", "s a run", ours, theirs, 1 / 5)
+    [fault] = found["tried"][0]["faults"]
+    theirs = seconds_of(output_of, programs / "npu-async", "run", "--fault", fault, "--", *launch)
+    work = f"explore on a {name} job"
+    yield Row(work, f"each run with {peer}", "s a run", [seconds_a_run], [theirs], 1 / 5)
     rest = whole - KILLS * seconds_a_run
-    yield Row(f"explore on a {name} job, before and after those", "", "s", [rest])
+    yield Row(f"{work}, before and after the runs", "", "s", [rest])
 
 
 def trainer(folder):

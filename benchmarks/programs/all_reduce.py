@@ -1,4 +1,4 @@
-"""Times all-reduces: `all_reduce.py BACKEND NAME:REPEATS...`. It prints each call's microseconds."""
+"""Prints the microseconds of each all-reduce: `all_reduce.py BACKEND NAME:REPEATS...`."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Times steps of DDP and of FSDP2: `parallel_step.py BACKEND`. It prints each one's last loss too."""
+"""Prints the steps' times and the last loss with DDP and FSDP2: `parallel_step.py BACKEND`."""
 
 import json
 import os

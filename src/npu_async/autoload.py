@@ -18,12 +18,8 @@ class _WithoutAutoload:
 
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         spec = importlib.machinery.PathFinder.find_spec(name) if name == "torch" else None
-        if (
-            spec is None
-            or spec.loader is None
-            or AUTOLOAD_VARIABLE in os.environ
-            or JOB in os.environ
-        ):
+        is_decided = AUTOLOAD_VARIABLE in os.environ or JOB in os.environ
+        if spec is None or spec.loader is None or is_decided:
             return None
         target = "importlib.machinery:SourceFileLoader.exec_module"
         patches.wrap(target, _without_autoload, on=spec.loader)

@@ -12,6 +12,7 @@ class When(enum.Enum):
     FIRST_USE = "From a script's first use of a device or feature"
     TRANSFER = "From the import of transfer_to_npu"
     FORKED_RANK = "In a script that `--nproc` has started"
+    SWEEP = "While `explore` learns what a script imports"
     RACE_CHECK = "With `--check-races`"
     SHAPES_ONLY = "With `--shapes-only`"
     FOLDED = "By shapes, with several nodes"

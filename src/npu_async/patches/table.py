@@ -402,6 +402,9 @@ _FORKED_RANK = (
         "Points at the job's folder while an older torch makes a folder that it may leave behind.",
     ),
     Patch(How.SET, "logging:Logger.setLevel", "Quiets the logger of torch's elastic agent."),
+)
+
+_SWEEP = (
     Patch(
         How.CALL,
         "sys:addaudithook",
@@ -527,6 +530,7 @@ TABLE: dict[When, tuple[Patch, ...]] = {
     When.FIRST_USE: _FIRST_USE,
     When.TRANSFER: TRANSFER_ROWS,
     When.FORKED_RANK: _FORKED_RANK,
+    When.SWEEP: _SWEEP,
     When.RACE_CHECK: _RACE_CHECK,
     When.SHAPES_ONLY: _SHAPES_ONLY,
     When.FOLDED: FOLD_ROWS,

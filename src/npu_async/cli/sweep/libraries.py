@@ -85,13 +85,12 @@ def _import_or_object(module: str, of_a_rank: set[str], own_modules: set[str]) -
 
         return note_and_read
 
+    failure = None
     try:
         with patches.wrap("os:_Environ.__getitem__", noting), patches.assign("sys:argv", arguments):
             preload([module])
     except (Exception, SystemExit) as error:
         failure = f"raises {type(error).__name__} outside a rank"
-    else:
-        failure = None
     if read := variables & of_a_rank:
         return f"reads {min(read)} as it loads"
     if arguments.was_read:

@@ -122,13 +122,13 @@ class Trials:
         while imports is not None and libraries.has_new_modules(imports):
             outcome = self._run_with(imports)
             if isinstance(outcome, libraries.Obstacle):
-                why = f"each run imports {outcome.module} anew, since it {outcome.reason}"
-                say(f"{why}; so too all that the program imports after it")
+                why = f"since it {outcome.reason}"
+                say(f"each run imports {outcome.module} anew, {why}, and so all later imports too")
                 imports = libraries.up_to(outcome, imports)
                 continue
-            results = (ran.result.without_downloads().expected for ran in (healthy, outcome))
-            if outcome.status or len(set(results)) > 1:
-                say("each run imports the program's libraries anew, since it differed without that")
+            if outcome.status or outcome.result.expected != healthy.result.expected:
+                why = "a fault-free run that began with them imported ended differently"
+                say(f"each run imports the program's libraries anew, since {why}")
                 return
             libraries.import_libraries(imports)
             self.has_libraries = True

@@ -19,7 +19,6 @@ import torch
 from npu_async.dropin.clock.joining import join_clock
 from npu_async.dropin.environment import MODULE_FLAG
 from npu_async.dropin.launcher.import_record import record_imports
-from npu_async.dropin.launcher.preload import skip_teardown_of_preloaded
 from npu_async.dropin.witness import witness
 from npu_async.errors import say
 from npu_async.faults.trial import Trial
@@ -50,7 +49,6 @@ class Program:
         """Run the script in this interpreter, and exit as Python would."""
         join_clock()
         witness.watch()
-        skip_teardown_of_preloaded()
         if (trial := Trial.current()) and trial.plan.wants_imports:
             record_imports(trial.path.parent)
         # The interpreter's own exit: it joins threads, runs atexit and flushes open files.
