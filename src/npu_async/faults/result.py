@@ -110,6 +110,10 @@ class Result(Struct, frozen=True):
         early = (whole for whole, own in self._counted_downloads().items() if own.t_ns < until_ns)
         return other._counted_downloads().keys() >= set(early)
 
+    def has_the_downloads_of(self, other: "Result") -> bool:
+        """Return whether both runs have downloaded the same values, in whatever order."""
+        return self._counted_downloads().keys() == other._counted_downloads().keys()
+
     def without_downloads(self) -> "Result":
         return replace(self, downloads=())
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 import random
 import re
 from collections import Counter
@@ -96,8 +95,7 @@ class Search:
                 f"seed the program, and if it resumes from a folder, pass {NEW_FOLDER} for that. "
                 "If PYTHONHASHSEED=0 makes them agree, the result depends on the order of a set"
             )
-        pairs = ((first, second), (second, first))
-        self.do_downloads_repeat = all(own.downloads_as(other, math.inf) for own, other in pairs)
+        self.do_downloads_repeat = first.has_the_downloads_of(second)
         repeatable = first if self.do_downloads_repeat else first.without_downloads()
         self.expected_result = repeatable.expected
         self._points = again.points

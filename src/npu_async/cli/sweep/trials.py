@@ -30,6 +30,7 @@ from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.launcher.run import STOP_SIGNALS, TIMED_OUT, RunOptions, host_job
 from npu_async.dropin.native.build import build
 from npu_async.errors import InputError, repeatable_text, say
+from npu_async.faults.result import Result
 from npu_async.faults.trial import Plan, Trial
 
 _PRELOADED = (
@@ -126,7 +127,7 @@ class Trials:
                 say(f"each run imports {outcome.module} anew, {why}, and so all later imports too")
                 imports = libraries.up_to(outcome, imports)
                 continue
-            if outcome.status or outcome.result.expected != healthy.result.expected:
+            if outcome.status or not _is_same(outcome.result, healthy.result):
                 why = "a fault-free run that began with them imported ended differently"
                 say(f"each run imports the program's libraries anew, since {why}")
                 return
@@ -322,6 +323,11 @@ def _interrupts_deferred() -> Iterator[None]:
             signal.signal(number, signal.default_int_handler)
     if caught:
         raise KeyboardInterrupt
+
+
+def _is_same(first: Result, second: Result) -> bool:
+    has_the_state = first.without_downloads().expected == second.without_downloads().expected
+    return has_the_state and first.has_the_downloads_of(second)
 
 
 def _last_lines(path: Path) -> str:
