@@ -30,17 +30,12 @@ class Said:
     culprits: tuple = ()
     recovered: bool = False
     more: tuple = ()
+    same_as_fault_free = None
+    checked = unchecked = not_restored = ()
 
     @property
     def findings(self):
         return [Finding(self.verdict, list(self.culprits), 0, "")]
-
-    @property
-    def outcome(self):
-        return "back in service" if self.recovered else "not recovered"
-
-    def scope(self):
-        return []
 
     def lines(self):
         return [self.verdict, *self.more]

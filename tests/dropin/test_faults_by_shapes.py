@@ -5,6 +5,7 @@ from jobs import PROGRAMS, faults
 from recovery_cases import BROKEN, CORRECT, KILL, WEIGHT
 
 import npu_async as npu
+from npu_async.analysis.explain.result import outcome_of
 
 pytestmark = pytest.mark.slow
 CASES = {case.name: case for case in (*BROKEN, *CORRECT)}
@@ -27,7 +28,7 @@ def test_the_verdict_is_the_same_by_shapes_as_with_values(job, tmp_path, name):
         done = job(*mode, *widened(name, tmp_path / str(number)), status=case.status)
         found.append(npu.explain(done.path))
     with_values, by_shapes = found
-    assert by_shapes.outcome == with_values.outcome
+    assert outcome_of(by_shapes) == outcome_of(with_values)
     assert [(finding.verdict, finding.culprits) for finding in by_shapes.findings] == [
         (finding.verdict, finding.culprits) for finding in with_values.findings
     ]
@@ -37,7 +38,7 @@ def test_the_verdict_is_the_same_by_shapes_as_with_values(job, tmp_path, name):
 def test_a_comparison_by_shapes_does_not_call_a_run_recovered(job, tmp_path):
     done = job("--shapes-only", *CASES["Restarted"].words(tmp_path), "wide")
     found = npu.explain(done.path)
-    assert found.outcome == "back in service"
+    assert outcome_of(found) == "back in service"
     assert found.same_as_fault_free is None
     assert "bit for bit" not in done.err
     assert "checked: the weights (0.weight and 3 more) and the state of the optimizer" in done.err

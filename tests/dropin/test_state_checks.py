@@ -8,6 +8,7 @@ from jobs import run_forked
 from recovery_cases import BROKEN, CORRECT, KILL, PROGRAMS
 
 import npu_async as npu
+from npu_async.analysis.explain.result import outcome_of
 
 pytestmark = pytest.mark.slow
 CASES = {case.name: case for case in (*BROKEN, *CORRECT)}
@@ -32,7 +33,7 @@ def test_the_verdict_with_default_options(job, tmp_path, name):
     case = CASES[name]
     found = npu.explain(job(*case.words(tmp_path), status=case.status).path)
     assert (case.phrase or "not checked: whether the result") in str(found)
-    assert found.outcome != "recovered"
+    assert outcome_of(found) != "recovered"
 
 
 def test_a_job_can_say_that_it_drops_its_optimizer_state(job, tmp_path):

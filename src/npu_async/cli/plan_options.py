@@ -18,7 +18,7 @@ def _option(metavar: str, text: str) -> object:
     return typer.Option(metavar=metavar, help=text, rich_help_panel="How often to checkpoint")
 
 
-def _with_options_of(base: Command) -> Callable[[Command], Command]:
+def _with_options_of(base: Command, but: str) -> Callable[[Command], Command]:
     """Return a decorator that shows Typer the parameters of `base` before a command's own.
 
     The command gets those of `base` among its `**` arguments.
@@ -28,7 +28,8 @@ def _with_options_of(base: Command) -> Callable[[Command], Command]:
         shared = inspect.signature(base)
         parameters = inspect.signature(command).parameters.values()
         own = [parameter for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
-        signature = shared.replace(parameters=[*shared.parameters.values(), *own])
+        kept = [parameter for name, parameter in shared.parameters.items() if name != but]
+        signature = shared.replace(parameters=[*kept, *own])
         vars(command)["__signature__"] = signature
         command.__annotations__ = base.__annotations__ | command.__annotations__
         return command
@@ -36,7 +37,7 @@ def _with_options_of(base: Command) -> Callable[[Command], Command]:
     return extend
 
 
-@_with_options_of(run)
+@_with_options_of(run, but="compare")  # which needs a whole run
 def plan(
     context: typer.Context,
     *,

@@ -171,8 +171,6 @@ def run(
         has_other_nodes=bool(listen),
         is_a_plan=is_a_plan,
     )
-    if compare and is_a_plan:
-        raise npu.InputError("--compare needs a whole run, and plan ends after two steps")
     if compare and (listen or not faults):
         raise npu.InputError("--compare needs a fault, and a job on one machine")
     # These are checked again when they are used, but by then the backend has been built.

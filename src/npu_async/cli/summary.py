@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from npu_async.analysis.explain import why_it_may_not_repeat
-from npu_async.analysis.explain.result import Explanation, first_words
+from npu_async.analysis.explain.result import Explanation, first_words, outcome_of, scope_of
 from npu_async.analysis.explain.shortages import shortage_lines
 from npu_async.analysis.folded import fold_fields, fold_lines
 from npu_async.analysis.latency import recovery_latencies
@@ -154,9 +154,9 @@ def summarise(
     if roles.are_several:
         lines.append(f"roles: {roles.in_words()}")
     lines += _trouble_lines(log, roles)
-    back = (
-        explanation.outcome if explanation.recovered else "completed a collective after a restart"
-    )
+    back = "completed a collective after a restart"
+    if explanation.recovered:
+        back = outcome_of(explanation)
     lines += _by_text([(event, back) for event in log.find("rank.recovered")], roles)
     failures = [fault for fault in fired if fault.kind not in SLOWDOWNS]
     # By shapes the times are predicted, and this machine's would only be mistaken for them.
@@ -169,7 +169,7 @@ def summarise(
     if status and (explanation.culprits or explanation.advice or explanation.stacks or has_details):
         lines += explanation.lines(short=True)
     else:
-        lines += [*shortage_lines(explanation.out_of_memory, short=True), *explanation.scope()]
+        lines += [*shortage_lines(explanation.out_of_memory, short=True), *scope_of(explanation)]
     lines += why_it_may_not_repeat(log)
     total = "no process used an NPU"
     if ranks:

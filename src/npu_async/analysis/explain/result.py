@@ -143,20 +143,6 @@ class Explanation:
         """The role that the verdict blames, if the job has several."""
         return self.findings[0].role if self.findings else None
 
-    @property
-    def outcome(self) -> str:
-        """How the job ended, in words. Only a run whose result was compared is "recovered"."""
-        if self.recovered:
-            return "recovered" if self.same_as_fault_free else "back in service"
-        is_only_a_cause = is_corrupted(self) and self.verdict != "corrupted"
-        return "corrupted, not recovered" if is_only_a_cause else "not recovered"
-
-    def scope(self) -> list[str]:
-        """Return the lines on what was checked, and what was not."""
-        lines = [f"not restored: {text}" for text in self.not_restored]
-        lines += [f"checked: {text}" for text in self.checked]
-        return lines + _few([f"not checked: {text}" for text in self.unchecked])
-
     def lines(self, short: bool = False) -> list[str]:
         """Return the text, line by line. `short` gives two findings, without chains or notes."""
         lines = [f"verdict: {headline_of(self)}"]
@@ -170,7 +156,7 @@ class Explanation:
         if self.stacks:
             lines += [self.stacks[0], *(f"  {line}" for line in _few(list(self.stacks[1:])))]
         lines += _few([f"recovery: {text}" for text in self.advice])
-        lines += self.scope()
+        lines += scope_of(self)
         if not short:
             lines += _few([f"note: {text}" for text in self.notes])
         return lines
@@ -199,7 +185,22 @@ def headline_of(explanation: Explanation) -> str:
     who = f", caused by {ranks_of_role(culprits, explanation.role)}" if culprits else ""
     if explanation.verdict in ("ok", "race", "not-emulated"):  # No recovery mends the last two.
         return f"{explanation.verdict}{who}"
-    return f"{explanation.verdict}{who}; {explanation.outcome}"
+    return f"{explanation.verdict}{who}; {outcome_of(explanation)}"
+
+
+def outcome_of(explanation: Explanation) -> str:
+    """Say how the job ended. Only a run whose result was compared is "recovered"."""
+    if explanation.recovered:
+        return "recovered" if explanation.same_as_fault_free else "back in service"
+    is_only_a_cause = is_corrupted(explanation) and explanation.verdict != "corrupted"
+    return "corrupted, not recovered" if is_only_a_cause else "not recovered"
+
+
+def scope_of(explanation: Explanation) -> list[str]:
+    """Return the lines on what was checked, and what was not."""
+    lines = [f"not restored: {text}" for text in explanation.not_restored]
+    lines += [f"checked: {text}" for text in explanation.checked]
+    return lines + _few([f"not checked: {text}" for text in explanation.unchecked])
 
 
 def is_corrupted(explanation: Explanation) -> bool:

@@ -3,15 +3,19 @@
 import base64
 import hashlib
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from importlib import resources
 from pathlib import Path
 from string import Template
-from typing import Protocol, TextIO
+from typing import TextIO
 
-from npu_async.analysis.explain.result import Finding, culprits_of_verdict
+from npu_async.analysis.explain.result import (
+    Explanation,
+    culprits_of_verdict,
+    outcome_of,
+    scope_of,
+)
 from npu_async.analysis.plan.answer import Answer, NoAnswer, Planner
 from npu_async.analysis.plan.wording import headline_of
 from npu_async.analysis.predicted_step import StepFinder
@@ -36,21 +40,6 @@ _MAX_RANKS_TEXT = 206
 _TONES = {"yes": "good", "marginal": "mended", "no": "bad"}
 
 
-class Explained(Protocol):
-    """What the page needs of an explanation."""
-
-    @property
-    def verdict(self) -> str: ...
-    @property
-    def findings(self) -> Sequence[Finding]: ...
-    @property
-    def recovered(self) -> bool: ...
-    @property
-    def outcome(self) -> str: ...
-    def scope(self) -> list[str]: ...
-    def lines(self) -> list[str]: ...
-
-
 @dataclass(frozen=True)
 class ReportSummary:
     events: int
@@ -60,7 +49,7 @@ class ReportSummary:
     items_left_out: int
 
 
-def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSummary:
+def write_report(log: Path, explanation: Explanation, file: TextIO) -> ReportSummary:
     """Write a log to the file as one HTML page, and return how much of it that shows."""
     latencies, curves, planner = Latencies(), MemoryCurves(), Planner()
     finder = StepFinder()
@@ -102,7 +91,7 @@ def write_report(log: Path, explanation: Explained, file: TextIO) -> ReportSumma
         facts=escape(_facts(survey)),
         tone=tone,
         headline=escape(headline),
-        explanation=_explanation(explanation.lines(), explanation.scope()),
+        explanation=_explanation(explanation.lines(), scope_of(explanation)),
         omissions=_omissions(survey, timeline),
         memory_first=memory if is_about_memory else "",
         memory="" if is_about_memory else memory,
@@ -135,7 +124,7 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _is_mended(explanation: Explained) -> bool:
+def _is_mended(explanation: Explanation) -> bool:
     """Return whether the page may look like good news, which with wrong data it must not."""
     return explanation.recovered and explanation.verdict != "corrupted"
 
@@ -163,7 +152,9 @@ def _explanation(lines: list[str], scope: list[str]) -> str:
     return f"{block(lines[:cut] + scope)}<details>{summary}{block(rest)}</details>"
 
 
-def _tone_and_headline(explanation: Explained, answer: Answer | NoAnswer | None) -> tuple[str, str]:
+def _tone_and_headline(
+    explanation: Explanation, answer: Answer | NoAnswer | None
+) -> tuple[str, str]:
     """Return the page's colour and its heading, which for a plan is whether the job fits."""
     if isinstance(answer, Answer):
         return _TONES[answer.worst.fits], headline_of(answer)
@@ -172,13 +163,13 @@ def _tone_and_headline(explanation: Explained, answer: Answer | NoAnswer | None)
     return "mended" if _is_mended(explanation) else "bad", _headline(explanation)
 
 
-def _headline(explanation: Explained) -> str:
+def _headline(explanation: Explanation) -> str:
     """Return the verdict, the culprits and, unless it is plain, the outcome."""
     culprits = culprits_of_verdict(explanation.findings)
     role = explanation.findings[0].role if culprits else None
     who = f", {clip(ranks_of_role(culprits, role), _MAX_RANKS_TEXT)}" if culprits else ""
-    is_plain = explanation.verdict == "corrupted" or explanation.outcome == "not recovered"
-    outcome = "" if is_plain else f": {explanation.outcome}"
+    is_plain = explanation.verdict == "corrupted" or outcome_of(explanation) == "not recovered"
+    outcome = "" if is_plain else f": {outcome_of(explanation)}"
     return f"{explanation.verdict}{who}{outcome}"
 
 
