@@ -3,6 +3,8 @@
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 
 import torch
@@ -83,11 +85,14 @@ def one_skips():
 
 
 def killed_after_its_call():
+    """Its replacement ends the rank's outage, but is no member of the old group."""
     after_two_sums()
     if RANK == 1:
         dist.all_reduce(ones())
         os.kill(os.getpid(), signal.SIGKILL)
     time.sleep(1)
+    replacement = "import torch; torch.npu.set_device(1); torch.ones(1, device='npu').item()"
+    subprocess.run([sys.executable, "-c", replacement], env=os.environ | {"RANK": "1"}, check=True)
     with raises("EI0002"):
         summed()
 

@@ -11,8 +11,8 @@ def fault_free_result(target: Target, timeout: float | None, seed: int) -> Resul
     """Run the program with no fault, and return its result. Its output shows only if it fails."""
     say("running the program with no fault first, for --compare")
     trials = Trials(target, jobs=1, seed=seed)
-    trials.timeout = timeout
-    [(_, ran)] = trials.run([()])
+    trials.timeout_afresh = timeout
+    [(_, ran)] = trials.run_afresh([()])
     check_fault_free(ran)
     if ran.result.expected is None:
         raise InputError(

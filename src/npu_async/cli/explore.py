@@ -1,12 +1,11 @@
 """The options of `npu-async explore`, and the course of a sweep."""
 
 import contextlib
-import functools
 import math
 import os
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -15,7 +14,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from _npu_async_command import importing
-from npu_async.analysis.explore.ran import Ran, Schedule, check_fault_free
+from npu_async.analysis.explore.ran import Ran, check_fault_free
 from npu_async.analysis.explore.search import DOWNLOADS_DIFFER, Failure, Runner, Search
 from npu_async.cli.programs import IsAModule, Words, check_program, is_a_script, prepare_environment
 from npu_async.cli.sweep import findings
@@ -119,26 +118,25 @@ def explore(
     trials = _trials(target, jobs, ray)
     progress = ProgressFile(out, target, trials.run, resume)
     search = Search(progress.run, chosen, seed)
-    with _interruptible(progress):
-        trials.timeout = timeout
-        first = _run_without_faults(trials)
-        limit_afresh = trials.timeout = timeout or _time_limit(first, skip_after, jobs or 1)
+    with _interruptible(progress), contextlib.closing(trials):
+        trials.timeout = trials.timeout_afresh = timeout
+        first = _run_without_faults(trials.run_afresh)
+        trials.timeout_afresh = timeout or _time_limit(first, skip_after, jobs or 1)
         trials.import_libraries(first)
-        trials.may_share_hash_seed, trials.timeout = True, timeout
-        usual = _run_without_faults(trials)
+        usual = _run_without_faults(trials.run)
         _learn(search, first, usual)
         trials.timeout = timeout or _time_limit(usual, skip_after, jobs or 1)
         trials.expected = search.expected_result
         _say_how_long(budget - len(progress.known), usual, jobs, is_on_ray=ray is not None)
-        afresh = functools.partial(_run_afresh, trials, limit_afresh)
-        rerun = afresh if trials.has_libraries else trials.run
-        rate, failures = _sweep(search, budget, progress, rerun)
+        rate, failures = _sweep(search, budget, progress, trials.run_afresh)
         if is_script and nproc and hash_seeds.is_left_to_us():
-            failures += search.retry_survived(afresh)
+            failures += search.retry_survived(trials.run_afresh)
     program = words if is_script else ["--", *words]
     saved = []
     for failure in failures:
-        options = _options_of(target, round(trials.timeout) if failure.how == "hang" else None)
+        options = _options_of(
+            target, round(trials.timeout_afresh) if failure.how == "hang" else None
+        )
         saved.append(findings.save(failure, search.expected_result, out, options, program))
     progress.remove()
     findings.report(search, rate, saved, as_json)
@@ -174,20 +172,10 @@ def _interruptible(progress: ProgressFile) -> Iterator[None]:
         raise typer.Exit(_INTERRUPTED) from None
 
 
-def _run_without_faults(trials: Any) -> Ran:
-    ran: Ran = dict(trials.run([()]))[()]
+def _run_without_faults(run: Runner) -> Ran:
+    [(_, ran)] = run([()])
     check_fault_free(ran)
     return ran
-
-
-def _run_afresh(
-    trials: Any, timeout: float, schedules: Sequence[Schedule]
-) -> list[tuple[Schedule, Ran]]:
-    """Start the ranks as `run` does, as new Pythons. The sweep's are forks, for speed."""
-    usual_timeout, trials.timeout, trials.may_share_hash_seed = trials.timeout, timeout, False
-    outcomes = list(trials.run(schedules))
-    trials.timeout, trials.may_share_hash_seed = usual_timeout, True
-    return outcomes
 
 
 def _learn(search: Search, first: Ran, ran: Ran) -> None:

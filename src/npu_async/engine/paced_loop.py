@@ -16,10 +16,10 @@ _NOT_WORTH_A_SLEEP = 200 * MICROSECOND
 _LONGEST_SLEEP = SECOND // 10
 
 
-class Alarm(Protocol):
-    """Is what a loop with no sockets sleeps on. A ring before a wait ends that wait at once."""
+class Wakeup(Protocol):
+    """Is what a loop with no sockets sleeps on. A wake ahead of a wait ends it at once."""
 
-    def ring(self) -> None: ...
+    def wake(self) -> None: ...
     def wait(self, nanoseconds: int) -> None: ...
 
 
@@ -115,11 +115,11 @@ class GuestLoop(PacedLoop):
         on_waking: Callable[[], None],
         skipped: int,
         skipped_on_node: Callable[[], int],
-        alarm: Alarm,
+        wakeup: Wakeup,
     ) -> None:
         self._skipped_on_node = skipped_on_node
         super().__init__(origin, on_settled, on_waking, skipped)
-        self._alarm = alarm
+        self._wakeup = wakeup
         self._threshold = 0  # the collector's own, while it is off
 
     def wall_ns(self) -> int:
@@ -134,7 +134,7 @@ class GuestLoop(PacedLoop):
             gc.set_threshold(threshold)
 
     def _wake(self) -> None:
-        self._alarm.ring()
+        self._wakeup.wake()
 
     def _sleep(self, nanoseconds: int) -> None:
         """Sleep with the garbage collector on, until woken or until that time has passed.
@@ -144,7 +144,7 @@ class GuestLoop(PacedLoop):
         if gc.get_threshold()[0]:  # the program has set its own meanwhile
             self._threshold = 0
         self.resume_collector()
-        self._alarm.wait(nanoseconds)
+        self._wakeup.wait(nanoseconds)
         self._threshold = gc.get_threshold()[0]
         gc.set_threshold(0)
 

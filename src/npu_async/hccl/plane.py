@@ -46,6 +46,7 @@ class Transfer(Struct, Generic[Offer]):
     message: Positions | None  # None for a collective
     number: int = 0  # which tells transfers apart between processes
     is_on_one_machine: bool = True
+    is_direct: bool = False  # Its ranks have met without the coordinator, and so it has no number.
 
     def plans(self) -> list[Plan]:
         return [side.plan for side in self.sides]

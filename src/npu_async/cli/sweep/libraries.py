@@ -6,7 +6,9 @@ behind that a fork does not get. The libraries after it may rely on it, so they 
 
 import contextlib
 import os
+import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +18,8 @@ import msgspec
 from npu_async import patches
 from npu_async.dropin.launcher.import_record import Changed, Imported, ImportRecord
 from npu_async.dropin.launcher.preload import preload
+from npu_async.dropin.launcher.ranks import placement_variables
+from npu_async.dropin.launcher.run import STOP_SIGNALS
 
 
 class Obstacle(msgspec.Struct, frozen=True):
@@ -55,17 +59,18 @@ def up_to(obstacle: Obstacle, record: ImportRecord) -> ImportRecord:
     return msgspec.structs.replace(record, steps=record.steps[:end])
 
 
-def import_libraries(record: ImportRecord) -> Obstacle | None:
-    """Make the record's imports in their order. After an obstacle, this process is of no use."""
-    at_first = dict(os.environ)
-    of_a_rank = set(record.variables) - at_first.keys()
+def import_libraries(record: ImportRecord, folder: str) -> Obstacle | None:
+    """Make the record's imports in their order, with that folder for their temporary files.
+
+    After an obstacle, this process is of no use.
+    """
+    of_a_rank = set(record.variables) - os.environ.keys()
+    of_a_rank |= {"MASTER_ADDR", "MASTER_PORT", *placement_variables(rank=0, nodes=1, per_node=1)}
     own_modules = set(record.own_modules) - sys.modules.keys()
-    with _without_output():
+    with _without_output(), patches.assign("tempfile:tempdir", folder):
         for step in record.steps:
             if isinstance(step, Changed):
-                is_by_a_library = os.environ.get(step.variable) != at_first.get(step.variable)
-                if not is_by_a_library:
-                    of_a_rank.add(step.variable)
+                of_a_rank.add(step.variable)
             elif step.module in sys.modules:
                 continue
             elif reason := _import_or_object(step.module, of_a_rank, own_modules):
@@ -73,10 +78,20 @@ def import_libraries(record: ImportRecord) -> Obstacle | None:
     return None
 
 
+def _unshared_state() -> dict[str, object]:
+    """Return what a forked rank would lose or have to share, by the words for a change of it."""
+    return {
+        "starts a thread": threading.active_count(),
+        "uses a device": sys.modules["torch_npu"].npu.is_initialized(),
+        "sets a signal's handler": [signal.getsignal(number) for number in STOP_SIGNALS],
+        "makes a temporary file": set(os.listdir(tempfile.gettempdir())),
+    }
+
+
 def _import_or_object(module: str, of_a_rank: set[str], own_modules: set[str]) -> str | None:
     """Import a module, and return what it did that only a rank may do, if anything."""
     variables: set[str] = set()
-    arguments, threads = _WatchedArguments(sys.argv), threading.active_count()
+    arguments, before = _WatchedArguments(sys.argv), _unshared_state()
 
     def noting(read: Callable[[Any, str], str]) -> Callable[[Any, str], str]:
         def note_and_read(environment: Any, name: str) -> str:
@@ -95,10 +110,9 @@ def _import_or_object(module: str, of_a_rank: set[str], own_modules: set[str]) -
         return f"reads {min(read)} as it loads"
     if arguments.was_read:
         return "reads the program's arguments as it loads"
-    if threading.active_count() > threads:
-        return "starts a thread as it loads"
-    if sys.modules["torch_npu"].npu.is_initialized():
-        return "uses a device as it loads"
+    for change, state in _unshared_state().items():
+        if state != before[change]:
+            return f"{change} as it loads"
     if own := own_modules & sys.modules.keys():
         return f"imports the program's own {min(own)}"
     return failure

@@ -30,7 +30,8 @@ class _Order(msgspec.Struct):
     folder: str
     faults: list[str]
     timeout: float | None
-    may_share_hash_seed: bool
+    timeout_afresh: float | None
+    is_afresh: bool
     is_compared: bool  # with a fault-free run
     compares_downloads: bool
 
@@ -83,8 +84,7 @@ class RayTrials:
             raise InputError("--ray needs Ray: pip install ray") from None
         self.timeout: float | None = None
         self.expected: str | None = None
-        self.may_share_hash_seed = False
-        self.has_libraries = target.is_script and target.nproc is not None  # as the nodes may
+        self.timeout_afresh: float | None = None
         self._whole_result: str | None = None  # of the fault-free run, with its downloads
         self._ray, self._target = ray, target
         try:
@@ -110,8 +110,22 @@ class RayTrials:
         self._one_worker: Any = ray.util.ActorPool([asked[ready[0]]])
 
     def run(self, schedules: Sequence[Schedule]) -> Iterator[tuple[Schedule, Ran]]:
+        return self._run(schedules, is_afresh=False)
+
+    def run_afresh(self, schedules: Sequence[Schedule]) -> Iterator[tuple[Schedule, Ran]]:
+        return self._run(schedules, is_afresh=True)
+
+    def import_libraries(self, healthy: Ran) -> None:
+        """Do nothing here, since each node does it after a fault-free run of its own."""
+
+    def close(self) -> None:
+        """Do nothing, since Ray ends the actors with this process."""
+
+    def _run(
+        self, schedules: Sequence[Schedule], is_afresh: bool
+    ) -> Iterator[tuple[Schedule, Ran]]:
         """Yield each schedule with its outcome, in the order in which the runs end."""
-        encoded = list(enumerate(map(self._order_for, schedules)))
+        encoded = list(enumerate(self._order_for(faults, is_afresh) for faults in schedules))
         # Fault-free runs are compared with each other, so they must have the same processor.
         pool = self._pool if any(schedules) else self._one_worker
         try:
@@ -127,16 +141,14 @@ class RayTrials:
                 f"the Ray cluster failed; --resume goes on from here: {error}"
             ) from None
 
-    def import_libraries(self, healthy: Ran) -> None:
-        """Do nothing here, since each node does it after a fault-free run of its own."""
-
-    def _order_for(self, faults: Schedule) -> bytes:
+    def _order_for(self, faults: Schedule, is_afresh: bool) -> bytes:
         order = _Order(
             self._target,
             os.getcwd(),
             list(map(str, faults)),
             self.timeout,
-            self.may_share_hash_seed,
+            self.timeout_afresh,
+            is_afresh,
             is_compared=self.expected is not None,
             compares_downloads=self.expected == self._whole_result,
         )
@@ -160,11 +172,11 @@ def serve() -> None:
             answer: Ran | str
             try:
                 trials = trials or _trials_for(order)
-                trials.timeout = order.timeout
-                trials.may_share_hash_seed = order.may_share_hash_seed
+                trials.timeout, trials.timeout_afresh = order.timeout, order.timeout_afresh
                 if order.is_compared and trials.expected is None:
                     trials.expected = _own_expected_result(trials, order.compares_downloads)
-                [(_, answer)] = trials.run([tuple(map(Fault.parse, order.faults))])
+                run = trials.run_afresh if order.is_afresh else trials.run
+                [(_, answer)] = run([tuple(map(Fault.parse, order.faults))])
             except (InputError, OSError) as error:
                 answer = str(error)
             answers.write(msgspec.json.encode(answer) + b"\n")
@@ -172,7 +184,7 @@ def serve() -> None:
 
 def _own_expected_result(trials: Any, with_downloads: bool) -> str | None:
     """Make a fault-free run on this node, since another processor may round otherwise."""
-    ran: Ran = dict(trials.run([()]))[()]
+    ran: Ran = dict(trials.run_afresh([()]))[()]
     check_fault_free(ran)
     trials.import_libraries(ran)
     return (ran.result if with_downloads else ran.result.without_downloads()).expected

@@ -1,65 +1,18 @@
-"""Runs a program again and again on this machine, each time in a fork that has its imports."""
+"""Runs a program again and again on this machine, as quickly as gives the same outcomes."""
 
-import contextlib
-import dataclasses
-import gc
-import os
-import shutil
-import signal
-import sys
-import tempfile
-import time
-import traceback
-import warnings
+import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import NamedTuple
 
-import msgspec
-
+from npu_async.analysis.explain.result import is_corrupted
 from npu_async.analysis.explore.ran import Ran, Schedule
 from npu_async.cli.sweep import libraries
-from npu_async.cli.sweep.placeholders import filled_in
+from npu_async.cli.sweep.fork_server import ForkServer, ServerEndedError
+from npu_async.cli.sweep.forked_runs import ForkedRuns, Terms
 from npu_async.cli.sweep.target import Target
-from npu_async.compat import ExceptionGroup
-from npu_async.dropin.environment import enter_job
-from npu_async.dropin.launcher import hash_seeds, process_tree
-from npu_async.dropin.launcher.import_record import ImportRecord, common_imports
-from npu_async.dropin.launcher.preload import preload
-from npu_async.dropin.launcher.program import Program
-from npu_async.dropin.launcher.run import STOP_SIGNALS, TIMED_OUT, RunOptions, host_job
-from npu_async.dropin.native.build import build
-from npu_async.errors import InputError, repeatable_text, say
-from npu_async.faults.result import Result
-from npu_async.faults.trial import Plan, Trial
+from npu_async.dropin.launcher import hash_seeds
+from npu_async.errors import InputError, say
 
-_PRELOADED = (
-    "torch._dynamo",
-    "npu_async.api.cluster",
-    "npu_async.dropin.launcher.elastic",
-    "anyio._backends._asyncio",
-    "numpy.ma",
-    "wrapt",
-)
-_PRELOADED_FOR_RANKS = (
-    "torch_npu",
-    "npu_async.dropin.process.session",
-    "npu_async.dropin.process.observer",
-)
-_OUTPUT_BYTES = 10_000
-_OUTPUT_LINES = 15
-_POLL_SECONDS = 0.002
-_OBSTACLE_FILE = "obstacle.json"
-
-
-class _Terms(NamedTuple):
-    """Says how a batch of runs is made."""
-
-    timeout: float | None
-    seed: int
-    may_share_hash_seed: bool
-    records_imports: bool = False
-    imports: ImportRecord | None = None  # to be made before the ranks are forked
+_ANEW = "each run imports the program's libraries anew, since"
 
 
 class Trials:
@@ -67,73 +20,53 @@ class Trials:
 
     def __init__(self, target: Target, jobs: int, seed: int = 0) -> None:
         self.timeout: float | None = None
-        self.may_share_hash_seed = False
+        self.timeout_afresh: float | None = None
         self.expected: str | None = None  # the fault-free result, once that is known
-        self.has_libraries = False  # whether its forks begin with the program's own
-        self._target, self._jobs, self._seed = target, jobs, seed
-        self._imports: ImportRecord | None = None  # of the first run
-        # A script that opens a cluster needs no coordinator and no compiler. So a script is first
-        # tried without them, and that run shows whether it is one.
-        self._is_in_process = target.is_script and target.nproc is None and not target.shapes_only
-        if target.is_script:
-            preload(_PRELOADED)
-        if target.is_script and target.nproc is not None:  # each run then gives its own address
-            enter_job("", target.spec().settings, build())
-            preload(_PRELOADED_FOR_RANKS)
-        gc.freeze()
+        self._target = target
+        self._runs = ForkedRuns(target, jobs, seed)
+        self._server: ForkServer | None = None  # which has the program's libraries
+        self._confirmed: set[tuple[int, str]] = set()  # failures that also come without it
 
     def run(self, schedules: Sequence[Schedule]) -> Iterator[tuple[Schedule, Ran]]:
-        """Yield each schedule with its outcome, in the order in which the runs end."""
-        waiting, running = list(reversed(schedules)), set[_Run]()
-        records_imports = self._imports is None and self._may_import_libraries()
-        terms = _Terms(self.timeout, self._seed, self.may_share_hash_seed, records_imports)
-        try:
-            while waiting or running:
-                while waiting and len(running) < self._jobs:
-                    if not self._is_in_process:
-                        build()
-                    faults = waiting.pop()
-                    with _interrupts_deferred():
-                        running.add(_Run(self._target, faults, self._is_in_process, terms))
-                for run in tuple(running):
-                    if run.poll() is None:
-                        continue
-                    with contextlib.closing(run):
-                        running.remove(run)
-                        if run.needs_a_coordinator:
-                            self._is_in_process = False
-                            waiting.append(run.faults)
-                            continue
-                        ran = run.outcome(self.expected)
-                        self._imports = self._imports or run.imports()
-                    yield run.faults, ran
-                time.sleep(_POLL_SECONDS)
-        finally:
-            for run in running:
-                run.stop()
-            for run in running:
-                run.close()
+        """Yield each schedule with its outcome, in the order in which the runs end.
+
+        The ranks are forks. They begin with the program's libraries, if those are imported.
+        """
+        left = list(schedules)
+        if self._server is not None:
+            for faults, ran in self._run_with_libraries(self._server, schedules):
+                left.remove(faults)
+                yield faults, ran
+        yield from self._runs.run(left, self._terms(self.timeout, may_share_hash_seed=True))
+
+    def run_afresh(self, schedules: Sequence[Schedule]) -> Iterator[tuple[Schedule, Ran]]:
+        """Do the same, but start the ranks as `npu-async run` does."""
+        return self._runs.run(schedules, self._terms(self.timeout_afresh, False))
 
     def import_libraries(self, healthy: Ran) -> None:
-        """Import what the `healthy` run's ranks imported, so that later runs begin with it.
+        """Import what the ranks of the `healthy` run imported, so that later runs begin with it.
 
-        An import cannot be undone. So a fork tries them first, and has to give the same result.
+        That holds only if two runs then give its result. The second finds what the first has left.
         """
-        imports = self._imports
-        while imports is not None and libraries.has_new_modules(imports):
-            outcome = self._run_with(imports)
-            if isinstance(outcome, libraries.Obstacle):
-                why = f"since it {outcome.reason}"
-                say(f"each run imports {outcome.module} anew, {why}, and so all later imports too")
-                imports = libraries.up_to(outcome, imports)
-                continue
-            if outcome.status or not _is_same(outcome.result, healthy.result):
-                why = "a fault-free run that began with them imported ended differently"
-                say(f"each run imports the program's libraries anew, since {why}")
+        try:
+            self._server = server = self._start_server()
+            if server is None:
                 return
-            libraries.import_libraries(imports)
-            self.has_libraries = True
-            return
+            terms = Terms(self.timeout_afresh, None, may_share_hash_seed=True)
+            outcomes = (ran for _ in range(2) for _, ran in list(server.run([()], terms)))
+            if not all(_ends_alike(ran, healthy) for ran in outcomes):
+                self._give_libraries_up("a fault-free run that began with them ended differently")
+        except ServerEndedError:
+            self._give_libraries_up("they do not load outside a rank")
+
+    def close(self) -> None:
+        server, self._server = self._server, None
+        if server is not None:
+            server.close()
+
+    def _terms(self, timeout: float | None, may_share_hash_seed: bool) -> Terms:
+        records_imports = self._runs.imports is None and self._may_import_libraries()
+        return Terms(timeout, self.expected, may_share_hash_seed, records_imports)
 
     def _may_import_libraries(self) -> bool:
         """Return whether ranks can be forks. By shapes, an import here could change real files."""
@@ -142,195 +75,49 @@ class Trials:
             return False
         return hash_seeds.count_with_own(target.nproc, may_share=True) == 0
 
-    def _run_with(self, imports: ImportRecord) -> Ran | libraries.Obstacle:
-        """Make one fault-free run, in a fork that makes these imports before it forks the ranks."""
-        terms = _Terms(self.timeout, self._seed, may_share_hash_seed=True, imports=imports)
-        with contextlib.ExitStack() as ending:
-            with _interrupts_deferred():
-                run = _Run(self._target, (), False, terms)
-                ending.callback(run.close)
-                ending.callback(run.stop)
-            while run.poll() is None:
-                time.sleep(_POLL_SECONDS)
-            return run.obstacle() or run.outcome(None)
+    def _start_server(self) -> ForkServer | None:
+        """Return a server with as many of the recorded imports as it may make, if that is any."""
+        imports = self._runs.imports
+        while imports is not None and libraries.has_new_modules(imports):
+            server = ForkServer(self._runs, imports, self.timeout_afresh)
+            if (obstacle := server.obstacle) is None:
+                return server
+            server.close()
+            why = f"since it {obstacle.reason}"
+            say(f"each run imports {obstacle.module} anew, {why}, and so all later imports too")
+            imports = libraries.up_to(obstacle, imports)
+        return None
 
-
-class _Run:
-    """One run in a forked process, which starts on creation.
-
-    The program's temporary files go in the run's own folder, and are removed with it.
-    """
-
-    def __init__(
-        self, target: Target, faults: Schedule, is_in_process: bool, terms: _Terms
-    ) -> None:
-        self.faults, self.is_in_process = faults, is_in_process
-        self._target, self._terms = target, terms
-        self._status: int | None = None
-        self._folder = Path(tempfile.mkdtemp(prefix="npu-"))
-        self._log, self._output = self._folder / "job.jsonl", self._folder / "output"
-        specs = tuple(map(str, faults))
-        plan = Plan(
-            faults=specs,
-            check_races=False,
-            wants_result=True,
-            unchecked=target.unchecked,
-            wants_imports=terms.records_imports,
-        )
-        self._trial = Trial.create(self._folder, plan)
-        self._began, parent = time.monotonic(), os.getpid()
-        sys.stdout.flush()
-        self._pid = os.fork()
-        if not self._pid:
-            self._be_the_run(parent)
-
-    @property
-    def needs_a_coordinator(self) -> bool:
-        """Whether the run has ended without opening a cluster, and so has to be made again."""
-        return self.is_in_process and not self._trial.has_cluster_log
-
-    def poll(self) -> int | None:
-        """Return the exit status if the run has ended, and end it if it is past its time limit.
-
-        A run that has a coordinator keeps that limit itself.
-        """
-        timeout = self._terms.timeout
-        is_late = timeout is not None and time.monotonic() - self._began > timeout
-        if is_late and self.is_in_process:
-            self.stop()
-            os.waitpid(self._pid, 0)
-            self._status = TIMED_OUT
-        elif (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
-            self._status = process_tree.exit_status(ended[1])
-        return self._status
-
-    def stop(self) -> None:
-        """Tell the run to end, if it has not."""
-        if self._status is None:
-            os.kill(self._pid, signal.SIGKILL if self.is_in_process else signal.SIGINT)
-
-    def close(self) -> None:
-        """Wait for the run to end, and remove its folder."""
-        if self._status is None:
-            os.waitpid(self._pid, 0)
-        with _interrupts_deferred():
-            shutil.rmtree(self._folder, ignore_errors=True)
-
-    def outcome(self, expected: str | None) -> Ran:
-        """Gather what the ended run left, and compare its result with the `expected` one."""
-        ran = Ran(
-            status=self._status or 0,
-            is_timed_out=self._status == TIMED_OUT,
-            output=_last_lines(self._output),
-            result=self._trial.result(),
-            seconds=time.monotonic() - self._began,
-        )
-        log = self._trial.cluster_log if self._trial.has_cluster_log else self._log
-        if log.exists() and log.stat().st_size:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # a run that was killed has its log cut short
-                ran.read(log, expected)
-        return ran
-
-    def imports(self) -> ImportRecord | None:
-        """Return what the ended run's ranks have imported, if they were to record that."""
-        return common_imports(self._folder)
-
-    def obstacle(self) -> libraries.Obstacle | None:
-        """Return the import at which the ended run has given up, if it has."""
-        path = self._folder / _OBSTACLE_FILE
-        if not path.exists():
-            return None
-        return msgspec.json.decode(path.read_bytes(), type=libraries.Obstacle)
-
-    def _be_the_run(self, parent: int) -> None:
-        """Run the program in the forked child, with its output in a file, and exit."""
-        status, folder = 2, self._folder
+    def _run_with_libraries(
+        self, server: ForkServer, schedules: Sequence[Schedule]
+    ) -> Iterator[tuple[Schedule, Ran]]:
+        """Yield the server's outcomes, until one is a failure that does not come without it."""
         try:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-            process_tree.signal_on_death_of(parent, signal.SIGINT)
-            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            file = os.open(self._output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-            for number in (1, 2):
-                os.dup2(file, number)
-            sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
-            if self._terms.imports and (found := libraries.import_libraries(self._terms.imports)):
-                (folder / _OBSTACLE_FILE).write_bytes(msgspec.json.encode(found))
-                return
-            os.environ["TMPDIR"], tempfile.tempdir = str(folder), None
-            self._trial.enter()
-            status = self._run_program()
-        except InputError as error:
-            say(str(error))
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            with contextlib.suppress(BaseException):
-                sys.stdout.flush()
-                if os.getppid() != parent:
-                    shutil.rmtree(folder)
-            os._exit(status)
+            for faults, ran in server.run(schedules, self._terms(self.timeout, True)):
+                if (failure := _failure_of(ran)) and failure not in self._confirmed:
+                    [(_, again)] = self._runs.run([faults], self._terms(self.timeout_afresh, True))
+                    if _failure_of(again) is None:
+                        self._give_libraries_up("a run has failed only when it began with them")
+                        return
+                    self._confirmed.add(failure)
+                yield faults, ran
+        except ServerEndedError:
+            raise InputError("the process that starts the sweep's runs has ended") from None
 
-    def _run_program(self) -> int:
-        """Run the program, and return its exit status."""
-        target, terms = self._target, self._terms
-        program = Program(filled_in(target.words, self._folder), target.is_script)
-        if self.is_in_process:
-            return self._run_without_coordinator(program)
-        options = RunOptions(
-            program,
-            target.nproc,
-            target.max_restarts,
-            target.keep_survivors,
-            terms.timeout,
-            may_share_hash_seed=terms.may_share_hash_seed,
-        )
-        spec = target.spec(self.faults, self._log, seed=terms.seed)
-        spec = dataclasses.replace(spec, is_compared=True)
-        return host_job(options, spec, public=None, on_event=lambda _: None).status
-
-    def _run_without_coordinator(self, program: Program) -> int:
-        """Run a script in this process, and record its exception, since no job's log has that."""
-        # A torch_npu script is to fail at once here, and must not find an installed torch_npu.
-        sys.modules["torch_npu"] = None  # type: ignore[assignment]
-        sys.last_value = None
-        status = program.run_as_main()
-        error = sys.last_value
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[-1]
-        if error is not None:
-            self._trial.record_error(repeatable_text(error))
-        return status
+    def _give_libraries_up(self, why: str) -> None:
+        self.close()
+        say(f"{_ANEW} {why}")
+        self.timeout = self.timeout_afresh
 
 
-@contextlib.contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """Hold back Ctrl-C and the other signals to stop until the block has ended.
-
-    Python drops an exception in a fork's hooks, and one beside them would leave a folder behind.
-    """
-    caught: list[int] = []
-    raising = [
-        number for number in STOP_SIGNALS if signal.getsignal(number) is signal.default_int_handler
-    ]
-    for number in raising:
-        signal.signal(number, lambda number, _: caught.append(number))
-    try:
-        yield
-    finally:
-        for number in raising:
-            signal.signal(number, signal.default_int_handler)
-    if caught:
-        raise KeyboardInterrupt
+def _ends_alike(ran: Ran, healthy: Ran) -> bool:
+    result, expected = ran.result, healthy.result
+    has_the_state = result.without_downloads().expected == expected.without_downloads().expected
+    return not ran.status and has_the_state and result.has_the_downloads_of(expected)
 
 
-def _is_same(first: Result, second: Result) -> bool:
-    has_the_state = first.without_downloads().expected == second.without_downloads().expected
-    return has_the_state and first.has_the_downloads_of(second)
-
-
-def _last_lines(path: Path) -> str:
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _OUTPUT_BYTES))
-        return "\n".join(file.read().decode(errors="replace").splitlines()[-_OUTPUT_LINES:])
+def _failure_of(ran: Ran) -> tuple[int, str] | None:
+    """Return what runs that fail alike have in common, or None if this one has not failed."""
+    if not ran.status and not (ran.explanation and is_corrupted(ran.explanation)):
+        return None
+    return ran.status, re.sub(r"\d+", "", ran.error)

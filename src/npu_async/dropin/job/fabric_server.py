@@ -54,7 +54,8 @@ class _Comm(Comm):
         )
         self.member = member
         self.number = identity.number
-        self.board = identity.board
+        self.memory = identity.memory  # which it offers to the others
+        self.has_meeting_memory = False
         self.told: wire.Attendance | None = None  # the latest that its process was sent
 
 
@@ -124,6 +125,9 @@ class FabricServer(Fabric):
             if not comm.destroyed:
                 comm.destroyed = True
                 self.deliver(Disconnect(comm, forget_key=True))
+                for other in _ends_of(comm).values():
+                    if other.has_meeting_memory and not other.destroyed:
+                        other.member.outbox.append(wire.MemberGone(other.number))
 
     def report_attendance(self, in_full: bool) -> None:
         """Tell the ranks that are connecting who is missing, so that they can say if they give up.
@@ -152,8 +156,9 @@ class FabricServer(Fabric):
         assert isinstance(comm, _Comm)
         self._connecting.pop(comm, None)
         comm.member.outbox.append(wire.Attendance(comm.number, is_complete=True, absent=[]))
-        board = None if refusal else _common_board(comm)
-        comm.member.outbox.append(wire.Connected(comm.number, refusal, nodes, board))
+        memory = None if refusal else _common_memory(comm)
+        comm.has_meeting_memory = memory is not None
+        comm.member.outbox.append(wire.Connected(comm.number, refusal, nodes, memory))
 
     def tell(self, work: BaseWork, update: WorkUpdate) -> None:
         assert isinstance(work, _Work)
@@ -197,16 +202,22 @@ class FabricServer(Fabric):
             )
 
 
-def _common_board(comm: _Comm) -> wire.OpenFile | None:
-    """Return the board of a communicator's first rank, if all of its ranks are on one machine."""
+def _ends_of(comm: _Comm) -> Mapping[int, _Comm]:
+    """Return each rank's end of the communicator that this one has connected to, if it has."""
     communicator = comm.found.value
-    assert isinstance(communicator, Communicator)
-    ends = cast("Mapping[int, _Comm]", communicator.members)
+    if not isinstance(communicator, Communicator):
+        return {}
+    return cast("Mapping[int, _Comm]", communicator.members)
+
+
+def _common_memory(comm: _Comm) -> wire.OpenFile | None:
+    """Return the memory of a communicator's first rank, if all of its ranks are on one machine."""
+    ends = _ends_of(comm)
     first = ends.get(comm.ranks[0])
-    if first is None or first.board is None or len(ends) < len(comm.ranks):
+    if first is None or first.memory is None or len(ends) < len(comm.ranks):
         return None
     is_on_one_machine = all(end.member.machine == first.member.machine for end in ends.values())
-    return first.board if is_on_one_machine else None
+    return first.memory if is_on_one_machine else None
 
 
 def _send_marks(

@@ -311,7 +311,7 @@ class CommId(msgspec.Struct, array_like=True):
     physical_device: tuple[str, int] | None = None
     needs_fixed_port: bool = False
     retry: OpRetry | None = None
-    board: OpenFile | None = None  # on which its ranks could meet; only the first makes one
+    memory: OpenFile | None = None  # in which its ranks could meet; only the first makes one
 
 
 class Inline(_Message):
@@ -445,7 +445,13 @@ class Connected(_Message):
     comm: int
     refusal: Refusal | None
     nodes: dict[int, str]  # by rank
-    board: OpenFile | None  # if all of them can map it
+    memory: OpenFile | None  # if all of them can map it
+
+
+class MemberGone(_Message):
+    """Says that a process has gone without leaving a communicator, so that no one may meet it."""
+
+    comm: int
 
 
 class Marks(_Message):
@@ -489,7 +495,8 @@ class Tell(_Message):
     update: WorkUpdate
 
 
-FromFabric = Attendance | Connected | Marks | Matched | MatchedFolded | AllArrived | Tell | Encoded
+AboutMembers = Attendance | Connected | MemberGone
+FromFabric = AboutMembers | Marks | Matched | MatchedFolded | AllArrived | Tell | Encoded
 FromCoordinator = Skipping | Skip | AtRest | Outage | AskUsage | OthersHold | FromFabric
 Question = Hello | Goodbye | AskSettings | Note | Exited | Claim | Put | Get | AskUsage | EndJob
 AboutTheFold = FoldNodes | Refold | Unfoldable

@@ -1,12 +1,9 @@
 """`--nproc`: torch's elastic agent, whose workers are new Pythons, or forks that have torch."""
 
-import gc
-import importlib
 import logging
 import os
 import signal
 import time
-import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -18,22 +15,17 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerSpec,
     WorkerState,
 )
-from torch.library import Library
 
-from npu_async import patches
 from npu_async.dropin import environment
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import LOOPBACK, tell_job
 from npu_async.dropin.launcher import hash_seeds, new_rank, process_tree
-from npu_async.dropin.launcher.preload import preload, skip_teardown_of_preloaded
+from npu_async.dropin.launcher.preload import preload_for_ranks
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.launcher.ranks import LoopbackRendezvous, placement_variables
 from npu_async.dropin.name_lookup import reach_without_dns
 from npu_async.errors import say
 from npu_async.settings.real_time import LIMITS
-
-# Each would cost every rank seconds. No op is run before the fork.
-_PRELOADED = ("torch_npu", "torch._dynamo", "npu_async.dropin.process.session")
 
 
 class _Agent(SimpleElasticAgent):
@@ -105,8 +97,7 @@ class _Agent(SimpleElasticAgent):
         if rank in self._seeded:
             new_rank.start(self._program, hash_seeds.of_rank(self._seed, rank, attempt))
         reach_without_dns(LOOPBACK, store_port)
-        skip_teardown_of_preloaded()
-        self._program.run_here()
+        self._program.run_as_rank()
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         for rank, process in tuple(self._running.items()):
@@ -138,20 +129,6 @@ class _Agent(SimpleElasticAgent):
         """Record nothing, since the events would go to a telemetry handler that no one reads."""
 
 
-def _preload() -> None:
-    """Import torch and torch_npu once, in such a way that the ranks go on sharing their pages."""
-    # Older torch makes a folder as this loads, and removes it only on a clean exit.
-    patches.assign("tempfile:tempdir", os.environ[environment.TEMPORARY])
-    importlib.import_module("torch.distributed.nn.jit.instantiator")
-    patches.assign("tempfile:tempdir", None)
-    preload(_PRELOADED)
-    finalizers: Any = weakref.finalize
-    for finalizer in tuple(finalizers._registry):  # or each rank would unregister every kernel
-        if (call := finalizer.peek()) and isinstance(call[0], Library):
-            finalizer.atexit = False
-    gc.freeze()  # so that the ranks' collections touch none of the shared pages
-
-
 def run_ranks(
     program: Program,
     nproc: int,
@@ -170,7 +147,7 @@ def run_ranks(
     ranks = range(nproc) if fold is None else fold.real
     seeded = ranks[: hash_seeds.count_with_own(len(ranks), may_share_hash_seed)]
     if program.is_script and len(seeded) < len(ranks):
-        _preload()
+        preload_for_ranks()
     spec = WorkerSpec(
         "default",
         len(ranks),

@@ -3,6 +3,7 @@
 import inspect
 import os
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ class Imported(msgspec.Struct, frozen=True, tag=True):
 
 
 class Changed(msgspec.Struct, frozen=True, tag=True):
-    """Says that a variable of the environment has been given another value."""
+    """Says that a variable has been given another value, other than by a library as it loads."""
 
     variable: str
 
@@ -50,7 +51,7 @@ class _Recorder:
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("os.putenv", "os.unsetenv"):
             name, *values = map(os.fsdecode, arguments)
-            if os.environ.get(name) != next(iter(values), None):
+            if os.environ.get(name) != next(iter(values), None) and not _is_a_library_loading():
                 self._steps[Changed(name)] = None
 
     def write(self, folder: Path) -> None:
@@ -65,6 +66,15 @@ class _Recorder:
             elif path:
                 record.steps.append(step)
         (folder / f"{_PREFIX}{self._pid}").write_bytes(msgspec.json.encode(record))
+
+
+def _is_a_library_loading() -> bool:
+    """Return whether the innermost module that is running its own body is an installed one."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "<module>":
+            is_the_script = frame.f_globals.get("__name__") == "__main__"
+            return not is_the_script and not is_the_users(frame.f_code.co_filename)
+    return False
 
 
 def _file_of(module: str) -> str | None:

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from npu_async.dropin.job.connection import LOOPBACK
 from npu_async.dropin.launcher import hash_seeds
-from npu_async.dropin.launcher.preload import preload, skip_teardown_of_preloaded
+from npu_async.dropin.launcher.preload import preload
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.name_lookup import reach_without_dns
 
@@ -35,5 +35,4 @@ def main() -> NoReturn:
         del os.environ[hash_seeds.VARIABLE]  # or the rank's children would share its seed
     preload(["torch_npu"])
     reach_without_dns(LOOPBACK, int(os.environ["MASTER_PORT"]))
-    skip_teardown_of_preloaded()
-    Program(tuple(sys.argv[1:]), is_script=True).run_here()
+    Program(tuple(sys.argv[1:]), is_script=True).run_as_rank()

@@ -2,15 +2,24 @@
 
 import contextlib
 import ctypes
+import gc
 import importlib
+import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
+
+from torch.library import Library
 
 from _npu_async_command import kept_for_good
 from npu_async import patches
+from npu_async.dropin import environment
 
+# Each would cost every rank seconds. No op is run before the fork.
+_FOR_RANKS = ("torch_npu", "torch._dynamo", "npu_async.dropin.process.session")
 _DYNAMO_CACHE = "torchinductor_*"
 
 
@@ -24,6 +33,20 @@ def preload(modules: Iterable[str]) -> None:
     for folder in set(temporary.glob(_DYNAMO_CACHE)) - before:
         with contextlib.suppress(OSError):  # only if empty; torch makes it again when needed
             folder.rmdir()
+
+
+def preload_for_ranks() -> None:
+    """Import torch and torch_npu once, in such a way that the ranks go on sharing their pages."""
+    # Older torch makes a folder as this loads, and removes it only on a clean exit.
+    patches.assign("tempfile:tempdir", os.environ[environment.TEMPORARY])
+    importlib.import_module("torch.distributed.nn.jit.instantiator")
+    patches.assign("tempfile:tempdir", None)
+    preload(_FOR_RANKS)
+    finalizers: Any = weakref.finalize
+    for finalizer in tuple(finalizers._registry):  # or each rank would unregister every kernel
+        if (call := finalizer.peek()) and isinstance(call[0], Library):
+            finalizer.atexit = False
+    gc.freeze()  # so that the ranks' collections touch none of the shared pages
 
 
 def cut_off_exit_handlers(libc: ctypes.CDLL) -> bool:

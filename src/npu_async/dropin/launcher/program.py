@@ -19,6 +19,7 @@ import torch
 from npu_async.dropin.clock.joining import join_clock
 from npu_async.dropin.environment import MODULE_FLAG
 from npu_async.dropin.launcher.import_record import record_imports
+from npu_async.dropin.launcher.preload import skip_teardown_of_preloaded
 from npu_async.dropin.witness import witness
 from npu_async.errors import say
 from npu_async.faults.trial import Trial
@@ -45,6 +46,12 @@ class Program:
             say(f"cannot run {words[0]}: {error.strerror}")
         os._exit(_NOT_RUNNABLE)
 
+    def run_as_rank(self) -> NoReturn:
+        """Run the script in this interpreter, as one of several that share their output."""
+        write_whole_lines()
+        skip_teardown_of_preloaded()
+        self.run_here()
+
     def run_here(self) -> NoReturn:
         """Run the script in this interpreter, and exit as Python would."""
         join_clock()
@@ -61,13 +68,17 @@ class Program:
         # Or every rank would draw the same numbers, and hide a missing broadcast.
         torch.default_generator.seed()
         numpy.random.seed()
-        # One write a line, even with PYTHONUNBUFFERED, or the ranks' lines would mix.
-        for stream in (sys.stdout, sys.stderr):
-            stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
         main = sys.modules["__main__"] = ModuleType("__main__")
-        vars(main).update(__builtins__=builtins)
+        vars(main).update(__builtins__=builtins, __annotations__={}, __cached__=None)
         sys.argv[:] = self.words
+        sys.orig_argv[:] = sys.executable, *self.words
         return _run(_load_module if self.words[0] == MODULE_FLAG else _load_script, main)
+
+
+def write_whole_lines() -> None:
+    """Make one write of each line, even with PYTHONUNBUFFERED, or the ranks' lines would mix."""
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
 
 
 def _load_script(main: ModuleType) -> CodeType:

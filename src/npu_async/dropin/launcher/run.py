@@ -35,6 +35,7 @@ from npu_async.dropin.launcher.progress import ProgressLines
 from npu_async.dropin.launcher.standstill import StandstillWatch
 from npu_async.dropin.launcher.timekeeper import Timekeeper, clock_of_node, set_up_node
 from npu_async.dropin.native.build import build
+from npu_async.dropin.witness import witness
 from npu_async.errors import InputError, say
 from npu_async.events.base import Event, RunSettings
 from npu_async.events.ranks import ranks_named
@@ -324,6 +325,7 @@ def _become(program: Program) -> NoReturn:
     # By shapes, a script may be a launcher, which only a new Python's start prepares for folding.
     if program.is_script and not environment.is_shapes_only() and imports_torch_first(path):
         _forget_own_folder()
+        witness.watch()  # before torch_npu, as in a new Python
         preload(["torch_npu"])
         program.run_here()
     program.execute()

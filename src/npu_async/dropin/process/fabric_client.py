@@ -8,7 +8,7 @@ import msgspec
 from npu_async.checks.damage.flow import DamageFlow
 from npu_async.checks.damage.fresh import Source
 from npu_async.dropin.job import wire
-from npu_async.dropin.process.planes.link import MET_DIRECTLY, JobLink
+from npu_async.dropin.process.planes.link import JobLink
 from npu_async.dropin.process.played import plan_of, with_played_sides
 from npu_async.engine.engine import Engine
 from npu_async.events.inputs import FabricMet
@@ -61,20 +61,20 @@ class FabricClient(BaseFabric):
         self._works: dict[int, Work] = {}  # by op, those that the coordinator may still speak of
 
     def handle(self, message: object) -> None:
+        if isinstance(message, Join):
+            assert isinstance(message.work, Work)
+            self._join(message.work)
+            return
+        # Whatever else a rank tells a communicator, only its task knows what follows from that.
+        if isinstance(message, ToCommunicator | Disconnect):
+            self._link.direct.end_meetings(message.comm)
         match message:
-            case Join(_, Work() as work):
-                self._join(work)
-                return
-            case Leave(comm, op):
-                self._link.direct.close_board(comm)
+            case Leave(_, op):
                 self._works.pop(op, None)
                 self._link.forget(op)
             case Disconnect(comm):
-                self._link.direct.close_board(comm)
                 self._link.direct.release(comm)
                 self._plane.release(comm)
-            case ToCommunicator(comm):
-                self._link.direct.close_board(comm)
         if isinstance(message, Message):
             self._link.send(wire.Encoded(self._encode(message)))
 
@@ -90,7 +90,7 @@ class FabricClient(BaseFabric):
         other = RemoteWork(work.call, work.plan, float(buffers_of(work).factor), process_id=0)
         sides: list[Work | RemoteWork] = [other] * work.group_size
         sides[work.group_rank] = work
-        self._complete(work, Transfer(sides, offers, None, MET_DIRECTLY))
+        self._complete(work, Transfer(sides, offers, None, is_direct=True))
         self.tell(work, Transferred())
 
     def hear(self, message: wire.FromFabric) -> None:
@@ -104,10 +104,12 @@ class FabricClient(BaseFabric):
                     found.value.update(message)
                 else:
                     found.give(_RemoteCommunicator(self, message))
-            case wire.Connected(number, refusal, nodes, board):
-                self._link.direct.use_board(self._comms[number], board)
+            case wire.Connected(number, refusal, nodes, memory):
+                self._link.direct.use_memory(self._comms[number], memory)
                 self.topology.place(nodes)
                 self._comms[number].connected.give(refusal)
+            case wire.MemberGone(number):
+                self._link.direct.end_meetings(self._comms[number])
             case wire.AllArrived(op):
                 self._link.all_have_arrived(op)
             case _ if (work := self._works.get(message.op)) and not work.done:
@@ -187,9 +189,15 @@ class FabricClient(BaseFabric):
             return wire.CommId(self._numbers[comm])
         number = self._numbers[comm] = len(self._comms)
         self._comms.append(comm)
-        ranks, board = tuple(comm.ranks), self._link.direct.new_board(comm)
+        ranks, memory = tuple(comm.ranks), self._link.direct.new_memory(comm)
         return wire.CommId(
-            number, comm.name, ranks, comm.physical_device, comm.needs_fixed_port, comm.retry, board
+            number,
+            comm.name,
+            ranks,
+            comm.physical_device,
+            comm.needs_fixed_port,
+            comm.retry,
+            memory,
         )
 
 

@@ -25,7 +25,7 @@ from npu_async.dropin.process.activity import ActivityWatch
 from npu_async.dropin.process.bridge import Bridge, Pacer
 from npu_async.dropin.process.coordinator_client import CoordinatorClient, SharedPlan
 from npu_async.dropin.process.core_thread import CoreThread
-from npu_async.dropin.process.direct.bell import Bell
+from npu_async.dropin.process.direct.futex import Futex
 from npu_async.dropin.process.direct.meetings import DirectMeetings
 from npu_async.dropin.process.fabric_client import FabricClient
 from npu_async.dropin.process.graphs import Graphs
@@ -100,12 +100,12 @@ class Session:
         self.send = coordinator.send  # for the core's thread only
 
         with real_time():  # which is what the core's thread keeps
-            bell = Bell()
-            self._loop = loop = self._new_loop(welcome, clock, bell)
+            futex = Futex()
+            self._loop = loop = self._new_loop(welcome, clock, futex)
             engine = Engine(self._crash, origin=0, loop=loop)
             # Faults act through the communicator's task, and by shapes few ranks are real.
             may_meet = not welcome.faults and not welcome.settings.shapes_only
-            self._direct = direct = DirectMeetings(engine, bell, may_meet)
+            self._direct = direct = DirectMeetings(engine, futex, may_meet)
             link = JobLink(
                 coordinator.connection, welcome.process_id, coordinator.send, loop.submit, direct
             )
@@ -204,7 +204,9 @@ class Session:
         self._loop.resume_collector()
         self._coordinator.connection.disown()
 
-    def _new_loop(self, welcome: wire.Welcome, clock: SharedClock | None, bell: Bell) -> GuestLoop:
+    def _new_loop(
+        self, welcome: wire.Welcome, clock: SharedClock | None, futex: Futex
+    ) -> GuestLoop:
         """Return a loop that is on the job's time."""
         loop = GuestLoop(
             origin=welcome.origin or time.monotonic_ns() - (welcome.t_ns - welcome.skipped),
@@ -212,7 +214,7 @@ class Session:
             on_waking=lambda: self._guarded(self._catch_up),
             skipped=welcome.skipped,
             skipped_on_node=lambda: clock.skipped if clock else 0,
-            alarm=bell,
+            wakeup=futex,
         )
         loop.set_exception_handler(lambda _, context: self._crash(context.get("exception")))
         return loop

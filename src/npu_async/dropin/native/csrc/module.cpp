@@ -171,8 +171,8 @@ void bind_storage(py::module_& module) {
   module.def("open_shared", open_shared);
   module.def("load_word", load_word);
   module.def("replace_word", replace_word);
-  module.def("ring_bell", ring_bell);
-  module.def("await_bell", await_bell);
+  module.def("wake_futex", wake_futex);
+  module.def("await_futex", await_futex);
 }
 
 void start_running_by_shapes(py::object shapes, SizeLimits limits) {

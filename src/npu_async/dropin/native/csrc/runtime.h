@@ -170,8 +170,8 @@ c10::Storage open_shared(int file, int64_t offset, int64_t nbytes, int64_t count
 // words.cpp
 uint64_t load_word(uintptr_t word);
 bool replace_word(uintptr_t word, uint64_t expected, uint64_t desired);
-void ring_bell(uintptr_t address);
-void await_bell(uintptr_t address, int64_t nanoseconds);
+void wake_futex(uintptr_t address);
+void await_futex(uintptr_t address, int64_t nanoseconds);
 
 // pinned.cpp
 c10::Allocator* pinned_allocator();

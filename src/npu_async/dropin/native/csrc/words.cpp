@@ -9,7 +9,7 @@
 namespace npu {
 namespace {
 
-enum Bell : uint32_t { kSilent, kRung, kAwaited };
+enum FutexState : uint32_t { kIdle, kWoken, kAwaited };
 
 }  // namespace
 
@@ -22,25 +22,25 @@ bool replace_word(uintptr_t word, uint64_t expected, uint64_t desired) {
                                      /*weak=*/false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
 }
 
-void ring_bell(uintptr_t address) {
-  auto* bell = reinterpret_cast<uint32_t*>(address);
-  if (__atomic_exchange_n(bell, kRung, __ATOMIC_SEQ_CST) == kAwaited) {
-    syscall(SYS_futex, bell, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+void wake_futex(uintptr_t address) {
+  auto* futex = reinterpret_cast<uint32_t*>(address);
+  if (__atomic_exchange_n(futex, kWoken, __ATOMIC_SEQ_CST) == kAwaited) {
+    syscall(SYS_futex, futex, FUTEX_WAKE, 1, nullptr, nullptr, 0);
   }
 }
 
 // No guard takes the GIL back, since Python may end a daemon thread there, and a destructor that
 // is unwound aborts the process.
-void await_bell(uintptr_t address, int64_t nanoseconds) {
-  auto* bell = reinterpret_cast<uint32_t*>(address);
+void await_futex(uintptr_t address, int64_t nanoseconds) {
+  auto* futex = reinterpret_cast<uint32_t*>(address);
   const timespec timeout{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
   PyThreadState* thread = PyEval_SaveThread();
-  uint32_t expected = kSilent;
-  if (__atomic_compare_exchange_n(bell, &expected, kAwaited, /*weak=*/false, __ATOMIC_SEQ_CST,
+  uint32_t expected = kIdle;
+  if (__atomic_compare_exchange_n(futex, &expected, kAwaited, /*weak=*/false, __ATOMIC_SEQ_CST,
                                   __ATOMIC_SEQ_CST)) {
-    syscall(SYS_futex, bell, FUTEX_WAIT, kAwaited, &timeout, nullptr, 0);
+    syscall(SYS_futex, futex, FUTEX_WAIT, kAwaited, &timeout, nullptr, 0);
   }
-  __atomic_exchange_n(bell, kSilent, __ATOMIC_SEQ_CST);
+  __atomic_exchange_n(futex, kIdle, __ATOMIC_SEQ_CST);
   PyEval_RestoreThread(thread);
 }
 

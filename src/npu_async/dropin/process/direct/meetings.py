@@ -1,7 +1,7 @@
-"""Decides which collectives meet on a board, and hands every other to the coordinator.
+"""Decides which collectives meet in shared memory, and hands every other to the coordinator.
 
-A meeting on a board can only complete. Whatever else may become of a collective is still decided by
-its communicator's task: the ranks call the meeting off, and then each joins that task as usual.
+A meeting there can only complete. Whatever else may become of a collective is still decided by its
+communicator's task: the ranks call the meeting off, and then each joins that task as usual.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,13 @@ from typing import Protocol
 import msgspec
 
 from npu_async.dropin.job import wire
-from npu_async.dropin.process.direct.bell import Bell
-from npu_async.dropin.process.direct.board import CALLED_OFF, MOST_POSTED_BYTES, Board, Tally
+from npu_async.dropin.process.direct.futex import Futex
+from npu_async.dropin.process.direct.memory import (
+    CALLED_OFF,
+    MOST_POSTED_BYTES,
+    ArrivalCount,
+    MeetingMemory,
+)
 from npu_async.engine.actor import Actor
 from npu_async.engine.engine import Engine
 from npu_async.errors import Failure
@@ -36,7 +41,7 @@ class Outcomes(Protocol):
 
 
 class _Post(msgspec.Struct, array_like=True):
-    """Is what a rank leaves on the board."""
+    """Is what a rank leaves in the shared memory."""
 
     t_ns: int
     arguments: bytes
@@ -44,10 +49,10 @@ class _Post(msgspec.Struct, array_like=True):
 
 
 @dataclass(eq=False)
-class _Venue:
-    """Holds a communicator's board, and what this rank has done on it."""
+class _Meetings:
+    """Holds a communicator's shared memory, and what this rank has done in it."""
 
-    board: Board
+    memory: MeetingMemory
     number: int = 0  # of its latest meeting
     # HCCL detects a mismatch only in the first call of a kind, so the task has to see that one.
     kinds: set[str] = field(default_factory=set)
@@ -57,9 +62,10 @@ class _Venue:
 class _Wait:
     """Holds a rank's wait for the others."""
 
-    tally: Tally
+    arrivals: ArrivalCount
     go_on: Callable[[], None]
-    since: int | None  # None if the meeting cannot be called off
+    since: int
+    can_be_called_off: bool
 
 
 _decode_post = msgspec.msgpack.Decoder(_Post).decode
@@ -68,72 +74,76 @@ _decode_post = msgspec.msgpack.Decoder(_Post).decode
 class DirectMeetings(Actor):
     """Runs on the core's thread. The core has to call `look` whenever it wakes."""
 
-    def __init__(self, engine: Engine, bell: Bell, is_allowed: bool) -> None:
+    def __init__(self, engine: Engine, futex: Futex, is_allowed: bool) -> None:
         super().__init__(engine, "direct meetings")
-        self._bell, self._is_allowed = bell, is_allowed
-        self._venues: dict[Comm, _Venue] = {}
+        self._futex, self._is_allowed = futex, is_allowed
+        self._meetings: dict[Comm, _Meetings] = {}
         self._waits: dict[Comm, _Wait] = {}
 
-    def new_board(self, comm: Comm) -> wire.OpenFile | None:
-        """Make a communicator's board if this is its first rank, and return the board's file."""
+    def new_memory(self, comm: Comm) -> wire.OpenFile | None:
+        """Make a communicator's shared memory if this is its first rank, and return its file."""
         is_first = comm.ranks[0] == comm.log.rank
         if not (self._is_allowed and is_first and 1 < len(comm.ranks) <= _MOST_RANKS):
             return None
-        self._venues[comm] = _Venue(Board(len(comm.ranks), 0, self._bell, None))
-        return self._venues[comm].board.file
+        self._meetings[comm] = _Meetings(MeetingMemory(len(comm.ranks), 0, self._futex, None))
+        return self._meetings[comm].memory.file
 
-    def use_board(self, comm: Comm, file: wire.OpenFile | None) -> None:
-        """Take the board that the coordinator has given all of a communicator's ranks, if any."""
+    def use_memory(self, comm: Comm, file: wire.OpenFile | None) -> None:
+        """Take the memory that the coordinator has given all of a communicator's ranks, if any."""
         place = position(comm.ranks, comm.log.rank)
         if file is None or comm.destroyed:
-            self._venues.pop(comm, None)
+            self._meetings.pop(comm, None)
         elif place:
             try:
-                self._venues[comm] = _Venue(Board(len(comm.ranks), place, self._bell, file))
-            except Failure:  # The first rank has ended, so there is no one to meet.
+                memory = MeetingMemory(len(comm.ranks), place, self._futex, file)
+            except Failure:  # The others find that this rank has not mapped it.
                 return
+            self._meetings[comm] = _Meetings(memory)
 
     def join(self, work: Work, offer: wire.Offer, outcomes: Outcomes) -> None:
-        """Bring a work to its communicator's board if it may meet there, or else to its task."""
+        """Post a work in shared memory if it may meet there, or else send it to the coordinator."""
         if work.comm in self._waits:  # An earlier call was left on a stream that has been rebuilt.
-            self.close_board(work.comm)
-        venue = None if work.peers else self._venues.get(work.comm)
-        if venue is None or venue.board.is_closed:
+            self.end_meetings(work.comm)
+        meetings = None if work.peers else self._meetings.get(work.comm)
+        if meetings is None or meetings.memory.is_closed:
             outcomes.join_communicator(work, offer)
             return
-        venue.number += 1
-        board, number, now = venue.board, venue.number, self.engine.now()
-        tally, kind = board.arrivals(number), work.plan.primitives[0].kind
+        meetings.number += 1
+        memory, number, now = meetings.memory, meetings.number, self.engine.now()
+        arrivals, kind = memory.arrivals(number), work.plan.primitives[0].kind
         post = msgspec.msgpack.encode(_Post(now, _arguments_of(work), offer))
-        is_usual = kind in _SYMMETRIC_KINDS and kind in venue.kinds
-        venue.kinds.add(kind)
-        if is_usual and len(post) <= MOST_POSTED_BYTES and not work.log.outages:
-            board.post(number, post)
-            tally.arrive()
+        is_usual = kind in _SYMMETRIC_KINDS and kind in meetings.kinds
+        meetings.kinds.add(kind)
+        fits = len(post) <= MOST_POSTED_BYTES
+        if is_usual and fits and not work.log.outages and memory.is_mapped_by_all():
+            memory.post(number, post)
+            arrivals.arrive()
         else:
-            tally.call_off()
+            arrivals.call_off()
 
         def go_on() -> None:
             if not work.done:
-                self._conclude(work, offer, board.posts(number) if tally.is_full else [], outcomes)
+                posts = memory.posts(number) if arrivals.is_full else []
+                self._conclude(work, offer, posts, outcomes)
 
-        self._wait(work.comm, _Wait(tally, go_on, since=now))
+        self._wait(work.comm, _Wait(arrivals, go_on, now, can_be_called_off=True))
 
     def meet_again(self, work: Work, go_on: Callable[[], None]) -> None:
         """Call `go_on` once all ranks of the work's meeting have come this far."""
-        if venue := self._venues.get(work.comm):
-            tally = venue.board.second_arrivals(venue.number)
-            tally.arrive()
-            self._wait(work.comm, _Wait(tally, go_on, since=None))
+        if meetings := self._meetings.get(work.comm):
+            arrivals = meetings.memory.second_arrivals(meetings.number)
+            arrivals.arrive()
+            wait = _Wait(arrivals, go_on, self.engine.now(), can_be_called_off=False)
+            self._wait(work.comm, wait)
 
     def look(self) -> None:
         """End the waits that have been decided, and call off those that need the task."""
         for comm, wait in tuple(self._waits.items()):
-            if wait.since is not None:
+            if wait.can_be_called_off:
                 is_overdue = self.engine.now() - wait.since > _PATIENCE
-                if is_overdue or comm.log.outages or self._venues[comm].board.is_closed:
+                if is_overdue or comm.log.outages or self._meetings[comm].memory.is_closed:
                     self._call_off(comm, wait)
-            if _is_decided(wait.tally):
+            if _is_decided(wait.arrivals):
                 self.deliver(self._waits.pop(comm).go_on)
 
     def call_off_all(self) -> None:
@@ -142,20 +152,20 @@ class DirectMeetings(Actor):
             self._call_off(comm, wait)
         self.look()
 
-    def close_board(self, comm: Comm) -> None:
+    def end_meetings(self, comm: Comm) -> None:
         """End the meetings of a communicator for good, since its ranks may now be out of step."""
-        if (venue := self._venues.get(comm)) is None:
+        if (meetings := self._meetings.get(comm)) is None:
             return
-        venue.board.close()
-        if (wait := self._waits.get(comm)) and wait.since is not None:
+        meetings.memory.close()
+        if (wait := self._waits.get(comm)) and wait.can_be_called_off:
             self._call_off(comm, wait)
             del self._waits[comm]
             wait.go_on()
 
     def release(self, comm: Comm) -> None:
-        """Let go of the board of a communicator that has been destroyed."""
+        """Let go of the memory of a communicator that has been destroyed."""
         self._waits.pop(comm, None)
-        self._venues.pop(comm, None)
+        self._meetings.pop(comm, None)
 
     def handle(self, message: object) -> None:
         assert callable(message)
@@ -163,16 +173,16 @@ class DirectMeetings(Actor):
 
     def _wait(self, comm: Comm, wait: _Wait) -> None:
         """Wait for the others, or else wake them, if this rank's arrival has decided it."""
-        if _is_decided(wait.tally):
-            self._venues[comm].board.ring_others()
+        if _is_decided(wait.arrivals):
+            self._meetings[comm].memory.wake_others()
             wait.go_on()
         else:
             self._waits[comm] = wait
 
     def _call_off(self, comm: Comm, wait: _Wait) -> None:
-        if wait.since is not None:
-            wait.tally.call_off()
-            self._venues[comm].board.ring_others()
+        if wait.can_be_called_off:
+            wait.arrivals.call_off()
+            self._meetings[comm].memory.wake_others()
 
     def _conclude(
         self, work: Work, offer: wire.Offer, posted: list[memoryview], outcomes: Outcomes
@@ -196,8 +206,8 @@ class DirectMeetings(Actor):
             self.send_at(last_began + 1, complete)
 
 
-def _is_decided(tally: Tally) -> bool:
-    return tally.is_full or tally.count == CALLED_OFF
+def _is_decided(arrivals: ArrivalCount) -> bool:
+    return arrivals.is_full or arrivals.count == CALLED_OFF
 
 
 def _arguments_of(work: Work) -> bytes:

@@ -8,8 +8,6 @@ from npu_async.dropin.process.direct.meetings import DirectMeetings
 from npu_async.hccl.plane import Transfer
 from npu_async.hccl.work import Work
 
-MET_DIRECTLY = 0  # in place of the number that the coordinator gives a transfer
-
 
 class JobLink:
     """Reaches the coordinator for one process. Other threads than the core's may only `submit`."""
@@ -38,7 +36,7 @@ class JobLink:
             if not work.done:
                 go_on()
 
-        if transfer.number == MET_DIRECTLY:
+        if transfer.is_direct:
             self.direct.meet_again(work, unless_ended)
             return
         self._after_meeting[work.call.op] = unless_ended

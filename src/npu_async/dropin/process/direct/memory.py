@@ -1,6 +1,6 @@
 """The shared memory in which a communicator's ranks post their calls, and count who has come.
 
-Meetings are numbered from 1. All but the flag that closes the board exists twice, for odd and for
+Meetings are numbered from 1. All but the flag that closes the memory exists twice, for odd and for
 even meetings, since a rank may go on to the next while others still read the last. It can get no
 further without them.
 """
@@ -11,7 +11,7 @@ import msgspec
 
 from npu_async.dropin.job import wire
 from npu_async.dropin.native.load import native
-from npu_async.dropin.process.direct.bell import Bell
+from npu_async.dropin.process.direct.futex import Futex
 from npu_async.dropin.process.direct.mapping import Mapping
 from npu_async.errors import Failure
 
@@ -19,13 +19,13 @@ MOST_POSTED_BYTES = 1 << 16
 _WORD_BYTES, _LENGTH_BYTES = 8, 4
 _CLOSED, _ARRIVALS, _SECOND_ARRIVALS, _HEADER_WORDS = 0, 1, 3, 5  # by their first word
 _SLOT_BYTES = _LENGTH_BYTES + MOST_POSTED_BYTES
-_SLOTS_A_RANK = 3  # for the two meetings, and for where its bell is
-_BELL_SLOT = 2
+_SLOTS_A_RANK = 3  # for the two meetings, and for where its futex is
+_FUTEX_SLOT = 2
 _COUNT_BITS = 8
 CALLED_OFF = (1 << _COUNT_BITS) - 1  # in place of a count
 
 
-class Tally:
+class ArrivalCount:
     """Counts the ranks at one meeting, in a word that also holds the meeting's number."""
 
     def __init__(self, address: int, number: int, ranks: int) -> None:
@@ -62,32 +62,39 @@ class Tally:
         return native.replace_word(self._address, word, self._number << _COUNT_BITS | count)
 
 
-class Board:
+class MeetingMemory:
     """Is one rank's view of the memory. Only its core's thread may use it."""
 
-    def __init__(self, ranks: int, place: int, bell: Bell, file: wire.OpenFile | None) -> None:
-        """Make the board, or map the one in that file, and say on it where this rank's bell is."""
+    def __init__(self, ranks: int, place: int, futex: Futex, file: wire.OpenFile | None) -> None:
+        """Map that file or else a new one, and say in it where this rank's futex is."""
         self._ranks, self._place = ranks, place
         self._mapping = Mapping(_slot_at(ranks, 0), file)
         self.file = self._mapping.file
-        self._bells: dict[int, Bell] = {}  # the others', by place
-        self._write(_BELL_SLOT, msgspec.msgpack.encode(bell.file))
+        self._futexes: dict[int, Futex] = {}  # the others', by place
+        self._is_mapped_by_all = False
+        self._write(_FUTEX_SLOT, msgspec.msgpack.encode(futex.file))
 
     @property
     def is_closed(self) -> bool:
         return bool(native.load_word(self._word(_CLOSED)))
 
+    def is_mapped_by_all(self) -> bool:
+        if not self._is_mapped_by_all:
+            futexes = (self._read(place, _FUTEX_SLOT) for place in range(self._ranks))
+            self._is_mapped_by_all = all(map(len, futexes))
+        return self._is_mapped_by_all
+
     def close(self) -> None:
         """Tell all ranks that there will be no more meetings here."""
         if native.replace_word(self._word(_CLOSED), 0, 1):
-            self.ring_others()
+            self.wake_others()
 
-    def arrivals(self, number: int) -> Tally:
-        return Tally(self._word(_ARRIVALS + number % 2), number, self._ranks)
+    def arrivals(self, number: int) -> ArrivalCount:
+        return ArrivalCount(self._word(_ARRIVALS + number % 2), number, self._ranks)
 
-    def second_arrivals(self, number: int) -> Tally:
+    def second_arrivals(self, number: int) -> ArrivalCount:
         """Return the count for a data plane that has the ranks of a meeting wait once more."""
-        return Tally(self._word(_SECOND_ARRIVALS + number % 2), number, self._ranks)
+        return ArrivalCount(self._word(_SECOND_ARRIVALS + number % 2), number, self._ranks)
 
     def post(self, number: int, data: bytes) -> None:
         """Leave this rank's part in a meeting. The others may read it once it has arrived."""
@@ -97,15 +104,17 @@ class Board:
         """Return every rank's part in a meeting that all have come to."""
         return [self._read(place, number % 2) for place in range(self._ranks)]
 
-    def ring_others(self) -> None:
-        """Wake the other ranks, but for those that have yet to map the board or have ended."""
+    def wake_others(self) -> None:
+        """Wake the other ranks, but for those that have yet to map the memory or have ended."""
         for place in range(self._ranks):
-            if place != self._place and place not in self._bells:
+            if place != self._place and place not in self._futexes:
                 with contextlib.suppress(Failure, msgspec.DecodeError):
-                    file = msgspec.msgpack.decode(self._read(place, _BELL_SLOT), type=wire.OpenFile)
-                    self._bells[place] = Bell(file)
-        for bell in self._bells.values():
-            bell.ring()
+                    file = msgspec.msgpack.decode(
+                        self._read(place, _FUTEX_SLOT), type=wire.OpenFile
+                    )
+                    self._futexes[place] = Futex(file)
+        for futex in self._futexes.values():
+            futex.wake()
 
     def _word(self, index: int) -> int:
         return self._mapping.address + index * _WORD_BYTES
