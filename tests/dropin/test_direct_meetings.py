@@ -1,5 +1,6 @@
 """Collectives that meet in shared memory have the outcomes that they have at the coordinator."""
 
+import re
 import signal
 
 import pytest
@@ -43,7 +44,9 @@ def test_calls_that_agree_only_in_what_hccl_sees_still_complete(job):
 def test_a_mismatch_in_a_later_call_of_its_kind_hangs_undetected(job):
     done = job("--nproc", 2, *QUICK_SKIP, *case("direct_meetings", "other_sizes"))
     assert [event.detected for event in done.log.find("comm.mismatch")] == [False, False]
-    assert npu.explain(done.path).verdict == "mismatch"
+    [finding, *_] = npu.explain(done.path).findings
+    assert finding.verdict == "mismatch"
+    assert re.search(r"at \S*rank_kit.py:\d+, from \S*direct_meetings.py:\d+$", finding.details[0])
 
 
 def test_a_rank_that_skips_a_call_is_blamed(job):

@@ -120,6 +120,7 @@ def explore(
     search = Search(progress.run, chosen, seed)
     with _interruptible(progress), contextlib.closing(trials):
         trials.timeout = trials.timeout_afresh = timeout
+        say("running the program with no fault first, a few times")
         first = _run_without_faults(trials.run_afresh)
         trials.timeout_afresh = timeout or _time_limit(first, skip_after, jobs or 1)
         trials.import_libraries(first)
@@ -127,9 +128,14 @@ def explore(
         _learn(search, first, usual)
         trials.timeout = timeout or _time_limit(usual, skip_after, jobs or 1)
         trials.expected = search.expected_result
-        _say_how_long(budget - len(progress.known), usual, jobs, is_on_ray=ray is not None)
+        repeats_survived = bool(is_script and nproc and hash_seeds.is_left_to_us())
+        repeats = min(len(chosen), budget) if repeats_survived else 0
+        _say_how_long(
+            budget - len(progress.known), usual, repeats, first, jobs, is_on_ray=ray is not None
+        )
         rate, failures = _sweep(search, budget, progress, trials.run_afresh)
-        if is_script and nproc and hash_seeds.is_left_to_us():
+        if repeats_survived:
+            say("repeating one survived fault of each kind, with a hash seed for each rank")
             failures += search.retry_survived(trials.run_afresh)
     program = words if is_script else ["--", *words]
     saved = []
@@ -200,17 +206,24 @@ def _time_limit(ran: Ran, skip_after: float, jobs: int) -> float:
     return limit
 
 
-def _say_how_long(runs: int, ran: Ran, jobs: int | None, is_on_ray: bool) -> None:
-    """Say how long so many runs should take, given a fault-free one."""
+def _say_how_long(
+    runs: int, usual: Ran, repeats: int, afresh: Ran, jobs: int | None, is_on_ray: bool
+) -> None:
+    """Say how long so many runs and repeats should take, given a fault-free one of either sort."""
     if runs < 1:
         return
     at_a_time = (jobs or 1) if is_on_ray else min(jobs or 1, os.cpu_count() or 1)
-    duration = _in_words(math.ceil(runs / at_a_time) * ran.seconds)
+    seconds = math.ceil(runs / at_a_time) * usual.seconds
+    seconds += math.ceil(repeats / at_a_time) * afresh.seconds
+    duration = _in_words(seconds)
     if is_on_ray and jobs is None:
         duration += " divided by the cluster's CPUs"
+    what = f"{runs} run{'' if runs == 1 else 's'}"
+    if repeats:
+        what += f" and {repeats} slower repeat{'' if repeats == 1 else 's'}"
     say(
-        f"{runs} run{'' if runs == 1 else 's'} should take about {duration} at the fault-free "
-        "run's pace; recoveries, hangs and shrinking add to that"
+        f"{what} should take about {duration} at the fault-free pace; a restart can double that, "
+        "and hangs and shrinking add to it"
     )
 
 

@@ -550,6 +550,7 @@ class Collective(Call, tag="call.collective"):
     output_splits: tuple[int, ...] = ()
     peers: tuple[int, ...] = ()  # one for each input (sent), then one for each output (received)
     spans_devices: bool = False
+    called_from: str | None = None  # in a script, the line that called the function of `source`
 
 
 class WaitWork(CallOnOp, tag="call.wait_work"):

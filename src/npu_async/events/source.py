@@ -114,6 +114,18 @@ def calling_line() -> str | None:
     return _best_line(_outwards(sys._getframe(1), frame)) or line_of(waiting_in_backward())
 
 
+def second_line() -> str | None:
+    """Return the program's line outside the one that makes the current call, if there is one.
+
+    Collectives are often made by a helper, and then the fault is in the line that calls that.
+    """
+    origins = (
+        (_origin(frame.f_code.co_filename), line) for frame, line in _outwards(sys._getframe())
+    )
+    lines = (f"{origin.name}:{line}" for origin, line in origins if origin.owner == _USER)
+    return next(itertools.islice(lines, 1, None), None)
+
+
 def innermost_line() -> str | None:
     """Return the line that is making the current call, be it the program's or a library's."""
     for frame, line in _outwards(sys._getframe(1)):

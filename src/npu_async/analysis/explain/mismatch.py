@@ -34,7 +34,7 @@ def mismatch(job: Snapshot, witness: Process, group: str | None) -> Finding | No
     odd = sides[:-1] if has_majority else sides
     shown = _sides(calls, _signature)
     details = [
-        f"{ranks_named(call.rank or 0 for call in side)}: {_signature(side[0])}{at(side[0].source)}"
+        f"{ranks_named(call.rank or 0 for call in side)}: {_signature(side[0])}{_place(side[0])}"
         for side in shown
     ]
     slip = None if op.is_message else job.slips.get(group)
@@ -58,6 +58,10 @@ def _sides(calls: list[Collective], key: Callable[[Collective], object]) -> list
     for call in calls:
         sides[key(call)].append(call)
     return sorted(sides.values(), key=len)
+
+
+def _place(call: Collective) -> str:
+    return at(call.source) + (f", from {call.called_from}" if call.called_from else "")
 
 
 def _tensors(call: Collective) -> tuple[TensorMeta, ...]:

@@ -101,7 +101,7 @@ def report(search: Search, rate: float, saved: list[Saved], as_json: bool) -> No
         ]
         if not failure.repeats:
             lines.append(
-                f"it did not fail so in each of {RERUNS} reruns, as real time has a part in it"
+                f"it did not fail so in each of {RERUNS} reruns; timing or a hash seed has a part"
             )
         print(printable("".join(f"  {line}\n" for line in (*lines, failure.command))))
     void = f", {search.void_runs} with nothing to damage" if search.void_runs else ""
@@ -109,6 +109,8 @@ def report(search: Search, rate: float, saved: list[Saved], as_json: bool) -> No
         f"{search.runs} runs ({search.with_two_faults} with two faults{void}) at {rate:.2g} a "
         f"second; {len(saved) or 'no'} distinct failure{'' if len(saved) == 1 else 's'}"
     )
+    if not saved:
+        print("a sweep only samples the points at which a fault can strike; --budget tries more")
     print("", *_coverage(search), sep="\n")
 
 

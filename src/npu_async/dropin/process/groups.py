@@ -20,7 +20,7 @@ from npu_async.errors import InputError, NotEmulatedError
 from npu_async.events import graphs, inputs
 from npu_async.events.base import Placement, TensorMeta
 from npu_async.events.derived import Notice
-from npu_async.events.source import calling_line
+from npu_async.events.source import calling_line, second_line
 from npu_async.hccl.buffers import Buffers
 from npu_async.hccl.flight_recorder import caller_frames
 from npu_async.hccl.group import Group
@@ -270,7 +270,7 @@ class Groups:
         if reduction is not None:
             call.reduce_op, factor = reduction_of(reduction)
             buffers.factor = _on_host(factor)
-        call.thread = thread_name()
+        call.thread, call.called_from = thread_name(), second_line()
         buffers.frames = caller_frames() if recorder.size else []
         if not takes_tasks(self._bridge.process, call.device, call.stream):
             return self._start(call, buffers, sent, received)
