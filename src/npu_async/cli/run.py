@@ -192,8 +192,12 @@ def run(
 
     if profile is not None:
         spec = spec.calibrated(calibrate(profile, find_chip(chip)))
+    # --compare loads torch's compiler here. By shapes a script may be a launcher, which only the
+    # start of a new Python prepares for folding.
+    may_share_torch = not (compare or target.shapes_only or join)
+    program = Program(tuple(words), is_script)
     options = RunOptions(
-        Program(tuple(words), is_script), nproc, max_restarts, keep_survivors, timeout
+        program, nproc, max_restarts, keep_survivors, timeout, may_share_torch=may_share_torch
     )
     if join:
         raise typer.Exit(join_host(options, Address.parse(join)))

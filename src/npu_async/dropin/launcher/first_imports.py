@@ -15,8 +15,6 @@ from npu_async.autoload import AUTOLOAD_VARIABLE
 
 def imports_torch_first(script: Path) -> bool:
     """Return whether the script imports torch, after nothing but NumPy and standard modules."""
-    if "torch._dynamo" in sys.modules:  # A sweep loads it, and it reads variables as it loads.
-        return False
     if AUTOLOAD_VARIABLE in os.environ or _hides_a_loaded_module(script.resolve().parent):
         return False
     for name in _leading_imports(script):

@@ -60,6 +60,7 @@ class RunOptions:
     has_run_enough: Callable[[], bool] = lambda: False  # If so, the job ends as a success.
     seconds_used: float = 0.0  # of the timeout, by earlier starts of a folded job
     may_share_hash_seed: bool = False  # for speed, unless the user has asked for random ones
+    may_share_torch: bool = False  # if this process has imported no more of it than a script would
 
 
 @dataclass(frozen=True)
@@ -312,18 +313,16 @@ class _Supervisor:
         parent = os.getpid()
         if not (child := os.fork()):
             process_tree.signal_on_death_of(parent, signal.SIGKILL)
-            _become(options.program)
+            _become(options.program, options.may_share_torch)
         while True:  # orphans come here too
             pid, wait_status = os.wait()
             if pid == child:
                 return process_tree.exit_status(wait_status)
 
 
-def _become(program: Program) -> NoReturn:
+def _become(program: Program, may_share_torch: bool) -> NoReturn:
     """Turn this fork into the job's one program, with the torch that it has if that is safe."""
-    path = Path(program.words[0])
-    # By shapes, a script may be a launcher, which only a new Python's start prepares for folding.
-    if program.is_script and not environment.is_shapes_only() and imports_torch_first(path):
+    if may_share_torch and program.is_script and imports_torch_first(Path(program.words[0])):
         _forget_own_folder()
         witness.watch()  # before torch_npu, as in a new Python
         preload(["torch_npu"])

@@ -70,10 +70,10 @@ class Location(NamedTuple):
         return opened_file(self.token, self.pid, self.file)
 
 
-def new_file() -> tuple[bytes, int]:
-    """Create a file in memory, and return its token and its descriptor."""
+def new_file(name: str = "npu_async") -> tuple[bytes, int]:
+    """Create a file in memory, and return its token and its descriptor. /proc shows its name."""
     token = os.urandom(16)
-    file = native.memfd_create(_file_name(token))
+    file = native.memfd_create(f"{name}-{token.hex()}")
     os.fchmod(file, 0o600)
     return token, file
 
@@ -83,7 +83,7 @@ def opened_file(token: bytes, pid: int, descriptor: int) -> Iterator[int]:
     """Open the file that another process has under this descriptor, if its token is the same."""
     path = f"/proc/{pid}/fd/{descriptor}"
     try:
-        if _file_name(token) not in os.readlink(path):  # the pid has been used again
+        if token.hex() not in os.readlink(path):  # the pid has been used again
             raise FileNotFoundError
         file = os.open(path, os.O_RDWR)
     except (FileNotFoundError, ProcessLookupError):
@@ -94,10 +94,6 @@ def opened_file(token: bytes, pid: int, descriptor: int) -> Iterator[int]:
         yield file
     finally:
         os.close(file)
-
-
-def _file_name(token: bytes) -> str:
-    return f"npu_async-{token.hex()}"
 
 
 def read_header(file: int, offset: int) -> tuple[int, int]:

@@ -15,7 +15,7 @@ class Mapping:
     def __init__(self, nbytes: int, file: wire.OpenFile | None) -> None:
         """Map that file, or else a new one. Raise `Failure` if the file's process has ended."""
         if file is None:
-            token, descriptor = new_file()
+            token, descriptor = new_file("npu_async_meetings")
             weakref.finalize(self, os.close, descriptor).atexit = False
             os.ftruncate(descriptor, nbytes)
             file = wire.OpenFile(token, os.getpid(), descriptor)
