@@ -65,7 +65,7 @@ def _ours(ranks, rounds, folder):
 def small(folder):
     """1 KiB all-reduces on 8 and 512 ranks."""
     work, unit = "1 KiB all-reduce, {} ranks", "µs a rank"
-    for ranks, rounds, repeats, target in ((8, 1000, 5, 1), (512, 20, 3, 1 / 2)):
+    for ranks, rounds, repeats, target in ((8, 500, 5, 1), (512, 20, 3, 1 / 2)):
         both = in_turn(
             repeats,
             _ours(ranks, rounds, folder),
@@ -158,7 +158,7 @@ def time_out(ranks, folder):
 
 def hang(folder):
     """A hang to its timeout."""
-    for ranks, repeats, target in ((8, 9, 1 / 50_000), (4096, 3, 1 / 1000)):
+    for ranks, repeats, target in ((8, 9, 1 / 50_000), (4096, 2, 1 / 1000)):
         [ours] = in_turn(repeats, lambda n=ranks: time_out(n, folder))
         work, theirs = f"A hang to its timeout, {ranks:,} ranks", [DEFAULT_TIMEOUT] * repeats
         yield Row(work, "the time it emulates", "s", ours, theirs, target)

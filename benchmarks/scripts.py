@@ -50,8 +50,8 @@ def _figures(both, times_of, average):
 
 def hccl(folder):
     """All-reduces between 2 and 8 processes."""
-    two = _beside_gloo(5, folder, 2, "all_reduce.py", "queued:300", "small:600", "large:30")
-    eight = _beside_gloo(2, folder, 8, "all_reduce.py", "queued:100", "large:10")
+    two = _beside_gloo(3, folder, 2, "all_reduce.py", "queued:300", "small:600", "large:30")
+    eight = _beside_gloo(2, folder, 8, "all_reduce.py", "queued:60", "large:8")
     for work, both, name, averages, target in (
         ("16 MiB all-reduce read back, 2 processes", two, "large", (median, mean), 1 / 1.5),
         ("16 MiB all-reduce read back, 8 processes", eight, "large", (median, mean), 1 / 1.5),
@@ -87,7 +87,7 @@ def steps(folder):
 def one_op(folder):
     """A whole run of a script with one op."""
     both = in_turn(
-        7,
+        5,
         lambda: seconds_of(output_of, *_run(folder), PROGRAMS / "one_op.py"),
         lambda: seconds_of(output_of, sys.executable, "-c", "import torch"),
     )

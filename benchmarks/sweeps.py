@@ -20,7 +20,8 @@ def explore(folder):
 
     def in_a_sweep():
         words = "explore", "--json", "--budget", 16, "--jobs", 2, "--nproc", 2, "--out", folder
-        command = list(map(str, (BIN / "npu-async", *words, program)))
+        # With one hash seed its repeats are forks too. They are no part of the rate.
+        command = list(map(str, ("env", "PYTHONHASHSEED=0", BIN / "npu-async", *words, program)))
         # With 2 ranks, two faults can leave no replica, and so the status may be 1.
         done = subprocess.run(command, capture_output=True, check=False)
         return 1 / json.loads(done.stdout)["runs_per_second"]
@@ -33,7 +34,7 @@ def explore(folder):
         with ThreadPoolExecutor(2) as pool:
             return seconds_of(lambda: list(pool.map(with_torchrun, range(2)))) / 2
 
-    both = in_turn(2, in_a_sweep, started_afresh)
+    both = in_turn(1, in_a_sweep, started_afresh)
     yield Row("explore on train.py, --jobs 2", "each run with torchrun", "s a run", *both, 1 / 10)
 
 

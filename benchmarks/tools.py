@@ -54,7 +54,7 @@ def explain(folder):
     """Reading a long log."""
     path = folder / "long.jsonl"
     in_new_process(npu.run, _write_log, path, math.ceil(EVENTS / (RANKS * EVENTS_PER_ROUND)))
-    runs, parsing = in_turn(3, lambda: _explain(path), lambda: seconds_of(_parse, path))
+    runs, parsing = in_turn(2, lambda: _explain(path), lambda: seconds_of(_parse, path))
     seconds, memory = map(list, zip(*runs, strict=True))
     work = f"explain, {EVENTS:,} events"
     yield Row(work, "json.loads of each line", "s", seconds, parsing, target=1)

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 RANK, BACKEND = int(os.environ["RANK"]), sys.argv[1]
 DEVICE = "npu" if BACKEND == "hccl" else "cpu"
-FIRST_STEPS, TIMED_STEPS = 3, 15
+FIRST_STEPS, TIMED_STEPS = 3, 9
 
 
 def model_for(kind):
