@@ -8,16 +8,14 @@ unknown has no such bytes. Its marks travel in its pickle, and nothing follows i
 import contextlib
 import errno
 import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 from torch import Tensor
 from torch._ops import OpOverload
 
-from npu_async import patches
-from npu_async.checks.damage import ways
+from npu_async.checks.damage import file_writes, ways
 from npu_async.checks.damage.flow import DamageFlow, Site
 from npu_async.checks.damage.marks import has_bytes, memory_of, span_of
 from npu_async.checks.damage.messages import DamageLeft
@@ -35,7 +33,6 @@ _LONGEST_SAMPLE = 1 << 16
 _CHUNK = 1 << 24
 _MAX_SAMPLES = 1024
 _VARIED = 8  # different bytes, without which sound data could have the same by chance
-_WRITING = os.O_WRONLY | os.O_RDWR
 
 
 class _Sample(NamedTuple):
@@ -56,7 +53,7 @@ class Exits:
         self._in_files: dict[str, Damaged] = {}
         self._reported: set[str] = set()
         self._written: dict[str, tuple[int, int] | None] = {}  # as each was when last searched
-        flow.on_first_mark.append(self._watch_files)
+        flow.on_first_mark.append(lambda: file_writes.listen(self._note_writing))
 
     @property
     def has_samples(self) -> bool:
@@ -201,19 +198,8 @@ class Exits:
                     self._note_file(path, None, sample.way, 0, sample.source)
                     return
 
-    def _watch_files(self) -> None:
-        """Note each file that the process opens for writing, or renames, from now on.
-
-        An audit hook cannot be removed, so it must not keep this object alive.
-        """
-        reference = weakref.ref(self)
-
-        def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-            if event in ("open", "os.rename") and (exits := reference()) is not None:
-                for path in _written_in(event, arguments):
-                    exits._written.setdefault(path, None)
-
-        patches.call("sys:addaudithook", on_event)
+    def _note_writing(self, path: str) -> None:
+        self._written.setdefault(path, None)
 
 
 def _written_by_gloo(name: str, arguments: Arguments) -> list[Tensor]:
@@ -245,10 +231,3 @@ def _chunks_of(path: str) -> Iterator[bytes]:
             length = min(_CHUNK, file.seek(place, os.SEEK_HOLE) - place)
             yield os.pread(file.fileno(), length, place)
             place += length
-
-
-def _written_in(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
-    """Yield the path that an audited `open` or `os.rename` writes, if it writes one."""
-    path = arguments[0] if event == "open" else arguments[1]
-    if not isinstance(path, int) and (event != "open" or arguments[2] & _WRITING):
-        yield os.path.abspath(os.fsdecode(path))
