@@ -305,6 +305,19 @@ def test_a_forked_rank_exits_as_python_does(tmp_path):
     assert run.returncode == 7
 
 
+@pytest.mark.parametrize("hash_seed", ["0", "random"])
+def test_a_rank_loses_nothing_of_a_file_that_only_torch_refers_to(tmp_path, hash_seed):
+    (script := tmp_path / "leave.py").write_text(
+        "import sys, torch\n"
+        "torch.kept_open = open(sys.argv[1], 'w')\n"
+        "torch.kept_open.write('loss 0.5')\n"
+    )
+    with start("--nproc", 1, script, tmp_path / "written", PYTHONHASHSEED=hash_seed) as run:
+        _, err = run.communicate()
+    assert run.returncode == 0, err
+    assert (tmp_path / "written").read_text() == "loss 0.5"
+
+
 def test_a_forked_rank_copies_little_of_torch_as_it_exits(tmp_path):
     (script := tmp_path / "empty.py").write_text("")
 

@@ -186,6 +186,7 @@ def run(
         from npu_async.cli.comparison import fault_free_result
         from npu_async.cli.hosting import host, join_host
         from npu_async.dropin.job.connection import Address
+        from npu_async.dropin.launcher.preload import skip_teardown_of_preloaded
         from npu_async.dropin.launcher.program import Program
         from npu_async.dropin.launcher.run import RunOptions
         from npu_async.ops.calibration import calibrate
@@ -215,4 +216,5 @@ def run(
             say(line)
         for line in summary.answer:
             print(printable(line))
+    skip_teardown_of_preloaded()
     raise typer.Exit(summary.status)

@@ -389,8 +389,9 @@ _FORKED_RANK = (
     Patch(
         How.ADD,
         "sys:__interactivehook__",
-        "Spares the rank the teardown of preloaded modules, which would copy their pages.",
+        "Spares a fork the teardown of preloaded modules, which would copy their pages.",
     ),
+    Patch(How.CALL, "atexit:register", "Flushes the files that those modules keep open."),
     Patch(
         How.SET,
         "libc:on_exit weakref:finalize.atexit gc:freeze",

@@ -20,7 +20,7 @@ from npu_async.dropin import environment
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import LOOPBACK, tell_job
 from npu_async.dropin.launcher import hash_seeds, new_rank, process_tree
-from npu_async.dropin.launcher.preload import preload_for_ranks
+from npu_async.dropin.launcher.preload import preload_for_ranks, skip_teardown_of_preloaded
 from npu_async.dropin.launcher.program import Program
 from npu_async.dropin.launcher.ranks import LoopbackRendezvous, placement_variables
 from npu_async.dropin.name_lookup import reach_without_dns
@@ -97,6 +97,7 @@ class _Agent(SimpleElasticAgent):
         if rank in self._seeded:
             new_rank.start(self._program, hash_seeds.of_rank(self._seed, rank, attempt))
         reach_without_dns(LOOPBACK, store_port)
+        skip_teardown_of_preloaded()
         self._program.run_as_rank()
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:

@@ -30,7 +30,7 @@ def start(program: Program, hash_seed: int | None) -> NoReturn:
 
 
 def main() -> NoReturn:
-    """Run the script as a forked rank would, so that the two differ only in their seeds."""
+    """Start the script as a forked rank would, so that it finds only another seed."""
     if os.environ[hash_seeds.VARIABLE].isdecimal():
         del os.environ[hash_seeds.VARIABLE]  # or the rank's children would share its seed
     preload(["torch_npu"])

@@ -2,9 +2,12 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import importlib
+import io
 import os
+import stat
 import sys
 import tempfile
 import weakref
@@ -21,6 +24,7 @@ from npu_async.dropin import environment
 # Each would cost every rank seconds. No op is run before the fork.
 _FOR_RANKS = ("torch_npu", "torch._dynamo", "npu_async.dropin.process.session")
 _DYNAMO_CACHE = "torchinductor_*"
+_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 def preload(modules: Iterable[str]) -> None:
@@ -61,13 +65,16 @@ def cut_off_exit_handlers(libc: ctypes.CDLL) -> bool:
     return True
 
 
+@functools.cache  # A second call would drop the first one's `Removal`, and with it the modules.
 def skip_teardown_of_preloaded() -> None:
-    """Keep a fork from tearing down what it has inherited. Call it before its program starts.
+    """Keep this process from tearing down the libraries that it has loaded so far.
 
-    Freeing torch would write to its pages, and so copy about 180 MiB in each fork. What the program
-    loads and makes is still torn down.
+    Freeing torch is slow, and in a fork it copies about 180 MiB of shared pages. What a program
+    loads and makes after this call is still torn down.
     """
     cut_off_exit_handlers(ctypes.CDLL(None))
+    gc.freeze()  # or a fork would flush its parent's files too
+    patches.call("atexit:register", _flush_open_files)
     own = {"__main__", *sys.stdlib_module_names}
     modules = {
         name: module for name, module in sys.modules.items() if name.split(".")[0] not in own
@@ -83,3 +90,12 @@ def skip_teardown_of_preloaded() -> None:
 
     # Python drops this name when imports stop working, just before it tears its modules down.
     patches.assign("sys:__interactivehook__", Removal())
+
+
+def _flush_open_files() -> None:
+    """Write what open files still hold, since one that a library refers to will not be closed."""
+    for file in gc.get_objects():
+        if type(file) in _BUFFERED:
+            with contextlib.suppress(OSError, ValueError):  # It is closed, or has no descriptor.
+                if stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # A pipe could block for good.
+                    file.flush()

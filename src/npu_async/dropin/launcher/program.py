@@ -19,7 +19,6 @@ import torch
 from npu_async.dropin.clock.joining import join_clock
 from npu_async.dropin.environment import MODULE_FLAG
 from npu_async.dropin.launcher.import_record import record_imports
-from npu_async.dropin.launcher.preload import skip_teardown_of_preloaded
 from npu_async.dropin.witness import witness
 from npu_async.errors import say
 from npu_async.faults.trial import Trial
@@ -49,7 +48,6 @@ class Program:
     def run_as_rank(self) -> NoReturn:
         """Run the script in this interpreter, as one of several that share their output."""
         write_whole_lines()
-        skip_teardown_of_preloaded()
         self.run_here()
 
     def run_here(self) -> NoReturn:
