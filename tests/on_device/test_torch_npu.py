@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 import time
 
 import pytest
@@ -11,6 +12,7 @@ from support import needs
 
 import torch_npu
 from npu_async.device.occupancy import CONTEXT_BYTES
+from npu_async.dropin.process.state import state
 from torch_npu.npu import _recovery
 from torch_npu.utils._error_code import ErrCode, _except_handler, pta_error
 
@@ -148,6 +150,25 @@ def test_finalizers_may_use_the_device():
     del cycle
     gc.collect()
     assert len(finished) == 4500
+
+
+@pytest.mark.parametrize("generation", [0, 1, 2])
+def test_a_collection_on_an_emulators_thread_leaves_finalizers_to_the_program(generation):
+    finalized_on = []
+
+    class Cycle:
+        def __del__(self):
+            finalized_on.append(threading.current_thread())
+
+    def collect():
+        cycle = Cycle()
+        cycle.itself = cycle
+        del cycle
+        gc.collect(generation)
+
+    state.session().bridge.do(collect)
+    gc.collect()
+    assert finalized_on == [threading.current_thread()]
 
 
 def test_the_device_sees_its_own_download(either_way):

@@ -358,6 +358,11 @@ _FIRST_USE = (
         "Turns the collector off while the core runs, since a finalizer may call into it.",
     ),
     Patch(
+        How.CALL,
+        "gc:callbacks.append",
+        "Leaves the garbage of a collection that starts on an emulator's thread to a later one.",
+    ),
+    Patch(
         How.REPLACE,
         members("torch.distributed.rpc.api", "_invoke_rpc_python_udf _invoke_remote_python_udf")
         + members("torch.distributed.rpc.api", "_invoke_rpc_builtin _invoke_remote_builtin")

@@ -5,7 +5,6 @@ import hmac
 import os
 import queue
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -20,6 +19,8 @@ from npu_async.errors import InputError
 LOOPBACK = "127.0.0.1"
 HEADER_BYTES = 5  # a length, and whether the message answers a question
 _CONNECT_SECONDS = 30
+_CHUNK_BYTES = 1 << 16
+_from_bytes = int.from_bytes  # bound once, since binding can start the garbage collector
 
 
 class Address(NamedTuple):
@@ -83,7 +84,7 @@ def framed(message: object, is_answer: bool = False) -> bytes:
 
 def length_in(header: bytes | bytearray) -> int:
     """Return the length of the message that a header announces."""
-    return int.from_bytes(header, "big") >> 8
+    return _from_bytes(header, "big") >> 8
 
 
 class Connection:
@@ -99,7 +100,7 @@ class Connection:
         family = socket.AF_UNIX if address.port is None else socket.AF_INET
         secret = handshake.secret_for(family)
         self._socket = socket.socket(family)
-        self._file = self._socket.makefile("rb")
+        self._unread = bytearray()
         try:
             self._connect(retry_seconds=_CONNECT_SECONDS if may_be_early else 0)
             is_admitted = self._shake_hands(secret)
@@ -130,24 +131,24 @@ class Connection:
             data = self._answers.get()
         else:
             self._socket.settimeout(seconds)
-            data = self._file.read(length_in(self._file.read(HEADER_BYTES)))
+            data = self._read(length_in(self._read(HEADER_BYTES)))
         if not data:
             raise ConnectionError(f"the job at {self.address} has ended")
         return msgspec.msgpack.decode(data, type=kind)
 
-    def read_in_background(
+    def reader(
         self, on_letter: Callable[[bytes], None], on_end: Callable[[], None]
-    ) -> None:
-        """Start a thread that reads from now on, and passes on what is no answer to `on_letter`.
+    ) -> Callable[[], None]:
+        """Return the function that does all reading from now on, for another thread to run.
 
-        The thread makes no object that could start the collector, and so run a finalizer.
+        It passes on what is no answer to `on_letter`.
         """
         answers = self._answers = queue.SimpleQueue()
 
         def receive() -> None:
-            with contextlib.suppress(OSError, ValueError):
-                while header := self._file.read(HEADER_BYTES):
-                    data = self._file.read(length_in(header))
+            with contextlib.suppress(OSError):
+                while header := self._read(HEADER_BYTES):
+                    data = self._read(length_in(header))
                     if len(data) < length_in(header):
                         break
                     is_answer = header[-1]
@@ -158,16 +159,27 @@ class Connection:
             on_end()
             answers.put(b"")
 
-        threading.Thread(target=receive, name="npu_async connection", daemon=True).start()
+        return receive
 
     def close(self) -> None:
-        with self._socket, self._file, contextlib.suppress(OSError):
+        with self._socket, contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def disown(self) -> None:
         """Close a forked child's copy of the socket, which would hide the parent's end."""
         if (descriptor := self._socket.detach()) >= 0:
             os.close(descriptor)
+
+    def _read(self, nbytes: int) -> bytes:
+        """Return the next bytes, which are fewer if the connection has ended.
+
+        A buffered file would make views, which start the garbage collector on the reading thread.
+        """
+        while len(self._unread) < nbytes and (chunk := self._socket.recv(_CHUNK_BYTES)):
+            self._unread += chunk
+        data = bytes(self._unread[:nbytes])
+        del self._unread[:nbytes]
+        return data
 
     def _connect(self, retry_seconds: float) -> None:
         """Connect the socket. A port that refuses is tried again for so long."""
@@ -191,11 +203,11 @@ class Connection:
         """Take the peer's steps of the handshake, and return whether both have the same secret."""
         openings = handshake.new_opening()
         self._socket.sendall(openings, socket.MSG_NOSIGNAL)
-        if self._file.read(len(GREETING)) != GREETING:
+        if self._read(len(GREETING)) != GREETING:
             raise ConnectionError("what listens there is something else, or another version")
-        openings += GREETING + self._file.read(handshake.OPENING_BYTES - len(GREETING))
+        openings += GREETING + self._read(handshake.OPENING_BYTES - len(GREETING))
         self._socket.sendall(handshake.proof(secret, "peer", openings), socket.MSG_NOSIGNAL)
-        answer = self._file.read(handshake.PROOF_BYTES)
+        answer = self._read(handshake.PROOF_BYTES)
         if len(answer) < handshake.PROOF_BYTES:
             raise ConnectionError("it closed the connection")
         self._socket.settimeout(None)

@@ -197,6 +197,10 @@ def replace_word(address: int, expected: int, desired: int, /) -> bool:
 
 def wake_futex(address: int, /) -> None: ...
 def await_futex(address: int, nanoseconds: int, /) -> None: ...
+def on_collection(phase: str, info: dict[str, int], /) -> None: ...
+def spare_thread_of_finalizers() -> None:
+    """Have `on_collection` put off what the collector would free on the calling thread."""
+
 def discard_when_unmapped(mapped: UntypedStorage, /) -> None:
     """Have the file's pages given back once nothing in this process uses the mapping."""
 

@@ -13,6 +13,7 @@ import msgspec
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import Address, Connection
 from npu_async.dropin.own_role import process_age
+from npu_async.dropin.process.own_threads import own_thread
 from npu_async.dropin.process.planes.memory import machine_identity
 from npu_async.engine.paced_loop import PacedLoop, clock_identity
 from npu_async.errors import InputError, say
@@ -90,7 +91,7 @@ class CoordinatorClient:
             if not self.has_left:
                 self.give_up(ConnectionError(), loop.now_ns)
 
-        self.connection.read_in_background(on_letter, on_end)
+        own_thread("connection", self.connection.reader(on_letter, on_end)).start()
 
     def info(self, event: Event, extra: object) -> None:
         """Keep a logged event for the next report. structlog calls it by this name."""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from npu_async.dropin.clock.library import keep_real_time
+from npu_async.dropin.process.own_threads import own_thread
 from npu_async.engine.paced_loop import PacedLoop
 from npu_async.runtime.process import Process
 
@@ -61,7 +62,7 @@ class CoreThread:
         self.loop = loop
         self.process = process
         self.closed = False
-        self.thread = threading.Thread(target=self._run, name="npu_async core", daemon=True)
+        self.thread = own_thread("core", self._run)
         self._open: list[Request] = []
 
     def ask(self, request: Request) -> Any:
@@ -69,7 +70,7 @@ class CoreThread:
         if self.closed:
             raise RuntimeError("the NPU runtime has been shut down, since the process is exiting")
         if threading.current_thread() is self.thread:
-            raise RuntimeError("a finalizer that the garbage collector ran cannot use the NPU")
+            raise RuntimeError("a finalizer that runs on the emulator's thread cannot use the NPU")
         self.loop.submit(lambda: self._begin(request))
         try:
             request.caller.acquire()

@@ -9,6 +9,7 @@ from npu_async.device.ops import Op
 from npu_async.dropin.clock.library import keep_real_time
 from npu_async.dropin.native.load import native
 from npu_async.dropin.process.bridge import Bridge
+from npu_async.dropin.process.own_threads import own_thread
 from npu_async.dropin.process.shared_memory import Slots
 from npu_async.events import inputs
 from npu_async.runtime.storage_calls import when_reached
@@ -84,7 +85,7 @@ class SharedEvents:
         watched = _Watched(event, record, call.op, self._bridge.call(call))
         with self._lock:
             if not self._watched:
-                threading.Thread(target=self._poll, name="npu_async events", daemon=True).start()
+                own_thread("events", self._poll).start()
             self._watched.append(watched)
         return watched
 

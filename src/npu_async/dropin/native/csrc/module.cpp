@@ -20,6 +20,7 @@ TORCH_PYTHON_API py::object toPyObject(c10::IValue value);  // its header is as 
 
 namespace npu {
 void bind_backend(py::module_& module);
+void bind_collector(py::module_& module);
 
 // Converts an op's arguments or results. Those that Python has no use for become None.
 py::list for_python(c10::ArrayRef<c10::IValue> values) {
@@ -328,4 +329,5 @@ PYBIND11_MODULE(npu_async_native, module) {
   bind_races(module);
   bind_graphs(module);
   bind_backend(module);
+  bind_collector(module);
 }

@@ -18,6 +18,7 @@ from npu_async.dropin.clock.library import keep_real_time
 from npu_async.dropin.job import wire
 from npu_async.dropin.job.connection import Address, ask_job
 from npu_async.dropin.native.load import native
+from npu_async.dropin.process.own_threads import own_thread
 from npu_async.dropin.process.planes.link import JobLink
 from npu_async.engine.actor import Signal
 from npu_async.errors import InputError
@@ -172,7 +173,7 @@ class SocketPlane(DataPlane[wire.Offer]):
             else:
                 self._link.submit(finish)
 
-        thread = threading.Thread(target=run, name="npu_async transfer", daemon=True)
+        thread = own_thread("transfer", run)
         self._exchanges = [exchange for exchange in self._exchanges if exchange.thread.is_alive()]
         self._exchanges.append(_Exchange(work, thread, time.monotonic()))
         thread.start()
