@@ -13,6 +13,8 @@ from npu_async.dropin.clock.library import CLOCK
 
 _MAX_WAITERS, _MAX_SKIPS = 8192, 1 << 20
 _CLOCK_OF_FILES = 5  # CLOCK_REALTIME_COARSE, which lags the wall clock by some milliseconds
+_POLL_SECONDS = 0.001
+_LONGEST_ADVANCE = 10  # seconds, since a node that has lost its timekeeper must still time out
 
 
 class Kind(enum.IntEnum):
@@ -88,6 +90,12 @@ class SharedClock:
         layout.skips[index][:] = time.clock_gettime_ns(_CLOCK_OF_FILES), skipped
         layout.skips_used = index + 1
         layout.skipped = skipped
+
+    def await_advance(self, skipped: int) -> None:
+        """Wait until the timekeeper has set that total. The calling thread must keep real time."""
+        give_up_at = time.monotonic() + _LONGEST_ADVANCE
+        while self.skipped < skipped and time.monotonic() < give_up_at:
+            time.sleep(_POLL_SECONDS)
 
     def waiters(self) -> list[Waiter]:
         """Return a copy of each entry that is in use."""

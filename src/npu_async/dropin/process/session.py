@@ -95,7 +95,7 @@ class Session:
         self._coordinator = coordinator = CoordinatorClient()
         self._origin = own_origin()
         welcome = coordinator.hello(start.rank or 0, self._origin, store)
-        clock = SharedClock.of_this_node()
+        self._clock = clock = SharedClock.of_this_node()
         self.has_faults = any_is_a_failure(map(Fault.parse, welcome.faults))
         self.send = coordinator.send  # for the core's thread only
 
@@ -281,6 +281,8 @@ class Session:
                 self._status.log_threads()
                 self._coordinator.hurry()
             case wire.Skip(skipped):
+                if self._clock:  # or the program could see a timeout before its own clock does
+                    self._clock.await_advance(skipped)
                 self._loop.skipped = skipped
                 self._coordinator.hurry()
             case wire.AtRest():
