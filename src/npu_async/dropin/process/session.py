@@ -95,13 +95,13 @@ class Session:
         self._coordinator = coordinator = CoordinatorClient()
         self._origin = own_origin()
         welcome = coordinator.hello(start.rank or 0, self._origin, store)
-        self._clock = clock = SharedClock.of_this_node()
+        self._clock = SharedClock.of_this_node()
         self.has_faults = any_is_a_failure(map(Fault.parse, welcome.faults))
         self.send = coordinator.send  # for the core's thread only
 
         with real_time():  # which is what the core's thread keeps
             futex = Futex()
-            self._loop = loop = self._new_loop(welcome, clock, futex)
+            self._loop = loop = self._new_loop(welcome, futex)
             engine = Engine(self._crash, origin=0, loop=loop)
             # Faults act through the communicator's task, and by shapes few ranks are real.
             may_meet = not welcome.faults and not welcome.settings.shapes_only
@@ -120,7 +120,8 @@ class Session:
             self._landings = (
                 Landings(core, rest, welcome.fired, coordinator.send) if self.has_faults else None
             )
-            self._status = StatusWatch(core, ActivityWatch(core, self._plane, rest, clock), rest)
+            activity = ActivityWatch(core, self._plane, rest, self._clock)
+            self._status = StatusWatch(core, activity, rest)
 
         pacer: Pacer | None = self._landings
         if pacer is not None and welcome.settings.shapes_only:
@@ -204,16 +205,14 @@ class Session:
         self._loop.resume_collector()
         self._coordinator.connection.disown()
 
-    def _new_loop(
-        self, welcome: wire.Welcome, clock: SharedClock | None, futex: Futex
-    ) -> GuestLoop:
+    def _new_loop(self, welcome: wire.Welcome, futex: Futex) -> GuestLoop:
         """Return a loop that is on the job's time."""
         loop = GuestLoop(
             origin=welcome.origin or time.monotonic_ns() - (welcome.t_ns - welcome.skipped),
             on_settled=lambda: self._guarded(self._settled),
             on_waking=lambda: self._guarded(self._catch_up),
             skipped=welcome.skipped,
-            skipped_on_node=lambda: clock.skipped if clock else 0,
+            skipped_on_node=lambda: self._clock.skipped if self._clock else 0,
             wakeup=futex,
         )
         loop.set_exception_handler(lambda _, context: self._crash(context.get("exception")))
