@@ -35,17 +35,19 @@ class Match:
         ]
 
     @property
-    def score(self) -> tuple[bool, int, int]:
+    def score(self) -> tuple[bool, int, int, int]:
         """Return a key by which the best match is the greatest.
 
-        Of steps that fit in part, the weights say which is meant, unless none were loaded.
+        Of steps that fit in part, the weights say which is meant, unless none were loaded. If
+        that leaves several, it is the one at which another rank had the lost parts.
         """
         restored = self.restored_kinds
         missing = [loss for _, loss in self.lost if loss.kind not in _ASIDE]
         has_new_weights = any(reading.kind == "weights" for reading in self.unknown)
         is_whole = bool(restored) and not missing and not has_new_weights
         weights = restored.count("weights") if self.step or is_whole else 0
-        return is_whole, weights, len(restored)
+        foreign = [loss for loss in missing if loss.is_from_rank is not None]
+        return is_whole, weights, len(restored), len(foreign)
 
 
 class Resuming:
@@ -69,6 +71,7 @@ class Resuming:
         damaged = {reading.key for reading in needed if reading.value is None}
         # Damage is followed by its marks, and so is not reported here as well.
         self.parts = {part.key: part for part in self.last.readings if part.key not in damaged}
+        self._has_joined_late = any(map(self._is_trained_since_recovery, self.parts.values()))
 
     def best_matches(self, latest_step: int) -> list[Match]:
         """Return the matches that fit best, the latest step first."""
@@ -182,8 +185,26 @@ class Resuming:
         return self._older(self._history.that_had(key, self._values[key]))
 
     def _older(self, states: Iterable[State]) -> list[State]:
-        """Leave out the states that this same recovery has made, which prove nothing."""
-        return [state for state in states if not (state.is_resumed and state.run == self._recovery)]
+        """Leave out the states that the rank cannot have resumed from."""
+        return [state for state in states if self._may_be_origin(state)]
+
+    def _may_be_origin(self, state: State) -> bool:
+        """Return whether a state was there before the rank resumed.
+
+        What this same recovery has made proves nothing. Nor does a step that another rank has taken
+        since, unless this one has its result: which of the two is heard first is chance.
+        """
+        if state.run < self._recovery:
+            return True
+        return not state.is_resumed and (state.rank == self._rank or self._has_joined_late)
+
+    def _is_trained_since_recovery(self, reading: Reading) -> bool:
+        """Return whether the rank has a value that only a step since the recovery has made."""
+        if reading.kind not in ("weights", "optimizer"):
+            return False
+        had = list(self._history.that_had(reading.key, self._values[reading.key]))
+        are_new = (state.run == self._recovery and not state.is_resumed for state in had)
+        return bool(had) and all(are_new)
 
     def _own_states(self, step: int) -> Sequence[State | None]:
         """Return the rank's states at a step, the latest first, or only None if it has none."""
@@ -319,8 +340,6 @@ class Resuming:
         """Say where a part has come from instead: another rank, or the first step that had it."""
         key, values = reading.key, self._own_values(reading)
         had = self._older(self._history.that_had(key, values))
-        # Other ranks may have gone on from this recovery already, with the same wrong value.
-        had = [state for state in had if state.run < self._recovery or state.rank == self._rank]
         for state in had:
             is_foreign = not self._history.were_replicas(self._rank, state.rank, key, step)
             if state.step == step and is_foreign and state.is_in(key, values):
