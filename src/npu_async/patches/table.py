@@ -394,7 +394,8 @@ _FORKED_RANK = (
     Patch(
         How.ADD,
         "sys:__interactivehook__",
-        "Spares a fork the teardown of preloaded modules, which would copy their pages.",
+        "Spares a fork the teardown of preloaded modules, which would copy their pages. This and "
+        "the next two also let `run` itself end sooner.",
     ),
     Patch(How.CALL, "atexit:register", "Flushes the files that those modules keep open."),
     Patch(
