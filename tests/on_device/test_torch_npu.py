@@ -4,6 +4,7 @@ import contextlib
 import gc
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from support import needs
 
 import torch_npu
 from npu_async.device.occupancy import CONTEXT_BYTES
+from npu_async.dropin.process.own_threads import own_thread
 from npu_async.dropin.process.state import state
 from torch_npu.npu import _recovery
 from torch_npu.utils._error_code import ErrCode, _except_handler, pta_error
@@ -169,6 +171,39 @@ def test_a_collection_on_an_emulators_thread_leaves_finalizers_to_the_program(ge
     state.session().bridge.do(collect)
     gc.collect()
     assert finalized_on == [threading.current_thread()]
+
+
+@pytest.mark.parametrize("generation", [0, 1, 2])
+def test_a_collection_on_an_emulators_thread_keeps_no_object_alive(generation):
+    gc.collect()
+    tensor = torch.ones(4, device="npu")
+    reference = weakref.ref(tensor)
+    state.session().bridge.do(lambda: gc.collect(generation))
+    del tensor
+    assert reference() is None
+
+
+def test_a_tuple_can_grow_during_a_collection_on_an_emulators_thread():
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def pause(phase, info):
+        if phase == "start" and threading.current_thread() is collector:
+            has_begun.set()
+            may_end.wait()
+
+    def numbers():
+        collector.start()
+        has_begun.wait()
+        yield from range(100)
+
+    collector = own_thread("collector", gc.collect)
+    gc.callbacks.append(pause)
+    try:
+        assert tuple(numbers()) == tuple(range(100))
+    finally:
+        may_end.set()
+        collector.join()
+        gc.callbacks.remove(pause)
 
 
 def test_the_device_sees_its_own_download(either_way):

@@ -3,6 +3,8 @@
 #include <pybind11/pybind11.h>
 
 #include <string>
+#include <utility>
+#include <vector>
 
 namespace py = pybind11;
 
@@ -10,19 +12,25 @@ namespace npu {
 namespace {
 
 thread_local bool is_spared = false;
-thread_local PyObject* held = nullptr;
+thread_local std::vector<py::handle> held;
 
-// A collection cannot be called off, but it finds no garbage among objects that a list refers to.
+// Python fills a tuple or a frozen set only while nothing else refers to it. Neither has a
+// finalizer, and any cycle through one also passes through an object that can be held.
+bool can_be_held(py::handle object) {
+  return !PyTuple_CheckExact(object.ptr()) && !PyFrozenSet_CheckExact(object.ptr());
+}
+
+// A collection cannot be called off, but it finds no garbage among objects that native code holds.
 // They move on to an older generation, where a collection on another thread finds them.
 void on_collection(py::handle phase, py::handle info) {
   if (!is_spared) return;
-  Py_CLEAR(held);
+  for (py::handle object : std::exchange(held, {})) object.dec_ref();
   if (phase.cast<std::string>() != "start") return;
-  py::list generations;
-  for (int generation = info["generation"].cast<int>(); generation >= 0; --generation) {
-    generations.append(py::module_::import("gc").attr("get_objects")(generation));
+  // One call, since each runs the audit hooks, during which the program could drop a held object.
+  py::object get_objects = py::module_::import("gc").attr("get_objects");
+  for (py::handle object : info["generation"].cast<int>() == 0 ? get_objects(0) : get_objects()) {
+    if (can_be_held(object)) held.push_back(object.inc_ref());
   }
-  held = generations.release().ptr();
 }
 
 }  // namespace
