@@ -20,6 +20,7 @@ class State:
     rank: int
     step: int
     run: int  # how many recoveries had gone before
+    faults: int  # how many had fired when it was made, also on a rank that has not recovered
     resumes: tuple["Resumed", ...]  # that it descends from
     is_resumed: bool = False  # a recovery has made it, and not a step
     values: dict[Key, ByHolder] = field(default_factory=dict)
@@ -163,7 +164,7 @@ class History:
         return {
             state.step
             for state in self.that_had(reading.key, [reading.value or 0])
-            if reading.value in self._values(now.rank, state.step, reading.key)
+            if reading.value in _values_in(self.of_rank(now.rank, state.step), reading.key)
             or ("saved" in state.moments and state.run < now.run)
         }
 
@@ -175,14 +176,15 @@ class History:
         if key[2] == "stamps":
             return True
         for earlier in range(step, -1, -1):
-            own, theirs = (self._values(who, earlier, key) for who in (rank, other))
+            own, theirs = (self._trained_values(who, earlier, key) for who in (rank, other))
             if own and theirs:
                 return bool(own & theirs)
         return True
 
-    def _values(self, rank: int, step: int, key: Key) -> set[int]:
-        """Return all the values that a rank had for a part at a step."""
-        return set().union(*(state.all_values(key) for state in self.of_rank(rank, step)))
+    def _trained_values(self, rank: int, step: int, key: Key) -> set[int]:
+        """Return a rank's values of a part at a step, but none that it has only resumed with."""
+        states = (state for state in self.of_rank(rank, step) if not state.is_resumed)
+        return _values_in(states, key)
 
     def _forget(self, step: int) -> None:
         """Drop the states of a step, unless one of them was saved."""
@@ -199,6 +201,10 @@ class History:
                     self._seen[key, value].pop(step, None)
                     if not self._seen[key, value]:
                         del self._seen[key, value]
+
+
+def _values_in(states: Iterable[State], key: Key) -> set[int]:
+    return set().union(*(state.all_values(key) for state in states))
 
 
 def _add(parts: dict[Key, ByHolder], reading: Reading, value: int) -> None:

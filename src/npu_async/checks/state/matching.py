@@ -71,7 +71,7 @@ class Resuming:
         damaged = {reading.key for reading in needed if reading.value is None}
         # Damage is followed by its marks, and so is not reported here as well.
         self.parts = {part.key: part for part in self.last.readings if part.key not in damaged}
-        self._has_joined_late = any(map(self._is_trained_since_recovery, self.parts.values()))
+        self._has_joined_late = any(map(self._is_trained_since_fault, self.last.readings))
 
     def best_matches(self, latest_step: int) -> list[Match]:
         """Return the matches that fit best, the latest step first."""
@@ -111,7 +111,7 @@ class Resuming:
         own = match.own
         if own is None or not own.is_settled:
             return []
-        at_step = self._older(self._history.at_step(match.step))
+        at_step = self._origins(self._history.at_step(match.step))
         states = [state for state in at_step if state.is_settled]
         strays = []
         for key in (reading.key for reading in match.restored if reading.kind == "weights"):
@@ -155,10 +155,10 @@ class Resuming:
                 if (earlier.key, earlier.holder) == (key, reading.holder):
                     fresh &= set(earlier.fresh)
         twins = [twin for twin in self.last.readings if twin.key == key and twin.is_needed]
-        states = self._older(self._history.of_rank(self._rank, step))
+        states = self._origins(self._history.of_rank(self._rank, step))
         if not states:  # It died within that step, so the others show what the step has left.
-            states = self._older(self._history.of_rank(self._rank, step - 1))
-            for other in self._older(self._history.at_step(step)):
+            states = self._origins(self._history.of_rank(self._rank, step - 1))
+            for other in self._origins(self._history.at_step(step)):
                 fresh &= set(other.trained.get(key, fresh))
         return any(
             fresh.intersection(state.trained.get(key, ()))
@@ -182,33 +182,35 @@ class Resuming:
 
     def _that_had(self, key: Key) -> list[State]:
         """Return the earlier states that had a value which the rank now has for the part."""
-        return self._older(self._history.that_had(key, self._values[key]))
+        return self._origins(self._history.that_had(key, self._values[key]))
 
-    def _older(self, states: Iterable[State]) -> list[State]:
-        """Leave out the states that the rank cannot have resumed from."""
-        return [state for state in states if self._may_be_origin(state)]
+    def _origins(self, states: Iterable[State]) -> list[State]:
+        """Return those of the states that the rank may have resumed from.
 
-    def _may_be_origin(self, state: State) -> bool:
-        """Return whether a state was there before the rank resumed.
-
-        What this same recovery has made proves nothing. Nor does a step that another rank has taken
-        since, unless this one has its result: which of the two is heard first is chance.
+        What ranks have resumed with in this same recovery proves nothing. The steps that others
+        have taken since the fault count only for a rank that has the result of such a step. For any
+        other rank they run beside its own first step, and which is heard first is chance.
         """
-        if state.run < self._recovery:
-            return True
-        return not state.is_resumed and (state.rank == self._rank or self._has_joined_late)
+        return [
+            state
+            for state in states
+            if state.faults < self._recovery
+            or (not state.is_resumed and (state.rank == self._rank or self._has_joined_late))
+        ]
 
-    def _is_trained_since_recovery(self, reading: Reading) -> bool:
-        """Return whether the rank has a value that only a step since the recovery has made."""
-        if reading.kind not in ("weights", "optimizer"):
+    def _is_trained_since_fault(self, reading: Reading) -> bool:
+        """Return whether the rank uses a value that only a step since the fault has made."""
+        if reading.kind not in ("weights", "optimizer") or not reading.is_needed:
             return False
-        had = list(self._history.that_had(reading.key, self._values[reading.key]))
-        are_new = (state.run == self._recovery and not state.is_resumed for state in had)
+        had = list(self._history.that_had(reading.key, self._own_values(reading)))
+        are_new = (state.faults == self._recovery and not state.is_resumed for state in had)
         return bool(had) and all(are_new)
 
     def _own_states(self, step: int) -> Sequence[State | None]:
         """Return the rank's states at a step, the latest first, or only None if it has none."""
-        states: Sequence[State | None] = self._older(self._history.of_rank(self._rank, step))[::-1]
+        states: Sequence[State | None] = self._origins(self._history.of_rank(self._rank, step))[
+            ::-1
+        ]
         return states or [None]
 
     def _match(self, step: int, own: State | None) -> Match:
@@ -266,7 +268,7 @@ class Resuming:
         if own is not None and key in own.values:
             return own
         having = (
-            state for state in self._older(self._history.at_step(step)) if key in state.values
+            state for state in self._origins(self._history.at_step(step)) if key in state.values
         )
         replicas = self._history.were_replicas
         return next(
@@ -286,7 +288,7 @@ class Resuming:
             return True
         if reading.bytes and reference.unknown_in.get(reading.bytes, 0) > reading.unknown:
             return False
-        had = self._older(self._history.that_had(reading.key, self._own_values(reading)))
+        had = self._origins(self._history.that_had(reading.key, self._own_values(reading)))
         return bool(had) and reading.unknown <= min(then)
 
     def _is_known(self, reference: State, reading: Reading) -> bool:
@@ -320,7 +322,8 @@ class Resuming:
         if reading.kind == "lr" or not reading.is_needed:
             return
         has_it = any(
-            reading.key in state.values for state in self._older(self._history.at_step(match.step))
+            reading.key in state.values
+            for state in self._origins(self._history.at_step(match.step))
         )
         if has_it and self._has_been_seen(reading) and not reading.unknown:
             match.lost.append((reading, self._loss(reading, match.step)))
@@ -339,7 +342,7 @@ class Resuming:
     def _loss(self, reading: Reading, step: int) -> Lost:
         """Say where a part has come from instead: another rank, or the first step that had it."""
         key, values = reading.key, self._own_values(reading)
-        had = self._older(self._history.that_had(key, values))
+        had = self._origins(self._history.that_had(key, values))
         for state in had:
             is_foreign = not self._history.were_replicas(self._rank, state.rank, key, step)
             if state.step == step and is_foreign and state.is_in(key, values):

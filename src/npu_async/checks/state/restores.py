@@ -15,6 +15,8 @@ from npu_async.events.checks import Checks, Damaged, Lost, Resume, check_of
 # A program may take a step or two, to warm up, before it loads its checkpoint.
 _WARM_UP_STEPS = 3
 _MAX_REPORTED = 100
+# The ranks train together, so a donor has been heard long before a rank has told this much.
+_MAX_POSTPONED = 100
 
 
 @dataclass
@@ -35,6 +37,8 @@ class _Rank:
     dormant: dict[Reading, Lost] = field(default_factory=dict)
     former: State | None = None  # the same step, as the job took it before the rollback
     damaged: Damaged | None = None
+    # Observations that wait until the rank that it may have its state from has been heard.
+    postponed: list[Observation] = field(default_factory=list)
 
 
 class StateCheck:
@@ -50,6 +54,7 @@ class StateCheck:
 
     def note_fault(self) -> None:
         """Note that a fault has fired, after which a rank may roll back."""
+        self._observe_postponed()
         self._faults += 1
         for rank in self._ranks.values():
             rank.step_at_fault = rank.state.step
@@ -57,7 +62,7 @@ class StateCheck:
     def begin_late(self, number: int, attempt: int, step: int) -> None:
         """Begin with a rank that was not watched until this step, and may roll back past it."""
         self._history.has_forgotten = True
-        state = self._history.add(State(number, step, self._faults, ()))
+        state = self._history.add(State(number, step, self._faults, self._faults, ()))
         self._ranks[number] = _Rank(attempt, state, self._faults)
 
     def forget(self, number: int) -> None:
@@ -74,7 +79,13 @@ class StateCheck:
         if isinstance(news, DamageLeft):
             self.note_exits(news)
         elif (rank := self._rank(number, attempt)).attempt == attempt:
-            self._observe(rank, news)
+            # A rank that restarts may go on from what the others have told.
+            if news.moment == "restart" or len(rank.postponed) == _MAX_POSTPONED:
+                self._observe_postponed()
+            if rank.postponed or self._may_precede_donor(rank, news):
+                rank.postponed.append(news)
+            else:
+                self._observe(rank, news)
 
     def conclude(self, has_ended_well: bool) -> Checks:
         """Return what the checks have found.
@@ -82,6 +93,7 @@ class StateCheck:
         A job that has failed has no final state. But its files stay, and if its ranks resumed from
         different steps, that may be why it failed.
         """
+        self._observe_postponed()
         ranks = [self._ranks[number] for number in sorted(self._ranks)]
         if not has_ended_well:
             for rank in ranks:
@@ -104,8 +116,9 @@ class StateCheck:
         rank = self._ranks.get(number)
         if rank is not None and attempt <= rank.attempt:
             return rank
+        self._observe_postponed()
         if rank is None or rank.has_ended or not self._faults:  # it begins a job of its own
-            first = self._history.add(State(number, 0, self._faults, ()))
+            first = self._history.add(State(number, 0, self._faults, self._faults, ()))
             new = _Rank(attempt, first, self._faults)
             new.is_resuming = new.is_new_process = rank is None and min(attempt, self._faults) > 0
         else:
@@ -114,6 +127,31 @@ class StateCheck:
             new = _Rank(attempt, rank.state, rank.faults_met, is_resuming=True, is_new_process=True)
         self._ranks[number] = new
         return new
+
+    def _may_precede_donor(self, rank: _Rank, observation: Observation) -> bool:
+        """Return whether a rank resumes with new weights, while another has gone on training.
+
+        It may have them from that one. Weights that change outside an optimizer's step are known
+        only from the donor's next step, which runs beside this one.
+        """
+        if not rank.is_resuming or observation.moment not in ("step", "backward"):
+            return False
+        others = (other.state for other in self._ranks.values() if other is not rank)
+        has_one_gone_on = any(
+            state.faults == self._faults and state.step > 0 and not state.is_resumed
+            for state in others
+        )
+        return has_one_gone_on and any(
+            not any(self._history.that_had(reading.key, [reading.value]))
+            for reading in observation.readings
+            if reading.kind == "weights" and reading.is_needed and reading.value is not None
+        )
+
+    def _observe_postponed(self) -> None:
+        for rank in self._ranks.values():
+            postponed, rank.postponed = rank.postponed, []
+            for observation in postponed:
+                self._observe(rank, observation)
 
     def _observe(self, rank: _Rank, observation: Observation) -> None:
         """Record an observation, and at a step judge first whether the rank has resumed."""
@@ -152,7 +190,9 @@ class StateCheck:
     def _advance(self, rank: _Rank) -> State:
         """Begin the state of the rank's next step, and return it."""
         old = rank.state
-        new = self._history.add(State(old.rank, old.step + 1, rank.faults_met, old.resumes))
+        new = self._history.add(
+            State(old.rank, old.step + 1, rank.faults_met, self._faults, old.resumes)
+        )
         rank.state = old.next = new
         rank.former = rank.former and rank.former.next
         if rank.steps_since_resume is not None:
@@ -226,7 +266,7 @@ class StateCheck:
             origins = []  # A fresh optimizer was all that spoke for the start.
         resumes = (*earlier, Resumed(resume, origins, resuming.last.progress))
         rank.state = self._history.add(
-            State(number, best.step, self._faults, resumes, is_resumed=True)
+            State(number, best.step, self._faults, self._faults, resumes, is_resumed=True)
         )
         rank.former = None if is_one_of_many else best.own
         rank.faults_met, rank.steps_since_resume = self._faults, 0
