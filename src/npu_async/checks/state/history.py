@@ -48,6 +48,10 @@ class State:
         is_saved = "saved" in self.moments and "restart" not in self.moments
         return is_saved or bool(self.moments & {"step", "backward"})
 
+    def is_trained_since(self, faults: int) -> bool:
+        """Return whether training, and no recovery, has made it since the last of these faults."""
+        return self.faults == faults and not self.is_resumed
+
     def is_in(self, key: Key, values: set[int]) -> bool:
         """Return whether each of its holders of that part may go on from one of the values."""
         return key in self.values and all(own & values for own in self.right_values(key))

@@ -111,7 +111,7 @@ class Resuming:
         own = match.own
         if own is None or not own.is_settled:
             return []
-        at_step = self._origins(self._history.at_step(match.step))
+        at_step = self._origins_at(match.step)
         states = [state for state in at_step if state.is_settled]
         strays = []
         for key in (reading.key for reading in match.restored if reading.kind == "weights"):
@@ -155,10 +155,10 @@ class Resuming:
                 if (earlier.key, earlier.holder) == (key, reading.holder):
                     fresh &= set(earlier.fresh)
         twins = [twin for twin in self.last.readings if twin.key == key and twin.is_needed]
-        states = self._origins(self._history.of_rank(self._rank, step))
+        states = self._own_origins_at(step)
         if not states:  # It died within that step, so the others show what the step has left.
-            states = self._origins(self._history.of_rank(self._rank, step - 1))
-            for other in self._origins(self._history.at_step(step)):
+            states = self._own_origins_at(step - 1)
+            for other in self._origins_at(step):
                 fresh &= set(other.trained.get(key, fresh))
         return any(
             fresh.intersection(state.trained.get(key, ()))
@@ -198,19 +198,22 @@ class Resuming:
             or (not state.is_resumed and (state.rank == self._rank or self._has_joined_late))
         ]
 
+    def _origins_at(self, step: int) -> list[State]:
+        return self._origins(self._history.at_step(step))
+
+    def _own_origins_at(self, step: int) -> list[State]:
+        return self._origins(self._history.of_rank(self._rank, step))
+
     def _is_trained_since_fault(self, reading: Reading) -> bool:
         """Return whether the rank uses a value that only a step since the fault has made."""
         if reading.kind not in ("weights", "optimizer") or not reading.is_needed:
             return False
         had = list(self._history.that_had(reading.key, self._own_values(reading)))
-        are_new = (state.faults == self._recovery and not state.is_resumed for state in had)
-        return bool(had) and all(are_new)
+        return bool(had) and all(state.is_trained_since(self._recovery) for state in had)
 
     def _own_states(self, step: int) -> Sequence[State | None]:
         """Return the rank's states at a step, the latest first, or only None if it has none."""
-        states: Sequence[State | None] = self._origins(self._history.of_rank(self._rank, step))[
-            ::-1
-        ]
+        states: Sequence[State | None] = self._own_origins_at(step)[::-1]
         return states or [None]
 
     def _match(self, step: int, own: State | None) -> Match:
@@ -267,9 +270,7 @@ class Resuming:
         """Return the state that says what the part should be: the rank's own, or a replica's."""
         if own is not None and key in own.values:
             return own
-        having = (
-            state for state in self._origins(self._history.at_step(step)) if key in state.values
-        )
+        having = (state for state in self._origins_at(step) if key in state.values)
         replicas = self._history.were_replicas
         return next(
             (candidate for candidate in having if replicas(self._rank, candidate.rank, key, step)),
@@ -321,10 +322,7 @@ class Resuming:
         """Judge a part that this rank had at other steps, and only others had at this one."""
         if reading.kind == "lr" or not reading.is_needed:
             return
-        has_it = any(
-            reading.key in state.values
-            for state in self._origins(self._history.at_step(match.step))
-        )
+        has_it = any(reading.key in state.values for state in self._origins_at(match.step))
         if has_it and self._has_been_seen(reading) and not reading.unknown:
             match.lost.append((reading, self._loss(reading, match.step)))
         elif has_it or reading.kind == "weights":

@@ -138,8 +138,7 @@ class StateCheck:
             return False
         others = (other.state for other in self._ranks.values() if other is not rank)
         has_one_gone_on = any(
-            state.faults == self._faults and state.step > 0 and not state.is_resumed
-            for state in others
+            state.is_trained_since(self._faults) and state.step > 0 for state in others
         )
         return has_one_gone_on and any(
             not any(self._history.that_had(reading.key, [reading.value]))
